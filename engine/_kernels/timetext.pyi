@@ -1,0 +1,14 @@
+import numpy as np
+from numpy.typing import NDArray
+
+UNREADABLE: int
+ZONELESS: int
+INSTANT: int
+
+def parse_times(
+    offsets: NDArray[np.int32] | NDArray[np.int64],
+    text: NDArray[np.uint8],
+    pattern: bytes | None,
+    digits: int,
+    number_digits: int,
+) -> tuple[NDArray[np.int64], NDArray[np.uint8]]: ...

@@ -1,0 +1,242 @@
+"""Reads one column of times, whatever its type."""
+
+import math
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from engine._columns import is_text, plain, value_type
+from engine._errors import InputError
+from engine._kernels.timetext import INSTANT, UNREADABLE, ZONELESS
+from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
+from engine._times.ticks import DIGITS, Ticks
+from engine._times.zones import DAY, EPOCH, to_instants, zone_info
+
+_INT64 = pa.int64()
+
+
+def _is_number(type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
+
+
+def _unit_advice(number: float | None) -> str:
+    if number is None or not math.isfinite(number):
+        return "Set time_unit to 's', 'ms', 'us' or 'ns'."
+    for unit, digits in DIGITS.items():
+        if abs(number) < 10 ** (digits + 10):
+            date = EPOCH + timedelta(seconds=number / 10**digits)
+            return f"Their size suggests time_unit='{unit}' (--time-unit {unit}), which puts them at {date:%Y-%m-%d}."
+    return _unit_advice(None)
+
+
+class TimeReader:
+    """Turns arrays of one column into ticks since the epoch."""
+
+    unit: str
+    """The column's natural unit."""
+    zone: str | None
+    """The zone that results are shown in, or None for wall-clock times of no known zone."""
+
+    def __init__(
+        self,
+        name: str,
+        type: pa.DataType,
+        sample: pa.Array | None,
+        *,
+        time_unit: str | None,
+        time_format: str | None,
+        time_zone: str | None,
+    ) -> None:
+        self._configure(name, time_unit, time_format, time_zone)
+        type = value_type(type)
+        fine_unit = "ns" if time_unit == "ns" else "us"
+        if pa.types.is_timestamp(type):
+            self.unit, self.zone = type.unit, type.tz or time_zone
+            self._kind = INSTANT if type.tz else ZONELESS
+        elif pa.types.is_date(type):
+            self.unit, self.zone = "s" if pa.types.is_date32(type) else "ms", time_zone
+            self._kind = ZONELESS
+        elif is_text(type) or pa.types.is_null(type) or self._is_formatted_integer(type):
+            self.unit = fine_unit
+            if sample is not None:
+                self._learn_from_text(plain(sample).cast(pa.large_string()))
+            instants = self._kind == INSTANT or (self._kind == UNREADABLE and time_unit is not None)
+            self.zone = time_zone or ("UTC" if instants else None)
+        elif _is_number(type):
+            if time_unit is None:
+                present = [] if sample is None else plain(sample).drop_null()
+                raise self._no_unit(float(present[len(present) // 2].as_py()) if len(present) else None)
+            whole = pa.types.is_integer(type) or (pa.types.is_decimal(type) and type.scale == 0)
+            self.unit, self.zone = time_unit if whole else fine_unit, time_zone or "UTC"
+            self._kind = INSTANT
+        else:
+            raise self._wrong_type(type)
+
+    def _configure(self, name: str, time_unit: str | None, time_format: str | None, time_zone: str | None) -> None:
+        self.name = name
+        self._time_unit, self._time_format, self._time_zone = time_unit, time_format, time_zone
+        self._pattern = None if time_format is None else compile_format(time_format)
+        self._local_zone = None if time_zone is None else zone_info(time_zone)
+        # Whether the column's times are ZONELESS or INSTANTs; UNREADABLE until one has been read.
+        # Without `time_zone` the two cannot be compared, so the other kind is invalid.
+        self._kind = UNREADABLE
+        # The last type, and its unit, whose values were ticks already.
+        self._ready: tuple[pa.DataType, str] = (_INT64, "")
+
+    @property
+    def decided(self) -> bool:
+        """False while no readable value has shown whether the column's text has offsets."""
+        return self._kind != UNREADABLE or self._time_zone is not None
+
+    def _is_formatted_integer(self, type: pa.DataType) -> bool:
+        return self._pattern is not None and self._time_unit is None and pa.types.is_integer(type)
+
+    def _learn_from_text(self, sample: pa.Array) -> None:
+        self._read_text(sample.slice(0, 64), self.unit)
+        if self._kind == UNREADABLE:
+            self._read_text(sample, self.unit)
+        if self._kind == UNREADABLE and self._time_unit is None and self._pattern is None:
+            for text in sample.drop_null().slice(0, 64).to_pylist():
+                if NUMBER.fullmatch(text):
+                    raise self._no_unit(float(text.replace(",", ".")))
+
+    def _no_unit(self, number: float | None) -> InputError:
+        advice = _unit_advice(number)
+        if number is not None and 1900_01_01 <= number <= 2100_12_31:
+            advice += " If they are dates, set time_format='%Y%m%d' instead."
+        return InputError(f"The time column {self.name!r} holds numbers, and their unit is not given. {advice}")
+
+    def _wrong_type(self, type: pa.DataType) -> InputError:
+        return InputError(
+            f"The column {self.name!r} has the type {type}, which holds no instants. "
+            "Name a column of timestamps, dates, epoch numbers or text."
+        )
+
+    def read(self, array: pa.Array, unit: str) -> pa.Array:
+        """Ticks in `unit`, as int64; null where the value is null, unreadable, too large or a skipped local time."""
+        type = array.type
+        if (type, unit) == self._ready:
+            return array.view(_INT64)
+        if pa.types.is_dictionary(type):
+            return self.read(plain(array), unit)
+        if pa.types.is_null(type):
+            return pa.nulls(len(array), _INT64)
+        if is_text(type) or self._is_formatted_integer(type):
+            return self._read_text(array, unit).to_arrow()
+        if pa.types.is_timestamp(type) or pa.types.is_date(type):
+            return self._read_temporal(array, unit)
+        if not _is_number(type):
+            raise self._wrong_type(type)
+        if self._time_unit is None:
+            raise self._no_unit(None)
+        self._require(INSTANT)
+        factor = self._factor(self._time_unit, unit)
+        if pa.types.is_floating(type):
+            return Ticks.of_floats(array, factor).to_arrow()
+        if pa.types.is_decimal(type):
+            ticks, kinds = parse_text(array, None, unit, self._time_unit)
+            return Ticks(ticks, kinds != UNREADABLE).to_arrow()
+        if type == _INT64 and factor == 1:
+            self._ready = (type, unit)
+            return array
+        return Ticks.of_integers(array).times(factor).to_arrow()
+
+    def _factor(self, source_unit: str, unit: str) -> int:
+        if DIGITS[source_unit] > DIGITS[unit]:
+            raise InputError(
+                f"The column {self.name!r} now counts in {source_unit}, finer than the {unit} that the stream began "
+                "with. Give every batch the same type."
+            )
+        return int(10 ** (DIGITS[unit] - DIGITS[source_unit]))
+
+    def _require(self, kind: int) -> None:
+        if self._kind == UNREADABLE:
+            self._kind = kind
+        if kind != self._kind and self._local_zone is None:
+            raise InputError(
+                f"The column {self.name!r} mixes times that have a zone with times that have none. "
+                "Set time_zone to the zone of the latter."
+            )
+
+    def _read_temporal(self, array: pa.Array, unit: str) -> pa.Array:
+        type = array.type
+        zoneless = pa.types.is_date(type) or type.tz is None
+        self._require(ZONELESS if zoneless else INSTANT)
+        zone = self._local_zone if zoneless else None
+        if pa.types.is_date32(type):
+            ticks = Ticks.of_integers(array.view(pa.int32())).times(DAY * self._factor("s", unit))
+        else:
+            factor = self._factor("ms" if pa.types.is_date64(type) else type.unit, unit)
+            if factor == 1 and zone is None:
+                self._ready = (type, unit)
+                return array.view(_INT64)
+            ticks = Ticks.of_integers(array.view(_INT64)).times(factor)
+        return (ticks if zone is None else to_instants(ticks, zone, 10 ** DIGITS[unit])).to_arrow()
+
+    def _read_text(self, array: pa.Array, unit: str) -> Ticks:
+        values, kinds = parse_text(array, self._pattern, unit, self._time_unit)
+        if self._kind == UNREADABLE:
+            if not kinds.any():
+                return Ticks(values, kinds != UNREADABLE)
+            self._kind = int(kinds[np.argmax(kinds != UNREADABLE)])
+        if self._local_zone is None:
+            return Ticks(values, kinds == self._kind)
+        instants = kinds == INSTANT
+        local = to_instants(Ticks(values, kinds == ZONELESS), self._local_zone, 10 ** DIGITS[unit])
+        return Ticks(np.where(instants, values, local.values), instants | local.valid)
+
+    def why_unreadable(self, value: object) -> str:
+        """The cause and the cure for a value that is not null, yet was read as null."""
+        too_large = "It lies outside the range of a timestamp."
+        skipped = f"Clocks in {self._time_zone} skipped that time. Check time_zone."
+        if isinstance(value, int | float | Decimal) and self._time_unit is not None:
+            return f"{too_large} Check time_unit." if math.isfinite(value) else "It is not a finite number."
+        if not isinstance(value, str | int):
+            return too_large if self._local_zone is None else skipped
+        text = str(value)
+        array = pa.array([text.encode(errors="replace").decode()])
+        kind = parse_text(array, self._pattern, self.unit, self._time_unit)[1][0]
+        if kind == ZONELESS and self._local_zone is not None:
+            return skipped
+        if kind != UNREADABLE and kind != self._kind and self._local_zone is None:
+            this, others = ("no", "one") if kind == ZONELESS else ("an", "none")
+            return (
+                f"It has {this} offset from UTC, and earlier times have {others}. "
+                "Set time_zone to the zone of those without."
+            )
+        if kind != UNREADABLE or parse_text(array, self._pattern, "s", None)[1][0] != UNREADABLE:
+            return too_large
+        if self._pattern is not None:
+            return f"It is not a real date in the time_format {self._time_format!r}."
+        if NUMBER.fullmatch(text):
+            if self._time_unit is None:
+                return "It is a number. Set time_unit to read epoch numbers."
+            if "e" in text.lower():
+                return "It has lost its last digits, as numbers do in a spreadsheet. Export the column in full."
+            return f"{too_large} Check time_unit."
+        return day_month_advice(text) or (
+            "It is not a real date in ISO 8601, such as 2025-01-29T13:05:00Z. "
+            "For another spelling, set time_format, as for strptime."
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "time_unit": self._time_unit,
+            "time_format": self._time_format,
+            "time_zone": self._time_zone,
+            "unit": self.unit,
+            "zone": self.zone,
+            "instants": None if self._kind == UNREADABLE else self._kind == INSTANT,
+        }
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        reader = cls.__new__(cls)
+        reader._configure(saved["name"], saved["time_unit"], saved["time_format"], saved["time_zone"])
+        reader.unit, reader.zone = saved["unit"], saved["zone"]
+        reader._kind = {None: UNREADABLE, True: INSTANT, False: ZONELESS}[saved["instants"]]
+        return reader

@@ -1,0 +1,60 @@
+"""Arithmetic on arrays of ticks that marks an overflow instead of wrapping."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+"""A second has 10 ** DIGITS[unit] ticks."""
+HIGHEST = 2**63 - 1
+
+
+def numbers_of(array: pa.Array, dtype: type[np.generic]) -> NDArray[np.generic]:
+    """A view of a fixed-width array's values. Those under nulls are arbitrary."""
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+
+
+def validity(array: pa.Array) -> NDArray[np.bool_]:
+    if not array.null_count:
+        return np.ones(len(array), np.bool_)
+    valid: NDArray[np.bool_] = array.is_valid().to_numpy(zero_copy_only=False)
+    return valid
+
+
+class Ticks(NamedTuple):
+    values: NDArray[np.int64]
+    """Arbitrary where not `valid`."""
+    valid: NDArray[np.bool_]
+
+    @classmethod
+    def of_integers(cls, array: pa.Array) -> Self:
+        values = numbers_of(array.cast(pa.int64(), safe=False), np.int64).view(np.int64)
+        valid = validity(array)
+        return cls(values, valid & (values >= 0) if array.type == pa.uint64() else valid)
+
+    @classmethod
+    def of_floats(cls, array: pa.Array, factor: int) -> Self:
+        """The nearest ticks to `array * factor`. The fraction is scaled apart, so that it keeps its digits."""
+        values = numbers_of(array.cast(pa.float64()), np.float64).view(np.float64)
+        with np.errstate(invalid="ignore"):
+            valid = validity(array) & (np.abs(values) < (HIGHEST - 2048) // factor - 1)
+        fraction, whole = np.modf(np.where(valid, values, 0))
+        return cls(whole.astype(np.int64) * factor + np.rint(fraction * factor).astype(np.int64), valid)
+
+    def times(self, factor: int) -> "Ticks":
+        if factor == 1:
+            return self
+        limit = HIGHEST // factor
+        return Ticks(self.values * factor, self.valid & (self.values <= limit) & (self.values >= -limit))
+
+    def minus(self, amounts: NDArray[np.int64]) -> "Ticks":
+        result = self.values - amounts
+        return Ticks(result, self.valid & ((result < self.values) == (amounts > 0)))
+
+    def to_arrow(self) -> pa.Array:
+        bitmap = None if self.valid.all() else pa.py_buffer(np.packbits(self.valid, bitorder="little"))
+        return pa.Array.from_buffers(pa.int64(), len(self.values), [bitmap, pa.py_buffer(self.values)])

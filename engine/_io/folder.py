@@ -1,0 +1,151 @@
+"""Any number of files, of any formats, as one log."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import pyarrow as pa
+
+from engine._columns import missing_column, search_fields
+from engine._errors import InputError
+from engine._io.files import Files
+from engine._io.ipc import IpcFile
+from engine._io.listing import Location, list_files, reading
+from engine._io.parquet import ParquetFile
+from engine._io.pieces import Chunk, Needs, Piece, Source
+from engine._io.schemas import conform, merge_schemas
+
+_EXTENSIONS = {
+    "parquet": ("parquet", "pq", "parq"),
+    "arrow": ("arrow", "arrows", "ipc", "feather"),
+    "text": ("csv", "tsv", "jsonl", "ndjson", "json"),
+}
+_SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class OpenFile(Protocol):
+    location: Location
+    schema: pa.Schema
+    """The columns that the job needs and this file has."""
+    names: list[str]
+    """All of the file's columns."""
+
+    def pieces(self) -> Iterator[Piece]: ...
+
+
+class FileSource(Source):
+    def __init__(self, files: Files, needs: Needs) -> None:
+        locations = list_files(files.paths)
+        self._files = _open_files(locations, files, needs)
+        self.rereadable = all(location.filesystem is not None for location in locations)
+        self.files = [location.mark for location in locations if location.filesystem is not None]
+        self.size = sum(location.size for location in locations) if self.rereadable else None
+
+        given = dict(files.column_types)
+        self._hive = _hive_types(locations, needs)
+        schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
+        self.schema = merge_schemas(schemas)
+        self._check_columns(needs, given)
+
+    def _schema_of(self, file: OpenFile) -> pa.Schema:
+        in_path = [name for name in file.location.hive_values() if name in self._hive and name not in file.schema.names]
+        return pa.schema([*file.schema, *((name, self._hive[name]) for name in in_path)])
+
+    def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
+        names = dict.fromkeys(name for file in self._files for name in [*file.names, *file.location.hive_values()])
+        where = self._files[0].location.name if len(self._files) == 1 else "The input"
+        for name in needs.columns:
+            if search_fields(self.schema, name) is None:
+                raise missing_column(name, names, where)
+        folded = {name.strip().casefold() for name in names}
+        for name in given:
+            if name.strip().casefold() not in folded and name not in needs.columns:
+                raise InputError(f"column_types is wrong. {missing_column(name, names, where)}")
+        for file in self._files:
+            if needs.columns and not len(file.schema) and not all(name in self._hive for name in needs.columns):
+                raise InputError(
+                    f"{file.location.name} has none of the columns that the job reads. "
+                    "If it is no part of the log, move it, or choose the files with a glob."
+                )
+
+    def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        chosen = None if files is None else set(files)
+        for file in self._files:
+            if chosen is not None and file.location.name not in chosen:
+                continue
+            values = file.location.hive_values()
+            constants = {
+                name: pa.scalar(values[name], pa.string()).cast(type)
+                for name, type in self._hive.items()
+                if name in values
+            }
+            for piece in file.pieces():
+                yield _Conformed(piece, self.schema, constants)
+
+
+def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[OpenFile]:
+    opened: dict[str, OpenFile] = {}
+    texts = []
+    for location in locations:
+        match _kind_of(location, files.format):
+            case "parquet":
+                opened[location.path] = ParquetFile(location, needs)
+            case "arrow":
+                opened[location.path] = IpcFile(location, needs)
+            case _:
+                texts.append(location)
+    if texts:
+        from engine._io.text import open_text_files  # Jobs on Parquet need not wait for these imports.
+
+        opened |= {file.location.path: file for file in open_text_files(texts, files, needs)}
+    if not opened:
+        subject = f"{locations[0].name} is" if len(locations) == 1 else f"All {len(locations)} files are"
+        raise InputError(f"{subject} empty, without even the names of columns. Check the step that wrote the log.")
+    return [opened[location.path] for location in locations if location.path in opened]
+
+
+def _kind_of(location: Location, format: str | None) -> str:
+    """Parquet, arrow or text."""
+    extension = location.path.rpartition(".")[2].lower()
+    named = format or next((kind for kind, extensions in _EXTENSIONS.items() if extension in extensions), None)
+    if location.filesystem is None:
+        if named in ("parquet", "arrow"):
+            raise InputError(f"Only CSV and JSON Lines can be read from {location.name}. Give the file's path instead.")
+        return "text"
+    if named in ("parquet", "arrow") and not location.size:
+        raise InputError(f"{location.name} is empty. Remove it, or write it again.")
+    if named is None:
+        with reading(location.name), location.open() as file:
+            start = file.read(6)
+        named = next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
+    return named or "text"
+
+
+def _hive_types(locations: Sequence[Location], needs: Needs) -> dict[str, pa.DataType]:
+    values: dict[str, set[str | None]] = {}
+    for location in locations:
+        for name, value in location.hive_values().items():
+            if needs.everything or name in needs.columns:
+                values.setdefault(name, set()).add(value)
+    return {
+        name: pa.int64() if all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts) else pa.string()
+        for name, texts in values.items()
+    }
+
+
+def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
+    return pa.schema([(field.name, given.get(field.name, field.type)) for field in schema]) if given else schema
+
+
+class _Conformed(Piece):
+    """A piece of one file, with the columns and types of the whole log."""
+
+    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, pa.Scalar]) -> None:
+        self._piece, self._schema, self._constants = piece, schema, constants
+        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+
+    def chunks(self) -> Iterator[Chunk]:
+        for chunk in self._piece.chunks():
+            yield replace(chunk, batch=conform(chunk.batch, self._schema, self._constants, str(self.file)))

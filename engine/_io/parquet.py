@@ -1,0 +1,162 @@
+"""Parquet files, a row group or a few at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from engine._columns import column_names, is_text, take_rows, value_type
+from engine._io.listing import Location, reading
+from engine._io.pieces import BATCH_ROWS, Chunk, Needs, Piece
+from engine._io.schemas import needed_paths
+
+_CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
+_READ_AHEAD = 1 << 20
+
+
+def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetFile:
+    # Pre-buffering keeps every byte that was read. INT96 in nanoseconds wraps after the year 2262.
+    return pq.ParquetFile(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
+
+
+class ParquetFile:
+    """What a job needs of one Parquet file."""
+
+    def __init__(self, location: Location, needs: Needs) -> None:
+        self.location = location
+        with reading(location.name, _CURE), location.open() as file:
+            parquet = _open(file)
+            whole = parquet.schema_arrow
+            self.names = list(column_names(whole))
+            wanted = [_names_along(whole, path) for path in needed_paths(whole, needs)]
+            paths = parquet.reader.column_paths
+            self._leaves = [
+                leaf for leaf, path in enumerate(paths) if any(path[: len(names)] == names for names in wanted)
+            ]
+            self.schema = parquet.reader.read_row_groups([], self._leaves, use_threads=False).schema
+            self._labels = [
+                leaf
+                for leaf in self._leaves
+                if len(paths[leaf]) == 1
+                and paths[leaf][0] in needs.labels
+                and _is_bytes(value_type(whole.field(paths[leaf][0]).type))
+            ]
+            self._int96 = [leaf for leaf in self._leaves if parquet.schema.column(leaf).physical_type == "INT96"]
+
+    def pieces(self) -> Iterator[Piece]:
+        # The footer is read again, so that a folder of many files does not keep them all in memory.
+        with reading(self.location.name, _CURE), self.location.open() as file:
+            metadata = _open(file).metadata
+        total, done = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)), 0
+        for index, (groups, rows) in enumerate(_runs_of_groups(metadata)):
+            coded = [leaf for leaf in self._labels if _is_dictionary_coded(metadata, groups, leaf)]
+            piece = _RowGroups(self.location, groups, self._leaves, coded, self._int96, metadata)
+            piece.file, piece.index, piece.rows = self.location.name, index, rows
+            piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
+            done += rows
+            yield piece
+
+
+def _is_bytes(type: pa.DataType) -> bool:
+    return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def _names_along(schema: pa.Schema, path: Sequence[int]) -> list[str]:
+    fields = [schema.field(path[0])]
+    for index in path[1:]:
+        fields.append(fields[-1].type.field(index))
+    return [each.name for each in fields]
+
+
+def _runs_of_groups(metadata: pq.FileMetaData) -> Iterator[tuple[list[int], int]]:
+    """Consecutive row groups that together fill about a batch, or one that is larger, and their rows."""
+    groups: list[int] = []
+    rows = 0
+    for group in range(metadata.num_row_groups):
+        count = metadata.row_group(group).num_rows
+        if groups and rows + count > BATCH_ROWS:
+            yield groups, rows
+            groups, rows = [], 0
+        if count:
+            groups.append(group)
+            rows += count
+    if groups:
+        yield groups, rows
+
+
+def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf: int) -> bool:
+    """Asking for a dictionary is many times slower where the writer gave up on it and wrote the strings out.
+
+    The footer does not say so directly, but a written-out string takes over four bytes, and a code takes less.
+    """
+    chunks = [metadata.row_group(group).column(leaf) for group in groups]
+    return all(
+        any("DICTIONARY" in encoding for encoding in chunk.encodings)
+        and chunk.total_uncompressed_size < 4 * chunk.num_values
+        for chunk in chunks
+    )
+
+
+@dataclass
+class _RowGroups(Piece):
+    location: Location
+    groups: list[int]
+    leaves: list[int]
+    coded: list[int]
+    int96: list[int]
+    metadata: pq.FileMetaData | None = field(repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "metadata": None}
+
+    def chunks(self) -> Iterator[Chunk]:
+        with reading(self.location.name, _CURE), self.location.open() as file:
+            batches = self._batches(file, self.leaves, "us")
+            if not self.int96:
+                yield from (Chunk(batch, self.file) for batch in batches)
+                return
+            check = _Int96Check(self._batches(file, self.int96, "us"), self._batches(file, self.int96, "ms"))
+            for batch in batches:
+                yield check.apply(batch, self.file)
+
+    def _batches(self, file: pa.NativeFile, leaves: list[int], int96_unit: str) -> Iterator[pa.RecordBatch]:
+        parquet = _open(
+            file, int96_unit, metadata=self.metadata, read_dictionary=self.coded or None, buffer_size=_READ_AHEAD
+        )
+        yield from parquet.reader.iter_batches(BATCH_ROWS, self.groups, leaves, use_threads=False)
+
+
+class _Int96Check:
+    """Finds INT96 times that wrap even in microseconds, by reading them in milliseconds too."""
+
+    def __init__(self, fine: Iterator[pa.RecordBatch], coarse: Iterator[pa.RecordBatch]) -> None:
+        self._pairs = zip(fine, coarse, strict=True)
+        self._wrapped = np.zeros(0, np.bool_)
+
+    def apply(self, batch: pa.RecordBatch, file: str | None) -> Chunk:
+        while len(self._wrapped) < len(batch):
+            self._wrapped = np.concatenate([self._wrapped, self._disagree(*next(self._pairs))])
+        wrapped, self._wrapped = np.split(self._wrapped, [len(batch)])
+        if wrapped.any():
+            batch = take_rows(batch, pa.array(np.arange(len(batch)), mask=wrapped))
+        reason = "An INT96 time lies outside the range of a timestamp."
+        return Chunk(batch, file, dict.fromkeys(np.flatnonzero(wrapped).tolist(), reason))
+
+    def _disagree(self, fine: Any, coarse: Any) -> Any:
+        if isinstance(fine, pa.RecordBatch):
+            fine, coarse = fine.to_struct_array(), coarse.to_struct_array()
+        if pa.types.is_struct(fine.type):
+            return np.any(
+                [self._disagree(*pair) for pair in zip(fine.flatten(), coarse.flatten(), strict=True)], axis=0
+            )
+        if not pa.types.is_timestamp(fine.type):
+            return np.zeros(len(fine), np.bool_)
+        as_ms = [
+            pc.fill_null(times.view(pa.int64()), 0).to_numpy() / (1000 if times.type.unit == "us" else 1)
+            for times in (fine, coarse)
+        ]
+        return np.abs(as_ms[0] - as_ms[1]) > 1000

@@ -149,8 +149,10 @@ class Options:
             watermark_interval=_span(watermark_interval, "watermark_interval", zero=False),
             align=_span(align, "align", zero=True),
             order=_choice(order, "order", ("input", "arrival")),
-            columns=_named({} if columns is None else columns, "columns", _expression, "{'failed': 'status >= 500'}"),
-            where=None if where is None else _expression(where),
+            columns=_named(
+                {} if columns is None else columns, "columns", parse_expression, "{'failed': 'status >= 500'}"
+            ),
+            where=None if where is None else parse_expression(where),
             confirm_rows=parse_count(confirm_rows, "confirm_rows", MOST_CONFIRM_ROWS),
             max_future=_span(max_future, "max_future", zero=True),
             valid_range=_valid_range(valid_range),
@@ -211,7 +213,9 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
     for name in options:
         if name not in OPTION_NAMES:
-            raise JobError(f"In {os.fspath(path)}: a job has no option called {show(name)}. {suggest(name, OPTION_NAMES)}")
+            raise JobError(
+                f"In {os.fspath(path)}: a job has no option called {show(name)}. {suggest(name, OPTION_NAMES)}"
+            )
     return options
 
 
@@ -242,10 +246,6 @@ def _column_names(value: object, name: str) -> tuple[str, ...]:
     if isinstance(value, str | bytes | Set | Mapping) or not isinstance(value, Iterable):
         return (column_name(value, f"{name}, unless it is a list,"),)
     return tuple(column_name(item, f"Each item of {name}") for item in value)
-
-
-def _expression(value: Any) -> Expression:
-    return value if isinstance(value, Expression) else parse_expression(value)
 
 
 def _named(value: object, name: str, parse: Callable[[Any], T], example: str) -> Mapping[str, T]:
@@ -344,5 +344,7 @@ def _check_output_names(job: Options) -> None:
         for name in names:
             if name in owners:
                 cure = "Rename the aggregate" if names is job.aggregates else "Remove the key, or copy it with columns"
-                raise JobError(f"The output would have two columns called {name!r}: {owners[name]} and {owner}. {cure}.")
+                raise JobError(
+                    f"The output would have two columns called {name!r}: {owners[name]} and {owner}. {cure}."
+                )
             owners[name] = owner

@@ -1,0 +1,422 @@
+"""Every rule of the engine, one row at a time, as slowly and plainly as possible.
+
+It shares only the parsed options with the engine. A row is a dict, and all times are integers of nanoseconds.
+"""
+
+import copy
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+from fractions import Fraction
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from engine import aggregates, watermarks, windows
+
+BELOW, ABOVE = -math.inf, math.inf
+SECOND = 10**9
+COUNTS = (
+    *("rows", "accepted", "late", "rejected", "filtered", "unassigned"),
+    *("partly_late", "out_of_order", "arrival_backwards", "ignored_marks", "emitted"),
+)
+
+
+def label(value):
+    """What makes two keys, partitions or distinct values the same."""
+    return ("NaN",) if value != value else value
+
+
+@dataclass
+class Output:
+    windows: list = field(default_factory=list)
+    late: list = field(default_factory=list)
+    rejected: list = field(default_factory=list)
+
+
+@dataclass
+class Pending:
+    """A window that has not expired."""
+
+    rows: list = field(default_factory=list)
+    changed: bool = True
+    shown: list = field(default_factory=list)
+    """The emitted rows that its next firing replaces."""
+
+
+@dataclass
+class Partition:
+    strategy: watermarks.Strategy
+    watermark: float = BELOW
+    times: list = field(default_factory=list)
+    last_clock: int | None = None
+
+
+class Model:
+    """A stream. `output` gathers all that it has emitted; `take()` hands that over and starts afresh."""
+
+    def __init__(self, job, zone="UTC"):
+        self.job, self.zone = job, zone
+        self.lateness = job.allowed_lateness.nanos
+        self.watermark, self.clock, self.first_clock = BELOW, None, None
+        self.highest_time = self.highest_arrival = BELOW
+        self.open = {}
+        self.partitions = {}
+        self.counts = Counter(dict.fromkeys(COUNTS, 0))
+        self.output = Output()
+        if job.known_partitions != "scan":
+            for name in job.known_partitions or ():
+                self.partition(name)
+
+    def take(self):
+        output, self.output = self.output, Output()
+        return output
+
+    def run(self, rows, tick=1):
+        """Replay a whole log. `tick` is the nanoseconds in one unit of its times, which hindsight needs."""
+        numbered = list(enumerate(rows))
+        if self.job.order == "arrival":
+            numbered.sort(key=lambda pair: pair[1][self.job.arrival] or 0)
+        usable = [(position, row) for position, raw in numbered if isinstance(row := self.admit(raw), dict)]
+        if self.job.known_partitions == "scan":
+            for _, row in usable:
+                self.partition(row[self.job.partition])
+        for position, row in numbered:
+            self.row(row, position)
+            if isinstance(self.job.watermark, watermarks.Hindsight) and usable and usable[0][0] == position:
+                del usable[0]
+                self.raise_to(min((later["_time"] for _, later in usable), default=ABOVE) - tick)
+        self.finish()
+        return self.take()
+
+    def push(self, rows):
+        for row in rows:
+            self.row(row, self.counts["rows"])
+
+    def advance(self, watermark=None, clock=None):
+        if clock is not None:
+            for partition in self.partitions.values():
+                if partition.times and (self.clock is None or clock > self.clock):
+                    self.hear(partition, partition.strategy.on_clock(np.datetime64(clock, "ns")))
+            self.move_clock(clock)
+        if watermark is not None:
+            self.raise_to(watermark)
+
+    def finish(self):
+        self.raise_to(ABOVE)
+
+    # Which rows take part
+
+    def admit(self, raw):
+        """The row with its computed columns and its `_time`, or "filtered", or "rejected"."""
+        job, row = self.job, dict(raw)
+        row.update({name: evaluate(expression, raw) for name, expression in job.columns.items()})
+        if job.where is not None and evaluate(job.where, row) is not True:
+            return "filtered"
+        time = row[job.time]
+        if time is None and job.on_invalid == "arrival":
+            time = row[job.arrival]
+        gap_column = getattr(job.window, "column", None)
+        if time is None or (job.arrival and row[job.arrival] is None) or (gap_column and (row[gap_column] or 0) <= 0):
+            assert job.on_invalid != "raise", "the engine raises here"
+            return "rejected"
+        return row | {"_time": time} if self.plausible(time, row) else "rejected"
+
+    def plausible(self, time, row):
+        start, end = self.job.valid_range or (None, None)
+        if (start and time < start.nanos) or (end and time >= end.nanos):
+            return False
+        return self.job.max_future is None or time - row[self.job.arrival] <= self.job.max_future.nanos
+
+    # The three steps
+
+    def row(self, raw, position):
+        job = self.job
+        self.counts["rows"] += 1
+        row = self.admit(raw)
+        if isinstance(row, str):
+            self.counts[row] += 1
+            if row == "rejected":
+                self.output.rejected.append({"_row": position})
+            return
+        time = row["_time"]
+        self.counts["out_of_order"] += time < self.highest_time
+        self.highest_time = max(self.highest_time, time)
+        if job.arrival:
+            self.counts["arrival_backwards"] += row[job.arrival] < self.highest_arrival
+            self.highest_arrival = max(self.highest_arrival, row[job.arrival])
+
+        name = row[job.partition] if job.partition else row.get("_file")
+        earlier = self.partitions[label(name)].times if label(name) in self.partitions else []
+        recent = [*earlier[-job.confirm_rows :], time][-job.confirm_rows :]
+        seen = min(recent) if len(recent) == job.confirm_rows else None
+
+        self.move_clock(row[job.arrival] if job.arrival else seen)
+        self.join_windows(row, position)
+        self.observe(self.partition(name), row, seen)
+        if job.watermark_interval is None:
+            self.publish()
+
+    def move_clock(self, time):
+        if time is None:
+            return
+        if self.clock is None:
+            self.clock = self.first_clock = time
+            return
+        before, self.clock = self.clock, max(self.clock, time)
+
+        def new_multiple(period):
+            return self.clock // period.nanos > before // period.nanos
+
+        if self.job.watermark_interval is None or new_multiple(self.job.watermark_interval):
+            self.publish()
+        if self.job.early is not None and new_multiple(self.job.early):
+            for window in self.by_end():
+                if window[2] > self.watermark and self.open[window].changed:
+                    self.fire(window, "early")
+
+    def join_windows(self, row, position):
+        time, key = row["_time"], tuple(label(row[name]) for name in self.job.key)
+        if isinstance(self.job.window, windows.Session):
+            candidates = [self.merge_sessions(key, time, row)]
+        else:
+            candidates = [(key, start, end) for start, end in windows_of(self.job.window, time, self.zone)]
+        joined = [window for window in candidates if not self.expired(window)]
+        for window in joined:
+            pending = self.open.setdefault(window, Pending())
+            pending.rows.append(row | {"_order": self.counts["rows"]})
+            pending.changed = True
+            if window[2] <= self.watermark:
+                self.fire(window, "late")
+        if joined:
+            self.counts["accepted"] += 1
+            self.counts["partly_late"] += len(joined) < len(candidates)
+        elif time + self.lateness < self.watermark:
+            self.counts["late"] += 1
+            self.output.late.append({"_row": position, "_watermark": self.watermark})
+        else:
+            self.counts["unassigned"] += 1
+
+    def merge_sessions(self, key, time, row):
+        session = self.job.window
+        start, end = time, time + (row[session.column] if session.column else session.gap.nanos)
+        parts = [part for part in self.by_end() if part[0] == key and part[1] <= end and start <= part[2]]
+        merged = (key, min([start, *(part[1] for part in parts)]), max([end, *(part[2] for part in parts)]))
+        if parts:
+            old = [self.open.pop(part) for part in parts]
+            self.open[merged] = Pending(
+                rows=[row for part in old for row in part.rows], shown=[row for part in old for row in part.shown]
+            )
+        return merged
+
+    def observe(self, partition, row, seen):
+        partition.times.append(row["_time"])
+        partition.last_clock = self.clock
+        match partition.strategy:
+            case watermarks.Never() | watermarks.Hindsight() | watermarks.BehindClock():
+                pass
+            case watermarks.Punctuated(column):
+                if row[column] is not None and self.plausible(row[column], row):
+                    partition.watermark = max(partition.watermark, row[column])
+                elif row[column] is not None:
+                    self.counts["ignored_marks"] += 1
+            case _ if seen is None:
+                pass
+            case watermarks.Monotonic():
+                partition.watermark = max(partition.watermark, seen)
+            case watermarks.Bounded(delay):
+                partition.watermark = max(partition.watermark, seen - delay.nanos)
+            case own:
+                times, clocks = np.array([seen], "datetime64[ns]"), np.array([self.clock], "datetime64[ns]")
+                self.hear(partition, own.watermarks(times, clocks)[0])
+
+    @staticmethod
+    def hear(partition, mark):
+        if mark is not None and not np.isnat(mark):
+            partition.watermark = max(partition.watermark, int(mark.astype("datetime64[ns]").astype(np.int64)))
+
+    # The watermark
+
+    def partition(self, name):
+        if label(name) not in self.partitions:
+            self.partitions[label(name)] = Partition(copy.deepcopy(self.job.watermark))
+        return self.partitions[label(name)]
+
+    def watermark_of(self, partition):
+        if isinstance(partition.strategy, watermarks.BehindClock) and partition.times:
+            return self.clock - partition.strategy.delay.nanos
+        return partition.watermark
+
+    def idle(self, partition):
+        if self.job.idle_after is None or self.clock is None:
+            return False
+        since = self.first_clock if partition.last_clock is None else partition.last_clock
+        return self.clock - since > self.job.idle_after.nanos
+
+    def slowest(self):
+        """The active partitions that share the lowest watermark."""
+        active = {name: self.watermark_of(each) for name, each in self.partitions.items() if not self.idle(each)}
+        return [name for name, watermark in active.items() if watermark == min(active.values())]
+
+    def publish(self):
+        highest = max(map(self.watermark_of, self.partitions.values()), default=BELOW)
+        target = min((self.watermark_of(p) for p in self.partitions.values() if not self.idle(p)), default=highest)
+        if self.job.max_hold is not None:
+            target = max(target, highest - self.job.max_hold.nanos)
+        self.raise_to(target)
+
+    def raise_to(self, target):
+        if target <= self.watermark:
+            return
+        before, self.watermark = self.watermark, target
+        for window in self.by_end():
+            if before < window[2] <= target:
+                self.fire(window, "on_time")
+            if self.expired(window):
+                if self.job.emit == "final":
+                    self.emit(self.result(window))
+                del self.open[window]
+
+    # Output
+
+    def by_end(self):
+        return sorted(self.open, key=lambda window: window[2])
+
+    def expired(self, window):
+        return self.watermark >= window[2] + self.lateness
+
+    def fire(self, window, firing):
+        pending = self.open[window]
+        pending.changed = False
+        if self.job.emit == "final":
+            return
+        watermark = None if self.watermark in (BELOW, ABOVE) else self.watermark
+        result, when = self.result(window), {"_firing": firing, "_watermark": watermark, "_fired_at": self.clock}
+        if self.job.emit == "updates":
+            self.emit(result | when)
+            return
+        for replaced in pending.shown:
+            self.emit(replaced | when | {"_diff": -1})
+        self.emit(result | when | {"_diff": 1})
+        pending.shown = [result]
+
+    def emit(self, row):
+        self.counts["emitted"] += 1
+        self.output.windows.append(row)
+
+    def result(self, window):
+        rows = sorted(self.open[window].rows, key=lambda row: (row["_time"], row["_order"]))
+        result = {name: rows[0][name] for name in self.job.key} | {"window_start": window[1], "window_end": window[2]}
+        return result | {name: aggregate(kind, rows) for name, kind in self.job.aggregates.items()}
+
+
+def evaluate(expression, row):
+    """Enough for the tests' expressions, in which any null operand makes the whole null."""
+    try:
+        return eval(str(expression), {}, dict(row))
+    except TypeError:
+        return None
+
+
+def windows_of(window, time, zone):
+    """The (start, end) of each window that holds `time`, by end."""
+    offset = window.offset.nanos
+    match window:
+        case windows.Tumbling(size):
+            start = time - (time - offset) % size.nanos
+            return [(start, start + size.nanos)]
+        case windows.Sliding(size, slide):
+            latest = time - (time - offset) % slide.nanos
+            return [(start, start + size.nanos) for start in range(latest, time - size.nanos, -slide.nanos)][::-1]
+        case windows.Cumulative(size, step):
+            start = time - (time - offset) % size.nanos
+            return [(start, end) for end in range(start + step.nanos, start + size.nanos + 1, step.nanos) if time < end]
+        case windows.Calendar(unit, tz):
+            start, end = calendar_window(time // SECOND, unit, tz or zone, offset // SECOND)
+            return [(start * SECOND, end * SECOND)]
+
+
+def calendar_window(second, unit, zone, offset=0, step=900):
+    """Found by watching the wall clock, in strides of `step` seconds, of which every edge must be a multiple."""
+    zone = ZoneInfo(zone)
+
+    def wall(second):
+        return datetime.fromtimestamp(second, UTC).astimezone(zone).replace(tzinfo=None) - timedelta(seconds=offset)
+
+    if unit == "hour":
+
+        def is_edge(second):
+            before, now = wall(second - 1), wall(second)
+            return now <= before or (now.date(), now.hour) != (before.date(), before.hour)
+
+        start = second - second % step
+        end = start + step
+        while not is_edge(start):
+            start -= step
+        while not is_edge(end):
+            end += step
+        return start, end
+
+    def begins(day):
+        match unit:
+            case "day":
+                return True
+            case "week":
+                return day.weekday() == 0
+        return day.day == 1 and (day.month - 1) % {"month": 1, "quarter": 3, "year": 12}[unit] == 0
+
+    def first_reaching(day):
+        second = (day - date(1970, 1, 1)).days * 86_400 + offset - 16 * 3600
+        while wall(second).date() < day:
+            second += step
+        return second
+
+    def edge(day, direction):
+        while not begins(day) or (first_reaching(day) > second) != (direction > 0):
+            day += timedelta(days=direction)
+        return first_reaching(day)
+
+    today = wall(second).date()
+    return edge(today + timedelta(days=1), -1), edge(today, 1)
+
+
+def aggregate(kind, rows):
+    """The exact answer, for the approximate kinds too. `rows` are in order of event time, then of arrival."""
+    if kind.column is None:
+        return len(rows)
+    rows = [row for row in rows if row[kind.column] is not None]
+    values = [row[kind.column] for row in rows]
+    ordered = sorted(values, key=lambda value: (True, 0) if value != value else (False, value))
+    finite = not any(isinstance(value, float) and not math.isfinite(value) for value in values)
+    match kind:
+        case aggregates.Count():
+            return len(values)
+        case aggregates.CountDistinct() | aggregates.ApproxDistinct():
+            return len(set(map(label, values)))
+        case _ if not values:
+            return None
+        case aggregates.Sum():
+            return sum(values)
+        case aggregates.Min():
+            return ordered[0]
+        case aggregates.Max():
+            return ordered[-1]
+        case aggregates.Mean():
+            return float(sum(map(Fraction, values)) / len(values)) if finite else sum(values)
+        case aggregates.Variance() | aggregates.Stddev():
+            if len(values) < 2:
+                return None
+            variance = float(statistics.variance(map(Fraction, values))) if finite else math.nan
+            return variance if isinstance(kind, aggregates.Variance) else math.sqrt(variance)
+        case aggregates.First():
+            return values[0]
+        case aggregates.Last():
+            return values[-1]
+        case aggregates.ApproxQuantile():
+            return float(ordered[math.floor(kind.q * (len(values) - 1))])
+        case aggregates.Collect():
+            return values
+    states = kind.lift(np.array(values), np.array([row["_time"] for row in rows], "datetime64[ns]"))
+    return np.asarray(kind.lower(kind.combine(states, np.array([0])))).tolist()[0]

@@ -1,0 +1,74 @@
+"""Logs long enough for threads, growing tables and recycled state give one answer, however they are fed."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from engine import Job
+from tests.compare import counts_of
+
+ROWS = 300_000
+AGGREGATES = {"n": "count()", "sum": "sum(value)", "first": "first(value)", "kinds": "count_distinct(value)"}
+
+
+@pytest.fixture(scope="module")
+def log():
+    rng = np.random.default_rng(1)
+    arrival = np.arange(ROWS)
+    return pa.table(
+        {
+            "ts": pa.array(arrival - (rng.pareto(1.2, ROWS) * 300).astype(np.int64), pa.timestamp("ms")),
+            "arrival": pa.array(arrival, pa.timestamp("ms")),
+            "few": pa.array(rng.integers(0, 20, ROWS)).cast(pa.string()),
+            "many": pa.array(rng.integers(0, 50_000, ROWS) << 32, mask=rng.random(ROWS) < 0.01),
+            "part": (rng.integers(0, 6, ROWS) + arrival // 40_000) % 9,
+            "value": pa.array(rng.integers(-50, 50, ROWS), mask=rng.random(ROWS) < 0.05),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def path(log, tmp_path_factory):
+    path = tmp_path_factory.mktemp("log") / "log.parquet"
+    pq.write_table(log, path, row_group_size=35_000)
+    return path
+
+
+def settled(job, results):
+    """A stable sort keeps the firing order within each key."""
+    windows = pa.concat_tables(result.windows for result in results)
+    keys = windows.select(job.key).cast(pa.schema(dict.fromkeys(job.key, pa.string())))
+    order = pc.sort_indices(keys, [(name, "ascending") for name in job.key]) if job.key else None
+    late = pa.concat_tables(result.late.select(["_row", "_watermark"]) for result in results)
+    return windows if order is None else windows.take(order), late
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": "tumbling(10s)"},
+        {"window": "tumbling(10s)", "key": "few", "aggregates": {"n": "count()", "sum": "sum(value)"}},
+        {"window": "tumbling(20s)", "key": "many", "allowed_lateness": "5s", "emit": "updates"},
+        {"window": "tumbling(10s)", "key": ["few", "part"], "allowed_lateness": "9s", "emit": "updates", "early": "3s"},
+        {"window": "sliding(25s, 10s)", "key": "many", "allowed_lateness": "4s"},
+        {"window": "sliding(10s, 1s)", "key": "few", "allowed_lateness": "3s", "emit": "changelog"},
+        {"window": "cumulative(30s, 5s)", "key": "few", "partition": "part", "idle_after": "2s"},
+        {"window": "session(20s)", "key": "many", "allowed_lateness": "2s", "emit": "updates"},
+        {"window": "session(30ms)", "key": "few", "watermark_interval": "200ms"},
+        {"window": "calendar(hour, offset=2m)", "key": "many", "partition": "few", "watermark": "adaptive(1%)"},
+    ],
+    ids=lambda options: f"{options['window']}-{options.get('key')}",
+)
+def test_batches_threads_and_files_change_nothing(log, path, options):
+    job = Job(**{"time": "ts", "arrival": "arrival", "watermark": "bounded(1s)", "aggregates": AGGREGATES} | options)
+    stream = job.start(threads=1)
+    pushed = [*(stream.push(batch) for batch in log.to_batches(4_999)), stream.finish()]
+    windows, late = settled(job, pushed)
+    assert len(late) > 0
+    for result in (job.run(log, threads=1), job.run(log, threads=3), job.run(path, threads=3)):
+        assert counts_of(result.stats) == counts_of(stream.stats)
+        other_windows, other_late = settled(job, [result])
+        assert other_windows.equals(windows)
+        assert other_late.equals(late)

@@ -49,6 +49,8 @@ class Expression:
     """The text or the `pyarrow.compute.Expression` that this was made from."""
     columns: tuple[str, ...] | None = field(compare=False)
     """The names that it reads, or None if they cannot be told."""
+    numbers: frozenset[str] = field(compare=False)
+    """Those of `columns` that it treats as numbers."""
     _identity: tuple[str, str] = field(repr=False)
     _step: Step = field(compare=False, repr=False)
 
@@ -75,7 +77,7 @@ def parse_expression(value: "str | pc.Expression | Expression") -> Expression:
     if isinstance(value, Expression):
         return value
     if isinstance(value, pc.Expression):
-        return Expression(value, None, ("arrow", str(value)), lambda batch: _evaluate_arrow(value, batch))
+        return Expression(value, None, frozenset(), ("arrow", str(value)), lambda batch: _evaluate_arrow(value, batch))
     if not isinstance(value, str):
         raise JobError(f"An expression is text or a pyarrow.compute.Expression, not {type(value).__name__}.")
     if len(value) > MAX_LENGTH:
@@ -92,7 +94,7 @@ def parse_expression(value: "str | pc.Expression | Expression") -> Expression:
         raise _too_deep() from None
     compiler = _Compiler(text)
     step = compiler.compile(tree, 0)
-    return Expression(text, tuple(compiler.columns), ("text", ast.dump(tree)), step)
+    return Expression(text, tuple(compiler.columns), frozenset(compiler.numbers), ("text", ast.dump(tree)), step)
 
 
 def _too_deep() -> JobError:
@@ -118,6 +120,13 @@ class _Compiler:
     def __init__(self, text: str) -> None:
         self.text = text
         self.columns: dict[str, None] = {}
+        self.numbers: set[str] = set()
+
+    def note_numbers(self, *operands: ast.expr) -> None:
+        """A column that meets a number holds numbers."""
+        if any(isinstance(each, ast.Constant) and type(each.value) in (int, float) for each in operands):
+            columns = [each for each in operands if isinstance(each, ast.Name | ast.Attribute | ast.Call)]
+            self.numbers.update(self.column_name(each, 0) for each in columns)
 
     def refuse(self, node: ast.expr, cure: str = _GRAMMAR) -> JobError:
         part = ast.get_source_segment(self.text, node) or self.text
@@ -142,6 +151,7 @@ class _Compiler:
                 return lambda batch: operators.calculate("*", operand(batch), sign)
             case ast.BinOp() if type(node.op) in _ARITHMETIC:
                 symbol = _ARITHMETIC[type(node.op)]
+                self.note_numbers(node.left, node.right)
                 left, right = self.compile(node.left, depth + 1), self.compile(node.right, depth + 1)
                 return lambda batch: operators.calculate(symbol, left(batch), right(batch))
             case ast.BoolOp():
@@ -156,6 +166,7 @@ class _Compiler:
 
     def comparison(self, left_node: ast.expr, operator: ast.cmpop, right_node: ast.expr, depth: int) -> Step:
         left = self.compile(left_node, depth)
+        self.note_numbers(left_node, *getattr(right_node, "elts", [right_node]))
         is_none = isinstance(right_node, ast.Constant) and right_node.value is None
         if type(operator) in _COMPARISONS:
             if is_none:

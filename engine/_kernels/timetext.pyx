@@ -180,7 +180,7 @@ cdef inline bint read_time_of_day(Cursor* text, Civil* time) noexcept nogil:
     if text.at == text.end:
         return True
     if not (skip(text, c'T') or skip(text, c' ') or skip(text, c':') or skip(text, c't') or skip(text, c',')):
-        if text.at[-1] != c'T':
+        if (text.at - 1)[0] != c'T':
             return False
     skip_spaces(text)
     if not read_digits(text, 1, 2, &time.hour):
@@ -306,9 +306,9 @@ cdef inline uint8_t read_time(
     cdef bint matched = False
     while whole.at < whole.end and whole.at[0] <= c' ':
         whole.at += 1
-    while whole.at < whole.end and whole.end[-1] <= c' ':
+    while whole.at < whole.end and (whole.end - 1)[0] <= c' ':
         whole.end -= 1
-    if pattern == NULL and whole.end - whole.at > 2 and whole.at[0] == c'[' and whole.end[-1] == c']':
+    if pattern == NULL and whole.end - whole.at > 2 and whole.at[0] == c'[' and (whole.end - 1)[0] == c']':
         whole.at += 1
         whole.end -= 1
     if pattern != NULL:

@@ -1,5 +1,6 @@
 """What the operators of an expression do to Arrow values: Python's arithmetic, with SQL's nulls."""
 
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -11,11 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._columns import is_text
+from engine._kernels.timetext import UNREADABLE, ZONELESS
+from engine._times.text import NUMBER, day_month_advice, parse_text
 from engine._times.zones import zone_info
 
 Value: TypeAlias = Any
 """An Arrow array or scalar."""
 
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 _CHECKED = {"+": "add_checked", "-": "subtract_checked", "*": "multiply_checked", "**": "power_checked"}
 
 
@@ -102,6 +106,8 @@ def _comparable(value: Value, other: Value) -> Value:
     if isinstance(value, pa.Scalar) and is_text(value.type) and value.is_valid:
         if pa.types.is_timestamp(other.type) or pa.types.is_date(other.type):
             return _instant(value.as_py(), other.type)
+    elif pa.types.is_timestamp(value.type) and value.type.tz:
+        return value.cast(pa.timestamp(value.type.unit, "UTC"))
     elif pa.types.is_floating(other.type) and pa.types.is_integer(value.type):
         return _as_float(value)
     elif pa.types.is_integer(value.type) and other.type != value.type and pa.uint64() in (value.type, other.type):
@@ -126,14 +132,35 @@ def _instant(text: str, type: pa.DataType) -> pa.Scalar:
             raise OperandError(f"{text!r} has an offset from UTC, and the column has no zone. Leave the offset out")
         return pa.scalar(time)
     try:
-        return pa.scalar((time if time.tzinfo else time.replace(tzinfo=zone_info(zone))).astimezone(UTC))
+        instant = (time if time.tzinfo else time.replace(tzinfo=zone_info(zone))).astimezone(UTC)
+        return pa.scalar(instant, pa.timestamp("us", "UTC"))
     except OverflowError:
         raise OperandError(f"{text!r} lies outside the range of a timestamp") from None
+
+
+def _is_time_literal(value: Value) -> bool:
+    return isinstance(value, pa.Scalar) and is_text(value.type) and bool(_ISO_DATE.match(value.as_py() or ""))
+
+
+def _as_times(texts: pa.Array, literal: pa.Scalar) -> tuple[pa.Array, pa.Scalar]:
+    """The times of a text file arrive as text, whose alphabetical order is not that of time."""
+    ticks, kinds = parse_text(texts, None, "us", None)
+    for text in pc.unique(texts.filter(kinds == UNREADABLE)).drop_null().slice(0, 100).to_pylist():
+        if day_month_advice(text) or NUMBER.fullmatch(text):
+            raise OperandError(f"{text[:80]!r} is not ISO 8601. To choose rows by event time, use valid_range")
+    zone = None if (kinds == ZONELESS).any() else "UTC"
+    bound = _instant(literal.as_py(), pa.timestamp("us", zone)).cast(pa.int64())
+    return pa.array(ticks, mask=kinds == UNREADABLE), bound
 
 
 def compare(function: str, left: Value, right: Value) -> Value:
     if pa.types.is_null(left.type) or pa.types.is_null(right.type):
         return pa.scalar(None, pa.bool_())
+    if function not in ("equal", "not_equal") and is_text(left.type) and is_text(right.type):
+        if isinstance(left, pa.Array) and _is_time_literal(right):
+            left, right = _as_times(left, right)
+        elif isinstance(right, pa.Array) and _is_time_literal(left):
+            right, left = _as_times(right, left)
     try:
         return pc.call_function(function, [_comparable(left, right), _comparable(right, left)])
     except (pa.ArrowNotImplementedError, pa.ArrowTypeError):

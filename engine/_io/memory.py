@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from engine._columns import search_fields
+from engine._columns import missing_column, search_fields
 from engine._errors import InputError
 from engine._io.pieces import BATCH_ROWS, Chunk, Needs, Piece, Source
 from engine._io.schemas import conform, merge_schemas, needed_positions
@@ -96,13 +96,16 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
 
 
 def _likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
-    """The columns that could hold what is needed; all of them if one is missing, to suggest from."""
+    """The columns that could hold what is needed."""
 
     def holds(column: object, name: str) -> bool:
         return name == str(column) or name.startswith(f"{column}.")
 
-    complete = all(any(holds(column, name) for column in [*names, *others]) for name in needs.columns)
-    if needs.everything or not complete or not needs.columns:
+    known = [str(column) for column in [*names, *others] if column is not None]
+    for name in needs.columns:
+        if not any(holds(column, name) for column in known):
+            raise missing_column(name, known)
+    if needs.everything or not needs.columns:
         return names
     return [column for column in dict.fromkeys(names) if any(holds(column, name) for name in needs.columns)]
 

@@ -47,13 +47,6 @@ class Block:
     """It is short because a pipe had no more to give yet."""
 
 
-def arrow_copy(data: bytes, start: int, end: int) -> pa.Buffer:
-    # Arrow's readers drop their input on a thread of their own, where Python's memory cannot safely be freed at exit.
-    copy = pa.allocate_buffer(end - start)
-    memoryview(copy).cast("B")[:] = memoryview(data)[start:end]
-    return copy
-
-
 class _Pipe:
     """A pipe whose `read` gives up waiting for more once it has something."""
 
@@ -185,14 +178,14 @@ class TextStream:
                 end, damaged = cut(text, start)
                 if end > start:
                     position = 0 if isinstance(self._file, _Pipe) else max(counted, self._file.tell())
-                    yield Block(arrow_copy(text, start, end), position - counted, waited=self._waited())
+                    yield Block(pa.py_buffer(text)[start:end], position - counted, waited=self._waited())
                     start, counted = end, position
                 if not damaged and len(text) - start <= (0 if self._ended else MAX_ROW_BYTES):
                     break
                 line_end = _LINE_END.search(text, start, start + MAX_ROW_BYTES)
                 if line_end is None:
                     raise self._refuse_long_row()
-                yield Block(arrow_copy(text, start, line_end.start()), damaged=True)
+                yield Block(pa.py_buffer(text)[start : line_end.start()], damaged=True)
                 start = line_end.end()
             if self._ended:
                 return

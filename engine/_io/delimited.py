@@ -1,23 +1,23 @@
-"""CSV: finds the delimiter and the header, and parses blocks with Arrow."""
+"""CSV: finds the delimiter and the header, and turns blocks into columns."""
 
 import csv
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from numpy.typing import NDArray
 
 from engine._errors import InputError
 from engine._io.blocks import ENCODING_CURE, Block
-from engine._io.cells import Column, Converted, Role, convert
+from engine._io.cells import Column, Converted, Role, convert, without_words
 from engine._io.files import Files
 from engine._io.layouts import Layout, folded, same_name
 from engine._io.pieces import Needs
+from engine._kernels.csvfields import find_fields, gather_fields
 from engine._kernels.csvrows import whole_rows
 
 DELIMITERS = ",;\t|"
@@ -58,7 +58,7 @@ class Delimited(Layout):
         self.start = sum(map(len, lines[:end]))
         self.names = [field.strip() for field in header if field.strip()]
         self._width = len(header)
-        self._null_values = ["", *(files.null_values or ())]
+        self._null_values = files.null_values or ()
         # A file that pads its header with spaces pads its cells too.
         self._padded = (
             bool(header) and self._delimiter not in " \t" and f"{self._delimiter} ".encode() in lines[end - 1]
@@ -85,85 +85,43 @@ class Delimited(Layout):
 
     def parse(self, block: Block, columns: Mapping[str, Column]) -> tuple[list[Converted], int, dict[int, str]]:
         if block.damaged:
-            line = block.data.to_pybytes()[:80].decode(errors="replace")
-            return [], 1, {0: f"The line opens a quote and does not close it: {line!r}."}
-        cells, broken = self._split(block.data, sorted(set(self._positions.values())) or [0])
+            return [], 1, {0: f"The line opens a quote and does not close it: {_shown(block.data)}."}
+        text = np.frombuffer(block.data, np.uint8)
+        positions = sorted(set(self._positions.values()))
+        slots = np.full(self._width, -1, np.int32)
+        slots[positions] = range(len(positions))
+        spans, misfits = find_fields(text, ord(self._delimiter), slots)
         converted = []
         for name, position in self._positions.items():
-            column, texts = columns[name], cells.column(str(position))
-            if self._padded:
-                texts = pc.utf8_trim_whitespace(texts)
-                texts = pc.if_else(pc.is_in(texts, pa.array(self._null_values)), None, texts)
+            column = columns[name]
             if column.role is Role.TIME and pa.types.is_null(column.type):
                 column = replace(column, type=pa.string())
-            converted.append(convert(column, texts, dots_may_group=self._delimiter == ";"))
-        return converted, cells.num_rows, broken
-
-    def _split(self, data: pa.Buffer, positions: list[int]) -> tuple[pa.RecordBatch, dict[int, str]]:
-        """The cells as text. A row with the wrong number of fields is null, and a blank one is left out."""
-        misfits: list[Any] = []
-        try:
-            cells = self._read(data, positions, None)
-        except pa.ArrowInvalid:
-            try:
-                data.to_pybytes().decode()
-            except UnicodeDecodeError as error:
-                near = error.object[max(0, error.start - 20) : error.end + 20]
-                raise InputError(f"The text near {near!r} is not UTF-8. {ENCODING_CURE}") from None
-            cells = self._read(data, positions, misfits)
-        blank = self._blank_rows(data, cells)
-        if not misfits and blank is None:
-            return cells, {}
-        # Each row of the block, as its position in `cells`, or as -1 if it is a misfit.
-        sources = np.zeros(cells.num_rows + len(misfits), np.int64)
-        at = np.array([misfit.number - 1 for misfit in misfits], np.int64)
-        sources[at] = -1
-        fitting = sources == 0
-        sources[fitting] = np.arange(cells.num_rows)
-        kept = np.ones(len(sources), np.bool_)
-        kept[fitting] = True if blank is None else ~blank
-        kept[at] = [bool(misfit.text.strip(f'{self._delimiter} \t"\x1a')) for misfit in misfits]
-        places = np.cumsum(kept) - 1
+            cells = self._cells(text, spans[slots[position]])
+            converted.append(convert(column, cells, dots_may_group=self._delimiter == ";"))
         broken = {
-            int(places[row]): f"The line has {misfit.actual_columns} fields, and the header {self._width}: "
-            f"{misfit.text[:80]!r}."
-            for row, misfit in zip(at, misfits, strict=True)
-            if kept[row]
+            row: f"The line has {width} field{'s' * (width != 1)}, and the header {self._width}: "
+            f"{_shown(block.data[start:end])}."
+            for row, width, start, end in misfits.tolist()
         }
-        return cells.take(pa.array(sources[kept], mask=sources[kept] < 0)), broken
+        return converted, spans.shape[1], broken
 
-    def _blank_rows(self, data: pa.Buffer, cells: pa.RecordBatch) -> Any:
-        """Which rows hold nothing but delimiters, as a spreadsheet's empty rows do; None if there are none."""
-        if not all(column.null_count for column in cells.columns):
-            return None
-        whole = self._read(data, list(range(self._width)), [], as_bytes=True)
-        return np.all([column.is_null().to_numpy(zero_copy_only=False) for column in whole.columns], axis=0)
+    def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> pa.Array:
+        offsets, characters, is_ascii = gather_fields(text, spans)
+        filled = offsets[1:] != offsets[:-1]
+        validity = None if filled.all() else pa.py_buffer(np.packbits(filled, bitorder="little"))
+        buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(characters)]
+        cells = pa.Array.from_buffers(pa.string(), len(spans), buffers)
+        if not is_ascii:
+            try:
+                cells.validate(full=True)
+            except pa.ArrowInvalid:
+                values = cells.view(pa.binary()).drop_null().to_pylist()
+                bad = next(value for value in values if value.decode(errors="ignore").encode() != value)
+                raise InputError(f"The field {bad[:80]!r} is not UTF-8. {ENCODING_CURE}") from None
+        if self._padded:
+            return without_words(pc.utf8_trim_whitespace(cells), ("", *self._null_values))
+        return without_words(cells, self._null_values) if self._null_values else cells
 
-    def _read(
-        self, data: pa.Buffer, positions: list[int], misfits: list[Any] | None, *, as_bytes: bool = False
-    ) -> pa.RecordBatch:
-        def note(row: Any) -> str:
-            assert misfits is not None
-            misfits.append(row)
-            return "skip"
 
-        names = [str(position) for position in positions]
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=data.size + 1, column_names=list(map(str, range(self._width)))
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=None if misfits is None else note,
-            ),
-            pyarrow.csv.ConvertOptions(
-                include_columns=names,
-                column_types=dict.fromkeys(names, pa.binary() if as_bytes else pa.string()),
-                null_values=[""] if as_bytes else self._null_values,
-                strings_can_be_null=True,
-            ),
-        )
-        chunks = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-        return pa.RecordBatch.from_arrays(chunks, names=names)
+def _shown(line: pa.Buffer) -> str:
+    return repr(line[:80].to_pybytes().decode(errors="replace"))

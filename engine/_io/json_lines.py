@@ -83,10 +83,17 @@ def _struct_fields(leaves: Iterable[tuple[Path, pa.DataType]]) -> list[pa.Field]
     fields = []
     for key, members in groups.items():
         nested = [member for member in members if member[0]]
-        if nested and len(nested) < len(members) or not nested and len({type for _, type in members}) > 1:
+        if (nested and len(nested) < len(members)) or (not nested and len({type for _, type in members}) > 1):
             raise pa.ArrowInvalid(f"{key} is wanted in two shapes")
         fields.append(pa.field(key, pa.struct(_struct_fields(nested)) if nested else members[0][1]))
     return fields
+
+
+def _arrow_copy(data: pa.Buffer) -> pa.Buffer:
+    # Arrow's reader drops its input on a thread of its own, where Python's memory cannot safely be freed at exit.
+    copy = pa.allocate_buffer(data.size)
+    pa.FixedSizeBufferWriter(copy).write(data)
+    return copy
 
 
 class JsonLines(Layout):
@@ -157,7 +164,7 @@ class JsonLines(Layout):
         try:
             fields = _struct_fields((self._path(name), self._wire_type(column)) for name, column in columns.items())
             table = pyarrow.json.read_json(
-                pa.BufferReader(data),
+                pa.BufferReader(_arrow_copy(data)),
                 pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1),
                 pyarrow.json.ParseOptions(explicit_schema=pa.schema(fields), unexpected_field_behavior="ignore"),
             )

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pyarrow import fs
 
 from engine._columns import column_names, is_text, take_rows, value_type
 from engine._io.listing import Location, reading
@@ -15,7 +16,8 @@ from engine._io.pieces import BATCH_ROWS, Chunk, Needs, Piece
 from engine._io.schemas import needed_paths
 
 _CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
-_READ_AHEAD = 1 << 20
+# A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
+_LOCAL_BUFFER, _REMOTE_BUFFER = 64 << 10, 8 << 20
 
 
 def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetFile:
@@ -124,8 +126,9 @@ class _RowGroups(Piece):
                 yield check.apply(batch, self.file)
 
     def _batches(self, file: pa.NativeFile, leaves: list[int], int96_unit: str) -> Iterator[pa.RecordBatch]:
+        buffer = _LOCAL_BUFFER if isinstance(self.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
         parquet = _open(
-            file, int96_unit, metadata=self.metadata, read_dictionary=self.coded or None, buffer_size=_READ_AHEAD
+            file, int96_unit, metadata=self.metadata, read_dictionary=self.coded or None, buffer_size=buffer
         )
         yield from parquet.reader.iter_batches(BATCH_ROWS, self.groups, leaves, use_threads=False)
 

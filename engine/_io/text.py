@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from engine._columns import take_rows
 from engine._errors import InputError
-from engine._io.blocks import Block, TextStream, arrow_copy
+from engine._io.blocks import Block, TextStream
 from engine._io.cells import NULL_WORDS, Column, Role
 from engine._io.delimited import Delimited
 from engine._io.files import Files
@@ -82,7 +82,7 @@ class TextFile:
                 stream.close()
         self.names = self.layout.names
         end = self.layout.cut(head, self.layout.start)[0]
-        self.first_rows = Block(arrow_copy(head, self.layout.start, end))
+        self.first_rows = Block(pa.py_buffer(head)[self.layout.start : end])
         self.surveyed: dict[int, _Rows] = {}
         self._pipe = self._blocks_of(stream) if location.filesystem is None else None
         self._read_ahead: list[Block] = []

@@ -1,0 +1,147 @@
+"""One batch from end to end.
+
+    Batch  ->  scan  ->  steps  ->  apply, for each shard's rows  ->  that operator's output
+          +->  route ->  each shard's rows
+
+`scan` must see batches in order, and so must each operator; all else can run on any thread at any time.
+"""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
+
+from engine._kernels.base cimport CHUNK, END, UNSET, fold
+from engine._kernels.cells cimport Cell, KeyEncoder, is_long
+from engine._kernels.columns cimport Column, Selection, consecutive
+from engine._kernels.operator cimport Operator
+from engine._kernels.watermark cimport Scanner
+
+
+cdef enum:
+    KEY_GROUP_BITS = 10
+
+KEY_GROUPS = 1 << KEY_GROUP_BITS
+
+
+cdef Column ticks_column(array, Py_ssize_t rows):
+    cdef Column column = any_column(array, rows)
+    if column is not None and (column.nullable or column.encoded or column.values.width != 8):
+        raise TypeError("ticks must be int64 with no nulls")
+    return column
+
+
+cdef Column any_column(array, Py_ssize_t rows):
+    cdef Column column = None if array is None else Column(array)
+    if column is not None and column.length != rows:
+        raise TypeError("the columns of a batch must be of one length")
+    return column
+
+
+@cython.final
+cdef class Batch:
+    """Rows that have passed every check. Times, arrivals, gaps and `given` are int64 ticks with no nulls."""
+    cdef readonly Py_ssize_t rows
+    cdef Column times, arrivals, partitions, given, gaps
+    cdef tuple keys, lanes
+    cdef object edges
+
+    def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, given=None, gaps=None, edges=None):
+        self.rows = len(times)
+        if self.rows > INT32_MAX:
+            raise TypeError("a batch is too long")
+        self.times = ticks_column(times, self.rows)
+        self.arrivals = ticks_column(arrivals, self.rows)
+        self.given = ticks_column(given, self.rows)
+        self.gaps = ticks_column(gaps, self.rows)
+        self.partitions = any_column(partitions, self.rows)
+        self.keys = tuple([any_column(key, self.rows) for key in keys])
+        self.lanes = tuple([any_column(lane, self.rows) for lane in lanes])
+        self.edges = edges
+
+
+def extent(ticks):
+    """The lowest and highest of an int64 array with no nulls."""
+    cdef Column column = ticks_column(ticks, len(ticks))
+    cdef const int64_t* values = <const int64_t*>column.values.values + column.values.offset
+    cdef int64_t lowest = END, highest = UNSET
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(column.length):
+            lowest, highest = min(lowest, values[i]), max(highest, values[i])
+    return lowest, highest
+
+
+def scan(Scanner scanner not None, Batch batch not None):
+    """The batch's timeline: a row of (position, watermark, clock) for each move of either."""
+    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.given)
+
+
+cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
+    # Snapshots depend on this function: it never changes.
+    cdef uint64_t mixed = fold((0 if is_long(key) else key.low) ^ 0x8BB84B93962EACC9ULL, key.high ^ 0x4B33A62ED433D4A3ULL)
+    return mixed * 0xD6E8FEB86659FD93ULL >> (64 - KEY_GROUP_BITS)
+
+
+def key_groups(Batch batch not None):
+    """Each row's key group, which is the same in every process and release."""
+    cdef uint16_t[::1] groups = np.empty(batch.rows, np.uint16)
+    cdef KeyEncoder encoder = KeyEncoder(len(batch.keys))
+    cdef Selection rows = Selection(0, consecutive(), 0)
+    cdef Cell[CHUNK] cells
+    cdef Py_ssize_t i
+    encoder.bind(batch.keys)
+    with nogil:
+        while rows.base < batch.rows:
+            rows.count = min(CHUNK, batch.rows - rows.base)
+            encoder.encode(rows, cells)
+            for i in range(rows.count):
+                groups[rows.base + i] = key_group(&cells[i])
+            rows.base += CHUNK
+    return np.asarray(groups)
+
+
+def route(Batch batch not None, Py_ssize_t shards):
+    """The positions of each shard's rows, in order. A shard owns a range of key groups."""
+    cdef const uint16_t[::1] groups = key_groups(batch)
+    cdef int32_t[::1] positions = np.empty(batch.rows, np.int32)
+    cdef int64_t[::1] cursors = np.zeros(shards + 1, np.int64)
+    cdef int64_t[::1] sizes = np.zeros(KEY_GROUPS, np.int64)
+    cdef Py_ssize_t i, shard
+    with nogil:
+        for i in range(batch.rows):
+            sizes[groups[i]] += 1
+        for i in range(1 << KEY_GROUP_BITS):
+            cursors[(i * shards >> KEY_GROUP_BITS) + 1] += sizes[i]
+        for shard in range(shards):
+            cursors[shard + 1] += cursors[shard]
+        for i in range(batch.rows):
+            shard = groups[i] * shards >> KEY_GROUP_BITS
+            positions[cursors[shard]] = i
+            cursors[shard] += 1
+    return np.split(np.asarray(positions), np.asarray(cursors)[:shards - 1])
+
+
+def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps not None, const int32_t[::1] positions):
+    """Take an operator through the timeline, with the batch's rows at `positions`: all if None, none if no batch."""
+    cdef Py_ssize_t first = 0, total = 0 if batch is None else batch.rows if positions is None else positions.shape[0]
+    cdef bint picked = positions is not None
+    cdef Selection rows = Selection(0, consecutive(), 0)
+    cdef Column times = None, gaps = None
+    if batch is None:
+        operator.begin(None, None, None, steps)
+    else:
+        operator.begin(batch.keys, batch.lanes, batch.edges, steps)
+        times, gaps = batch.times, batch.gaps
+    try:
+        with nogil:
+            while first < total:
+                if picked:
+                    rows = Selection(0, &positions[first], min(CHUNK, total - first))
+                else:
+                    rows = Selection(first, consecutive(), min(CHUNK, total - first))
+                operator.run(rows, times, gaps)
+                first += CHUNK
+            rows.count = 0
+            operator.run(rows, times, gaps)
+    finally:
+        operator.end()

@@ -1,0 +1,74 @@
+# Constants and arithmetic that every kernel shares. Times are int64 ticks of the job's unit.
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+
+
+cdef extern from "machine.h" nogil:
+    # The watermark or clock before there is one, and the watermark at the end of input.
+    const int64_t UNSET "INT64_MIN"
+    const int64_t END "INT64_MAX"
+
+    bint likely "fm_likely"(bint condition)
+    bint unlikely "fm_unlikely"(bint condition)
+    void ensure "fm_ensure"(bint condition)
+    void prefetch "__builtin_prefetch"(const void* address)
+    int leading_zeros "__builtin_clzll"(uint64_t nonzero)
+    int trailing_zeros "__builtin_ctzll"(uint64_t nonzero)
+    bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* total)
+    bint subtract_overflows "__builtin_sub_overflow"(int64_t a, int64_t b, int64_t* difference)
+    uint64_t fold "fm_fold"(uint64_t a, uint64_t b)
+    void prefer_huge_pages "fm_prefer_huge_pages"(void* block, size_t size)
+
+
+cdef enum:
+    # Rows worked on at a time, so that scratch arrays stay in the first-level caches.
+    CHUNK = 1024
+
+
+cdef inline int64_t later(int64_t time, int64_t span) noexcept nogil:
+    """time + span, for span >= 0, saturating."""
+    cdef int64_t total = 0
+    return END if add_overflows(time, span, &total) else total
+
+
+cdef inline int64_t earlier(int64_t time, int64_t span) noexcept nogil:
+    """time - span, for span >= 0, saturating."""
+    cdef int64_t difference = 0
+    return UNSET if subtract_overflows(time, span, &difference) else difference
+
+
+cdef inline int64_t floor_divide(int64_t value, int64_t positive) noexcept nogil:
+    """C rounds towards zero, which is wrong before 1970."""
+    return value // positive - (value % positive < 0)
+
+
+cdef inline int64_t next_multiple(int64_t time, int64_t period) noexcept nogil:
+    """The lowest multiple of period above time, saturating."""
+    return later(time, period - (time - floor_divide(time, period) * period))
+
+
+cdef inline uint64_t load_word(const void* unaligned) noexcept nogil:
+    cdef uint64_t word = 0
+    memcpy(&word, unaligned, 8)
+    return word
+
+
+cdef inline double as_real(uint64_t bits) noexcept nogil:
+    cdef double real = 0
+    memcpy(&real, &bits, 8)
+    return real
+
+
+cdef inline uint64_t as_bits(double real) noexcept nogil:
+    return load_word(&real)
+
+
+cdef inline uint64_t real_to_rank(uint64_t bits) noexcept nogil:
+    """An unsigned number that sorts as the float does, with every NaN above all numbers."""
+    if bits << 1 > 0xFFE0000000000000ULL:
+        bits = 0x7FF8000000000000ULL
+    return bits ^ (<uint64_t>(<int64_t>bits >> 63) | 1ULL << 63)
+
+
+cdef inline uint64_t rank_to_real(uint64_t rank) noexcept nogil:
+    return rank ^ (<uint64_t>(<int64_t>~rank >> 63) | 1ULL << 63)

@@ -1,0 +1,98 @@
+"""The generators that need no state of their own, and the bridge to those written in Python."""
+import numpy as np
+
+cimport cython
+from libc.string cimport memcpy
+
+from engine._kernels.base cimport END, UNSET, earlier
+
+
+cdef class Generator:
+    """By itself it proposes nothing, as `never()` does."""
+
+    @property
+    def state_bytes(self):
+        return self.ledger.bytes
+
+    cdef int reserve(self, Py_ssize_t partitions) except -1 nogil:
+        return 0
+
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(sight.count):
+            proposals[i] = UNSET
+        return 0
+
+    cdef int64_t ceiling(self, int64_t clock) noexcept nogil:
+        return END
+
+    def on_clock(self, int64_t clock):
+        """Pairs of a partition and a proposal, for time that passes with no rows."""
+        return ()
+
+    def save(self, Py_ssize_t partitions):
+        """The state as an Arrow array with one item for each partition, or None if there is none."""
+        return None
+
+    def load(self, saved):
+        """Take up what `save` gave. Raises ValueError for what no run can have left."""
+        if saved is not None:
+            raise ValueError("a strategy that keeps no state was given some")
+
+
+@cython.final
+cdef class Delayed(Generator):
+    cdef int64_t delay
+
+    def __cinit__(self, int64_t delay):
+        self.delay = delay
+
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        cdef const int64_t* times = sight.times
+        cdef int64_t delay = self.delay
+        cdef Py_ssize_t i
+        for i in range(sight.count):
+            proposals[i] = max(times[i], UNSET + delay) - delay
+        return 0
+
+
+@cython.final
+cdef class Given(Generator):
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        memcpy(proposals, sight.given, 8 * sight.count)
+        return 0
+
+
+@cython.final
+cdef class TrailingClock(Generator):
+    """A row lifts its partition to the ceiling, where it then stays."""
+    cdef int64_t delay
+
+    def __cinit__(self, int64_t delay):
+        self.delay = delay
+
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(sight.count):
+            proposals[i] = END
+        return 0
+
+    cdef int64_t ceiling(self, int64_t clock) noexcept nogil:
+        return earlier(clock, self.delay)
+
+
+cdef class Scripted(Generator):
+    """The base of a generator written in Python, which defines `propose(partitions, times, clocks)`."""
+
+    def __cinit__(self):
+        self.whole_batches = True
+
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        cdef Py_ssize_t count = sight.count
+        with gil:
+            np.asarray(<int64_t[:count]>proposals)[:] = self.propose(
+                np.array(<uint32_t[:count]><uint32_t*>sight.partitions),
+                np.array(<int64_t[:count]><int64_t*>sight.times),
+                np.array(<int64_t[:count]><int64_t*>sight.clocks),
+            )
+        return 0

@@ -1,0 +1,39 @@
+# The watermark scan: a prefix scan over time, partition and arrival that knows nothing of keys or windows.
+from libc.stdint cimport int64_t, uint32_t
+
+from engine._kernels.columns cimport Column
+from engine._kernels.memory cimport Ledger, Spool
+from engine._kernels.partitions cimport Partitions
+from engine._kernels.strategies cimport Generator, Sight
+
+
+cdef class Scanner:
+    cdef readonly Generator generator
+    cdef readonly Partitions partitions
+    cdef Ledger ledger
+    cdef int64_t interval       # 0: publish after every row
+    cdef int64_t max_hold       # END for none
+    cdef bint records_clock     # whether a move of the clock alone is a step
+
+    # For `confirm_rows`, each partition has that many words and two more: see `confirm`.
+    cdef Py_ssize_t confirm_rows
+    cdef int64_t* recent
+    cdef Py_ssize_t reserved    # the partitions that `recent` and the generator have room for
+
+    cdef readonly int64_t watermark, clock, highest_time, highest_arrival
+    cdef readonly int64_t out_of_order, arrival_backwards
+    cdef int64_t next_publication
+    cdef Spool steps
+
+    cdef int reserve(self) except -1 nogil
+    cdef void confirm(self, const Sight* sight, int64_t* seen) noexcept nogil
+    cdef int record(self, int64_t row) except -1 nogil
+    cdef int publish(self, int64_t row) except -1 nogil
+    cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
+    cdef int follow(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil
+    cdef int scan_span(
+        self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
+        int64_t* scratch,
+    ) except -1 nogil
+    cdef object scan(self, Column times, Column arrivals, Column names, Column given)
+    cdef object take_steps(self)

@@ -1,0 +1,283 @@
+"""Steps 1 and 3 of a row's life: the clock moves, the strategy sees the row, and the watermark is published."""
+import numpy as np
+
+cimport cython
+from libc.string cimport memcpy, memset
+
+from engine._kernels.base cimport CHUNK, END, UNSET, earlier, next_multiple, unlikely
+from engine._kernels.columns cimport Selection, consecutive
+from engine._kernels.memory cimport release, resize
+from engine._kernels.partitions cimport Partition
+from engine._kernels.timeline cimport Step
+
+
+cdef enum:
+    # The two words after a partition's recent times.
+    ROWS_SEEN = 0
+    LOWEST_IN_BLOCK = 1
+
+cdef object NO_STEPS = np.empty((0, 3), np.int64)
+
+
+cdef inline const int64_t* ticks_of(Column column) noexcept:
+    return NULL if column is None else <const int64_t*>column.values.values + column.values.offset
+
+
+cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t highest, int64_t* out) noexcept nogil:
+    """Gives how many values are below an earlier one."""
+    cdef int64_t below = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        below += values[i] < highest
+        highest = max(highest, values[i])
+        out[i] = highest
+    return below
+
+
+@cython.final
+cdef class Scanner:
+    def __cinit__(
+        self, Generator generator not None, Partitions partitions not None, int64_t interval, int64_t max_hold,
+        Py_ssize_t confirm_rows, bint records_clock,
+    ):
+        self.generator, self.partitions = generator, partitions
+        self.interval, self.max_hold = interval, max_hold
+        self.confirm_rows, self.records_clock = confirm_rows, records_clock
+        self.watermark = self.clock = self.highest_time = self.highest_arrival = UNSET
+        self.steps = Spool()
+
+    def __dealloc__(self):
+        release(&self.ledger, self.recent, 0)
+
+    @property
+    def state_bytes(self):
+        return self.ledger.bytes + self.partitions.ledger.bytes + self.generator.ledger.bytes
+
+    @property
+    def first_clock(self):
+        return self.partitions.first_clock
+
+    @property
+    def ceiling(self):
+        """No partition's watermark is above this, whatever it has proposed."""
+        return self.generator.ceiling(self.clock)
+
+    @property
+    def holder(self):
+        """The number of the partition that holds the watermark back, or -1."""
+        return self.partitions.holder(self.clock)
+
+    cdef int reserve(self) except -1 nogil:
+        cdef Py_ssize_t capacity = self.partitions.capacity
+        if capacity > self.reserved:
+            self.generator.reserve(capacity)
+            if self.confirm_rows > 1:
+                self.recent = <int64_t*>resize(
+                    &self.ledger, self.recent, self.reserved, capacity, 8 * (self.confirm_rows + 2)
+                )
+            self.reserved = capacity
+        return 0
+
+    cdef void confirm(self, const Sight* sight, int64_t* seen) noexcept nogil:
+        """The lowest of each partition's last n times, at a constant cost a row.
+
+        Times are kept in blocks of n. A full block is turned into the minima of its tails, and then
+        overwritten by the next: the last n rows are the new block's head and the old block's tail.
+        """
+        cdef Py_ssize_t i, j, at, n = self.confirm_rows
+        cdef int64_t* block
+        cdef int64_t* tally
+        for i in range(sight.count):
+            block = self.recent + sight.partitions[i] * (n + 2)
+            tally = block + n
+            at = tally[ROWS_SEEN] % n
+            block[at] = sight.times[i]
+            tally[LOWEST_IN_BLOCK] = min(tally[LOWEST_IN_BLOCK], block[at]) if at else block[at]
+            tally[ROWS_SEEN] += 1
+            if at == n - 1:
+                for j in range(n - 2, -1, -1):
+                    block[j] = min(block[j], block[j + 1])
+                seen[i] = block[0]
+            else:
+                seen[i] = min(tally[LOWEST_IN_BLOCK], block[at + 1]) if tally[ROWS_SEEN] > n else UNSET
+
+    cdef int record(self, int64_t row) except -1 nogil:
+        (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(row, self.watermark, self.clock)
+        return 0
+
+    cdef int publish(self, int64_t row) except -1 nogil:
+        """Gives whether the watermark rose, which is then recorded."""
+        cdef int64_t holder = self.partitions.holder(self.clock)
+        cdef int64_t ceiling = min(self.generator.ceiling(self.clock), END - 1)
+        cdef int64_t highest = min(self.partitions.highest, ceiling)
+        cdef int64_t watermark = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
+        if self.max_hold != END:
+            watermark = max(watermark, earlier(highest, self.max_hold))
+        if watermark <= self.watermark:
+            return False
+        self.watermark = watermark
+        self.record(row)
+        return True
+
+    cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil:
+        cdef bint first = self.clock == UNSET, recorded = False
+        self.clock = clock
+        if first:
+            self.partitions.first_clock = clock
+        elif not self.interval or clock >= self.next_publication:
+            recorded = self.publish(row)
+        if self.interval and (first or clock >= self.next_publication):
+            self.next_publication = next_multiple(clock, self.interval)
+        if self.records_clock and not recorded:
+            self.record(row)
+        return 0
+
+    cdef int follow(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil:
+        # Publishing again gives the same watermark unless the clock, the lowest partition or the highest has moved.
+        cdef const uint32_t* numbers = sight.partitions
+        cdef const int64_t* clocks = sight.clocks
+        cdef Partition* partitions = self.partitions.all
+        cdef Partition* partition
+        cdef bint moved
+        cdef Py_ssize_t i
+        for i in range(sight.count):
+            if unlikely(clocks[i] > self.clock):
+                self.move_clock(base + i, clocks[i])
+            partition = &partitions[numbers[i]]
+            partition.rows += 1
+            partition.last_clock = clocks[i]
+            moved = (proposals[i] > partition.proposal) & (numbers[i] == self.partitions.active.entries[0].item)
+            partition.proposal = max(partition.proposal, proposals[i])
+            if unlikely(moved | (proposals[i] > self.partitions.highest) | (not partition.waiting)):
+                self.partitions.highest = max(self.partitions.highest, proposals[i])
+                if not partition.waiting:
+                    self.partitions.activate(numbers[i])
+                if not self.interval:
+                    self.publish(base + i + 1)
+        return 0
+
+    cdef int scan_span(
+        self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
+        int64_t* scratch,
+    ) except -1 nogil:
+        cdef int64_t* clocks = scratch
+        cdef int64_t* proposals = scratch + count
+        cdef int64_t* seen = scratch + 2 * count
+        cdef uint32_t* numbers = <uint32_t*>(scratch + 3 * count)
+        cdef Sight sight = Sight(count, numbers, times + base, clocks, NULL if given == NULL else given + base)
+        cdef Py_ssize_t first
+        if self.partitions.encoder is None:
+            memset(numbers, 0, 4 * count)
+        else:
+            for first in range(0, count, CHUNK):
+                self.partitions.identify(
+                    Selection(base + first, consecutive(), min(CHUNK, count - first)), numbers + first
+                )
+        self.reserve()
+        self.out_of_order += running_highest(sight.times, count, self.highest_time, clocks)
+        cdef bint clock_is_highest_time = self.clock == self.highest_time
+        self.highest_time = clocks[count - 1]
+        if self.confirm_rows > 1:
+            self.confirm(&sight, seen)
+            sight.times = seen
+        if arrivals != NULL:
+            self.arrival_backwards += running_highest(arrivals + base, count, self.highest_arrival, clocks)
+            self.highest_arrival = clocks[count - 1]
+            for first in range(count if self.clock > clocks[0] else 0):
+                clocks[first] = max(clocks[first], self.clock)
+        elif self.confirm_rows > 1 or not clock_is_highest_time:
+            running_highest(sight.times, count, self.clock, clocks)
+        self.generator.observe(&sight, proposals)
+        return self.follow(base, &sight, proposals)
+
+    cdef object scan(self, Column times, Column arrivals, Column names, Column given):
+        """The steps of one batch. Every column but `names` is int64 with no nulls."""
+        cdef const int64_t* time_ticks = ticks_of(times)
+        cdef const int64_t* arrival_ticks = ticks_of(arrivals)
+        cdef const int64_t* given_ticks = ticks_of(given)
+        cdef Py_ssize_t base = 0, total = times.length
+        cdef Py_ssize_t span = total if self.generator.whole_batches else CHUNK
+        cdef int64_t[4 * CHUNK] small
+        cdef int64_t[::1] large
+        cdef int64_t* scratch = small
+        if span > CHUNK:
+            large = np.empty(4 * span, np.int64)
+            scratch = &large[0]
+        if self.partitions.encoder is not None:
+            self.partitions.encoder.bind((names,))
+        with nogil:
+            while base < total:
+                self.scan_span(base, min(span, total - base), time_ticks, arrival_ticks, given_ticks, scratch)
+                base += span
+        if self.partitions.encoder is not None:
+            self.partitions.encoder.bind(None)
+        return self.take_steps()
+
+    cdef object take_steps(self):
+        return np.frombuffer(self.steps.take(), np.int64).reshape(-1, 3) if self.steps.size else NO_STEPS
+
+    def advance_watermark(self, int64_t watermark):
+        if watermark > self.watermark:
+            self.watermark = watermark
+            self.record(0)
+        return self.take_steps()
+
+    def advance_clock(self, int64_t clock):
+        cdef Partition* partition
+        cdef Py_ssize_t number
+        if clock > self.clock:
+            for number, proposal in self.generator.on_clock(clock):
+                if 0 <= number < self.partitions.count:
+                    partition = &self.partitions.all[number]
+                    partition.proposal = max(partition.proposal, <int64_t>proposal)
+                    self.partitions.highest = max(self.partitions.highest, partition.proposal)
+            self.move_clock(0, clock)
+        return self.take_steps()
+
+    def retire(self, Py_ssize_t number):
+        """A partition that will have no more rows stops holding the watermark back."""
+        if not 0 <= number < self.partitions.count:
+            raise IndexError(number)
+        self.partitions.all[number].retired = True
+        if not self.interval:
+            self.publish(0)
+        return self.take_steps()
+
+    def save(self):
+        """The counters and times, and the recent times of each partition (None without `confirm_rows`)."""
+        cdef int64_t[:, ::1] recent = None
+        self.reserve()
+        if self.confirm_rows > 1:
+            recent = np.empty((self.partitions.count, self.confirm_rows + 2), np.int64)
+            if self.partitions.count:
+                memcpy(&recent[0, 0], self.recent, 8 * recent.shape[0] * recent.shape[1])
+        numbers = {
+            "watermark": self.watermark,
+            "clock": self.clock,
+            "first_clock": self.partitions.first_clock,
+            "highest_time": self.highest_time,
+            "highest_arrival": self.highest_arrival,
+            "out_of_order": self.out_of_order,
+            "arrival_backwards": self.arrival_backwards,
+        }
+        return numbers, np.asarray(recent) if self.confirm_rows > 1 else None
+
+    def load(self, numbers, const int64_t[:, ::1] recent):
+        """Take up what `save` gave, after the partitions have."""
+        cdef Py_ssize_t number
+        self.reserve()
+        self.watermark, self.clock = numbers["watermark"], numbers["clock"]
+        self.partitions.first_clock = numbers["first_clock"]
+        self.highest_time, self.highest_arrival = numbers["highest_time"], numbers["highest_arrival"]
+        self.out_of_order, self.arrival_backwards = numbers["out_of_order"], numbers["arrival_backwards"]
+        if self.clock == END:
+            raise ValueError("the clock is out of range")
+        if self.interval and self.clock != UNSET:
+            self.next_publication = next_multiple(self.clock, self.interval)
+        if self.confirm_rows > 1 and self.partitions.count:
+            if recent is None or (recent.shape[0], recent.shape[1]) != (self.partitions.count, self.confirm_rows + 2):
+                raise ValueError("the recent times do not match the partitions")
+            for number in range(self.partitions.count):
+                if not 0 <= recent[number, self.confirm_rows + ROWS_SEEN] < END // 2:
+                    raise ValueError("a partition's count of rows is out of range")
+            memcpy(self.recent, &recent[0, 0], 8 * recent.shape[0] * recent.shape[1])

@@ -173,7 +173,7 @@ cdef class KeyEncoder:
         return 0
 
     cdef int join(self, Py_ssize_t count, Cell* cells) except -1 nogil:
-        cdef uint8_t*[CHUNK + 1] starts
+        cdef uint8_t* starts[CHUNK + 1]
         cdef uint8_t* cursor
         cdef size_t needed = 32
         cdef Py_ssize_t i, c

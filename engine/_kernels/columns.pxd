@@ -50,7 +50,7 @@ cdef class Column:
     cdef Buffers values         # of the dictionary, when there is one
     cdef Buffers codes
     cdef bint encoded
-    cdef readonly bint nullable
+    cdef bint nullable
     cdef readonly int64_t length
 
     # Gives the rows' positions in `values`, using `scratch` if they must be looked up. Fills `valid` if nullable.

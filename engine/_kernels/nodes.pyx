@@ -86,7 +86,7 @@ cdef class Nodes:
 
     cdef void empty(self, Members* members) noexcept nogil:
         cdef Py_ssize_t first, count = members.table.count
-        for first in range(0, count, CHUNK):
+        for first from 0 <= first < count by CHUNK:
             self.groups.destroy(members.groups + first, min(CHUNK, count - first))
         if count >= 16 and 4 * count > members.table.room:
             free_members(&self.ledger, &self.spare)
@@ -111,7 +111,7 @@ cdef class Nodes:
     cdef int merge(self, Members* target, const Members* source) except -1 nogil:
         cdef uint32_t[CHUNK] matches
         cdef Py_ssize_t first, count, total = source.table.count
-        for first in range(0, total, CHUNK):
+        for first from 0 <= first < total by CHUNK:
             count = min(CHUNK, total - first)
             self.match(target, source.groups + first, count, matches)
             self.groups.merge(matches, source.groups + first, count)

@@ -262,7 +262,7 @@ cdef class PaneOperator(Operator):
         self, int64_t start, int64_t end, const uint32_t* groups, Py_ssize_t total, int firing, int diff
     ) except -1 nogil:
         cdef Py_ssize_t first, count
-        for first in range(0, total, CHUNK):
+        for first from 0 <= first < total by CHUNK:
             count = min(CHUNK, total - first)
             self.starts.repeat(start, count)
             self.ends.repeat(end, count)
@@ -314,7 +314,7 @@ cdef class PaneOperator(Operator):
         while self.panes.count:
             end = self.end_after(&top(&self.panes).span, end)
             window = self.open_window(self.gather(end), end, &self.unclosed)
-            for first in range(0, self.fresh.table.count, CHUNK):
+            for first from 0 <= first < self.fresh.table.count by CHUNK:
                 count, kept = min(CHUNK, self.fresh.table.count - first), 0
                 self.nodes.match(&window.members, self.fresh.groups + first, count, matches)
                 for i in range(count if self.mode == CHANGELOG else 0):

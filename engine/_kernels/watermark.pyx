@@ -164,12 +164,14 @@ cdef class Scanner:
         cdef int64_t* proposals = scratch + count
         cdef int64_t* seen = scratch + 2 * count
         cdef uint32_t* numbers = <uint32_t*>(scratch + 3 * count)
-        cdef Sight sight = Sight(count, numbers, times + base, clocks, NULL if given == NULL else given + base)
+        cdef Sight sight = Sight(count, numbers, times + base, clocks, NULL)
         cdef Py_ssize_t first
+        if given != NULL:
+            sight.given = given + base
         if self.partitions.encoder is None:
             memset(numbers, 0, 4 * count)
         else:
-            for first in range(0, count, CHUNK):
+            for first from 0 <= first < count by CHUNK:
                 self.partitions.identify(
                     Selection(base + first, consecutive(), min(CHUNK, count - first)), numbers + first
                 )

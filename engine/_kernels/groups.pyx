@@ -34,13 +34,14 @@ cdef class Lane:
         cdef uint32_t[CHUNK] present_groups
         cdef int64_t[CHUNK] present_times
         cdef Selection at
+        cdef uint64_t* nulls = self.nulls.states
         cdef Py_ssize_t i, kept = 0
         if self.column.nullable:
             self.column.locate(rows, positions, valid)
             for i in range(rows.count):
                 present_rows[kept], present_groups[kept], present_times[kept] = rows.rows[i], groups[i], times[i]
                 kept += valid[i]
-                self.nulls.states[groups[i]] += not valid[i]
+                nulls[groups[i]] += not valid[i]
             rows, groups, times = Selection(rows.base, present_rows, kept), present_groups, present_times
         cdef Feed feed = Feed(rows.count, groups, times, words, cells)
         if self.reading == PRESENCE or rows.count == 0:

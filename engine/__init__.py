@@ -1,5 +1,23 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
+from engine import aggregates, watermarks, windows
 from engine._errors import FloodmarkError, InputError, JobError, StateError
+from engine._io.files import Files
+from engine._job import Job
+from engine._results import Result, Stats
+from engine._stream import Stream
 
-__all__ = ["FloodmarkError", "InputError", "JobError", "StateError"]
+__all__ = [
+    "Files",
+    "FloodmarkError",
+    "InputError",
+    "Job",
+    "JobError",
+    "Result",
+    "StateError",
+    "Stats",
+    "Stream",
+    "aggregates",
+    "watermarks",
+    "windows",
+]

@@ -31,7 +31,7 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if len(schema.get_all_field_indices(field.name)) > 1:
                 raise InputError(f"{file} has several columns named {field.name!r}. Rename all but one.")
             known = types.get(field.name, pa.null())
-            wider = _widen(known, value_type(field.type))
+            wider = widen(known, value_type(field.type))
             if wider is None:
                 raise InputError(
                     f"The column {field.name!r} is {known} in {origins[field.name]} and {field.type} in {file}, "
@@ -43,7 +43,7 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return pa.schema(types.items())
 
 
-def _widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == second or pa.types.is_null(second):
         return first
     if pa.types.is_null(first):
@@ -53,7 +53,7 @@ def _widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if pa.types.is_struct(first) and pa.types.is_struct(second):
         fields = {field.name: field.type for field in first}
         for field in second:
-            fields[field.name] = _widen(fields.get(field.name, pa.null()), field.type)
+            fields[field.name] = widen(fields.get(field.name, pa.null()), field.type)
         return None if any(type is None for type in fields.values()) else pa.struct(fields.items())
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
@@ -76,7 +76,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa
             constant = constants.get(field.name)
             column = pa.nulls(len(batch), field.type) if constant is None else pa.repeat(constant, len(batch))
         try:
-            arrays.append(_cast(column, field.type))
+            arrays.append(cast_column(column, field.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise InputError(
                 f"The column {field.name!r} of {file} is {column.type}, and cannot be read as the {field.type} that "
@@ -85,7 +85,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa
     return pa.RecordBatch.from_arrays(arrays, names=schema.names) if arrays else batch.select([])
 
 
-def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
+def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
     if value_type(array.type) == type:
         return array
     if pa.types.is_dictionary(array.type) and is_text(array.type.value_type) and is_text(type):
@@ -94,7 +94,7 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         children = [
             pa.nulls(len(array), field.type)
             if array.type.get_field_index(field.name) < 0
-            else _cast(pc.struct_field(array, [field.name]), field.type).cast(field.type)
+            else cast_column(pc.struct_field(array, [field.name]), field.type).cast(field.type)
             for field in type
         ]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())

@@ -1,0 +1,1 @@
+"""Fits a job to the types of a log: ticks, columns, accumulators and the schemas of the output."""

@@ -1,0 +1,169 @@
+"""The columns that a job reads, computes and carries into `late` and `rejected`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import pyarrow as pa
+
+from engine._columns import column_type, find_column, plain, read_column, search_fields, take
+from engine._errors import InputError
+from engine._io.pieces import Needs
+from engine._io.schemas import cast_column, widen
+from engine._options import Options
+from engine._plan.measures import NUMERIC
+from engine._plan.timing import gap_column, time_columns
+from engine._plan.values import Values, logical_type
+from engine.aggregates import ApproxDistinct, CountDistinct
+
+Getter = Callable[[pa.RecordBatch], pa.Array]
+ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
+
+
+def value_columns(job: Options) -> list[str]:
+    """The columns whose values the kernels read."""
+    names = [*job.key, job.partition, *(each.column for each in job.aggregates.values())]
+    return list(dict.fromkeys(name for name in names if name is not None))
+
+
+def named_columns(job: Options) -> list[str]:
+    """Every column that an option names, computed ones too."""
+    names = [*time_columns(job).values(), gap_column(job), *value_columns(job), *(() if job.keep is True else job.keep)]
+    return list(dict.fromkeys(name for name in names if name is not None))
+
+
+def needs_of(job: Options, threads: int = 1) -> Needs:
+    def inputs(names: Iterable[str | None]) -> list[str]:
+        return [name for name in names if name is not None and name not in job.columns]
+
+    expressions = [*job.columns.values(), *([job.where] if job.where else [])]
+    read = inputs([*named_columns(job), *(job.where and job.where.columns or ())])
+    read += [name for each in job.columns.values() for name in each.columns or ()]
+    aggregates = job.aggregates.values()
+    distinct = [each.column for each in aggregates if isinstance(each, CountDistinct | ApproxDistinct)]
+    numbers = inputs([gap_column(job), *(each.column for each in aggregates if isinstance(each, NUMERIC))])
+    numbers += inputs(job.where.numbers if job.where else ())
+    return Needs(
+        columns=tuple(dict.fromkeys(read)),
+        everything=job.keep is True or any(each.columns is None for each in expressions),
+        labels=frozenset(inputs([*job.key, job.partition, *distinct])),
+        times=frozenset(inputs(time_columns(job).values())),
+        numbers=frozenset(numbers).union(*(each.numbers for each in job.columns.values())),
+        threads=threads,
+    )
+
+
+def with_computed(job: Options, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Each of `columns` is computed from the row as it came, and replaces any column of its name."""
+    if not job.columns:
+        return batch
+    kept = [position for position, name in enumerate(batch.schema.names) if name not in job.columns]
+    result = batch.select(kept)
+    for name, expression in job.columns.items():
+        result = result.append_column(name, expression.evaluate(batch))
+    return result
+
+
+def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
+    """The input columns of `late` and `rejected`, in the input's order. A nested field becomes a column."""
+    needs = needs_of(job)
+    if needs.everything:
+        fields = list(schema)
+    else:
+        paths = sorted((find_column(schema, name), name) for name in needs.columns)
+        fields = [pa.field(name, column_type(schema, path)) for path, name in paths]
+    return pa.schema([field.with_nullable(True) for field in fields if field.name not in ADDED_COLUMNS])
+
+
+def _getter(schema: pa.Schema, name: str) -> tuple[Getter, pa.DataType]:
+    path = find_column(schema, name)
+    return partial(read_column, path=path), column_type(schema, path)
+
+
+def _check_change(name: str, planned: pa.DataType, given: pa.DataType) -> None:
+    planned, given = logical_type(planned), logical_type(given)
+    if planned != given and (pa.types.is_null(planned) or widen(planned, given) is None):
+        raise InputError(
+            f"The column {name!r} now has the type {given}, but the stream began with {planned}. "
+            "Give every batch the same types, or state them with start(schema=...)."
+        )
+
+
+def _converted(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
+    """A later batch may have another type, as long as each of its values fits the first."""
+    if array.type == type:
+        return array
+    try:
+        converted = plain(cast_column(array, logical_type(type)))
+        if pa.types.is_floating(array.type) and converted.type != array.type:
+            same = converted.cast(array.type).to_numpy(zero_copy_only=False)
+            if same.tobytes() != array.to_numpy(zero_copy_only=False).tobytes():
+                raise pa.ArrowInvalid("digits would be lost")
+        return converted if converted.type == type else converted.cast(logical_type(type))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise InputError(
+            f"The column {name!r} now has the type {array.type}, with values that do not fit the {type} that the "
+            f"stream began with: {error}. State a type that holds them all, with start(schema=...)."
+        ) from None
+
+
+def value_getter(schema: pa.Schema, name: str, values: Values) -> Getter:
+    """Reads a column of a batch with this schema as the kernels take it."""
+    get, type = _getter(schema, name)
+    if values.reads_in_place(type):
+        return get
+    _check_change(name, values.type, type)
+    return lambda batch: values.adapt(_converted(name, get(batch), values.type))
+
+
+def raw_getter(schema: pa.Schema, name: str) -> Getter:
+    return _getter(schema, name)[0]
+
+
+def typed_getter(schema: pa.Schema, name: str, type: pa.DataType) -> Getter:
+    get, given = _getter(schema, name)
+    if logical_type(given) == logical_type(type):
+        return get
+    _check_change(name, type, given)
+    return lambda batch: _converted(name, get(batch), logical_type(type))
+
+
+class Carrier:
+    """Picks the carried columns out of batches of one schema."""
+
+    def __init__(self, schema: pa.Schema, carried: pa.Schema) -> None:
+        self._carried = carried
+        self._types = carried.types
+        self._in_place = schema.names == carried.names and list(map(logical_type, schema.types)) == list(
+            map(logical_type, self._types)
+        )
+        self._getters = [] if self._in_place else [self._getter(schema, field) for field in carried]
+
+    @staticmethod
+    def _getter(schema: pa.Schema, field: pa.Field) -> Getter:
+        if search_fields(schema, field.name) is None:
+            return lambda batch: pa.nulls(batch.num_rows, field.type)
+        return typed_getter(schema, field.name, field.type)
+
+    def columns(self, batch: pa.RecordBatch) -> pa.RecordBatch | list[pa.Array]:
+        """Raises for values that do not fit, so call it before any state changes."""
+        return batch if self._in_place else [get(batch) for get in self._getters]
+
+
+def take_carried(columns: pa.RecordBatch | list[pa.Array], positions: pa.Array, carried: pa.Schema) -> list[pa.Array]:
+    if isinstance(columns, pa.RecordBatch):
+        try:
+            arrays = columns.take(positions).columns
+        except pa.ArrowNotImplementedError:
+            arrays = [take(column, positions) for column in columns.columns]
+    else:
+        arrays = [take(column, positions) for column in columns]
+    return [_encoded_as(array, type) for array, type in zip(arrays, carried.types, strict=True)]
+
+
+def _encoded_as(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if array.type == type:
+        return array
+    array = plain(array).cast(logical_type(type))
+    if pa.types.is_run_end_encoded(type):
+        return pa.RunEndEncodedArray.from_arrays(pa.array(range(1, len(array) + 1), type.run_end_type), array)
+    return array.dictionary_encode().cast(type) if pa.types.is_dictionary(type) else array

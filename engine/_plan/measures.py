@@ -1,0 +1,239 @@
+"""Each built-in aggregate as accumulators, and the arithmetic that turns their words into its column."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine import aggregates as kinds
+from engine._errors import InputError
+from engine._kernels.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
+from engine._kernels.bags import Chosen, Collection, Distinct
+from engine._kernels.groups import Reading
+from engine._kernels.sketches import HyperLogLog, Quantile
+from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
+from engine._plan.values import FLOAT64, INT64, UINT64, Values, bitmap_of, words_array
+
+Finish: TypeAlias = Callable[[list[Any], "Present"], pa.Array]
+
+
+class Present:
+    """How many values each emitted window had in one lane."""
+
+    def __init__(self, rows: pa.Buffer, nulls: pa.Buffer | None) -> None:
+        self.words, self.bitmap = rows, None
+        if nulls is not None:
+            counts = np.frombuffer(rows, np.int64) - np.frombuffer(nulls, np.int64)
+            self.words = pa.py_buffer(counts)
+            self.bitmap = None if counts.all() else bitmap_of(counts > 0)
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.words, np.int64)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One aggregate column of the output."""
+
+    type: pa.DataType
+    finish: Finish
+    lane: int | None = None
+    store: int | None = None
+
+
+class SumOverflow(Exception):
+    def __init__(self, fits: NDArray[np.bool_]) -> None:
+        self.position = int(fits.argmin())
+
+
+def _lane(column: str, reading: Reading) -> LanePlan:
+    return LanePlan(f"{reading.name.lower()}({column})", column, reading)
+
+
+def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes) -> Measure:
+    column = aggregate.column
+    if column is None or values is None:
+        return Measure(INT64, _count)
+    if isinstance(aggregate, kinds.Count):
+        return Measure(INT64, _count, lanes.place(_lane(column, Reading.PRESENCE))[0])
+    if isinstance(aggregate, NUMERIC):
+        type = values.stored
+        number = values.real or values.decimal or pa.types.is_integer(type) or pa.types.is_boolean(type)
+        if not number and not (isinstance(aggregate, kinds.Sum) and pa.types.is_duration(type)):
+            raise InputError(
+                f"{aggregate} needs numbers, but the column {column!r} has the type {values.type}. "
+                "Name another column, or convert this one."
+            )
+    elif not values.supported:
+        raise InputError(
+            f"{aggregate} takes numbers, strings and times, but the column {column!r} has the type {values.type}. "
+            "Name another column, or a field of this one."
+        )
+    planner = next(planner for kind, planner in _PLANNERS.items() if isinstance(aggregate, kind))
+    lane, store, type, finish = planner(aggregate, column, values)
+    return Measure(type, finish, *lanes.place(lane, store))
+
+
+Planned: TypeAlias = tuple[LanePlan, Store, pa.DataType, Finish]
+
+
+def _count(taken: list[Any], present: Present) -> pa.Array:
+    return words_array(INT64, present.words)
+
+
+def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
+    return words_array(type, taken[0], present.bitmap)
+
+
+def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
+    if values.real:
+        return _lane(column, Reading.WORDS), Store("sum", RealSum, ("float",))
+    width = values.size // 8
+    store = Store("sum", partial(ExactSum, width, values.signed), tuple(f"word{n}" for n in range(width + 1)))
+    return _lane(column, Reading.WORDS if values.word else Reading.CELLS), store
+
+
+def _sum(aggregate: Any, column: str, values: Values) -> Planned:
+    stored = values.stored
+    if values.real:
+        return *_total(column, values), FLOAT64, partial(_first_word, FLOAT64)
+    if values.decimal:
+        type = pa.decimal128(38, stored.scale) if values.size == 16 else pa.decimal256(76, stored.scale)
+        return *_total(column, values), type, partial(_decimal_sum, type)
+    type = stored if pa.types.is_duration(stored) or stored == UINT64 else INT64
+    return *_total(column, values), type, partial(_integer_sum, type)
+
+
+def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
+    low, high = np.frombuffer(taken[0], np.int64), np.frombuffer(taken[1], np.int64)
+    fits = high == (0 if type == UINT64 else low >> 63)
+    if not fits.all():
+        raise SumOverflow(fits)
+    return words_array(type, taken[0], present.bitmap)
+
+
+def _magnitudes(taken: list[Any]) -> tuple[NDArray[np.bool_], list[NDArray[np.uint64]]]:
+    """The signs of two's complement numbers, and the words of their absolute values, lowest first."""
+    negative = np.frombuffer(taken[-1], np.int64) < 0
+    carry, words = negative, []
+    for buffer in taken:
+        word = np.frombuffer(buffer, np.uint64)
+        words.append(np.where(negative, ~word, word) + carry)
+        carry = carry & (word == 0)
+    return negative, words
+
+
+def _decimal_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
+    words = _magnitudes(taken)[1]
+    fits = np.zeros(len(words[0]), np.bool_)
+    for position, word in enumerate(words):
+        limit = np.uint64(10**type.precision >> 64 * position & 2**64 - 1)
+        fits = (word < limit) | ((word == limit) & fits)
+    if not fits.all():
+        raise SumOverflow(fits)
+    packed = np.stack([np.frombuffer(word, np.uint64) for word in taken[:-1]], axis=1)
+    return pa.Array.from_buffers(type, len(fits), [present.bitmap, pa.py_buffer(packed)])
+
+
+def _mean(aggregate: Any, column: str, values: Values) -> Planned:
+    def finish(taken: list[Any], present: Present) -> pa.Array:
+        if values.real:
+            totals = np.frombuffer(taken[0], np.float64)
+        else:
+            negative, words = _magnitudes(taken)
+            totals = np.where(negative, -1.0, 1.0) * sum(word * 2.0 ** (64 * n) for n, word in enumerate(words))
+            totals /= 10.0**values.stored.scale if values.decimal else 1
+        return words_array(FLOAT64, pa.py_buffer(totals / np.maximum(present.counts, 1)), present.bitmap)
+
+    return *_total(column, values), FLOAT64, finish
+
+
+def _reals(column: str, values: Values) -> LanePlan:
+    lane = _lane(column, Reading.REALS)
+    if values.decimal:
+        lane.convert = lambda array, times: values.adapt(array).cast(FLOAT64)
+    return lane
+
+
+def _spread(aggregate: Any, column: str, values: Values) -> Planned:
+    def finish(taken: list[Any], present: Present) -> pa.Array:
+        counts = present.counts
+        with np.errstate(invalid="ignore"):
+            variance = np.frombuffer(taken[2], np.float64) / np.maximum(counts - 1, 1)
+            result = np.sqrt(variance) if isinstance(aggregate, kinds.Stddev) else variance
+        return words_array(FLOAT64, pa.py_buffer(result), bitmap_of(counts > 1))
+
+    return _reals(column, values), Store("moments", Moments, ("count", "mean", "squares")), FLOAT64, finish
+
+
+def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
+    store = Store(f"quantile {aggregate.q}", partial(Quantile, aggregate.q), items=Values(FLOAT64))
+    return _reals(column, values), store, FLOAT64, partial(_first_word, FLOAT64)
+
+
+def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
+    highest, by_time = isinstance(aggregate, kinds.Max | kinds.Last), isinstance(aggregate, kinds.First | kinds.Last)
+    name = aggregate._name
+    if not values.word:
+        store = Store(name, partial(Chosen, values.size, highest, by_time, values.decimal), items=_items(values))
+        return _lane(column, Reading.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
+    if by_time:
+        store = Store(name, partial(Edge, highest), ("value", "time"))
+    else:
+        store = Store(name, partial(Extreme, highest, values.real, values.signed), ("value",))
+    lane = _lane(column, Reading.WORDS)
+    return lane, store, values.type, lambda taken, present: values.from_words(taken[0], present.bitmap)
+
+
+def _items(values: Values) -> Values:
+    """The type in which values are saved: one array of it holds any amount of text."""
+    if values.size >= 0:
+        return Values(values.stored)
+    return Values(pa.large_binary() if "binary" in str(values.stored) else pa.large_string())
+
+
+def _distinct(aggregate: Any, column: str, values: Values) -> Planned:
+    if isinstance(aggregate, kinds.ApproxDistinct):
+        store = Store("hashes", HyperLogLog, items=Values(UINT64))
+    else:
+        store = Store("set", partial(Distinct, values.size), items=_items(values))
+    return _lane(column, Reading.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
+
+
+def _collect(aggregate: Any, column: str, values: Values) -> Planned:
+    def lists(offsets: NDArray[np.int64], items: Any, absent: NDArray[np.bool_]) -> list[pa.Array]:
+        part = items[offsets[0] : offsets[-1]]
+        if isinstance(part, pa.ChunkedArray):
+            if part.num_chunks > 1 and len(absent) > 1:
+                half = len(absent) // 2
+                return lists(offsets[: half + 1], items, absent[:half]) + lists(offsets[half:], items, absent[half:])
+            part = pa.concat_arrays(part.chunks)
+        return [pa.ListArray.from_arrays(pa.array(offsets - offsets[0], pa.int32()), part, mask=pa.array(absent))]
+
+    def finish(taken: list[Any], present: Present) -> pa.Array:
+        return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
+
+    store = Store("list", partial(Collection, values.size), items=_items(values))
+    return _lane(column, Reading.CELLS), store, pa.list_(values.type), finish
+
+
+NUMERIC = (kinds.Sum, kinds.Mean, kinds.Variance, kinds.Stddev, kinds.ApproxQuantile)
+_PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
+    kinds.Sum: _sum,
+    kinds.Mean: _mean,
+    kinds.Variance: _spread,
+    kinds.Stddev: _spread,
+    kinds.ApproxQuantile: _quantile,
+    kinds.Min: _one_value,
+    kinds.Max: _one_value,
+    kinds.First: _one_value,
+    kinds.Last: _one_value,
+    kinds.CountDistinct: _distinct,
+    kinds.ApproxDistinct: _distinct,
+    kinds.Collect: _collect,
+}

@@ -1,0 +1,127 @@
+"""A job fitted to the types of one log."""
+
+import contextlib
+from typing import Any, Self
+
+import pyarrow as pa
+
+from engine._columns import column_type, find_column, read_column
+from engine._errors import InputError, JobError
+from engine._options import Options
+from engine._plan.custom import is_custom, plan_custom
+from engine._plan.inputs import carried_fields, named_columns, needs_of, value_columns, with_computed
+from engine._plan.measures import NUMERIC, Measure, plan_measure
+from engine._plan.stores import Lanes
+from engine._plan.timing import Timing, gap_column, time_columns
+from engine._plan.values import FLOAT64, INT64, Values, logical_type
+from engine._times import TimeReader
+from engine.aggregates import Min
+from engine.windows import Cumulative, Sliding
+
+_CUSTOM_STATES_AT_ONCE = 1 << 22
+
+
+class Plan:
+    """It is shared by threads, and does not change once `timing.decided` is true."""
+
+    def __init__(
+        self,
+        job: Options,
+        schema: pa.Schema,
+        sample: pa.RecordBatch | None = None,
+        *,
+        from_files: bool = False,
+        readers: dict[str, TimeReader] | None = None,
+    ) -> None:
+        self.job, self.schema, self.from_files = job, schema, from_files
+        for name in needs_of(job).columns:
+            find_column(schema, name)
+        if sample is None:
+            sample = pa.RecordBatch.from_arrays([pa.nulls(0, type) for type in schema.types], schema=schema)
+        sample = with_computed(job, sample)
+        self.types = {name: self._type_of(name, sample) for name in named_columns(job)}
+        if job.where is not None:
+            verdict = logical_type(job.where.evaluate(sample[:0]).type)
+            if not pa.types.is_boolean(verdict) and not pa.types.is_null(verdict):
+                raise JobError(f"where must be true or false, but {str(job.where)!r} gives {verdict}. Compare it.")
+        readers = readers or {role: self._reader(name, sample) for role, name in time_columns(job).items()}
+        self.timing = Timing(job, readers, self.types.get(gap_column(job) or ""))
+        self.values = {name: Values(self.types[name]) for name in value_columns(job)}
+        for name in (*job.key, *([job.partition] if job.partition else [])):
+            if not self.values[name].supported:
+                raise InputError(
+                    f"The column {name!r} has the type {self.types[name]}, which cannot be a key or a partition. "
+                    "Name a column of numbers, strings or times, or a field of this one."
+                )
+        self.keys = [self.values[name] for name in job.key]
+        self.partition = Values(pa.string()) if job.align is not None else self.values.get(job.partition or "")
+        lanes = Lanes()
+        self.measures = {name: self._measure(name, lanes) for name in job.aggregates}
+        self.lanes = lanes.all
+        self.carried = carried_fields(job, schema)
+        self.most_rows = self._most_rows()
+        self.settle()
+
+    @classmethod
+    def blank(cls, job: Options, *, zoned: bool = False) -> Self:
+        """For a log that has shown no types. Its tables have the right names, and can hold no rows."""
+        types = dict.fromkeys([*needs_of(job).columns, *job.columns], pa.null())
+        if zoned:
+            types[job.time] = pa.timestamp("us", "UTC")
+        known = None
+        if job.partition not in (None, job.time) and isinstance(job.known_partitions, tuple):
+            with contextlib.suppress(pa.ArrowException, OverflowError):
+                types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
+        aggregates = {name: Min(str(each.column)) if is_custom(each) else each for name, each in job.aggregates.items()}
+        return cls(job.replace(columns=None, where=None, known_partitions=known, aggregates=aggregates), pa.schema(types))
+
+    def _type_of(self, name: str, sample: pa.RecordBatch) -> pa.DataType:
+        # The source's schema is the logical one: a sample may encode a column otherwise.
+        schema = sample.schema if name in self.job.columns else self.schema
+        type = column_type(schema, find_column(schema, name))
+        summed = any(isinstance(each, NUMERIC) and each.column == name for each in self.job.aggregates.values())
+        return FLOAT64 if summed and pa.types.is_null(type) else type
+
+    def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
+        job, column = self.job, read_column(sample, find_column(sample.schema, name))
+        settings: dict[str, Any] = {option: getattr(job, option) for option in ("time_unit", "time_format", "time_zone")}
+        return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, **settings)
+
+    def _measure(self, name: str, lanes: Lanes) -> Measure:
+        aggregate = self.job.aggregates[name]
+        values = self.values.get(aggregate.column or "")
+        if values is not None and is_custom(aggregate):
+            return plan_custom(name, aggregate, values, self.timing.unit, lanes)
+        return plan_measure(aggregate, values, lanes)
+
+    def _most_rows(self) -> int | None:
+        """Users' states are combined between batches, and each window that fires before then copies its rows'."""
+        window = self.job.window
+        if not any(map(is_custom, self.job.aggregates.values())):
+            return None
+        overlap = 1
+        if isinstance(window, Sliding | Cumulative):
+            overlap = window.size.nanos // (window.slide if isinstance(window, Sliding) else window.step).nanos
+        if self.job.emit != "final":
+            overlap += 1 << 11  # Every row may fire its window again.
+        return max(_CUSTOM_STATES_AT_ONCE // max(overlap, 1), 256)
+
+    def settle(self) -> None:
+        """Work out the schemas, which depend on the zone of the times."""
+        job, timing = self.job, self.timing
+        timing.settle()
+        self.decided = timing.decided
+        fields = [(name, values.type) for name, values in zip(job.key, self.keys, strict=True)]
+        fields += [("window_start", timing.bound_type), ("window_end", timing.bound_type)]
+        fields += [(name, measure.type) for name, measure in self.measures.items()]
+        if job.emit != "final":
+            fields += [("_firing", pa.string()), ("_watermark", timing.type), ("_fired_at", timing.type)]
+        if job.emit == "changelog":
+            fields.append(("_diff", pa.int8()))
+        origin = [*self.carried, pa.field("_row", INT64), *([pa.field("_file", pa.string())] * self.from_files)]
+        self.windows_schema = pa.schema(fields)
+        self.late_schema = pa.schema([*origin, pa.field("_watermark", timing.type)])
+        self.rejected_schema = pa.schema([*origin, pa.field("_reason", pa.string())])
+        self.no_windows, self.no_late, self.no_rejected = (
+            pa.Table.from_batches([], schema) for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
+        )

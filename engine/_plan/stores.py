@@ -1,0 +1,79 @@
+"""The accumulators that a job's aggregates share, and their state as Arrow arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine._kernels.accumulate import Accumulator
+from engine._kernels.columns import Column
+from engine._kernels.groups import Reading
+from engine._plan.values import INT64, UINT64, Values, words_array
+from engine._times.ticks import numbers_of
+
+
+@dataclass(frozen=True)
+class Store:
+    """One accumulator. Its state is a few named words or, with `items`, a list of values that each have a word."""
+
+    name: str
+    create: Callable[[], Accumulator]
+    words: tuple[str, ...] = ()
+    items: Values | None = None
+    compact: Callable[[pa.Array], pa.Array] | None = None
+    """Turns states into smaller ones that mean the same."""
+
+    def to_state(self, taken: list[Any]) -> pa.Array:
+        if self.items is None:
+            return pa.StructArray.from_arrays([words_array(UINT64, word) for word in taken], self.words)
+        lengths, words, cells = taken
+        values = self.items.from_cells(cells)
+        items = pa.StructArray.from_arrays([values, words_array(INT64, words)], ["value", "word"])
+        return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
+
+    def from_state(self, state: pa.Array) -> list[Any]:
+        if self.items is None:
+            return [numbers_of(words, np.uint64) for words in state.flatten()]
+        values, words = state.values.flatten()
+        return [numbers_of(state.offsets, np.int64), numbers_of(words, np.int64), Column(self.items.adapt(values))]
+
+
+def offsets_of(lengths: pa.Buffer) -> Any:
+    offsets = np.zeros(lengths.size // 8 + 1, np.int64)
+    np.cumsum(np.frombuffer(lengths, np.int64), out=offsets[1:])
+    return offsets
+
+
+@dataclass
+class LanePlan:
+    """One reading of one column, and the accumulators that it feeds."""
+
+    name: str
+    column: str
+    reading: Reading
+    convert: Callable[[pa.Array, pa.Array], pa.Array] | None = None
+    """Given the column and the ticks of its rows, what the kernels are to read."""
+    stores: list[Store] = field(default_factory=list)
+
+
+class Lanes:
+    """Collects the lanes of a job, so that `sum(x)` and `mean(x)` keep one sum."""
+
+    def __init__(self) -> None:
+        self.all: list[LanePlan] = []
+
+    def place(self, lane: LanePlan, store: Store | None = None) -> tuple[int, int]:
+        """The position of the lane, and of the store within it. What has the name of an earlier one is that one."""
+        names = [each.name for each in self.all]
+        if lane.name not in names:
+            self.all.append(lane)
+        position = [*names, lane.name].index(lane.name)
+        if store is None:
+            return position, 0
+        stores = self.all[position].stores
+        names = [each.name for each in stores]
+        if store.name not in names:
+            stores.append(store)
+        return position, [*names, store.name].index(store.name)

@@ -1,0 +1,173 @@
+"""The tick in which a run counts time, and the job's durations and instants in that tick."""
+
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine._calendar import CalendarEdges
+from engine._columns import plain
+from engine._errors import InputError, JobError
+from engine._kernels.assign import CumulativeGrid, Grid, ListedGrid, SlidingGrid
+from engine._options import Options
+from engine._plan.values import INT64, logical_type, words_array
+from engine._quantities import INT64_MAX, NANOS, Duration, Instant
+from engine._times import TimeReader, zone_info
+from engine._times.ticks import DIGITS, Ticks
+from engine.watermarks import Punctuated, Strategy
+from engine.windows import Calendar, Cumulative, Session, Sliding, Tumbling
+
+UNSET, END = -INT64_MAX - 1, INT64_MAX
+"""Below and above every time."""
+
+_EPOCH = datetime(1970, 1, 1)
+
+
+def time_columns(job: Options) -> dict[str, str]:
+    """The names of the columns of instants, by role."""
+    mark = job.watermark.column if isinstance(job.watermark, Punctuated) else None
+    return {role: name for role, name in (("time", job.time), ("arrival", job.arrival), ("mark", mark)) if name}
+
+
+def gap_column(job: Options) -> str | None:
+    return job.window.column if isinstance(job.window, Session) else None
+
+
+def _durations(job: Options) -> list[Duration]:
+    """Those that must be a whole number of ticks. The rest are only compared with differences of times."""
+    built_in = type(job.watermark).watermarks is Strategy.watermarks
+    values = [*vars(job.window).values(), *(vars(job.watermark).values() if built_in else ())]
+    values += [job.allowed_lateness, job.early, job.watermark_interval, job.max_hold]
+    return [value for value in values if isinstance(value, Duration)]
+
+
+def _finest(units: Iterable[str]) -> str:
+    return max(units, key=DIGITS.__getitem__)
+
+
+def _gap_unit(job: Options, type: pa.DataType) -> str:
+    if pa.types.is_duration(type):
+        return str(type.unit)
+    if pa.types.is_null(type):
+        return job.time_unit or "us"
+    if not (pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)):
+        raise InputError(f"The gap column {gap_column(job)!r} has the type {type}. Give durations, or numbers.")
+    if job.time_unit is None:
+        raise InputError(
+            f"The gap column {gap_column(job)!r} holds numbers, and their unit is not given. "
+            "Set time_unit to 's', 'ms', 'us' or 'ns'."
+        )
+    return job.time_unit if pa.types.is_integer(type) else _finest([job.time_unit, "us"])
+
+
+class Timing:
+    """Every time in a run is an int64 count of `unit` since the epoch."""
+
+    def __init__(self, job: Options, readers: dict[str, TimeReader], gap_type: pa.DataType | None) -> None:
+        self._job, self.readers = job, readers
+        units = [readers["time"].unit]
+        units += [next(unit for unit in DIGITS if each.nanos % NANOS[unit] == 0) for each in _durations(job)]
+        if gap_type is not None:
+            units.append(_gap_unit(job, logical_type(gap_type)))
+        if job.on_invalid == "arrival":
+            units.append(readers["arrival"].unit)
+        self.bound_unit = _finest(units)
+        self.unit = _finest([self.bound_unit, *(reader.unit for reader in readers.values())])
+        self.tick = NANOS[self.unit]
+        self.lateness = self.span(job.allowed_lateness)
+        self.settle()
+
+    @property
+    def decided(self) -> bool:
+        """False until text has shown whether its times have offsets. Until then, one thread must read at a time."""
+        return all(reader.decided for reader in self.readers.values())
+
+    def settle(self) -> None:
+        """Work out what depends on the zone, which text may reveal late."""
+        job, reader = self._job, self.readers["time"]
+        self.zone = reader.zone or ("UTC" if reader.to_json()["instants"] else None)
+        self._shown_zone = None if self.zone is None else zone_info(self.zone)
+        self.type, self.bound_type = pa.timestamp(self.unit, self.zone), pa.timestamp(self.bound_unit, self.zone)
+        self.calendar = None
+        if isinstance(job.window, Calendar):
+            if job.window.tz is not None and self.zone is None and reader.decided:
+                raise JobError(
+                    f"{job.window} needs instants, but the times in {job.time!r} have no zone. "
+                    "Set time_zone to the zone in which they were written, such as 'UTC'."
+                )
+            self.calendar = CalendarEdges(job.window, job.window.tz or self.zone, self.unit)
+        self.lowest, self.highest = self._times_that_fit()
+        start, end = job.valid_range or (None, None)
+        self.valid_from = UNSET if start is None else self.instant(start, round_up=True)
+        self.valid_until = END if end is None else self.instant(end, round_up=True)
+
+    def span(self, duration: Duration | None, absent: int = 0) -> int:
+        return absent if duration is None else duration.nanos // self.tick
+
+    def instant(self, instant: Instant, *, round_up: bool = False) -> int:
+        """An instant with no zone is wall time in `time_zone`, or else in the column's zone. It saturates."""
+        nanos, zone = instant.nanos, self._job.time_zone or self.zone
+        if not instant.zoned and zone is not None:
+            wall = _EPOCH + timedelta(seconds=nanos // 10**9)
+            nanos -= (wall.replace(tzinfo=zone_info(zone)).utcoffset() or timedelta()) // timedelta(seconds=1) * 10**9
+        return min(max(-(-nanos // self.tick) if round_up else nanos // self.tick, UNSET), END)
+
+    def datetime(self, ticks: int) -> datetime | None:
+        if not UNSET < ticks < END - 1:
+            return None
+        try:
+            moment = _EPOCH + timedelta(0, 0, ticks * self.tick // 1000)
+            return moment if self._shown_zone is None else moment.replace(tzinfo=UTC).astimezone(self._shown_zone)
+        except OverflowError:
+            return None
+
+    def timestamps(self, ticks: NDArray[np.int64]) -> pa.Array:
+        """Null for what lies below or above every time."""
+        return Ticks(np.ascontiguousarray(ticks), (ticks > UNSET) & (ticks < END)).to_arrow().view(self.type)
+
+    def bounds(self, ticks: pa.Buffer) -> pa.Array:
+        if self.bound_unit != self.unit:
+            ticks = pa.py_buffer(np.frombuffer(ticks, np.int64) // (NANOS[self.bound_unit] // self.tick))
+        return words_array(self.bound_type, ticks)
+
+    def gaps(self, array: pa.Array) -> Ticks:
+        array = plain(array)
+        if pa.types.is_duration(array.type):
+            return Ticks.of_integers(array.view(INT64)).times(NANOS[array.type.unit] // self.tick)
+        factor = NANOS[self._job.time_unit or self.unit] // self.tick
+        if pa.types.is_integer(array.type):
+            return Ticks.of_integers(array).times(factor)
+        return Ticks.of_floats(array, factor)
+
+    def _grid_settings(self) -> tuple[Callable[..., Grid], int, int, int] | None:
+        """The class, the size, the step, and an offset within one period."""
+        window: Any = self._job.window
+        if not isinstance(window, Tumbling | Sliding | Cumulative):
+            return None
+        size, offset = self.span(window.size), self.span(window.offset)
+        if isinstance(window, Cumulative):
+            return CumulativeGrid, size, self.span(window.step), offset % size
+        slide = self.span(window.slide) if isinstance(window, Sliding) else size
+        return SlidingGrid, size, slide, offset % slide
+
+    def grid(self) -> Grid:
+        """A new grid, for any window but a session. Threads must not share one."""
+        settings = self._grid_settings()
+        return ListedGrid() if settings is None else settings[0](*settings[1:])
+
+    def _times_that_fit(self) -> tuple[int, int]:
+        """The lowest and highest time all of whose windows lie strictly between UNSET and END."""
+        if self.calendar is not None:
+            return self.calendar.lowest, self.calendar.highest
+        settings = self._grid_settings()
+        if settings is None:
+            return UNSET + 1, END - 1 - self.span(getattr(self._job.window, "gap", None), 1)
+        kind, size, step, offset = settings
+        period = size if kind is CumulativeGrid else step
+        first_start = UNSET + 1 + (offset - UNSET - 1) % period
+        last_start = END - 1 - max(size, period)
+        last_start -= (last_start - offset) % period
+        return first_start + max(size - period, 0), last_start + period - 1

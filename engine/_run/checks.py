@@ -1,0 +1,177 @@
+"""Which rows are filtered or rejected, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine import _core
+from engine._columns import plain
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET, gap_column
+from engine._quantities import show
+from engine._times.ticks import Ticks, validity
+
+# In the order of judging: a row gets the first that applies. `on_invalid` covers those before OUT_OF_RANGE.
+REASONS = (
+    "",
+    "unreadable line",
+    "null event time",
+    "unreadable event time",
+    "event time out of range",
+    "null arrival time",
+    "unreadable arrival time",
+    "session gap is null or not positive",
+    "outside valid_range",
+    "past max_future",
+)
+PASSED, BROKEN, NULL_TIME, BAD_TIME, UNFIT, NULL_ARRIVAL, BAD_ARRIVAL, BAD_GAP, OUT_OF_RANGE, FUTURE = range(10)
+
+
+class Times(NamedTuple):
+    """Ticks, with no nulls."""
+
+    events: pa.Array
+    arrivals: pa.Array | None = None
+    marks: pa.Array | None = None
+    gaps: pa.Array | None = None
+
+
+class Fault(NamedTuple):
+    """The first invalid row of a chunk, under `on_invalid="raise"`."""
+
+    position: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: NDArray[np.intp] | None
+    """Positions in the chunk; None for all."""
+    rejected: NDArray[np.intp]
+    reasons: pa.Array
+    filtered: int
+    ignored_marks: int
+    fault: Fault | None
+
+
+def all_pass(plan: Plan, ticks: Mapping[str, pa.Array]) -> bool:
+    """A quick look that spares most batches `judge`."""
+    timing, events, arrivals = plan.timing, ticks["time"], ticks.get("arrival")
+    if events.null_count or "mark" in ticks:
+        return False
+    lowest, highest = _core.extent(events)
+    if lowest < timing.lowest or highest > timing.highest or lowest < timing.valid_from or highest >= timing.valid_until:
+        return False
+    if arrivals is None:
+        return True
+    if arrivals.null_count:
+        return False
+    first, last = _core.extent(arrivals)
+    return UNSET < first and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
+
+
+def _too_early(plan: Plan, times: NDArray[np.int64], arrivals: NDArray[np.int64]) -> NDArray[np.bool_]:
+    ahead: NDArray[np.bool_] = (times - arrivals).view(np.uint64) > plan.timing.span(plan.job.max_future)
+    return ahead & (times > arrivals)
+
+
+def _outside(plan: Plan, times: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return (times < plan.timing.valid_from) | (times >= plan.timing.valid_until)
+
+
+def judge(
+    plan: Plan,
+    raw: Mapping[str, pa.Array],
+    ticks: Mapping[str, pa.Array],
+    wanted: pa.Array | None,
+    broken: Mapping[int, str],
+) -> tuple[Times, Verdict]:
+    job, timing = plan.job, plan.timing
+    times, readable = Ticks.of_integers(ticks["time"])
+    arrivals = Ticks.of_integers(ticks["arrival"]) if "arrival" in ticks else None
+    gaps = timing.gaps(raw["gap"]) if "gap" in raw else None
+    codes = np.zeros(len(times), np.uint8)
+
+    def blame(code: int, rows: NDArray[np.bool_]) -> None:
+        if rows.any():
+            codes[rows & (codes == PASSED)] = code
+
+    def fit(times: NDArray[np.int64]) -> NDArray[np.bool_]:
+        inside = (times >= timing.lowest) & (times <= timing.highest)
+        return inside if gaps is None else inside & (~gaps.valid | (times <= END - 1 - np.maximum(gaps.values, 0)))
+
+    if arrivals is not None:
+        arrivals = Ticks(arrivals.values, arrivals.valid & (arrivals.values > UNSET) & (arrivals.values < END))
+        if job.on_invalid == "arrival":
+            replaced = ~(readable & fit(times)) & arrivals.valid
+            times, readable = np.where(replaced, arrivals.values, times), readable | replaced
+    codes[list(broken)] = BROKEN
+    if not readable.all():
+        blame(NULL_TIME, ~readable & ~validity(plain(raw["time"])))
+        blame(BAD_TIME, ~readable)
+    blame(UNFIT, ~fit(times))
+    if arrivals is not None and not arrivals.valid.all():
+        blame(NULL_ARRIVAL, ~validity(plain(raw["arrival"])))
+        blame(BAD_ARRIVAL, ~arrivals.valid)
+    if gaps is not None:
+        blame(BAD_GAP, ~gaps.valid | (gaps.values <= 0))
+    if job.valid_range is not None:
+        blame(OUT_OF_RANGE, _outside(plan, times))
+    if arrivals is not None and job.max_future is not None:
+        blame(FUTURE, _too_early(plan, times, arrivals.values))
+
+    passing, filtered = codes == PASSED, 0
+    if wanted is not None:
+        unwanted = ~wanted.fill_null(False).to_numpy(zero_copy_only=False) & (codes != BROKEN)
+        codes[unwanted], passing, filtered = PASSED, passing & ~unwanted, int(np.count_nonzero(unwanted))
+    marks, ignored = None, 0
+    if "mark" in ticks:
+        marks, heeded = Ticks.of_integers(ticks["mark"])
+        if job.valid_range is not None:
+            heeded = heeded & ~_outside(plan, marks)
+        if arrivals is not None and job.max_future is not None:
+            heeded = heeded & ~_too_early(plan, marks, arrivals.values)
+        ignored = int(np.count_nonzero(passing & ~heeded & validity(plain(raw["mark"]))))
+        marks = np.where(heeded, marks, UNSET)
+
+    passed = None if passing.all() else np.flatnonzero(passing)
+    rejected = np.flatnonzero(codes)
+    invalid = rejected[codes[rejected] < OUT_OF_RANGE]
+    fault = None
+    if len(invalid) and job.on_invalid == "raise":
+        first = int(invalid[0])
+        fault = Fault(first, broken.get(first) or _cause(plan, raw, first, int(codes[first])))
+    columns = (times, arrivals and arrivals.values, marks, gaps and gaps.values)
+    kept = [None if each is None else pa.array(each if passed is None else each[passed]) for each in columns]
+    reasons = pa.array(REASONS).take(codes[rejected])
+    if broken:
+        texts = [broken.get(at, reason) for at, reason in zip(rejected.tolist(), reasons.to_pylist(), strict=True)]
+        reasons = pa.array(texts, pa.string())
+    return Times(*kept), Verdict(passed, rejected, reasons, filtered, ignored, fault)
+
+
+def _value_at(array: pa.Array, position: int) -> Any:
+    value = plain(array[position : position + 1])
+    try:
+        return value[0].as_py()
+    except (OverflowError, ValueError):
+        return value.view(pa.int32() if value.type.bit_width == 32 else pa.int64())[0].as_py()
+
+
+def _cause(plan: Plan, raw: Mapping[str, pa.Array], position: int, code: int) -> str:
+    job, timing = plan.job, plan.timing
+    role = "gap" if code == BAD_GAP else "arrival" if code in (NULL_ARRIVAL, BAD_ARRIVAL) else "time"
+    name = {"gap": gap_column(job), "arrival": job.arrival, "time": job.time}[role]
+    value = _value_at(raw[role], position)
+    shown = "null" if value is None else show(value) if isinstance(value, str | bytes) else str(value)
+    if code == BAD_GAP:
+        why = " A session gap must be positive."
+    elif code == UNFIT:
+        why = f" Its windows do not fit in timestamps that count in {timing.unit}. Check the unit of the times."
+    else:
+        why = "" if value is None else " " + timing.readers[role].why_unreadable(value)
+    return f"the column {name!r} holds {shown}.{why}"

@@ -1,0 +1,94 @@
+"""The running side of each strategy."""
+
+import copy
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine._errors import JobError, StateError
+from engine._kernels.strategies import Delayed, Generator, Given, Scripted, TrailingClock
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET
+from engine._run.prepare import Prepared
+from engine.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated, Strategy
+
+
+def create_generator(strategy: Strategy, plan: Plan) -> Generator:
+    span = plan.timing.span
+    match strategy:
+        case Never():
+            return Generator()
+        case Monotonic():
+            return Delayed(0)
+        case Bounded():
+            return Delayed(span(strategy.delay))
+        case BehindClock():
+            return TrailingClock(span(strategy.delay))
+        case Punctuated() | Hindsight():
+            return Given()
+    return _UsersOwn(strategy, plan.timing.unit)
+
+
+def inform(plan: Plan, prepared: Prepared) -> None:
+    """Tell the strategy what it needs of each row beyond its times, with `prepared.give`. Any thread may call it."""
+
+
+class _UsersOwn(Scripted):
+    def __init__(self, strategy: Strategy, unit: str) -> None:
+        self._original, self._type = strategy, np.dtype(f"datetime64[{unit}]")
+        self._copies: dict[int, Strategy] = {}
+
+    def _copy(self, partition: int) -> Strategy:
+        if partition not in self._copies:
+            self._copies[partition] = copy.deepcopy(self._original)
+        return self._copies[partition]
+
+    def _ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> NDArray[np.int64]:
+        marks = np.asarray(marks)
+        if marks.dtype.kind != "M" or marks.shape != shape:
+            raise JobError(
+                f"{type(self._original).__name__}.{method} must return datetime64 values of the shape {shape}, "
+                f"but gave {marks.dtype} of the shape {marks.shape}."
+            )
+        ticks: NDArray[np.int64] = marks.astype(self._type).view(np.int64)
+        if np.can_cast(marks.dtype, self._type, "safe"):
+            # A coarser unit reaches further than the run's, and NumPy wraps what does not fit.
+            wrapped = (ticks.view(self._type).astype(marks.dtype) != marks) & ~np.isnat(marks)
+            ticks = np.where(wrapped, np.where(marks.view(np.int64) < 0, UNSET, END), ticks)
+        return ticks
+
+    def propose(
+        self, partitions: NDArray[np.uint32], times: NDArray[np.int64], clocks: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        proposals = np.full(len(times), UNSET, np.int64)
+        for partition in np.unique(partitions[times == UNSET]).tolist():
+            self._copy(partition)
+        seen = np.flatnonzero(times != UNSET)
+        seen = seen[np.argsort(partitions[seen], kind="stable")]
+        for rows in np.split(seen, np.flatnonzero(np.diff(partitions[seen])) + 1) if len(seen) else ():
+            strategy = self._copy(int(partitions[rows[0]]))
+            marks = strategy.watermarks(times[rows].view(self._type), clocks[rows].view(self._type))
+            proposals[rows] = self._ticks(marks, rows.shape, "watermarks")
+        return proposals
+
+    def on_clock(self, clock: int) -> list[tuple[int, int]]:
+        moment = np.int64(clock).view(self._type)
+        marks = {partition: strategy.on_clock(moment) for partition, strategy in self._copies.items()}
+        return [(number, int(self._ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None]
+
+    def save(self, partitions: int) -> pa.Array:
+        states = [self._copies.get(partition) for partition in range(partitions)]
+        try:
+            return pa.array([None if each is None else json.dumps(each.save()) for each in states], pa.large_string())
+        except (TypeError, ValueError) as error:
+            raise StateError(f"{type(self._original).__name__}.save must return what JSON can hold: {error}.") from None
+
+    def load(self, saved: pa.Array | None) -> None:
+        if saved is None or saved.type != pa.large_string():
+            raise ValueError("the strategy's state is missing")
+        for partition, state in enumerate(saved.to_pylist()):
+            if state is not None:
+                self._copy(partition).load(json.loads(state))

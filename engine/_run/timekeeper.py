@@ -1,0 +1,90 @@
+"""The watermark, the clock and the partitions of one stream."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine._errors import JobError
+from engine._kernels.columns import Column
+from engine._kernels.partitions import Partitions
+from engine._kernels.watermark import Scanner
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET
+from engine._run.generators import create_generator
+from engine.watermarks import Hindsight, Strategy
+
+
+class Timekeeper:
+    def __init__(self, plan: Plan, strategy: Strategy | None = None) -> None:
+        job, span = plan.job, plan.timing.span
+        strategy = strategy or job.watermark
+        self._plan = plan
+        self.scanner = Scanner(
+            create_generator(strategy, plan),
+            Partitions(None if plan.partition is None else plan.partition.size, span(job.idle_after, END)),
+            span(job.watermark_interval),
+            # What hindsight proposes for one partition holds for all.
+            0 if isinstance(strategy, Hindsight) else span(job.max_hold, END),
+            job.confirm_rows,
+            job.emit != "final",
+        )
+        self._last_named: tuple[int, Any] = (-1, None)
+        if isinstance(job.known_partitions, tuple) and plan.partition is not None:
+            self.declare(self._known(job.known_partitions, plan.partition.type))
+
+    def _known(self, values: tuple[Any, ...], type: pa.DataType) -> pa.Array:
+        """Flags and TOML give text and numbers, whatever the column's type."""
+        try:
+            return pa.concat_arrays([pa.array(values).cast(type)])
+        except (pa.ArrowException, OverflowError):
+            pass
+        arrays = []
+        for value in values:
+            try:
+                arrays.append(pa.array([value], None if isinstance(value, str) else type).cast(type))
+            except (pa.ArrowException, OverflowError):
+                raise JobError(
+                    f"known_partitions lists {value!r}, which the column {self._plan.job.partition!r} of type {type} "
+                    "cannot hold. List values of that column."
+                ) from None
+        return pa.concat_arrays(arrays)
+
+    def declare(self, names: pa.Array) -> None:
+        """Let these partitions hold the watermark back before their first row."""
+        values = self._plan.partition
+        assert values is not None
+        self.scanner.partitions.declare(Column(names if values.reads_in_place(names.type) else values.adapt(names)))
+
+    def names(self, start: int = 0, stop: int | None = None) -> pa.Array:
+        partitions, values = self.scanner.partitions, self._plan.partition
+        stop = partitions.count if stop is None else stop
+        return pa.nulls(stop - start) if values is None else values.from_cells(partitions.take_names(start, stop))
+
+    def held_by(self) -> Any:
+        if self._plan.partition is None or self.scanner.watermark == END or (number := self.scanner.holder) < 0:
+            return None
+        if self._last_named[0] != number:
+            name = self.names(number, number + 1)[0]
+            try:
+                self._last_named = number, name.as_py()
+            except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
+                self._last_named = number, name
+        return self._last_named[1]
+
+    def table(self) -> pa.Table:
+        scanner, timing = self.scanner, self._plan.timing
+        proposals, rows, last_clocks, retired = scanner.partitions.save().T
+        idle = retired != 0
+        if self._plan.job.idle_after is not None and scanner.clock != UNSET:
+            silence = (scanner.clock - np.maximum(last_clocks, scanner.first_clock)).view(np.uint64)
+            idle |= silence > timing.span(self._plan.job.idle_after)
+        return pa.table(
+            {
+                "partition": self.names(),
+                "watermark": timing.timestamps(np.minimum(proposals, scanner.ceiling)),
+                "rows": np.ascontiguousarray(rows),
+                "last_arrival": timing.timestamps(last_clocks),
+                "idle": idle,
+            }
+        )

@@ -134,7 +134,7 @@ cdef void load_words(const Buffers* buffers, Selection positions, uint64_t* word
 
 cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
     cdef uint64_t[CHUNK] words
-    cdef Selection rows = Selection(0, CONSECUTIVE, 0)
+    cdef Selection rows = Selection(0, &CONSECUTIVE[0], 0)
     cdef uint64_t suspect
     cdef Py_ssize_t i
     while rows.base < codes.length and not codes.all_null:
@@ -191,6 +191,6 @@ cdef class Column:
                 load_validity(&self.codes, rows, valid)
                 for i in range(rows.count):
                     scratch[i] *= valid[i]  # the code under a null may be anything
-            rows = Selection(0, scratch, rows.count)
+            rows = Selection(0, &scratch[0], rows.count)
         load_validity(&self.values, rows, valid)
         return rows

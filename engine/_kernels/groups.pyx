@@ -42,8 +42,9 @@ cdef class Lane:
                 present_rows[kept], present_groups[kept], present_times[kept] = rows.rows[i], groups[i], times[i]
                 kept += valid[i]
                 nulls[groups[i]] += not valid[i]
-            rows, groups, times = Selection(rows.base, present_rows, kept), present_groups, present_times
-        cdef Feed feed = Feed(rows.count, groups, times, words, cells)
+            rows, groups, times = Selection(rows.base, &present_rows[0], kept), &present_groups[0], &present_times[0]
+        # Given a bare array, a struct constructor would copy it to wherever the field points.
+        cdef Feed feed = Feed(rows.count, groups, times, &words[0], &cells[0])
         if self.reading == PRESENCE or rows.count == 0:
             return 0
         if self.reading >= CELLS:

@@ -63,7 +63,7 @@ cdef class Operator:
     cdef uint32_t placed[CHUNK]     # each row's group; 0 for none
     cdef Py_ssize_t flushed
 
-    cdef readonly int64_t late, unassigned, partly_late
+    cdef public int64_t late, unassigned, partly_late
     cdef readonly int64_t spooled   # output rows not yet taken
     cdef bint dumping
     cdef Spool starts, ends, firings, diffs, watermarks, clocks, late_rows

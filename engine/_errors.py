@@ -27,4 +27,6 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     listed = [repr(choice) for choice in by_folded.values()]
-    return f"Choose from {', '.join(listed[:20])}{', ...' if len(listed) > 20 else ''}." if listed else "There are none."
+    return (
+        f"Choose from {', '.join(listed[:20])}{', ...' if len(listed) > 20 else ''}." if listed else "There are none."
+    )

@@ -73,7 +73,9 @@ class Plan:
             with contextlib.suppress(pa.ArrowException, OverflowError):
                 types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
         aggregates = {name: Min(str(each.column)) if is_custom(each) else each for name, each in job.aggregates.items()}
-        return cls(job.replace(columns=None, where=None, known_partitions=known, aggregates=aggregates), pa.schema(types))
+        return cls(
+            job.replace(columns=None, where=None, known_partitions=known, aggregates=aggregates), pa.schema(types)
+        )
 
     def _type_of(self, name: str, sample: pa.RecordBatch) -> pa.DataType:
         # The source's schema is the logical one: a sample may encode a column otherwise.
@@ -84,7 +86,9 @@ class Plan:
 
     def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
         job, column = self.job, read_column(sample, find_column(sample.schema, name))
-        settings: dict[str, Any] = {option: getattr(job, option) for option in ("time_unit", "time_format", "time_zone")}
+        settings: dict[str, Any] = {
+            option: getattr(job, option) for option in ("time_unit", "time_format", "time_zone")
+        }
         return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, **settings)
 
     def _measure(self, name: str, lanes: Lanes) -> Measure:
@@ -123,5 +127,6 @@ class Plan:
         self.late_schema = pa.schema([*origin, pa.field("_watermark", timing.type)])
         self.rejected_schema = pa.schema([*origin, pa.field("_reason", pa.string())])
         self.no_windows, self.no_late, self.no_rejected = (
-            pa.Table.from_batches([], schema) for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
+            pa.Table.from_batches([], schema)
+            for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
         )

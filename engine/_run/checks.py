@@ -64,7 +64,12 @@ def all_pass(plan: Plan, ticks: Mapping[str, pa.Array]) -> bool:
     if events.null_count or "mark" in ticks:
         return False
     lowest, highest = _core.extent(events)
-    if lowest < timing.lowest or highest > timing.highest or lowest < timing.valid_from or highest >= timing.valid_until:
+    if (
+        lowest < timing.lowest
+        or highest > timing.highest
+        or lowest < timing.valid_from
+        or highest >= timing.valid_until
+    ):
         return False
     if arrivals is None:
         return True

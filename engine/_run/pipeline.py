@@ -74,7 +74,9 @@ class Pipeline:
         self._failure: BaseException | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        workers = [threading.Thread(target=self._serve, name="floodmark", daemon=True) for _ in range(self._threads - 1)]
+        workers = [
+            threading.Thread(target=self._serve, name="floodmark", daemon=True) for _ in range(self._threads - 1)
+        ]
         try:
             for worker in workers:
                 worker.start()

@@ -245,7 +245,9 @@ class Runtime:
             "hindsight(), a shorter allowed_lateness, or idle_after for silent partitions": stats.state_bytes
             - partition_bytes
         }
-        causes[f"{self.timekeeper.scanner.partitions.count:,} partitions. Partition by a coarser column"] = partition_bytes
+        causes[f"{self.timekeeper.scanner.partitions.count:,} partitions. Partition by a coarser column"] = (
+            partition_bytes
+        )
         for name, measure in self.plan.measures.items():
             lane, store = measure.lane, measure.store
             if lane is not None and store is not None and self.plan.lanes[lane].stores[store].items is not None:

@@ -65,7 +65,9 @@ class Shard:
     def live(self) -> int:
         return self._groups.live
 
-    def apply(self, batch: _core.Batch | None, steps: NDArray[np.int64], positions: NDArray[np.int32] | None) -> Outcome:
+    def apply(
+        self, batch: _core.Batch | None, steps: NDArray[np.int64], positions: NDArray[np.int32] | None
+    ) -> Outcome:
         operator = self.operator
         _core.apply(operator, batch, steps, positions)
         windows = self._windows() if operator.spooled else None

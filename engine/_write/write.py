@@ -41,7 +41,9 @@ def write(job: Options, source: object, out: str | os.PathLike[str], resources: 
                 shutil.rmtree(folder / name, ignore_errors=True)
                 Path(staging, name).rename(folder / name)
     except OSError as error:
-        raise StateError(f"Cannot write to {folder}: {error}. Check the path, its permissions and the free space.") from error
+        raise StateError(
+            f"Cannot write to {folder}: {error}. Check the path, its permissions and the free space."
+        ) from error
     return replay.runtime.stats
 
 

@@ -1,0 +1,44 @@
+"""The `floodmark` command."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from engine._cli import run
+from engine._cli.flags import with_flag_groups
+from engine._cli.terminal import with_clean_exits
+
+app = typer.Typer(
+    help="Replay an event log through watermarks and event-time windows.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        try:
+            print(f"floodmark {metadata.version('floodmark')}")
+        except metadata.PackageNotFoundError:
+            print("floodmark (not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+for _module in (run,):
+    app.command(_module.__name__.rpartition(".")[2])(with_clean_exits(with_flag_groups(_module.command)))
+
+
+def main() -> None:
+    app(prog_name="floodmark")

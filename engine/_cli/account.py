@@ -1,0 +1,60 @@
+"""Tells what became of the rows, and what to do about those that were lost."""
+
+from typing import Any
+
+from engine._cli.terminal import say, warn
+from engine.job import Job
+
+WORRYING_LATE_SHARE = 0.01
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def late_share(stats: Any) -> float:
+    """Of the rows that `where` let through."""
+    return float(stats.late / max(1, stats.rows - stats.filtered))
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.3g}%" if share >= 1e-6 or not share else "under 0.0001%"
+
+
+def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str | None) -> None:
+    fates = [f"{stats.accepted:,} accepted", f"{stats.late:,} late", f"{stats.rejected:,} rejected"]
+    fates += [f"{number:,} {fate}" for fate in ("filtered", "unassigned") if (number := getattr(stats, fate))]
+    say(f"{count(stats.rows, 'row')}: {', '.join(fates)}.")
+    notes = [f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}"]
+    for number, note in (
+        (stats.open_windows, f"{count(stats.open_windows, 'window')} left open"),
+        (stats.out_of_order, f"{count(stats.out_of_order, 'row')} out of order"),
+        (stats.partly_late, f"{stats.partly_late:,} late for some of their windows"),
+        (stats.ignored_marks, f"{count(stats.ignored_marks, 'watermark')} ignored"),
+    ):
+        notes += [note] if number else []
+    say("; ".join(notes) + ".")
+
+    if stats.arrival_backwards:
+        warn(
+            f"Arrival times run backwards at {count(stats.arrival_backwards, 'row')}, so the log is not in the order "
+            "in which it arrived. Add --order arrival to replay it in that order."
+        )
+    if late_share(stats) > WORRYING_LATE_SHARE:
+        warn(f"{percent(late_share(stats))} of the rows came too late to count. {late_cure(job)}")
+    if stats.rejected:
+        example = "" if first_rejection is None else f" The first: {first_rejection.rstrip('.')}."
+        where = "--out DIR keeps them, with reasons." if out is None else f"The reasons are in {out}/rejected."
+        warn(f"{count(stats.rejected, 'row')} rejected.{example} {where}")
+
+
+def late_cure(job: Job) -> str:
+    cures = [
+        "Wait longer with --watermark 'bounded(DELAY)' or --allowed-lateness (floodmark tune compares delays), "
+        "or lose none with --watermark 'hindsight()'."
+    ]
+    if job.order == "input":
+        cures.append("If the log is not in arrival order, add --arrival COLUMN --order arrival.")
+    if job.align is None and job.partition is None:
+        cures.append("If its files overlap in time, add --align DURATION.")
+    return " ".join(cures)

@@ -1,0 +1,175 @@
+"""The flags that describe a job and its input, shared by the commands.
+
+A command asks for a group by a parameter of its type: ``def command(log: LogFlags, job: JobFlags, ...)``.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Annotated, Any
+
+import typer
+
+from engine._errors import JobError
+from engine._io.files import Files
+from engine._options import read_toml
+
+_WHAT, _WHEN, _ROWS = "Job", "Watermarks and the clock", "Times and bad rows"
+_INPUT = "Input files"
+_NAMED = re.compile(r"""\s*(?:"([^"]+)"|([^=!<>()]+?))\s*=(?!=)(.*)""", re.DOTALL)
+
+Text = str | None
+Texts = list[str] | None
+
+
+def flag(panel: str, value: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=value, help=help, rich_help_panel=panel, show_default=False)
+
+
+@dataclass(frozen=True)
+class LogFlags:
+    logs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LOG...", help="Files, folders, globs or URIs; - is standard input.", show_default=False
+        ),
+    ]
+    input_format: Annotated[Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl.")] = None
+    delimiter: Annotated[Text, flag(_INPUT, "CHAR", "What separates CSV fields, such as ';' or tab.")] = None
+    encoding: Annotated[Text, flag(_INPUT, "NAME", "The encoding of text, if not UTF-8.")] = None
+    null_values: Annotated[
+        Texts, flag(_INPUT, "TEXT", "Text that stands for null. Repeatable.", "--null-values", "--null-value")
+    ] = None
+    column_types: Annotated[
+        Texts, flag(_INPUT, "NAME=TYPE", "Such as user=string. Repeatable.", "--column-type", "--column-types")
+    ] = None
+    decimal_mark: Annotated[Text, flag(_INPUT, "CHAR", "'.' or ',', for numbers such as 1,234.")] = None
+
+    def files(self) -> Files:
+        types = [part for given in self.column_types or () for part in re.split(r",(?=[^,()]*=)", given)]
+        return Files(
+            self.logs,
+            format=self.input_format,
+            delimiter=self.delimiter,
+            encoding=self.encoding,
+            null_values=self.null_values or None,
+            column_types=_named(types, "--column-type", "user=string"),
+            decimal_mark=self.decimal_mark,
+        )
+
+
+@dataclass(frozen=True)
+class JobFlags:
+    job: Annotated[Text, flag(_WHAT, "FILE.toml", "Options from a file. Flags override them.")] = None
+    time: Annotated[Text, flag(_WHAT, "COLUMN", "When each event happened.")] = None
+    window: Annotated[Text, flag(_WHAT, "WINDOW", "Such as 'tumbling(1m)', 'sliding(5m, 10s)', 'session(30m)'.")] = None
+    key: Annotated[Texts, flag(_WHAT, "COLUMN", "Group by this column. Repeatable.")] = None
+    aggregates: Annotated[
+        Texts, flag(_WHAT, "NAME=AGG", "Such as 'total=sum(amount)'. Repeatable.", "--agg", "--aggregates")
+    ] = None
+    columns: Annotated[
+        Texts, flag(_WHAT, "NAME=EXPR", "Such as 'failed=status >= 500'. Repeatable.", "--column", "--columns")
+    ] = None
+    where: Annotated[Text, flag(_WHAT, "EXPR", "Keep only the rows for which this is true.")] = None
+    emit: Annotated[Text, flag(_WHAT, "MODE", "final (the default), updates or changelog.")] = None
+    keep: Annotated[Texts, flag(_WHAT, "COLUMN", "Carry into the late and rejected rows; '*' is all. Repeatable.")] = (
+        None
+    )
+
+    watermark: Annotated[
+        Text, flag(_WHEN, "STRATEGY", "Such as 'bounded(5s)'. The default, never(), loses nothing.")
+    ] = None
+    allowed_lateness: Annotated[Text, flag(_WHEN, "DURATION", "How long after its end a window takes rows.")] = None
+    arrival: Annotated[Text, flag(_WHEN, "COLUMN", "When each row arrived. It drives the clock.")] = None
+    early: Annotated[Text, flag(_WHEN, "DURATION", "The period of provisional results.")] = None
+    partition: Annotated[Text, flag(_WHEN, "COLUMN", "Each of its values has a watermark of its own.")] = None
+    known_partitions: Annotated[
+        Texts, flag(_WHEN, "A,B|scan", "The partitions that hold the watermark back from the start.")
+    ] = None
+    idle_after: Annotated[Text, flag(_WHEN, "DURATION", "Stop waiting for a partition silent for this long.")] = None
+    max_hold: Annotated[Text, flag(_WHEN, "DURATION", "The most that a slow partition holds back.")] = None
+    watermark_interval: Annotated[Text, flag(_WHEN, "DURATION", "Publish the watermark on this period.")] = None
+    confirm_rows: Annotated[int | None, flag(_WHEN, "N", "Believe a jump in time after this many rows.")] = None
+    align: Annotated[Text, flag(_WHEN, "DURATION", "Read the files side by side, within this of each other.")] = None
+    order: Annotated[Text, flag(_WHEN, "ORDER", "input (the default), or arrival to sort by it first.")] = None
+
+    time_unit: Annotated[Text, flag(_ROWS, "UNIT", "s, ms, us or ns, for times that are numbers.")] = None
+    time_format: Annotated[Text, flag(_ROWS, "FORMAT", "Such as '%d/%m/%Y %H:%M', for times that are text.")] = None
+    time_zone: Annotated[Text, flag(_ROWS, "ZONE", "The zone of times written without an offset.")] = None
+    on_invalid: Annotated[Text, flag(_ROWS, "ACTION", "raise (the default), reject or arrival.")] = None
+    valid_range: Annotated[
+        Text, flag(_ROWS, "START,END", "Reject event times outside this range. Either side may be empty.")
+    ] = None
+    max_future: Annotated[Text, flag(_ROWS, "DURATION", "Reject event times this far past their arrival.")] = None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `Job`: those of the job file, overridden by the flags that were given."""
+        given = {name: value for name, value in asdict(self).items() if value not in (None, []) and name != "job"}
+        if self.aggregates:
+            given["aggregates"] = _named(map(_with_name, self.aggregates), "--agg", "total=sum(amount)")
+        if self.columns:
+            given["columns"] = _named(self.columns, "--column", "failed=status >= 500")
+        if self.keep and ("*" in self.keep or self.keep == ["true"]):
+            given["keep"] = True
+        if self.known_partitions:
+            given["known_partitions"] = _partitions(self.known_partitions)
+        if self.valid_range is not None:
+            given["valid_range"] = _range(self.valid_range)
+        return given if self.job is None else read_toml(self.job) | given
+
+
+def _with_name(aggregate: str) -> str:
+    """Names a bare aggregate after itself: sum(amount) becomes sum_amount."""
+    name = "_".join(re.findall(r"\w+", aggregate))
+    return aggregate if _NAMED.fullmatch(aggregate) or "(" not in aggregate else f"{name}={aggregate}"
+
+
+def _named(items: Iterable[str], flag_name: str, example: str) -> dict[str, str]:
+    named = {}
+    for item in items:
+        match = _NAMED.fullmatch(item)
+        if match is None:
+            raise JobError(f"{flag_name} {item!r} needs a name and a value, as in {flag_name} '{example}'.")
+        name = match[1] or match[2]
+        if name in named:
+            raise JobError(f"{flag_name} gives the name {name!r} twice. Give each its own.")
+        named[name] = match[3].strip()
+    return named
+
+
+def _partitions(given: Sequence[str]) -> str | list[str]:
+    """The values stay text: the engine reads them as the partition column's type."""
+    values = [value.strip() for item in given for value in item.split(",")]
+    return "scan" if values == ["scan"] else values
+
+
+def _range(given: str) -> list[str]:
+    bounds = re.split(r",|\.\.|/", given)
+    if len(bounds) != 2:
+        raise JobError(
+            f"--valid-range {given!r} needs a start and an end, as in '2025-01-01,2026-01-01' or '2025-01-01,'."
+        )
+    return [bound.strip() for bound in bounds]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
+    own = inspect.signature(command, eval_str=True).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [
+        member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for member in (members[name].values() if name in groups else [parameter])
+    ]
+
+    @functools.wraps(command)
+    def grouped(**values: Any) -> None:
+        built = {name: group(**{field: values.pop(field) for field in members[name]}) for name, group in groups.items()}
+        command(**built, **values)
+
+    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return grouped

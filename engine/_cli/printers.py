@@ -1,0 +1,89 @@
+"""Prints results to standard output as they come."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich.cells import cell_len
+
+from engine._cli.cells import TEXT, csv_cells, joined, json_cells, table_cells
+from engine._cli.terminal import printable
+from engine._io.memory import resized
+
+GLIMPSE_ROWS = 20
+"""How many rows a shortened table shows at each end."""
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    jsonl = "jsonl"
+
+
+def stream_lines(tables: Iterable[pa.Table], format: Format) -> None:
+    """CSV or JSON Lines, in UTF-8 whatever the locale."""
+    on_terminal = sys.stdout.isatty()
+    needs_header = format is Format.csv
+    for table in tables:
+        names = pa.array(table.column_names, TEXT)
+        if needs_header and len(names):
+            _write(",".join(csv_cells(names, on_terminal=on_terminal).to_pylist()).encode() + b"\n")
+            needs_header = False
+        for batch in resized(table.to_batches()):
+            if format is Format.csv:
+                cells = [csv_cells(column, on_terminal=on_terminal) for column in batch.columns]
+                lines = joined(joined(*cells, separator=","), "\n")
+            else:
+                lines = joined(*_json_parts(json_cells(names).to_pylist(), batch))
+            _write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
+        sys.stdout.buffer.flush()
+
+
+def _json_parts(names: list[str], batch: pa.RecordBatch) -> Iterator[pa.Array | str]:
+    for index, (name, column) in enumerate(zip(names, batch.columns, strict=True)):
+        yield f"{',' if index else '{'}{name}:"
+        yield json_cells(column)
+    yield "}\n"
+
+
+def _write(data: bytes | pa.Buffer) -> None:
+    left = memoryview(data)
+    while left:  # With unbuffered output, a write may be partial.
+        left = left[sys.stdout.buffer.write(left) :]
+
+
+def render_table(tables: Iterable[pa.Table], *, shorten: bool) -> str:
+    """Aligned columns. With `shorten`, the middle of a long result is neither kept nor shown."""
+    parts: list[pa.Table] = []
+    total = 0
+    for table in tables:
+        total += table.num_rows
+        if table.num_rows:
+            parts.append(table)
+        if shorten and total > 2 * GLIMPSE_ROWS:
+            whole = pa.concat_tables(parts)
+            parts = [whole.slice(0, GLIMPSE_ROWS), whole.slice(whole.num_rows - GLIMPSE_ROWS)]
+    if not total:
+        return "No windows.\n"
+    shown = pa.concat_tables(parts)
+    lines = ["  ".join(row).rstrip() for row in zip(*map(_aligned, shown.schema, shown.columns), strict=True)]
+    if total > shown.num_rows:
+        hint = f"... {total - shown.num_rows:,} more rows; --format table, --format csv or --out gives them all ..."
+        lines.insert(2 + GLIMPSE_ROWS, hint)
+    return "\n".join(lines) + "\n"
+
+
+def _aligned(field: pa.Field, column: pa.ChunkedArray) -> list[str]:
+    cells = [printable(field.name), *(cell for chunk in column.chunks for cell in table_cells(chunk))]
+    width = max(map(cell_len, cells))
+    cells.insert(1, "-" * width)
+    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
+        return [" " * (width - cell_len(cell)) + cell for cell in cells]
+    return [cell + " " * (width - cell_len(cell)) for cell in cells]
+
+
+def print_text(text: str) -> None:
+    _write(text.encode(sys.stdout.encoding, errors="backslashreplace"))
+    sys.stdout.buffer.flush()

@@ -1,0 +1,100 @@
+"""Standard error, the progress bar, and how a command ends."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from engine._errors import FloodmarkError
+from engine._observe import observing
+
+CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
+"""What a terminal acts on instead of showing, including the marks that reorder text."""
+
+_CONTROL = re.compile(f"[{CONTROL_CHARACTERS}\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with its control characters spelled out, apart from those in `keep`."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+
+def say(message: str, label: str = "", style: str = "") -> None:
+    """Prints to standard error. The message may hold anything: it is never read as markup."""
+    line = Text.assemble((f"{label}: ", style) if label else "", printable(message, keep="\n"))
+    Console(stderr=True, highlight=False).print(line, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(message, "Warning", "bold yellow")
+
+
+def fail(message: str, code: int) -> NoReturn:
+    say(message, "Error", "bold red")
+    raise typer.Exit(code)
+
+
+def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
+    """Ends a command with one message and an exit code where Python would print a traceback."""
+
+    @functools.wraps(command)
+    def guarded(**values: Any) -> None:
+        try:
+            command(**values)
+            sys.stdout.flush()
+        except FloodmarkError as error:
+            fail(str(error), 2)
+        except BrokenPipeError:
+            _discard_output()
+            raise typer.Exit(141) from None
+        except OSError as error:
+            _discard_output()
+            subject = f": {error.filename}" if error.filename else ""
+            fail(f"{error.strerror or error}{subject}. Check the path, the right to use it, and the free space.", 2)
+        except MemoryError:
+            fail("Out of memory. Set a --watermark, so that windows close; --memory-limit names what grows.", 2)
+        except KeyboardInterrupt:
+            fail("Interrupted. The results are incomplete.", 130)
+
+    return guarded
+
+
+def _discard_output() -> None:
+    """If standard output cannot take what is buffered, keeps Python from trying again at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def progress_bar(*, hidden: bool = False) -> Iterator[None]:
+    """Shows the progress of every replay in the block, if standard error is a terminal."""
+    if hidden or not sys.stderr.isatty():
+        yield
+        return
+    from rich import progress  # Slow to import, and pipelines do without it.
+
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(state: Any) -> None:
+            account = f"{state.stats.rows:,} rows, {state.stats.late:,} late"
+            total = None if state.fraction is None else 1.0
+            bar.update(task, description=account, completed=state.fraction, total=total)
+
+        with observing(show):
+            yield

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine._cli.terminal import say, warn
-from engine.job import Job
+from engine._job import Job
 
 WORRYING_LATE_SHARE = 0.01
 

@@ -17,7 +17,7 @@ from engine._errors import JobError
 from engine._io.pieces import Needs
 from engine._io.sources import open_source
 from engine._quantities import parse_share
-from engine.job import Job
+from engine._job import Job
 
 _OUTPUT, _RUNNING = "Output", "Running"
 

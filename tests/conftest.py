@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.browser"]
 pytest.register_assert_rewrite("tests.compare")
 
 settings.register_profile(

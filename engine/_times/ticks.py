@@ -1,6 +1,6 @@
 """Arithmetic on arrays of ticks that marks an overflow instead of wrapping."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,10 @@ DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 """A second has 10 ** DIGITS[unit] ticks."""
 HIGHEST = 2**63 - 1
 
+Number = TypeVar("Number", bound=np.generic)
 
-def numbers_of(array: pa.Array, dtype: type[np.generic]) -> NDArray[np.generic]:
+
+def numbers_of(array: pa.Array, dtype: type[Number]) -> NDArray[Number]:
     """A view of a fixed-width array's values. Those under nulls are arbitrary."""
     if not len(array):
         return np.empty(0, dtype)

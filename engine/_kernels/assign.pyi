@@ -1,0 +1,18 @@
+import numpy as np
+from numpy.typing import NDArray
+
+class Grid:
+    def last_ends(
+        self,
+        times: NDArray[np.int64],
+        ends: NDArray[np.int64],
+        edges: tuple[NDArray[np.int64], NDArray[np.int64]] | None,
+    ) -> None: ...
+
+class SlidingGrid(Grid):
+    def __init__(self, size: int, slide: int, offset: int) -> None: ...
+
+class CumulativeGrid(Grid):
+    def __init__(self, size: int, step: int, offset: int) -> None: ...
+
+class ListedGrid(Grid): ...

@@ -1,0 +1,4 @@
+import pyarrow as pa
+
+class Column:
+    def __init__(self, array: pa.Array) -> None: ...

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from engine._errors import JobError
 from engine._options import Options
 from engine._results import Result, Stats, join_results
 from engine._run.replay import Replay
@@ -35,10 +36,16 @@ class Job(Options):
         out: str | os.PathLike[str],
         *,
         overwrite: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        finish: bool = True,
+        ray: str | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
     ) -> Stats:
         """As `run`, streamed to Parquet in the folder `out`."""
+        if checkpoint is not None or checkpoint_every is not None or not finish or ray is not None:
+            raise JobError("checkpoint, checkpoint_every, finish=False and ray are not available yet.")
         return write(self, source, out, Resources.parse(threads, memory_limit), overwrite=overwrite)
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:

@@ -78,7 +78,8 @@ def scan(Scanner scanner not None, Batch batch not None):
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
     # Snapshots depend on this function: it never changes.
-    cdef uint64_t mixed = fold((0 if is_long(key) else key.low) ^ 0x8BB84B93962EACC9ULL, key.high ^ 0x4B33A62ED433D4A3ULL)
+    cdef uint64_t low = 0 if is_long(key) else key.low
+    cdef uint64_t mixed = fold(low ^ 0x8BB84B93962EACC9ULL, key.high ^ 0x4B33A62ED433D4A3ULL)
     return mixed * 0xD6E8FEB86659FD93ULL >> (64 - KEY_GROUP_BITS)
 
 

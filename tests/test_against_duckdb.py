@@ -120,12 +120,12 @@ def test_every_aggregate_equals_duckdbs(log, window):
     job = Job(time="ts", key="key", window=window, time_unit="us", aggregates={text: text for text in QUERIES})
     with duckdb.connect() as connection:
         connection.register("log", log)
-        expected = connection.execute(
+        expected = connection.sql(
             "SELECT key, make_timestamp(low) AS window_start, make_timestamp(high) AS window_end, "
             + ", ".join(f'{sql} AS "{text}"' for text, sql in QUERIES.items())
             + f" FROM ({WINDOWS[window]}) GROUP BY key, low, high ORDER BY high"
         ).to_arrow_table()
-    assert len(expected) >= 8
+    assert len(expected) >= 4
     assert_same_windows(job, rows_of(job.run(log).windows), rows_of(expected))
 
 

@@ -118,6 +118,8 @@ cdef class Partitions:
             raise ValueError("the partitions' states do not match their names")
         self.active.count = 0
         for number in range(self.count):
-            self.all[number] = Partition(saved[number, 0], saved[number, 1], saved[number, 2], False, saved[number, 3] != 0)
+            self.all[number] = Partition(
+                saved[number, 0], saved[number, 1], saved[number, 2], False, saved[number, 3] != 0
+            )
             self.highest = max(self.highest, saved[number, 0])
             self.activate(number)

@@ -36,7 +36,7 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         return [name for name in names if name is not None and name not in job.columns]
 
     expressions = [*job.columns.values(), *([job.where] if job.where else [])]
-    read = inputs([*named_columns(job), *(job.where and job.where.columns or ())])
+    read = inputs([*named_columns(job), *((job.where and job.where.columns) or ())])
     read += [name for each in job.columns.values() for name in each.columns or ()]
     aggregates = job.aggregates.values()
     distinct = [each.column for each in aggregates if isinstance(each, CountDistinct | ApproxDistinct)]

@@ -149,7 +149,7 @@ class Runtime:
         prepared = work.prepared
         if prepared is None:
             return self.shards[shard].apply(None, work.steps, None)
-        return self.shards[shard].apply(prepared.batch, work.steps, prepared.routes and prepared.routes[shard])
+        return self.shards[shard].apply(prepared.batch, work.steps, prepared.routes[shard] if prepared.routes else None)
 
     def collect(self, work: Work, outcomes: Sequence[Outcome]) -> Result:
         plan, numbers, prepared = self.plan, work.numbers, work.prepared

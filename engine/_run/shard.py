@@ -127,8 +127,9 @@ class Shard:
         of_key = f" of the key {', '.join(map(str, key))}" if key else ""
         column = job.aggregates[name].column
         return StateError(
-            f"The sum {name!r} does not fit in {self._plan.measures[name].type} in the window [{start}, {end}){of_key}. "
-            f"Cast the column to a wider decimal, or sum floats: columns={{'x': 'col({column!r}) * 1.0'}}."
+            f"The sum {name!r} does not fit in {self._plan.measures[name].type} in the window [{start}, {end})"
+            f"{of_key}. Cast the column to a wider decimal, or sum floats with "
+            f"columns={{'x': 'col({column!r}) * 1.0'}}."
         )
 
     def dump(self) -> pa.RecordBatch:

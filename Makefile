@@ -1,0 +1,59 @@
+# Each target sets up all that it needs in .venv. It takes Python 3.11 or later, and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+
+.PHONY: demo test test-checked lint bench sanitize clean
+
+demo: .venv/.demo .venv/.built
+	$(BIN)/python examples/flights.py
+
+test: .venv/.test .venv/.built
+	$(BIN)/python -m pytest -n auto --dist worksteal
+
+# The same tests on a copy of the tree whose kernels check every index and invariant.
+test-checked: .venv/.test
+	rm -rf build/checked-tree && mkdir -p build/checked-tree
+	tar -c --exclude='*.so' --exclude=__pycache__ engine tests docs examples benchmarks README.md setup.py pyproject.toml \
+		| tar -x -C build/checked-tree
+	cd build/checked-tree && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
+	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist worksteal
+
+lint: .venv/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint $(filter-out %.h,$(KERNELS))
+	$(BIN)/mypy
+
+# Polars fixes its number of threads when it is imported, so each number has a process of its own.
+bench: .venv/.test .venv/.built
+	$(BIN)/python -m pytest benchmarks/test_speed.py benchmarks/test_cliffs.py --threads 1
+	$(BIN)/python -m pytest benchmarks/test_speed.py --threads 2
+	$(BIN)/python -m pytest benchmarks/test_push.py benchmarks/test_scaling.py benchmarks/test_memory.py
+	$(BIN)/python -m benchmarks.charts
+
+sanitize: .venv/.test
+	PATH=$(CURDIR)/$(BIN):$$PATH tests/sanitize.sh
+
+clean:
+	rm -rf .venv build *.egg-info
+	find engine -name '*.so' -delete
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q --group build
+	$(BIN)/pip install -q --no-build-isolation -e '.[report]'
+	touch $@
+
+.venv/.built: .venv/.base setup.py $(KERNELS)
+	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+.venv/.demo: .venv/.base
+	$(BIN)/pip install -q --group demo
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.base
+	$(BIN)/pip install -q --group $*
+	touch $@

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,25 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._errors import JobError, StateError
+from engine._kernels import adaptive, clocked, percentile
 from engine._kernels.strategies import Delayed, Generator, Given, Scripted, TrailingClock
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
+from engine._run.deadlines import deadlines
 from engine._run.prepare import Prepared
-from engine.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated, Strategy
+from engine.watermarks import (
+    Adaptive,
+    BehindClock,
+    Bounded,
+    ByRate,
+    Hindsight,
+    LagStddev,
+    Monotonic,
+    Never,
+    Percentile,
+    Punctuated,
+    Strategy,
+)
 
 
 def create_generator(strategy: Strategy, plan: Plan) -> Generator:
@@ -29,11 +44,25 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
             return TrailingClock(span(strategy.delay))
         case Punctuated() | Hindsight():
             return Given()
+        case Percentile():
+            return percentile.Percentile(strategy.share, strategy.rows)
+        case LagStddev():
+            return clocked.LagStddev(strategy.k, span(strategy.over))
+        case ByRate():
+            # Below a row a second, the period is the time that one row may take.
+            seconds = Fraction(1) / Fraction(str(strategy.rate)) if 0 < strategy.rate < 1 else 1
+            period = min(int(seconds * 10**9 // plan.timing.tick), END)
+            most = 1 if 0 < strategy.rate < 1 else min(int(strategy.rate), END)
+            return clocked.ByRate(period, most, span(strategy.busy), span(strategy.quiet))
+        case Adaptive():
+            return adaptive.Adaptive(strategy.loss)
     return _UsersOwn(strategy, plan.timing.unit)
 
 
 def inform(plan: Plan, prepared: Prepared) -> None:
     """Tell the strategy what it needs of each row beyond its times, with `prepared.give`. Any thread may call it."""
+    if isinstance(plan.job.watermark, Adaptive):
+        prepared.give(pa.array(deadlines(plan, prepared)))
 
 
 class _UsersOwn(Scripted):

@@ -1,0 +1,3 @@
+from engine._kernels.strategies import Generator
+
+class Estimator(Generator): ...

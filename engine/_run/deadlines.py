@@ -1,0 +1,26 @@
+"""The watermark at which each row is late. It needs no state, and so no keys."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._plan.plan import Plan
+from engine._plan.timing import END
+from engine._run.prepare import Prepared
+from engine._times.ticks import numbers_of
+from engine.windows import Session
+
+
+def deadlines(plan: Plan, prepared: Prepared) -> NDArray[np.int64]:
+    """For a session, this is the deadline of the row's own window: one that it merges with may save it."""
+    timing, window = plan.timing, plan.job.window
+    times = numbers_of(prepared.times.events, np.int64)
+    ends = np.empty(len(times), np.int64)
+    if isinstance(window, Session):
+        gaps = prepared.times.gaps
+        np.add(times, timing.span(window.gap) if gaps is None else numbers_of(gaps, np.int64), out=ends)
+    else:
+        timing.grid().last_ends(times, ends, prepared.edges)
+    if timing.lateness:
+        np.minimum(ends, END - timing.lateness, out=ends)
+        ends += timing.lateness
+    return ends

@@ -2,12 +2,14 @@
 
 from engine import aggregates, watermarks, windows
 from engine._errors import FloodmarkError, InputError, JobError, StateError
+from engine._explain import Explanation
 from engine._io.files import Files
 from engine._job import Job
 from engine._results import Result, Stats
 from engine._stream import Stream
 
 __all__ = [
+    "Explanation",
     "Files",
     "FloodmarkError",
     "InputError",

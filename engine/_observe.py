@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from engine._results import Stats
+from engine._run.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Progress:
     fraction: float | None
     """How much of the source has been read, where its size is known."""
     stats: Stats
+    runtime: Runtime | None = None
 
 
 Observer = Callable[[Progress], None]

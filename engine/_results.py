@@ -28,6 +28,14 @@ class Stats:
     watermark: datetime | None = None
     clock: datetime | None = None
     held_by: Any = None
+    watermark_lag: float | None = None
+    """Seconds by which the watermark trails the clock."""
+    watermark_rate: float | None = None
+    """Seconds that the watermark gained for each second of the clock, over the last minute or two."""
+    late_share: float = 0.0
+    """Of the rows that `where` let through."""
+    partition_spread: float | None = None
+    """Seconds between the lowest watermark of an active partition and the highest of any."""
 
 
 def stats_of(values: dict[str, Any]) -> Stats:

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
 from typing import Any
 
 import pyarrow as pa
 
 from engine._errors import FloodmarkError, InputError, JobError, StateError
+from engine._explain import Explanation, explain
 from engine._io.memory import sliced
 from engine._io.pieces import BATCH_ROWS, Chunk
 from engine._io.sources import as_batches
@@ -77,7 +79,9 @@ class Stream:
                 return self._nothing()
             if runtime is None:
                 runtime = self._begin(Plan(self._job, schema, batches[0]))
+            began = perf_counter()
             parts = _prepare_all(runtime, batches)
+            runtime.reading_seconds += perf_counter() - began
             self._runtime = runtime
             return self._change(runtime, runtime.scan, parts)
 
@@ -142,6 +146,14 @@ class Stream:
         """A row for each partition: `partition`, `watermark`, `rows`, `last_arrival` and `idle`."""
         with self._lock:
             return self._current().timekeeper.table()
+
+    def explain(self, time: "InstantLike | None" = None) -> Explanation:
+        """What the oldest open window waits for, and who holds it back. With `time`, the window that holds it."""
+        instant = None if time is None else parse_instant(time, "time")
+        with self._lock:
+            if self._current().shards:  # A finished stream has none, and can still say so.
+                self._check_usable()
+            return explain(self._current(), instant)
 
 
 def _work_of(runtime: Runtime, move: Move) -> Work:

@@ -7,6 +7,12 @@ from engine._kernels.partitions cimport Partitions
 from engine._kernels.strategies cimport Generator, Sight
 
 
+# Where time stood just before the clock entered a new minute.
+cdef struct Lap:
+    int64_t watermark
+    int64_t clock
+
+
 cdef class Scanner:
     cdef readonly Generator generator
     cdef readonly Partitions partitions
@@ -24,6 +30,11 @@ cdef class Scanner:
     cdef readonly int64_t out_of_order, arrival_backwards
     cdef int64_t next_publication
     cdef Spool steps
+
+    # The watermark's rate is measured from the older lap, so it depends on the rows and not on the batches.
+    cdef int64_t second         # in ticks
+    cdef int64_t next_lap
+    cdef Lap older, newer
 
     cdef int reserve(self) except -1 nogil
     cdef void confirm(self, const Sight* sight, int64_t* seen) noexcept nogil

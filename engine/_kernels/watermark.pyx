@@ -2,6 +2,7 @@
 import numpy as np
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
 from engine._kernels.base cimport CHUNK, END, UNSET, earlier, next_multiple, unlikely
@@ -23,6 +24,10 @@ cdef inline const int64_t* ticks_of(Column column) noexcept:
     return NULL if column is None else <const int64_t*>column.values.values + column.values.offset
 
 
+cdef inline double distance(int64_t start, int64_t end) noexcept:
+    return <double><uint64_t>(end - start) if start <= end else -<double><uint64_t>(start - end)
+
+
 cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t highest, int64_t* out) noexcept nogil:
     """Gives how many values are below an earlier one."""
     cdef int64_t below = 0
@@ -38,13 +43,15 @@ cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t hi
 cdef class Scanner:
     def __cinit__(
         self, Generator generator not None, Partitions partitions not None, int64_t interval, int64_t max_hold,
-        Py_ssize_t confirm_rows, bint records_clock,
+        Py_ssize_t confirm_rows, bint records_clock, int64_t second,
     ):
         self.generator, self.partitions = generator, partitions
         self.interval, self.max_hold = interval, max_hold
         self.confirm_rows, self.records_clock = confirm_rows, records_clock
         self.watermark = self.clock = self.highest_time = self.highest_arrival = UNSET
         self.steps = Spool()
+        self.second, self.next_lap = second, UNSET
+        self.older = self.newer = Lap(UNSET, UNSET)
 
     def __dealloc__(self):
         release(&self.ledger, self.recent, 0)
@@ -66,6 +73,23 @@ cdef class Scanner:
     def holder(self):
         """The number of the partition that holds the watermark back, or -1."""
         return self.partitions.holder(self.clock)
+
+    def vitals(self):
+        """The watermark's lag and rate, and the spread of the partitions, in seconds. Each may be None."""
+        cdef Lap lap = self.newer if self.older.watermark == UNSET or self.older.clock == UNSET else self.older
+        cdef int64_t holder = self.partitions.holder(self.clock), ceiling = self.generator.ceiling(self.clock)
+        cdef int64_t highest = min(self.partitions.highest, ceiling)
+        cdef int64_t lowest = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
+        lag = rate = spread = None
+        if self.watermark == END:
+            return lag, rate, spread
+        if self.watermark != UNSET and self.clock != UNSET:
+            lag = distance(self.watermark, self.clock) / self.second
+        if lap.watermark != UNSET and lap.clock != UNSET and lap.clock < self.clock:
+            rate = distance(lap.watermark, self.watermark) / distance(lap.clock, self.clock)
+        if lowest != UNSET:
+            spread = distance(lowest, highest) / self.second
+        return lag, rate, spread
 
     cdef int reserve(self) except -1 nogil:
         cdef Py_ssize_t capacity = self.partitions.capacity
@@ -121,6 +145,10 @@ cdef class Scanner:
 
     cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil:
         cdef bint first = self.clock == UNSET, recorded = False
+        if unlikely(clock >= self.next_lap):
+            self.older = self.newer
+            self.newer = Lap(self.watermark, self.clock)
+            self.next_lap = next_multiple(clock, 60 * self.second)
         self.clock = clock
         if first:
             self.partitions.first_clock = clock
@@ -261,6 +289,10 @@ cdef class Scanner:
             "highest_arrival": self.highest_arrival,
             "out_of_order": self.out_of_order,
             "arrival_backwards": self.arrival_backwards,
+            "older_lap_watermark": self.older.watermark,
+            "older_lap_clock": self.older.clock,
+            "newer_lap_watermark": self.newer.watermark,
+            "newer_lap_clock": self.newer.clock,
         }
         return numbers, np.asarray(recent) if self.confirm_rows > 1 else None
 
@@ -274,6 +306,9 @@ cdef class Scanner:
         self.out_of_order, self.arrival_backwards = numbers["out_of_order"], numbers["arrival_backwards"]
         if self.clock == END:
             raise ValueError("the clock is out of range")
+        self.older = Lap(numbers["older_lap_watermark"], numbers["older_lap_clock"])
+        self.newer = Lap(numbers["newer_lap_watermark"], numbers["newer_lap_clock"])
+        self.next_lap = UNSET if self.clock == UNSET else next_multiple(self.clock, 60 * self.second)
         if self.interval and self.clock != UNSET:
             self.next_publication = next_multiple(self.clock, self.interval)
         if self.confirm_rows > 1 and self.partitions.count:

@@ -4,6 +4,10 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+
+import pyarrow as pa
 
 from engine._errors import FloodmarkError, JobError, StateError
 from engine._io.pieces import Chunk, Piece, Source
@@ -13,9 +17,9 @@ from engine._options import Options
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
 from engine._results import Result
-from engine._run.feeds import Part, Survey, parts_of
+from engine._run.feeds import Part, Position, Survey, parts_of
 from engine._run.pipeline import Pause, Pipeline, Step, run_in_turn
-from engine._run.prepare import Preparer
+from engine._run.prepare import Prepared, Preparer
 from engine._run.reorder import Aligned, ByArrival
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime
@@ -94,6 +98,9 @@ class Log:
                 self._unread = itertools.chain([_Begun(piece, itertools.chain([first], chunks))], pieces)
                 sample = first.batch
                 break
+        return self._plan_from(job, sample)
+
+    def _plan_from(self, job: Options, sample: pa.RecordBatch | None) -> Plan:
         return Plan(job, self.source.schema, sample, from_files=bool(self.source.files))
 
     def pieces(self) -> Iterator[Piece]:
@@ -130,9 +137,22 @@ class Replay:
     def steps(self, parts: Iterator[Part], pause: Pause | None = None) -> Generator[Step, None, None]:
         """Closing the generator stops its threads."""
         size = self.log.source.size if not isinstance(self.log.reordered, Aligned) else None
-        for step in self._steps(parts, pause):
-            report(Progress(min(step.position.size_before / size, 1) if size else None, step.result.stats))
+        for step in self._steps((partial(self._timed, part) for part in parts), pause):
+            report(
+                Progress(min(step.position.size_before / size, 1) if size else None, step.result.stats, self.runtime)
+            )
             yield step
+
+    def _timed(self, part: Part) -> Iterator[tuple[Position, Prepared]]:
+        batches = part()
+        while True:
+            began = perf_counter()
+            batch = next(batches, None)
+            spent = perf_counter() - began
+            self.runtime.reading_seconds += spent
+            if batch is None:
+                return
+            yield batch
 
     def _steps(self, parts: Iterator[Part], pause: Pause | None) -> Iterator[Step]:
         runtime, threads = self.runtime, self.runtime.resources.threads
@@ -154,7 +174,7 @@ class Replay:
                 result = runtime.process(runtime.move_watermark(), executor)
             finally:
                 runtime.stopping = True
-        report(Progress(1.0, result.stats))
+        report(Progress(1.0, result.stats, runtime))
         return result
 
     def __iter__(self) -> Generator[Result, None, None]:

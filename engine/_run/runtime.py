@@ -8,6 +8,7 @@ Each stage must see the batches in order, but the stages and the shards may run 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class Runtime:
         self.timekeeper = Timekeeper(plan)
         self.counts = dict.fromkeys(("rows", "rejected", "filtered", "ignored_marks"), 0)
         self.emitted = 0
+        self.reading_seconds = self.computing_seconds = 0.0
+        """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
         self.stopping = False
         self._preparer = Preparer(plan)
         self._file_start: tuple[str | None, int] = (None, 0)
@@ -120,7 +123,11 @@ class Runtime:
             self._file_start = chunk.file, first_row
         counts["rows"] += chunk.batch.num_rows
         self._route(prepared)
-        steps = _core.scan(scanner, prepared.batch)
+        began = perf_counter()
+        with self.timekeeper.lock:
+            steps = _core.scan(scanner, prepared.batch)
+        spent = perf_counter() - began
+        self.computing_seconds += spent
         if isinstance(chunk, Shuffled) and chunk.finished is not None:
             after = scanner.retire(chunk.finished) + np.array([prepared.batch.rows, 0, 0])
             steps = np.concatenate([steps, after])
@@ -128,6 +135,7 @@ class Runtime:
 
     def _work(self, prepared: Prepared | None, steps: NDArray[np.int64], first_row: int = 0) -> Work:
         scanner, timing = self.timekeeper.scanner, self.plan.timing
+        lag, rate, spread = scanner.vitals()
         numbers = {
             **self.counts,
             "out_of_order": scanner.out_of_order,
@@ -136,6 +144,9 @@ class Runtime:
             "watermark": timing.datetime(scanner.watermark),
             "clock": timing.datetime(scanner.clock),
             "held_by": self.timekeeper.held_by(),
+            "watermark_lag": lag,
+            "watermark_rate": rate,
+            "partition_spread": spread,
         }
         return Work(prepared, steps, first_row, numbers)
 
@@ -146,10 +157,12 @@ class Runtime:
         return self._work(None, self.timekeeper.scanner.advance_clock(min(clock, END - 1)))
 
     def apply(self, work: Work, shard: int) -> Outcome:
-        prepared = work.prepared
-        if prepared is None:
-            return self.shards[shard].apply(None, work.steps, None)
-        return self.shards[shard].apply(prepared.batch, work.steps, prepared.routes[shard] if prepared.routes else None)
+        prepared, began = work.prepared, perf_counter()
+        batch, routes = (None, None) if prepared is None else (prepared.batch, prepared.routes)
+        outcome = self.shards[shard].apply(batch, work.steps, routes[shard] if routes else None)
+        spent = perf_counter() - began
+        self.computing_seconds += spent
+        return outcome
 
     def collect(self, work: Work, outcomes: Sequence[Outcome]) -> Result:
         plan, numbers, prepared = self.plan, work.numbers, work.prepared
@@ -162,6 +175,7 @@ class Runtime:
         numbers.update(
             late=late, unassigned=unassigned, partly_late=partly_late, open_windows=open_windows, emitted=self.emitted
         )
+        numbers["late_share"] = late / (numbers["rows"] - numbers["filtered"]) if late else 0.0
         numbers["state_bytes"] += state_bytes
         self.stats = stats_of(numbers)
         limit = self.resources.memory_limit

@@ -1,5 +1,7 @@
 """The watermark, the clock and the partitions of one stream."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import pyarrow as pa
 from engine._errors import JobError
 from engine._kernels.columns import Column
 from engine._kernels.partitions import Partitions
+from engine._kernels.strategies import Generator
 from engine._kernels.watermark import Scanner
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
@@ -16,18 +19,23 @@ from engine.watermarks import Hindsight, Strategy
 
 
 class Timekeeper:
-    def __init__(self, plan: Plan, strategy: Strategy | None = None) -> None:
+    def __init__(
+        self, plan: Plan, strategy: Strategy | None = None, wrap: Callable[[Generator], Generator] = lambda same: same
+    ) -> None:
         job, span = plan.job, plan.timing.span
         strategy = strategy or job.watermark
         self._plan = plan
+        self.lock = threading.Lock()
+        """Held by a scan, which may move the partitions in memory, and by any other thread that reads them."""
         self.scanner = Scanner(
-            create_generator(strategy, plan),
+            wrap(create_generator(strategy, plan)),
             Partitions(None if plan.partition is None else plan.partition.size, span(job.idle_after, END)),
             span(job.watermark_interval),
             # What hindsight proposes for one partition holds for all.
             0 if isinstance(strategy, Hindsight) else span(job.max_hold, END),
             job.confirm_rows,
             job.emit != "final",
+            10**9 // plan.timing.tick,
         )
         self._last_named: tuple[int, Any] = (-1, None)
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:

@@ -22,14 +22,24 @@ def _is_number(type: pa.DataType) -> bool:
     return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
 
 
+class MissingUnit(InputError):
+    """Times are numbers, and `time_unit` is not set."""
+
+    likely: str | None = None
+
+
+def likely_unit(number: float | None) -> str | None:
+    """The coarsest unit in which this many ticks since the epoch lie within three centuries."""
+    fitting = (unit for unit, digits in DIGITS.items() if number is not None and abs(number) < 10 ** (digits + 10))
+    return next(fitting, None)
+
+
 def _unit_advice(number: float | None) -> str:
-    if number is None or not math.isfinite(number):
+    unit = likely_unit(number)
+    if number is None or unit is None:
         return "Set time_unit to 's', 'ms', 'us' or 'ns'."
-    for unit, digits in DIGITS.items():
-        if abs(number) < 10 ** (digits + 10):
-            date = EPOCH + timedelta(seconds=number / 10**digits)
-            return f"Their size suggests time_unit='{unit}' (--time-unit {unit}), which puts them at {date:%Y-%m-%d}."
-    return _unit_advice(None)
+    date = EPOCH + timedelta(seconds=number / 10 ** DIGITS[unit])
+    return f"Their size suggests time_unit='{unit}' (--time-unit {unit}), which puts them at {date:%Y-%m-%d}."
 
 
 class TimeReader:
@@ -107,7 +117,9 @@ class TimeReader:
         advice = _unit_advice(number)
         if number is not None and 1900_01_01 <= number <= 2100_12_31:
             advice += " If they are dates, set time_format='%Y%m%d' instead."
-        return InputError(f"The time column {self.name!r} holds numbers, and their unit is not given. {advice}")
+        error = MissingUnit(f"The time column {self.name!r} holds numbers, and their unit is not given. {advice}")
+        error.likely = likely_unit(number)
+        return error
 
     def _wrong_type(self, type: pa.DataType) -> InputError:
         return InputError(

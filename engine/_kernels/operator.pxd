@@ -65,6 +65,7 @@ cdef class Operator:
 
     cdef public int64_t late, unassigned, partly_late
     cdef readonly int64_t spooled   # output rows not yet taken
+    cdef readonly int64_t peak_windows, peak_bytes  # the most that there were just before any firing
     cdef bint dumping
     cdef Spool starts, ends, firings, diffs, watermarks, clocks, late_rows
 
@@ -90,6 +91,7 @@ cdef class Operator:
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil
 
     # What each kind of window defines.
+    cdef Py_ssize_t count_open(self) noexcept nogil
     cdef int bind_edges(self, object edges) except -1
     # Places rows from `start` on, and gives the first not placed: `stop`, or sooner if `due` fell.
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil

@@ -29,6 +29,8 @@ class Operator:
     late: int
     unassigned: int
     partly_late: int
+    peak_windows: int
+    peak_bytes: int
     interrupt: Callable[[Operator], None] | None
     @property
     def spooled(self) -> int: ...

@@ -116,6 +116,8 @@ cdef class Operator:
             self.watermark, self.clock = self.steps[found].watermark, self.steps[found].clock
             self.next_step = found + 1
             if self.watermark >= self.due:
+                self.peak_windows = max(self.peak_windows, self.count_open())
+                self.peak_bytes = max(self.peak_bytes, self.ledger.bytes + self.groups.bytes())
                 self.fire_due()
             if self.clock >= self.early_due:
                 self.early_due = next_multiple(self.clock, self.early)
@@ -201,6 +203,9 @@ cdef class Operator:
                     self.adopt(self.placed[i], starts[rows.base + i], ends[rows.base + i], roles[rows.base + i])
             rows.base += CHUNK
         self.encoder.bind(None)
+
+    cdef Py_ssize_t count_open(self) noexcept nogil:
+        return 0
 
     cdef int bind_edges(self, object edges) except -1:
         return 0

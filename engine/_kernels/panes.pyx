@@ -64,6 +64,9 @@ cdef class PaneOperator(Operator):
 
     @property
     def open_windows(self):
+        return self.count_open()
+
+    cdef Py_ssize_t count_open(self) noexcept nogil:
         return self.groups.live - self.block_groups
 
     def oldest_open(self):

@@ -105,6 +105,9 @@ cdef class SessionOperator(Operator):
         free_heap(&self.ledger, &self.timers)
         free_heap(&self.ledger, &self.changes)
 
+    cdef Py_ssize_t count_open(self) noexcept nogil:
+        return self.open_windows
+
     def oldest_open(self):
         """The bounds of the next session to close, or None."""
         cdef Session* oldest = NULL

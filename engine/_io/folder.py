@@ -1,7 +1,8 @@
 """Any number of files, of any formats, as one log."""
 
+import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -48,6 +49,21 @@ class FileSource(Source):
         schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
         self.schema = merge_schemas(schemas)
         self._check_columns(needs, given)
+        self._by_name = {file.location.name: file for file in self._files}
+
+    def only(self, names: Iterable[str]) -> "FileSource":
+        """Some of the files, with the columns and types of them all. It is picklable."""
+        part = copy.copy(self)
+        part._files, part.files, part._by_name = (
+            [self._by_name[name] for name in names if name in self._by_name],
+            (),
+            {},
+        )
+        return part
+
+    def is_indexed(self, name: str) -> bool:
+        """Whether the file's pieces can be listed without reading its rows."""
+        return isinstance(self._by_name.get(name), ParquetFile)
 
     def _schema_of(self, file: OpenFile) -> pa.Schema:
         in_path = [name for name in file.location.hive_values() if name in self._hive and name not in file.schema.names]
@@ -145,6 +161,11 @@ class _Conformed(Piece):
     def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, pa.Scalar]) -> None:
         self._piece, self._schema, self._constants = piece, schema, constants
         self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+        self.held = piece.held
+
+    def without(self, columns: frozenset[str]) -> Piece:
+        schema = pa.schema([field for field in self._schema if field.name not in columns])
+        return _Conformed(self._piece.without(columns), schema, self._constants)
 
     def chunks(self) -> Iterator[Chunk]:
         for chunk in self._piece.chunks():

@@ -21,7 +21,11 @@ class BatchPiece(Piece):
 
     def __init__(self, batch: pa.RecordBatch, index: int, size: int, file: str | None = None) -> None:
         self.batch, self.index, self.size, self.file = batch, index, size, file
-        self.rows = batch.num_rows
+        self.rows, self.held = batch.num_rows, size
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A slice would be pickled with all of the buffers that it is cut from.
+        return {**self.__dict__, "batch": pa.concat_batches([self.batch])}
 
     def chunks(self) -> Iterator[Chunk]:
         yield Chunk(self.batch, self.file)

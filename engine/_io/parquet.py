@@ -1,5 +1,6 @@
 """Parquet files, a row group or a few at a time."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,7 @@ class ParquetFile:
                 leaf for leaf, path in enumerate(paths) if any(path[: len(names)] == names for names in wanted)
             ]
             self.schema = parquet.reader.read_row_groups([], self._leaves, use_threads=False).schema
+            self._roots = {leaf: paths[leaf][0] for leaf in self._leaves}
             self._labels = [
                 leaf
                 for leaf in self._leaves
@@ -56,7 +58,7 @@ class ParquetFile:
         total, done = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)), 0
         for index, (groups, rows) in enumerate(_runs_of_groups(metadata)):
             coded = [leaf for leaf in self._labels if _is_dictionary_coded(metadata, groups, leaf)]
-            piece = _RowGroups(self.location, groups, self._leaves, coded, self._int96, metadata)
+            piece = _RowGroups(self.location, groups, self._leaves, coded, self._int96, self._roots, metadata)
             piece.file, piece.index, piece.rows = self.location.name, index, rows
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
             done += rows
@@ -110,10 +112,17 @@ class _RowGroups(Piece):
     leaves: list[int]
     coded: list[int]
     int96: list[int]
+    roots: dict[int, str]
+    """The column that each leaf is part of."""
     metadata: pq.FileMetaData | None = field(repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "metadata": None}
+
+    def without(self, columns: frozenset[str]) -> Piece:
+        piece = copy.copy(self)
+        piece.leaves = [leaf for leaf in self.leaves if self.roots[leaf] not in columns] or self.leaves
+        return piece
 
     def chunks(self) -> Iterator[Chunk]:
         with reading(self.location.name, _CURE), self.location.open() as file:

@@ -58,6 +58,12 @@ class Piece(ABC):
     """The number of rows, where that is known without reading them."""
     size: int = 0
     """This piece's share of `Source.size`."""
+    held: int = 0
+    """The bytes of the log that it carries with it."""
+
+    def without(self, columns: frozenset[str]) -> "Piece":
+        """The same rows, for a reader that has no use for these columns."""
+        return self
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:

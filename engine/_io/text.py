@@ -88,6 +88,9 @@ class TextFile:
         self._read_ahead: list[Block] = []
         self._used_up = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "surveyed": {}}
+
     def _blocks_of(self, stream: TextStream) -> Iterator[Block]:
         with closing(stream):
             yield from stream.blocks(self.layout.start, self.layout.cut)
@@ -120,6 +123,7 @@ class TextFile:
         for index, block in enumerate(blocks):
             piece = _TextPiece(self.layout, block, self._columns, self._places, self.surveyed.pop(index, None))
             piece.file, piece.index, piece.size = self.location.name, index, block.size
+            piece.held = block.data.size
             yield piece
 
 

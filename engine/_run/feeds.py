@@ -61,8 +61,12 @@ class Survey:
 
 def _looking_ahead(part: Part, after: dict[int, int]) -> Iterator[tuple[Position, Prepared]]:
     for position, prepared in part():
-        times = numbers_of(prepared.times.events, np.int64)
-        later = np.minimum.accumulate(np.append(times, after.get(position.batch, END))[:0:-1])[::-1]
-        # After the last row, the end of the input fires the rest.
-        prepared.give(pa.array(np.where(later == END, UNSET, later - 1)))
+        prepared.give(hindsight_marks(prepared, after.get(position.batch, END)))
         yield position, prepared
+
+
+def hindsight_marks(prepared: Prepared, lowest_after: int) -> pa.Array:
+    times = numbers_of(prepared.times.events, np.int64)
+    later = np.minimum.accumulate(np.append(times, lowest_after)[:0:-1])[::-1]
+    # After the last row, the end of the input fires the rest.
+    return pa.array(np.where(later == END, UNSET, later - 1))

@@ -186,10 +186,14 @@ class Runtime:
             pairs = [np.frombuffer(each, np.int64).reshape(-1, 2) for each in late_rows if each is not None]
             if pairs:
                 late_table = self._late(work, prepared, pairs)
-            if prepared.verdict is not None and len(prepared.verdict.rejected):
-                columns = self._origins(work, prepared, prepared.verdict.rejected)
-                rejected = pa.Table.from_arrays([*columns, prepared.verdict.reasons], schema=plan.rejected_schema)
+            rejected = self.rejected(work, prepared)
         return Result(fired, late_table, rejected, self.stats)
+
+    def rejected(self, work: Work, prepared: Prepared) -> pa.Table:
+        if prepared.verdict is None or not len(prepared.verdict.rejected):
+            return self.plan.no_rejected
+        columns = self.origins(work, prepared, prepared.verdict.rejected)
+        return pa.Table.from_arrays([*columns, prepared.verdict.reasons], schema=self.plan.rejected_schema)
 
     def _late(self, work: Work, prepared: Prepared, parts: list[NDArray[np.int64]]) -> pa.Table:
         pairs = parts[0]
@@ -199,11 +203,11 @@ class Runtime:
         positions, watermarks = pairs.T.copy()
         if prepared.verdict is not None and prepared.verdict.passed is not None:
             positions = prepared.verdict.passed[positions]
-        columns = self._origins(work, prepared, positions)
+        columns = self.origins(work, prepared, positions)
         columns.append(pa.Array.from_buffers(self.plan.timing.type, len(positions), [None, pa.py_buffer(watermarks)]))
         return pa.Table.from_arrays(columns, schema=self.plan.late_schema)
 
-    def _origins(self, work: Work, prepared: Prepared, positions: NDArray[np.int64]) -> list[pa.Array]:
+    def origins(self, work: Work, prepared: Prepared, positions: NDArray[np.int64]) -> list[pa.Array]:
         """The rows as they came, with `_row` and `_file`."""
         chunk, picks = prepared.chunk, pa.array(positions)
         numbers, files = (chunk.numbers, chunk.files) if isinstance(chunk, Shuffled) else (None, None)

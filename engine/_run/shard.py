@@ -71,8 +71,8 @@ class Shard:
         operator = self.operator
         _core.apply(operator, batch, steps, positions)
         windows = self._windows() if operator.spooled else None
-        if self._compactable and batch is not None:
-            self._rows_since_compaction += batch.rows if positions is None else len(positions)
+        if self._compactable:
+            self._rows_since_compaction += 0 if batch is None else batch.rows if positions is None else len(positions)
             if self._rows_since_compaction >= max(self.live, _LEAST_ROWS_BETWEEN_COMPACTIONS):
                 self._compact()
         return Outcome(
@@ -150,6 +150,7 @@ class Shard:
         """Merge in rows of a `dump`. Raises ValueError for what no run can have left."""
         if not state.num_rows:
             return
+        self._rows_since_compaction += state.num_rows
         lanes = []
         for lane in self._plan.lanes:
             nulls = numbers_of(state[f"{lane.name} nulls"], np.uint64)

@@ -40,6 +40,9 @@ class FileSource(Source):
     def __init__(self, files: Files, needs: Needs) -> None:
         locations = list_files(files.paths)
         self._files = _open_files(locations, files, needs)
+        self._positions: dict[str, list[int]] = {}
+        for position, file in enumerate(self._files):
+            self._positions.setdefault(file.location.name, []).append(position)
         self.rereadable = all(location.filesystem is not None for location in locations)
         self.files = [location.mark for location in locations if location.filesystem is not None]
         self.size = sum(location.size for location in locations) if self.rereadable else None
@@ -86,11 +89,12 @@ class FileSource(Source):
                     "If it is no part of the log, move it, or choose the files with a glob."
                 )
 
+    def _positions_of(self, files: Sequence[str]) -> list[int]:
+        return sorted(position for name in set(files) for position in self._positions.get(name, ()))
+
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        chosen = None if files is None else set(files)
-        for file in self._files:
-            if chosen is not None and file.location.name not in chosen:
-                continue
+        chosen = self._files if files is None else [self._files[at] for at in self._positions_of(files)]
+        for file in chosen:
             values = file.location.hive_values()
             constants = {
                 name: pa.scalar(values[name], pa.string()).cast(type)

@@ -1,5 +1,6 @@
 """Finds the files that paths, folders, globs and URIs stand for."""
 
+import errno
 import fnmatch
 import os
 import re
@@ -60,6 +61,8 @@ def reading(name: str, cure: str = "Check that the file is whole and readable.")
         raise
     except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            cure = "Raise the limit with `ulimit -n`: align keeps open all the files that overlap in time."
         raise InputError(f"{name} cannot be read: {cause}. {cure}") from error
 
 

@@ -1,56 +1,87 @@
 """The order in which `align` reads the rows of several files."""
 import numpy as np
 
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uintptr_t
 
 from engine._kernels.base cimport UNSET, later
 
 
-cdef inline bint is_before(const int64_t* heads, Py_ssize_t a, Py_ssize_t b) noexcept nogil:
-    return heads[a] < heads[b] or (heads[a] == heads[b] and a < b)
+cdef class Interleaver:
+    """Chooses the file of each next row, from the times of the rows that are in memory.
 
-
-cdef inline void replay_matches(Py_ssize_t* tree, Py_ssize_t count, const int64_t* heads, Py_ssize_t file) noexcept nogil:
-    """`tree` is a tournament: leaf `count + i` is file i or -1, and each node above holds the earlier of two."""
-    cdef Py_ssize_t node = (count + file) // 2, left, right
-    while node:
-        left, right = tree[2 * node], tree[2 * node + 1]
-        tree[node] = left if right < 0 or (left >= 0 and is_before(heads, left, right)) else right
-        node //= 2
-
-
-def interleave(list times, int64_t[::1] cursors, Py_ssize_t current, int64_t slack, Py_ssize_t most):
-    """The next rows as (files, positions, the current file). It stops after the last row that a file has in memory.
-
-    `times[i]` is None for a finished file, and otherwise has a row at `cursors[i]`, which moves on. A row whose time
-    is UNSET goes first, and leaves the current file as it is.
+    A row whose time is UNSET goes first, and leaves the current file as it is.
     """
-    cdef Py_ssize_t count = len(times), file, taken = 0
-    cdef const int64_t[::1] column
-    cdef uintptr_t[::1] addresses = np.zeros(count, np.uintp)
-    cdef int64_t[::1] lengths = np.zeros(count, np.int64), heads = np.zeros(count, np.int64)
-    cdef Py_ssize_t[::1] tree = np.full(2 * count, -1, np.intp), owners = np.empty(most, np.intp)
-    cdef int64_t[::1] rows = np.empty(most, np.int64)
-    for file in range(count):
-        if times[file] is not None:
-            column = times[file]
-            addresses[file], lengths[file], heads[file] = <uintptr_t>&column[0], len(column), column[cursors[file]]
-            tree[count + file] = file
-            replay_matches(&tree[0], count, &heads[0], file)
-    if current >= 0 and lengths[current] == 0:
-        current = -1
-    with nogil:
-        while taken < most:
-            file = tree[1]
-            if heads[file] != UNSET:
-                if current < 0 or heads[current] > later(heads[file], slack):
-                    current = file
-                file = current
-            owners[taken], rows[taken] = file, cursors[file]
-            taken += 1
-            cursors[file] += 1
-            if cursors[file] == lengths[file]:
-                break
-            heads[file] = (<const int64_t*>addresses[file])[cursors[file]]
-            replay_matches(&tree[0], count, &heads[0], file)
-    return np.asarray(owners[:taken]), np.asarray(rows[:taken]), current
+
+    cdef int64_t slack
+    cdef Py_ssize_t count, current
+    cdef int64_t[::1] heads  # The time of each file's next row.
+    cdef uintptr_t[::1] cursors, ends  # Where that time is in memory, and where the file's loaded times end.
+    cdef list loaded  # Owns that memory.
+    # A tournament: leaf `count + i` is file i, or -1 once it has ended; each node above holds the earlier of two.
+    cdef Py_ssize_t[::1] tree
+
+    def __init__(self, first_times, int64_t slack):
+        """No file need be loaded before the turn of its first time has come."""
+        self.heads = np.array(first_times, np.int64)
+        self.slack, self.count, self.current = slack, len(self.heads), -1
+        self.cursors, self.ends = np.zeros(self.count, np.uintp), np.zeros(self.count, np.uintp)
+        self.loaded = [None] * self.count
+        self.tree = np.full(2 * max(self.count, 1), -1, np.intp)
+        cdef Py_ssize_t file
+        for file in range(self.count):
+            self.tree[self.count + file] = file
+            self.replay_matches(file)
+
+    cdef inline void replay_matches(self, Py_ssize_t file) noexcept nogil:
+        cdef Py_ssize_t* tree = &self.tree[0]
+        cdef const int64_t* heads = &self.heads[0]
+        cdef Py_ssize_t node = self.count + file, winner = tree[node], rival
+        while node > 1:
+            rival = tree[node ^ 1]
+            if rival >= 0 and (
+                winner < 0 or (heads[rival] < heads[winner]) | ((heads[rival] == heads[winner]) & (rival < winner))
+            ):
+                winner = rival
+            node >>= 1
+            tree[node] = winner
+
+    def load(self, Py_ssize_t file, const int64_t[::1] times):
+        """Give the times of a file's next rows. An empty array ends the file."""
+        if not 0 <= file < self.count:
+            raise IndexError(file)
+        self.loaded[file] = times
+        if times.shape[0]:
+            self.cursors[file], self.ends[file] = <uintptr_t>&times[0], <uintptr_t>(&times[0] + times.shape[0])
+            self.heads[file] = times[0]
+        else:
+            self.tree[self.count + file] = -1
+            if self.current == file:
+                self.current = -1
+        self.replay_matches(file)
+
+    def take(self, int32_t[::1] files, int32_t[::1] ranks, int32_t[::1] counts):
+        """Fills `files`. Returns how many it filled, and a file that must be loaded before it goes on, or None.
+
+        `counts` tallies the rows of each file, and `ranks` gets each row's tally before it.
+        """
+        if ranks.shape[0] < files.shape[0] or counts.shape[0] < self.count:
+            raise ValueError("An array is too short.")
+        cdef Py_ssize_t file, taken = 0, empty = -1
+        with nogil:
+            while taken < files.shape[0] and self.tree[1] >= 0:
+                file = self.tree[1]
+                if self.heads[file] != UNSET:
+                    if self.current < 0 or self.heads[self.current] > later(self.heads[file], self.slack):
+                        self.current = file
+                    file = self.current
+                if self.cursors[file] != self.ends[file]:
+                    files[taken], ranks[taken] = file, counts[file]
+                    counts[file] += 1
+                    taken += 1
+                    self.cursors[file] += sizeof(int64_t)
+                if self.cursors[file] == self.ends[file]:
+                    empty = file
+                    break
+                self.heads[file] = (<const int64_t*>self.cursors[file])[0]
+                self.replay_matches(file)
+        return taken, None if empty < 0 else empty

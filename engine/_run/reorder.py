@@ -1,7 +1,8 @@
 """Reads a log in another order than it is stored in: `order="arrival"` and `align`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,42 +10,44 @@ from numpy.typing import NDArray
 
 from engine._columns import find_column, plain, read_column, take_rows
 from engine._io.pieces import BATCH_ROWS, Chunk, Piece, Source
-from engine._kernels.align import interleave
+from engine._kernels.align import Interleaver
 from engine._plan.inputs import with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer, Shuffled
 from engine._times.ticks import Ticks, numbers_of
 
+_SMALL_FILE_BYTES = 256 << 10
+_WIDE_TYPES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 
-class _Lazy(Piece):
-    def __init__(self, chunks: Callable[[], Iterator[Chunk]], index: int = 0, size: int = 0) -> None:
-        self._chunks, self.index, self.size = chunks, index, size
+
+class _OneChunk(Piece):
+    def __init__(self, make: Callable[[], Chunk], index: int, size: int) -> None:
+        self._make, self.index, self.size = make, index, size
 
     def chunks(self) -> Iterator[Chunk]:
-        return self._chunks()
+        yield self._make()
 
 
 def _chunks(source: Source, files: Sequence[str] | None = None) -> Iterator[Chunk]:
     return (chunk for piece in source.pieces(files) for chunk in piece.chunks() if chunk.batch.num_rows)
 
 
-def _gather(
-    chunks: Sequence[Chunk], owners: NDArray[np.intp], rows: NDArray[np.int64]
-) -> tuple[pa.RecordBatch, dict[int, str]]:
-    """Row `rows[i]` of chunk `owners[i]`, for each i, and the reasons of those that are broken."""
-    by_owner = np.argsort(owners, kind="stable")
-    parts, broken = [], {}
-    for places in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1):
-        chunk = chunks[owners[places[0]]]
-        part = take_rows(chunk.batch, pa.array(rows[places]))
-        parts.append(pa.RecordBatch.from_arrays([plain(column) for column in part.columns], part.schema.names))
-        for place in places[np.isin(rows[places], list(chunk.broken))].tolist() if chunk.broken else ():
-            broken[place] = chunk.broken[int(rows[place])]
-    if len(parts) == 1:
-        return parts[0], broken
-    joined = pa.concat_tables(map(pa.table, parts), promote_options="permissive").combine_chunks().to_batches()[0]
-    return take_rows(joined, pa.array(np.argsort(by_owner))), broken
+def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """In one layout, whichever file it came from, and one in which any amount of text fits."""
+    columns = [column.cast(_WIDE_TYPES.get(column.type, column.type)) for column in map(plain, batch.columns)]
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+
+
+def _shuffle(parts: Sequence[Chunk], picks: NDArray[np.intp]) -> tuple[pa.RecordBatch, dict[int, str]]:
+    """The rows of `parts`, laid end to end, in the order of `picks`; and the reasons of those that are broken."""
+    reasons, start = {}, 0
+    for part in parts:
+        reasons.update({start + row: reason for row, reason in part.broken.items()})
+        start += part.batch.num_rows
+    places = np.flatnonzero(np.isin(picks, list(reasons))).tolist() if reasons else []
+    broken = {place: reasons[int(picks[place])] for place in places}
+    return take_rows(pa.concat_batches([part.batch for part in parts]), pa.array(picks)), broken
 
 
 class ByArrival:
@@ -53,73 +56,142 @@ class ByArrival:
     def __init__(self, plan: Plan, source: Source) -> None:
         assert plan.job.arrival is not None
         self._chunks, self._size, self._from_files = list(_chunks(source)), source.size or 0, plan.from_files
-        arrivals = [np.empty(0, np.int64)]
-        for chunk in self._chunks:
+        self._starts = np.cumsum([0, *(chunk.batch.num_rows for chunk in self._chunks)])
+        arrivals = np.empty(self._starts[-1], np.int64)
+        for chunk, start in zip(self._chunks, self._starts, strict=False):
             batch = with_computed(plan.job, chunk.batch)
             column = read_column(batch, find_column(batch.schema, plan.job.arrival))
             ticks = Ticks.of_integers(plan.timing.readers["arrival"].read(column, plan.timing.unit))
-            arrivals.append(np.where(ticks.valid, ticks.values, UNSET))
-        self._starts = np.cumsum([len(each) for each in arrivals])
-        self._order = np.argsort(np.concatenate(arrivals), kind="stable")
+            arrivals[start : start + len(batch)] = np.where(ticks.valid, ticks.values, UNSET)
+        self._order = np.argsort(arrivals, kind="stable")
         self._files = pa.array([chunk.file for chunk in self._chunks], pa.string())
 
     def pieces(self) -> Iterator[Piece]:
         starts = range(0, len(self._order), BATCH_ROWS)
         for index, start in enumerate(starts):
-            yield _Lazy(lambda start=start: self._read(start), index, self._size // len(starts))  # type: ignore[misc]
+            numbers = self._order[start : start + BATCH_ROWS]
+            yield _OneChunk(partial(self._read, numbers), index, self._size // len(starts))
 
-    def _read(self, start: int) -> Iterator[Chunk]:
-        numbers = self._order[start : start + BATCH_ROWS]
-        owners = np.searchsorted(self._starts, numbers, "right") - 1
-        batch, broken = _gather(self._chunks, owners, numbers - self._starts[owners])
+    def _read(self, numbers: NDArray[np.intp]) -> Chunk:
+        by_number = np.argsort(numbers)
+        ascending, picks = numbers[by_number], np.empty_like(by_number)
+        picks[by_number] = np.arange(len(numbers))
+        edges = np.searchsorted(ascending, self._starts)
+        parts = [
+            self._rows_of(self._chunks[owner], ascending[edges[owner] : edges[owner + 1]] - self._starts[owner])
+            for owner in np.flatnonzero(np.diff(edges))
+        ]
+        batch, broken = _shuffle(parts, picks)
+        owners = np.repeat(np.arange(len(self._chunks)), np.diff(edges))[picks]
         files = pa.DictionaryArray.from_arrays(owners, self._files) if self._from_files else None
-        yield Shuffled(batch, None, broken, files, numbers)
+        return Shuffled(batch, None, broken, files, numbers)
+
+    @staticmethod
+    def _rows_of(chunk: Chunk, rows: NDArray[np.intp]) -> Chunk:
+        places = np.flatnonzero(np.isin(rows, list(chunk.broken))).tolist() if chunk.broken else []
+        broken = {place: chunk.broken[int(rows[place])] for place in places}
+        return Chunk(_joinable(take_rows(chunk.batch, pa.array(rows))), None, broken)
 
 
-@dataclass
-class _Head:
-    """The part of one file that is in memory."""
+def _times_of(chunk: Chunk, preparer: Preparer) -> NDArray[np.int64]:
+    """A rejected or filtered row has no time to wait for, so it is UNSET."""
+    parts = []
+    for prepared in preparer.prepare(chunk):
+        parts.append(np.full(prepared.chunk.batch.num_rows, UNSET, np.int64))
+        passed = None if prepared.verdict is None else prepared.verdict.passed
+        parts[-1][slice(None) if passed is None else passed] = numbers_of(prepared.times.events, np.int64)
+    return np.concatenate(parts)
 
-    rest: Iterator[Chunk]
-    chunk: Chunk | None = None
-    times: NDArray[np.int64] | None = None
+
+def _first_time(chunks: Iterable[Chunk], preparer: Preparer) -> int | None:
+    """UNSET if every row is rejected or filtered, and None if there are no rows."""
+    first = None
+    for chunk in chunks:
+        times = _times_of(chunk, preparer)
+        first = int(times[np.argmax(times != UNSET)])
+        if first != UNSET:
+            break
+    return first
+
+
+class _Queue:
+    """The rows of one file that have been read, and not yet passed on. The first `load` opens the file."""
+
+    def __init__(self, source: Source, path: str, is_small: bool) -> None:
+        self._unread = self._read(source, path, is_small)
+        self._loaded: deque[Chunk] = deque()
+        self._start = 0
+
+    @staticmethod
+    def _read(source: Source, path: str, is_small: bool) -> Iterator[Chunk]:
+        chunks = _chunks(source, [path])
+        # Reading to its end closes a file, and small ones come in numbers past the limit on open files.
+        yield from list(chunks) if is_small else chunks
+
+    def load(self, preparer: Preparer) -> NDArray[np.int64]:
+        """Reads more rows, and returns their times; none at the end of the file."""
+        chunk = next(self._unread, None)
+        if chunk is None:
+            return np.empty(0, np.int64)
+        self._loaded.append(Chunk(_joinable(chunk.batch), None, chunk.broken))
+        return _times_of(chunk, preparer)
+
+    def pop(self, count: int) -> Iterator[Chunk]:
+        while count:
+            chunk, start = self._loaded[0], self._start
+            self._start = stop = min(start + count, chunk.batch.num_rows)
+            count -= stop - start
+            if stop == chunk.batch.num_rows:
+                self._loaded.popleft()
+                self._start = 0
+            broken = {row - start: reason for row, reason in chunk.broken.items() if start <= row < stop}
+            yield Chunk(chunk.batch.slice(start, stop - start), None, broken)
 
 
 class Aligned:
-    """Holds a batch of each file in memory. `files` are in the order of their paths, which breaks ties."""
+    """Holds a batch of each file that has begun and not ended.
+
+    `files` are those that have rows, in the order of their paths, which breaks ties.
+    """
 
     def __init__(self, plan: Plan, source: Source) -> None:
         self._plan, self._source = plan, source
-        paths = sorted({file.path for file in source.files})
-        self.files = pa.array([path for path in paths if next(_chunks(source, [path]), None)], pa.string())
+        self._sizes = {file.path: file.size for file in source.files}
+        preparer = Preparer(plan)
+        firsts = ((path, _first_time(_chunks(source, [path]), preparer)) for path in sorted(self._sizes))
+        self._first_times = {path: time for path, time in firsts if time is not None}
+        self.files = pa.array(list(self._first_times), pa.string())
 
     def pieces(self) -> Iterator[Piece]:
-        return (_Lazy(lambda chunk=chunk: iter([chunk]), index) for index, chunk in enumerate(self._merge()))  # type: ignore[misc]
-
-    def _refill(self, head: _Head, preparer: Preparer) -> None:
-        """A rejected or filtered row has no time to wait for: it goes as soon as its file is next looked at."""
-        head.chunk, head.times = next(head.rest, None), None
-        if head.chunk is not None:
-            parts = []
-            for prepared in preparer.prepare(head.chunk):
-                parts.append(np.full(prepared.chunk.batch.num_rows, UNSET, np.int64))
-                passed = None if prepared.verdict is None else prepared.verdict.passed
-                parts[-1][slice(None) if passed is None else passed] = numbers_of(prepared.times.events, np.int64)
-            head.times = np.concatenate(parts)
-
-    def _merge(self) -> Iterator[Chunk]:
+        """Each is a full batch, or ends with the last row of a file."""
         preparer = Preparer(self._plan)
-        heads = [_Head(_chunks(self._source, [path])) for path in self.files.to_pylist()]
-        for head in heads:
-            self._refill(head, preparer)
-        cursors = np.zeros(len(heads), np.int64)
-        current, slack = -1, self._plan.timing.span(self._plan.job.align, END)
-        while any(head.chunk is not None for head in heads):
-            owners, rows, current = interleave([head.times for head in heads], cursors, current, slack, BATCH_ROWS)
-            batch, broken = _gather([head.chunk for head in heads], owners, rows)  # type: ignore[misc]
-            last, finished = int(owners[-1]), None
-            if cursors[last] == len(heads[last].times):  # type: ignore[arg-type]
-                self._refill(heads[last], preparer)
-                cursors[last] = 0
-                finished = last if heads[last].chunk is None else None
-            yield Shuffled(batch, None, broken, pa.DictionaryArray.from_arrays(owners, self.files), None, finished)
+        queues = [_Queue(self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times]
+        order = Interleaver(list(self._first_times.values()), self._plan.timing.span(self._plan.job.align, END))
+        index, unfinished = 0, len(queues)
+        while unfinished:
+            owners, ranks = np.empty((2, BATCH_ROWS), np.int32)
+            counts = np.zeros(len(queues), np.int32)
+            rows, finished = 0, None
+            while rows < BATCH_ROWS and finished is None:
+                taken, used_up = order.take(owners[rows:], ranks[rows:], counts)
+                rows += taken
+                if used_up is not None:
+                    times = queues[used_up].load(preparer)
+                    order.load(used_up, times)
+                    finished = None if len(times) else used_up
+            parts = [part for file in np.flatnonzero(counts).tolist() for part in queues[file].pop(int(counts[file]))]
+            if parts:  # Unless a file has been emptied since it was opened.
+                starts = np.cumsum(counts) - counts
+                yield _OneChunk(partial(self._join, parts, owners[:rows], starts, ranks[:rows], finished), index, 0)
+            index, unfinished = index + 1, unfinished - (finished is not None)
+
+    def _join(
+        self,
+        parts: Sequence[Chunk],
+        owners: NDArray[np.int32],
+        starts: NDArray[np.intp],
+        ranks: NDArray[np.int32],
+        finished: int | None,
+    ) -> Chunk:
+        batch, broken = _shuffle(parts, starts[owners] + ranks)
+        return Shuffled(batch, None, broken, pa.DictionaryArray.from_arrays(owners, self.files), None, finished)

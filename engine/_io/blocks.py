@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from engine._errors import InputError
 from engine._io.listing import STANDARD_INPUT, Location, reading
+from engine._io.pieces import BATCH_ROWS
 
 BLOCK_BYTES = 2 << 20
 HEAD_BYTES = 64 << 10
@@ -86,8 +87,9 @@ class _Pipe:
 class TextStream:
     """One pass over a file's text."""
 
-    def __init__(self, location: Location, encoding: str | None) -> None:
+    def __init__(self, location: Location, encoding: str | None, batch_rows: int) -> None:
         self.name = location.name
+        self._block_bytes = BLOCK_BYTES * batch_rows // BATCH_ROWS
         self._stack = ExitStack()
         self._decoder = None if encoding in (None, "utf-8") else codecs.getincrementaldecoder(encoding)()
         self._text = b""
@@ -155,7 +157,7 @@ class TextStream:
         while not self._ended and not _LINE_END.search(self._text.lstrip()):
             if len(self._text) > MAX_ROW_BYTES:
                 raise self._refuse_long_row()
-            self._read_more(BLOCK_BYTES)
+            self._read_more(self._block_bytes)
         if not self._ended and len(self._text) < HEAD_BYTES and not self._waited():
             self._read_more(HEAD_BYTES)
         if b"\0" in self._text[:4] or self._text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -170,7 +172,7 @@ class TextStream:
         counted = 0
         while True:
             if not self._ended and not self._waited():
-                self._read_more(BLOCK_BYTES)
+                self._read_more(self._block_bytes)
             if self._ended and not self._text.endswith(b"\n"):
                 self._text += b"\n"
             text = self._text
@@ -191,4 +193,4 @@ class TextStream:
                 return
             self._text, start = text[start:], 0
             if self._waited():
-                self._read_more(BLOCK_BYTES)
+                self._read_more(self._block_bytes)

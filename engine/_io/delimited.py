@@ -39,6 +39,11 @@ def _first_rows(lines: Sequence[bytes], delimiter: str) -> Iterator[tuple[list[s
 def _find_header(lines: Sequence[bytes], delimiters: str, wanted: Sequence[str]) -> tuple[str, list[str], int]:
     """The delimiter and row that show the most wanted names; among equals, the first row as wide as most."""
     names = set(map(folded, wanted))
+    for delimiter in delimiters:  # Most files leave no doubt, and a folder may hold thousands.
+        match list(itertools.islice(_first_rows(lines, delimiter), 2)):
+            case [(first, end), (second, _)] if len(first) == len(second) > 1 and all(first):
+                if names and names <= set(map(folded, first)):
+                    return delimiter, first, end
     best: tuple[tuple[int, ...], str, list[str], int] = ((), delimiters[0], [], len(lines))
     for delimiter in delimiters:
         rows = list(_first_rows(lines, delimiter))

@@ -23,6 +23,7 @@ _EXTENSIONS = {
     "text": ("csv", "tsv", "jsonl", "ndjson", "json"),
 }
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_SIDE_BY_SIDE_ROWS, _LEAST_BATCH_ROWS = 1 << 21, 1 << 14
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -39,6 +40,9 @@ class OpenFile(Protocol):
 class FileSource(Source):
     def __init__(self, files: Files, needs: Needs) -> None:
         locations = list_files(files.paths)
+        if needs.side_by_side:
+            shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
+            needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
         self._files = _open_files(locations, files, needs)
         self._positions: dict[str, list[int]] = {}
         for position, file in enumerate(self._files):

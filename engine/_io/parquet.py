@@ -30,7 +30,7 @@ class ParquetFile:
     """What a job needs of one Parquet file."""
 
     def __init__(self, location: Location, needs: Needs) -> None:
-        self.location = location
+        self.location, self._batch_rows = location, needs.batch_rows
         with reading(location.name, _CURE), location.open() as file:
             parquet = _open(file)
             whole = parquet.schema_arrow
@@ -58,7 +58,9 @@ class ParquetFile:
         total, done = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)), 0
         for index, (groups, rows) in enumerate(_runs_of_groups(metadata)):
             coded = [leaf for leaf in self._labels if _is_dictionary_coded(metadata, groups, leaf)]
-            piece = _RowGroups(self.location, groups, self._leaves, coded, self._int96, self._roots, metadata)
+            piece = _RowGroups(
+                self.location, groups, self._leaves, coded, self._int96, self._roots, self._batch_rows, metadata
+            )
             piece.file, piece.index, piece.rows = self.location.name, index, rows
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
             done += rows
@@ -114,6 +116,7 @@ class _RowGroups(Piece):
     int96: list[int]
     roots: dict[int, str]
     """The column that each leaf is part of."""
+    batch_rows: int
     metadata: pq.FileMetaData | None = field(repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,7 +142,7 @@ class _RowGroups(Piece):
         parquet = _open(
             file, int96_unit, metadata=self.metadata, read_dictionary=self.coded or None, buffer_size=buffer
         )
-        yield from parquet.reader.iter_batches(BATCH_ROWS, self.groups, leaves, use_threads=False)
+        yield from parquet.reader.iter_batches(self.batch_rows, self.groups, leaves, use_threads=False)
 
 
 class _Int96Check:

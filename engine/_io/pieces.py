@@ -24,6 +24,10 @@ class Needs:
     numbers: frozenset[str] = frozenset()
     """Columns that the job does arithmetic on."""
     threads: int = 1
+    side_by_side: bool = False
+    """A batch of every file may be in memory at once."""
+    batch_rows: int = BATCH_ROWS
+    """About how much of a file to decode at a time."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,9 @@ class TextFile:
     schema: pa.Schema
 
     def __init__(self, location: Location, files: Files, needs: Needs) -> None:
-        self.location, self._encoding = location, files.encoding
-        stream = TextStream(location, files.encoding)
+        self.location = location
+        self._open = partial(TextStream, location, files.encoding, needs.batch_rows)
+        stream = self._open()
         try:
             head = stream.head()
             self.is_empty = not head.strip()
@@ -98,7 +100,7 @@ class TextFile:
     def preview(self) -> Iterator[Block]:
         """The blocks, without using up those of a pipe."""
         if self._pipe is None:
-            with closing(TextStream(self.location, self._encoding)) as stream:
+            with closing(self._open()) as stream:
                 stream.head()
                 yield from self._blocks_of(stream)
         else:

@@ -49,6 +49,7 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         times=frozenset(inputs(time_columns(job).values())),
         numbers=frozenset(numbers).union(*(each.numbers for each in job.columns.values())),
         threads=threads,
+        side_by_side=job.align is not None,
     )
 
 

@@ -90,14 +90,15 @@ class Log:
         if self.source.schema is None:
             return Plan.blank(job)
         pieces, sample = self.source.pieces(), None
-        self._unread = pieces
+        begun: list[Piece] = []  # Empty pieces too: every reading must give the same pieces.
         for piece in pieces:
             chunks = piece.chunks()
             first = next((chunk for chunk in chunks if chunk.batch.num_rows), None)
+            begun.append(_Begun(piece, itertools.chain([] if first is None else [first], chunks)))
             if first is not None:
-                self._unread = itertools.chain([_Begun(piece, itertools.chain([first], chunks))], pieces)
                 sample = first.batch
                 break
+        self._unread = itertools.chain(begun, pieces)
         return self._plan_from(job, sample)
 
     def _plan_from(self, job: Options, sample: pa.RecordBatch | None) -> Plan:

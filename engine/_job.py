@@ -10,7 +10,8 @@ from engine._results import Result, Stats, join_results
 from engine._run.replay import Replay
 from engine._run.resources import Resources
 from engine._stream import Stream
-from engine._write.write import write
+from engine._write.call import Call, Request
+from engine._write.local import write_locally
 
 
 class Job(Options):
@@ -43,11 +44,25 @@ class Job(Options):
         threads: int | None = None,
         memory_limit: int | str | None = None,
     ) -> Stats:
-        """As `run`, streamed to Parquet in the folder `out`."""
-        if checkpoint is not None or checkpoint_every is not None or not finish or ray is not None:
-            raise JobError("checkpoint, checkpoint_every, finish=False and ray are not available yet.")
-        return write(self, source, out, Resources.parse(threads, memory_limit), overwrite=overwrite)
+        """As `run`, streamed to Parquet in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
+
+        Args:
+            overwrite: Replace the output of another run, and nothing else, once this one has output to show.
+            checkpoint: A folder for progress. The same call then goes on after a crash, and writes each row once.
+            checkpoint_every: The rows between checkpoints. The default is ten million, or more for a large state.
+            finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
+            ray: The address of a Ray cluster to run on; "local" starts one.
+        """
+        if ray is not None:
+            raise JobError("ray is not available yet.")
+        request = Request.parse(self, out, overwrite, checkpoint, checkpoint_every, finish)
+        with Call(self, source, request, Resources.parse(threads, memory_limit)) as call:
+            return call.saved_stats() if call.is_done else write_locally(call)
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
         """A stream to push batches into. Without `schema`, the first batch sets the types."""
         return Stream(self, Resources.parse(threads, memory_limit), schema)
+
+    def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
+        """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
+        return Stream._restored(self, Resources.parse(threads, memory_limit), saved)

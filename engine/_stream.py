@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -16,16 +16,14 @@ from engine._io.sources import as_batches
 from engine._options import Options
 from engine._plan.plan import Plan
 from engine._plan.timing import END
-from engine._quantities import Instant, InstantLike, parse_instant
+from engine._quantities import InstantLike, parse_instant
 from engine._results import Result, Stats, join_results
 from engine._run.prepare import Prepared
 from engine._run.replay import options_that_look_ahead, state_error
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, Work
+from engine._snapshot.state import Capture, Move, Snapshot
 from engine._times import TimeReader
-
-Move = tuple[str, Instant]
-"""A call of `advance`: "clock" or "watermark", and the time."""
 
 
 class Stream:
@@ -44,6 +42,20 @@ class Stream:
         self._stand_in: Runtime | None = None
         if schema is not None:
             self._runtime = self._begin(Plan(job, _as_schema(schema)))
+
+    @classmethod
+    def _restored(cls, job: Options, resources: Resources, saved: object) -> Self:
+        stream = cls(job, resources)
+        if not isinstance(saved, bytes | bytearray | memoryview | pa.Buffer):
+            raise StateError(
+                f"restore takes the bytes that snapshot() gave, not a {type(saved).__name__}. "
+                "For a file, use Path(name).read_bytes()."
+            )
+        snapshot = Snapshot(job, bytes(saved))
+        stream._early_moves = snapshot.moves
+        if snapshot.plan is not None:
+            stream._runtime = snapshot.restore(resources)
+        return stream
 
     def _begin(self, plan: Plan) -> Runtime:
         runtime = Runtime(plan, self._resources)
@@ -119,6 +131,14 @@ class Stream:
                 return self._nothing()
             runtime = self._runtime
             return self._change(runtime, lambda move: _work_of(runtime, move), moves)
+
+    def snapshot(self) -> bytes:
+        """The whole state, for `Job.restore`. The stream goes on as it was."""
+        with self._lock:
+            self._check_usable()
+            if self._runtime is None:
+                return Capture.before_types(self._job, self._early_moves).to_bytes()
+            return Capture.of(self._runtime).to_bytes()
 
     def finish(self) -> Result:
         """Fire all that is left. The stream then takes nothing more."""

@@ -60,8 +60,8 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
             fail(f"{error.strerror or error}{subject}. Check the path, the right to use it, and the free space.", 2)
         except MemoryError:
             fail("Out of memory. Set a --watermark, so that windows close; --memory-limit names what grows.", 2)
-        except KeyboardInterrupt:
-            fail("Interrupted. The results are incomplete.", 130)
+        except KeyboardInterrupt as interrupt:
+            fail(" ".join(["Interrupted. The results are incomplete.", *getattr(interrupt, "__notes__", ())]), 130)
 
     return guarded
 

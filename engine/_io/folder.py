@@ -8,14 +8,14 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from engine._columns import missing_column, search_fields
+from engine._columns import is_text, missing_column, search_fields
 from engine._errors import InputError
 from engine._io.files import Files
 from engine._io.ipc import IpcFile
 from engine._io.listing import Location, list_files, reading
 from engine._io.parquet import ParquetFile
 from engine._io.pieces import Chunk, Needs, Piece, Source
-from engine._io.schemas import conform, merge_schemas
+from engine._io.schemas import conform, hold_to, merge_schemas
 
 _EXTENSIONS = {
     "parquet": ("parquet", "pq", "parq"),
@@ -38,8 +38,8 @@ class OpenFile(Protocol):
 
 
 class FileSource(Source):
-    def __init__(self, files: Files, needs: Needs) -> None:
-        locations = list_files(files.paths)
+    def __init__(self, files: Files, needs: Needs, locations: Sequence[Location] | None = None) -> None:
+        locations = list_files(files.paths) if locations is None else locations
         if needs.side_by_side:
             shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
             needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
@@ -54,7 +54,7 @@ class FileSource(Source):
         given = dict(files.column_types)
         self._hive = _hive_types(locations, needs)
         schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
-        self.schema = merge_schemas(schemas)
+        self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
         self._check_columns(needs, given)
         self._by_name = {file.location.name: file for file in self._files}
 
@@ -124,7 +124,7 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
         from engine._io.text import open_text_files  # Jobs on Parquet need not wait for these imports.
 
         opened |= {file.location.path: file for file in open_text_files(texts, files, needs)}
-    if not opened:
+    if not opened and needs.schema is None:
         subject = f"{locations[0].name} is" if len(locations) == 1 else f"All {len(locations)} files are"
         raise InputError(f"{subject} empty, without even the names of columns. Check the step that wrote the log.")
     return [opened[location.path] for location in locations if location.path in opened]
@@ -153,9 +153,12 @@ def _hive_types(locations: Sequence[Location], needs: Needs) -> dict[str, pa.Dat
         for name, value in location.hive_values().items():
             if needs.everything or name in needs.columns:
                 values.setdefault(name, set()).add(value)
-    return {
+    types = {
         name: pa.int64() if all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts) else pa.string()
         for name, texts in values.items()
+    }
+    return types | {
+        field.name: pa.string() for field in needs.schema or () if field.name in types and is_text(field.type)
     }
 
 
@@ -174,6 +177,9 @@ class _Conformed(Piece):
     def without(self, columns: frozenset[str]) -> Piece:
         schema = pa.schema([field for field in self._schema if field.name not in columns])
         return _Conformed(self._piece.without(columns), schema, self._constants)
+
+    def drop_head(self, rows: int) -> int:
+        return self._piece.drop_head(rows)
 
     def chunks(self) -> Iterator[Chunk]:
         for chunk in self._piece.chunks():

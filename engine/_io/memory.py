@@ -118,11 +118,11 @@ class TableSource(Source):
     rereadable = True
 
     def __init__(self, table: pa.Table, needs: Needs) -> None:
-        self._table = table.select(needed_positions(table.schema, needs))
-        self.schema, self.size = self._table.schema, table.num_rows
+        self.table = table.select(needed_positions(table.schema, needs))
+        self.schema, self.size = self.table.schema, table.num_rows
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        for index, batch in enumerate(resized(self._table.to_batches())):
+        for index, batch in enumerate(resized(self.table.to_batches())):
             yield BatchPiece(batch, index, batch.num_rows)
 
 

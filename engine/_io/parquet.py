@@ -127,6 +127,12 @@ class _RowGroups(Piece):
         piece.leaves = [leaf for leaf in self.leaves if self.roots[leaf] not in columns] or self.leaves
         return piece
 
+    def drop_head(self, rows: int) -> int:
+        dropped = 0
+        while self.metadata and self.groups[1:] and dropped + self.metadata.row_group(self.groups[0]).num_rows <= rows:
+            dropped += self.metadata.row_group(self.groups.pop(0)).num_rows
+        return dropped
+
     def chunks(self) -> Iterator[Chunk]:
         with reading(self.location.name, _CURE), self.location.open() as file:
             batches = self._batches(file, self.leaves, "us")

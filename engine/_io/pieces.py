@@ -28,6 +28,8 @@ class Needs:
     """A batch of every file may be in memory at once."""
     batch_rows: int = BATCH_ROWS
     """About how much of a file to decode at a time."""
+    schema: pa.Schema | None = None
+    """The types that earlier files of the same log have settled, to which these files are held."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Piece(ABC):
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
         """The rows in order, at most about `BATCH_ROWS` at a time, on the calling thread alone."""
+
+    def drop_head(self, rows: int) -> int:
+        """Leave out as many of the first `rows` as can be passed over unread, and give their number."""
+        return 0
 
 
 class Source(ABC):

@@ -43,6 +43,22 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return pa.schema(types.items())
 
 
+def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
+    checked_kinds = (is_text, pa.types.is_integer, pa.types.is_timestamp, pa.types.is_decimal, pa.types.is_struct)
+    types = dict(zip(settled.names, settled.types, strict=True))
+    for file, schema in schemas:
+        for field in merge_schemas([(file, schema)]):
+            known = types.get(field.name, field.type)
+            wider = widen(known, field.type)
+            if wider is None or not (wider == known or any(kind(known) and kind(wider) for kind in checked_kinds)):
+                raise InputError(
+                    f"The column {field.name!r} is {field.type} in {file}, but the checkpoint began with {known}. "
+                    "Rewrite the file, or start afresh with a type that holds both, given in column_types."
+                )
+    return settled
+
+
 def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == second or pa.types.is_null(second):
         return first

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._columns import take_rows
+from engine._columns import column_type, is_text, search_fields, take_rows
 from engine._errors import InputError
 from engine._io.blocks import Block, TextStream
 from engine._io.cells import NULL_WORDS, Column, Role
@@ -204,7 +204,7 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
             del columns[name]
             continue
         places.setdefault(name, tuple(name.split(".")))
-        columns[name] = _final(column, opened, seen_all)
+        columns[name] = _final(column, opened, seen_all) if _settled_type(name, needs) is None else column
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
             places[name] = (name,)  # Its parent is wanted whole, as text.
@@ -226,7 +226,18 @@ def _new_column(name: str, files: Files, needs: Needs) -> Column:
     column = Column(name, role, decimal_mark=files.decimal_mark, null_words=null_words)
     given = dict(files.column_types)
     pinned = same_name(name, given)
-    return replace(column, type=given[pinned[0]], pinned=True) if pinned else column
+    if pinned:
+        return replace(column, type=given[pinned[0]], pinned=True)
+    settled = _settled_type(name, needs)
+    return column if settled is None else replace(column, type=settled)
+
+
+def _settled_type(name: str, needs: Needs) -> pa.DataType | None:
+    """The type that earlier files gave the column, if it is one that text is read as."""
+    if needs.schema is None or (path := search_fields(needs.schema, name)) is None:
+        return None
+    type = column_type(needs.schema, path)
+    return pa.string() if is_text(type) else type if type in (pa.bool_(), pa.int64(), pa.float64()) else None
 
 
 def _survey(files: Sequence[TextFile], columns: dict[str, Column]) -> bool:

@@ -92,9 +92,9 @@ def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> pa.Arr
 
 def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
     if values.real:
-        return _lane(column, Reading.WORDS), Store("sum", RealSum, ("float",))
+        return _lane(column, Reading.WORDS), Store("sum", RealSum, {"total": FLOAT64})
     width = values.size // 8
-    store = Store("sum", partial(ExactSum, width, values.signed), tuple(f"word{n}" for n in range(width + 1)))
+    store = Store("sum", partial(ExactSum, width, values.signed), {f"word{n}": UINT64 for n in range(width + 1)})
     return _lane(column, Reading.WORDS if values.word else Reading.CELLS), store
 
 
@@ -168,7 +168,8 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
             result = np.sqrt(variance) if isinstance(aggregate, kinds.Stddev) else variance
         return words_array(FLOAT64, pa.py_buffer(result), bitmap_of(counts > 1))
 
-    return _reals(column, values), Store("moments", Moments, ("count", "mean", "squares")), FLOAT64, finish
+    store = Store("moments", Moments, dict.fromkeys(("count", "mean", "squares"), FLOAT64))
+    return _reals(column, values), store, FLOAT64, finish
 
 
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
@@ -182,10 +183,11 @@ def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
     if not values.word:
         store = Store(name, partial(Chosen, values.size, highest, by_time, values.decimal), items=_items(values))
         return _lane(column, Reading.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
+    word = FLOAT64 if values.real else INT64 if values.signed else UINT64
     if by_time:
-        store = Store(name, partial(Edge, highest), ("value", "time"))
+        store = Store(name, partial(Edge, highest), {"value": word, "time": INT64})
     else:
-        store = Store(name, partial(Extreme, highest, values.real, values.signed), ("value",))
+        store = Store(name, partial(Extreme, highest, values.real, values.signed), {"value": word})
     lane = _lane(column, Reading.WORDS)
     return lane, store, values.type, lambda taken, present: values.from_words(taken[0], present.bitmap)
 

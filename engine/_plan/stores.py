@@ -1,6 +1,6 @@
 """The accumulators that a job's aggregates share, and their state as Arrow arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,24 +10,27 @@ import pyarrow as pa
 from engine._kernels.accumulate import Accumulator
 from engine._kernels.columns import Column
 from engine._kernels.groups import Reading
-from engine._plan.values import INT64, UINT64, Values, words_array
+from engine._plan.values import INT64, Values, words_array
 from engine._times.ticks import numbers_of
 
 
 @dataclass(frozen=True)
 class Store:
-    """One accumulator. Its state is a few named words or, with `items`, a list of values that each have a word."""
+    """One accumulator. Its state is a few named words or, with `items`, a list of values that each have a word.
+
+    Snapshots hold the names and types of lanes, stores and words: a change to them needs a new format version.
+    """
 
     name: str
     create: Callable[[], Accumulator]
-    words: tuple[str, ...] = ()
+    words: Mapping[str, pa.DataType] = field(default_factory=dict)
     items: Values | None = None
     compact: Callable[[pa.Array], pa.Array] | None = None
     """Turns states into smaller ones that mean the same."""
 
     def to_state(self, taken: list[Any]) -> pa.Array:
         if self.items is None:
-            return pa.StructArray.from_arrays([words_array(UINT64, word) for word in taken], self.words)
+            return pa.StructArray.from_arrays(list(map(words_array, self.words.values(), taken)), list(self.words))
         lengths, words, cells = taken
         values = self.items.from_cells(cells)
         items = pa.StructArray.from_arrays([values, words_array(INT64, words)], ["value", "word"])

@@ -3,7 +3,6 @@
 It changes nothing, so any thread can do it for any batch, and a batch that fails here leaves a stream as it was.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,7 +89,7 @@ class Preparer:
         most = self._plan.most_rows
         if most is None or chunk.batch.num_rows <= most:
             return [self._prepare(chunk)]
-        return [self._prepare(part) for part in _parts(chunk, most)]
+        return [self._prepare(slice_of(chunk, start, start + most)) for start in range(0, chunk.batch.num_rows, most)]
 
     def _prepare(self, chunk: Chunk) -> Prepared:
         plan, job = self._plan, self._plan.job
@@ -134,18 +133,15 @@ class Preparer:
         )
 
 
-def _parts(chunk: Chunk, most: int) -> Iterator[Chunk]:
-    for start in range(0, chunk.batch.num_rows, most):
-        stop = start + most
-        broken = {at - start: reason for at, reason in chunk.broken.items() if start <= at < stop}
-        if not isinstance(chunk, Shuffled):
-            yield Chunk(chunk.batch[start:stop], chunk.file, broken)
-            continue
-        yield Shuffled(
-            chunk.batch[start:stop],
-            chunk.file,
-            broken,
-            None if chunk.files is None else chunk.files[start:stop],
-            None if chunk.numbers is None else chunk.numbers[start:stop],
-            chunk.finished if stop >= chunk.batch.num_rows else None,
-        )
+def slice_of(chunk: Chunk, start: int, stop: int) -> Chunk:
+    broken = {at - start: reason for at, reason in chunk.broken.items() if start <= at < stop}
+    if not isinstance(chunk, Shuffled):
+        return Chunk(chunk.batch[start:stop], chunk.file, broken)
+    return Shuffled(
+        chunk.batch[start:stop],
+        chunk.file,
+        broken,
+        None if chunk.files is None else chunk.files[start:stop],
+        None if chunk.numbers is None else chunk.numbers[start:stop],
+        chunk.finished if stop >= chunk.batch.num_rows else None,
+    )

@@ -54,8 +54,8 @@ def state_error(error: BaseException) -> StateError:
     return StateError(f"The stream failed after its state had changed: {type(error).__name__}: {error}")
 
 
-class _Begun(Piece):
-    """A piece whose first chunk has been read already, to plan from."""
+class Begun(Piece):
+    """A piece whose chunks are under way, such as one whose first has been read to plan from."""
 
     def __init__(self, piece: Piece, chunks: Iterator[Chunk]) -> None:
         self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
@@ -94,7 +94,7 @@ class Log:
         for piece in pieces:
             chunks = piece.chunks()
             first = next((chunk for chunk in chunks if chunk.batch.num_rows), None)
-            begun.append(_Begun(piece, itertools.chain([] if first is None else [first], chunks)))
+            begun.append(Begun(piece, itertools.chain([] if first is None else [first], chunks)))
             if first is not None:
                 sample = first.batch
                 break

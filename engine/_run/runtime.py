@@ -60,7 +60,7 @@ class Runtime:
         """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
         self.stopping = False
         self._preparer = Preparer(plan)
-        self._file_start: tuple[str | None, int] = (None, 0)
+        self.file_start: tuple[str | None, int] = (None, 0)
         self.shards = [self.new_shard()]
         self.stats = Stats()
         self.refresh()
@@ -103,7 +103,7 @@ class Runtime:
             row = row if chunk.numbers is None else int(chunk.numbers[position])
             file = None if chunk.files is None else chunk.files[position].as_py()
         elif file is not None:
-            in_file = row - self._file_start[1] if file == self._file_start[0] else position
+            in_file = row - self.file_start[1] if file == self.file_start[0] else position
             within = "" if in_file == row else f", which is row {in_file}"
         place = f"row {row}" if file is None else f"row {row}{within} of {file}"
         raise InputError(
@@ -119,8 +119,8 @@ class Runtime:
             counts["rejected"] += len(verdict.rejected)
             counts["filtered"] += verdict.filtered
             counts["ignored_marks"] += verdict.ignored_marks
-        if chunk.file != self._file_start[0]:
-            self._file_start = chunk.file, first_row
+        if chunk.file != self.file_start[0]:
+            self.file_start = chunk.file, first_row
         counts["rows"] += chunk.batch.num_rows
         self._route(prepared)
         began = perf_counter()
@@ -245,6 +245,11 @@ class Runtime:
             setattr(shards[0].operator, count, getattr(old.operator, count))
         self.shards = shards
         self.load([old.dump()])
+
+    def split_for(self, groups: int) -> None:
+        """Split before a state of this size is loaded, which saves moving it."""
+        if groups >= SPLIT_AT_GROUPS and self.resources.threads > 1 and self.plan.keys:
+            self.split()
 
     def load(self, states: Iterable[pa.RecordBatch]) -> None:
         """Merge dumps into the shards that own their keys."""

@@ -1,34 +1,63 @@
-"""Streams results to Parquet files."""
+"""Streams results to Parquet files that wait, under hidden names, for a commit."""
 
-from collections.abc import Callable
+import uuid
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from engine._columns import plain
+from engine._errors import InputError
+from engine._plan.plan import Plan
+from engine._plan.values import logical_type
 from engine._results import Result, join_tables
 
 TABLES = ("windows", "late", "rejected")
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_PARTS = 1 << 18, 32 << 20, 256
 _FILE_GROUPS = 256
 """A writer keeps each row group's description in memory until its file is closed."""
+_DICTIONARY_BYTES = 64 << 10
+"""A column with more distinct values than fit is written plainly, several times faster."""
 
 
-class TableWriter:
+def staged_path(folder: Path) -> Path:
+    """A name that no other thread, process or machine picks, and that no search for Parquet files finds."""
+    return folder / f"{uuid.uuid4().hex}.staged"
+
+
+def _decoded(table: pa.Table) -> pa.Table:
+    """Parquet takes neither runs nor dictionaries that hold a null, and has a dictionary of its own."""
+    for position, column in enumerate(table.columns):
+        if logical_type(column.type) != column.type:
+            chunks = [plain(chunk) for chunk in column.chunks or [pa.nulls(0, column.type)]]
+            table = table.set_column(position, table.schema.names[position], pa.chunked_array(chunks))
+    return table
+
+
+def check_writable(plan: Plan) -> None:
+    for field in (*plan.windows_schema, *plan.carried):
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field.with_type(logical_type(field.type))])).close()
+        except pa.ArrowException:
+            raise InputError(
+                f"The column {field.name!r} has the type {field.type}, which Parquet cannot hold. "
+                "Leave it out of the job and of keep, or convert it."
+            ) from None
+
+
+class _TableWriter:
     """Writes one table as a series of files, in row groups of a good size."""
 
-    def __init__(self, next_path: Callable[[], Path]) -> None:
-        self._next_path = next_path
+    def __init__(self, staging: Path) -> None:
+        self._staging = staging
         self._waiting: list[pa.Table] = []
         self._rows = self._bytes = self._groups = 0
         self._file: pq.ParquetWriter | None = None
-        self._empty: pa.Table | None = None
-        self.paths: list[Path] = []
+        self._paths: list[Path] = []
 
     def add(self, table: pa.Table) -> None:
-        if not table.num_rows:
-            self._empty = table
-            return
         self._waiting.append(table)
         self._rows += table.num_rows
         self._bytes += table.get_total_buffer_size()
@@ -36,50 +65,57 @@ class TableWriter:
             self._flush()
 
     def _flush(self) -> None:
-        table = join_tables(self._waiting)
+        table = _decoded(join_tables(self._waiting))
         self._waiting, self._rows, self._bytes = [], 0, 0
         if self._file is not None and (self._groups >= _FILE_GROUPS or self._file.schema != table.schema):
             self.close_file()
         if self._file is None:
-            self.paths.append(self._next_path())
-            self._file, self._groups = pq.ParquetWriter(self.paths[-1], table.schema), 0
+            self._paths.append(staged_path(self._staging))
+            self._file = pq.ParquetWriter(self._paths[-1], table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
+            self._groups = 0
         self._file.write_table(table, 2 * _GROUP_ROWS)
         self._groups += 1
 
     def close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            file.close()
+            try:
+                file.close()
+            finally:
+                file.is_open = False  # Or its destructor would try again, and print the failure.
 
-    def close(self, *, even_if_empty: bool) -> None:
-        """Finish the current file. A table with no rows gets one file all the same, for its schema."""
-        if even_if_empty and not self._waiting and not self.paths and self._empty is not None:
-            self._waiting.append(self._empty)
+    def take(self, otherwise: pa.Table | None) -> list[Path]:
+        if otherwise is not None and not self._waiting and not self._paths:
+            self._waiting.append(otherwise)
         if self._waiting:
             self._flush()
         self.close_file()
+        paths, self._paths = self._paths, []
+        return paths
 
 
 class ResultWriter:
-    """`path_of(table, n)` names a table's nth file."""
+    """Raises OSError. It needs nothing but the staging folder, so any process that sees that folder can use one."""
 
-    def __init__(self, path_of: Callable[[str, int], Path]) -> None:
-        def writer(name: str) -> TableWriter:
-            return TableWriter(lambda: path_of(name, len(self.tables[name].paths)))
-
-        self.tables: dict[str, TableWriter] = {name: writer(name) for name in TABLES}
+    def __init__(self, staging: Path) -> None:
+        self._tables = {name: _TableWriter(staging) for name in TABLES}
 
     def add(self, result: Result) -> None:
-        for name, writer in self.tables.items():
-            writer.add(getattr(result, name))
+        for name in TABLES:
+            self.add_table(name, getattr(result, name))
 
-    def close(self, *, even_if_empty: bool = True) -> None:
-        for writer in self.tables.values():
-            writer.close(even_if_empty=even_if_empty)
+    def add_table(self, name: str, table: pa.Table) -> None:
+        if table.num_rows:
+            self._tables[name].add(table)
+
+    def take(self, plan: Plan | None = None, needed: Collection[str] = ()) -> dict[str, list[Path]]:
+        """Close the files, and give those made since the last call. The `needed` tables get one even with no rows."""
+        return {
+            name: writer.take(getattr(plan, f"no_{name}") if name in needed else None)
+            for name, writer in self._tables.items()
+        }
 
     def abandon(self) -> None:
-        for writer in self.tables.values():
-            try:
+        for writer in self._tables.values():
+            with suppress(OSError):
                 writer.close_file()
-            except OSError:
-                continue

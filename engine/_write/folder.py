@@ -1,0 +1,228 @@
+"""An output folder and its checkpoint folder, changed only by commits.
+
+    stage  ->  sync  ->  replace the manifest  ->  publish  ->  prune
+
+Until the manifest is replaced, nothing that a reader or a later call can see has changed. After it, every step can
+be repeated, and the next call repeats those that a crash cut off. With no checkpoint there is no manifest, and one
+commit at the end.
+"""
+
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from engine._errors import JobError, StateError
+from engine._options import Options, describe
+from engine._results import Stats
+from engine._snapshot.checks import check_same_job
+from engine._snapshot.state import Capture
+from engine._write.disk import locked, make_folder, names_in, sync
+from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
+from engine._write.tables import TABLES, staged_path
+
+STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
+AFRESH = "start afresh: remove the checkpoint folder, and use overwrite=True (--overwrite)"
+
+
+class Folder:
+    """Entering takes the locks, and completes the last commit. `last` is then that commit, if there is one."""
+
+    def __init__(self, job: Options, out: Path, checkpoint: Path | None, *, overwrite: bool) -> None:
+        self.out, self.checkpoint, self.staging = out, checkpoint, out / STAGING
+        self.last: Manifest | None = None
+        self._job, self._overwrite = job, overwrite
+        self._locks = ExitStack()
+        # While it is set, staged files may have been committed, and must outlive this process.
+        self._publishing = False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a failure of the file system."""
+        try:
+            yield
+        except OSError as error:
+            where = self.out if self.checkpoint is None else f"{self.out} or {self.checkpoint}"
+            resume = "" if self.checkpoint is None else " The same call then goes on from the last checkpoint."
+            raise StateError(
+                f"Cannot write to {where}: {str(error).rstrip('.')}. "
+                f"Check the free space, the path and its permissions.{resume}"
+            ) from error
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.checkpoint is not None and os.path.lexists(self.checkpoint / MANIFEST)
+
+    def __enter__(self) -> Self:
+        with self.writing(), ExitStack() as locks:
+            if self.checkpoint is not None:
+                locks.enter_context(locked(self.checkpoint, ".checkpoint.lock"))
+            locks.enter_context(locked(self.out, ".output.lock"))
+            if self.checkpoint is not None and self.has_checkpoint:
+                self.last = Manifest.read(self.checkpoint / MANIFEST)
+                check_same_job(self._job, self.last.job, "checkpoint")
+                self._check_committed(self.last)
+            self.check_vacant()
+            make_folder(self.staging)
+            if self.last is not None:
+                self._publish(self.last)
+            self._prune()
+            self._clear_staging()
+            self._locks = locks.pop_all()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        # Whatever cannot be removed now, the next call removes.
+        with self._locks, suppress(OSError):
+            if not self._publishing:
+                self._prune()
+                self._clear_staging()
+                self.staging.rmdir()
+
+    def _others(self, own: Mapping[str, int]) -> list[str]:
+        """What the tables' folders hold besides this run's files. Readers skip names that start with _ or a dot."""
+        names = ((table, name) for table in TABLES for name in names_in(self.out / table))
+        return [f"{table}/{name}" for table, name in names if name[0] not in "._" and f"{table}/{name}" not in own]
+
+    def check_vacant(self) -> None:
+        others = self._others(self.last.output if self.last else {})
+        if self.last is None and os.path.lexists(self.out / STATS):
+            others.append(STATS)
+        if others and not self._overwrite and (self.last is None or any(map(_is_parquet, others))):
+            raise JobError(
+                f"{self.out} holds other output already ({others[0]}). "
+                "Name another folder, or use overwrite=True (--overwrite)."
+            )
+        blocked = [name for name in TABLES if os.path.lexists(self.out / name) and not (self.out / name).is_dir()]
+        for name in (*blocked, *(name for name in others if _is_parquet(name) and not _is_part(name))):
+            raise JobError(
+                f"{self.out / name} is in the way of the output, and Floodmark removes only what it wrote. "
+                "Move it, or name another folder."
+            )
+
+    def _check_committed(self, manifest: Manifest) -> None:
+        for name, size in manifest.output.items():
+            path = self.out / name
+            if name in manifest.staged and not path.exists():
+                path = self.staging / manifest.staged[name]
+            if not path.exists() or path.stat().st_size != size:
+                raise StateError(
+                    f"The checkpoint in {self.checkpoint} has written {self.out / name}, which is missing or has "
+                    f"changed. Name the output folder that goes with it, or {AFRESH}."
+                )
+
+    def read_snapshot(self) -> bytes:
+        assert self.checkpoint is not None and self.last is not None
+        path = self.checkpoint / self.last.snapshot
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise StateError(f"Cannot read {path}: {error.strerror}. Bring it back, or {AFRESH}.") from error
+
+    def commit(
+        self,
+        staged: Mapping[str, Sequence[Path]],
+        stats: Stats,
+        status: Status = "finished",
+        state: Capture | None = None,
+        input: dict[str, Any] | None = None,
+    ) -> None:
+        """Publish closed files, by table and in order, that `staged_path(self.staging)` named.
+
+        A checkpoint needs the `state` and the `input` that go with exactly the output so far. After a failure, the
+        folder must be left.
+        """
+        with self.writing():
+            manifest = self._next_manifest(staged, stats, status, input or {})
+            for name in manifest.staged.values():
+                sync(self.staging / name)
+            sync(self.staging)
+            if self.checkpoint is not None:
+                assert state is not None
+                self._save(self.checkpoint, manifest, state)
+            self.last = manifest
+            self._publish(manifest)
+            self._publishing = False
+            self._prune()
+
+    def _next_manifest(
+        self, staged: Mapping[str, Sequence[Path]], stats: Stats, status: Status, input: dict[str, Any]
+    ) -> Manifest:
+        last = self.last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {})
+        output, added = dict(last.output), {}
+        counts = Counter(name.partition("/")[0] for name in output)
+        suffix = "" if self.checkpoint is None else f"-{last.run}"
+        for table, paths in staged.items():
+            for number, path in enumerate(paths, counts[table]):
+                name = f"{table}/part-{number:06}{suffix}.parquet"
+                output[name], added[name] = path.stat().st_size, path.name
+        account = json.loads(json.dumps(asdict(stats), default=_text))
+        return Manifest(last.run, last.number + 1, status, describe(self._job), input, account, output, added)
+
+    def _save(self, checkpoint: Path, manifest: Manifest, state: Capture) -> None:
+        with (checkpoint / manifest.snapshot).open("wb") as file:
+            state.write(file)
+        sync(checkpoint / manifest.snapshot)
+        draft = staged_path(checkpoint)
+        draft.write_bytes(manifest.to_bytes())
+        sync(draft)
+        sync(checkpoint)
+        self._publishing = True
+        os.replace(draft, checkpoint / MANIFEST)
+
+    def _publish(self, manifest: Manifest) -> None:
+        """`stats.json` goes first and comes last, so it marks a folder whose files are all there."""
+        if self.checkpoint is not None:
+            sync(self.checkpoint)
+        waiting = {name: staged for name, staged in manifest.staged.items() if (self.staging / staged).exists()}
+        # Without a checkpoint, earlier output has the same names as ours.
+        others = self._others({} if self.checkpoint is None else manifest.output)
+        replaced = [name for name in others if self._overwrite and _is_part(name)]
+        stats, account = self.out / STATS, json.dumps(manifest.stats, indent=2).encode() + b"\n"
+        if stats.exists() and (waiting or replaced or manifest.status == "running" or stats.read_bytes() != account):
+            stats.unlink()
+            sync(self.out)
+        for name in replaced:
+            (self.out / name).unlink()
+        for table in TABLES:
+            make_folder(self.out / table)
+        for name, staged in waiting.items():
+            os.replace(self.staging / staged, self.out / name)
+        for table in TABLES:
+            sync(self.out / table)
+        if manifest.status != "running" and not stats.exists():
+            draft = staged_path(self.staging)
+            draft.write_bytes(account)
+            sync(draft)
+            os.replace(draft, stats)
+            sync(self.out)
+
+    def _prune(self) -> None:
+        """An older snapshot is of no use: going on from it would repeat output that has been published."""
+        if self.checkpoint is None:
+            return
+        for name in names_in(self.checkpoint):
+            if STAGED.fullmatch(name) or (SNAPSHOT.fullmatch(name) and name != (self.last and self.last.snapshot)):
+                (self.checkpoint / name).unlink()
+
+    def _clear_staging(self) -> None:
+        for name in filter(STAGED.fullmatch, names_in(self.staging)):
+            (self.staging / name).unlink()
+
+
+def _is_part(name: str) -> bool:
+    return PART.fullmatch(name.partition("/")[2]) is not None
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _text(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)

@@ -1,0 +1,80 @@
+"""The file whose replacement commits a checkpoint. docs/formats.md describes it."""
+
+import json
+import re
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from engine._errors import StateError
+from engine._snapshot.checks import typed
+from engine._write.tables import TABLES
+
+VERSION = 1
+Status: TypeAlias = Literal["running", "waiting", "finished"]
+"""A call is under way, or was cut short; it ended with `finish=False`; or it ended the log."""
+
+PART = re.compile(r"part-[0-9]{6,}(-[0-9a-f]{8})?\.parquet")
+STAGED = re.compile(r"[0-9a-f]{32}\.staged")
+SNAPSHOT = re.compile(r"state-[0-9]{6,}-[0-9a-f]{8}\.snapshot")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str
+    """Tells this run's files from those of any other."""
+    number: int
+    status: Status
+    job: dict[str, str]
+    input: dict[str, Any]
+    stats: dict[str, Any]
+    output: dict[str, int]
+    """Every committed file's path within the output folder, with its size."""
+    staged: dict[str, str]
+    """The files that this commit added, with the names under which they wait to be published."""
+
+    @property
+    def snapshot(self) -> str:
+        return f"state-{self.number:06}-{self.run}.snapshot"
+
+    def to_bytes(self) -> bytes:
+        body = asdict(self)
+        return json.dumps({"version": VERSION, "crc32": _checksum(body), "checkpoint": body}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            saved = json.loads(path.read_bytes())
+            if typed(saved["version"], int, "its version") > VERSION:
+                raise StateError(
+                    f"{path} has the format version {saved['version']}, which is newer than this Floodmark's "
+                    f"{VERSION}. Upgrade Floodmark."
+                )
+            if saved["version"] < 1 or saved["crc32"] != _checksum(saved["checkpoint"]):
+                raise ValueError("its checksum does not match")
+            manifest = cls(**saved["checkpoint"])
+            manifest._check()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise StateError(
+                f"{path} is damaged, or is not Floodmark's ({error}). Bring it back from a backup, or start afresh "
+                "with another checkpoint folder."
+            ) from error
+        return manifest
+
+    def _check(self) -> None:
+        """Its names become paths that are renamed and removed."""
+        for name in ("job", "input", "stats", "output", "staged"):
+            typed(getattr(self, name), dict, name)
+        parts = [name.partition("/") for name in self.output]
+        if not (
+            SNAPSHOT.fullmatch(self.snapshot)
+            and self.status in get_args(Status)
+            and all(table in TABLES and PART.fullmatch(name) for table, _, name in parts)
+            and all(name in self.output and STAGED.fullmatch(staged) for name, staged in self.staged.items())
+        ):
+            raise ValueError("a name in it is not valid")
+
+
+def _checksum(body: object) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,68 @@
+"""Where output and checkpoints may go."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyarrow import fs
+
+from engine._errors import JobError
+from engine._io.files import Files
+from engine._io.listing import Location
+from engine._write.tables import TABLES
+
+
+def local_path(given: str) -> Path | None:
+    """None for a URI of another file system."""
+    if given.startswith("file://"):
+        return Path(fs.FileSystem.from_uri(given)[1])
+    return None if "://" in given else Path(os.path.expanduser(given))
+
+
+def parse_folder(given: object, option: str) -> Path:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise JobError(f"{option} cannot be {given!r}. Give the path of a folder.")
+    try:
+        path = local_path(text)
+    except ValueError as error:
+        raise JobError(f"{option} is not a valid URI: {error}. Give the path of a folder.") from None
+    if path is None:
+        raise JobError(
+            f"{option} cannot be a {text.partition(':')[0]}:// URI, because publishing needs locks and atomic renames. "
+            "Write to a local or mounted folder, and copy that."
+        )
+    if os.path.lexists(path) and not os.path.isdir(path):
+        raise JobError(f"{option} must be a folder, and {path} is not one. Name another.")
+    return path.absolute()
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locations: Sequence[Location]) -> None:
+    """What a run writes must never be read back as its input, and its input never be replaced."""
+    tables = [real(out / table) for table in TABLES]
+    if checkpoint is not None and any(map(real(checkpoint).is_relative_to, tables)):
+        raise JobError(f"The checkpoint {checkpoint} lies among the output's Parquet files. Name another folder.")
+    written = [*tables, real(out / "stats.json")]
+    prefixes = tuple(f"{path}{os.sep}" for path in written)
+    for location in locations:
+        if isinstance(location.filesystem, fs.LocalFileSystem) and f"{real(location.path)}{os.sep}".startswith(
+            prefixes
+        ):
+            raise JobError(
+                f"The input {location.name} lies where the output goes, in {out}. "
+                "Name another folder for the output, or leave this one out of the source."
+            )
+    for given in files.paths if files else ():
+        source = local_path(given)
+        for option, folder in (("out", out), ("checkpoint", checkpoint)):
+            if source is None or folder is None or not real(folder).is_relative_to(real(source)):
+                continue
+            if not any(part.startswith(("_", ".")) for part in real(folder).relative_to(real(source)).parts):
+                raise JobError(
+                    f"{option} ({folder}) lies within the source {given}, so its files would be read as part of the "
+                    "log. Put it elsewhere, or start its name with _."
+                )

@@ -1,0 +1,142 @@
+"""Feeds the snapshot reader damaged snapshots: `python -m tests.fuzz --cases 100000 --seed 1`.
+
+Damage that the checksum shows must be refused. Wrong contents under a valid checksum must be refused too, or else
+give a stream that runs to its end with nothing worse than one of Floodmark's errors.
+"""
+
+import argparse
+import faulthandler
+import io
+import random
+import struct
+import zlib
+from collections import Counter
+from contextlib import suppress
+
+import pyarrow as pa
+
+from engine import FloodmarkError, StateError
+from engine._snapshot.container import Section, pack, unpack
+from tests.stored.record import JOBS, SAVED_AFTER, snapshot_of, wide_log
+
+WORDS = [0, 1, 2, 3, -1, 64, 255, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1, -(2**63), 1 - 2**63]
+WORDS += [0x7FF0 << 48, 0x7FF8 << 48]  # Infinity and NaN.
+NUDGES = [1, -1, 1000, -1000, 4000, -10_000, 10_000, 60_000, -60_000]
+ODD_JSON = [None, True, "", "ns", "s", "UTC", "Mars/Base", 1.5, [], [[]], 2**64, -(2**70)]
+TAIL = 12
+
+
+def other_word(word, rng):
+    return rng.choice([rng.choice(WORDS), word + rng.choice(NUDGES), word ^ 1 << rng.randrange(64)])
+
+
+def flipped(data, rng):
+    data = bytearray(data)
+    for bit in rng.sample(range(8 * len(data)), rng.choice([1, 1, 2, 9])):
+        data[bit // 8] ^= 1 << bit % 8
+    return bytes(data)
+
+
+def truncated(data, rng):
+    return data[: rng.randrange(len(data))]
+
+
+def sealed(body):
+    return body + struct.pack("<QI", len(body), zlib.crc32(body))
+
+
+def with_other_words(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 3]) if len(data) >= 8 else 0):
+        at = 8 * rng.randrange(len(data) // 8)
+        struct.pack_into("<Q", data, at, other_word(struct.unpack_from("<q", data, at)[0], rng) % 2**64)
+    return bytes(data)
+
+
+def repacked(header, sections):
+    file = io.BytesIO()
+    pack(file, header, sections)
+    return file.getvalue()
+
+
+def wrong_bytes(data, rng):
+    return sealed(rng.choice([flipped, truncated, with_other_words, with_other_words])(data[:-TAIL], rng))
+
+
+def wrong_header(data, rng):
+    header, sections = unpack(data)
+    for _ in range(rng.choice([1, 1, 2])):
+        owner = rng.choice([header, header.get("time"), header.get("time"), header.get("counts"), header.get("times")])
+        while isinstance(owner, dict) and isinstance(owner[name := rng.choice(list(owner))], dict):
+            owner = owner[name]
+        if isinstance(owner, dict):
+            is_number = type(owner[name]) is int and rng.random() < 0.9
+            owner[name] = other_word(owner[name], rng) if is_number else rng.choice(ODD_JSON)
+    return repacked(header, sections)
+
+
+def wrong_values(data, rng):
+    """Changes words of one of the buffers of one column, so that Arrow's framing stays whole."""
+    batch = rng.choice([batch for section in unpack(data)[1] for batch in section.batches])
+    buffers = [buffer for buffer in rng.choice(batch.columns).buffers() if buffer is not None and buffer.size]
+    if not buffers:
+        return data
+    buffer = rng.choice(buffers)
+    start = buffer.address - pa.py_buffer(data).address
+    return sealed(data[:start] + with_other_words(buffer.to_pybytes(), rng) + data[start + buffer.size : -TAIL])
+
+
+def wrong_rows(data, rng):
+    """Repeats, drops and reorders rows, in all columns or in some."""
+    header, sections = unpack(data)
+    number = rng.choice([1, 2, 2])
+    schema, (batch,) = sections[number]
+    rows, whole = range(len(batch)), rng.random() < 0.5
+    picks = pa.array(rng.choices(rows, k=rng.randrange(2 * len(rows)) if whole else len(rows)), pa.int64())
+    columns = [column.take(picks) if whole or rng.random() < 0.2 else column for column in batch.columns]
+    sections[number] = Section(schema, [pa.record_batch(columns, schema=schema)] * rng.choice([1, 1, 1, 2, 0]))
+    return repacked(header, sections)
+
+
+def run_on(stream, rest):
+    with suppress(FloodmarkError):
+        results = [stream.push(rest), stream.advance(clock="1970-01-01T00:04:00")]
+        stream.partitions.validate()
+        stream.snapshot()
+        for result in (*results, stream.finish()):
+            result.windows.validate()
+
+
+def fuzz(cases, seed, before_each=lambda: None):
+    """Gives how often each kind of damage was refused, and how often it was run."""
+    log, outcomes = wide_log(), Counter()
+    corpus = [(name, job, snapshot_of(job, log)) for name, job in JOBS.items()]
+    for case in range(cases):
+        before_each()
+        rng = random.Random(f"{seed} {case}")
+        name, job, data = rng.choice(corpus)
+        harm = rng.choice([truncated, flipped, *2 * [wrong_bytes, wrong_header, wrong_rows], *6 * [wrong_values]])
+        try:
+            try:
+                stream = job.restore(harm(data, rng), threads=1)
+            except StateError:
+                outcomes[harm.__name__, "refused"] += 1
+                continue
+            assert harm not in (truncated, flipped), "damage went unnoticed"
+            run_on(stream, log[SAVED_AFTER:])
+            outcomes[harm.__name__, "ran"] += 1
+        except Exception as error:
+            error.add_note(f"Case {case} of seed {seed}: {harm.__name__} in {name}")
+            raise
+    return outcomes
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    counts = fuzz(arguments.cases, arguments.seed, lambda: faulthandler.dump_traceback_later(60, exit=True))
+    faulthandler.cancel_dump_traceback_later()
+    for (harm, outcome), count in sorted(counts.items()):
+        print(f"{harm:14}{outcome:8}{count:8,}")

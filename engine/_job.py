@@ -49,7 +49,7 @@ class Job(Options):
         Args:
             overwrite: Replace the output of another run, and nothing else, once this one has output to show.
             checkpoint: A folder for progress. The same call then goes on after a crash, and writes each row once.
-            checkpoint_every: The rows between checkpoints. The default is ten million, or more for a large state.
+            checkpoint_every: The rows between checkpoints. The default is 25 million, or more for a large state.
             finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
             ray: The address of a Ray cluster to run on; "local" starts one.
         """

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from engine._errors import JobError
 from engine._options import Options
 from engine._results import Result, Stats, join_results
 from engine._run.replay import Replay
@@ -53,10 +52,13 @@ class Job(Options):
             finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
-        if ray is not None:
-            raise JobError("ray is not available yet.")
         request = Request.parse(self, out, overwrite, checkpoint, checkpoint_every, finish)
-        with Call(self, source, request, Resources.parse(threads, memory_limit)) as call:
+        resources = Resources.parse(threads, memory_limit)
+        if ray is not None:
+            from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
+
+            return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
+        with Call(self, source, request, resources) as call:
             return call.saved_stats() if call.is_done else write_locally(call)
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:

@@ -180,7 +180,7 @@ class Runtime:
         self.stats = stats_of(numbers)
         limit = self.resources.memory_limit
         if limit is not None and numbers["state_bytes"] > limit:
-            raise self._too_large(limit, numbers["state_bytes"] - state_bytes)
+            raise self.too_large(limit, numbers["state_bytes"] - state_bytes)
         late_table, rejected = plan.no_late, plan.no_rejected
         if prepared is not None:
             pairs = [np.frombuffer(each, np.int64).reshape(-1, 2) for each in late_rows if each is not None]
@@ -260,7 +260,7 @@ class Runtime:
             for shard, rows in zip(self.shards, _core.route(keys_of(state, self.plan), len(self.shards)), strict=True):
                 shard.load(state.take(rows))
 
-    def _too_large(self, limit: int, partition_bytes: int) -> StateError:
+    def too_large(self, limit: int, partition_bytes: int) -> StateError:
         stats, job = self.stats, self.plan.job
         by_store = [shard.bytes_by_store() for shard in self.shards]
         causes = {

@@ -1,0 +1,7 @@
+"""A job on a Ray cluster.
+
+    bundles  ->  survey  ->  fold  ->  dispatch  ->  own  ->  files
+                 parallel    serial    parallel      parallel
+
+Every stage is a function of its arguments, so Ray may run it again. Only `cluster` knows of Ray.
+"""

@@ -1,0 +1,83 @@
+"""Cuts a log into bundles: runs of consecutive pieces, each the work of one task."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from engine._io.folder import FileSource
+from engine._io.pieces import Chunk, Piece
+from engine._ray.pool import Pool, Ref
+from engine._run.replay import Begun
+from engine._write.cursor import skipping
+
+_BYTES_PER_ROW = 32
+"""For pieces that do not know their rows, and for files that have not been opened."""
+_FILES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Bundle:
+    pieces: list[Piece]
+
+    def chunks(self, unused: frozenset[str] = frozenset()) -> Iterator[Chunk]:
+        pieces = (piece.without(unused) if unused else piece for piece in self.pieces)
+        return (chunk for piece in pieces for chunk in piece.chunks() if chunk.batch.num_rows)
+
+
+class _Rest(Piece):
+    """What a checkpoint has left of a piece."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.file, self.index, self.size, self._chunks = piece.file, piece.index, piece.size, list(piece.chunks())
+        self.rows = sum(chunk.batch.num_rows for chunk in self._chunks)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return iter(self._chunks)
+
+
+def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterator[Ref]:
+    """Bundles of about `rows` rows, in order. An earlier run has `taken` some rows of the first file.
+
+    A Parquet file's footer says where its pieces are. Any other file has to be read to be cut, so a worker does that.
+    """
+    sizes = {mark.path: mark.size for mark in source.files}
+    if taken:
+        begun = next(iter(sizes))
+        del sizes[begun]
+        yield from pool.stream(cut, source.only([begun]), rows, taken)
+    for indexed, names in groupby(sizes, source.is_indexed):
+        if indexed:
+            yield from map(pool.put, cut(source.only(names), rows))
+            continue
+        streams: deque[Iterator[Ref]] = deque()
+        for run in _runs(names, sizes, rows * _BYTES_PER_ROW):
+            streams.append(pool.stream(cut, source.only(run), rows))
+            if len(streams) >= min(pool.cores, _FILES_AT_ONCE):
+                yield from streams.popleft()
+        while streams:
+            yield from streams.popleft()
+
+
+def _runs(names: Iterable[str], sizes: dict[str, int], enough: int) -> Iterator[list[str]]:
+    run, size = [], 0
+    for name in names:
+        run.append(name)
+        size += sizes[name]
+        if size >= enough:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
+
+
+def cut(source: FileSource, enough: int, taken: int = 0) -> Iterator[Bundle]:
+    pieces, rows = [], 0
+    for piece in skipping(source.pieces(), taken):
+        pieces.append(piece := _Rest(piece) if isinstance(piece, Begun) else piece)
+        rows += piece.held // _BYTES_PER_ROW + 1 if piece.rows is None else piece.rows
+        if rows >= enough:
+            yield Bundle(pieces)
+            pieces, rows = [], 0
+    if pieces:
+        yield Bundle(pieces)

@@ -1,0 +1,200 @@
+"""Reads one bundle, and makes a parcel of it for each owner."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine import _core
+from engine._columns import plain, take_rows
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
+from engine._quantities import Duration
+from engine._ray.blueprint import Blueprint
+from engine._ray.bundles import Bundle
+from engine._ray.combine import Combiner, can_combine
+from engine._ray.parcels import CLOCK, POSITION, WATERMARK, Parcel, Steps, batch_of, columns_of
+from engine._ray.prefix import Moment, has_summary, look_ahead
+from engine._ray.stage import Stage, Staged
+from engine._run.prepare import Prepared
+from engine._run.resources import Resources
+from engine._run.runtime import Runtime, Work
+from engine._times.ticks import numbers_of
+from engine.watermarks import Hindsight
+from engine.windows import Cumulative, Sliding, Tumbling
+
+DISORDER = ("out_of_order", "arrival_backwards")
+_SIGHT_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What the driver is told of a bundle."""
+
+    counts: dict[str, int]
+    """What it adds to the stats."""
+    files: dict[str, int]
+    """The rows of each input file."""
+    size: int
+    """Its share of `Source.size`."""
+    staged: Staged
+    time: dict[str, int]
+    """The scanner's numbers after it."""
+    sent: int
+    """Bytes of parcels."""
+    held: int
+    """Bytes of the pool's memory that it takes until its round ends."""
+
+
+def dispatch(
+    blueprint: Blueprint, stage: Stage, owners: int, bundle: Bundle, later: int, moment: Moment
+) -> list[Receipt | Parcel]:
+    """A receipt for the driver, and then the parcels."""
+    plan = blueprint.plan()
+    runtime = Runtime(plan, Resources())
+    runtime.timekeeper = moment.time.timekeeper(plan)
+    runtime.counts["rows"], runtime.file_start = moment.rows, moment.file_start
+    packer, files = _Packer(runtime, moment.bound), Counter[str]()
+    batches: Iterable[Prepared] = (each for chunk in bundle.chunks() for each in runtime.prepare(chunk))
+    if isinstance(plan.job.watermark, Hindsight):
+        look_ahead(plan, batches := list(batches), later)
+    with stage.writer() as writer:
+        for prepared in batches:
+            work = runtime.scan(prepared)
+            packer.add(work, prepared)
+            writer.add_table("rejected", runtime.rejected(work, prepared))
+            files[str(prepared.chunk.file)] += prepared.chunk.batch.num_rows
+        staged = writer.take()
+    parcels, time = packer.parcels(owners), runtime.timekeeper.scanner.save()[0]
+    counts = runtime.counts | {name: time[name] - moment.time.numbers[name] for name in DISORDER}
+    counts.update(rows=files.total(), unassigned=0 if packer.combiner is None else packer.combiner.unassigned)
+    runtime.close()
+    sent = sum(parcel.nbytes for parcel in parcels)
+    held = (
+        sent + sum(piece.held for piece in bundle.pieces) + (0 if has_summary(plan) else _SIGHT_BYTES * files.total())
+    )
+    return [Receipt(counts, files, sum(piece.size for piece in bundle.pieces), staged, time, sent, held), *parcels]
+
+
+class _Packer:
+    """Sorts scanned rows into those that can be combined, and those that go to their owners as they are.
+
+    Most steps need not travel. An owner must have those at which a window may fire, and the last one before each row
+    that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark.
+    """
+
+    def __init__(self, runtime: Runtime, bound: int) -> None:
+        self._runtime, self._plan, self._bound = runtime, runtime.plan, bound
+        self.combiner = Combiner(self._plan) if can_combine(self._plan) else None
+        self._rows: list[pa.RecordBatch] = []
+        self._origins: list[pa.RecordBatch] = []
+        self._suspects: list[NDArray[np.bool_]] = []
+        # Positions count in `_rows`, and the numbers of steps in `_steps`.
+        self._steps: list[Steps] = [np.empty((0, 3), np.int64)]
+        self._for_all: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
+        self._step_of_row: list[NDArray[np.intp]] = []
+        self._row_count = self._step_count = 0
+
+    def add(self, work: Work, prepared: Prepared) -> None:
+        plan, steps = self._plan, work.steps
+        times = numbers_of(prepared.times.events, np.int64)
+        watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
+        self._bound, lateness = int(watermarks[-1]), plan.timing.lateness
+        lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
+        horizons = np.repeat(_earlier(watermarks, lateness) if plan.job.emit == "final" else watermarks, lengths)
+        ahead = times > horizons
+        loose = None if self.combiner is None else np.flatnonzero(~self.combiner.take(prepared, ahead))
+        behind = np.flatnonzero(~ahead)
+        # 0 is the step that was in force when the batch began.
+        in_force = np.searchsorted(steps[:, POSITION], behind, "right")
+        suspects = times[behind] < _earlier(watermarks[in_force], lateness)
+
+        for_all = _visible(plan, steps)
+        needed = for_all.copy()
+        needed[in_force[in_force > 0] - 1] = True
+        kept = np.flatnonzero(needed)
+        self._for_all.append(self._step_count + np.flatnonzero(for_all[kept]))
+        self._steps.append(steps[kept])
+        if loose is not None:
+            self._steps[-1][:, POSITION] = np.searchsorted(loose, steps[kept, POSITION])
+        self._steps[-1][:, POSITION] += self._row_count
+
+        if count := len(times) if loose is None else len(loose):
+            places = behind if loose is None else np.searchsorted(loose, behind)
+            self._rows.append(columns_of(prepared, loose))
+            self._step_of_row.append(np.full(count, -1))
+            self._step_of_row[-1][places] = self._step_count + np.searchsorted(kept, in_force) - 1
+            self._suspects.append(np.zeros(count, np.bool_))
+            self._suspects[-1][places] = suspects
+            if suspects.any():
+                self._origins.append(self._origins_of(work, prepared, behind[suspects]))
+        self._row_count += count
+        self._step_count += len(kept)
+
+    def _origins_of(self, work: Work, prepared: Prepared, positions: NDArray[np.intp]) -> pa.RecordBatch:
+        if prepared.verdict is not None and prepared.verdict.passed is not None:
+            positions = prepared.verdict.passed[positions]
+        columns = self._runtime.origins(work, prepared, positions)
+        return pa.record_batch([plain(column) for column in columns], names=self._plan.late_schema.names[:-1])
+
+    def parcels(self, owners: int) -> list[Parcel]:
+        steps, for_all = np.concatenate(self._steps), np.concatenate(self._for_all)
+        panes = [None] * owners if self.combiner is None else self.combiner.panes(owners)
+        bare = Parcel(steps[for_all] * np.array([0, 1, 1]))
+        if not self._rows:
+            return [replace(bare, panes=each) for each in panes]
+        rows, step_of_row = pa.concat_batches(self._rows), np.concatenate(self._step_of_row)
+        self._rows = []
+        is_suspect = np.concatenate(self._suspects)
+        all_suspects = np.flatnonzero(is_suspect)
+        origins = pa.concat_batches(self._origins) if self._origins else None
+        parcels = []
+        for positions, own_panes in zip(_core.route(batch_of(self._plan, rows), owners), panes, strict=True):
+            parcel = replace(bare, panes=own_panes)
+            if len(positions):
+                wanted = step_of_row[positions]
+                own_steps = steps[np.union1d(for_all, wanted[wanted >= 0])]
+                own_steps[:, POSITION] = np.searchsorted(positions, own_steps[:, POSITION].astype(np.int32))
+                parcel = replace(parcel, steps=own_steps, rows=rows.take(positions))
+            if origins is not None and len(suspects := np.flatnonzero(is_suspect[positions])):
+                picks = np.searchsorted(all_suspects, positions[suspects])
+                parcel = replace(parcel, suspects=suspects, origins=take_rows(origins, pa.array(picks)))
+            parcels.append(parcel)
+        return parcels
+
+
+def _earlier(times: NDArray[np.int64], span: int) -> NDArray[np.int64]:
+    return np.maximum(times, UNSET + span) - span if span else times
+
+
+def _visible(plan: Plan, steps: Steps) -> NDArray[np.bool_]:
+    """The steps of a batch that an owner needs even if it gets no rows. Final results do not show when they fired."""
+    job, span = plan.job, plan.timing.span
+    visible = np.zeros(len(steps), np.bool_)
+    if job.emit != "final":
+        marks, window = steps[:, WATERMARK], job.window
+        if isinstance(window, Tumbling | Sliding | Cumulative):
+            marks = _periods(marks, span(_between_ends(window)), span(window.offset) + span(window.size))
+        visible[1:] = marks[1:] != marks[:-1]
+        if job.early is not None:
+            ticks = _periods(steps[:, CLOCK], span(job.early), 0)
+            visible[1:] |= ticks[1:] != ticks[:-1]
+        visible[:1] = True
+    visible[-1:] = True
+    return visible
+
+
+def _between_ends(window: Tumbling | Sliding | Cumulative) -> Duration:
+    if isinstance(window, Tumbling):
+        return window.size
+    return window.slide if isinstance(window, Sliding) else window.step
+
+
+def _periods(times: NDArray[np.int64], period: int, offset: int) -> NDArray[np.int64]:
+    """Numbers that change where the times reach `offset` plus a multiple of `period`. Nothing overflows."""
+    whole, rest = np.divmod(times, period)
+    numbers: NDArray[np.int64] = whole - (rest < offset % period)
+    return numbers

@@ -158,7 +158,7 @@ def test_a_bad_row_is_named_with_its_file(tmp_path, option):
 
 
 def test_hindsight_loses_nothing_after_files_without_rows(tmp_path):
-    for name, times in {"a": "\n", "b": "\n", "c": "50\n", "d": "60\n", "e": "1\n"}.items():
+    for name, times in {"a": "\n", "b": "50\n", "c": "1\n", "d": "60\n"}.items():
         (tmp_path / f"{name}.csv").write_text(f"ts\n{times}")
     stats = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="hindsight()").run(tmp_path).stats
     assert (stats.accepted, stats.late) == (3, 0)

@@ -81,6 +81,8 @@ class FileSource(Source):
         where = self._files[0].location.name if len(self._files) == 1 else "The input"
         for name in needs.columns:
             if search_fields(self.schema, name) is None:
+                if not names:
+                    raise InputError(f"{where} shows no columns: no header or JSON object opens it. Check its format.")
                 raise missing_column(name, names, where)
         folded = {name.strip().casefold() for name in names}
         for name in given:

@@ -24,7 +24,7 @@ _JSON_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.float64())
 
 def _records(text: bytes) -> Iterator[dict[str, Any] | str]:
     """Each line's object, or why it has none."""
-    for line in text.split(b"\n"):
+    for line in text.splitlines():
         if not line.strip():
             continue
         try:
@@ -98,7 +98,7 @@ def _arrow_copy(data: pa.Buffer) -> pa.Buffer:
 
 class JsonLines(Layout):
     def __init__(self, name: str, head: bytes, needs: Needs) -> None:
-        first_line = head.lstrip().split(b"\n", 1)[0].strip()
+        first_line = b"".join(head.lstrip().splitlines()[:1]).strip()
         if first_line.startswith(b"[") or first_line == b"{":
             raise InputError(
                 f"{name} is one JSON document, not JSON Lines. Write one object on each line, as `jq -c '.[]'` does."
@@ -125,7 +125,7 @@ class JsonLines(Layout):
         }
 
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:
-        return max(start, text.rfind(b"\n", start) + 1), False
+        return max(start, (text.rfind(b"\n", start) + 1) or text.rfind(b"\r", start) + 1), False
 
     def _path(self, name: str) -> Path:
         # A field that the first lines lack may still come later.

@@ -149,7 +149,8 @@ def judge(
     fault = None
     if len(invalid) and job.on_invalid == "raise":
         first = int(invalid[0])
-        fault = Fault(first, broken.get(first) or _cause(plan, raw, first, int(codes[first])))
+        cause = broken.get(first) or _cause(plan, raw, first, int(codes[first]))
+        fault = Fault(first, cause[0].lower() + cause[1:])
     columns = (times, arrivals and arrivals.values, marks, gaps and gaps.values)
     kept = [None if each is None else pa.array(each if passed is None else each[passed]) for each in columns]
     reasons = pa.array(REASONS).take(codes[rejected])

@@ -2,6 +2,9 @@
 
 import importlib.metadata
 import json
+import os
+import threading
+import time
 import zipfile
 from datetime import UTC, datetime
 
@@ -141,6 +144,50 @@ def test_broken_lines_follow_on_invalid(tmp_path, name, content, cause):
     assert counts(result) == {0: 2}
     assert result.rejected["_row"].to_pylist() == [1]
     assert cause in result.rejected["_reason"][0].as_py()
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_json_lines_with_any_line_end(tmp_path, line_end):
+    (tmp_path / "log.jsonl").write_bytes(line_end.join(['{"ts":1}', "", '{"ts":', '{"ts":2}', ""]).encode())
+    result = JOB.replace(on_invalid="reject").run(tmp_path)
+    assert (counts(result), result.stats.rejected) == ({0: 2}, 1)
+
+
+def test_a_column_that_starts_empty_is_not_ranked_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine._io.text.SURVEY_BYTES", 0)
+    monkeypatch.setattr("engine._io.blocks.HEAD_BYTES", 16)
+    (tmp_path / "log.csv").write_text("ts,size\n" + "1,\n" * 20 + "2,9\n3,10\n")
+    assert JOB.replace(aggregates={"most": "max(size)"}).run(tmp_path).windows["most"].to_pylist() == [10]
+
+
+def test_a_slow_pipe_may_pause_anywhere(monkeypatch):
+    monkeypatch.setattr("engine._io.blocks.PIPE_PATIENCE", 0.001)
+    content = 'ts,user,size\r\n1,7,1\r\n2,007,1.5\r\n3,"zoë,\r\nzoë",2\r\n12,7,4'.encode()
+    outlet, inlet = os.pipe()
+
+    def trickle():
+        for byte in content:
+            os.write(inlet, bytes([byte]))
+            time.sleep(0.004)
+        os.close(inlet)
+
+    writer = threading.Thread(target=trickle)
+    with open(outlet) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        writer.start()
+        windows = JOB.replace(key="user", aggregates={"size": "sum(size)"}).run("-").windows
+    writer.join()
+    found = sorted((row["user"], row["size"]) for row in windows.to_pylist())
+    assert found == [("007", 1.5), ("7", 1), ("7", 4), ("zoë,\r\nzoë", 2)]
+
+
+@pytest.mark.parametrize(
+    ("column", "cure"),
+    [([b"2025-01-29"], "'ts=string'"), ([{"at": 1}], "'ts.at'"), ([45686.375], "spreadsheet")],
+)
+def test_a_column_that_holds_no_times_names_its_cure(column, cure):
+    with pytest.raises(InputError, match=cure):
+        Job(time="ts", window="tumbling(1d)").run(pa.table({"ts": column}))
 
 
 def test_an_ambiguous_date_names_its_cure(tmp_path):

@@ -45,6 +45,8 @@ def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str
     if stats.rejected:
         example = "" if first_rejection is None else f" The first: {first_rejection.rstrip('.')}."
         where = "--out DIR keeps them, with reasons." if out is None else f"The reasons are in {out}/rejected."
+        if stats.rejected == stats.rows - stats.filtered and job.on_invalid != "raise":
+            where += " No row was usable: --on-invalid raise tells what is wrong with the first, and the cure."
         warn(f"{count(stats.rejected, 'row')} rejected.{example} {where}")
 
 

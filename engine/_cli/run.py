@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,8 @@ from engine._quantities import parse_share
 from engine._job import Job
 
 _OUTPUT, _RUNNING = "Output", "Running"
+_OPEN_FILES = 10_240
+"""The most that macOS grants."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ def command(
     For example: floodmark run events.parquet --time ts --key user --window 'tumbling(1m)'
     """
     job, files = Job(**job_flags.options()), log.files()
+    if job.align is not None:
+        _allow_many_open_files()
     limit = None if max_late is None else parse_share(max_late, "--max-late")
     resources: dict[str, Any] = {"threads": threads, "memory_limit": memory_limit}
     arguments = write.given()
@@ -92,6 +97,17 @@ def command(
     print_account(job, stats, first_rejection=first_rejection, out=out and (out.rstrip("/") or out))
     if limit is not None and late_share(stats) > limit:
         fail(f"{percent(late_share(stats))} of the rows were late, and --max-late allows {percent(limit)}.", 1)
+
+
+def _allow_many_open_files() -> None:
+    """Shells set a low limit, 256 on macOS, which a process may raise."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource  # Windows has none.
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _print(tables: Iterable[pa.Table], format: Format | None) -> None:

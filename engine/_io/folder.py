@@ -83,7 +83,8 @@ class FileSource(Source):
             if search_fields(self.schema, name) is None:
                 if not names:
                     raise InputError(f"{where} shows no columns: no header or JSON object opens it. Check its format.")
-                raise missing_column(name, names, where)
+                later = "" if self.rereadable else " If it is a JSON field that comes later, list it in column_types."
+                raise InputError(f"{missing_column(name, names, where)}{later}")
         folded = {name.strip().casefold() for name in names}
         for name in given:
             if name.strip().casefold() not in folded and name not in needs.columns:

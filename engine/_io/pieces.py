@@ -23,6 +23,8 @@ class Needs:
     """Columns of instants, which text formats hand over unparsed."""
     numbers: frozenset[str] = frozenset()
     """Columns that the job does arithmetic on."""
+    ranked: frozenset[str] = frozenset()
+    """Columns whose least or greatest value is wanted: as text, 9 would beat 10."""
     threads: int = 1
     side_by_side: bool = False
     """A batch of every file may be in memory at once."""

@@ -204,7 +204,7 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
             del columns[name]
             continue
         places.setdefault(name, tuple(name.split(".")))
-        columns[name] = _final(column, opened, seen_all) if _settled_type(name, needs) is None else column
+        columns[name] = _final(column, opened, seen_all, name in needs.ranked) if _settled_type(name, needs) is None else column
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
             places[name] = (name,)  # Its parent is wanted whole, as text.
@@ -255,10 +255,12 @@ def _survey(files: Sequence[TextFile], columns: dict[str, Column]) -> bool:
     return True
 
 
-def _final(column: Column, files: Sequence[TextFile], seen_all: bool) -> Column:
+def _final(column: Column, files: Sequence[TextFile], seen_all: bool, is_ranked: bool) -> Column:
     """The type to hold a column to. Where rows are yet unseen, it is the one least likely to prove too narrow."""
     if pa.types.is_null(column.type):
-        return replace(column, type=pa.float64() if column.role is Role.NUMBER else pa.string())
+        # Text among numbers is reported, whereas numbers taken for text would be ranked wrongly in silence.
+        is_number = column.role is Role.NUMBER or (column.role is Role.VALUE and is_ranked)
+        return replace(column, type=pa.float64() if is_number else pa.string())
     if seen_all or column.settled:
         return column
     if column.role is Role.LABEL and any(isinstance(file.layout, Delimited) for file in files):

@@ -13,7 +13,7 @@ from engine._options import Options
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
 from engine._plan.values import Values, logical_type
-from engine.aggregates import ApproxDistinct, CountDistinct
+from engine.aggregates import ApproxDistinct, CountDistinct, Max, Min
 
 Getter = Callable[[pa.RecordBatch], pa.Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
@@ -48,6 +48,7 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         labels=frozenset(inputs([*job.key, job.partition, *distinct])),
         times=frozenset(inputs(time_columns(job).values())),
         numbers=frozenset(numbers).union(*(each.numbers for each in job.columns.values())),
+        ranked=frozenset(inputs(each.column for each in aggregates if isinstance(each, Min | Max))),
         threads=threads,
         side_by_side=job.align is not None,
     )

@@ -117,15 +117,19 @@ class TimeReader:
         advice = _unit_advice(number)
         if number is not None and 1900_01_01 <= number <= 2100_12_31:
             advice += " If they are dates, set time_format='%Y%m%d' instead."
+        elif number is not None and 30_000 <= number <= 60_000:
+            advice += " If they are a spreadsheet's day numbers, format the column as dates and export it again."
         error = MissingUnit(f"The time column {self.name!r} holds numbers, and their unit is not given. {advice}")
         error.likely = likely_unit(number)
         return error
 
     def _wrong_type(self, type: pa.DataType) -> InputError:
-        return InputError(
-            f"The column {self.name!r} has the type {type}, which holds no instants. "
-            "Name a column of timestamps, dates, epoch numbers or text."
-        )
+        cure = "Name a column of timestamps, dates, epoch numbers or text."
+        if pa.types.is_struct(type) and type.num_fields:
+            cure = f"Name one of its fields, such as '{self.name}.{type.field(0).name}'."
+        elif pa.types.is_binary(type) or pa.types.is_large_binary(type):
+            cure = f"If its bytes are text, say so in column_types (--column-type '{self.name}=string')."
+        return InputError(f"The column {self.name!r} has the type {type}, which holds no instants. {cure}")
 
     def read(self, array: pa.Array, unit: str) -> pa.Array:
         """Ticks in `unit`, as int64; null where the value is null, unreadable, too large or a skipped local time."""

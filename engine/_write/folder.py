@@ -162,7 +162,7 @@ class Folder:
             for number, path in enumerate(paths, counts[table]):
                 name = f"{table}/part-{number:06}{suffix}.parquet"
                 output[name], added[name] = path.stat().st_size, path.name
-        account = json.loads(json.dumps(asdict(stats), default=_text))
+        account = json.loads(json.dumps(asdict(stats), default=_text), parse_constant=str)
         return Manifest(last.run, last.number + 1, status, describe(self._job), input, account, output, added)
 
     def _save(self, checkpoint: Path, manifest: Manifest, state: Capture) -> None:

@@ -1,0 +1,68 @@
+"""What a release stored opens in every later one. See `stored/record.py`."""
+
+import os
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from engine._snapshot import container
+from engine._write import manifest
+from tests.compare import assert_same_output, counts_of, output_of, rows_of
+from tests.folders import JOB, assert_folder_holds
+from tests.fuzz import fuzz
+from tests.stored.record import JOBS, MODIFIED, SAVED_AFTER, snapshot_of
+
+VERSIONS = sorted((Path(__file__).parent / "stored").glob("v*"))
+each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+
+
+def log_of(stored):
+    return pa.ipc.open_file(stored / "log.arrow").read_all()
+
+
+@each_version
+@pytest.mark.parametrize("name", JOBS)
+def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
+    job, log = JOBS[name], log_of(stored)
+    restored, steady = job.restore((stored / f"{name}.snapshot").read_bytes()), job.start()
+    steady.push(log[:SAVED_AFTER])
+    assert restored.stats.open_windows == steady.stats.open_windows > 0
+    assert rows_of(restored.partitions) == rows_of(steady.partitions)
+    got, wanted = (output_of(each.push(log[SAVED_AFTER:]), each.finish()) for each in (restored, steady))
+    assert_same_output(job, got, wanted)
+    assert counts_of(restored.stats) == counts_of(steady.stats)
+
+
+@each_version
+def test_a_stored_snapshot_from_before_any_types_keeps_its_watermark(stored):
+    assert JOB.restore((stored / "untyped.snapshot").read_bytes()).stats.watermark.minute == 2
+
+
+@each_version
+@pytest.mark.parametrize("status", ["running", "waiting"])
+def test_a_stored_checkpoint_resumes(stored, status, tmp_path):
+    with chdir(shutil.copytree(stored, tmp_path / "copy")):
+        for day in Path("logs").iterdir():
+            os.utime(day, (MODIFIED, MODIFIED))
+        stats = JOB.write("logs", f"{status}/out", checkpoint=f"{status}/saved")
+        assert_folder_holds(Path(status, "out"), JOB, JOB.run("logs"), stats)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_format_changes_only_with_its_version(name):
+    def shape(data):
+        header, sections = container.unpack(data)
+        groups = sorted(group for batch in sections[2].batches for group in batch["key_group"].to_pylist())
+        return set(header), set(header["time"]), [section.schema for section in sections], groups
+
+    stored = VERSIONS[-1]
+    assert stored.name == f"v{max(container.VERSION, manifest.VERSION)}"
+    assert shape(snapshot_of(JOBS[name], log_of(stored))) == shape((stored / f"{name}.snapshot").read_bytes())
+
+
+def test_damaged_snapshots_are_refused_or_harmless():
+    outcomes = fuzz(cases=300, seed=0)
+    assert min(outcomes["flipped", "refused"], outcomes["wrong_values", "refused"], outcomes["wrong_values", "ran"]) > 0

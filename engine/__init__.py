@@ -1,6 +1,8 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
 from engine import aggregates, watermarks, windows
+from engine._doctor.diagnosis import Diagnosis, doctor
+from engine._doctor.findings import Finding
 from engine._errors import FloodmarkError, InputError, JobError, StateError
 from engine._explain import Explanation
 from engine._io.files import Files
@@ -9,8 +11,10 @@ from engine._results import Result, Stats
 from engine._stream import Stream
 
 __all__ = [
+    "Diagnosis",
     "Explanation",
     "Files",
+    "Finding",
     "FloodmarkError",
     "InputError",
     "Job",
@@ -20,6 +24,7 @@ __all__ = [
     "Stats",
     "Stream",
     "aggregates",
+    "doctor",
     "watermarks",
     "windows",
 ]

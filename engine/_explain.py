@@ -119,8 +119,9 @@ def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:
     )
 
 
-def explain(runtime: Runtime, time: Instant | None = None) -> Explanation:
-    plan, watermark = runtime.plan, runtime.timekeeper.scanner.watermark
+def explain(runtime: Runtime, time: Instant | None, job: Options, watermark: int) -> Explanation:
+    """The doctor runs another job than its user's, and so gives that job and its watermark."""
+    plan = runtime.plan
     if watermark == END:
         return Explanation(message="The input has ended, and every window has fired.", fired=True)
     if time is None:
@@ -135,7 +136,7 @@ def explain(runtime: Runtime, time: Instant | None = None) -> Explanation:
     if bounds is None:
         absent += "" if runtime.stats.rows else " No row has come yet."
         return Explanation(message=absent, watermark=plan.timing.datetime(watermark))
-    return explain_window(runtime, plan.job, bounds, watermark)
+    return explain_window(runtime, job, bounds, watermark)
 
 
 def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: int) -> Explanation:

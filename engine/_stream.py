@@ -171,9 +171,10 @@ class Stream:
         """What the oldest open window waits for, and who holds it back. With `time`, the window that holds it."""
         instant = None if time is None else parse_instant(time, "time")
         with self._lock:
-            if self._current().shards:  # A finished stream has none, and can still say so.
+            runtime = self._current()
+            if runtime.shards:  # A finished stream has none, and can still say so.
                 self._check_usable()
-            return explain(self._current(), instant)
+            return explain(runtime, instant, self._job, runtime.timekeeper.scanner.watermark)
 
 
 def _work_of(runtime: Runtime, move: Move) -> Work:

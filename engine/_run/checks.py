@@ -160,7 +160,7 @@ def judge(
     return Times(*kept), Verdict(passed, rejected, reasons, filtered, ignored, fault)
 
 
-def _value_at(array: pa.Array, position: int) -> Any:
+def value_at(array: pa.Array, position: int) -> Any:
     value = plain(array[position : position + 1])
     try:
         return value[0].as_py()
@@ -172,7 +172,7 @@ def _cause(plan: Plan, raw: Mapping[str, pa.Array], position: int, code: int) ->
     job, timing = plan.job, plan.timing
     role = "gap" if code == BAD_GAP else "arrival" if code in (NULL_ARRIVAL, BAD_ARRIVAL) else "time"
     name = {"gap": gap_column(job), "arrival": job.arrival, "time": job.time}[role]
-    value = _value_at(raw[role], position)
+    value = value_at(raw[role], position)
     shown = "null" if value is None else show(value) if isinstance(value, str | bytes) else str(value)
     if code == BAD_GAP:
         why = " A session gap must be positive."

@@ -1,0 +1,75 @@
+"""`floodmark doctor`."""
+
+import json
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from engine._cli.cells import json_cells
+from engine._cli.flags import JobFlags, LogFlags, Text, flag
+from engine._cli.printers import print_text
+from engine._cli.terminal import printable, progress_bar, say
+from engine._doctor.diagnosis import Diagnosis, doctor
+from engine._job import Job
+from engine._report import require_extra
+
+_DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"
+_DEFAULT_WINDOW = "tumbling(1m)"
+
+
+def command(
+    log: LogFlags,
+    job_flags: JobFlags,
+    why: Annotated[Text, flag(_DOCTOR, "TIME", "Explain the window that holds this time.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.", rich_help_panel=_DOCTOR)] = False,
+    report: Annotated[Text, flag(_DOCTOR, "FILE.html", "Also write a page with charts.")] = None,
+    threads: Annotated[int | None, flag(_DOCTOR, "N", "The default is one for each core.")] = None,
+    memory_limit: Annotated[Text, flag(_DOCTOR, "SIZE", "Drop state past this size. The default is 1GiB.")] = None,
+    max_lag: Annotated[Text, flag(_VITALS, "DURATION", "Behind the clock. The default is 30s.")] = None,
+    min_rate: Annotated[Text, flag(_VITALS, "RATIO", "Seconds gained each second. The default is 0.9.")] = None,
+    max_late: Annotated[Text, flag(_VITALS, "SHARE", "Of the rows. The default is 0.1%.")] = None,
+    max_spread: Annotated[Text, flag(_VITALS, "DURATION", "Between partitions. The default is 5s.")] = None,
+) -> None:
+    """Say why windows do not fire, or lose rows, and what to set. Exits with 1 if it finds an error.
+
+    Only --time is needed: floodmark doctor events.parquet --time ts
+    """
+    options = job_flags.options()
+    job = Job(**{"window": _DEFAULT_WINDOW} | options)
+    if report is not None:
+        require_extra()
+    given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit}
+    given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
+    with progress_bar():
+        diagnosis = doctor(job, log.files(), **{name: value for name, value in given.items() if value is not None})
+    if "window" not in options:
+        say(f"No --window was given, so the doctor took {_DEFAULT_WINDOW}.")
+    text = json.dumps(_as_json(diagnosis), default=_as_text) if as_json else printable(str(diagnosis), keep="\n")
+    print_text(text + "\n")
+    if report is not None:
+        diagnosis.write_report(report)
+        say(f"The report is in {report}.")
+    if any(each.severity == "error" for each in diagnosis.findings):
+        raise typer.Exit(1)
+
+
+def _as_text(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def _as_json(diagnosis: Diagnosis) -> dict[str, Any]:
+    table = diagnosis.profile.partitions
+    names = map(json.loads, json_cells(table["partition"].combine_chunks()).to_pylist())
+    rows = zip(names, table.drop_columns("partition").to_pylist(), strict=True)
+    return {
+        "findings": [asdict(each) for each in diagnosis.findings],
+        "explanation": vars(diagnosis.explanation),
+        "profile": vars(diagnosis.profile) | {"partitions": [{"partition": name, **row} for name, row in rows]},
+        "vitals": {
+            name: {"value": each.value, "limit": each.limit, "healthy": each.healthy}
+            for name, each in diagnosis.vitals.items()
+        },
+        "stats": vars(diagnosis.stats),
+    }

@@ -1,0 +1,46 @@
+"""Lets the doctor see what the watermark scan sees, without a second copy of its rules."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from engine._kernels.strategies cimport Generator, Sight
+
+
+@cython.final
+cdef class Tap(Generator):
+    """Stands in for a generator, and copies out each row's partition, clock and proposal."""
+    cdef Generator inner
+    cdef uint32_t[::1] partitions
+    cdef int64_t[::1] clocks, proposals
+    cdef Py_ssize_t filled
+
+    def __cinit__(self, Generator inner not None):
+        self.inner, self.whole_batches = inner, inner.whole_batches
+        self.expect(0)
+
+    def expect(self, Py_ssize_t rows):
+        """The three arrays that the scan of the next batch will fill."""
+        arrays = np.empty(rows, np.uint32), np.empty(rows, np.int64), np.empty(rows, np.int64)
+        self.partitions, self.clocks, self.proposals = arrays
+        self.filled = 0
+        return arrays
+
+    cdef int reserve(self, Py_ssize_t partitions) except -1 nogil:
+        return self.inner.reserve(partitions)
+
+    cdef int64_t ceiling(self, int64_t clock) noexcept nogil:
+        return self.inner.ceiling(clock)
+
+    cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
+        if self.filled + sight.count > self.clocks.shape[0]:
+            raise ValueError("the scan has more rows than were expected")
+        self.inner.observe(sight, proposals)
+        self.ledger.bytes = self.inner.ledger.bytes
+        if sight.count:
+            memcpy(&self.partitions[self.filled], sight.partitions, 4 * sight.count)
+            memcpy(&self.clocks[self.filled], sight.clocks, 8 * sight.count)
+            memcpy(&self.proposals[self.filled], proposals, 8 * sight.count)
+        self.filled += sight.count
+        return 0

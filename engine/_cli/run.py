@@ -12,13 +12,14 @@ import typer
 
 from engine._cli.account import late_share, percent, print_account
 from engine._cli.flags import JobFlags, LogFlags, Text, flag
+from engine._cli.metrics import MetricsFlags
 from engine._cli.printers import Format, print_text, render_table, stream_lines
 from engine._cli.terminal import fail, progress_bar
 from engine._errors import JobError
 from engine._io.pieces import Needs
 from engine._io.sources import open_source
-from engine._quantities import parse_share
 from engine._job import Job
+from engine._quantities import parse_share
 
 _OUTPUT, _RUNNING = "Output", "Running"
 _OPEN_FILES = 10_240
@@ -64,6 +65,7 @@ def command(
     log: LogFlags,
     job_flags: JobFlags,
     write: WriteFlags,
+    metrics: MetricsFlags,
     out: Annotated[Text, flag(_OUTPUT, "DIR", "Write windows, late and rejected rows as Parquet.")] = None,
     format: Annotated[
         Format | None, flag(_OUTPUT, "table|csv|jsonl", "The default is a table on a terminal, and CSV otherwise.")
@@ -82,18 +84,19 @@ def command(
     limit = None if max_late is None else parse_share(max_late, "--max-late")
     resources: dict[str, Any] = {"threads": threads, "memory_limit": memory_limit}
     arguments = write.given()
-    if out is None:
-        for name in arguments:
-            raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
-        replay = _Replay(job.replay(files, **resources))
-        _print(replay, format)
-        stats, first_rejection = replay.stats, replay.first_rejection
-    else:
-        with progress_bar():
-            finish = not arguments.pop("no_finish", False)
-            stats, first_rejection = job.write(files, out, finish=finish, **arguments, **resources), None
-        if format is not None:
-            _print(_written_windows(Path(out) / "windows"), format)
+    with metrics.serving():
+        if out is None:
+            for name in arguments:
+                raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
+            replay = _Replay(job.replay(files, **resources))
+            _print(replay, format)
+            stats, first_rejection = replay.stats, replay.first_rejection
+        else:
+            with progress_bar():
+                finish = not arguments.pop("no_finish", False)
+                stats, first_rejection = job.write(files, out, finish=finish, **arguments, **resources), None
+            if format is not None:
+                _print(_written_windows(Path(out) / "windows"), format)
     print_account(job, stats, first_rejection=first_rejection, out=out and (out.rstrip("/") or out))
     if limit is not None and late_share(stats) > limit:
         fail(f"{percent(late_share(stats))} of the rows were late, and --max-late allows {percent(limit)}.", 1)

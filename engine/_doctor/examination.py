@@ -250,7 +250,9 @@ class _Rows:
 
     def number_of(self, position: int) -> int:
         position = min(position, len(self.times) - 1)
-        return self.first + max(int(position), 0) if self.numbers is None or position < 0 else int(self.numbers[position])
+        return (
+            self.first + max(int(position), 0) if self.numbers is None or position < 0 else int(self.numbers[position])
+        )
 
     def describe(self, positions: Ints, lots: Any, **more: Ints) -> pa.Table:
         positions = np.ascontiguousarray(positions)

@@ -62,7 +62,7 @@ class _Charts:
     def __init__(self, history: History, profile: Profile) -> None:
         self._history, self._profile = history, profile
         clocks = history.clocks[~np.isnan(history.clocks)]
-        sane = len(clocks) > 1 and _YEAR_1 < clocks[0] and clocks[-1] < _YEAR_9999
+        sane = len(clocks) > 1 and clocks[0] > _YEAR_1 and clocks[-1] < _YEAR_9999
         self._by_clock = sane and np.diff(clocks).max() < 0.75 * (clocks[-1] - clocks[0])
         self._x = _dates(history.clocks) if self._by_clock else history.rows
 
@@ -70,7 +70,9 @@ class _Charts:
         history = self._history
         if self._by_clock:
             return _dates(clocks)
-        return history.rows[np.minimum(np.nan_to_num(history.clocks, nan=-np.inf).searchsorted(clocks), len(self._x) - 1)]
+        return history.rows[
+            np.minimum(np.nan_to_num(history.clocks, nan=-np.inf).searchsorted(clocks), len(self._x) - 1)
+        ]
 
     @contextmanager
     def _chart(self, y_label: str, height: float = 2.2) -> Iterator[Axes]:

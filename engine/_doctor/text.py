@@ -41,7 +41,11 @@ def verdict(findings: Sequence[Finding]) -> str:
 def about_the_log(profile: Profile, history: History) -> list[str]:
     if not profile.rows:
         return ["The log has no rows."]
-    span = f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}" if profile.start and profile.end else ""
+    span = (
+        f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}"
+        if profile.start and profile.end
+        else ""
+    )
     lines = [
         f"{counted(profile.rows, 'row')} over {wording.span(profile.span)}{span.rstrip()}; "
         f"{wording.share(profile.out_of_order)} out of order."
@@ -72,7 +76,9 @@ def partition_rows(profile: Profile, most: int) -> list[tuple[str, ...]]:
     for number in by_hold(profile)[:most]:
         name, count, pace, lag, silence, held = (python_value(column[number]) for column in profile.partitions.columns)
         pace = "-" if pace is None else wording.count(pace) if pace >= 100 else f"{pace:.3g}"
-        rows.append((spelled(name), wording.count(count), pace, wording.span(lag), wording.span(silence), wording.share(held)))
+        rows.append(
+            (spelled(name), wording.count(count), pace, wording.span(lag), wording.span(silence), wording.share(held))
+        )
     return rows
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from engine._errors import JobError
 from engine._kernels.columns import Column
@@ -25,7 +26,7 @@ class Timekeeper:
         job, span = plan.job, plan.timing.span
         strategy = strategy or job.watermark
         self._plan = plan
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         """Held by a scan, which may move the partitions in memory, and by any other thread that reads them."""
         self.scanner = Scanner(
             wrap(create_generator(strategy, plan)),
@@ -67,7 +68,8 @@ class Timekeeper:
     def names(self, start: int = 0, stop: int | None = None) -> pa.Array:
         partitions, values = self.scanner.partitions, self._plan.partition
         stop = partitions.count if stop is None else stop
-        return pa.nulls(stop - start) if values is None else values.from_cells(partitions.take_names(start, stop))
+        with self.lock:
+            return pa.nulls(stop - start) if values is None else values.from_cells(partitions.take_names(start, stop))
 
     def held_by(self) -> Any:
         if self._plan.partition is None or self.scanner.watermark == END or (number := self.scanner.holder) < 0:
@@ -80,17 +82,22 @@ class Timekeeper:
                 self._last_named = number, name
         return self._last_named[1]
 
-    def table(self) -> pa.Table:
+    def marks_and_idleness(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         scanner, timing = self.scanner, self._plan.timing
-        proposals, rows, last_clocks, retired = scanner.partitions.save().T
+        proposals, _, last_clocks, retired = scanner.partitions.save().T
         idle = retired != 0
         if self._plan.job.idle_after is not None and scanner.clock != UNSET:
             silence = (scanner.clock - np.maximum(last_clocks, scanner.first_clock)).view(np.uint64)
             idle |= silence > timing.span(self._plan.job.idle_after)
+        return np.minimum(proposals, scanner.ceiling), idle
+
+    def table(self) -> pa.Table:
+        timing, (marks, idle) = self._plan.timing, self.marks_and_idleness()
+        _, rows, last_clocks, _ = self.scanner.partitions.save().T
         return pa.table(
             {
                 "partition": self.names(),
-                "watermark": timing.timestamps(np.minimum(proposals, scanner.ceiling)),
+                "watermark": timing.timestamps(marks),
                 "rows": np.ascontiguousarray(rows),
                 "last_arrival": timing.timestamps(last_clocks),
                 "idle": idle,

@@ -85,10 +85,14 @@ def _zone_with(evidence: Evidence, arrivals: Ints, offsets: Ints) -> str | None:
     picks = np.linspace(0, len(arrivals) - 1, 40).astype(int)
     if evidence.timing.datetime(int(arrivals.min())) is None or evidence.timing.datetime(int(arrivals.max())) is None:
         return None
-    instants = [datetime(1970, 1, 1, tzinfo=UTC) + timedelta(0, int(each) // evidence.second) for each in arrivals[picks]]
+    instants = [
+        datetime(1970, 1, 1, tzinfo=UTC) + timedelta(0, int(each) // evidence.second) for each in arrivals[picks]
+    ]
 
     def offsets_of(zone: str) -> NDArray[np.float64]:
-        return np.array([(each.astimezone(zone_info(zone)).utcoffset() or timedelta()).total_seconds() for each in instants])
+        return np.array(
+            [(each.astimezone(zone_info(zone)).utcoffset() or timedelta()).total_seconds() for each in instants]
+        )
 
     wanted = offsets_of(evidence.job.time_zone or "UTC") + offsets[picks]
     return next((zone for zone in _ZONES if np.mean(offsets_of(zone) == wanted) >= 0.95), None)
@@ -101,7 +105,7 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
         return
     ahead, blamed = distance(early["arrival"], early["time"]), evidence.blame(early)
     tolerance, share = evidence.rounded(evidence.seen.tolerance), early.total / evidence.rows
-    if early.total >= _LEAST_SKEWED_ROWS and (blamed or share >= 0.001) or (early.total > 1 and share > 0.3):
+    if (early.total >= _LEAST_SKEWED_ROWS and (blamed or share >= 0.001)) or (early.total > 1 and share > 0.3):
         message = (
             f"{evidence.share(early.total)}{f', from {blamed},' if blamed else ''} happened after they arrived, "
             f"typically by {evidence.long(np.median(ahead))} and by up to {evidence.long(ahead.max())}. "
@@ -109,7 +113,9 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
             f"which arrived at {evidence.at(early['arrival'][0])}.{_cost(evidence, int(early['arrival'][0]))}"
         )
         if share > 0.4:
-            advice = "Set the source's clock, or that of the machine that stamps arrivals. max_future would reject them."
+            advice = (
+                "Set the source's clock, or that of the machine that stamps arrivals. max_future would reject them."
+            )
             yield finding("clock-skew", evidence.loses_rows, message, advice)
         else:
             advice = "Those rows then go to `rejected`. To keep them, set that source's clock."
@@ -125,7 +131,9 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
             f"{_others(len(far) * early.total // len(ahead) - 1)}{_cost(evidence, int(early['arrival'][far[0]]))}"
         )
         limit = evidence.rounded(max(ahead[ahead <= harmless].max(initial=0), evidence.seen.tolerance))
-        yield finding("future-outlier", evidence.loses_rows, message, "Such rows then go to `rejected`.", max_future=limit)
+        yield finding(
+            "future-outlier", evidence.loses_rows, message, "Such rows then go to `rejected`.", max_future=limit
+        )
 
 
 def _longest_run(rows: Ints) -> int:

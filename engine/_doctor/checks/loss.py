@@ -38,7 +38,9 @@ def late_share(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
     if wait * evidence.timing.tick > INT64_MAX // 4:
         yield finding("late-share", True, message, "No delay is long enough.", watermark="hindsight()")
     elif delay is None:
-        yield finding("late-share", True, message, advice, allowed_lateness=evidence.rounded(evidence.timing.lateness + wait))
+        yield finding(
+            "late-share", True, message, advice, allowed_lateness=evidence.rounded(evidence.timing.lateness + wait)
+        )
     else:
         strategy = "behind_clock" if isinstance(job.watermark, BehindClock) else "bounded"
         if job.partition is not None and job.known_partitions is None and blamed and blamed.startswith("partition"):

@@ -15,12 +15,15 @@ from engine.windows import Session
 
 _NAMED = 3
 _SLOW_FOR_SHARE = 0.05
+_FLOW_SHARE = 0.3
 
 
 def long_stalls(evidence: Evidence) -> NDArray[np.void]:
-    if isinstance(evidence.job.watermark, Hindsight):
-        return evidence.stalls[:0]
-    return evidence.stalls[evidence.stalls["length"] > evidence.lag_limit]
+    """A trickle of stragglers, as at the end of a log, has no new time to give: that is no stall."""
+    stalls = evidence.stalls[: 0 if isinstance(evidence.job.watermark, Hindsight) else None]
+    others_moved = distance(stalls["watermark"], stalls["highest"]) - evidence.delay >= stalls["length"] / 2
+    flowed = stalls["rows"] >= _FLOW_SHARE * evidence.rows * (stalls["length"] / max(float(evidence.clock_span), 1))
+    return stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
 
 
 def holdups(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]:
@@ -41,7 +44,9 @@ def holdups(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]:
 
 
 def _what_it_did(evidence: Evidence, stall: Any) -> str:
-    since = f"from {evidence.at(stall['start'])} {'to ' + evidence.at(stall['end']) if stall['ended'] else 'to the end'}"
+    since = (
+        f"from {evidence.at(stall['start'])} {'to ' + evidence.at(stall['end']) if stall['ended'] else 'to the end'}"
+    )
     if evidence.seen.shadowed:
         return f"A watermark would have stood still for {evidence.long(stall['end'] - stall['start'])}, {since}."
     level = "unset" if stall["watermark"] == UNSET else f"at {evidence.at(stall['watermark'])}"
@@ -114,11 +119,15 @@ def _slow_partitions(evidence: Evidence, clock_is_thrown: bool) -> dict[int, tup
         slow &= evidence.marks.shape[1] > 2
     if evidence.job.max_hold is not None:
         slow &= trails < evidence.timing.span(evidence.job.max_hold)
-    weights = np.diff(np.maximum(moments["clock"], moments["clock"][-1] - evidence.clock_span).astype(float), prepend=np.nan)
+    weights = np.diff(
+        np.maximum(moments["clock"], moments["clock"][-1] - evidence.clock_span).astype(float), prepend=np.nan
+    )
     weights[0] = 0
     weights = np.minimum(weights, np.quantile(weights, 0.99, method="lower"))
     stalled = np.isin(moments["holder"], long_stalls(evidence)["holder"])
-    if not weights[slow].sum() or (weights[slow].sum() < _SLOW_FOR_SHARE * weights.sum() and not (slow & stalled).any()):
+    if not weights[slow].sum() or (
+        weights[slow].sum() < _SLOW_FOR_SHARE * weights.sum() and not (slow & stalled).any()
+    ):
         return {}
     found = {}
     for holder in np.unique(moments["holder"][slow & (weights > 0)]).tolist():

@@ -66,7 +66,11 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
         state = shard.dump()
         starts, ends = state["start"].to_numpy(), state["end"].to_numpy()
         endless = (distance(starts, ends) >= 0.8 * (last - first)) & (ends > last)
-        parts.append(state.select([*range(len(evidence.job.key)), state.schema.get_field_index("start")]).append_column("rows", state["rows"]).filter(pa.array(endless)))
+        parts.append(
+            state.select([*range(len(evidence.job.key)), state.schema.get_field_index("start")])
+            .append_column("rows", state["rows"])
+            .filter(pa.array(endless))
+        )
     sessions = pa.Table.from_batches(parts).sort_by([("rows", "descending")])
     if not len(sessions):
         return
@@ -77,7 +81,9 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
         f"{f', of {evidence.key(keys[0])},' if keys[0] else ''} began at {evidence.at(sessions['start'][0].as_py())} and "
         f"holds {counted(rows, 'row')}. Such a session gives no final result, and keeps all that its aggregates keep."
     )
-    where = _without(evidence, keys) if len(keys) < 6 and sessions["rows"].to_numpy().sum() < evidence.rows / 2 else None
+    where = (
+        _without(evidence, keys) if len(keys) < 6 and sessions["rows"].to_numpy().sum() < evidence.rows / 2 else None
+    )
     if where is not None:
         yield finding("state-growth", False, message, "That leaves those keys out, as befits a heartbeat.", where=where)
     else:
@@ -114,7 +120,11 @@ def hot_key(evidence: Evidence) -> Iterator[Finding]:
         return
     total = len(sample.table)
     (key, count), *others = islice(evidence.key_counts(sample), 2 * _HOT_TIMES_OTHERS + 1)
-    if len(others) < 2 or count < _HOT_SHARE * total or count < _HOT_TIMES_OTHERS * np.mean([each for _, each in others]):
+    if (
+        len(others) < 2
+        or count < _HOT_SHARE * total
+        or count < _HOT_TIMES_OTHERS * np.mean([each for _, each in others])
+    ):
         return
     message = (
         f"{evidence.key(key)} has about {count / total:.0%} of the rows, and the next key "
@@ -123,6 +133,8 @@ def hot_key(evidence: Evidence) -> Iterator[Finding]:
     advice = "Do so only if the key is a placeholder or a bot. Otherwise add a column to key, and combine the results."
     where = _without(evidence, [key])
     if where is None:
-        yield finding("hot-key", False, message, "Add a column to key and combine the results, or leave it out with where.")
+        yield finding(
+            "hot-key", False, message, "Add a column to key and combine the results, or leave it out with where."
+        )
     else:
         yield finding("hot-key", False, message, advice, where=where)

@@ -165,7 +165,9 @@ def mixed_units(evidence: Evidence) -> Iterator[Finding]:
     if eras and _mostly_modern(evidence, eras[0].rows):
         advice = "That sets those rows aside. To keep them, mend the source that writes them."
         valid_range = _sane_range(evidence, start=any(era.scale < 0 for era in eras))
-        yield finding("unit-mismatch", True, " ".join(_misread(evidence, era) for era in eras), advice, valid_range=valid_range)
+        yield finding(
+            "unit-mismatch", True, " ".join(_misread(evidence, era) for era in eras), advice, valid_range=valid_range
+        )
 
 
 def placeholders(evidence: Evidence) -> Iterator[Finding]:

@@ -145,14 +145,22 @@ with observing(look):
 """
 
 
-def test_the_command_starts_ray_on_loopback_with_no_dashboard_process(log, tmp_path):
+def run_command(log, tmp_path, env, *more):
     flags = ["--time", "ts", "--key", "campaign", "--window", "tumbling(10s)", "--out", tmp_path / "ray"]
-    command = [sys.executable, "-c", WATCHED, "run", log, *flags, "--ray", "local", "--threads", "1"]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    env["HOME"] = str(tmp_path)  # Ray keeps a token there.
+    command = [sys.executable, "-c", WATCHED, "run", log, *flags, *more]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "node 127.0.0.1 False" in done.stderr
     job = Job(time="ts", key="campaign", window="tumbling(10s)")
     job.write(log, tmp_path / "local")
     assert_same_folders(job, tmp_path / "ray", tmp_path / "local")
+    return done.stderr
+
+
+def test_the_command_joins_a_cluster(nodes, log, tmp_path):
+    run_command(log, tmp_path, os.environ, "--ray", nodes[0].address)
+
+
+def test_the_command_starts_ray_on_loopback_with_no_dashboard_process(log, tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env["HOME"] = str(tmp_path)  # Ray keeps a token there.
+    assert "node 127.0.0.1 False" in run_command(log, tmp_path, env, "--ray", "local", "--threads", "1")

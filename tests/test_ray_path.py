@@ -232,6 +232,14 @@ def test_a_source_in_memory_is_refused(events, tmp_path):
         FEW.write(events, tmp_path / "out", ray="local")
 
 
+@pytest.mark.parametrize(
+    ("address", "cure"), [("ray://head:10001", "ray job submit"), ("", "'local'"), (True, "'local'")]
+)
+def test_an_address_that_cannot_serve_is_refused(log, tmp_path, address, cure):
+    with standing_in(None), pytest.raises(JobError, match=cure):
+        FEW.write(log, tmp_path / "out", ray=address)
+
+
 def test_without_ray_the_extra_is_named(log, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(JobError, match=r"floodmark\[ray\]"):

@@ -107,6 +107,19 @@ def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf:
     )
 
 
+_latest_footer: list[tuple[Location, pq.FileMetaData]] = []
+
+
+def _footer(location: Location, file: pa.NativeFile) -> pq.FileMetaData:
+    """A piece travels without its file's footer, which can take longer to parse than the piece."""
+    for known, metadata in _latest_footer[:]:
+        if known == location and location.modified_ns is not None:
+            return metadata
+    metadata = _open(file).metadata
+    _latest_footer[:] = [(location, metadata)]
+    return metadata
+
+
 @dataclass
 class _RowGroups(Piece):
     location: Location
@@ -145,9 +158,8 @@ class _RowGroups(Piece):
 
     def _batches(self, file: pa.NativeFile, leaves: list[int], int96_unit: str) -> Iterator[pa.RecordBatch]:
         buffer = _LOCAL_BUFFER if isinstance(self.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
-        parquet = _open(
-            file, int96_unit, metadata=self.metadata, read_dictionary=self.coded or None, buffer_size=buffer
-        )
+        metadata = self.metadata or _footer(self.location, file)
+        parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=self.coded or None, buffer_size=buffer)
         yield from parquet.reader.iter_batches(self.batch_rows, self.groups, leaves, use_threads=False)
 
 

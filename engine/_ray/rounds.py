@@ -11,7 +11,7 @@ from itertools import accumulate, chain, islice, repeat
 import pyarrow as pa
 
 from engine import _core
-from engine._errors import StateError
+from engine._errors import InputError, StateError
 from engine._plan.timing import END
 from engine._ray.blueprint import Blueprint
 from engine._ray.dispatch import DISORDER, Receipt, dispatch
@@ -162,6 +162,8 @@ class Rounds:
         self._bundle_bytes = max((receipt.held for receipt in done.receipts), default=0)
         for added in (*(each.counts for each in done.receipts), *(each.counts for each in done.answers)):
             counts.update(added)
+        if counts["rows"] != moment.rows:
+            raise InputError("The input changed between two readings. Run again on files that nothing writes to.")
         numbers = runtime.timekeeper.scanner.save()[0]
         for receipt in done.receipts:
             numbers = raised(numbers, receipt.time)

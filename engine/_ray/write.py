@@ -28,6 +28,11 @@ def write_on_ray(
     """Without `every_core`, `resources.threads` is the number of the cluster's cores to use."""
     if not isinstance(address, str) or not address:
         raise JobError(f"ray cannot be {address!r}. Give a cluster's address, 'auto' or 'local'.")
+    if "://" in address:
+        raise JobError(
+            f"ray cannot be a {address.partition(':')[0]}:// address, because the run is driven from a node of the "
+            "cluster. Submit it with `ray job submit`, and use ray='auto' (--ray auto)."
+        )
     for name, used in {"align": job.align is not None, "order='arrival'": job.order == "arrival"}.items():
         if used:
             raise JobError(

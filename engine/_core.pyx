@@ -12,6 +12,7 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
 from engine._kernels.base cimport CHUNK, END, UNSET, fold
 from engine._kernels.cells cimport Cell, KeyEncoder, is_long
+from engine._kernels.codebook cimport MOST_CODES, Codebook, make_codebook
 from engine._kernels.columns cimport Column, Selection, consecutive
 from engine._kernels.operator cimport Operator
 from engine._kernels.watermark cimport Scanner
@@ -44,6 +45,7 @@ cdef class Batch:
     cdef Column times, arrivals, partitions, given, gaps
     cdef tuple keys, lanes
     cdef object edges
+    cdef Codebook key_codes, partition_codes
 
     def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, given=None, gaps=None, edges=None):
         self.rows = len(times)
@@ -57,6 +59,15 @@ cdef class Batch:
         self.keys = tuple([any_column(key, self.rows) for key in keys])
         self.lanes = tuple([any_column(lane, self.rows) for lane in lanes])
         self.edges = edges
+
+    def number_keys(self):
+        """Speeds up what follows, if the distinct keys are few. Gives whether they are."""
+        self.key_codes = make_codebook(self.keys, self.rows)
+        return self.key_codes is not None
+
+    def number_partitions(self):
+        self.partition_codes = None if self.partitions is None else make_codebook((self.partitions,), self.rows)
+        return self.partition_codes is not None
 
 
 def extent(ticks):
@@ -73,7 +84,7 @@ def extent(ticks):
 
 def scan(Scanner scanner not None, Batch batch not None):
     """The batch's timeline: a row of (position, watermark, clock) for each move of either."""
-    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.given)
+    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.partition_codes, batch.given)
 
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
@@ -89,7 +100,16 @@ def key_groups(Batch batch not None):
     cdef KeyEncoder encoder = KeyEncoder(len(batch.keys))
     cdef Selection rows = Selection(0, consecutive(), 0)
     cdef Cell[CHUNK] cells
+    cdef uint16_t[MOST_CODES] by_code
+    cdef Codebook codebook = batch.key_codes
     cdef Py_ssize_t i
+    if codebook is not None:
+        with nogil:
+            for i in range(1, codebook.count):
+                by_code[i] = key_group(&codebook.cells[i])
+            for i in range(batch.rows):
+                groups[i] = by_code[codebook.codes[i]]
+        return np.asarray(groups)
     encoder.bind(batch.keys)
     with nogil:
         while rows.base < batch.rows:
@@ -129,9 +149,9 @@ def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps n
     cdef Selection rows = Selection(0, consecutive(), 0)
     cdef Column times = None, gaps = None
     if batch is None:
-        operator.begin(None, None, None, steps)
+        operator.begin(None, None, None, None, steps)
     else:
-        operator.begin(batch.keys, batch.lanes, batch.edges, steps)
+        operator.begin(batch.keys, batch.key_codes, batch.lanes, batch.edges, steps)
         times, gaps = batch.times, batch.gaps
     try:
         with nogil:

@@ -10,6 +10,8 @@ cdef struct Ledger:
 
 # Raises MemoryError and leaves `block` valid on failure. New items are zero.
 cdef void* resize(Ledger* ledger, void* block, size_t old_count, size_t count, size_t item) except NULL nogil
+# Unlike `resize`, it leaves the bytes as they are.
+cdef void* allocate(Ledger* ledger, size_t size) except NULL nogil
 cdef void* duplicate(Ledger* ledger, const void* source, size_t size) except NULL nogil
 cdef void release(Ledger* ledger, void* block, size_t size) noexcept nogil
 

@@ -37,12 +37,16 @@ cdef void* resize(Ledger* ledger, void* block, size_t old_count, size_t count, s
     return moved
 
 
-cdef void* duplicate(Ledger* ledger, const void* source, size_t size) except NULL nogil:
-    cdef void* block = malloc(size)
+cdef void* allocate(Ledger* ledger, size_t size) except NULL nogil:
+    cdef void* block = malloc(size + (size == 0))
     if block == NULL:
         out_of_memory()
     ledger.bytes += size
-    return memcpy(block, source, size)
+    return block
+
+
+cdef void* duplicate(Ledger* ledger, const void* source, size_t size) except NULL nogil:
+    return memcpy(allocate(ledger, size), source, size)
 
 
 cdef void release(Ledger* ledger, void* block, size_t size) noexcept nogil:

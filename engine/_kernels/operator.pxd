@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.base cimport CHUNK, END, earlier
 from engine._kernels.cells cimport Cell, KeyEncoder
+from engine._kernels.codebook cimport Codebook
 from engine._kernels.columns cimport Column, Selection
 from engine._kernels.groups cimport Groups
 from engine._kernels.memory cimport Ledger, Spool
@@ -56,6 +57,7 @@ cdef class Operator:
 
     # The chunk in hand.
     cdef Selection rows
+    cdef Codebook codebook          # when there is one, `keys` and `hashes` are not filled
     cdef Cell keys[CHUNK]
     cdef uint32_t hashes[CHUNK + LOOKAHEAD]
     cdef int64_t times[CHUNK]
@@ -82,8 +84,9 @@ cdef class Operator:
     cdef void skip_to(self, int64_t row) noexcept nogil
     cdef int64_t act_until(self, int64_t row, Py_ssize_t placed) except -1 nogil
     cdef int run(self, Selection rows, Column times, Column gaps) except -1 nogil
-    cdef int begin(self, tuple keys, tuple lanes, object edges, const int64_t[:, ::1] steps) except -1
+    cdef int begin(self, tuple keys, Codebook codebook, tuple lanes, edges, const int64_t[:, ::1] steps) except -1
     cdef int end(self) except -1
+    cdef int note_peak_and_fire(self) except -1 nogil
     cdef int flush(self, Py_ssize_t stop) except -1 nogil
     cdef int update_one(self, Py_ssize_t i, uint32_t group) except -1 nogil
     cdef int drop_late(self, Py_ssize_t i) except -1 nogil
@@ -92,7 +95,10 @@ cdef class Operator:
 
     # What each kind of window defines.
     cdef Py_ssize_t count_open(self) noexcept nogil
-    cdef int bind_edges(self, object edges) except -1
+    # Called at the start of each batch.
+    cdef int bind(self, Codebook codebook, object edges) except -1
+    # Called when a chunk has been placed and flushed.
+    cdef int end_chunk(self) except -1 nogil
     # Places rows from `start` on, and gives the first not placed: `stop`, or sooner if `due` fell.
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil
     # Fires and frees what the watermark has reached, and sets `due`.

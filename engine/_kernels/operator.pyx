@@ -63,11 +63,10 @@ cdef class Operator:
     def state_bytes(self):
         return self.ledger.bytes + self.groups.bytes()
 
-    cdef int begin(self, tuple keys, tuple lanes, object edges, const int64_t[:, ::1] steps) except -1:
+    cdef int begin(self, tuple keys, Codebook codebook, tuple lanes, edges, const int64_t[:, ::1] steps) except -1:
         self.encoder.bind(keys)
         self.groups.bind(lanes)
-        if edges is not None:
-            self.bind_edges(edges)
+        self.bind(codebook, edges)
         self.step_count, self.next_step = steps.shape[0], 0
         self.steps = <const Step*>&steps[0, 0] if self.step_count else NULL
         return 0
@@ -75,6 +74,7 @@ cdef class Operator:
     cdef int end(self) except -1:
         self.encoder.bind(None)
         self.groups.bind(None)
+        self.codebook = None
         self.steps, self.step_count = NULL, 0
         return 0
 
@@ -84,17 +84,19 @@ cdef class Operator:
         self.rows, self.flushed = rows, 0
         if rows.count == 0:
             self.act_until(END - 1, 0)
-            return 0
+            return self.end_chunk()
         load_words(&times.values, rows, <uint64_t*>self.times)
         if gaps is not None:
             load_words(&gaps.values, rows, <uint64_t*>self.gaps)
-        self.encoder.encode(rows, self.keys)
-        for i in range(rows.count):
-            self.hashes[i] = slot_hash(&self.keys[i], self.salt)
+        if self.codebook is None:
+            self.encoder.encode(rows, self.keys)
+            for i in range(rows.count):
+                self.hashes[i] = slot_hash(&self.keys[i], self.salt)
         i = 0
         while i < rows.count:
             i = self.place(i, rows_before(rows, i, self.act_until(rows.base + rows.rows[i], i)))
-        return self.flush(rows.count)
+        self.flush(rows.count)
+        return self.end_chunk()
 
     cdef void skip_to(self, int64_t row) noexcept nogil:
         self.next_step = first_step(self.steps, self.next_step, self.step_count, row, END, END)
@@ -116,13 +118,16 @@ cdef class Operator:
             self.watermark, self.clock = self.steps[found].watermark, self.steps[found].clock
             self.next_step = found + 1
             if self.watermark >= self.due:
-                self.peak_windows = max(self.peak_windows, self.count_open())
-                self.peak_bytes = max(self.peak_bytes, self.ledger.bytes + self.groups.bytes())
-                self.fire_due()
+                self.note_peak_and_fire()
             if self.clock >= self.early_due:
                 self.early_due = next_multiple(self.clock, self.early)
                 if had_clock:
                     self.fire_early()
+
+    cdef int note_peak_and_fire(self) except -1 nogil:
+        self.peak_windows = max(self.peak_windows, self.count_open())
+        self.peak_bytes = max(self.peak_bytes, self.ledger.bytes + self.groups.bytes())
+        return self.fire_due()
 
     cdef int flush(self, Py_ssize_t stop) except -1 nogil:
         cdef Py_ssize_t start = self.flushed
@@ -207,7 +212,10 @@ cdef class Operator:
     cdef Py_ssize_t count_open(self) noexcept nogil:
         return 0
 
-    cdef int bind_edges(self, object edges) except -1:
+    cdef int bind(self, Codebook codebook, object edges) except -1:
+        return 0
+
+    cdef int end_chunk(self) except -1 nogil:
         return 0
 
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:

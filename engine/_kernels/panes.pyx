@@ -7,14 +7,15 @@ whole, exactly as it was last shown, which is also what a changelog withdraws. A
 every pane into such windows, so panes always hold just the rows that their windows have not shown.
 """
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.assign cimport Grid, Pane
 from engine._kernels.base cimport CHUNK, later, leading_zeros, likely, prefetch, trailing_zeros
 from engine._kernels.cells cimport Cell, slot_hash
+from engine._kernels.codebook cimport MOST_CODES, Codebook
 from engine._kernels.heap cimport Heap, free_heap, pop, push, soonest
-from engine._kernels.memory cimport refuse
+from engine._kernels.memory cimport allocate, refuse, release
 from engine._kernels.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.operator cimport (
     CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, SHOWN, Operator,
@@ -22,8 +23,28 @@ from engine._kernels.operator cimport (
 from engine._kernels.table cimport CACHED_SLOTS, likely_id, prefetch_slot
 
 
+cdef enum:
+    STRAYS_TO_MOVE_SHORTCUT = 32
+
+
+# A pane none of whose windows is closed, with the groups of the batch's codes as far as rows have found them.
+cdef struct Shortcut:
+    int64_t start
+    uint64_t length     # 0 when it leads to no pane
+
+
 cdef inline Node* top(const Heap* heap) noexcept nogil:
     return <Node*>heap.entries[0].item
+
+
+cdef inline bint holds(const Node* pane, int64_t time) noexcept nogil:
+    return pane != NULL and pane.span.start <= time < pane.span.end
+
+
+cdef inline uint64_t remoteness(const Shortcut* shortcut, int64_t time) noexcept nogil:
+    if shortcut.length == 0:
+        return ~0ULL
+    return time - shortcut.start if time > shortcut.start else shortcut.start - time
 
 
 @cython.final
@@ -41,6 +62,9 @@ cdef class PaneOperator(Operator):
     # The panes of the latest rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
+    cdef Shortcut shortcuts[2]
+    cdef uint32_t* shortcut_groups      # MOST_CODES for each
+    cdef int strays                     # rows of this chunk that neither shortcut covered
 
     def __init__(self, Grid grid not None, *settings):
         Operator.__init__(self, *settings)
@@ -53,6 +77,7 @@ cdef class PaneOperator(Operator):
         free_heap(&self.ledger, &self.unclosed)
         free_heap(&self.ledger, &self.closed)
         free_members(&self.ledger, &self.fresh)
+        release(&self.ledger, self.shortcut_groups, 0)
 
     def start_at(self, int64_t watermark, int64_t clock):
         Operator.start_at(self, watermark, clock)
@@ -76,8 +101,16 @@ cdef class PaneOperator(Operator):
             return top(&self.unclosed).span.start, end
         return (self.grid.start_of(end, &top(&self.panes).span), end) if self.panes.count else None
 
-    cdef int bind_edges(self, object edges) except -1:
-        return self.grid.bind(edges)
+    cdef int bind(self, Codebook codebook, object edges) except -1:
+        self.codebook = codebook
+        self.shortcuts[0].length = self.shortcuts[1].length = 0
+        if codebook is not None and self.shortcut_groups == NULL:
+            self.shortcut_groups = <uint32_t*>allocate(&self.ledger, 2 * MOST_CODES * 4)
+        return 0 if edges is None else self.grid.bind(edges)
+
+    cdef int end_chunk(self) except -1 nogil:
+        self.strays = 0
+        return 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
         """Windows that end at or before this are to be closed."""
@@ -103,6 +136,8 @@ cdef class PaneOperator(Operator):
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due
         cdef Py_ssize_t i = start
+        if self.codebook is not None:
+            return self.place_coded(start, stop)
         while True:
             if self.hot != NULL:
                 if self.hot.members.table.mask < CACHED_SLOTS:
@@ -128,10 +163,66 @@ cdef class PaneOperator(Operator):
             i += 1
         return i
 
+    cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
+        cdef int64_t due = self.due
+        while True:
+            i = self.take_shortcuts(i, stop)
+            if i == stop:
+                return stop
+            self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
+            i += 1
+            if self.due != due:
+                return i
+
+    cdef inline Py_ssize_t take_shortcuts(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
+        """Near the end of a pane, rows fall on either side of it at random, so the choice takes no branch."""
+        cdef const uint16_t* codes = self.codebook.codes + self.rows.base
+        cdef const int32_t* rows = self.rows.rows
+        cdef const uint32_t* groups = self.shortcut_groups
+        cdef Shortcut first = self.shortcuts[0], second = self.shortcuts[1]
+        cdef uint64_t in_first, in_second
+        cdef uint32_t group
+        while i < stop:
+            in_first = <uint64_t>(self.times[i] - first.start) < first.length
+            in_second = <uint64_t>(self.times[i] - second.start) < second.length
+            if not likely(in_first | in_second):
+                break
+            group = groups[in_second * MOST_CODES + codes[rows[i]]]
+            if not likely(group != 0):
+                break
+            self.placed[i] = group
+            i += 1
+        return i
+
+    cdef int place_by_key(self, Py_ssize_t i, size_t code) except -1 nogil:
+        cdef int64_t time = self.times[i]
+        cdef Node* node = self.hot
+        cdef size_t side
+        self.keys[i] = self.codebook.cells[code]
+        self.hashes[i] = slot_hash(&self.keys[i], self.salt)
+        if holds(node, time):
+            self.placed[i] = self.nodes.group_of(&node.members, &self.keys[i], self.hashes[i])
+        else:
+            self.place_elsewhere(i)
+            node = self.hot if holds(self.hot, time) else self.warm
+            if not holds(node, time):
+                return 0
+        side = self.shortcuts[1].length != 0 and self.shortcuts[1].start == node.span.start
+        if self.shortcuts[side].length == 0 or self.shortcuts[side].start != node.span.start:
+            self.strays += 1
+            if self.strays < STRAYS_TO_MOVE_SHORTCUT:
+                return 0
+            side = remoteness(&self.shortcuts[1], time) > remoteness(&self.shortcuts[0], time)
+            self.shortcuts[side] = Shortcut(node.span.start, node.span.end - node.span.start)
+            memset(self.shortcut_groups + side * MOST_CODES, 0, 4 * self.codebook.count)
+            self.strays = 0
+        self.shortcut_groups[side * MOST_CODES + code] = self.placed[i]
+        return 0
+
     cdef int place_elsewhere(self, Py_ssize_t i) except -1 nogil:
         cdef Node* node = self.warm
         cdef Pane pane
-        if node != NULL and node.span.start <= self.times[i] < node.span.end:
+        if holds(node, self.times[i]):
             self.hot, self.warm = node, self.hot
         else:
             if not self.grid.locate(self.times[i], &pane):
@@ -298,7 +389,11 @@ cdef class PaneOperator(Operator):
         return push(&self.ledger, &self.closed, end, <uint64_t>window)
 
     cdef int fire_due(self) except -1 nogil:
+        cdef int side
         self.hot = self.warm = NULL
+        for side in range(2):
+            if self.shortcuts[side].start + <int64_t>self.shortcuts[side].length <= self.horizon():
+                self.shortcuts[side].length = 0
         while self.closed.count and soonest(&self.closed) <= self.expiry():
             self.nodes.remove(<Node*>pop(&self.closed))
         while self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
@@ -314,6 +409,7 @@ cdef class PaneOperator(Operator):
         cdef Py_ssize_t first, count, kept, i
         cdef Node* window
         self.hot = self.warm = NULL
+        self.shortcuts[0].length = self.shortcuts[1].length = 0
         while self.panes.count:
             end = self.end_after(&top(&self.panes).span, end)
             window = self.open_window(self.gather(end), end, &self.unclosed)

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base cimport END, UNSET, later
 from engine._kernels.cells cimport Cell, CellWriter, KeyEncoder
+from engine._kernels.codebook cimport Codebook
 from engine._kernels.columns cimport Selection
 from engine._kernels.heap cimport Entry, Heap, pop, push, replace_top
 from engine._kernels.memory cimport Ledger
@@ -38,6 +39,9 @@ cdef class Partitions:
     cdef int reserve(self, Py_ssize_t count) except -1 nogil
     # Writes each row's partition. One that is new is numbered, but does not join.
     cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil
+    # The same for each code but 0. Codes are in the order of first appearance, as partitions' numbers must be.
+    cdef int identify_codes(self, Codebook codebook, uint32_t* numbers) except -1 nogil
+    cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil
 
     cdef inline int activate(self, uint32_t number) except -1 nogil:
         self.all[number].waiting = True
@@ -48,6 +52,10 @@ cdef class Partitions:
         if self.first_clock == UNSET:
             return END
         return later(max(partition.last_clock, self.first_clock), self.idle_after)
+
+    cdef inline bint keeps_holder(self, int64_t clock) noexcept nogil:
+        """Whether the partition that last held the watermark back is still active at this clock."""
+        return self.active.count and clock <= self.idle_from(&self.all[self.active.entries[0].item])
 
     cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
         """The active partition with the lowest watermark, or -1 when all are idle."""

@@ -53,21 +53,30 @@ cdef class Partitions:
 
     cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil:
         cdef Cell[CHUNK] cells
+        self.encoder.encode(rows, cells)
+        return self.number(cells, rows.count, numbers)
+
+    cdef int identify_codes(self, Codebook codebook, uint32_t* numbers) except -1 nogil:
+        cdef Py_ssize_t first
+        for first from 1 <= first < codebook.count by CHUNK:
+            self.number(codebook.cells + first, min(CHUNK, codebook.count - first), numbers + first)
+        return 0
+
+    cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil:
         cdef uint32_t[CHUNK] hashes
         cdef uint64_t salt = process_salt()
         cdef uint64_t* slot
         cdef Py_ssize_t i
-        self.encoder.encode(rows, cells)
-        for i in range(rows.count):
+        for i in range(count):
             hashes[i] = slot_hash(&cells[i], salt)
         if self.numbers.mask >= CACHED_SLOTS:
-            for i in range(rows.count):
+            for i in range(count):
                 prefetch_slot(&self.numbers, hashes[i])
-            for i in range(rows.count):
+            for i in range(count):
                 numbers[i] = likely_id(&self.numbers, hashes[i])
                 prefetch(&self.names[numbers[i]])
                 prefetch(self.all + numbers[i] - (numbers[i] != 0))
-        for i in range(rows.count):
+        for i in range(count):
             slot = find_slot(&self.numbers, self.names, &cells[i], hashes[i])
             if unlikely(slot[0] == 0):
                 if self.count == self.capacity:

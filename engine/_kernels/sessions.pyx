@@ -3,13 +3,16 @@
 A session is one group. A key's sessions never overlap or touch, and form a splay tree by time, whose root
 is the group that the key's slot names: most keys have one session, and the one last used is at the root.
 Each session has a timer at or before its next firing or expiry; growing a session leaves the timer alone.
+
+Final results do not say when they fired, so their timers wait for the end of a chunk, or until a row meets a session
+that has expired. Sessions then fire by the hundred, and their cache misses overlap.
 """
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.base cimport CHUNK, UNSET, ensure, later, likely, prefetch, unlikely
 from engine._kernels.cells cimport Cell, slot_hash
-from engine._kernels.heap cimport Entry, Heap, free_heap, pop, push, replace_top, soonest
+from engine._kernels.heap cimport Entry, Heap, free_heap, pop, push
 from engine._kernels.memory cimport refuse, release, resize
 from engine._kernels.operator cimport (
     CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, REPLACED, SHOWN, Operator,
@@ -17,12 +20,17 @@ from engine._kernels.operator cimport (
 from engine._kernels.table cimport (
     Table, clear_slot, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot,
 )
+from engine._kernels.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
+
+
+cdef enum:
+    MET_EXPIRED = 1
 
 
 cdef struct Session:
     int64_t start
     int64_t end
-    int64_t timer       # the time of its one valid entry in the heap; UNSET for a group that is no session
+    int64_t timer       # the time of its one valid timer; UNSET for a group that is no session
     uint32_t left
     uint32_t right
     uint32_t shown      # in a changelog: a chain of copies of the firings that its next one withdraws
@@ -90,7 +98,7 @@ cdef class SessionOperator(Operator):
     cdef Py_ssize_t capacity
     cdef readonly Py_ssize_t open_windows
     cdef Table roots
-    cdef Heap timers            # entries that disagree with their session's `timer` are left over, and skipped
+    cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
     cdef Heap changes           # sessions marked `changed`, and leftovers likewise
 
     def __init__(self, int64_t gap, *settings):
@@ -102,7 +110,7 @@ cdef class SessionOperator(Operator):
     def __dealloc__(self):
         release(&self.ledger, self.sessions, 0)
         free_table(&self.ledger, &self.roots)
-        free_heap(&self.ledger, &self.timers)
+        clear_wheel(&self.ledger, &self.timers)
         free_heap(&self.ledger, &self.changes)
 
     cdef Py_ssize_t count_open(self) noexcept nogil:
@@ -111,11 +119,13 @@ cdef class SessionOperator(Operator):
     def oldest_open(self):
         """The bounds of the next session to close, or None."""
         cdef Session* oldest = NULL
+        cdef Session* session
         cdef Py_ssize_t group
         for group in range(1, self.capacity):
             if self.sessions[group].timer != UNSET and not self.sessions[group].fired:
-                if oldest == NULL or (self.sessions[group].end, self.sessions[group].start) < (oldest.end, oldest.start):
-                    oldest = &self.sessions[group]
+                session = &self.sessions[group]
+                if oldest == NULL or (session.end, session.start) < (oldest.end, oldest.start):
+                    oldest = session
         return None if oldest == NULL else (oldest.start, oldest.end)
 
     cdef int follow_pool(self) except -1 nogil:
@@ -152,8 +162,9 @@ cdef class SessionOperator(Operator):
         cdef int64_t time = self.next_event(session)
         if session.timer == UNSET or time < session.timer:
             session.timer = time
-            self.due = min(self.due, time)
-            push(&self.ledger, &self.timers, time, group)
+            if self.mode != FINAL:
+                self.due = min(self.due, time)
+            add_timer(&self.ledger, &self.timers, Entry(time, group))
         return 0
 
     cdef inline int mark_changed(self, uint32_t group) except -1 nogil:
@@ -163,7 +174,7 @@ cdef class SessionOperator(Operator):
         return 0
 
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
-        cdef int64_t due = self.due
+        cdef int64_t due = self.due, end
         cdef uint32_t guess
         cdef Py_ssize_t i
         for i in range(start, stop):
@@ -172,7 +183,10 @@ cdef class SessionOperator(Operator):
             prefetch(&self.groups.keys[guess])
             prefetch(&self.sessions[guess])
             self.catch_up(i)
-            self.place_row(i, self.times[i], self.times[i] + (self.gap if self.gap else self.gaps[i]))
+            end = self.times[i] + (self.gap if self.gap else self.gaps[i])
+            while unlikely(self.place_row(i, self.times[i], end) == MET_EXPIRED):
+                self.flush(i)
+                self.note_peak_and_fire()
             if unlikely(self.due != due):
                 return i + 1
         return stop
@@ -182,9 +196,14 @@ cdef class SessionOperator(Operator):
         cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0, part
         cdef Session* session = &self.sessions[group]
         if group and session.start <= start <= session.end and session.right == 0:
+            if unlikely(session.end <= self.expiry()):
+                return MET_EXPIRED
             session.end = max(session.end, end)
         else:
             split(self.sessions, group, start, &before, &rest)
+            if unlikely(rest and self.sessions[rest].end <= self.expiry()):
+                self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
+                return MET_EXPIRED
             group = 0
             while rest and self.sessions[rest].start <= end:
                 part, rest = rest, earliest(self.sessions, self.sessions[rest].right)
@@ -207,7 +226,11 @@ cdef class SessionOperator(Operator):
         if likely(not session.fired):
             return self.mark_changed(group)
         self.flush(i + 1)
-        return self.fire(&group, 1, LATE)
+        self.fire(&group, 1, LATE)
+        return 0
+
+    cdef int end_chunk(self) except -1 nogil:
+        return self.note_peak_and_fire() if self.mode == FINAL else 0
 
     cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil:
         """Merge two neighbours into the one with more rows, so that no kept value is copied often."""
@@ -229,10 +252,11 @@ cdef class SessionOperator(Operator):
 
     cdef int rebuild_timers(self) except -1 nogil:
         cdef Py_ssize_t group
-        self.timers.count = self.changes.count = 0
+        self.changes.count = 0
+        clear_wheel(&self.ledger, &self.timers)
         for group in range(1, self.capacity):
             if self.sessions[group].timer != UNSET:
-                push(&self.ledger, &self.timers, self.sessions[group].timer, group)
+                add_timer(&self.ledger, &self.timers, Entry(self.sessions[group].timer, group))
                 if self.sessions[group].changed:
                     push(&self.ledger, &self.changes, 0, group)
         return 0
@@ -302,33 +326,35 @@ cdef class SessionOperator(Operator):
     cdef int fire_due(self) except -1 nogil:
         cdef uint32_t[CHUNK] firing
         cdef uint32_t[CHUNK] expiring
-        cdef Py_ssize_t fired, expired
+        cdef Py_ssize_t fired = 0, expired = 0
         cdef Session* session
-        cdef uint32_t group
-        while self.timers.count and soonest(&self.timers) <= self.watermark:
-            fired = expired = 0
-            while self.timers.count and soonest(&self.timers) <= self.watermark and max(fired, expired) < CHUNK:
-                group = self.timers.entries[0].item
-                session = &self.sessions[group]
-                if session.timer != soonest(&self.timers):
-                    pop(&self.timers)
-                    continue
-                if self.next_event(session) == session.timer:
-                    if not session.fired:
-                        session.fired = True
-                        firing[fired] = group
-                        fired += 1
-                    if session.end <= self.expiry():
-                        session.timer = UNSET
-                        expiring[expired] = group
-                        expired += 1
-                        pop(&self.timers)
-                        continue
+        cdef Entry timer
+        while take_timer(&self.ledger, &self.timers, self.watermark, &timer, <char*>self.sessions, sizeof(Session)):
+            session = &self.sessions[timer.item]
+            if session.timer != timer.time:
+                continue
+            if self.next_event(session) == timer.time:
+                if not session.fired:
+                    session.fired = True
+                    firing[fired] = timer.item
+                    fired += 1
+                if session.end <= self.expiry():
+                    session.timer = UNSET
+                    expiring[expired] = timer.item
+                    expired += 1
+                    prefetch(&self.groups.keys[timer.item])
+            if session.timer != UNSET:
                 session.timer = self.next_event(session)
-                replace_top(&self.timers, Entry(session.timer, group))
+                add_timer(&self.ledger, &self.timers, Entry(session.timer, timer.item))
+            if max(fired, expired) == CHUNK:
+                self.fire(firing, fired, ON_TIME)
+                self.expire(expiring, expired)
+                fired = expired = 0
+        if fired or expired:
             self.fire(firing, fired, ON_TIME)
             self.expire(expiring, expired)
-        self.due = soonest(&self.timers)
+        if self.mode != FINAL:
+            self.due = no_timer_before(&self.timers)
         return 0
 
     cdef int fire_early(self) except -1 nogil:

@@ -1,6 +1,7 @@
 # The watermark scan: a prefix scan over time, partition and arrival that knows nothing of keys or windows.
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t
 
+from engine._kernels.codebook cimport Codebook
 from engine._kernels.columns cimport Column
 from engine._kernels.memory cimport Ledger, Spool
 from engine._kernels.partitions cimport Partitions
@@ -30,6 +31,9 @@ cdef class Scanner:
     cdef readonly int64_t out_of_order, arrival_backwards
     cdef int64_t next_publication
     cdef Spool steps
+    # When the batch's partitions have a codebook: each row's code, and each code's partition.
+    cdef const uint16_t* codes
+    cdef const uint32_t* coded_partitions
 
     # The watermark's rate is measured from the older lap, so it depends on the rows and not on the batches.
     cdef int64_t second         # in ticks
@@ -42,9 +46,10 @@ cdef class Scanner:
     cdef int publish(self, int64_t row) except -1 nogil
     cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
     cdef int follow(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil
+    cdef int follow_alone(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
         int64_t* scratch,
     ) except -1 nogil
-    cdef object scan(self, Column times, Column arrivals, Column names, Column given)
+    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given)
     cdef object take_steps(self)

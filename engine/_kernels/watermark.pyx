@@ -166,23 +166,59 @@ cdef class Scanner:
         cdef const int64_t* clocks = sight.clocks
         cdef Partition* partitions = self.partitions.all
         cdef Partition* partition
-        cdef bint moved
+        cdef bint moved, holds_highest = self.max_hold != END
+        cdef bint only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
         cdef Py_ssize_t i
+        self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
         for i in range(sight.count):
             if unlikely(clocks[i] > self.clock):
-                self.move_clock(base + i, clocks[i])
+                if only_idleness_moves and clocks[i] < self.next_lap and self.partitions.keeps_holder(clocks[i]):
+                    self.clock = clocks[i]
+                    if self.records_clock:
+                        self.record(base + i)
+                else:
+                    self.move_clock(base + i, clocks[i])
             partition = &partitions[numbers[i]]
             partition.rows += 1
             partition.last_clock = clocks[i]
             moved = (proposals[i] > partition.proposal) & (numbers[i] == self.partitions.active.entries[0].item)
+            moved |= holds_highest & (proposals[i] > self.partitions.highest)
             partition.proposal = max(partition.proposal, proposals[i])
-            if unlikely(moved | (proposals[i] > self.partitions.highest) | (not partition.waiting)):
-                self.partitions.highest = max(self.partitions.highest, proposals[i])
+            self.partitions.highest = max(self.partitions.highest, proposals[i])
+            if unlikely(moved | (not partition.waiting)):
                 if not partition.waiting:
                     self.partitions.activate(numbers[i])
                 if not self.interval:
                     self.publish(base + i + 1)
         return 0
+
+    cdef int follow_alone(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil:
+        """`follow` for one partition, whose highest proposal is the watermark.
+
+        Which rows move it cannot be predicted, so each row writes a step, and only those that count are kept.
+        """
+        cdef Partition* partition = self.partitions.all
+        cdef Py_ssize_t i, count = sight.count, most = 2 * count
+        cdef Step* steps = <Step*>self.steps.claim(most * sizeof(Step))
+        cdef int64_t watermark = self.watermark, clock = self.clock, highest = partition.proposal, proposal
+        cdef const int64_t* clocks = sight.clocks
+        cdef bint records_clock = self.records_clock
+        cdef Py_ssize_t kept = 0
+        for i in range(count):
+            if records_clock:
+                steps[kept] = Step(base + i, watermark, clocks[i])
+                kept += clocks[i] > clock
+            clock, highest = clocks[i], max(highest, proposals[i])
+            proposal = min(highest, END - 1)
+            steps[kept] = Step(base + i + 1, proposal, clock)
+            kept += proposal > watermark
+            watermark = max(watermark, proposal)
+        self.steps.size -= (most - kept) * sizeof(Step)
+        self.watermark, self.clock = watermark, clock
+        partition.rows += count
+        partition.last_clock = clock
+        partition.proposal = self.partitions.highest = highest
+        return 0 if partition.waiting else self.partitions.activate(0)
 
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
@@ -198,6 +234,9 @@ cdef class Scanner:
             sight.given = given + base
         if self.partitions.encoder is None:
             memset(numbers, 0, 4 * count)
+        elif self.codes != NULL:
+            for first in range(count):
+                numbers[first] = self.coded_partitions[self.codes[base + first]]
         else:
             for first from 0 <= first < count by CHUNK:
                 self.partitions.identify(
@@ -218,9 +257,14 @@ cdef class Scanner:
         elif self.confirm_rows > 1 or not clock_is_highest_time:
             running_highest(sight.times, count, self.clock, clocks)
         self.generator.observe(&sight, proposals)
+        if (
+            self.partitions.encoder is None and not self.interval and clocks[count - 1] < self.next_lap
+            and self.generator.ceiling(self.clock) == END
+        ):
+            return self.follow_alone(base, &sight, proposals)
         return self.follow(base, &sight, proposals)
 
-    cdef object scan(self, Column times, Column arrivals, Column names, Column given):
+    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given):
         """The steps of one batch. Every column but `names` is int64 with no nulls."""
         cdef const int64_t* time_ticks = ticks_of(times)
         cdef const int64_t* arrival_ticks = ticks_of(arrivals)
@@ -233,6 +277,12 @@ cdef class Scanner:
         if span > CHUNK:
             large = np.empty(4 * span, np.int64)
             scratch = &large[0]
+        cdef uint32_t[::1] coded_partitions
+        self.codes = NULL
+        if codebook is not None and self.partitions.encoder is not None:
+            coded_partitions = np.empty(codebook.count, np.uint32)
+            self.partitions.identify_codes(codebook, &coded_partitions[0])
+            self.codes, self.coded_partitions = codebook.codes, &coded_partitions[0]
         if self.partitions.encoder is not None:
             self.partitions.encoder.bind((names,))
         with nogil:

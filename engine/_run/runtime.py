@@ -23,6 +23,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._results import Result, Stats, join_tables, stats_of
 from engine._run.generators import inform
+from engine._run.numbering import Numbering
 from engine._run.prepare import Prepared, Preparer, Shuffled
 from engine._run.resources import Resources
 from engine._run.shard import Outcome, Shard, keys_of
@@ -59,8 +60,8 @@ class Runtime:
         self.reading_seconds = self.computing_seconds = 0.0
         """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
         self.stopping = False
-        self._preparer = Preparer(plan)
         self.file_start: tuple[str | None, int] = (None, 0)
+        self._preparer, self._numbering = Preparer(plan), Numbering(plan.job)
         self.shards = [self.new_shard()]
         self.stats = Stats()
         self.refresh()
@@ -85,6 +86,7 @@ class Runtime:
         parts = self._preparer.prepare(chunk)
         for prepared in parts:
             inform(self.plan, prepared)
+            self._numbering.number(prepared.batch)
             self._route(prepared)
         return parts
 

@@ -1,0 +1,27 @@
+# The distinct keys of one batch, numbered. Where they are few, every later stage looks a small number up in an
+# array, and the encoding and hashing are done once, on whichever thread prepares the batch.
+from libc.stdint cimport uint16_t, uint32_t
+
+from engine._kernels.cells cimport Cell, KeyEncoder
+from engine._kernels.columns cimport Column
+from engine._kernels.memory cimport Ledger
+
+
+cdef enum:
+    MOST_CODES = 1 << 13
+
+
+cdef class Codebook:
+    cdef Ledger ledger
+    cdef uint16_t* codes        # for each row; they start at 1
+    cdef Cell* cells            # by code
+    cdef Py_ssize_t count       # above every code
+    cdef Py_ssize_t most
+
+    cdef uint32_t add(self, const Cell* cell) except? 0 nogil
+    cdef bint number_by_hash(self, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil
+    cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil
+
+
+# None if the keys are too many for it to pay.
+cdef Codebook make_codebook(tuple columns, Py_ssize_t rows)

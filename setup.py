@@ -27,8 +27,8 @@ extensions = [
         depends=[str(header) for header in Path("engine").rglob("*.h")],
         define_macros=[("FLOODMARK_CHECKED", str(int(CHECKED)))],
         # Kernels view one block of memory as several types. Fused multiply-add would make
-        # estimated watermarks differ between processors.
-        extra_compile_args=[*COMPILE_FLAGS, "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"],
+        # estimated watermarks differ between processors. Warnings about generated C tell a user nothing.
+        extra_compile_args=[*COMPILE_FLAGS, "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"],
         extra_link_args=SANITIZERS if FLAVOUR == "sanitized" else [],
     )
     for source in sorted(Path("engine").rglob("*.pyx"))

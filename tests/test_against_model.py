@@ -25,6 +25,15 @@ fewer = settings(max_examples=settings().max_examples // 2)
 any_cases = cases() | cases(estimating=True)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def paths_of_large_logs():
+    """Small logs get codebooks too, and are split among threads midway."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine._run.numbering.LEAST_ROWS", 6)
+        patch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 3)
+        yield
+
+
 def model_of(case, job=None):
     return Model(job or case.job, zone=case.time_type.tz or "UTC")
 

@@ -64,7 +64,7 @@ def settled(job, results):
 def test_batches_threads_and_files_change_nothing(log, path, options):
     job = Job(**{"time": "ts", "arrival": "arrival", "watermark": "bounded(1s)", "aggregates": AGGREGATES} | options)
     stream = job.start(threads=1)
-    pushed = [*(stream.push(batch) for batch in log.to_batches(4_999)), stream.finish()]
+    pushed = [*(stream.push(batch) for batch in log.to_batches(3_999)), stream.finish()]
     windows, late = settled(job, pushed)
     assert len(late) > 0
     for result in (job.run(log, threads=1), job.run(log, threads=3), job.run(path, threads=3)):

@@ -15,6 +15,12 @@ from engine._kernels.columns cimport Column, Selection
 from engine._kernels.memory cimport Ledger, duplicate, release
 
 
+cdef extern from "machine.h":
+    # For each length up to 15, the bytes that it covers of the first word and of the second.
+    const uint64_t LOW_MASKS "fm_low_masks"[16]
+    const uint64_t HIGH_MASKS "fm_high_masks"[16]
+
+
 cdef struct Cell:
     uint64_t low
     uint64_t high
@@ -22,6 +28,14 @@ cdef struct Cell:
 
 cdef inline Cell word_cell(uint64_t word) noexcept nogil:
     return Cell(word, 9ULL << 56)
+
+
+cdef inline Cell short_cell(const uint8_t* data, size_t length) noexcept nogil:
+    """Of up to 15 bytes, where 16 can be read."""
+    return Cell(load_word(data) & LOW_MASKS[length], load_word(data + 8) & HIGH_MASKS[length] | (length + 1) << 56)
+
+
+cdef Cell text_cell(const uint8_t* data, size_t length) noexcept nogil
 
 
 cdef inline Cell null_cell() noexcept nogil:

@@ -24,8 +24,6 @@ cdef enum:
     NULL_PART = 255
 
 cdef uint64_t SALT = int.from_bytes(os.urandom(8), "little")
-cdef uint64_t[16] LOW_MASKS = [(1 << 8 * min(length, 8)) - 1 for length in range(16)]
-cdef uint64_t[16] HIGH_MASKS = [(1 << 8 * max(length - 8, 0)) - 1 for length in range(16)]
 
 
 cdef uint64_t process_salt() noexcept nogil:
@@ -34,20 +32,16 @@ cdef uint64_t process_salt() noexcept nogil:
 
 cdef inline Cell bytes_cell(const uint8_t* data, size_t length, bint may_overread) noexcept nogil:
     """With `may_overread`, 16 bytes from `data` are readable."""
+    return short_cell(data, length) if likely(length <= 15 and may_overread) else text_cell(data, length)
+
+
+cdef Cell text_cell(const uint8_t* data, size_t length) noexcept nogil:
     cdef Cell cell = Cell(0, 0)
     if length > 15:
         return Cell(<uint64_t>data, 1ULL << 63 | <uint64_t>length << 32 | hash_long(data, length) >> 32)
-    if likely(may_overread):
-        cell = Cell(load_word(data) & LOW_MASKS[length], load_word(data + 8) & HIGH_MASKS[length])
-    elif length:
-        cell = copy_short(data, length)
+    if length:
+        memcpy(&cell, data, length)
     cell.high |= <uint64_t>(length + 1) << 56
-    return cell
-
-
-cdef Cell copy_short(const uint8_t* data, size_t length) noexcept nogil:
-    cdef Cell cell = Cell(0, 0)
-    memcpy(&cell, data, length)
     return cell
 
 

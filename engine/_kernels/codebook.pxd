@@ -1,9 +1,9 @@
 # The distinct keys of one batch, numbered. Where they are few, every later stage looks a small number up in an
 # array, and the encoding and hashing are done once, on whichever thread prepares the batch.
-from libc.stdint cimport uint16_t, uint32_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 from engine._kernels.cells cimport Cell, KeyEncoder
-from engine._kernels.columns cimport Column
+from engine._kernels.columns cimport Buffers, Column
 from engine._kernels.memory cimport Ledger
 
 
@@ -19,6 +19,11 @@ cdef class Codebook:
     cdef Py_ssize_t most
 
     cdef uint32_t add(self, const Cell* cell) except? 0 nogil
+    cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) except? 0 nogil
+    cdef void clear(self) noexcept nogil
+    # Each of these gives whether every row got a code.
+    cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil
+    cdef bint number_strings(self, const Buffers* text, uint16_t* slots) except -1 nogil
     cdef bint number_by_hash(self, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil
     cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil
 

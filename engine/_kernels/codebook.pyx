@@ -1,11 +1,11 @@
 """Numbers the distinct keys of a batch."""
 cimport cython
-from libc.stdint cimport int32_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
-from engine._kernels.base cimport CHUNK, ensure, fold, likely, unlikely
-from engine._kernels.cells cimport disown, encode_column, is_long, own, process_salt, same
-from engine._kernels.columns cimport Selection, consecutive, part_of
+from engine._kernels.base cimport CHUNK, fold, likely, unlikely
+from engine._kernels.cells cimport disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell
+from engine._kernels.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
 from engine._kernels.memory cimport allocate, release
 
 
@@ -15,12 +15,20 @@ cdef enum:
     SLOTS = 1 << SLOT_BITS
 
 
+cdef inline size_t home_of(uint64_t low, uint64_t high, uint64_t salt) noexcept nogil:
+    return fold(low ^ salt, high ^ 0x2D358DCCAA6C78A5ULL) * 0x9E3779B97F4A7C15ULL >> (64 - SLOT_BITS)
+
+
+cdef inline uint32_t guess(const Cell* cells, const uint16_t* slots, Cell key, uint64_t salt) noexcept nogil:
+    """The code of a short key that is in its home slot, or else 0."""
+    cdef uint32_t code = slots[home_of(key.low, key.high, salt)]
+    return code if likely(cells[code].low == key.low and cells[code].high == key.high) else 0
+
+
 @cython.final
 cdef class Codebook:
     def __dealloc__(self):
-        cdef Py_ssize_t code
-        for code in range(1, self.count):
-            disown(&self.ledger, &self.cells[code])
+        self.clear()
         release(&self.ledger, self.codes, 0)
         release(&self.ledger, self.cells, 0)
 
@@ -32,46 +40,82 @@ cdef class Codebook:
         self.count += 1
         return self.count - 1
 
+    cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) except? 0 nogil:
+        cdef size_t at = home_of(0 if is_long(key) else key.low, key.high, salt)
+        while slots[at] and not same(&self.cells[slots[at]], key):
+            at = (at + 1) & (SLOTS - 1)
+        if slots[at] == 0:
+            slots[at] = self.add(key)
+        return slots[at]
+
     cdef bint number_by_hash(self, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
         cdef Cell[CHUNK] keys
         cdef Selection chunk = Selection(0, consecutive(), 0)
         cdef const Cell* cells = self.cells
         cdef uint16_t* codes = self.codes
-        cdef uint64_t salt = process_salt(), at, low
+        cdef uint64_t salt = process_salt()
         cdef Py_ssize_t i
         while chunk.base < rows:
             chunk.count = min(CHUNK, rows - chunk.base)
             encoder.encode(chunk, keys)
             for i in range(chunk.count):
-                low = 0 if unlikely(is_long(&keys[i])) else keys[i].low
-                at = fold(low ^ salt, keys[i].high ^ 0x2D358DCCAA6C78A5ULL) * 0x9E3779B97F4A7C15ULL >> (64 - SLOT_BITS)
-                while not likely(same(&cells[slots[at]], &keys[i])):
-                    if slots[at]:
-                        at = (at + 1) & (SLOTS - 1)
-                        continue
-                    slots[at] = self.add(&keys[i])
-                    if slots[at] == 0:
+                codes[i] = guess(cells, slots, keys[i], salt)
+                if unlikely(codes[i] == 0):
+                    codes[i] = self.find(&keys[i], slots, salt)
+                    if codes[i] == 0:
                         return False
-                codes[i] = slots[at]
             codes += CHUNK
             chunk.base += CHUNK
         return True
 
+    cdef bint number_strings(self, const Buffers* text, uint16_t* slots) except -1 nogil:
+        """The commonest key, plain strings with no nulls, goes from its bytes to its code without leaving registers."""
+        cdef const int32_t* offsets = <const int32_t*>text.values + text.offset
+        cdef const uint8_t* data = text.data[0]
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef Py_ssize_t i, rows = text.length
+        cdef int64_t last_wide_read = offsets[rows] - 16
+        cdef uint64_t salt = process_salt()
+        cdef uint32_t code, length
+        cdef Cell key
+        for i in range(rows):
+            length, code = offsets[i + 1] - offsets[i], 0
+            if likely(length <= 15 and offsets[i] <= last_wide_read):
+                code = guess(cells, slots, short_cell(data + offsets[i], length), salt)
+            if unlikely(code == 0):
+                key = text_cell(data + offsets[i], length)
+                code = self.find(&key, slots, salt)
+                if code == 0:
+                    return False
+            codes[i] = code
+        return True
+
     cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil:
-        """For a dictionary column. Equal values at two positions get two codes, which does no harm."""
-        cdef int32_t[CHUNK] positions
+        """For a dictionary's positions, or small integers. Equal values at two positions get two codes, harmlessly."""
+        cdef uint64_t[CHUNK] positions
+        cdef int32_t[CHUNK] scratch
         cdef uint8_t[CHUNK] valid
         cdef Selection chunk = Selection(0, consecutive(), 0)
         cdef uint16_t* codes = self.codes
+        cdef uint64_t joined
         cdef Cell cell
         cdef Py_ssize_t i
         while chunk.base < column.length:
             chunk.count = min(CHUNK, column.length - chunk.base)
-            column.locate(chunk, positions, valid)
-            for i in range(chunk.count if column.nullable else 0):
-                positions[i] = positions[i] if valid[i] else SLOTS - 1
+            load_words(&column.codes if column.encoded else &column.values, chunk, positions)
+            if column.nullable:
+                column.locate(chunk, scratch, valid)
+                for i in range(chunk.count):
+                    positions[i] = positions[i] if valid[i] else SLOTS - 1
+                    if valid[i] and positions[i] == SLOTS - 1:
+                        return False
+            joined = 0
             for i in range(chunk.count):
-                ensure(0 <= positions[i] < SLOTS)
+                joined |= positions[i]
+            if joined >= SLOTS:
+                return False
+            for i in range(chunk.count):
                 if unlikely(slots[positions[i]] == 0):
                     encode_column(column, part_of(chunk, i, i + 1), True, &cell)
                     slots[positions[i]] = self.add(&cell)
@@ -82,14 +126,31 @@ cdef class Codebook:
             chunk.base += CHUNK
         return True
 
+    cdef void clear(self) noexcept nogil:
+        while self.count > 1:
+            self.count -= 1
+            disown(&self.ledger, &self.cells[self.count])
+
+    cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
+        memset(slots, 0, 2 * SLOTS)
+        if only is not None and (only.encoded or only.values.layout <= UNSIGNED):
+            if self.number_by_position(only, slots):
+                return True
+            if self.count == self.most:
+                return False
+            self.clear()
+            memset(slots, 0, 2 * SLOTS)
+        elif only is not None and only.values.layout == OFFSETS and only.values.width == 4 and not only.nullable:
+            return self.number_strings(&only.values, slots)
+        return self.number_by_hash(encoder, rows, slots)
+
 
 cdef Codebook make_codebook(tuple columns, Py_ssize_t rows):
     cdef Codebook book = Codebook()
     cdef KeyEncoder encoder = KeyEncoder(len(columns))
     cdef Column only = columns[0] if len(columns) == 1 else None
-    cdef bint by_position = only is not None and only.encoded and not only.values.all_null
     cdef bint complete
-    book.most = min(MOST_CODES, rows // 8 + 2)
+    book.most = min(MOST_CODES, rows // 8 + 16)
     book.codes = <uint16_t*>allocate(&book.ledger, 2 * rows)
     book.cells = <Cell*>allocate(&book.ledger, book.most * sizeof(Cell))
     book.cells[0], book.count = Cell(0, 0), 1
@@ -97,11 +158,7 @@ cdef Codebook make_codebook(tuple columns, Py_ssize_t rows):
     cdef uint16_t* slots = <uint16_t*>allocate(&book.ledger, 2 * SLOTS)
     try:
         with nogil:
-            memset(slots, 0, 2 * SLOTS)
-            if by_position and only.values.length < SLOTS:
-                complete = book.number_by_position(only, slots)
-            else:
-                complete = book.number_by_hash(encoder, rows, slots)
+            complete = book.number(only, encoder, rows, slots)
     finally:
         release(&book.ledger, slots, 2 * SLOTS)
     return book if complete else None

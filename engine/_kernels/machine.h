@@ -21,6 +21,11 @@
 #define fm_ensure(x) ((void)0)
 #endif
 
+#define FM_BYTES(n) ((1ULL << 8 * (n)) - 1)
+#define FM_UNDER_EIGHT FM_BYTES(0), FM_BYTES(1), FM_BYTES(2), FM_BYTES(3), FM_BYTES(4), FM_BYTES(5), FM_BYTES(6), FM_BYTES(7)
+static const uint64_t fm_low_masks[16] = {FM_UNDER_EIGHT, ~0ULL, ~0ULL, ~0ULL, ~0ULL, ~0ULL, ~0ULL, ~0ULL, ~0ULL};
+static const uint64_t fm_high_masks[16] = {0, 0, 0, 0, 0, 0, 0, 0, FM_UNDER_EIGHT};
+
 static inline uint64_t fm_fold(uint64_t a, uint64_t b) {
     __uint128_t product = (__uint128_t)a * b;
     return (uint64_t)product ^ (uint64_t)(product >> 64);

@@ -1,0 +1,45 @@
+"""`--threads N` sets the threads of every contender, and the ratios are printed at the end."""
+
+import os
+
+import pytest
+from benchmarks import scores
+from benchmarks.workloads import make_log
+
+
+def pytest_addoption(parser):
+    parser.addoption("--threads", type=int, default=None, help="for Floodmark and its peers; all cores by default")
+    parser.addoption("--rows", type=int, default=20_000_000, help="the length of the reference log")
+
+
+def pytest_configure(config):
+    if config.getoption("--threads"):
+        os.environ["POLARS_MAX_THREADS"] = str(config.getoption("--threads"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for line in scores.lines():
+        terminalreporter.write_line(line)
+
+
+@pytest.fixture(scope="session")
+def peer_threads(request):
+    import polars
+
+    assert request.config.getoption("--threads") in (None, polars.thread_pool_size())
+    return polars.thread_pool_size()
+
+
+@pytest.fixture(scope="session")
+def reference_log(request):
+    return make_log(request.config.getoption("--rows"))
+
+
+@pytest.fixture(scope="session")
+def reference_file(reference_log, tmp_path_factory):
+    import pyarrow.parquet
+
+    path = tmp_path_factory.mktemp("reference") / "log.parquet"
+    pyarrow.parquet.write_table(reference_log, path)
+    yield path
+    path.unlink()

@@ -1,0 +1,52 @@
+"""The workloads as Polars and DuckDB run them, and the check of our answer against theirs."""
+
+from functools import partial
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+from benchmarks.workloads import polars_query
+from polars.testing import assert_frame_equal
+
+
+def contenders(name, sql, source, threads, query=None):
+    """Each peer starts from its own form of the data, which it gets before the clock starts."""
+    connection = duckdb.connect(config={"threads": threads})
+    if isinstance(source, pa.Table):
+        frame = pl.from_arrow(source).lazy()
+        connection.register("log", source)
+    else:
+        frame = pl.scan_parquet(source)
+        connection.read_parquet(str(source)).create_view("log")
+    plan = (query or partial(polars_query, name))(frame)
+    return {
+        "Polars": partial(plan.collect, engine="in-memory"),
+        "Polars streaming": partial(plan.collect, engine="streaming"),
+        "DuckDB": lambda: connection.sql(sql).to_arrow_table(),
+    }
+
+
+def assert_same_answer(job, source, expected, threads):
+    ours = pl.from_arrow(job.run(source, threads=threads).windows)
+    ours = ours.with_columns(w=pl.col("window_start").dt.epoch("ms"))
+    if job.emit != "final":
+        ours = ours.unique([*job.key, "w"], keep="last", maintain_order=True)
+    theirs = pl.from_arrow(expected)
+    order = [*job.key, "w"]
+    assert_frame_equal(ours.select(theirs.columns).sort(order), theirs.sort(order), check_dtypes=False, rel_tol=1e-9)
+
+
+def assert_right(job, log, sql, source, threads):
+    """Check the timed job itself against DuckDB's answer for the rows that were not late.
+
+    A row may also miss only some of its sliding windows, or a session that has expired. Those jobs are checked with
+    a bound that no row of the log exceeds.
+    """
+    if not str(job.window).startswith("tumbling"):
+        times = pl.from_arrow(log["ts"]).cast(pl.Int64)
+        job = job.replace(watermark=f"bounded({(times.cum_max() - times).max() + 1}ms)")
+    late = job.run(source, threads=threads).late["_row"]
+    kept = pl.from_arrow(log).with_row_index().filter(~pl.col("index").is_in(late.to_pylist()))
+    with duckdb.connect() as connection:
+        connection.register("log", kept.to_arrow())
+        assert_same_answer(job, source, connection.sql(sql).to_arrow_table(), threads)

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
 import pytest
-from benchmarks.workloads import JOBS, make_log
 
+from benchmarks.workloads import JOBS, make_log
 from engine import Job
 
 ROWS = 2_000_000

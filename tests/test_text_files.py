@@ -18,7 +18,10 @@ from hypothesis import strategies as st
 
 from engine import InputError
 from engine._io import blocks, text
+from engine._io.blocks import Block
+from engine._io.cells import Column, Role
 from engine._io.files import Files
+from engine._io.json_lines import JsonLines
 from engine._io.sources import open_source
 from tests.reading import columns, needs, read
 
@@ -323,6 +326,50 @@ def test_whatever_python_writes_comes_back(tmp_path_factory, keys, delimiter):
         patch.setattr(blocks, "HEAD_BYTES", 16)
         patch.setattr(blocks, "BLOCK_BYTES", 16)
         assert columns(path, time="ts", label="user")["user"] == keys
+
+
+json_texts = st.text('a"\\/\n\x00é€😀', max_size=6)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | json_texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(json_texts, inner, max_size=3),
+    max_leaves=5,
+)
+json_lines = st.builds(
+    lambda record, escaped: json.dumps(record, ensure_ascii=escaped).encode(),
+    st.fixed_dictionaries({"x": json_values, "é": st.fixed_dictionaries({}, optional={"y": json_values})}),
+    st.booleans(),
+)
+damage = st.sampled_from(
+    [b"", b"\\ud83d", b"\\u12", b"\xed\xa0\x80", b"\xc0\x80", *map(bytes, zip(b'{}[],:"\\ 0-.e\xff'))]
+)
+
+
+@given(st.lists(st.tuples(json_lines, st.integers(0, 150), damage, st.integers(0, 1)), min_size=1, max_size=20))
+def test_json_lines_are_judged_and_read_as_python_does(edits):
+    given = [line[:at] + put + line[at + cut :] if at < len(line) else line for line, at, put, cut in edits]
+    given = [b'{"x":"","\xc3\xa9":{"y":""}}', *given]
+    content = b"\n".join(given) + b"\n"
+    as_text = {name: Column(name, Role.LABEL, pa.string()) for name in ("x", "é.y")}
+    converted, count, broken = JsonLines("log", content, needs(*as_text)).parse(Block(pa.py_buffer(content)), as_text)
+    assert count == len(given)
+    for row, line in enumerate(given):
+        try:
+            record = json.loads(line.decode())
+        except ValueError:
+            record = None
+        assert (row in broken) == (not isinstance(record, dict))
+        expected = [None, None] if row in broken else [record.get("x"), record.get("é", {}).get("y")]
+        for value, cell in zip(expected, (each.values[row].as_py() for each in converted), strict=True):
+            if isinstance(value, str):
+                assert cell == value.encode(errors="backslashreplace").decode()
+            else:
+                assert repr(cell and json.loads(cell)) == repr(value)
+
+
+@pytest.mark.parametrize(("depth", "bad"), [(200, []), (201, [1]), (1_000_000, [1])])
+def test_json_may_nest_200_deep(save, depth, bad):
+    deep = '{"ts":2,"x":' + "[" * (depth - 1) + "]" * (depth - 1) + "}\n"
+    assert list(read(save(lines({"ts": 1}) + deep, "log.jsonl"), time="ts")[1]) == bad
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from engine._columns import is_text
 from engine._errors import InputError
@@ -65,6 +66,11 @@ class Converted(NamedTuple):
     values: pa.Array
     problems: dict[int, str]
     """The rows whose cell cannot be read, with the reason."""
+
+
+def text_array(offsets: NDArray[np.int32], characters: NDArray[np.uint8], valid: NDArray[np.bool_]) -> pa.Array:
+    validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(pa.string(), len(valid), [validity, pa.py_buffer(offsets), pa.py_buffer(characters)])
 
 
 def without_words(texts: pa.Array, words: tuple[str, ...]) -> pa.Array:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from engine._errors import InputError
 from engine._io.blocks import ENCODING_CURE, Block
-from engine._io.cells import Column, Converted, Role, convert, without_words
+from engine._io.cells import Column, Converted, Role, convert, text_array, without_words
 from engine._io.files import Files
 from engine._io.layouts import Layout, folded, same_name
 from engine._io.pieces import Needs
@@ -112,10 +112,7 @@ class Delimited(Layout):
 
     def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> pa.Array:
         offsets, characters, is_ascii = gather_fields(text, spans)
-        filled = offsets[1:] != offsets[:-1]
-        validity = None if filled.all() else pa.py_buffer(np.packbits(filled, bitorder="little"))
-        buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(characters)]
-        cells = pa.Array.from_buffers(pa.string(), len(spans), buffers)
+        cells = text_array(offsets, characters, offsets[1:] != offsets[:-1])
         if not is_ascii:
             try:
                 cells.validate(full=True)

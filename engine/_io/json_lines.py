@@ -1,41 +1,31 @@
-"""JSON Lines. Arrow parses every stretch that is regular, and Python the few lines around each oddity."""
+"""JSON Lines: finds the fields in the first lines, and turns blocks into columns."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
+from numpy.typing import NDArray
 
-from engine._columns import is_text
 from engine._errors import InputError
 from engine._io.blocks import ENCODING_CURE, Block
-from engine._io.cells import Column, Converted, Role, convert
+from engine._io.cells import Column, Converted, Role, convert, text_array
 from engine._io.layouts import Layout, Path, same_name
 from engine._io.pieces import Needs
+from engine._kernels.jsonfields import ABSENT, BOOLEAN, CONTAINER, FRACTION, INTEGER, find_fields, gather_fields
 
 MAX_NESTING = 16
 """Objects nested deeper than this are read as JSON text."""
-_STRETCH_BYTES = 32 << 10
-_JSON_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.float64())
 
 
-def _records(text: bytes) -> Iterator[dict[str, Any] | str]:
-    """Each line's object, or why it has none."""
+def _records(text: bytes) -> Iterator[dict[str, Any]]:
     for line in text.splitlines():
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line.decode().removeprefix("\ufeff"))
-        except UnicodeDecodeError:
-            yield f"The line is not UTF-8: {line[:80]!r}. {ENCODING_CURE}"
-            continue
-        except (ValueError, RecursionError):
-            record = None
-        shown = "" if isinstance(record, dict) else line.strip()[:80].decode(errors="replace")
-        yield f"The line is not a whole JSON object: {shown!r}." if shown else record
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(line.decode("utf-8-sig")), dict):
+                yield record
 
 
 def _merge_shape(shape: dict[str, Any], record: Mapping[str, Any], depth: int = 0) -> None:
@@ -63,39 +53,6 @@ def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[Path, Path] | None:
     return None
 
 
-def _value_at(record: Any, path: Path) -> Any:
-    for key in path:
-        record = record.get(key) if isinstance(record, dict) else None
-    return record
-
-
-def _spelled(value: Any) -> bytes | None:
-    if value is None:
-        return None
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
-
-
-def _struct_fields(leaves: Iterable[tuple[Path, pa.DataType]]) -> list[pa.Field]:
-    groups: dict[str, list[tuple[Path, pa.DataType]]] = {}
-    for path, type in leaves:
-        groups.setdefault(path[0], []).append((path[1:], type))
-    fields = []
-    for key, members in groups.items():
-        nested = [member for member in members if member[0]]
-        if (nested and len(nested) < len(members)) or (not nested and len({type for _, type in members}) > 1):
-            raise pa.ArrowInvalid(f"{key} is wanted in two shapes")
-        fields.append(pa.field(key, pa.struct(_struct_fields(nested)) if nested else members[0][1]))
-    return fields
-
-
-def _arrow_copy(data: pa.Buffer) -> pa.Buffer:
-    # Arrow's reader drops its input on a thread of its own, where Python's memory cannot safely be freed at exit.
-    copy = pa.allocate_buffer(data.size)
-    pa.FixedSizeBufferWriter(copy).write(data)
-    return copy
-
-
 class JsonLines(Layout):
     def __init__(self, name: str, head: bytes, needs: Needs) -> None:
         first_line = b"".join(head.lstrip().splitlines()[:1]).strip()
@@ -103,9 +60,8 @@ class JsonLines(Layout):
             raise InputError(
                 f"{name} is one JSON document, not JSON Lines. Write one object on each line, as `jq -c '.[]'` does."
             )
-        records = [record for record in _records(head) if isinstance(record, dict)]
         shape: dict[str, Any] = {}
-        for record in records:
+        for record in _records(head):
             _merge_shape(shape, record)
         leaves = list(_leaves(shape))
         self.names = [".".join(path) for path in leaves]
@@ -118,104 +74,49 @@ class JsonLines(Layout):
             for dotted, path in zip(self.names, leaves, strict=True):
                 if not any(path[:length] in taken for length in range(len(path) + 1)) and dotted not in self.found:
                     self.found[dotted] = self._paths[dotted] = path
-        self._quoted = {
-            wanted
-            for wanted, path in self._paths.items()
-            if {type(_value_at(record, path)) for record in records} - {type(None)} == {str}
-        }
 
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:
         return max(start, (text.rfind(b"\n", start) + 1) or text.rfind(b"\r", start) + 1), False
 
-    def _path(self, name: str) -> Path:
+    def _path(self, name: str) -> tuple[bytes, ...]:
         # A field that the first lines lack may still come later.
-        return self._paths.get(name) or tuple(name.split("."))
+        return tuple(key.encode(errors="surrogatepass") for key in self._paths.get(name) or name.split("."))
 
     def parse(self, block: Block, columns: Mapping[str, Column]) -> tuple[list[Converted], int, dict[int, str]]:
-        if (whole := self._parse_with_arrow(block.data, columns)) is not None:
-            return whole
-        text, start = block.data.to_pybytes(), 0
-        parts: list[list[Converted]] = []
-        rows, broken = 0, {}
-        while start < len(text):
-            end = text.find(b"\n", start + _STRETCH_BYTES) + 1 or len(text)
-            part, count, reasons = self._parse_with_arrow(block.data[start:end], columns) or self._parse_with_python(
-                text[start:end], columns
-            )
-            if any(each.column.type != columns[each.column.name].type for each in part) and start:
-                return self.parse(block, {each.column.name: each.column for each in part})
-            columns = {each.column.name: each.column for each in part}
-            for each in part:
-                reasons = each.problems | reasons
-            broken |= {rows + row: reason for row, reason in reasons.items()}
-            parts.append(part)
-            rows, start = rows + count, end
-        joined = [
-            Converted(same[-1].column, pa.concat_arrays([each.values for each in same]), {})
-            for same in zip(*parts, strict=True)
-        ]
-        return joined, rows, broken
-
-    def _parse_with_arrow(
-        self, data: pa.Buffer, columns: Mapping[str, Column]
-    ) -> tuple[list[Converted], int, dict[int, str]] | None:
-        if not data[:64].to_pybytes().lstrip().startswith(b"{"):
-            return None  # Some releases of Arrow crash on a block that starts with null.
-        try:
-            fields = _struct_fields((self._path(name), self._wire_type(column)) for name, column in columns.items())
-            table = pyarrow.json.read_json(
-                pa.BufferReader(_arrow_copy(data)),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1),
-                pyarrow.json.ParseOptions(explicit_schema=pa.schema(fields), unexpected_field_behavior="ignore"),
-            )
-            table.validate(full=True)
-        except pa.ArrowException:
-            return None
-        converted = []
-        for name, column in columns.items():
-            first, *rest = self._path(name)
-            chunks = table.column(first)
-            values = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-            for key in rest:
-                values = pc.struct_field(values, values.type.get_field_index(key))
-            converted.append(convert(column, values) if is_text(values.type) else _cast(column, values))
-        return converted, table.num_rows, {}
-
-    def _wire_type(self, column: Column) -> pa.DataType:
-        if pa.types.is_null(column.type):
-            return column.type
-        if column.name in self._quoted:
-            return pa.string()
-        if column.type in _JSON_TYPES:
-            return column.type
-        return pa.int64() if column.pinned and pa.types.is_integer(column.type) else pa.string()
-
-    def _parse_with_python(
-        self, text: bytes, columns: Mapping[str, Column]
-    ) -> tuple[list[Converted], int, dict[int, str]]:
-        records = list(_records(text))
-        converted = []
-        for name, column in columns.items():
-            path = self._path(name)
-            values = [_value_at(record, path) for record in records]
-            if pa.types.is_null(column.type):
-                column = _first_guess(column, [value for value in values if value is not None])
-            converted.append(convert(column, pa.array(map(_spelled, values), pa.string())))
-        return converted, len(records), {row: why for row, why in enumerate(records) if isinstance(why, str)}
+        text = np.frombuffer(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
+        paths = {name: self._path(name) for name in columns}
+        slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
+        fields, bad_lines = find_fields(text, list(slots))
+        converted = [_convert(column, text, fields[slots[paths[name]]]) for name, column in columns.items()]
+        broken = {row: _why_bad(text[start:end].tobytes()) for row, start, end in bad_lines.tolist()}
+        return converted, fields.shape[1], broken
 
 
-def _cast(column: Column, values: pa.Array) -> Converted:
-    return Converted(column, values, {}) if values.type == column.type else convert(column, values.cast(pa.string()))
+def _why_bad(line: bytes) -> str:
+    try:
+        return f"The line is not a whole JSON object: {line.decode().strip()[:80]!r}."
+    except UnicodeDecodeError:
+        return f"The line is not UTF-8: {line[:80]!r}. {ENCODING_CURE}"
 
 
-def _first_guess(column: Column, values: list[Any]) -> Column:
-    """Unlike CSV, JSON says which values are text."""
-    if not values:
-        return column
-    numbers = sum(type(value) in (int, float) for value in values)
-    if numbers * 2 > len(values):
-        has_fractions = column.role is Role.LABEL and any(type(value) is float for value in values)
-        return replace(column, type=pa.float64() if has_fractions else column.type, decimal_mark=".")
-    if all(type(value) is bool for value in values):
-        return replace(column, type=pa.bool_()) if column.role is not Role.TIME else replace(column, type=pa.string())
-    return column if column.role is Role.NUMBER else replace(column, type=pa.string())
+def _convert(column: Column, text: NDArray[np.uint8], fields: NDArray[np.int32]) -> Converted:
+    kinds = np.bincount(fields[:, 2], minlength=CONTAINER + 1)
+    cells = text_array(*gather_fields(text, fields), fields[:, 2] != ABSENT)
+    present, numbers = len(cells) - kinds[ABSENT], kinds[INTEGER] + kinds[FRACTION]
+    if present and pa.types.is_null(column.type):
+        column = replace(column, type=_first_type(column.role, kinds))
+    if numbers * 2 <= present:
+        return convert(column, cells)
+    # A decimal mark that the user gave is for numbers written as text.
+    converted = convert(replace(column, decimal_mark="."), cells)
+    return converted._replace(column=replace(converted.column, decimal_mark=column.decimal_mark))
+
+
+def _first_type(role: Role, kinds: NDArray[np.intp]) -> pa.DataType:
+    """Unlike CSV, JSON says which values are text. Null leaves the choice among numbers to the cells."""
+    present = kinds.sum() - kinds[ABSENT]
+    if (kinds[INTEGER] + kinds[FRACTION]) * 2 > present:
+        return pa.float64() if role is Role.LABEL and kinds[FRACTION] else pa.null()
+    if kinds[BOOLEAN] == present:
+        return pa.string() if role is Role.TIME else pa.bool_()
+    return pa.null() if role is Role.NUMBER else pa.string()

@@ -204,7 +204,9 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
             del columns[name]
             continue
         places.setdefault(name, tuple(name.split(".")))
-        columns[name] = _final(column, opened, seen_all, name in needs.ranked) if _settled_type(name, needs) is None else column
+        columns[name] = (
+            _final(column, opened, seen_all, name in needs.ranked) if _settled_type(name, needs) is None else column
+        )
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
             places[name] = (name,)  # Its parent is wanted whole, as text.

@@ -76,7 +76,7 @@ def all_pass(plan: Plan, ticks: Mapping[str, pa.Array]) -> bool:
     if arrivals.null_count:
         return False
     first, last = _core.extent(arrivals)
-    return UNSET < first and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
+    return first > UNSET and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
 
 
 def _too_early(plan: Plan, times: NDArray[np.int64], arrivals: NDArray[np.int64]) -> NDArray[np.bool_]:

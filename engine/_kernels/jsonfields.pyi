@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ABSENT: int
+TEXT: int
+ESCAPED_TEXT: int
+INTEGER: int
+FRACTION: int
+BOOLEAN: int
+CONTAINER: int
+MAX_DEPTH: int
+
+def find_fields(
+    text: NDArray[np.uint8], paths: Sequence[tuple[bytes, ...]]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+def gather_fields(
+    text: NDArray[np.uint8], fields: NDArray[np.int32]
+) -> tuple[NDArray[np.int32], NDArray[np.uint8]]: ...

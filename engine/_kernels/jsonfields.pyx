@@ -1,0 +1,322 @@
+"""Checks lines of JSON, and picks the wanted fields out of them.
+
+Arrow's reader fails a whole block on one bad line or one change of type, and does not say which line it was.
+The grammar is RFC 8259's, with NaN and the infinities as Python writes them. The text must end with a line end,
+which no token can hold: that is what stops every scan.
+"""
+
+import numpy as np
+
+from libc.stdint cimport int32_t, uint8_t
+from libc.string cimport memchr, memcmp, memcpy
+
+cpdef enum:
+    ABSENT  # Or null.
+    TEXT
+    ESCAPED_TEXT
+    INTEGER
+    FRACTION
+    BOOLEAN
+    CONTAINER
+    MAX_DEPTH = 200
+
+ctypedef const uint8_t* Cursor  # NULL once the line has proved to be no JSON.
+
+
+cdef struct Key:
+    # A node of the tree of wanted paths. Node 0 is the line's object, and siblings are neighbours.
+    int32_t start, length  # In `Scan.names`.
+    int32_t first_child, children
+    int32_t slot  # -1 if only its children are wanted.
+
+
+cdef struct Field:
+    int32_t start, end, kind
+
+
+cdef struct Scan:
+    Cursor text, names
+    const Key* keys
+    Field* fields  # Of the current row's first slot.
+    Py_ssize_t stride  # From one slot to the next.
+    uint8_t* scratch
+
+
+cdef uint8_t[256] IS_PLAIN = [32 <= code < 128 and chr(code) not in '"\\' for code in range(256)]
+cdef uint8_t[256] ESCAPES = [dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t')).get(code, 0) for code in range(256)]
+cdef int32_t[256] HEX = ["0123456789abcdef".find(chr(code).lower()) for code in range(256)]
+
+
+cdef inline bint is_line_end(uint8_t character) noexcept nogil:
+    return (character == c'\n') | (character == c'\r')
+
+
+cdef inline Cursor skip_spaces(Cursor at) noexcept nogil:
+    while at[0] == c' ' or at[0] == c'\t':
+        at += 1
+    return at
+
+
+cdef inline Cursor skip_digits(Cursor at) noexcept nogil:
+    """At least one."""
+    cdef Cursor start = at
+    while c'0' <= at[0] <= c'9':
+        at += 1
+    return at if at > start else NULL
+
+
+cdef inline Cursor skip_word(Cursor at, const char* word) noexcept nogil:
+    while word[0]:
+        if at[0] != <uint8_t>word[0]:
+            return NULL
+        at, word = at + 1, word + 1
+    return at
+
+
+cdef inline int32_t code_unit(Cursor at) noexcept nogil:
+    """The value of a \\u escape, or -1."""
+    cdef int32_t value = 0, digit
+    if at[0] != c'\\' or at[1] != c'u':
+        return -1
+    for digit in range(2, 6):
+        if HEX[at[digit]] < 0:
+            return -1
+        value = value * 16 + HEX[at[digit]]
+    return value
+
+
+cdef inline Cursor skip_utf8(Cursor at) noexcept nogil:
+    """One character of several bytes: in its shortest form, no surrogate, and within Unicode."""
+    cdef uint8_t lead = at[0]
+    cdef uint8_t least = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
+    cdef uint8_t most = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
+    cdef int length = 2 + (lead >= 0xE0) + (lead >= 0xF0), index
+    if not (0xC2 <= lead <= 0xF4 and least <= at[1] <= most):
+        return NULL
+    for index in range(2, length):
+        if at[index] & 0xC0 != 0x80:
+            return NULL
+    return at + length
+
+
+cdef inline Cursor skip_text(Cursor at, int32_t* kind) noexcept nogil:
+    kind[0] = TEXT
+    at += 1
+    while at:
+        while IS_PLAIN[at[0]]:
+            at += 1
+        if at[0] == c'"':
+            return at + 1
+        if at[0] == c'\\':
+            kind[0] = ESCAPED_TEXT
+            at = at + 2 if ESCAPES[at[1]] else at + 6 if code_unit(at) >= 0 else NULL
+        else:
+            at = skip_utf8(at)
+    return NULL
+
+
+cdef inline Cursor skip_number(Cursor at, int32_t* kind) noexcept nogil:
+    kind[0] = FRACTION
+    if at[0] == c'N':
+        return skip_word(at, "NaN")
+    at += at[0] == c'-'
+    if at[0] == c'I':
+        return skip_word(at, "Infinity")
+    cdef Cursor whole = at + 1 if at[0] == c'0' else skip_digits(at)
+    at = whole
+    if at and at[0] == c'.':
+        at = skip_digits(at + 1)
+    if at and at[0] | 32 == c'e':
+        at = skip_digits(at + 1 + (at[1] == c'+' or at[1] == c'-'))
+    if at == whole:
+        kind[0] = INTEGER
+    return at
+
+
+cdef Py_ssize_t unescape(Cursor at, Cursor end, uint8_t* out) noexcept nogil:
+    """Copies checked text, and returns its new length, which is never greater. Half a surrogate pair stays as it is."""
+    cdef uint8_t* start = out
+    cdef int32_t code, low, length, index
+    while at < end:
+        code = code_unit(at)
+        if code & ~0x3FF == 0xD800:
+            low = code_unit(at + 6)
+            if low & ~0x3FF == 0xDC00:
+                code, at = 0x10000 + ((code & 0x3FF) << 10) + (low & 0x3FF), at + 6
+        if code >= 0 and code & ~0x7FF != 0xD800:
+            length = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+            for index in range(length - 1, 0, -1):
+                out[index], code = 0x80 | (code & 0x3F), code >> 6
+            out[0] = code if length == 1 else (0xF00 >> length) | code
+            at, out = at + 6, out + length
+        elif code < 0 and at[0] == c'\\':
+            out[0] = ESCAPES[at[1]]
+            at, out = at + 2, out + 1
+        else:
+            out[0] = at[0]
+            at, out = at + 1, out + 1
+    return out - start
+
+
+cdef inline const Key* find_key(
+    const Scan* scan, const Key* parent, Cursor name, Py_ssize_t length, int32_t* next_child
+) noexcept nogil:
+    """The search begins after the last key found, as lines tend to have their keys in one order."""
+    cdef const Key* key
+    cdef int32_t child = next_child[0]
+    for _ in range(parent.children):
+        key = scan.keys + parent.first_child + child
+        child = child + 1 if child + 1 < parent.children else 0
+        if key.length == length and memcmp(scan.names + key.start, name, length) == 0:
+            next_child[0] = child
+            return key
+    return NULL
+
+
+cdef Cursor scan_container(Scan* scan, Cursor at, const Key* key, int depth) noexcept nogil:
+    cdef uint8_t closing = at[0] + 2
+    cdef Cursor name
+    cdef const Key* child = NULL
+    cdef int32_t kind, next_child = 0
+    cdef Py_ssize_t length
+    if depth > MAX_DEPTH:
+        return NULL
+    at = skip_spaces(at + 1)
+    if at[0] == closing:
+        return at + 1
+    while True:
+        if closing == c'}':
+            name = at + 1
+            at = skip_text(at, &kind) if at[0] == c'"' else NULL
+            if not at:
+                return NULL
+            if key:
+                length = at - 1 - name
+                if kind == ESCAPED_TEXT:
+                    length, name = unescape(name, at - 1, scan.scratch), scan.scratch
+                child = find_key(scan, key, name, length, &next_child)
+            at = skip_spaces(at)
+            if at[0] != c':':
+                return NULL
+            at = skip_spaces(at + 1)
+        at = scan_value(scan, at, child, depth)
+        if not at:
+            return NULL
+        at = skip_spaces(at)
+        if at[0] != c',':
+            return at + 1 if at[0] == closing else NULL
+        at = skip_spaces(at + 1)
+
+
+cdef inline Cursor scan_value(Scan* scan, Cursor at, const Key* key, int depth) noexcept nogil:
+    cdef Cursor end
+    cdef int32_t kind, quotes = at[0] == c'"'
+    if quotes:
+        end = skip_text(at, &kind)
+    elif at[0] == c'{' or at[0] == c'[':
+        end, kind = scan_container(scan, at, key, depth + 1), CONTAINER
+    elif at[0] == c't' or at[0] == c'f':
+        end, kind = skip_word(at, <const char*>"true" if at[0] == c't' else <const char*>"false"), BOOLEAN
+    elif at[0] == c'n':
+        end, kind = skip_word(at, "null"), ABSENT
+    else:
+        end = skip_number(at, &kind)
+    if end and key and key.slot >= 0:
+        scan.fields[key.slot * scan.stride] = (
+            Field(at - scan.text + quotes, end - scan.text - quotes, kind) if kind != ABSENT else Field(0, 0, ABSENT)
+        )
+    return end
+
+
+cdef inline void clear_row(Scan* scan, Py_ssize_t slots) noexcept nogil:
+    cdef Py_ssize_t slot
+    for slot in range(slots):
+        scan.fields[slot * scan.stride] = Field(0, 0, ABSENT)
+
+
+cdef Py_ssize_t count_of(uint8_t character, Cursor at, Cursor end) noexcept nogil:
+    cdef Py_ssize_t count = 0
+    while True:
+        at = <Cursor>memchr(at, character, end - at)
+        if not at:
+            return count
+        at, count = at + 1, count + 1
+
+
+def _tree_of(paths):
+    """The rows of `Key`, and their names."""
+    prefixes, keys, names = [()], [], bytearray()
+    below = {}
+    for path in paths:
+        for length in range(len(path)):
+            below.setdefault(path[:length], {})[path[:length + 1]] = None
+    slots = {path: slot for slot, path in enumerate(paths)}
+    for prefix in prefixes:  # It grows, a level at a time.
+        name, children = b"".join(prefix[len(prefix) - 1:]), below.get(prefix, ())
+        keys.append((len(names), len(name), len(prefixes), len(children), slots.get(prefix, -1)))
+        names += name
+        prefixes.extend(children)
+    return np.array(keys, np.int32), bytes(names)
+
+
+def find_fields(const uint8_t[::1] text, paths):
+    """The start, end and kind of each path's value, as [path, row, 3]; and the lines that are no JSON object.
+
+    The paths are distinct tuples of bytes. A bad line is a row with no values, and is listed as its number, its start
+    and its end. Blank lines are left out.
+    """
+    cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, capacity
+    if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
+        raise ValueError("A block must hold from 1 byte to 1 GiB, and end with a line end.")
+    cdef Cursor first = &text[0], last = first + size, at = first, start
+    with nogil:
+        capacity = count_of(c'\n', first, last) + count_of(c'\r', first, last)
+    tree, names = _tree_of(paths)
+    all_fields, all_bad = np.empty((max(slots, 1), capacity, 3), np.int32), np.empty((capacity, 3), np.int32)
+    cdef int32_t[:, ::1] keys = tree, bad = all_bad
+    cdef int32_t[:, :, ::1] fields = all_fields
+    cdef uint8_t[::1] scratch = np.empty(size, np.uint8)
+    cdef Scan scan = Scan(first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0])
+    with nogil:
+        while at < last:
+            start = skip_word(at, b"\xef\xbb\xbf")  # Files joined end to end keep their byte order marks.
+            at = start = skip_spaces(start if start else at)
+            if not is_line_end(at[0]):
+                clear_row(&scan, slots)
+                at = scan_container(&scan, at, scan.keys, 1) if at[0] == c'{' else NULL
+                if at:
+                    at = skip_spaces(at)
+                if not at or not is_line_end(at[0]):
+                    clear_row(&scan, slots)
+                    at = start
+                    while not is_line_end(at[0]):
+                        at += 1
+                    bad[bad_rows, 0], bad[bad_rows, 1], bad[bad_rows, 2] = rows, start - first, at - first
+                    bad_rows += 1
+                rows += 1
+                scan.fields += 1
+            at += 1
+    return all_fields[:slots, :rows], all_bad[:bad_rows]
+
+
+def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] fields):
+    """One path's values as the offsets and bytes of an Arrow string array. All but text is spelled as it was."""
+    cdef Py_ssize_t rows = fields.shape[0], row, length, total = 0
+    with nogil:
+        for row in range(rows):
+            total += fields[row, 1] - fields[row, 0]
+    all_offsets, all_bytes = np.empty(rows + 1, np.int32), np.empty(total + 1, np.uint8)
+    cdef int32_t[::1] offsets = all_offsets
+    cdef uint8_t[::1] out = all_bytes
+    cdef Cursor start
+    with nogil:
+        total = offsets[0] = 0
+        for row in range(rows):
+            start, length = &text[fields[row, 0]], fields[row, 1] - fields[row, 0]
+            if fields[row, 2] == ESCAPED_TEXT:
+                length = unescape(start, start + length, &out[total])
+            else:
+                memcpy(&out[total], start, length)
+            total += length
+            offsets[row + 1] = total
+    return all_offsets, all_bytes[:total]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.browser"]
-pytest.register_assert_rewrite("tests.compare")
+pytest.register_assert_rewrite("tests.compare", "tests.doctoring")
 
 settings.register_profile(
     "quick", max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -15,13 +15,13 @@ def findings_of(evidence: Evidence) -> list[Finding]:
         return worst_first(found + meaningless)
     unbelievable = [*times.mixed_units(evidence), *times.placeholders(evidence)]
     zoned = [*clocks.zone_offset(evidence)]
-    thrown = [] if zoned or times.some_too_large(evidence) else [*clocks.early_rows(evidence)]
-    if not times.some_too_large(evidence) and (evidence.job.arrival is None or zoned):
-        thrown += clocks.strays(evidence)
-    clock_is_thrown = bool(thrown or times.some_too_large(evidence))
-    disordered = [*order.files_overlap(evidence)] or [*order.out_of_order(evidence, clock_is_thrown)]
+    thrown: list[Finding] = []
+    if not times.some_too_large(evidence):
+        thrown += clocks.strays(evidence) if evidence.job.arrival is None or zoned else clocks.early_rows(evidence)
+    disordered = [*order.files_overlap(evidence)] or [*order.out_of_order(evidence)]
     causes = [*unbelievable, *disordered, *thrown]
     if not disordered:
-        found += stalls.holdups(evidence, clock_is_thrown)
+        zone_ahead = any(each.severity == "error" and not each.options for each in zoned)
+        found += stalls.holdups(evidence, bool(thrown or zone_ahead or times.some_too_large(evidence)))
     found += [*causes, *zoned, *loss.late_share(evidence, causes), *state.state_growth(evidence)]
     return worst_first(found)

@@ -73,7 +73,7 @@ def _jitter(times: Any) -> float:
     return float(np.quantile(falls, 0.75, method="lower")) if len(falls) else 0.0
 
 
-def out_of_order(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]:
+def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if not _order_matters(evidence):
         return
     sample = evidence.seen.sample
@@ -92,7 +92,10 @@ def out_of_order(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]
     times, rows = sample["time"][believed], sample["row"][believed]
     if len(times) < 3:
         return
-    behind = sample["behind"][believed] if clock_is_thrown else distance(times, np.maximum.accumulate(times))
+    behind, run = sample["behind"][believed].astype(float), min(max(evidence.job.confirm_rows, 5), 64)
+    if len(times) > run:  # Across partitions too, from a time that several rows agree on.
+        agreed = np.maximum.accumulate(np.lib.stride_tricks.sliding_window_view(times[:-1], run).min(1))
+        behind[run:] = np.maximum(behind[run:], distance(times[run:], agreed))
     typical, (first, last) = np.median(behind), np.quantile(times.astype(float), [0.01, 0.99])
     # Shuffled, reversed or sorted by something else, a typical row lies half the log behind.
     if typical > max(_harmless(evidence), 0.22 * (last - first)):

@@ -26,10 +26,10 @@ def long_stalls(evidence: Evidence) -> NDArray[np.void]:
     return stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
 
 
-def holdups(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]:
+def holdups(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
     if isinstance(evidence.job.watermark, Hindsight):
         return
-    stalls, slow = long_stalls(evidence), _slow_partitions(evidence, clock_is_thrown)
+    stalls, slow = long_stalls(evidence), _slow_partitions(evidence, some_ran_ahead)
     silent = (2 * stalls["silence"] >= stalls["length"]) & (stalls["holder"] >= 0) & evidence.partitioned
     # A slow partition is also slow to begin.
     trails = np.array([slow[holder][0] if holder in slow else 0 for holder in stalls["holder"].tolist()])
@@ -37,9 +37,9 @@ def holdups(evidence: Evidence, clock_is_thrown: bool) -> Iterator[Finding]:
     found = [*_idle(evidence, stalls[silent & ~by_slow]), *_slow(evidence, slow)]
     yield from found
     others = stalls[~silent & ~by_slow]
-    if len(others) and not clock_is_thrown:
+    if len(others) and not some_ran_ahead:
         yield _stalled(evidence, others)
-    elif not found and not clock_is_thrown:
+    elif not found and not some_ran_ahead:
         yield from _falling_behind(evidence)
 
 
@@ -106,16 +106,16 @@ def _some(evidence: Evidence, numbers: list[int]) -> str:
     return ", ".join(map(evidence.partition, numbers[:_NAMED])) + more
 
 
-def _slow_partitions(evidence: Evidence, clock_is_thrown: bool) -> dict[int, tuple[float, float, int]]:
+def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tuple[float, float, int]]:
     """By partition, slowest first: how far it trails, for what share of the time, and from which clock."""
     moments = evidence.moments
     if not evidence.partitioned or len(moments) < 3:
         return {}
     # Where one partition has run ahead, the middle one is the measure.
-    ahead = np.sort(evidence.marks)[:, evidence.marks.shape[1] // 2] if clock_is_thrown else moments["highest"]
+    ahead = np.sort(evidence.marks)[:, evidence.marks.shape[1] // 2] if some_ran_ahead else moments["highest"]
     trails = distance(moments["lowest"], ahead) - moments["silence"]
     slow = (trails > evidence.spread_limit) & (moments["lowest"] != UNSET) & (moments["holder"] >= 0)
-    if clock_is_thrown:
+    if some_ran_ahead:
         slow &= evidence.marks.shape[1] > 2
     if evidence.job.max_hold is not None:
         slow &= trails < evidence.timing.span(evidence.job.max_hold)

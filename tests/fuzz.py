@@ -6,6 +6,7 @@ give a stream that runs to its end with nothing worse than one of Floodmark's er
 
 import argparse
 import faulthandler
+import gc
 import io
 import random
 import struct
@@ -111,6 +112,8 @@ def fuzz(cases, seed, before_each=lambda: None):
     """Gives how often each kind of damage was refused, and how often it was run."""
     log, outcomes = wide_log(), Counter()
     corpus = [(name, job, snapshot_of(job, log)) for name, job in JOBS.items()]
+    gc.collect()
+    allocated = pa.total_allocated_bytes()
     for case in range(cases):
         before_each()
         rng = random.Random(f"{seed} {case}")
@@ -128,6 +131,9 @@ def fuzz(cases, seed, before_each=lambda: None):
         except Exception as error:
             error.add_note(f"Case {case} of seed {seed}: {harm.__name__} in {name}")
             raise
+    stream = None
+    gc.collect()
+    assert pa.total_allocated_bytes() <= allocated, "Arrow buffers leaked"
     return outcomes
 
 

@@ -22,12 +22,12 @@ JOBS = [
 ]
 
 
-def work(job, days, folder, threads, nightly, started):
+def work(job, days, folder, threads, nights_left, started):
     started.set()
     arguments = {"checkpoint": folder / "saved", "checkpoint_every": 20_000, "threads": threads}
-    if nightly:
-        for day in days:
-            job.write(day, folder / "out", finish=False, **arguments)
+    while nights_left.value:
+        job.write(days[-nights_left.value], folder / "out", finish=False, **arguments)
+        nights_left.value -= 1
     job.write(days, folder / "out", **arguments)
 
 
@@ -51,11 +51,12 @@ def soak(kills, seed, root):
         job.write(days, root / f"steady-{number}")
         seconds.append(time.monotonic() - began)
     while outcomes["kills"] < kills:
-        number, nightly, folder, seen = rng.randrange(len(JOBS)), rng.random() < 0.3, root / "run", {}
+        number, folder, seen = rng.randrange(len(JOBS)), root / "run", {}
+        nights_left = context.RawValue("i", rng.choice([0, 0, len(days)]))
         while True:
             started = context.Event()
             process = context.Process(
-                target=work, args=(JOBS[number], days, folder, rng.randint(1, 3), nightly, started)
+                target=work, args=(JOBS[number], days, folder, rng.randint(1, 3), nights_left, started)
             )
             process.start()
             started.wait()

@@ -256,3 +256,14 @@ def test_s3(s3_address):
     assert counts(JOB.run(f"s3://testing:testing@logs/_raw/a.csv.gz{options}")) == {0: 1}
     with pytest.raises(InputError, match="s3://logs/absent does not exist"):
         JOB.run(f"s3://testing:testing@logs/absent{options}")
+
+
+def test_increments_from_s3(s3_address, tmp_path):
+    source = f"s3://testing:testing@nightly?scheme=http&endpoint_override={s3_address}&region=us-east-1"
+    store, _ = fs.FileSystem.from_uri(f"{source}&allow_bucket_creation=true")
+    store.create_dir("nightly")
+    for day, times in enumerate([[1, 12], [15, 21]]):
+        pq.write_table(pa.table({"ts": times}), f"nightly/{day}.parquet", filesystem=store)
+        JOB.write(source, tmp_path / "out", checkpoint=tmp_path / "saved", finish=False)
+    assert pq.read_table(tmp_path / "out" / "windows")["count"].to_pylist() == [1, 2]
+    assert "testing" not in (tmp_path / "saved" / "checkpoint.json").read_text()

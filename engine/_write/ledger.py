@@ -92,10 +92,14 @@ class Ledger:
                         f"modification differs. Put new rows in new files. Bring this one back as it was, or {AFRESH}."
                     )
             elif same_source and entry.status != "retired":
-                cure = "" if interrupted else " To let old files go, name only the new ones as the source."
+                hint = (
+                    "The last call was interrupted, and must be repeated with all its files."
+                    if interrupted
+                    else "To let old files go, name only the new ones as the source."
+                )
                 raise InputError(
                     f"{self._shown(entry)} is part of the checkpoint's input, and is missing from the source. "
-                    f"Bring it back, or {AFRESH}.{cure}"
+                    f"Bring it back, or {AFRESH}. {hint}"
                 )
             elif entry.rows:
                 self._retired.append(replace(entry, status="retired"))

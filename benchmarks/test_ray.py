@@ -63,13 +63,16 @@ def test_ray_against_threads(benchmark, capsys, log, address, tmp_path, name):
         expected.append(job.write(log, tmp_path / "local", overwrite=True, threads=2))
         local.append(time.perf_counter() - start)
 
-    def write_on_ray():
+    def write_on_ray(source=log, seconds=driver):
         start = time.process_time()
-        stats = job.write(log, tmp_path / "ray", overwrite=True, ray=address)
-        driver.append(time.process_time() - start)
+        stats = job.write(source, tmp_path / "ray", overwrite=True, ray=address)
+        seconds.append(time.process_time() - start)
         return stats
 
     assert_same_stats(benchmark.pedantic(write_on_ray, setup=write_locally, rounds=ROUNDS), expected[0])
+    tenth = []
+    for _ in range(ROUNDS):
+        write_on_ray(log / "0.parquet", tenth)
     with standing_in(Timed(2), rounds.BUNDLE_ROWS) as pool:
         job.write(log, tmp_path / "ray", overwrite=True, ray=address)
     work, serial = pool.seconds.total() + min(driver), pool.seconds["fold"] + min(driver)
@@ -80,7 +83,8 @@ def test_ray_against_threads(benchmark, capsys, log, address, tmp_path, name):
             "time over local": benchmark.stats.stats.min / min(local),
             "bytes shuffled per row": pool.sent / ROWS,
             "serial share, %": 100 * serial / work,
-            "driver ns per row": min(driver) / ROWS * 1e9,
+            "driver ms": min(driver) * 1e3,
+            "driver ms for a tenth of the log": min(tenth) * 1e3,
             **{f"{task} ns per row": seconds / ROWS * 1e9 for task, seconds in pool.seconds.items()},
         }
     )
@@ -88,9 +92,10 @@ def test_ray_against_threads(benchmark, capsys, log, address, tmp_path, name):
         print(f"\n{name}: " + "; ".join(f"{what} {value:.3g}" for what, value in benchmark.extra_info.items()))
 
 
-def test_the_drivers_cost_of_a_parcel(capsys, address):
-    """A large cluster has many parcels to a bundle, and the driver keeps track of each."""
-    bundles, owners, parcel = 32, 128, 128 << 10
+@pytest.mark.parametrize("parcel", [16 << 10, 128 << 10], ids=["small", "large"])
+def test_the_drivers_cost_of_a_parcel(capsys, address, parcel):
+    """A large cluster has many parcels to a bundle, and the driver keeps track of each. Ray inlines small ones."""
+    bundles, owners = 32, rounds.MOST_OWNERS
 
     def dispatch():
         return [bytes(parcel) for _ in range(owners)]
@@ -108,4 +113,4 @@ def test_the_drivers_cost_of_a_parcel(capsys, address):
             del sent, answers
             costs.append((time.process_time() - start) / (bundles * owners))
     with capsys.disabled():
-        print(f"\nthe driver spends {min(costs) * 1e6:.0f} microseconds on a parcel")
+        print(f"\nthe driver spends {min(costs) * 1e6:.0f} microseconds on a parcel of {parcel >> 10} KiB")

@@ -51,6 +51,8 @@ class InProcess:
     def submit(self, task, *arguments):
         return self.scatter(None, task, *arguments)[0]
 
+    spread = submit
+
     def scatter(self, count, task, *arguments):
         try:
             result = self._run(task, arguments)

@@ -82,12 +82,12 @@ class Cluster:
         resources = ray.cluster_resources()
         self.cores = cores or max(int(resources.get("CPU", 0)), 1)
         self.room = int(resources.get("object_store_memory", 0))
-        self._functions: dict[tuple[Callable[..., Any], int], Any] = {}
+        self._functions: dict[tuple[Callable[..., Any], int | str], Any] = {}
 
-    def _remote(self, task: Callable[..., Any], returns: int, **options: object) -> Any:
+    def _remote(self, task: Callable[..., Any], returns: int | str, **options: object) -> Any:
         if (task, returns) not in self._functions:
-            options = options or {"num_returns": returns}
-            self._functions[task, returns] = self._ray.remote(max_retries=_RETRIES, **options)(task)
+            remote = self._ray.remote(num_returns=returns, max_retries=_RETRIES, **options)
+            self._functions[task, returns] = remote(task)
         return self._functions[task, returns].remote
 
     def put(self, value: object) -> Ref:
@@ -100,13 +100,16 @@ class Cluster:
     def submit(self, task: Callable[..., Any], *arguments: object) -> Ref:
         return self._remote(task, 1)(*arguments)
 
+    def spread(self, task: Callable[..., Any], *arguments: object) -> Ref:
+        return self._remote(task, 1, scheduling_strategy="SPREAD")(*arguments)
+
     def scatter(self, count: int, task: Callable[..., Any], *arguments: object) -> list[Ref]:
         refs: list[Ref] = self._remote(task, count)(*arguments)
         return refs
 
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
         # It holds no core: it mostly waits for the tasks that would need one.
-        start = self._remote(task, 0, num_cpus=0, _generator_backpressure_num_objects=_STREAMED_AHEAD)
+        start = self._remote(task, "streaming", num_cpus=0, _generator_backpressure_num_objects=_STREAMED_AHEAD)
         refs: Iterator[Ref] = start(*arguments)
         return refs
 

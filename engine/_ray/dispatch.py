@@ -1,7 +1,6 @@
 """Reads one bundle, and makes a parcel of it for each owner."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,13 +16,12 @@ from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle
 from engine._ray.combine import Combiner, can_combine
 from engine._ray.parcels import CLOCK, POSITION, WATERMARK, Parcel, Steps, batch_of, columns_of
-from engine._ray.prefix import Moment, has_summary, look_ahead
+from engine._ray.prefix import Moment, has_summary, with_hindsight
 from engine._ray.stage import Stage, Staged
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, Work
 from engine._times.ticks import numbers_of
-from engine.watermarks import Hindsight
 from engine.windows import Cumulative, Sliding, Tumbling
 
 DISORDER = ("out_of_order", "arrival_backwards")
@@ -58,11 +56,9 @@ def dispatch(
     runtime.timekeeper = moment.time.timekeeper(plan)
     runtime.counts["rows"], runtime.file_start = moment.rows, moment.file_start
     packer, files = _Packer(runtime, moment.bound), Counter[str]()
-    batches: Iterable[Prepared] = (each for chunk in bundle.chunks() for each in runtime.prepare(chunk))
-    if isinstance(plan.job.watermark, Hindsight):
-        look_ahead(plan, batches := list(batches), later)
+    batches = (each for chunk in bundle.chunks() for each in runtime.prepare(chunk))
     with stage.writer() as writer:
-        for prepared in batches:
+        for prepared in with_hindsight(plan, batches, later):
             work = runtime.scan(prepared)
             packer.add(work, prepared)
             writer.add_table("rejected", runtime.rejected(work, prepared))
@@ -73,9 +69,8 @@ def dispatch(
     counts.update(rows=files.total(), unassigned=0 if packer.combiner is None else packer.combiner.unassigned)
     runtime.close()
     sent = sum(parcel.nbytes for parcel in parcels)
-    held = (
-        sent + sum(piece.held for piece in bundle.pieces) + (0 if has_summary(plan) else _SIGHT_BYTES * files.total())
-    )
+    held = sent + sum(piece.held for piece in bundle.pieces)
+    held += 0 if has_summary(plan) else _SIGHT_BYTES * files.total()
     return [Receipt(counts, files, sum(piece.size for piece in bundle.pieces), staged, time, sent, held), *parcels]
 
 

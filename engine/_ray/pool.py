@@ -19,6 +19,9 @@ class Pool(Protocol):
 
     def submit(self, task: Callable[..., Any], *arguments: object) -> Ref: ...
 
+    def spread(self, task: Callable[..., Any], *arguments: object) -> Ref:
+        """As `submit`, for tasks that need much memory: they go to different machines."""
+
     def scatter(self, count: int, task: Callable[..., Any], *arguments: object) -> list[Ref]:
         """For a task that returns a sequence of two or more values, each of which goes its own way."""
 

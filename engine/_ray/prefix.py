@@ -8,6 +8,8 @@ A strategy that remembers more than a maximum has no summary. The survey then ha
 fold scans them.
 """
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -84,10 +86,10 @@ class Outlook(NamedTuple):
     partitions: pa.Array | None
 
 
-def _read_times(blueprint: Blueprint, bundle: Bundle) -> tuple[Plan, list[Prepared]]:
+def _read_times(blueprint: Blueprint, bundle: Bundle) -> tuple[Plan, Iterator[Prepared]]:
     plan, unused = blueprint.timing_plan()
     preparer = Preparer(plan)
-    return plan, [each for chunk in bundle.chunks(unused) for each in preparer.prepare(chunk)]
+    return plan, (each for chunk in bundle.chunks(unused) for each in preparer.prepare(chunk))
 
 
 def _lowest(prepared: Prepared) -> int:
@@ -96,22 +98,24 @@ def _lowest(prepared: Prepared) -> int:
 
 def look(blueprint: Blueprint, bundle: Bundle) -> Outlook:
     plan, batches = _read_times(blueprint, bundle)
-    lowest = min(map(_lowest, batches), default=END)
-    if plan.job.known_partitions != "scan" or plan.partition is None:
-        return Outlook(lowest, None)
-    timekeeper = Timekeeper(plan)
+    timekeeper, lowest = Timekeeper(plan), END
+    scanning = plan.job.known_partitions == "scan" and plan.partition is not None
     for prepared in batches:
-        timekeeper.declare(prepared.partitions)
-    return Outlook(lowest, timekeeper.names())
+        lowest = min(lowest, _lowest(prepared))
+        if scanning:
+            timekeeper.declare(prepared.partitions)
+    return Outlook(lowest, timekeeper.names() if scanning else None)
 
 
-def look_ahead(plan: Plan, batches: list[Prepared], later: int) -> None:
-    """Serves `hindsight()`. `later` is the lowest time in the bundles after this one."""
+def with_hindsight(plan: Plan, batches: Iterable[Prepared], later: int) -> Iterable[Prepared]:
+    """Serves `hindsight()`, if the job has it. `later` is the lowest time in the bundles after this one."""
     if isinstance(plan.job.watermark, Hindsight):
+        batches = list(batches)
         for prepared in reversed(batches):
             prepared.times = prepared.times._replace(marks=hindsight_marks(prepared, later))
             prepared.give(prepared.times.marks)
             later = min(later, _lowest(prepared))
+    return batches
 
 
 def has_summary(plan: Plan) -> bool:
@@ -121,16 +125,14 @@ def has_summary(plan: Plan) -> bool:
 
 def survey(blueprint: Blueprint, bundle: Bundle, later: int) -> Summary:
     plan, batches = _read_times(blueprint, bundle)
-    files: dict[str | None, int] = {}
-    for chunk in (prepared.chunk for prepared in batches):
-        files[chunk.file] = files.get(chunk.file, 0) + chunk.batch.num_rows
-    look_ahead(plan, batches, later)
-    if not has_summary(plan):
-        return Summary(files, [_Sight(each.times, each.partitions) for each in batches])
-    timekeeper = Timekeeper(plan)
-    for prepared in batches:
-        _core.scan(timekeeper.scanner, prepared.batch)
-    return Summary(files, Time.of(timekeeper, plan))
+    timekeeper, files, sights = Timekeeper(plan), Counter[str | None](), []
+    for prepared in with_hindsight(plan, batches, later):
+        files[prepared.chunk.file] += prepared.chunk.batch.num_rows
+        if has_summary(plan):
+            _core.scan(timekeeper.scanner, prepared.batch)
+        else:
+            sights.append(_Sight(prepared.times, prepared.partitions))
+    return Summary(files, Time.of(timekeeper, plan) if has_summary(plan) else sights)
 
 
 def fold(blueprint: Blueprint, moment: Moment, *summaries: Summary) -> list[Moment]:

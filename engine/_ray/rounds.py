@@ -25,9 +25,9 @@ from engine._run.shard import keys_of
 from engine.watermarks import Hindsight
 
 BUNDLE_ROWS = 1 << 21
-MOST_OWNERS = 256
-_PARCEL_ROWS = 1 << 16
-"""The driver keeps track of every parcel, so bundles grow with the number of owners."""
+MOST_OWNERS = 64
+_PARCEL_ROWS = 1 << 17
+"""The driver keeps track of every parcel, so owners are few, and bundles grow with their number."""
 _ROUND_BYTES_PER_CORE = 128 << 20
 _MOST_BUNDLES_PER_CORE = 16
 _SUMMARIES_PER_FOLD = 64
@@ -149,7 +149,7 @@ class Rounds:
     def _hand_over(self, round: _Round, *, finish: bool) -> list[Ref]:
         settings = self._blueprint, self._stage, self.runtime.resources.memory_limit, finish
         return [
-            self._pool.submit(own, *settings, holding, *(parcels[owner] for parcels in round.parcels))
+            self._pool.spread(own, *settings, holding, *(parcels[owner] for parcels in round.parcels))
             for owner, holding in enumerate(self._holdings)
         ]
 

@@ -10,7 +10,7 @@ import numpy as np
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
-from engine._kernels.base cimport CHUNK, END, UNSET, fold
+from engine._kernels.base cimport CHUNK, END, UNSET, fold, widen_extent
 from engine._kernels.cells cimport Cell, KeyEncoder, is_long
 from engine._kernels.codebook cimport MOST_CODES, Codebook, make_codebook
 from engine._kernels.columns cimport Column, Selection, consecutive
@@ -75,10 +75,8 @@ def extent(ticks):
     cdef Column column = ticks_column(ticks, len(ticks))
     cdef const int64_t* values = <const int64_t*>column.values.values + column.values.offset
     cdef int64_t lowest = END, highest = UNSET
-    cdef Py_ssize_t i
     with nogil:
-        for i in range(column.length):
-            lowest, highest = min(lowest, values[i]), max(highest, values[i])
+        widen_extent(values, column.length, &lowest, &highest)
     return lowest, highest
 
 

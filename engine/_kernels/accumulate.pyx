@@ -1,7 +1,7 @@
 """Accumulators whose state is a few words."""
 cimport cython
 
-from engine._kernels.base cimport CHUNK, as_real, ensure, load_word, rank_to_real, real_to_rank
+from engine._kernels.base cimport CHUNK, as_real, ensure, load_word, prefetch, rank_to_real, real_to_rank
 from engine._kernels.cells cimport bytes_of
 from engine._kernels.memory cimport Spool, release, resize
 
@@ -117,6 +117,7 @@ cdef class RealSum(Accumulator):
         cdef const uint32_t* groups = feed.groups
         cdef Py_ssize_t i
         for i in range(feed.count):
+            prefetch(values + i + CHUNK)
             sums[groups[i]] += values[i]
         return 0
 
@@ -171,6 +172,11 @@ cdef class ExactSum(Accumulator):
         return 0
 
 
+cdef inline void keep_higher(uint64_t* best, uint64_t rank) noexcept nogil:
+    """With no branch, which would wait for each cache miss in turn."""
+    best[0] ^= (best[0] ^ rank) & -<uint64_t>(rank > best[0])
+
+
 @cython.final
 cdef class Extreme(Accumulator):
     """The minimum or maximum, stored as an unsigned rank of which the highest wins, so that 0 is empty."""
@@ -190,17 +196,17 @@ cdef class Extreme(Accumulator):
         cdef Py_ssize_t i
         if self.real:
             for i in range(feed.count):
-                best[groups[i]] = max(best[groups[i]], real_to_rank(words[i]) ^ flip)
+                keep_higher(best + groups[i], real_to_rank(words[i]) ^ flip)
         else:
             for i in range(feed.count):
-                best[groups[i]] = max(best[groups[i]], words[i] ^ flip)
+                keep_higher(best + groups[i], words[i] ^ flip)
         return 0
 
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* best = self.states
         cdef Py_ssize_t i
         for i in range(count):
-            best[targets[i]] = max(best[targets[i]], best[sources[i]])
+            keep_higher(best + targets[i], best[sources[i]])
         return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:

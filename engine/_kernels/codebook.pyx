@@ -3,7 +3,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
-from engine._kernels.base cimport CHUNK, fold, likely, unlikely
+from engine._kernels.base cimport BYTES_AHEAD, CHUNK, fold, likely, prefetch, unlikely
 from engine._kernels.cells cimport disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell
 from engine._kernels.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
 from engine._kernels.memory cimport allocate, release
@@ -80,6 +80,8 @@ cdef class Codebook:
         cdef uint32_t code, length
         cdef Cell key
         for i in range(rows):
+            prefetch(data + offsets[i] + BYTES_AHEAD)
+            prefetch(<const char*>&offsets[i] + BYTES_AHEAD)
             length, code = offsets[i + 1] - offsets[i], 0
             if likely(length <= 15 and offsets[i] <= last_wide_read):
                 code = guess(cells, slots, short_cell(data + offsets[i], length), salt)

@@ -31,6 +31,37 @@ static inline uint64_t fm_fold(uint64_t a, uint64_t b) {
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
+/* Compiled for several instruction sets, of which the loader picks the best that the processor has. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !FLOODMARK_CHECKED
+#define FM_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FM_VECTORIZED
+#endif
+
+/* Hardware prefetching stops at the end of each page, so a first reading of a column asks this far ahead. */
+#define FM_BYTES_AHEAD 2048
+
+FM_VECTORIZED static void fm_widen_extent(const int64_t *values, int64_t count, int64_t *lowest, int64_t *highest) {
+    int64_t low = *lowest, high = *highest;
+    for (int64_t first = 0; first < count; first += 128) {
+        int64_t stop = count < first + 128 ? count : first + 128;
+        for (int line = 0; line < 16; line++)
+            __builtin_prefetch((const char *)(values + first) + 2 * FM_BYTES_AHEAD + 64 * line);
+        for (int64_t i = first; i < stop; i++) {
+            low = values[i] < low ? values[i] : low;
+            high = values[i] > high ? values[i] : high;
+        }
+    }
+    *lowest = low, *highest = high;
+}
+
+/* out[i] = values[i] - amount, saturating, for amount >= 0. */
+FM_VECTORIZED static void fm_subtract(const int64_t *values, int64_t count, int64_t amount, int64_t *out) {
+    int64_t least = INT64_MIN + amount;
+    for (int64_t i = 0; i < count; i++)
+        out[i] = (values[i] > least ? values[i] : least) - amount;
+}
+
 static inline void fm_prefer_huge_pages(void *block, size_t size) {
 #ifdef MADV_HUGEPAGE
     uintptr_t page = (uintptr_t)block & ~(uintptr_t)4095;

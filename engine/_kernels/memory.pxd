@@ -24,6 +24,7 @@ cdef class Spool:
     cdef char* data
     cdef Py_ssize_t size
     cdef Py_ssize_t capacity
+    cdef Py_ssize_t last_size   # the next run is likely as long, and growing in steps would copy it
 
     cdef int grow(self, Py_ssize_t extra) except -1 nogil
 

@@ -60,6 +60,8 @@ cdef class Spool:
 
     cdef int grow(self, Py_ssize_t extra) except -1 nogil:
         cdef Py_ssize_t capacity = max(self.size + extra, 2 * self.capacity, 512)
+        if 64 * capacity > self.last_size:
+            capacity = max(capacity, self.last_size + self.last_size // 16)
         with gil:
             if self.buffer is None:
                 self.buffer = pa.allocate_buffer(capacity, resizable=True)
@@ -74,6 +76,7 @@ cdef class Spool:
         if self.size == 0:
             return NO_BYTES
         taken = self.buffer
-        taken.resize(self.size)
+        taken.resize(self.size, shrink_to_fit=self.capacity - self.size > self.size // 4)
+        self.last_size = self.size
         self.buffer, self.data, self.size, self.capacity = None, NULL, 0, 0
         return taken

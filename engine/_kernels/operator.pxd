@@ -60,7 +60,8 @@ cdef class Operator:
     cdef Codebook codebook          # when there is one, `keys` and `hashes` are not filled
     cdef Cell keys[CHUNK]
     cdef uint32_t hashes[CHUNK + LOOKAHEAD]
-    cdef int64_t times[CHUNK]
+    cdef const int64_t* times       # in the batch, or in `picked_times`
+    cdef int64_t picked_times[CHUNK]
     cdef int64_t gaps[CHUNK]
     cdef uint32_t placed[CHUNK]     # each row's group; 0 for none
     cdef Py_ssize_t flushed

@@ -85,7 +85,11 @@ cdef class Operator:
         if rows.count == 0:
             self.act_until(END - 1, 0)
             return self.end_chunk()
-        load_words(&times.values, rows, <uint64_t*>self.times)
+        if rows.rows == consecutive():
+            self.times = <const int64_t*>times.values.values + times.values.offset + rows.base
+        else:
+            load_words(&times.values, rows, <uint64_t*>self.picked_times)
+            self.times = self.picked_times
         if gaps is not None:
             load_words(&gaps.values, rows, <uint64_t*>self.gaps)
         if self.codebook is None:

@@ -178,13 +178,14 @@ cdef class PaneOperator(Operator):
         """Near the end of a pane, rows fall on either side of it at random, so the choice takes no branch."""
         cdef const uint16_t* codes = self.codebook.codes + self.rows.base
         cdef const int32_t* rows = self.rows.rows
+        cdef const int64_t* times = self.times
         cdef const uint32_t* groups = self.shortcut_groups
         cdef Shortcut first = self.shortcuts[0], second = self.shortcuts[1]
         cdef uint64_t in_first, in_second
         cdef uint32_t group
         while i < stop:
-            in_first = <uint64_t>(self.times[i] - first.start) < first.length
-            in_second = <uint64_t>(self.times[i] - second.start) < second.length
+            in_first = <uint64_t>(times[i] - first.start) < first.length
+            in_second = <uint64_t>(times[i] - second.start) < second.length
             if not likely(in_first | in_second):
                 break
             group = groups[in_second * MOST_CODES + codes[rows[i]]]

@@ -4,7 +4,7 @@ import numpy as np
 cimport cython
 from libc.string cimport memcpy
 
-from engine._kernels.base cimport END, UNSET, earlier
+from engine._kernels.base cimport END, UNSET, earlier, subtract_each
 
 
 cdef class Generator:
@@ -48,11 +48,7 @@ cdef class Delayed(Generator):
         self.delay = delay
 
     cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
-        cdef const int64_t* times = sight.times
-        cdef int64_t delay = self.delay
-        cdef Py_ssize_t i
-        for i in range(sight.count):
-            proposals[i] = max(times[i], UNSET + delay) - delay
+        subtract_each(sight.times, sight.count, self.delay, proposals)
         return 0
 
 

@@ -5,7 +5,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base cimport CHUNK, END, UNSET, earlier, next_multiple, unlikely
+from engine._kernels.base cimport CHUNK, END, UNSET, earlier, next_multiple, prefetch, unlikely
 from engine._kernels.columns cimport Selection, consecutive
 from engine._kernels.memory cimport release, resize
 from engine._kernels.partitions cimport Partition
@@ -36,6 +36,7 @@ cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t hi
         below += values[i] < highest
         highest = max(highest, values[i])
         out[i] = highest
+        prefetch(values + i + CHUNK)
     return below
 
 

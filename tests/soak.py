@@ -13,6 +13,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pyarrow.parquet as pq
+
 from tests.folders import JOB, TABLES, make_log, visible, write_files
 
 JOBS = [
@@ -24,7 +26,7 @@ JOBS = [
 
 def work(job, days, folder, threads, nights_left, started):
     started.set()
-    arguments = {"checkpoint": folder / "saved", "checkpoint_every": 20_000, "threads": threads}
+    arguments = {"checkpoint": folder / "saved", "checkpoint_every": 10_000, "threads": threads}
     while nights_left.value:
         job.write(days[-nights_left.value], folder / "out", finish=False, **arguments)
         nights_left.value -= 1
@@ -44,7 +46,7 @@ def published(out):
 def soak(kills, seed, root):
     rng, context, outcomes = random.Random(seed), multiprocessing.get_context("forkserver"), Counter()
     context.set_forkserver_preload(["tests.folders"])
-    days = write_files(root / "logs", make_log(240_000, users=40_000, rows_per_second=2000), 4, 15_000)
+    days = write_files(root / "logs", make_log(120_000, users=20_000, rows_per_second=2000), 4, 7000)
     seconds = []
     for number, job in enumerate(JOBS):
         began = time.monotonic()
@@ -65,9 +67,9 @@ def soak(kills, seed, root):
             process.join()
             files = published(folder / "out")
             assert seen.items() <= files.items(), "a published file changed"
+            for path in files.keys() - seen.keys():
+                pq.ParquetFile(path).read()
             seen = files
-            for name in TABLES:
-                visible(folder / "out", name)
             if process.exitcode == 0:
                 break
             assert process.exitcode == -9

@@ -1,0 +1,67 @@
+"""`floodmark sample`."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import typer
+
+from engine._cli.terminal import say
+from engine._errors import JobError
+from engine._lab.samples import DEFAULT_ROWS, SCENARIOS, SCHEMA, sample_batches
+
+_TEXT_FORMATS = (".csv", ".jsonl", ".ndjson")
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_SCENARIOS = "\n\n".join(f"{name}: {scenario.__doc__}" for name, scenario in SCENARIOS.items())
+
+
+def command(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Ending in .parquet, .arrow, .csv or .jsonl; - is CSV on standard output.")
+    ],
+    rows: Annotated[int, typer.Option(metavar="N", help="100 rows are a second of the log.")] = DEFAULT_ROWS,
+    scenario: Annotated[str, typer.Option(metavar="NAME", help=_SCENARIOS)] = "jitter",
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same log.")] = 0,
+) -> None:
+    """Write a synthetic log, with the columns ts, arrival, partition, device, user and amount."""
+    batches = sample_batches(scenario, rows, seed)
+    if file == "-":
+        _write_text(batches, sys.stdout.buffer, ".csv")
+        return
+    path = Path(file)
+    codec = _CODECS.get(path.suffix.lower())
+    ending = (path.with_suffix("") if codec else path).suffix.lower()
+    if ending not in (*_TEXT_FORMATS, *(() if codec else (".parquet", ".arrow", ".feather"))):
+        raise JobError(
+            f"The name {file!r} does not tell a format. End it in .parquet, .arrow, .csv or .jsonl; "
+            "the last two may be followed by .gz, .bz2 or .zst."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as raw, pa.output_stream(raw, compression=codec) as sink:
+        if ending in _TEXT_FORMATS:
+            _write_text(batches, sink, ending)
+        else:
+            from pyarrow.parquet import ParquetWriter
+
+            with (ParquetWriter if ending == ".parquet" else pa.ipc.new_file)(sink, SCHEMA) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+    say(f"{rows:,} rows in {file}.")
+
+
+def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> None:
+    """No value of a sample needs escaping."""
+    if ending == ".csv":
+        sink.write(f"{','.join(SCHEMA.names)}\n".encode())
+    for batch in batches:
+        parts = []
+        for number, (field, column) in enumerate(zip(SCHEMA, batch.columns, strict=True)):
+            is_time = pa.types.is_timestamp(field.type)
+            quote = '"' * (ending != ".csv" and (is_time or field.type == pa.string()))
+            lead = "," * (number > 0) if ending == ".csv" else f'{"," if number else "{"}"{field.name}":'
+            parts += [lead + quote, pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast("string"), quote]
+        lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")
+        sink.write("".join(lines.to_pylist()).encode())

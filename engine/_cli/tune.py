@@ -1,0 +1,64 @@
+"""`floodmark tune`."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from engine._cli.flags import JobFlags, LogFlags, Text, Texts, flag
+from engine._cli.terminal import progress_bar, say
+from engine._job import Job
+from engine._quantities import NANOS, parse_share
+from engine._report import require_extra
+from engine._tune.summary import print_summary
+from engine._tune.tune import tune
+from engine._tune.tuning import Tuning
+
+_TUNING = "Tuning"
+
+
+def command(
+    log: LogFlags,
+    job_flags: JobFlags,
+    strategies: Annotated[
+        Texts, flag(_TUNING, "STRATEGY", "Such as 'bounded(5s)'. Repeatable. The default is a spread.", "--try")
+    ] = None,
+    max_loss: Annotated[Text, flag(_TUNING, "SHARE", "The share of rows that may be late. The default is 0.1%.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all results as JSON.", rich_help_panel=_TUNING)] = False,
+    report: Annotated[Text, flag(_TUNING, "FILE.html", "Also write a page with charts.")] = None,
+    threads: Annotated[int | None, flag(_TUNING, "N", "The default is one for each core.")] = None,
+) -> None:
+    """Compare watermark strategies on a log, and recommend one.
+
+    For example: floodmark tune events.parquet --time ts --arrival arrival --window 'tumbling(1m)'
+    """
+    job = Job(**job_flags.options())
+    loss = None if max_loss is None else parse_share(max_loss, "--max-loss")
+    if report is not None:
+        require_extra()
+    with progress_bar():
+        tuning = tune(job, log.files(), strategies, loss, threads=threads)
+    if as_json:
+        print(json.dumps(_as_json(tuning)))
+    elif sys.stdout.isatty():
+        print_summary(tuning, Console())
+    else:
+        print(tuning)
+    if report is not None:
+        tuning.write_report(report)
+        say(f"The report is in {report}.")
+
+
+def _as_json(tuning: Tuning) -> dict[str, Any]:
+    delays = tuning.curve["delay"]
+    seconds = delays.cast("int64").to_numpy() / (NANOS["s"] // NANOS[delays.type.unit])
+    return {
+        **{name: getattr(tuning, name) for name in ("rows", "windows", "clock", "max_loss", "settings")},
+        "recommended": str(tuning.recommended),
+        "smallest_bound": tuning.smallest_bound and str(tuning.smallest_bound),
+        "table": tuning.table.to_pylist(),
+        "holdout": tuning.holdout.to_pylist(),
+        "curve": tuning.curve.set_column(0, "delay", [seconds]).to_pylist(),
+    }

@@ -1,6 +1,6 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
-from engine import aggregates, watermarks, windows
+from engine import aggregates, testing, watermarks, windows
 from engine._doctor.diagnosis import Diagnosis, doctor
 from engine._doctor.findings import Finding
 from engine._errors import FloodmarkError, InputError, JobError, StateError
@@ -9,6 +9,8 @@ from engine._io.files import Files
 from engine._job import Job
 from engine._results import Result, Stats
 from engine._stream import Stream
+from engine._tune.tune import tune
+from engine._tune.tuning import Tuning
 
 __all__ = [
     "Diagnosis",
@@ -23,8 +25,11 @@ __all__ = [
     "StateError",
     "Stats",
     "Stream",
+    "Tuning",
     "aggregates",
     "doctor",
+    "testing",
+    "tune",
     "watermarks",
     "windows",
 ]

@@ -20,7 +20,8 @@ _SCENARIOS = "\n\n".join(f"{name}: {scenario.__doc__}" for name, scenario in SCE
 
 def command(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="Ending in .parquet, .arrow, .csv or .jsonl; - is CSV on standard output.")
+        str,
+        typer.Argument(metavar="FILE", help="Ending in .parquet, .arrow, .csv or .jsonl; - is CSV on standard output."),
     ],
     rows: Annotated[int, typer.Option(metavar="N", help="100 rows are a second of the log.")] = DEFAULT_ROWS,
     scenario: Annotated[str, typer.Option(metavar="NAME", help=_SCENARIOS)] = "jitter",
@@ -62,6 +63,10 @@ def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> No
             is_time = pa.types.is_timestamp(field.type)
             quote = '"' * (ending != ".csv" and (is_time or field.type == pa.string()))
             lead = "," * (number > 0) if ending == ".csv" else f'{"," if number else "{"}"{field.name}":'
-            parts += [lead + quote, pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast("string"), quote]
+            parts += [
+                lead + quote,
+                pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast("string"),
+                quote,
+            ]
         lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")
         sink.write("".join(lines.to_pylist()).encode())

@@ -25,8 +25,12 @@ def command(
     strategies: Annotated[
         Texts, flag(_TUNING, "STRATEGY", "Such as 'bounded(5s)'. Repeatable. The default is a spread.", "--try")
     ] = None,
-    max_loss: Annotated[Text, flag(_TUNING, "SHARE", "The share of rows that may be late. The default is 0.1%.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print all results as JSON.", rich_help_panel=_TUNING)] = False,
+    max_loss: Annotated[
+        Text, flag(_TUNING, "SHARE", "The share of rows that may be late. The default is 0.1%.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print all results as JSON.", rich_help_panel=_TUNING)
+    ] = False,
     report: Annotated[Text, flag(_TUNING, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_TUNING, "N", "The default is one for each core.")] = None,
 ) -> None:

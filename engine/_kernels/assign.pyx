@@ -1,7 +1,8 @@
 """Which pane, and so which windows, a time belongs to. Callers keep out times whose windows overflow."""
 cimport cython
 
-from engine._kernels.base cimport END, UNSET, earlier, ensure, floor_divide, later
+from engine._kernels.base cimport UNSET, earlier, ensure, floor_divide, later
+from engine._kernels.recent cimport RecentPanes, is_recent, no_panes, remember
 
 
 cdef inline int64_t cell_of(int64_t time, int64_t period, int64_t offset, int64_t* into) noexcept nogil:
@@ -38,14 +39,19 @@ cdef class Grid:
 
     def last_ends(self, const int64_t[::1] times, int64_t[::1] ends, edges):
         """Write the end of each time's last window, or time + 1 where it has none."""
-        cdef Pane pane = Pane(0, END, UNSET, 0, 0)
+        cdef Pane pane
+        cdef RecentPanes recent = no_panes()
         cdef Py_ssize_t i
         self.bind(edges)
         with nogil:
             for i in range(min(times.shape[0], ends.shape[0])):
-                if not pane.start <= times[i] < pane.end and not self.locate(times[i], &pane):
-                    pane = Pane(0, END, UNSET, 0, later(times[i], 1))
-                ends[i] = pane.last_end
+                if is_recent(&recent, times[i]):
+                    ends[i] = recent.last_ends[times[i] >= recent.middle]
+                elif self.locate(times[i], &pane):
+                    ends[i] = pane.last_end
+                    remember(&recent, &pane)
+                else:
+                    ends[i] = later(times[i], 1)
 
 
 @cython.final

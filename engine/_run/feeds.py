@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from engine import _core
 from engine._io.pieces import Chunk, Piece
-from engine._plan.timing import END, UNSET
+from engine._kernels.hindsight import below_later
+from engine._plan.timing import END
 from engine._run.prepare import Prepared
 from engine._times.ticks import numbers_of
 
@@ -66,7 +67,4 @@ def _looking_ahead(part: Part, after: dict[int, int]) -> Iterator[tuple[Position
 
 
 def hindsight_marks(prepared: Prepared, lowest_after: int) -> pa.Array:
-    times = numbers_of(prepared.times.events, np.int64)
-    later = np.minimum.accumulate(np.append(times, lowest_after)[:0:-1])[::-1]
-    # After the last row, the end of the input fires the rest.
-    return pa.array(np.where(later == END, UNSET, later - 1))
+    return pa.array(below_later(numbers_of(prepared.times.events, np.int64), lowest_after))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core, aggregates
-from engine._kernels.lab import thin
+from engine._kernels.lab import step_at, thin
 from engine._options import Options
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
@@ -18,14 +18,14 @@ from engine._quantities import NANOS, Duration
 from engine._run.prepare import Prepared
 from engine._run.shard import Shard
 from engine._times.ticks import numbers_of
-from engine._tune.reading import CLOCK, WATERMARK, Reading, Scanned, Steps, ahead, step_at
+from engine._tune.reading import CLOCK, WATERMARK, Reading, Scanned, Steps, ahead
 from engine._tune.scoring import Scorer
 from engine._tune.survey import Survey
 from engine._tune.trial import Timeline, Trial
 from engine.watermarks import Bounded, Hindsight, Punctuated, Strategy
 from engine.windows import Session
 
-_STRIDE = 256
+_STRIDE = 1024
 _BATCHES_BETWEEN_TRIES_TO_THIN = 16
 _WATERMARK_SAMPLES, _DELAY_SAMPLES = 600, 100_000
 _OF_FIXED_SIZE = tuple(
@@ -49,7 +49,14 @@ class Contest:
     """
 
     def __init__(
-        self, job: Options, source: object, strategies: Sequence[Strategy], survey: Survey, threads: int, *, judged: bool
+        self,
+        job: Options,
+        source: object,
+        strategies: Sequence[Strategy],
+        survey: Survey,
+        threads: int,
+        *,
+        judged: bool,
     ) -> None:
         job = job.replace(watermark=_planned_for(strategies), emit="updates", early=None, keep=None)
         self._reading, self._survey = Reading(job, source, threads, survey.partitions), survey
@@ -60,7 +67,7 @@ class Contest:
         weighted, weight = _with_weights(plan)
         half_clock = survey.half.clock * (survey.timing.tick // self.tick)
         self.trials = [Trial(each, weighted, weight, min(max(half_clock, UNSET), END)) for each in strategies]
-        self._timelines = [Timeline(each, self._reading, survey) for each in strategies]
+        self._timelines = [Timeline(each, self._reading) for each in strategies]
         sessions = isinstance(job.window, Session)
         self._scorer = Scorer(len(strategies), sessions=sessions) if judged else None
         self._can_thin = not sessions and all(isinstance(each, _OF_FIXED_SIZE) for each in job.aggregates.values())
@@ -77,7 +84,8 @@ class Contest:
 
     def _run(self) -> None:
         longest = 0
-        for scanned, timelines in ahead(map(self._scan, self._reading), self._reading.threads):
+        batches = self._survey.looking_ahead(self._reading)
+        for scanned, timelines in ahead(map(self._scan, batches), self._reading.threads):
             if self._scorer and scanned.prepared.batch.rows > 8 * longest:
                 longest = scanned.prepared.batch.rows
                 self._time(scanned)
@@ -101,7 +109,9 @@ class Contest:
         batch = _core.Batch(times.events, prepared.keys, lanes, gaps=times.gaps, edges=prepared.edges)
         first_half = int(scanned.passed_before(self._survey.half.row))
         spread = self._map if positions is None else map
-        fired = list(spread(lambda trial, steps: trial.apply(batch, steps, positions, first_half), self.trials, timelines))
+        fired = list(
+            spread(lambda trial, steps: trial.apply(batch, steps, positions, first_half), self.trials, timelines)
+        )
         if self._scorer:
             self._scorer.add(fired, min(trial.before[WATERMARK] for trial in self.trials))
 
@@ -143,7 +153,7 @@ class Contest:
         """The trials share work, so their speed is that of a run of their own over one batch."""
         batch = scanned.prepared.batch
         for trial in self.trials:
-            timeline = Timeline(trial.strategy, self._reading, self._survey, shortcut=False)
+            timeline = Timeline(trial.strategy, self._reading, shortcut=False)
             shard, start = Shard(self._plan, UNSET, UNSET), time.thread_time()
             shard.apply(batch, timeline.scan(scanned), None)
             trial.rows_per_second = batch.rows / max(time.thread_time() - start, 1e-9)

@@ -16,6 +16,7 @@ from engine._io.pieces import Needs
 from engine._io.sources import open_source
 from engine._observe import Progress, report
 from engine._options import Options
+from engine._plan.timing import END
 from engine._results import Stats
 from engine._run.feeds import parts_of
 from engine._run.prepare import Prepared, Preparer
@@ -39,6 +40,8 @@ class Scanned:
     steps: Steps
     before: Steps
     """A step at row 0 with the watermark and the clock that the batch met."""
+    lowest_after: int = END
+    """The lowest time in all later batches, where a survey has told it."""
 
     @property
     def stop_row(self) -> int:
@@ -50,12 +53,6 @@ class Scanned:
         if verdict is None or verdict.passed is None:
             return np.minimum(within, self.prepared.batch.rows)
         return np.searchsorted(verdict.passed, within)
-
-
-def step_at(before: Steps, steps: Steps, rows: Any) -> Steps:
-    """The step that is in force when each of these rows is judged."""
-    found = np.searchsorted(steps[:, ROW], rows, "right")
-    return np.where(found[:, None] > 0, steps[found - 1], before) if len(steps) else np.tile(before, (len(found), 1))
 
 
 class Reading:

@@ -68,7 +68,7 @@ class Scorer:
     def _owners(self, exact: Windows, others: list[Windows], watermark: int) -> list[NDArray[np.int32]]:
         """For each trial, the position in `exact` of each of its windows, or -1."""
         names = pa.chunked_array([_names(windows) for windows in others])
-        owners = np.array(pc.index_in(names, pa.array(_names(exact))).fill_null(-1))
+        owners = pc.index_in(names, pa.array(_names(exact))).fill_null(-1).to_numpy().copy()
         parts = np.split(owners, np.cumsum([windows.shape[1] for windows in others[:-1]], dtype=np.intp))
         for windows, part in zip(others, parts, strict=True) if self._sessions else ():
             pieces = np.flatnonzero((part < 0) & (windows[END] <= watermark))

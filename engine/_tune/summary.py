@@ -64,7 +64,9 @@ def bound_note(tuning: Tuning) -> str:
     if tuning.smallest_bound is None:
         return "No fixed bound is long enough: some rows are centuries old. Reject them with valid_range."
     row, job = tuning._traces.rows[str(tuning.smallest_bound)], tuning._traces.job
-    note = f"The smallest fixed bound is {tuning.smallest_bound}, which {_outcome(row['late_share'], row['wait_mean'])}."
+    note = (
+        f"The smallest fixed bound is {tuning.smallest_bound}, which {_outcome(row['late_share'], row['wait_mean'])}."
+    )
     if job.partition is not None or job.align is not None:
         note += " Spark has no watermark for each partition, so tune again without partitions for it."
     return note

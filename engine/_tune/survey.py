@@ -1,15 +1,18 @@
 """The first pass: the least delay that saves each row, and what the second pass must know of the rows to come."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
 from engine import _core
-from engine._kernels.lab import saving_delays
-from engine._plan.timing import END
+from engine._errors import InputError
+from engine._kernels.lab import saving_delays, step_at
+from engine._plan.timing import END, UNSET
 from engine._run.deadlines import deadlines
-from engine._tune.reading import CLOCK, WATERMARK, Reading, Scanned, step_at
+from engine._tune.reading import CLOCK, WATERMARK, Reading, Scanned, ahead
 from engine._tune.tally import Tally, Ticks
 
 _SPLIT_SPACING = 25
@@ -44,7 +47,7 @@ class Survey:
         self.counted = 0
         self._splits = [Split(0, reading.scanner.clock, 0, 0)]
         stops, lowest = [], []
-        for scanned in reading:
+        for scanned in ahead(iter(reading), reading.threads):
             self._note(reading, scanned)
             stops.append(scanned.stop_row)
             lowest.append(_core.extent(scanned.prepared.times.events)[0])
@@ -68,11 +71,26 @@ class Survey:
             so_far = self.counted + passed + (counted - prepared.batch.rows) * (row - scanned.first_row) // size
             bounds, late = losses(self.delays)
             bound = bounds[np.argmax(late <= most_late(self.max_loss, so_far))]
-            clock = step_at(scanned.before, scanned.steps, [passed - 1])[0, CLOCK]
+            clock = step_at(scanned.before, scanned.steps, np.array([passed - 1]))[0, CLOCK]
             self._splits.append(Split(row, int(clock), so_far, int(bound)))
         self.delays.add(delays[taken:])
         self.counted += counted
 
-    def lowest_from(self, row: int) -> int:
-        """No row from this position of the input on has a lower time."""
-        return int(self._lowest_from[np.searchsorted(self._stops, row, "right")])
+    def looking_ahead(self, reading: Reading) -> Iterator[Scanned]:
+        """A later reading's batches, each with the lowest time after it.
+
+        With other columns it may cut the log elsewhere, so a batch waits for the rest of the survey's batch.
+        """
+        scale = self.timing.tick // reading.plan.timing.tick
+        waiting: deque[Scanned] = deque()
+        for latest in reading:
+            waiting.append(latest)
+            passed = int(np.searchsorted(self._stops, latest.stop_row, "right"))
+            beyond = int(self._lowest_from[passed])
+            beyond = END if beyond == END else max(min(beyond * scale, END), UNSET + 1)
+            while waiting and passed and waiting[0].stop_row <= self._stops[passed - 1]:
+                scanned = waiting.popleft()
+                lowest = min([beyond, *(_core.extent(each.prepared.times.events)[0] for each in waiting)])
+                yield replace(scanned, lowest_after=lowest)
+        if waiting or reading.counts["rows"] != self.rows:
+            raise InputError("The log changed between two readings. Tune a copy that nothing writes to.")

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._kernels.lab import fingerprints
+from engine._kernels.lab import fingerprints, lowered
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._quantities import NANOS
@@ -17,7 +17,6 @@ from engine._run.shard import Shard
 from engine._times.ticks import numbers_of
 from engine._tune.reading import ROW, WATERMARK, Reading, Scanned, Steps
 from engine._tune.scoring import Score, Windows
-from engine._tune.survey import Survey
 from engine._tune.tally import Tally, run_starts
 from engine.watermarks import Adaptive, Bounded, Hindsight, Monotonic, Strategy
 
@@ -25,8 +24,8 @@ from engine.watermarks import Adaptive, Bounded, Hindsight, Monotonic, Strategy
 class Timeline:
     """A strategy's watermarks."""
 
-    def __init__(self, strategy: Strategy, reading: Reading, survey: Survey, *, shortcut: bool = True) -> None:
-        self._strategy, self._plan, self._survey = strategy, reading.plan, survey
+    def __init__(self, strategy: Strategy, reading: Reading, *, shortcut: bool = True) -> None:
+        self._strategy, self._plan = strategy, reading.plan
         self.scanner, self._delay = reading.scanner, None
         if shortcut and isinstance(strategy, Monotonic | Bounded):
             self._delay = self._plan.timing.span(getattr(strategy, "delay", None))
@@ -35,17 +34,13 @@ class Timeline:
 
     def scan(self, scanned: Scanned) -> Steps:
         if self._delay is not None:
-            steps = scanned.steps.copy()
-            steps[:, WATERMARK] = np.maximum(steps[:, WATERMARK], UNSET + self._delay) - self._delay
-            return steps
+            return lowered(scanned.steps, self._delay) if self._delay else scanned.steps
         prepared, batch = scanned.prepared, scanned.prepared.batch
         if isinstance(self._strategy, Adaptive | Hindsight):
             if isinstance(self._strategy, Adaptive):
                 given = pa.array(deadlines(self._plan, prepared))
             else:
-                lowest = self._survey.lowest_from(scanned.stop_row)
-                scale = self._survey.timing.tick // self._plan.timing.tick
-                given = hindsight_marks(prepared, END if lowest == END else max(min(lowest * scale, END), UNSET + 1))
+                given = hindsight_marks(prepared, scanned.lowest_after)
             times = prepared.times
             batch = _core.Batch(times.events, (), (), times.arrivals, prepared.partitions, given)
         steps = _core.scan(self.scanner, batch)

@@ -22,7 +22,17 @@ from engine._tune.settings import settings_for
 from engine._tune.survey import Survey, most_late
 from engine._tune.trial import Trial
 from engine._tune.tuning import HOLDOUT_SCHEMA, TABLE_SCHEMA, Traces, Tuning
-from engine.watermarks import Adaptive, Bounded, Hindsight, LagStddev, Monotonic, Never, Percentile, Punctuated, Strategy
+from engine.watermarks import (
+    Adaptive,
+    Bounded,
+    Hindsight,
+    LagStddev,
+    Monotonic,
+    Never,
+    Percentile,
+    Punctuated,
+    Strategy,
+)
 from engine.windows import Session
 
 DEFAULT_MAX_LOSS = 0.001

@@ -144,7 +144,7 @@ def _events(job: Job, steps: list[Step], times: _Times) -> pa.Table:
                 columns[name] = pa.array(values)
             except (pa.ArrowException, OverflowError) as error:
                 raise JobError(f"The script's values of {name!r} have no one type: {error}.") from None
-    return pa.table(columns)
+    return pa.table(columns if rows else {})
 
 
 def _outcome(job: Job, result: Result, times: _Times) -> Outcome:

@@ -36,3 +36,11 @@ def test_the_example_prints_departures_and_late_flights(log, capsys, monkeypatch
     assert f"\n{late:,} ({late / len(log):.2%}) came too late" in printed
     (five_oclock,) = (line for line in printed.splitlines() if "05:00" in line)
     assert [word for word in five_oclock.split() if word.isdigit()] == ["2", "3", "1"]
+
+
+def test_the_example_tunes_and_writes_a_report(log, capsys, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(flights, "load_flights", lambda: log[:20_000])
+    flights.show_tuning(tmp_path / "new" / "flights.html")
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Recommended: "))
+    assert line in (tmp_path / "new" / "flights.html").read_text("utf-8")

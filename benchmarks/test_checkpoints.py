@@ -11,6 +11,7 @@ import pytest
 from benchmarks.workloads import JOBS, RATE, make_log
 
 from engine import Job
+from engine._write.local import _Checkpointed
 
 FILE_ROWS, FILES = 5_000_000, 12
 """Long enough for every workload to take a checkpoint on the way, besides the one at the end."""
@@ -29,8 +30,22 @@ def logs(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds for which each checkpoint on the way held the run still. Other load sways their share far less."""
+    seconds, commit = [], _Checkpointed._commit
+
+    def timed(self, *, end):
+        start = time.perf_counter()
+        commit(self, end=end)
+        seconds.extend([] if end else [time.perf_counter() - start])
+
+    monkeypatch.setattr(_Checkpointed, "_commit", timed)
+    return seconds
+
+
 @pytest.mark.parametrize("workload", JOBS)
-def test_checkpoints_against_none(benchmark, capsys, logs, tmp_path, workload):
+def test_checkpoints_against_none(benchmark, capsys, logs, pauses, tmp_path, workload):
     job, out, saved, plain = Job(**JOBS[workload]), tmp_path / "out", tmp_path / "saved", []
 
     def write_plainly():
@@ -49,5 +64,8 @@ def test_checkpoints_against_none(benchmark, capsys, logs, tmp_path, workload):
     assert checkpoints > 1
 
     benchmark.extra_info["time over a write with no checkpoints"] = ratio = benchmark.stats.stats.min / seconds
+    benchmark.extra_info["share of the time in checkpoints"] = share = sum(pauses) / benchmark.stats.stats.total
     with capsys.disabled():
-        print(f"\n{workload}: {seconds:.2f} s with none, {ratio - 1:+.1%} with {checkpoints} checkpoints")
+        print(
+            f"\n{workload}: {seconds:.2f} s with none, {ratio - 1:+.1%} with {checkpoints} checkpoints ({share:.1%} paused)"
+        )

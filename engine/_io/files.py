@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -74,7 +74,7 @@ class Files:
 
 def _texts(given: object, option: str) -> tuple[str, ...]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    texts = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed)
+    texts: tuple[Any, ...] = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed)
     for text in texts:
         if not isinstance(text, str):
             raise JobError(f"{option} takes text or a list of texts, not {type(text).__name__}.")

@@ -44,9 +44,7 @@ class FileSource(Source):
             shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
             needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
         self._files = _open_files(locations, files, needs)
-        self._positions: dict[str, list[int]] = {}
-        for position, file in enumerate(self._files):
-            self._positions.setdefault(file.location.name, []).append(position)
+        self._positions = _positions_by_name(self._files)
         self.rereadable = all(location.filesystem is not None for location in locations)
         self.files = [location.mark for location in locations if location.filesystem is not None]
         self.size = sum(location.size for location in locations) if self.rereadable else None
@@ -56,27 +54,24 @@ class FileSource(Source):
         schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
         self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
         self._check_columns(needs, given)
-        self._by_name = {file.location.name: file for file in self._files}
 
     def only(self, names: Iterable[str]) -> "FileSource":
         """Some of the files, with the columns and types of them all. It is picklable."""
         part = copy.copy(self)
-        part._files, part.files, part._by_name = (
-            [self._by_name[name] for name in names if name in self._by_name],
-            (),
-            {},
-        )
+        part._files = [self._files[self._positions[name]] for name in names if name in self._positions]
+        part._positions, part.files = _positions_by_name(part._files), ()
         return part
 
     def is_indexed(self, name: str) -> bool:
         """Whether the file's pieces can be listed without reading its rows."""
-        return isinstance(self._by_name.get(name), ParquetFile)
+        return name in self._positions and isinstance(self._files[self._positions[name]], ParquetFile)
 
     def _schema_of(self, file: OpenFile) -> pa.Schema:
         in_path = [name for name in file.location.hive_values() if name in self._hive and name not in file.schema.names]
         return pa.schema([*file.schema, *((name, self._hive[name]) for name in in_path)])
 
     def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
+        assert self.schema is not None
         names = dict.fromkeys(name for file in self._files for name in [*file.names, *file.location.hive_values()])
         where = self._files[0].location.name if len(self._files) == 1 else "The input"
         for name in needs.columns:
@@ -97,7 +92,7 @@ class FileSource(Source):
                 )
 
     def _positions_of(self, files: Sequence[str]) -> list[int]:
-        return sorted(position for name in set(files) for position in self._positions.get(name, ()))
+        return sorted(self._positions[name] for name in set(files) if name in self._positions)
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         chosen = self._files if files is None else [self._files[at] for at in self._positions_of(files)]
@@ -110,6 +105,10 @@ class FileSource(Source):
             }
             for piece in file.pieces():
                 yield _Conformed(piece, self.schema, constants)
+
+
+def _positions_by_name(files: Sequence[OpenFile]) -> dict[str, int]:
+    return {file.location.name: position for position, file in enumerate(files)}
 
 
 def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[OpenFile]:

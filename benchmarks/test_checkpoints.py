@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from benchmarks.workloads import JOBS, RATE, make_log
 
+from benchmarks.workloads import JOBS, RATE, make_log
 from engine import Job
 from engine._write.local import _Checkpointed
 
@@ -66,6 +66,4 @@ def test_checkpoints_against_none(benchmark, capsys, logs, pauses, tmp_path, wor
     benchmark.extra_info["time over a write with no checkpoints"] = ratio = benchmark.stats.stats.min / seconds
     benchmark.extra_info["share of the time in checkpoints"] = share = sum(pauses) / benchmark.stats.stats.total
     with capsys.disabled():
-        print(
-            f"\n{workload}: {seconds:.2f} s with none, {ratio - 1:+.1%} with {checkpoints} checkpoints ({share:.1%} paused)"
-        )
+        print(f"\n{workload}: {seconds:.2f} s with none, {ratio - 1:+.1%} with {checkpoints}, {share:.1%} paused")

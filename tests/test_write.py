@@ -123,5 +123,5 @@ def test_encodings_that_parquet_lacks_are_written_plainly():
     job = JOB.replace(keep=True)
     job.write(table, "out")
     assert pq.read_table("out/late").to_pylist() == job.run(table).late.to_pylist()
-    with pytest.raises(InputError, match="'gap'.*Parquet cannot hold"):
+    with pytest.raises(InputError, match=r"'gap'.*Parquet cannot hold"):
         job.write(LOG.append_column("gap", pa.nulls(200, pa.month_day_nano_interval())), "other")

@@ -89,7 +89,7 @@ def test_binary_formats_whole_and_cut_short(tmp_path, write):
     assert columns(path, time="ts", label="user", pickled=True) == EXPECTED
     assert columns(path.as_uri(), time="ts", label="user") == EXPECTED
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match="log cannot be read.*whole"):
+    with pytest.raises(InputError, match=r"log cannot be read.*whole"):
         columns(path, "ts")
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import methodcaller
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from engine._columns import column_type, find_column, plain, read_column, search_fields, take
 from engine._errors import InputError
@@ -78,7 +80,8 @@ def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
 
 def _getter(schema: pa.Schema, name: str) -> tuple[Getter, pa.DataType]:
     path = find_column(schema, name)
-    return partial(read_column, path=path), column_type(schema, path)
+    get: Getter = methodcaller("column", path[0]) if len(path) == 1 else partial(read_column, path=path)
+    return get, column_type(schema, path)
 
 
 def _check_change(name: str, planned: pa.DataType, given: pa.DataType) -> None:
@@ -154,7 +157,10 @@ class Carrier:
 def take_carried(columns: pa.RecordBatch | list[pa.Array], positions: pa.Array, carried: pa.Schema) -> list[pa.Array]:
     if isinstance(columns, pa.RecordBatch):
         try:
-            arrays = columns.take(positions).columns
+            taken = pc.call_function("take", [columns, positions])
+            arrays: list[pa.Array] = taken.columns
+            if taken.schema.equals(carried):
+                return arrays
         except pa.ArrowNotImplementedError:
             arrays = [take(column, positions) for column in columns.columns]
     else:

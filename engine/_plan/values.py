@@ -36,6 +36,17 @@ def words_array(type: pa.DataType, words: pa.Buffer, bitmap: pa.Buffer | None = 
     return pa.Array.from_buffers(type, words.size // 8, [bitmap, words])
 
 
+# `pa.array` would do what these two do, but it imports pandas where that is installed: half a second and 40 MB.
+def int64_array(numbers: NDArray[np.int64], type: pa.DataType = INT64) -> pa.Array:
+    return words_array(type, pa.py_buffer(np.ascontiguousarray(numbers, np.int64)))
+
+
+def text_array(*texts: str) -> pa.Array:
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
+
+
 class Values:
     """One column's type. The kernels hold a value as a word, as `size` bytes, or as text."""
 

@@ -21,6 +21,7 @@ from engine._io.pieces import Chunk
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._plan.timing import END
+from engine._plan.values import int64_array, text_array
 from engine._results import Result, Stats, join_tables, stats_of
 from engine._run.generators import inform
 from engine._run.numbering import Numbering
@@ -206,18 +207,19 @@ class Runtime:
         if prepared.verdict is not None and prepared.verdict.passed is not None:
             positions = prepared.verdict.passed[positions]
         columns = self.origins(work, prepared, positions)
-        columns.append(pa.Array.from_buffers(self.plan.timing.type, len(positions), [None, pa.py_buffer(watermarks)]))
+        columns.append(int64_array(watermarks, self.plan.timing.type))
         return pa.Table.from_arrays(columns, schema=self.plan.late_schema)
 
     def origins(self, work: Work, prepared: Prepared, positions: NDArray[np.int64]) -> list[pa.Array]:
         """The rows as they came, with `_row` and `_file`."""
-        chunk, picks = prepared.chunk, pa.array(positions)
+        chunk, picks = prepared.chunk, int64_array(positions)
         numbers, files = (chunk.numbers, chunk.files) if isinstance(chunk, Shuffled) else (None, None)
         columns = take_carried(prepared.carried, picks, self.plan.carried)
-        columns.append(pa.array(positions + work.first_row if numbers is None else numbers[positions]))
-        if self.plan.from_files:
-            file = pa.scalar(chunk.file, pa.string())
-            columns.append(pa.repeat(file, len(picks)) if files is None else files.take(picks).cast(pa.string()))
+        columns.append(int64_array(positions + work.first_row if numbers is None else numbers[positions]))
+        if files is not None:
+            columns.append(files.take(picks).cast(pa.string()))
+        elif self.plan.from_files:
+            columns.append(text_array(str(chunk.file)).take(int64_array(np.zeros_like(positions))))
         return columns
 
     def process(self, work: Work, executor: Executor | None = None) -> Result:

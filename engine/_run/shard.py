@@ -16,11 +16,11 @@ from engine._kernels.panes import PaneOperator
 from engine._kernels.sessions import SessionOperator
 from engine._plan.measures import Present, SumOverflow
 from engine._plan.plan import Plan
-from engine._plan.values import INT64, UINT64, Values, words_array
+from engine._plan.values import INT64, UINT64, Values, text_array, words_array
 from engine._times.ticks import numbers_of
 from engine.windows import Session
 
-_FIRINGS = pa.array([firing.name.lower() for firing in sorted(Firing)])
+_FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 _LEAST_ROWS_BETWEEN_COMPACTIONS = 256
 
 
@@ -118,7 +118,7 @@ class Shard:
             columns.append(_FIRINGS.take(words_array(INT64, firings)))
             columns += (timing.timestamps(np.frombuffer(ticks, np.int64)) for ticks in (watermarks, clocks))
         if plan.job.emit == "changelog":
-            columns.append(pa.array(np.frombuffer(diffs, np.int64).astype(np.int8)))
+            columns.append(words_array(INT64, diffs).cast(pa.int8()))
         return pa.Table.from_arrays(columns, schema=plan.windows_schema)
 
     def _overflow(self, name: str, columns: list[pa.Array], position: int) -> StateError:

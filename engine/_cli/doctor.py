@@ -37,7 +37,8 @@ def command(
     Only --time is needed: floodmark doctor events.parquet --time ts
     """
     options = job_flags.options()
-    job = Job(**{"window": _DEFAULT_WINDOW} | options)
+    defaults: dict[str, Any] = {"window": _DEFAULT_WINDOW}
+    job = Job(**defaults | options)
     if report is not None:
         require_extra()
     given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit}

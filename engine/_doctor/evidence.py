@@ -60,7 +60,7 @@ class Evidence:
         seen.timeline.add(last, charted, np.array([seen.late.total]))
         self.moments, self.marks, self.late_so_far = seen.timeline.joined()
         self.watermark = UNSET if seen.shadowed else scanner.watermark
-        self.clock_span = 0 if scanner.clock == UNSET else scanner.clock - scanner.first_clock
+        self.clock_span = 0 if scanner.clock == UNSET else min(scanner.clock - scanner.first_clock, END)
         if seen.shadowed:
             self.stats = replace(self.stats, watermark=None, held_by=None, watermark_lag=None, watermark_rate=None)
         self.partitioned = self.plan.partition is not None

@@ -26,6 +26,7 @@ from engine._plan.timing import END, UNSET
 from engine._plan.values import is_bytes
 from engine._quantities import NANOS, Instant
 from engine._results import Result
+from engine._run.checks import Times
 from engine._run.deadlines import deadlines
 from engine._run.prepare import Prepared, Shuffled, slice_of
 from engine._run.replay import Log, Replay
@@ -225,7 +226,7 @@ class Examination(Runtime):
 
     def _take_in_late(self, rows: "_Rows", positions: Ints, watermarks: Ints) -> None:
         prepared, picks = rows.prepared, pa.array(np.ascontiguousarray(positions))
-        times = prepared.times._make(None if each is None else each.take(picks) for each in prepared.times)
+        times = Times(*(None if each is None else each.take(picks) for each in prepared.times))
         due = deadlines(self.plan, Prepared(prepared.chunk, None, times, [], [], None, prepared.edges, None))
         # In floats, since the difference of two times may not fit in a time.
         add_to_histogram(self.overdue, np.minimum(watermarks.astype(float) - due, END // 2).astype(np.int64))

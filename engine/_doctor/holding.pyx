@@ -148,7 +148,6 @@ cdef class Holding:
             if silence > pace.silence:
                 pace.silence, pace.silent_from = silence, partition.last_clock
         partition.last_clock = self.clock
-        partition.rows += 1
 
     cdef inline void propose(self, uint32_t number, int64_t proposal) noexcept nogil:
         cdef Partition* partition = &self.partitions.all[number]
@@ -184,20 +183,25 @@ cdef class Holding:
         cdef int64_t[:, ::1] marks = np.empty((wanted, min(partitions, charted)), np.int64)
         cdef uint32_t number
         cdef bint changed
+        # No step and no moment comes with a row before `calm_until`.
+        cdef int64_t clock = self.clock, calm_until = 0
         self.reserve(partitions)
         cdef Partition* all = self.partitions.all
         with nogil:
             for i in range(count):
                 number, changed = numbers[i], False
+                if (
+                    (i < calm_until) & (clocks[i] == clock) & (all[number].last_clock == clock)
+                    & (proposals[i] <= all[number].proposal) & all[number].waiting
+                ):
+                    continue
                 if clocks[i] > self.clock:
                     self.move_clock(clocks[i])
                     while step < total and steps[step, 0] <= i:
                         holders[step] = self.rise(steps[step, 1], self.rows + i)
                         step += 1
                     self.holder = self.partitions.holder(self.clock)
-                if all[number].last_clock == self.clock:
-                    all[number].rows += 1
-                else:
+                if all[number].last_clock != self.clock:
                     self.hear(number)
                 if proposals[i] > all[number].proposal:
                     self.propose(number, proposals[i])
@@ -217,6 +221,7 @@ cdef class Holding:
                         marks[taken, j] = self.capped(all[j].proposal)
                     taken += 1
                     due += stride
+                clock, calm_until = self.clock, min(due, steps[step, 0] - 1) if step < total else due
             self.rows += count
             while step < total:
                 holders[step] = self.rise(steps[step, 1], self.rows)

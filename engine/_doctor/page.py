@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from engine._doctor import text
 from engine._doctor.evidence import python_value
@@ -54,6 +55,14 @@ def _dates(seconds: Any) -> Any:
     """NaT for what a chart cannot show."""
     shown = (seconds > _YEAR_1) & (seconds < _YEAR_9999)
     return np.where(shown, (np.where(shown, seconds, 0) * 1e6).astype("datetime64[us]"), np.datetime64("NaT"))
+
+
+def _round_spans(axes: Axes) -> None:
+    """Put the ticks of an axis of seconds at round numbers of minutes, hours or days."""
+    low, high = axes.get_ylim()
+    unit = next((unit for unit in (86_400, 3600, 60) if high - low > 3 * unit), 1)
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low / unit, high / unit)
+    axes.set_yticks([tick * unit for tick in ticks if low <= tick * unit <= high])
 
 
 class _Charts:
@@ -126,6 +135,7 @@ class _Charts:
             return Markup()
         with self._chart("Behind the clock", 3.2) as axes:
             self._partitions(axes, history.clocks[:, None] - history.marks, np.asarray)
+            _round_spans(axes)
             charts.word_ticks(axes.yaxis, wording.span)
             charts.legend(axes)
             return charts.image(axes, "How far each partition's watermark is behind the clock")
@@ -140,6 +150,10 @@ class _Charts:
             axes.axhline(vital.limit, color=charts.ALARM, lw=1, ls="--")
             if name == "watermark_rate":  # Catching up after a stall would dwarf all else.
                 axes.set_ylim(-0.1, max(2, 1.2 * vital.limit))
+            elif name == "late_share":
+                axes.set_ylim(0, 1.2 * max(np.nanmax(vital.series), vital.limit, 1e-4))
+            else:
+                _round_spans(axes)
             charts.word_ticks(axes.yaxis, words)
             return charts.image(axes, f"{title} over time, with its limit dashed")
 

@@ -57,13 +57,13 @@ def about_the_log(profile: Profile, history: History) -> list[str]:
 
 
 def vital_rows(vitals: Mapping[str, Vital]) -> list[tuple[str, ...]]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, vital in vitals.items():
         title, words = VITALS[name]
         bound = "at least" if name == "watermark_rate" else "up to"
         state = "" if vital.value is None else "ok" if vital.healthy else "unhealthy"
         rows.append((title, words(vital.value), f"{bound} {words(vital.limit)}", state))
-    return list(rows)
+    return rows
 
 
 def by_hold(profile: Profile) -> Any:

@@ -1,6 +1,7 @@
 """When the window of a given time fired, and who had held it back."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -103,4 +104,4 @@ def oldest_at_the_end(runtime: Runtime, job: Options, watermark: int, forgotten:
 def _at_the_end(explanation: Explanation) -> Explanation:
     if explanation.fired or explanation.needs is None:
         return explanation
-    return Explanation(**vars(explanation) | {"message": f"Still open when the log ends. {explanation.message}"})
+    return replace(explanation, message=f"Still open when the log ends. {explanation.message}")

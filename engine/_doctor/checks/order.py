@@ -82,7 +82,7 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
         far = np.flatnonzero(backwards > _harmless(evidence))
         if len(far) >= len(backwards) / 100:
             message = (
-                f"The log is not in the order in which it arrived: at {evidence.share(evidence.stats.arrival_backwards)}"
+                f"The log is not in arrival order: at {evidence.share(evidence.stats.arrival_backwards)}"
                 f" the arrival time runs backwards, by up to {evidence.long(backwards.max())}, "
                 f"as at {evidence.place(sample['row'][far[0]])}. {_cost(evidence)}"
             )
@@ -101,7 +101,7 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if typical > max(_harmless(evidence), 0.22 * (last - first)):
         message = (
             f"The log does not look to be in the order in which it arrived: a typical row is {evidence.long(typical)} "
-            f"behind an earlier one, which is {wording.share(min(typical / max(last - first, 1), 1))} of the log's span. "
+            f"behind an earlier one, which is {wording.share(min(typical / max(last - first, 1), 1))} of the span. "
             f"See {evidence.place(rows[np.argmax(behind >= typical)])}. {_cost(evidence)}"
         )
         advice = "That loses no row. If a column says when each row arrived, set arrival to it and order='arrival'."

@@ -23,7 +23,8 @@ def long_stalls(evidence: Evidence) -> NDArray[np.void]:
     stalls = evidence.stalls[: 0 if isinstance(evidence.job.watermark, Hindsight) else None]
     others_moved = distance(stalls["watermark"], stalls["highest"]) - evidence.delay >= stalls["length"] / 2
     flowed = stalls["rows"] >= _FLOW_SHARE * evidence.rows * (stalls["length"] / max(float(evidence.clock_span), 1))
-    return stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
+    long: NDArray[np.void] = stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
+    return long
 
 
 def holdups(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
@@ -120,7 +121,7 @@ def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tupl
     if evidence.job.max_hold is not None:
         slow &= trails < evidence.timing.span(evidence.job.max_hold)
     weights = np.diff(
-        np.maximum(moments["clock"], moments["clock"][-1] - evidence.clock_span).astype(float), prepend=np.nan
+        np.maximum(moments["clock"], evidence.seen.timekeeper.scanner.first_clock).astype(float), prepend=np.nan
     )
     weights[0] = 0
     weights = np.minimum(weights, np.quantile(weights, 0.99, method="lower"))

@@ -48,8 +48,9 @@ def _long_lateness(evidence: Evidence) -> Iterator[Finding]:
     needed = max(quantile(evidence.seen.disorder.lags, 1) - evidence.delay, distance(sample["time"], watermarks).max())
     if needed < lateness / 4:
         message = (
-            f"allowed_lateness, {evidence.job.allowed_lateness}, is {lateness / size:,.0f} times the window, so the state "
-            f"keeps that many for each key. No row needs more than {evidence.long(max(needed, 0))}. {_peak(evidence)}"
+            f"allowed_lateness, {evidence.job.allowed_lateness}, is {lateness / size:,.0f} times the window, so the "
+            f"state keeps that many for each key. No row needs more than {evidence.long(max(needed, 0))}. "
+            f"{_peak(evidence)}"
         )
         yield finding("state-growth", False, message, allowed_lateness=evidence.rounded(max(2 * needed, size)))
 
@@ -78,8 +79,9 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
     rows = sessions["rows"][0].as_py()
     message = (
         f"{counted(len(sessions), 'session')} never closed, as rows kept coming within the gap. The fullest"
-        f"{f', of {evidence.key(keys[0])},' if keys[0] else ''} began at {evidence.at(sessions['start'][0].as_py())} and "
-        f"holds {counted(rows, 'row')}. Such a session gives no final result, and keeps all that its aggregates keep."
+        f"{f', of {evidence.key(keys[0])},' if keys[0] else ''} began at "
+        f"{evidence.at(sessions['start'][0].as_py())} and holds {counted(rows, 'row')}. "
+        "Such a session gives no final result, and keeps all that its aggregates keep."
     )
     where = (
         _without(evidence, keys) if len(keys) < 6 and sessions["rows"].to_numpy().sum() < evidence.rows / 2 else None

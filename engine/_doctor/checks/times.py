@@ -175,9 +175,9 @@ def placeholders(evidence: Evidence) -> Iterator[Finding]:
     rows = sum(era.rows for era in eras)
     if rows and _mostly_modern(evidence, rows):
         first = min(eras, key=lambda era: era.first_row)
-        kinds = {"zero": "zero", "negative": "negative", "1970": "in 1970"}
+        kinds = " or ".join(dict.fromkeys("in 1970" if era.kind == "1970" else era.kind for era in eras))
         message = (
-            f"{evidence.share(rows)} have times that are {' or '.join(dict.fromkeys(kinds[era.kind] for era in eras))}, "
+            f"{evidence.share(rows)} have times that are {kinds}, "
             f"decades before the rest. The first is {evidence.place(first.first_row)}, "
             f"at {evidence.at(first.first_time)}. Such a time often stands for one that was missing."
         )

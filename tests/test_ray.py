@@ -1,5 +1,6 @@
 """The same answer on a Ray cluster of two nodes, whatever dies. tests/test_ray_path.py covers the options."""
 
+import gzip
 import os
 import random
 import subprocess
@@ -111,6 +112,15 @@ def test_a_workers_error_arrives_as_it_was_raised(nodes, tmp_path):
     assert type(raised.value) is InputError
     with connected("auto", None) as cluster, pytest.raises(JobError, match="shared file system"):
         cluster.get(cluster.submit(Stage.check, Stage(tmp_path / "unmounted" / ".staging")))
+
+
+def test_a_file_that_is_cut_short_is_named(nodes, tmp_path):
+    """The damage lies past what the driver reads to learn the types."""
+    lines = b"ts,filler\n" + (b"2024-01-01T00:00:00," + b"x" * 1000 + b"\n") * 40_000
+    (tmp_path / "log.csv.gz").write_bytes(gzip.compress(lines, 1)[:-100])
+    with pytest.raises(InputError, match=r"^\S*log\.csv\.gz cannot be read") as raised:
+        Job(time="ts", window="tumbling(1s)").write(tmp_path / "log.csv.gz", tmp_path / "out", ray="auto")
+    assert type(raised.value) is InputError
 
 
 def test_a_node_may_be_lost(nodes, tmp_path, assert_as_local):

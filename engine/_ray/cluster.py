@@ -64,8 +64,8 @@ def connected(address: str, cores: int | None) -> Iterator["Cluster"]:
 def _connect(ray: Any, address: str, cores: int | None) -> None:
     local = {"num_cpus": cores, "include_dashboard": False, **NO_ACCELERATORS} if address == LOCAL else {}
     try:
-        # Workers' output would land among the results on standard output.
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        # A task's error is raised once, by us. Ray would also log a traceback for each task that waited for it.
+        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **local)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise JobError(
@@ -110,8 +110,11 @@ class Cluster:
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
         # It holds no core: it mostly waits for the tasks that would need one.
         start = self._remote(task, "streaming", num_cpus=0, _generator_backpressure_num_objects=_STREAMED_AHEAD)
-        refs: Iterator[Ref] = start(*arguments)
-        return refs
+        return self._read(start(*arguments))
+
+    def _read(self, refs: Iterator[Ref]) -> Iterator[Ref]:
+        with self._as_our_errors():
+            yield from refs
 
     @contextmanager
     def _as_our_errors(self) -> Iterator[None]:

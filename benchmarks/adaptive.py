@@ -21,7 +21,7 @@ PHONES = Job(
 
 
 def against_fixed_bound(job, log, loss):
-    """Its loss as a multiple of the target, and its wait as a multiple of that of the least bound that loses no more."""
+    """Its loss over the target, and its wait over that of the least bound that loses no more."""
     (adaptive,) = tune(job, log, f"adaptive({loss})").table.to_pylist()
     bound = tune(job, log, "monotonic()", max_loss=adaptive["late_share"] * (1 + 1e-9)).smallest_bound
     (fixed,) = tune(job, log, bound).table.to_pylist()

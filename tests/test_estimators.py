@@ -165,3 +165,9 @@ def test_adaptive_believes_a_leap_only_when_rows_agree():
     times = np.array([*range(0, 1000, 10), 10**6, *range(1000, 1100, 10), *range(10**7, 10**7 + 100, 10)])
     marks = marks_after_each("adaptive(1%)", log_of(times))
     assert (marks[99], marks[100], marks[110], marks[117], marks[118]) == (990, 990, 1090, 1090, 10**7)
+
+
+def test_adaptive_loses_no_more_while_it_is_in_debt():
+    late = JOB.replace(window="tumbling(10s)", watermark="adaptive()").run(sample_table("slow-partition")).late
+    assert len(late) > 400
+    assert late["_row"][-1].as_py() < 10_000

@@ -117,7 +117,10 @@ cdef class Adaptive(Estimator):
         cdef double elapsed, debt
         cdef int64_t _row
         helm.credit += saved
-        helm.tail = helm.tail * (1 + change) if change > 0 else helm.tail / (1 - change)
+        if change < 0:
+            helm.tail /= 1 - change
+        elif helm.credit >= 0:
+            helm.tail *= 1 + change
         helm.tail = min(max(helm.tail, self.loss / 64), max(self.loss, 0.5))
         helm.pace += (pace - helm.pace) * ROUND / min(helm.rows, <int64_t>PACE_ROWS)
 

@@ -77,9 +77,14 @@ def round_span_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     small = [digit * 10.0**power for power in range(-9, 0) for digit in (1, 2, 5)]
     large = [digit * 86_400 * 10**power for power in range(1, 6) for digit in (1, 2, 5)]
-    ticks = [tick for tick in (0, *small, *_ROUND_SECONDS, *large) if low <= tick <= high]
+    candidates = [0, *(sign * tick for tick in (*small, *_ROUND_SECONDS, *large) for sign in (1, -1))]
+    start, stop, *places = axis.get_transform().transform([low, high, *candidates])
+    ticks: dict[float, float] = {}
+    for tick, place in zip(candidates, places, strict=True):
+        if low <= tick <= high and all(abs(place - other) > (stop - start) / 11 for other in ticks.values()):
+            ticks[tick] = place
     if len(ticks) > 2:
-        axis.set_major_locator(ticker.FixedLocator(ticks, nbins=9))
+        axis.set_major_locator(ticker.FixedLocator(sorted(ticks)))
     axis.set_minor_locator(ticker.NullLocator())
 
 

@@ -52,7 +52,7 @@ def _span_axis(axes: Axes, name: str, values: list[float]) -> None:
         if len(positive) == len(values):
             set_scale("log")
         else:
-            set_scale("symlog", linthresh=max(min(positive), max(positive) / 1000), linscale=0.5)
+            set_scale("symlog", linthresh=max(min(positive), max(positive) / 200), linscale=0.7)
         axes.autoscale_view()
         charts.round_span_ticks(axis)
     charts.word_ticks(axis, wording.span)
@@ -69,9 +69,8 @@ def trade_off(tuning: "Tuning") -> Iterator[Axes]:
             kept = np.unique(len(delays) - np.geomspace(1, len(delays), _MOST_CURVE_POINTS).round().astype(int))
             kept = np.union1d(kept, np.arange(min(len(delays), _MOST_CURVE_POINTS // 4)))
             # The wait is the delay and a little more; that little was measured at some delays only.
-            waits = list(
-                delays[kept] + np.interp(delays[kept], *zip(*((at, wait - at) for at, wait in measured), strict=True))
-            )
+            run_at, waited = np.array(measured).T
+            waits = list(delays[kept] + np.interp(delays[kept], run_at, waited - run_at))
             axes.plot(waits, shares[kept], color=charts.MUTED, label="bounded, at every delay")
         axes.axhline(
             tuning.max_loss, color=charts.ALARM, linestyle=":", label=f"limit: {wording.share(tuning.max_loss)}"
@@ -88,7 +87,7 @@ def trade_off(tuning: "Tuning") -> Iterator[Axes]:
                     row["late_share"],
                     "*" if chosen else _MARKERS[number % len(_MARKERS)],
                     color=_colour(number),
-                    markersize=17 if chosen else 8,
+                    markersize=15 if chosen else 8,
                     markeredgecolor="white",
                     zorder=4 if chosen else 3,
                     clip_on=False,

@@ -19,7 +19,7 @@ class Bounds:
         self._longest = END // survey.timing.tick
         delays, late = losses(survey.delays)
         self.allowed = most_late(survey.max_loss, survey.counted)
-        self.late = dict(zip(delays.tolist(), late.tolist(), strict=True))
+        self.late: dict[int, int] = dict(zip(delays.tolist(), late.tolist(), strict=True))
         self._late_in_first_half: dict[int, int] = {}
         self.first_half = survey.half.bound
         enough = self.within(self.allowed)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.adaptive import against_fixed_bound
 from engine import Job
 from engine._lab.samples import SCENARIOS, sample_table
 from engine._run.timekeeper import Timekeeper
@@ -167,7 +168,13 @@ def test_adaptive_believes_a_leap_only_when_rows_agree():
     assert (marks[99], marks[100], marks[110], marks[117], marks[118]) == (990, 990, 1090, 1090, 10**7)
 
 
-def test_adaptive_loses_no_more_while_it_is_in_debt():
-    late = JOB.replace(window="tumbling(10s)", watermark="adaptive()").run(sample_table("slow-partition")).late
-    assert len(late) > 400
-    assert late["_row"][-1].as_py() < 10_000
+def test_adaptive_stays_cautious_while_it_is_in_debt():
+    """500 rows of the slow partition are in windows that closed before its first row came."""
+    job = JOB.replace(window="tumbling(10s)", watermark="adaptive()")
+    assert 450 < job.run(sample_table("slow-partition", seed=11)).stats.late < 550
+
+
+def test_adaptive_waits_less_than_a_fixed_bound_when_delays_drift():
+    loss, wait = against_fixed_bound(JOB.replace(window="tumbling(10s)"), sample_table("drift", seed=11), 0.001)
+    assert loss <= 1.25
+    assert wait <= 0.6

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo test test-checked lint bench sanitize clean
+.PHONY: demo test test-checked lint bench bench-features sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -31,6 +31,11 @@ bench: .venv/.test .venv/.built
 	$(BIN)/python -m pytest benchmarks/test_speed.py --threads 2
 	$(BIN)/python -m pytest benchmarks/test_push.py benchmarks/test_scaling.py benchmarks/test_memory.py
 	$(BIN)/python -m benchmarks.charts
+
+# Tuning, the doctor, checkpoints, text formats, Ray and, where they are installed, Flink and Bytewax.
+bench-features: .venv/.test .venv/.built
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats ray stream_engines)
+	$(BIN)/python -m benchmarks.tune_chart
 
 sanitize: .venv/.test
 	PATH=$(CURDIR)/$(BIN):$$PATH tests/sanitize.sh

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+
 from benchmarks import scores
 from benchmarks.workloads import JOBS
-
 from engine._report.charts import INK, chart, svg
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from benchmarks import scores
 from benchmarks.workloads import make_log
 

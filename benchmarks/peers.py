@@ -5,8 +5,9 @@ from functools import partial
 import duckdb
 import polars as pl
 import pyarrow as pa
-from benchmarks.workloads import polars_query
 from polars.testing import assert_frame_equal
+
+from benchmarks.workloads import polars_query
 
 
 def contenders(name, sql, source, threads, query=None):

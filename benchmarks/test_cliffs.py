@@ -5,9 +5,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+
 from benchmarks import peers, scores
 from benchmarks.workloads import JOBS, make_log
-
 from engine import Job
 
 ROWS = 10_000_000

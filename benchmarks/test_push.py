@@ -1,9 +1,9 @@
 """The cost of `push` against the size of its batches, on few-keys."""
 
 import pytest
+
 from benchmarks import scores
 from benchmarks.workloads import JOBS, make_log
-
 from engine import Job
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+
 from benchmarks import scores
 from benchmarks.workloads import BASE, JOBS, TWO, make_log
-
 from engine import Job
 
 ROWS = 10_000_000

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
 from benchmarks import peers, scores
 from benchmarks.workloads import JOBS, SQL
-
 from engine import Job
 
 PROMISED_ROWS_A_SECOND = 500_000

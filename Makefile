@@ -9,7 +9,7 @@ demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
 
 test: .venv/.test .venv/.built
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(BIN)/python -m pytest -n auto --dist loadfile
 
 # The same tests on a copy of the tree whose kernels check every index and invariant.
 test-checked: .venv/.test
@@ -17,7 +17,7 @@ test-checked: .venv/.test
 	tar -c --exclude='*.so' --exclude=__pycache__ engine tests docs examples benchmarks README.md setup.py pyproject.toml \
 		| tar -x -C build/checked-tree
 	cd build/checked-tree && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
-	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist worksteal
+	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist loadfile
 
 lint: .venv/.lint
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """Expressions for `columns` and `where`. Text is parsed with Python's grammar, and never run as Python."""
 
 import ast
+import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -60,8 +61,14 @@ class Expression:
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_expression, (self.source,)
 
-    def evaluate(self, batch: pa.RecordBatch) -> pa.Array:
+    @property
+    def whole_text(self) -> str:
+        """Unlike `str`, it tells apart the long lists that Arrow shortens."""
+        return self._identity[1] if self._identity[0] == "arrow" else str(self)
+
+    def evaluate(self, batch: pa.RecordBatch, spelling: operators.Spelling | None = None) -> pa.Array:
         """One value for each row."""
+        operators.SPELLING.set(spelling or operators.Spelling())
         try:
             value = self._step(batch)
         except (pa.ArrowException, operators.OperandError) as error:
@@ -77,7 +84,10 @@ def parse_expression(value: "str | pc.Expression | Expression") -> Expression:
     if isinstance(value, Expression):
         return value
     if isinstance(value, pc.Expression):
-        return Expression(value, None, frozenset(), ("arrow", str(value)), lambda batch: _evaluate_arrow(value, batch))
+        shown = str(value)
+        if "...," in shown or "...\n" in shown:
+            shown += " #" + hashlib.sha256(value.__reduce__()[1][0]).hexdigest()[:16]
+        return Expression(value, None, frozenset(), ("arrow", shown), lambda batch: _evaluate_arrow(value, batch))
     if not isinstance(value, str):
         raise JobError(f"An expression is text or a pyarrow.compute.Expression, not {type(value).__name__}.")
     if len(value) > MAX_LENGTH:

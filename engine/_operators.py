@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +14,28 @@ import pyarrow.compute as pc
 
 from engine._columns import is_text
 from engine._kernels.timetext import UNREADABLE, ZONELESS
-from engine._times.text import NUMBER, day_month_advice, parse_text
-from engine._times.zones import zone_info
+from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
+from engine._times.ticks import Ticks
+from engine._times.zones import to_instants, zone_info
 
 Value: TypeAlias = Any
 """An Arrow array or scalar."""
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
+_BEYOND_MICROSECONDS = re.compile(r"(?<=[.,]\d{6})(\d{1,3})\d*")
 _CHECKED = {"+": "add_checked", "-": "subtract_checked", "*": "multiply_checked", "**": "power_checked"}
+
+
+class Spelling(NamedTuple):
+    """How the job reads times that are text."""
+
+    format: str | None = None
+    zone: str | None = None
+    strict: bool = False
+    """Text that is no time is an error, and not null."""
+
+
+SPELLING: ContextVar[Spelling] = ContextVar("spelling")
 
 
 class OperandError(Exception):
@@ -127,6 +142,10 @@ def _instant(text: str, type: pa.DataType) -> pa.Scalar:
     except ValueError:
         raise OperandError(f"{text[:80]!r} is not a time in ISO 8601, such as '2025-01-29T13:05:00Z'") from None
     zone = type.tz if pa.types.is_timestamp(type) else None
+    nanos = int(found[1].ljust(3, "0")) if (found := _BEYOND_MICROSECONDS.search(text)) else 0
+    if nanos:
+        whole = _instant(_BEYOND_MICROSECONDS.sub("", text), type)
+        return pc.add_checked(whole.cast(pa.timestamp("ns", whole.type.tz)), pa.scalar(nanos, pa.duration("ns")))
     if zone is None:
         if time.tzinfo is not None:
             raise OperandError(f"{text!r} has an offset from UTC, and the column has no zone. Leave the offset out")
@@ -144,13 +163,22 @@ def _is_time_literal(value: Value) -> bool:
 
 def _as_times(texts: pa.Array, literal: pa.Scalar) -> tuple[pa.Array, pa.Scalar]:
     """The times of a text file arrive as text, whose alphabetical order is not that of time."""
+    spelling = SPELLING.get()
     ticks, kinds = parse_text(texts, None, "us", None)
+    if spelling.format is not None:
+        formatted, its_kinds = parse_text(texts, compile_format(spelling.format), "us", None)
+        read = its_kinds != UNREADABLE
+        ticks, kinds = np.where(read, formatted, ticks), np.where(read, its_kinds, kinds)
     for text in pc.unique(texts.filter(kinds == UNREADABLE)).drop_null().slice(0, 100).to_pylist():
-        if day_month_advice(text) or NUMBER.fullmatch(text):
+        if day_month_advice(text) or NUMBER.fullmatch(text) or (spelling.strict and text):
             raise OperandError(f"{text[:80]!r} is not ISO 8601. To choose rows by event time, use valid_range")
-    zone = None if (kinds == ZONELESS).any() else "UTC"
-    bound = _instant(literal.as_py(), pa.timestamp("us", zone)).cast(pa.int64())
-    return pa.array(ticks, mask=kinds == UNREADABLE), bound
+    valid, zoneless = kinds != UNREADABLE, kinds == ZONELESS
+    if spelling.zone is not None:
+        local = to_instants(Ticks(ticks, zoneless), zone_info(spelling.zone), 10**6)
+        ticks, valid = np.where(zoneless, local.values, ticks), np.where(zoneless, local.valid, valid)
+    type = pa.timestamp("us", spelling.zone or (None if zoneless.any() else "UTC"))
+    bound = _instant(literal.as_py(), type)
+    return pa.array(ticks, mask=~valid).view(pa.timestamp("us", bound.type.tz)), bound
 
 
 def compare(function: str, left: Value, right: Value) -> Value:

@@ -221,7 +221,9 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _text(value: object) -> str:
     """A Python literal, where there is one, that the option accepts."""
-    if isinstance(value, Window | Strategy | Aggregate | Duration | Instant | Expression):
+    if isinstance(value, Expression):
+        return repr(value.whole_text)
+    if isinstance(value, Window | Strategy | Aggregate | Duration | Instant):
         return repr(str(value))
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {_text(item)}" for name, item in value.items()) + "}"
@@ -333,6 +335,12 @@ def _check_combination(job: Options) -> None:
             raise JobError(
                 f"align cannot be used with {name}: it makes each file a partition, and sets the order in which "
                 "they are read. Remove one of the two."
+            )
+    for name in () if job.keep is True else job.keep:
+        if name in job.columns:
+            raise JobError(
+                f"keep carries columns as they came, and {name!r} is computed. Remove it: "
+                "the columns that it is computed from are kept."
             )
     if job.known_partitions and job.partition is None:
         raise JobError("known_partitions lists the values of a partition column. Set partition to that column.")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from engine._io.memory import sliced
 from engine._io.pieces import BATCH_ROWS, Chunk
 from engine._io.sources import as_batches
 from engine._options import Options
+from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._quantities import InstantLike, parse_instant
@@ -33,6 +35,7 @@ class Stream:
         for name in options_that_look_ahead(job):
             raise JobError(f"{name} looks ahead in the log, which a stream cannot. Use run, replay or write.")
         self._job, self._resources = job, resources
+        self._needs = needs_of(job)
         self._lock = threading.RLock()
         self._executor = ThreadPoolExecutor(resources.threads - 1, "floodmark") if resources.threads > 1 else None
         self._refusal: str | None = None
@@ -40,6 +43,7 @@ class Stream:
         self._early_moves: list[Move] = []
         self._runtime: Runtime | None = None
         self._stand_in: Runtime | None = None
+        self._types_are_from_no_rows = False
         if schema is not None:
             self._runtime = self._begin(Plan(job, _as_schema(schema)))
 
@@ -81,18 +85,28 @@ class Stream:
         """
         with self._lock:
             self._check_usable()
-            schema, batches = as_batches(batch)
+            schema, batches = as_batches(batch, self._needs)
             if len(batches) != 1 or batches[0].num_rows > BATCH_ROWS:
                 batches = [part for each in batches for part in sliced(each)]
             runtime = self._runtime
             if not batches or not batches[0].num_rows:
                 if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
-                    self._runtime = self._begin(Plan(self._job, schema))
+                    with suppress(InputError):
+                        self._runtime = self._begin(Plan(self._job, schema))
+                        self._types_are_from_no_rows = True
                 return self._nothing()
             if runtime is None:
                 runtime = self._begin(Plan(self._job, schema, batches[0]))
             began = perf_counter()
-            parts = _prepare_all(runtime, batches)
+            try:
+                parts = _prepare_all(runtime, batches)
+            except InputError:
+                if not self._types_are_from_no_rows:
+                    raise
+                # The types of an empty frame are often a library's guess.
+                runtime = self._begin(Plan(self._job, schema, batches[0]))
+                parts = _prepare_all(runtime, batches)
+            self._types_are_from_no_rows = False
             runtime.reading_seconds += perf_counter() - began
             self._runtime = runtime
             return self._change(runtime, runtime.scan, parts)
@@ -125,8 +139,9 @@ class Stream:
             raise JobError("advance needs a time to move to: advance(watermark=t) or advance(clock=t).")
         with self._lock:
             self._check_usable()
-            if self._runtime is None:
+            if self._runtime is None or self._types_are_from_no_rows:
                 self._early_moves += moves
+            if self._runtime is None:
                 self._stand_in = None
                 return self._nothing()
             runtime = self._runtime

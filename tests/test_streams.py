@@ -12,7 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from engine import InputError, Job, JobError, StateError
@@ -308,3 +311,94 @@ def test_a_users_aggregate_must_keep_its_contract():
 def test_a_job_that_does_not_fit_the_log(options, error, message):
     with pytest.raises(error, match=message):
         JOB.replace(**options).run(log(1, user=["a"], tags=[["x"]]))
+
+
+@pytest.mark.parametrize(
+    ("time", "options"),
+    [
+        ("20250129-100000", {"time_format": "%Y%m%d-%H%M%S"}),
+        ("2025-01-29T10:00:00+09:00", {"time_zone": "Asia/Tokyo"}),
+        ("2025-01-29 10:00:00", {"time_zone": "Asia/Tokyo"}),
+    ],
+)
+def test_where_reads_text_times_as_the_job_does(time, options):
+    for bound, accepted in (("09:59", 1), ("10:01", 0)):
+        job = JOB.replace(where=f"ts >= '2025-01-29 {bound}'", **options)
+        assert job.run(pa.table({"ts": [time]})).stats.accepted == accepted
+    with pytest.raises(InputError, match="garbage"):
+        job.run(pa.table({"ts": [time, "garbage"]}))
+
+
+def test_where_compares_nanoseconds():
+    job = JOB.replace(where="ts >= '1970-01-01T00:00:00.0000005'")
+    assert job.run(log(499, 500, unit="ns")).stats.filtered == 1
+
+
+def test_times_with_no_zone_beside_a_local_zone_are_ambiguous():
+    table = log(1, came=pa.array([1], pa.timestamp("s", "Asia/Tokyo")))
+    with pytest.raises(InputError, match="Set time_zone"):
+        JOB.replace(arrival="came").run(table)
+    assert JOB.replace(arrival="came", time_zone="UTC").run(table).stats.accepted == 1
+
+
+def test_floats_are_never_narrowed_silently():
+    first, job = log(1, key=pa.array([1], pa.float32())), JOB.replace(key="key")
+    assert len(job.run([first, log(1, 1, key=[0.5, float("nan")])]).windows) == 3
+    with pytest.raises(InputError, match="digits would be lost"):
+        job.run([first, log(1, key=[16777217.0])])
+
+
+def test_jobs_differ_in_the_middle_of_a_long_list():
+    def job(middle):
+        return JOB.replace(where=pc.field("n").isin([*range(50), middle, *range(51, 100)]))
+
+    assert job(50) == job(50) != job(500)
+
+
+@pytest.mark.parametrize("later", [log(2, extra=[1], meta=[{"a": 1}]), log(2, meta=[{"a": 1, "extra": 1}])])
+def test_a_column_that_cannot_be_kept_is_refused(later):
+    first, job = log(1, meta=[{"a": 1}]), JOB.replace(keep=True)
+    stream = job.start()
+    stream.push(first)
+    for attempt in (lambda: stream.push(later), lambda: job.run([first, later])):
+        with pytest.raises(InputError, match="extra' was not in the first batch"):
+            attempt()
+
+
+def test_frames_may_grow_their_categories_and_hold_anything_unused():
+    def frame(second, keys):
+        times = pd.to_datetime([second] * keys, unit="s")
+        return pd.DataFrame({"ts": times, "key": pd.Categorical(map(str, range(keys))), "odd": [1, "a"] * (keys // 2)})
+
+    stream = JOB.replace(key="key").start()
+    stream.push(frame(100, 2))
+    assert stream.push(frame(1, 300)).late["key"].to_pylist() == list(map(str, range(300)))
+
+
+@pytest.mark.parametrize("empty", [log(key=pa.array([], pa.float64())), pd.DataFrame({"ts": [], "key": []})])
+def test_an_empty_first_batch_does_not_fix_the_types(empty):
+    stream = JOB.replace(key="key").start()
+    stream.push(empty)
+    stream.advance(watermark="1970-01-01T00:00:10")
+    assert stream.push(log(1, 11, key=["a", "b"])).late["key"].to_pylist() == ["a"]
+
+
+def test_sessions_come_in_order_when_their_expiry_saturates():
+    times = [(1_700_000_000 + 10 * n) * 10**9 for n in range(5)]
+    job = Job(time="ts", window="session(1s)", allowed_lateness="100000d")
+    assert job.run(log(*times, unit="ns")).windows["window_start"].cast(pa.int64()).to_pylist() == times
+
+
+def test_a_known_partition_must_fit_its_column():
+    with pytest.raises(JobError, match=r"lists 1\.5"):
+        JOB.replace(partition="part", known_partitions=[1.5]).run(log(1, part=[1]))
+
+
+def test_a_computed_column_cannot_be_kept():
+    with pytest.raises(JobError, match="is computed"):
+        JOB.replace(columns={"twice": "n * 2"}, keep="twice")
+
+
+def test_a_lazy_frame_that_fails_is_an_input_error():
+    with pytest.raises(InputError, match="LazyFrame failed"):
+        JOB.run(pl.LazyFrame({"ts": ["soon"]}).select(pl.col("ts").str.to_datetime("%Y-%m-%d")))

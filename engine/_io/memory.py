@@ -11,9 +11,11 @@ import pyarrow as pa
 from engine._columns import missing_column, search_fields
 from engine._errors import InputError
 from engine._io.pieces import BATCH_ROWS, Chunk, Needs, Piece, Source
-from engine._io.schemas import conform, merge_schemas, needed_positions
+from engine._io.schemas import conform, merge_schemas, needed_positions, refuse_new_columns
 
 _SMALL_BATCH = BATCH_ROWS // 32
+_LARGE_BATCH = 2 * BATCH_ROWS
+"""Rows that are in memory already gain nothing from a decoder's cache, so they spread each batch's cost over more."""
 
 
 class BatchPiece(Piece):
@@ -32,7 +34,7 @@ class BatchPiece(Piece):
 
 
 def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    return (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS))
+    return (batch.slice(start, _LARGE_BATCH) for start in range(0, batch.num_rows, _LARGE_BATCH))
 
 
 def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -146,6 +148,8 @@ class BatchSource(Source):
         if batch.schema == self._whole:
             return batch.select(self._columns)
         batch = batch.select(needed_positions(batch.schema, self._needs))
+        if self._needs.everything:
+            refuse_new_columns(batch.schema, self.schema or ())
         merge_schemas([("the first batch", self.schema), ("a later batch", batch.schema)])
         return conform(batch, merge_schemas([("the first batch", self.schema)]), {}, "a later batch")
 
@@ -161,7 +165,7 @@ def open_stream(source: Any, needs: Needs) -> Source:
     def batches() -> Iterator[pa.RecordBatch]:
         try:
             yield from reader
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OSError) as error:
             raise InputError(f"The stream of batches failed: {error}") from error
 
     return BatchSource(reader.schema, batches(), needs)
@@ -176,8 +180,15 @@ def open_dataset(dataset: Any, needs: Needs) -> Source:
 
 
 def open_lazy_frame(frame: Any, needs: Needs) -> Source:
-    query = frame.select(_likely_columns(frame.collect_schema().names(), needs))
-    return open_iterable(itertools.chain([query.clear().collect()], query.collect_batches()), needs)
+    def frames() -> Iterator[object]:
+        try:
+            query = frame.select(_likely_columns(frame.collect_schema().names(), needs))
+            yield query.clear().collect()
+            yield from query.collect_batches()
+        except sys.modules["polars"].exceptions.PolarsError as error:
+            raise InputError(f"The LazyFrame failed: {error}") from error
+
+    return open_iterable(frames(), needs)
 
 
 def open_iterable(items: Iterable[object], needs: Needs) -> Source:

@@ -75,7 +75,7 @@ class Piece(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """The rows in order, at most about `BATCH_ROWS` at a time, on the calling thread alone."""
+        """The rows in order, at most twice `BATCH_ROWS` at a time, on the calling thread alone."""
 
     def drop_head(self, rows: int) -> int:
         """Leave out as many of the first `rows` as can be passed over unread, and give their number."""

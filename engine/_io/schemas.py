@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._columns import find_column, is_text, plain, search_fields, value_type
+from engine._columns import column_names, find_column, is_text, plain, search_fields, value_type
 from engine._errors import InputError
 from engine._io.pieces import Needs
 
@@ -96,7 +96,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise InputError(
                 f"The column {field.name!r} of {file} is {column.type}, and cannot be read as the {field.type} that "
-                f"the other files or column_types ask for: {error}. Give all the files one type that holds it."
+                f"the rest of the log or column_types ask for: {error}. Give the whole log one type that holds it."
             ) from None
     return pa.RecordBatch.from_arrays(arrays, names=schema.names) if arrays else batch.select([])
 
@@ -114,4 +114,23 @@ def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
             for field in type
         ]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
-    return plain(array).cast(type)
+    array = plain(array)
+    converted = array.cast(type)
+    narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
+    if (
+        narrowed
+        and pc.any(pc.and_(pc.not_equal(converted.cast(array.type), array), pc.invert(pc.is_nan(array)))).as_py()
+    ):
+        raise pa.ArrowInvalid("digits would be lost")
+    return converted
+
+
+def refuse_new_columns(later: Iterable[pa.Field], first: Iterable[pa.Field]) -> None:
+    """For batches whose every column is kept: one that the first batch lacked would be dropped."""
+    known = set(column_names(first))
+    for name in column_names(later):
+        if name not in known:
+            raise InputError(
+                f"The column {name!r} was not in the first batch, so late and rejected rows cannot keep it. "
+                "Give every batch the same columns, or name those to keep."
+            )

@@ -76,9 +76,9 @@ def _open_items(items: Iterable[object], needs: Needs) -> Source:
     return memory.open_iterable(items, needs)
 
 
-def as_batches(data: object) -> tuple[pa.Schema, list[pa.RecordBatch]]:
+def as_batches(data: object, needs: Needs | None = None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
     """What `push` was given, as pyarrow batches."""
     if isinstance(data, pa.RecordBatch):
         return data.schema, [data]
-    table = memory.as_table(data)
+    table = memory.as_table(data, needs)
     return table.schema, list(memory.resized(table.to_batches()))

@@ -155,7 +155,8 @@ cdef class SessionOperator(Operator):
             slot[0] = <uint64_t>hashed << 32 | root
 
     cdef inline int64_t next_event(self, const Session* session) noexcept nogil:
-        return later(session.end, self.lateness) if session.fired or self.mode == FINAL else session.end
+        """Final results count their timers against the expiry: a sum that saturates would lose their order."""
+        return later(session.end, self.lateness) if session.fired else session.end
 
     cdef inline int schedule(self, uint32_t group) except -1 nogil:
         cdef Session* session = &self.sessions[group]
@@ -329,7 +330,8 @@ cdef class SessionOperator(Operator):
         cdef Py_ssize_t fired = 0, expired = 0
         cdef Session* session
         cdef Entry timer
-        while take_timer(&self.ledger, &self.timers, self.watermark, &timer, <char*>self.sessions, sizeof(Session)):
+        cdef int64_t limit = self.expiry() if self.mode == FINAL else self.watermark
+        while take_timer(&self.ledger, &self.timers, limit, &timer, <char*>self.sessions, sizeof(Session)):
             session = &self.sessions[timer.item]
             if session.timer != timer.time:
                 continue

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from engine._columns import column_type, find_column, plain, read_column, search_fields, take
 from engine._errors import InputError
 from engine._io.pieces import Needs
-from engine._io.schemas import cast_column, widen
+from engine._io.schemas import cast_column, refuse_new_columns, widen
+from engine._operators import Spelling
 from engine._options import Options
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
@@ -56,6 +57,10 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
     )
 
 
+def spelling_of(job: Options) -> Spelling:
+    return Spelling(job.time_format, job.time_zone, job.on_invalid == "raise")
+
+
 def with_computed(job: Options, batch: pa.RecordBatch) -> pa.RecordBatch:
     """Each of `columns` is computed from the row as it came, and replaces any column of its name."""
     if not job.columns:
@@ -63,7 +68,7 @@ def with_computed(job: Options, batch: pa.RecordBatch) -> pa.RecordBatch:
     kept = [position for position, name in enumerate(batch.schema.names) if name not in job.columns]
     result = batch.select(kept)
     for name, expression in job.columns.items():
-        result = result.append_column(name, expression.evaluate(batch))
+        result = result.append_column(name, expression.evaluate(batch, spelling_of(job)))
     return result
 
 
@@ -75,7 +80,14 @@ def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
     else:
         paths = sorted((find_column(schema, name), name) for name in needs.columns)
         fields = [pa.field(name, column_type(schema, path)) for path, name in paths]
-    return pa.schema([field.with_nullable(True) for field in fields if field.name not in ADDED_COLUMNS])
+    return pa.schema([_roomy(field) for field in fields if field.name not in ADDED_COLUMNS])
+
+
+def _roomy(field: pa.Field) -> pa.Field:
+    """Later batches may hold nulls, or more categories than the first one's indices can count."""
+    if pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32:
+        field = field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
+    return field.with_nullable(True)
 
 
 def _getter(schema: pa.Schema, name: str) -> tuple[Getter, pa.DataType]:
@@ -99,10 +111,6 @@ def _converted(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
         return array
     try:
         converted = plain(cast_column(array, logical_type(type)))
-        if pa.types.is_floating(array.type) and converted.type != array.type:
-            same = converted.cast(array.type).to_numpy(zero_copy_only=False)
-            if same.tobytes() != array.to_numpy(zero_copy_only=False).tobytes():
-                raise pa.ArrowInvalid("digits would be lost")
         return converted if converted.type == type else converted.cast(logical_type(type))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(
@@ -135,7 +143,9 @@ def typed_getter(schema: pa.Schema, name: str, type: pa.DataType) -> Getter:
 class Carrier:
     """Picks the carried columns out of batches of one schema."""
 
-    def __init__(self, schema: pa.Schema, carried: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, carried: pa.Schema, *, everything: bool = False) -> None:
+        if everything:
+            refuse_new_columns([field for field in schema if field.name not in ADDED_COLUMNS], carried)
         self._carried = carried
         self._types = carried.types
         self._in_place = schema.names == carried.names and list(map(logical_type, schema.types)) == list(

@@ -14,7 +14,7 @@ from engine import _core
 from engine._columns import plain, take
 from engine._errors import InputError
 from engine._io.pieces import Chunk
-from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter, with_computed
+from engine._plan.inputs import Carrier, raw_getter, spelling_of, typed_getter, value_getter, with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import gap_column, time_columns
 from engine._run.checks import Fault, Times, Verdict, all_pass, judge
@@ -77,7 +77,7 @@ class _Binding:
         gap = gap_column(job)
         self.gap = None if gap is None else typed_getter(schema, gap, plan.types[gap])
         self.values = {name: value_getter(schema, name, values) for name, values in plan.values.items()}
-        self.carrier = Carrier(raw, plan.carried)
+        self.carrier = Carrier(raw, plan.carried, everything=job.keep is True)
 
 
 class Preparer:
@@ -111,7 +111,7 @@ class Preparer:
         else:
             if binding.gap is not None:
                 raw["gap"] = binding.gap(batch)
-            wanted = None if job.where is None else plain(job.where.evaluate(batch)).cast(pa.bool_())
+            wanted = None if job.where is None else plain(job.where.evaluate(batch, spelling_of(job))).cast(pa.bool_())
             times, verdict = judge(plan, raw, ticks, wanted, chunk.broken)
             if verdict.passed is not None:
                 passed = pa.array(verdict.passed)

@@ -51,7 +51,7 @@ class Timekeeper:
         arrays = []
         for value in values:
             try:
-                arrays.append(pa.array([value], None if isinstance(value, str) else type).cast(type))
+                arrays.append(pa.array([value], None if isinstance(value, str | float) else type).cast(type))
             except (pa.ArrowException, OverflowError):
                 raise JobError(
                     f"known_partitions lists {value!r}, which the column {self._plan.job.partition!r} of type {type} "

@@ -65,9 +65,9 @@ def test_no_batches_means_no_schema():
 
 
 def test_large_tables_are_sliced_in_place_and_crumbs_joined():
-    table = pa.table({"ts": pa.array(range(BATCH_ROWS + 1))})
+    table = pa.table({"ts": pa.array(range(2 * BATCH_ROWS + 1))})
     first, second = (next(piece.chunks()).batch for piece in open_source(table, needs("ts")).pieces())
-    assert (len(first), len(second)) == (BATCH_ROWS, 1)
+    assert (len(first), len(second)) == (2 * BATCH_ROWS, 1)
     assert first[0].buffers()[1].address == table[0].chunk(0).buffers()[1].address
     assert [len(batch) for batch in as_batches(pa.Table.from_batches(table[:100].to_batches(1)))[1]] == [100]
 

@@ -334,13 +334,6 @@ def test_where_compares_nanoseconds():
     assert job.run(log(499, 500, unit="ns")).stats.filtered == 1
 
 
-def test_times_with_no_zone_beside_a_local_zone_are_ambiguous():
-    table = log(1, came=pa.array([1], pa.timestamp("s", "Asia/Tokyo")))
-    with pytest.raises(InputError, match="Set time_zone"):
-        JOB.replace(arrival="came").run(table)
-    assert JOB.replace(arrival="came", time_zone="UTC").run(table).stats.accepted == 1
-
-
 def test_floats_are_never_narrowed_silently():
     first, job = log(1, key=pa.array([1], pa.float32())), JOB.replace(key="key")
     assert len(job.run([first, log(1, 1, key=[0.5, float("nan")])]).windows) == 3

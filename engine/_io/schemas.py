@@ -117,10 +117,7 @@ def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
     array = plain(array)
     converted = array.cast(type)
     narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
-    if (
-        narrowed
-        and pc.any(pc.and_(pc.not_equal(converted.cast(array.type), array), pc.invert(pc.is_nan(array)))).as_py()
-    ):
+    if narrowed and pc.any(pc.and_not(pc.not_equal(converted.cast(array.type), array), pc.is_nan(array))).as_py():
         raise pa.ArrowInvalid("digits would be lost")
     return converted
 

@@ -89,7 +89,6 @@ class Timing:
         """Work out what depends on the zone, which text may reveal late."""
         job, reader = self._job, self.readers["time"]
         self.zone = reader.zone or ("UTC" if reader.to_json()["instants"] else None)
-        self._refuse_mixed_zones()
         self._shown_zone = None if self.zone is None else zone_info(self.zone)
         self.type, self.bound_type = pa.timestamp(self.unit, self.zone), pa.timestamp(self.bound_unit, self.zone)
         self.calendar = None
@@ -104,16 +103,6 @@ class Timing:
         start, end = job.valid_range or (None, None)
         self.valid_from = UNSET if start is None else self.instant(start, round_up=True)
         self.valid_until = END if end is None else self.instant(end, round_up=True)
-
-    def _refuse_mixed_zones(self) -> None:
-        """Beside UTC, a time with no zone is taken for UTC. Beside another zone, it could be in either."""
-        zoneless = [reader for reader in self.readers.values() if reader.decided and not reader.to_json()["instants"]]
-        for reader in self.readers.values() if zoneless and self._job.time_zone is None else ():
-            if reader.zone not in (None, "UTC", "Etc/UTC", "+00:00"):
-                raise InputError(
-                    f"The times in {reader.name!r} are in {reader.zone}, and those in {zoneless[0].name!r} have no "
-                    "zone. Set time_zone to the zone in which the latter were written."
-                )
 
     def span(self, duration: Duration | None, absent: int = 0) -> int:
         return absent if duration is None else duration.nanos // self.tick

@@ -1,6 +1,7 @@
 # Each target sets up all that it needs in .venv. It takes Python 3.11 or later, and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: demo test test-checked lint bench bench-features sanitize clean
@@ -38,14 +39,14 @@ bench-features: .venv/.test .venv/.built
 	$(BIN)/python -m benchmarks.tune_chart
 
 sanitize: .venv/.test
-	PATH=$(CURDIR)/$(BIN):$$PATH tests/sanitize.sh
+	tests/sanitize.sh
 
 clean:
 	rm -rf .venv build *.egg-info
 	find engine -name '*.so' -delete
 
 .venv/.base: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --group build
 	$(BIN)/pip install -q --no-build-isolation -e '.[report]'

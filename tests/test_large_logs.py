@@ -1,5 +1,7 @@
 """Logs long enough for threads, growing tables and recycled state give one answer, however they are fed."""
 
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -72,3 +74,29 @@ def test_batches_threads_and_files_change_nothing(log, path, options):
         other_windows, other_late = settled(job, [result])
         assert other_windows.equals(windows)
         assert other_late.equals(late)
+
+
+@pytest.mark.parametrize("run", [1, 700, 3_000])
+@pytest.mark.parametrize("encode", [False, True], ids=["plain", "dictionary"])
+def test_runs_of_keys_of_one_length(run, encode):
+    """Keys of one length are read by another loop than mixed ones, and the two must meet at any row."""
+    rng = np.random.default_rng(run)
+    lengths = np.repeat(np.resize([3, 0, 15, 16, 8, 9, 1, 14], 30_000 // run), run)
+    keys = ["".join(rng.choice(["a", "\0"], 2)).rjust(length, "a")[:length] for length in lengths]
+    column = pa.array(keys).dictionary_encode() if encode else pa.array(keys)
+    table = pa.table({"ts": pa.array([0] * len(keys), pa.timestamp("s")), "key": column})[5:]
+    windows = Job(time="ts", key="key", window="tumbling(1s)", aggregates={"n": "count()"}).run(table).windows
+    assert sorted(zip(windows["key"].to_pylist(), windows["n"].to_pylist(), strict=True)) == sorted(
+        Counter(keys[5:]).items()
+    )
+
+
+def test_a_fixed_bound_follows_the_running_maximum(log):
+    times = log["ts"].cast(pa.int64()).to_numpy()
+    highest = np.maximum.accumulate(times)
+    watermarks = np.append(times.min(), highest[:-1] - 1_000)
+    late = np.flatnonzero((times // 2_000 + 1) * 2_000 <= watermarks)
+    result = Job(time="ts", key="few", window="tumbling(2s)", watermark="bounded(1s)").run(log)
+    assert result.late["_row"].to_pylist() == late.tolist()
+    assert result.late["_watermark"].cast(pa.int64()).to_pylist() == watermarks[late].tolist()
+    assert result.stats.out_of_order == np.count_nonzero(times < highest)

@@ -1,5 +1,5 @@
 # Constants and arithmetic that every kernel shares. Times are int64 ticks of the job's unit.
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 
@@ -20,6 +20,16 @@ cdef extern from "machine.h" nogil:
     const size_t BYTES_AHEAD "FM_BYTES_AHEAD"
     void widen_extent "fm_widen_extent"(const int64_t* values, int64_t count, int64_t* lowest, int64_t* highest)
     void subtract_each "fm_subtract"(const int64_t* values, int64_t count, int64_t amount, int64_t* out)
+    bint is_ordered "fm_is_ordered"(const int64_t* values, int64_t count)
+    bint is_even "fm_is_even"(const int32_t* offsets, int64_t count)
+
+    ctypedef struct Span "fm_span":
+        int64_t start
+        uint64_t length
+    void code_by_span "fm_code_by_span"(
+        const int64_t* times, const uint16_t* codes, int64_t count, const Span* spans, uint32_t stride, uint32_t* out
+    )
+
     void prefer_huge_pages "fm_prefer_huge_pages"(void* block, size_t size)
 
 

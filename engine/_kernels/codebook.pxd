@@ -1,6 +1,6 @@
 # The distinct keys of one batch, numbered. Where they are few, every later stage looks a small number up in an
 # array, and the encoding and hashing are done once, on whichever thread prepares the batch.
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from engine._kernels.cells cimport Cell, KeyEncoder
 from engine._kernels.columns cimport Buffers, Column
@@ -20,6 +20,15 @@ cdef class Codebook:
 
     cdef uint32_t add(self, const Cell* cell) except? 0 nogil
     cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) except? 0 nogil
+    cdef Py_ssize_t guess_even(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt,
+    ) noexcept nogil
+    cdef Py_ssize_t guess_uneven(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt, int64_t last_wide_read,
+    ) noexcept nogil
+    cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil
     cdef void clear(self) noexcept nogil
     # Each of these gives whether every row got a code.
     cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil

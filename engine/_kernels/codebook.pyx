@@ -1,10 +1,11 @@
 """Numbers the distinct keys of a batch."""
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
-from engine._kernels.base cimport BYTES_AHEAD, CHUNK, fold, likely, prefetch, unlikely
-from engine._kernels.cells cimport disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell
+from engine._kernels.base cimport BYTES_AHEAD, CHUNK, fold, is_even, likely, load_word, prefetch, unlikely
+from engine._kernels.cells cimport (
+    HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell,
+)
 from engine._kernels.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
 from engine._kernels.memory cimport allocate, release
 
@@ -72,26 +73,69 @@ cdef class Codebook:
         """The commonest key, plain strings with no nulls, goes from its bytes to its code without leaving registers."""
         cdef const int32_t* offsets = <const int32_t*>text.values + text.offset
         cdef const uint8_t* data = text.data[0]
-        cdef const Cell* cells = self.cells
-        cdef uint16_t* codes = self.codes
-        cdef Py_ssize_t i, rows = text.length
+        cdef Py_ssize_t i = 0, stop, rows = text.length
         cdef int64_t last_wide_read = offsets[rows] - 16
         cdef uint64_t salt = process_salt()
-        cdef uint32_t code, length
+        cdef bint even
         cdef Cell key
-        for i in range(rows):
-            prefetch(data + offsets[i] + BYTES_AHEAD)
-            prefetch(<const char*>&offsets[i] + BYTES_AHEAD)
-            length, code = offsets[i + 1] - offsets[i], 0
-            if likely(length <= 15 and offsets[i] <= last_wide_read):
-                code = guess(cells, slots, short_cell(data + offsets[i], length), salt)
-            if unlikely(code == 0):
-                key = text_cell(data + offsets[i], length)
-                code = self.find(&key, slots, salt)
-                if code == 0:
-                    return False
-            codes[i] = code
+        while i < rows:
+            stop = min(i + CHUNK, rows)
+            even = offsets[stop - 1] <= last_wide_read and offsets[i + 1] - offsets[i] <= 15
+            even = even and is_even(offsets + i, stop - i)
+            while i < stop:
+                if even:
+                    i = self.guess_even(offsets, data, i, stop, slots, salt)
+                else:
+                    i = self.guess_uneven(offsets, data, i, stop, slots, salt, last_wide_read)
+                if i < stop:
+                    key = text_cell(data + offsets[i], offsets[i + 1] - offsets[i])
+                    self.codes[i] = self.find(&key, slots, salt)
+                    if self.codes[i] == 0:
+                        return False
+                    i += 1
         return True
+
+    cdef Py_ssize_t guess_even(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt,
+    ) noexcept nogil:
+        """For short strings of one length, as identifiers often are. Gives the first row that `guess` cannot code."""
+        cdef size_t length = offsets[i + 1] - offsets[i]
+        cdef uint64_t low_mask = LOW_MASKS[length], high_mask = HIGH_MASKS[length], tag = (length + 1) << 56
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef uint32_t code
+        data += offsets[i]
+        while i < stop:
+            prefetch(data + BYTES_AHEAD)
+            prefetch(offsets + i + 2 * CHUNK)
+            code = guess(cells, slots, Cell(load_word(data) & low_mask, load_word(data + 8) & high_mask | tag), salt)
+            if unlikely(code == 0):
+                break
+            codes[i] = code
+            data += length
+            i += 1
+        return i
+
+    cdef Py_ssize_t guess_uneven(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt, int64_t last_wide_read,
+    ) noexcept nogil:
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef uint32_t code, length
+        while i < stop:
+            prefetch(data + offsets[i] + BYTES_AHEAD)
+            prefetch(offsets + i + 2 * CHUNK)
+            length = offsets[i + 1] - offsets[i]
+            if unlikely(length > 15 or offsets[i] > last_wide_read):
+                break
+            code = guess(cells, slots, short_cell(data + offsets[i], length), salt)
+            if unlikely(code == 0):
+                break
+            codes[i] = code
+            i += 1
+        return i
 
     cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil:
         """For a dictionary's positions, or small integers. Equal values at two positions get two codes, harmlessly."""
@@ -103,9 +147,12 @@ cdef class Codebook:
         cdef uint64_t joined
         cdef Cell cell
         cdef Py_ssize_t i
+        cdef const Buffers* numbers = &column.codes if column.encoded else &column.values
+        if numbers.width == 4 and not column.nullable:
+            return self.number_by_int32(column, numbers, slots)
         while chunk.base < column.length:
             chunk.count = min(CHUNK, column.length - chunk.base)
-            load_words(&column.codes if column.encoded else &column.values, chunk, positions)
+            load_words(numbers, chunk, positions)
             if column.nullable:
                 column.locate(chunk, scratch, valid)
                 for i in range(chunk.count):
@@ -126,6 +173,23 @@ cdef class Codebook:
                 codes[i] = slots[positions[i]]
             codes += CHUNK
             chunk.base += CHUNK
+        return True
+
+    cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil:
+        """`number_by_position` for what Parquet gives, read in place."""
+        cdef const uint32_t* positions = <const uint32_t*>numbers.values + numbers.offset
+        cdef uint16_t* codes = self.codes
+        cdef Py_ssize_t i, rows = column.length
+        cdef Cell cell
+        for i in range(rows):
+            if unlikely(positions[i] >= SLOTS):
+                return False
+            if unlikely(slots[positions[i]] == 0):
+                encode_column(column, Selection(i, consecutive(), 1), True, &cell)
+                slots[positions[i]] = self.add(&cell)
+                if slots[positions[i]] == 0:
+                    return False
+            codes[i] = slots[positions[i]]
         return True
 
     cdef void clear(self) noexcept nogil:

@@ -132,12 +132,25 @@ cdef void load_words(const Buffers* buffers, Selection positions, uint64_t* word
         widen(<const uint8_t*>values, offset, positions, words)
 
 
+cdef bint all_below(const uint32_t* values, Py_ssize_t count, uint32_t size) noexcept nogil:
+    """For a size under 2**31."""
+    cdef uint32_t suspect = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        suspect |= values[i] | (size - 1 - values[i])
+    return not suspect >> 31
+
+
 cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
     cdef uint64_t[CHUNK] words
     cdef Selection rows = Selection(0, &CONSECUTIVE[0], 0)
     cdef uint64_t suspect
     cdef Py_ssize_t i
-    while rows.base < codes.length and not codes.all_null:
+    if codes.all_null:
+        return True
+    if codes.width == 4 and all_below(<const uint32_t*>codes.values + codes.offset, codes.length, size):
+        return True
+    while rows.base < codes.length:
         rows.count = min(CHUNK, codes.length - rows.base)
         load_words(codes, rows, words)
         suspect = 0

@@ -5,10 +5,23 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
 
 from engine._kernels.accumulate cimport Feed
-from engine._kernels.base cimport CHUNK, as_bits, ensure
+from engine._kernels.base cimport CHUNK, as_bits, ensure, prefetch
 from engine._kernels.cells cimport disown, encode_column
 from engine._kernels.columns cimport SIGNED, REAL, consecutive, load_words
 from engine._kernels.memory cimport refuse, release, resize
+
+
+cdef enum:
+    # Past this many groups, states fall out of the processor's caches.
+    CACHED_GROUPS = 1 << 17
+
+
+cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
+    """A loop this short keeps more reads in flight than an update does."""
+    cdef const uint64_t* states = accumulator.states
+    cdef Py_ssize_t i, width = accumulator.width
+    for i in range(count):
+        prefetch(states + groups[i] * width)
 
 
 @cython.final
@@ -139,6 +152,9 @@ cdef class Groups:
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
         cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL)
         cdef Py_ssize_t i
+        if self.capacity > CACHED_GROUPS:
+            for i in range(self.accumulator_count):
+                prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
         self.rows.update(&feed)
         for i in range(self.lane_count):
             (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)

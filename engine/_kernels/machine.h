@@ -62,6 +62,38 @@ FM_VECTORIZED static void fm_subtract(const int64_t *values, int64_t count, int6
         out[i] = (values[i] > least ? values[i] : least) - amount;
 }
 
+FM_VECTORIZED static int fm_is_ordered(const int64_t *values, int64_t count) {
+    int64_t falls = 0;
+    for (int64_t i = 1; i < count; i++)
+        falls |= values[i] < values[i - 1];
+    return !falls;
+}
+
+/* Whether all of `count` strings have the length of the first. */
+FM_VECTORIZED static int fm_is_even(const int32_t *offsets, int64_t count) {
+    int32_t length = offsets[1] - offsets[0], differs = 0;
+    for (int64_t i = 1; i < count; i++)
+        differs |= (offsets[i + 1] - offsets[i]) ^ length;
+    return !differs;
+}
+
+typedef struct {
+    int64_t start;
+    uint64_t length;
+} fm_span;
+
+/* out[i] is codes[i] where times[i] is in the first of two spans, `stride` more in the second, and else 0. */
+FM_VECTORIZED static void fm_code_by_span(
+    const int64_t *times, const uint16_t *codes, int64_t count, const fm_span *spans, uint32_t stride, uint32_t *out
+) {
+    fm_span first = spans[0], second = spans[1];
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t in_first = (uint64_t)(times[i] - first.start) < first.length;
+        uint32_t in_second = (uint64_t)(times[i] - second.start) < second.length;
+        out[i] = (codes[i] + (-in_second & stride)) & -(in_first | in_second);
+    }
+}
+
 static inline void fm_prefer_huge_pages(void *block, size_t size) {
 #ifdef MADV_HUGEPAGE
     uintptr_t page = (uintptr_t)block & ~(uintptr_t)4095;

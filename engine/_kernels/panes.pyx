@@ -7,13 +7,14 @@ whole, exactly as it was last shown, which is also what a changelog withdraws. A
 every pane into such windows, so panes always hold just the rows that their windows have not shown.
 """
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.assign cimport Grid, Pane
-from engine._kernels.base cimport CHUNK, later, leading_zeros, likely, prefetch, trailing_zeros
+from engine._kernels.base cimport CHUNK, Span, code_by_span, later, leading_zeros, likely, prefetch, trailing_zeros
 from engine._kernels.cells cimport Cell, slot_hash
 from engine._kernels.codebook cimport MOST_CODES, Codebook
+from engine._kernels.columns cimport consecutive
 from engine._kernels.heap cimport Heap, free_heap, pop, push, soonest
 from engine._kernels.memory cimport allocate, refuse, release
 from engine._kernels.nodes cimport WINDOW, Members, Node, Nodes, free_members
@@ -25,12 +26,7 @@ from engine._kernels.table cimport CACHED_SLOTS, likely_id, prefetch_slot
 
 cdef enum:
     STRAYS_TO_MOVE_SHORTCUT = 32
-
-
-# A pane none of whose windows is closed, with the groups of the batch's codes as far as rows have found them.
-cdef struct Shortcut:
-    int64_t start
-    uint64_t length     # 0 when it leads to no pane
+    ENTRIES_AT_ONCE = 256   # moving a shortcut wastes up to this many
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -41,7 +37,7 @@ cdef inline bint holds(const Node* pane, int64_t time) noexcept nogil:
     return pane != NULL and pane.span.start <= time < pane.span.end
 
 
-cdef inline uint64_t remoteness(const Shortcut* shortcut, int64_t time) noexcept nogil:
+cdef inline uint64_t remoteness(const Span* shortcut, int64_t time) noexcept nogil:
     if shortcut.length == 0:
         return ~0ULL
     return time - shortcut.start if time > shortcut.start else shortcut.start - time
@@ -62,8 +58,11 @@ cdef class PaneOperator(Operator):
     # The panes of the latest rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
-    cdef Shortcut shortcuts[2]
-    cdef uint32_t* shortcut_groups      # MOST_CODES for each
+    # Two panes none of whose windows is closed, with the groups of the batch's codes as far as rows have found them.
+    cdef Span shortcuts[2]              # of length 0 when it leads to no pane
+    cdef uint32_t* shortcut_groups      # MOST_CODES for each; code 0 has no group
+    cdef uint32_t entries[CHUNK]        # each row's place in `shortcut_groups`
+    cdef Py_ssize_t entries_known       # from the row in hand up to this one
     cdef int strays                     # rows of this chunk that neither shortcut covered
 
     def __init__(self, Grid grid not None, *settings):
@@ -103,13 +102,15 @@ cdef class PaneOperator(Operator):
 
     cdef int bind(self, Codebook codebook, object edges) except -1:
         self.codebook = codebook
-        self.shortcuts[0].length = self.shortcuts[1].length = 0
+        self.set_shortcut(0, 0, 0)
+        self.set_shortcut(1, 0, 0)
         if codebook is not None and self.shortcut_groups == NULL:
             self.shortcut_groups = <uint32_t*>allocate(&self.ledger, 2 * MOST_CODES * 4)
+            self.shortcut_groups[0] = 0
         return 0 if edges is None else self.grid.bind(edges)
 
     cdef int end_chunk(self) except -1 nogil:
-        self.strays = 0
+        self.strays = self.entries_known = 0
         return 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
@@ -175,25 +176,38 @@ cdef class PaneOperator(Operator):
                 return i
 
     cdef inline Py_ssize_t take_shortcuts(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
-        """Near the end of a pane, rows fall on either side of it at random, so the choice takes no branch."""
-        cdef const uint16_t* codes = self.codebook.codes + self.rows.base
-        cdef const int32_t* rows = self.rows.rows
-        cdef const int64_t* times = self.times
         cdef const uint32_t* groups = self.shortcut_groups
-        cdef Shortcut first = self.shortcuts[0], second = self.shortcuts[1]
-        cdef uint64_t in_first, in_second
+        cdef Py_ssize_t known
         cdef uint32_t group
         while i < stop:
-            in_first = <uint64_t>(times[i] - first.start) < first.length
-            in_second = <uint64_t>(times[i] - second.start) < second.length
-            if not likely(in_first | in_second):
-                break
-            group = groups[in_second * MOST_CODES + codes[rows[i]]]
-            if not likely(group != 0):
-                break
-            self.placed[i] = group
-            i += 1
+            if i >= self.entries_known:
+                self.find_entries(i)
+            known = min(stop, self.entries_known)
+            while i < known:
+                group = groups[self.entries[i]]
+                if not likely(group != 0):
+                    return i
+                self.placed[i] = group
+                i += 1
         return i
+
+    cdef void find_entries(self, Py_ssize_t first) noexcept nogil:
+        """Near the end of a pane, rows fall on either side of it at random, so the choice takes no branch."""
+        cdef uint16_t[ENTRIES_AT_ONCE] picked
+        cdef const uint16_t* codes = self.codebook.codes + self.rows.base
+        cdef Py_ssize_t i, count = min(ENTRIES_AT_ONCE, self.rows.count - first)
+        if self.rows.rows == consecutive():
+            codes += first
+        else:
+            for i in range(count):
+                picked[i] = codes[self.rows.rows[first + i]]
+            codes = picked
+        code_by_span(self.times + first, codes, count, self.shortcuts, MOST_CODES, self.entries + first)
+        self.entries_known = first + count
+
+    cdef inline void set_shortcut(self, size_t side, int64_t start, uint64_t length) noexcept nogil:
+        self.shortcuts[side] = Span(start, length)
+        self.entries_known = 0
 
     cdef int place_by_key(self, Py_ssize_t i, size_t code) except -1 nogil:
         cdef int64_t time = self.times[i]
@@ -214,7 +228,7 @@ cdef class PaneOperator(Operator):
             if self.strays < STRAYS_TO_MOVE_SHORTCUT:
                 return 0
             side = remoteness(&self.shortcuts[1], time) > remoteness(&self.shortcuts[0], time)
-            self.shortcuts[side] = Shortcut(node.span.start, node.span.end - node.span.start)
+            self.set_shortcut(side, node.span.start, node.span.end - node.span.start)
             memset(self.shortcut_groups + side * MOST_CODES, 0, 4 * self.codebook.count)
             self.strays = 0
         self.shortcut_groups[side * MOST_CODES + code] = self.placed[i]
@@ -394,7 +408,7 @@ cdef class PaneOperator(Operator):
         self.hot = self.warm = NULL
         for side in range(2):
             if self.shortcuts[side].start + <int64_t>self.shortcuts[side].length <= self.horizon():
-                self.shortcuts[side].length = 0
+                self.set_shortcut(side, 0, 0)
         while self.closed.count and soonest(&self.closed) <= self.expiry():
             self.nodes.remove(<Node*>pop(&self.closed))
         while self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
@@ -410,7 +424,8 @@ cdef class PaneOperator(Operator):
         cdef Py_ssize_t first, count, kept, i
         cdef Node* window
         self.hot = self.warm = NULL
-        self.shortcuts[0].length = self.shortcuts[1].length = 0
+        self.set_shortcut(0, 0, 0)
+        self.set_shortcut(1, 0, 0)
         while self.panes.count:
             end = self.end_after(&top(&self.panes).span, end)
             window = self.open_window(self.gather(end), end, &self.unclosed)

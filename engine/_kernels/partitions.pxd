@@ -53,10 +53,6 @@ cdef class Partitions:
             return END
         return later(max(partition.last_clock, self.first_clock), self.idle_after)
 
-    cdef inline bint keeps_holder(self, int64_t clock) noexcept nogil:
-        """Whether the partition that last held the watermark back is still active at this clock."""
-        return self.active.count and clock <= self.idle_from(&self.all[self.active.entries[0].item])
-
     cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
         """The active partition with the lowest watermark, or -1 when all are idle."""
         cdef Partition* top

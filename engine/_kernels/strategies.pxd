@@ -22,5 +22,7 @@ cdef class Generator:
     cdef int reserve(self, Py_ssize_t partitions) except -1 nogil
     # Writes a proposal for each row; UNSET for none.
     cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil
+    # Whether rows up to this time can be passed over: seeing them changes no state, and proposes no more than this.
+    cdef bint is_past(self, int64_t time, int64_t proposal) noexcept nogil
     # No partition's watermark is above this, whatever it proposed. It must not fall as the clock rises.
     cdef int64_t ceiling(self, int64_t clock) noexcept nogil

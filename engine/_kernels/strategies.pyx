@@ -23,6 +23,9 @@ cdef class Generator:
             proposals[i] = UNSET
         return 0
 
+    cdef bint is_past(self, int64_t time, int64_t proposal) noexcept nogil:
+        return False
+
     cdef int64_t ceiling(self, int64_t clock) noexcept nogil:
         return END
 
@@ -50,6 +53,9 @@ cdef class Delayed(Generator):
     cdef int observe(self, const Sight* sight, int64_t* proposals) except -1 nogil:
         subtract_each(sight.times, sight.count, self.delay, proposals)
         return 0
+
+    cdef bint is_past(self, int64_t time, int64_t proposal) noexcept nogil:
+        return earlier(time, self.delay) <= proposal
 
 
 @cython.final

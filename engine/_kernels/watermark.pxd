@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t, uint16_t, uint32_t
 
 from engine._kernels.codebook cimport Codebook
-from engine._kernels.columns cimport Column
+from engine._kernels.columns cimport Column, Selection
 from engine._kernels.memory cimport Ledger, Spool
 from engine._kernels.partitions cimport Partitions
 from engine._kernels.strategies cimport Generator, Sight
@@ -46,7 +46,11 @@ cdef class Scanner:
     cdef int publish(self, int64_t row) except -1 nogil
     cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
     cdef int follow(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil
-    cdef int follow_alone(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil
+    cdef Py_ssize_t coast(
+        self, int64_t base, Py_ssize_t i, const Sight* sight, const int64_t* proposals, bint only_idleness_moves
+    ) except -1 nogil
+    cdef int follow_alone(self, Selection rows, const Sight* sight, const int64_t* proposals) except -1 nogil
+    cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
         int64_t* scratch,

@@ -2,11 +2,11 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base cimport CHUNK, END, UNSET, earlier, next_multiple, prefetch, unlikely
-from engine._kernels.columns cimport Selection, consecutive
+from engine._kernels.base cimport CHUNK, END, UNSET, earlier, is_ordered, next_multiple, prefetch, unlikely
+from engine._kernels.columns cimport consecutive
 from engine._kernels.memory cimport release, resize
 from engine._kernels.partitions cimport Partition
 from engine._kernels.timeline cimport Step
@@ -26,6 +26,12 @@ cdef inline const int64_t* ticks_of(Column column) noexcept:
 
 cdef inline double distance(int64_t start, int64_t end) noexcept:
     return <double><uint64_t>(end - start) if start <= end else -<double><uint64_t>(start - end)
+
+
+cdef inline void take_row(Partition* partition, int64_t clock, int64_t proposal) noexcept nogil:
+    partition.rows += 1
+    partition.last_clock = clock
+    partition.proposal = max(partition.proposal, proposal)
 
 
 cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t highest, int64_t* out) noexcept nogil:
@@ -163,40 +169,65 @@ cdef class Scanner:
 
     cdef int follow(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil:
         # Publishing again gives the same watermark unless the clock, the lowest partition or the highest has moved.
+        cdef Partition* partition
+        cdef bint moved, only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
+        cdef Py_ssize_t i = 0
+        cdef uint32_t number
+        self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
+        while True:
+            i = self.coast(base, i, sight, proposals, only_idleness_moves)
+            if i == sight.count:
+                return 0
+            if sight.clocks[i] > self.clock:
+                self.move_clock(base + i, sight.clocks[i])
+            number = sight.partitions[i]
+            partition = &self.partitions.all[number]
+            moved = proposals[i] > partition.proposal or not partition.waiting
+            self.partitions.highest = max(self.partitions.highest, proposals[i])
+            take_row(partition, sight.clocks[i], proposals[i])
+            if not partition.waiting:
+                self.partitions.activate(number)
+            i += 1
+            if moved and not self.interval:
+                self.publish(base + i)
+
+    cdef Py_ssize_t coast(
+        self, int64_t base, Py_ssize_t i, const Sight* sight, const int64_t* proposals, bint only_idleness_moves
+    ) except -1 nogil:
+        """Takes the rows from i on that cannot move the watermark, and gives the first that may."""
         cdef const uint32_t* numbers = sight.partitions
         cdef const int64_t* clocks = sight.clocks
         cdef Partition* partitions = self.partitions.all
+        cdef Partition* holder = partitions + self.partitions.active.entries[0].item
         cdef Partition* partition
-        cdef bint moved, holds_highest = self.max_hold != END
-        cdef bint only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
-        cdef Py_ssize_t i
-        self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
-        for i in range(sight.count):
-            if unlikely(clocks[i] > self.clock):
-                if only_idleness_moves and clocks[i] < self.next_lap and self.partitions.keeps_holder(clocks[i]):
-                    self.clock = clocks[i]
-                    if self.records_clock:
-                        self.record(base + i)
-                else:
-                    self.move_clock(base + i, clocks[i])
-            partition = &partitions[numbers[i]]
-            partition.rows += 1
-            partition.last_clock = clocks[i]
-            moved = (proposals[i] > partition.proposal) & (numbers[i] == self.partitions.active.entries[0].item)
-            moved |= holds_highest & (proposals[i] > self.partitions.highest)
-            partition.proposal = max(partition.proposal, proposals[i])
-            self.partitions.highest = max(self.partitions.highest, proposals[i])
-            if unlikely(moved | (not partition.waiting)):
-                if not partition.waiting:
-                    self.partitions.activate(numbers[i])
-                if not self.interval:
-                    self.publish(base + i + 1)
-        return 0
+        cdef int64_t clock = self.clock, last_clock = clock, highest = self.partitions.highest
+        cdef int64_t most = END if self.max_hold == END else highest
+        cdef Py_ssize_t count = sight.count
+        if only_idleness_moves and clock != UNSET and self.partitions.active.count:
+            last_clock = min(self.next_lap - 1, self.partitions.idle_from(holder))
+        while i < count:
+            partition = partitions + numbers[i]
+            if unlikely(not partition.waiting or proposals[i] > most):
+                break
+            if unlikely(partition == holder) and proposals[i] > partition.proposal:
+                break
+            if clocks[i] > clock:
+                if unlikely(clocks[i] > last_clock):
+                    break
+                self.clock = clock = clocks[i]
+                if self.records_clock:
+                    (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(base + i, self.watermark, clock)
+            highest = max(highest, proposals[i])
+            take_row(partition, clock, proposals[i])
+            i += 1
+        self.partitions.highest = highest
+        return i
 
-    cdef int follow_alone(self, int64_t base, const Sight* sight, const int64_t* proposals) except -1 nogil:
+    cdef int follow_alone(self, Selection rows, const Sight* sight, const int64_t* proposals) except -1 nogil:
         """`follow` for one partition, whose highest proposal is the watermark.
 
         Which rows move it cannot be predicted, so each row writes a step, and only those that count are kept.
+        The sight may leave out rows that move nothing.
         """
         cdef Partition* partition = self.partitions.all
         cdef Py_ssize_t i, count = sight.count, most = 2 * count
@@ -207,19 +238,45 @@ cdef class Scanner:
         cdef Py_ssize_t kept = 0
         for i in range(count):
             if records_clock:
-                steps[kept] = Step(base + i, watermark, clocks[i])
+                steps[kept] = Step(rows.base + rows.rows[i], watermark, clocks[i])
                 kept += clocks[i] > clock
             clock, highest = clocks[i], max(highest, proposals[i])
             proposal = min(highest, END - 1)
-            steps[kept] = Step(base + i + 1, proposal, clock)
+            steps[kept] = Step(rows.base + rows.rows[i] + 1, proposal, clock)
             kept += proposal > watermark
             watermark = max(watermark, proposal)
         self.steps.size -= (most - kept) * sizeof(Step)
         self.watermark, self.clock = watermark, clock
-        partition.rows += count
+        partition.rows += rows.count
         partition.last_clock = clock
         partition.proposal = self.partitions.highest = highest
         return 0 if partition.waiting else self.partitions.activate(0)
+
+    cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil:
+        """Where only a row with a new highest time can move anything. Does nothing if the rows enter a new lap."""
+        cdef int32_t[CHUNK + 1] rows
+        cdef int64_t[CHUNK] highs
+        cdef int64_t[CHUNK] proposals
+        cdef uint32_t[CHUNK] numbers
+        cdef int64_t time, highest = max(self.highest_time, times[0]), below = times[0] < highest
+        cdef Py_ssize_t i, kept = 1
+        rows[0] = 0
+        for i in range(1, count):
+            time = times[i]
+            rows[kept] = i
+            kept += time > highest
+            below += time < highest
+            highest = max(highest, time)
+        if highest >= self.next_lap:
+            return False
+        for i in range(kept):
+            numbers[i], highs[i] = 0, max(self.highest_time, times[rows[i]])
+        self.highest_time = highest
+        self.out_of_order += below
+        cdef Sight sight = Sight(kept, &numbers[0], &highs[0], &highs[0], NULL)
+        self.generator.observe(&sight, proposals)
+        self.follow_alone(Selection(base, &rows[0], count), &sight, proposals)
+        return True
 
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
@@ -231,8 +288,21 @@ cdef class Scanner:
         cdef uint32_t* numbers = <uint32_t*>(scratch + 3 * count)
         cdef Sight sight = Sight(count, numbers, times + base, clocks, NULL)
         cdef Py_ssize_t first
+        cdef bint clock_is_highest_time = self.clock == self.highest_time
+        cdef bint alone = (
+            self.partitions.encoder is None and not self.interval and count <= CHUNK
+            and self.generator.ceiling(self.clock) == END
+        )
+        if (
+            alone and arrivals == NULL and clock_is_highest_time and self.confirm_rows == 1
+            and self.generator.is_past(self.highest_time, self.partitions.all[0].proposal)
+            and self.scan_new_highs(base, count, sight.times)
+        ):
+            return 0
         if given != NULL:
             sight.given = given + base
+        if arrivals != NULL:
+            arrivals += base
         if self.partitions.encoder is None:
             memset(numbers, 0, 4 * count)
         elif self.codes != NULL:
@@ -245,24 +315,22 @@ cdef class Scanner:
                 )
         self.reserve()
         self.out_of_order += running_highest(sight.times, count, self.highest_time, clocks)
-        cdef bint clock_is_highest_time = self.clock == self.highest_time
         self.highest_time = clocks[count - 1]
         if self.confirm_rows > 1:
             self.confirm(&sight, seen)
             sight.times = seen
-        if arrivals != NULL:
-            self.arrival_backwards += running_highest(arrivals + base, count, self.highest_arrival, clocks)
+        if arrivals != NULL and arrivals[0] >= self.clock >= self.highest_arrival and is_ordered(arrivals, count):
+            sight.clocks, self.highest_arrival = arrivals, arrivals[count - 1]
+        elif arrivals != NULL:
+            self.arrival_backwards += running_highest(arrivals, count, self.highest_arrival, clocks)
             self.highest_arrival = clocks[count - 1]
             for first in range(count if self.clock > clocks[0] else 0):
                 clocks[first] = max(clocks[first], self.clock)
         elif self.confirm_rows > 1 or not clock_is_highest_time:
             running_highest(sight.times, count, self.clock, clocks)
         self.generator.observe(&sight, proposals)
-        if (
-            self.partitions.encoder is None and not self.interval and clocks[count - 1] < self.next_lap
-            and self.generator.ceiling(self.clock) == END
-        ):
-            return self.follow_alone(base, &sight, proposals)
+        if alone and sight.clocks[count - 1] < self.next_lap:
+            return self.follow_alone(Selection(base, consecutive(), count), &sight, proposals)
         return self.follow(base, &sight, proposals)
 
     cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given):

@@ -5,7 +5,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._doctor.spans cimport gap
-from engine._kernels.base cimport END, UNSET, later, leading_zeros, unlikely
+from engine._kernels.base cimport END, UNSET, later, leading_zeros, unlikely, widen_extent
 from engine._kernels.memory cimport Ledger, Spool, release, resize
 
 
@@ -55,6 +55,24 @@ DRAWN = np.dtype([("position", np.int64), ("lot", np.uint64), ("behind", np.int6
 cdef inline Py_ssize_t bucket(int64_t value) noexcept nogil:
     cdef int shift = 58 - leading_zeros(value | 32)
     return 32 * shift + (value >> shift)
+
+
+cdef Py_ssize_t pass_calm(
+    Track* track, const int64_t* times, const int64_t* clocks, Py_ssize_t most, uint64_t lot, uint64_t highest_lot,
+    int64_t* lags,
+) noexcept nogil:
+    """Takes rows of one partition, with its track in registers, until one leaps or is drawn. Gives their number."""
+    cdef int64_t highest = track.highest, level = track.level, calm_until = track.calm_until
+    cdef double lag = track.lag
+    cdef Py_ssize_t i = 0
+    while i < most and times[i] <= calm_until and lot > highest_lot:
+        highest, level = max(highest, times[i]), max(level, times[i])
+        lag += gap(highest, clocks[i])
+        lags[bucket(gap(times[i], highest))] += 1
+        i, lot = i + 1, lot + GOLDEN
+    track.rows += i
+    track.highest, track.level, track.lag = highest, level, lag
+    return i
 
 
 def new_histogram():
@@ -163,7 +181,7 @@ cdef class Disorder:
         Gives the lowest and highest time, the positions of the early rows, and the rows whose lot is at most
         `highest_lot`.
         """
-        cdef Py_ssize_t i, count = numbers.shape[0]
+        cdef Py_ssize_t calm, i = 0, count = numbers.shape[0]
         cdef Spool early = Spool(), drawn = Spool()
         cdef bint arrives = arrivals is not None, numbered = rows is not None
         cdef int64_t time, lowest = END, highest = UNSET
@@ -174,9 +192,13 @@ cdef class Disorder:
         cdef int64_t* lags = &self.lag_counts[0]
         cdef int64_t* delays = &self.delay_counts[0]
         with nogil:
-            for i in range(count):
+            if count:
+                widen_extent(&times[0], count, &lowest, &highest)
+            while i < count:
+                if partitions == 1 and not arrives:
+                    calm = pass_calm(tracks, &times[i], &clocks[i], count - i - 1, lot, highest_lot, lags)
+                    i, lot = i + calm, lot + calm * GOLDEN
                 track, time = &tracks[numbers[i]], times[i]
-                lowest, highest = min(lowest, time), max(highest, time)
                 track.rows += 1
                 track.highest = max(track.highest, time)
                 track.lag += gap(track.highest, clocks[i])
@@ -194,7 +216,7 @@ cdef class Disorder:
                         early.repeat(i, 1)
                 if unlikely(lot <= highest_lot):
                     (<Drawn*>drawn.claim(sizeof(Drawn)))[0] = Drawn(i, lot, gap(time, track.level), clocks[i])
-                lot += GOLDEN
+                i, lot = i + 1, lot + GOLDEN
         self.lot = lot
         return lowest, highest, as_array(early, np.int64), as_array(drawn, DRAWN)
 

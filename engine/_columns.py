@@ -65,6 +65,10 @@ def is_text(type: pa.DataType) -> bool:
     return bool(pa.types.is_string(type) or pa.types.is_large_string(type) or pa.types.is_string_view(type))
 
 
+def is_bytes(type: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(type) or pa.types.is_large_binary(type) or pa.types.is_binary_view(type))
+
+
 def plain(array: pa.Array) -> pa.Array:
     """The same values in a layout that Arrow's compute functions all take: no dictionary, runs or views."""
     if pa.types.is_dictionary(array.type):

@@ -203,3 +203,27 @@ def test_max_hold_closes_windows_before_the_last_file_has_begun(tmp_path):
     waiting, moving = (next(each.replay(tmp_path)) for each in (job, job.replace(max_hold="10s")))
     assert (waiting.windows.num_rows, moving.windows.num_rows) == (0, 2)
     assert job.replace(max_hold="10s").run(tmp_path).stats.late == 0
+
+
+LAYOUTS = [[pa.string(), pa.large_string(), pa.string_view()], [pa.binary(), pa.large_binary(), pa.binary_view()]]
+
+
+@pytest.mark.parametrize("order", [{}, {"order": "arrival"}, {"align": "1s"}], ids=["files", "arrival", "align"])
+@pytest.mark.parametrize("types", [(first, second) for kind in LAYOUTS for first in kind for second in kind], ids=str)
+def test_text_and_bytes_may_have_any_layout_in_each_file(tmp_path, order, types):
+    for number, type in enumerate(types):
+        times = pa.array([number, 60 + number, number], pa.timestamp("s"))
+        arrivals = pa.array([10 * number, 10 * number + 1, 10 * number + 2], pa.timestamp("s"))
+        table = pa.table({"ts": times, "arrival": arrivals, "key": pa.array(["a", "b", "c"]).cast(type)})
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    job = Job(time="ts", arrival="arrival", key="key", window="tumbling(1m)", watermark="never()", **order)
+    windows = job.run(tmp_path).windows
+    assert sorted(
+        zip(windows["key"].cast(pa.large_binary()).to_pylist(), windows["count"].to_pylist(), strict=True)
+    ) == [
+        (b"a", 2),
+        (b"b", 2),
+        (b"c", 2),
+    ]
+    late = job.replace(watermark="monotonic()").run(tmp_path).late
+    assert b"c" in late["key"].cast(pa.large_binary()).to_pylist()

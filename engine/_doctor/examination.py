@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._columns import is_text, plain, take
+from engine._columns import is_bytes, is_text, plain, take
 from engine._doctor.disorder import Disorder, add_to_histogram, new_histogram
 from engine._doctor.holding import Holding
 from engine._doctor.ledgers import Eras, FileSpan, Ints, Rejections, Sample, Timeline, WindowCounts
@@ -23,7 +23,6 @@ from engine._kernels.strategies import Generator
 from engine._options import Options
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
-from engine._plan.values import is_bytes
 from engine._quantities import NANOS, Instant
 from engine._results import Result
 from engine._run.checks import Times

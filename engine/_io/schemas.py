@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._columns import column_names, find_column, is_text, plain, search_fields, value_type
+from engine._columns import column_names, find_column, is_bytes, is_text, plain, search_fields, value_type
 from engine._errors import InputError
 from engine._io.pieces import Needs
 
@@ -45,7 +45,14 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
 
 def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
-    checked_kinds = (is_text, pa.types.is_integer, pa.types.is_timestamp, pa.types.is_decimal, pa.types.is_struct)
+    checked_kinds = (
+        is_text,
+        is_bytes,
+        pa.types.is_integer,
+        pa.types.is_timestamp,
+        pa.types.is_decimal,
+        pa.types.is_struct,
+    )
     types = dict(zip(settled.names, settled.types, strict=True))
     for file, schema in schemas:
         for field in merge_schemas([(file, schema)]):
@@ -66,6 +73,8 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return second
     if is_text(first) and is_text(second):
         return pa.large_string()
+    if is_bytes(first) and is_bytes(second):
+        return pa.large_binary()
     if pa.types.is_struct(first) and pa.types.is_struct(second):
         fields = {field.name: field.type for field in first}
         for field in second:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._columns import is_text, plain, value_type
+from engine._columns import is_bytes, is_text, plain, value_type
 
 Written: TypeAlias = tuple[pa.Buffer, int, pa.Buffer, pa.Buffer]
 """A column from a kernel: a validity byte for each value, the number of nulls, the values, and offsets for text."""
@@ -22,10 +22,6 @@ def logical_type(type: pa.DataType) -> pa.DataType:
     while pa.types.is_dictionary(type) or pa.types.is_run_end_encoded(type):
         type = type.value_type
     return type
-
-
-def is_bytes(type: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(type) or pa.types.is_large_binary(type) or pa.types.is_binary_view(type))
 
 
 def bitmap_of(valid: NDArray[Any]) -> pa.Buffer:

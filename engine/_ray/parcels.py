@@ -9,10 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._columns import is_text, plain, take
+from engine._columns import is_bytes, is_text, plain, take
 from engine._io.pieces import BATCH_ROWS
 from engine._plan.plan import Plan
-from engine._plan.values import is_bytes
 from engine._run.prepare import Prepared
 from engine._times.ticks import numbers_of
 

@@ -236,7 +236,7 @@ def test_times_as_numbers_or_text_give_what_timestamps_give(case, form):
         if form == "text":
             column = column.cast(pa.timestamp(unit)).cast(pa.string())
         table = table.set_column(table.schema.get_field_index(name), name, column)
-    job = case.job.replace(**options, time_unit=unit if form == "number" else None)
+    job = case.job.replace(**options, time_unit=unit if form == "number" or unit == "ns" else None)
     assert_same_output(job, output_of(job.run(table)), model_of(case, job).run(rows_of(case.table)))
 
 

@@ -218,12 +218,7 @@ def test_text_and_bytes_may_have_any_layout_in_each_file(tmp_path, order, types)
         pq.write_table(table, tmp_path / f"{number}.parquet")
     job = Job(time="ts", arrival="arrival", key="key", window="tumbling(1m)", watermark="never()", **order)
     windows = job.run(tmp_path).windows
-    assert sorted(
-        zip(windows["key"].cast(pa.large_binary()).to_pylist(), windows["count"].to_pylist(), strict=True)
-    ) == [
-        (b"a", 2),
-        (b"b", 2),
-        (b"c", 2),
-    ]
+    assert sorted(windows["key"].cast(pa.large_binary()).to_pylist()) == [b"a", b"b", b"c"]
+    assert windows["count"].to_pylist() == [2, 2, 2]
     late = job.replace(watermark="monotonic()").run(tmp_path).late
     assert b"c" in late["key"].cast(pa.large_binary()).to_pylist()

@@ -19,8 +19,12 @@ def seconds(function):
     return elapsed
 
 
-def race(benchmark, ours, peers, rounds=3):
-    """The best time of each. They take turns, so that a slow spell of the machine falls on all."""
+def race(benchmark, ours, peers):
+    """The best time of each. They take turns, so that a slow spell of the machine falls on all.
+
+    A round that warms up is not counted. Then come as many as fit in about 20 seconds, from 3 to 12.
+    """
+    rounds = min(max(round(20 / sum(map(seconds, [*peers.values(), ours]))), 3), 12)
     times = {name: [] for name in peers}
     kept = []
 

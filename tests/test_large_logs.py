@@ -100,3 +100,25 @@ def test_a_fixed_bound_follows_the_running_maximum(log):
     assert result.late["_row"].to_pylist() == late.tolist()
     assert result.late["_watermark"].cast(pa.int64()).to_pylist() == watermarks[late].tolist()
     assert result.stats.out_of_order == np.count_nonzero(times < highest)
+
+
+@pytest.mark.parametrize("window", ["tumbling(1s)", "sliding(3s, 1s)", "sliding(2500ms, 1s)", "cumulative(4s, 1s)"])
+@pytest.mark.parametrize("spread", [8_000, 3_000_000], ids=["some-panes", "thousands"])
+@pytest.mark.parametrize(
+    "options", [{}, {"allowed_lateness": "2s", "emit": "changelog"}, {"emit": "updates", "early": "20s"}], ids=str
+)
+def test_rows_scattered_over_many_panes(window, spread, options):
+    """Batches too short for a codebook are the reference. Times cross 1970, and one key is hot."""
+    rng, rows = np.random.default_rng(spread), 40_000
+    times = np.arange(rows) * 2 - 40_000 - rng.integers(0, spread, rows)
+    keys = np.where(rng.random(rows) < 0.9, 0, rng.integers(0, 40, rows))
+    table = pa.table({"ts": pa.array(times, pa.timestamp("ms")), "key": keys, "value": rng.integers(0, 99, rows) / 4})
+    aggregates = {"n": "count()", "sum": "sum(value)"}
+    watermark = f"bounded({spread // 4}ms)"
+    job = Job(time="ts", key="key", window=window, aggregates=aggregates, watermark=watermark, **options)
+    stream = job.start(threads=1)
+    windows, late = settled(job, [*(stream.push(batch) for batch in table.to_batches(1_000)), stream.finish()])
+    other_windows, other_late = settled(job, [job.run(table, threads=1)])
+    assert len(late) > 0
+    assert other_windows.equals(windows)
+    assert other_late.equals(late)

@@ -1,7 +1,7 @@
 """Accumulators whose state is a few words."""
 cimport cython
 
-from engine._kernels.base cimport CHUNK, as_real, ensure, load_word, prefetch, rank_to_real, real_to_rank
+from engine._kernels.base cimport CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank
 from engine._kernels.cells cimport bytes_of
 from engine._kernels.memory cimport Spool, release, resize
 
@@ -82,6 +82,15 @@ cdef class Accumulator:
         pass
 
 
+cdef inline bint has_hot_group(const Feed* feed) noexcept nogil:
+    """Whether nearly all rows seem to go to the first row's group. Each update in memory would wait for the last."""
+    cdef Py_ssize_t sample, stride = feed.count // 16
+    for sample in range(1, 16):
+        if stride == 0 or feed.groups[sample * stride] != feed.groups[0]:
+            return False
+    return True
+
+
 cdef class Tally(Accumulator):
     """How many times a group was fed."""
 
@@ -91,7 +100,18 @@ cdef class Tally(Accumulator):
     cdef int update(self, const Feed* feed) except -1 nogil:
         cdef uint64_t* counts = self.states
         cdef const uint32_t* groups = feed.groups
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, hot_rows = 0
+        cdef uint32_t hot
+        if has_hot_group(feed):
+            hot = groups[0]
+            for i in range(feed.count):
+                ensure(groups[i] < self.capacity)
+                if likely(groups[i] == hot):
+                    hot_rows += 1
+                else:
+                    counts[groups[i]] += 1
+            counts[hot] += hot_rows
+            return 0
         for i in range(feed.count):
             ensure(groups[i] < self.capacity)
             counts[groups[i]] += 1
@@ -116,6 +136,18 @@ cdef class RealSum(Accumulator):
         cdef const double* values = <const double*>feed.words
         cdef const uint32_t* groups = feed.groups
         cdef Py_ssize_t i
+        cdef uint32_t hot
+        cdef double hot_sum
+        if has_hot_group(feed):
+            hot, hot_sum = groups[0], sums[groups[0]]
+            for i in range(feed.count):
+                prefetch(values + i + CHUNK)
+                if likely(groups[i] == hot):
+                    hot_sum += values[i]
+                else:
+                    sums[groups[i]] += values[i]
+            sums[hot] = hot_sum
+            return 0
         for i in range(feed.count):
             prefetch(values + i + CHUNK)
             sums[groups[i]] += values[i]

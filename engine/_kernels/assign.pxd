@@ -14,6 +14,7 @@ cdef struct Pane:
 cdef class Grid:
     cdef int64_t step
     cdef int64_t span   # the most panes in one window
+    cdef bint even      # every pane is `step` long
 
     # False in a gap between windows; `index` is set even then.
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil

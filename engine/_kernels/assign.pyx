@@ -63,6 +63,7 @@ cdef class SlidingGrid(Grid):
         self.size, self.step, self.offset = size, slide, offset
         self.whole, self.rest = size // slide, size % slide
         self.span = 2 * self.whole + 1 if self.rest else self.whole
+        self.even = not self.rest
 
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
         cdef int64_t into = 0
@@ -86,6 +87,7 @@ cdef class CumulativeGrid(Grid):
 
     def __cinit__(self, int64_t size, int64_t step, int64_t offset):
         self.size, self.step, self.offset, self.span = size, step, offset, size // step
+        self.even = True
 
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
         cdef int64_t into = 0

@@ -17,6 +17,7 @@ cdef extern from "machine.h" nogil:
     bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* total)
     bint subtract_overflows "__builtin_sub_overflow"(int64_t a, int64_t b, int64_t* difference)
     uint64_t fold "fm_fold"(uint64_t a, uint64_t b)
+    uint64_t high_product "fm_high_product"(uint64_t a, uint64_t b)
     const size_t BYTES_AHEAD "FM_BYTES_AHEAD"
     void widen_extent "fm_widen_extent"(const int64_t* values, int64_t count, int64_t* lowest, int64_t* highest)
     void subtract_each "fm_subtract"(const int64_t* values, int64_t count, int64_t amount, int64_t* out)

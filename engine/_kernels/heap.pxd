@@ -1,8 +1,12 @@
 # A binary min-heap of (time, item). Ties go to the lower item.
 from libc.stdint cimport int64_t, uint64_t
 
-from engine._kernels.base cimport END, ensure, unlikely
+from engine._kernels.base cimport END, ensure, prefetch, unlikely
 from engine._kernels.memory cimport Ledger, release, resize
+
+
+cdef enum:
+    CACHED_ENTRIES = 1 << 12
 
 
 cdef struct Entry:
@@ -34,8 +38,11 @@ cdef inline void sift_up(Heap* heap, Py_ssize_t at, Entry entry) noexcept nogil:
 cdef inline void replace_top(Heap* heap, Entry entry) noexcept nogil:
     """The hole sinks to a leaf with no unpredictable branch, and the entry, which is usually late, rises from there."""
     cdef Entry* entries = heap.entries
-    cdef Py_ssize_t at = 0, child = 1
+    cdef Py_ssize_t at = 0, child = 1, line
     while child + 1 < heap.count:
+        if heap.count > CACHED_ENTRIES:
+            for line in range(5):
+                prefetch(entries + 8 * child + 7 + 4 * line)  # three levels down
         child += precedes(entries[child + 1], entries[child])
         entries[at] = entries[child]
         at, child = child, 2 * child + 1

@@ -31,6 +31,10 @@ static inline uint64_t fm_fold(uint64_t a, uint64_t b) {
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
+static inline uint64_t fm_high_product(uint64_t a, uint64_t b) {
+    return (__uint128_t)a * b >> 64;
+}
+
 /* Compiled for several instruction sets, of which the loader picks the best that the processor has. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !FLOODMARK_CHECKED
 #define FM_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))

@@ -11,9 +11,9 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.assign cimport Grid, Pane
-from engine._kernels.base cimport CHUNK, Span, code_by_span, later, leading_zeros, likely, prefetch, trailing_zeros
+from engine._kernels.base cimport CHUNK, UNSET, Span, later, leading_zeros, likely, prefetch, trailing_zeros
 from engine._kernels.cells cimport Cell, slot_hash
-from engine._kernels.codebook cimport MOST_CODES, Codebook
+from engine._kernels.codebook cimport Codebook
 from engine._kernels.columns cimport consecutive
 from engine._kernels.heap cimport Heap, free_heap, pop, push, soonest
 from engine._kernels.memory cimport allocate, refuse, release
@@ -21,12 +21,10 @@ from engine._kernels.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.operator cimport (
     CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, SHOWN, Operator,
 )
+from engine._kernels.shortcuts cimport (
+    ENTRIES, ROWS_AT_ONCE, Shortcuts, close_shortcuts, find_entries, forget_shortcuts, note_group,
+)
 from engine._kernels.table cimport CACHED_SLOTS, likely_id, prefetch_slot
-
-
-cdef enum:
-    STRAYS_TO_MOVE_SHORTCUT = 32
-    ENTRIES_AT_ONCE = 256   # moving a shortcut wastes up to this many
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -35,12 +33,6 @@ cdef inline Node* top(const Heap* heap) noexcept nogil:
 
 cdef inline bint holds(const Node* pane, int64_t time) noexcept nogil:
     return pane != NULL and pane.span.start <= time < pane.span.end
-
-
-cdef inline uint64_t remoteness(const Span* shortcut, int64_t time) noexcept nogil:
-    if shortcut.length == 0:
-        return ~0ULL
-    return time - shortcut.start if time > shortcut.start else shortcut.start - time
 
 
 @cython.final
@@ -58,12 +50,8 @@ cdef class PaneOperator(Operator):
     # The panes of the latest rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
-    # Two panes none of whose windows is closed, with the groups of the batch's codes as far as rows have found them.
-    cdef Span shortcuts[2]              # of length 0 when it leads to no pane
-    cdef uint32_t* shortcut_groups      # MOST_CODES for each; code 0 has no group
-    cdef uint32_t entries[CHUNK]        # each row's place in `shortcut_groups`
-    cdef Py_ssize_t entries_known       # from the row in hand up to this one
-    cdef int strays                     # rows of this chunk that neither shortcut covered
+    cdef Shortcuts shortcuts
+    cdef int64_t late_before    # a row before this time is known to be late
 
     def __init__(self, Grid grid not None, *settings):
         Operator.__init__(self, *settings)
@@ -76,11 +64,11 @@ cdef class PaneOperator(Operator):
         free_heap(&self.ledger, &self.unclosed)
         free_heap(&self.ledger, &self.closed)
         free_members(&self.ledger, &self.fresh)
-        release(&self.ledger, self.shortcut_groups, 0)
+        release(&self.ledger, self.shortcuts.groups, 0)
 
     def start_at(self, int64_t watermark, int64_t clock):
         Operator.start_at(self, watermark, clock)
-        self.closed_to = self.horizon()
+        self.closed_to, self.late_before = self.horizon(), UNSET
 
     @property
     def state_bytes(self):
@@ -102,15 +90,16 @@ cdef class PaneOperator(Operator):
 
     cdef int bind(self, Codebook codebook, object edges) except -1:
         self.codebook = codebook
-        self.set_shortcut(0, 0, 0)
-        self.set_shortcut(1, 0, 0)
-        if codebook is not None and self.shortcut_groups == NULL:
-            self.shortcut_groups = <uint32_t*>allocate(&self.ledger, 2 * MOST_CODES * 4)
-            self.shortcut_groups[0] = 0
+        forget_shortcuts(&self.shortcuts)
+        if codebook is not None:
+            self.shortcuts.codes = codebook.count
+            if self.shortcuts.groups == NULL:
+                self.shortcuts.groups = <uint32_t*>allocate(&self.ledger, 4 * ENTRIES)
+                self.shortcuts.groups[0] = 0
         return 0 if edges is None else self.grid.bind(edges)
 
     cdef int end_chunk(self) except -1 nogil:
-        self.strays = self.entries_known = 0
+        self.shortcuts.strays = self.shortcuts.moves = self.shortcuts.known = 0
         return 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
@@ -166,53 +155,49 @@ cdef class PaneOperator(Operator):
 
     cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due
-        while True:
-            i = self.take_shortcuts(i, stop)
-            if i == stop:
-                return stop
-            self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
+        while i < stop:
+            if i >= self.shortcuts.known:
+                self.look_ahead(i)
+            i = self.take_shortcuts(i, min(stop, self.shortcuts.known))
+            if i == stop or i == self.shortcuts.known:
+                continue
+            if self.times[i] < self.late_before:
+                self.catch_up(i)
+                self.placed[i] = 0
+                self.drop_late(i)
+            else:
+                self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
             i += 1
             if self.due != due:
-                return i
-
-    cdef inline Py_ssize_t take_shortcuts(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
-        cdef const uint32_t* groups = self.shortcut_groups
-        cdef Py_ssize_t known
-        cdef uint32_t group
-        while i < stop:
-            if i >= self.entries_known:
-                self.find_entries(i)
-            known = min(stop, self.entries_known)
-            while i < known:
-                group = groups[self.entries[i]]
-                if not likely(group != 0):
-                    return i
-                self.placed[i] = group
-                i += 1
+                break
         return i
 
-    cdef void find_entries(self, Py_ssize_t first) noexcept nogil:
-        """Near the end of a pane, rows fall on either side of it at random, so the choice takes no branch."""
-        cdef uint16_t[ENTRIES_AT_ONCE] picked
+    cdef inline Py_ssize_t take_shortcuts(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
+        cdef const uint32_t* groups = self.shortcuts.groups
+        cdef uint32_t group
+        while i < stop:
+            group = groups[self.shortcuts.entries[i]]
+            if not likely(group != 0):
+                break
+            self.placed[i] = group
+            i += 1
+        return i
+
+    cdef void look_ahead(self, Py_ssize_t first) noexcept nogil:
+        cdef uint16_t[ROWS_AT_ONCE] picked
         cdef const uint16_t* codes = self.codebook.codes + self.rows.base
-        cdef Py_ssize_t i, count = min(ENTRIES_AT_ONCE, self.rows.count - first)
+        cdef Py_ssize_t i, count = min(ROWS_AT_ONCE, self.rows.count - first)
         if self.rows.rows == consecutive():
             codes += first
         else:
             for i in range(count):
                 picked[i] = codes[self.rows.rows[first + i]]
             codes = picked
-        code_by_span(self.times + first, codes, count, self.shortcuts, MOST_CODES, self.entries + first)
-        self.entries_known = first + count
-
-    cdef inline void set_shortcut(self, size_t side, int64_t start, uint64_t length) noexcept nogil:
-        self.shortcuts[side] = Span(start, length)
-        self.entries_known = 0
+        find_entries(&self.shortcuts, first, count, self.times + first, codes)
 
     cdef int place_by_key(self, Py_ssize_t i, size_t code) except -1 nogil:
         cdef int64_t time = self.times[i]
         cdef Node* node = self.hot
-        cdef size_t side
         self.keys[i] = self.codebook.cells[code]
         self.hashes[i] = slot_hash(&self.keys[i], self.salt)
         if holds(node, time):
@@ -220,18 +205,11 @@ cdef class PaneOperator(Operator):
         else:
             self.place_elsewhere(i)
             node = self.hot if holds(self.hot, time) else self.warm
-            if not holds(node, time):
-                return 0
-        side = self.shortcuts[1].length != 0 and self.shortcuts[1].start == node.span.start
-        if self.shortcuts[side].length == 0 or self.shortcuts[side].start != node.span.start:
-            self.strays += 1
-            if self.strays < STRAYS_TO_MOVE_SHORTCUT:
-                return 0
-            side = remoteness(&self.shortcuts[1], time) > remoteness(&self.shortcuts[0], time)
-            self.set_shortcut(side, node.span.start, node.span.end - node.span.start)
-            memset(self.shortcut_groups + side * MOST_CODES, 0, 4 * self.codebook.count)
-            self.strays = 0
-        self.shortcut_groups[side * MOST_CODES + code] = self.placed[i]
+        if holds(node, time):
+            note_group(
+                &self.shortcuts, Span(node.span.start, node.span.end - node.span.start), self.grid.even, code,
+                self.placed[i],
+            )
         return 0
 
     cdef int place_elsewhere(self, Py_ssize_t i) except -1 nogil:
@@ -268,6 +246,7 @@ cdef class PaneOperator(Operator):
         cdef uint32_t group
         cdef int level
         if pane.last_end <= end:
+            self.late_before = max(self.late_before, pane.end)
             return self.place_nowhere(i)
         self.partly_late += pane.first_end <= end
         self.placed[i] = 0
@@ -404,11 +383,8 @@ cdef class PaneOperator(Operator):
         return push(&self.ledger, &self.closed, end, <uint64_t>window)
 
     cdef int fire_due(self) except -1 nogil:
-        cdef int side
         self.hot = self.warm = NULL
-        for side in range(2):
-            if self.shortcuts[side].start + <int64_t>self.shortcuts[side].length <= self.horizon():
-                self.set_shortcut(side, 0, 0)
+        close_shortcuts(&self.shortcuts, self.horizon())
         while self.closed.count and soonest(&self.closed) <= self.expiry():
             self.nodes.remove(<Node*>pop(&self.closed))
         while self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
@@ -424,8 +400,7 @@ cdef class PaneOperator(Operator):
         cdef Py_ssize_t first, count, kept, i
         cdef Node* window
         self.hot = self.warm = NULL
-        self.set_shortcut(0, 0, 0)
-        self.set_shortcut(1, 0, 0)
+        forget_shortcuts(&self.shortcuts)
         while self.panes.count:
             end = self.end_after(&top(&self.panes).span, end)
             window = self.open_window(self.gather(end), end, &self.unclosed)

@@ -5,11 +5,11 @@
 # idleness, and no row costs a scan.
 from libc.stdint cimport int64_t, uint32_t
 
-from engine._kernels.base cimport END, UNSET, later
+from engine._kernels.base cimport END, UNSET, later, prefetch
 from engine._kernels.cells cimport Cell, CellWriter, KeyEncoder
 from engine._kernels.codebook cimport Codebook
 from engine._kernels.columns cimport Selection
-from engine._kernels.heap cimport Entry, Heap, pop, push, replace_top
+from engine._kernels.heap cimport CACHED_ENTRIES, Entry, Heap, pop, push, replace_top
 from engine._kernels.memory cimport Ledger
 from engine._kernels.table cimport Table
 
@@ -56,10 +56,13 @@ cdef class Partitions:
     cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
         """The active partition with the lowest watermark, or -1 when all are idle."""
         cdef Partition* top
-        cdef uint32_t number
+        cdef uint32_t number, next
         while self.active.count:
             number = self.active.entries[0].item
             top = &self.all[number]
+            if self.active.count > CACHED_ENTRIES:
+                for next in range(1, 7):
+                    prefetch(&self.all[self.active.entries[next].item])
             if top.retired or clock > self.idle_from(top):
                 top.waiting = False
                 pop(&self.active)

@@ -15,6 +15,7 @@ from engine._kernels.strategies import Generator
 from engine._kernels.watermark import Scanner
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
+from engine._plan.values import int64_array
 from engine._run.generators import create_generator
 from engine.watermarks import Hindsight, Strategy
 
@@ -45,6 +46,8 @@ class Timekeeper:
     def _known(self, values: tuple[Any, ...], type: pa.DataType) -> pa.Array:
         """Flags and TOML give text and numbers, whatever the column's type."""
         try:
+            if pa.types.is_integer(type) and all(value.__class__ is int for value in values):
+                return int64_array(np.array(values, np.int64)).cast(type)
             return pa.concat_arrays([pa.array(values).cast(type)])
         except (pa.ArrowException, OverflowError):
             pass

@@ -101,6 +101,8 @@ class Model:
                 if partition.times and (self.clock is None or clock > self.clock):
                     self.hear(partition, partition.strategy.on_clock(np.datetime64(clock, "ns")))
             self.move_clock(clock)
+            if self.job.watermark_interval is None:
+                self.publish()
         if watermark is not None:
             self.raise_to(watermark)
 

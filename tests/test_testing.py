@@ -88,6 +88,12 @@ def test_each_partition_has_its_own_copy_which_survives_a_restart():
     assert vars(strategy) == {}
 
 
+def test_a_strategy_is_heard_when_the_clock_is_first_set():
+    job = Job(time="ts", window="tumbling(10s)", watermark=SecondRow(), confirm_rows=2)
+    outcomes = play(job, event("1s"), clock("70s"), event("2s"))
+    assert [(len(each.windows), len(each.late)) for each in outcomes] == [(0, 0), (1, 0), (0, 1)]
+
+
 def strategy_with(**methods):
     return Job(time="ts", window="tumbling(10s)", watermark=type("Own", (SecondRow,), methods)())
 

@@ -381,6 +381,8 @@ cdef class Scanner:
                     partition.proposal = max(partition.proposal, <int64_t>proposal)
                     self.partitions.highest = max(self.partitions.highest, partition.proposal)
             self.move_clock(0, clock)
+            if not self.interval:
+                self.publish(0)  # the move has not, if it was the clock's first
         return self.take_steps()
 
     def retire(self, Py_ssize_t number):

@@ -26,7 +26,7 @@ from engine._write.manifest import Status
 from engine._write.places import check_apart, parse_folder
 from engine._write.tables import TABLES, check_writable
 
-DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 50
+DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
 
 
 @dataclass(frozen=True)

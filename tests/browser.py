@@ -1,5 +1,6 @@
 """A real browser, for the tests of reports."""
 
+import os
 import shutil
 
 import pytest
@@ -14,7 +15,9 @@ def open_page():
         pytest.skip("browser tests need chromium on the PATH")
     faults = []
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
+        # Chromium hangs if it inherits the sanitizer that `sanitize.sh` preloads.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        browser = driver.chromium.launch(executable_path=chromium, env=environment)
 
         def open_file(path):
             address = path.resolve().as_uri()

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from engine import FloodmarkError, StateError
 from engine._snapshot.container import Section, pack, unpack
-from tests.stored.record import JOBS, SAVED_AFTER, snapshot_of, wide_log
+from tests.stored.jobs import JOBS, SAVED_AFTER, snapshot_of, wide_log
 
 WORDS = [0, 1, 2, 3, -1, 64, 255, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1, -(2**63), 1 - 2**63]
 WORDS += [0x7FF0 << 48, 0x7FF8 << 48]  # Infinity and NaN.

@@ -13,9 +13,9 @@ from engine._write import manifest
 from tests.compare import assert_same_output, counts_of, output_of, rows_of
 from tests.folders import JOB, assert_folder_holds
 from tests.fuzz import fuzz
-from tests.stored.record import JOBS, MODIFIED, SAVED_AFTER, snapshot_of
+from tests.stored import VERSIONS
+from tests.stored.jobs import JOBS, MODIFIED, SAVED_AFTER, snapshot_of
 
-VERSIONS = sorted((Path(__file__).parent / "stored").glob("v*"))
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 
 

@@ -19,11 +19,16 @@ COMPILE_FLAGS = {
 }[FLAVOUR]
 CHECKED = FLAVOUR != "release"
 
-extensions = [
-    Extension(
-        ".".join(source.with_suffix("").parts),
-        [str(source)],
-        include_dirs=["engine/_kernels"],
+SHARED = "engine._kernels._cython"
+"""Cython's support code for memory views, which is otherwise compiled into every extension."""
+CORES = os.cpu_count() or 1
+
+
+def extension(name: str, sources: list[str]) -> Extension:
+    return Extension(
+        name,
+        sources,
+        include_dirs=["engine/_kernels/base"],
         depends=[str(header) for header in Path("engine").rglob("*.h")],
         define_macros=[("FLOODMARK_CHECKED", str(int(CHECKED)))],
         # Kernels view one block of memory as several types. Fused multiply-add would make
@@ -31,21 +36,33 @@ extensions = [
         extra_compile_args=[*COMPILE_FLAGS, "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"],
         extra_link_args=SANITIZERS if FLAVOUR == "sanitized" else [],
     )
-    for source in sorted(Path("engine").rglob("*.pyx"))
-]
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir=f"build/{FLAVOUR}",
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": CHECKED,
-            "initializedcheck": CHECKED,
-            "wraparound": False,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
-    options={"build": {"build_base": f"build/{FLAVOUR}"}, "build_ext": {"parallel": os.cpu_count()}},
-)
+
+def main() -> None:
+    # The longest go first, so that no core is left waiting for one at the end.
+    sources = sorted(Path("engine").rglob("*.pyx"), key=lambda source: -source.stat().st_size)
+    extensions = [extension(".".join(source.with_suffix("").parts), [str(source)]) for source in sources]
+    directives = {
+        "language_level": 3,
+        "boundscheck": CHECKED,
+        "initializedcheck": CHECKED,
+        "wraparound": False,
+        "cdivision": True,
+        "auto_pickle": False,
+        "binding": False,
+    }
+    setup(
+        ext_modules=cythonize(
+            [extension(SHARED, []), *extensions],
+            build_dir=f"build/{FLAVOUR}",
+            compiler_directives=directives,
+            nthreads=CORES,
+            shared_utility_qualified_name=SHARED,
+        ),
+        options={"build": {"build_base": f"build/{FLAVOUR}"}, "build_ext": {"parallel": CORES}},
+    )
+
+
+# Where processes are spawned, as on macOS, each of Cython's workers imports this file again.
+if __name__ == "__main__":
+    main()

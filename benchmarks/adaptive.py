@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 from engine import Job, tune
-from engine._lab.samples import SCENARIOS, sample_table
+from engine._lab.samples import SCENARIOS
 from examples import flights
+from tests.samples import sample_table
 
 LOSSES = (0.001, 0.01)
 SEED = 11

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from engine._report import charts
-from engine._report.tuning import trade_off
+from engine._lab.report import charts
+from engine._lab.tune.page import trade_off
 from examples.flights import tune_flights
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
 from engine import aggregates, testing, watermarks, windows
-from engine._doctor.diagnosis import Diagnosis, doctor
-from engine._doctor.findings import Finding
+from engine._api.explain import Explanation
+from engine._api.job import Job
+from engine._api.stream import Stream
 from engine._errors import FloodmarkError, InputError, JobError, StateError
-from engine._explain import Explanation
-from engine._io.files import Files
-from engine._job import Job
-from engine._results import Result, Stats
-from engine._stream import Stream
-from engine._tune.tune import tune
-from engine._tune.tuning import Tuning
+from engine._lab.doctor.diagnosis import Diagnosis, doctor
+from engine._lab.doctor.findings import Finding
+from engine._lab.tune.tune import tune
+from engine._lab.tune.tuning import Tuning
+from engine._run.results import Result, Stats
+from engine._sources.description import Files
 
 __all__ = [
     "Diagnosis",

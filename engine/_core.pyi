@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._kernels.operator import Operator
-from engine._kernels.watermark import Scanner
+from engine._kernels.watermarks.scanner import Scanner
+from engine._kernels.windows.operator import Operator
 
 KEY_GROUPS: int
 

@@ -10,12 +10,12 @@ import numpy as np
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
-from engine._kernels.base cimport CHUNK, END, UNSET, fold, widen_extent
-from engine._kernels.cells cimport Cell, KeyEncoder, is_long
-from engine._kernels.codebook cimport MOST_CODES, Codebook, make_codebook
-from engine._kernels.columns cimport Column, Selection, consecutive
-from engine._kernels.operator cimport Operator
-from engine._kernels.watermark cimport Scanner
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, fold, widen_extent
+from engine._kernels.keys.cells cimport Cell, KeyEncoder, is_long
+from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
+from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.windows.operator cimport Operator
+from engine._kernels.watermarks.scanner cimport Scanner
 
 
 cdef enum:

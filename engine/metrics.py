@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric, registry
 
+from engine._api.stream import Stream
 from engine._errors import JobError
-from engine._metrics import MOST_PARTITIONS, families
-from engine._quantities import parse_count
-from engine._stream import Stream
+from engine._lab.prometheus import MOST_PARTITIONS, families
+from engine._spec.quantities import parse_count
 
 __all__ = ["Collector"]
 

@@ -8,12 +8,21 @@ from typing import Any
 
 import pyarrow as pa
 
+from engine._api.job import Job
 from engine._errors import JobError
-from engine._job import Job
 from engine._plan.inputs import needs_of
 from engine._plan.timing import gap_column, time_columns
-from engine._quantities import NANOS, Duration, DurationLike, Instant, InstantLike, parse_duration, parse_instant, show
-from engine._results import Result, Stats
+from engine._run.results import Result, Stats
+from engine._spec.quantities import (
+    NANOS,
+    Duration,
+    DurationLike,
+    Instant,
+    InstantLike,
+    parse_duration,
+    parse_instant,
+    show,
+)
 
 __all__ = ["Outcome", "Step", "clock", "event", "finish", "play", "restart", "watermark"]
 
@@ -71,7 +80,7 @@ def play(job: Job, *script: Step) -> list[Outcome]:
     for step in script:
         if not isinstance(step, Step):
             raise JobError(f"A script cannot hold {show(step)}. Use event, watermark, clock, restart and finish.")
-    times = _Times()
+    times = _ScriptTimes()
     moves = [times.read(step._time) if step._kind in ("watermark", "clock") else None for step in script]
     events = _events(job, [step for step in script if step._kind == "event"], times)
     stream, results, pushed = job.start(events.schema if len(events) else None, threads=1), [], 0
@@ -88,7 +97,7 @@ def play(job: Job, *script: Step) -> list[Outcome]:
     return [_outcome(job, result, times) for result in results]
 
 
-class _Times:
+class _ScriptTimes:
     """Reads a script's times, and writes those of the results in the same way."""
 
     def __init__(self) -> None:
@@ -127,7 +136,7 @@ class _Times:
         return rows
 
 
-def _events(job: Job, steps: list[Step], times: _Times) -> pa.Table:
+def _events(job: Job, steps: list[Step], times: _ScriptTimes) -> pa.Table:
     """All the events as one table, so that each column's type suits all its values."""
     rows = [dict.fromkeys(filter(None, (job.time, job.arrival)), step._time) | step._columns for step in steps]
     columns = {}
@@ -147,7 +156,7 @@ def _events(job: Job, steps: list[Step], times: _Times) -> pa.Table:
     return pa.table(columns if rows else {})
 
 
-def _outcome(job: Job, result: Result, times: _Times) -> Outcome:
+def _outcome(job: Job, result: Result, times: _ScriptTimes) -> Outcome:
     windows = times.rows(result.windows)
     ends = result.windows["window_end"].cast(pa.int64()).to_pylist()
     # Across keys, the engine promises no order. Within a key, a withdrawal may end later than what follows it.

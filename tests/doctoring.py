@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine import Job, doctor
-from engine._lab.samples import sample_table
+from tests.samples import sample_table
 
 JOB = Job(time="ts", key="device", window="tumbling(1m)", watermark="bounded(5s)")
 TIMED = JOB.replace(arrival="arrival")

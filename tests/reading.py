@@ -4,8 +4,8 @@ import pickle
 
 import pyarrow as pa
 
-from engine._io.pieces import Needs
-from engine._io.sources import open_source
+from engine._sources.contract import Needs
+from engine._sources.opening import open_source
 
 
 def needs(*others, time=None, label=None, number=None, everything=False):

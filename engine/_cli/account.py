@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from engine._api.job import Job
 from engine._cli.terminal import say, warn
-from engine._job import Job
 
 WORRYING_LATE_SHARE = 0.01
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.rows import plain
+from engine._arrow.types import is_text
 from engine._cli.terminal import CONTROL_CHARACTERS, printable
-from engine._columns import is_text, plain
 
 TEXT = pa.large_string()
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from engine._api.job import Job
 from engine._cli.cells import json_cells
 from engine._cli.flags import JobFlags, LogFlags, Text, flag
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
-from engine._doctor.diagnosis import Diagnosis, doctor
-from engine._job import Job
-from engine._report import require_extra
+from engine._lab.doctor.diagnosis import Diagnosis, doctor
+from engine._lab.report import require_extra
 
 _DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"
 _DEFAULT_WINDOW = "tumbling(1m)"

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from engine._errors import JobError
-from engine._io.files import Files
-from engine._options import read_toml
+from engine._sources.description import Files
+from engine._spec.options import read_toml
 
 _WHAT, _WHEN, _ROWS = "Job", "Watermarks and the clock", "Times and bad rows"
 _INPUT = "Input files"

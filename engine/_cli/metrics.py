@@ -30,7 +30,7 @@ class MetricsFlags:
             raise JobError(f"--metrics-port cannot be {port}. Give a number from 0 to 65535.")
         if importlib.util.find_spec("prometheus_client") is None:
             raise JobError("Metrics need prometheus_client. Install the extra: pip install 'floodmark[metrics]'")
-        from engine._metrics import serving
+        from engine._lab.prometheus import serving
 
         with serving(host, port) as bound:
             say(f"Metrics are at http://{f'[{host}]' if ':' in host else host}:{bound}/metrics")

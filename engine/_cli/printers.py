@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from engine._cli.cells import TEXT, csv_cells, joined, json_cells, table_cells
 from engine._cli.terminal import printable
-from engine._io.memory import resized
+from engine._sources.memory import resized
 
 GLIMPSE_ROWS = 20
 """How many rows a shortened table shows at each end."""

@@ -10,16 +10,16 @@ from typing import Annotated, Any
 import pyarrow as pa
 import typer
 
+from engine._api.job import Job
 from engine._cli.account import late_share, percent, print_account
 from engine._cli.flags import JobFlags, LogFlags, Text, flag
 from engine._cli.metrics import MetricsFlags
 from engine._cli.printers import Format, print_text, render_table, stream_lines
 from engine._cli.terminal import fail, progress_bar
 from engine._errors import JobError
-from engine._io.pieces import Needs
-from engine._io.sources import open_source
-from engine._job import Job
-from engine._quantities import parse_share
+from engine._sources.contract import Needs
+from engine._sources.opening import open_source
+from engine._spec.quantities import parse_share
 
 _OUTPUT, _RUNNING = "Output", "Running"
 _OPEN_FILES = 10_240
@@ -45,7 +45,7 @@ class WriteFlags:
         return {name: value for name, value in asdict(self).items() if value is not None and value is not False}
 
 
-class _Replay:
+class _WindowsOf:
     """The windows of a replay, remembering what the account needs from the rest."""
 
     def __init__(self, results: Iterable[Any]) -> None:
@@ -88,7 +88,7 @@ def command(
         if out is None:
             for name in arguments:
                 raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
-            replay = _Replay(job.replay(files, **resources))
+            replay = _WindowsOf(job.replay(files, **resources))
             _print(replay, format)
             stats, first_rejection = replay.stats, replay.first_rejection
         else:

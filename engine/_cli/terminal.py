@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine._errors import FloodmarkError
-from engine._observe import observing
+from engine._run.progress import observing
 
 CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 """What a terminal acts on instead of showing, including the marks that reorder text."""

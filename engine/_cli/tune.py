@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from engine._api.job import Job
 from engine._cli.flags import JobFlags, LogFlags, Text, Texts, flag
 from engine._cli.terminal import progress_bar, say
-from engine._job import Job
-from engine._quantities import NANOS, parse_share
-from engine._report import require_extra
-from engine._tune.summary import print_summary
-from engine._tune.tune import tune
-from engine._tune.tuning import Tuning
+from engine._lab.report import require_extra
+from engine._lab.tune.summary import print_summary
+from engine._lab.tune.tune import tune
+from engine._lab.tune.tuning import Tuning
+from engine._spec.quantities import NANOS, parse_share
 
 _TUNING = "Tuning"
 

@@ -1,0 +1,1 @@
+"""The loops, which run without the GIL and know nothing of files or jobs. Each `.pxd` explains its design."""

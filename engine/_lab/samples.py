@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s
 from engine._errors import JobError, suggest
-from engine._quantities import show
+from engine._spec.quantities import show
 
 PARTITIONS = 8
 DEVICES = 200
@@ -45,11 +46,11 @@ class _Events:
     random: np.random.Generator
     progress: NDArray[np.float64]
     """How far through the log each is, from 0 to 1."""
-    time: NDArray[np.int64]
+    time: Int64s
     """Since the log began."""
-    device: NDArray[np.int64]
+    device: Int64s
     delay: NDArray[np.float64]
-    clock_error: NDArray[np.int64]
+    clock_error: Int64s
 
 
 def _ordered(events: _Events) -> None:
@@ -115,10 +116,6 @@ SCENARIOS: dict[str, Callable[[_Events], None]] = {
     "silent-partition": _silent_partition,
     "bad-clock": _bad_clock,
 }
-
-
-def sample_table(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int = 0) -> pa.Table:
-    return pa.Table.from_batches(sample_batches(scenario, rows, seed), SCHEMA)
 
 
 def sample_batches(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int = 0) -> Iterator[pa.RecordBatch]:

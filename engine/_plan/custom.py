@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._columns import plain
+from engine._arrow.arrays import bitmap_of, numbers_of, validity
+from engine._arrow.rows import plain
 from engine._errors import InputError, JobError
-from engine._kernels.bags import Collection
-from engine._kernels.groups import Reading
+from engine._kernels.aggregates.bags import Collection
+from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.measures import Measure, Present
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
-from engine._plan.values import TEXT, Values, bitmap_of
-from engine._times.ticks import numbers_of, validity
-from engine.aggregates import Aggregate
+from engine._plan.values import TEXT, Values
+from engine._spec.aggregates import Aggregate
 
 States: TypeAlias = tuple[NDArray[Any], ...]
 
@@ -32,7 +32,7 @@ def plan_custom(name: str, aggregate: Aggregate, values: Values, unit: str, lane
         )
     custom = _Custom(aggregate, values, unit)
     size = custom.packed.byte_width
-    lane = LanePlan(f"states({name})", str(aggregate.column), Reading.CELLS, custom.lift)
+    lane = LanePlan(f"states({name})", str(aggregate.column), ReadAs.CELLS, custom.lift)
     store = Store("list", partial(Collection, size), items=Values(custom.packed), compact=custom.compact)
     return Measure(custom.type, custom.finish, *lanes.place(lane, store))
 

@@ -7,16 +7,18 @@ from operator import methodcaller
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._columns import column_type, find_column, plain, read_column, search_fields, take
+from engine._arrow.columns import column_type, find_column, read_column, search_fields
+from engine._arrow.rows import plain, take
+from engine._arrow.types import logical_type
 from engine._errors import InputError
-from engine._io.pieces import Needs
-from engine._io.schemas import cast_column, refuse_new_columns, widen
-from engine._operators import Spelling
-from engine._options import Options
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
-from engine._plan.values import Values, logical_type
-from engine.aggregates import ApproxDistinct, CountDistinct, Max, Min
+from engine._plan.values import Values
+from engine._sources.contract import Needs
+from engine._sources.schemas import cast_column, refuse_new_columns, widen
+from engine._spec.aggregates import ApproxDistinct, CountDistinct, Max, Min
+from engine._spec.operators import Spelling
+from engine._spec.options import Options
 
 Getter = Callable[[pa.RecordBatch], pa.Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")

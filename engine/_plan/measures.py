@@ -9,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine import aggregates as kinds
+from engine._arrow.arrays import Int64s, bitmap_of, words_array
+from engine._arrow.types import FLOAT64, INT64, UINT64
 from engine._errors import InputError
-from engine._kernels.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
-from engine._kernels.bags import Chosen, Collection, Distinct
-from engine._kernels.groups import Reading
-from engine._kernels.sketches import HyperLogLog, Quantile
+from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
+from engine._kernels.aggregates.bags import Chosen, Collection, Distinct
+from engine._kernels.aggregates.groups import ReadAs
+from engine._kernels.aggregates.sketches import HyperLogLog, Quantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
-from engine._plan.values import FLOAT64, INT64, UINT64, Values, bitmap_of, words_array
+from engine._plan.values import Values
+from engine._spec import aggregates as kinds
 
 Finish: TypeAlias = Callable[[list[Any], "Present"], pa.Array]
 
@@ -32,7 +34,7 @@ class Present:
             self.bitmap = None if counts.all() else bitmap_of(counts > 0)
 
     @property
-    def counts(self) -> NDArray[np.int64]:
+    def counts(self) -> Int64s:
         return np.frombuffer(self.words, np.int64)
 
 
@@ -51,8 +53,8 @@ class SumOverflow(Exception):
         self.position = int(fits.argmin())
 
 
-def _lane(column: str, reading: Reading) -> LanePlan:
-    return LanePlan(f"{reading.name.lower()}({column})", column, reading)
+def _lane(column: str, read_as: ReadAs) -> LanePlan:
+    return LanePlan(f"{read_as.name.lower()}({column})", column, read_as)
 
 
 def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes) -> Measure:
@@ -60,7 +62,7 @@ def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes
     if column is None or values is None:
         return Measure(INT64, _count)
     if isinstance(aggregate, kinds.Count):
-        return Measure(INT64, _count, lanes.place(_lane(column, Reading.PRESENCE))[0])
+        return Measure(INT64, _count, lanes.place(_lane(column, ReadAs.PRESENCE))[0])
     if isinstance(aggregate, NUMERIC):
         type = values.stored
         number = values.real or values.decimal or pa.types.is_integer(type) or pa.types.is_boolean(type)
@@ -92,10 +94,10 @@ def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> pa.Arr
 
 def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
     if values.real:
-        return _lane(column, Reading.WORDS), Store("sum", RealSum, {"total": FLOAT64})
+        return _lane(column, ReadAs.WORDS), Store("sum", RealSum, {"total": FLOAT64})
     width = values.size // 8
     store = Store("sum", partial(ExactSum, width, values.signed), {f"word{n}": UINT64 for n in range(width + 1)})
-    return _lane(column, Reading.WORDS if values.word else Reading.CELLS), store
+    return _lane(column, ReadAs.WORDS if values.word else ReadAs.CELLS), store
 
 
 def _sum(aggregate: Any, column: str, values: Values) -> Planned:
@@ -154,7 +156,7 @@ def _mean(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _reals(column: str, values: Values) -> LanePlan:
-    lane = _lane(column, Reading.REALS)
+    lane = _lane(column, ReadAs.REALS)
     if values.decimal:
         lane.convert = lambda array, times: values.adapt(array).cast(FLOAT64)
     return lane
@@ -182,13 +184,13 @@ def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
     name = aggregate._name
     if not values.word:
         store = Store(name, partial(Chosen, values.size, highest, by_time, values.decimal), items=_items(values))
-        return _lane(column, Reading.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
+        return _lane(column, ReadAs.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
     word = FLOAT64 if values.real else INT64 if values.signed else UINT64
     if by_time:
         store = Store(name, partial(Edge, highest), {"value": word, "time": INT64})
     else:
         store = Store(name, partial(Extreme, highest, values.real, values.signed), {"value": word})
-    lane = _lane(column, Reading.WORDS)
+    lane = _lane(column, ReadAs.WORDS)
     return lane, store, values.type, lambda taken, present: values.from_words(taken[0], present.bitmap)
 
 
@@ -204,11 +206,11 @@ def _distinct(aggregate: Any, column: str, values: Values) -> Planned:
         store = Store("hashes", HyperLogLog, items=Values(UINT64))
     else:
         store = Store("set", partial(Distinct, values.size), items=_items(values))
-    return _lane(column, Reading.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
+    return _lane(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
 def _collect(aggregate: Any, column: str, values: Values) -> Planned:
-    def lists(offsets: NDArray[np.int64], items: Any, absent: NDArray[np.bool_]) -> list[pa.Array]:
+    def lists(offsets: Int64s, items: Any, absent: NDArray[np.bool_]) -> list[pa.Array]:
         part = items[offsets[0] : offsets[-1]]
         if isinstance(part, pa.ChunkedArray):
             if part.num_chunks > 1 and len(absent) > 1:
@@ -221,7 +223,7 @@ def _collect(aggregate: Any, column: str, values: Values) -> Planned:
         return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
 
     store = Store("list", partial(Collection, values.size), items=_items(values))
-    return _lane(column, Reading.CELLS), store, pa.list_(values.type), finish
+    return _lane(column, ReadAs.CELLS), store, pa.list_(values.type), finish
 
 
 NUMERIC = (kinds.Sum, kinds.Mean, kinds.Variance, kinds.Stddev, kinds.ApproxQuantile)

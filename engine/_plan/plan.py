@@ -5,18 +5,19 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from engine._columns import column_type, find_column, read_column
+from engine._arrow.columns import column_type, find_column, read_column
+from engine._arrow.types import FLOAT64, INT64, logical_type
 from engine._errors import InputError, JobError
-from engine._options import Options
 from engine._plan.custom import is_custom, plan_custom
 from engine._plan.inputs import carried_fields, named_columns, needs_of, value_columns, with_computed
 from engine._plan.measures import NUMERIC, Measure, plan_measure
 from engine._plan.stores import Lanes
 from engine._plan.timing import Timing, gap_column, time_columns
-from engine._plan.values import FLOAT64, INT64, Values, logical_type
+from engine._plan.values import Values
+from engine._spec.aggregates import Min
+from engine._spec.options import Options
+from engine._spec.windows import Cumulative, Sliding
 from engine._times import TimeReader
-from engine.aggregates import Min
-from engine.windows import Cumulative, Sliding
 
 _CUSTOM_STATES_AT_ONCE = 1 << 22
 

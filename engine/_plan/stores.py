@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._kernels.accumulate import Accumulator
-from engine._kernels.columns import Column
-from engine._kernels.groups import Reading
-from engine._plan.values import INT64, Values, words_array
-from engine._times.ticks import numbers_of
+from engine._arrow.arrays import numbers_of, words_array
+from engine._arrow.types import INT64
+from engine._kernels.aggregates.accumulate import Accumulator
+from engine._kernels.aggregates.groups import ReadAs
+from engine._kernels.base.columns import Column
+from engine._plan.values import Values
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ def offsets_of(lengths: pa.Buffer) -> Any:
 
 @dataclass
 class LanePlan:
-    """One reading of one column, and the accumulators that it feeds."""
+    """One way to read one column, and the accumulators that it feeds."""
 
     name: str
     column: str
-    reading: Reading
+    read_as: ReadAs
     convert: Callable[[pa.Array, pa.Array], pa.Array] | None = None
     """Given the column and the ticks of its rows, what the kernels are to read."""
     stores: list[Store] = field(default_factory=list)

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from engine._calendar import CalendarEdges
-from engine._columns import plain
+from engine._arrow.arrays import Int64s, words_array
+from engine._arrow.rows import plain
+from engine._arrow.types import INT64, is_number, logical_type
 from engine._errors import InputError, JobError
-from engine._kernels.assign import CumulativeGrid, Grid, ListedGrid, SlidingGrid
-from engine._options import Options
-from engine._plan.values import INT64, logical_type, words_array
-from engine._quantities import INT64_MAX, NANOS, Duration, Instant
+from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, SlidingGrid
+from engine._plan.calendar import CalendarEdges
+from engine._spec.options import Options
+from engine._spec.quantities import INT64_MAX, NANOS, Duration, Instant
+from engine._spec.watermarks import Punctuated, Strategy
+from engine._spec.windows import Calendar, Cumulative, Session, Sliding, Tumbling
 from engine._times import TimeReader, zone_info
 from engine._times.ticks import DIGITS, Ticks
-from engine.watermarks import Punctuated, Strategy
-from engine.windows import Calendar, Cumulative, Session, Sliding, Tumbling
 
 UNSET, END = -INT64_MAX - 1, INT64_MAX
 """Below and above every time."""
@@ -53,7 +53,7 @@ def _gap_unit(job: Options, type: pa.DataType) -> str:
         return str(type.unit)
     if pa.types.is_null(type):
         return job.time_unit or "us"
-    if not (pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)):
+    if not is_number(type):
         raise InputError(f"The gap column {gap_column(job)!r} has the type {type}. Give durations, or numbers.")
     if job.time_unit is None:
         raise InputError(
@@ -124,7 +124,7 @@ class Timing:
         except OverflowError:
             return None
 
-    def timestamps(self, ticks: NDArray[np.int64]) -> pa.Array:
+    def timestamps(self, ticks: Int64s) -> pa.Array:
         """Null for what lies below or above every time."""
         return Ticks(np.ascontiguousarray(ticks), (ticks > UNSET) & (ticks < END)).to_arrow().view(self.type)
 

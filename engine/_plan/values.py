@@ -1,46 +1,20 @@
 """How values of each Arrow type go into the kernels and come back."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from engine._columns import is_bytes, is_text, plain, value_type
+from engine._arrow.arrays import bitmap_of, words_array
+from engine._arrow.rows import plain
+from engine._arrow.types import FLOAT64, INT64, is_bytes, is_text, logical_type, value_type
 
 Written: TypeAlias = tuple[pa.Buffer, int, pa.Buffer, pa.Buffer]
 """A column from a kernel: a validity byte for each value, the number of nulls, the values, and offsets for text."""
 
-INT64, UINT64, FLOAT64 = pa.int64(), pa.uint64(), pa.float64()
 TEXT = -1
 _NO_OFFSETS = pa.py_buffer(bytes(8))
 _MOST_SMALL_TEXT = 2**31 - 1
-
-
-def logical_type(type: pa.DataType) -> pa.DataType:
-    """The type of a column's values, whatever their encoding."""
-    while pa.types.is_dictionary(type) or pa.types.is_run_end_encoded(type):
-        type = type.value_type
-    return type
-
-
-def bitmap_of(valid: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(valid, bitorder="little"))
-
-
-def words_array(type: pa.DataType, words: pa.Buffer, bitmap: pa.Buffer | None = None) -> pa.Array:
-    return pa.Array.from_buffers(type, words.size // 8, [bitmap, words])
-
-
-# `pa.array` would do what these two do, but it imports pandas where that is installed: half a second and 40 MB.
-def int64_array(numbers: NDArray[np.int64], type: pa.DataType = INT64) -> pa.Array:
-    return words_array(type, pa.py_buffer(np.ascontiguousarray(numbers, np.int64)))
-
-
-def text_array(*texts: str) -> pa.Array:
-    encoded = [text.encode(errors="replace") for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
 
 
 class Values:

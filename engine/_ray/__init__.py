@@ -3,5 +3,5 @@
     bundles  ->  survey  ->  fold  ->  dispatch  ->  own  ->  files
                  parallel    serial    parallel      parallel
 
-Every stage is a function of its arguments, so Ray may run it again. Only `cluster` knows of Ray.
+Every task is a function of its arguments, so Ray may run it again. Only `cluster` knows of Ray.
 """

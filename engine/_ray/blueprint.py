@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from engine._columns import find_column
-from engine._options import Options
+from engine._arrow.columns import find_column
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.timing import gap_column, time_columns
+from engine._spec.options import Options
 from engine._times import TimeReader
 
 

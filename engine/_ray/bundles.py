@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from engine._io.folder import FileSource
-from engine._io.pieces import Chunk, Piece
 from engine._ray.pool import Pool, Ref
 from engine._run.replay import Begun
+from engine._sources.contract import Chunk, Piece
+from engine._sources.files.source import FileSource
 from engine._write.cursor import skipping
 
 _BYTES_PER_ROW = 32

@@ -11,12 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
+from engine._arrow.arrays import numbers_of
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
 from engine._run.prepare import Prepared
 from engine._run.shard import Shard, keys_of
-from engine._times.ticks import numbers_of
-from engine.windows import Session
+from engine._spec.windows import Session
 
 TRIAL_ROWS = 1 << 16
 _LEAST_ROWS_PER_PANE = 3

@@ -8,21 +8,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._columns import plain, take_rows
+from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.rows import plain, take_rows
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
-from engine._quantities import Duration
 from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle
 from engine._ray.combine import Combiner, can_combine
 from engine._ray.parcels import CLOCK, POSITION, WATERMARK, Parcel, Steps, batch_of, columns_of
-from engine._ray.prefix import Moment, has_summary, with_hindsight
-from engine._ray.stage import Stage, Staged
+from engine._ray.prefix import BundleStart, has_summary, with_hindsight
+from engine._ray.staging import Staged, Staging
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, Work
-from engine._times.ticks import numbers_of
-from engine.windows import Cumulative, Sliding, Tumbling
+from engine._spec.quantities import Duration
+from engine._spec.windows import Cumulative, Sliding, Tumbling
 
 DISORDER = ("out_of_order", "arrival_backwards")
 _SIGHT_BYTES = 24
@@ -48,7 +48,7 @@ class Receipt:
 
 
 def dispatch(
-    blueprint: Blueprint, stage: Stage, owners: int, bundle: Bundle, later: int, moment: Moment
+    blueprint: Blueprint, staging: Staging, owners: int, bundle: Bundle, later: int, moment: BundleStart
 ) -> list[Receipt | Parcel]:
     """A receipt for the driver, and then the parcels."""
     plan = blueprint.plan()
@@ -57,7 +57,7 @@ def dispatch(
     runtime.counts["rows"], runtime.file_start = moment.rows, moment.file_start
     packer, files = _Packer(runtime, moment.bound), Counter[str]()
     batches = (each for chunk in bundle.chunks() for each in runtime.prepare(chunk))
-    with stage.writer() as writer:
+    with staging.writer() as writer:
         for prepared in with_hindsight(plan, batches, later):
             work = runtime.scan(prepared)
             packer.add(work, prepared)
@@ -161,7 +161,7 @@ class _Packer:
         return parcels
 
 
-def _earlier(times: NDArray[np.int64], span: int) -> NDArray[np.int64]:
+def _earlier(times: Int64s, span: int) -> Int64s:
     return np.maximum(times, UNSET + span) - span if span else times
 
 
@@ -188,8 +188,8 @@ def _between_ends(window: Tumbling | Sliding | Cumulative) -> Duration:
     return window.slide if isinstance(window, Sliding) else window.step
 
 
-def _periods(times: NDArray[np.int64], period: int, offset: int) -> NDArray[np.int64]:
+def _periods(times: Int64s, period: int, offset: int) -> Int64s:
     """Numbers that change where the times reach `offset` plus a multiple of `period`. Nothing overflows."""
     whole, rest = np.divmod(times, period)
-    numbers: NDArray[np.int64] = whole - (rest < offset % period)
+    numbers: Int64s = whole - (rest < offset % period)
     return numbers

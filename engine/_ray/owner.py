@@ -15,9 +15,9 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._ray.blueprint import Blueprint
 from engine._ray.parcels import WATERMARK, Parcel
-from engine._ray.stage import Stage, Staged, saved_batches
-from engine._results import Stats
+from engine._ray.staging import Staged, Staging, saved_batches
 from engine._run.resources import Resources
+from engine._run.results import Stats
 from engine._run.runtime import Runtime
 from engine._run.shard import Shard
 from engine._write.tables import ResultWriter
@@ -26,7 +26,7 @@ _SHARD_COUNTS = ("late", "unassigned", "partly_late")
 
 
 @dataclass(frozen=True)
-class Holding:
+class OwnerState:
     """An owner between rounds."""
 
     watermark: int
@@ -41,28 +41,28 @@ class Answer:
     counts: dict[str, int]
     """What the round adds to the stats."""
     staged: Staged
-    holding: Holding
+    state: OwnerState
 
 
 def own(
-    blueprint: Blueprint, stage: Stage, memory_limit: int | None, finish: bool, holding: Holding, *parcels: Parcel
+    blueprint: Blueprint, staging: Staging, memory_limit: int | None, finish: bool, state: OwnerState, *parcels: Parcel
 ) -> Answer:
     plan = blueprint.plan()
     runtime = Runtime(plan, Resources(memory_limit=memory_limit))
-    shard = runtime.shards[0] = Shard(plan, holding.watermark, holding.clock)
+    shard = runtime.shards[0] = Shard(plan, state.watermark, state.clock)
     operator = shard.operator
-    with stage.writer() as output:
-        runtime.load([] if holding.windows is None else saved_batches(holding.windows))
+    with staging.writer() as output:
+        runtime.load([] if state.windows is None else saved_batches(state.windows))
         for parcel in parcels:
             _receive(runtime, parcel, output)
         if finish:
             _receive(runtime, Parcel(np.array([[0, END, operator.clock]])), output)
-        windows = stage.save([shard.dump()]) if shard.live else None
+        windows = staging.save([shard.dump()]) if shard.live else None
         staged = output.take()
     counts = {name: getattr(operator, name) for name in _SHARD_COUNTS} | {"emitted": runtime.emitted}
     runtime.close()
-    holding = Holding(operator.watermark, operator.clock, windows, operator.open_windows, operator.state_bytes)
-    return Answer(counts, staged, holding)
+    state = OwnerState(operator.watermark, operator.clock, windows, operator.open_windows, operator.state_bytes)
+    return Answer(counts, staged, state)
 
 
 def _receive(runtime: Runtime, parcel: Parcel, output: ResultWriter) -> None:

@@ -9,11 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._columns import is_bytes, is_text, plain, take
-from engine._io.pieces import BATCH_ROWS
+from engine._arrow.arrays import numbers_of
+from engine._arrow.rows import plain, take
+from engine._arrow.types import is_bytes, is_text
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
-from engine._times.ticks import numbers_of
+from engine._sources.contract import BATCH_ROWS
 
 Steps: TypeAlias = NDArray[np.int64]
 """A row of (position, watermark, clock) for each move of time."""

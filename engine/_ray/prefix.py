@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine import _core
-from engine._io.pieces import Chunk
+from engine._arrow.arrays import numbers_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._ray.blueprint import Blueprint
@@ -27,10 +27,10 @@ from engine._run.checks import Times
 from engine._run.feeds import hindsight_marks
 from engine._run.generators import inform
 from engine._run.prepare import Prepared, Preparer
-from engine._run.timekeeper import Timekeeper
+from engine._run.time import Timekeeper
 from engine._snapshot.partitions import load_partitions, save_partitions
-from engine._times.ticks import numbers_of
-from engine.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated
+from engine._sources.contract import Chunk
+from engine._spec.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated
 
 _MAXIMA = ("clock", "highest_time", "highest_arrival")
 _LAPS = ("older_lap", "newer_lap")
@@ -54,7 +54,7 @@ class Time(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Moment:
+class BundleStart:
     """The point just before a bundle."""
 
     time: Time
@@ -135,7 +135,7 @@ def survey(blueprint: Blueprint, bundle: Bundle, later: int) -> Summary:
     return Summary(files, Time.of(timekeeper, plan) if has_summary(plan) else sights)
 
 
-def fold(blueprint: Blueprint, moment: Moment, *summaries: Summary) -> list[Moment]:
+def fold(blueprint: Blueprint, moment: BundleStart, *summaries: Summary) -> list[BundleStart]:
     """The moment before each bundle, and the one after the last. This is the serial part of a run."""
     plan, moments = blueprint.timing_plan()[0], [moment]
     for summary in summaries:

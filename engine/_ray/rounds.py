@@ -15,14 +15,14 @@ from engine._errors import InputError, StateError
 from engine._plan.timing import END
 from engine._ray.blueprint import Blueprint
 from engine._ray.dispatch import DISORDER, Receipt, dispatch
-from engine._ray.owner import Answer, Holding, own
+from engine._ray.owner import Answer, OwnerState, own
 from engine._ray.pool import Pool, Ref
-from engine._ray.prefix import Moment, Outlook, Time, fold, has_summary, look, raised, survey
-from engine._ray.stage import Stage, Staged, saved_batches
-from engine._results import Stats
+from engine._ray.prefix import BundleStart, Outlook, Time, fold, has_summary, look, raised, survey
+from engine._ray.staging import Staged, Staging, saved_batches
+from engine._run.results import Stats
 from engine._run.runtime import Runtime
 from engine._run.shard import keys_of
-from engine.watermarks import Hindsight
+from engine._spec.watermarks import Hindsight
 
 BUNDLE_ROWS = 1 << 21
 MOST_OWNERS = 64
@@ -40,7 +40,7 @@ class _Round:
     parcels: list[list[Ref]]
     """For each bundle, one for each owner."""
     end: Ref
-    """The `Moment` after it."""
+    """The `BundleStart` after it."""
     inputs: list[Ref]
     """Kept, because no task can make them again, and a parcel that is lost with its node is made from them."""
 
@@ -61,13 +61,13 @@ class Done:
 class Rounds:
     """Goes on from `runtime`, which holds the time and the counts but never any windows."""
 
-    def __init__(self, pool: Pool, runtime: Runtime, stage: Stage, most_rows: int | None = None) -> None:
+    def __init__(self, pool: Pool, runtime: Runtime, staging: Staging, most_rows: int | None = None) -> None:
         """A round has about `most_rows` at most."""
-        self._pool, self.runtime, self._stage, self._plan = pool, runtime, stage, runtime.plan
+        self._pool, self.runtime, self._staging, self._plan = pool, runtime, staging, runtime.plan
         self._blueprint = pool.put(Blueprint.of(runtime.plan))
         scanner = runtime.timekeeper.scanner
         owners = min(pool.cores, MOST_OWNERS) if self._plan.keys else 1
-        self._holdings = [Holding(scanner.watermark, scanner.clock)] * owners
+        self._owners = [OwnerState(scanner.watermark, scanner.clock)] * owners
         self.bundle_rows = max(BUNDLE_ROWS, owners * _PARCEL_ROWS)
         self._most_bundles = pool.cores * _MOST_BUNDLES_PER_CORE
         if most_rows is not None:
@@ -79,13 +79,13 @@ class Rounds:
     def adopt(self, dumps: Iterable[pa.RecordBatch], counts: dict[str, int]) -> None:
         """Share out the windows of a checkpoint, which may have had any number of owners."""
         self._counts.update({name: counts[name] for name in _OF_SHARDS})
-        routed = [(dump, _core.route(keys_of(dump, self._plan), len(self._holdings))) for dump in dumps]
-        for owner, holding in enumerate(self._holdings):
+        routed = [(dump, _core.route(keys_of(dump, self._plan), len(self._owners))) for dump in dumps]
+        for owner, state in enumerate(self._owners):
             if share := [dump.take(routes[owner]) for dump, routes in routed if len(routes[owner])]:
-                self._holdings[owner] = replace(holding, windows=self._stage.save(share))
+                self._owners[owner] = replace(state, windows=self._staging.save(share))
 
     def dumps(self) -> Iterator[pa.RecordBatch]:
-        return (batch for each in self._holdings if each.windows is not None for batch in saved_batches(each.windows))
+        return (batch for each in self._owners if each.windows is not None for batch in saved_batches(each.windows))
 
     def run(self, bundles: Callable[[], Iterator[Ref]], *, finish: bool) -> Iterator[Done]:
         """There is at least one round. At each, `stats`, `runtime` and `dumps` are those after it."""
@@ -93,7 +93,7 @@ class Rounds:
         later = self._look_ahead(bundles)
         todo = zip(bundles(), later, strict=False)
         time = Time.of(runtime.timekeeper, self._plan)
-        moment = Moment(time, time.numbers["watermark"], runtime.counts["rows"], runtime.file_start)
+        moment = BundleStart(time, time.numbers["watermark"], runtime.counts["rows"], runtime.file_start)
         current: _Round | None = self._begin(list(islice(todo, self._round_size())), moment)
         while current is not None:
             following = list(islice(todo, self._round_size()))
@@ -126,12 +126,12 @@ class Rounds:
         """Each round saves and loads the whole state, so rounds grow with it, as far as the pool has room."""
         pool, bundles = self._pool, self._pool.cores
         if self._bundle_bytes:
-            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 2 * sum(each.state_bytes for each in self._holdings))
+            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 2 * sum(each.state_bytes for each in self._owners))
             bundles *= max(min(wanted, pool.room // 4) // (self._bundle_bytes * pool.cores), 1)
         return min(bundles, self._most_bundles)
 
-    def _begin(self, bundles: list[tuple[Ref, int]], moment: Moment) -> _Round:
-        pool, blueprint, owners = self._pool, self._blueprint, len(self._holdings)
+    def _begin(self, bundles: list[tuple[Ref, int]], moment: BundleStart) -> _Round:
+        pool, blueprint, owners = self._pool, self._blueprint, len(self._owners)
         summaries = [pool.submit(survey, blueprint, *each) for each in bundles]
         moments = [pool.put(moment)]
         # Without summaries the fold scans rows, and the first bundle should not wait for the last.
@@ -140,25 +140,25 @@ class Rounds:
             some = summaries[start : start + at_once]
             moments += pool.scatter(len(some) + 1, fold, blueprint, moments[-1], *some)[1:]
         sent = [
-            pool.scatter(owners + 1, dispatch, blueprint, self._stage, owners, *each, before)
+            pool.scatter(owners + 1, dispatch, blueprint, self._staging, owners, *each, before)
             for each, before in zip(bundles, moments, strict=False)
         ]
         inputs = [moments[0], *(bundle for bundle, _ in bundles)]
         return _Round([refs[0] for refs in sent], [refs[1:] for refs in sent], moments[-1], inputs)
 
     def _hand_over(self, round: _Round, *, finish: bool) -> list[Ref]:
-        settings = self._blueprint, self._stage, self.runtime.resources.memory_limit, finish
+        settings = self._blueprint, self._staging, self.runtime.resources.memory_limit, finish
         return [
-            self._pool.spread(own, *settings, holding, *(parcels[owner] for parcels in round.parcels))
-            for owner, holding in enumerate(self._holdings)
+            self._pool.spread(own, *settings, state, *(parcels[owner] for parcels in round.parcels))
+            for owner, state in enumerate(self._owners)
         ]
 
-    def _settle(self, done: Done, moment: Moment) -> None:
+    def _settle(self, done: Done, moment: BundleStart) -> None:
         runtime, counts = self.runtime, self._counts
-        for holding in self._holdings:
-            if holding.windows is not None:
-                holding.windows.unlink(missing_ok=True)
-        self._holdings = [answer.holding for answer in done.answers]
+        for state in self._owners:
+            if state.windows is not None:
+                state.windows.unlink(missing_ok=True)
+        self._owners = [answer.state for answer in done.answers]
         self._bundle_bytes = max((receipt.held for receipt in done.receipts), default=0)
         for added in (*(each.counts for each in done.receipts), *(each.counts for each in done.answers)):
             counts.update(added)
@@ -167,7 +167,7 @@ class Rounds:
         numbers = runtime.timekeeper.scanner.save()[0]
         for receipt in done.receipts:
             numbers = raised(numbers, receipt.time)
-        numbers |= {name: counts[name] for name in DISORDER} | {"watermark": self._holdings[0].watermark}
+        numbers |= {name: counts[name] for name in DISORDER} | {"watermark": self._owners[0].watermark}
         runtime.timekeeper = Time(numbers, moment.time.partitions).timekeeper(self._plan)
         runtime.counts.update({name: counts[name] for name in runtime.counts})
         runtime.refresh()
@@ -190,6 +190,6 @@ class Rounds:
             emitted=counts["emitted"],
             accepted=stats.accepted - counts["late"] - counts["unassigned"],
             late_share=counts["late"] / (stats.rows - stats.filtered) if counts["late"] else 0.0,
-            open_windows=sum(each.open_windows for each in self._holdings),
-            state_bytes=stats.state_bytes + sum(each.state_bytes for each in self._holdings),
+            open_windows=sum(each.open_windows for each in self._owners),
+            state_bytes=stats.state_bytes + sum(each.state_bytes for each in self._owners),
         )

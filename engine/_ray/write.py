@@ -4,20 +4,20 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 from engine._errors import JobError
-from engine._io.folder import FileSource
-from engine._io.sources import named_files
-from engine._observe import Progress, report
-from engine._options import Options
 from engine._ray.bundles import bundles_of
 from engine._ray.cluster import connected, import_ray
 from engine._ray.pool import Pool
 from engine._ray.rounds import Rounds
-from engine._ray.stage import Stage, Staged
-from engine._results import Stats
+from engine._ray.staging import Staged, Staging
 from engine._run.prepare import Preparer
+from engine._run.progress import Progress, report
 from engine._run.resources import Resources
+from engine._run.results import Stats
 from engine._run.runtime import Runtime
 from engine._snapshot.state import Capture
+from engine._sources.files.source import FileSource
+from engine._sources.opening import named_files
+from engine._spec.options import Options
 from engine._write.call import Call, Request
 from engine._write.signals import HeldSignals
 
@@ -60,9 +60,9 @@ def write_on(pool: Pool, call: Call) -> Stats:
     source, snapshot, ledger, request = call.log.source, call.snapshot, call.ledger, call.request
     assert isinstance(source, FileSource)
     _decide_zones(call)
-    alone, stage = Resources(memory_limit=call.resources.memory_limit), Stage(call.folder.staging)
+    alone, staging = Resources(memory_limit=call.resources.memory_limit), Staging(call.folder.staging)
     runtime = Runtime(call.log.plan, alone) if snapshot is None else snapshot.restore_time(alone)
-    rounds = Rounds(pool, runtime, stage, request.checkpoint_every)
+    rounds = Rounds(pool, runtime, staging, request.checkpoint_every)
     if snapshot is not None:
         with call.folder.writing():
             rounds.adopt(snapshot.dumps(runtime), snapshot.counts)
@@ -108,7 +108,7 @@ def _commit(call: Call, rounds: Rounds, staged: Staged, *, end: bool) -> None:
     stats, state = rounds.stats, None
     with call.folder.writing():
         if end:
-            with Stage(call.folder.staging).writer() as writer:
+            with Staging(call.folder.staging).writer() as writer:
                 empty = writer.take(call.log.plan, {table for table in call.tables_without_files if not staged[table]})
             staged = {table: staged[table] + paths for table, paths in empty.items()}
         if call.request.checkpoint is not None:

@@ -9,11 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._columns import plain
+from engine._arrow.arrays import Int64s, validity
+from engine._arrow.rows import plain
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, gap_column
-from engine._quantities import show
-from engine._times.ticks import Ticks, validity
+from engine._spec.quantities import show
+from engine._times.ticks import Ticks
 
 # In the order of judging: a row gets the first that applies. `on_invalid` covers those before OUT_OF_RANGE.
 REASONS = (
@@ -79,12 +80,12 @@ def all_pass(plan: Plan, ticks: Mapping[str, pa.Array]) -> bool:
     return first > UNSET and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
 
 
-def _too_early(plan: Plan, times: NDArray[np.int64], arrivals: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _too_early(plan: Plan, times: Int64s, arrivals: Int64s) -> NDArray[np.bool_]:
     ahead: NDArray[np.bool_] = (times - arrivals).view(np.uint64) > plan.timing.span(plan.job.max_future)
     return ahead & (times > arrivals)
 
 
-def _outside(plan: Plan, times: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _outside(plan: Plan, times: Int64s) -> NDArray[np.bool_]:
     return (times < plan.timing.valid_from) | (times >= plan.timing.valid_until)
 
 
@@ -105,7 +106,7 @@ def judge(
         if rows.any():
             codes[rows & (codes == PASSED)] = code
 
-    def fit(times: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def fit(times: Int64s) -> NDArray[np.bool_]:
         inside = (times >= timing.lowest) & (times <= timing.highest)
         return inside if gaps is None else inside & (~gaps.valid | (times <= END - 1 - np.maximum(gaps.values, 0)))
 

@@ -1,16 +1,15 @@
 """The watermark at which each row is late. It needs no state, and so no keys."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s, numbers_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.prepare import Prepared
-from engine._times.ticks import numbers_of
-from engine.windows import Session
+from engine._spec.windows import Session
 
 
-def deadlines(plan: Plan, prepared: Prepared) -> NDArray[np.int64]:
+def deadlines(plan: Plan, prepared: Prepared) -> Int64s:
     """For a session, this is the deadline of the row's own window: one that it merges with may save it."""
     timing, window = plan.timing, plan.job.window
     times = numbers_of(prepared.times.events, np.int64)

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from engine import _core
-from engine._io.pieces import Chunk, Piece
-from engine._kernels.hindsight import below_later
+from engine._arrow.arrays import numbers_of
+from engine._kernels.watermarks.generators import below_later
 from engine._plan.timing import END
 from engine._run.prepare import Prepared
-from engine._times.ticks import numbers_of
+from engine._sources.contract import Chunk, Piece
 
 
 class Position(NamedTuple):

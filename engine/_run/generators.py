@@ -9,14 +9,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s
 from engine._errors import JobError, StateError
-from engine._kernels import adaptive, clocked, percentile
-from engine._kernels.strategies import Delayed, Generator, Given, Scripted, TrailingClock
+from engine._kernels.watermarks.adaptive import AdaptiveGenerator
+from engine._kernels.watermarks.clocked import ByRateGenerator, LagStddevGenerator
+from engine._kernels.watermarks.generators import Delayed, Generator, Given, Scripted, TrailingClock
+from engine._kernels.watermarks.percentile import PercentileGenerator
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.deadlines import deadlines
 from engine._run.prepare import Prepared
-from engine.watermarks import (
+from engine._spec.watermarks import (
     Adaptive,
     BehindClock,
     Bounded,
@@ -45,17 +48,17 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
         case Punctuated() | Hindsight():
             return Given()
         case Percentile():
-            return percentile.Percentile(strategy.share, strategy.rows)
+            return PercentileGenerator(strategy.share, strategy.rows)
         case LagStddev():
-            return clocked.LagStddev(strategy.k, span(strategy.over))
+            return LagStddevGenerator(strategy.k, span(strategy.over))
         case ByRate():
             # Below a row a second, the period is the time that one row may take.
             seconds = Fraction(1) / Fraction(str(strategy.rate)) if 0 < strategy.rate < 1 else 1
             period = min(int(seconds * 10**9 // plan.timing.tick), END)
             most = 1 if 0 < strategy.rate < 1 else min(int(strategy.rate), END)
-            return clocked.ByRate(period, most, span(strategy.busy), span(strategy.quiet))
+            return ByRateGenerator(period, most, span(strategy.busy), span(strategy.quiet))
         case Adaptive():
-            return adaptive.Adaptive(strategy.loss)
+            return AdaptiveGenerator(strategy.loss)
     return _UsersOwn(strategy, plan.timing.unit)
 
 
@@ -75,23 +78,21 @@ class _UsersOwn(Scripted):
             self._copies[partition] = copy.deepcopy(self._original)
         return self._copies[partition]
 
-    def _ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> NDArray[np.int64]:
+    def _ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> Int64s:
         marks = np.asarray(marks)
         if marks.dtype.kind != "M" or marks.shape != shape:
             raise JobError(
                 f"{type(self._original).__name__}.{method} must return datetime64 values of the shape {shape}, "
                 f"but gave {marks.dtype} of the shape {marks.shape}."
             )
-        ticks: NDArray[np.int64] = marks.astype(self._type).view(np.int64)
+        ticks: Int64s = marks.astype(self._type).view(np.int64)
         if np.can_cast(marks.dtype, self._type, "safe"):
             # A coarser unit reaches further than the run's, and NumPy wraps what does not fit.
             wrapped = (ticks.view(self._type).astype(marks.dtype) != marks) & ~np.isnat(marks)
             ticks = np.where(wrapped, np.where(marks.view(np.int64) < 0, UNSET, END), ticks)
         return ticks
 
-    def propose(
-        self, partitions: NDArray[np.uint32], times: NDArray[np.int64], clocks: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
+    def propose(self, partitions: NDArray[np.uint32], times: Int64s, clocks: Int64s) -> Int64s:
         proposals = np.full(len(times), UNSET, np.int64)
         for partition in np.unique(partitions[times == UNSET]).tolist():
             self._copy(partition)

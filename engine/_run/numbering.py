@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from engine import _core
-from engine._options import Options
-from engine.windows import Session
+from engine._spec.options import Options
+from engine._spec.windows import Session
 
 LEAST_ROWS = 1 << 12
 _BATCHES_TO_REST = 16

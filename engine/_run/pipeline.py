@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from engine._results import Result
 from engine._run.feeds import Part, Position
 from engine._run.prepare import Prepared
+from engine._run.results import Result
 from engine._run.runtime import Runtime, Work
 from engine._run.shard import Outcome
 

@@ -11,14 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._columns import plain, take
+from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.rows import plain, take
 from engine._errors import InputError
-from engine._io.pieces import Chunk
 from engine._plan.inputs import Carrier, raw_getter, spelling_of, typed_getter, value_getter, with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import gap_column, time_columns
 from engine._run.checks import Fault, Times, Verdict, all_pass, judge
-from engine._times.ticks import numbers_of
+from engine._sources.contract import Chunk
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Shuffled(Chunk):
     """Rows that are not in the order of one file."""
 
     files: pa.Array | None = None
-    numbers: NDArray[np.int64] | None = None
+    numbers: Int64s | None = None
     """Each row's position in the input, where that is not the order of reading."""
     finished: int | None = None
     """The number of a partition that has no rows after these."""
@@ -43,7 +43,7 @@ class Prepared:
     keys: list[pa.Array]
     lanes: list[pa.Array]
     partitions: pa.Array | None
-    edges: tuple[NDArray[np.int64], NDArray[np.int64]] | None
+    edges: tuple[Int64s, Int64s] | None
     verdict: Verdict | None
     """None when every row passed."""
     batch: _core.Batch = field(init=False)

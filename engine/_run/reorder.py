@@ -8,14 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._columns import find_column, plain, read_column, take_rows
-from engine._io.pieces import BATCH_ROWS, Chunk, Piece, Source
-from engine._kernels.align import Interleaver
+from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.columns import find_column, read_column
+from engine._arrow.rows import plain, take_rows
+from engine._kernels.watermarks.align import Interleaver
 from engine._plan.inputs import with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer, Shuffled
-from engine._times.ticks import Ticks, numbers_of
+from engine._sources.contract import BATCH_ROWS, Chunk, Piece, Source
+from engine._times.ticks import Ticks
 
 _SMALL_FILE_BYTES = 256 << 10
 _WIDE_TYPES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
@@ -93,7 +95,7 @@ class ByArrival:
         return Chunk(_joinable(take_rows(chunk.batch, pa.array(rows))), None, broken)
 
 
-def _times_of(chunk: Chunk, preparer: Preparer) -> NDArray[np.int64]:
+def _times_of(chunk: Chunk, preparer: Preparer) -> Int64s:
     """A rejected or filtered row has no time to wait for, so it is UNSET."""
     parts = []
     for prepared in preparer.prepare(chunk):
@@ -128,7 +130,7 @@ class _Queue:
         # Reading to its end closes a file, and small ones come in numbers past the limit on open files.
         yield from list(chunks) if is_small else chunks
 
-    def load(self, preparer: Preparer) -> NDArray[np.int64]:
+    def load(self, preparer: Preparer) -> Int64s:
         """Reads more rows, and returns their times; none at the end of the file."""
         chunk = next(self._unread, None)
         if chunk is None:

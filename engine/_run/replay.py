@@ -10,20 +10,20 @@ from time import perf_counter
 import pyarrow as pa
 
 from engine._errors import FloodmarkError, JobError, StateError
-from engine._io.pieces import Chunk, Piece, Source
-from engine._io.sources import open_source
-from engine._observe import Progress, report
-from engine._options import Options
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
-from engine._results import Result
 from engine._run.feeds import Part, Position, Survey, parts_of
 from engine._run.pipeline import Pause, Pipeline, Step, run_in_turn
 from engine._run.prepare import Prepared, Preparer
+from engine._run.progress import Progress, report
 from engine._run.reorder import Aligned, ByArrival
 from engine._run.resources import Resources
+from engine._run.results import Result
 from engine._run.runtime import Runtime
-from engine.watermarks import Hindsight
+from engine._sources.contract import Chunk, Piece, Source
+from engine._sources.opening import open_source
+from engine._spec.options import Options
+from engine._spec.watermarks import Hindsight
 
 
 def options_that_look_ahead(job: Options) -> list[str]:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from engine._quantities import parse_count, parse_size
+from engine._spec.quantities import parse_count, parse_size
 
 MOST_THREADS = 1024
 

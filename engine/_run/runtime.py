@@ -13,22 +13,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from engine import _core
+from engine._arrow.arrays import Int64s, int64_array, text_array
+from engine._arrow.rows import join_tables
 from engine._errors import InputError, StateError
-from engine._io.pieces import Chunk
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._plan.timing import END
-from engine._plan.values import int64_array, text_array
-from engine._results import Result, Stats, join_tables, stats_of
 from engine._run.generators import inform
 from engine._run.numbering import Numbering
 from engine._run.prepare import Prepared, Preparer, Shuffled
 from engine._run.resources import Resources
+from engine._run.results import Result, Stats, stats_of
 from engine._run.shard import Outcome, Shard, keys_of
-from engine._run.timekeeper import Timekeeper
+from engine._run.time import Timekeeper
+from engine._sources.contract import Chunk
 
 SPLIT_AT_GROUPS = 1 << 15
 """Routing rows to shards pays once the state has outgrown the cache, or when there are threads to spare."""
@@ -46,7 +46,7 @@ class Work:
     """A scanned batch, or a move of time with no rows."""
 
     prepared: Prepared | None
-    steps: NDArray[np.int64]
+    steps: Int64s
     first_row: int
     numbers: dict[str, Any]
     """The part of the stats that the scan knows."""
@@ -136,7 +136,7 @@ class Runtime:
             steps = np.concatenate([steps, after])
         return self._work(prepared, steps, first_row)
 
-    def _work(self, prepared: Prepared | None, steps: NDArray[np.int64], first_row: int = 0) -> Work:
+    def _work(self, prepared: Prepared | None, steps: Int64s, first_row: int = 0) -> Work:
         scanner, timing = self.timekeeper.scanner, self.plan.timing
         lag, rate, spread = scanner.vitals()
         numbers = {
@@ -198,7 +198,7 @@ class Runtime:
         columns = self.origins(work, prepared, prepared.verdict.rejected)
         return pa.Table.from_arrays([*columns, prepared.verdict.reasons], schema=self.plan.rejected_schema)
 
-    def _late(self, work: Work, prepared: Prepared, parts: list[NDArray[np.int64]]) -> pa.Table:
+    def _late(self, work: Work, prepared: Prepared, parts: list[Int64s]) -> pa.Table:
         pairs = parts[0]
         if len(parts) > 1:
             pairs = np.concatenate(parts)
@@ -210,7 +210,7 @@ class Runtime:
         columns.append(int64_array(watermarks, self.plan.timing.type))
         return pa.Table.from_arrays(columns, schema=self.plan.late_schema)
 
-    def origins(self, work: Work, prepared: Prepared, positions: NDArray[np.int64]) -> list[pa.Array]:
+    def origins(self, work: Work, prepared: Prepared, positions: Int64s) -> list[pa.Array]:
         """The rows as they came, with `_row` and `_file`."""
         chunk, picks = prepared.chunk, int64_array(positions)
         numbers, files = (chunk.numbers, chunk.files) if isinstance(chunk, Shuffled) else (None, None)

@@ -8,17 +8,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
+from engine._arrow.arrays import Int64s, numbers_of, text_array, words_array
+from engine._arrow.types import INT64, UINT64
 from engine._errors import StateError
-from engine._kernels.columns import Column
-from engine._kernels.groups import Groups, Lane
-from engine._kernels.operator import Emit, Firing, Operator
-from engine._kernels.panes import PaneOperator
-from engine._kernels.sessions import SessionOperator
+from engine._kernels.aggregates.groups import Groups, Lane
+from engine._kernels.base.columns import Column
+from engine._kernels.windows.operator import Emit, Firing, Operator
+from engine._kernels.windows.panes import PaneOperator
+from engine._kernels.windows.sessions import SessionOperator
 from engine._plan.measures import Present, SumOverflow
 from engine._plan.plan import Plan
-from engine._plan.values import INT64, UINT64, Values, text_array, words_array
-from engine._times.ticks import numbers_of
-from engine.windows import Session
+from engine._plan.values import Values
+from engine._spec.windows import Session
 
 _FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 _LEAST_ROWS_BETWEEN_COMPACTIONS = 256
@@ -41,7 +42,7 @@ class Shard:
         job, timing = plan.job, plan.timing
         self._plan = plan
         self._accumulators = [[store.create() for store in lane.stores] for lane in plan.lanes]
-        lanes = [Lane(lane.reading, each) for lane, each in zip(plan.lanes, self._accumulators, strict=True)]
+        lanes = [Lane(lane.read_as, each) for lane, each in zip(plan.lanes, self._accumulators, strict=True)]
         self._groups = Groups([key.size for key in plan.keys], lanes)
         settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness, timing.span(job.early)
         self.operator: Operator
@@ -65,9 +66,7 @@ class Shard:
     def live(self) -> int:
         return self._groups.live
 
-    def apply(
-        self, batch: _core.Batch | None, steps: NDArray[np.int64], positions: NDArray[np.int32] | None
-    ) -> Outcome:
+    def apply(self, batch: _core.Batch | None, steps: Int64s, positions: NDArray[np.int32] | None) -> Outcome:
         operator = self.operator
         _core.apply(operator, batch, steps, positions)
         windows = self._windows() if operator.spooled else None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from engine._errors import StateError
-from engine._options import OPTION_NAMES, Options, describe
+from engine._spec.options import OPTION_NAMES, Options, describe
 
 MOST_COUNT = 1 << 62
 Kind = TypeVar("Kind")

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._kernels.columns import Column
+from engine._arrow.arrays import numbers_of
+from engine._kernels.base.columns import Column
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._plan.values import Values
-from engine._run.timekeeper import Timekeeper
+from engine._run.time import Timekeeper
 from engine._snapshot.checks import MOST_COUNT, check_batch, integers
-from engine._times.ticks import numbers_of
 
 _WORDS = ("proposal", "rows", "last_clock", "retired")
 _TIMES = ("watermark", "clock", "first_clock", "highest_time", "highest_arrival")

@@ -11,16 +11,16 @@ import pyarrow as pa
 
 from engine import _core
 from engine._errors import FloodmarkError, StateError
-from engine._options import Options, describe
 from engine._plan.plan import Plan
 from engine._plan.timing import time_columns
-from engine._quantities import Instant
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime
 from engine._run.shard import keys_of
 from engine._snapshot.checks import check_batch, check_same_job, integers, typed
 from engine._snapshot.container import Section, damaged, pack, unpack
 from engine._snapshot.partitions import load_partitions, save_partitions
+from engine._spec.options import Options, describe
+from engine._spec.quantities import Instant
 from engine._times import TimeReader
 from engine._times.ticks import DIGITS
 

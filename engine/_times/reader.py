@@ -8,18 +8,13 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from engine._columns import is_text, plain, value_type
+from engine._arrow.rows import plain
+from engine._arrow.types import INT64, is_number, is_text, value_type
 from engine._errors import InputError
-from engine._kernels.timetext import INSTANT, UNREADABLE, ZONELESS
+from engine._kernels.text.times import INSTANT, UNREADABLE, ZONELESS
 from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
 from engine._times.ticks import DIGITS, Ticks
 from engine._times.zones import DAY, EPOCH, to_instants, zone_info
-
-_INT64 = pa.int64()
-
-
-def _is_number(type: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
 
 
 class MissingUnit(InputError):
@@ -75,7 +70,7 @@ class TimeReader:
                 self._learn_from_text(plain(sample).cast(pa.large_string()))
             instants = self._kind == INSTANT or (self._kind == UNREADABLE and time_unit is not None)
             self.zone = time_zone or ("UTC" if instants else None)
-        elif _is_number(type):
+        elif is_number(type):
             if time_unit is None:
                 present = [] if sample is None else plain(sample).drop_null()
                 raise self._no_unit(float(present[len(present) // 2].as_py()) if len(present) else None)
@@ -94,7 +89,7 @@ class TimeReader:
         # Without `time_zone` the two cannot be compared, so the other kind is invalid.
         self._kind = UNREADABLE
         # The last type, and its unit, whose values were ticks already.
-        self._ready: tuple[pa.DataType, str] = (_INT64, "")
+        self._ready: tuple[pa.DataType, str] = (INT64, "")
 
     @property
     def decided(self) -> bool:
@@ -135,16 +130,16 @@ class TimeReader:
         """Ticks in `unit`, as int64; null where the value is null, unreadable, too large or a skipped local time."""
         type = array.type
         if (type, unit) == self._ready:
-            return array.view(_INT64)
+            return array.view(INT64)
         if pa.types.is_dictionary(type):
             return self.read(plain(array), unit)
         if pa.types.is_null(type):
-            return pa.nulls(len(array), _INT64)
+            return pa.nulls(len(array), INT64)
         if is_text(type) or self._is_formatted_integer(type):
             return self._read_text(array, unit).to_arrow()
         if pa.types.is_timestamp(type) or pa.types.is_date(type):
             return self._read_temporal(array, unit)
-        if not _is_number(type):
+        if not is_number(type):
             raise self._wrong_type(type)
         if self._time_unit is None:
             raise self._no_unit(None)
@@ -155,7 +150,7 @@ class TimeReader:
         if pa.types.is_decimal(type):
             ticks, kinds = parse_text(array, None, unit, self._time_unit)
             return Ticks(ticks, kinds != UNREADABLE).to_arrow()
-        if type == _INT64 and factor == 1:
+        if type == INT64 and factor == 1:
             self._ready = (type, unit)
             return array
         return Ticks.of_integers(array).times(factor).to_arrow()
@@ -188,8 +183,8 @@ class TimeReader:
             factor = self._factor("ms" if pa.types.is_date64(type) else type.unit, unit)
             if factor == 1 and zone is None:
                 self._ready = (type, unit)
-                return array.view(_INT64)
-            ticks = Ticks.of_integers(array.view(_INT64)).times(factor)
+                return array.view(INT64)
+            ticks = Ticks.of_integers(array.view(INT64)).times(factor)
         return (ticks if zone is None else to_instants(ticks, zone, 10 ** DIGITS[unit])).to_arrow()
 
     def _read_text(self, array: pa.Array, unit: str) -> Ticks:

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s, validity
 from engine._errors import JobError
-from engine._kernels.timetext import parse_times
-from engine._times.ticks import DIGITS, validity
+from engine._kernels.text.times import parse_times
+from engine._times.ticks import DIGITS
 
 MAX_FORMAT_LENGTH = 200
 NUMBER = re.compile(r"\s*[+-]?[0-9]{1,30}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?\s*")
@@ -48,7 +49,7 @@ def compile_format(time_format: str) -> bytes:
 
 def parse_text(
     array: pa.Array, pattern: bytes | None, unit: str, number_unit: str | None
-) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+) -> tuple[Int64s, NDArray[np.uint8]]:
     """Each value's ticks in `unit`, and its kind: UNREADABLE (nulls too), ZONELESS or INSTANT."""
     if not len(array):
         return np.empty(0, np.int64), np.empty(0, np.uint8)

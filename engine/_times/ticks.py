@@ -1,34 +1,20 @@
 """Arithmetic on arrays of ticks that marks an overflow instead of wrapping."""
 
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s, bitmap_of, numbers_of, validity
+
 DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 """A second has 10 ** DIGITS[unit] ticks."""
 HIGHEST = 2**63 - 1
 
-Number = TypeVar("Number", bound=np.generic)
-
-
-def numbers_of(array: pa.Array, dtype: type[Number]) -> NDArray[Number]:
-    """A view of a fixed-width array's values. Those under nulls are arbitrary."""
-    if not len(array):
-        return np.empty(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
-
-
-def validity(array: pa.Array) -> NDArray[np.bool_]:
-    if not array.null_count:
-        return np.ones(len(array), np.bool_)
-    valid: NDArray[np.bool_] = array.is_valid().to_numpy(zero_copy_only=False)
-    return valid
-
 
 class Ticks(NamedTuple):
-    values: NDArray[np.int64]
+    values: Int64s
     """Arbitrary where not `valid`."""
     valid: NDArray[np.bool_]
 
@@ -53,10 +39,10 @@ class Ticks(NamedTuple):
         limit = HIGHEST // factor
         return Ticks(self.values * factor, self.valid & (self.values <= limit) & (self.values >= -limit))
 
-    def minus(self, amounts: NDArray[np.int64]) -> "Ticks":
+    def minus(self, amounts: Int64s) -> "Ticks":
         result = self.values - amounts
         return Ticks(result, self.valid & ((result < self.values) == (amounts > 0)))
 
     def to_arrow(self) -> pa.Array:
-        bitmap = None if self.valid.all() else pa.py_buffer(np.packbits(self.valid, bitorder="little"))
+        bitmap = None if self.valid.all() else bitmap_of(self.valid)
         return pa.Array.from_buffers(pa.int64(), len(self.values), [bitmap, pa.py_buffer(self.values)])

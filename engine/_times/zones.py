@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 import numpy as np
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s
 from engine._errors import JobError, suggest
 from engine._times.ticks import Ticks
 
@@ -63,7 +64,7 @@ def _changes(zone: tzinfo, span: int) -> list[tuple[int, int, int]]:
 
 
 @lru_cache(maxsize=64)
-def _wall_clock(zone: tzinfo, first: int, last: int) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+def _wall_clock(zone: tzinfo, first: int, last: int) -> tuple[Int64s, Int64s, NDArray[np.bool_]]:
     """Edges that cut wall time into stretches; each stretch's offset; and whether the clock ever showed it."""
     edges: list[int] = []
     offsets, shown = [_offset_at(zone, first * SPAN)], [True]

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine._errors import InputError, JobError, StateError
-from engine._io.folder import FileSource
-from engine._io.listing import Location, list_files
-from engine._io.memory import TableSource
-from engine._io.pieces import Piece
-from engine._io.sources import named_files, open_source
-from engine._options import Options
 from engine._plan.inputs import needs_of
-from engine._quantities import parse_count
-from engine._results import Stats
 from engine._run.replay import Log, options_that_look_ahead
 from engine._run.resources import Resources
+from engine._run.results import Stats
 from engine._snapshot.checks import MOST_COUNT
 from engine._snapshot.state import Capture, Snapshot
+from engine._sources.contract import Piece
+from engine._sources.files.cursor import Ledger, table_checksum
+from engine._sources.files.source import FileSource
+from engine._sources.listing import Location, list_files
+from engine._sources.memory import TableSource
+from engine._sources.opening import named_files, open_source
+from engine._spec.options import Options
+from engine._spec.quantities import parse_count
 from engine._write.cursor import skipping
 from engine._write.folder import AFRESH, Folder
-from engine._write.ledger import Ledger, table_checksum
 from engine._write.manifest import Status
 from engine._write.places import check_apart, parse_folder
 from engine._write.tables import TABLES, check_writable

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from engine._io.pieces import Chunk, Piece
 from engine._run.prepare import slice_of
 from engine._run.replay import Begun
+from engine._sources.contract import Chunk, Piece
 
 Item = TypeVar("Item")
 

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine._errors import JobError, StateError
-from engine._options import Options, describe
-from engine._results import Stats
+from engine._run.results import Stats
 from engine._snapshot.checks import check_same_job
 from engine._snapshot.state import Capture
+from engine._spec.options import Options, describe
 from engine._write.disk import locked, make_folder, names_in, sync
 from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
 from engine._write.tables import TABLES, staged_path

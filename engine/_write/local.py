@@ -2,9 +2,9 @@
 
 from contextlib import closing
 
-from engine._results import Stats
 from engine._run.feeds import Position
 from engine._run.replay import Replay
+from engine._run.results import Stats
 from engine._run.runtime import Runtime
 from engine._snapshot.state import Capture
 from engine._write.call import Call

@@ -7,8 +7,8 @@ from pathlib import Path
 from pyarrow import fs
 
 from engine._errors import JobError
-from engine._io.files import Files
-from engine._io.listing import Location
+from engine._sources.description import Files
+from engine._sources.listing import Location
 from engine._write.tables import TABLES
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from engine._columns import plain
+from engine._arrow.rows import join_tables, plain
+from engine._arrow.types import logical_type
 from engine._errors import InputError
 from engine._plan.plan import Plan
-from engine._plan.values import logical_type
-from engine._results import Result, join_tables
+from engine._run.results import Result
 
 TABLES = ("windows", "late", "rejected")
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_PARTS = 1 << 18, 32 << 20, 256

@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import feather
 
-from engine._observe import observing
-from engine._options import describe
+from engine._run.progress import observing
+from engine._spec.options import describe
 from tests.compare import counts_of
 from tests.folders import JOB, TABLES, write_files
 from tests.stored.jobs import JOBS, MODIFIED, PARTITIONED, SAVED_AFTER, snapshot_of, wide_log

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from engine._observe import observing
+from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
 from tests.stored.archive import record_archive
 from tests.stored.jobs import JOBS, MODIFIED, snapshot_of, wide_log

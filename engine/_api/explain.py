@@ -1,0 +1,213 @@
+"""Says what one window waits for."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine import _core
+from engine._api import wording
+from engine._arrow.arrays import numbers_of
+from engine._errors import JobError
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET, Timing
+from engine._run.runtime import Runtime
+from engine._run.shard import Shard
+from engine._spec.options import Options
+from engine._spec.quantities import Instant, show
+from engine._spec.watermarks import BehindClock, Bounded, Monotonic, Never, Punctuated
+from engine._spec.windows import Session
+
+Bounds = tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """Why a window has fired or not. `str` gives the message. Times are None where there is none to give."""
+
+    message: str
+    window_start: datetime | None = None
+    window_end: datetime | None = None
+    needs: datetime | None = None
+    """The watermark at which the window gives its result."""
+    watermark: datetime | None = None
+    held_by: Any = None
+    fired: bool = False
+    fired_at: datetime | None = None
+    """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def moment(timing: Timing, ticks: int) -> str:
+    """A time for people to read, however far off it is."""
+    known = timing.datetime(int(ticks))
+    if known is None:
+        return f"the year {1970 + int(ticks) * timing.tick // 31_556_952_000_000_000:,}"
+    digits = "microseconds" if known.microsecond % 1000 else "milliseconds" if known.microsecond else "seconds"
+    return known.isoformat(" ", digits).replace("+00:00", "Z")
+
+
+def length(timing: Timing, ticks: float) -> str:
+    return wording.span(ticks * timing.tick / 1e9)
+
+
+def partition_name(runtime: Runtime, number: int) -> Any:
+    name = runtime.timekeeper.names(number, number + 1)[0]
+    try:
+        return name.as_py()
+    except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
+        return name
+
+
+def spelled(value: Any) -> str:
+    """A user's key or partition, in a sentence."""
+    return "null" if value is None else show(value) if isinstance(value, str | bytes | tuple) else str(value)
+
+
+def partition_phrase(runtime: Runtime, number: int) -> str:
+    if runtime.plan.partition is None:
+        return "the log"
+    name = partition_name(runtime, number)
+    return f"partition {spelled(name)}" if runtime.plan.job.align is None else f"the file {name}"
+
+
+def needed_by(job: Options, timing: Timing, end: int) -> int:
+    return min(end + timing.lateness, END) if job.emit == "final" else end
+
+
+def first_window_holding(plan: Plan, time: int) -> Bounds | None:
+    """For any window but a session. The engine itself is asked, with a log of one row."""
+    timing = plan.timing
+    if not timing.lowest <= time <= timing.highest:
+        return None
+    shard = Shard(Plan(Options(time="time", window=plan.job.window), pa.schema({"time": timing.type})), UNSET, UNSET)
+    times = np.array([time], np.int64)
+    edges = None if timing.calendar is None else timing.calendar.cover(times)
+    shard.apply(_core.Batch(pa.array(times), edges=edges), np.empty((0, 3), np.int64), None)
+    return shard.operator.oldest_open()
+
+
+def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
+    """Of several keys' sessions, the first to end."""
+    found = []
+    for shard in runtime.shards:
+        state = shard.dump()
+        starts, ends = numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64)
+        holding = np.flatnonzero((starts <= time) & (time < ends))
+        if len(holding):
+            first = holding[ends[holding].argmin()]
+            found.append((int(starts[first]), int(ends[first])))
+    return min(found, key=lambda bounds: bounds[::-1], default=None)
+
+
+def oldest_open(runtime: Runtime) -> Bounds | None:
+    each = (shard.operator.oldest_open() for shard in runtime.shards)
+    return min(filter(None, each), key=lambda bounds: bounds[::-1], default=None)
+
+
+def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:
+    kind = "session" if isinstance(job.window, Session) else "window"
+    needed = needed_by(job, timing, bounds[1])
+    lateness = f" (its end, plus the allowed_lateness of {job.allowed_lateness})" if needed != bounds[1] else ""
+    return (
+        f"The {kind} [{moment(timing, bounds[0])}, {moment(timing, bounds[1])}) "
+        f"needs the watermark {moment(timing, needed)}{lateness}."
+    )
+
+
+def explain(runtime: Runtime, time: Instant | None, job: Options, watermark: int) -> Explanation:
+    """The doctor runs another job than its user's, and so gives that job and its watermark."""
+    plan = runtime.plan
+    if watermark == END:
+        return Explanation(message="The input has ended, and every window has fired.", fired=True)
+    if time is None:
+        bounds, absent = oldest_open(runtime), "No window is waiting to fire."
+    else:
+        ticks = plan.timing.instant(time)
+        if not UNSET < ticks < END:
+            raise JobError(f"{time} lies outside the times that this job can count. Give a time within the log.")
+        sessions = isinstance(plan.job.window, Session)
+        bounds = open_session_holding(runtime, ticks) if sessions else first_window_holding(plan, ticks)
+        absent = f"No {'open session' if sessions else 'window'} holds {moment(plan.timing, ticks)}."
+    if bounds is None:
+        absent += "" if runtime.stats.rows else " No row has come yet."
+        return Explanation(message=absent, watermark=plan.timing.datetime(watermark))
+    return explain_window(runtime, job, bounds, watermark)
+
+
+def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: int) -> Explanation:
+    timing = runtime.plan.timing
+    needed = needed_by(job, timing, bounds[1])
+    if watermark >= needed:
+        state = f"The watermark is {moment(timing, watermark)}, so the window has fired, if it had any rows."
+    elif isinstance(job.watermark, Never):
+        state = (
+            "The job's watermark is never(), so nothing fires before the input ends. "
+            "Set one that moves, such as watermark='bounded(5s)'."
+        )
+    else:
+        state = "There is no watermark yet."
+        if watermark != UNSET:
+            state = f"The watermark is {moment(timing, watermark)}, {length(timing, needed - watermark)} short."
+        state += " " + _obstacle(runtime, needed)
+    waiting = watermark < needed and not isinstance(job.watermark, Never)
+    return Explanation(
+        message=f"{window_phrase(job, timing, bounds)} {state}",
+        window_start=timing.datetime(bounds[0]),
+        window_end=timing.datetime(bounds[1]),
+        needs=timing.datetime(needed),
+        watermark=timing.datetime(watermark),
+        held_by=runtime.timekeeper.held_by() if waiting else None,
+        fired=watermark >= needed,
+    )
+
+
+def _obstacle(runtime: Runtime, needed: int) -> str:
+    job, timing, scanner = runtime.plan.job, runtime.plan.timing, runtime.timekeeper.scanner
+    proposals, rows, last_clocks, _ = scanner.partitions.save().T
+    marks, holder = np.minimum(proposals, scanner.ceiling), scanner.holder
+    ready = int(np.count_nonzero(marks >= needed))
+    if job.watermark_interval is not None and ready and (holder < 0 or marks[holder] >= needed):
+        return f"It will rise when it is next published, at a multiple of {job.watermark_interval} on the clock."
+    if runtime.plan.partition is None or holder < 0:
+        return _awaited(job, timing, needed, int(rows.sum()))
+    who = partition_phrase(runtime, holder)
+    silence = scanner.clock - max(int(last_clocks[holder]), scanner.first_clock)
+    if not rows[holder]:
+        text = f"It is held back by {who}, which has sent no row."
+    else:
+        mark = "has no watermark" if marks[holder] == UNSET else f"has reached {moment(timing, marks[holder])}"
+        quiet = f", and has been silent for {length(timing, silence)}" if silence else ""
+        text = f"It is held back by {who}, which {mark}{quiet}."
+    if not ready:
+        return f"{text} No partition is far enough yet. {_awaited(job, timing, needed, int(rows[holder]))}"
+    text += f" Of {len(marks):,} partitions, {ready:,} {'is' if ready == 1 else 'are'} far enough."
+    if job.idle_after is None:
+        return f"{text} idle_after stops the wait for a silent partition, and max_hold for a slow one."
+    deadline = moment(timing, scanner.clock - silence + timing.span(job.idle_after))
+    return f"{text} If it stays silent, it becomes idle once the clock passes {deadline}."
+
+
+def _awaited(job: Options, timing: Timing, needed: int, rows: int) -> str:
+    if rows < job.confirm_rows > 1:
+        return f"The strategy sees nothing until there are {job.confirm_rows:,} rows (confirm_rows)."
+    if isinstance(job.watermark, Punctuated):
+        return f"It waits for a row whose {job.watermark.column!r} reaches that watermark."
+    delay = fixed_delay(job, timing)
+    if delay is None:
+        return f"It waits for later rows to move {job.watermark}."
+    if isinstance(job.watermark, BehindClock):
+        return f"It waits for the clock to reach {moment(timing, needed + delay)}."
+    awaited = "a row" if job.confirm_rows == 1 else f"{job.confirm_rows:,} rows in a row"
+    return f"With {job.watermark}, it waits for {awaited} at {moment(timing, needed + delay)} or later."
+
+
+def fixed_delay(job: Options, timing: Timing) -> int | None:
+    """How far the strategy trails, where that never varies."""
+    if isinstance(job.watermark, Bounded | BehindClock):
+        return timing.span(job.watermark.delay)
+    return 0 if isinstance(job.watermark, Monotonic) else None

@@ -1,0 +1,70 @@
+"""The ways to run a job."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from engine._api.stream import Stream
+from engine._run.replay import Replay
+from engine._run.resources import Resources
+from engine._run.results import Result, Stats, join_results
+from engine._spec.options import Options
+from engine._write.call import Call, Request
+from engine._write.local import write_locally
+
+
+class Job(Options):
+    """What to compute from a log. It is immutable, picklable and checked when built.
+
+    Every way to run it takes `threads` (by default, the cores that the process may use) and `memory_limit`
+    (a size of state, such as "4GiB", past which the run stops with a `StateError`).
+    """
+
+    def run(self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None) -> Result:
+        """Replay a whole log, and give all that came of it."""
+        return join_results(list(self.replay(source, threads=threads, memory_limit=memory_limit)))
+
+    def replay(
+        self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
+    ) -> Iterator[Result]:
+        """As `run`, a piece at a time. The last result holds what the end of the input fired."""
+        return iter(Replay.open(self, source, Resources.parse(threads, memory_limit)))
+
+    def write(
+        self,
+        source: object,
+        out: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        finish: bool = True,
+        ray: str | None = None,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+    ) -> Stats:
+        """As `run`, streamed to Parquet in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
+
+        Args:
+            overwrite: Replace the output of another run, and nothing else, once this one has output to show.
+            checkpoint: A folder for progress. The same call then goes on after a crash, and writes each row once.
+            checkpoint_every: The rows between checkpoints. The default is 25 million, or more for a large state.
+            finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
+            ray: The address of a Ray cluster to run on; "local" starts one.
+        """
+        request = Request.parse(self, out, overwrite, checkpoint, checkpoint_every, finish)
+        resources = Resources.parse(threads, memory_limit)
+        if ray is not None:
+            from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
+
+            return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
+        with Call(self, source, request, resources) as call:
+            return call.saved_stats() if call.is_done else write_locally(call)
+
+    def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
+        """A stream to push batches into. Without `schema`, the first batch sets the types."""
+        return Stream(self, Resources.parse(threads, memory_limit), schema)
+
+    def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
+        """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
+        return Stream._restored(self, Resources.parse(threads, memory_limit), saved)

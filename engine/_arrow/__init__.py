@@ -1,0 +1,1 @@
+"""Small helpers over pyarrow, which know nothing of jobs."""

@@ -1,0 +1,56 @@
+"""Finds columns by name, nested ones too."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._errors import InputError, suggest
+
+
+def find_column(schema: pa.Schema, name: str) -> tuple[int, ...]:
+    """The field positions that lead to `name`, which is tried whole and then as a path into structs."""
+    path = search_fields(schema, name)
+    if path is None:
+        raise missing_column(name, column_names(schema))
+    return path
+
+
+def search_fields(fields: Iterable[pa.Field], name: str) -> tuple[int, ...] | None:
+    """As `find_column`, but None for a name that is absent."""
+    listed = list(fields)
+    found: list[tuple[int, ...]] = [(index,) for index, field in enumerate(listed) if field.name == name]
+    if not found:
+        for index, field in enumerate(listed):
+            if pa.types.is_struct(field.type) and name.startswith(field.name + "."):
+                rest = search_fields(field.type, name[len(field.name) + 1 :])
+                if rest is not None:
+                    found.append((index, *rest))
+    if len(found) > 1:
+        raise InputError(f"The input has {len(found)} columns named {name!r}. Rename all but one.")
+    return found[0] if found else None
+
+
+def missing_column(name: str, choices: Iterable[str], where: str = "The input") -> InputError:
+    return InputError(f"{where} has no column {name!r}. {suggest(name, choices)}")
+
+
+def column_names(fields: Iterable[pa.Field]) -> Iterator[str]:
+    """Every name that `find_column` accepts."""
+    for field in fields:
+        yield field.name
+        if pa.types.is_struct(field.type):
+            yield from (f"{field.name}.{inner}" for inner in column_names(field.type))
+
+
+def column_type(schema: pa.Schema, path: tuple[int, ...]) -> pa.DataType:
+    found = schema.field(path[0]).type
+    for index in path[1:]:
+        found = found.field(index).type
+    return found
+
+
+def read_column(batch: pa.RecordBatch, path: tuple[int, ...]) -> pa.Array:
+    """The column at `path`. A field of a null struct is null."""
+    column = batch.column(path[0])
+    return column if len(path) == 1 else pc.struct_field(column, list(path[1:]))

@@ -1,8 +1,0 @@
-import numpy as np
-from numpy.typing import NDArray
-
-from engine._kernels.strategies import Generator
-
-class Tap(Generator):
-    def __init__(self, inner: Generator) -> None: ...
-    def expect(self, rows: int) -> tuple[NDArray[np.uint32], NDArray[np.int64], NDArray[np.int64]]: ...

@@ -1,4 +1,0 @@
-from engine._kernels.estimator import Estimator
-
-class Adaptive(Estimator):
-    def __init__(self, loss: float) -> None: ...

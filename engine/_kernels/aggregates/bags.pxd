@@ -1,0 +1,48 @@
+# Accumulators whose state grows: each group's one word points to a bag of items, or is NULL.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.aggregates.accumulate cimport Accumulator
+from engine._kernels.keys.cells cimport Cell, CellWriter
+from engine._kernels.base.memory cimport Spool
+
+
+cdef struct Item:
+    Cell cell           # empty in unused places
+    int64_t word        # a time or a count
+
+
+# `capacity` items follow this header.
+cdef struct Bag:
+    uint32_t count
+    uint32_t capacity
+
+
+cdef inline Item* items_of(const Bag* bag) noexcept nogil:
+    return <Item*>(bag + 1)
+
+
+cdef class BagAccumulator(Accumulator):
+    cdef uint64_t salt
+    cdef CellWriter cells
+    cdef Spool words
+
+    cdef inline Bag** place(self, uint32_t group) noexcept nogil:
+        return <Bag**>self.states + group
+
+    cdef Bag* new_bag(self, uint64_t capacity) except NULL nogil
+    cdef void free_bag(self, Bag** place) noexcept nogil
+    cdef int write_item(self, const Cell* cell, int64_t word) except -1 nogil
+
+    # What a subclass defines. `add` takes an item from a row, another bag or a snapshot.
+    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil
+    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil
+    cdef int write_state(self, Bag* bag) except -1 nogil
+    cdef int write_result(self, Bag* bag) except -1 nogil
+
+
+cdef class Distinct(BagAccumulator):
+    cdef Item* find(self, Bag** place, const Cell* cell) except NULL nogil
+
+
+# Orders by word, keeping the order of ties.
+cdef void sort_items(Item* items, Item* spare, size_t count) noexcept nogil

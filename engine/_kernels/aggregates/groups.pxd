@@ -1,0 +1,77 @@
+# The pool of groups. A group is one key's state in one pane or window: an id into `keys` and into every
+# accumulator. Ids are handed out in rising order from a bitmap, so groups made together lie together.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.aggregates.accumulate cimport Accumulator, RowCount
+from engine._kernels.base.arithmetic cimport trailing_zeros, unlikely
+from engine._kernels.keys.cells cimport Cell, CellWriter, own
+from engine._kernels.base.columns cimport Column, Selection
+from engine._kernels.base.memory cimport Usage
+
+
+cpdef enum ReadAs:
+    PRESENCE    # only whether each value is null
+    WORDS       # integers as they are, floats as doubles
+    REALS       # any number as a double
+    CELLS
+    IDENTITIES  # cells in which NaNs are one value, as are 0.0 and -0.0
+
+
+# One input column, read one way, and the accumulators that it feeds.
+cdef class Lane:
+    cdef ReadAs read_as
+    cdef readonly tuple accumulators
+    cdef void** borrowed
+    cdef Py_ssize_t width
+    cdef Column column
+    cdef RowCount nulls
+    cdef bint counts_nulls      # off until a null may have been seen: most columns have none
+    cdef Usage usage
+
+    cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil
+
+
+cdef class Groups:
+    cdef Usage usage
+    cdef Cell* keys             # empty for free ids
+    cdef uint64_t* vacant       # a bit for each free id
+    cdef Py_ssize_t cursor      # the word of `vacant` in use
+    cdef Py_ssize_t capacity
+    cdef readonly Py_ssize_t live
+    cdef RowCount rows
+    cdef tuple lanes
+    cdef Py_ssize_t lane_count
+    cdef void** borrowed_lanes
+    cdef list accumulators      # `rows`, then each lane's in use
+    cdef Py_ssize_t accumulator_count
+    cdef void** borrowed
+    cdef CellWriter key_writer
+
+    cdef int find_vacancy(self) except -1 nogil
+
+    cdef inline uint32_t create(self, const Cell* key) except 0 nogil:
+        """A new, empty group. This may move `keys`, so `key` must not point into it."""
+        if unlikely(self.vacant[self.cursor] == 0):
+            self.find_vacancy()
+        cdef uint64_t* word = &self.vacant[self.cursor]
+        cdef uint32_t group = 64 * self.cursor + trailing_zeros(word[0])
+        own(&self.usage, &self.keys[group], key)
+        word[0] &= word[0] - 1
+        self.live += 1
+        return group
+
+    cdef inline uint64_t row_count(self, uint32_t group) noexcept nogil:
+        return self.rows.states[group]
+
+    # Each of these takes at most CHUNK groups.
+    cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil
+    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil
+    cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil
+    cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil
+    cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1
+
+    cdef int bind(self, tuple columns) except -1
+    cdef int use(self, Accumulator accumulator) except -1
+    cdef int count_nulls(self, Lane lane) except -1
+    cdef int64_t bytes(self) noexcept nogil
+    cdef tuple take(self)

@@ -1,0 +1,241 @@
+"""The pool of groups, and the feeding of their accumulators."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport INT32_MAX, int32_t, uint8_t
+
+from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch
+from engine._kernels.keys.cells cimport disown, encode_column
+from engine._kernels.base.columns cimport SIGNED, REAL, consecutive, load_words
+from engine._kernels.base.memory cimport refuse, release, resize
+
+
+cdef enum:
+    # Past this many groups, states fall out of the processor's caches.
+    CACHED_GROUPS = 1 << 17
+
+
+cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
+    """A loop this short keeps more reads in flight than an update does."""
+    cdef const uint64_t* states = accumulator.states
+    cdef Py_ssize_t i, width = accumulator.width
+    for i in range(count):
+        prefetch(states + groups[i] * width)
+
+
+@cython.final
+cdef class Lane:
+    def __cinit__(self, ReadAs read_as, accumulators):
+        self.read_as = read_as
+        self.accumulators = tuple(accumulators)
+        self.width = len(self.accumulators)
+        self.borrowed = <void**>resize(&self.usage, NULL, 0, self.width, sizeof(void*))
+        for i in range(self.width):
+            self.borrowed[i] = <void*><Accumulator?>self.accumulators[i]
+        self.nulls = RowCount()
+
+    def __dealloc__(self):
+        release(&self.usage, self.borrowed, 0)
+
+    cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
+        cdef int32_t[CHUNK] positions
+        cdef uint8_t[CHUNK] valid
+        cdef uint64_t[CHUNK] words
+        cdef Cell[CHUNK] cells
+        cdef int32_t[CHUNK] present_rows
+        cdef uint32_t[CHUNK] present_groups
+        cdef int64_t[CHUNK] present_times
+        cdef Selection at
+        cdef uint64_t* nulls = self.nulls.states
+        cdef Py_ssize_t i, kept = 0
+        if self.column.nullable:
+            self.column.locate(rows, positions, valid)
+            for i in range(rows.count):
+                present_rows[kept], present_groups[kept], present_times[kept] = rows.rows[i], groups[i], times[i]
+                kept += valid[i]
+                nulls[groups[i]] += not valid[i]
+            rows, groups, times = Selection(rows.base, &present_rows[0], kept), &present_groups[0], &present_times[0]
+        # Given a bare array, a struct constructor would copy it to wherever the field points.
+        cdef Feed feed = Feed(rows.count, groups, times, &words[0], &cells[0])
+        if self.read_as == PRESENCE or rows.count == 0:
+            return 0
+        if self.read_as >= CELLS:
+            encode_column(self.column, rows, self.read_as == IDENTITIES, cells)
+        else:
+            at = self.column.locate(rows, positions, valid)
+            if self.read_as == REALS and self.column.values.layout != REAL:
+                load_words(&self.column.values, at, words)
+                for i in range(rows.count):
+                    words[i] = as_bits(
+                        <double><int64_t>words[i] if self.column.values.layout == SIGNED else <double>words[i]
+                    )
+            elif at.rows == consecutive() and self.column.values.width == 8:
+                feed.words = <const uint64_t*>self.column.values.values + self.column.values.offset + at.base
+            else:
+                load_words(&self.column.values, at, words)
+        for i in range(self.width):
+            (<Accumulator>self.borrowed[i]).update(&feed)
+        return 0
+
+
+@cython.final
+cdef class Groups:
+    def __cinit__(self, key_sizes, lanes):
+        cdef Lane lane
+        self.key_writer = CellWriter(key_sizes)
+        self.lanes = tuple(lanes)
+        self.lane_count = len(self.lanes)
+        self.borrowed_lanes = <void**>resize(&self.usage, NULL, 0, self.lane_count, sizeof(void*))
+        most = 1 + sum([1 + lane.width for lane in self.lanes])
+        self.borrowed = <void**>resize(&self.usage, NULL, 0, most, sizeof(void*))
+        self.accumulators = []
+        self.rows = RowCount()
+        self.use(self.rows)
+        for i, lane in enumerate(self.lanes):
+            self.borrowed_lanes[i] = <void*>lane
+            for accumulator in lane.accumulators:
+                self.use(accumulator)
+        self.find_vacancy()
+        self.vacant[0] &= ~1ULL
+
+    def __dealloc__(self):
+        cdef Py_ssize_t group
+        for group in range(self.capacity):
+            disown(&self.usage, &self.keys[group])
+        release(&self.usage, self.keys, 0)
+        release(&self.usage, self.vacant, 0)
+        release(&self.usage, self.borrowed, 0)
+        release(&self.usage, self.borrowed_lanes, 0)
+
+    cdef int use(self, Accumulator accumulator) except -1:
+        accumulator.reserve(self.capacity)
+        self.accumulators.append(accumulator)
+        self.borrowed[self.accumulator_count] = <void*>accumulator
+        self.accumulator_count += 1
+        return 0
+
+    cdef int count_nulls(self, Lane lane) except -1:
+        if not lane.counts_nulls:
+            self.use(lane.nulls)
+            lane.counts_nulls = True
+        return 0
+
+    cdef int bind(self, tuple columns) except -1:
+        """Read from these columns, one for each lane; None lets go of them."""
+        cdef Lane lane
+        for i, lane in enumerate(self.lanes):
+            lane.column = None if columns is None else <Column?>columns[i]
+            if columns is not None and lane.column.nullable:
+                self.count_nulls(lane)
+        return 0
+
+    cdef int find_vacancy(self) except -1 nogil:
+        """Growing at seven eighths full keeps the search for a free id short."""
+        cdef Py_ssize_t i, words = self.capacity // 64
+        cdef Py_ssize_t grown = words + words // 2 + 1
+        if 8 * self.live < 7 * self.capacity:
+            while self.vacant[self.cursor] == 0:
+                self.cursor = self.cursor + 1 if self.cursor + 1 < words else 0
+            return 0
+        if 64 * grown > INT32_MAX:
+            refuse("more than a billion windows are open on one thread")
+        for i in range(self.accumulator_count):
+            (<Accumulator>self.borrowed[i]).reserve(64 * grown)
+        self.vacant = <uint64_t*>resize(&self.usage, self.vacant, words, grown, 8)
+        self.keys = <Cell*>resize(&self.usage, self.keys, self.capacity, 64 * grown, sizeof(Cell))
+        for i in range(words, grown):
+            self.vacant[i] = ~0ULL
+        self.capacity, self.cursor = 64 * grown, words
+        return 0
+
+    cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
+        cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL)
+        cdef Py_ssize_t i
+        if self.capacity > CACHED_GROUPS:
+            for i in range(self.accumulator_count):
+                prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
+        self.rows.update(&feed)
+        for i in range(self.lane_count):
+            (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
+        return 0
+
+    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(self.accumulator_count):
+            (<Accumulator>self.borrowed[i]).merge(targets, sources, count)
+        return 0
+
+    cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
+        cdef Py_ssize_t i
+        self.key_writer.write(self.keys, groups, count)
+        for i in range(self.accumulator_count):
+            (<Accumulator>self.borrowed[i]).emit(groups, count, whole)
+        return 0
+
+    cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(self.accumulator_count):
+            (<Accumulator>self.borrowed[i]).clear(groups, count)
+        for i in range(count):
+            ensure(0 < groups[i] < self.capacity and self.keys[groups[i]].high != 0)
+            disown(&self.usage, &self.keys[groups[i]])
+            self.vacant[groups[i] >> 6] |= 1ULL << (groups[i] & 63)
+        self.live -= count
+
+    cdef int64_t bytes(self) noexcept nogil:
+        cdef int64_t total = self.usage.bytes
+        cdef Py_ssize_t i
+        for i in range(self.accumulator_count):
+            total += (<Accumulator>self.borrowed[i]).usage.bytes
+        return total
+
+    cdef tuple take(self):
+        """What was emitted: the key columns, the row counts, and for each lane its null counts and accumulators."""
+        cdef Lane lane
+        cdef Accumulator accumulator
+        lanes = [
+            (
+                lane.nulls.take()[0] if lane.counts_nulls else None,
+                [accumulator.take() for accumulator in lane.accumulators],
+            )
+            for lane in self.lanes
+        ]
+        return self.key_writer.take(), self.rows.take()[0], lanes
+
+    cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1:
+        """`saved` is the row counts, and for each lane its null counts and its accumulators' states."""
+        cdef Lane lane
+        cdef Accumulator accumulator
+        self.rows.load(groups, count, [saved[0]], first)
+        for lane, (nulls, states) in zip(self.lanes, saved[1], strict=True):
+            if nulls is not None:
+                self.count_nulls(lane)
+                lane.nulls.load(groups, count, [nulls], first)
+            for accumulator, state in zip(lane.accumulators, states, strict=True):
+                accumulator.load(groups, count, state, first)
+        return 0
+
+    def states_of(self, Accumulator accumulator):
+        """One accumulator's state for every live group, in the order that `replace_states` takes them."""
+        cdef const uint32_t[::1] live = self._live_ids()
+        cdef Py_ssize_t first
+        for first in range(0, live.shape[0], CHUNK):
+            accumulator.emit(&live[first], min(CHUNK, live.shape[0] - first), True)
+        return accumulator.take()
+
+    def replace_states(self, Accumulator accumulator, saved):
+        cdef const uint32_t[::1] live = self._live_ids()
+        cdef Py_ssize_t first
+        for first in range(0, live.shape[0], CHUNK):
+            accumulator.clear(&live[first], min(CHUNK, live.shape[0] - first))
+            accumulator.load(&live[first], min(CHUNK, live.shape[0] - first), saved, first)
+
+    def _live_ids(self):
+        cdef uint32_t[::1] live = np.empty(self.live, np.uint32)
+        cdef Py_ssize_t group, found = 0
+        for group in range(self.capacity):
+            if self.keys[group].high:
+                live[found] = group
+                found += 1
+        return live

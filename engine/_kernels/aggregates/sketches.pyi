@@ -1,0 +1,6 @@
+from engine._kernels.aggregates.accumulate import Accumulator
+
+class HyperLogLog(Accumulator): ...
+
+class Quantile(Accumulator):
+    def __init__(self, q: float) -> None: ...

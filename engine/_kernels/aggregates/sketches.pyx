@@ -1,0 +1,201 @@
+"""Approximate aggregates. Neither depends on the order of rows or merges, so both give one answer."""
+cimport cython
+from libc.math cimport INFINITY, llround, log, sqrt
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memset
+
+from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.bags cimport Bag, Distinct, Item, items_of, sort_items
+from engine._kernels.base.arithmetic cimport leading_zeros, rank_to_real, real_to_rank
+from engine._kernels.keys.cells cimport Cell, stable_hash, word_cell
+from engine._kernels.base.memory cimport Spool, release, resize
+
+
+cdef enum:
+    INDEX_BITS = 14
+    REGISTERS = 1 << INDEX_BITS
+    HIGHEST_RANK = 65 - INDEX_BITS
+    # A set of this many hashes takes as much room as the registers.
+    EXACT_UP_TO = 384
+    # Rounding to this many significant bits moves a value by at most 1/128 of itself.
+    QUANTILE_BITS = 7
+
+cdef uint64_t SIGN = 1ULL << 63
+cdef uint64_t INFINITE = 0x7FF0000000000000ULL
+
+
+cdef inline uint8_t* registers_of(Bag* bag) noexcept nogil:
+    """A bag that counts no items holds registers in their place."""
+    return <uint8_t*>items_of(bag) if bag != NULL and bag.count == 0 and bag.capacity & 1 else NULL
+
+
+cdef inline void raise_register(uint8_t* registers, uint64_t hashed) noexcept nogil:
+    cdef uint8_t rank = leading_zeros(hashed << INDEX_BITS | 1ULL << (INDEX_BITS - 1)) + 1
+    registers[hashed >> (64 - INDEX_BITS)] = max(registers[hashed >> (64 - INDEX_BITS)], rank)
+
+
+cdef double empty_register_weight(double share) noexcept nogil:
+    cdef double total = share, step = 1, before = -1
+    if share == 1:
+        return INFINITY
+    while total != before:
+        share *= share
+        before, total = total, total + share * step
+        step *= 2
+    return total
+
+
+cdef int64_t estimate(const uint8_t* registers) noexcept nogil:
+    """Ertl's estimator ("New cardinality estimation algorithms for HyperLogLog sketches", 2017).
+
+    Its correction for full registers is left out: 64-bit hashes do not fill them.
+    """
+    cdef int[HIGHEST_RANK + 1] histogram
+    cdef double total = 0
+    cdef int i
+    memset(histogram, 0, sizeof(histogram))
+    for i in range(REGISTERS):
+        histogram[registers[i]] += 1
+    for i in range(HIGHEST_RANK, 0, -1):
+        total = (total + histogram[i]) / 2
+    total += REGISTERS * empty_register_weight(<double>histogram[0] / REGISTERS)
+    return llround(min(<double>REGISTERS * REGISTERS / (2 * log(2) * total), sqrt(8e37)))
+
+
+@cython.final
+cdef class HyperLogLog(Distinct):
+    """A set of hashes while that is small, then 16,384 registers: a standard error of 0.81 %.
+
+    A saved register is a hash that would set it, with a word of 1.
+    """
+
+    def __init__(self):
+        Distinct.__init__(self, 8)
+
+    cdef uint8_t* densify(self, Bag** place) except NULL nogil:
+        if registers_of(place[0]) != NULL:
+            return registers_of(place[0])
+        # The odd capacity tells it from a set that has only been reserved.
+        cdef Bag* dense = self.new_bag((REGISTERS // sizeof(Item) + 1) | 1)
+        cdef uint32_t i
+        for i in range(0 if place[0] == NULL else place[0].capacity):
+            if items_of(place[0])[i].cell.high:
+                raise_register(registers_of(dense), items_of(place[0])[i].cell.low)
+        self.free_bag(place)
+        place[0] = dense
+        return registers_of(dense)
+
+    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
+        return 0
+
+    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
+        if word or registers_of(place[0]) != NULL:
+            raise_register(self.densify(place), cell.low)
+        else:
+            self.find(place, cell)
+            if place[0].count > EXACT_UP_TO:
+                self.densify(place)
+        return 0
+
+    cdef int update(self, const Feed* feed) except -1 nogil:
+        cdef Cell hashed
+        cdef Py_ssize_t i
+        for i in range(feed.count):
+            if feed.groups[i]:
+                hashed = word_cell(stable_hash(&feed.cells[i]))
+                self.add(self.place(feed.groups[i]), &hashed, 0)
+        return 0
+
+    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+        cdef const uint8_t* source
+        cdef uint8_t* target
+        cdef Py_ssize_t i, j
+        for i in range(count):
+            source = registers_of(self.place(sources[i])[0])
+            if source == NULL:
+                Distinct.merge(self, targets + i, sources + i, 1)
+            else:
+                target = self.densify(self.place(targets[i]))
+                for j in range(REGISTERS):
+                    target[j] = max(target[j], source[j])
+        return 0
+
+    cdef int write_state(self, Bag* bag) except -1 nogil:
+        cdef const uint8_t* registers = registers_of(bag)
+        cdef int64_t written = 0
+        cdef uint64_t index
+        cdef Cell hashed
+        if registers == NULL:
+            return Distinct.write_state(self, bag)
+        for index in range(REGISTERS):
+            if registers[index]:
+                hashed = word_cell(index << (64 - INDEX_BITS) | 1ULL << (64 - INDEX_BITS) >> registers[index])
+                self.write_item(&hashed, 1)
+                written += 1
+        return (<Spool>self.borrowed[0]).repeat(written, 1)
+
+    cdef int write_result(self, Bag* bag) except -1 nogil:
+        if registers_of(bag) == NULL:
+            return Distinct.write_result(self, bag)
+        return (<Spool>self.borrowed[0]).repeat(estimate(registers_of(bag)), 1)
+
+
+cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
+    cdef uint64_t magnitude = bits & ~SIGN, unit, nearest
+    cdef int dropped = min(53, 64 - leading_zeros(magnitude | 1)) - QUANTILE_BITS
+    if magnitude > INFINITE:
+        return INFINITE | 1ULL << 51
+    if dropped <= 0:
+        return bits if magnitude else 0
+    unit = 1ULL << dropped
+    nearest = (magnitude + unit // 2) & -unit
+    if nearest == INFINITE and magnitude != INFINITE:
+        nearest = INFINITE - 1
+    return bits & SIGN | nearest
+
+
+@cython.final
+cdef class Quantile(Distinct):
+    """Counts of rounded values: at most 64 items for each doubling of the values' range."""
+    cdef double q
+
+    def __init__(self, double q):
+        Distinct.__init__(self, 8)
+        self.q = q
+
+    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
+        self.find(place, cell).word += word
+        return 0
+
+    cdef int update(self, const Feed* feed) except -1 nogil:
+        cdef Cell value
+        cdef Py_ssize_t i
+        for i in range(feed.count):
+            if feed.groups[i]:
+                value = word_cell(rounded(feed.words[i]))
+                self.add(self.place(feed.groups[i]), &value, 1)
+        return 0
+
+    cdef int write_result(self, Bag* bag) except -1 nogil:
+        if bag == NULL:
+            return (<Spool>self.borrowed[0]).repeat(0, 1)
+        # In `ranked`, a word is the value's place in the order, and a cell holds its count.
+        cdef Item* ranked = <Item*>resize(&self.usage, NULL, 0, 2 * <size_t>bag.count, sizeof(Item))
+        cdef Item* item
+        cdef uint64_t total = 0, passed = 0
+        cdef uint32_t i, at = 0
+        for i in range(bag.capacity):
+            item = items_of(bag) + i
+            if item.cell.high:
+                ranked[at] = Item(word_cell(item.word), real_to_rank(item.cell.low) ^ SIGN)
+                total += item.word
+                at += 1
+        sort_items(ranked, ranked + bag.count, bag.count)
+        cdef double wanted = self.q * <double>(total - 1)
+        for at in range(bag.count):
+            passed += ranked[at].cell.low
+            if passed > wanted:
+                break
+        cdef uint64_t result = rank_to_real(<uint64_t>ranked[at].word ^ SIGN)
+        release(&self.usage, ranked, 2 * <size_t>bag.count * sizeof(Item))
+        return (<Spool>self.borrowed[0]).repeat(result, 1)

@@ -1,0 +1,209 @@
+"""Arrow arrays, read in place."""
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport INT32_MAX, int8_t, int16_t, uint16_t, uint32_t
+from libc.string cimport memset
+
+from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure
+
+
+cdef struct ArrowSchema:
+    const char* format
+    const char* name
+    const char* metadata
+    int64_t flags
+    int64_t n_children
+    ArrowSchema** children
+    ArrowSchema* dictionary
+
+
+cdef struct ArrowArray:
+    int64_t length
+    int64_t null_count
+    int64_t offset
+    int64_t n_buffers
+    int64_t n_children
+    const uint8_t** buffers
+    ArrowArray** children
+    ArrowArray* dictionary
+
+
+ctypedef fused Integer:
+    int8_t
+    int16_t
+    int32_t
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+
+
+cdef dict LAYOUTS = {
+    b"c": (SIGNED, 1), b"s": (SIGNED, 2), b"i": (SIGNED, 4), b"l": (SIGNED, 8),
+    b"C": (UNSIGNED, 1), b"S": (UNSIGNED, 2), b"I": (UNSIGNED, 4), b"L": (UNSIGNED, 8),
+    b"f": (REAL, 4), b"g": (REAL, 8), b"b": (BITS, 0),
+    b"u": (OFFSETS, 4), b"z": (OFFSETS, 4), b"U": (OFFSETS, 8), b"Z": (OFFSETS, 8),
+    b"vu": (VIEWS, 16), b"vz": (VIEWS, 16),
+    b"tdD": (SIGNED, 4), b"tts": (SIGNED, 4), b"ttm": (SIGNED, 4),
+}
+
+cdef int32_t[CHUNK] CONSECUTIVE = list(range(CHUNK))
+
+
+cdef const int32_t* consecutive() noexcept nogil:
+    return CONSECUTIVE
+
+
+cdef tuple layout_of(bytes code):
+    if code in LAYOUTS:
+        return LAYOUTS[code]
+    if code.startswith((b"ts", b"tD", b"td", b"tt")):
+        return SIGNED, 8
+    if code.startswith(b"w:"):
+        return FIXED, int(code[2:])
+    if code.startswith(b"d:"):
+        return FIXED, int((code + b",128").split(b",")[2]) // 8
+    return OPAQUE, 0
+
+
+cdef int describe(Buffers* buffers, const ArrowSchema* schema, const ArrowArray* array) except -1:
+    buffers.layout, buffers.width = layout_of(schema.format)
+    buffers.offset = array.offset
+    buffers.length = array.length
+    buffers.all_null = array.null_count == array.length
+    if array.null_count != 0 and array.n_buffers > 0:
+        buffers.validity = array.buffers[0]
+    if buffers.layout != OPAQUE:
+        buffers.values = array.buffers[1]
+        buffers.data = array.buffers + 2
+    return 0
+
+
+cdef inline bint bit(const uint8_t* bits, int64_t position) noexcept nogil:
+    return bits[position >> 3] >> (position & 7) & 1
+
+
+cdef void load_validity(const Buffers* buffers, Selection at, uint8_t* valid) noexcept nogil:
+    cdef Py_ssize_t i
+    if buffers.validity != NULL:
+        for i in range(at.count):
+            valid[i] &= bit(buffers.validity, buffers.offset + at.base + at.rows[i])
+
+
+cdef inline void widen(const Integer* values, int64_t offset, Selection at, uint64_t* words) noexcept nogil:
+    cdef Py_ssize_t i
+    values += offset + at.base
+    if at.rows == CONSECUTIVE:
+        for i in range(at.count):
+            words[i] = <uint64_t>values[i]
+    else:
+        for i in range(at.count):
+            words[i] = <uint64_t>values[at.rows[i]]
+
+
+cdef void load_words(const Buffers* buffers, Selection positions, uint64_t* words) noexcept nogil:
+    cdef const uint8_t* values = buffers.values
+    cdef int64_t offset = buffers.offset
+    cdef bint signed = buffers.layout == SIGNED
+    cdef Py_ssize_t i
+    if buffers.all_null:
+        memset(words, 0, 8 * positions.count)
+        return
+    for i in range(positions.count):
+        ensure(0 <= positions.base + positions.rows[i] < buffers.length)
+    if buffers.width == 8:
+        widen(<const uint64_t*>values, offset, positions, words)
+    elif buffers.layout == REAL:
+        for i in range(positions.count):
+            words[i] = as_bits((<const float*>values)[offset + positions.base + positions.rows[i]])
+    elif buffers.layout == BITS:
+        for i in range(positions.count):
+            words[i] = bit(values, offset + positions.base + positions.rows[i])
+    elif buffers.width == 4 and signed:
+        widen(<const int32_t*>values, offset, positions, words)
+    elif buffers.width == 4:
+        widen(<const uint32_t*>values, offset, positions, words)
+    elif buffers.width == 2 and signed:
+        widen(<const int16_t*>values, offset, positions, words)
+    elif buffers.width == 2:
+        widen(<const uint16_t*>values, offset, positions, words)
+    elif signed:
+        widen(<const int8_t*>values, offset, positions, words)
+    else:
+        widen(<const uint8_t*>values, offset, positions, words)
+
+
+cdef bint all_below(const uint32_t* values, Py_ssize_t count, uint32_t size) noexcept nogil:
+    """For a size under 2**31."""
+    cdef uint32_t suspect = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        suspect |= values[i] | (size - 1 - values[i])
+    return not suspect >> 31
+
+
+cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
+    cdef uint64_t[CHUNK] words
+    cdef Selection rows = Selection(0, &CONSECUTIVE[0], 0)
+    cdef uint64_t suspect
+    cdef Py_ssize_t i
+    if codes.all_null:
+        return True
+    if codes.width == 4 and all_below(<const uint32_t*>codes.values + codes.offset, codes.length, size):
+        return True
+    while rows.base < codes.length:
+        rows.count = min(CHUNK, codes.length - rows.base)
+        load_words(codes, rows, words)
+        suspect = 0
+        for i in range(rows.count):
+            suspect |= words[i] | (size - 1 - words[i])
+        if suspect >> 63:
+            for i in range(rows.count):
+                if words[i] >= size and (codes.validity == NULL or bit(codes.validity, codes.offset + rows.base + i)):
+                    return False
+        rows.base += CHUNK
+    return True
+
+
+cdef class Column:
+    """One Arrow array. Raises ValueError for dictionary codes that point outside their dictionary."""
+
+    def __cinit__(self, array):
+        self.owner = array.__arrow_c_array__()
+        cdef const ArrowSchema* schema = <ArrowSchema*>PyCapsule_GetPointer(self.owner[0], "arrow_schema")
+        cdef const ArrowArray* exported = <ArrowArray*>PyCapsule_GetPointer(self.owner[1], "arrow_array")
+        cdef bint fit
+        self.length = exported.length
+        self.encoded = schema.dictionary != NULL
+        if self.encoded:
+            describe(&self.codes, schema, exported)
+            describe(&self.values, schema.dictionary, exported.dictionary)
+            self.values.all_null |= self.codes.all_null
+            with nogil:
+                fit = self.values.length <= INT32_MAX and codes_fit(&self.codes, self.values.length)
+            if not fit:
+                raise ValueError("a dictionary code points outside its dictionary")
+        else:
+            describe(&self.values, schema, exported)
+        self.nullable = self.length and (
+            self.values.all_null or self.values.validity != NULL or self.codes.validity != NULL
+        )
+
+    cdef Selection locate(self, Selection rows, int32_t* scratch, uint8_t* valid) noexcept nogil:
+        cdef uint64_t[CHUNK] codes
+        cdef Py_ssize_t i
+        ensure(rows.count <= CHUNK and (rows.count == 0 or rows.base + rows.rows[rows.count - 1] < self.length))
+        if self.nullable:
+            memset(valid, not self.values.all_null, rows.count)
+        if self.values.all_null:
+            return rows
+        if self.encoded:
+            load_words(&self.codes, rows, codes)
+            for i in range(rows.count):
+                scratch[i] = <int32_t>codes[i]
+            if self.codes.validity != NULL:
+                load_validity(&self.codes, rows, valid)
+                for i in range(rows.count):
+                    scratch[i] *= valid[i]  # the code under a null may be anything
+            rows = Selection(0, &scratch[0], rows.count)
+        load_validity(&self.values, rows, valid)
+        return rows

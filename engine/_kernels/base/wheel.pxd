@@ -1,0 +1,116 @@
+# Timers, in a hierarchy of wheels: a priority queue for times that are never before the last one taken.
+#
+# A timer lies in the wheel of the highest byte in which its time differs from `now`, in the bucket of its value for
+# that byte. Adding one appends to a bucket, and it moves down at most once a wheel, with its whole bucket, so the
+# memory is read in order. A binary heap of many timers misses the cache at each level.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport END, leading_zeros, prefetch, trailing_zeros, unlikely
+from engine._kernels.base.heap cimport Entry
+from engine._kernels.base.memory cimport Usage, release, resize
+
+
+cdef enum:
+    BUCKETS = 8 * 256
+    KEPT_CAPACITY = 16      # an emptied bucket keeps an array of up to this size
+
+
+cdef struct Bucket:
+    Entry* entries
+    uint32_t count
+    uint32_t capacity
+
+
+cdef struct Wheel:
+    uint64_t now            # as `rank_of` gives
+    Py_ssize_t count
+    uint64_t filled_words   # a bit for each word of `filled` that is not 0
+    uint64_t filled[32]
+    Bucket buckets[BUCKETS]
+
+
+cdef inline uint64_t rank_of(int64_t time) noexcept nogil:
+    return <uint64_t>time ^ 1ULL << 63
+
+
+cdef inline int add_timer(Usage* usage, Wheel* wheel, Entry entry) except -1 nogil:
+    cdef uint64_t rank = max(rank_of(entry.time), wheel.now)
+    cdef int level = (63 - leading_zeros(rank ^ wheel.now | 1)) >> 3
+    cdef size_t index = 256 * level + (rank >> 8 * level & 255)
+    cdef Bucket* bucket = &wheel.buckets[index]
+    cdef size_t capacity = 2 * <size_t>bucket.capacity + 4
+    if unlikely(bucket.count == bucket.capacity):
+        capacity = min(capacity, <size_t>0xFFFFFFFFU)
+        bucket.entries = <Entry*>resize(usage, bucket.entries, bucket.capacity, capacity, sizeof(Entry))
+        bucket.capacity = capacity
+    bucket.entries[bucket.count] = entry
+    bucket.count += 1
+    wheel.count += 1
+    wheel.filled[index >> 6] |= 1ULL << (index & 63)
+    wheel.filled_words |= 1ULL << (index >> 6)
+    return 0
+
+
+cdef inline size_t first_bucket(const Wheel* wheel) noexcept nogil:
+    cdef size_t word = trailing_zeros(wheel.filled_words)
+    return 64 * word + trailing_zeros(wheel.filled[word])
+
+
+cdef inline int64_t start_of(const Wheel* wheel, size_t index) noexcept nogil:
+    cdef int shift = 8 * (index >> 8)
+    return <int64_t>((wheel.now >> shift & ~255ULL | index & 255) << shift ^ 1ULL << 63)
+
+
+cdef inline int64_t no_timer_before(const Wheel* wheel) noexcept nogil:
+    return start_of(wheel, first_bucket(wheel)) if wheel.count else END
+
+
+cdef inline void empty_bucket(Usage* usage, Wheel* wheel, size_t index) noexcept nogil:
+    cdef Bucket* bucket = &wheel.buckets[index]
+    wheel.count -= bucket.count
+    bucket.count = 0
+    if bucket.capacity > KEPT_CAPACITY:
+        release(usage, bucket.entries, bucket.capacity * sizeof(Entry))
+        bucket[0] = Bucket(NULL, 0, 0)
+    wheel.filled[index >> 6] &= ~(1ULL << (index & 63))
+    wheel.filled_words &= ~(<uint64_t>(wheel.filled[index >> 6] == 0) << (index >> 6))
+
+
+cdef inline bint take_timer(
+    Usage* usage, Wheel* wheel, int64_t limit, Entry* taken, const char* items, size_t item_size
+) except -1 nogil:
+    """Take the soonest timer, if it is due by `limit`. Each timer's item is prefetched as its time draws near."""
+    cdef size_t index, i
+    cdef Bucket* bucket
+    cdef int64_t soonest
+    while wheel.count:
+        index = first_bucket(wheel)
+        if start_of(wheel, index) > limit:
+            break
+        bucket = &wheel.buckets[index]
+        if index < 256:
+            wheel.now = rank_of(start_of(wheel, index))
+            bucket.count -= 1
+            wheel.count -= 1
+            taken[0] = bucket.entries[bucket.count]
+            if bucket.count == 0:
+                empty_bucket(usage, wheel, index)
+            return True
+        soonest = limit
+        for i in range(bucket.count):
+            soonest = min(soonest, bucket.entries[i].time)
+        wheel.now = rank_of(soonest)
+        for i in range(bucket.count):
+            if bucket.count <= 4096:
+                prefetch(items + bucket.entries[i].item * item_size)
+            add_timer(usage, wheel, bucket.entries[i])
+        empty_bucket(usage, wheel, index)
+    return False
+
+
+cdef inline void clear_wheel(Usage* usage, Wheel* wheel) noexcept nogil:
+    cdef size_t index
+    for index in range(BUCKETS):
+        empty_bucket(usage, wheel, index)
+        release(usage, wheel.buckets[index].entries, wheel.buckets[index].capacity * sizeof(Entry))
+        wheel.buckets[index] = Bucket(NULL, 0, 0)

@@ -1,3 +1,0 @@
-from engine._kernels.strategies import Generator
-
-class Estimator(Generator): ...

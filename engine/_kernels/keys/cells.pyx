@@ -1,0 +1,287 @@
+"""Arrow values to cells, and back.
+
+In a tuple of several key values, each is one byte of length (254: four more follow; 255: null) and
+its bytes. Numbers drop their high zero bytes, so that most pairs of integers stay short.
+"""
+import os
+
+cimport cython
+from libc.stdint cimport INT32_MAX, int32_t, int64_t
+from libc.string cimport memcpy, memset
+
+from engine._kernels.base.arithmetic cimport CHUNK, as_real, ensure, leading_zeros
+from engine._kernels.base.columns cimport BITS, FIXED, OFFSETS, REAL, Buffers, consecutive, load_words
+from engine._kernels.base.memory cimport Spool, refuse, resize
+
+
+ctypedef fused Offset:
+    int32_t
+    int64_t
+
+
+cdef enum:
+    LONG_PART = 254
+    NULL_PART = 255
+
+cdef uint64_t SALT = int.from_bytes(os.urandom(8), "little")
+
+
+cdef uint64_t process_salt() noexcept nogil:
+    return SALT
+
+
+cdef inline Cell bytes_cell(const uint8_t* data, size_t length, bint may_overread) noexcept nogil:
+    """With `may_overread`, 16 bytes from `data` are readable."""
+    return short_cell(data, length) if likely(length <= 15 and may_overread) else text_cell(data, length)
+
+
+cdef Cell text_cell(const uint8_t* data, size_t length) noexcept nogil:
+    cdef Cell cell = Cell(0, 0)
+    if length > 15:
+        return Cell(<uint64_t>data, 1ULL << 63 | <uint64_t>length << 32 | hash_long(data, length) >> 32)
+    if length:
+        memcpy(&cell, data, length)
+    cell.high |= <uint64_t>(length + 1) << 56
+    return cell
+
+
+cdef inline void encode_offsets(const Offset* offsets, const Buffers* text, Selection at, Cell* cells) noexcept nogil:
+    cdef const uint8_t* data = text.data[0]
+    cdef int64_t last_wide_read = offsets[text.offset + text.length] - 16
+    cdef int64_t start
+    cdef Py_ssize_t i
+    offsets += text.offset + at.base
+    for i in range(at.count):
+        start = offsets[at.rows[i]]
+        cells[i] = bytes_cell(data + start, offsets[at.rows[i] + 1] - start, start <= last_wide_read)
+
+
+cdef void encode_views(const Buffers* text, Selection at, const uint8_t* valid, Cell* cells) noexcept nogil:
+    cdef const int32_t* view
+    cdef Py_ssize_t i
+    for i in range(at.count):
+        view = <const int32_t*>text.values + 4 * (text.offset + at.base + at.rows[i])
+        if valid != NULL and not valid[i]:
+            continue  # the view under a null may be anything
+        if view[0] <= 12:
+            cells[i].low = load_word(view + 1) & LOW_MASKS[view[0]]
+            cells[i].high = <uint32_t>view[3] & HIGH_MASKS[view[0]] | <uint64_t>(view[0] + 1) << 56
+        elif view[0] <= 15:
+            cells[i].low = load_word(text.data[view[2]] + view[3])
+            cells[i].high = load_word(text.data[view[2]] + view[3] + view[0] - 8) >> 8 * (16 - view[0])
+            cells[i].high |= <uint64_t>(view[0] + 1) << 56
+        else:
+            cells[i] = bytes_cell(text.data[view[2]] + view[3], view[0], False)
+
+
+cdef void encode_words(const Buffers* values, Selection at, bint canonical, Cell* cells) noexcept nogil:
+    cdef uint64_t[CHUNK] words
+    cdef double real
+    cdef Py_ssize_t i
+    load_words(values, at, words)
+    if canonical and values.layout == REAL:
+        for i in range(at.count):
+            real = as_real(words[i])
+            words[i] = 0x7FF8000000000000ULL if real != real else 0 if real == 0 else words[i]
+    for i in range(at.count):
+        cells[i] = word_cell(words[i])
+
+
+cdef void encode_column(Column column, Selection rows, bint canonical, Cell* cells) noexcept nogil:
+    cdef int32_t[CHUNK] scratch
+    cdef uint8_t[CHUNK] valid
+    cdef Selection at = column.locate(rows, scratch, valid)
+    cdef const Buffers* values = &column.values
+    cdef Py_ssize_t i
+    if values.all_null:
+        pass
+    elif values.layout <= BITS:
+        encode_words(values, at, canonical, cells)
+    elif values.layout == FIXED:
+        for i in range(at.count):
+            cells[i] = bytes_cell(
+                values.values + (values.offset + at.base + at.rows[i]) * values.width, values.width, False
+            )
+    elif values.layout == OFFSETS and values.width == 4:
+        encode_offsets(<const int32_t*>values.values, values, at, cells)
+    elif values.layout == OFFSETS:
+        encode_offsets(<const int64_t*>values.values, values, at, cells)
+    else:
+        encode_views(values, at, &valid[0] if column.nullable else NULL, cells)
+    if column.nullable:
+        for i in range(at.count):
+            if not valid[i]:
+                cells[i] = null_cell()
+
+
+cdef inline uint8_t* append_part(uint8_t* cursor, const Cell* part, bint is_word) noexcept nogil:
+    cdef uint32_t length
+    if is_null(part):
+        cursor[0] = NULL_PART
+        return cursor + 1
+    length = (71 - leading_zeros(part.low | 1)) >> 3 if is_word else length_of(part)
+    cursor[0] = min(length, <uint32_t>LONG_PART)
+    if not is_long(part):
+        memcpy(cursor + 1, part, 16)
+        return cursor + 1 + length
+    if length >= LONG_PART:
+        memcpy(cursor + 1, &length, 4)
+        cursor += 4
+    memcpy(cursor + 1, bytes_of(part), length)
+    return cursor + 1 + length
+
+
+@cython.final
+cdef class KeyEncoder:
+    """Turns the rows of `width` columns into one cell each."""
+
+    def __cinit__(self, Py_ssize_t width):
+        self.width = width
+        self.borrowed = <void**>resize(&self.usage, NULL, 0, width, sizeof(void*))
+        if width > 1:
+            self.parts = <Cell*>resize(&self.usage, NULL, 0, width * CHUNK, sizeof(Cell))
+
+    def __dealloc__(self):
+        release(&self.usage, self.borrowed, 0)
+        release(&self.usage, self.parts, 0)
+        release(&self.usage, self.joined, 0)
+
+    cdef int bind(self, tuple columns) except -1:
+        self.columns = columns
+        if columns is not None:
+            for i in range(self.width):
+                self.borrowed[i] = <void*><Column?>columns[i]
+        return 0
+
+    cdef int encode(self, Selection rows, Cell* cells) except -1 nogil:
+        cdef Py_ssize_t i
+        if self.width == 0:
+            for i in range(rows.count):
+                cells[i] = null_cell()
+        elif self.width == 1:
+            encode_column(<Column>self.borrowed[0], rows, True, cells)
+        else:
+            for i in range(self.width):
+                encode_column(<Column>self.borrowed[i], rows, True, self.parts + i * CHUNK)
+            self.join(rows.count, cells)
+        return 0
+
+    cdef int join(self, Py_ssize_t count, Cell* cells) except -1 nogil:
+        cdef uint8_t* starts[CHUNK + 1]
+        cdef uint8_t* cursor
+        cdef size_t needed = 32
+        cdef Py_ssize_t i, c
+        for c in range(self.width):
+            for i in range(count):
+                needed += 5 + length_of(&self.parts[c * CHUNK + i])
+        if needed > self.joined_capacity:
+            self.joined = <uint8_t*>resize(&self.usage, self.joined, self.joined_capacity, 2 * needed, 1)
+            self.joined_capacity = 2 * needed
+        cursor = starts[0] = self.joined
+        for i in range(count):
+            for c in range(self.width):
+                cursor = append_part(
+                    cursor, &self.parts[c * CHUNK + i], (<Column>self.borrowed[c]).values.layout <= BITS
+                )
+            starts[i + 1] = cursor
+        ensure(cursor + 16 <= self.joined + self.joined_capacity)
+        for i in range(count):
+            if starts[i + 1] - starts[i] > INT32_MAX:
+                refuse("a key is longer than 2 GiB")
+            cells[i] = bytes_cell(starts[i], starts[i + 1] - starts[i], True)
+        return 0
+
+
+@cython.final
+cdef class ColumnBuilder:
+    """The buffers of one output column: `size` bytes a value, or any number when `size` is -1."""
+    cdef Py_ssize_t size
+    cdef Py_ssize_t nulls
+    cdef Spool valid, values, ends
+
+    def __cinit__(self, Py_ssize_t size):
+        self.size = size
+        self.valid, self.values, self.ends = Spool(), Spool(), Spool()
+
+    cdef inline int append(self, const uint8_t* data, Py_ssize_t length) except -1 nogil:
+        """`data` is NULL for a null."""
+        cdef Py_ssize_t size = length if self.size < 0 else self.size
+        cdef char* target
+        ensure(length <= size)
+        if self.size < 0:
+            if self.ends.size == 0:
+                self.ends.repeat(0, 1)
+            self.ends.repeat(self.values.size + length, 1)
+        target = self.values.claim(size)
+        if length < size:
+            memset(target, 0, size)
+        if length:
+            memcpy(target, data, length)
+        self.valid.claim(1)[0] = data != NULL
+        self.nulls += data == NULL
+        return 0
+
+    cdef int append_cells(self, const Cell* cells, const uint32_t* picks, Py_ssize_t count) except -1 nogil:
+        cdef uint64_t* words
+        cdef char* valid
+        cdef Py_ssize_t i, nulls = 0
+        if self.size == 8:
+            words, valid = <uint64_t*>self.values.claim(8 * count), self.valid.claim(count)
+            for i in range(count):
+                words[i] = cells[picks[i]].low
+                valid[i] = not is_null(&cells[picks[i]])
+                nulls += not valid[i]
+            self.nulls += nulls
+            return 0
+        for i in range(count):
+            if is_null(&cells[picks[i]]):
+                self.append(NULL, 0)
+            else:
+                self.append(bytes_of(&cells[picks[i]]), length_of(&cells[picks[i]]))
+        return 0
+
+    cdef tuple take(self):
+        nulls, self.nulls = self.nulls, 0
+        return self.valid.take(), nulls, self.values.take(), self.ends.take()
+
+
+@cython.final
+cdef class CellWriter:
+    """Turns cells back into columns, of `sizes` bytes a value (-1 for text)."""
+
+    def __cinit__(self, sizes):
+        self.builders = tuple([ColumnBuilder(size) for size in sizes])
+        self.width = len(self.builders)
+        self.borrowed = <void**>resize(&self.usage, NULL, 0, self.width, sizeof(void*))
+        for i in range(self.width):
+            self.borrowed[i] = <void*>self.builders[i]
+
+    def __dealloc__(self):
+        release(&self.usage, self.borrowed, 0)
+
+    cdef int write(self, const Cell* cells, const uint32_t* picks, Py_ssize_t count) except -1 nogil:
+        cdef const uint8_t* cursor
+        cdef uint32_t length
+        cdef Py_ssize_t i, c
+        if picks == NULL:
+            picks = <const uint32_t*>consecutive()
+        if self.width == 1:
+            return (<ColumnBuilder>self.borrowed[0]).append_cells(cells, picks, count)
+        for i in range(count if self.width else 0):
+            cursor = bytes_of(&cells[picks[i]])
+            for c in range(self.width):
+                length = cursor[0]
+                cursor += 1
+                if length == NULL_PART:
+                    (<ColumnBuilder>self.borrowed[c]).append(NULL, 0)
+                    continue
+                if length == LONG_PART:
+                    memcpy(&length, cursor, 4)
+                    cursor += 4
+                (<ColumnBuilder>self.borrowed[c]).append(cursor, length)
+                cursor += length
+        return 0
+
+    cdef list take(self):
+        """For each column: a validity byte per value, the number of nulls, the values, and offsets for text."""
+        return [(<ColumnBuilder>builder).take() for builder in self.builders]

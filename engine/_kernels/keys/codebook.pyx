@@ -1,0 +1,230 @@
+"""Numbers the distinct keys of a batch."""
+cimport cython
+from libc.string cimport memset
+
+from engine._kernels.base.arithmetic cimport BYTES_AHEAD, CHUNK, fold, is_even, likely, load_word, prefetch, unlikely
+from engine._kernels.keys.cells cimport (
+    HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell,
+)
+from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
+from engine._kernels.base.memory cimport allocate, release
+
+
+cdef enum:
+    # So sparse that nearly every key is in its home slot, which the processor can predict.
+    SLOT_BITS = 15
+    SLOTS = 1 << SLOT_BITS
+
+
+cdef inline size_t home_of(uint64_t low, uint64_t high, uint64_t salt) noexcept nogil:
+    return fold(low ^ salt, high ^ 0x2D358DCCAA6C78A5ULL) * 0x9E3779B97F4A7C15ULL >> (64 - SLOT_BITS)
+
+
+cdef inline uint32_t guess(const Cell* cells, const uint16_t* slots, Cell key, uint64_t salt) noexcept nogil:
+    """The code of a short key that is in its home slot, or else 0."""
+    cdef uint32_t code = slots[home_of(key.low, key.high, salt)]
+    return code if likely(cells[code].low == key.low and cells[code].high == key.high) else 0
+
+
+@cython.final
+cdef class Codebook:
+    def __dealloc__(self):
+        self.clear()
+        release(&self.usage, self.codes, 0)
+        release(&self.usage, self.cells, 0)
+
+    cdef uint32_t add(self, const Cell* cell) except? 0 nogil:
+        """Gives the new code, or 0 when there is no room."""
+        if self.count == self.most:
+            return 0
+        own(&self.usage, &self.cells[self.count], cell)
+        self.count += 1
+        return self.count - 1
+
+    cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) except? 0 nogil:
+        cdef size_t at = home_of(0 if is_long(key) else key.low, key.high, salt)
+        while slots[at] and not same(&self.cells[slots[at]], key):
+            at = (at + 1) & (SLOTS - 1)
+        if slots[at] == 0:
+            slots[at] = self.add(key)
+        return slots[at]
+
+    cdef bint number_by_hash(self, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
+        cdef Cell[CHUNK] keys
+        cdef Selection chunk = Selection(0, consecutive(), 0)
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef uint64_t salt = process_salt()
+        cdef Py_ssize_t i
+        while chunk.base < rows:
+            chunk.count = min(CHUNK, rows - chunk.base)
+            encoder.encode(chunk, keys)
+            for i in range(chunk.count):
+                codes[i] = guess(cells, slots, keys[i], salt)
+                if unlikely(codes[i] == 0):
+                    codes[i] = self.find(&keys[i], slots, salt)
+                    if codes[i] == 0:
+                        return False
+            codes += CHUNK
+            chunk.base += CHUNK
+        return True
+
+    cdef bint number_strings(self, const Buffers* text, uint16_t* slots) except -1 nogil:
+        """The commonest key, plain strings with no nulls, goes from its bytes to its code without leaving registers."""
+        cdef const int32_t* offsets = <const int32_t*>text.values + text.offset
+        cdef const uint8_t* data = text.data[0]
+        cdef Py_ssize_t i = 0, stop, rows = text.length
+        cdef int64_t last_wide_read = offsets[rows] - 16
+        cdef uint64_t salt = process_salt()
+        cdef bint even
+        cdef Cell key
+        while i < rows:
+            stop = min(i + CHUNK, rows)
+            even = offsets[stop - 1] <= last_wide_read and offsets[i + 1] - offsets[i] <= 15
+            even = even and is_even(offsets + i, stop - i)
+            while i < stop:
+                if even:
+                    i = self.guess_even(offsets, data, i, stop, slots, salt)
+                else:
+                    i = self.guess_uneven(offsets, data, i, stop, slots, salt, last_wide_read)
+                if i < stop:
+                    key = text_cell(data + offsets[i], offsets[i + 1] - offsets[i])
+                    self.codes[i] = self.find(&key, slots, salt)
+                    if self.codes[i] == 0:
+                        return False
+                    i += 1
+        return True
+
+    cdef Py_ssize_t guess_even(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt,
+    ) noexcept nogil:
+        """For short strings of one length, as identifiers often are. Gives the first row that `guess` cannot code."""
+        cdef size_t length = offsets[i + 1] - offsets[i]
+        cdef uint64_t low_mask = LOW_MASKS[length], high_mask = HIGH_MASKS[length], tag = (length + 1) << 56
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef uint32_t code
+        data += offsets[i]
+        while i < stop:
+            prefetch(data + BYTES_AHEAD)
+            prefetch(offsets + i + 2 * CHUNK)
+            code = guess(cells, slots, Cell(load_word(data) & low_mask, load_word(data + 8) & high_mask | tag), salt)
+            if unlikely(code == 0):
+                break
+            codes[i] = code
+            data += length
+            i += 1
+        return i
+
+    cdef Py_ssize_t guess_uneven(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt, int64_t last_wide_read,
+    ) noexcept nogil:
+        cdef const Cell* cells = self.cells
+        cdef uint16_t* codes = self.codes
+        cdef uint32_t code, length
+        while i < stop:
+            prefetch(data + offsets[i] + BYTES_AHEAD)
+            prefetch(offsets + i + 2 * CHUNK)
+            length = offsets[i + 1] - offsets[i]
+            if unlikely(length > 15 or offsets[i] > last_wide_read):
+                break
+            code = guess(cells, slots, short_cell(data + offsets[i], length), salt)
+            if unlikely(code == 0):
+                break
+            codes[i] = code
+            i += 1
+        return i
+
+    cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil:
+        """For a dictionary's positions, or small integers. Equal values at two positions get two codes, harmlessly."""
+        cdef uint64_t[CHUNK] positions
+        cdef int32_t[CHUNK] scratch
+        cdef uint8_t[CHUNK] valid
+        cdef Selection chunk = Selection(0, consecutive(), 0)
+        cdef uint16_t* codes = self.codes
+        cdef uint64_t joined
+        cdef Cell cell
+        cdef Py_ssize_t i
+        cdef const Buffers* numbers = &column.codes if column.encoded else &column.values
+        if numbers.width == 4 and not column.nullable:
+            return self.number_by_int32(column, numbers, slots)
+        while chunk.base < column.length:
+            chunk.count = min(CHUNK, column.length - chunk.base)
+            load_words(numbers, chunk, positions)
+            if column.nullable:
+                column.locate(chunk, scratch, valid)
+                for i in range(chunk.count):
+                    positions[i] = positions[i] if valid[i] else SLOTS - 1
+                    if valid[i] and positions[i] == SLOTS - 1:
+                        return False
+            joined = 0
+            for i in range(chunk.count):
+                joined |= positions[i]
+            if joined >= SLOTS:
+                return False
+            for i in range(chunk.count):
+                if unlikely(slots[positions[i]] == 0):
+                    encode_column(column, part_of(chunk, i, i + 1), True, &cell)
+                    slots[positions[i]] = self.add(&cell)
+                    if slots[positions[i]] == 0:
+                        return False
+                codes[i] = slots[positions[i]]
+            codes += CHUNK
+            chunk.base += CHUNK
+        return True
+
+    cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil:
+        """`number_by_position` for what Parquet gives, read in place."""
+        cdef const uint32_t* positions = <const uint32_t*>numbers.values + numbers.offset
+        cdef uint16_t* codes = self.codes
+        cdef Py_ssize_t i, rows = column.length
+        cdef Cell cell
+        for i in range(rows):
+            if unlikely(positions[i] >= SLOTS):
+                return False
+            if unlikely(slots[positions[i]] == 0):
+                encode_column(column, Selection(i, consecutive(), 1), True, &cell)
+                slots[positions[i]] = self.add(&cell)
+                if slots[positions[i]] == 0:
+                    return False
+            codes[i] = slots[positions[i]]
+        return True
+
+    cdef void clear(self) noexcept nogil:
+        while self.count > 1:
+            self.count -= 1
+            disown(&self.usage, &self.cells[self.count])
+
+    cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
+        memset(slots, 0, 2 * SLOTS)
+        if only is not None and (only.encoded or only.values.layout <= UNSIGNED):
+            if self.number_by_position(only, slots):
+                return True
+            if self.count == self.most:
+                return False
+            self.clear()
+            memset(slots, 0, 2 * SLOTS)
+        elif only is not None and only.values.layout == OFFSETS and only.values.width == 4 and not only.nullable:
+            return self.number_strings(&only.values, slots)
+        return self.number_by_hash(encoder, rows, slots)
+
+
+cdef Codebook make_codebook(tuple columns, Py_ssize_t rows):
+    cdef Codebook book = Codebook()
+    cdef KeyEncoder encoder = KeyEncoder(len(columns))
+    cdef Column only = columns[0] if len(columns) == 1 else None
+    cdef bint complete
+    book.most = min(MOST_CODES, rows // 8 + 16)
+    book.codes = <uint16_t*>allocate(&book.usage, 2 * rows)
+    book.cells = <Cell*>allocate(&book.usage, book.most * sizeof(Cell))
+    book.cells[0], book.count = Cell(0, 0), 1
+    encoder.bind(columns)
+    cdef uint16_t* slots = <uint16_t*>allocate(&book.usage, 2 * SLOTS)
+    try:
+        with nogil:
+            complete = book.number(only, encoder, rows, slots)
+    finally:
+        release(&book.usage, slots, 2 * SLOTS)
+    return book if complete else None

@@ -1,5 +1,0 @@
-from engine._kernels.groups import Groups
-from engine._kernels.operator import Emit, Operator
-
-class SessionOperator(Operator):
-    def __init__(self, gap: int, groups: Groups, key_width: int, mode: Emit, lateness: int, early: int) -> None: ...

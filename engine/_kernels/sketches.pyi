@@ -1,6 +1,0 @@
-from engine._kernels.accumulate import Accumulator
-
-class HyperLogLog(Accumulator): ...
-
-class Quantile(Accumulator):
-    def __init__(self, q: float) -> None: ...

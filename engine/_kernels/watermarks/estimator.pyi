@@ -1,0 +1,3 @@
+from engine._kernels.watermarks.generators import Generator
+
+class Estimator(Generator): ...

@@ -1,0 +1,73 @@
+# Each partition's watermark, and which one is lowest.
+#
+# Partitions are numbered from 0 as they are met. The active ones wait in a heap, under a watermark that they
+# once had. Watermarks only rise, so only the top needs to be true: it alone is refreshed, and checked for
+# idleness, and no row costs a scan.
+from libc.stdint cimport int64_t, uint32_t
+
+from engine._kernels.base.arithmetic cimport END, UNSET, later, prefetch
+from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder
+from engine._kernels.keys.codebook cimport Codebook
+from engine._kernels.base.columns cimport Selection
+from engine._kernels.base.heap cimport CACHED_ENTRIES, Entry, Heap, pop, push, replace_top
+from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.table cimport Table
+
+
+cdef struct Partition:
+    int64_t proposal        # the highest that its generator has made
+    int64_t rows
+    int64_t last_clock      # at its last row; UNSET if there was no row, or no clock
+    bint waiting            # whether it is in the heap
+    bint retired            # it will have no more rows
+
+
+cdef class Partitions:
+    cdef Usage usage
+    cdef Partition* all
+    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t capacity
+    cdef Heap active
+    cdef int64_t highest        # of all proposals
+    cdef int64_t idle_after     # END for never
+    cdef int64_t first_clock
+    cdef KeyEncoder encoder
+    cdef CellWriter writer
+    cdef Table numbers          # name to number + 1
+    cdef Cell* names            # by number + 1
+
+    cdef int reserve(self, Py_ssize_t count) except -1 nogil
+    # Writes each row's partition. One that is new is numbered, but does not join.
+    cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil
+    # The same for each code but 0. Codes are in the order of first appearance, as partitions' numbers must be.
+    cdef int identify_codes(self, Codebook codebook, uint32_t* numbers) except -1 nogil
+    cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil
+
+    cdef inline int activate(self, uint32_t number) except -1 nogil:
+        self.all[number].waiting = True
+        return push(&self.usage, &self.active, self.all[number].proposal, number)
+
+    cdef inline int64_t idle_from(self, const Partition* partition) noexcept nogil:
+        """The last clock at which it is still active."""
+        if self.first_clock == UNSET:
+            return END
+        return later(max(partition.last_clock, self.first_clock), self.idle_after)
+
+    cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
+        """The active partition with the lowest watermark, or -1 when all are idle."""
+        cdef Partition* top
+        cdef uint32_t number, next
+        while self.active.count:
+            number = self.active.entries[0].item
+            top = &self.all[number]
+            if self.active.count > CACHED_ENTRIES:
+                for next in range(1, 7):
+                    prefetch(&self.all[self.active.entries[next].item])
+            if top.retired or clock > self.idle_from(top):
+                top.waiting = False
+                pop(&self.active)
+            elif top.proposal != self.active.entries[0].time:
+                replace_top(&self.active, Entry(top.proposal, number))
+            else:
+                return number
+        return -1

@@ -1,0 +1,134 @@
+"""Partitions by name, and their saved form."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport INT32_MAX, uint64_t
+
+from engine._kernels.base.arithmetic cimport CHUNK, prefetch, unlikely
+from engine._kernels.keys.cells cimport disown, own, process_salt, slot_hash
+from engine._kernels.base.columns cimport Column, consecutive
+from engine._kernels.base.heap cimport free_heap
+from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.keys.table cimport CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot
+
+
+@cython.final
+cdef class Partitions:
+    """Names are `name_size` bytes wide (-1 for text). With None, the log is one partition, known from the start."""
+
+    def __cinit__(self, name_size, int64_t idle_after):
+        self.idle_after = idle_after
+        self.highest = self.first_clock = UNSET
+        self.reserve(1)
+        push(&self.usage, &self.active, UNSET, 0)  # the scan reads the top even of an empty heap
+        self.active.count = 0
+        if name_size is None:
+            self.count = 1
+            self.activate(0)
+        else:
+            self.encoder, self.writer = KeyEncoder(1), CellWriter([name_size])
+            grow_table(&self.usage, &self.numbers)
+
+    def __dealloc__(self):
+        cdef Py_ssize_t number
+        for number in range(self.capacity):
+            disown(&self.usage, &self.names[number + 1])
+        release(&self.usage, self.names, 0)
+        release(&self.usage, self.all, 0)
+        free_table(&self.usage, &self.numbers)
+        free_heap(&self.usage, &self.active)
+
+    cdef int reserve(self, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t number, capacity = count + count // 2
+        if capacity > INT32_MAX:
+            refuse("there are more than a billion partitions")
+        self.all = <Partition*>resize(&self.usage, self.all, self.capacity, capacity, sizeof(Partition))
+        self.names = <Cell*>resize(
+            &self.usage, self.names, self.capacity + (self.names != NULL), capacity + 1, sizeof(Cell)
+        )
+        for number in range(self.capacity, capacity):
+            self.all[number] = Partition(UNSET, 0, UNSET, False, False)
+        self.capacity = capacity
+        return 0
+
+    cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil:
+        cdef Cell[CHUNK] cells
+        self.encoder.encode(rows, cells)
+        return self.number(cells, rows.count, numbers)
+
+    cdef int identify_codes(self, Codebook codebook, uint32_t* numbers) except -1 nogil:
+        cdef Py_ssize_t first
+        for first from 1 <= first < codebook.count by CHUNK:
+            self.number(codebook.cells + first, min(CHUNK, codebook.count - first), numbers + first)
+        return 0
+
+    cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil:
+        cdef uint32_t[CHUNK] hashes
+        cdef uint64_t salt = process_salt()
+        cdef uint64_t* slot
+        cdef Py_ssize_t i
+        for i in range(count):
+            hashes[i] = slot_hash(&cells[i], salt)
+        if self.numbers.mask >= CACHED_SLOTS:
+            for i in range(count):
+                prefetch_slot(&self.numbers, hashes[i])
+            for i in range(count):
+                numbers[i] = likely_id(&self.numbers, hashes[i])
+                prefetch(&self.names[numbers[i]])
+                prefetch(self.all + numbers[i] - (numbers[i] != 0))
+        for i in range(count):
+            slot = find_slot(&self.numbers, self.names, &cells[i], hashes[i])
+            if unlikely(slot[0] == 0):
+                if self.count == self.capacity:
+                    self.reserve(self.count + 1)
+                if self.numbers.count == self.numbers.room:
+                    grow_table(&self.usage, &self.numbers)
+                    slot = find_slot(&self.numbers, self.names, &cells[i], hashes[i])
+                own(&self.usage, &self.names[self.count + 1], &cells[i])
+                self.count += 1
+                fill_slot(&self.numbers, slot, hashes[i], self.count)
+            numbers[i] = <uint32_t>slot[0] - 1
+        return 0
+
+    def declare(self, Column names not None):
+        """Number these partitions, and let those that are new hold the watermark back."""
+        cdef uint32_t[CHUNK] numbers
+        cdef Selection rows = Selection(0, consecutive(), 0)
+        cdef Py_ssize_t number, known = self.count
+        self.encoder.bind((names,))
+        while rows.base < names.length:
+            rows.count = min(CHUNK, names.length - rows.base)
+            self.identify(rows, numbers)
+            rows.base += CHUNK
+        self.encoder.bind(None)
+        for number in range(known, self.count):
+            self.activate(number)
+
+    def take_names(self, Py_ssize_t start, Py_ssize_t stop):
+        """The names of a range of partitions, as `CellWriter.take` gives a column."""
+        cdef Py_ssize_t first
+        for first in range(max(start, 0), min(stop, self.count), CHUNK):
+            self.writer.write(self.names + 1 + first, NULL, min(CHUNK, min(stop, self.count) - first))
+        return self.writer.take()[0]
+
+    def save(self):
+        """A row for each partition: its highest proposal, its rows, the clock at its last row, and 1 if retired."""
+        cdef int64_t[:, ::1] saved = np.empty((self.count, 4), np.int64)
+        cdef Py_ssize_t number
+        for number in range(self.count):
+            saved[number, 0], saved[number, 1] = self.all[number].proposal, self.all[number].rows
+            saved[number, 2], saved[number, 3] = self.all[number].last_clock, self.all[number].retired
+        return np.asarray(saved)
+
+    def load(self, const int64_t[:, ::1] saved):
+        """Take up what `save` gave, once the same partitions have been declared. Idle ones are found again."""
+        cdef Py_ssize_t number
+        if saved.shape[0] != self.count or saved.shape[1] != 4:
+            raise ValueError("the partitions' states do not match their names")
+        self.active.count = 0
+        for number in range(self.count):
+            self.all[number] = Partition(
+                saved[number, 0], saved[number, 1], saved[number, 2], False, saved[number, 3] != 0
+            )
+            self.highest = max(self.highest, saved[number, 0])
+            self.activate(number)

@@ -1,0 +1,160 @@
+"""`percentile`: M minus a percentile of the last lags, at a constant cost a row.
+
+A lag is kept as the code of its bin. Bins are one tick wide up to 128 ticks, and beyond that under 1/64 of the lag;
+a bin stands for the highest lag in it. A cursor follows the percentile through the counts of the bins.
+"""
+cimport cython
+from libc.math cimport ceil
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport UNSET, earlier, leading_zeros, unlikely
+from engine._kernels.watermarks.estimator cimport Estimator, distance
+from engine._kernels.base.memory cimport Spool, refuse, release, resize
+from engine._kernels.watermarks.generators cimport Observation
+
+
+cdef enum:
+    BINS_PER_OCTAVE = 64
+    BINS = 58 * BINS_PER_OCTAVE
+    # Counts take kilobytes, so a partition does without them for its first rows.
+    ROWS_WITHOUT_COUNTS = 32
+
+
+cdef struct Lags:
+    int64_t highest
+    uint16_t* ring      # the codes of the last `size` lags; once it is full, the oldest is at `next`
+    int32_t* counts     # by code, or NULL
+    int32_t size, room, next, bins
+    int32_t uncounted   # rows seen while `counts` was NULL
+    int32_t cursor      # the code of the percentile
+    int32_t above       # how many codes are higher
+    int32_t allowed     # how many may be
+
+
+cdef inline int32_t code_of(int64_t lag) noexcept nogil:
+    cdef int shift = 57 - leading_zeros(lag | BINS_PER_OCTAVE)
+    return shift * BINS_PER_OCTAVE + (lag >> shift)
+
+
+cdef inline int64_t lag_of(int32_t code) noexcept nogil:
+    cdef int shift = max(code // BINS_PER_OCTAVE - 1, 0)
+    return (<uint64_t>(code - shift * BINS_PER_OCTAVE + 1) << shift) - 1
+
+
+cdef inline void follow(Lags* lags) noexcept nogil:
+    while lags.above > lags.allowed:
+        lags.cursor += 1
+        lags.above -= lags.counts[lags.cursor]
+    while lags.above + lags.counts[lags.cursor] <= lags.allowed:
+        lags.above += lags.counts[lags.cursor]
+        lags.cursor -= 1
+
+
+cdef void search(Lags* lags) noexcept nogil:
+    """Sets the cursor from the ring alone."""
+    cdef int32_t _bit, i, above, trial, step = 4096
+    lags.cursor = 0
+    for _bit in range(12):
+        step //= 2
+        trial, above = lags.cursor + step, 0
+        for i in range(lags.size):
+            above += lags.ring[i] >= trial
+        if above > lags.allowed:
+            lags.cursor = trial
+
+
+@cython.final
+cdef class PercentileGenerator(Estimator):
+    cdef double share
+    cdef int32_t rows
+
+    def __cinit__(self, double share, int32_t rows):
+        if not 0 <= share <= 1 or rows < 1:
+            raise ValueError("a percentile needs a share from 0 to 1, and a row")
+        self.share, self.rows, self.record_size = share, rows, sizeof(Lags)
+
+    def __dealloc__(self):
+        cdef Py_ssize_t number
+        for number in range(self.capacity):
+            release(&self.usage, (<Lags*>self.records)[number].ring, 0)
+            release(&self.usage, (<Lags*>self.records)[number].counts, 0)
+
+    cdef int count(self, Lags* lags, int32_t code) except -1 nogil:
+        cdef int32_t bins = (code // BINS_PER_OCTAVE + 1) * BINS_PER_OCTAVE
+        if bins > lags.bins:
+            lags.counts = <int32_t*>resize(&self.usage, lags.counts, lags.bins, bins, 4)
+            lags.bins = bins
+        lags.counts[code] += 1
+        lags.above += code > lags.cursor
+        return 0
+
+    cdef int add(self, Lags* lags, int32_t code) except -1 nogil:
+        """The general case, in which anything may have to grow."""
+        cdef int32_t i, room = min(max(2 * lags.room, 8), self.rows)
+        if lags.size < self.rows:
+            if lags.size == lags.room:
+                lags.ring = <uint16_t*>resize(&self.usage, lags.ring, lags.room, room, 2)
+                lags.room = room
+            lags.size += 1
+            # The nearest rank. The margin keeps 7% of 100 from being more than 7.
+            lags.allowed = lags.size - max(<int32_t>ceil(self.share * lags.size - 1e-9), 1)
+        elif lags.counts != NULL:
+            lags.counts[lags.ring[lags.next]] -= 1
+            lags.above -= lags.ring[lags.next] > lags.cursor
+        lags.ring[lags.next] = code
+        lags.next = (lags.next + 1) % self.rows
+        if lags.counts != NULL:
+            self.count(lags, code)
+            follow(lags)
+            return 0
+        search(lags)
+        lags.uncounted += 1
+        for i in range(lags.size if lags.uncounted == ROWS_WITHOUT_COUNTS else 0):
+            self.count(lags, lags.ring[i])
+        return 0
+
+    cdef int observe(self, const Observation* observation, int64_t* proposals) except -1 nogil:
+        cdef Lags* lags
+        cdef int64_t time, highest
+        cdef int32_t code, oldest, at, cursor, above, rows = self.rows
+        cdef Py_ssize_t i
+        for i in range(observation.count):
+            lags, time = <Lags*>self.records + observation.partitions[i], observation.times[i]
+            if unlikely(time == UNSET):
+                proposals[i] = UNSET
+                continue
+            lags.highest = highest = max(lags.highest, time) if lags.size else time
+            code = code_of(distance(highest, time))
+            if unlikely((lags.size < rows) | (code >= lags.bins)):
+                self.add(lags, code)
+            else:
+                at, cursor = lags.next, lags.cursor
+                oldest, lags.ring[at] = lags.ring[at], code
+                lags.next = 0 if at + 1 == rows else at + 1
+                lags.above = above = lags.above + (code > cursor) - (oldest > cursor)
+                lags.counts[oldest] -= 1
+                lags.counts[code] += 1
+                if unlikely((above > lags.allowed) | (above + lags.counts[cursor] <= lags.allowed)):
+                    follow(lags)
+            proposals[i] = earlier(highest, lag_of(lags.cursor))
+        return 0
+
+    cdef int write(self, const void* record, Spool words) except -1:
+        """M, and the codes from the oldest on."""
+        cdef const Lags* lags = <const Lags*>record
+        cdef int32_t i
+        words.repeat(lags.highest, 1)
+        for i in range(lags.size):
+            words.repeat(lags.ring[(lags.next + i) % lags.size], 1)
+        return 0
+
+    cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i
+        if not 1 <= count <= self.rows + 1:
+            refuse("a partition has too many recent lags, or no highest time")
+        (<Lags*>record).highest = words[0]
+        for i in range(1, count):
+            if not 0 <= words[i] < BINS:
+                refuse("a recent lag is out of range")
+            self.add(<Lags*>record, words[i])
+        return 0

@@ -1,0 +1,59 @@
+# The watermark scan: a prefix scan over time, partition and arrival that knows nothing of keys or windows.
+from libc.stdint cimport int64_t, uint16_t, uint32_t
+
+from engine._kernels.keys.codebook cimport Codebook
+from engine._kernels.base.columns cimport Column, Selection
+from engine._kernels.base.memory cimport Usage, Spool
+from engine._kernels.watermarks.partitions cimport Partitions
+from engine._kernels.watermarks.generators cimport Generator, Observation
+
+
+# Where time stood just before the clock entered a new minute.
+cdef struct RateSample:
+    int64_t watermark
+    int64_t clock
+
+
+cdef class Scanner:
+    cdef readonly Generator generator
+    cdef readonly Partitions partitions
+    cdef Usage usage
+    cdef int64_t interval       # 0: publish after every row
+    cdef int64_t max_hold       # END for none
+    cdef bint records_clock     # whether a move of the clock alone is a step
+
+    # For `confirm_rows`, each partition has that many words and two more: see `confirm`.
+    cdef Py_ssize_t confirm_rows
+    cdef int64_t* recent
+    cdef Py_ssize_t reserved    # the partitions that `recent` and the generator have room for
+
+    cdef readonly int64_t watermark, clock, highest_time, highest_arrival
+    cdef readonly int64_t out_of_order, arrival_backwards
+    cdef int64_t next_publication
+    cdef Spool steps
+    # When the batch's partitions have a codebook: each row's code, and each code's partition.
+    cdef const uint16_t* codes
+    cdef const uint32_t* coded_partitions
+
+    # The watermark's rate is measured from the older sample, so it depends on the rows and not on the batches.
+    cdef int64_t second         # in ticks
+    cdef int64_t next_sample
+    cdef RateSample older, newer
+
+    cdef int reserve(self) except -1 nogil
+    cdef void confirm(self, const Observation* observation, int64_t* seen) noexcept nogil
+    cdef int record(self, int64_t row) except -1 nogil
+    cdef int publish(self, int64_t row) except -1 nogil
+    cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
+    cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil
+    cdef Py_ssize_t pass_quiet_rows(
+        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals, bint only_idleness_moves
+    ) except -1 nogil
+    cdef int follow_alone(self, Selection rows, const Observation* observation, const int64_t* proposals) except -1 nogil
+    cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil
+    cdef int scan_span(
+        self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
+        int64_t* scratch,
+    ) except -1 nogil
+    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given)
+    cdef object take_steps(self)

@@ -1,0 +1,36 @@
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._kernels.watermarks.generators import Generator
+from engine._kernels.watermarks.partitions import Partitions
+
+class Scanner:
+    generator: Generator
+    partitions: Partitions
+    watermark: int
+    clock: int
+    first_clock: int
+    highest_time: int
+    ceiling: int
+    holder: int
+    out_of_order: int
+    arrival_backwards: int
+    state_bytes: int
+    def __init__(
+        self,
+        generator: Generator,
+        partitions: Partitions,
+        interval: int,
+        max_hold: int,
+        confirm_rows: int,
+        records_clock: bool,
+        second: int,
+    ) -> None: ...
+    def vitals(self) -> tuple[float | None, float | None, float | None]: ...
+    def advance_watermark(self, watermark: int) -> NDArray[np.int64]: ...
+    def advance_clock(self, clock: int) -> NDArray[np.int64]: ...
+    def retire(self, number: int) -> NDArray[np.int64]: ...
+    def save(self) -> tuple[dict[str, int], NDArray[np.int64] | None]: ...
+    def load(self, numbers: Mapping[str, int], recent: NDArray[np.int64] | None) -> None: ...

@@ -1,0 +1,441 @@
+"""Steps 1 and 3 of a row's life: the clock moves, the strategy sees the row, and the watermark is published."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, is_ordered, next_multiple, prefetch, unlikely
+from engine._kernels.base.columns cimport consecutive
+from engine._kernels.base.memory cimport release, resize
+from engine._kernels.watermarks.partitions cimport Partition
+from engine._kernels.base.steps cimport Step
+
+
+cdef enum:
+    # The two words after a partition's recent times.
+    ROWS_SEEN = 0
+    LOWEST_IN_BLOCK = 1
+
+cdef object NO_STEPS = np.empty((0, 3), np.int64)
+
+
+cdef inline const int64_t* ticks_of(Column column) noexcept:
+    return NULL if column is None else <const int64_t*>column.values.values + column.values.offset
+
+
+cdef inline double distance(int64_t start, int64_t end) noexcept:
+    return <double><uint64_t>(end - start) if start <= end else -<double><uint64_t>(start - end)
+
+
+cdef inline void take_row(Partition* partition, int64_t clock, int64_t proposal) noexcept nogil:
+    partition.rows += 1
+    partition.last_clock = clock
+    partition.proposal = max(partition.proposal, proposal)
+
+
+cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t highest, int64_t* out) noexcept nogil:
+    """Gives how many values are below an earlier one."""
+    cdef int64_t below = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        below += values[i] < highest
+        highest = max(highest, values[i])
+        out[i] = highest
+        prefetch(values + i + CHUNK)
+    return below
+
+
+@cython.final
+cdef class Scanner:
+    def __cinit__(
+        self, Generator generator not None, Partitions partitions not None, int64_t interval, int64_t max_hold,
+        Py_ssize_t confirm_rows, bint records_clock, int64_t second,
+    ):
+        self.generator, self.partitions = generator, partitions
+        self.interval, self.max_hold = interval, max_hold
+        self.confirm_rows, self.records_clock = confirm_rows, records_clock
+        self.watermark = self.clock = self.highest_time = self.highest_arrival = UNSET
+        self.steps = Spool()
+        self.second, self.next_sample = second, UNSET
+        self.older = self.newer = RateSample(UNSET, UNSET)
+
+    def __dealloc__(self):
+        release(&self.usage, self.recent, 0)
+
+    @property
+    def state_bytes(self):
+        return self.usage.bytes + self.partitions.usage.bytes + self.generator.usage.bytes
+
+    @property
+    def first_clock(self):
+        return self.partitions.first_clock
+
+    @property
+    def ceiling(self):
+        """No partition's watermark is above this, whatever it has proposed."""
+        return self.generator.ceiling(self.clock)
+
+    @property
+    def holder(self):
+        """The number of the partition that holds the watermark back, or -1."""
+        return self.partitions.holder(self.clock)
+
+    def vitals(self):
+        """The watermark's lag and rate, and the spread of the partitions, in seconds. Each may be None."""
+        cdef RateSample sample = self.newer if self.older.watermark == UNSET or self.older.clock == UNSET else self.older
+        cdef int64_t holder = self.partitions.holder(self.clock), ceiling = self.generator.ceiling(self.clock)
+        cdef int64_t highest = min(self.partitions.highest, ceiling)
+        cdef int64_t lowest = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
+        lag = rate = spread = None
+        if self.watermark == END:
+            return lag, rate, spread
+        if self.watermark != UNSET and self.clock != UNSET:
+            lag = distance(self.watermark, self.clock) / self.second
+        if sample.watermark != UNSET and sample.clock != UNSET and sample.clock < self.clock:
+            rate = distance(sample.watermark, self.watermark) / distance(sample.clock, self.clock)
+        if lowest != UNSET:
+            spread = distance(lowest, highest) / self.second
+        return lag, rate, spread
+
+    cdef int reserve(self) except -1 nogil:
+        cdef Py_ssize_t capacity = self.partitions.capacity
+        if capacity > self.reserved:
+            self.generator.reserve(capacity)
+            if self.confirm_rows > 1:
+                self.recent = <int64_t*>resize(
+                    &self.usage, self.recent, self.reserved, capacity, 8 * (self.confirm_rows + 2)
+                )
+            self.reserved = capacity
+        return 0
+
+    cdef void confirm(self, const Observation* observation, int64_t* seen) noexcept nogil:
+        """The lowest of each partition's last n times, at a constant cost a row.
+
+        Times are kept in blocks of n. A full block is turned into the minima of its tails, and then
+        overwritten by the next: the last n rows are the new block's head and the old block's tail.
+        """
+        cdef Py_ssize_t i, j, at, n = self.confirm_rows
+        cdef int64_t* block
+        cdef int64_t* tally
+        for i in range(observation.count):
+            block = self.recent + observation.partitions[i] * (n + 2)
+            tally = block + n
+            at = tally[ROWS_SEEN] % n
+            block[at] = observation.times[i]
+            tally[LOWEST_IN_BLOCK] = min(tally[LOWEST_IN_BLOCK], block[at]) if at else block[at]
+            tally[ROWS_SEEN] += 1
+            if at == n - 1:
+                for j in range(n - 2, -1, -1):
+                    block[j] = min(block[j], block[j + 1])
+                seen[i] = block[0]
+            else:
+                seen[i] = min(tally[LOWEST_IN_BLOCK], block[at + 1]) if tally[ROWS_SEEN] > n else UNSET
+
+    cdef int record(self, int64_t row) except -1 nogil:
+        (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(row, self.watermark, self.clock)
+        return 0
+
+    cdef int publish(self, int64_t row) except -1 nogil:
+        """Gives whether the watermark rose, which is then recorded."""
+        cdef int64_t holder = self.partitions.holder(self.clock)
+        cdef int64_t ceiling = min(self.generator.ceiling(self.clock), END - 1)
+        cdef int64_t highest = min(self.partitions.highest, ceiling)
+        cdef int64_t watermark = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
+        if self.max_hold != END:
+            watermark = max(watermark, earlier(highest, self.max_hold))
+        if watermark <= self.watermark:
+            return False
+        self.watermark = watermark
+        self.record(row)
+        return True
+
+    cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil:
+        cdef bint first = self.clock == UNSET, recorded = False
+        if unlikely(clock >= self.next_sample):
+            self.older = self.newer
+            self.newer = RateSample(self.watermark, self.clock)
+            self.next_sample = next_multiple(clock, 60 * self.second)
+        self.clock = clock
+        if first:
+            self.partitions.first_clock = clock
+        elif not self.interval or clock >= self.next_publication:
+            recorded = self.publish(row)
+        if self.interval and (first or clock >= self.next_publication):
+            self.next_publication = next_multiple(clock, self.interval)
+        if self.records_clock and not recorded:
+            self.record(row)
+        return 0
+
+    cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
+        # Publishing again gives the same watermark unless the clock, the lowest partition or the highest has moved.
+        cdef Partition* partition
+        cdef bint moved, only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
+        cdef Py_ssize_t i = 0
+        cdef uint32_t number
+        self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
+        while True:
+            i = self.pass_quiet_rows(base, i, observation, proposals, only_idleness_moves)
+            if i == observation.count:
+                return 0
+            if observation.clocks[i] > self.clock:
+                self.move_clock(base + i, observation.clocks[i])
+            number = observation.partitions[i]
+            partition = &self.partitions.all[number]
+            moved = proposals[i] > partition.proposal or not partition.waiting
+            self.partitions.highest = max(self.partitions.highest, proposals[i])
+            take_row(partition, observation.clocks[i], proposals[i])
+            if not partition.waiting:
+                self.partitions.activate(number)
+            i += 1
+            if moved and not self.interval:
+                self.publish(base + i)
+
+    cdef Py_ssize_t pass_quiet_rows(
+        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals, bint only_idleness_moves
+    ) except -1 nogil:
+        """Takes the rows from i on that cannot move the watermark, and gives the first that may."""
+        cdef const uint32_t* numbers = observation.partitions
+        cdef const int64_t* clocks = observation.clocks
+        cdef Partition* partitions = self.partitions.all
+        cdef Partition* holder = partitions + self.partitions.active.entries[0].item
+        cdef Partition* partition
+        cdef int64_t clock = self.clock, last_clock = clock, highest = self.partitions.highest
+        cdef int64_t most = END if self.max_hold == END else highest
+        cdef Py_ssize_t count = observation.count
+        if only_idleness_moves and clock != UNSET and self.partitions.active.count:
+            last_clock = min(self.next_sample - 1, self.partitions.idle_from(holder))
+        while i < count:
+            partition = partitions + numbers[i]
+            if unlikely(not partition.waiting or proposals[i] > most):
+                break
+            if unlikely(partition == holder) and proposals[i] > partition.proposal:
+                break
+            if clocks[i] > clock:
+                if unlikely(clocks[i] > last_clock):
+                    break
+                self.clock = clock = clocks[i]
+                if self.records_clock:
+                    (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(base + i, self.watermark, clock)
+            highest = max(highest, proposals[i])
+            take_row(partition, clock, proposals[i])
+            i += 1
+        self.partitions.highest = highest
+        return i
+
+    cdef int follow_alone(self, Selection rows, const Observation* observation, const int64_t* proposals) except -1 nogil:
+        """`follow` for one partition, whose highest proposal is the watermark.
+
+        Which rows move it cannot be predicted, so each row writes a step, and only those that count are kept.
+        The observation may leave out rows that move nothing.
+        """
+        cdef Partition* partition = self.partitions.all
+        cdef Py_ssize_t i, count = observation.count, most = 2 * count
+        cdef Step* steps = <Step*>self.steps.claim(most * sizeof(Step))
+        cdef int64_t watermark = self.watermark, clock = self.clock, highest = partition.proposal, proposal
+        cdef const int64_t* clocks = observation.clocks
+        cdef bint records_clock = self.records_clock
+        cdef Py_ssize_t kept = 0
+        for i in range(count):
+            if records_clock:
+                steps[kept] = Step(rows.base + rows.rows[i], watermark, clocks[i])
+                kept += clocks[i] > clock
+            clock, highest = clocks[i], max(highest, proposals[i])
+            proposal = min(highest, END - 1)
+            steps[kept] = Step(rows.base + rows.rows[i] + 1, proposal, clock)
+            kept += proposal > watermark
+            watermark = max(watermark, proposal)
+        self.steps.size -= (most - kept) * sizeof(Step)
+        self.watermark, self.clock = watermark, clock
+        partition.rows += rows.count
+        partition.last_clock = clock
+        partition.proposal = self.partitions.highest = highest
+        return 0 if partition.waiting else self.partitions.activate(0)
+
+    cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil:
+        """Where only a row with a new highest time can move anything. Does nothing if the rows enter a new sample."""
+        cdef int32_t[CHUNK + 1] rows
+        cdef int64_t[CHUNK] highs
+        cdef int64_t[CHUNK] proposals
+        cdef uint32_t[CHUNK] numbers
+        cdef int64_t time, highest = max(self.highest_time, times[0]), below = times[0] < highest
+        cdef Py_ssize_t i, kept = 1
+        rows[0] = 0
+        for i in range(1, count):
+            time = times[i]
+            rows[kept] = i
+            kept += time > highest
+            below += time < highest
+            highest = max(highest, time)
+        if highest >= self.next_sample:
+            return False
+        for i in range(kept):
+            numbers[i], highs[i] = 0, max(self.highest_time, times[rows[i]])
+        self.highest_time = highest
+        self.out_of_order += below
+        cdef Observation observation = Observation(kept, &numbers[0], &highs[0], &highs[0], NULL)
+        self.generator.observe(&observation, proposals)
+        self.follow_alone(Selection(base, &rows[0], count), &observation, proposals)
+        return True
+
+    cdef int scan_span(
+        self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
+        int64_t* scratch,
+    ) except -1 nogil:
+        cdef int64_t* clocks = scratch
+        cdef int64_t* proposals = scratch + count
+        cdef int64_t* seen = scratch + 2 * count
+        cdef uint32_t* numbers = <uint32_t*>(scratch + 3 * count)
+        cdef Observation observation = Observation(count, numbers, times + base, clocks, NULL)
+        cdef Py_ssize_t first
+        cdef bint clock_is_highest_time = self.clock == self.highest_time
+        cdef bint alone = (
+            self.partitions.encoder is None and not self.interval and count <= CHUNK
+            and self.generator.ceiling(self.clock) == END
+        )
+        if (
+            alone and arrivals == NULL and clock_is_highest_time and self.confirm_rows == 1
+            and self.generator.is_past(self.highest_time, self.partitions.all[0].proposal)
+            and self.scan_new_highs(base, count, observation.times)
+        ):
+            return 0
+        if given != NULL:
+            observation.given = given + base
+        if arrivals != NULL:
+            arrivals += base
+        if self.partitions.encoder is None:
+            memset(numbers, 0, 4 * count)
+        elif self.codes != NULL:
+            for first in range(count):
+                numbers[first] = self.coded_partitions[self.codes[base + first]]
+        else:
+            for first from 0 <= first < count by CHUNK:
+                self.partitions.identify(
+                    Selection(base + first, consecutive(), min(CHUNK, count - first)), numbers + first
+                )
+        self.reserve()
+        self.out_of_order += running_highest(observation.times, count, self.highest_time, clocks)
+        self.highest_time = clocks[count - 1]
+        if self.confirm_rows > 1:
+            self.confirm(&observation, seen)
+            observation.times = seen
+        if arrivals != NULL and arrivals[0] >= self.clock >= self.highest_arrival and is_ordered(arrivals, count):
+            observation.clocks, self.highest_arrival = arrivals, arrivals[count - 1]
+        elif arrivals != NULL:
+            self.arrival_backwards += running_highest(arrivals, count, self.highest_arrival, clocks)
+            self.highest_arrival = clocks[count - 1]
+            for first in range(count if self.clock > clocks[0] else 0):
+                clocks[first] = max(clocks[first], self.clock)
+        elif self.confirm_rows > 1 or not clock_is_highest_time:
+            running_highest(observation.times, count, self.clock, clocks)
+        self.generator.observe(&observation, proposals)
+        if alone and observation.clocks[count - 1] < self.next_sample:
+            return self.follow_alone(Selection(base, consecutive(), count), &observation, proposals)
+        return self.follow(base, &observation, proposals)
+
+    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given):
+        """The steps of one batch. Every column but `names` is int64 with no nulls."""
+        cdef const int64_t* time_ticks = ticks_of(times)
+        cdef const int64_t* arrival_ticks = ticks_of(arrivals)
+        cdef const int64_t* given_ticks = ticks_of(given)
+        cdef Py_ssize_t base = 0, total = times.length
+        cdef Py_ssize_t span = total if self.generator.whole_batches else CHUNK
+        cdef int64_t[4 * CHUNK] small
+        cdef int64_t[::1] large
+        cdef int64_t* scratch = small
+        if span > CHUNK:
+            large = np.empty(4 * span, np.int64)
+            scratch = &large[0]
+        cdef uint32_t[::1] coded_partitions
+        self.codes = NULL
+        if codebook is not None and self.partitions.encoder is not None:
+            coded_partitions = np.empty(codebook.count, np.uint32)
+            self.partitions.identify_codes(codebook, &coded_partitions[0])
+            self.codes, self.coded_partitions = codebook.codes, &coded_partitions[0]
+        if self.partitions.encoder is not None:
+            self.partitions.encoder.bind((names,))
+        with nogil:
+            while base < total:
+                self.scan_span(base, min(span, total - base), time_ticks, arrival_ticks, given_ticks, scratch)
+                base += span
+        if self.partitions.encoder is not None:
+            self.partitions.encoder.bind(None)
+        return self.take_steps()
+
+    cdef object take_steps(self):
+        return np.frombuffer(self.steps.take(), np.int64).reshape(-1, 3) if self.steps.size else NO_STEPS
+
+    def advance_watermark(self, int64_t watermark):
+        if watermark > self.watermark:
+            self.watermark = watermark
+            self.record(0)
+        return self.take_steps()
+
+    def advance_clock(self, int64_t clock):
+        cdef Partition* partition
+        cdef Py_ssize_t number
+        if clock > self.clock:
+            for number, proposal in self.generator.on_clock(clock):
+                if 0 <= number < self.partitions.count:
+                    partition = &self.partitions.all[number]
+                    partition.proposal = max(partition.proposal, <int64_t>proposal)
+                    self.partitions.highest = max(self.partitions.highest, partition.proposal)
+            self.move_clock(0, clock)
+            if not self.interval:
+                self.publish(0)  # the move has not, if it was the clock's first
+        return self.take_steps()
+
+    def retire(self, Py_ssize_t number):
+        """A partition that will have no more rows stops holding the watermark back."""
+        if not 0 <= number < self.partitions.count:
+            raise IndexError(number)
+        self.partitions.all[number].retired = True
+        if not self.interval:
+            self.publish(0)
+        return self.take_steps()
+
+    def save(self):
+        """The counters and times, and the recent times of each partition (None without `confirm_rows`)."""
+        cdef int64_t[:, ::1] recent = None
+        self.reserve()
+        if self.confirm_rows > 1:
+            recent = np.empty((self.partitions.count, self.confirm_rows + 2), np.int64)
+            if self.partitions.count:
+                memcpy(&recent[0, 0], self.recent, 8 * recent.shape[0] * recent.shape[1])
+        numbers = {
+            "watermark": self.watermark,
+            "clock": self.clock,
+            "first_clock": self.partitions.first_clock,
+            "highest_time": self.highest_time,
+            "highest_arrival": self.highest_arrival,
+            "out_of_order": self.out_of_order,
+            "arrival_backwards": self.arrival_backwards,
+            "older_lap_watermark": self.older.watermark,
+            "older_lap_clock": self.older.clock,
+            "newer_lap_watermark": self.newer.watermark,
+            "newer_lap_clock": self.newer.clock,
+        }
+        return numbers, np.asarray(recent) if self.confirm_rows > 1 else None
+
+    def load(self, numbers, const int64_t[:, ::1] recent):
+        """Take up what `save` gave, after the partitions have."""
+        cdef Py_ssize_t number
+        self.reserve()
+        self.watermark, self.clock = numbers["watermark"], numbers["clock"]
+        self.partitions.first_clock = numbers["first_clock"]
+        self.highest_time, self.highest_arrival = numbers["highest_time"], numbers["highest_arrival"]
+        self.out_of_order, self.arrival_backwards = numbers["out_of_order"], numbers["arrival_backwards"]
+        if self.clock == END:
+            raise ValueError("the clock is out of range")
+        self.older = RateSample(numbers["older_lap_watermark"], numbers["older_lap_clock"])
+        self.newer = RateSample(numbers["newer_lap_watermark"], numbers["newer_lap_clock"])
+        self.next_sample = UNSET if self.clock == UNSET else next_multiple(self.clock, 60 * self.second)
+        if self.interval and self.clock != UNSET:
+            self.next_publication = next_multiple(self.clock, self.interval)
+        if self.confirm_rows > 1 and self.partitions.count:
+            if recent is None or (recent.shape[0], recent.shape[1]) != (self.partitions.count, self.confirm_rows + 2):
+                raise ValueError("the recent times do not match the partitions")
+            for number in range(self.partitions.count):
+                if not 0 <= recent[number, self.confirm_rows + ROWS_SEEN] < END // 2:
+                    raise ValueError("a partition's count of rows is out of range")
+            memcpy(self.recent, &recent[0, 0], 8 * recent.shape[0] * recent.shape[1])

@@ -1,0 +1,131 @@
+"""Which pane, and so which windows, a time belongs to. Callers keep out times whose windows overflow."""
+cimport cython
+
+from engine._kernels.base.arithmetic cimport UNSET, earlier, ensure, floor_divide, later
+from engine._kernels.windows.recent cimport RecentPanes, is_recent, no_panes, remember
+
+
+cdef inline int64_t cell_of(int64_t time, int64_t period, int64_t offset, int64_t* into) noexcept nogil:
+    """The number of the period that holds `time`, for 0 <= offset < period; `into` is how far into it time lies."""
+    cdef int64_t number = floor_divide(time, period)
+    into[0] = time - number * period - offset
+    if into[0] < 0:
+        into[0] += period
+        number -= 1
+    return number
+
+
+cdef class Grid:
+    cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
+        return False
+
+    cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil:
+        return member.start
+
+    cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
+        return (
+            self.locate(start, pane)
+            and pane.start == start < end == pane.end
+            and end <= pane.first_end <= pane.last_end
+            and UNSET < self.start_of(pane.first_end, pane) <= start
+        )
+
+    cdef bint is_window(self, int64_t start, int64_t end) noexcept nogil:
+        cdef Pane pane
+        return start < end and self.locate(end - 1, &pane) and pane.end == end and self.start_of(end, &pane) == start
+
+    cdef int bind(self, object edges) except -1:
+        return 0
+
+    def last_ends(self, const int64_t[::1] times, int64_t[::1] ends, edges):
+        """Write the end of each time's last window, or time + 1 where it has none."""
+        cdef Pane pane
+        cdef RecentPanes recent = no_panes()
+        cdef Py_ssize_t i
+        self.bind(edges)
+        with nogil:
+            for i in range(min(times.shape[0], ends.shape[0])):
+                if is_recent(&recent, times[i]):
+                    ends[i] = recent.last_ends[times[i] >= recent.middle]
+                elif self.locate(times[i], &pane):
+                    ends[i] = pane.last_end
+                    remember(&recent, &pane)
+                else:
+                    ends[i] = later(times[i], 1)
+
+
+@cython.final
+cdef class SlidingGrid(Grid):
+    """Tumbling windows too. When size is no multiple of slide, each slide is two panes, cut where windows end."""
+    cdef int64_t size, offset, whole, rest
+
+    def __cinit__(self, int64_t size, int64_t slide, int64_t offset):
+        self.size, self.step, self.offset = size, slide, offset
+        self.whole, self.rest = size // slide, size % slide
+        self.span = 2 * self.whole + 1 if self.rest else self.whole
+        self.even = not self.rest
+
+    cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
+        cdef int64_t into = 0
+        cdef int64_t number = cell_of(time, self.step, self.offset, &into)
+        cdef int64_t start = time - into
+        pane.index = 2 * number + (into >= self.rest) if self.rest else number
+        pane.last_end = start + self.size
+        if into < self.rest:
+            pane.start, pane.end, pane.first_end = start, start + self.rest, start + self.rest
+        else:
+            pane.start, pane.end, pane.first_end = start + self.rest, start + self.step, start + self.step + self.rest
+        return into < self.size
+
+    cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil:
+        return earlier(end, self.size)
+
+
+@cython.final
+cdef class CumulativeGrid(Grid):
+    cdef int64_t size, offset
+
+    def __cinit__(self, int64_t size, int64_t step, int64_t offset):
+        self.size, self.step, self.offset, self.span = size, step, offset, size // step
+        self.even = True
+
+    cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
+        cdef int64_t into = 0
+        pane.index = cell_of(time, self.step, self.offset % self.step, &into)
+        pane.start = time - into
+        pane.end = pane.first_end = pane.start + self.step
+        cell_of(time, self.size, self.offset, &into)
+        pane.last_end = time - into + self.size
+        return True
+
+    cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil:
+        return earlier(member.last_end, self.size)
+
+
+@cython.final
+cdef class ListedGrid(Grid):
+    """Windows of uneven length, such as calendar months. Each batch brings the bounds of its own."""
+    cdef const int64_t[::1] starts
+    cdef const int64_t[::1] ends
+
+    def __cinit__(self):
+        self.step = self.span = 1
+
+    cdef int bind(self, object edges) except -1:
+        self.starts, self.ends = edges
+        return 0
+
+    cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
+        cdef Py_ssize_t low = 0, count = self.starts.shape[0]
+        while count > 1:
+            low += count // 2 if self.starts[low + count // 2] <= time else 0
+            count -= count // 2
+        ensure(self.starts[low] <= time < self.ends[low])
+        return self.recall(self.starts[low], self.ends[low], pane)
+
+    cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
+        pane[0] = Pane(start, start, end, end, end)
+        return start < end
+
+    cdef bint is_window(self, int64_t start, int64_t end) noexcept nogil:
+        return start < end

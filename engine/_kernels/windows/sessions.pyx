@@ -1,0 +1,431 @@
+"""Session windows.
+
+A session is one group. A key's sessions never overlap or touch, and form a splay tree by time, whose root
+is the group that the key's slot names: most keys have one session, and the one last used is at the root.
+Each session has a timer at or before its next firing or expiry; growing a session leaves the timer alone.
+
+Final results do not say when they fired, so their timers wait for the end of a chunk, or until a row meets a session
+that has expired. Sessions then fire by the hundred, and their cache misses overlap.
+"""
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, later, likely, prefetch, unlikely
+from engine._kernels.keys.cells cimport Cell, slot_hash
+from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push
+from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.windows.operator cimport (
+    CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, REPLACED, SHOWN, Operator,
+)
+from engine._kernels.keys.table cimport (
+    Table, clear_slot, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot,
+)
+from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
+
+
+cdef enum:
+    MET_EXPIRED = 1
+
+
+cdef struct SessionState:
+    int64_t start
+    int64_t end
+    int64_t timer       # the time of its one valid timer; UNSET for a group that is no session
+    uint32_t left
+    uint32_t right
+    uint32_t shown      # in a changelog: a chain of copies of the firings that its next one withdraws
+    char fired          # on time or late, with its present end
+    char changed        # since it last fired; kept only for early firings
+
+
+cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time) noexcept nogil:
+    """Bring to the root the session that holds `time`, or else one next to it. Group 0 is scratch."""
+    cdef uint32_t lower = 0, higher = 0, child
+    sessions[0].left = sessions[0].right = 0
+    while True:
+        if time < sessions[root].start and sessions[root].left:
+            child = sessions[root].left
+            if time < sessions[child].start and sessions[child].left:
+                sessions[root].left, sessions[child].right = sessions[child].right, root
+                root = child
+            sessions[higher].left = root
+            higher, root = root, sessions[root].left
+        elif time > sessions[root].end and sessions[root].right:
+            child = sessions[root].right
+            if time > sessions[child].end and sessions[child].right:
+                sessions[root].right, sessions[child].left = sessions[child].left, root
+                root = child
+            sessions[lower].right = root
+            lower, root = root, sessions[root].right
+        else:
+            break
+    sessions[lower].right = sessions[root].left
+    sessions[higher].left = sessions[root].right
+    sessions[root].left, sessions[root].right = sessions[0].right, sessions[0].left
+    return root
+
+
+cdef inline void split(SessionState* sessions, uint32_t root, int64_t time, uint32_t* before, uint32_t* rest) noexcept nogil:
+    """Into the sessions that end before `time`, and the rest, whose root is then their earliest."""
+    before[0] = rest[0] = 0
+    if root == 0:
+        return
+    root = splay(sessions, root, time)
+    if sessions[root].end < time:
+        before[0], rest[0] = root, earliest(sessions, sessions[root].right)
+        sessions[root].right = 0
+    else:
+        before[0], rest[0] = sessions[root].left, root
+        sessions[root].left = 0
+
+
+cdef inline uint32_t earliest(SessionState* sessions, uint32_t root) noexcept nogil:
+    return splay(sessions, root, UNSET) if root and sessions[root].left else root
+
+
+cdef inline uint32_t join(SessionState* sessions, uint32_t before, uint32_t after) noexcept nogil:
+    if before == 0 or after == 0:
+        return before | after
+    after = earliest(sessions, after)
+    sessions[after].left = before
+    return after
+
+
+@cython.final
+cdef class SessionOperator(Operator):
+    cdef int64_t gap            # 0 when each row brings its own
+    cdef SessionState* sessions      # by group
+    cdef Py_ssize_t capacity
+    cdef readonly Py_ssize_t open_windows
+    cdef Table roots
+    cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
+    cdef Heap changes           # sessions marked `changed`, and leftovers likewise
+
+    def __init__(self, int64_t gap, *settings):
+        Operator.__init__(self, *settings)
+        self.gap = gap
+        grow_table(&self.usage, &self.roots)
+        self.follow_pool()
+
+    def __dealloc__(self):
+        release(&self.usage, self.sessions, 0)
+        free_table(&self.usage, &self.roots)
+        clear_wheel(&self.usage, &self.timers)
+        free_heap(&self.usage, &self.changes)
+
+    cdef Py_ssize_t count_open(self) noexcept nogil:
+        return self.open_windows
+
+    def oldest_open(self):
+        """The bounds of the next session to close, or None."""
+        cdef SessionState* oldest = NULL
+        cdef SessionState* session
+        cdef Py_ssize_t group
+        for group in range(1, self.capacity):
+            if self.sessions[group].timer != UNSET and not self.sessions[group].fired:
+                session = &self.sessions[group]
+                if oldest == NULL or (session.end, session.start) < (oldest.end, oldest.start):
+                    oldest = session
+        return None if oldest == NULL else (oldest.start, oldest.end)
+
+    cdef int follow_pool(self) except -1 nogil:
+        cdef Py_ssize_t group, capacity = self.groups.capacity
+        self.sessions = <SessionState*>resize(&self.usage, self.sessions, self.capacity, capacity, sizeof(SessionState))
+        for group in range(self.capacity, capacity):
+            self.sessions[group].timer = UNSET
+        self.capacity = capacity
+        return 0
+
+    cdef inline uint32_t create(self, const Cell* key, int64_t start, int64_t end) except 0 nogil:
+        cdef uint32_t group = self.groups.create(key)
+        if unlikely(group >= self.capacity):
+            self.follow_pool()
+        self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
+        return group
+
+    cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
+        if unlikely(self.roots.count == self.roots.room):
+            grow_table(&self.usage, &self.roots)
+        return find_slot(&self.roots, self.groups.keys, key, hashed)
+
+    cdef inline void set_root(self, uint64_t* slot, uint32_t hashed, uint32_t root) noexcept nogil:
+        if slot[0] == 0:
+            fill_slot(&self.roots, slot, hashed, root)
+        else:
+            slot[0] = <uint64_t>hashed << 32 | root
+
+    cdef inline int64_t next_event(self, const SessionState* session) noexcept nogil:
+        """Final results count their timers against the expiry: a sum that saturates would lose their order."""
+        return later(session.end, self.lateness) if session.fired else session.end
+
+    cdef inline int schedule(self, uint32_t group) except -1 nogil:
+        cdef SessionState* session = &self.sessions[group]
+        cdef int64_t time = self.next_event(session)
+        if session.timer == UNSET or time < session.timer:
+            session.timer = time
+            if self.mode != FINAL:
+                self.due = min(self.due, time)
+            add_timer(&self.usage, &self.timers, Entry(time, group))
+        return 0
+
+    cdef inline int mark_changed(self, uint32_t group) except -1 nogil:
+        if self.early and not self.sessions[group].changed:
+            self.sessions[group].changed = True
+            push(&self.usage, &self.changes, 0, group)
+        return 0
+
+    cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
+        cdef int64_t due = self.due, end
+        cdef uint32_t guess
+        cdef Py_ssize_t i
+        for i in range(start, stop):
+            prefetch_slot(&self.roots, self.hashes[i + LOOKAHEAD])
+            guess = likely_id(&self.roots, self.hashes[i + LOOKAHEAD // 2])
+            prefetch(&self.groups.keys[guess])
+            prefetch(&self.sessions[guess])
+            self.catch_up(i)
+            end = self.times[i] + (self.gap if self.gap else self.gaps[i])
+            while unlikely(self.place_row(i, self.times[i], end) == MET_EXPIRED):
+                self.flush(i)
+                self.note_peak_and_fire()
+            if unlikely(self.due != due):
+                return i + 1
+        return stop
+
+    cdef inline int place_row(self, Py_ssize_t i, int64_t start, int64_t end) except -1 nogil:
+        cdef uint64_t* slot = self.slot_of(&self.keys[i], self.hashes[i])
+        cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0, part
+        cdef SessionState* session = &self.sessions[group]
+        if group and session.start <= start <= session.end and session.right == 0:
+            if unlikely(session.end <= self.expiry()):
+                return MET_EXPIRED
+            session.end = max(session.end, end)
+        else:
+            split(self.sessions, group, start, &before, &rest)
+            if unlikely(rest and self.sessions[rest].end <= self.expiry()):
+                self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
+                return MET_EXPIRED
+            group = 0
+            while rest and self.sessions[rest].start <= end:
+                part, rest = rest, earliest(self.sessions, self.sessions[rest].right)
+                start, end = min(start, self.sessions[part].start), max(end, self.sessions[part].end)
+                group = self.unite(i, group, part) if group else part
+            if group == 0:
+                if unlikely(end <= self.expiry()):
+                    if slot[0]:
+                        self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
+                    self.placed[i] = 0
+                    return self.drop_late(i)
+                group = self.create(&self.keys[i], start, end)
+                self.open_windows += 1
+            session = &self.sessions[group]
+            session.start, session.end, session.left, session.right = start, end, before, rest
+            self.set_root(slot, self.hashes[i], group)
+        self.placed[i] = group
+        session.fired = self.mode != FINAL and session.end <= self.watermark
+        self.schedule(group)
+        if likely(not session.fired):
+            return self.mark_changed(group)
+        self.flush(i + 1)
+        self.fire(&group, 1, LATE)
+        return 0
+
+    cdef int end_chunk(self) except -1 nogil:
+        return self.note_peak_and_fire() if self.mode == FINAL else 0
+
+    cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil:
+        """Merge two neighbours into the one with more rows, so that no kept value is copied often."""
+        cdef uint32_t* tail = &self.sessions[first].shown
+        self.flush(i)
+        while tail[0]:
+            tail = &self.sessions[tail[0]].shown
+        tail[0] = self.sessions[second].shown
+        self.sessions[second].shown = self.sessions[first].shown
+        if self.groups.row_count(first) < self.groups.row_count(second):
+            first, second = second, first
+        self.groups.merge(&first, &second, 1)
+        self.sessions[second].timer, self.sessions[second].changed = UNSET, False
+        self.groups.destroy(&second, 1)
+        self.open_windows -= 1
+        if self.timers.count > 4 * self.capacity:
+            self.rebuild_timers()
+        return first
+
+    cdef int rebuild_timers(self) except -1 nogil:
+        cdef Py_ssize_t group
+        self.changes.count = 0
+        clear_wheel(&self.usage, &self.timers)
+        for group in range(1, self.capacity):
+            if self.sessions[group].timer != UNSET:
+                add_timer(&self.usage, &self.timers, Entry(self.sessions[group].timer, group))
+                if self.sessions[group].changed:
+                    push(&self.usage, &self.changes, 0, group)
+        return 0
+
+    cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil:
+        cdef int64_t* starts = <int64_t*>self.starts.claim(8 * count)
+        cdef int64_t* ends = <int64_t*>self.ends.claim(8 * count)
+        cdef Py_ssize_t i
+        for i in range(count):
+            starts[i], ends[i] = self.sessions[groups[i]].start, self.sessions[groups[i]].end
+        return self.emit(groups, count, firing, diff)
+
+    cdef int fire(self, const uint32_t* groups, Py_ssize_t count, int firing) except -1 nogil:
+        cdef uint32_t group, copy
+        cdef Cell key
+        cdef Py_ssize_t i
+        for i in range(count if self.early else 0):
+            self.sessions[groups[i]].changed = False
+        if self.mode != CHANGELOG:
+            return self.show(groups, count, firing, 1)
+        for i in range(count):
+            group = groups[i]
+            self.forget_shown(group, firing)
+            self.show(&group, 1, firing, 1)
+            if self.sessions[group].end > self.expiry():
+                key = self.groups.keys[group]
+                copy = self.create(&key, self.sessions[group].start, self.sessions[group].end)
+                self.groups.merge(&copy, &group, 1)
+                self.sessions[group].shown = copy
+        return 0
+
+    cdef int forget_shown(self, uint32_t group, int firing) except -1 nogil:
+        """Free the copies of the session's firings, withdrawing them unless `firing` is -1."""
+        cdef uint32_t copy
+        while self.sessions[group].shown:
+            copy = self.sessions[group].shown
+            self.sessions[group].shown = self.sessions[copy].shown
+            if firing >= 0:
+                self.show(&copy, 1, firing, -1)
+            self.groups.destroy(&copy, 1)
+        return 0
+
+    cdef int expire(self, const uint32_t* groups, Py_ssize_t count) except -1 nogil:
+        cdef uint32_t[CHUNK] hashes
+        cdef uint64_t* slot
+        cdef uint32_t root
+        cdef Py_ssize_t i
+        for i in range(count):
+            hashes[i] = slot_hash(&self.groups.keys[groups[i]], self.salt)
+            prefetch_slot(&self.roots, hashes[i])
+        for i in range(count):
+            self.forget_shown(groups[i], -1)
+            slot = find_slot(&self.roots, self.groups.keys, &self.groups.keys[groups[i]], hashes[i])
+            root = <uint32_t>slot[0]
+            if root != groups[i]:
+                root = splay(self.sessions, root, self.sessions[groups[i]].start)
+            ensure(root == groups[i])
+            root = join(self.sessions, self.sessions[root].left, self.sessions[root].right)
+            if root:
+                self.set_root(slot, hashes[i], root)
+            else:
+                clear_slot(&self.roots, slot)
+        self.groups.destroy(groups, count)
+        self.open_windows -= count
+        return 0
+
+    cdef int fire_due(self) except -1 nogil:
+        cdef uint32_t[CHUNK] firing
+        cdef uint32_t[CHUNK] expiring
+        cdef Py_ssize_t fired = 0, expired = 0
+        cdef SessionState* session
+        cdef Entry timer
+        cdef int64_t limit = self.expiry() if self.mode == FINAL else self.watermark
+        while take_timer(&self.usage, &self.timers, limit, &timer, <char*>self.sessions, sizeof(SessionState)):
+            session = &self.sessions[timer.item]
+            if session.timer != timer.time:
+                continue
+            if self.next_event(session) == timer.time:
+                if not session.fired:
+                    session.fired = True
+                    firing[fired] = timer.item
+                    fired += 1
+                if session.end <= self.expiry():
+                    session.timer = UNSET
+                    expiring[expired] = timer.item
+                    expired += 1
+                    prefetch(&self.groups.keys[timer.item])
+            if session.timer != UNSET:
+                session.timer = self.next_event(session)
+                add_timer(&self.usage, &self.timers, Entry(session.timer, timer.item))
+            if max(fired, expired) == CHUNK:
+                self.fire(firing, fired, ON_TIME)
+                self.expire(expiring, expired)
+                fired = expired = 0
+        if fired or expired:
+            self.fire(firing, fired, ON_TIME)
+            self.expire(expiring, expired)
+        if self.mode != FINAL:
+            self.due = no_timer_before(&self.timers)
+        return 0
+
+    cdef int fire_early(self) except -1 nogil:
+        cdef Py_ssize_t i, listed = self.changes.count
+        cdef uint32_t group
+        # The list is sorted in place, by pushing each entry that still counts onto a heap that starts empty.
+        self.changes.count = 0
+        for i in range(listed):
+            group = self.changes.entries[i].item
+            if self.sessions[group].changed:
+                self.sessions[group].changed = False
+                push(&self.usage, &self.changes, self.sessions[group].end, group)
+        while self.changes.count:
+            group = pop(&self.changes)
+            self.fire(&group, 1, EARLY)
+        return 0
+
+    cdef int emit_state(self) except -1 nogil:
+        """Sessions come before the copies that they hold, which is the order that `adopt` needs."""
+        cdef uint32_t[CHUNK] listed
+        cdef uint32_t group, copy
+        cdef Py_ssize_t count
+        cdef int role
+        for role in range(CHANGED, SHOWN + 1):
+            count = 0
+            for group in range(1, self.capacity):
+                if self.sessions[group].timer != UNSET and self.role_of(&self.sessions[group]) == role:
+                    listed[count] = group
+                    count += 1
+                    if count == CHUNK:
+                        self.show(listed, count, role, 1)
+                        count = 0
+            self.show(listed, count, role, 1)
+        for group in range(1, self.capacity if self.mode == CHANGELOG else 0):
+            copy = self.sessions[group].shown if self.sessions[group].timer != UNSET else 0
+            while copy:
+                self.show(&copy, 1, REPLACED, 1)
+                copy = self.sessions[copy].shown
+        return 0
+
+    cdef inline int role_of(self, const SessionState* session) noexcept nogil:
+        return SHOWN if session.fired or (self.early and not session.changed) else CHANGED
+
+    cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
+        cdef uint32_t hashed = slot_hash(&self.groups.keys[group], self.salt), before = 0, rest = 0
+        cdef uint64_t* slot = self.slot_of(&self.groups.keys[group], hashed)
+        cdef uint32_t* tail
+        if group >= self.capacity:
+            self.follow_pool()
+        self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
+        if not UNSET < start < end or (role != REPLACED and end <= self.expiry()):
+            refuse("a session is empty or has expired")
+        split(self.sessions, <uint32_t>slot[0], start, &before, &rest)
+        if slot[0] and (role == REPLACED or (rest and self.sessions[rest].start <= end)):
+            self.set_root(slot, hashed, join(self.sessions, before, rest))
+        if role == REPLACED:
+            if self.mode != CHANGELOG or rest == 0 or self.sessions[rest].start > start:
+                refuse("a firing to withdraw belongs to no session")
+            tail = &self.sessions[rest].shown
+            while tail[0]:
+                tail = &self.sessions[tail[0]].shown
+            tail[0] = group
+            return 0
+        if rest and self.sessions[rest].start <= end:
+            refuse("two sessions of one key overlap")
+        self.sessions[group].left, self.sessions[group].right = before, rest
+        self.sessions[group].fired = self.mode != FINAL and end <= self.watermark
+        self.set_root(slot, hashed, group)
+        self.open_windows += 1
+        if role == CHANGED and not self.sessions[group].fired:
+            self.mark_changed(group)
+        return self.schedule(group)

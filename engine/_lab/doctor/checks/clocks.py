@@ -1,0 +1,176 @@
+"""`zone-offset`, `clock-skew` and `future-outlier`: times that are believable, and wrong."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import Int64s
+from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._lab.doctor.findings import Finding, finding
+from engine._times import zone_info
+
+_HOUR = 3600
+_OFFSETS = np.array([*range(-14 * _HOUR, 14 * _HOUR + 1, _HOUR // 2), 20_700, 31_500, 45_900, -20_700])
+_ZONES = (
+    *(f"Etc/GMT{hours:+}" for hours in range(-14, 13) if hours),
+    "UTC",
+    *(f"Europe/{city}" for city in ("London", "Paris", "Athens")),
+    *(f"America/{city}" for city in ("New_York", "Chicago", "Denver", "Los_Angeles", "Halifax", "St_Johns")),
+    *(f"Asia/{city}" for city in ("Kolkata", "Tehran", "Kabul", "Kathmandu", "Yangon")),
+    *(f"Australia/{city}" for city in ("Sydney", "Adelaide", "Darwin", "Eucla")),
+    "Pacific/Auckland",
+    "Pacific/Chatham",
+)
+_LEAST_SKEWED_ROWS = 10
+
+
+def zone_offset(evidence: Evidence) -> Iterator[Finding]:
+    job, sample = evidence.job, evidence.seen.sample
+    if job.arrival is None:
+        return
+    ahead = distance(sample["arrival"], sample["time"]) / evidence.second
+    # A row may take five minutes to arrive, and a clock may be a minute fast.
+    offsets = _OFFSETS[np.abs(ahead[:, None] + 120 - _OFFSETS).argmin(1)] if np.abs(ahead).max() > 1500 else None
+    if offsets is None:
+        return
+    fits = (np.abs(ahead + 120 - offsets) <= 180) & ((offsets > 0) | (-offsets * evidence.second > evidence.delay))
+    fits &= offsets != 0
+    shared = _shared_offset(offsets, fits)
+    if shared is not None:
+        yield _whole_log(evidence, shared, sample["arrival"][fits], offsets[fits])
+        return
+    numbers, sizes = np.unique(sample["partition"], return_counts=True)
+    fitting = np.bincount(numbers.searchsorted(sample["partition"]), fits)
+    for number in numbers[(sizes >= 10) & (fitting >= 0.9 * sizes)][:3]:
+        own = sample["partition"] == number
+        shared = _shared_offset(offsets[own], fits[own])
+        if shared is not None:
+            message = _describe(evidence, f"The event times of {evidence.partition(number)}", shared)
+            message += f" That is {evidence.share(evidence.partition_rows[number])}."
+            advice = "One time_zone serves all rows, so no option cures this. Make that source write UTC, or offsets."
+            yield finding("zone-offset", shared > 0, message, advice)
+
+
+def _shared_offset(offsets: Int64s, fits: NDArray[np.bool_]) -> int | None:
+    """The commonest, if nearly all rows have it, or that of summer time."""
+    if len(fits) < 3 or fits.mean() < 0.9:
+        return None
+    values, counts = np.unique(offsets[fits], return_counts=True)
+    common = int(values[counts.argmax()])
+    same = counts[(values == common) | (np.abs(values - common) == _HOUR)].sum()
+    return common if same >= 0.9 * len(fits) else None
+
+
+def _describe(evidence: Evidence, whose: str, offset: int) -> str:
+    hours = f"{abs(offset) / _HOUR:g} h"
+    cause = "written in one zone and read in another" + ("" if offset > 0 else ", unless they really take that long")
+    return f"{whose} are {hours} {'after' if offset > 0 else 'before'} their arrival: they look {cause}."
+
+
+def _whole_log(evidence: Evidence, offset: int, arrivals: Int64s, offsets: Int64s) -> Finding:
+    message = _describe(evidence, f"The times in {evidence.job.time!r}", offset)
+    has_zone = {role: reader.to_json()["instants"] for role, reader in evidence.timing.readers.items()}
+    zone = None if has_zone["time"] or not has_zone["arrival"] else _zone_with(evidence, arrivals, offsets)
+    if zone is not None:
+        advice = "If the source changes to summer time, name its city's zone, such as 'Europe/Paris'."
+        return finding("zone-offset", True, message, advice if zone.startswith("Etc") else "", time_zone=zone)
+    advice = "time_zone cannot move one of these columns without the other. Make the source write its true offset."
+    return finding("zone-offset", offset > 0, message, advice)
+
+
+def _zone_with(evidence: Evidence, arrivals: Int64s, offsets: Int64s) -> str | None:
+    """A zone that is as far from the one in use as the times are from their arrival."""
+    picks = np.linspace(0, len(arrivals) - 1, 40).astype(int)
+    if evidence.timing.datetime(int(arrivals.min())) is None or evidence.timing.datetime(int(arrivals.max())) is None:
+        return None
+    instants = [
+        datetime(1970, 1, 1, tzinfo=UTC) + timedelta(0, int(each) // evidence.second) for each in arrivals[picks]
+    ]
+
+    def offsets_of(zone: str) -> NDArray[np.float64]:
+        return np.array(
+            [(each.astimezone(zone_info(zone)).utcoffset() or timedelta()).total_seconds() for each in instants]
+        )
+
+    wanted = offsets_of(evidence.job.time_zone or "UTC") + offsets[picks]
+    return next((zone for zone in _ZONES if np.mean(offsets_of(zone) == wanted) >= 0.95), None)
+
+
+def early_rows(evidence: Evidence) -> Iterator[Finding]:
+    """Rows whose event time is after their arrival: many are a fast clock, and a few are strays."""
+    early = evidence.seen.early
+    if not early.total:
+        return
+    ahead, blamed = distance(early["arrival"], early["time"]), evidence.blame(early)
+    tolerance, share = evidence.rounded(evidence.seen.tolerance), early.total / evidence.rows
+    if (early.total >= _LEAST_SKEWED_ROWS and (blamed or share >= 0.001)) or (early.total > 1 and share > 0.3):
+        message = (
+            f"{evidence.share(early.total)}{f', from {blamed},' if blamed else ''} happened after they arrived, "
+            f"typically by {evidence.long(np.median(ahead))} and by up to {evidence.long(ahead.max())}. "
+            f"The first is {evidence.place(early['row'][0], early['partition'][0])}, "
+            f"which arrived at {evidence.at(early['arrival'][0])}.{_cost(evidence, int(early['arrival'][0]))}"
+        )
+        if share > 0.4:
+            advice = (
+                "Set the source's clock, or that of the machine that stamps arrivals. max_future would reject them."
+            )
+            yield finding("clock-skew", evidence.loses_rows, message, advice)
+        else:
+            advice = "Those rows then go to `rejected`. To keep them, set that source's clock."
+            yield finding("clock-skew", evidence.loses_rows, message, advice, max_future=tolerance)
+        return
+    harmless = max(evidence.timing.span(evidence.limits.lag), evidence.delay)
+    far = np.flatnonzero(ahead > harmless)
+    if len(far) and evidence.job.confirm_rows <= _longest_run(early["row"][far]):
+        worst = far[ahead[far].argmax()]
+        message = (
+            f"{evidence.place(early['row'][worst], early['partition'][worst])} has the time "
+            f"{evidence.at(early['time'][worst])}, {evidence.long(ahead[worst])} after it arrived."
+            f"{_others(len(far) * early.total // len(ahead) - 1)}{_cost(evidence, int(early['arrival'][far[0]]))}"
+        )
+        limit = evidence.rounded(max(ahead[ahead <= harmless].max(initial=0), evidence.seen.tolerance))
+        yield finding(
+            "future-outlier", evidence.loses_rows, message, "Such rows then go to `rejected`.", max_future=limit
+        )
+
+
+def _longest_run(rows: Int64s) -> int:
+    breaks = np.flatnonzero(np.diff(np.sort(rows), prepend=-2, append=-2) != 1)
+    return int(np.diff(breaks).max())
+
+
+def strays(evidence: Evidence) -> Iterator[Finding]:
+    """Without arrival times: leaps that the next rows did not follow, and that the log's disorder does not explain."""
+    disorder = np.quantile(evidence.seen.sample["behind"], 0.9)
+    found = evidence.strays
+    found = found[found["excess"] > max(evidence.delay, 3 * evidence.pace, 4 * disorder)]
+    found = found[found["rows"] >= evidence.job.confirm_rows]
+    if len(found):
+        worst = found[0]
+        message = (
+            f"{evidence.place(worst['row'], worst['partition'])} has the time {evidence.at(worst['time'])}, "
+            f"{evidence.long(worst['excess'])} ahead of the rows around it.{_others(int(found['rows'].sum()) - 1)}"
+            f"{_cost(evidence, None)}"
+        )
+        advice = "Time then moves on only when that many rows in a row agree."
+        # Strays that come often will, in a longer log, come several in a row.
+        rows = int(found["rows"].max()) + (1 if len(found) < 10 else 3)
+        yield finding("future-outlier", evidence.loses_rows, message, advice, confirm_rows=rows)
+
+
+def _others(count: int) -> str:
+    return f" At least {counted(count, 'other row')} did the like." if count > 0 else ""
+
+
+def _cost(evidence: Evidence, clock: int | None) -> str:
+    if evidence.seen.shadowed:
+        return " That would throw a watermark forward, and make the rows after it late."
+    before = 0 if clock is None else evidence.late_so_far[evidence.moments["clock"] < clock].max(initial=0)
+    late = evidence.stats.late - int(before)
+    if not late:
+        return " No row was late for it this time."
+    if not evidence.loses_rows:
+        return f" After it, {evidence.share(late)} came late."
+    return f" That threw the watermark forward, and {evidence.share(late)} came late."

@@ -1,0 +1,108 @@
+"""`files-overlap` and `not-in-arrival-order`: a log whose order misleads a replay."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from engine._api import wording
+from engine._api.explain import fixed_delay
+from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._lab.doctor.findings import Finding, finding
+from engine._spec.watermarks import Hindsight
+
+
+def _order_matters(evidence: Evidence) -> bool:
+    job = evidence.job
+    return job.order == "input" and job.align is None and not isinstance(job.watermark, Hindsight)
+
+
+def _harmless(evidence: Evidence) -> int:
+    """How far out of order a row may be, and still be in time."""
+    return max((fixed_delay(evidence.job, evidence.timing) or 0) + evidence.timing.lateness, evidence.second)
+
+
+def _backwards(evidence: Evidence) -> Any:
+    """By how much each sampled row arrived before an earlier one."""
+    return distance(evidence.seen.sample["arrival"], evidence.seen.sample["clock"])
+
+
+def _cost(evidence: Evidence) -> str:
+    if evidence.seen.shadowed:
+        return "Any watermark that moves would lose rows."
+    return f"{evidence.share(evidence.stats.late)} came late."
+
+
+def files_overlap(evidence: Evidence) -> Iterator[Finding]:
+    job = evidence.job
+    if not _order_matters(evidence) or (job.arrival is not None and not evidence.stats.arrival_backwards):
+        return
+    sample = evidence.seen.sample
+    harmless = max(_harmless(evidence), 0 if job.arrival else 2 * _jitter(sample["time"]))
+    overlaps, furthest = [], None
+    for file in evidence.seen.files:
+        if file.begins is None or file.ends is None:
+            continue
+        if furthest is not None and furthest[0] - file.begins > max(harmless, (file.ends - file.begins) // 20):
+            overlaps.append((furthest[0] - file.begins, file.begins, file.path, furthest[1]))
+        furthest = max(furthest or (file.ends, file.path), (file.ends, file.path))
+    if not overlaps:
+        return
+    by, begins, path, earlier = max(overlaps)
+    message = (
+        f"The files overlap in time, and are read one after the other. When {path} begins, at {evidence.at(begins)}, "
+        f"{earlier} has already taken the log {evidence.long(by)} further. "
+        f"{counted(len(overlaps), 'file')} of {len(evidence.seen.files):,} went back so. {_cost(evidence)}"
+    )
+    align = evidence.rounded(min(evidence.window_size or by, by / 2), down=True)
+    if job.partition is None:
+        advice = "The files are then read side by side."
+        advice += " order='arrival' gives the true order, but holds the log in memory." if job.arrival else ""
+        yield finding("files-overlap", evidence.loses_rows, message, advice, align=align)
+    elif job.arrival is not None:
+        advice = f"That holds the log in memory. align='{align}', in place of partition, does not."
+        yield finding("files-overlap", evidence.loses_rows, message, advice, order="arrival")
+    else:
+        advice = f"Or, in place of partition, set align='{align}' to read the files side by side."
+        yield finding("files-overlap", evidence.loses_rows, message, advice, watermark="hindsight()")
+
+
+def _jitter(times: Any) -> float:
+    """How far a sampled row commonly falls back from the one before it, beyond the few places where files meet."""
+    falls = np.maximum(distance(times[1:], times[:-1]), 0)
+    return float(np.quantile(falls, 0.75, method="lower")) if len(falls) else 0.0
+
+
+def out_of_order(evidence: Evidence) -> Iterator[Finding]:
+    if not _order_matters(evidence):
+        return
+    sample = evidence.seen.sample
+    if evidence.job.arrival is not None:
+        backwards = _backwards(evidence)
+        far = np.flatnonzero(backwards > _harmless(evidence))
+        if len(far) >= len(backwards) / 100:
+            message = (
+                f"The log is not in arrival order: at {evidence.share(evidence.stats.arrival_backwards)}"
+                f" the arrival time runs backwards, by up to {evidence.long(backwards.max())}, "
+                f"as at {evidence.place(sample['row'][far[0]])}. {_cost(evidence)}"
+            )
+            yield finding("not-in-arrival-order", evidence.loses_rows, message, "It sorts in memory.", order="arrival")
+        return
+    believed = (sample["time"] > evidence.seen.eras.modern_from) | (not evidence.seen.eras.rows("modern"))
+    times, rows = sample["time"][believed], sample["row"][believed]
+    if len(times) < 3:
+        return
+    behind, run = sample["behind"][believed].astype(float), min(max(evidence.job.confirm_rows, 5), 64)
+    if len(times) > run:  # Across partitions too, from a time that several rows agree on.
+        agreed = np.maximum.accumulate(np.lib.stride_tricks.sliding_window_view(times[:-1], run).min(1))
+        behind[run:] = np.maximum(behind[run:], distance(times[run:], agreed))
+    typical, (first, last) = np.median(behind), np.quantile(times.astype(float), [0.01, 0.99])
+    # Shuffled, reversed or sorted by something else, a typical row lies half the log behind.
+    if typical > max(_harmless(evidence), 0.22 * (last - first)):
+        message = (
+            f"The log does not look to be in the order in which it arrived: a typical row is {evidence.long(typical)} "
+            f"behind an earlier one, which is {wording.share(min(typical / max(last - first, 1), 1))} of the span. "
+            f"See {evidence.place(rows[np.argmax(behind >= typical)])}. {_cost(evidence)}"
+        )
+        advice = "That loses no row. If a column says when each row arrived, set arrival to it and order='arrival'."
+        yield finding("not-in-arrival-order", evidence.loses_rows, message, advice, watermark="hindsight()")

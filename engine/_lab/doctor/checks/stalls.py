@@ -1,0 +1,204 @@
+"""`idle-partition`, `slow-partition` and `watermark-stall`: what holds the watermark back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._lab.doctor.disorder import quantile
+from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._lab.doctor.findings import Finding, finding
+from engine._plan.timing import UNSET
+from engine._spec.watermarks import Hindsight, Punctuated
+from engine._spec.windows import Session
+
+_NAMED = 3
+_SLOW_FOR_SHARE = 0.05
+_FLOW_SHARE = 0.3
+
+
+def long_stalls(evidence: Evidence) -> NDArray[np.void]:
+    """A trickle of stragglers, as at the end of a log, has no new time to give: that is no stall."""
+    stalls = evidence.stalls[: 0 if isinstance(evidence.job.watermark, Hindsight) else None]
+    others_moved = distance(stalls["watermark"], stalls["highest"]) - evidence.delay >= stalls["length"] / 2
+    flowed = stalls["rows"] >= _FLOW_SHARE * evidence.rows * (stalls["length"] / max(float(evidence.clock_span), 1))
+    long: NDArray[np.void] = stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
+    return long
+
+
+def holdups(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
+    if isinstance(evidence.job.watermark, Hindsight):
+        return
+    stalls, slow = long_stalls(evidence), _slow_partitions(evidence, some_ran_ahead)
+    silent = (2 * stalls["silence"] >= stalls["length"]) & (stalls["holder"] >= 0) & evidence.partitioned
+    # A slow partition is also slow to begin.
+    trails = np.array([slow[holder][0] if holder in slow else 0 for holder in stalls["holder"].tolist()])
+    by_slow = (trails > 0) & (~silent | (stalls["length"] < 1.5 * trails))
+    found = [*_idle(evidence, stalls[silent & ~by_slow]), *_slow(evidence, slow)]
+    yield from found
+    others = stalls[~silent & ~by_slow]
+    if len(others) and not some_ran_ahead:
+        yield _stalled(evidence, others)
+    elif not found and not some_ran_ahead:
+        yield from _falling_behind(evidence)
+
+
+def _what_it_did(evidence: Evidence, stall: Any) -> str:
+    since = (
+        f"from {evidence.at(stall['start'])} {'to ' + evidence.at(stall['end']) if stall['ended'] else 'to the end'}"
+    )
+    if evidence.seen.shadowed:
+        return f"A watermark would have stood still for {evidence.long(stall['end'] - stall['start'])}, {since}."
+    level = "unset" if stall["watermark"] == UNSET else f"at {evidence.at(stall['watermark'])}"
+    text = (
+        f"The watermark stayed {level} for {evidence.long(stall['end'] - stall['start'])}, {since} on the clock, "
+        f"while {counted(stall['rows'], 'row')} came"
+    )
+    windows = _windows_due(evidence, stall)
+    return f"{text} and about {counted(windows, 'window')} of each key fell due." if windows else f"{text}."
+
+
+def _windows_due(evidence: Evidence, stall: Any) -> int:
+    window: Any = evidence.job.window
+    if isinstance(window, Session):
+        return 0
+    period = evidence.timing.span(getattr(window, "slide", None) or getattr(window, "step", None))
+    return int(stall["end"] - stall["start"]) // (period or evidence.window_size)
+
+
+def _is_error(evidence: Evidence, stall: Any) -> bool:
+    return not evidence.seen.shadowed and (not stall["ended"] or stall["length"] > evidence.window_size)
+
+
+def _idle(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
+    idle_after, absent = evidence.idle_after, np.flatnonzero(evidence.partition_rows == 0)
+    if not len(stalls) and len(absent) and evidence.moments["watermark"][-1] == UNSET and evidence.clock_span:
+        # However short the log, a partition that never sends keeps every window from firing.
+        scanner = evidence.seen.timekeeper.scanner
+        stalls = np.zeros(1, stalls.dtype)
+        stalls["start"], stalls["end"], stalls["length"] = scanner.first_clock, scanner.clock, evidence.clock_span
+        stalls["watermark"], stalls["rows"], stalls["holder"] = UNSET, evidence.rows, absent[0]
+    if not len(stalls):
+        return
+    worst = stalls[0]
+    holder = int(worst["holder"])
+    if evidence.partition_rows[holder]:
+        message = f"{evidence.partition(holder)} was silent for {evidence.long(worst['silence'])}. "
+    else:
+        message = f"{evidence.partition(holder)} is among the known_partitions, and never sent a row. "
+    message += _what_it_did(evidence, worst)
+    if len(stalls) > 1:
+        message += f" Silence stopped it for long at least {counted(len(stalls) - 1, 'more time')}."
+    ongoing = distance(np.maximum(evidence.last_clocks, worst["start"]), evidence.moments["clock"][-1:])
+    quiet = np.flatnonzero(np.maximum(evidence.paces["silence"], ongoing) > evidence.lag_limit)
+    others = [each for each in dict.fromkeys([*stalls["holder"].tolist(), *absent, *quiet]) if each != holder]
+    if others:
+        message += f" Also silent for long: {_some(evidence, others)}."
+    advice = "Rows that it sends on its return may then be late."
+    if evidence.job.arrival is None:
+        advice += " Silence is measured in event time until arrival is set."
+    idle_after = min(idle_after, evidence.rounded(worst["length"] / 2, down=True))
+    yield finding("idle-partition", _is_error(evidence, worst), message, advice, idle_after=idle_after)
+
+
+def _some(evidence: Evidence, numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _NAMED:,} more" if len(numbers) > _NAMED else ""
+    return ", ".join(map(evidence.partition, numbers[:_NAMED])) + more
+
+
+def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tuple[float, float, int]]:
+    """By partition, slowest first: how far it trails, for what share of the time, and from which clock."""
+    moments = evidence.moments
+    if not evidence.partitioned or len(moments) < 3:
+        return {}
+    # Where one partition has run ahead, the middle one is the measure.
+    ahead = np.sort(evidence.marks)[:, evidence.marks.shape[1] // 2] if some_ran_ahead else moments["highest"]
+    trails = distance(moments["lowest"], ahead) - moments["silence"]
+    slow = (trails > evidence.spread_limit) & (moments["lowest"] != UNSET) & (moments["holder"] >= 0)
+    if some_ran_ahead:
+        slow &= evidence.marks.shape[1] > 2
+    if evidence.job.max_hold is not None:
+        slow &= trails < evidence.timing.span(evidence.job.max_hold)
+    weights = np.diff(
+        np.maximum(moments["clock"], evidence.seen.timekeeper.scanner.first_clock).astype(float), prepend=np.nan
+    )
+    weights[0] = 0
+    weights = np.minimum(weights, np.quantile(weights, 0.99, method="lower"))
+    stalled = np.isin(moments["holder"], long_stalls(evidence)["holder"])
+    if not weights[slow].sum() or (
+        weights[slow].sum() < _SLOW_FOR_SHARE * weights.sum() and not (slow & stalled).any()
+    ):
+        return {}
+    found = {}
+    for holder in np.unique(moments["holder"][slow & (weights > 0)]).tolist():
+        own = slow & (moments["holder"] == holder)
+        found[holder] = float(np.median(trails[own])), weights[own].sum() / weights.sum(), int(moments["clock"][own][0])
+    if sum(share for _, share, _ in found.values()) < _SLOW_FOR_SHARE:
+        # Catching up after a silence is brief, and is not slowness.
+        silent = long_stalls(evidence)
+        silent = silent["holder"][2 * silent["silence"] >= silent["length"]]
+        found = {holder: each for holder, each in found.items() if holder not in silent}
+    return dict(sorted(found.items(), key=lambda item: -item[1][0] * item[1][1]))
+
+
+def _slow(evidence: Evidence, slow: dict[int, tuple[float, float, int]]) -> Iterator[Finding]:
+    if not slow:
+        return
+    (holder, (trail, share, since)), *others = slow.items()
+    effect = "A watermark would wait" if evidence.seen.shadowed else "Every window waits"
+    message = (
+        f"{evidence.partition(holder)} trails the foremost partition by {evidence.long(trail)}, and is the lowest for "
+        f"{share:.0%} of the time, from {evidence.at(since)}. {effect} that much longer for its "
+        f"{evidence.share(evidence.partition_rows[holder])}."
+    )
+    if others:
+        message += f" Also slow: {_some(evidence, [number for number, _ in others])}."
+    advice = "Its rows are then late, unless allowed_lateness covers the rest. Better still, find what slows it."
+    hold = evidence.rounded(evidence.spread_limit, down=True)
+    yield finding("slow-partition", False, message, advice, max_hold=hold)
+
+
+def _stalled(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
+    worst, job = stalls[0], evidence.job
+    message = _what_it_did(evidence, worst)
+    if evidence.partitioned and worst["holder"] >= 0:
+        message += f" It was held by {evidence.partition(worst['holder'])}, which was not silent."
+    if len(stalls) > 1:
+        message += f" It stalled at least {counted(len(stalls) - 1, 'more time')}."
+    is_error = _is_error(evidence, worst)
+    if isinstance(job.watermark, Punctuated):
+        message += f" No row raised {job.watermark.column!r} in that time."
+        delay = evidence.rounded(quantile(evidence.seen.disorder.lags, 1 - evidence.limits.late / 2))
+        advice = "That needs no marks. Or find why the source stopped sending them."
+        return finding("watermark-stall", is_error, message, advice, watermark=f"bounded({delay})")
+    if job.confirm_rows > 1:
+        message += f" With confirm_rows={job.confirm_rows}, frequent old rows hold the watermark back."
+        return finding("watermark-stall", is_error, message, "Or reject old rows with valid_range.", confirm_rows=1)
+    message += " Their times were no later than earlier ones: a backlog, a replay, or a clock that stopped."
+    return finding("watermark-stall", is_error, message, **_follow_the_clock(evidence))
+
+
+def _follow_the_clock(evidence: Evidence) -> dict[str, Any]:
+    if evidence.job.arrival is None:
+        return {"advice": "Set arrival, if the log has such a column, and watermark='behind_clock(DELAY)'."}
+    usual = 2 * quantile(evidence.seen.disorder.delays, 0.25)
+    return {
+        "advice": "The watermark then follows the clock, and rows that take longer than that are late.",
+        "watermark": f"behind_clock({evidence.rounded(max(evidence.delay, usual, evidence.second))})",
+    }
+
+
+def _falling_behind(evidence: Evidence) -> Iterator[Finding]:
+    moments = evidence.moments[(evidence.moments["watermark"] != UNSET) & (evidence.moments["clock"] != UNSET)]
+    if len(moments) < 10 or evidence.job.arrival is None:
+        return
+    lags, tenth = distance(moments["watermark"], moments["clock"]), len(moments) // 10
+    first, last = np.median(lags[:tenth]), np.median(lags[-tenth:])
+    rate = 1 - (last - first) / max(0.9 * evidence.clock_span, 1)
+    if last - first > evidence.lag_limit and rate < evidence.limits.rate:
+        message = (
+            f"Event time gains only {max(rate, 0):.2f} s for each second of the clock: the watermark's lag grows from "
+            f"{evidence.long(first)} to {evidence.long(last)} by {evidence.at(moments['clock'][-1])}."
+        )
+        yield finding("watermark-stall", False, message, "The source is falling behind. No option makes it faster.")

@@ -1,0 +1,224 @@
+"""What an examination showed, and what is normal for this job and this log. Times and spans are in ticks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine._api import wording
+from engine._api.explain import fixed_delay, length, moment, partition_phrase, spelled
+from engine._arrow.arrays import Int64s
+from engine._kernels.watermarks.generators import Generator
+from engine._lab.doctor.disorder import quantile
+from engine._lab.doctor.examination import Examination
+from engine._lab.doctor.holding import Holding
+from engine._lab.doctor.limits import Limits
+from engine._lab.doctor.records import Sample
+from engine._plan.timing import END, UNSET
+from engine._spec.quantities import INT64_MAX, NANOS, Duration
+from engine._spec.watermarks import Punctuated
+from engine._spec.windows import Calendar, Session
+
+_CALENDAR_DAYS = {"hour": 1 / 24, "day": 1, "week": 7, "month": 30, "quarter": 91, "year": 365}
+
+
+def distance(start: Int64s, end: Int64s) -> NDArray[np.float64]:
+    """end - start, exact where that fits in a time, and near enough where it does not."""
+    rough = end.astype(float) - start.astype(float)
+    return np.where(np.abs(rough) < END / 2, end - start, rough)
+
+
+def weighted_median(values: NDArray[Any], weights: NDArray[Any]) -> float:
+    order = np.argsort(values)
+    totals = np.cumsum(weights[order])
+    return float(values[order][totals.searchsorted(totals[-1] / 2)]) if len(values) else 0.0
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+class Evidence:
+    def __init__(self, seen: Examination, limits: Limits) -> None:
+        self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.stats
+        self.plan, self.timing = seen.plan, seen.plan.timing
+        self.second = 10**9 // self.timing.tick
+        holding = seen.holding or Holding(Generator(), END, 0)
+        self.rows = holding.rows
+        """Those that were neither rejected nor filtered."""
+        last, self.stalls, paces = holding.finish()
+        scanner = seen.timekeeper.scanner
+        proposals, self.partition_rows, self.last_clocks, _ = scanner.partitions.save().T
+        self.last_marks = np.minimum(proposals, scanner.ceiling)
+        self.strays, lag_sums = seen.disorder.finish()
+        self.paces, self.lag_sums = (_fitted(each, len(proposals)) for each in (paces, lag_sums))
+        charted = self.last_marks[None, : seen.series.CHARTED_PARTITIONS]
+        seen.series.add(last, charted, np.array([seen.late.total]))
+        self.moments, self.marks, self.late_so_far = seen.series.joined()
+        self.watermark = UNSET if seen.shadowed else scanner.watermark
+        self.clock_span = 0 if scanner.clock == UNSET else min(scanner.clock - scanner.first_clock, END)
+        if seen.shadowed:
+            self.stats = replace(self.stats, watermark=None, held_by=None, watermark_lag=None, watermark_rate=None)
+        self.partitioned = self.plan.partition is not None
+        self.loses_rows = self.stats.late_share > limits.late
+
+    # What is normal
+
+    @cached_property
+    def delay(self) -> int:
+        """How far the job means its watermark to trail."""
+        fixed = 0 if self.seen.shadowed else fixed_delay(self.job, self.timing)
+        if fixed is not None:
+            return fixed
+        if isinstance(self.job.watermark, Punctuated):
+            marked = self.moments[self.moments["highest"] != UNSET]
+            trails = distance(marked["highest"], marked["clock"])
+            return max(int(np.quantile(trails, 0.1)), 0) if len(trails) else 0
+        return quantile(self.seen.disorder.lags, 0.999)
+
+    @cached_property
+    def rise(self) -> float:
+        """By how much the watermark of a typical row's partition rises at a time."""
+        paces = self.paces
+        total = distance(paces["first_mark"], self.last_marks) - paces["longest_rise"]
+        means = np.where(paces["rises"] > 1, total / np.maximum(paces["rises"] - 1, 1), 0)
+        return weighted_median(np.maximum(means, 0), self.partition_rows)
+
+    @cached_property
+    def pace(self) -> float:
+        """How long a typical row's partition may go without news. Each one's longest silence is left out."""
+        return max(weighted_median(self.paces["next_silence"], self.partition_rows), self.rise)
+
+    @cached_property
+    def window_size(self) -> int:
+        """For sessions, the gap; 0 where each row has its own."""
+        window: Any = self.job.window
+        if isinstance(window, Calendar):
+            return int(_CALENDAR_DAYS[window.unit] * 86_400) * self.second
+        return self.timing.span(window.gap if isinstance(window, Session) else window.size)
+
+    @cached_property
+    def idle_after(self) -> Duration:
+        """A timeout that normal silences do not reach."""
+        return self.rounded(max(2 * self.pace, self.delay, self.timing.span(self.limits.lag) / 3, 1))
+
+    @cached_property
+    def slack(self) -> float:
+        """By how much a healthy watermark moves in fits and starts."""
+        job, span = self.job, self.timing.span
+        return 3 * self.pace + (job.confirm_rows - 1) * self.rise + span(job.watermark_interval) + span(job.align)
+
+    @cached_property
+    def chosen_wait(self) -> int:
+        """The job's idle_after, unless that is too long to be of use."""
+        span = self.timing.span
+        useful = max(self.window_size, 10 * span(self.limits.lag), span(self.idle_after))
+        return span(self.job.idle_after) if span(self.job.idle_after) <= useful else 0
+
+    @cached_property
+    def lag_limit(self) -> float:
+        patience = max(self.timing.span(self.limits.lag), self.window_size / 10)
+        return patience + self.delay + self.slack + self.chosen_wait
+
+    @cached_property
+    def spread_limit(self) -> float:
+        return max(self.timing.span(self.limits.spread), self.delay) + self.slack
+
+    # Words
+
+    def at(self, ticks: Any) -> str:
+        return moment(self.timing, int(ticks))
+
+    def long(self, ticks: Any) -> str:
+        return length(self.timing, float(ticks))
+
+    def share(self, rows: float) -> str:
+        return f"{counted(rows, 'row')} ({wording.share(rows / max(self.stats.rows - self.stats.filtered, 1))})"
+
+    def partition(self, number: Any) -> str:
+        return partition_phrase(self.seen, int(number))
+
+    def place(self, row: Any, partition: Any = None) -> str:
+        """Where a row is. Its number counts from 0 in the whole input, as `_row` does."""
+        text = f"row {int(row):,}"
+        files = [file for file in self.seen.files if file.first_row <= row]
+        if files:
+            within = f", which is row {int(row) - files[-1].first_row:,}" if files[-1].first_row else ""
+            text += f"{within} of {files[-1].path}"
+        return text + (f" ({self.partition(partition)})" if partition is not None and self.partitioned else "")
+
+    def rounded(self, ticks: float, *, down: bool = False) -> Duration:
+        """A duration of two digits at most, in whole ticks."""
+        nanos = max(int(ticks), 1) * self.timing.tick
+        unit = next((NANOS[unit] for unit in ("d", "h", "m") if nanos >= 5 * NANOS[unit]), None)
+        unit = unit or next(NANOS[unit] for unit in ("s", "ms", "us", "ns") if nanos >= NANOS[unit])
+        unit *= 10 ** max(len(str(nanos // unit)) - 2, 0)
+        return Duration(min(nanos // unit if down else -(-nanos // unit), INT64_MAX // unit) * unit)
+
+    # Who is to blame
+
+    def key_counts(self, sample: Sample) -> Iterator[tuple[tuple[Any, ...], int]]:
+        """The keys of a sample with their numbers of rows, from the commonest down."""
+        names = [f"key{number}" for number in range(len(self.job.key))]
+        counts = sample.table.group_by(names, use_threads=False).aggregate([([], "count_all")])
+        for position in np.argsort(-counts["count_all"].to_numpy(), kind="stable"):
+            yield tuple(python_value(counts[name][position]) for name in names), counts["count_all"][position].as_py()
+
+    def key(self, values: tuple[Any, ...]) -> str:
+        return f"key {spelled(values[0])}" if len(values) == 1 else f"key ({', '.join(map(spelled, values))})"
+
+    def blame(self, rows: Sample) -> str | None:
+        """The few keys, partitions or files that have most of these rows, and far more than their share."""
+        found = []
+        for groups in (self._by_key(rows), self._by_partition(rows), self._by_file(rows)):
+            names, theirs, usual = [], 0.0, 0.0
+            for name, share, usual_share in groups:
+                names.append(name)
+                theirs, usual = theirs + share, usual + usual_share
+                if theirs >= 0.8 or len(names) == 3:
+                    break
+            if theirs >= 0.8 and usual <= 0.7 * theirs:
+                found.append((usual, " and ".join(names)))
+        return min(found)[1] if found else None
+
+    def _by_key(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
+        if self.job.key:
+            for values, count in self.key_counts(rows):
+                # Only a common key has a share worth knowing.
+                yield self.key(values), count / len(rows.table), self._common_keys.get(values, 0.0)
+
+    @cached_property
+    def _common_keys(self) -> dict[tuple[Any, ...], float]:
+        sample = self.seen.sample
+        return {values: count / len(sample.table) for values, count in islice(self.key_counts(sample), 50)}
+
+    def _by_partition(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
+        counts = np.bincount(rows["partition"])
+        for number in np.argsort(-counts) if self.partitioned else ():
+            yield self.partition(number), counts[number] / counts.sum(), self.partition_rows[number] / self.rows
+
+    def _by_file(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
+        files = self.seen.files
+        if files:
+            starts = np.array([file.first_row for file in files])
+            counts = np.bincount(starts.searchsorted(rows["row"], "right") - 1)
+            sizes = np.diff(starts, append=self.stats.rows)
+            for number in np.argsort(-counts):
+                yield f"the file {files[number].path}", counts[number] / counts.sum(), sizes[number] / self.stats.rows
+
+
+def _fitted(values: NDArray[Any], count: int) -> NDArray[Any]:
+    """The kernels always have room for one partition, and know of none that was declared for a log with no rows."""
+    return np.concatenate([values[:count], np.zeros(max(count - len(values), 0), values.dtype)])
+
+
+def python_value(value: pa.Scalar) -> Any:
+    try:
+        return value.as_py()
+    except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
+        return value.value

@@ -1,0 +1,51 @@
+"""What the charts of a report are drawn from. It holds none of the replay's state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import Int64s
+from engine._lab.doctor.checks.stalls import long_stalls
+from engine._lab.doctor.evidence import Evidence
+from engine._lab.doctor.vitals import Floats
+from engine._plan.timing import END, UNSET
+from engine._spec.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """Times are seconds since the epoch, or NaN."""
+
+    job: Options
+    partitioned: bool
+    zoned: bool
+    clocks: Floats
+    rows: Int64s
+    watermarks: Floats
+    marks: Floats
+    """A column for each of the first partitions."""
+    late: Int64s
+    stalls: list[tuple[float, float]]
+    states: Floats
+    """After some batches: the clock, the rows so far, and the bytes of state."""
+
+
+def history_of(evidence: Evidence) -> History:
+    def seconds(ticks: Int64s) -> NDArray[np.float64]:
+        return np.where((ticks > UNSET) & (ticks < END), ticks / evidence.second, np.nan)
+
+    moments, stalls = evidence.moments, long_stalls(evidence)
+    states = np.array(evidence.seen.series.states, np.int64).reshape(-1, 3)
+    return History(
+        job=evidence.job,
+        partitioned=evidence.partitioned,
+        zoned=evidence.timing.zone is not None,
+        clocks=seconds(moments["clock"]),
+        rows=moments["row"] + 1,
+        watermarks=np.where(evidence.seen.shadowed, np.nan, seconds(moments["watermark"])),
+        marks=seconds(evidence.marks),
+        late=evidence.late_so_far,
+        stalls=list(zip(seconds(stalls["start"]).tolist(), seconds(stalls["end"]).tolist(), strict=True)),
+        states=np.column_stack([seconds(states[:, 0]), states[:, 1:]]),
+    )

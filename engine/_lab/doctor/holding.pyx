@@ -1,0 +1,244 @@
+"""Follows who holds the watermark back, and keeps its longest stalls."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+from engine._lab.doctor.spans cimport gap
+from engine._kernels.base.arithmetic cimport UNSET, unlikely
+from engine._kernels.base.memory cimport Usage, release, resize
+from engine._kernels.watermarks.partitions cimport Partition, Partitions
+from engine._kernels.watermarks.generators cimport Generator
+
+
+cdef enum:
+    STALLS_KEPT = 64
+
+
+# One partition's habits.
+cdef struct Pace:
+    int64_t held            # clock for which it was the lowest active partition
+    int64_t silence         # the longest between two of its rows
+    int64_t silent_from
+    int64_t next_silence    # the second longest, which one outage does not change
+    int64_t first_mark
+    int64_t rises
+    int64_t longest_rise
+
+
+# A stretch in which the watermark did not move. Rows count those that reached the scan.
+cdef struct Stall:
+    int64_t length          # on the clock, less its longest single jump: a pause of the whole log is no stall
+    int64_t watermark
+    int64_t start
+    int64_t end
+    int64_t first_row
+    int64_t rows
+    int64_t holder          # the one that held it for longest at a time, or -1
+    int64_t silence         # the holder's, at the end of that time
+    int64_t highest         # of the partitions' watermarks at the end
+    int64_t ended
+
+
+# How things stood after a row.
+cdef struct Moment:
+    int64_t row
+    int64_t clock
+    int64_t watermark
+    int64_t holder
+    int64_t silence
+    int64_t lowest
+    int64_t highest
+
+
+MOMENT = np.dtype([(name, np.int64) for name in "row clock watermark holder silence lowest highest".split()])
+
+
+@cython.final
+cdef class Holding:
+    """The first `declared` partitions hold the watermark back from the start."""
+    cdef Usage usage
+    cdef Generator generator
+    # It trails the scan's own, which has moved on by the time that a batch is looked at.
+    cdef Partitions partitions
+    cdef Pace* paces
+    cdef Py_ssize_t capacity
+    cdef readonly int64_t rows, clock
+    cdef int64_t holder
+    cdef Stall stall
+    cdef int64_t jump, last_holder, hold, longest_hold
+    cdef Stall[STALLS_KEPT] longest
+    cdef Py_ssize_t shortest
+
+    def __cinit__(self, Generator generator not None, int64_t idle_after, Py_ssize_t declared):
+        cdef Py_ssize_t number
+        self.generator, self.partitions = generator, Partitions(None, idle_after)
+        self.reserve(max(declared, 1))
+        for number in range(1, declared):
+            self.partitions.activate(number)
+        self.clock = UNSET
+        self.begin_stall(UNSET, 0)
+
+    def __dealloc__(self):
+        release(&self.usage, self.paces, 0)
+
+    cdef int reserve(self, Py_ssize_t count) except -1:
+        if count > self.partitions.capacity:
+            self.partitions.reserve(count)
+        if self.partitions.capacity > self.capacity:
+            self.paces = <Pace*>resize(&self.usage, self.paces, self.capacity, self.partitions.capacity, sizeof(Pace))
+            self.capacity = self.partitions.capacity
+        self.partitions.count = max(self.partitions.count, count)
+        return 0
+
+    cdef inline int64_t silence_of(self, int64_t number, int64_t clock) noexcept nogil:
+        if number < 0 or self.partitions.first_clock == UNSET:
+            return 0
+        return gap(max(self.partitions.all[number].last_clock, self.partitions.first_clock), clock)
+
+    cdef inline int64_t capped(self, int64_t proposal) noexcept nogil:
+        return min(proposal, self.generator.ceiling(self.clock))
+
+    cdef inline void begin_stall(self, int64_t watermark, int64_t row) noexcept nogil:
+        self.stall.watermark, self.stall.start, self.stall.first_row = watermark, self.clock, row
+        self.stall.holder = self.last_holder = -1
+        self.jump = self.longest_hold = 0
+
+    cdef inline void end_stall(self, int64_t row, bint ended) noexcept nogil:
+        cdef Py_ssize_t i
+        cdef int64_t length = gap(self.stall.start, self.clock) - self.jump
+        if length <= self.longest[self.shortest].length:
+            return
+        self.stall.length, self.stall.end, self.stall.rows = length, self.clock, row - self.stall.first_row
+        self.stall.highest, self.stall.ended = self.capped(self.partitions.highest), ended
+        self.longest[self.shortest] = self.stall
+        for i in range(STALLS_KEPT):
+            if self.longest[i].length < self.longest[self.shortest].length:
+                self.shortest = i
+
+    cdef inline void move_clock(self, int64_t clock) noexcept nogil:
+        cdef int64_t step = gap(self.clock, clock)
+        if unlikely(self.clock == UNSET):
+            self.clock = self.stall.start = self.partitions.first_clock = clock
+            return
+        self.clock, self.jump = clock, max(self.jump, step)
+        if self.holder < 0:
+            return
+        self.paces[self.holder].held += step
+        self.hold = step + (self.hold if self.last_holder == self.holder else 0)
+        self.last_holder = self.holder
+        if self.hold > self.longest_hold:
+            self.longest_hold = self.hold
+            self.stall.holder, self.stall.silence = self.holder, self.silence_of(self.holder, clock)
+
+    cdef inline int64_t rise(self, int64_t watermark, int64_t row) noexcept nogil:
+        """Gives the partition that had held the watermark."""
+        cdef int64_t holder = self.holder if self.stall.holder < 0 else self.stall.holder
+        if watermark > self.stall.watermark:
+            self.end_stall(row, True)
+            self.begin_stall(watermark, row)
+        return holder
+
+    cdef inline void hear(self, uint32_t number) noexcept nogil:
+        cdef Partition* partition = &self.partitions.all[number]
+        cdef Pace* pace = &self.paces[number]
+        cdef int64_t silence = gap(partition.last_clock, self.clock)
+        if unlikely(silence > pace.next_silence) and partition.last_clock != UNSET:
+            pace.next_silence = min(silence, pace.silence)
+            if silence > pace.silence:
+                pace.silence, pace.silent_from = silence, partition.last_clock
+        partition.last_clock = self.clock
+
+    cdef inline void propose(self, uint32_t number, int64_t proposal) noexcept nogil:
+        cdef Partition* partition = &self.partitions.all[number]
+        cdef Pace* pace = &self.paces[number]
+        if partition.proposal == UNSET:
+            pace.first_mark = proposal
+        else:
+            pace.rises += 1
+            pace.longest_rise = max(pace.longest_rise, gap(partition.proposal, proposal))
+        partition.proposal = proposal
+        self.partitions.highest = max(self.partitions.highest, proposal)
+
+    cdef Moment moment(self, int64_t row) noexcept nogil:
+        cdef int64_t highest = self.capped(self.partitions.highest)
+        cdef int64_t lowest = highest if self.holder < 0 else self.capped(self.partitions.all[self.holder].proposal)
+        cdef int64_t silence = self.silence_of(self.holder, self.clock)
+        return Moment(row, self.clock, self.stall.watermark, self.holder, silence, lowest, highest)
+
+    def follow(
+        self, const uint32_t[::1] numbers not None, const int64_t[::1] clocks not None,
+        const int64_t[::1] proposals not None, const int64_t[:, ::1] steps not None, Py_ssize_t partitions,
+        int64_t stride, Py_ssize_t charted,
+    ):
+        """Take in what a `Tap` saw of a batch, all of whose numbers are below `partitions`.
+
+        Gives who had held the watermark at each step, a moment after every row whose number is a multiple of `stride`,
+        and the watermarks then of the first `charted` partitions.
+        """
+        cdef Py_ssize_t i, j, step = 0, taken = 0, count = numbers.shape[0], total = steps.shape[0]
+        cdef Py_ssize_t due = (stride - self.rows % stride) % stride, wanted = (count - due + stride - 1) // stride
+        cdef int64_t[::1] holders = np.empty(total, np.int64)
+        cdef Moment[::1] moments = np.empty(wanted, MOMENT)
+        cdef int64_t[:, ::1] marks = np.empty((wanted, min(partitions, charted)), np.int64)
+        cdef uint32_t number
+        cdef bint changed
+        # No step and no moment comes with a row before `calm_until`.
+        cdef int64_t clock = self.clock, calm_until = 0
+        self.reserve(partitions)
+        cdef Partition* all = self.partitions.all
+        with nogil:
+            for i in range(count):
+                number, changed = numbers[i], False
+                if (
+                    (i < calm_until) & (clocks[i] == clock) & (all[number].last_clock == clock)
+                    & (proposals[i] <= all[number].proposal) & all[number].waiting
+                ):
+                    continue
+                if clocks[i] > self.clock:
+                    self.move_clock(clocks[i])
+                    while step < total and steps[step, 0] <= i:
+                        holders[step] = self.rise(steps[step, 1], self.rows + i)
+                        step += 1
+                    self.holder = self.partitions.holder(self.clock)
+                if all[number].last_clock != self.clock:
+                    self.hear(number)
+                if proposals[i] > all[number].proposal:
+                    self.propose(number, proposals[i])
+                    changed = number == self.holder
+                if unlikely(not all[number].waiting):
+                    self.partitions.activate(number)
+                    changed = True
+                # A step of the next row's clock has the same position, and must wait for that clock.
+                while step < total and steps[step, 0] <= i + 1 and steps[step, 2] <= self.clock:
+                    holders[step] = self.rise(steps[step, 1], self.rows + i + 1)
+                    step += 1
+                if changed:
+                    self.holder = self.partitions.holder(self.clock)
+                if unlikely(i == due):
+                    moments[taken] = self.moment(self.rows + i)
+                    for j in range(marks.shape[1]):
+                        marks[taken, j] = self.capped(all[j].proposal)
+                    taken += 1
+                    due += stride
+                clock, calm_until = self.clock, min(due, steps[step, 0] - 1) if step < total else due
+            self.rows += count
+            while step < total:
+                holders[step] = self.rise(steps[step, 1], self.rows)
+                step += 1
+        return np.asarray(holders), np.asarray(moments.base), np.asarray(marks)
+
+    def retire(self, Py_ssize_t number):
+        if not 0 <= number < self.partitions.count:
+            raise IndexError(number)
+        self.partitions.all[number].retired = True
+        self.holder = self.partitions.holder(self.clock)
+
+    def finish(self):
+        """The last moment, the stalls from the longest down, and each partition's pace."""
+        cdef Moment[::1] last = np.empty(1, MOMENT)
+        last[0] = self.moment(self.rows - 1)
+        self.end_stall(self.rows, False)
+        stalls = np.sort(np.array(<Stall[:STALLS_KEPT]>&self.longest[0]), order="length")[::-1]
+        paces = np.array(<Pace[:self.partitions.count]>self.paces)
+        return np.asarray(last.base), stalls[stalls["length"] > 0], paces

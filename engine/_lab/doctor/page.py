@@ -1,0 +1,173 @@
+"""The doctor's report. Its size follows neither the rows nor the partitions."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from engine._api import wording
+from engine._api.explain import Explanation, spelled
+from engine._lab.doctor import text
+from engine._lab.doctor.evidence import python_value
+from engine._lab.doctor.findings import Finding
+from engine._lab.doctor.history import History
+from engine._lab.doctor.profile import Profile
+from engine._lab.doctor.vitals import Floats, Vital
+from engine._lab.report import charts
+from engine._lab.report.page import write_page
+
+_PARTITIONS_DRAWN, _PARTITIONS_LISTED = 8, 25
+_YEAR_1, _YEAR_9999 = -62_000_000_000, 253_000_000_000
+
+
+def write_report(
+    path: str | os.PathLike[str],
+    findings: Sequence[Finding],
+    profile: Profile,
+    vitals: Mapping[str, Vital],
+    why: Explanation,
+    history: History,
+) -> None:
+    drawn = _Charts(history, profile) if history.rows[-1] > 1 else None
+    write_page(
+        path,
+        "doctor.html.j2",
+        job=repr(history.job),
+        verdict=text.verdict(findings),
+        findings=findings,
+        why=why,
+        about=text.about_the_log(profile, history),
+        vital_table=(text.VITAL_HEADINGS, text.vital_rows(vitals)),
+        partition_table=(text.PARTITION_HEADINGS, text.partition_rows(profile, _PARTITIONS_LISTED)),
+        partitions=len(profile.partitions) if history.partitioned else 0,
+        watermark_charts=[drawn.watermarks(), drawn.trails()] if drawn else [],
+        vital_charts=[drawn.vital(*each) for each in vitals.items() if drawn.shows(*each)] if drawn else [],
+        load_charts=[drawn.late(), drawn.state()] if drawn else [],
+    )
+
+
+def _dates(seconds: Any) -> Any:
+    """NaT for what a chart cannot show."""
+    shown = (seconds > _YEAR_1) & (seconds < _YEAR_9999)
+    return np.where(shown, (np.where(shown, seconds, 0) * 1e6).astype("datetime64[us]"), np.datetime64("NaT"))
+
+
+def _round_spans(axes: Axes) -> None:
+    """Put the ticks of an axis of seconds at round numbers of minutes, hours or days."""
+    low, high = axes.get_ylim()
+    unit = next((unit for unit in (86_400, 3600, 60) if high - low > 3 * unit), 1)
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low / unit, high / unit)
+    axes.set_yticks([tick * unit for tick in ticks if low <= tick * unit <= high])
+
+
+class _Charts:
+    """All run along the clock or, where a stray row has thrown that or it hardly moves, along the rows."""
+
+    def __init__(self, history: History, profile: Profile) -> None:
+        self._history, self._profile = history, profile
+        clocks = history.clocks[~np.isnan(history.clocks)]
+        sane = len(clocks) > 1 and clocks[0] > _YEAR_1 and clocks[-1] < _YEAR_9999
+        self._by_clock = sane and np.diff(clocks).max() < 0.75 * (clocks[-1] - clocks[0])
+        self._x = _dates(history.clocks) if self._by_clock else history.rows
+
+    def _along(self, clocks: Floats) -> Any:
+        history = self._history
+        if self._by_clock:
+            return _dates(clocks)
+        return history.rows[
+            np.minimum(np.nan_to_num(history.clocks, nan=-np.inf).searchsorted(clocks), len(self._x) - 1)
+        ]
+
+    @contextmanager
+    def _chart(self, y_label: str, height: float = 2.2) -> Iterator[Axes]:
+        clock = "Clock (UTC)" if self._history.zoned else "Clock"
+        with charts.chart(clock if self._by_clock else "Rows read", y_label, height) as axes:
+            known = self._x[~np.isnat(self._x)] if self._by_clock else self._x
+            axes.set_xlim(known[0], known[-1])
+            if self._by_clock:
+                charts.date_ticks(axes.xaxis)
+            else:
+                charts.word_ticks(axes.xaxis, wording.count)
+            for number, stall in enumerate(self._history.stalls):
+                start, end = self._along(np.array(stall))
+                axes.axvspan(start, end, color=charts.ALARM, alpha=0.1, lw=0, label=None if number else "Stall")
+            yield axes
+
+    def _partitions(self, axes: Axes, values: Floats, as_y: Any) -> None:
+        """A line for each of those that held the watermark longest, and a band for the others."""
+        if not self._history.partitioned:
+            return
+        numbers = text.by_hold(self._profile)
+        named = numbers[numbers < values.shape[1]][:_PARTITIONS_DRAWN]
+        others = np.delete(values, named, 1)
+        if others.size:
+            lowest, highest = (as_y(extreme.reduce(others, 1)) for extreme in (np.fmin, np.fmax))
+            label = f"{others.shape[1]:,} others"
+            axes.fill_between(self._x, lowest, highest, color=charts.MUTED, alpha=0.25, lw=0, label=label)
+        for place, number in enumerate(named):
+            name = charts.label(spelled(python_value(self._profile.partitions["partition"][number])))
+            axes.plot(self._x, as_y(values[:, number]), lw=1, label=name, zorder=3 - place / 100)
+
+    def watermarks(self) -> Markup:
+        history = self._history
+        with self._chart("Watermark", 4) as axes:
+            self._partitions(axes, history.marks, _dates)
+            if not np.isnan(history.watermarks).all():
+                axes.plot(self._x, _dates(history.watermarks), color=charts.INK, lw=2.5, label="The job's")
+            elif not history.partitioned:
+                axes.plot(self._x, _dates(history.marks[:, 0]), label="Highest time")
+            if not np.isnat(_dates(history.marks)).all():
+                lowest, highest = axes.get_ylim()  # In days. Its margins must stay within the calendar.
+                axes.set_ylim(max(lowest, _YEAR_1 / 86_400), min(highest, _YEAR_9999 / 86_400))
+                charts.date_ticks(axes.yaxis)
+            charts.legend(axes)
+            return charts.image(axes, "Each partition's watermark over the clock, with stalls shaded")
+
+    def trails(self) -> Markup:
+        """Differences of seconds, which the first chart cannot show in a log of hours."""
+        history = self._history
+        if not history.partitioned:
+            return Markup()
+        with self._chart("Behind the clock", 3.2) as axes:
+            self._partitions(axes, history.clocks[:, None] - history.marks, np.asarray)
+            _round_spans(axes)
+            charts.word_ticks(axes.yaxis, wording.span)
+            charts.legend(axes)
+            return charts.image(axes, "How far each partition's watermark is behind the clock")
+
+    def shows(self, name: str, vital: Vital) -> bool:
+        return not np.isnan(vital.series).all() and (name != "partition_spread" or self._history.partitioned)
+
+    def vital(self, name: str, vital: Vital) -> Markup:
+        title, words = text.VITALS[name]
+        with self._chart(title) as axes:
+            axes.plot(self._x, vital.series, color=charts.COLOURS[0])
+            axes.axhline(vital.limit, color=charts.ALARM, lw=1, ls="--")
+            if name == "watermark_rate":  # Catching up after a stall would dwarf all else.
+                axes.set_ylim(-0.1, max(2, 1.2 * vital.limit))
+            elif name == "late_share":
+                axes.set_ylim(0, 1.2 * max(np.nanmax(vital.series), vital.limit, 1e-4))
+            else:
+                _round_spans(axes)
+            charts.word_ticks(axes.yaxis, words)
+            return charts.image(axes, f"{title} over time, with its limit dashed")
+
+    def late(self) -> Markup:
+        with self._chart("Late rows so far") as axes:
+            axes.plot(self._x, self._history.late, color=charts.COLOURS[5])
+            axes.set_ylim(0, max(self._history.late[-1] * 1.05, 5))
+            charts.word_ticks(axes.yaxis, wording.count)
+            return charts.image(axes, "Late rows over time")
+
+    def state(self) -> Markup:
+        clocks, rows, sizes = self._history.states.T
+        with self._chart("State") as axes:
+            axes.plot(_dates(clocks) if self._by_clock else rows, sizes, color=charts.COLOURS[2], marker=".", ms=3)
+            axes.set_ylim(0, max(sizes.max(initial=0) * 1.1, 1024))
+            charts.word_ticks(axes.yaxis, wording.size)
+            return charts.image(axes, "The size of the state over time")

@@ -1,0 +1,60 @@
+"""What a log is like, healthy or not."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.arrays import Int64s
+from engine._lab.doctor.disorder import quantile
+from engine._lab.doctor.evidence import Evidence, distance
+
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Lengths of time are in seconds. Percentiles are at most 3.2 % too high."""
+
+    rows: int
+    start: datetime | None
+    end: datetime | None
+    span: float
+    out_of_order: float
+    """The share of rows before the highest earlier event time."""
+    delays: dict[str, float]
+    """Percentiles of arrival less event time; without arrival times, the same as `lags`."""
+    lags: dict[str, float]
+    """Percentiles of how far a row is behind the highest earlier time of its partition."""
+    partitions: pa.Table = field(repr=False)
+    """`partition`, `rows`, `rate` a second, mean `lag` behind the clock, `longest_silence`, and `held`, the share
+    of the clock's time for which it was the lowest."""
+
+
+def profile_of(evidence: Evidence) -> Profile:
+    seen, second, rows = evidence.seen, evidence.second, evidence.partition_rows
+
+    def percentiles(histogram: Int64s) -> dict[str, float]:
+        return {name: quantile(histogram, share) / second for name, share in _PERCENTILES.items()}
+
+    scanner, span = seen.timekeeper.scanner, evidence.clock_span
+    ongoing = distance(np.maximum(evidence.last_clocks, scanner.first_clock), np.array([scanner.clock]))
+    partitions = {
+        "partition": seen.timekeeper.names(),
+        "rows": np.ascontiguousarray(rows),
+        "rate": pa.array(rows * (second / max(span, 1)), mask=np.full(len(rows), not span)),
+        "lag": pa.array(evidence.lag_sums / np.maximum(rows, 1) / second, mask=rows == 0),
+        "longest_silence": np.maximum(evidence.paces["silence"], ongoing) / second,
+        "held": evidence.paces["held"] / float(max(span, 1)),
+    }
+    return Profile(
+        rows=evidence.stats.rows,
+        start=evidence.timing.datetime(seen.lowest),
+        end=evidence.timing.datetime(seen.highest),
+        span=max(seen.highest - seen.lowest, 0) / second,
+        out_of_order=evidence.stats.out_of_order / max(evidence.rows, 1),
+        delays=percentiles(seen.disorder.lags if evidence.job.arrival is None else seen.disorder.delays),
+        lags=percentiles(seen.disorder.lags),
+        partitions=pa.table(partitions),
+    )

@@ -1,0 +1,230 @@
+"""What the doctor writes down of each batch. However long the log, none of these outgrows its limit or its files."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import Int64s
+from engine._plan.timing import END, Timing
+from engine._run.checks import BROKEN, REASONS
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def halvings(count: int, most: int) -> int:
+    """How often `count` must be halved to be at most `most`."""
+    return (max(count - 1, 0) // most).bit_length()
+
+
+class Sample:
+    """An even sample of rows, which is the same however they are batched.
+
+    Each row draws a 64-bit lot from its number, and is kept while that is low enough.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._halved = most, 0
+        self._parts: list[pa.Table] = []
+        self.total = 0
+
+    def offer(self, count: int) -> int:
+        """Count more rows, and give the highest lot that is still kept."""
+        self.total += count
+        halved = halvings(self.total, self._most)
+        highest = 2**64 - 1 >> halved
+        if halved > self._halved and self._parts:
+            table = pa.concat_tables(self._parts).combine_chunks()
+            self._parts = [table.filter(table["lot"].to_numpy() <= highest)]
+        self._halved = halved
+        return highest
+
+    def add(self, rows: pa.Table) -> None:
+        self._parts.append(rows)
+
+    def draw(self, positions: Int64s, describe: Callable[[Int64s, Any], pa.Table]) -> None:
+        lots = np.arange(self.total, self.total + len(positions), dtype=np.uint64) * _GOLDEN
+        kept = lots <= self.offer(len(positions))
+        if kept.any():
+            self.add(describe(positions[kept], lots[kept]))
+
+    @property
+    def table(self) -> pa.Table:
+        self._parts = [pa.concat_tables(self._parts).combine_chunks()]
+        return self._parts[0]
+
+    def __getitem__(self, name: str) -> Int64s:
+        values: Int64s = self.table[name].to_numpy() if self._parts else np.empty(0, np.int64)
+        return values
+
+
+class TimeSeries:
+    """Moments at even steps through the rows, and the state after each batch."""
+
+    MOST = 1024
+    CHARTED_PARTITIONS = 1024
+
+    def __init__(self) -> None:
+        self.stride = 1
+        self._parts: list[tuple[NDArray[np.void], Int64s, Int64s]] = []
+        self.states: list[tuple[int, int, int]] = []
+        """The clock, the rows so far, and the bytes of state."""
+        self.most_bytes = self.most_windows = self._batches = 0
+
+    def widen(self, rows: int) -> None:
+        stride = 1 << halvings(rows, self.MOST)
+        if stride > self.stride and self._parts:
+            moments, marks, late = self.joined()
+            kept = moments["row"] % stride == 0
+            self._parts = [(moments[kept], marks[kept], late[kept])]
+        self.stride = stride
+
+    def add(self, moments: NDArray[np.void], marks: Int64s, late: Int64s) -> None:
+        if len(moments):
+            self._parts.append((moments, marks, late))
+
+    def add_state(self, clock: int, rows: int, size: int, windows: int) -> None:
+        self.most_bytes, self.most_windows = max(self.most_bytes, size), max(self.most_windows, windows)
+        self._batches += 1
+        if self._batches % (1 << halvings(self._batches, self.MOST)) == 0:
+            self.states.append((clock, rows, size))
+        if len(self.states) > 2 * self.MOST:
+            del self.states[1::2]
+
+    def joined(self) -> tuple[NDArray[np.void], Int64s, Int64s]:
+        """The moments, the partitions' watermarks at each, and the late rows up to each."""
+        moments, marks, late = zip(*self._parts, strict=True)
+        wide = np.full((sum(map(len, marks)), max(each.shape[1] for each in marks)), -END - 1, np.int64)
+        row = 0
+        for each in marks:
+            wide[row : row + len(each), : each.shape[1]] = each
+            row += len(each)
+        plain = np.concatenate([each.view(np.int64) for each in moments])
+        return plain.view(moments[0].dtype), wide, np.concatenate(late)
+
+
+class WindowCounts:
+    """Rows by the end of their window, over all keys. Past a limit, it keeps the latest windows, or the fullest."""
+
+    _MOST = 1 << 15
+
+    def __init__(self, *, keep_fullest: bool) -> None:
+        self._keep_fullest = keep_fullest
+        self._parts: list[tuple[Int64s, Int64s]] = [(np.empty(0, np.int64), np.empty(0, np.int64))]
+        self._size = 0
+        self.complete = True
+
+    def add(self, ends: Int64s, counts: Int64s, spare: Callable[[], Int64s] | None = None) -> None:
+        """The ends that `spare` gives are never dropped."""
+        self._parts.append(_sum_runs(ends, counts))
+        self._size += len(self._parts[-1][0]) + 16
+        if self._size > 4 * self._MOST:
+            ends, counts = self.totals()
+            kept = np.zeros(len(ends), np.bool_) if spare is None else np.isin(ends, spare())
+            kept[np.argsort(counts if self._keep_fullest else ends, kind="stable")[-self._MOST :]] = True
+            self.complete &= bool(kept.all())
+            self._parts, self._size = [(ends[kept], counts[kept])], int(kept.sum()) // 2
+
+    def totals(self) -> tuple[Int64s, Int64s]:
+        ends, counts = map(np.concatenate, zip(*self._parts, strict=True))
+        order = np.argsort(ends, kind="stable")
+        return _sum_runs(ends[order], counts[order])
+
+
+def _sum_runs(values: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
+    if not len(values):
+        return values, counts
+    starts = np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1])
+    return values[starts], np.add.reduceat(counts, starts)
+
+
+@dataclass
+class Era:
+    kind: str
+    scale: int = 0
+    """For the kind "scaled": the power of 1,000 by which its times are off, if they belong in this century."""
+    rows: int = 0
+    first_row: int = 0
+    first_time: int = 0
+
+
+class Eras:
+    """Counts rows by how believable their times are."""
+
+    _YEAR_1971, _YEAR_1990, _YEAR_2000, _YEAR_2100 = 31_536_000, 631_152_000, 946_684_800, 4_102_444_800
+
+    def __init__(self, timing: Timing) -> None:
+        def ticks(seconds: int, scale: int = 0) -> int:
+            return int(min(max(seconds * 1000 ** (3 + scale) // timing.tick, 1), END))
+
+        eras = [(0, Era("zero")), (1, Era("1970"))]
+        for scale in (-3, -2, -1, 1, 2, 3):
+            if scale == 1:
+                eras += [(ticks(self._YEAR_1971), Era("old")), (ticks(self._YEAR_1990), Era("modern"))]
+                eras.append((ticks(self._YEAR_2100), Era("far")))
+            eras.append((ticks(self._YEAR_2000, scale), Era("scaled", scale)))
+            eras.append((ticks(self._YEAR_2100, scale), Era("1970" if scale < 0 else "far")))
+        self.all = [Era("negative"), *(era for _, era in eras)]
+        self._starts = np.array([start for start, _ in eras], np.int64)
+        self.modern_from, self.modern_until = ticks(self._YEAR_1990), ticks(self._YEAR_2100)
+
+    def add(self, times: Int64s, lowest: int, highest: int, row_of: Callable[[int], int]) -> None:
+        first, last = self._starts.searchsorted([lowest, highest], "right")
+        if first == last:
+            self._count(self.all[first], len(times), row_of(0), int(times[0]))
+            return
+        odd = np.flatnonzero((times < self.modern_from) | (times >= self.modern_until))
+        self.of("modern")[0].rows += len(times) - len(odd)
+        found = np.unique(self._starts.searchsorted(times[odd], "right"), return_index=True, return_counts=True)
+        for index, at, count in zip(*found, strict=True):
+            self._count(self.all[index], int(count), row_of(odd[at]), int(times[odd[at]]))
+
+    def _count(self, era: Era, rows: int, row: int, time: int) -> None:
+        if not era.rows:
+            era.first_row, era.first_time = row, time
+        era.rows += rows
+
+    def of(self, *kinds: str) -> list[Era]:
+        return [era for era in self.all if era.kind in kinds]
+
+    def rows(self, *kinds: str) -> int:
+        return sum(era.rows for era in self.of(*kinds))
+
+
+@dataclass
+class FileSpan:
+    """Its times begin and end with the medians of a few rows, so that one odd row moves neither."""
+
+    path: str
+    first_row: int
+    begins: int | None = None
+    ends: int | None = None
+
+    def add(self, times: Int64s) -> None:
+        few = min(max(len(times) // 8, 1), 63)
+        if self.begins is None:
+            self.begins = int(np.sort(times[:few])[few // 2])
+        self.ends = int(np.sort(times[-few:])[few // 2])
+
+
+class Rejections:
+    _EXAMPLES = 256
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, pa.Table] = {}
+        """By reason: the first rows, and others spread over the first batch that had any."""
+
+    def add(self, rejected: pa.Table) -> None:
+        for each in rejected["_reason"].value_counts().to_pylist():
+            reason = each["values"] if each["values"] in REASONS else REASONS[BROKEN]
+            self.counts[reason] += each["counts"]
+            if reason not in self.examples:
+                rows = np.flatnonzero(rejected["_reason"].to_numpy() == each["values"])
+                self.examples[reason] = pa.concat_tables(
+                    rejected.slice(row, 1) for row in rows[:: -(-len(rows) // self._EXAMPLES)]
+                )

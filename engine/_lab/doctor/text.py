@@ -1,0 +1,109 @@
+"""A diagnosis in words, for the terminal and the page."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine._api import wording
+from engine._api.explain import Explanation, spelled
+from engine._lab.doctor.evidence import counted, python_value
+from engine._lab.doctor.findings import Finding
+from engine._lab.doctor.history import History
+from engine._lab.doctor.profile import Profile
+from engine._lab.doctor.vitals import Vital
+
+_WIDTH = 100
+_PARTITIONS_PRINTED = 8
+VITAL_HEADINGS = ("Vital sign", "Value", "Healthy", "")
+PARTITION_HEADINGS = ("Partition", "Rows", "Rows a second", "Lag", "Longest silence", "Held the watermark")
+
+
+def rate(value: float | None) -> str:
+    return "-" if value is None else f"{value * 1000:,.0f} ms/s"
+
+
+VITALS: dict[str, tuple[str, Callable[[float | None], str]]] = {
+    "watermark_lag": ("Watermark lag", wording.span),
+    "watermark_rate": ("Watermark rate", rate),
+    "late_share": ("Late share", wording.share),
+    "partition_spread": ("Partition spread", wording.span),
+}
+
+
+def verdict(findings: Sequence[Finding]) -> str:
+    errors = sum(each.severity == "error" for each in findings)
+    parts = [counted(count, noun) for count, noun in ((errors, "error"), (len(findings) - errors, "warning")) if count]
+    return f"{' and '.join(parts)}." if parts else "No findings."
+
+
+def about_the_log(profile: Profile, history: History) -> list[str]:
+    if not profile.rows:
+        return ["The log has no rows."]
+    span = (
+        f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}"
+        if profile.start and profile.end
+        else ""
+    )
+    lines = [
+        f"{counted(profile.rows, 'row')} over {wording.span(profile.span)}{span.rstrip()}; "
+        f"{wording.share(profile.out_of_order)} out of order."
+    ]
+    for title, values in (("Delay in arriving", profile.delays), ("Behind earlier rows", profile.lags)):
+        if history.job.arrival is not None or values is profile.lags:
+            lines.append(f"{title}: {', '.join(f'{name} {wording.span(value)}' for name, value in values.items())}.")
+    return lines
+
+
+def vital_rows(vitals: Mapping[str, Vital]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for name, vital in vitals.items():
+        title, words = VITALS[name]
+        bound = "at least" if name == "watermark_rate" else "up to"
+        state = "" if vital.value is None else "ok" if vital.healthy else "unhealthy"
+        rows.append((title, words(vital.value), f"{bound} {words(vital.limit)}", state))
+    return rows
+
+
+def by_hold(profile: Profile) -> Any:
+    """The numbers of the partitions, from the one that held the watermark longest."""
+    return np.argsort(-profile.partitions["held"].to_numpy(), kind="stable")
+
+
+def partition_rows(profile: Profile, most: int) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for number in by_hold(profile)[:most]:
+        name, count, pace, lag, silence, held = (python_value(column[number]) for column in profile.partitions.columns)
+        pace = "-" if pace is None else wording.count(pace) if pace >= 100 else f"{pace:.3g}"
+        rows.append(
+            (spelled(name), wording.count(count), pace, wording.span(lag), wording.span(silence), wording.share(held))
+        )
+    return rows
+
+
+def text_of(
+    findings: Sequence[Finding], profile: Profile, vitals: Mapping[str, Vital], why: Explanation, history: History
+) -> str:
+    blocks = [verdict(findings)]
+    for each in findings:
+        # The fix stays on one line, so that its flags can be copied.
+        blocks.append(f"{each.severity.upper()} {each.code}\n{_wrapped(each.message, '  ')}\n  Fix: {each.fix}")
+    blocks += [_wrapped(why.message), "\n".join(about_the_log(profile, history))]
+    blocks.append(_table([VITAL_HEADINGS, *vital_rows(vitals)]))
+    if history.partitioned:
+        more = len(profile.partitions) - _PARTITIONS_PRINTED
+        blocks.append(_table([PARTITION_HEADINGS, *partition_rows(profile, _PARTITIONS_PRINTED)]))
+        blocks[-1] += f"\n... and {more:,} more" if more > 0 else ""
+    return "\n\n".join(blocks)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in rows)

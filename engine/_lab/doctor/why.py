@@ -1,0 +1,107 @@
+"""When the window of a given time fired, and who had held it back."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from engine._api.explain import (
+    Bounds,
+    Explanation,
+    explain,
+    explain_window,
+    first_window_holding,
+    length,
+    moment,
+    needed_by,
+    oldest_open,
+    partition_name,
+    partition_phrase,
+    window_phrase,
+)
+from engine._arrow.arrays import Int64s
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
+from engine._run.runtime import Runtime
+from engine._spec.options import Options
+from engine._spec.quantities import NANOS, Instant
+from engine._spec.windows import Session
+
+
+class FiringWatch:
+    """Waits for the step at which the watermark reaches the window that holds `time`."""
+
+    def __init__(self, job: Options, plan: Plan, time: Instant) -> None:
+        self._job, self._plan, self.time = job, plan, time
+        self._sessions = isinstance(job.window, Session)
+        self.bounds: Bounds | None = None
+        self._reached: tuple[int, int, int, int] | None = None
+
+    def follow(self, steps: Int64s, holders: Int64s, windows: pa.Table, row_of: Callable[[int], int]) -> None:
+        if self._reached is not None or not len(steps):
+            return
+        timing = self._plan.timing
+        if self._sessions:
+            self.bounds = self._session_among(windows)
+        elif self.bounds is None:  # Not before now, since text may show its zone late.
+            self.bounds = first_window_holding(self._plan, timing.instant(self.time))
+        if self.bounds is not None:
+            at = int(steps[:, 1].searchsorted(needed_by(self._job, timing, self.bounds[1])))
+            if at < len(steps):
+                position, watermark, clock = steps[at].tolist()
+                self._reached = row_of(position - 1), watermark, clock, int(holders[at])
+
+    def _session_among(self, windows: pa.Table) -> Bounds | None:
+        timing = self._plan.timing
+        if "_firing" in windows.column_names:
+            windows = windows.filter(windows["_firing"].to_numpy() != "early")
+        starts, ends = (
+            windows[name].cast(pa.int64()).to_numpy() * (NANOS[timing.bound_unit] // timing.tick)
+            for name in ("window_start", "window_end")
+        )
+        time = timing.instant(self.time)
+        holding = np.flatnonzero((starts <= time) & (time < ends))
+        first = holding[ends[holding].argmin()] if len(holding) else None
+        return None if first is None else (int(starts[first]), int(ends[first]))
+
+    def explanation(self, runtime: Runtime, watermark: int) -> Explanation:
+        if self._reached is None or self.bounds is None:
+            return _at_the_end(explain(runtime, self.time, self._job, watermark))
+        timing, (row, reached, clock, holder) = self._plan.timing, self._reached
+        needed = needed_by(self._job, timing, self.bounds[1])
+        text = f"{window_phrase(self._job, timing, self.bounds)} The watermark got there at about row {row:,}"
+        if clock != UNSET:
+            wait = clock - self.bounds[1]
+            text += f", and it fired when the clock read {moment(timing, clock)}"
+            text += f", {length(timing, abs(wait))} {'after' if wait >= 0 else 'before'} its end"
+        named = self._plan.partition is not None and holder >= 0
+        text += f". The last to hold it back was {partition_phrase(runtime, holder)}." if named else "."
+        return Explanation(
+            message=text,
+            window_start=timing.datetime(self.bounds[0]),
+            window_end=timing.datetime(self.bounds[1]),
+            needs=timing.datetime(needed),
+            watermark=timing.datetime(reached),
+            held_by=partition_name(runtime, holder) if named else None,
+            fired=True,
+            fired_at=timing.datetime(clock),
+        )
+
+
+def oldest_at_the_end(runtime: Runtime, job: Options, watermark: int, forgotten: list[Bounds]) -> Explanation:
+    timing = runtime.plan.timing
+    candidates = [each for each in forgotten if needed_by(job, timing, each[1]) > watermark]
+    bounds = min(filter(None, [oldest_open(runtime), *candidates]), key=lambda each: each[::-1], default=None)
+    if bounds is not None and needed_by(job, timing, bounds[1]) <= watermark:
+        # The doctor keeps windows until they expire. For a job that emits updates, this one has fired.
+        bounds = first_window_holding(runtime.plan, watermark)
+    if bounds is None:
+        return Explanation(message="No window is open when the log ends.", watermark=timing.datetime(watermark))
+    return _at_the_end(explain_window(runtime, job, bounds, watermark))
+
+
+def _at_the_end(explanation: Explanation) -> Explanation:
+    if explanation.fired or explanation.needs is None:
+        return explanation
+    return replace(explanation, message=f"Still open when the log ends. {explanation.message}")

@@ -1,0 +1,27 @@
+"""Fills in a template. Every value is escaped, except the charts, which are `Markup`."""
+
+import os
+from pathlib import Path
+
+import jinja2
+
+from engine._api import wording
+from engine._errors import JobError
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("engine._lab.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(count=wording.count, share=wording.share, span=wording.span, size=wording.size)
+
+
+def write_page(path: str | os.PathLike[str], template: str, **values: object) -> None:
+    """`template` names a file in `templates/` that extends `base.html.j2`."""
+    page = _TEMPLATES.get_template(template).render(values)
+    try:
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise JobError(f"Cannot write the report {os.fspath(path)}: {error.strerror}. Check the path.") from None

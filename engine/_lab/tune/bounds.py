@@ -1,0 +1,62 @@
+"""Late rows against the delay of `bounded`, and the least delay within a loss. Delays are in the survey's ticks."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine._lab.tune.survey import Survey, losses, most_late
+from engine._plan.timing import END
+
+LateAt = Callable[[Sequence[int]], list[list[int]]]
+"""Runs the log at each delay, and gives the late rows of its two halves."""
+
+_DELAYS_A_PASS = 7
+
+
+class BoundSearch:
+    def __init__(self, survey: Survey, measure: LateAt, *, sessions: bool) -> None:
+        self._measure = measure
+        self._longest = END // survey.timing.tick
+        delays, late = losses(survey.delays)
+        self.allowed = most_late(survey.max_loss, survey.counted)
+        self.late: dict[int, int] = dict(zip(delays.tolist(), late.tolist(), strict=True))
+        self._late_in_first_half: dict[int, int] = {}
+        self.first_half = survey.half.bound
+        enough = self.within(self.allowed)
+        if sessions and len(delays) > 1:
+            # A session that it merges with can save a row, so the survey only tells what is enough.
+            self.late = {int(delays[-1]): 0}
+            spread = np.geomspace(1, float(delays[-1]), _DELAYS_A_PASS + 1)[:-1].astype(np.int64).tolist()
+            self._run([0, enough, *spread])
+            self._search(most_late(survey.max_loss, survey.half.counted))
+        elif enough <= survey.delays.rounded_up_to:
+            self._search(None)
+
+    def within(self, allowed: int) -> int:
+        """The least delay that is known to lose at most so many rows."""
+        return min(delay for delay, late in self.late.items() if late <= allowed)
+
+    def _run(self, delays: Sequence[int]) -> None:
+        delays = sorted({min(delay, self._longest) for delay in delays})
+        for delay, halves in zip(delays, self._measure(delays), strict=True):
+            self.late[delay], self._late_in_first_half[delay] = sum(halves), halves[0]
+
+    def _search(self, allowed_in_first_half: int | None) -> None:
+        """Late rows only fall as the delay grows. The first half's bound need only be right to 1%."""
+        while True:
+            high = min(self.within(self.allowed), self._longest + 1)
+            delays = _between(max((delay for delay in self.late if delay < high), default=-1), high)
+            if allowed_in_first_half is not None:
+                known = self._late_in_first_half
+                high = min([self.first_half, *(delay for delay in known if known[delay] <= allowed_in_first_half)])
+                self.first_half, low = high, max((delay for delay in known if delay < high), default=-1)
+                if high <= self._longest and 100 * (high - low) > high:
+                    delays += _between(low, high)
+            if not delays:
+                return
+            self._run(delays)
+
+
+def _between(low: int, high: int) -> list[int]:
+    evenly = {low + (high - low) * part // (_DELAYS_A_PASS + 1) for part in range(1, _DELAYS_A_PASS + 1)}
+    return sorted(evenly - {low})

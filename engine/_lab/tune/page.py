@@ -1,0 +1,151 @@
+"""The page of `floodmark tune --report`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from engine._api import wording
+from engine._lab.report import charts
+from engine._lab.report.page import write_page
+from engine._lab.tune import summary
+from engine._spec.quantities import NANOS
+from engine._spec.watermarks import Hindsight
+
+if TYPE_CHECKING:
+    from engine._lab.tune.tuning import Tuning
+
+_MOST_CURVE_POINTS = 400
+_MARKERS = "osD^vP"
+_DATES_THAT_PLOT = (-6e10, 2.5e11)  # in seconds: the years 1 to 9999, with a margin
+
+
+def write_report(tuning: "Tuning", path: str | os.PathLike[str]) -> None:
+    with trade_off(tuning) as axes:
+        trade_off_image = charts.image(axes, "Late rows against the mean wait, for each strategy and fixed bound")
+    write_page(
+        path,
+        "tuning.html.j2",
+        tuning=tuning,
+        summary=summary,
+        job=tuning._traces.job,
+        trade_off=trade_off_image,
+        delays=_delays(tuning),
+        watermarks=_watermarks(tuning),
+    )
+
+
+def _colour(number: int) -> str:
+    return charts.COLOURS[number % len(charts.COLOURS)]
+
+
+def _span_axis(axes: Axes, name: str, values: list[float]) -> None:
+    """Logarithmic, with a linear stretch if the values reach down to zero."""
+    positive = [value for value in values if value > 0]
+    set_scale, axis = (axes.set_xscale, axes.xaxis) if name == "x" else (axes.set_yscale, axes.yaxis)
+    if positive and max(positive) > 10 * min(values):
+        if len(positive) == len(values):
+            set_scale("log")
+        else:
+            set_scale("symlog", linthresh=max(min(positive), max(positive) / 200), linscale=0.7)
+        axes.autoscale_view()
+        charts.round_span_ticks(axis)
+    charts.word_ticks(axis, wording.span)
+
+
+@contextmanager
+def trade_off(tuning: "Tuning") -> Iterator[Axes]:
+    with charts.chart("Mean wait after a window ends", "Rows lost", height=4.4) as axes:
+        waits, measured = [], sorted(tuning._traces.bound_waits.items())
+        if measured:
+            delay = tuning.curve["delay"]
+            delays = delay.cast(pa.int64()).to_numpy() * (NANOS[delay.type.unit] / 1e9)
+            shares = tuning.curve["late_share"].to_numpy()
+            kept = np.unique(len(delays) - np.geomspace(1, len(delays), _MOST_CURVE_POINTS).round().astype(int))
+            kept = np.union1d(kept, np.arange(min(len(delays), _MOST_CURVE_POINTS // 4)))
+            # The wait is the delay and a little more; that little was measured at some delays only.
+            run_at, waited = np.array(measured).T
+            waits = list(delays[kept] + np.interp(delays[kept], run_at, waited - run_at))
+            axes.plot(waits, shares[kept], color=charts.MUTED, label="bounded, at every delay")
+        axes.axhline(
+            tuning.max_loss, color=charts.ALARM, linestyle=":", label=f"limit: {wording.share(tuning.max_loss)}"
+        )
+        rows, best = tuning.table.to_pylist(), str(tuning.recommended)
+        if best not in (row["strategy"] for row in rows):
+            rows.append(tuning._traces.rows[best])
+        for number, row in enumerate(rows):
+            if row["wait_mean"] is not None:
+                chosen = row["strategy"] == best
+                waits.append(row["wait_mean"])
+                axes.plot(
+                    row["wait_mean"],
+                    row["late_share"],
+                    "*" if chosen else _MARKERS[number % len(_MARKERS)],
+                    color=_colour(number),
+                    markersize=15 if chosen else 8,
+                    markeredgecolor="white",
+                    zorder=4 if chosen else 3,
+                    clip_on=False,
+                    label=charts.label(row["strategy"]) + ": recommended" * chosen,
+                )
+        least = 10 ** np.floor(np.log10(max(1 / max(tuning.rows, 1), tuning.max_loss / 100)))
+        axes.set_yscale("symlog", linthresh=least, linscale=0.6)
+        highest = max(
+            tuning.max_loss, least, tuning.curve["late_share"][0].as_py(), *(row["late_share"] for row in rows)
+        )
+        axes.set_ylim(0, 2 * highest)
+        charts.word_ticks(axes.yaxis, wording.share)
+        _span_axis(axes, "x", waits)
+        charts.legend(axes)
+        yield axes
+
+
+def _delays(tuning: "Tuning") -> Markup:
+    delays = np.sort(tuning._traces.delays[np.abs(tuning._traces.delays) < 9e9])
+    meaning = "Arrival minus event time" if tuning.clock == "arrival" else "Lag behind the highest event time"
+    with charts.chart(meaning, "Rows delayed at least this long", height=3.2) as axes:
+        if len(delays):
+            beyond = np.unique(np.geomspace(1, len(delays), 1000).round().astype(int))
+            axes.plot(delays[-beyond], beyond / len(delays))
+            axes.set_yscale("log")
+            for share, name in ((0.5, "median"), (0.01, "99%"), (0.001, "99.9%")):
+                if share * len(delays) >= 1:
+                    delay = delays[-round(share * len(delays))]
+                    axes.plot(delay, share, "o", label=f"{name}: {wording.span(delay)}")
+            _span_axis(axes, "x", list(delays[-beyond]))
+        charts.word_ticks(axes.yaxis, wording.share)
+        charts.legend(axes)
+        return charts.image(axes, "The distribution of delays")
+
+
+def _watermarks(tuning: "Tuning") -> Markup:
+    traces, lags = tuning._traces, []
+    shown = (traces.clocks > _DATES_THAT_PLOT[0]) & (traces.clocks < _DATES_THAT_PLOT[1])
+    clocks = (traces.clocks[shown] * 1e6).astype("datetime64[us]")
+    with charts.chart("The clock (UTC)", "Watermark behind the clock", height=4) as axes:
+        for number, (name, marks) in enumerate(
+            zip(tuning.table["strategy"].to_pylist(), traces.watermarks, strict=True)
+        ):
+            lag = (traces.clocks - marks)[shown] if len(marks) == len(shown) else np.empty(0)
+            if np.isfinite(lag).any():
+                lags += np.nanquantile(lag, [0.02, 1]).tolist()
+                chosen = name == str(tuning.recommended)
+                axes.plot(
+                    clocks,
+                    lag,
+                    color=_colour(number),
+                    linewidth=1.8 if chosen else 0.8,
+                    alpha=1 if chosen else 0.4 if name == str(Hindsight()) else 0.7,
+                    zorder=3 if chosen else 2,
+                    label=charts.label(name),
+                )
+        if lags:
+            charts.date_ticks(axes.xaxis)
+        _span_axis(axes, "y", lags)
+        charts.legend(axes)
+        return charts.image(axes, "How far each strategy's watermark trails the clock")

@@ -1,0 +1,162 @@
+"""Where calendar windows begin and end, by the rules of `zoneinfo`."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from engine._arrow.arrays import Int64s
+from engine._spec.quantities import INT64_MAX, NANOS
+from engine._spec.windows import Calendar
+from engine._times import zone_info
+
+_SECOND, _HOUR, _DAY = NANOS["s"], NANOS["h"], NANOS["d"]
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
+_SHORTEST = {"hour": _HOUR, "day": _DAY, "week": 7 * _DAY, "month": 28 * _DAY, "quarter": 89 * _DAY, "year": 365 * _DAY}
+_MONDAY = -3 * _DAY
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# A day inside the range of `datetime`, so that the local time fits too.
+_EARLIEST = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH).days * _DAY
+_LATEST = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH).days * _DAY
+
+_FEW_WINDOWS = 64
+_MOST_CACHED = 1 << 17
+
+
+class _LocalCalendar:
+    """One window at a time, in nanoseconds of any size."""
+
+    def __init__(self, window: Calendar, zone: str | None) -> None:
+        self._unit = window.unit
+        self._shift = window.offset.nanos
+        self._zone = UTC if zone is None else zone_info(zone)
+
+    def window(self, instant: int) -> tuple[int, int]:
+        return self._hour(instant) if self._unit == "hour" else self._day_or_longer(instant)
+
+    def _offset(self, instant: int) -> int:
+        moment = _EPOCH + timedelta(seconds=min(max(instant, _EARLIEST), _LATEST) // _SECOND)
+        offset = moment.astimezone(self._zone).utcoffset() or timedelta()
+        return (offset.days * 86_400 + offset.seconds) * _SECOND
+
+    def _change_between(self, before: int, after: int) -> int:
+        """When the zone's offset changes between two instants whose offsets differ. Changes fall on whole seconds."""
+        low, high, first = before // _SECOND, after // _SECOND, self._offset(before)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self._offset(middle * _SECOND) == first else (low, middle)
+        return high * _SECOND
+
+    def _hour(self, instant: int) -> tuple[int, int]:
+        """An hour ends when the wall clock leaves it or is set back, so a repeated hour is a window of its own."""
+        offset = self._offset(instant)
+        wall = (instant + offset - self._shift) // _HOUR * _HOUR + self._shift
+        start, end = wall - offset, wall + _HOUR - offset
+        if (earlier := self._offset(start)) != offset:
+            change = self._change_between(start, instant)
+            start = min(change, wall - earlier) if earlier < offset else change
+        if (later := self._offset(end - 1)) != offset:
+            change = self._change_between(instant, end - 1)
+            end = max(change, wall + _HOUR - later) if later > offset else change
+        return start, end
+
+    def _day_or_longer(self, instant: int) -> tuple[int, int]:
+        period = self._period(instant + self._offset(instant))
+        start, end = self._first_reaching(self._wall_start(period)), self._first_reaching(self._wall_start(period + 1))
+        # A clock that is set back across the start of a period does not reopen the one before.
+        while end <= instant:
+            period += 1
+            start, end = end, self._first_reaching(self._wall_start(period + 1))
+        return start, end
+
+    def _period(self, wall: int) -> int:
+        wall -= self._shift
+        if self._unit in _MONTHS:
+            month = np.datetime64(wall // _DAY, "D").astype("datetime64[M]")
+            return int(month.astype(np.int64)) // _MONTHS[self._unit]
+        return (wall - _MONDAY) // _SHORTEST[self._unit]
+
+    def _wall_start(self, period: int) -> int:
+        if self._unit in _MONTHS:
+            day = np.datetime64(period * _MONTHS[self._unit], "M").astype("datetime64[D]")
+            return int(day.astype(np.int64)) * _DAY + self._shift
+        return period * _SHORTEST[self._unit] + _MONDAY + self._shift
+
+    def _first_reaching(self, wall: int) -> int:
+        """The first instant at which the wall clock shows `wall` or later.
+
+        That lies within a day of `wall` read as UTC, and no zone changes its offset twice in two days.
+        """
+        before, after = self._offset(wall - _DAY), self._offset(wall + _DAY)
+        if before == after:
+            return wall - before
+        change = self._change_between(wall - _DAY, wall + _DAY)
+        return wall - before if wall - before < change else max(change, wall - after)
+
+
+class CalendarEdges:
+    """The calendar windows of batches of times, in ticks of `unit`. A `zone` of None means zoneless wall time.
+
+    It serves the ticks from `lowest` to `highest`, inclusive, whose windows fit both int64 and `datetime`.
+    Threads may share it: the cache is a pair of arrays that is replaced whole and never changed.
+    """
+
+    def __init__(self, window: Calendar, zone: str | None, unit: str) -> None:
+        self._calendar = _LocalCalendar(window, zone)
+        self._tick = NANOS[unit]
+        self._few_windows = _FEW_WINDOWS * _SHORTEST[window.unit] // self._tick
+        self._cache: tuple[Int64s, Int64s] = (np.empty(0, np.int64), np.empty(0, np.int64))
+        # The extreme int64 values stay free, for "below every time" and "above every time".
+        self.lowest = self._window(max(-INT64_MAX + 1, _EARLIEST // self._tick) - 1)[1]
+        self.highest = self._window(min(INT64_MAX - 1, _LATEST // self._tick))[0] - 1
+
+    def cover(self, ticks: Int64s) -> tuple[Int64s, Int64s]:
+        """The sorted starts and ends of disjoint windows, among which is the window of each tick. Do not alter them."""
+        starts, ends = self._cache
+        if not len(ticks):
+            return starts[:0], ends[:0]
+        low, high = int(ticks.min()), int(ticks.max())
+        if low < self.lowest or high > self.highest:
+            raise ValueError(f"calendar windows cannot be found for the ticks {low} to {high}")
+        near = slice(np.searchsorted(ends, low, "right"), np.searchsorted(starts, high, "right"))
+        starts, ends = starts[near], ends[near]
+        if len(starts) and starts[0] <= low and high < ends[-1] and np.array_equal(starts[1:], ends[:-1]):
+            return starts, ends
+        if high - low <= self._few_windows:
+            found = self._all_between(low, high)
+        else:
+            # One slot more, which holds no tick, for those that lie past every known window.
+            slots = np.searchsorted(ends, ticks, "right")
+            found = self._holding(np.sort(ticks[ticks < np.append(starts, INT64_MAX)[slots]]))
+            if len(starts) > _MOST_CACHED:
+                used = np.bincount(slots, minlength=len(starts) + 1)[:-1] > 0
+                starts, ends = starts[used], ends[used]
+        covering = _merged((starts, ends), found)
+        self._cache = covering if len(self._cache[0]) > _MOST_CACHED else _merged(self._cache, found)
+        return covering
+
+    def _window(self, tick: int) -> tuple[int, int]:
+        start, end = self._calendar.window(tick * self._tick)
+        return -(-start // self._tick), -(-end // self._tick)
+
+    def _all_between(self, low: int, high: int) -> list[tuple[int, int]]:
+        found = [self._window(low)]
+        while found[-1][1] <= high:
+            found.append(self._window(found[-1][1]))
+        return found
+
+    def _holding(self, ordered: Int64s) -> list[tuple[int, int]]:
+        found, position = [], 0
+        while position < len(ordered):
+            found.append(self._window(int(ordered[position])))
+            position = int(ordered.searchsorted(found[-1][1]))
+        return found
+
+
+def _merged(known: tuple[Int64s, Int64s], found: list[tuple[int, int]]) -> tuple[Int64s, Int64s]:
+    starts, ends = known
+    if not found:
+        return known
+    new = np.array(found, np.int64)
+    places = np.searchsorted(starts, new[:, 0])
+    fresh = places == np.searchsorted(starts, new[:, 0], "right")
+    return np.insert(starts, places[fresh], new[fresh, 0]), np.insert(ends, places[fresh], new[fresh, 1])

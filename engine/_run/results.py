@@ -1,0 +1,67 @@
+"""What a run gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from engine._arrow.rows import join_tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The account of a stream since its start: `rows == accepted + late + rejected + filtered + unassigned`."""
+
+    rows: int = 0
+    accepted: int = 0
+    late: int = 0
+    rejected: int = 0
+    filtered: int = 0
+    unassigned: int = 0
+    partly_late: int = 0
+    out_of_order: int = 0
+    arrival_backwards: int = 0
+    ignored_marks: int = 0
+    emitted: int = 0
+    open_windows: int = 0
+    state_bytes: int = 0
+    watermark: datetime | None = None
+    clock: datetime | None = None
+    held_by: Any = None
+    watermark_lag: float | None = None
+    """Seconds by which the watermark trails the clock."""
+    watermark_rate: float | None = None
+    """Seconds that the watermark gained for each second of the clock, over the last minute or two."""
+    late_share: float = 0.0
+    """Of the rows that `where` let through."""
+    partition_spread: float | None = None
+    """Seconds between the lowest watermark of an active partition and the highest of any."""
+
+
+def stats_of(values: dict[str, Any]) -> Stats:
+    """`Stats(**values)` at a tenth of the cost, which every `push` pays."""
+    stats = object.__new__(Stats)
+    object.__setattr__(stats, "__dict__", values)
+    return stats
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """The windows that fired and the rows that were turned away, with the account so far."""
+
+    windows: pa.Table
+    late: pa.Table
+    rejected: pa.Table
+    stats: Stats
+
+    def __repr__(self) -> str:
+        return f"<Result: {len(self.windows):,} windows, {len(self.late):,} late, {len(self.rejected):,} rejected>"
+
+
+def join_results(results: Sequence[Result]) -> Result:
+    if len(results) == 1:
+        return results[0]
+    windows, late, rejected = zip(*((each.windows, each.late, each.rejected) for each in results), strict=True)
+    return Result(join_tables(windows), join_tables(late), join_tables(rejected), results[-1].stats)

@@ -1,0 +1,1 @@
+"""Logs of every kind, behind the one contract in `contract`."""

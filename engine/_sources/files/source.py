@@ -1,0 +1,189 @@
+"""Any number of files, of any formats, as one log."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import pyarrow as pa
+
+from engine._arrow.columns import missing_column, search_fields
+from engine._arrow.types import is_text
+from engine._errors import InputError
+from engine._sources.contract import Chunk, Needs, Piece, Source
+from engine._sources.description import Files
+from engine._sources.files.ipc import IpcFile
+from engine._sources.files.parquet import ParquetFile
+from engine._sources.listing import Location, list_files, reading
+from engine._sources.schemas import conform, hold_to, merge_schemas
+
+_EXTENSIONS = {
+    "parquet": ("parquet", "pq", "parq"),
+    "arrow": ("arrow", "arrows", "ipc", "feather"),
+    "text": ("csv", "tsv", "jsonl", "ndjson", "json"),
+}
+_SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_SIDE_BY_SIDE_ROWS, _LEAST_BATCH_ROWS = 1 << 21, 1 << 14
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class OpenFile(Protocol):
+    location: Location
+    schema: pa.Schema
+    """The columns that the job needs and this file has."""
+    names: list[str]
+    """All of the file's columns."""
+
+    def pieces(self) -> Iterator[Piece]: ...
+
+
+class FileSource(Source):
+    def __init__(self, files: Files, needs: Needs, locations: Sequence[Location] | None = None) -> None:
+        locations = list_files(files.paths) if locations is None else locations
+        if needs.side_by_side:
+            shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
+            needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
+        self._files = _open_files(locations, files, needs)
+        self._positions = _positions_by_name(self._files)
+        self.rereadable = all(location.filesystem is not None for location in locations)
+        self.files = [location.mark for location in locations if location.filesystem is not None]
+        self.size = sum(location.size for location in locations) if self.rereadable else None
+
+        given = dict(files.column_types)
+        self._hive = _hive_types(locations, needs)
+        schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
+        self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
+        self._check_columns(needs, given)
+
+    def only(self, names: Iterable[str]) -> "FileSource":
+        """Some of the files, with the columns and types of them all. It is picklable."""
+        part = copy.copy(self)
+        part._files = [self._files[self._positions[name]] for name in names if name in self._positions]
+        part._positions, part.files = _positions_by_name(part._files), ()
+        return part
+
+    def is_indexed(self, name: str) -> bool:
+        """Whether the file's pieces can be listed without reading its rows."""
+        return name in self._positions and isinstance(self._files[self._positions[name]], ParquetFile)
+
+    def _schema_of(self, file: OpenFile) -> pa.Schema:
+        in_path = [name for name in file.location.hive_values() if name in self._hive and name not in file.schema.names]
+        return pa.schema([*file.schema, *((name, self._hive[name]) for name in in_path)])
+
+    def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
+        assert self.schema is not None
+        names = dict.fromkeys(name for file in self._files for name in [*file.names, *file.location.hive_values()])
+        where = self._files[0].location.name if len(self._files) == 1 else "The input"
+        for name in needs.columns:
+            if search_fields(self.schema, name) is None:
+                if not names:
+                    raise InputError(f"{where} shows no columns: no header or JSON object opens it. Check its format.")
+                later = "" if self.rereadable else " If it is a JSON field that comes later, list it in column_types."
+                raise InputError(f"{missing_column(name, names, where)}{later}")
+        folded = {name.strip().casefold() for name in names}
+        for name in given:
+            if name.strip().casefold() not in folded and name not in needs.columns:
+                raise InputError(f"column_types is wrong. {missing_column(name, names, where)}")
+        for file in self._files:
+            if needs.columns and not len(file.schema) and not all(name in self._hive for name in needs.columns):
+                raise InputError(
+                    f"{file.location.name} has none of the columns that the job reads. "
+                    "If it is no part of the log, move it, or choose the files with a glob."
+                )
+
+    def _positions_of(self, files: Sequence[str]) -> list[int]:
+        return sorted(self._positions[name] for name in set(files) if name in self._positions)
+
+    def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        chosen = self._files if files is None else [self._files[at] for at in self._positions_of(files)]
+        for file in chosen:
+            values = file.location.hive_values()
+            constants = {
+                name: pa.scalar(values[name], pa.string()).cast(type)
+                for name, type in self._hive.items()
+                if name in values
+            }
+            for piece in file.pieces():
+                yield _Conformed(piece, self.schema, constants)
+
+
+def _positions_by_name(files: Sequence[OpenFile]) -> dict[str, int]:
+    return {file.location.name: position for position, file in enumerate(files)}
+
+
+def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[OpenFile]:
+    opened: dict[str, OpenFile] = {}
+    texts = []
+    for location in locations:
+        match _kind_of(location, files.format):
+            case "parquet":
+                opened[location.path] = ParquetFile(location, needs)
+            case "arrow":
+                opened[location.path] = IpcFile(location, needs)
+            case _:
+                texts.append(location)
+    if texts:
+        from engine._sources.text.file import open_text_files  # Jobs on Parquet need not wait for these imports.
+
+        opened |= {file.location.path: file for file in open_text_files(texts, files, needs)}
+    if not opened and needs.schema is None:
+        subject = f"{locations[0].name} is" if len(locations) == 1 else f"All {len(locations)} files are"
+        raise InputError(f"{subject} empty, without even the names of columns. Check the step that wrote the log.")
+    return [opened[location.path] for location in locations if location.path in opened]
+
+
+def _kind_of(location: Location, format: str | None) -> str:
+    """Parquet, arrow or text."""
+    extension = location.path.rpartition(".")[2].lower()
+    named = format or next((kind for kind, extensions in _EXTENSIONS.items() if extension in extensions), None)
+    if location.filesystem is None:
+        if named in ("parquet", "arrow"):
+            raise InputError(f"Only CSV and JSON Lines can be read from {location.name}. Give the file's path instead.")
+        return "text"
+    if named in ("parquet", "arrow") and not location.size:
+        raise InputError(f"{location.name} is empty. Remove it, or write it again.")
+    if named is None:
+        with reading(location.name), location.open() as file:
+            start = file.read(6)
+        named = next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
+    return named or "text"
+
+
+def _hive_types(locations: Sequence[Location], needs: Needs) -> dict[str, pa.DataType]:
+    values: dict[str, set[str | None]] = {}
+    for location in locations:
+        for name, value in location.hive_values().items():
+            if needs.everything or name in needs.columns:
+                values.setdefault(name, set()).add(value)
+    types = {
+        name: pa.int64() if all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts) else pa.string()
+        for name, texts in values.items()
+    }
+    return types | {
+        field.name: pa.string() for field in needs.schema or () if field.name in types and is_text(field.type)
+    }
+
+
+def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
+    return pa.schema([(field.name, given.get(field.name, field.type)) for field in schema]) if given else schema
+
+
+class _Conformed(Piece):
+    """A piece of one file, with the columns and types of the whole log."""
+
+    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, pa.Scalar]) -> None:
+        self._piece, self._schema, self._constants = piece, schema, constants
+        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+        self.held = piece.held
+
+    def without(self, columns: frozenset[str]) -> Piece:
+        schema = pa.schema([field for field in self._schema if field.name not in columns])
+        return _Conformed(self._piece.without(columns), schema, self._constants)
+
+    def drop_head(self, rows: int) -> int:
+        return self._piece.drop_head(rows)
+
+    def chunks(self) -> Iterator[Chunk]:
+        for chunk in self._piece.chunks():
+            yield replace(chunk, batch=conform(chunk.batch, self._schema, self._constants, str(self.file)))

@@ -1,0 +1,206 @@
+"""Sources that are objects in this process: tables, streams of batches and lazy queries."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from engine._arrow.columns import missing_column, search_fields
+from engine._errors import InputError
+from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece, Source
+from engine._sources.schemas import conform, merge_schemas, needed_positions, refuse_new_columns
+
+_SMALL_BATCH = BATCH_ROWS // 32
+_LARGE_BATCH = 2 * BATCH_ROWS
+"""Rows that are in memory already gain nothing from a decoder's cache, so they spread each batch's cost over more."""
+
+
+class BatchPiece(Piece):
+    """A piece whose rows are in memory already."""
+
+    def __init__(self, batch: pa.RecordBatch, index: int, size: int, file: str | None = None) -> None:
+        self.batch, self.index, self.size, self.file = batch, index, size, file
+        self.rows, self.held = batch.num_rows, size
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A slice would be pickled with all of the buffers that it is cut from.
+        return {**self.__dict__, "batch": pa.concat_batches([self.batch])}
+
+    def chunks(self) -> Iterator[Chunk]:
+        yield Chunk(self.batch, self.file)
+
+
+def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    return (batch.slice(start, _LARGE_BATCH) for start in range(0, batch.num_rows, _LARGE_BATCH))
+
+
+def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same rows, with large batches sliced and runs of small ones joined."""
+    small: list[pa.RecordBatch] = []
+    rows = 0
+    for batch in batches:
+        if small and (batch.num_rows >= _SMALL_BATCH or rows + batch.num_rows > BATCH_ROWS):
+            yield from _joined(small)
+            small, rows = [], 0
+        if batch.num_rows >= _SMALL_BATCH:
+            yield from sliced(batch)
+        elif batch.num_rows:
+            small.append(batch)
+            rows += batch.num_rows
+    yield from _joined(small)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    try:
+        return [pa.concat_batches(batches)] if len(batches) > 1 else batches
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+        return batches  # Their dictionaries or strings do not fit in one array.
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_arrow(value: object) -> bool:
+    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
+
+
+@contextmanager
+def _converting(data: object) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, ValueError, TypeError, OverflowError, OSError) as error:
+        raise InputError(
+            f"The {type(data).__name__} cannot be read as a table of named columns, each of one type: {error}"
+        ) from error
+
+
+def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
+    """One batch or table of any library. Frames convert only the columns in `needs`."""
+    if isinstance(data, pa.Table):
+        return data
+    if not is_arrow(data):
+        raise InputError(
+            f"A {type(data).__name__} is not a batch of rows. Give a pyarrow, Polars or pandas table, "
+            "such as pyarrow.table({'ts': [...]}) or pyarrow.Table.from_pylist(rows)."
+        )
+    with _converting(data):
+        if is_instance(data, "pandas", "DataFrame"):
+            named_index = any(name is not None for name in data.index.names)
+            if needs is not None:
+                data = data[_likely_columns(list(data.columns), needs, data.index.names)]
+            return pa.Table.from_pandas(data, preserve_index=named_index, nthreads=1)
+        if needs is not None and is_instance(data, "polars", "DataFrame"):
+            data = data.select(_likely_columns(data.columns, needs))
+        return pa.table(data)
+
+
+def _likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
+    """The columns that could hold what is needed."""
+
+    def holds(column: object, name: str) -> bool:
+        return name == str(column) or name.startswith(f"{column}.")
+
+    known = [str(column) for column in [*names, *others] if column is not None]
+    for name in needs.columns:
+        if not any(holds(column, name) for column in known):
+            raise missing_column(name, known)
+    if needs.everything or not needs.columns:
+        return names
+    return [column for column in dict.fromkeys(names) if any(holds(column, name) for name in needs.columns)]
+
+
+class TableSource(Source):
+    rereadable = True
+
+    def __init__(self, table: pa.Table, needs: Needs) -> None:
+        self.table = table.select(needed_positions(table.schema, needs))
+        self.schema, self.size = self.table.schema, table.num_rows
+
+    def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        for index, batch in enumerate(resized(self.table.to_batches())):
+            yield BatchPiece(batch, index, batch.num_rows)
+
+
+class BatchSource(Source):
+    """Batches that come once. They are never held back to be joined, as the next may be long in coming."""
+
+    def __init__(self, schema: pa.Schema | None, batches: Iterator[pa.RecordBatch], needs: Needs) -> None:
+        self._batches: Iterator[pa.RecordBatch] | None = batches
+        self._needs, self._whole = needs, schema
+        self._columns = [] if schema is None else needed_positions(schema, needs)
+        self.schema = None if schema is None else pa.schema([schema.field(index) for index in self._columns])
+
+    def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        batches, self._batches = self._batches, None
+        if batches is None:
+            raise InputError("This source can be read only once. Save it to a file, or collect it into a table.")
+        parts = (part for batch in batches for part in sliced(self._select(batch)))
+        return (BatchPiece(part, index, 0) for index, part in enumerate(parts))
+
+    def _select(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if batch.schema == self._whole:
+            return batch.select(self._columns)
+        batch = batch.select(needed_positions(batch.schema, self._needs))
+        if self._needs.everything:
+            refuse_new_columns(batch.schema, self.schema or ())
+        merge_schemas([("the first batch", self.schema), ("a later batch", batch.schema)])
+        return conform(batch, merge_schemas([("the first batch", self.schema)]), {}, "a later batch")
+
+
+def open_stream(source: Any, needs: Needs) -> Source:
+    """Any object with `__arrow_c_stream__`."""
+    if is_instance(source, "duckdb", "DuckDBPyRelation"):
+        names = _likely_columns(source.columns, needs)
+        source = source.project(", ".join('"' + name.replace('"', '""') + '"' for name in names))
+    with _converting(source):
+        reader = source if isinstance(source, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(source)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        try:
+            yield from reader
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"The stream of batches failed: {error}") from error
+
+    return BatchSource(reader.schema, batches(), needs)
+
+
+def open_dataset(dataset: Any, needs: Needs) -> Source:
+    names = [dataset.schema.field(index).name for index in needed_positions(dataset.schema, needs)]
+    scanner = dataset.scanner(
+        columns=names, batch_size=BATCH_ROWS, use_threads=needs.threads > 1, batch_readahead=2, fragment_readahead=1
+    )
+    return open_stream(scanner.to_reader(), needs)
+
+
+def open_lazy_frame(frame: Any, needs: Needs) -> Source:
+    def frames() -> Iterator[object]:
+        try:
+            query = frame.select(_likely_columns(frame.collect_schema().names(), needs))
+            yield query.clear().collect()
+            yield from query.collect_batches()
+        except sys.modules["polars"].exceptions.PolarsError as error:
+            raise InputError(f"The LazyFrame failed: {error}") from error
+
+    return open_iterable(frames(), needs)
+
+
+def open_iterable(items: Iterable[object], needs: Needs) -> Source:
+    """Batches or tables of any library. The first that has rows sets the types."""
+    tables = (as_table(item, needs) for item in items)
+    first = None
+    for table in tables:
+        if table.num_rows or all(search_fields(table.schema, name) for name in needs.columns):
+            first = table
+        if table.num_rows:
+            break
+    if first is None:
+        return BatchSource(None, iter(()), needs)
+    batches = (batch for table in itertools.chain([first], tables) for batch in table.to_batches() if batch.num_rows)
+    return BatchSource(first.schema, batches, needs)

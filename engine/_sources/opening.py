@@ -1,0 +1,84 @@
+"""Opens whatever the user gives as a log."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import TypeGuard
+
+import pyarrow as pa
+
+from engine._errors import InputError
+from engine._sources import memory
+from engine._sources.contract import Needs, Source
+from engine._sources.description import Files
+from engine._sources.files.source import FileSource
+
+
+def open_source(source: object, needs: Needs) -> Source:
+    """Checks that the source has the columns needed, reading no more of it than that takes."""
+    if isinstance(source, Source):
+        return source
+    files, source = named_files(source)
+    if files is not None:
+        return FileSource(files, needs)
+    if memory.is_instance(source, "polars", "LazyFrame"):
+        return memory.open_lazy_frame(source, needs)
+    if memory.is_instance(source, "pyarrow.dataset", "Dataset"):
+        return memory.open_dataset(source, needs)
+    if _is_in_memory(source):
+        return memory.TableSource(memory.as_table(source, needs), needs)
+    if memory.is_arrow(source):
+        return memory.open_stream(source, needs)
+    if _has_items(source):
+        return _open_items(source, needs)
+    raise InputError(
+        f"A {type(source).__name__} is not a source of rows. Give a path, a list of paths, "
+        "a pyarrow, Polars, pandas or DuckDB table, or an iterable of batches."
+    )
+
+
+def named_files(source: object) -> tuple[Files | None, object]:
+    """The files that a source names, if it does. Use the source given back, as an iterator has been looked into."""
+    if isinstance(source, Files):
+        return source, source
+    if isinstance(source, str | os.PathLike):
+        return Files(source), source
+    if (
+        _has_items(source)
+        and not (_is_in_memory(source) or memory.is_arrow(source))
+        and not memory.is_instance(source, "polars", "LazyFrame")
+    ):
+        rest = iter(source)
+        for first in rest:
+            if isinstance(first, str | os.PathLike):
+                return named_files(Files([first, *rest]))  # type: ignore[list-item]
+            return None, source if isinstance(source, list | tuple) else itertools.chain([first], rest)
+    return None, source
+
+
+def _has_items(source: object) -> TypeGuard[Iterable[object]]:
+    return isinstance(source, Iterable) and not isinstance(source, Mapping | bytes) and not hasattr(source, "read")
+
+
+def _is_in_memory(source: object) -> bool:
+    return (
+        isinstance(source, pa.Table | pa.ChunkedArray)
+        or hasattr(source, "__arrow_c_array__")
+        or any(memory.is_instance(source, library, "DataFrame") for library in ("polars", "pandas"))
+    )
+
+
+def _open_items(items: Iterable[object], needs: Needs) -> Source:
+    if isinstance(items, list | tuple) and items and all(map(_is_in_memory, items)):
+        tables = [memory.as_table(item, needs) for item in items]
+        if all(table.schema == tables[0].schema for table in tables):
+            return memory.TableSource(pa.concat_tables(tables), needs)
+    return memory.open_iterable(items, needs)
+
+
+def as_batches(data: object, needs: Needs | None = None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
+    """What `push` was given, as pyarrow batches."""
+    if isinstance(data, pa.RecordBatch):
+        return data.schema, [data]
+    table = memory.as_table(data, needs)
+    return table.schema, list(memory.resized(table.to_batches()))

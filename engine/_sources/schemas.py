@@ -1,0 +1,144 @@
+"""Chooses the columns to read, and brings files whose columns differ to one schema."""
+
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._arrow.columns import column_names, find_column, search_fields
+from engine._arrow.rows import plain
+from engine._arrow.types import is_bytes, is_text, value_type
+from engine._errors import InputError
+from engine._sources.contract import Needs
+
+
+def needed_positions(schema: pa.Schema, needs: Needs) -> list[int]:
+    """The top-level columns to read. Raises InputError if one is missing."""
+    named = {find_column(schema, name)[0] for name in needs.columns}
+    return list(range(len(schema))) if needs.everything else sorted(named)
+
+
+def needed_paths(schema: pa.Schema, needs: Needs) -> list[tuple[int, ...]]:
+    """The columns and nested fields to read from one of several files, which may lack some."""
+    named = {path for name in needs.columns if (path := search_fields(schema, name)) is not None}
+    return [(index,) for index in range(len(schema))] if needs.everything else sorted(named)
+
+
+def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """One schema that holds the columns of all the named files without loss."""
+    types: dict[str, pa.DataType] = {}
+    origins: dict[str, str] = {}
+    for file, schema in schemas:
+        for field in schema:
+            if len(schema.get_all_field_indices(field.name)) > 1:
+                raise InputError(f"{file} has several columns named {field.name!r}. Rename all but one.")
+            known = types.get(field.name, pa.null())
+            wider = widen(known, value_type(field.type))
+            if wider is None:
+                raise InputError(
+                    f"The column {field.name!r} is {known} in {origins[field.name]} and {field.type} in {file}, "
+                    "and neither type holds the other. Give both one type, with column_types or by rewriting one."
+                )
+            if wider != known:
+                origins[field.name] = file
+            types[field.name] = wider
+    return pa.schema(types.items())
+
+
+def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
+    checked_kinds = (
+        is_text,
+        is_bytes,
+        pa.types.is_integer,
+        pa.types.is_timestamp,
+        pa.types.is_decimal,
+        pa.types.is_struct,
+    )
+    types = dict(zip(settled.names, settled.types, strict=True))
+    for file, schema in schemas:
+        for field in merge_schemas([(file, schema)]):
+            known = types.get(field.name, field.type)
+            wider = widen(known, field.type)
+            if wider is None or not (wider == known or any(kind(known) and kind(wider) for kind in checked_kinds)):
+                raise InputError(
+                    f"The column {field.name!r} is {field.type} in {file}, but the checkpoint began with {known}. "
+                    "Rewrite the file, or start afresh with a type that holds both, given in column_types."
+                )
+    return settled
+
+
+def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if is_text(first) and is_text(second):
+        return pa.large_string()
+    if is_bytes(first) and is_bytes(second):
+        return pa.large_binary()
+    if pa.types.is_struct(first) and pa.types.is_struct(second):
+        fields = {field.name: field.type for field in first}
+        for field in second:
+            fields[field.name] = widen(fields.get(field.name, pa.null()), field.type)
+        return None if any(type is None for type in fields.values()) else pa.struct(fields.items())
+    if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
+        second = pa.timestamp(second.unit, first.tz)
+    if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
+        return None
+    try:
+        both = [pa.schema([("column", first)]), pa.schema([("column", second)])]
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa.Scalar], file: str) -> pa.RecordBatch:
+    """`batch` with the columns and types of `schema`; dictionaries stay. Absent columns are constant or null."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = []
+    for field in schema:
+        column = columns.get(field.name)
+        if column is None:
+            constant = constants.get(field.name)
+            column = pa.nulls(len(batch), field.type) if constant is None else pa.repeat(constant, len(batch))
+        try:
+            arrays.append(cast_column(column, field.type))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise InputError(
+                f"The column {field.name!r} of {file} is {column.type}, and cannot be read as the {field.type} that "
+                f"the rest of the log or column_types ask for: {error}. Give the whole log one type that holds it."
+            ) from None
+    return pa.RecordBatch.from_arrays(arrays, names=schema.names) if arrays else batch.select([])
+
+
+def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if value_type(array.type) == type:
+        return array
+    if pa.types.is_dictionary(array.type) and is_text(array.type.value_type) and is_text(type):
+        return pa.DictionaryArray.from_arrays(array.indices, array.dictionary.cast(type), safe=False)
+    if pa.types.is_struct(array.type) and pa.types.is_struct(type):
+        children = [
+            pa.nulls(len(array), field.type)
+            if array.type.get_field_index(field.name) < 0
+            else cast_column(pc.struct_field(array, [field.name]), field.type).cast(field.type)
+            for field in type
+        ]
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
+    array = plain(array)
+    converted = array.cast(type)
+    narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
+    if narrowed and pc.any(pc.and_not(pc.not_equal(converted.cast(array.type), array), pc.is_nan(array))).as_py():
+        raise pa.ArrowInvalid("digits would be lost")
+    return converted
+
+
+def refuse_new_columns(later: Iterable[pa.Field], first: Iterable[pa.Field]) -> None:
+    """For batches whose every column is kept: one that the first batch lacked would be dropped."""
+    known = set(column_names(first))
+    for name in column_names(later):
+        if name not in known:
+            raise InputError(
+                f"The column {name!r} was not in the first batch, so late and rejected rows cannot keep it. "
+                "Give every batch the same columns, or name those to keep."
+            )

@@ -1,0 +1,196 @@
+"""Turns a text file, compressed or piped, into blocks of whole rows in UTF-8."""
+
+import codecs
+import re
+import select
+import sys
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from engine._errors import InputError
+from engine._sources.contract import BATCH_ROWS
+from engine._sources.listing import STANDARD_INPUT, Location, reading
+
+BLOCK_BYTES = 2 << 20
+HEAD_BYTES = 64 << 10
+MAX_ROW_BYTES = 16 << 20
+PIPE_PATIENCE = 1.0
+"""Seconds to wait for a pipe to fill a block, before going on with the rows that have come."""
+ENCODING_CURE = "If the file is not UTF-8, set encoding (--encoding), for example to 'cp1252' or 'utf-16'."
+
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+}
+_LINE_END = re.compile(rb"[\r\n]")
+
+RowFinder = Callable[[bytes, int], tuple[int, bool]]
+"""Given text and a position: where its last whole row ends, and whether the next row is damaged."""
+
+
+@dataclass(frozen=True)
+class Block:
+    data: pa.Buffer
+    size: int = 0
+    """How many bytes of the file on disk were read for it."""
+    damaged: bool = False
+    """It is one line whose quote is never closed."""
+    waited: bool = False
+    """It is short because a pipe had no more to give yet."""
+
+
+class _Pipe:
+    """A pipe whose `read` gives up waiting for more once it has something."""
+
+    closed = False
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.start = file.read(10)
+        self._unread = self.start
+        self.waited = False
+
+    def read(self, size: int) -> bytes:
+        parts, self._unread = [self._unread], b""
+        size -= len(parts[0])
+        deadline = time.monotonic() + PIPE_PATIENCE
+        self.waited = False
+        while size > 0:
+            if any(parts) and not self._is_ready(deadline):
+                self.waited = True
+                break
+            parts.append(self._file.read1(size))
+            if not parts[-1]:
+                break
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+    def _is_ready(self, deadline: float) -> bool:
+        try:
+            return bool(select.select([self._file], [], [], max(0.0, deadline - time.monotonic()))[0])
+        except (OSError, ValueError):
+            return True  # Not every stream, nor every system, can say.
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class TextStream:
+    """One pass over a file's text."""
+
+    def __init__(self, location: Location, encoding: str | None, batch_rows: int) -> None:
+        self.name = location.name
+        self._block_bytes = BLOCK_BYTES * batch_rows // BATCH_ROWS
+        self._stack = ExitStack()
+        self._decoder = None if encoding in (None, "utf-8") else codecs.getincrementaldecoder(encoding)()
+        self._text = b""
+        self._ended = False
+        try:
+            with self._reading():
+                self._stream = self._open(location)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with reading(self.name):
+            try:
+                yield
+            except UnicodeError as error:
+                raise InputError(f"{self.name} is not in the encoding given: {error}. {ENCODING_CURE}") from None
+            except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+                raise OSError(error) from error
+
+    def _open(self, location: Location) -> Any:
+        if location.filesystem is None:
+            is_input = location.path == STANDARD_INPUT
+            pipe = sys.stdin.buffer if is_input else self._stack.enter_context(open(location.path, "rb"))  # noqa: SIM115
+            self._file: Any = _Pipe(pipe)
+            start = self._file.start
+        else:
+            self._file = self._stack.enter_context(location.open())
+            start = self._file.read(10)
+            self._file.seek(0)
+        if start.startswith((b"PAR1\x15", b"ARROW1\0")):
+            raise InputError(f"{self.name} holds Parquet or Arrow, not text. Give its path, with no input format.")
+        compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+        if compression is None:
+            return self._file
+        if compression != "zip":
+            return self._stack.enter_context(pa.CompressedInputStream(self._file, compression))
+        if isinstance(self._file, _Pipe):
+            raise InputError(f"A zip archive cannot be read from {self.name}. Give its path instead.")
+        archive = self._stack.enter_context(zipfile.ZipFile(self._file))
+        members = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/|(^|/)\.[^/]*$", name)]
+        if len(members) != 1:
+            raise InputError(f"{self.name} holds {len(members)} files, not one. Unpack it, and give the folder.")
+        return self._stack.enter_context(archive.open(members[0]))
+
+    def _read_more(self, size: int) -> None:
+        with self._reading():
+            data = self._stream.read(size)
+            self._ended = not data
+            self._text += data if self._decoder is None else self._decoder.decode(data, self._ended).encode()
+
+    def _refuse_long_row(self) -> InputError:
+        return InputError(
+            f"{self.name} has a line of more than {MAX_ROW_BYTES >> 20} MiB. Check that it is CSV or JSON Lines."
+        )
+
+    def head(self) -> bytes:
+        """The first lines, whole, without using them up. Call it once, before `blocks`."""
+        self._read_more(HEAD_BYTES)
+        self._text = self._text.removeprefix(codecs.BOM_UTF8)
+        while not self._ended and not _LINE_END.search(self._text.lstrip()):
+            if len(self._text) > MAX_ROW_BYTES:
+                raise self._refuse_long_row()
+            self._read_more(self._block_bytes)
+        if not self._ended and len(self._text) < HEAD_BYTES and not self._waited():
+            self._read_more(HEAD_BYTES)
+        if b"\0" in self._text[:4] or self._text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{self.name} is not Parquet, Arrow IPC or UTF-8 text. {ENCODING_CURE}")
+        return self._text if self._ended else self._text[: max(map(self._text.rfind, b"\r\n")) + 1]
+
+    def _waited(self) -> bool:
+        return isinstance(self._file, _Pipe) and self._file.waited
+
+    def blocks(self, start: int, cut: RowFinder) -> Iterator[Block]:
+        """The rows from `start` on. A file is cut in the same places on every pass."""
+        counted = 0
+        while True:
+            if not self._ended and not self._waited():
+                self._read_more(self._block_bytes)
+            if self._ended and not self._text.endswith(b"\n"):
+                self._text += b"\n"
+            text = self._text
+            while start < len(text):
+                end, damaged = cut(text, start)
+                if end > start:
+                    position = 0 if isinstance(self._file, _Pipe) else max(counted, self._file.tell())
+                    yield Block(pa.py_buffer(text)[start:end], position - counted, waited=self._waited())
+                    start, counted = end, position
+                if not damaged and len(text) - start <= (0 if self._ended else MAX_ROW_BYTES):
+                    break
+                line_end = _LINE_END.search(text, start, start + MAX_ROW_BYTES)
+                if line_end is None:
+                    raise self._refuse_long_row()
+                yield Block(pa.py_buffer(text)[start : line_end.start()], damaged=True)
+                start = line_end.end()
+            if self._ended:
+                return
+            self._text, start = text[start:], 0
+            if self._waited():
+                self._read_more(self._block_bytes)

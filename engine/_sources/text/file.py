@@ -1,0 +1,275 @@
+"""CSV and JSON Lines files: settles the types of their columns, and cuts them into pieces."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.columns import column_type, search_fields
+from engine._arrow.rows import take_rows
+from engine._arrow.types import is_text
+from engine._errors import InputError
+from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece
+from engine._sources.description import Files
+from engine._sources.listing import Location
+from engine._sources.memory import sliced
+from engine._sources.text.blocks import Block, TextStream
+from engine._sources.text.cells import NULL_WORDS, ColumnUse, TextColumn
+from engine._sources.text.delimited import Delimited
+from engine._sources.text.json_lines import JsonLines
+from engine._sources.text.layouts import FieldPath, TextLayout, same_name
+
+SURVEY_BYTES = 32 << 20
+"""How much text is read ahead to settle types. The rows are kept, so nothing is parsed twice."""
+
+
+@dataclass(frozen=True)
+class _ParsedBlock:
+    """A parsed block."""
+
+    columns: dict[str, TextColumn]
+    """As the block shows them to be."""
+    values: dict[str, pa.Array]
+    count: int
+    broken: dict[int, str]
+
+    @classmethod
+    def parse(cls, file: str, layout: TextLayout, block: Block, columns: Mapping[str, TextColumn]) -> "_ParsedBlock":
+        try:
+            converted, count, broken = layout.parse(block, columns)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+        except pa.ArrowException as error:
+            raise InputError(f"{file} cannot be read: {error}. Check its format and delimiter.") from None
+        for each in converted:
+            broken = each.problems | broken
+        return cls(
+            {each.column.name: each.column for each in converted},
+            {each.column.name: each.values for each in converted},
+            count,
+            broken,
+        )
+
+    def misfit(self, columns: Mapping[str, TextColumn]) -> TextColumn | None:
+        """A column whose values here are not of the type in `columns`."""
+        for name, values in self.values.items():
+            if not pa.types.is_null(values.type) and values.type != columns[name].type:
+                return self.columns[name]
+        return None
+
+
+class TextFile:
+    """What a job needs of one text file."""
+
+    schema: pa.Schema
+
+    def __init__(self, location: Location, files: Files, needs: Needs) -> None:
+        self.location = location
+        self._open = partial(TextStream, location, files.encoding, needs.batch_rows)
+        stream = self._open()
+        try:
+            head = stream.head()
+            self.is_empty = not head.strip()
+            self.layout: TextLayout = (
+                JsonLines(location.name, head, needs)
+                if _is_json(location, head, files.format)
+                else Delimited(location.name, head, files, needs)
+            )
+        finally:
+            if location.filesystem is not None:
+                stream.close()
+        self.names = self.layout.names
+        end = self.layout.cut(head, self.layout.start)[0]
+        self.first_rows = Block(pa.py_buffer(head)[self.layout.start : end])
+        self.surveyed: dict[int, _ParsedBlock] = {}
+        self._pipe = self._blocks_of(stream) if location.filesystem is None else None
+        self._read_ahead: list[Block] = []
+        self._used_up = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "surveyed": {}}
+
+    def _blocks_of(self, stream: TextStream) -> Iterator[Block]:
+        with closing(stream):
+            yield from stream.blocks(self.layout.start, self.layout.cut)
+
+    def preview(self) -> Iterator[Block]:
+        """The blocks, without using up those of a pipe."""
+        if self._pipe is None:
+            with closing(self._open()) as stream:
+                stream.head()
+                yield from self._blocks_of(stream)
+        else:
+            for block in self._pipe:
+                self._read_ahead.append(block)
+                yield block
+
+    def settle(self, columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath]) -> None:
+        open_ended = isinstance(self.layout, JsonLines) and (self.layout.found or not self.names)
+        self._columns = {name: column for name, column in columns.items() if open_ended or name in self.layout.found}
+        self._places = {name: places[name] for name in self._columns}
+        self.schema = _assemble(
+            {self._places[name]: pa.nulls(0, self._columns[name].type) for name in self._columns}
+        ).schema
+        self.surveyed = {index: rows for index, rows in self.surveyed.items() if not rows.misfit(columns)}
+
+    def pieces(self) -> Iterator[Piece]:
+        if self._used_up:
+            raise InputError(f"{self.location.name} can be read only once. Save it to a file.")
+        self._used_up = self._pipe is not None
+        blocks = self.preview() if self._pipe is None else itertools.chain(self._read_ahead, self._pipe)
+        for index, block in enumerate(blocks):
+            piece = _TextPiece(self.layout, block, self._columns, self._places, self.surveyed.pop(index, None))
+            piece.file, piece.index, piece.size = self.location.name, index, block.size
+            piece.held = block.data.size
+            yield piece
+
+
+def _is_json(location: Location, head: bytes, format: str | None) -> bool:
+    if format is not None:
+        return format == "jsonl"
+    if extension := re.search(r"\.(csv|tsv|jsonl|ndjson|json)(\.\w+)?$", location.path.lower()):
+        return "json" in extension[1]
+    return bool(re.match(rb"\s*(\{|\[\s*\{)", head))
+
+
+def _assemble(values: Mapping[FieldPath, pa.Array]) -> pa.RecordBatch:
+    """Puts nested fields back into their structs."""
+    groups: dict[str, dict[FieldPath, pa.Array]] = {}
+    for path, array in values.items():
+        groups.setdefault(path[0], {})[path[1:]] = array
+    arrays = [group[()] if () in group else _assemble(group).to_struct_array() for group in groups.values()]
+    return pa.RecordBatch.from_arrays(arrays, names=list(groups))
+
+
+@dataclass
+class _TextPiece(Piece):
+    layout: TextLayout
+    block: Block
+    columns: Mapping[str, TextColumn]
+    places: Mapping[str, FieldPath]
+    parsed: _ParsedBlock | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "parsed": None}
+
+    def chunks(self) -> Iterator[Chunk]:
+        rows = self.parsed or _ParsedBlock.parse(str(self.file), self.layout, self.block, self.columns)
+        if wider := rows.misfit(self.columns):
+            wanted = "float64" if wider.type == pa.float64() else "string"
+            raise InputError(
+                f"The column {wider.name!r} of {self.file} began as {self.columns[wider.name].type}, and later holds "
+                f"values that need {wanted}. Say so from the start: --column-type '{wider.name}={wanted}', "
+                f"or Files(..., column_types={{{wider.name!r}: {wanted!r}}})."
+            )
+        values = {}
+        for name, column in self.columns.items():
+            array = rows.values.get(name)
+            absent = array is None or pa.types.is_null(array.type)
+            values[self.places[name]] = pa.nulls(rows.count, column.type) if absent else array
+        batch = _assemble(values) if values else pa.record_batch({"": pa.nulls(rows.count)}).select([])
+        if rows.broken:
+            unreadable = np.zeros(rows.count, np.bool_)
+            unreadable[list(rows.broken)] = True
+            batch = take_rows(batch, pa.array(np.arange(rows.count), mask=unreadable))
+        for start, part in zip(itertools.count(0, BATCH_ROWS), sliced(batch)):
+            broken = {row - start: why for row, why in sorted(rows.broken.items()) if 0 <= row - start < BATCH_ROWS}
+            yield Chunk(part, self.file, broken)
+
+
+def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[TextFile]:
+    """Opens those that are not empty, with one type for each column."""
+    opened: list[TextFile] = []
+    columns = {name: _new_column(name, files, needs) for name in needs.columns}
+    places: dict[str, FieldPath] = {}
+    for location in locations:
+        file = TextFile(location, files, needs)
+        if file.is_empty:
+            continue
+        opened.append(file)
+        for name, place in file.layout.found.items():
+            places.setdefault(name, place)
+            columns.setdefault(name, _new_column(name, files, needs))
+        if file.first_rows.data.size:
+            columns |= _ParsedBlock.parse(location.name, file.layout, file.first_rows, columns).columns
+        del file.first_rows
+
+    seen_all = _survey(opened, columns)
+    for name, column in list(columns.items()):
+        if name not in places and pa.types.is_null(column.type):
+            del columns[name]
+            continue
+        places.setdefault(name, tuple(name.split(".")))
+        columns[name] = (
+            _final(column, opened, seen_all, name in needs.ranked) if _settled_type(name, needs) is None else column
+        )
+    for name, place in list(places.items()):
+        if any(place[:length] in places.values() for length in range(1, len(place))):
+            places[name] = (name,)  # Its parent is wanted whole, as text.
+    for file in opened:
+        file.settle(columns, places)
+    return opened
+
+
+def _new_column(name: str, files: Files, needs: Needs) -> TextColumn:
+    if name in needs.times:
+        use = ColumnUse.TIME
+    elif name in needs.labels:
+        use = ColumnUse.VALUE if name in needs.numbers else ColumnUse.LABEL
+    elif name in needs.numbers:
+        use = ColumnUse.NUMBER
+    else:
+        use = ColumnUse.VALUE if name in needs.columns else ColumnUse.CARRIED
+    null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
+    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
+    given = dict(files.column_types)
+    pinned = same_name(name, given)
+    if pinned:
+        return replace(column, type=given[pinned[0]], pinned=True)
+    settled = _settled_type(name, needs)
+    return column if settled is None else replace(column, type=settled)
+
+
+def _settled_type(name: str, needs: Needs) -> pa.DataType | None:
+    """The type that earlier files gave the column, if it is one that text is read as."""
+    if needs.schema is None or (path := search_fields(needs.schema, name)) is None:
+        return None
+    type = column_type(needs.schema, path)
+    return pa.string() if is_text(type) else type if type in (pa.bool_(), pa.int64(), pa.float64()) else None
+
+
+def _survey(files: Sequence[TextFile], columns: dict[str, TextColumn]) -> bool:
+    """Widens `columns` to hold the first SURVEY_BYTES. Returns whether that was all there is."""
+    budget = SURVEY_BYTES
+    for file in files:
+        for index, block in enumerate(file.preview()):
+            if budget <= 0 or all(column.settled for column in columns.values()):
+                return False
+            rows = file.surveyed[index] = _ParsedBlock.parse(file.location.name, file.layout, block, columns)
+            columns |= rows.columns
+            budget -= block.data.size
+            if block.waited:
+                return False
+    return True
+
+
+def _final(column: TextColumn, files: Sequence[TextFile], seen_all: bool, is_ranked: bool) -> TextColumn:
+    """The type to hold a column to. Where rows are yet unseen, it is the one least likely to prove too narrow."""
+    if pa.types.is_null(column.type):
+        # Text among numbers is reported, whereas numbers taken for text would be ranked wrongly in silence.
+        is_number = column.use is ColumnUse.NUMBER or (column.use is ColumnUse.VALUE and is_ranked)
+        return replace(column, type=pa.float64() if is_number else pa.string())
+    if seen_all or column.settled:
+        return column
+    if column.use is ColumnUse.LABEL and any(isinstance(file.layout, Delimited) for file in files):
+        return replace(column, type=pa.string())
+    # A file can be read again with the type given, but a pipe's rows would be gone.
+    if column.use is ColumnUse.NUMBER and any(file.location.filesystem is None for file in files):
+        return replace(column, type=pa.float64())
+    return column

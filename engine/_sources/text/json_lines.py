@@ -1,0 +1,122 @@
+"""JSON Lines: finds the fields in the first lines, and turns blocks into columns."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine._errors import InputError
+from engine._kernels.text.json import ABSENT, BOOLEAN, CONTAINER, FRACTION, INTEGER, find_fields, gather_fields
+from engine._sources.contract import Needs
+from engine._sources.text.blocks import ENCODING_CURE, Block
+from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert
+from engine._sources.text.layouts import FieldPath, TextLayout, same_name
+
+MAX_NESTING = 16
+"""Objects nested deeper than this are read as JSON text."""
+
+
+def _records(text: bytes) -> Iterator[dict[str, Any]]:
+    for line in text.splitlines():
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(line.decode("utf-8-sig")), dict):
+                yield record
+
+
+def _merge_shape(shape: dict[str, Any], record: Mapping[str, Any], depth: int = 0) -> None:
+    """Adds a record's keys to a tree of all the keys seen."""
+    for key, value in record.items():
+        inner = shape.setdefault(key, {})
+        if isinstance(value, dict) and depth < MAX_NESTING:
+            _merge_shape(inner, value, depth + 1)
+
+
+def _leaves(shape: Mapping[str, Any]) -> Iterator[FieldPath]:
+    for key, inner in shape.items():
+        if key.encode(errors="replace").decode() == key:
+            yield from ((key, *rest) for rest in _leaves(inner)) if inner else [(key,)]
+
+
+def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath] | None:
+    """The path to `name` in the job's spelling, and in the file's."""
+    if matches := same_name(name, shape):
+        return (name,), (matches[0],)
+    for dot in (index for index, character in enumerate(name) if character == "."):
+        for key in same_name(name[:dot], shape):
+            if rest := _resolve(name[dot + 1 :], shape[key]):
+                return (name[:dot], *rest[0]), (key, *rest[1])
+    return None
+
+
+class JsonLines(TextLayout):
+    def __init__(self, name: str, head: bytes, needs: Needs) -> None:
+        first_line = b"".join(head.lstrip().splitlines()[:1]).strip()
+        if first_line.startswith(b"[") or first_line == b"{":
+            raise InputError(
+                f"{name} is one JSON document, not JSON Lines. Write one object on each line, as `jq -c '.[]'` does."
+            )
+        shape: dict[str, Any] = {}
+        for record in _records(head):
+            _merge_shape(shape, record)
+        leaves = list(_leaves(shape))
+        self.names = [".".join(path) for path in leaves]
+        self.found, self._paths = {}, {}
+        for wanted in needs.columns:
+            if paths := _resolve(wanted, shape):
+                self.found[wanted], self._paths[wanted] = paths
+        if needs.everything:
+            taken = set(self._paths.values())
+            for dotted, path in zip(self.names, leaves, strict=True):
+                if not any(path[:length] in taken for length in range(len(path) + 1)) and dotted not in self.found:
+                    self.found[dotted] = self._paths[dotted] = path
+
+    def cut(self, text: bytes, start: int) -> tuple[int, bool]:
+        return max(start, (text.rfind(b"\n", start) + 1) or text.rfind(b"\r", start) + 1), False
+
+    def _path(self, name: str) -> tuple[bytes, ...]:
+        # A field that the first lines lack may still come later.
+        return tuple(key.encode(errors="surrogatepass") for key in self._paths.get(name) or name.split("."))
+
+    def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
+        text = np.frombuffer(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
+        paths = {name: self._path(name) for name in columns}
+        slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
+        fields, bad_lines = find_fields(text, list(slots))
+        converted = [_convert(column, text, fields[slots[paths[name]]]) for name, column in columns.items()]
+        broken = {row: _why_bad(text[start:end].tobytes()) for row, start, end in bad_lines.tolist()}
+        return converted, fields.shape[1], broken
+
+
+def _why_bad(line: bytes) -> str:
+    try:
+        return f"The line is not a whole JSON object: {line.decode().strip()[:80]!r}."
+    except UnicodeDecodeError:
+        return f"The line is not UTF-8: {line[:80]!r}. {ENCODING_CURE}"
+
+
+def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int32]) -> Converted:
+    kinds = np.bincount(fields[:, 2], minlength=CONTAINER + 1)
+    cells = cells_array(*gather_fields(text, fields), fields[:, 2] != ABSENT)
+    present, numbers = len(cells) - kinds[ABSENT], kinds[INTEGER] + kinds[FRACTION]
+    if present and pa.types.is_null(column.type):
+        column = replace(column, type=_first_type(column.use, kinds))
+    if numbers * 2 <= present:
+        return convert(column, cells)
+    # A decimal mark that the user gave is for numbers written as text.
+    converted = convert(replace(column, decimal_mark="."), cells)
+    return converted._replace(column=replace(converted.column, decimal_mark=column.decimal_mark))
+
+
+def _first_type(use: ColumnUse, kinds: NDArray[np.intp]) -> pa.DataType:
+    """Unlike CSV, JSON says which values are text. Null leaves the choice among numbers to the cells."""
+    present = kinds.sum() - kinds[ABSENT]
+    if (kinds[INTEGER] + kinds[FRACTION]) * 2 > present:
+        return pa.float64() if use is ColumnUse.LABEL and kinds[FRACTION] else pa.null()
+    if kinds[BOOLEAN] == present:
+        return pa.string() if use is ColumnUse.TIME else pa.bool_()
+    return pa.null() if use is ColumnUse.NUMBER else pa.string()

@@ -1,0 +1,1 @@
+"""What a job says, checked and frozen, before it has met any log."""

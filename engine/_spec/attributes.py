@@ -1,0 +1,91 @@
+"""The attributes of users' own strategies and aggregates, as stable text and as JSON. Nothing is pickled."""
+
+import base64
+from collections import deque
+from collections.abc import Mapping, Set
+from datetime import date, time, timedelta, tzinfo
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+
+from engine._spec.quantities import Duration, Instant
+
+_PLAIN = (type(None), bool, int, float, str)
+_PRINTABLE = (bytes, complex, date, time, timedelta, tzinfo, Decimal, Fraction, Enum, PurePath, UUID, np.dtype, range)
+_DEEPEST = 8
+
+
+def set_attributes(target: object, /, **values: object) -> None:
+    """Set attributes, on a frozen object too."""
+    for name, value in values.items():
+        object.__setattr__(target, name, value)
+
+
+def attributes_of(source: object) -> dict[str, Any]:
+    slots = [name for kind in type(source).__mro__ for name in vars(kind).get("__slots__", ())]
+    in_slots = {name: getattr(source, name) for name in slots if not name.startswith("__") and hasattr(source, name)}
+    return in_slots | dict(getattr(source, "__dict__", {}))
+
+
+def stable_text(value: object, depth: int = 0) -> str:
+    """Like `repr`, but the same in every process: no addresses, and no order that follows a hash."""
+    if type(value) in _PLAIN:
+        return repr(value)
+    if isinstance(value, (Duration, Instant, np.generic, *_PLAIN, *_PRINTABLE)):
+        return f"{type(value).__name__}({str(value)!r})" if not isinstance(value, bytes) else repr(value)
+    if depth > _DEEPEST:
+        return "..."
+    if isinstance(value, np.ndarray):
+        return f"array({stable_text(value.tolist(), depth + 1)}, {value.dtype})"
+    if isinstance(value, Mapping):
+        pairs = (f"{stable_text(name, depth + 1)}: {stable_text(item, depth + 1)}" for name, item in value.items())
+        return "{" + ", ".join(sorted(pairs)) + "}"
+    if isinstance(value, Set):
+        return "{" + ", ".join(sorted(stable_text(item, depth + 1) for item in value)) + "}"
+    if isinstance(value, list | tuple | deque):
+        return "[" + ", ".join(stable_text(item, depth + 1) for item in value) + "]"
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    inside = (f"{name}={stable_text(item, depth + 1)}" for name, item in sorted(attributes_of(value).items()))
+    return f"{type(value).__name__}({', '.join(inside)})"
+
+
+def to_json(value: object) -> Any:
+    """JSON from which `from_json` rebuilds an equal value of the same type. Raises TypeError if there is none."""
+    if type(value) in _PLAIN:
+        return value
+    if type(value) is list:
+        return [to_json(item) for item in value]
+    if type(value) is tuple:
+        return {"tuple": [to_json(item) for item in value]}
+    if type(value) is dict:
+        return {"dict": [[to_json(name), to_json(item)] for name, item in value.items()]}
+    if type(value) is timedelta:
+        return {"timedelta": value // timedelta(microseconds=1)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
+        array = np.asarray(value)
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: [array.dtype.str, list(array.shape), base64.b64encode(array.tobytes()).decode()]}
+    raise TypeError(f"a {type(value).__name__}")
+
+
+def from_json(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return [from_json(item) for item in saved]
+    if not isinstance(saved, dict):
+        return saved
+    ((kind, content),) = saved.items()
+    if kind == "tuple":
+        return tuple(from_json(content))
+    if kind == "dict":
+        return dict(from_json(content))
+    if kind == "timedelta":
+        return timedelta(microseconds=content)
+    dtype, shape, data = content
+    array = np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
+    return array if kind == "array" else array[()]

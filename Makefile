@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo test test-checked lint bench bench-features sanitize clean
+.PHONY: demo test test-checked test-lowest test-packages lint wheel bench bench-features sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -15,10 +15,22 @@ test: .venv/.test .venv/.built
 # The same tests on a copy of the tree whose kernels check every index and invariant.
 test-checked: .venv/.test
 	rm -rf build/checked-tree && mkdir -p build/checked-tree
-	tar -c --exclude='*.so' --exclude=__pycache__ engine tests docs examples benchmarks README.md setup.py pyproject.toml \
+	tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks README.md setup.py pyproject.toml \
 		| tar -x -C build/checked-tree
 	cd build/checked-tree && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
 	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist loadfile
+
+# The same tests on the lowest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.test .venv/.built
+	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH .venv-lowest/bin/python -m pytest -n auto --dist loadfile
+
+test-packages: .venv/.test
+	$(BIN)/python -m pytest -m packages
+
+# The source distribution and, from it, a wheel for this machine, in dist/. For other machines, run cibuildwheel.
+wheel: .venv/.base
+	$(BIN)/pip install -q build
+	$(BIN)/python -m build
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -42,18 +54,26 @@ sanitize: .venv/.test
 	tests/sanitize.sh
 
 clean:
-	rm -rf .venv build *.egg-info
+	rm -rf .venv .venv-lowest build dist *.egg-info
 	find engine -name '*.so' -delete
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --group build
-	$(BIN)/pip install -q --no-build-isolation -e '.[report]'
+	FLOODMARK_BUILD=none $(BIN)/pip install -q --no-build-isolation -e '.[report]'
 	touch $@
 
 .venv/.built: .venv/.base setup.py $(KERNELS)
 	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+.venv-lowest/.test: pyproject.toml tests/lowest.py
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'pip>=25.1'
+	$(@D)/bin/python tests/lowest.py > $(@D)/lowest.txt
+	$(@D)/bin/pip install -q -c $(@D)/lowest.txt --group build --group test
+	FLOODMARK_BUILD=none $(@D)/bin/pip install -q -c $(@D)/lowest.txt --no-build-isolation -e '.[report]'
 	touch $@
 
 .venv/.demo: .venv/.base

@@ -1,7 +1,8 @@
 """Builds the Cython extensions.
 
 FLOODMARK_BUILD picks the flavour: ``release`` (the default), ``checked`` (bounds checks and
-assertions on) or ``sanitized`` (``checked`` under AddressSanitizer and UBSan).
+assertions on), ``sanitized`` (``checked`` under AddressSanitizer and UBSan) or ``none``, for an
+editable install whose extensions are built in place apart from it.
 """
 
 import os
@@ -14,6 +15,7 @@ FLAVOUR = os.environ.get("FLOODMARK_BUILD", "release")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined"]
 COMPILE_FLAGS = {
     "release": ["-O3", "-g0"],
+    "none": [],
     "checked": ["-O1", "-g0"],
     "sanitized": ["-O1", "-g", "-fno-omit-frame-pointer", *SANITIZERS],
 }[FLAVOUR]
@@ -38,7 +40,7 @@ def extension(name: str, sources: list[str]) -> Extension:
     )
 
 
-def main() -> None:
+def build() -> None:
     # The longest go first, so that no core is left waiting for one at the end.
     sources = sorted(Path("engine").rglob("*.pyx"), key=lambda source: -source.stat().st_size)
     extensions = [extension(".".join(source.with_suffix("").parts), [str(source)]) for source in sources]
@@ -65,4 +67,4 @@ def main() -> None:
 
 # Where processes are spawned, as on macOS, each of Cython's workers imports this file again.
 if __name__ == "__main__":
-    main()
+    setup() if FLAVOUR == "none" else build()

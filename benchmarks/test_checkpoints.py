@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.workloads import JOBS, RATE, make_log
 from engine import Job
-from engine._write.local import _Checkpointed
+from engine._write import checkpoints
 
 FILE_ROWS, FILES = 5_000_000, 12
 """Long enough for every workload to take a checkpoint on the way, besides the one at the end."""
@@ -33,14 +33,14 @@ def logs(tmp_path_factory):
 @pytest.fixture
 def pauses(monkeypatch):
     """The seconds for which each checkpoint on the way held the run still. Other load sways their share far less."""
-    seconds, commit = [], _Checkpointed._commit
+    seconds, commit = [], checkpoints.commit
 
-    def timed(self, *, end):
+    def timed(call, writer, *, end):
         start = time.perf_counter()
-        commit(self, end=end)
+        commit(call, writer, end=end)
         seconds.extend([] if end else [time.perf_counter() - start])
 
-    monkeypatch.setattr(_Checkpointed, "_commit", timed)
+    monkeypatch.setattr(checkpoints, "commit", timed)
     return seconds
 
 

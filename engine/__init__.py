@@ -1,6 +1,7 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
 from engine import aggregates, testing, watermarks, windows
+from engine._api import pickles as _pickles
 from engine._api.explain import Explanation
 from engine._api.job import Job
 from engine._api.stream import Stream
@@ -11,6 +12,8 @@ from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._run.results import Result, Stats
 from engine._sources.description import Files
+
+_pickles.keep_old_pickles_loading()
 
 __all__ = [
     "Diagnosis",

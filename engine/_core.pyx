@@ -11,11 +11,11 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, fold, widen_extent
+from engine._kernels.base.columns cimport Column, Selection, consecutive
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, is_long
 from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
-from engine._kernels.base.columns cimport Column, Selection, consecutive
-from engine._kernels.windows.operator cimport Operator
 from engine._kernels.watermarks.scanner cimport Scanner
+from engine._kernels.windows.operator cimport Operator
 
 
 cdef enum:
@@ -40,20 +40,19 @@ cdef Column any_column(array, Py_ssize_t rows):
 
 @cython.final
 cdef class Batch:
-    """Rows that have passed every check. Times, arrivals, gaps and `given` are int64 ticks with no nulls."""
+    """Rows that have passed every check. Times, arrivals and gaps are int64 ticks with no nulls."""
     cdef readonly Py_ssize_t rows
-    cdef Column times, arrivals, partitions, given, gaps
+    cdef Column times, arrivals, partitions, gaps
     cdef tuple keys, lanes
     cdef object edges
     cdef Codebook key_codes, partition_codes
 
-    def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, given=None, gaps=None, edges=None):
+    def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, gaps=None, edges=None):
         self.rows = len(times)
         if self.rows > INT32_MAX:
             raise TypeError("a batch is too long")
         self.times = ticks_column(times, self.rows)
         self.arrivals = ticks_column(arrivals, self.rows)
-        self.given = ticks_column(given, self.rows)
         self.gaps = ticks_column(gaps, self.rows)
         self.partitions = any_column(partitions, self.rows)
         self.keys = tuple([any_column(key, self.rows) for key in keys])
@@ -80,9 +79,13 @@ def extent(ticks):
     return lowest, highest
 
 
-def scan(Scanner scanner not None, Batch batch not None):
-    """The batch's timeline: a row of (position, watermark, clock) for each move of either."""
-    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.partition_codes, batch.given)
+def scan(Scanner scanner not None, Batch batch not None, given):
+    """The batch's steps: a row of (position, watermark, clock) for each move of either.
+
+    `given` is the ticks that the strategy is told for each row, if it needs any.
+    """
+    cdef Column given_ticks = ticks_column(given, batch.rows)
+    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.partition_codes, given_ticks)
 
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
@@ -141,10 +144,13 @@ def route(Batch batch not None, Py_ssize_t shards):
 
 
 def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps not None, const int32_t[::1] positions):
-    """Take an operator through the timeline, with the batch's rows at `positions`: all if None, none if no batch."""
-    cdef Py_ssize_t first = 0, total = 0 if batch is None else batch.rows if positions is None else positions.shape[0]
-    cdef bint picked = positions is not None
-    cdef Selection rows = Selection(0, consecutive(), 0)
+    """Take an operator through the steps, with the batch's rows at `positions`: all if None, none if no batch.
+
+    Gives whether it got to the end. If not, take its output, and call again with the same arguments.
+    """
+    cdef Py_ssize_t count, total = 0 if batch is None else batch.rows if positions is None else positions.shape[0]
+    cdef bint picked = positions is not None, finished = False
+    cdef Selection rows
     cdef Column times = None, gaps = None
     if batch is None:
         operator.begin(None, None, None, None, steps)
@@ -153,14 +159,14 @@ def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps n
         times, gaps = batch.times, batch.gaps
     try:
         with nogil:
-            while first < total:
-                if picked:
-                    rows = Selection(0, &positions[first], min(CHUNK, total - first))
+            while not finished and not operator.is_full():
+                count = min(CHUNK, total - operator.rows_taken)
+                if picked and count:
+                    rows = Selection(0, &positions[operator.rows_taken], count)
                 else:
-                    rows = Selection(first, consecutive(), min(CHUNK, total - first))
-                operator.run(rows, times, gaps)
-                first += CHUNK
-            rows.count = 0
-            operator.run(rows, times, gaps)
+                    rows = Selection(operator.rows_taken, consecutive(), count)
+                operator.rows_taken += operator.run(rows, times, gaps)
+                finished = count == 0 and not operator.is_full()
     finally:
-        operator.end()
+        operator.end(finished)
+    return finished

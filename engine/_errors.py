@@ -1,7 +1,8 @@
 """The errors that Floodmark raises on purpose. Each message gives a cause and, where there is one, a cure."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class FloodmarkError(Exception):
@@ -30,3 +31,23 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     return (
         f"Choose from {', '.join(listed[:20])}{', ...' if len(listed) > 20 else ''}." if listed else "There are none."
     )
+
+
+@contextmanager
+def changing_state() -> Iterator[None]:
+    """What goes wrong in here that is not one of our errors is a StateError."""
+    try:
+        yield
+    except FloodmarkError:
+        raise
+    except Exception as error:
+        raise state_error(error) from error
+
+
+def state_error(error: BaseException) -> StateError:
+    if isinstance(error, MemoryError):
+        return StateError("The machine ran out of memory. Set memory_limit to learn what grows, or use a watermark.")
+    return StateError(f"The stream failed after its state had changed: {type(error).__name__}: {error}")
+
+
+AFRESH = "start afresh: remove the checkpoint folder, and use overwrite=True (--overwrite)"

@@ -1,10 +1,10 @@
-"""Prometheus metrics of running streams. It needs the extra `metrics`: pip install 'floodmark[metrics]'"""
+"""Prometheus metrics of running streams. It needs the extra `metrics`: pip install '.[metrics]'"""
 
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric, registry
 
-from engine._api.stream import Stream
+from engine._api.stream import Stream, runtime_of
 from engine._errors import JobError
 from engine._lab.prometheus import MOST_PARTITIONS, families
 from engine._spec.quantities import parse_count
@@ -27,4 +27,4 @@ class Collector(registry.Collector):
                 raise JobError(f"A Collector takes streams, as job.start() gives, not a {type(stream).__name__}.")
 
     def collect(self) -> Iterator[Metric]:
-        return families({str(name): stream._runtime for name, stream in dict(self._streams).items()}, self._most)
+        return families({str(name): runtime_of(stream) for name, stream in dict(self._streams).items()}, self._most)

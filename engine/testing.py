@@ -9,6 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from engine._api.job import Job
+from engine._arrow.arrays import python_values
+from engine._arrow.types import Array, duration_type, timestamp_type
 from engine._errors import JobError
 from engine._plan.inputs import needs_of
 from engine._plan.timing import gap_column, time_columns
@@ -50,17 +52,17 @@ class Outcome:
     stats: Stats
 
 
-def event(time: "DurationLike | InstantLike | None", /, **columns: Any) -> Step:
+def event(time: DurationLike | InstantLike | None, /, **columns: Any) -> Step:
     """One row. A column that is left out is null, except the arrival, which is then the event time."""
     return Step("event", time, columns)
 
 
-def watermark(time: "DurationLike | InstantLike", /) -> Step:
+def watermark(time: DurationLike | InstantLike, /) -> Step:
     """Raise the watermark, whatever the strategy says."""
     return Step("watermark", time)
 
 
-def clock(time: "DurationLike | InstantLike", /) -> Step:
+def clock(time: DurationLike | InstantLike, /) -> Step:
     """Let time pass with no rows."""
     return Step("clock", time)
 
@@ -117,13 +119,13 @@ class _ScriptTimes:
                 f"A script's time cannot be {show(value)}. Give a duration such as '10s', a datetime, or ISO 8601 text."
             ) from None
 
-    def column(self, values: list[Any]) -> pa.Array:
+    def column(self, values: list[Any]) -> Array:
         instants = [self.read(value) for value in values]
         given = [each for each in instants if each is not None]
         if len({each.zoned for each in given}) > 1:
             raise JobError("Some of a script's times have a zone, and some have none. Write them all in one way.")
         unit = "ns" if any(each.nanos % 1000 for each in given) else "us"
-        type = pa.timestamp(unit, "UTC" if all(each.zoned for each in given) else None)
+        type = timestamp_type(unit, "UTC" if all(each.zoned for each in given) else None)
         return pa.array([each and each.nanos // NANOS[unit] for each in instants], type)
 
     def rows(self, table: pa.Table) -> list[dict[str, Any]]:
@@ -147,7 +149,7 @@ def _events(job: Job, steps: list[Step], times: _ScriptTimes) -> pa.Table:
         elif name == gap_column(job) and job.time_unit is None:
             gaps = [None if gap is None else parse_duration(gap, name).nanos for gap in values]
             unit = "ns" if any(gap and gap % 1000 for gap in gaps) else "us"
-            columns[name] = pa.array([gap and gap // NANOS[unit] for gap in gaps], pa.duration(unit))
+            columns[name] = pa.array([gap and gap // NANOS[unit] for gap in gaps], duration_type(unit))
         elif any(name in row for row in rows):
             try:
                 columns[name] = pa.array(values)
@@ -158,7 +160,7 @@ def _events(job: Job, steps: list[Step], times: _ScriptTimes) -> pa.Table:
 
 def _outcome(job: Job, result: Result, times: _ScriptTimes) -> Outcome:
     windows = times.rows(result.windows)
-    ends = result.windows["window_end"].cast(pa.int64()).to_pylist()
+    ends = python_values(result.windows["window_end"].cast(pa.int64()))
     # Across keys, the engine promises no order. Within a key, a withdrawal may end later than what follows it.
     keys = [str([row[name] for name in job.key]) for row in windows]
     reached: dict[str, int] = {}

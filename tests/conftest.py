@@ -1,5 +1,7 @@
 """Property tests are seeded and quick. `--hypothesis-profile=thorough` searches afresh, and far longer."""
 
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,3 +13,8 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2000, derandomize=False)
 settings.load_profile("quick")
+
+
+def pytest_configure():
+    """A shell starts its background jobs with SIGINT ignored, and the tests' own processes would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -65,7 +65,7 @@ def wrong_bytes(data, rng):
 
 
 def wrong_header(data, rng):
-    header, sections = unpack(data)
+    _, header, sections = unpack(data)
     for _ in range(rng.choice([1, 1, 2])):
         owner = rng.choice([header, header.get("time"), header.get("time"), header.get("counts"), header.get("times")])
         while isinstance(owner, dict) and isinstance(owner[name := rng.choice(list(owner))], dict):
@@ -78,7 +78,7 @@ def wrong_header(data, rng):
 
 def wrong_values(data, rng):
     """Changes words of one of the buffers of one column, so that Arrow's framing stays whole."""
-    batch = rng.choice([batch for section in unpack(data)[1] for batch in section.batches])
+    batch = rng.choice([batch for section in unpack(data)[2] for batch in section.batches])
     buffers = [buffer for buffer in rng.choice(batch.columns).buffers() if buffer is not None and buffer.size]
     if not buffers:
         return data
@@ -89,7 +89,7 @@ def wrong_values(data, rng):
 
 def wrong_rows(data, rng):
     """Repeats, drops and reorders rows, in all columns or in some."""
-    header, sections = unpack(data)
+    _, header, sections = unpack(data)
     number = rng.choice([1, 2, 2])
     schema, (batch,) = sections[number]
     rows, whole = range(len(batch)), rng.random() < 0.5

@@ -177,7 +177,15 @@ def draw_window(draw, kind, span):
 
 
 @st.composite
-def cases(draw, *, windows=WINDOW_KINDS, sizes=(0, 3, 8, 25, 60, 120), estimating=False, own=True, whole_log=False):
+def cases(
+    draw,
+    *,
+    windows=WINDOW_KINDS,
+    sizes=(0, 3, 8, 25, 60, 120),
+    estimating=False,
+    own=True,
+    whole_log=False,
+):
     """A job and a log for it, over every option that a stream takes.
 
     `estimating` picks the strategies whose exact watermarks are left open, `own` allows users' own classes, and
@@ -260,6 +268,9 @@ def cases(draw, *, windows=WINDOW_KINDS, sizes=(0, 3, 8, 25, 60, 120), estimatin
         options["keep"] = pick(True, ["text"])
     if whole_log and "arrival" in options and sometimes(2):
         options["order"] = "arrival"
+    if sometimes(4):
+        options["aggregates"] |= {"n": "count()", "least": "min(value)"}
+        options["having"] = pick("n >= 2", "n % 2 == 1", "least > 3")
 
     table = make_log(
         rng,

@@ -305,6 +305,8 @@ class Model:
         pending.shown = [result]
 
     def emit(self, row):
+        if self.job.having is not None and not evaluate(self.job.having, row):
+            return
         self.counts["emitted"] += 1
         self.output.windows.append(row)
 

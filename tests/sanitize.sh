@@ -6,8 +6,8 @@ set -eu
 cd "$(dirname "$0")/.."
 tree=$PWD/build/sanitized-tree
 mkdir -p "$tree"
-(cd "$tree" && rm -rf engine tests docs examples benchmarks report.*)
-tar -c --exclude='*.so' --exclude=__pycache__ engine tests docs examples benchmarks README.md setup.py pyproject.toml |
+(cd "$tree" && rm -rf engine floodmark tests docs examples benchmarks report.*)
+tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks README.md setup.py pyproject.toml |
     tar -x -C "$tree"
 cd "$tree"
 FLOODMARK_BUILD=sanitized python setup.py -q build_ext --inplace

@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from engine import _core
 from engine._api import wording
-from engine._arrow.arrays import numbers_of
+from engine._arrow.arrays import int64_array, numbers_of
 from engine._errors import JobError
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, Timing
 from engine._run.runtime import Runtime
-from engine._run.shard import Shard
+from engine._run.stages.contract import Flow, KeyedRows
+from engine._run.stages.windows import Windows
+from engine._run.steps import NO_STEPS
 from engine._spec.options import Options
 from engine._spec.quantities import Instant, show
 from engine._spec.watermarks import BehindClock, Bounded, Monotonic, Never, Punctuated
@@ -55,14 +57,6 @@ def length(timing: Timing, ticks: float) -> str:
     return wording.span(ticks * timing.tick / 1e9)
 
 
-def partition_name(runtime: Runtime, number: int) -> Any:
-    name = runtime.timekeeper.names(number, number + 1)[0]
-    try:
-        return name.as_py()
-    except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
-        return name
-
-
 def spelled(value: Any) -> str:
     """A user's key or partition, in a sentence."""
     return "null" if value is None else show(value) if isinstance(value, str | bytes | tuple) else str(value)
@@ -71,7 +65,7 @@ def spelled(value: Any) -> str:
 def partition_phrase(runtime: Runtime, number: int) -> str:
     if runtime.plan.partition is None:
         return "the log"
-    name = partition_name(runtime, number)
+    name = runtime.time.name(number)
     return f"partition {spelled(name)}" if runtime.plan.job.align is None else f"the file {name}"
 
 
@@ -84,18 +78,17 @@ def first_window_holding(plan: Plan, time: int) -> Bounds | None:
     timing = plan.timing
     if not timing.lowest <= time <= timing.highest:
         return None
-    shard = Shard(Plan(Options(time="time", window=plan.job.window), pa.schema({"time": timing.type})), UNSET, UNSET)
-    times = np.array([time], np.int64)
-    edges = None if timing.calendar is None else timing.calendar.cover(times)
-    shard.apply(_core.Batch(pa.array(times), edges=edges), np.empty((0, 3), np.int64), None)
-    return shard.operator.oldest_open()
+    windows = Windows(Plan(Options(time="time", window=plan.job.window), pa.schema({"time": timing.type})))
+    times = int64_array(np.array([time]))
+    next(windows.process(Flow(KeyedRows(_core.Batch(times, edges=timing.edges(times)), None), NO_STEPS)))
+    return windows.oldest_open()
 
 
 def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
     """Of several keys' sessions, the first to end."""
     found = []
     for shard in runtime.shards:
-        state = shard.dump()
+        state = shard.stage(Windows).dump()
         starts, ends = numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64)
         holding = np.flatnonzero((starts <= time) & (time < ends))
         if len(holding):
@@ -105,7 +98,7 @@ def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
 
 
 def oldest_open(runtime: Runtime) -> Bounds | None:
-    each = (shard.operator.oldest_open() for shard in runtime.shards)
+    each = (shard.stage(Windows).oldest_open() for shard in runtime.shards)
     return min(filter(None, each), key=lambda bounds: bounds[::-1], default=None)
 
 
@@ -161,22 +154,21 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
         window_end=timing.datetime(bounds[1]),
         needs=timing.datetime(needed),
         watermark=timing.datetime(watermark),
-        held_by=runtime.timekeeper.held_by() if waiting else None,
+        held_by=runtime.time.held_by() if waiting else None,
         fired=watermark >= needed,
     )
 
 
 def _obstacle(runtime: Runtime, needed: int) -> str:
-    job, timing, scanner = runtime.plan.job, runtime.plan.timing, runtime.timekeeper.scanner
-    proposals, rows, last_clocks, _ = scanner.partitions.save().T
-    marks, holder = np.minimum(proposals, scanner.ceiling), scanner.holder
+    job, timing, time = runtime.plan.job, runtime.plan.timing, runtime.time
+    (marks, rows, last_clocks, _), holder = time.partitions(), time.holder
     ready = int(np.count_nonzero(marks >= needed))
     if job.watermark_interval is not None and ready and (holder < 0 or marks[holder] >= needed):
         return f"It will rise when it is next published, at a multiple of {job.watermark_interval} on the clock."
     if runtime.plan.partition is None or holder < 0:
         return _awaited(job, timing, needed, int(rows.sum()))
     who = partition_phrase(runtime, holder)
-    silence = scanner.clock - max(int(last_clocks[holder]), scanner.first_clock)
+    silence = time.clock - max(int(last_clocks[holder]), time.first_clock)
     if not rows[holder]:
         text = f"It is held back by {who}, which has sent no row."
     else:
@@ -188,7 +180,7 @@ def _obstacle(runtime: Runtime, needed: int) -> str:
     text += f" Of {len(marks):,} partitions, {ready:,} {'is' if ready == 1 else 'are'} far enough."
     if job.idle_after is None:
         return f"{text} idle_after stops the wait for a silent partition, and max_hold for a slow one."
-    deadline = moment(timing, scanner.clock - silence + timing.span(job.idle_after))
+    deadline = moment(timing, time.clock - silence + timing.span(job.idle_after))
     return f"{text} If it stays silent, it becomes idle once the clock passes {deadline}."
 
 

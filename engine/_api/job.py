@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from engine._api.stream import Stream
-from engine._run.replay import Replay
+from engine._api.stream import Stream, restored_stream
+from engine._run.replay import replay
 from engine._run.resources import Resources
 from engine._run.results import Result, Stats, join_results
 from engine._spec.options import Options
 from engine._write.call import Call, Request
-from engine._write.local import write_locally
+from engine._write.checkpoints import carry_out
+from engine._write.local import LocalWriter
 
 
 class Job(Options):
@@ -27,8 +28,8 @@ class Job(Options):
     def replay(
         self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
     ) -> Iterator[Result]:
-        """As `run`, a piece at a time. The last result holds what the end of the input fired."""
-        return iter(Replay.open(self, source, Resources.parse(threads, memory_limit)))
+        """As `run`, a piece at a time. A large firing, as at the end of the input, comes as several results."""
+        return replay(self, source, Resources.parse(threads, memory_limit))
 
     def write(
         self,
@@ -59,7 +60,7 @@ class Job(Options):
 
             return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
         with Call(self, source, request, resources) as call:
-            return call.saved_stats() if call.is_done else write_locally(call)
+            return call.saved_stats() if call.is_done else carry_out(call, LocalWriter(call))
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
         """A stream to push batches into. Without `schema`, the first batch sets the types."""
@@ -67,4 +68,4 @@ class Job(Options):
 
     def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
         """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
-        return Stream._restored(self, Resources.parse(threads, memory_limit), saved)
+        return restored_stream(self, Resources.parse(threads, memory_limit), saved)

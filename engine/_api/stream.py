@@ -1,27 +1,29 @@
 """A job that is running, fed by its caller."""
 
+import io
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 
 from engine._api.explain import Explanation, explain
-from engine._errors import FloodmarkError, InputError, JobError, StateError
+from engine._errors import FloodmarkError, InputError, JobError, StateError, state_error
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END
-from engine._run.prepare import Prepared
-from engine._run.replay import options_that_look_ahead, state_error
+from engine._run.driver import drive_one
+from engine._run.intake import FINISH, Move
+from engine._run.log import options_that_look_ahead
+from engine._run.prepare import Prepared, Preparer
 from engine._run.resources import Resources
 from engine._run.results import Result, Stats, join_results
-from engine._run.runtime import Runtime, Work
-from engine._snapshot.state import Capture, Move, Snapshot
-from engine._sources.contract import BATCH_ROWS, Chunk
-from engine._sources.memory import sliced
+from engine._run.runtime import Runtime
+from engine._snapshot.state import Advance, Snapshot, write_snapshot, write_untyped_snapshot
+from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
 from engine._spec.options import Options
 from engine._spec.quantities import InstantLike, parse_instant
@@ -31,47 +33,36 @@ from engine._times import TimeReader
 class Stream:
     """Made by `Job.start` and `Job.restore`. Calls from several threads take turns."""
 
-    def __init__(self, job: Options, resources: Resources, schema: Any = None) -> None:
-        for name in options_that_look_ahead(job):
-            raise JobError(f"{name} looks ahead in the log, which a stream cannot. Use run, replay or write.")
+    def __init__(
+        self, job: Options, resources: Resources, schema: Any = None, snapshot: Snapshot | None = None
+    ) -> None:
+        _refuse_looking_ahead(job)
         self._job, self._resources = job, resources
         self._needs = needs_of(job)
         self._lock = threading.RLock()
-        self._executor = ThreadPoolExecutor(resources.threads - 1, "floodmark") if resources.threads > 1 else None
         self._refusal: str | None = None
-        # Until the types are known, there is no tick to count in: moves of time wait, and a stand-in answers.
-        self._early_moves: list[Move] = []
+        # Until the types are known, there is no tick to count in: advances wait, and a stand-in answers.
+        self._early_advances = [] if snapshot is None else snapshot.advances
         self._runtime: Runtime | None = None
         self._stand_in: Runtime | None = None
         self._types_are_from_no_rows = False
-        if schema is not None:
+        self._preparer: Preparer | None = None
+        if snapshot is not None and snapshot.plan is not None:
+            self._runtime = snapshot.restore(resources)
+        elif schema is not None:
             self._runtime = self._begin(Plan(job, _as_schema(schema)))
-
-    @classmethod
-    def _restored(cls, job: Options, resources: Resources, saved: object) -> Self:
-        stream = cls(job, resources)
-        if not isinstance(saved, bytes | bytearray | memoryview | pa.Buffer):
-            raise StateError(
-                f"restore takes the bytes that snapshot() gave, not a {type(saved).__name__}. "
-                "For a file, use Path(name).read_bytes()."
-            )
-        snapshot = Snapshot(job, bytes(saved))
-        stream._early_moves = snapshot.moves
-        if snapshot.plan is not None:
-            stream._runtime = snapshot.restore(resources)
-        return stream
 
     def _begin(self, plan: Plan) -> Runtime:
         runtime = Runtime(plan, self._resources)
-        for move in self._early_moves:
-            runtime.process(_work_of(runtime, move))
+        for advance in self._early_advances:
+            deque(drive_one(runtime, _move_of(plan, advance), 1), maxlen=0)
         return runtime
 
     def _current(self) -> Runtime:
         if self._runtime is not None:
             return self._runtime
         if self._stand_in is None:
-            self._stand_in = self._begin(Plan.blank(self._job, zoned=any(at.zoned for _, at in self._early_moves)))
+            self._stand_in = self._begin(Plan.blank(self._job, zoned=any(at.zoned for _, at in self._early_advances)))
         return self._stand_in
 
     def _check_usable(self) -> None:
@@ -86,8 +77,6 @@ class Stream:
         with self._lock:
             self._check_usable()
             schema, batches = as_batches(batch, self._needs)
-            if len(batches) != 1 or batches[0].num_rows > BATCH_ROWS:
-                batches = [part for each in batches for part in sliced(each)]
             runtime = self._runtime
             if not batches or not batches[0].num_rows:
                 if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
@@ -99,72 +88,92 @@ class Stream:
                 runtime = self._begin(Plan(self._job, schema, batches[0]))
             began = perf_counter()
             try:
-                parts = _prepare_all(runtime, batches)
+                parts = self._prepare_all(runtime, batches)
             except InputError:
                 if not self._types_are_from_no_rows:
                     raise
                 # The types of an empty frame are often a library's guess.
                 runtime = self._begin(Plan(self._job, schema, batches[0]))
-                parts = _prepare_all(runtime, batches)
+                parts = self._prepare_all(runtime, batches)
             self._types_are_from_no_rows = False
             runtime.reading_seconds += perf_counter() - began
             self._runtime = runtime
-            return self._change(runtime, runtime.scan, parts)
+            return self._change(runtime, parts)
 
     def _nothing(self) -> Result:
         runtime = self._current()
         return Result(runtime.plan.no_windows, runtime.plan.no_late, runtime.plan.no_rejected, runtime.stats)
 
-    def _change(self, runtime: Runtime, scan: Callable[[Any], Work], items: list[Any]) -> Result:
-        results = []
+    def _prepare_all(self, runtime: Runtime, batches: list[pa.RecordBatch]) -> list[Prepared]:
+        """Check every row before any changes the state."""
+        plan = runtime.plan
+        if self._preparer is None or self._preparer.plan is not plan:
+            self._preparer = Preparer(plan)
+        readers = None if plan.decided else {role: each.to_json() for role, each in plan.timing.readers.items()}
         try:
-            for item in items:
-                if runtime.wants_split:
-                    runtime.split()
-                results.append(runtime.process(scan(item), self._executor))
-            return join_results(results)
+            parts = [runtime.ready(part) for batch in batches for part in self._preparer.prepare(Chunk(batch))]
+            rows_ahead = 0
+            for part in parts:
+                if part.verdict is not None:
+                    runtime.intake.check(part, rows_ahead)
+                rows_ahead += part.chunk.batch.num_rows
+            return parts
+        except (FloodmarkError, pa.ArrowException) as error:
+            if readers is not None:
+                plan.timing.readers = {role: TimeReader.from_json(saved) for role, saved in readers.items()}
+                plan.settle()
+            if isinstance(error, FloodmarkError | MemoryError):
+                raise
+            raise InputError(f"The batch cannot be read: {error}") from error
+
+    def _change(self, runtime: Runtime, items: Sequence[Prepared | Move]) -> Result:
+        threads = self._resources.threads
+        try:
+            return join_results([result for item in items for _, result, _ in drive_one(runtime, item, threads)])
         except BaseException as error:
-            runtime.stopping = True
             failure = error if isinstance(error, StateError) else state_error(error)
             self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
             if failure is error or not isinstance(error, Exception):
                 raise
             raise failure from error
 
-    def advance(self, *, watermark: "InstantLike | None" = None, clock: "InstantLike | None" = None) -> Result:
+    def advance(self, *, watermark: InstantLike | None = None, clock: InstantLike | None = None) -> Result:
         """Let time pass with no rows: move the clock, or raise the watermark, or both in that order."""
-        given = (("clock", clock), ("watermark", watermark))
-        moves = [(name, parse_instant(value, name)) for name, value in given if value is not None]
-        if not moves:
+        advances: list[Advance] = []
+        if clock is not None:
+            advances.append(("clock", parse_instant(clock, "clock")))
+        if watermark is not None:
+            advances.append(("watermark", parse_instant(watermark, "watermark")))
+        if not advances:
             raise JobError("advance needs a time to move to: advance(watermark=t) or advance(clock=t).")
         with self._lock:
             self._check_usable()
             if self._runtime is None or self._types_are_from_no_rows:
-                self._early_moves += moves
+                self._early_advances += advances
             if self._runtime is None:
                 self._stand_in = None
                 return self._nothing()
-            runtime = self._runtime
-            return self._change(runtime, lambda move: _work_of(runtime, move), moves)
+            return self._change(self._runtime, [_move_of(self._runtime.plan, each) for each in advances])
 
     def snapshot(self) -> bytes:
         """The whole state, for `Job.restore`. The stream goes on as it was."""
         with self._lock:
             self._check_usable()
+            file = io.BytesIO()
             if self._runtime is None:
-                return Capture.before_types(self._job, self._early_moves).to_bytes()
-            return Capture.of(self._runtime).to_bytes()
+                write_untyped_snapshot(file, self._job, self._early_advances)
+            else:
+                write_snapshot(file, self._runtime.plan, self._runtime.dump())
+            return file.getvalue()
 
     def finish(self) -> Result:
         """Fire all that is left. The stream then takes nothing more."""
         with self._lock:
             self._check_usable()
             runtime = self._current()
-            result = self._change(runtime, runtime.move_watermark, [END])
+            result = self._change(runtime, [FINISH])
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             runtime.close()
-            if self._executor is not None:
-                self._executor.shutdown()
             return result
 
     @property
@@ -180,21 +189,16 @@ class Stream:
     def partitions(self) -> pa.Table:
         """A row for each partition: `partition`, `watermark`, `rows`, `last_arrival` and `idle`."""
         with self._lock:
-            return self._current().timekeeper.table()
+            return self._current().time.table()
 
-    def explain(self, time: "InstantLike | None" = None) -> Explanation:
+    def explain(self, time: InstantLike | None = None) -> Explanation:
         """What the oldest open window waits for, and who holds it back. With `time`, the window that holds it."""
         instant = None if time is None else parse_instant(time, "time")
         with self._lock:
             runtime = self._current()
             if runtime.shards:  # A finished stream has none, and can still say so.
                 self._check_usable()
-            return explain(runtime, instant, self._job, runtime.timekeeper.scanner.watermark)
-
-
-def _work_of(runtime: Runtime, move: Move) -> Work:
-    ticks = runtime.plan.timing.instant(move[1])
-    return runtime.move_clock(ticks) if move[0] == "clock" else runtime.move_watermark(min(ticks, END - 1))
+            return explain(runtime, instant, self._job, runtime.time.watermark)
 
 
 def _as_schema(schema: Any) -> pa.Schema:
@@ -204,22 +208,25 @@ def _as_schema(schema: Any) -> pa.Schema:
         raise JobError(f"schema must be a pyarrow Schema, or what pyarrow.schema takes: {error}") from None
 
 
-def _prepare_all(runtime: Runtime, batches: list[pa.RecordBatch]) -> list[Prepared]:
-    """Check every row before any changes the state."""
-    plan = runtime.plan
-    readers = None if plan.decided else {role: each.to_json() for role, each in plan.timing.readers.items()}
-    try:
-        parts = [part for batch in batches for part in runtime.prepare(Chunk(batch))]
-        rows_ahead = 0
-        for part in parts:
-            if part.verdict is not None:
-                runtime.check(part, rows_ahead)
-            rows_ahead += part.chunk.batch.num_rows
-        return parts
-    except (FloodmarkError, pa.ArrowException) as error:
-        if readers is not None:
-            plan.timing.readers = {role: TimeReader.from_json(saved) for role, saved in readers.items()}
-            plan.settle()
-        if isinstance(error, FloodmarkError | MemoryError):
-            raise
-        raise InputError(f"The batch cannot be read: {error}") from error
+def restored_stream(job: Options, resources: Resources, saved: object) -> Stream:
+    _refuse_looking_ahead(job)
+    if not isinstance(saved, bytes | bytearray | memoryview | pa.Buffer):
+        raise StateError(
+            f"restore takes the bytes that snapshot() gave, not a {type(saved).__name__}. "
+            "For a file, use Path(name).read_bytes()."
+        )
+    return Stream(job, resources, snapshot=Snapshot(job, bytes(saved)))
+
+
+def runtime_of(stream: Stream) -> Runtime | None:
+    """For metrics, which any thread may read. None until the stream knows its types."""
+    return stream._runtime
+
+
+def _refuse_looking_ahead(job: Options) -> None:
+    for name in options_that_look_ahead(job):
+        raise JobError(f"{name} looks ahead in the log, which a stream cannot. Use run, replay or write.")
+
+
+def _move_of(plan: Plan, advance: Advance) -> Move:
+    return Move(advance[0], min(plan.timing.instant(advance[1]), END - 1))

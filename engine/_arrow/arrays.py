@@ -1,25 +1,39 @@
 """Arrow arrays to and from NumPy and raw buffers, with no copy."""
 
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.types import INT64
+from engine._arrow.types import INT64, Array, ChunkedArray
 
 Int64s: TypeAlias = NDArray[np.int64]
 Number = TypeVar("Number", bound=np.generic)
 
 
-def numbers_of(array: pa.Array, dtype: type[Number]) -> NDArray[Number]:
+# The stubs know neither of the buffer protocol nor of types that are chosen at run time. These three make up for it.
+buffer_of = cast(Callable[[Any], pa.Buffer], pa.py_buffer)
+
+
+def view_of(buffer: Any, dtype: type[Number]) -> NDArray[Number]:
+    return np.frombuffer(buffer, dtype)
+
+
+def nulls_of(count: int, type: pa.DataType | None = None) -> Array:
+    return cast(Callable[..., Array], pa.nulls)(count, type)
+
+
+def numbers_of(array: Array, dtype: type[Number]) -> NDArray[Number]:
     """A view of a fixed-width array's values. Those under nulls are arbitrary."""
     if not len(array):
         return np.empty(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+    values: Any = array.buffers()[1]
+    return np.frombuffer(values, dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
-def validity(array: pa.Array) -> NDArray[np.bool_]:
+def validity(array: Array) -> NDArray[np.bool_]:
     if not array.null_count:
         return np.ones(len(array), np.bool_)
     valid: NDArray[np.bool_] = array.is_valid().to_numpy(zero_copy_only=False)
@@ -27,19 +41,29 @@ def validity(array: pa.Array) -> NDArray[np.bool_]:
 
 
 def bitmap_of(valid: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return buffer_of(np.packbits(valid, bitorder="little"))
 
 
-def words_array(type: pa.DataType, words: pa.Buffer, bitmap: pa.Buffer | None = None) -> pa.Array:
+def words_array(type: pa.DataType, words: pa.Buffer, bitmap: pa.Buffer | None = None) -> Array:
     return pa.Array.from_buffers(type, words.size // 8, [bitmap, words])
 
 
 # `pa.array` would do what these two do, but it imports pandas where that is installed: half a second and 40 MB.
-def int64_array(numbers: NDArray[np.int64], type: pa.DataType = INT64) -> pa.Array:
-    return words_array(type, pa.py_buffer(np.ascontiguousarray(numbers, np.int64)))
+def int64_array(numbers: NDArray[np.integer[Any]], type: pa.DataType = INT64) -> Array:
+    return words_array(type, buffer_of(np.ascontiguousarray(numbers, np.int64)))
 
 
-def text_array(*texts: str) -> pa.Array:
+def text_array(*texts: str) -> Array:
     encoded = [text.encode(errors="replace") for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(buffer_of, (offsets, b"".join(encoded)))])
+
+
+def is_true(conditions: Array) -> NDArray[np.bool_]:
+    """Null is not true."""
+    truths: NDArray[np.bool_] = conditions.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
+    return truths
+
+
+def python_values(array: Array | ChunkedArray) -> list[Any]:
+    return array.to_pylist()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.types import Array, Field
 from engine._errors import InputError, suggest
 
 
@@ -16,7 +17,7 @@ def find_column(schema: pa.Schema, name: str) -> tuple[int, ...]:
     return path
 
 
-def search_fields(fields: Iterable[pa.Field], name: str) -> tuple[int, ...] | None:
+def search_fields(fields: Iterable[Field], name: str) -> tuple[int, ...] | None:
     """As `find_column`, but None for a name that is absent."""
     listed = list(fields)
     found: list[tuple[int, ...]] = [(index,) for index, field in enumerate(listed) if field.name == name]
@@ -35,7 +36,7 @@ def missing_column(name: str, choices: Iterable[str], where: str = "The input") 
     return InputError(f"{where} has no column {name!r}. {suggest(name, choices)}")
 
 
-def column_names(fields: Iterable[pa.Field]) -> Iterator[str]:
+def column_names(fields: Iterable[Field]) -> Iterator[str]:
     """Every name that `find_column` accepts."""
     for field in fields:
         yield field.name
@@ -44,13 +45,13 @@ def column_names(fields: Iterable[pa.Field]) -> Iterator[str]:
 
 
 def column_type(schema: pa.Schema, path: tuple[int, ...]) -> pa.DataType:
-    found = schema.field(path[0]).type
+    found: pa.DataType = schema.field(path[0]).type
     for index in path[1:]:
         found = found.field(index).type
     return found
 
 
-def read_column(batch: pa.RecordBatch, path: tuple[int, ...]) -> pa.Array:
+def read_column(batch: pa.RecordBatch, path: tuple[int, ...]) -> Array:
     """The column at `path`. A field of a null struct is null."""
     column = batch.column(path[0])
     return column if len(path) == 1 else pc.struct_field(column, list(path[1:]))

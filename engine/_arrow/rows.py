@@ -1,17 +1,21 @@
 """Takes and joins rows, in every layout that Arrow has."""
 
+import math
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import nulls_of
+from engine._arrow.types import Array
 
-def plain(array: pa.Array) -> pa.Array:
+
+def plain(array: Array) -> Array:
     """The same values in a layout that Arrow's compute functions all take: no dictionary, runs or views."""
-    if pa.types.is_dictionary(array.type):
+    if isinstance(array, pa.DictionaryArray):
         return plain(array.dictionary).take(array.indices)
     if pa.types.is_run_end_encoded(array.type):
-        return plain(pc.run_end_decode(array))
+        return plain(pc.run_end_decode(array))  # type: ignore[attr-defined]
     if pa.types.is_string_view(array.type):
         return array.cast(pa.large_string())
     if pa.types.is_binary_view(array.type):
@@ -19,7 +23,7 @@ def plain(array: pa.Array) -> pa.Array:
     return array
 
 
-def take_rows(batch: pa.RecordBatch, indices: pa.Array) -> pa.RecordBatch:
+def take_rows(batch: pa.RecordBatch, indices: Array) -> pa.RecordBatch:
     """The rows at `indices`, with the batch's schema."""
     try:
         return batch.take(indices)
@@ -27,7 +31,7 @@ def take_rows(batch: pa.RecordBatch, indices: pa.Array) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays([take(column, indices) for column in batch.columns], schema=batch.schema)
 
 
-def take(array: pa.Array, indices: pa.Array) -> pa.Array:
+def take(array: Array, indices: Array) -> Array:
     """`array.take`, also for the types that Arrow has no kernel for."""
     try:
         return array.take(indices)
@@ -36,14 +40,14 @@ def take(array: pa.Array, indices: pa.Array) -> pa.Array:
     kind = array.type
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return plain(array).take(indices).cast(kind)
-    if isinstance(kind, pa.BaseExtensionType):
-        return pa.ExtensionArray.from_storage(kind, take(array.storage, indices))
-    if pa.types.is_struct(kind):
+    if isinstance(array, pa.ExtensionArray):
+        return pa.ExtensionArray.from_storage(array.type, take(array.storage, indices))
+    if isinstance(array, pa.StructArray):
         children = [take(array.field(index), indices) for index in range(kind.num_fields)]
         absent = array.is_null().take(indices).fill_null(True)
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=absent)
     # What is left is rare (lists of views, runs), and slices work for every type.
-    rows = [pa.nulls(1, kind) if index is None else array.slice(index, 1) for index in indices.to_pylist()]
+    rows = [nulls_of(1, kind) if index is None else array.slice(index, 1) for index in indices.to_pylist()]
     return pa.concat_arrays(rows or [array.slice(0, 0)])
 
 
@@ -54,3 +58,25 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
         return filled[0]
     schema = tables[-1].schema
     return pa.concat_tables([table if table.schema == schema else table.cast(schema) for table in filled])
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([nulls_of(0, type) for type in schema.types], schema=schema)
+
+
+def row_bytes(batch: pa.RecordBatch) -> int:
+    """About what a row takes on average, once any dictionary has been looked up."""
+    total = 0.0
+    for column in batch.columns:
+        values = column.dictionary if isinstance(column, pa.DictionaryArray) else column
+        try:
+            total += values.nbytes / max(len(values), 1)
+        except pa.ArrowException:  # Not every version of Arrow can measure a slice of views.
+            total += values.get_total_buffer_size() / max(len(values), 1)
+    return math.ceil(total)
+
+
+def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """A copy, which holds no more of any buffer than its rows."""
+    joined: pa.RecordBatch = pa.concat_batches(batches)  # type: ignore[attr-defined]
+    return joined

@@ -1,8 +1,22 @@
-"""Questions about Arrow types."""
+"""Arrow types, and questions about them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import pyarrow as pa
 
-INT64, UINT64, FLOAT64 = pa.int64(), pa.uint64(), pa.float64()
+# The stubs make these generic, but the classes take no parameters, and a column's type is known only at run time.
+if TYPE_CHECKING:
+    Array: TypeAlias = pa.Array[Any]
+    ChunkedArray: TypeAlias = pa.ChunkedArray[Any]
+    Scalar: TypeAlias = pa.Scalar[Any]
+    Field: TypeAlias = pa.Field[Any]
+else:
+    Array, ChunkedArray, Scalar, Field = pa.Array, pa.ChunkedArray, pa.Scalar, pa.Field
+
+INT64: pa.DataType = pa.int64()
+UINT64: pa.DataType = pa.uint64()
+FLOAT64: pa.DataType = pa.float64()
 
 
 def value_type(type: pa.DataType) -> pa.DataType:
@@ -27,3 +41,11 @@ def logical_type(type: pa.DataType) -> pa.DataType:
 
 def is_number(type: pa.DataType) -> bool:
     return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
+
+
+def timestamp_type(unit: str, zone: str | None) -> pa.DataType:
+    return cast(Callable[..., pa.DataType], pa.timestamp)(unit, zone)
+
+
+def duration_type(unit: str) -> pa.DataType:
+    return cast(Callable[..., pa.DataType], pa.duration)(unit)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import python_values
 from engine._arrow.rows import plain
-from engine._arrow.types import is_text
+from engine._arrow.types import Array, is_text
 from engine._cli.terminal import CONTROL_CHARACTERS, printable
 
 TEXT = pa.large_string()
@@ -19,17 +20,17 @@ _FORMULA = r"^[\s\pZ]*[-=+@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
 
-def joined(*parts: pa.Array | str, separator: str = "") -> pa.Array:
+def joined(*parts: Array | str, separator: str = "") -> Array:
     values = (pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, separator))
-    return pc.binary_join_element_wise(*values)
+    return pc.binary_join_element_wise(*values)  # type: ignore[return-value, type-var]
 
 
-def _change_where(texts: pa.Array, pattern: str, change: Callable[[str], str]) -> pa.Array:
+def _change_where(texts: Array, pattern: str, change: Callable[[str], str]) -> Array:
     """Applies a Python function to the few distinct texts that match."""
     odd = pc.unique(texts.filter(pc.match_substring_regex(texts, pattern)))
     if not len(odd):
         return texts
-    changed = pa.array(map(change, odd.to_pylist()), TEXT)
+    changed = pa.array(map(change, python_values(odd)), TEXT)
     return pc.coalesce(changed.take(pc.index_in(texts, odd)), texts)
 
 
@@ -47,7 +48,7 @@ def _is_list(type: pa.DataType) -> bool:
     return bool(pa.types.is_list(type) or pa.types.is_large_list(type))
 
 
-def _timestamps(times: pa.Array, between: str) -> pa.Array:
+def _timestamps(times: Array, between: str) -> Array:
     coded = times.dictionary_encode()
     texts = coded.dictionary.cast(TEXT)
     for pattern, replacement in (
@@ -66,17 +67,17 @@ def _python_json(value: object) -> str:
     return json.dumps(value, default=str)
 
 
-def _spelled(array: pa.Array, between: str = " ") -> pa.Array:
+def _spelled(array: Array, between: str = " ") -> Array:
     """Plain text for each value. Nulls stay null."""
     type = array.type
     if pa.types.is_timestamp(type):
         return _timestamps(array, between)
     if _is_list(type):
-        items = pa.LargeListArray.from_arrays(array.offsets.cast(pa.int64()), json_cells(array.values))
-        return pc.if_else(array.is_valid(), joined("[", pc.binary_join(items, pa.scalar(",", TEXT)), "]"), None)
+        items = pa.LargeListArray.from_arrays(array.offsets.cast(pa.int64()), json_cells(array.values))  # type: ignore[attr-defined]
+        return pc.if_else(array.is_valid(), joined("[", pc.binary_join(items, pa.scalar(",", TEXT)), "]"), None)  # type: ignore[arg-type, no-any-return]
     if _is_binary(type):
         coded = array.dictionary_encode()
-        texts = [value.decode(errors="backslashreplace") for value in coded.dictionary.to_pylist()]
+        texts = [value.decode(errors="backslashreplace") for value in python_values(coded.dictionary)]
         return pa.array(texts, TEXT).take(coded.indices)
     if pa.types.is_nested(type):
         return pa.array([None if value is None else _python_json(value) for value in array.to_pylist()], TEXT)
@@ -85,14 +86,14 @@ def _spelled(array: pa.Array, between: str = " ") -> pa.Array:
     return array.cast(TEXT)
 
 
-def table_cells(array: pa.Array) -> list[str]:
+def table_cells(array: Array) -> list[str]:
     array = plain(array)
     if pa.types.is_floating(array.type):
         return ["null" if value is None else f"{value:.12g}" for value in array.to_pylist()]
     return ["null" if text is None else printable(text) for text in _spelled(array).to_pylist()]
 
 
-def csv_cells(array: pa.Array, *, on_terminal: bool) -> pa.Array:
+def csv_cells(array: Array, *, on_terminal: bool) -> Array:
     """Cells that neither a spreadsheet nor a terminal acts on. Null is an empty cell, and empty text is quoted."""
     array = plain(array)
     texts = _spelled(array)
@@ -108,7 +109,7 @@ def csv_cells(array: pa.Array, *, on_terminal: bool) -> pa.Array:
     return texts.fill_null("")
 
 
-def json_cells(array: pa.Array) -> pa.Array:
+def json_cells(array: Array) -> Array:
     """JSON for each value. NaN and the infinities, which JSON lacks, become text."""
     array = plain(array)
     texts = _spelled(array, "T")

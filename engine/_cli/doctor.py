@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from engine._api.job import Job
+from engine._arrow.arrays import python_values
 from engine._cli.cells import json_cells
 from engine._cli.flags import JobFlags, LogFlags, Text, flag
 from engine._cli.printers import print_text
@@ -62,7 +63,7 @@ def _as_text(value: object) -> str:
 
 def _as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     table = diagnosis.profile.partitions
-    names = map(json.loads, json_cells(table["partition"].combine_chunks()).to_pylist())
+    names = map(json.loads, python_values(json_cells(table["partition"].combine_chunks())))
     rows = zip(names, table.drop_columns("partition").to_pylist(), strict=True)
     return {
         "findings": [asdict(each) for each in diagnosis.findings],

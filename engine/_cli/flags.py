@@ -73,6 +73,7 @@ class JobFlags:
         Texts, flag(_WHAT, "NAME=EXPR", "Such as 'failed=status >= 500'. Repeatable.", "--column", "--columns")
     ] = None
     where: Annotated[Text, flag(_WHAT, "EXPR", "Keep only the rows for which this is true.")] = None
+    having: Annotated[Text, flag(_WHAT, "EXPR", "Emit only the results for which this is true.")] = None
     emit: Annotated[Text, flag(_WHAT, "MODE", "final (the default), updates or changelog.")] = None
     keep: Annotated[Texts, flag(_WHAT, "COLUMN", "Carry into the late and rejected rows; '*' is all. Repeatable.")] = (
         None

@@ -29,7 +29,7 @@ class MetricsFlags:
         if not 0 <= port <= 65_535:
             raise JobError(f"--metrics-port cannot be {port}. Give a number from 0 to 65535.")
         if importlib.util.find_spec("prometheus_client") is None:
-            raise JobError("Metrics need prometheus_client. Install the extra: pip install 'floodmark[metrics]'")
+            raise JobError("Metrics need prometheus_client. In the project's folder, run: pip install '.[metrics]'")
         from engine._lab.prometheus import serving
 
         with serving(host, port) as bound:

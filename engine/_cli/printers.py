@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from rich.cells import cell_len
 
+from engine._arrow.arrays import python_values
+from engine._arrow.types import Array, ChunkedArray, Field
 from engine._cli.cells import TEXT, csv_cells, joined, json_cells, table_cells
 from engine._cli.terminal import printable
 from engine._sources.memory import resized
@@ -29,19 +31,19 @@ def stream_lines(tables: Iterable[pa.Table], format: Format) -> None:
     for table in tables:
         names = pa.array(table.column_names, TEXT)
         if needs_header and len(names):
-            _write(",".join(csv_cells(names, on_terminal=on_terminal).to_pylist()).encode() + b"\n")
+            _write(",".join(python_values(csv_cells(names, on_terminal=on_terminal))).encode() + b"\n")
             needs_header = False
         for batch in resized(table.to_batches()):
             if format is Format.csv:
                 cells = [csv_cells(column, on_terminal=on_terminal) for column in batch.columns]
                 lines = joined(joined(*cells, separator=","), "\n")
             else:
-                lines = joined(*_json_parts(json_cells(names).to_pylist(), batch))
-            _write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
+                lines = joined(*_json_parts(python_values(json_cells(names)), batch))
+            _write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])  # type: ignore[call-overload, index]
         sys.stdout.buffer.flush()
 
 
-def _json_parts(names: list[str], batch: pa.RecordBatch) -> Iterator[pa.Array | str]:
+def _json_parts(names: list[str], batch: pa.RecordBatch) -> Iterator[Array | str]:
     for index, (name, column) in enumerate(zip(names, batch.columns, strict=True)):
         yield f"{',' if index else '{'}{name}:"
         yield json_cells(column)
@@ -75,7 +77,7 @@ def render_table(tables: Iterable[pa.Table], *, shorten: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _aligned(field: pa.Field, column: pa.ChunkedArray) -> list[str]:
+def _aligned(field: Field, column: ChunkedArray) -> list[str]:
     cells = [printable(field.name), *(cell for chunk in column.chunks for cell in table_cells(chunk))]
     width = max(map(cell_len, cells))
     cells.insert(1, "-" * width)

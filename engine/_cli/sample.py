@@ -41,7 +41,7 @@ def command(
             "the last two may be followed by .gz, .bz2 or .zst."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as raw, pa.output_stream(raw, compression=codec) as sink:
+    with path.open("wb") as raw, pa.output_stream(raw, compression=codec) as sink:  # type: ignore[arg-type]
         if ending in _TEXT_FORMATS:
             _write_text(batches, sink, ending)
         else:
@@ -65,8 +65,8 @@ def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> No
             lead = "," * (number > 0) if ending == ".csv" else f'{"," if number else "{"}"{field.name}":'
             parts += [
                 lead + quote,
-                pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast("string"),
+                pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast(pa.string()),
                 quote,
             ]
-        lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")
+        lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")  # type: ignore[call-overload]
         sink.write("".join(lines.to_pylist()).encode())

@@ -4,6 +4,7 @@ import json
 import sys
 from typing import Annotated, Any
 
+import pyarrow as pa
 import typer
 from rich.console import Console
 
@@ -57,7 +58,7 @@ def command(
 
 def _as_json(tuning: Tuning) -> dict[str, Any]:
     delays = tuning.curve["delay"]
-    seconds = delays.cast("int64").to_numpy() / (NANOS["s"] // NANOS[delays.type.unit])
+    seconds = delays.cast(pa.int64()).to_numpy() / (NANOS["s"] // NANOS[delays.type.unit])
     return {
         **{name: getattr(tuning, name) for name in ("rows", "windows", "clock", "max_loss", "settings")},
         "recommended": str(tuning.recommended),

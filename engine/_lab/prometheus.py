@@ -8,7 +8,7 @@ import pyarrow as pa
 from prometheus_client import CollectorRegistry, Metric, registry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from engine._api.explain import fixed_delay, partition_name
+from engine._api.explain import fixed_delay
 from engine._errors import JobError
 from engine._plan.timing import END, UNSET
 from engine._run.progress import Progress, observing
@@ -42,7 +42,7 @@ _GAUGES = {
     "held_by": ("1 for the partition that holds the watermark back.", "partition"),
 }
 
-_Sample = tuple[str, float | None, *tuple[str, ...]]
+_Measurement = tuple[str, float | None, *tuple[str, ...]]
 """A name, a value if there is one, and the values of its labels."""
 
 
@@ -62,7 +62,7 @@ def families(runtimes: Mapping[str, Runtime | None], most_partitions: int) -> It
     return iter(found.values())
 
 
-def _of_stats(stats: Stats) -> Iterator[_Sample]:
+def _of_stats(stats: Stats) -> Iterator[_Measurement]:
     yield "input_rows", stats.rows
     yield from (("rows", getattr(stats, fate), fate) for fate in _FATES)
     yield "out_of_order_rows", stats.out_of_order
@@ -75,28 +75,28 @@ def _of_stats(stats: Stats) -> Iterator[_Sample]:
     yield "state_bytes", stats.state_bytes
 
 
-def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Sample]:
-    plan, scanner = runtime.plan, runtime.timekeeper.scanner
+def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
+    plan, time = runtime.plan, runtime.time
     second = 10**9 // plan.timing.tick
 
     def seconds(ticks: int) -> float | None:
         return ticks / second if UNSET < ticks < END else None
 
-    with runtime.timekeeper.lock:
-        samples: list[_Sample] = [
+    with time.lock:
+        samples: list[_Measurement] = [
             ("busy_seconds", runtime.reading_seconds, "reading"),
             ("busy_seconds", runtime.computing_seconds, "computing"),
-            ("watermark_timestamp_seconds", seconds(scanner.watermark)),
-            ("clock_timestamp_seconds", seconds(scanner.clock)),
+            ("watermark_timestamp_seconds", seconds(time.watermark)),
+            ("clock_timestamp_seconds", seconds(time.clock)),
             ("watermark_delay_seconds", (fixed_delay(plan.job, plan.timing) or 0) / second),
         ]
         if plan.partition is None:
             return samples
-        marks, idle = runtime.timekeeper.marks_and_idleness()
+        marks, _, _, idle = time.partitions()
         # The active come first, from the lowest up: those are the ones that matter.
         lowest = np.lexsort((marks, idle))[: max(most_partitions, 1)].tolist()
-        labels = _labels([partition_name(runtime, number) for number in lowest])
-        ended = scanner.watermark == END
+        labels = _labels([time.name(number) for number in lowest])
+        ended = time.watermark == END
     samples += [("partitions", int(idle.sum()), "idle"), ("partitions", int((~idle).sum()), "active")]
     if lowest and not idle[lowest[0]] and not ended:
         samples.append(("held_by", 1, labels[0]))
@@ -109,7 +109,7 @@ def _labels(names: list[object]) -> list[str]:
     """Distinct, even for null beside "null", or for long names that begin alike."""
     labels: dict[str, None] = {}
     for name in names:
-        name = name.value if isinstance(name, pa.Scalar) else name
+        name = name.value if isinstance(name, pa.Scalar) else name  # type: ignore[attr-defined]
         text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
         label = "null" if name is None else text[:_LONGEST_LABEL]
         while label in labels:

@@ -21,7 +21,7 @@ DEFAULT_ROWS = 360_000
 TROUBLED_PARTITION = 3
 TROUBLED_DEVICE = 11
 SCHEMA = pa.schema(
-    {
+    {  # type: ignore[arg-type]
         "ts": pa.timestamp("ms", "UTC"),
         "arrival": pa.timestamp("ms", "UTC"),
         "partition": pa.int32(),

@@ -1,6 +1,7 @@
 """Where calendar windows begin and end, by the rules of `zoneinfo`."""
 
 from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from engine._arrow.arrays import Int64s
 from engine._spec.quantities import INT64_MAX, NANOS
 from engine._spec.windows import Calendar
 from engine._times import zone_info
+
+Edges: TypeAlias = tuple[Int64s, Int64s]
+"""The starts and the ends of some windows."""
 
 _SECOND, _HOUR, _DAY = NANOS["s"], NANOS["h"], NANOS["d"]
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
@@ -104,12 +108,12 @@ class CalendarEdges:
         self._calendar = _LocalCalendar(window, zone)
         self._tick = NANOS[unit]
         self._few_windows = _FEW_WINDOWS * _SHORTEST[window.unit] // self._tick
-        self._cache: tuple[Int64s, Int64s] = (np.empty(0, np.int64), np.empty(0, np.int64))
+        self._cache: Edges = (np.empty(0, np.int64), np.empty(0, np.int64))
         # The extreme int64 values stay free, for "below every time" and "above every time".
         self.lowest = self._window(max(-INT64_MAX + 1, _EARLIEST // self._tick) - 1)[1]
         self.highest = self._window(min(INT64_MAX - 1, _LATEST // self._tick))[0] - 1
 
-    def cover(self, ticks: Int64s) -> tuple[Int64s, Int64s]:
+    def cover(self, ticks: Int64s) -> Edges:
         """The sorted starts and ends of disjoint windows, among which is the window of each tick. Do not alter them."""
         starts, ends = self._cache
         if not len(ticks):
@@ -152,7 +156,7 @@ class CalendarEdges:
         return found
 
 
-def _merged(known: tuple[Int64s, Int64s], found: list[tuple[int, int]]) -> tuple[Int64s, Int64s]:
+def _merged(known: Edges, found: list[tuple[int, int]]) -> Edges:
     starts, ends = known
     if not found:
         return known

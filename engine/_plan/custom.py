@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import bitmap_of, numbers_of, validity
+from engine._arrow.arrays import bitmap_of, buffer_of, int64_array, nulls_of, numbers_of, validity
 from engine._arrow.rows import plain
+from engine._arrow.types import Array
 from engine._errors import InputError, JobError
 from engine._kernels.aggregates.bags import Collection
 from engine._kernels.aggregates.groups import ReadAs
@@ -37,16 +38,16 @@ def plan_custom(name: str, aggregate: Aggregate, values: Values, unit: str, lane
     return Measure(custom.type, custom.finish, *lanes.place(lane, store))
 
 
-def _sample(values: Values) -> pa.Array:
+def _sample(values: Values) -> Array:
     if values.size == TEXT:
         return pa.array(["1"]).cast(values.stored)
     if values.real or values.stored == pa.bool_():
         return pa.array([1]).cast(values.stored)
-    one = pa.py_buffer((1).to_bytes(values.stored.byte_width, "little"))
+    one = buffer_of((1).to_bytes(values.stored.byte_width, "little"))
     return pa.Array.from_buffers(values.stored, 1, [None, one])
 
 
-def _as_numpy(array: pa.Array) -> NDArray[Any]:
+def _as_numpy(array: Array) -> NDArray[Any]:
     numbers: NDArray[Any] = plain(array).to_numpy(zero_copy_only=False)
     return numbers
 
@@ -88,14 +89,14 @@ class _Custom:
             return rows
         return self._pack(self._aggregate.combine(self._unpack(rows), starts), len(starts), "combine")
 
-    def _lower(self, rows: NDArray[Any], type: pa.DataType | None) -> pa.Array:
+    def _lower(self, rows: NDArray[Any], type: pa.DataType | None) -> Array:
         result = self._aggregate.lower(self._unpack(rows))
         result = result if isinstance(result, pa.Array) else pa.array(result)
         if len(result) != len(rows):
             raise JobError(f"{self._name}.lower returned {len(result)} results for {len(rows)} states.")
         return result if type is None else result.cast(type)
 
-    def lift(self, array: pa.Array, ticks: pa.Array) -> pa.Array:
+    def lift(self, array: Array, ticks: Array) -> Array:
         array = plain(array)
         valid = validity(array)
         rows = np.zeros(len(array), self._row)
@@ -104,17 +105,17 @@ class _Custom:
             rows[valid] = self._pack(self._aggregate.lift(_as_numpy(array.drop_null()), times), len(times), "lift")
         return self._packed_array(rows, bitmap_of(valid) if array.null_count else None)
 
-    def _packed_array(self, rows: NDArray[Any], bitmap: pa.Buffer | None = None) -> pa.Array:
-        return pa.Array.from_buffers(self.packed, len(rows), [bitmap, pa.py_buffer(rows.view(np.uint8))])
+    def _packed_array(self, rows: NDArray[Any], bitmap: pa.Buffer | None = None) -> Array:
+        return pa.Array.from_buffers(self.packed, len(rows), [bitmap, buffer_of(rows.view(np.uint8))])
 
-    def finish(self, taken: list[Any], present: Present) -> pa.Array:
+    def finish(self, taken: list[Any], present: Present) -> Array:
         has_values = present.counts > 0
         if not has_values.any():
-            return pa.nulls(len(has_values), self.type)
+            return nulls_of(len(has_values), self.type)
         rows = self._combine(np.frombuffer(taken[2][2], self._row), offsets_of(taken[0])[:-1][has_values])
         return self._lower(rows, self.type).take(pa.array(np.cumsum(has_values) - 1, mask=~has_values))
 
-    def compact(self, state: pa.Array) -> pa.Array:
+    def compact(self, state: Any) -> Array:
         """One state for each list. They meet in the order that `finish` sees, so that a withdrawal rounds alike."""
         packed, words = state.values.flatten()
         offsets, times = numbers_of(state.offsets, np.int64), numbers_of(words, np.int64)
@@ -122,8 +123,10 @@ class _Custom:
         order = np.lexsort((times, np.repeat(np.arange(len(lengths)), lengths)))
         starts = offsets[:-1][lengths > 0].astype(np.intp)
         rows = self._combine(np.frombuffer(packed.buffers()[1], self._row, len(packed))[order], starts)
-        items = pa.StructArray.from_arrays([self._packed_array(rows), times[order[starts]]], ["value", "word"])
-        return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths > 0)), items)
+        items = pa.StructArray.from_arrays(
+            [self._packed_array(rows), int64_array(times[order[starts]])], ["value", "word"]
+        )
+        return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths > 0)), items)  # type: ignore[call-overload, no-any-return]
 
 
 def _is_state_part(part: object) -> bool:

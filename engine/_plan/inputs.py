@@ -7,9 +7,10 @@ from operator import methodcaller
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, find_column, read_column, search_fields
 from engine._arrow.rows import plain, take
-from engine._arrow.types import logical_type
+from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
@@ -20,7 +21,7 @@ from engine._spec.aggregates import ApproxDistinct, CountDistinct, Max, Min
 from engine._spec.operators import Spelling
 from engine._spec.options import Options
 
-Getter = Callable[[pa.RecordBatch], pa.Array]
+Getter = Callable[[pa.RecordBatch], Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
 
 
@@ -85,7 +86,7 @@ def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
     return pa.schema([_roomy(field) for field in fields if field.name not in ADDED_COLUMNS])
 
 
-def _roomy(field: pa.Field) -> pa.Field:
+def _roomy(field: Field) -> Field:
     """Later batches may hold nulls, or more categories than the first one's indices can count."""
     if pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32:
         field = field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
@@ -107,7 +108,7 @@ def _check_change(name: str, planned: pa.DataType, given: pa.DataType) -> None:
         )
 
 
-def _converted(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
+def _converted(name: str, array: Array, type: pa.DataType) -> Array:
     """A later batch may have another type, as long as each of its values fits the first."""
     if array.type == type:
         return array
@@ -156,21 +157,21 @@ class Carrier:
         self._getters = [] if self._in_place else [self._getter(schema, field) for field in carried]
 
     @staticmethod
-    def _getter(schema: pa.Schema, field: pa.Field) -> Getter:
+    def _getter(schema: pa.Schema, field: Field) -> Getter:
         if search_fields(schema, field.name) is None:
-            return lambda batch: pa.nulls(batch.num_rows, field.type)
+            return lambda batch: nulls_of(batch.num_rows, field.type)
         return typed_getter(schema, field.name, field.type)
 
-    def columns(self, batch: pa.RecordBatch) -> pa.RecordBatch | list[pa.Array]:
+    def columns(self, batch: pa.RecordBatch) -> pa.RecordBatch | list[Array]:
         """Raises for values that do not fit, so call it before any state changes."""
         return batch if self._in_place else [get(batch) for get in self._getters]
 
 
-def take_carried(columns: pa.RecordBatch | list[pa.Array], positions: pa.Array, carried: pa.Schema) -> list[pa.Array]:
+def take_carried(columns: pa.RecordBatch | list[Array], positions: Array, carried: pa.Schema) -> list[Array]:
     if isinstance(columns, pa.RecordBatch):
         try:
             taken = pc.call_function("take", [columns, positions])
-            arrays: list[pa.Array] = taken.columns
+            arrays: list[Array] = taken.columns
             if taken.schema.equals(carried):
                 return arrays
         except pa.ArrowNotImplementedError:
@@ -180,7 +181,7 @@ def take_carried(columns: pa.RecordBatch | list[pa.Array], positions: pa.Array, 
     return [_encoded_as(array, type) for array, type in zip(arrays, carried.types, strict=True)]
 
 
-def _encoded_as(array: pa.Array, type: pa.DataType) -> pa.Array:
+def _encoded_as(array: Array, type: pa.DataType) -> Array:
     if array.type == type:
         return array
     array = plain(array).cast(logical_type(type))

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, bitmap_of, words_array
-from engine._arrow.types import FLOAT64, INT64, UINT64
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, view_of, words_array
+from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray
 from engine._errors import InputError
 from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
 from engine._kernels.aggregates.bags import Chosen, Collection, Distinct
@@ -20,7 +20,7 @@ from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
 from engine._spec import aggregates as kinds
 
-Finish: TypeAlias = Callable[[list[Any], "Present"], pa.Array]
+Finish: TypeAlias = Callable[[list[Any], "Present"], Array | ChunkedArray]
 
 
 class Present:
@@ -29,13 +29,13 @@ class Present:
     def __init__(self, rows: pa.Buffer, nulls: pa.Buffer | None) -> None:
         self.words, self.bitmap = rows, None
         if nulls is not None:
-            counts = np.frombuffer(rows, np.int64) - np.frombuffer(nulls, np.int64)
-            self.words = pa.py_buffer(counts)
+            counts = view_of(rows, np.int64) - view_of(nulls, np.int64)
+            self.words = buffer_of(counts)
             self.bitmap = None if counts.all() else bitmap_of(counts > 0)
 
     @property
     def counts(self) -> Int64s:
-        return np.frombuffer(self.words, np.int64)
+        return view_of(self.words, np.int64)
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes
 Planned: TypeAlias = tuple[LanePlan, Store, pa.DataType, Finish]
 
 
-def _count(taken: list[Any], present: Present) -> pa.Array:
+def _count(taken: list[Any], present: Present) -> Array:
     return words_array(INT64, present.words)
 
 
-def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
+def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> Array:
     return words_array(type, taken[0], present.bitmap)
 
 
@@ -102,6 +102,7 @@ def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
 
 def _sum(aggregate: Any, column: str, values: Values) -> Planned:
     stored = values.stored
+    type: pa.DataType
     if values.real:
         return *_total(column, values), FLOAT64, partial(_first_word, FLOAT64)
     if values.decimal:
@@ -111,8 +112,8 @@ def _sum(aggregate: Any, column: str, values: Values) -> Planned:
     return *_total(column, values), type, partial(_integer_sum, type)
 
 
-def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
-    low, high = np.frombuffer(taken[0], np.int64), np.frombuffer(taken[1], np.int64)
+def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> Array:
+    low, high = view_of(taken[0], np.int64), view_of(taken[1], np.int64)
     fits = high == (0 if type == UINT64 else low >> 63)
     if not fits.all():
         raise SumOverflow(fits)
@@ -121,16 +122,16 @@ def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Ar
 
 def _magnitudes(taken: list[Any]) -> tuple[NDArray[np.bool_], list[NDArray[np.uint64]]]:
     """The signs of two's complement numbers, and the words of their absolute values, lowest first."""
-    negative = np.frombuffer(taken[-1], np.int64) < 0
+    negative = view_of(taken[-1], np.int64) < 0
     carry, words = negative, []
     for buffer in taken:
-        word = np.frombuffer(buffer, np.uint64)
+        word = view_of(buffer, np.uint64)
         words.append(np.where(negative, ~word, word) + carry)
         carry = carry & (word == 0)
     return negative, words
 
 
-def _decimal_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Array:
+def _decimal_sum(type: Any, taken: list[Any], present: Present) -> Array:
     words = _magnitudes(taken)[1]
     fits = np.zeros(len(words[0]), np.bool_)
     for position, word in enumerate(words):
@@ -138,19 +139,19 @@ def _decimal_sum(type: pa.DataType, taken: list[Any], present: Present) -> pa.Ar
         fits = (word < limit) | ((word == limit) & fits)
     if not fits.all():
         raise SumOverflow(fits)
-    packed = np.stack([np.frombuffer(word, np.uint64) for word in taken[:-1]], axis=1)
-    return pa.Array.from_buffers(type, len(fits), [present.bitmap, pa.py_buffer(packed)])
+    packed = np.stack([view_of(word, np.uint64) for word in taken[:-1]], axis=1)
+    return pa.Array.from_buffers(type, len(fits), [present.bitmap, buffer_of(packed)])
 
 
 def _mean(aggregate: Any, column: str, values: Values) -> Planned:
-    def finish(taken: list[Any], present: Present) -> pa.Array:
+    def finish(taken: list[Any], present: Present) -> Array:
         if values.real:
-            totals = np.frombuffer(taken[0], np.float64)
+            totals = view_of(taken[0], np.float64)
         else:
             negative, words = _magnitudes(taken)
             totals = np.where(negative, -1.0, 1.0) * sum(word * 2.0 ** (64 * n) for n, word in enumerate(words))
             totals /= 10.0**values.stored.scale if values.decimal else 1
-        return words_array(FLOAT64, pa.py_buffer(totals / np.maximum(present.counts, 1)), present.bitmap)
+        return words_array(FLOAT64, buffer_of(totals / np.maximum(present.counts, 1)), present.bitmap)
 
     return *_total(column, values), FLOAT64, finish
 
@@ -163,12 +164,12 @@ def _reals(column: str, values: Values) -> LanePlan:
 
 
 def _spread(aggregate: Any, column: str, values: Values) -> Planned:
-    def finish(taken: list[Any], present: Present) -> pa.Array:
+    def finish(taken: list[Any], present: Present) -> Array:
         counts = present.counts
         with np.errstate(invalid="ignore"):
-            variance = np.frombuffer(taken[2], np.float64) / np.maximum(counts - 1, 1)
+            variance = view_of(taken[2], np.float64) / np.maximum(counts - 1, 1)
             result = np.sqrt(variance) if isinstance(aggregate, kinds.Stddev) else variance
-        return words_array(FLOAT64, pa.py_buffer(result), bitmap_of(counts > 1))
+        return words_array(FLOAT64, buffer_of(result), bitmap_of(counts > 1))
 
     store = Store("moments", Moments, dict.fromkeys(("count", "mean", "squares"), FLOAT64))
     return _reals(column, values), store, FLOAT64, finish
@@ -181,7 +182,7 @@ def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
 
 def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
     highest, by_time = isinstance(aggregate, kinds.Max | kinds.Last), isinstance(aggregate, kinds.First | kinds.Last)
-    name = aggregate._name
+    name = ("last" if highest else "first") if by_time else "max" if highest else "min"
     if not values.word:
         store = Store(name, partial(Chosen, values.size, highest, by_time, values.decimal), items=_items(values))
         return _lane(column, ReadAs.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
@@ -210,7 +211,7 @@ def _distinct(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _collect(aggregate: Any, column: str, values: Values) -> Planned:
-    def lists(offsets: Int64s, items: Any, absent: NDArray[np.bool_]) -> list[pa.Array]:
+    def lists(offsets: Int64s, items: Any, absent: NDArray[np.bool_]) -> list[Array]:
         part = items[offsets[0] : offsets[-1]]
         if isinstance(part, pa.ChunkedArray):
             if part.num_chunks > 1 and len(absent) > 1:
@@ -219,7 +220,7 @@ def _collect(aggregate: Any, column: str, values: Values) -> Planned:
             part = pa.concat_arrays(part.chunks)
         return [pa.ListArray.from_arrays(pa.array(offsets - offsets[0], pa.int32()), part, mask=pa.array(absent))]
 
-    def finish(taken: list[Any], present: Present) -> pa.Array:
+    def finish(taken: list[Any], present: Present) -> ChunkedArray:
         return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
 
     store = Store("list", partial(Collection, values.size), items=_items(values))

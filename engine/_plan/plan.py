@@ -6,15 +6,18 @@ from typing import Any, Self
 import pyarrow as pa
 
 from engine._arrow.columns import column_type, find_column, read_column
-from engine._arrow.types import FLOAT64, INT64, logical_type
+from engine._arrow.rows import empty_batch, plain
+from engine._arrow.types import FLOAT64, INT64, Array, logical_type
 from engine._errors import InputError, JobError
 from engine._plan.custom import is_custom, plan_custom
-from engine._plan.inputs import carried_fields, named_columns, needs_of, value_columns, with_computed
+from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns, with_computed
 from engine._plan.measures import NUMERIC, Measure, plan_measure
 from engine._plan.stores import Lanes
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
+from engine._sources.schemas import needed_positions
 from engine._spec.aggregates import Min
+from engine._spec.expressions import Expression
 from engine._spec.options import Options
 from engine._spec.windows import Cumulative, Sliding
 from engine._times import TimeReader
@@ -35,16 +38,13 @@ class Plan:
         readers: dict[str, TimeReader] | None = None,
     ) -> None:
         self.job, self.schema, self.from_files = job, schema, from_files
-        for name in needs_of(job).columns:
-            find_column(schema, name)
-        if sample is None:
-            sample = pa.RecordBatch.from_arrays([pa.nulls(0, type) for type in schema.types], schema=schema)
-        sample = with_computed(job, sample)
+        read = set(needed_positions(schema, needs_of(job)))
+        self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
+        """The log's columns that this job does not read."""
+        sample = with_computed(job, empty_batch(schema) if sample is None else sample)
         self.types = {name: self._type_of(name, sample) for name in named_columns(job)}
         if job.where is not None:
-            verdict = logical_type(job.where.evaluate(sample[:0]).type)
-            if not pa.types.is_boolean(verdict) and not pa.types.is_null(verdict):
-                raise JobError(f"where must be true or false, but {str(job.where)!r} gives {verdict}. Compare it.")
+            _check_condition("where", job.where, job.where.evaluate(sample[:0]))
         readers = readers or {role: self._reader(name, sample) for role, name in time_columns(job).items()}
         self.timing = Timing(job, readers, self.types.get(gap_column(job) or ""))
         self.values = {name: Values(self.types[name]) for name in value_columns(job)}
@@ -62,11 +62,13 @@ class Plan:
         self.carried = carried_fields(job, schema)
         self.most_rows = self._most_rows()
         self.settle()
+        if job.having is not None:
+            _check_condition("having", job.having, self.having(empty_batch(self.windows_schema)))
 
     @classmethod
     def blank(cls, job: Options, *, zoned: bool = False) -> Self:
         """For a log that has shown no types. Its tables have the right names, and can hold no rows."""
-        types = dict.fromkeys([*needs_of(job).columns, *job.columns], pa.null())
+        types: dict[str, pa.DataType] = dict.fromkeys([*needs_of(job).columns, *job.columns], pa.null())
         if zoned:
             types[job.time] = pa.timestamp("us", "UTC")
         known = None
@@ -75,8 +77,25 @@ class Plan:
                 types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
         aggregates = {name: Min(str(each.column)) if is_custom(each) else each for name, each in job.aggregates.items()}
         return cls(
-            job.replace(columns=None, where=None, known_partitions=known, aggregates=aggregates), pa.schema(types)
+            job.replace(columns=None, where=None, having=None, known_partitions=known, aggregates=aggregates),
+            pa.schema(types),
         )
+
+    def for_time_alone(self) -> "Plan":
+        """Without keys and aggregates. It has the same watermarks, reads less, and shares the readers of times."""
+        job = self.job
+        filtered_by = () if job.where is None else job.where.columns
+        used = {*time_columns(job).values(), gap_column(job), job.partition}
+        used.update(job.columns if filtered_by is None else filtered_by)
+        columns = {name: expression for name, expression in job.columns.items() if name in used}
+        job = job.replace(key=None, aggregates=None, having=None, keep=None, columns=columns)
+        return Plan(job, self.schema, from_files=self.from_files, readers=self.timing.readers)
+
+    def having(self, windows: pa.RecordBatch) -> Array:
+        """The condition's value for each result. It sees only what a withdrawal repeats."""
+        assert self.job.having is not None
+        repeated = windows.select(range(len(self.keys) + 2 + len(self.measures)))
+        return plain(self.job.having.evaluate(repeated, spelling_of(self.job)))
 
     def _type_of(self, name: str, sample: pa.RecordBatch) -> pa.DataType:
         # The source's schema is the logical one: a sample may encode a column otherwise.
@@ -131,3 +150,9 @@ class Plan:
             pa.Table.from_batches([], schema)
             for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
         )
+
+
+def _check_condition(option: str, condition: Expression, values: Array) -> None:
+    type = logical_type(values.type)
+    if not pa.types.is_boolean(type) and not pa.types.is_null(type):
+        raise JobError(f"{option} must be true or false, but {str(condition)!r} gives {type}. Compare it.")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import numbers_of, words_array
-from engine._arrow.types import INT64
+from engine._arrow.arrays import numbers_of, view_of, words_array
+from engine._arrow.types import INT64, Array
 from engine._kernels.aggregates.accumulate import Accumulator
 from engine._kernels.aggregates.groups import ReadAs
 from engine._kernels.base.columns import Column
@@ -26,18 +26,18 @@ class Store:
     create: Callable[[], Accumulator]
     words: Mapping[str, pa.DataType] = field(default_factory=dict)
     items: Values | None = None
-    compact: Callable[[pa.Array], pa.Array] | None = None
+    compact: Callable[[Array], Array] | None = None
     """Turns states into smaller ones that mean the same."""
 
-    def to_state(self, taken: list[Any]) -> pa.Array:
+    def to_state(self, taken: list[Any]) -> Array:
         if self.items is None:
             return pa.StructArray.from_arrays(list(map(words_array, self.words.values(), taken)), list(self.words))
         lengths, words, cells = taken
-        values = self.items.from_cells(cells)
+        values = self.items.whole_from_cells(cells)
         items = pa.StructArray.from_arrays([values, words_array(INT64, words)], ["value", "word"])
         return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
 
-    def from_state(self, state: pa.Array) -> list[Any]:
+    def from_state(self, state: Any) -> list[Any]:
         if self.items is None:
             return [numbers_of(words, np.uint64) for words in state.flatten()]
         values, words = state.values.flatten()
@@ -46,7 +46,7 @@ class Store:
 
 def offsets_of(lengths: pa.Buffer) -> Any:
     offsets = np.zeros(lengths.size // 8 + 1, np.int64)
-    np.cumsum(np.frombuffer(lengths, np.int64), out=offsets[1:])
+    np.cumsum(view_of(lengths, np.int64), out=offsets[1:])
     return offsets
 
 
@@ -57,7 +57,7 @@ class LanePlan:
     name: str
     column: str
     read_as: ReadAs
-    convert: Callable[[pa.Array, pa.Array], pa.Array] | None = None
+    convert: Callable[[Array, Array], Array] | None = None
     """Given the column and the ticks of its rows, what the kernels are to read."""
     stores: list[Store] = field(default_factory=list)
 

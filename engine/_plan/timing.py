@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, words_array
+from engine._arrow.arrays import Int64s, buffer_of, numbers_of, view_of, words_array
 from engine._arrow.rows import plain
-from engine._arrow.types import INT64, is_number, logical_type
+from engine._arrow.types import INT64, Array, is_number, logical_type, timestamp_type
 from engine._errors import InputError, JobError
 from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, SlidingGrid
-from engine._plan.calendar import CalendarEdges
+from engine._plan.calendar import CalendarEdges, Edges
 from engine._spec.options import Options
 from engine._spec.quantities import INT64_MAX, NANOS, Duration, Instant
 from engine._spec.watermarks import Punctuated, Strategy
@@ -90,7 +90,7 @@ class Timing:
         job, reader = self._job, self.readers["time"]
         self.zone = reader.zone or ("UTC" if reader.to_json()["instants"] else None)
         self._shown_zone = None if self.zone is None else zone_info(self.zone)
-        self.type, self.bound_type = pa.timestamp(self.unit, self.zone), pa.timestamp(self.bound_unit, self.zone)
+        self.type, self.bound_type = timestamp_type(self.unit, self.zone), timestamp_type(self.bound_unit, self.zone)
         self.calendar = None
         if isinstance(job.window, Calendar):
             if job.window.tz is not None and self.zone is None and reader.decided:
@@ -109,10 +109,7 @@ class Timing:
 
     def instant(self, instant: Instant, *, round_up: bool = False) -> int:
         """An instant with no zone is wall time in `time_zone`, or else in the column's zone. It saturates."""
-        nanos, zone = instant.nanos, self._job.time_zone or self.zone
-        if not instant.zoned and zone is not None:
-            wall = _EPOCH + timedelta(seconds=nanos // 10**9)
-            nanos -= (wall.replace(tzinfo=zone_info(zone)).utcoffset() or timedelta()) // timedelta(seconds=1) * 10**9
+        nanos = instant.nanos_in(self._job.time_zone or self.zone)
         return min(max(-(-nanos // self.tick) if round_up else nanos // self.tick, UNSET), END)
 
     def datetime(self, ticks: int) -> datetime | None:
@@ -124,16 +121,16 @@ class Timing:
         except OverflowError:
             return None
 
-    def timestamps(self, ticks: Int64s) -> pa.Array:
+    def timestamps(self, ticks: Int64s) -> Array:
         """Null for what lies below or above every time."""
         return Ticks(np.ascontiguousarray(ticks), (ticks > UNSET) & (ticks < END)).to_arrow().view(self.type)
 
-    def bounds(self, ticks: pa.Buffer) -> pa.Array:
+    def bounds(self, ticks: pa.Buffer) -> Array:
         if self.bound_unit != self.unit:
-            ticks = pa.py_buffer(np.frombuffer(ticks, np.int64) // (NANOS[self.bound_unit] // self.tick))
+            ticks = buffer_of(view_of(ticks, np.int64) // (NANOS[self.bound_unit] // self.tick))
         return words_array(self.bound_type, ticks)
 
-    def gaps(self, array: pa.Array) -> Ticks:
+    def gaps(self, array: Array) -> Ticks:
         array = plain(array)
         if pa.types.is_duration(array.type):
             return Ticks.of_integers(array.view(INT64)).times(NANOS[array.type.unit] // self.tick)
@@ -141,6 +138,10 @@ class Timing:
         if pa.types.is_integer(array.type):
             return Ticks.of_integers(array).times(factor)
         return Ticks.of_floats(array, factor)
+
+    def edges(self, ticks: Array) -> Edges | None:
+        """For calendar windows, those that hold these times."""
+        return None if self.calendar is None else self.calendar.cover(numbers_of(ticks, np.int64))
 
     def _grid_settings(self) -> tuple[Callable[..., Grid], int, int, int] | None:
         """The class, the size, the step, and an offset within one period."""

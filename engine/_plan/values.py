@@ -1,19 +1,19 @@
 """How values of each Arrow type go into the kernels and come back."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import bitmap_of, words_array
+from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, view_of, words_array
 from engine._arrow.rows import plain
-from engine._arrow.types import FLOAT64, INT64, is_bytes, is_text, logical_type, value_type
+from engine._arrow.types import FLOAT64, INT64, Array, ChunkedArray, is_bytes, is_text, logical_type, value_type
 
 Written: TypeAlias = tuple[pa.Buffer, int, pa.Buffer, pa.Buffer]
 """A column from a kernel: a validity byte for each value, the number of nulls, the values, and offsets for text."""
 
 TEXT = -1
-_NO_OFFSETS = pa.py_buffer(bytes(8))
+_NO_OFFSETS = buffer_of(bytes(8))
 _MOST_SMALL_TEXT = 2**31 - 1
 
 
@@ -30,7 +30,7 @@ class Values:
             stored = pa.decimal128(stored.precision, stored.scale)
         elif pa.types.is_null(stored):
             stored = INT64
-        self.stored = stored
+        self.stored: Any = stored
         self.real = bool(pa.types.is_floating(stored))
         self.decimal = bool(pa.types.is_decimal(stored))
         self.signed = not pa.types.is_unsigned_integer(stored) and not pa.types.is_boolean(stored)
@@ -45,30 +45,34 @@ class Values:
         self.size: int = 8 if self.word or not self.supported else TEXT if text else stored.byte_width
         self._whole_word = self.word and stored.bit_width == 64
 
+    def as_saved(self) -> "Values":
+        """As a key is saved: one array of that type holds any number of them."""
+        return Values(pa.large_binary() if self.size == TEXT else self.stored)
+
     def reads_in_place(self, type: pa.DataType) -> bool:
         """Whether the kernels can take an array of this type as it is."""
         type = value_type(type)
         return bool(type == self.stored or any(kind(type) and kind(self.stored) for kind in (is_text, is_bytes)))
 
-    def adapt(self, array: pa.Array) -> pa.Array:
+    def adapt(self, array: Array) -> Array:
         """An array of `type`, in a layout that the kernels read."""
         array = plain(array)
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         return array if self.reads_in_place(array.type) else array.cast(self.stored)
 
-    def from_words(self, words: pa.Buffer, bitmap: pa.Buffer | None) -> pa.Array:
+    def from_words(self, words: pa.Buffer, bitmap: pa.Buffer | None) -> Array:
         if self._whole_word:
             return self._restore(words_array(self.stored, words, bitmap))
         if self.real or pa.types.is_boolean(self.stored):
             return self._restore(words_array(FLOAT64 if self.real else INT64, words, bitmap).cast(self.stored))
-        narrow = np.frombuffer(words, np.int64).astype(f"i{self.stored.byte_width}")
-        return self._restore(pa.Array.from_buffers(self.stored, len(narrow), [bitmap, pa.py_buffer(narrow)]))
+        narrow = view_of(words, np.int64).astype(f"i{self.stored.byte_width}")
+        return self._restore(pa.Array.from_buffers(self.stored, len(narrow), [bitmap, buffer_of(narrow)]))
 
-    def from_cells(self, written: Written) -> pa.Array | pa.ChunkedArray:
+    def from_cells(self, written: Written) -> Array | ChunkedArray:
         """Chunked only where the text is too long for one array of `type`."""
         valid, nulls, values, offsets = written
-        bitmap = bitmap_of(np.frombuffer(valid, np.uint8)) if nulls else None
+        bitmap = bitmap_of(view_of(valid, np.uint8)) if nulls else None
         if self.word:
             return self.from_words(values, bitmap)
         if self.size != TEXT:
@@ -76,22 +80,27 @@ class Values:
         if not valid.size:
             offsets = _NO_OFFSETS
         if values.size <= _MOST_SMALL_TEXT and self.stored in (pa.string(), pa.binary()):
-            small = pa.py_buffer(np.frombuffer(offsets, np.int64).astype(np.int32))
+            small = buffer_of(view_of(offsets, np.int64).astype(np.int32))
             return self._restore(pa.Array.from_buffers(self.stored, valid.size, [bitmap, small, values]))
         large = pa.large_string() if is_text(self.stored) else pa.large_binary()
         parts = self._narrowed(pa.Array.from_buffers(large, valid.size, [bitmap, offsets, values]))
         return parts[0] if len(parts) == 1 else pa.chunked_array(parts)
 
-    def _narrowed(self, text: pa.Array) -> list[pa.Array]:
-        if text.type == self.stored or text.buffers()[2].size <= _MOST_SMALL_TEXT or len(text) == 1:
+    def whole_from_cells(self, written: Written) -> Array:
+        """Where the values are few, or of a type that holds any amount."""
+        values = self.from_cells(written)
+        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+    def _narrowed(self, text: Array) -> list[Array]:
+        if text.type == self.stored or text.buffers()[2].size <= _MOST_SMALL_TEXT or len(text) == 1:  # type: ignore[union-attr]
             return [self._restore(text.cast(self.stored))]
         halves = text[: len(text) // 2], text[len(text) // 2 :]
         return [part for half in halves for part in self._narrowed(pa.concat_arrays([half]))]
 
-    def _restore(self, array: pa.Array) -> pa.Array:
+    def _restore(self, array: Array) -> Array:
         if self.stored is self.type:
             return array
         if pa.types.is_null(self.type):
-            return pa.nulls(len(array))
+            return nulls_of(len(array))
         array = array.cast(self._unwrapped)
-        return array if self._unwrapped is self.type else pa.ExtensionArray.from_storage(self.type, array)
+        return array if self._unwrapped is self.type else pa.ExtensionArray.from_storage(self.type, array)  # type: ignore[arg-type]

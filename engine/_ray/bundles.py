@@ -5,11 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from engine._plan.plan import Plan
 from engine._ray.pool import Pool, Ref
-from engine._run.replay import Begun
-from engine._sources.contract import Chunk, Piece
+from engine._run.log import prepared_batches
+from engine._run.outlook import Stops, with_lowest_after
+from engine._run.prepare import Prepared, Preparer
+from engine._sources.contract import Begun, Chunk, Piece
 from engine._sources.files.source import FileSource
-from engine._write.cursor import skipping
+from engine._sources.skipping import skipping
 
 _BYTES_PER_ROW = 32
 """For pieces that do not know their rows, and for files that have not been opened."""
@@ -20,9 +23,10 @@ _FILES_AT_ONCE = 16
 class Bundle:
     pieces: list[Piece]
 
-    def chunks(self, unused: frozenset[str] = frozenset()) -> Iterator[Chunk]:
-        pieces = (piece.without(unused) if unused else piece for piece in self.pieces)
-        return (chunk for piece in pieces for chunk in piece.chunks() if chunk.batch.num_rows)
+    def batches(self, plan: Plan, stops: Stops | None = None, part: int = 0) -> Iterator[Prepared]:
+        """A bundle is one part of the log. `stops` are its own, for a job that looks ahead."""
+        batches = prepared_batches(self.pieces, Preparer(plan), part)
+        return batches if stops is None else with_lowest_after(batches, stops)
 
 
 class _Rest(Piece):

@@ -7,9 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from engine._errors import FloodmarkError, JobError, StateError
+from engine._errors import FloodmarkError, JobError, StateError, state_error
 from engine._ray.pool import Ref
-from engine._run.replay import state_error
 
 LOCAL = "local"
 NO_ACCELERATORS = {"num_gpus": 0, "resources": {"TPU": 0}}
@@ -22,7 +21,9 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise JobError("ray= needs Ray, which is not installed. Run: pip install 'floodmark[ray]'") from None
+        raise JobError(
+            "ray= needs Ray, which is not installed. In the project's folder, run: pip install '.[ray]'"
+        ) from None
     return ray
 
 

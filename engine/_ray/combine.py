@@ -7,21 +7,22 @@ has been given up is not taken back.
 """
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import numbers_of
 from engine._plan.plan import Plan
-from engine._plan.timing import UNSET
+from engine._run.counts import NOTHING
 from engine._run.prepare import Prepared
-from engine._run.shard import Shard, keys_of
+from engine._run.stages.contract import KeyedRows
+from engine._run.stages.shard import Dumps, Shard, gathered, keys_of
+from engine._run.stages.windows import Windows
+from engine._run.steps import NO_STEPS
 from engine._spec.windows import Session
 
 TRIAL_ROWS = 1 << 16
 _LEAST_ROWS_PER_PANE = 3
 """A pane weighs about as much as this many rows."""
-_NO_STEPS = np.empty((0, 3), np.int64)
 
 
 def can_combine(plan: Plan) -> bool:
@@ -33,8 +34,8 @@ class Combiner:
     """It tries every key group, and goes on with those whose rows shrink, such as a hot key's."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._shard = plan, Shard(plan, UNSET, UNSET)
-        self._tried = 0
+        self._plan, self._shard = plan, Shard(plan)
+        self._tried, self.counts = 0, NOTHING
         self._worthwhile: NDArray[np.bool_] | None = None
 
     def take(self, prepared: Prepared, ahead: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -45,19 +46,17 @@ class Combiner:
             ahead = ahead & self._worthwhile[_core.key_groups(prepared.batch)]
         positions = np.flatnonzero(ahead).astype(np.int32)
         self._tried += len(positions)
-        self._shard.apply(prepared.batch, _NO_STEPS, positions)
+        while not (output := self._shard.apply(KeyedRows(prepared.batch, positions), NO_STEPS)).last:
+            pass
+        self.counts += output.losses.counts
         return ahead
 
     def _judge(self) -> NDArray[np.bool_]:
-        panes = self._shard.dump()
+        panes = self._shard.stage(Windows).dump()
         groups = _core.key_groups(keys_of(panes, self._plan))
         rows = np.bincount(groups, numbers_of(panes["rows"], np.int64), _core.KEY_GROUPS)
         return rows >= _LEAST_ROWS_PER_PANE * np.bincount(groups, minlength=_core.KEY_GROUPS)
 
-    @property
-    def unassigned(self) -> int:
-        return self._shard.operator.unassigned
-
-    def panes(self, owners: int) -> list[pa.RecordBatch | None]:
-        panes = self._shard.dump()
-        return [panes.take(rows) if len(rows) else None for rows in _core.route(keys_of(panes, self._plan), owners)]
+    def panes(self, owners: int) -> list[Dumps]:
+        dumps = {section: [state] for section, state in self._shard.dump().items()}
+        return gathered(dumps, self._plan, owners)

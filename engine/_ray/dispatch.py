@@ -1,6 +1,7 @@
 """Reads one bundle, and makes a parcel of it for each owner."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,30 +10,36 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, numbers_of
-from engine._arrow.rows import plain, take_rows
+from engine._arrow.rows import join_batches, plain, take_rows
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
 from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle
 from engine._ray.combine import Combiner, can_combine
-from engine._ray.parcels import CLOCK, POSITION, WATERMARK, Parcel, Steps, batch_of, columns_of
-from engine._ray.prefix import BundleStart, has_summary, with_hindsight
-from engine._ray.staging import Staged, Staging
+from engine._ray.parcels import Parcel, batch_of, columns_of
+from engine._ray.prefix import BundleStart, has_summary
+from engine._ray.staging import Staging
+from engine._run.counts import NOTHING, Counts
+from engine._run.intake import Intake, Scanned
+from engine._run.numbering import Numbering
+from engine._run.outlook import Stops
 from engine._run.prepare import Prepared
-from engine._run.resources import Resources
-from engine._run.runtime import Runtime, Work
+from engine._run.set_aside import origins, rejected_rows
+from engine._run.stages.shard import Dumps
+from engine._run.steps import CLOCK, NO_STEPS, POSITION, WATERMARK, Steps
+from engine._run.time import Time
 from engine._spec.quantities import Duration
 from engine._spec.windows import Cumulative, Sliding, Tumbling
+from engine._write.tables import Staged
 
-DISORDER = ("out_of_order", "arrival_backwards")
-_SIGHT_BYTES = 24
+_UNSCANNED_ROW_BYTES = 24
 
 
 @dataclass(frozen=True)
 class Receipt:
     """What the driver is told of a bundle."""
 
-    counts: dict[str, int]
+    counts: Counts
     """What it adds to the stats."""
     files: dict[str, int]
     """The rows of each input file."""
@@ -48,29 +55,27 @@ class Receipt:
 
 
 def dispatch(
-    blueprint: Blueprint, staging: Staging, owners: int, bundle: Bundle, later: int, moment: BundleStart
+    blueprint: Blueprint, staging: Staging, owners: int, bundle: Bundle, stops: Stops | None, start: BundleStart
 ) -> list[Receipt | Parcel]:
     """A receipt for the driver, and then the parcels."""
     plan = blueprint.plan()
-    runtime = Runtime(plan, Resources())
-    runtime.timekeeper = moment.time.timekeeper(plan)
-    runtime.counts["rows"], runtime.file_start = moment.rows, moment.file_start
-    packer, files = _Packer(runtime, moment.bound), Counter[str]()
-    batches = (each for chunk in bundle.chunks() for each in runtime.prepare(chunk))
+    intake, numbering = Intake(plan, Time(plan).load(start.time), start.rows, start.file_start), Numbering(plan.job)
+    packer, files, counts = _Packer(plan, start.bound), Counter[str](), NOTHING
     with staging.writer() as writer:
-        for prepared in with_hindsight(plan, batches, later):
-            work = runtime.scan(prepared)
-            packer.add(work, prepared)
-            writer.add_table("rejected", runtime.rejected(work, prepared))
-            files[str(prepared.chunk.file)] += prepared.chunk.batch.num_rows
+        for prepared in bundle.batches(plan, stops):
+            prepared.given = intake.time.given(prepared)
+            numbering.number(prepared.batch)
+            scanned = intake.scan(prepared)
+            packer.add(scanned, prepared)
+            writer.add_table("rejected", rejected_rows(plan, scanned))
+            files[str(prepared.chunk.file)] += scanned.counts.rows
+            counts += scanned.counts
         staged = writer.take()
-    parcels, time = packer.parcels(owners), runtime.timekeeper.scanner.save()[0]
-    counts = runtime.counts | {name: time[name] - moment.time.numbers[name] for name in DISORDER}
-    counts.update(rows=files.total(), unassigned=0 if packer.combiner is None else packer.combiner.unassigned)
-    runtime.close()
+    parcels, time = packer.parcels(owners), intake.time.dump().numbers
+    counts += NOTHING if packer.combiner is None else packer.combiner.counts
     sent = sum(parcel.nbytes for parcel in parcels)
     held = sent + sum(piece.held for piece in bundle.pieces)
-    held += 0 if has_summary(plan) else _SIGHT_BYTES * files.total()
+    held += 0 if has_summary(plan) else _UNSCANNED_ROW_BYTES * files.total()
     return [Receipt(counts, files, sum(piece.size for piece in bundle.pieces), staged, time, sent, held), *parcels]
 
 
@@ -81,20 +86,20 @@ class _Packer:
     that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark.
     """
 
-    def __init__(self, runtime: Runtime, bound: int) -> None:
-        self._runtime, self._plan, self._bound = runtime, runtime.plan, bound
+    def __init__(self, plan: Plan, bound: int) -> None:
+        self._plan, self._bound = plan, bound
         self.combiner = Combiner(self._plan) if can_combine(self._plan) else None
         self._rows: list[pa.RecordBatch] = []
         self._origins: list[pa.RecordBatch] = []
         self._suspects: list[NDArray[np.bool_]] = []
         # Positions count in `_rows`, and the numbers of steps in `_steps`.
-        self._steps: list[Steps] = [np.empty((0, 3), np.int64)]
+        self._steps: list[Steps] = [NO_STEPS]
         self._for_all: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
         self._step_of_row: list[NDArray[np.intp]] = []
         self._row_count = self._step_count = 0
 
-    def add(self, work: Work, prepared: Prepared) -> None:
-        plan, steps = self._plan, work.steps
+    def add(self, scanned: Scanned, prepared: Prepared) -> None:
+        plan, steps = self._plan, scanned.steps
         times = numbers_of(prepared.times.events, np.int64)
         watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
         self._bound, lateness = int(watermarks[-1]), plan.timing.lateness
@@ -125,38 +130,36 @@ class _Packer:
             self._suspects.append(np.zeros(count, np.bool_))
             self._suspects[-1][places] = suspects
             if suspects.any():
-                self._origins.append(self._origins_of(work, prepared, behind[suspects]))
+                self._origins.append(self._origins_of(scanned, prepared, behind[suspects]))
         self._row_count += count
         self._step_count += len(kept)
 
-    def _origins_of(self, work: Work, prepared: Prepared, positions: NDArray[np.intp]) -> pa.RecordBatch:
-        if prepared.verdict is not None and prepared.verdict.passed is not None:
-            positions = prepared.verdict.passed[positions]
-        columns = self._runtime.origins(work, prepared, positions)
+    def _origins_of(self, scanned: Scanned, prepared: Prepared, positions: NDArray[np.intp]) -> pa.RecordBatch:
+        columns = origins(self._plan, scanned, prepared.in_chunk(positions))
         return pa.record_batch([plain(column) for column in columns], names=self._plan.late_schema.names[:-1])
 
     def parcels(self, owners: int) -> list[Parcel]:
         steps, for_all = np.concatenate(self._steps), np.concatenate(self._for_all)
-        panes = [None] * owners if self.combiner is None else self.combiner.panes(owners)
+        panes: Sequence[Dumps] = [{}] * owners if self.combiner is None else self.combiner.panes(owners)
         bare = Parcel(steps[for_all] * np.array([0, 1, 1]))
         if not self._rows:
-            return [replace(bare, panes=each) for each in panes]
-        rows, step_of_row = pa.concat_batches(self._rows), np.concatenate(self._step_of_row)
+            return [replace(bare, combined=each) for each in panes]
+        rows, step_of_row = join_batches(self._rows), np.concatenate(self._step_of_row)
         self._rows = []
         is_suspect = np.concatenate(self._suspects)
         all_suspects = np.flatnonzero(is_suspect)
-        origins = pa.concat_batches(self._origins) if self._origins else None
+        suspect_rows = join_batches(self._origins) if self._origins else None
         parcels = []
         for positions, own_panes in zip(_core.route(batch_of(self._plan, rows), owners), panes, strict=True):
-            parcel = replace(bare, panes=own_panes)
+            parcel = replace(bare, combined=own_panes)
             if len(positions):
                 wanted = step_of_row[positions]
                 own_steps = steps[np.union1d(for_all, wanted[wanted >= 0])]
                 own_steps[:, POSITION] = np.searchsorted(positions, own_steps[:, POSITION].astype(np.int32))
                 parcel = replace(parcel, steps=own_steps, rows=rows.take(positions))
-            if origins is not None and len(suspects := np.flatnonzero(is_suspect[positions])):
+            if suspect_rows is not None and len(suspects := np.flatnonzero(is_suspect[positions])):
                 picks = np.searchsorted(all_suspects, positions[suspects])
-                parcel = replace(parcel, suspects=suspects, origins=take_rows(origins, pa.array(picks)))
+                parcel = replace(parcel, suspects=suspects, origins=take_rows(suspect_rows, pa.array(picks)))
             parcels.append(parcel)
         return parcels
 

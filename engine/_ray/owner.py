@@ -1,28 +1,29 @@
-"""Takes the windows of a range of key groups through one round.
+"""Takes the stages of a range of key groups through one round.
 
-Between rounds they rest in a file, so an owner that dies costs that round alone, and Ray's retry is all the recovery
-there is.
+Between rounds their state rests in files, so an owner that dies costs that round alone, and Ray's retry is all the
+recovery there is.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from engine._arrow.arrays import Int64s, int64_array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._ray.blueprint import Blueprint
-from engine._ray.parcels import WATERMARK, Parcel
-from engine._ray.staging import Staged, Staging, saved_batches
-from engine._run.resources import Resources
-from engine._run.results import Stats
-from engine._run.runtime import Runtime
-from engine._run.shard import Shard
-from engine._write.tables import ResultWriter
-
-_SHARD_COUNTS = ("late", "unassigned", "partly_late")
+from engine._ray.parcels import Parcel, Portion
+from engine._ray.staging import Staging, saved_batches
+from engine._run.counts import EMPTY, NOTHING, Counts, Size
+from engine._run.driver import drive_one
+from engine._run.program import Program
+from engine._run.stages.shard import Dumps, Output, Shard, too_large
+from engine._run.steps import WATERMARK, step_to
+from engine._write.tables import ResultWriter, Staged
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,18 @@ class OwnerState:
 
     watermark: int
     clock: int
-    windows: Path | None = None
-    open_windows: int = 0
-    state_bytes: int = 0
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """Its stages' state, by section."""
+    size: Size = EMPTY
+
+    def dumps(self) -> Dumps:
+        return {section: saved_batches(path) for section, path in self.files.items()}
 
 
 @dataclass(frozen=True)
 class Answer:
-    counts: dict[str, int]
-    """What the round adds to the stats."""
+    counts: Counts
+    """What the round adds."""
     staged: Staged
     state: OwnerState
 
@@ -48,45 +52,54 @@ def own(
     blueprint: Blueprint, staging: Staging, memory_limit: int | None, finish: bool, state: OwnerState, *parcels: Parcel
 ) -> Answer:
     plan = blueprint.plan()
-    runtime = Runtime(plan, Resources(memory_limit=memory_limit))
-    shard = runtime.shards[0] = Shard(plan, state.watermark, state.clock)
-    operator = shard.operator
-    with staging.writer() as output:
-        runtime.load([] if state.windows is None else saved_batches(state.windows))
+    shard = Shard(plan, state.watermark, state.clock)
+
+    def portions() -> Iterator[Portion]:
         for parcel in parcels:
-            _receive(runtime, parcel, output)
+            shard.load(parcel.combined)
+            yield from parcel.portions(plan)
         if finish:
-            _receive(runtime, Parcel(np.array([[0, END, operator.clock]])), output)
-        windows = staging.save([shard.dump()]) if shard.live else None
-        staged = output.take()
-    counts = {name: getattr(operator, name) for name in _SHARD_COUNTS} | {"emitted": runtime.emitted}
-    runtime.close()
-    state = OwnerState(operator.watermark, operator.clock, windows, operator.open_windows, operator.state_bytes)
-    return Answer(counts, staged, state)
+            yield from Parcel(step_to(END, shard.reached[1])).portions(plan)
+
+    with staging.writer() as writer:
+        shard.load(state.dumps())
+        owner = _Owner(plan, shard, writer, memory_limit)
+        counts = sum((added for portion in portions() for _, added, _ in drive_one(owner, portion, 1)), NOTHING)
+        files = staging.save({section: [dump] for section, dump in shard.dump().items()})
+        return Answer(counts, writer.take(), OwnerState(*shard.reached, files, shard.size))
 
 
-def _receive(runtime: Runtime, parcel: Parcel, output: ResultWriter) -> None:
-    plan, shard, limit = runtime.plan, runtime.shards[0], runtime.resources.memory_limit
-    if parcel.panes is not None:
-        shard.load(parcel.panes)
-    for start, batch, steps in parcel.batches(plan):
-        steps[:, WATERMARK] = np.maximum(steps[:, WATERMARK], shard.operator.watermark)
-        outcome = shard.apply(batch, steps, None)
-        if limit is not None and outcome.state_bytes > limit:
-            runtime.stats = Stats(open_windows=outcome.open_windows, state_bytes=outcome.state_bytes)
-            raise runtime.too_large(limit, 0)
-        if outcome.windows is not None:
-            runtime.emitted += outcome.windows.num_rows
-            output.add_table("windows", outcome.windows)
-        if outcome.late_rows is not None:
-            output.add_table("late", _late(plan, parcel, start, outcome.late_rows))
+@dataclass
+class _Owner(Program[Portion, Portion, Output, Counts]):
+    plan: Plan
+    shard: Shard
+    writer: ResultWriter
+    memory_limit: int | None
+
+    def scan(self, item: Portion) -> Portion:
+        """A bundle was scanned with a watermark that may be too low: see `prefix`."""
+        item.steps[:, WATERMARK] = np.maximum(item.steps[:, WATERMARK], self.shard.reached[0])
+        return item
+
+    def apply(self, work: Portion, branch: int) -> Output:
+        return self.shard.apply(work.rows, work.steps)
+
+    def collect(self, work: Portion, applied: Sequence[Output]) -> Counts:
+        (output,) = applied
+        if self.memory_limit is not None and output.size.state_bytes > self.memory_limit:
+            raise too_large(output.size, self.memory_limit, [self.shard], {})
+        if output.losses.late is not None:
+            self.writer.add_table("late", _late(self.plan, work, output.losses.late))
+        if output.windows is None:
+            return output.losses.counts
+        self.writer.add_table("windows", output.windows)
+        return output.losses.counts + Counts(emitted=output.windows.num_rows)
 
 
-def _late(plan: Plan, parcel: Parcel, start: int, late_rows: pa.Buffer) -> pa.Table:
+def _late(plan: Plan, portion: Portion, late: Int64s) -> pa.Table:
+    parcel, positions, schema = portion.parcel, portion.start + late[:, 0], plan.late_schema
     assert parcel.suspects is not None and parcel.origins is not None
-    positions, watermarks = np.frombuffer(late_rows, np.int64).reshape(-1, 2).T
-    picks = np.searchsorted(parcel.suspects, start + positions)
-    assert np.array_equal(parcel.suspects[picks], start + positions)
-    schema = plan.late_schema
-    columns = take_carried(parcel.origins, pa.array(picks), schema.remove(len(schema) - 1))
-    return pa.Table.from_arrays([*columns, pa.array(watermarks).view(plan.timing.type)], schema=schema)
+    picks = np.searchsorted(parcel.suspects, positions)
+    assert np.array_equal(parcel.suspects[picks], positions)
+    columns = take_carried(parcel.origins, int64_array(picks), schema.remove(len(schema) - 1))
+    return pa.Table.from_arrays([*columns, int64_array(late[:, 1], plan.timing.type)], schema=schema)

@@ -1,32 +1,31 @@
 """What an owner is sent of one bundle."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import numbers_of
-from engine._arrow.rows import plain, take
-from engine._arrow.types import is_bytes, is_text
+from engine._arrow.rows import plain, row_bytes, take
+from engine._arrow.types import Array, is_bytes, is_text
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
-from engine._sources.contract import BATCH_ROWS
-
-Steps: TypeAlias = NDArray[np.int64]
-"""A row of (position, watermark, clock) for each move of time."""
-POSITION, WATERMARK, CLOCK = range(3)
+from engine._run.stages.contract import KeyedRows
+from engine._run.stages.shard import Dumps
+from engine._run.steps import POSITION, Steps
+from engine._sources.contract import BATCH_ROWS, rows_that_fit
 
 
 @dataclass(frozen=True)
 class Parcel:
     steps: Steps
     """Those that the owner could tell from their neighbours. Positions count in `rows`."""
-    panes: pa.RecordBatch | None = None
-    """Rows that were aggregated already, as `Shard.dump` gives them."""
+    combined: Dumps = field(default_factory=dict)
+    """Rows that were aggregated already."""
     rows: pa.RecordBatch | None = None
     """The other rows, in order, as `columns_of` gives them."""
     suspects: NDArray[np.int64] | None = None
@@ -36,18 +35,29 @@ class Parcel:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in vars(self).values() if part is not None)
+        parts = [self.steps, self.rows, self.suspects, self.origins, *chain.from_iterable(self.combined.values())]
+        return sum(part.nbytes for part in parts if part is not None)
 
-    def batches(self, plan: Plan) -> Iterator[tuple[int, _core.Batch | None, Steps]]:
-        """A few rows at a time, with the position of the first and their share of the steps."""
+    def portions(self, plan: Plan) -> Iterator["Portion"]:
         if self.rows is None:
-            yield 0, None, self.steps.copy()
+            yield Portion(self, 0, None, self.steps.copy())
             return
-        most, total = min(plan.most_rows or BATCH_ROWS, BATCH_ROWS), self.rows.num_rows
-        starts = range(0, total, most)
+        most = rows_that_fit(row_bytes(self.rows), min(plan.most_rows or BATCH_ROWS, BATCH_ROWS))
+        starts = range(0, self.rows.num_rows, most)
         shares = np.split(self.steps, np.searchsorted(self.steps[:, POSITION], starts[1:]))
         for start, steps in zip(starts, shares, strict=True):
-            yield start, batch_of(plan, self.rows.slice(start, most)), steps - np.array([start, 0, 0])
+            rows = KeyedRows(batch_of(plan, self.rows.slice(start, most)), None)
+            yield Portion(self, start, rows, steps - np.array([start, 0, 0]))
+
+
+class Portion(NamedTuple):
+    """A batch of a parcel's rows, with the position of the first, and their share of the steps."""
+
+    parcel: Parcel
+    start: int
+    rows: KeyedRows | None
+    steps: Steps
+    nbytes: int = 0
 
 
 def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.RecordBatch:
@@ -60,7 +70,7 @@ def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.Rec
     return pa.record_batch({str(number): _uniform(column) for number, column in enumerate(columns)})
 
 
-def _uniform(column: pa.Array) -> pa.Array:
+def _uniform(column: Array) -> Array:
     column = plain(column)
     if is_text(column.type):
         return column.cast(pa.large_string())
@@ -71,6 +81,4 @@ def batch_of(plan: Plan, rows: pa.RecordBatch) -> _core.Batch:
     times, *rest = rows.columns
     keys, lanes = rest[: len(plan.keys)], rest[len(plan.keys) :]
     gaps = lanes.pop() if len(lanes) > len(plan.lanes) else None
-    calendar = plan.timing.calendar
-    edges = None if calendar is None else calendar.cover(numbers_of(times, np.int64))
-    return _core.Batch(times, keys, lanes, gaps=gaps, edges=edges)
+    return _core.Batch(times, keys, lanes, gaps=gaps, edges=plan.timing.edges(times))

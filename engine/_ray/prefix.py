@@ -9,56 +9,38 @@ fold scans them.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine import _core
 from engine._arrow.arrays import numbers_of
+from engine._arrow.rows import join_batches
+from engine._arrow.types import Array
 from engine._plan.plan import Plan
-from engine._plan.timing import END, UNSET
+from engine._plan.timing import UNSET
 from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle
 from engine._run.checks import Times
-from engine._run.feeds import hindsight_marks
-from engine._run.generators import inform
-from engine._run.prepare import Prepared, Preparer
-from engine._run.time import Timekeeper
-from engine._snapshot.partitions import load_partitions, save_partitions
+from engine._run.outlook import Outlook, Stops
+from engine._run.prepare import Prepared
+from engine._run.time import SavedTime, Time
 from engine._sources.contract import Chunk
 from engine._spec.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated
 
 _MAXIMA = ("clock", "highest_time", "highest_arrival")
-_LAPS = ("older_lap", "newer_lap")
+_SAMPLES = ("older_sample", "newer_sample")
 _NO_ROWS = Chunk(pa.record_batch({}))
-
-
-class Time(NamedTuple):
-    """A saved `Timekeeper`."""
-
-    numbers: dict[str, int]
-    partitions: pa.RecordBatch
-
-    @classmethod
-    def of(cls, timekeeper: Timekeeper, plan: Plan) -> Self:
-        return cls(*save_partitions(timekeeper, plan))
-
-    def timekeeper(self, plan: Plan) -> Timekeeper:
-        timekeeper = Timekeeper(plan)
-        load_partitions(timekeeper, plan, *self)
-        return timekeeper
 
 
 @dataclass(frozen=True)
 class BundleStart:
     """The point just before a bundle."""
 
-    time: Time
-    """Its watermark may be too low, and its counts of disorder are not kept up."""
+    time: SavedTime
+    """Its watermark may be too low."""
     bound: int
     """The watermark is not above this."""
     rows: int
@@ -66,56 +48,25 @@ class BundleStart:
     """The latest file, and the number of its first row."""
 
 
-class _Sight(NamedTuple):
+class _Unscanned(NamedTuple):
+    """All that the scan needs of a batch."""
+
     times: Times
-    partitions: pa.Array | None
+    partitions: Array | None
+    lowest_after: int
 
 
 @dataclass(frozen=True)
 class Summary:
     files: dict[str | None, int]
     """The rows of each."""
-    time: Time | list[_Sight]
+    time: SavedTime | list[_Unscanned]
     """What the bundle would leave if it were the whole log, or else all that the scan needs of its rows."""
 
 
-class Outlook(NamedTuple):
-    """What a job that looks ahead must know of every bundle before it starts."""
-
-    lowest: int
-    partitions: pa.Array | None
-
-
-def _read_times(blueprint: Blueprint, bundle: Bundle) -> tuple[Plan, Iterator[Prepared]]:
-    plan, unused = blueprint.timing_plan()
-    preparer = Preparer(plan)
-    return plan, (each for chunk in bundle.chunks(unused) for each in preparer.prepare(chunk))
-
-
-def _lowest(prepared: Prepared) -> int:
-    return _core.extent(prepared.times.events)[0]
-
-
-def look(blueprint: Blueprint, bundle: Bundle) -> Outlook:
-    plan, batches = _read_times(blueprint, bundle)
-    timekeeper, lowest = Timekeeper(plan), END
-    scanning = plan.job.known_partitions == "scan" and plan.partition is not None
-    for prepared in batches:
-        lowest = min(lowest, _lowest(prepared))
-        if scanning:
-            timekeeper.declare(prepared.partitions)
-    return Outlook(lowest, timekeeper.names() if scanning else None)
-
-
-def with_hindsight(plan: Plan, batches: Iterable[Prepared], later: int) -> Iterable[Prepared]:
-    """Serves `hindsight()`, if the job has it. `later` is the lowest time in the bundles after this one."""
-    if isinstance(plan.job.watermark, Hindsight):
-        batches = list(batches)
-        for prepared in reversed(batches):
-            prepared.times = prepared.times._replace(marks=hindsight_marks(prepared, later))
-            prepared.give(prepared.times.marks)
-            later = min(later, _lowest(prepared))
-    return batches
+def look(blueprint: Blueprint, bundle: Bundle, part: int) -> Outlook:
+    plan = blueprint.plan().for_time_alone()
+    return Outlook.of(plan, bundle.batches(plan, part=part))
 
 
 def has_summary(plan: Plan) -> bool:
@@ -123,47 +74,46 @@ def has_summary(plan: Plan) -> bool:
     return isinstance(plan.job.watermark, maxima) and plan.job.confirm_rows == 1
 
 
-def survey(blueprint: Blueprint, bundle: Bundle, later: int) -> Summary:
-    plan, batches = _read_times(blueprint, bundle)
-    timekeeper, files, sights = Timekeeper(plan), Counter[str | None](), []
-    for prepared in with_hindsight(plan, batches, later):
+def survey(blueprint: Blueprint, bundle: Bundle, stops: Stops | None) -> Summary:
+    plan = blueprint.plan().for_time_alone()
+    time, files, unscanned = Time(plan), Counter[str | None](), []
+    for prepared in bundle.batches(plan, stops):
         files[prepared.chunk.file] += prepared.chunk.batch.num_rows
         if has_summary(plan):
-            _core.scan(timekeeper.scanner, prepared.batch)
+            time.scan(prepared, time.given(prepared))
         else:
-            sights.append(_Sight(prepared.times, prepared.partitions))
-    return Summary(files, Time.of(timekeeper, plan) if has_summary(plan) else sights)
+            unscanned.append(_Unscanned(prepared.times, prepared.partitions, prepared.lowest_after))
+    return Summary(files, time.dump() if has_summary(plan) else unscanned)
 
 
-def fold(blueprint: Blueprint, moment: BundleStart, *summaries: Summary) -> list[BundleStart]:
-    """The moment before each bundle, and the one after the last. This is the serial part of a run."""
-    plan, moments = blueprint.timing_plan()[0], [moment]
+def fold(blueprint: Blueprint, start: BundleStart, *summaries: Summary) -> list[BundleStart]:
+    """The start of each bundle, and of whatever follows the last. This is the serial part of a run."""
+    plan, starts = blueprint.plan().for_time_alone(), [start]
     for summary in summaries:
         if isinstance(summary.time, list):
-            time = _scanned(plan, moment.time, summary.time)
+            time = _scanned(plan, start.time, summary.time)
             bound = time.numbers["watermark"]
         else:
-            time = _joined(moment.time, summary.time)
-            bound = max(moment.bound, _bound(plan, time, moment.time.partitions.num_rows))
-        moment = replace(moment, time=time, bound=bound)
+            time = _joined(start.time, summary.time)
+            bound = max(start.bound, _bound(plan, time, start.time.partitions.num_rows))
+        start = replace(start, time=time, bound=bound)
         for file, rows in summary.files.items():
-            start = moment.file_start if file == moment.file_start[0] else (file, moment.rows)
-            moment = replace(moment, rows=moment.rows + rows, file_start=start)
-        moments.append(moment)
-    return moments
+            file_start = start.file_start if file == start.file_start[0] else (file, start.rows)
+            start = replace(start, rows=start.rows + rows, file_start=file_start)
+        starts.append(start)
+    return starts
 
 
-def _scanned(plan: Plan, before: Time, sights: list[_Sight]) -> Time:
-    timekeeper, calendar = before.timekeeper(plan), plan.timing.calendar
-    for times, partitions in sights:
-        edges = None if calendar is None else calendar.cover(numbers_of(times.events, np.int64))
-        prepared = Prepared(_NO_ROWS, None, times, [], [], partitions, edges, None)
-        inform(plan, prepared)
-        _core.scan(timekeeper.scanner, prepared.batch)
-    return Time.of(timekeeper, plan)
+def _scanned(plan: Plan, before: SavedTime, batches: list[_Unscanned]) -> SavedTime:
+    time = Time(plan).load(before)
+    for times, partitions, lowest_after in batches:
+        edges = plan.timing.edges(times.events)
+        prepared = Prepared(_NO_ROWS, None, times, [], [], partitions, edges, None, lowest_after=lowest_after)
+        time.scan(prepared, time.given(prepared))
+    return time.dump()
 
 
-def _joined(before: Time, alone: Time) -> Time:
+def _joined(before: SavedTime, alone: SavedTime) -> SavedTime:
     """The state after a bundle, from that before it and that of the bundle alone."""
     numbers = before.numbers | {name: max(before.numbers[name], alone.numbers[name]) for name in _MAXIMA}
     if numbers["first_clock"] == UNSET:
@@ -173,7 +123,7 @@ def _joined(before: Time, alone: Time) -> Time:
         places = pc.index_in(new["name"], old["name"]).cast(pa.int64()).fill_null(-1).to_numpy().copy()
         joining = np.flatnonzero(places < 0)
         places[joining] = len(old) + np.arange(len(joining))
-        old = pa.concat_batches([old, new.take(joining)])
+        old = join_batches([old, new.take(joining)])
     proposals, rows, clocks = (numbers_of(old[name], np.int64).copy() for name in ("proposal", "rows", "last_clock"))
     rows[len(before.partitions) :] = 0
     added = numbers_of(new["rows"], np.int64)
@@ -181,10 +131,10 @@ def _joined(before: Time, alone: Time) -> Time:
     proposals[places] = np.maximum(proposals[places], numbers_of(new["proposal"], np.int64))
     clocks[places[added > 0]] = np.maximum(numbers_of(new["last_clock"], np.int64)[added > 0], before.numbers["clock"])
     changed = {"proposal": proposals, "rows": rows, "last_clock": clocks}
-    return Time(numbers, pa.record_batch({name: changed.get(name, old[name]) for name in old.schema.names}))
+    return SavedTime(numbers, pa.record_batch({name: changed.get(name, old[name]) for name in old.schema.names}))
 
 
-def _bound(plan: Plan, after: Time, known_before: int) -> int:
+def _bound(plan: Plan, after: SavedTime, known_before: int) -> int:
     """Nothing above this was published during a bundle. The lower it is, the more rows count as punctual."""
     job, span = plan.job, plan.timing.span
     proposals = numbers_of(after.partitions["proposal"], np.int64)
@@ -200,11 +150,11 @@ def _bound(plan: Plan, after: Time, known_before: int) -> int:
 def raised(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
     """A scanner's true numbers after a bundle, from the true ones before it and those that the bundle's scan left."""
     floor = before["watermark"]
-    laps = [(before[f"{lap}_watermark"], before[f"{lap}_clock"]) for lap in _LAPS]
-    # A lap records the clock that a row found, so the bundle's own are those from its first clock on.
-    own = [lap for lap in _LAPS if after[f"{lap}_clock"] >= before["clock"]]
-    laps += [(max(after[f"{lap}_watermark"], floor), after[f"{lap}_clock"]) for lap in own]
+    samples = [(before[f"{sample}_watermark"], before[f"{sample}_clock"]) for sample in _SAMPLES]
+    # A sample records the clock that a row found, so the bundle's own are those from its first clock on.
+    own = [sample for sample in _SAMPLES if after[f"{sample}_clock"] >= before["clock"]]
+    samples += [(max(after[f"{sample}_watermark"], floor), after[f"{sample}_clock"]) for sample in own]
     numbers = after | {"watermark": max(after["watermark"], floor)}
-    for lap, (watermark, clock) in zip(_LAPS, laps[-2:], strict=True):
-        numbers |= {f"{lap}_watermark": watermark, f"{lap}_clock": clock}
+    for sample, (watermark, clock) in zip(_SAMPLES, samples[-2:], strict=True):
+        numbers |= {f"{sample}_watermark": watermark, f"{sample}_clock": clock}
     return numbers

@@ -3,26 +3,31 @@
 Two rounds are under way at most: while the owners take one, the next is read. That is the back-pressure.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, chain, islice, repeat
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, repeat
 
 import pyarrow as pa
 
-from engine import _core
-from engine._errors import InputError, StateError
-from engine._plan.timing import END
+from engine._errors import StateError
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
 from engine._ray.blueprint import Blueprint
-from engine._ray.dispatch import DISORDER, Receipt, dispatch
+from engine._ray.dispatch import Receipt, dispatch
 from engine._ray.owner import Answer, OwnerState, own
 from engine._ray.pool import Pool, Ref
-from engine._ray.prefix import BundleStart, Outlook, Time, fold, has_summary, look, raised, survey
-from engine._ray.staging import Staged, Staging, saved_batches
-from engine._run.results import Stats
-from engine._run.runtime import Runtime
-from engine._run.shard import keys_of
-from engine._spec.watermarks import Hindsight
+from engine._ray.prefix import BundleStart, fold, has_summary, look, raised, survey
+from engine._ray.staging import Staging
+from engine._run.counts import EMPTY, NOTHING, Counts
+from engine._run.log import needs_outlook
+from engine._run.outlook import Outlook, Stops, changed_input
+from engine._run.results import Stats, stats_of
+from engine._run.runtime import State
+from engine._run.stages.shard import Dumps, gathered
+from engine._run.time import SavedTime, Time
+from engine._write.tables import Staged
 
 BUNDLE_ROWS = 1 << 21
 MOST_OWNERS = 64
@@ -31,7 +36,6 @@ _PARCEL_ROWS = 1 << 17
 _ROUND_BYTES_PER_CORE = 128 << 20
 _MOST_BUNDLES_PER_CORE = 16
 _SUMMARIES_PER_FOLD = 64
-_OF_SHARDS = ("late", "unassigned", "partly_late", "emitted")
 
 
 @dataclass(frozen=True)
@@ -59,137 +63,125 @@ class Done:
 
 
 class Rounds:
-    """Goes on from `runtime`, which holds the time and the counts but never any windows."""
+    """Holds the time and the counts, but never the stages' state."""
 
-    def __init__(self, pool: Pool, runtime: Runtime, staging: Staging, most_rows: int | None = None) -> None:
+    def __init__(
+        self, pool: Pool, plan: Plan, staging: Staging, memory_limit: int | None, most_rows: int | None
+    ) -> None:
         """A round has about `most_rows` at most."""
-        self._pool, self.runtime, self._staging, self._plan = pool, runtime, staging, runtime.plan
-        self._blueprint = pool.put(Blueprint.of(runtime.plan))
-        scanner = runtime.timekeeper.scanner
-        owners = min(pool.cores, MOST_OWNERS) if self._plan.keys else 1
-        self._owners = [OwnerState(scanner.watermark, scanner.clock)] * owners
+        self._pool, self._plan, self._staging, self._memory_limit = pool, plan, staging, memory_limit
+        self._blueprint = pool.put(Blueprint.of(plan))
+        owners = min(pool.cores, MOST_OWNERS) if plan.keys else 1
+        self._time, self._counts, self._owners = Time(plan), NOTHING, [OwnerState(UNSET, UNSET)] * owners
         self.bundle_rows = max(BUNDLE_ROWS, owners * _PARCEL_ROWS)
         self._most_bundles = pool.cores * _MOST_BUNDLES_PER_CORE
         if most_rows is not None:
             self.bundle_rows = max(min(self.bundle_rows, most_rows // pool.cores), 1)
             self._most_bundles = max(min(self._most_bundles, most_rows // self.bundle_rows), 1)
         self._bundle_bytes = 0
-        self._counts = Counter({**runtime.counts, **{name: getattr(scanner, name) for name in DISORDER}})
 
-    def adopt(self, dumps: Iterable[pa.RecordBatch], counts: dict[str, int]) -> None:
-        """Share out the windows of a checkpoint, which may have had any number of owners."""
-        self._counts.update({name: counts[name] for name in _OF_SHARDS})
-        routed = [(dump, _core.route(keys_of(dump, self._plan), len(self._owners))) for dump in dumps]
-        for owner, state in enumerate(self._owners):
-            if share := [dump.take(routes[owner]) for dump, routes in routed if len(routes[owner])]:
-                self._owners[owner] = replace(state, windows=self._staging.save(share))
+    def load(self, time: Time, counts: Counts, dumps: Dumps) -> None:
+        """Go on from a checkpoint, which may have had any number of owners."""
+        self._time, self._counts = time, counts
+        shares = gathered(dumps, self._plan, len(self._owners))
+        self._owners = [OwnerState(time.watermark, time.clock, self._staging.save(share)) for share in shares]
 
-    def dumps(self) -> Iterator[pa.RecordBatch]:
-        return (batch for each in self._owners if each.windows is not None for batch in saved_batches(each.windows))
+    def dump(self) -> State:
+        stages = defaultdict[str, list[pa.RecordBatch]](list)
+        for owner in self._owners:
+            for section, states in owner.dumps().items():
+                stages[section] += states
+        return State(self._time.dump(), self._counts, stages)
 
-    def run(self, bundles: Callable[[], Iterator[Ref]], *, finish: bool) -> Iterator[Done]:
-        """There is at least one round. At each, `stats`, `runtime` and `dumps` are those after it."""
-        pool, runtime = self._pool, self.runtime
-        later = self._look_ahead(bundles)
-        todo = zip(bundles(), later, strict=False)
-        time = Time.of(runtime.timekeeper, self._plan)
-        moment = BundleStart(time, time.numbers["watermark"], runtime.counts["rows"], runtime.file_start)
-        current: _Round | None = self._begin(list(islice(todo, self._round_size())), moment)
+    @property
+    def stats(self) -> Stats:
+        return stats_of(self._counts, sum((owner.size for owner in self._owners), EMPTY), self._time.status())
+
+    def run(
+        self, bundles: Callable[[], Iterator[Ref]], file_start: tuple[str | None, int], *, finish: bool
+    ) -> Iterator[Done]:
+        """There is at least one round. At each, `stats` and `dump` are those after it."""
+        pool, stops = self._pool, self._look_ahead(bundles)
+        todo = zip(bundles(), stops, strict=False)
+        start = BundleStart(self._time.dump(), self._time.watermark, self._counts.rows, file_start)
+        current: _Round | None = self._begin(list(islice(todo, self._round_size())), start)
         while current is not None:
             following = list(islice(todo, self._round_size()))
             owners = self._hand_over(current, finish=finish and not following)
-            moment = pool.get(current.end)
-            upcoming = self._begin(following, moment) if following else None
+            start = pool.get(current.end)
+            upcoming = self._begin(following, start) if following else None
             # In order, so that an error names the first bad row of the log.
             receipts = [pool.get(ref) for ref in current.receipts]
             done = Done(receipts, [pool.get(ref) for ref in owners], upcoming is None)
             current = upcoming
-            self._settle(done, moment)
+            self._settle(done, start)
             yield done
 
-    def _look_ahead(self, bundles: Callable[[], Iterator[Ref]]) -> Iterator[int]:
-        """Declares the partitions that the job wants scanned, and gives the lowest time after each bundle."""
-        pool, job = self._pool, self._plan.job
-        if not isinstance(job.watermark, Hindsight) and job.known_partitions != "scan":
-            return repeat(END)
-        lowest, refs = [], (pool.submit(look, self._blueprint, bundle) for bundle in bundles())
+    def _look_ahead(self, bundles: Callable[[], Iterator[Ref]]) -> Iterator[Stops | None]:
+        """Declares the partitions that the job wants scanned, and gives each bundle's stops."""
+        if not needs_outlook(self._plan.job):
+            return repeat(None)
+        pool, whole = self._pool, Outlook(self._plan)
+        refs = (pool.submit(look, self._blueprint, bundle, part) for part, bundle in enumerate(bundles()))
         under_way = list(islice(refs, 2 * pool.cores))
         while under_way:
             outlook: Outlook = pool.get(under_way.pop(0))
             under_way += islice(refs, 1)
-            lowest.append(outlook.lowest)
-            if outlook.partitions is not None:
-                self.runtime.timekeeper.declare(outlook.partitions)
-        return chain(reversed(list(accumulate(reversed(lowest[1:]), min))), repeat(END))
+            whole.add(outlook)
+            self._time.declare(outlook.partitions)
+        after = whole.lowest_after(self._plan.timing.tick)
+        return (after.get(part, {}) for part in itertools.count())
 
     def _round_size(self) -> int:
         """Each round saves and loads the whole state, so rounds grow with it, as far as the pool has room."""
         pool, bundles = self._pool, self._pool.cores
         if self._bundle_bytes:
-            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 2 * sum(each.state_bytes for each in self._owners))
+            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 2 * sum(each.size.state_bytes for each in self._owners))
             bundles *= max(min(wanted, pool.room // 4) // (self._bundle_bytes * pool.cores), 1)
         return min(bundles, self._most_bundles)
 
-    def _begin(self, bundles: list[tuple[Ref, int]], moment: BundleStart) -> _Round:
+    def _begin(self, bundles: list[tuple[Ref, Stops | None]], start: BundleStart) -> _Round:
         pool, blueprint, owners = self._pool, self._blueprint, len(self._owners)
         summaries = [pool.submit(survey, blueprint, *each) for each in bundles]
-        moments = [pool.put(moment)]
+        starts = [pool.put(start)]
         # Without summaries the fold scans rows, and the first bundle should not wait for the last.
         at_once = _SUMMARIES_PER_FOLD if has_summary(self._plan) else 1
-        for start in range(0, len(summaries), at_once):
-            some = summaries[start : start + at_once]
-            moments += pool.scatter(len(some) + 1, fold, blueprint, moments[-1], *some)[1:]
+        for first in range(0, len(summaries), at_once):
+            some = summaries[first : first + at_once]
+            starts += pool.scatter(len(some) + 1, fold, blueprint, starts[-1], *some)[1:]
         sent = [
             pool.scatter(owners + 1, dispatch, blueprint, self._staging, owners, *each, before)
-            for each, before in zip(bundles, moments, strict=False)
+            for each, before in zip(bundles, starts, strict=False)
         ]
-        inputs = [moments[0], *(bundle for bundle, _ in bundles)]
-        return _Round([refs[0] for refs in sent], [refs[1:] for refs in sent], moments[-1], inputs)
+        inputs = [starts[0], *(bundle for bundle, _ in bundles)]
+        return _Round([refs[0] for refs in sent], [refs[1:] for refs in sent], starts[-1], inputs)
 
     def _hand_over(self, round: _Round, *, finish: bool) -> list[Ref]:
-        settings = self._blueprint, self._staging, self.runtime.resources.memory_limit, finish
+        settings = self._blueprint, self._staging, self._memory_limit, finish
         return [
             self._pool.spread(own, *settings, state, *(parcels[owner] for parcels in round.parcels))
             for owner, state in enumerate(self._owners)
         ]
 
-    def _settle(self, done: Done, moment: BundleStart) -> None:
-        runtime, counts = self.runtime, self._counts
-        for state in self._owners:
-            if state.windows is not None:
-                state.windows.unlink(missing_ok=True)
+    def _settle(self, done: Done, end: BundleStart) -> None:
+        for owner in self._owners:
+            for path in owner.files.values():
+                path.unlink(missing_ok=True)
         self._owners = [answer.state for answer in done.answers]
         self._bundle_bytes = max((receipt.held for receipt in done.receipts), default=0)
-        for added in (*(each.counts for each in done.receipts), *(each.counts for each in done.answers)):
-            counts.update(added)
-        if counts["rows"] != moment.rows:
-            raise InputError("The input changed between two readings. Run again on files that nothing writes to.")
-        numbers = runtime.timekeeper.scanner.save()[0]
+        self._counts = sum((each.counts for each in done.receipts), self._counts)
+        self._counts = sum((each.counts for each in done.answers), self._counts)
+        if self._counts.rows != end.rows:
+            raise changed_input()
+        numbers = self._time.dump().numbers
         for receipt in done.receipts:
             numbers = raised(numbers, receipt.time)
-        numbers |= {name: counts[name] for name in DISORDER} | {"watermark": self._owners[0].watermark}
-        runtime.timekeeper = Time(numbers, moment.time.partitions).timekeeper(self._plan)
-        runtime.counts.update({name: counts[name] for name in runtime.counts})
-        runtime.refresh()
-        stats, limit = self.stats, runtime.resources.memory_limit
+        numbers["watermark"] = self._owners[0].watermark
+        self._time = Time(self._plan).load(SavedTime(numbers, end.time.partitions))
+        stats, limit = self.stats, self._memory_limit
         if limit is not None and stats.state_bytes > limit:
             raise StateError(
                 f"The state has grown to {stats.state_bytes:,} bytes on all nodes together, past the memory_limit of "
                 f"{limit:,}. It is {stats.open_windows:,} open windows. A watermark that moves closes them: try "
                 "bounded(...) or hindsight(), or a shorter allowed_lateness; or raise the limit."
             )
-
-    @property
-    def stats(self) -> Stats:
-        stats, counts = self.runtime.stats, self._counts
-        return replace(
-            stats,
-            late=counts["late"],
-            unassigned=counts["unassigned"],
-            partly_late=counts["partly_late"],
-            emitted=counts["emitted"],
-            accepted=stats.accepted - counts["late"] - counts["unassigned"],
-            late_share=counts["late"] / (stats.rows - stats.filtered) if counts["late"] else 0.0,
-            open_windows=sum(each.open_windows for each in self._owners),
-            state_bytes=stats.state_bytes + sum(each.state_bytes for each in self._owners),
-        )

@@ -8,15 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import pyarrow as pa
 
 from engine._errors import JobError, StateError
+from engine._run.stages.shard import Dumps
 from engine._write.tables import ResultWriter, staged_path
-
-Staged: TypeAlias = dict[str, list[Path]]
-"""Closed Parquet files, by table and in order."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,16 @@ class Staging:
         finally:
             writer.abandon()
 
-    def save(self, batches: list[pa.RecordBatch]) -> Path:
-        path = staged_path(self.folder)
-        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, batches[0].schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
-        return path
+    def save(self, dumps: Dumps) -> dict[str, Path]:
+        """A file for each section that has rows."""
+        files = {}
+        for section, states in dumps.items():
+            if filled := [state for state in states if state.num_rows]:
+                files[section] = staged_path(self.folder)
+                with pa.OSFile(str(files[section]), "wb") as file, pa.ipc.new_file(file, filled[0].schema) as writer:
+                    for state in filled:
+                        writer.write_batch(state)
+        return files
 
 
 def saved_batches(path: Path) -> list[pa.RecordBatch]:

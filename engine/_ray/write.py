@@ -1,25 +1,29 @@
 """Carries out a call of `Job.write` on a pool of machines."""
 
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Generator
+from functools import partial
+from pathlib import Path
 
 from engine._errors import JobError
 from engine._ray.bundles import bundles_of
 from engine._ray.cluster import connected, import_ray
 from engine._ray.pool import Pool
 from engine._ray.rounds import Rounds
-from engine._ray.staging import Staged, Staging
+from engine._ray.staging import Staging
+from engine._run.log import prepared_batches
 from engine._run.prepare import Preparer
-from engine._run.progress import Progress, report
+from engine._run.program import Phase
+from engine._run.progress import report
 from engine._run.resources import Resources
 from engine._run.results import Stats
-from engine._run.runtime import Runtime
-from engine._snapshot.state import Capture
+from engine._run.runtime import State
 from engine._sources.files.source import FileSource
 from engine._sources.opening import named_files
 from engine._spec.options import Options
 from engine._write.call import Call, Request
-from engine._write.signals import HeldSignals
+from engine._write.checkpoints import carry_out
+from engine._write.tables import TABLES, Staged
 
 
 def write_on_ray(
@@ -49,69 +53,58 @@ def write_on_ray(
         if not call.log.source.rereadable:
             raise _not_files()
         with connected(address, None if every_core else resources.threads) as cluster:
-            return write_on(cluster, call)
+            return carry_out(call, RayWriter(cluster, call))
 
 
 def _not_files() -> JobError:
     return JobError("ray needs files that every node can read, and this source is in this process. Save it to files.")
 
 
-def write_on(pool: Pool, call: Call) -> Stats:
-    source, snapshot, ledger, request = call.log.source, call.snapshot, call.ledger, call.request
-    assert isinstance(source, FileSource)
-    _decide_zones(call)
-    alone, staging = Resources(memory_limit=call.resources.memory_limit), Staging(call.folder.staging)
-    runtime = Runtime(call.log.plan, alone) if snapshot is None else snapshot.restore_time(alone)
-    rounds = Rounds(pool, runtime, staging, request.checkpoint_every)
-    if snapshot is not None:
-        with call.folder.writing():
-            rounds.adopt(snapshot.dumps(runtime), snapshot.counts)
-    taken = ledger.rows_read(ledger.unread[0].name) if ledger is not None and ledger.unread else 0
-    if taken:
-        runtime.file_start = source.files[0].path, runtime.counts["rows"] - taken
-    staged: Staged = defaultdict(list)
-    size, rows_at_checkpoint = 0, runtime.counts["rows"]
-    with ExitStack() as stack:
-        signals = HeldSignals() if request.checkpoint is None else stack.enter_context(HeldSignals())
-        for done in rounds.run(lambda: bundles_of(pool, source, taken, rounds.bundle_rows), finish=request.finish):
+class RayWriter:
+    """The `Writer` of a call that runs on a pool. It can pause between rounds."""
+
+    def __init__(self, pool: Pool, call: Call) -> None:
+        _decide_zones(call)
+        self._pool, self._call, self._staged = pool, call, defaultdict[str, list[Path]](list)
+        limits = call.resources.memory_limit, call.request.checkpoint_every
+        self._rounds = Rounds(pool, call.log.plan, Staging(call.folder.staging), *limits)
+        if (snapshot := call.snapshot) is not None:
+            with call.folder.writing():
+                self._rounds.load(snapshot.time(), snapshot.counts, snapshot.dumps())
+
+    @property
+    def stats(self) -> Stats:
+        return self._rounds.stats
+
+    def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
+        call, source, taken, size = self._call, self._call.log.source, self._call.rows_to_skip, 0
+        assert isinstance(source, FileSource)
+        bundles = partial(bundles_of, self._pool, source, taken, self._rounds.bundle_rows)
+        file_start = (source.files[0].path, self.stats.rows - taken) if taken else (None, 0)
+        for done in self._rounds.run(bundles, file_start, finish=call.request.finish):
             for each in done.staged:
                 for table, paths in each.items():
-                    staged[table] += paths
+                    self._staged[table] += paths
             for receipt in done.receipts:
                 size += receipt.size
-                if ledger is not None:
+                if call.cursor is not None:
                     for file, rows in receipt.files.items():
-                        ledger.note(file, rows)
-            stats = rounds.stats
-            report(Progress(1.0 if done.last or not source.size else min(size / source.size, 1), stats))
-            due = signals.pending is not None or stats.rows - rows_at_checkpoint >= call.interval(stats.open_windows)
-            if done.last or (request.checkpoint is not None and due):
-                _commit(call, rounds, staged, end=done.last)
-                staged, rows_at_checkpoint = defaultdict(list), stats.rows
-                signals.deliver()
-    return rounds.stats
+                        call.cursor.advance(file, rows)
+            report(1.0 if done.last or not source.size else min(size / source.size, 1), self.stats)
+            yield Phase.PAUSED if not done.last and is_due(self.stats.rows) else Phase.DONE
+
+    def take_staged(self) -> Staged:
+        return {table: self._staged.pop(table, []) for table in TABLES}
+
+    def dump(self) -> State:
+        return self._rounds.dump()
+
+    def close(self) -> None:
+        pass
 
 
 def _decide_zones(call: Call) -> None:
     """Text tells by its first readable time whether times have offsets. Every worker must start from that."""
-    plan, preparer = call.log.plan, Preparer(call.log.plan)
-    if plan.decided:
-        return
-    for piece in call.pieces():
-        for chunk in piece.chunks():
-            preparer.prepare(chunk)
-            if plan.decided:
-                return
-
-
-def _commit(call: Call, rounds: Rounds, staged: Staged, *, end: bool) -> None:
-    stats, state = rounds.stats, None
-    with call.folder.writing():
-        if end:
-            with Staging(call.folder.staging).writer() as writer:
-                empty = writer.take(call.log.plan, {table for table in call.tables_without_files if not staged[table]})
-            staged = {table: staged[table] + paths for table, paths in empty.items()}
-        if call.request.checkpoint is not None:
-            counts = {name: getattr(stats, name) for name in ("late", "unassigned", "partly_late", "emitted")}
-            state = Capture.of(rounds.runtime, rounds.dumps(), counts)
-    call.commit(staged, stats, state, end=end)
+    plan = call.log.plan
+    if not plan.decided:
+        any(plan.decided for _ in prepared_batches(call.pieces(), Preparer(plan)))

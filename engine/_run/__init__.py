@@ -1,1 +1,6 @@
-"""Takes rows through a plan: checks, the watermark scan, the shards of state, and the threads that drive them."""
+"""Takes rows through a plan.
+
+    source -> prepare -> time -> stage -> stage -> ... -> result
+
+`replay` puts a whole run together, and is the place to start reading. `driver` decides which thread does what.
+"""

@@ -9,8 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, validity
+from engine._arrow.arrays import Int64s, int64_array, is_true, validity
 from engine._arrow.rows import plain
+from engine._arrow.types import Array
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, gap_column
 from engine._spec.quantities import show
@@ -35,10 +36,10 @@ PASSED, BROKEN, NULL_TIME, BAD_TIME, UNFIT, NULL_ARRIVAL, BAD_ARRIVAL, BAD_GAP, 
 class Times(NamedTuple):
     """Ticks, with no nulls."""
 
-    events: pa.Array
-    arrivals: pa.Array | None = None
-    marks: pa.Array | None = None
-    gaps: pa.Array | None = None
+    events: Array
+    arrivals: Array | None = None
+    marks: Array | None = None
+    gaps: Array | None = None
 
 
 class Fault(NamedTuple):
@@ -53,13 +54,13 @@ class Verdict:
     passed: NDArray[np.intp] | None
     """Positions in the chunk; None for all."""
     rejected: NDArray[np.intp]
-    reasons: pa.Array
+    reasons: Array
     filtered: int
     ignored_marks: int
     fault: Fault | None
 
 
-def all_pass(plan: Plan, ticks: Mapping[str, pa.Array]) -> bool:
+def all_pass(plan: Plan, ticks: Mapping[str, Array]) -> bool:
     """A quick look that spares most batches `judge`."""
     timing, events, arrivals = plan.timing, ticks["time"], ticks.get("arrival")
     if events.null_count or "mark" in ticks:
@@ -91,9 +92,9 @@ def _outside(plan: Plan, times: Int64s) -> NDArray[np.bool_]:
 
 def judge(
     plan: Plan,
-    raw: Mapping[str, pa.Array],
-    ticks: Mapping[str, pa.Array],
-    wanted: pa.Array | None,
+    raw: Mapping[str, Array],
+    ticks: Mapping[str, Array],
+    wanted: Array | None,
     broken: Mapping[int, str],
 ) -> tuple[Times, Verdict]:
     job, timing = plan.job, plan.timing
@@ -132,7 +133,7 @@ def judge(
 
     passing, filtered = codes == PASSED, 0
     if wanted is not None:
-        unwanted = ~wanted.fill_null(False).to_numpy(zero_copy_only=False) & (codes != BROKEN)
+        unwanted = ~is_true(wanted) & (codes != BROKEN)
         codes[unwanted], passing, filtered = PASSED, passing & ~unwanted, int(np.count_nonzero(unwanted))
     marks, ignored = None, 0
     if "mark" in ticks:
@@ -153,15 +154,15 @@ def judge(
         cause = broken.get(first) or _cause(plan, raw, first, int(codes[first]))
         fault = Fault(first, cause[0].lower() + cause[1:])
     columns = (times, arrivals and arrivals.values, marks, gaps and gaps.values)
-    kept = [None if each is None else pa.array(each if passed is None else each[passed]) for each in columns]
+    kept = [None if each is None else int64_array(each if passed is None else each[passed]) for each in columns]
     reasons = pa.array(REASONS).take(codes[rejected])
     if broken:
         texts = [broken.get(at, reason) for at, reason in zip(rejected.tolist(), reasons.to_pylist(), strict=True)]
         reasons = pa.array(texts, pa.string())
-    return Times(*kept), Verdict(passed, rejected, reasons, filtered, ignored, fault)
+    return Times._make(kept), Verdict(passed, rejected, reasons, filtered, ignored, fault)
 
 
-def value_at(array: pa.Array, position: int) -> Any:
+def value_at(array: Array, position: int) -> Any:
     value = plain(array[position : position + 1])
     try:
         return value[0].as_py()
@@ -169,7 +170,7 @@ def value_at(array: pa.Array, position: int) -> Any:
         return value.view(pa.int32() if value.type.bit_width == 32 else pa.int64())[0].as_py()
 
 
-def _cause(plan: Plan, raw: Mapping[str, pa.Array], position: int, code: int) -> str:
+def _cause(plan: Plan, raw: Mapping[str, Array], position: int, code: int) -> str:
     job, timing = plan.job, plan.timing
     role = "gap" if code == BAD_GAP else "arrival" if code in (NULL_ARRIVAL, BAD_ARRIVAL) else "time"
     name = {"gap": gap_column(job), "arrival": job.arrival, "time": job.time}[role]

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._arrow.types import Array
 from engine._errors import JobError, StateError
 from engine._kernels.watermarks.adaptive import AdaptiveGenerator
 from engine._kernels.watermarks.clocked import ByRateGenerator, LagStddevGenerator
-from engine._kernels.watermarks.generators import Delayed, Generator, Given, Scripted, TrailingClock
+from engine._kernels.watermarks.generators import Delayed, Generator, Given, Scripted, TrailingClock, below_later
 from engine._kernels.watermarks.percentile import PercentileGenerator
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
@@ -62,10 +63,12 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
     return _UsersOwn(strategy, plan.timing.unit)
 
 
-def inform(plan: Plan, prepared: Prepared) -> None:
-    """Tell the strategy what it needs of each row beyond its times, with `prepared.give`. Any thread may call it."""
-    if isinstance(plan.job.watermark, Adaptive):
-        prepared.give(pa.array(deadlines(plan, prepared)))
+def given_to(strategy: Strategy, plan: Plan, prepared: Prepared) -> Array | None:
+    if isinstance(strategy, Adaptive):
+        return int64_array(deadlines(plan, prepared.times, prepared.edges))
+    if isinstance(strategy, Hindsight):
+        return int64_array(below_later(numbers_of(prepared.times.events, np.int64), prepared.lowest_after))
+    return prepared.times.marks
 
 
 class _UsersOwn(Scripted):
@@ -109,14 +112,14 @@ class _UsersOwn(Scripted):
         marks = {partition: strategy.on_clock(moment) for partition, strategy in self._copies.items()}
         return [(number, int(self._ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None]
 
-    def save(self, partitions: int) -> pa.Array:
+    def save(self, partitions: int) -> Array:
         states = [self._copies.get(partition) for partition in range(partitions)]
         try:
             return pa.array([None if each is None else json.dumps(each.save()) for each in states], pa.large_string())
         except (TypeError, ValueError) as error:
             raise StateError(f"{type(self._original).__name__}.save must return what JSON can hold: {error}.") from None
 
-    def load(self, saved: pa.Array | None) -> None:
+    def load(self, saved: Array | None) -> None:
         if saved is None or saved.type != pa.large_string():
             raise ValueError("the strategy's state is missing")
         for partition, state in enumerate(saved.to_pylist()):

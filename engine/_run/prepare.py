@@ -11,25 +11,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, numbers_of
-from engine._arrow.rows import plain, take
+from engine._arrow.arrays import Int64s, int64_array
+from engine._arrow.rows import plain, row_bytes, take
+from engine._arrow.types import Array
 from engine._errors import InputError
+from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, spelling_of, typed_getter, value_getter, with_computed
 from engine._plan.plan import Plan
-from engine._plan.timing import gap_column, time_columns
-from engine._run.checks import Fault, Times, Verdict, all_pass, judge
+from engine._plan.timing import END, gap_column, time_columns
+from engine._run.checks import Times, Verdict, all_pass, judge
 from engine._sources.contract import Chunk
-
-
-@dataclass(frozen=True)
-class Shuffled(Chunk):
-    """Rows that are not in the order of one file."""
-
-    files: pa.Array | None = None
-    numbers: Int64s | None = None
-    """Each row's position in the input, where that is not the order of reading."""
-    finished: int | None = None
-    """The number of a partition that has no rows after these."""
 
 
 @dataclass(slots=True)
@@ -40,31 +31,39 @@ class Prepared:
     carried: Any
     times: Times
     """Of the rows that passed, as are the four that follow."""
-    keys: list[pa.Array]
-    lanes: list[pa.Array]
-    partitions: pa.Array | None
-    edges: tuple[Int64s, Int64s] | None
+    keys: list[Array]
+    lanes: list[Array]
+    partitions: Array | None
+    edges: Edges | None
     verdict: Verdict | None
     """None when every row passed."""
     batch: _core.Batch = field(init=False)
+    # The rest is filled in on the way to the scan, by whoever has a use for it.
+    part: int = 0
+    """The number of its piece in this reading of the log."""
+    fraction: float | None = None
+    """How much of the log lies before that piece."""
+    lowest_after: int = END
+    """The lowest time in all later batches: see `Outlook`."""
+    given: Array | None = None
+    """See `Time.given`."""
     routes: list[NDArray[np.int32]] | None = None
+    """The positions of each shard's rows."""
 
     def __post_init__(self) -> None:
-        self.give(self.times.marks)
-
-    def give(self, given: pa.Array | None) -> None:
-        """Set the number that the strategy is told for each row."""
-        times = self.times
+        events, arrivals, _, gaps = self.times
         try:
-            self.batch = _core.Batch(
-                times.events, self.keys, self.lanes, times.arrivals, self.partitions, given, times.gaps, self.edges
-            )
+            self.batch = _core.Batch(events, self.keys, self.lanes, arrivals, self.partitions, gaps, self.edges)
         except ValueError as error:
             raise InputError(f"A column of the batch is damaged: {error}. Check how it was built.") from None
 
     @property
-    def fault(self) -> Fault | None:
-        return None if self.verdict is None else self.verdict.fault
+    def nbytes(self) -> int:
+        return row_bytes(self.chunk.batch) * self.chunk.batch.num_rows
+
+    def in_chunk(self, positions: Int64s) -> Int64s:
+        """Where some of the rows that passed stand in the chunk."""
+        return positions if self.verdict is None or self.verdict.passed is None else self.verdict.passed[positions]
 
 
 class _Binding:
@@ -82,17 +81,14 @@ class _Binding:
 
 class Preparer:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         self._binding: _Binding | None = None
 
     def prepare(self, chunk: Chunk) -> list[Prepared]:
-        most = self._plan.most_rows
-        if most is None or chunk.batch.num_rows <= most:
-            return [self._prepare(chunk)]
-        return [self._prepare(slice_of(chunk, start, start + most)) for start in range(0, chunk.batch.num_rows, most)]
+        return [self._prepare(each) for each in chunk.cut(self.plan.most_rows)]
 
     def _prepare(self, chunk: Chunk) -> Prepared:
-        plan, job = self._plan, self._plan.job
+        plan, job = self.plan, self.plan.job
         batch = with_computed(job, chunk.batch)
         binding, schema = self._binding, chunk.batch.schema
         if binding is None or not schema.equals(binding.raw):
@@ -103,7 +99,7 @@ class Preparer:
             plan.settle()
         columns = {name: get(batch) for name, get in binding.values.items()}
         partitions = columns.get(job.partition) if job.partition else None
-        if job.align is not None and isinstance(chunk, Shuffled):
+        if job.align is not None:
             partitions = chunk.files
         verdict = None
         if job.where is None and binding.gap is None and not chunk.broken and all_pass(plan, ticks):
@@ -111,13 +107,12 @@ class Preparer:
         else:
             if binding.gap is not None:
                 raw["gap"] = binding.gap(batch)
-            wanted = None if job.where is None else plain(job.where.evaluate(batch, spelling_of(job))).cast(pa.bool_())
+            wanted = None if job.where is None else plain(job.where.evaluate(batch, spelling_of(job)))
             times, verdict = judge(plan, raw, ticks, wanted, chunk.broken)
             if verdict.passed is not None:
-                passed = pa.array(verdict.passed)
+                passed = int64_array(verdict.passed)
                 columns = {name: take(array, passed) for name, array in columns.items()}
                 partitions = None if partitions is None else take(partitions, passed)
-        calendar = plan.timing.calendar
         return Prepared(
             chunk,
             binding.carrier.columns(chunk.batch),
@@ -128,20 +123,6 @@ class Preparer:
                 for lane in plan.lanes
             ],
             partitions,
-            None if calendar is None else calendar.cover(numbers_of(times.events, np.int64)),
+            plan.timing.edges(times.events),
             verdict,
         )
-
-
-def slice_of(chunk: Chunk, start: int, stop: int) -> Chunk:
-    broken = {at - start: reason for at, reason in chunk.broken.items() if start <= at < stop}
-    if not isinstance(chunk, Shuffled):
-        return Chunk(chunk.batch[start:stop], chunk.file, broken)
-    return Shuffled(
-        chunk.batch[start:stop],
-        chunk.file,
-        broken,
-        None if chunk.files is None else chunk.files[start:stop],
-        None if chunk.numbers is None else chunk.numbers[start:stop],
-        chunk.finished if stop >= chunk.batch.num_rows else None,
-    )

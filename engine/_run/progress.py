@@ -31,6 +31,6 @@ def observing(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
-def report(progress: Progress) -> None:
+def report(fraction: float | None, stats: Stats, runtime: Runtime | None = None) -> None:
     for observer in _observers.get():
-        observer(progress)
+        observer(Progress(fraction, stats, runtime))

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, numbers_of
 from engine._arrow.columns import find_column, read_column
-from engine._arrow.rows import plain, take_rows
+from engine._arrow.rows import join_batches, plain, row_bytes, take_rows
 from engine._kernels.watermarks.align import Interleaver
 from engine._plan.inputs import with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
-from engine._run.prepare import Preparer, Shuffled
-from engine._sources.contract import BATCH_ROWS, Chunk, Piece, Source
+from engine._run.prepare import Preparer
+from engine._sources.contract import BATCH_ROWS, Chunk, Piece, Source, rows_that_fit
 from engine._times.ticks import Ticks
 
 _SMALL_FILE_BYTES = 256 << 10
-_WIDE_TYPES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+_WIDE_TYPES: dict[pa.DataType, pa.DataType] = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 
 
 class _OneChunk(Piece):
@@ -49,7 +49,7 @@ def _shuffle(parts: Sequence[Chunk], picks: NDArray[np.intp]) -> tuple[pa.Record
         start += part.batch.num_rows
     places = np.flatnonzero(np.isin(picks, list(reasons))).tolist() if reasons else []
     broken = {place: reasons[int(picks[place])] for place in places}
-    return take_rows(pa.concat_batches([part.batch for part in parts]), pa.array(picks)), broken
+    return take_rows(join_batches([part.batch for part in parts]), pa.array(picks)), broken
 
 
 class ByArrival:
@@ -67,11 +67,12 @@ class ByArrival:
             arrivals[start : start + len(batch)] = np.where(ticks.valid, ticks.values, UNSET)
         self._order = np.argsort(arrivals, kind="stable")
         self._files = pa.array([chunk.file for chunk in self._chunks], pa.string())
+        self._batch_rows = rows_that_fit(max((row_bytes(chunk.batch) for chunk in self._chunks), default=0), BATCH_ROWS)
 
     def pieces(self) -> Iterator[Piece]:
-        starts = range(0, len(self._order), BATCH_ROWS)
+        starts = range(0, len(self._order), self._batch_rows)
         for index, start in enumerate(starts):
-            numbers = self._order[start : start + BATCH_ROWS]
+            numbers = self._order[start : start + self._batch_rows]
             yield _OneChunk(partial(self._read, numbers), index, self._size // len(starts))
 
     def _read(self, numbers: NDArray[np.intp]) -> Chunk:
@@ -86,7 +87,7 @@ class ByArrival:
         batch, broken = _shuffle(parts, picks)
         owners = np.repeat(np.arange(len(self._chunks)), np.diff(edges))[picks]
         files = pa.DictionaryArray.from_arrays(owners, self._files) if self._from_files else None
-        return Shuffled(batch, None, broken, files, numbers)
+        return Chunk(batch, None, broken, files, numbers)
 
     @staticmethod
     def _rows_of(chunk: Chunk, rows: NDArray[np.intp]) -> Chunk:
@@ -122,7 +123,7 @@ class _Queue:
     def __init__(self, source: Source, path: str, is_small: bool) -> None:
         self._unread = self._read(source, path, is_small)
         self._loaded: deque[Chunk] = deque()
-        self._start = 0
+        self._start = self.row_bytes = 0
 
     @staticmethod
     def _read(source: Source, path: str, is_small: bool) -> Iterator[Chunk]:
@@ -136,6 +137,7 @@ class _Queue:
         if chunk is None:
             return np.empty(0, np.int64)
         self._loaded.append(Chunk(_joinable(chunk.batch), None, chunk.broken))
+        self.row_bytes = row_bytes(self._loaded[-1].batch)
         return _times_of(chunk, preparer)
 
     def pop(self, count: int) -> Iterator[Chunk]:
@@ -146,8 +148,7 @@ class _Queue:
             if stop == chunk.batch.num_rows:
                 self._loaded.popleft()
                 self._start = 0
-            broken = {row - start: reason for row, reason in chunk.broken.items() if start <= row < stop}
-            yield Chunk(chunk.batch.slice(start, stop - start), None, broken)
+            yield chunk.slice(start, stop)
 
 
 class Aligned:
@@ -169,17 +170,18 @@ class Aligned:
         preparer = Preparer(self._plan)
         queues = [_Queue(self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times]
         order = Interleaver(list(self._first_times.values()), self._plan.timing.span(self._plan.job.align, END))
-        index, unfinished = 0, len(queues)
+        index, unfinished, most = 0, len(queues), BATCH_ROWS
         while unfinished:
             owners, ranks = np.empty((2, BATCH_ROWS), np.int32)
             counts = np.zeros(len(queues), np.int32)
             rows, finished = 0, None
-            while rows < BATCH_ROWS and finished is None:
-                taken, used_up = order.take(owners[rows:], ranks[rows:], counts)
+            while rows < most and finished is None:
+                taken, used_up = order.take(owners[rows:most], ranks[rows:most], counts)
                 rows += taken
                 if used_up is not None:
                     times = queues[used_up].load(preparer)
                     order.load(used_up, times)
+                    most = rows_that_fit(queues[used_up].row_bytes, most)
                     finished = None if len(times) else used_up
             parts = [part for file in np.flatnonzero(counts).tolist() for part in queues[file].pop(int(counts[file]))]
             if parts:  # Unless a file has been emptied since it was opened.
@@ -196,4 +198,4 @@ class Aligned:
         finished: int | None,
     ) -> Chunk:
         batch, broken = _shuffle(parts, starts[owners] + ranks)
-        return Shuffled(batch, None, broken, pa.DictionaryArray.from_arrays(owners, self.files), None, finished)
+        return Chunk(batch, None, broken, pa.DictionaryArray.from_arrays(owners, self.files), None, finished)

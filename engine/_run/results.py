@@ -1,6 +1,6 @@
 """What a run gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from engine._arrow.rows import join_tables
+from engine._run.counts import Counts, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,12 @@ class Stats:
     """Seconds between the lowest watermark of an active partition and the highest of any."""
 
 
-def stats_of(values: dict[str, Any]) -> Stats:
-    """`Stats(**values)` at a tenth of the cost, which every `push` pays."""
+def stats_of(counts: Counts, size: Size, status: Mapping[str, Any]) -> Stats:
+    """`size` is that of the stages, and `status` is time's. It skips `Stats.__init__`, which would slow each push."""
+    values = dict(zip(Counts._fields, counts, strict=True), **status)
+    values["accepted"], values["open_windows"] = counts.accepted, size.open_windows
+    values["late_share"] = counts.late / (counts.rows - counts.filtered) if counts.late else 0.0
+    values["state_bytes"] += size.state_bytes
     stats = object.__new__(Stats)
     object.__setattr__(stats, "__dict__", values)
     return stats

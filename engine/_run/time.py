@@ -1,14 +1,16 @@
-"""The watermark, the clock and the partitions of one stream."""
+"""The watermark, the clock and the partitions of one stream. They give steps, and know nothing of keys."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, int64_array
+from engine import _core
+from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
+from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._kernels.base.columns import Column
 from engine._kernels.watermarks.generators import Generator
@@ -16,20 +18,41 @@ from engine._kernels.watermarks.partitions import Partitions
 from engine._kernels.watermarks.scanner import Scanner
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
-from engine._run.generators import create_generator
+from engine._run.generators import create_generator, given_to
+from engine._run.prepare import Prepared
+from engine._run.steps import Steps
 from engine._spec.watermarks import Hindsight, Strategy
 
+_WORDS = ("proposal", "rows", "last_clock", "retired")
 
-class Timekeeper:
+
+class SavedTime(NamedTuple):
+    numbers: dict[str, int]
+    partitions: pa.RecordBatch
+
+
+class PartitionStates(NamedTuple):
+    """Arrays by partition number."""
+
+    marks: Int64s
+    """Their watermarks."""
+    rows: Int64s
+    last_clocks: Int64s
+    idle: NDArray[np.bool_]
+
+
+class Time:
+    """`strategy` stands in for the job's own, and `wrap` lets a caller look on as it works."""
+
     def __init__(
         self, plan: Plan, strategy: Strategy | None = None, wrap: Callable[[Generator], Generator] = lambda same: same
     ) -> None:
         job, span = plan.job, plan.timing.span
         strategy = strategy or job.watermark
-        self._plan = plan
+        self._plan, self._strategy = plan, strategy
         self.lock = threading.RLock()
-        """Held by a scan, which may move the partitions in memory, and by any other thread that reads them."""
-        self.scanner = Scanner(
+        """Held by a scan, which may move the partitions in memory. Another thread holds it to read a whole state."""
+        self._scanner = Scanner(
             wrap(create_generator(strategy, plan)),
             Partitions(None if plan.partition is None else plan.partition.size, span(job.idle_after, END)),
             span(job.watermark_interval),
@@ -43,12 +66,12 @@ class Timekeeper:
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:
             self.declare(self._known(job.known_partitions, plan.partition.type))
 
-    def _known(self, values: tuple[Any, ...], type: pa.DataType) -> pa.Array:
+    def _known(self, values: tuple[Any, ...], type: pa.DataType) -> Array:
         """Flags and TOML give text and numbers, whatever the column's type."""
         try:
             if pa.types.is_integer(type) and all(value.__class__ is int for value in values):
                 return int64_array(np.array(values, np.int64)).cast(type)
-            return pa.concat_arrays([pa.array(values).cast(type)])
+            return pa.concat_arrays([pa.array(values).cast(type)])  # type: ignore[no-any-return]
         except (pa.ArrowException, OverflowError):
             pass
         arrays = []
@@ -62,47 +85,131 @@ class Timekeeper:
                 ) from None
         return pa.concat_arrays(arrays)
 
-    def declare(self, names: pa.Array) -> None:
+    def declare(self, names: Array | None) -> None:
         """Let these partitions hold the watermark back before their first row."""
         values = self._plan.partition
-        assert values is not None
-        self.scanner.partitions.declare(Column(names if values.reads_in_place(names.type) else values.adapt(names)))
+        if names is not None and values is not None and len(names):
+            self._scanner.partitions.declare(
+                Column(names if values.reads_in_place(names.type) else values.adapt(names))
+            )
 
-    def names(self, start: int = 0, stop: int | None = None) -> pa.Array:
-        partitions, values = self.scanner.partitions, self._plan.partition
+    def given(self, prepared: Prepared) -> Array | None:
+        """What the strategy must be told of each row besides its times. Any thread may work it out ahead."""
+        return given_to(self._strategy, self._plan, prepared)
+
+    def scan(self, prepared: Prepared, given: Array | None) -> Steps:
+        with self.lock:
+            steps = _core.scan(self._scanner, prepared.batch, given)
+            if prepared.chunk.finished is None:
+                return steps
+            after = self._scanner.retire(prepared.chunk.finished)
+        return np.concatenate([steps, after + np.array([prepared.batch.rows, 0, 0])])
+
+    def take_disorder(self) -> tuple[int, int]:
+        """`out_of_order` and `arrival_backwards`, since the last call."""
+        return self._scanner.take_disorder()
+
+    def advance_watermark(self, watermark: int) -> Steps:
+        return self._scanner.advance_watermark(watermark)
+
+    def advance_clock(self, clock: int) -> Steps:
+        return self._scanner.advance_clock(min(clock, END - 1))
+
+    @property
+    def watermark(self) -> int:
+        return self._scanner.watermark
+
+    @property
+    def clock(self) -> int:
+        return self._scanner.clock
+
+    @property
+    def first_clock(self) -> int:
+        return self._scanner.first_clock
+
+    @property
+    def holder(self) -> int:
+        """The number of the partition that holds the watermark back, or -1."""
+        return self._scanner.holder
+
+    @property
+    def partition_count(self) -> int:
+        return self._scanner.partitions.count
+
+    def status(self) -> dict[str, Any]:
+        """Its part of `Stats`."""
+        scanner, timing = self._scanner, self._plan.timing
+        lag, rate, spread = scanner.vitals()
+        return {
+            "state_bytes": scanner.state_bytes,
+            "watermark": timing.datetime(scanner.watermark),
+            "clock": timing.datetime(scanner.clock),
+            "held_by": self.held_by(),
+            "watermark_lag": lag,
+            "watermark_rate": rate,
+            "partition_spread": spread,
+        }
+
+    def names(self, start: int = 0, stop: int | None = None) -> Array:
+        partitions, values = self._scanner.partitions, self._plan.partition
         stop = partitions.count if stop is None else stop
         with self.lock:
-            return pa.nulls(stop - start) if values is None else values.from_cells(partitions.take_names(start, stop))
+            return (
+                nulls_of(stop - start)
+                if values is None
+                else values.whole_from_cells(partitions.take_names(start, stop))
+            )
+
+    def name(self, number: int) -> Any:
+        name = self.names(number, number + 1)[0]
+        try:
+            return name.as_py()
+        except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
+            return name
 
     def held_by(self) -> Any:
-        if self._plan.partition is None or self.scanner.watermark == END or (number := self.scanner.holder) < 0:
+        if self._plan.partition is None or self.watermark == END or (number := self.holder) < 0:
             return None
         if self._last_named[0] != number:
-            name = self.names(number, number + 1)[0]
-            try:
-                self._last_named = number, name.as_py()
-            except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
-                self._last_named = number, name
+            self._last_named = number, self.name(number)
         return self._last_named[1]
 
-    def marks_and_idleness(self) -> tuple[Int64s, NDArray[np.bool_]]:
-        scanner, timing = self.scanner, self._plan.timing
-        proposals, _, last_clocks, retired = scanner.partitions.save().T
+    def partitions(self) -> PartitionStates:
+        scanner, idle_after = self._scanner, self._plan.job.idle_after
+        proposals, rows, last_clocks, retired = scanner.partitions.save().T.copy()
         idle = retired != 0
-        if self._plan.job.idle_after is not None and scanner.clock != UNSET:
-            silence = (scanner.clock - np.maximum(last_clocks, scanner.first_clock)).view(np.uint64)
-            idle |= silence > timing.span(self._plan.job.idle_after)
-        return np.minimum(proposals, scanner.ceiling), idle
+        if idle_after is not None and self.clock != UNSET:
+            silence = (self.clock - np.maximum(last_clocks, self.first_clock)).view(np.uint64)
+            idle |= silence > self._plan.timing.span(idle_after)
+        return PartitionStates(np.minimum(proposals, scanner.ceiling), rows, last_clocks, idle)
 
     def table(self) -> pa.Table:
-        timing, (marks, idle) = self._plan.timing, self.marks_and_idleness()
-        _, rows, last_clocks, _ = self.scanner.partitions.save().T
-        return pa.table(
-            {
-                "partition": self.names(),
-                "watermark": timing.timestamps(marks),
-                "rows": np.ascontiguousarray(rows),
-                "last_arrival": timing.timestamps(last_clocks),
-                "idle": idle,
-            }
-        )
+        timestamps, (marks, rows, last_clocks, idle) = self._plan.timing.timestamps, self.partitions()
+        columns = [self.names(), timestamps(marks), rows, timestamps(last_clocks), idle]
+        return pa.table(dict(zip(("partition", "watermark", "rows", "last_arrival", "idle"), columns, strict=True)))
+
+    def dump(self) -> SavedTime:
+        scanner, values = self._scanner, self._plan.partition
+        numbers, recent = scanner.save()
+        columns: dict[str, Any] = {}
+        if values is not None:
+            columns["name"] = values.as_saved().from_cells(scanner.partitions.take_names(0, self.partition_count))
+        columns.update(zip(_WORDS, map(int64_array, scanner.partitions.save().T), strict=True))
+        if recent is not None:
+            columns["recent"] = pa.FixedSizeListArray.from_arrays(int64_array(recent.ravel()), recent.shape[1])
+        if (strategy := scanner.generator.save(self.partition_count)) is not None:
+            columns["strategy"] = strategy
+        return SavedTime(numbers, pa.record_batch(columns))
+
+    def load(self, saved: SavedTime) -> Self:
+        """Into one that has seen nothing. Raises ValueError for what no run can have left."""
+        scanner, table, names = self._scanner, saved.partitions, saved.partitions.schema.names
+        if "name" in names and table.num_rows:
+            scanner.partitions.declare(Column(table["name"]))
+        scanner.partitions.load(np.stack([numbers_of(table[name], np.int64) for name in _WORDS], axis=1))
+        recent = None
+        if "recent" in names:
+            recent = numbers_of(table["recent"].flatten(), np.int64).reshape(-1, self._plan.job.confirm_rows + 2)  # type: ignore[attr-defined]
+        scanner.load(saved.numbers, recent)
+        scanner.generator.load(table["strategy"] if "strategy" in names else None)
+        return self

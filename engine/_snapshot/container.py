@@ -8,9 +8,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
+from engine._arrow.arrays import buffer_of
 from engine._errors import StateError
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"FLOODMRK"
 _HEAD = struct.Struct("<8sII")
 """The magic, the version, and the header's length."""
@@ -44,7 +45,7 @@ def pack(file: BinaryIO, header: dict[str, Any], sections: Iterable[Section]) ->
     summing = _Summing(file)
     summing.write(_HEAD.pack(MAGIC, VERSION, len(text)) + text)
     for schema, batches in sections:
-        with pa.ipc.new_stream(summing, schema, options=pa.ipc.IpcWriteOptions(use_threads=False)) as writer:
+        with pa.ipc.new_stream(summing, schema, options=pa.ipc.IpcWriteOptions(use_threads=False)) as writer:  # type: ignore[arg-type]
             for batch in batches:
                 writer.write_batch(batch)
     file.write(_TAIL.pack(summing.size, summing.checksum))
@@ -54,8 +55,11 @@ def damaged(cause: object) -> StateError:
     return StateError(f"The snapshot is damaged: {str(cause).rstrip('.')}. Use another copy, or an earlier snapshot.")
 
 
-def unpack(data: bytes) -> tuple[Any, list[Section]]:
-    """Raises StateError for a fault in the envelope, and ValueError or Arrow's errors for one inside it."""
+def unpack(data: bytes) -> tuple[int, Any, list[Section]]:
+    """The version, the header and the sections.
+
+    Raises StateError for a fault in the envelope, and ValueError or Arrow's errors for one inside it.
+    """
     if not data or not data.startswith(MAGIC[: len(data)]):
         raise StateError("This is not a Floodmark snapshot, or its start is damaged. Give the bytes of snapshot().")
     end = len(data) - _TAIL.size
@@ -76,8 +80,8 @@ def unpack(data: bytes) -> tuple[Any, list[Section]]:
     if start > end or start % 8:
         raise damaged("its header has a wrong length")
     header, sections = json.loads(data[_HEAD.size : start]), []
-    body = pa.BufferReader(pa.py_buffer(data)[start:end])
+    body = pa.BufferReader(buffer_of(data)[start:end])
     while body.tell() < body.size():
         reader = pa.ipc.open_stream(body, options=pa.ipc.IpcReadOptions(use_threads=False))
         sections.append(Section(reader.schema, list(reader)))
-    return header, sections
+    return version, header, sections

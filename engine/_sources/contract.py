@@ -3,10 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
+from engine._arrow.arrays import Int64s
+from engine._arrow.types import Array
+
 BATCH_ROWS = 1 << 17
+BATCH_BYTES = 8 << 20
+
+
+def rows_that_fit(row_bytes: float, most: int) -> int:
+    """How many rows of this size make a batch."""
+    return max(min(int(BATCH_BYTES / max(row_bytes, 1)), most), 1)
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Needs:
     """The types that earlier files of the same log have settled, to which these files are held."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """Consecutive rows of one piece."""
 
@@ -42,6 +52,30 @@ class Chunk:
     file: str | None = None
     broken: Mapping[int, str] = field(default_factory=dict)
     """Positions in `batch` of lines that could not be read, with the reason. Their columns are null."""
+    # For rows that are not in the order of one file:
+    files: Array | None = None
+    numbers: Int64s | None = None
+    """Each row's position in the input, where that is not the order of reading."""
+    finished: int | None = None
+    """The number of a partition that has no rows after these."""
+    ends_file: bool = False
+    """These are known to be the last rows of `file`."""
+
+    def slice(self, start: int, stop: int) -> "Chunk":
+        to_the_end = stop >= self.batch.num_rows
+        return Chunk(
+            self.batch[start:stop],
+            self.file,
+            {at - start: reason for at, reason in self.broken.items() if start <= at < stop},
+            None if self.files is None else self.files[start:stop],
+            None if self.numbers is None else self.numbers[start:stop],
+            self.finished if to_the_end else None,
+            self.ends_file and to_the_end,
+        )
+
+    def cut(self, most: int | None) -> list["Chunk"]:
+        rows = self.batch.num_rows
+        return [self] if most is None or rows <= most else [self.slice(at, at + most) for at in range(0, rows, most)]
 
 
 @dataclass(frozen=True)
@@ -75,11 +109,22 @@ class Piece(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """The rows in order, at most twice `BATCH_ROWS` at a time, on the calling thread alone."""
+        """The rows in order, in batches of about `rows_that_fit`, on the calling thread alone."""
 
     def drop_head(self, rows: int) -> int:
         """Leave out as many of the first `rows` as can be passed over unread, and give their number."""
         return 0
+
+
+class Begun(Piece):
+    """A piece whose chunks are under way, such as one whose first has been read to plan from."""
+
+    def __init__(self, piece: Piece, chunks: Iterator[Chunk]) -> None:
+        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+        self._chunks = chunks
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self._chunks
 
 
 class Source(ABC):
@@ -96,3 +141,25 @@ class Source(ABC):
     @abstractmethod
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         """The pieces in order, lazily; with `files`, only the pieces of those paths."""
+
+
+class Cursor(ABC):
+    """Where a checkpoint stands in its source. It is saved as JSON, from which `resume` goes back there."""
+
+    source: Source
+    """The log from the last checkpoint on, once its first `rows_to_skip` are left out."""
+    has_more: bool = False
+    """Whether the source has rows that no earlier call knew of or took."""
+
+    def rows_to_skip(self, rows_taken: int) -> int:
+        """Given the rows of all earlier calls. Ask before `advance`."""
+        return rows_taken
+
+    def advance(self, file: str, rows: int, ends_file: bool = False) -> None:  # noqa: B027
+        """The next rows were taken."""
+
+    def reach_end(self) -> None:  # noqa: B027
+        """All the rows were taken."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]: ...

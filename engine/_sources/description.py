@@ -110,7 +110,7 @@ def _type(column: str, given: pa.DataType | str) -> pa.DataType:
     try:
         if decimal := re.fullmatch(r"decimal(?:128)?\((\d{1,2}), ?(\d{1,2})\)", name):
             return pa.decimal128(int(decimal[1]), int(decimal[2]))
-        return pa.type_for_alias(_TYPE_NAMES.get(name, name))
+        return pa.type_for_alias(_TYPE_NAMES.get(name, name))  # type: ignore[call-overload, no-any-return]
     except ValueError:
         raise JobError(
             f"The type {given!r} of the column {column!r} is unknown. "

@@ -173,3 +173,14 @@ def _match(filesystem: fs.FileSystem, folder: str, patterns: Sequence[str]) -> I
             yield from _match(filesystem, child.path, patterns if pattern == "**" else rest)
         elif not rest:
             yield _present(child)
+
+
+def local_path(given: str) -> Path | None:
+    """None for a URI of another file system."""
+    if given.startswith("file://"):
+        return Path(fs.FileSystem.from_uri(given)[1])
+    return None if "://" in given else Path(os.path.expanduser(given))
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))

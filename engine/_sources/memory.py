@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from engine._arrow.columns import missing_column, search_fields
+from engine._arrow.rows import join_batches, row_bytes
 from engine._errors import InputError
-from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece, Source
+from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit
 from engine._sources.schemas import conform, merge_schemas, needed_positions, refuse_new_columns
 
 _SMALL_BATCH = BATCH_ROWS // 32
-_LARGE_BATCH = 2 * BATCH_ROWS
-"""Rows that are in memory already gain nothing from a decoder's cache, so they spread each batch's cost over more."""
+_SAMPLE_ROWS = 256
 
 
 class BatchPiece(Piece):
@@ -27,35 +27,38 @@ class BatchPiece(Piece):
 
     def __getstate__(self) -> dict[str, Any]:
         # A slice would be pickled with all of the buffers that it is cut from.
-        return {**self.__dict__, "batch": pa.concat_batches([self.batch])}
+        return {**self.__dict__, "batch": join_batches([self.batch])}
 
     def chunks(self) -> Iterator[Chunk]:
         yield Chunk(self.batch, self.file)
 
 
 def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    return (batch.slice(start, _LARGE_BATCH) for start in range(0, batch.num_rows, _LARGE_BATCH))
+    """Rows that are in memory already gain nothing from a decoder's cache, so twice as many share a batch's cost."""
+    most = 2 * rows_that_fit(row_bytes(batch), BATCH_ROWS)
+    return (batch.slice(start, most) for start in range(0, batch.num_rows, most))
 
 
 def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """The same rows, with large batches sliced and runs of small ones joined."""
     small: list[pa.RecordBatch] = []
-    rows = 0
+    rows = nbytes = 0
     for batch in batches:
-        if small and (batch.num_rows >= _SMALL_BATCH or rows + batch.num_rows > BATCH_ROWS):
+        size = batch.num_rows * row_bytes(batch) if batch.num_rows < _SMALL_BATCH else BATCH_BYTES
+        if small and (nbytes + size > BATCH_BYTES or rows + batch.num_rows > BATCH_ROWS):
             yield from _joined(small)
-            small, rows = [], 0
-        if batch.num_rows >= _SMALL_BATCH:
+            small, rows, nbytes = [], 0, 0
+        if size >= BATCH_BYTES:
             yield from sliced(batch)
         elif batch.num_rows:
             small.append(batch)
-            rows += batch.num_rows
+            rows, nbytes = rows + batch.num_rows, nbytes + size
     yield from _joined(small)
 
 
 def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     try:
-        return [pa.concat_batches(batches)] if len(batches) > 1 else batches
+        return [join_batches(batches)] if len(batches) > 1 else batches
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
         return batches  # Their dictionaries or strings do not fit in one array.
 
@@ -150,6 +153,7 @@ class BatchSource(Source):
         batch = batch.select(needed_positions(batch.schema, self._needs))
         if self._needs.everything:
             refuse_new_columns(batch.schema, self.schema or ())
+        assert self.schema is not None
         merge_schemas([("the first batch", self.schema), ("a later batch", batch.schema)])
         return conform(batch, merge_schemas([("the first batch", self.schema)]), {}, "a later batch")
 
@@ -173,9 +177,13 @@ def open_stream(source: Any, needs: Needs) -> Source:
 
 def open_dataset(dataset: Any, needs: Needs) -> Source:
     names = [dataset.schema.field(index).name for index in needed_positions(dataset.schema, needs)]
-    scanner = dataset.scanner(
-        columns=names, batch_size=BATCH_ROWS, use_threads=needs.threads > 1, batch_readahead=2, fragment_readahead=1
-    )
+    options = {"columns": names, "use_threads": needs.threads > 1, "batch_readahead": 2, "fragment_readahead": 1}
+    rows = BATCH_ROWS
+    if is_instance(dataset, "pyarrow.dataset", "FileSystemDataset"):  # Others may be readable only once.
+        with _converting(dataset):
+            first = dataset.head(_SAMPLE_ROWS, batch_size=_SAMPLE_ROWS, **options).to_batches()
+        rows = rows_that_fit(max(map(row_bytes, first), default=0), rows)
+    scanner = dataset.scanner(batch_size=rows, **options)
     return open_stream(scanner.to_reader(), needs)
 
 
@@ -184,7 +192,8 @@ def open_lazy_frame(frame: Any, needs: Needs) -> Source:
         try:
             query = frame.select(_likely_columns(frame.collect_schema().names(), needs))
             yield query.clear().collect()
-            yield from query.collect_batches()
+            # Polars before 1.34 can only give the whole result.
+            yield from query.collect_batches() if hasattr(query, "collect_batches") else [query.collect()]
         except sys.modules["polars"].exceptions.PolarsError as error:
             raise InputError(f"The LazyFrame failed: {error}") from error
 

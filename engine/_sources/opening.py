@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine._errors import InputError
 from engine._sources import memory
-from engine._sources.contract import Needs, Source
+from engine._sources.contract import BATCH_ROWS, Needs, Source
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
 
@@ -79,6 +79,6 @@ def _open_items(items: Iterable[object], needs: Needs) -> Source:
 def as_batches(data: object, needs: Needs | None = None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
     """What `push` was given, as pyarrow batches."""
     if isinstance(data, pa.RecordBatch):
-        return data.schema, [data]
+        return data.schema, [data] if data.num_rows <= BATCH_ROWS else list(memory.sliced(data))
     table = memory.as_table(data, needs)
     return table.schema, list(memory.resized(table.to_batches()))

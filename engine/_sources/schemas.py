@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_names, find_column, search_fields
 from engine._arrow.rows import plain
-from engine._arrow.types import is_bytes, is_text, value_type
+from engine._arrow.types import Array, Field, Scalar, is_bytes, is_text, value_type
 from engine._errors import InputError
 from engine._sources.contract import Needs
 
@@ -88,12 +89,12 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return None
     try:
         both = [pa.schema([("column", first)]), pa.schema([("column", second)])]
-        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type  # type: ignore[no-any-return]
     except pa.ArrowException:
         return None
 
 
-def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa.Scalar], file: str) -> pa.RecordBatch:
+def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, Scalar], file: str) -> pa.RecordBatch:
     """`batch` with the columns and types of `schema`; dictionaries stay. Absent columns are constant or null."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays = []
@@ -101,7 +102,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa
         column = columns.get(field.name)
         if column is None:
             constant = constants.get(field.name)
-            column = pa.nulls(len(batch), field.type) if constant is None else pa.repeat(constant, len(batch))
+            column = nulls_of(len(batch), field.type) if constant is None else pa.repeat(constant, len(batch))  # type: ignore[call-overload]
         try:
             arrays.append(cast_column(column, field.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
@@ -112,14 +113,14 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, pa
     return pa.RecordBatch.from_arrays(arrays, names=schema.names) if arrays else batch.select([])
 
 
-def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
+def cast_column(array: Array, type: pa.DataType) -> Array:
     if value_type(array.type) == type:
         return array
-    if pa.types.is_dictionary(array.type) and is_text(array.type.value_type) and is_text(type):
+    if isinstance(array, pa.DictionaryArray) and is_text(array.type.value_type) and is_text(type):
         return pa.DictionaryArray.from_arrays(array.indices, array.dictionary.cast(type), safe=False)
     if pa.types.is_struct(array.type) and pa.types.is_struct(type):
         children = [
-            pa.nulls(len(array), field.type)
+            nulls_of(len(array), field.type)
             if array.type.get_field_index(field.name) < 0
             else cast_column(pc.struct_field(array, [field.name]), field.type).cast(field.type)
             for field in type
@@ -133,7 +134,7 @@ def cast_column(array: pa.Array, type: pa.DataType) -> pa.Array:
     return converted
 
 
-def refuse_new_columns(later: Iterable[pa.Field], first: Iterable[pa.Field]) -> None:
+def refuse_new_columns(later: Iterable[Field], first: Iterable[Field]) -> None:
     """For batches whose every column is kept: one that the first batch lacked would be dropped."""
     known = set(column_names(first))
     for name in column_names(later):

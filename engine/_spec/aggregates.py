@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._spec.attributes import set_attributes, stable_text
 from engine._spec.grammar import call_text, column_name, parse_call, quote
@@ -37,7 +37,7 @@ class Aggregate:
         """
         raise NotImplementedError
 
-    def lower(self, states: tuple[NDArray[Any], ...]) -> "NDArray[Any] | pa.Array":
+    def lower(self, states: tuple[NDArray[Any], ...]) -> "NDArray[Any] | Array":
         """The result for each state."""
         raise NotImplementedError
 

@@ -1,17 +1,18 @@
-"""Expressions for `columns` and `where`. Text is parsed with Python's grammar, and never run as Python."""
+"""Expressions for `columns`, `where` and `having`. Text is parsed with Python's grammar, and never run as Python."""
 
 import ast
 import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain
+from engine._arrow.types import Array, Scalar
 from engine._errors import InputError, JobError
 from engine._spec import operators
 
@@ -67,7 +68,7 @@ class Expression:
         """Unlike `str`, it tells apart the long lists that Arrow shortens."""
         return self._identity[1] if self._identity[0] == "arrow" else str(self)
 
-    def evaluate(self, batch: pa.RecordBatch, spelling: operators.Spelling | None = None) -> pa.Array:
+    def evaluate(self, batch: pa.RecordBatch, spelling: operators.Spelling | None = None) -> Array:
         """One value for each row."""
         operators.SPELLING.set(spelling or operators.Spelling())
         try:
@@ -77,17 +78,20 @@ class Expression:
             if cause == "overflow":
                 cause = "a result does not fit in 64 bits. Multiply by 1.0 first to compute with floats"
             raise InputError(f"The expression {str(self)[:200]!r} cannot be computed: {cause}.") from None
-        return pa.repeat(value, batch.num_rows) if isinstance(value, pa.Scalar) else value
+        return pa.repeat(value, batch.num_rows) if isinstance(value, pa.Scalar) else value  # type: ignore[call-overload, no-any-return]
 
 
-def parse_expression(value: "str | pc.Expression | Expression") -> Expression:
+ExpressionLike: TypeAlias = str | pc.Expression | Expression
+
+
+def parse_expression(value: ExpressionLike) -> Expression:
     """Checks an expression of at most MAX_LENGTH characters, nested at most MAX_DEPTH deep."""
     if isinstance(value, Expression):
         return value
     if isinstance(value, pc.Expression):
         shown = str(value)
         if "...," in shown or "...\n" in shown:
-            shown += " #" + hashlib.sha256(value.__reduce__()[1][0]).hexdigest()[:16]
+            shown += " #" + hashlib.sha256(value.__reduce__()[1][0]).hexdigest()[:16]  # type: ignore[arg-type]
         return Expression(value, None, frozenset(), ("arrow", shown), lambda batch: _evaluate_arrow(value, batch))
     if not isinstance(value, str):
         raise JobError(f"An expression is text or a pyarrow.compute.Expression, not {type(value).__name__}.")
@@ -112,7 +116,7 @@ def _too_deep() -> JobError:
     return JobError(f"An expression can nest {MAX_DEPTH} deep. Split this one into several columns.")
 
 
-def _evaluate_arrow(expression: pc.Expression, batch: pa.RecordBatch) -> pa.Array:
+def _evaluate_arrow(expression: pc.Expression, batch: pa.RecordBatch) -> Array:
     from pyarrow import acero  # Slow to import, and only these expressions need it.
 
     table = pa.Table.from_arrays([plain(column) for column in batch.columns], names=batch.schema.names)
@@ -211,7 +215,7 @@ class _Compiler:
                 return name
         raise self.refuse(node)
 
-    def literal(self, node: ast.expr) -> pa.Scalar:
+    def literal(self, node: ast.expr) -> Scalar:
         value: object
         match node:
             case ast.Constant(value=None | int() | float() | str() | bytes()):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from decimal import Decimal
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -12,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.types import is_number, is_text
+from engine._arrow.arrays import python_values
+from engine._arrow.types import Array, Scalar, is_number, is_text, timestamp_type
 from engine._kernels.text.times import UNREADABLE, ZONELESS
+from engine._spec.quantities import INT64_MAX, read_instant
 from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
 from engine._times.ticks import Ticks
 from engine._times.zones import to_instants, zone_info
@@ -22,7 +23,6 @@ Value: TypeAlias = Any
 """An Arrow array or scalar."""
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
-_BEYOND_MICROSECONDS = re.compile(r"(?<=[.,]\d{6})(\d{1,3})\d*")
 _CHECKED = {"+": "add_checked", "-": "subtract_checked", "*": "multiply_checked", "**": "power_checked"}
 
 
@@ -66,7 +66,7 @@ def _without_zeros(divisor: Value) -> Value:
     """Division by zero gives null, so that a condition such as `n != 0 and total / n > 1` can guard it."""
     if not (pa.types.is_integer(divisor.type) or pa.types.is_floating(divisor.type)):
         return divisor
-    return pc.if_else(pc.equal(divisor, 0), pa.scalar(None, divisor.type), divisor)
+    return pc.if_else(pc.equal(divisor, 0), pa.scalar(None, divisor.type), divisor)  # type: ignore[call-overload]
 
 
 def calculate(symbol: str, left: Value, right: Value) -> Value:
@@ -105,7 +105,7 @@ def _floor_division(symbol: str, left: Value, right: Value) -> Value:
     """`//` and `%` by NumPy, which rounds as Python does. Arrow rounds towards zero."""
     constant = isinstance(left, pa.Scalar) and isinstance(right, pa.Scalar)
     rows = 1 if constant else len(right if isinstance(left, pa.Scalar) else left)
-    left, right = (pa.repeat(side, rows) if isinstance(side, pa.Scalar) else side for side in (left, right))
+    left, right = (pa.repeat(side, rows) if isinstance(side, pa.Scalar) else side for side in (left, right))  # type: ignore[call-overload]
     absent = pc.or_(left.is_null(), right.is_null()).to_numpy(zero_copy_only=False)
     dividend, divisor = left.fill_null(0).to_numpy(), right.fill_null(1).to_numpy()
     if symbol == "//" and left.type == pa.int64() and ((dividend == -(2**63)) & (divisor == -1)).any():
@@ -135,32 +135,24 @@ def _comparable(value: Value, other: Value) -> Value:
     return value
 
 
-def _instant(text: str, type: pa.DataType) -> pa.Scalar:
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise OperandError(f"{text[:80]!r} is not a time in ISO 8601, such as '2025-01-29T13:05:00Z'") from None
-    zone = type.tz if pa.types.is_timestamp(type) else None
-    nanos = int(found[1].ljust(3, "0")) if (found := _BEYOND_MICROSECONDS.search(text)) else 0
-    if nanos:
-        whole = _instant(_BEYOND_MICROSECONDS.sub("", text), type)
-        return pc.add_checked(whole.cast(pa.timestamp("ns", whole.type.tz)), pa.scalar(nanos, pa.duration("ns")))
-    if zone is None:
-        if time.tzinfo is not None:
-            raise OperandError(f"{text!r} has an offset from UTC, and the column has no zone. Leave the offset out")
-        return pa.scalar(time)
-    try:
-        instant = (time if time.tzinfo else time.replace(tzinfo=zone_info(zone))).astimezone(UTC)
-        return pa.scalar(instant, pa.timestamp("us", "UTC"))
-    except OverflowError:
-        raise OperandError(f"{text!r} lies outside the range of a timestamp") from None
+def _instant(text: str, type: pa.DataType) -> Scalar:
+    instant, zone = read_instant(text), type.tz if pa.types.is_timestamp(type) else None
+    if instant is None:
+        raise OperandError(f"{text[:80]!r} is not a time in ISO 8601, such as '2025-01-29T13:05:00Z'")
+    if zone is None and instant.zoned:
+        raise OperandError(f"{text!r} has an offset from UTC, and the column has no zone. Leave the offset out")
+    nanos = instant.nanos_in(zone)
+    unit, ticks = ("ns", nanos) if nanos % 1000 else ("us", nanos // 1000)
+    if abs(ticks) > INT64_MAX:
+        raise OperandError(f"{text!r} lies outside the range of a timestamp")
+    return pa.scalar(ticks, timestamp_type(unit, zone and "UTC"))
 
 
 def _is_time_literal(value: Value) -> bool:
     return isinstance(value, pa.Scalar) and is_text(value.type) and bool(_ISO_DATE.match(value.as_py() or ""))
 
 
-def _as_times(texts: pa.Array, literal: pa.Scalar) -> tuple[pa.Array, pa.Scalar]:
+def _as_times(texts: Array, literal: Scalar) -> tuple[Array, Scalar]:
     """The times of a text file arrive as text, whose alphabetical order is not that of time."""
     spelling = SPELLING.get()
     ticks, kinds = parse_text(texts, None, "us", None)
@@ -168,7 +160,7 @@ def _as_times(texts: pa.Array, literal: pa.Scalar) -> tuple[pa.Array, pa.Scalar]
         formatted, its_kinds = parse_text(texts, compile_format(spelling.format), "us", None)
         read = its_kinds != UNREADABLE
         ticks, kinds = np.where(read, formatted, ticks), np.where(read, its_kinds, kinds)
-    for text in pc.unique(texts.filter(kinds == UNREADABLE)).drop_null().slice(0, 100).to_pylist():
+    for text in python_values(pc.unique(texts.filter(kinds == UNREADABLE)).drop_null().slice(0, 100)):
         if day_month_advice(text) or NUMBER.fullmatch(text) or (spelling.strict and text):
             raise OperandError(f"{text[:80]!r} is not ISO 8601. To choose rows by event time, use valid_range")
     valid, zoneless = kinds != UNREADABLE, kinds == ZONELESS
@@ -204,7 +196,7 @@ def connect(function: str, conditions: Iterable[Value]) -> Value:
     return reduce(lambda left, right: pc.call_function(function, [left, right]), map(condition, conditions))
 
 
-def is_among(value: Value, choices: Sequence[pa.Scalar]) -> Value:
+def is_among(value: Value, choices: Sequence[Scalar]) -> Value:
     """As in Python, a null is among the choices if None is one of them, and otherwise is not."""
     present = [choice for choice in choices if choice.is_valid]
     all_text = is_text(value.type) and all(is_text(choice.type) for choice in present)
@@ -212,12 +204,12 @@ def is_among(value: Value, choices: Sequence[pa.Scalar]) -> Value:
     if all_text or all_integers:
         value = _widened(value)
         return pc.is_in(value, pa.array([choice.as_py() for choice in choices], value.type))
-    tests = [pc.fill_null(compare("equal", value, choice), False) for choice in present]
-    return connect("or_kleene", [pc.and_(pc.is_null(value), len(present) < len(choices)), *tests])
+    tests = [pc.fill_null(compare("equal", value, choice), False) for choice in present]  # type: ignore[type-var]
+    return connect("or_kleene", [pc.and_(pc.is_null(value), len(present) < len(choices)), *tests])  # type: ignore[call-overload]
 
 
 def contains(whole: Value, part: str) -> Value:
     """A null contains nothing, so that `'bot' not in agent` keeps the rows that have no agent."""
     if not (is_text(whole.type) or pa.types.is_null(whole.type)):
         raise OperandError(f"'in' looks for text in text, not in {_describe(whole)}")
-    return pc.fill_null(pc.match_substring(whole.cast(pa.large_string()), part), False)
+    return pc.fill_null(pc.match_substring(whole.cast(pa.large_string()), part), False)  # type: ignore[type-var]

@@ -2,37 +2,44 @@
 
 import os
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar
-
-import numpy as np
-import pyarrow as pa
+from typing import Any, Literal, ParamSpec, Self, Unpack, get_args
 
 from engine._errors import JobError, suggest
 from engine._spec.aggregates import Aggregate, parse_aggregate
 from engine._spec.attributes import set_attributes, stable_text
-from engine._spec.expressions import Expression, parse_expression
+from engine._spec.expressions import Expression, ExpressionLike, parse_expression
 from engine._spec.grammar import column_name
+from engine._spec.option_values import (
+    Changes,
+    EmitMode,
+    OnInvalid,
+    Order,
+    choice,
+    name_list,
+    named,
+    optional_span,
+    parse_known_partitions,
+    parse_time_format,
+    parse_time_zone,
+    parse_valid_range,
+)
 from engine._spec.quantities import (
     Duration,
     DurationLike,
     Instant,
     InstantLike,
     parse_count,
-    parse_instant,
-    parse_span,
     show,
 )
 from engine._spec.watermarks import BehindClock, Strategy, parse_strategy
 from engine._spec.windows import Window, parse_window
-from engine._times import zone_info
+from engine._times.ticks import TimeUnit
 
-if TYPE_CHECKING:
-    import pyarrow.compute as pc
-
-T = TypeVar("T")
+Arguments = ParamSpec("Arguments")
 
 MOST_CONFIRM_ROWS = 100_000
 
@@ -40,23 +47,21 @@ _FIRING_COLUMNS = ("_firing", "_watermark", "_fired_at")
 _EMIT_COLUMNS = {"final": (), "updates": _FIRING_COLUMNS, "changelog": (*_FIRING_COLUMNS, "_diff")}
 
 
-class _FrozenMapping(Mapping[str, T]):
-    """Unlike `MappingProxyType`, it can be pickled."""
+def _checking_names(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """A name that is wrong or missing is a JobError. Editors and type checkers see the signature as it is written."""
 
-    def __init__(self, items: Mapping[str, T]) -> None:
-        self._items = dict(items)
+    @wraps(init)
+    def checked(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+        for name in options:
+            if name not in OPTION_NAMES:
+                raise JobError(f"A job has no option called {show(name)}. {suggest(name, OPTION_NAMES)}")
+        if len(arguments) == 1 and options.get("time") is None:
+            raise JobError("A job needs the option time: the name of the column that says when each event happened.")
+        if len(arguments) == 1 and options.get("window") is None:
+            raise JobError("A job needs the option window, such as 'tumbling(1m)' or 'session(30m)'.")
+        init(*arguments, **options)
 
-    def __getitem__(self, name: str) -> T:
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
+    return checked
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -69,7 +74,7 @@ class Options:
     aggregates: Mapping[str, Aggregate]
     watermark: Strategy
     allowed_lateness: Duration
-    emit: Literal["final", "updates", "changelog"]
+    emit: EmitMode
     early: Duration | None
     arrival: str | None
     partition: str | None
@@ -78,96 +83,95 @@ class Options:
     max_hold: Duration | None
     watermark_interval: Duration | None
     align: Duration | None
-    order: Literal["input", "arrival"]
+    order: Order
     columns: Mapping[str, Expression]
     where: Expression | None
+    having: Expression | None
     confirm_rows: int
     max_future: Duration | None
     valid_range: tuple[Instant | None, Instant | None] | None
-    on_invalid: Literal["raise", "reject", "arrival"]
-    time_unit: Literal["s", "ms", "us", "ns"] | None
+    on_invalid: OnInvalid
+    time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
     keep: tuple[str, ...] | Literal[True]
 
+    @_checking_names
     def __init__(
         self,
         *,
-        time: str | None = None,
-        window: Window | str | None = None,
+        time: str,
+        window: Window | str,
         key: str | Sequence[str] | None = None,
         aggregates: Mapping[str, Aggregate | str] | None = None,
         watermark: Strategy | str | None = "never()",
-        allowed_lateness: "DurationLike | None" = 0,
-        emit: str = "final",
-        early: "DurationLike | None" = None,
+        allowed_lateness: DurationLike | None = 0,
+        emit: EmitMode = "final",
+        early: DurationLike | None = None,
         arrival: str | None = None,
         partition: str | None = None,
         known_partitions: Iterable[object] | Literal["scan"] | None = None,
-        idle_after: "DurationLike | None" = None,
-        max_hold: "DurationLike | None" = None,
-        watermark_interval: "DurationLike | None" = None,
-        align: "DurationLike | None" = None,
-        order: str = "input",
-        columns: "Mapping[str, Expression | pc.Expression | str] | None" = None,
-        where: "Expression | pc.Expression | str | None" = None,
+        idle_after: DurationLike | None = None,
+        max_hold: DurationLike | None = None,
+        watermark_interval: DurationLike | None = None,
+        align: DurationLike | None = None,
+        order: Order = "input",
+        columns: Mapping[str, ExpressionLike] | None = None,
+        where: ExpressionLike | None = None,
+        having: ExpressionLike | None = None,
         confirm_rows: int = 1,
-        max_future: "DurationLike | None" = None,
-        valid_range: "Sequence[InstantLike | None] | None" = None,
-        on_invalid: str = "raise",
-        time_unit: str | None = None,
+        max_future: DurationLike | None = None,
+        valid_range: Sequence[InstantLike | None] | None = None,
+        on_invalid: OnInvalid = "raise",
+        time_unit: TimeUnit | None = None,
         time_format: str | None = None,
         time_zone: str | None = None,
         keep: str | Sequence[str] | bool | None = None,
-        **unknown: NoReturn,
     ) -> None:
-        for name in unknown:
-            raise JobError(f"A job has no option called {show(name)}. {suggest(name, OPTION_NAMES)}")
-        if time is None:
-            raise JobError("A job needs the option time: the name of the column that says when each event happened.")
-        if window is None:
-            raise JobError("A job needs the option window, such as 'tumbling(1m)' or 'session(30m)'.")
         if aggregates is None:
             aggregates = {"count": "count()"}
         set_attributes(
             self,
             time=column_name(time, "time"),
             window=parse_window(window),
-            key=_column_names(key, "key"),
-            aggregates=_named(aggregates, "aggregates", parse_aggregate, "{'total': 'sum(amount)'}"),
+            key=name_list(key, "key"),
+            aggregates=named(aggregates, "aggregates", parse_aggregate, "{'total': 'sum(amount)'}"),
             watermark=parse_strategy("never()" if watermark is None else watermark),
-            allowed_lateness=_span(allowed_lateness, "allowed_lateness", zero=True) or Duration(0),
-            emit=_choice(emit, "emit", tuple(_EMIT_COLUMNS)),
-            early=_span(early, "early", zero=False),
+            allowed_lateness=optional_span(allowed_lateness, "allowed_lateness", zero=True) or Duration(0),
+            emit=choice(emit, "emit", tuple(_EMIT_COLUMNS)),
+            early=optional_span(early, "early", zero=False),
             arrival=None if arrival is None else column_name(arrival, "arrival"),
             partition=None if partition is None else column_name(partition, "partition"),
-            known_partitions=_known_partitions(known_partitions),
-            idle_after=_span(idle_after, "idle_after", zero=True),
-            max_hold=_span(max_hold, "max_hold", zero=True),
-            watermark_interval=_span(watermark_interval, "watermark_interval", zero=False),
-            align=_span(align, "align", zero=True),
-            order=_choice(order, "order", ("input", "arrival")),
-            columns=_named(
+            known_partitions=parse_known_partitions(known_partitions),
+            idle_after=optional_span(idle_after, "idle_after", zero=True),
+            max_hold=optional_span(max_hold, "max_hold", zero=True),
+            watermark_interval=optional_span(watermark_interval, "watermark_interval", zero=False),
+            align=optional_span(align, "align", zero=True),
+            order=choice(order, "order", get_args(Order)),
+            columns=named(
                 {} if columns is None else columns, "columns", parse_expression, "{'failed': 'status >= 500'}"
             ),
             where=None if where is None else parse_expression(where),
+            having=None if having is None else parse_expression(having),
             confirm_rows=parse_count(confirm_rows, "confirm_rows", MOST_CONFIRM_ROWS),
-            max_future=_span(max_future, "max_future", zero=True),
-            valid_range=_valid_range(valid_range),
-            on_invalid=_choice(on_invalid, "on_invalid", ("raise", "reject", "arrival")),
-            time_unit=None if time_unit is None else _choice(time_unit, "time_unit", ("s", "ms", "us", "ns")),
-            time_format=_time_format(time_format),
-            time_zone=_time_zone(time_zone),
-            keep=True if keep is True else tuple(dict.fromkeys(_column_names(None if keep is False else keep, "keep"))),
+            max_future=optional_span(max_future, "max_future", zero=True),
+            valid_range=parse_valid_range(valid_range),
+            on_invalid=choice(on_invalid, "on_invalid", get_args(OnInvalid)),
+            time_unit=None if time_unit is None else choice(time_unit, "time_unit", get_args(TimeUnit)),
+            time_format=parse_time_format(time_format),
+            time_zone=parse_time_zone(time_zone),
+            keep=True if keep is True else tuple(dict.fromkeys(name_list(None if keep is False else keep, "keep"))),
         )
         _check_combination(self)
         _check_output_names(self)
+        _check_having(self)
         # Taken now, so that the job stays the same job when a user's own aggregate changes its attributes.
         set_attributes(self, _texts={name: _text(getattr(self, name)) for name in OPTION_NAMES})
 
-    def replace(self, **options: Any) -> Self:
+    def replace(self, **options: Unpack[Changes]) -> Self:
         """A copy with these options changed."""
-        return type(self)(**{name: getattr(self, name) for name in OPTION_NAMES} | options)
+        changed: dict[str, Any] = {**{name: getattr(self, name) for name in OPTION_NAMES}, **options}
+        return type(self)(**changed)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
@@ -177,6 +181,11 @@ class Options:
             return cls(**options)
         except JobError as error:
             raise JobError(f"In {os.fspath(path)}: {error}") from None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An option that was added since the job was pickled has its default."""
+        defaults = Options(time="time", window="tumbling(1s)")
+        set_attributes(self, **vars(defaults) | state | {"_texts": describe(defaults) | state["_texts"]})
 
     def __eq__(self, other: object) -> bool:
         return describe(self) == describe(other) if isinstance(other, Options) else NotImplemented
@@ -230,87 +239,6 @@ def _text(value: object) -> str:
     return stable_text(value)
 
 
-def _span(value: object, name: str, *, zero: bool) -> Duration | None:
-    return None if value is None else parse_span(value, name, zero=zero)
-
-
-def _choice(value: object, name: str, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise JobError(f"{name} cannot be {show(value)}. Choose from {', '.join(map(repr, choices))}.")
-    return choices[choices.index(value)]
-
-
-def _column_names(value: object, name: str) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    if isinstance(value, str | bytes | Set | Mapping) or not isinstance(value, Iterable):
-        return (column_name(value, f"{name}, unless it is a list,"),)
-    return tuple(column_name(item, f"Each item of {name}") for item in value)
-
-
-def _named(value: object, name: str, parse: Callable[[Any], T], example: str) -> Mapping[str, T]:
-    if not isinstance(value, Mapping):
-        raise JobError(f"{name} cannot be {show(value)}. Give each a name, as in {example}.")
-    parsed = {}
-    for label, item in value.items():
-        column = column_name(label, f"Each name in {name}")
-        try:
-            parsed[column] = parse(item)
-        except JobError as error:
-            # In TOML, every line below a [table] belongs to it.
-            misplaced = f" If you mean the option {label}, put it above [{name}]." if label in OPTION_NAMES else ""
-            raise JobError(f"In {name}, {show(label)}: {error}{misplaced}") from None
-    return _FrozenMapping(parsed)
-
-
-def _known_partitions(value: Any) -> tuple[Any, ...] | str | None:
-    if value is None or (isinstance(value, str) and value == "scan"):
-        return value
-    wrong = f"known_partitions cannot be {show(value)}. Give a list of the partition column's values, or 'scan'."
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise JobError(wrong)
-    values = [_python_value(item) for item in value]
-    try:
-        return tuple(dict.fromkeys(sorted(values, key=stable_text) if isinstance(value, Set) else values))
-    except TypeError:
-        raise JobError(wrong) from None
-
-
-def _python_value(value: Any) -> object:
-    if isinstance(value, pa.Scalar):
-        return value.as_py()
-    # The item of a time in nanoseconds would be a bare integer.
-    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
-
-
-def _valid_range(value: object) -> tuple[Instant | None, Instant | None] | None:
-    if value is None:
-        return None
-    if isinstance(value, str | bytes) or not isinstance(value, Sequence) or len(value) != 2:
-        raise JobError(f"valid_range cannot be {show(value)}. Give a start and an end; None or '' leaves one open.")
-    # TOML and flags have no None.
-    start, end = (
-        None if bound is None or (isinstance(bound, str) and not bound) else parse_instant(bound, "A valid_range bound")
-        for bound in value
-    )
-    if start and end and start.zoned == end.zoned and start.nanos >= end.nanos:
-        raise JobError(f"valid_range would reject every row: its start, {start}, must be before its end, {end}.")
-    return (start, end) if start or end else None
-
-
-def _time_format(value: object) -> str | None:
-    if value is None or (isinstance(value, str) and "%" in value):
-        return value
-    raise JobError(f"time_format cannot be {show(value)}. Give a strptime format, such as '%d/%m/%Y %H:%M:%S'.")
-
-
-def _time_zone(value: object) -> str | None:
-    if value is None:
-        return None
-    zone_info(str(value))  # A ZoneInfo gives its name.
-    return str(value)
-
-
 def _check_combination(job: Options) -> None:
     if job.early is not None and job.emit == "final":
         raise JobError("early gives provisional results, which emit='final' never shows. Set emit='updates'.")
@@ -354,3 +282,13 @@ def _check_output_names(job: Options) -> None:
                     f"The output would have two columns called {name!r}: {owners[name]} and {owner}. {cure}."
                 )
             owners[name] = owner
+
+
+def _check_having(job: Options) -> None:
+    known = [*job.key, "window_start", "window_end", *job.aggregates]
+    for name in (job.having and job.having.columns) or ():
+        if name not in known and not any(name.startswith(f"{aggregate}.") for aggregate in job.aggregates):
+            raise JobError(
+                f"having reads keys, window_start, window_end and aggregates by name, and {name!r} is none of those. "
+                f"{suggest(name, known)} To choose among the input's rows, use where."
+            )

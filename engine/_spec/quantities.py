@@ -14,6 +14,8 @@ from typing import TypeAlias
 import numpy as np
 
 from engine._errors import JobError
+from engine._kernels.text.times import parse_literal
+from engine._times.zones import zone_info
 
 NANOS = {
     "w": 7 * 86_400 * 10**9,
@@ -124,9 +126,16 @@ class Instant:
         seconds, fraction = divmod(self.nanos, 10**9)
         return f"{np.datetime64(seconds, 's')}{f'.{fraction:09}'.rstrip('.0')}{'Z' * self.zoned}"
 
+    def nanos_in(self, zone: str | None) -> int:
+        """With no zone of its own, it is wall time in this one."""
+        if self.zoned or zone is None:
+            return self.nanos
+        wall = _EPOCH + timedelta(seconds=self.nanos // 10**9)
+        return self.nanos - _nanos_of(wall.replace(tzinfo=zone_info(zone)).utcoffset() or timedelta())
 
-DurationLike: TypeAlias = "Duration | timedelta | np.timedelta64 | str | int"
-InstantLike: TypeAlias = "Instant | datetime | date | np.datetime64 | str"
+
+DurationLike: TypeAlias = Duration | timedelta | np.timedelta64 | str | int
+InstantLike: TypeAlias = Instant | datetime | date | np.datetime64 | str
 
 
 def _is_number(value: object) -> bool:
@@ -195,6 +204,12 @@ def parse_span(value: object, name: str, *, zero: bool = False) -> Duration:
     return duration
 
 
+def read_instant(text: str) -> Instant | None:
+    """By the reader of time columns, so that a time means the same wherever it is written."""
+    found = parse_literal(text.encode(errors="replace"))
+    return None if found is None else Instant(*found)
+
+
 def parse_instant(value: object, name: str = "An instant") -> Instant:
     """Read a point in time, keeping its nanoseconds. `name` is what error messages call it."""
     if isinstance(value, Instant):
@@ -204,13 +219,8 @@ def parse_instant(value: object, name: str = "An instant") -> Instant:
         return Instant(int(_numpy_nanos(value.astype("datetime64[D]") if in_days else value, name)), zoned=False)
     wrong = f"{name} cannot be {show(value)}. Give a datetime, or ISO 8601 text such as '2024-03-01T12:00:00Z'."
     extra = getattr(value, "nanosecond", 0)
-    if isinstance(value, str):
-        finer = re.search(r"[.,][0-9]{6}([0-9]{1,3})", value)
-        extra = int(finer[1].ljust(3, "0")) if finer else 0
-        try:
-            value = datetime.fromisoformat(value.strip().upper())
-        except ValueError:
-            raise JobError(wrong) from None
+    if isinstance(value, str) and (instant := read_instant(value)) is not None:
+        return instant
     if not isinstance(value, date) or value != value:  # pandas' NaT is a datetime that differs from itself
         raise JobError(wrong)
     if not isinstance(value, datetime):

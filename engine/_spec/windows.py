@@ -98,7 +98,7 @@ class Session(Window):
     gap: Duration | None
     column: str | None
 
-    def __init__(self, gap: "DurationLike | None" = None, column: str | None = None) -> None:
+    def __init__(self, gap: DurationLike | None = None, column: str | None = None) -> None:
         if (gap is None) == (column is None):
             raise JobError("A session takes either a gap or a column of gaps: session(30m) or session(column=timeout).")
         set_attributes(

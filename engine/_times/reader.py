@@ -3,29 +3,30 @@
 import math
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import pyarrow as pa
 
+from engine._arrow.arrays import nulls_of, python_values
 from engine._arrow.rows import plain
-from engine._arrow.types import INT64, is_number, is_text, value_type
+from engine._arrow.types import INT64, Array, is_number, is_text, value_type
 from engine._errors import InputError
 from engine._kernels.text.times import INSTANT, UNREADABLE, ZONELESS
 from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
-from engine._times.ticks import DIGITS, Ticks
+from engine._times.ticks import DIGITS, Ticks, TimeUnit
 from engine._times.zones import DAY, EPOCH, to_instants, zone_info
 
 
 class MissingUnit(InputError):
     """Times are numbers, and `time_unit` is not set."""
 
-    likely: str | None = None
+    likely: TimeUnit | None = None
 
 
-def likely_unit(number: float | None) -> str | None:
+def likely_unit(number: float | None) -> TimeUnit | None:
     """The coarsest unit in which this many ticks since the epoch lie within three centuries."""
-    fitting = (unit for unit, digits in DIGITS.items() if number is not None and abs(number) < 10 ** (digits + 10))
+    fitting = (unit for unit in get_args(TimeUnit) if number is not None and abs(number) < 10 ** (DIGITS[unit] + 10))
     return next(fitting, None)
 
 
@@ -49,7 +50,7 @@ class TimeReader:
         self,
         name: str,
         type: pa.DataType,
-        sample: pa.Array | None,
+        sample: Array | None,
         *,
         time_unit: str | None,
         time_format: str | None,
@@ -72,7 +73,7 @@ class TimeReader:
             self.zone = time_zone or ("UTC" if instants else None)
         elif is_number(type):
             if time_unit is None:
-                present = [] if sample is None else plain(sample).drop_null()
+                present: Any = [] if sample is None else plain(sample).drop_null()
                 raise self._no_unit(float(present[len(present) // 2].as_py()) if len(present) else None)
             whole = pa.types.is_integer(type) or (pa.types.is_decimal(type) and type.scale == 0)
             self.unit, self.zone = time_unit if whole else fine_unit, time_zone or "UTC"
@@ -99,12 +100,12 @@ class TimeReader:
     def _is_formatted_integer(self, type: pa.DataType) -> bool:
         return self._pattern is not None and self._time_unit is None and pa.types.is_integer(type)
 
-    def _learn_from_text(self, sample: pa.Array) -> None:
+    def _learn_from_text(self, sample: Array) -> None:
         self._read_text(sample.slice(0, 64), self.unit)
         if self._kind == UNREADABLE:
             self._read_text(sample, self.unit)
         if self._kind == UNREADABLE and self._time_unit is None and self._pattern is None:
-            for text in sample.drop_null().slice(0, 64).to_pylist():
+            for text in python_values(sample.drop_null().slice(0, 64)):
                 if NUMBER.fullmatch(text):
                     raise self._no_unit(float(text.replace(",", ".")))
 
@@ -126,7 +127,7 @@ class TimeReader:
             cure = f"If its bytes are text, say so in column_types (--column-type '{self.name}=string')."
         return InputError(f"The column {self.name!r} has the type {type}, which holds no instants. {cure}")
 
-    def read(self, array: pa.Array, unit: str) -> pa.Array:
+    def read(self, array: Array, unit: str) -> Array:
         """Ticks in `unit`, as int64; null where the value is null, unreadable, too large or a skipped local time."""
         type = array.type
         if (type, unit) == self._ready:
@@ -134,7 +135,7 @@ class TimeReader:
         if pa.types.is_dictionary(type):
             return self.read(plain(array), unit)
         if pa.types.is_null(type):
-            return pa.nulls(len(array), INT64)
+            return nulls_of(len(array), INT64)
         if is_text(type) or self._is_formatted_integer(type):
             return self._read_text(array, unit).to_arrow()
         if pa.types.is_timestamp(type) or pa.types.is_date(type):
@@ -172,7 +173,7 @@ class TimeReader:
                 "Set time_zone to the zone of the latter."
             )
 
-    def _read_temporal(self, array: pa.Array, unit: str) -> pa.Array:
+    def _read_temporal(self, array: Array, unit: str) -> Array:
         type = array.type
         zoneless = pa.types.is_date(type) or type.tz is None
         self._require(ZONELESS if zoneless else INSTANT)
@@ -187,7 +188,7 @@ class TimeReader:
             ticks = Ticks.of_integers(array.view(INT64)).times(factor)
         return (ticks if zone is None else to_instants(ticks, zone, 10 ** DIGITS[unit])).to_arrow()
 
-    def _read_text(self, array: pa.Array, unit: str) -> Ticks:
+    def _read_text(self, array: Array, unit: str) -> Ticks:
         values, kinds = parse_text(array, self._pattern, unit, self._time_unit)
         if self._kind == UNREADABLE:
             if not kinds.any():

@@ -1,12 +1,14 @@
 """Times written as text: formats, the call into the parser, and advice on what it cannot read."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, validity
+from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._kernels.text.times import parse_times
 from engine._times.ticks import DIGITS
@@ -48,14 +50,15 @@ def compile_format(time_format: str) -> bytes:
 
 
 def parse_text(
-    array: pa.Array, pattern: bytes | None, unit: str, number_unit: str | None
+    array: Array, pattern: bytes | None, unit: str, number_unit: str | None
 ) -> tuple[Int64s, NDArray[np.uint8]]:
     """Each value's ticks in `unit`, and its kind: UNREADABLE (nulls too), ZONELESS or INSTANT."""
     if not len(array):
         return np.empty(0, np.int64), np.empty(0, np.uint8)
     if not pa.types.is_string(array.type):
         array = array.cast(pa.large_string())
-    _, offsets, text = array.buffers()
+    buffers: list[Any] = array.buffers()
+    _, offsets, text = buffers
     width = np.dtype(np.int32 if pa.types.is_string(array.type) else np.int64)
     ticks, kinds = parse_times(
         np.frombuffer(offsets, width, len(array) + 1, array.offset * width.itemsize),

@@ -1,14 +1,16 @@
 """Arithmetic on arrays of ticks that marks an overflow instead of wrapping."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, bitmap_of, numbers_of, validity
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, numbers_of, validity
+from engine._arrow.types import Array
 
-DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+TimeUnit: TypeAlias = Literal["s", "ms", "us", "ns"]
+DIGITS: dict[str, int] = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 """A second has 10 ** DIGITS[unit] ticks."""
 HIGHEST = 2**63 - 1
 
@@ -19,13 +21,13 @@ class Ticks(NamedTuple):
     valid: NDArray[np.bool_]
 
     @classmethod
-    def of_integers(cls, array: pa.Array) -> Self:
+    def of_integers(cls, array: Array) -> Self:
         values = numbers_of(array.cast(pa.int64(), safe=False), np.int64).view(np.int64)
         valid = validity(array)
         return cls(values, valid & (values >= 0) if array.type == pa.uint64() else valid)
 
     @classmethod
-    def of_floats(cls, array: pa.Array, factor: int) -> Self:
+    def of_floats(cls, array: Array, factor: int) -> Self:
         """The nearest ticks to `array * factor`. The fraction is scaled apart, so that it keeps its digits."""
         values = numbers_of(array.cast(pa.float64()), np.float64).view(np.float64)
         with np.errstate(invalid="ignore"):
@@ -43,6 +45,6 @@ class Ticks(NamedTuple):
         result = self.values - amounts
         return Ticks(result, self.valid & ((result < self.values) == (amounts > 0)))
 
-    def to_arrow(self) -> pa.Array:
+    def to_arrow(self) -> Array:
         bitmap = None if self.valid.all() else bitmap_of(self.valid)
-        return pa.Array.from_buffers(pa.int64(), len(self.values), [bitmap, pa.py_buffer(self.values)])
+        return pa.Array.from_buffers(pa.int64(), len(self.values), [bitmap, buffer_of(self.values)])

@@ -11,24 +11,22 @@ import json
 import os
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
-from engine._errors import JobError, StateError
+from engine._errors import AFRESH, JobError, StateError
 from engine._run.results import Stats
 from engine._snapshot.checks import check_same_job
-from engine._snapshot.state import Capture
 from engine._spec.options import Options, describe
 from engine._write.disk import locked, make_folder, names_in, sync
 from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
 from engine._write.tables import TABLES, staged_path
 
 STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
-AFRESH = "start afresh: remove the checkpoint folder, and use overwrite=True (--overwrite)"
 
 
 class Folder:
@@ -130,12 +128,12 @@ class Folder:
         staged: Mapping[str, Sequence[Path]],
         stats: Stats,
         status: Status = "finished",
-        state: Capture | None = None,
+        save_state: Callable[[BinaryIO], None] | None = None,
         input: dict[str, Any] | None = None,
     ) -> None:
         """Publish closed files, by table and in order, that `staged_path(self.staging)` named.
 
-        A checkpoint needs the `state` and the `input` that go with exactly the output so far. After a failure, the
+        A checkpoint needs the state and the `input` that go with exactly the output so far. After a failure, the
         folder must be left.
         """
         with self.writing():
@@ -144,8 +142,8 @@ class Folder:
                 sync(self.staging / name)
             sync(self.staging)
             if self.checkpoint is not None:
-                assert state is not None
-                self._save(self.checkpoint, manifest, state)
+                assert save_state is not None
+                self._save(self.checkpoint, manifest, save_state)
             self.last = manifest
             self._publish(manifest)
             self._publishing = False
@@ -165,9 +163,9 @@ class Folder:
         account = json.loads(json.dumps(asdict(stats), default=_text), parse_constant=str)
         return Manifest(last.run, last.number + 1, status, describe(self._job), input, account, output, added)
 
-    def _save(self, checkpoint: Path, manifest: Manifest, state: Capture) -> None:
+    def _save(self, checkpoint: Path, manifest: Manifest, save_state: Callable[[BinaryIO], None]) -> None:
         with (checkpoint / manifest.snapshot).open("wb") as file:
-            state.write(file)
+            save_state(file)
         sync(checkpoint / manifest.snapshot)
         draft = staged_path(checkpoint)
         draft.write_bytes(manifest.to_bytes())

@@ -8,15 +8,8 @@ from pyarrow import fs
 
 from engine._errors import JobError
 from engine._sources.description import Files
-from engine._sources.listing import Location
+from engine._sources.listing import Location, local_path, real
 from engine._write.tables import TABLES
-
-
-def local_path(given: str) -> Path | None:
-    """None for a URI of another file system."""
-    if given.startswith("file://"):
-        return Path(fs.FileSystem.from_uri(given)[1])
-    return None if "://" in given else Path(os.path.expanduser(given))
 
 
 def parse_folder(given: object, option: str) -> Path:
@@ -35,10 +28,6 @@ def parse_folder(given: object, option: str) -> Path:
     if os.path.lexists(path) and not os.path.isdir(path):
         raise JobError(f"{option} must be a folder, and {path} is not one. Name another.")
     return path.absolute()
-
-
-def real(path: str | Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locations: Sequence[Location]) -> None:

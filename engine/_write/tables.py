@@ -1,13 +1,14 @@
 """Streams results to Parquet files that wait, under hidden names, for a commit."""
 
 import uuid
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from engine._arrow.arrays import nulls_of
 from engine._arrow.rows import join_tables, plain
 from engine._arrow.types import logical_type
 from engine._errors import InputError
@@ -15,6 +16,8 @@ from engine._plan.plan import Plan
 from engine._run.results import Result
 
 TABLES = ("windows", "late", "rejected")
+Staged: TypeAlias = dict[str, list[Path]]
+"""Closed Parquet files, by table and in order."""
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_PARTS = 1 << 18, 32 << 20, 256
 _FILE_GROUPS = 256
 """A writer keeps each row group's description in memory until its file is closed."""
@@ -31,7 +34,7 @@ def _decoded(table: pa.Table) -> pa.Table:
     """Parquet takes neither runs nor dictionaries that hold a null, and has a dictionary of its own."""
     for position, column in enumerate(table.columns):
         if logical_type(column.type) != column.type:
-            chunks = [plain(chunk) for chunk in column.chunks or [pa.nulls(0, column.type)]]
+            chunks = [plain(chunk) for chunk in column.chunks or [nulls_of(0, column.type)]]
             table = table.set_column(position, table.schema.names[position], pa.chunked_array(chunks))
     return table
 
@@ -55,6 +58,7 @@ class _TableWriter:
         self._waiting: list[pa.Table] = []
         self._rows = self._bytes = self._groups = 0
         self._file: pq.ParquetWriter | None = None
+        self._schema: pa.Schema | None = None
         self._paths: list[Path] = []
 
     def add(self, table: pa.Table) -> None:
@@ -67,12 +71,12 @@ class _TableWriter:
     def _flush(self) -> None:
         table = _decoded(join_tables(self._waiting))
         self._waiting, self._rows, self._bytes = [], 0, 0
-        if self._file is not None and (self._groups >= _FILE_GROUPS or self._file.schema != table.schema):
+        if self._file is not None and (self._groups >= _FILE_GROUPS or self._schema != table.schema):
             self.close_file()
         if self._file is None:
             self._paths.append(staged_path(self._staging))
             self._file = pq.ParquetWriter(self._paths[-1], table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
-            self._groups = 0
+            self._groups, self._schema = 0, table.schema
         self._file.write_table(table, 2 * _GROUP_ROWS)
         self._groups += 1
 
@@ -84,9 +88,7 @@ class _TableWriter:
             finally:
                 file.is_open = False  # Or its destructor would try again, and print the failure.
 
-    def take(self, otherwise: pa.Table | None) -> list[Path]:
-        if otherwise is not None and not self._waiting and not self._paths:
-            self._waiting.append(otherwise)
+    def take(self) -> list[Path]:
         if self._waiting:
             self._flush()
         self.close_file()
@@ -108,14 +110,17 @@ class ResultWriter:
         if table.num_rows:
             self._tables[name].add(table)
 
-    def take(self, plan: Plan | None = None, needed: Collection[str] = ()) -> dict[str, list[Path]]:
-        """Close the files, and give those made since the last call. The `needed` tables get one even with no rows."""
-        return {
-            name: writer.take(getattr(plan, f"no_{name}") if name in needed else None)
-            for name, writer in self._tables.items()
-        }
+    def take(self) -> Staged:
+        """Close the files, and give those made since the last call."""
+        return {name: writer.take() for name, writer in self._tables.items()}
 
     def abandon(self) -> None:
         for writer in self._tables.values():
             with suppress(OSError):
                 writer.close_file()
+
+
+def write_empty(staging: Path, plan: Plan, name: str) -> Path:
+    writer = _TableWriter(staging)
+    writer.add(getattr(plan, f"no_{name}"))
+    return writer.take()[0]

@@ -27,10 +27,11 @@ any_cases = cases() | cases(estimating=True)
 
 @pytest.fixture(autouse=True, scope="module")
 def paths_of_large_logs():
-    """Small logs get codebooks too, and are split among threads midway."""
+    """Small logs get codebooks too, are split among threads midway, and have their firings cut in pieces."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine._run.numbering.LEAST_ROWS", 6)
         patch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 3)
+        patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 150)
         yield
 
 
@@ -83,7 +84,7 @@ def test_run_gives_what_the_model_gives(case, threads):
 @given(cases(sizes=[1500, 2500]), threads)
 def test_long_batches_give_what_the_model_gives(case, threads):
     """Long enough to cross the kernels' chunks. The model is quick only while windows close."""
-    job = case.job.replace(aggregates={"n": "count()", "last": "last(value)"})
+    job = case.job.replace(aggregates={"n": "count()", "last": "last(value)"}, having=None)
     if str(job.watermark) == "never()" or job.known_partitions or job.partition:
         job = job.replace(watermark=f"bounded({3 * case.tick}ns)", idle_after=f"{9 * case.tick}ns")
     model, result = model_of(case, job), job.run(case.table, threads=threads)
@@ -143,11 +144,17 @@ def test_a_changelog_folds_to_the_final_result(case):
 
 @given(any_cases)
 def test_every_row_is_accounted_for(case):
-    job = case.job.replace(emit="final", early=None, aggregates={"n": "count()"})
+    job = case.job.replace(emit="final", early=None, aggregates={"n": "count()"}, having=None)
     result = job.run(case.table)
-    stats = result.stats
-    assert len(case.table) == stats.rows
-    assert stats.rows == stats.accepted + stats.late + stats.rejected + stats.filtered + stats.unassigned
+    stats, model = result.stats, model_of(case, job.replace(watermark="never()"))
+    # `accepted` is what the other counts leave, so each is held against something that it is not made from.
+    model.run(rows_of(case.table))
+    assert (stats.rows, stats.rejected, stats.filtered) == (
+        len(case.table),
+        *map(model.counts.get, ("rejected", "filtered")),
+    )
+    assert stats.accepted <= model.counts["accepted"] <= stats.accepted + stats.late
+    assert stats.unassigned <= model.counts["unassigned"]
     assert (stats.late, stats.rejected, stats.emitted) == (len(result.late), len(result.rejected), len(result.windows))
     if not str(job.window).startswith(("sliding", "cumulative")):
         assert sum(result.windows["n"].to_pylist()) == stats.accepted

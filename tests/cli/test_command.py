@@ -211,7 +211,6 @@ def test_a_live_pipe_gives_results_as_it_goes_and_can_be_interrupted():
     with subprocess.Popen(
         [*COMMAND, "-", *JOB, "--watermark", "monotonic()"],
         cwd=ROOT,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **pipes,
     ) as process:
         watchdog = threading.Timer(20, process.kill)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from benchmarks.adaptive import against_fixed_bound
 from engine import Job
+from engine._api.stream import runtime_of
 from engine._lab.samples import SCENARIOS
-from engine._run.time import Timekeeper
 from tests.samples import sample_table
 
 ESTIMATORS = [
@@ -85,25 +85,19 @@ def test_batches_do_not_matter_and_partitions_do_not_mix(strategy):
 def generator_after(strategy, log):
     stream = JOB.replace(watermark=strategy, partition="partition").start(log.schema)
     stream.push(log)
-    return stream, stream._runtime.timekeeper.scanner.generator
+    return stream, runtime_of(stream).time._scanner.generator
 
 
 @pytest.mark.parametrize("strategy", ESTIMATORS)
 @pytest.mark.parametrize("cut", [0, 20, 300, 2000])
 def test_a_loaded_estimator_goes_on_as_the_saved_one(strategy, cut):
     log = sample_table("heavy-tail", 3000)
-    stream, generator = generator_after(strategy, log[:cut])
-    loaded = Timekeeper(stream._runtime.plan)
-    if cut:
-        loaded.declare(stream._runtime.timekeeper.names())
-    loaded.scanner.partitions.load(stream._runtime.timekeeper.scanner.partitions.save())
-    loaded.scanner.load(*stream._runtime.timekeeper.scanner.save())
-    loaded.scanner.generator.load(generator.save(len(stream.partitions)))
-    stream._runtime.timekeeper = loaded
+    job = JOB.replace(watermark=strategy, partition="partition")
+    stream = job.restore(generator_after(strategy, log[:cut])[0].snapshot())
     stream.push(log[cut:])
-    unbroken, expected = generator_after(strategy, log)
+    unbroken, _ = generator_after(strategy, log)
     assert stream.partitions == unbroken.partitions
-    assert loaded.scanner.generator.save(8) == expected.save(8)
+    assert runtime_of(stream).time.dump() == runtime_of(unbroken).time.dump()
 
 
 @pytest.mark.parametrize("strategy", ESTIMATORS)

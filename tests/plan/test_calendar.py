@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import InputError, Job, JobError, _calendar
+from engine import InputError, Job, JobError
+from engine._plan import calendar as calendar_module
 from engine._plan.calendar import CalendarEdges
 from engine.windows import Calendar
 from tests.model import calendar_window
@@ -116,7 +117,7 @@ def test_the_repeated_half_of_an_hour_is_a_window_of_its_own():
 )
 def test_the_cache_changes_no_answer(batches, most_cached):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_calendar, "_MOST_CACHED", most_cached)
+        patch.setattr(calendar_module, "_MOST_CACHED", most_cached)
         edges = CalendarEdges(Calendar("hour"), None, "ms")
         for batch in batches:
             hour = 3_600_000
@@ -125,7 +126,7 @@ def test_the_cache_changes_no_answer(batches, most_cached):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(_calendar, "_MOST_CACHED", 100)
+    monkeypatch.setattr(calendar_module, "_MOST_CACHED", 100)
     edges = CalendarEdges(Calendar("hour"), None, "s")
     for batch in range(50):
         bounds(edges, [-(10**6), *range(batch * DAY, (batch + 1) * DAY, 3600), 10**9])

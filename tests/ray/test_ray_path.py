@@ -188,7 +188,7 @@ def test_the_survey_reads_only_the_columns_of_time(log, tmp_path):
     job = FEW.replace(columns={"cents": "amount * 100", "odd": "part > 3"}, where="odd", keep=True)
     assert_as_local(job, log, tmp_path, pool := InProcess(2))
     blueprint, bundle, _ = next(values for name, values, _ in pool.calls if name == "survey")
-    assert next(bundle.chunks(blueprint.timing_plan()[1])).batch.schema.names == ["ts", "part"]
+    assert next(bundle.batches(blueprint.plan().for_time_alone())).chunk.batch.schema.names == ["ts", "part"]
 
 
 def test_reading_stays_within_two_rounds_of_the_owners(log, tmp_path):
@@ -213,7 +213,7 @@ def test_the_memory_limit_is_of_all_owners_together(log, tmp_path):
     job = FEW.replace(key="user", watermark="never()")
     with standing_in(pool := InProcess(4)):
         job.write(log, tmp_path / "whole", ray="auto")
-    most = max(answer.state.state_bytes for answer in pool.results("own"))
+    most = max(answer.state.size.state_bytes for answer in pool.results("own"))
     with standing_in(InProcess(4)), pytest.raises(StateError, match=r"all nodes together.*open windows"):
         job.write(log, tmp_path / "limited", ray="auto", memory_limit=2 * most)
 
@@ -242,5 +242,5 @@ def test_an_address_that_cannot_serve_is_refused(log, tmp_path, address, cure):
 
 def test_without_ray_the_extra_is_named(log, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(JobError, match=r"floodmark\[ray\]"):
+    with pytest.raises(JobError, match=r"install '\.\[ray\]"):
         FEW.write(log, tmp_path / "out", ray="local")

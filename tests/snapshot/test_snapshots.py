@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import Job, StateError
-from engine._snapshot.container import unpack
+from engine._snapshot.container import VERSION, unpack
 from tests.compare import assert_same_output, fold, output_of, rows_of
 from tests.generators import cases, steps
 
@@ -78,7 +78,7 @@ def test_a_large_state_moves_between_numbers_of_threads(window, before, after):
     whole = job.run(table, threads=1)
     assert pa.concat_tables(each.windows for each in results).sort_by("user") == whole.windows.sort_by("user")
     assert replace(stream.stats, state_bytes=0) == replace(whole.stats, state_bytes=0)
-    groups = np.concatenate([batch["key_group"] for batch in unpack(saved)[1][2].batches])
+    groups = np.concatenate([batch["key_group"] for batch in unpack(saved)[2][2].batches])
     assert len(groups) > 1 << 15
     assert (groups[1:] >= groups[:-1]).all()
 
@@ -152,7 +152,7 @@ def test_what_cannot_be_restored_is_refused_with_its_cause():
         "not a Floodmark snapshot": b"PAR1" * 20,
         "cut short": saved[:-30],
         "checksum": saved.replace(b'"rows": 1', b'"rows": 2'),
-        "version 2, which is newer": saved[:8] + struct.pack("<I", 2) + saved[12:],
+        f"version {VERSION + 1}, which is newer": saved[:8] + struct.pack("<I", VERSION + 1) + saved[12:],
         "read_bytes": "state.snapshot",
     }
     for message, data in faults.items():

@@ -54,7 +54,7 @@ def test_a_stored_checkpoint_resumes(stored, status, tmp_path):
 @pytest.mark.parametrize("name", JOBS)
 def test_the_format_changes_only_with_its_version(name):
     def shape(data):
-        header, sections = container.unpack(data)
+        _, header, sections = container.unpack(data)
         groups = sorted(group for batch in sections[2].batches for group in batch["key_group"].to_pylist())
         return set(header), set(header["time"]), [section.schema for section in sections], groups
 

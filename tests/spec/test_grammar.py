@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import JobError, aggregates, watermarks, windows
+from engine import JobError
+from engine._spec import aggregates, watermarks, windows
 from engine._spec.quantities import Duration
 
+PARSERS = {windows: windows.parse_window, watermarks: watermarks.parse_strategy, aggregates: aggregates.parse_aggregate}
 names = st.text(min_size=1) | st.text("a\"'\\(),= *\n", min_size=1)
 spans = st.integers(1, 2**62).map(Duration)
 offsets = st.just(0) | st.integers(-(10**16), 10**16).map(Duration)
@@ -57,7 +59,7 @@ any_aggregate = st.one_of(
 @given(data=st.data())
 def test_text_and_pickles_round_trip(module, objects, data):
     original = data.draw(objects)
-    for copy in (module._parse(str(original)), pickle.loads(pickle.dumps(original)), dataclasses.replace(original)):
+    for copy in (PARSERS[module](str(original)), pickle.loads(pickle.dumps(original)), dataclasses.replace(original)):
         assert copy == original
         assert hash(copy) == hash(original)
 
@@ -81,14 +83,14 @@ def test_text_and_pickles_round_trip(module, objects, data):
     ],
 )
 def test_the_text_forms(module, text, expected):
-    assert module._parse(text) == expected
+    assert PARSERS[module](text) == expected
     assert str(expected) == text
 
 
 def test_text_may_be_written_loosely():
-    assert windows._parse(" Sliding ( '1 hour' , slide = 5m, ) ") == windows.Sliding("1h", "5m")
-    assert watermarks._parse("never") == watermarks.Never()
-    assert aggregates._parse("COUNT(*)") == aggregates.Count() != aggregates._parse('count("*")')
+    assert PARSERS[windows](" Sliding ( '1 hour' , slide = 5m, ) ") == windows.Sliding("1h", "5m")
+    assert PARSERS[watermarks]("never") == watermarks.Never()
+    assert PARSERS[aggregates]("COUNT(*)") == aggregates.Count() != PARSERS[aggregates]('count("*")')
 
 
 def test_kinds_are_frozen_and_distinct():
@@ -138,7 +140,7 @@ def test_a_day_may_slide_by_the_second():
 )
 def test_mistakes_are_explained(module, text, message):
     with pytest.raises(JobError, match=message):
-        module._parse(text)
+        PARSERS[module](text)
 
 
 @given(st.sampled_from([windows, watermarks, aggregates]), st.data())
@@ -148,7 +150,7 @@ def test_any_text_is_read_or_refused_with_a_job_error(module, data):
     )
     text = f"{data.draw(st.sampled_from(list(module._KINDS)))}({''.join(data.draw(st.lists(pieces, max_size=6)))})"
     try:
-        parsed = module._parse(text)
+        parsed = PARSERS[module](text)
     except JobError:
         return
-    assert module._parse(str(parsed)) == parsed
+    assert PARSERS[module](str(parsed)) == parsed

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pytest
 
 from engine import JobError, StateError
+from engine._spec.option_values import Changes
 from engine._spec.options import OPTION_NAMES, Options, describe
 from engine.aggregates import Aggregate, Count, Sum
 from engine.watermarks import Bounded, Never, Strategy
@@ -40,6 +41,7 @@ EVERYTHING = {
     "order": "arrival",
     "columns": {"failed": "status >= 500"},
     "where": "status != 404",
+    "having": "n > 1",
     "confirm_rows": 2,
     "max_future": "1d",
     "valid_range": ["2020-01-01T00:00:00Z", None],
@@ -59,7 +61,7 @@ def test_defaults():
 
 
 def test_every_argument_is_an_attribute():
-    assert [*OPTION_NAMES, "unknown"] == list(inspect.signature(Options).parameters)
+    assert list(OPTION_NAMES) == list(inspect.signature(Options).parameters) == list(Changes.__annotations__)
     assert set(OPTION_NAMES) == {*EVERYTHING, "align"}
 
 

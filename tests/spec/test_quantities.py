@@ -171,3 +171,14 @@ def test_anything_is_read_or_refused_with_a_short_job_error(parse, value):
         parse(value)
     except JobError as error:
         assert len(str(error)) < 500
+
+
+@given(
+    st.datetimes(datetime(1001, 1, 1), datetime(9998, 1, 1)),
+    st.sampled_from(["{:%Y-%m-%d}", "{:%Y%m%d}", "{:%G-W%V-%u}", "{:%GW%V%u}"]),
+    st.sampled_from(["T%H", " %H:%M", "t%H%M", "_%H:%M:%S", "T%H%M%S,%f", "T%H:%M:%S.%f", None]),
+    st.sampled_from(["", "Z", "+01", "-0330", "+05:45", "-01:02:03"]),
+)
+def test_an_instant_may_be_written_in_any_form_that_python_reads(moment, date, clock, offset):
+    text = date.format(moment) + ("" if clock is None else moment.strftime(clock) + offset)
+    assert parse_instant(text) == parse_instant(datetime.fromisoformat(text))

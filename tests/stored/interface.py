@@ -1,4 +1,4 @@
-"""Lists the public names, signatures and flags: `python -m tests.stored.interface > tests/stored/v2/interface.json`."""
+"""Lists the public names, signatures and flags."""
 
 import dataclasses
 import importlib
@@ -67,10 +67,10 @@ def flags():
     }
 
 
-if __name__ == "__main__":
+def as_json():
     sections = {"names": names(), "flags": flags()}
     lines = {
         title: ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in section.items())
         for title, section in sections.items()
     }
-    print("{" + ",\n".join(f'"{title}": {{\n{text}\n}}' for title, text in lines.items()) + "}")
+    return "{" + ",\n".join(f'"{title}": {{\n{text}\n}}' for title, text in lines.items()) + "}\n"

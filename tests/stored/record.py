@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
+from tests.stored import interface
 from tests.stored.archive import record_archive
 from tests.stored.jobs import JOBS, MODIFIED, snapshot_of, wide_log
 
@@ -51,3 +52,4 @@ if __name__ == "__main__":
     with chdir(sys.argv[1]):
         record()
         record_archive("jobs")
+        Path("interface.json").write_text(interface.as_json())

@@ -2,8 +2,8 @@
 # Group 0 is a sink for rows that join no window; it is never merged or emitted.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.keys.cells cimport Cell
 from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.cells cimport Cell
 
 
 # The non-null values of one input column, for up to CHUNK rows in arrival order.
@@ -26,10 +26,11 @@ cdef class Accumulator:
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil
     cdef int update(self, const Feed* feed) except -1 nogil
     # Where both hold a row of the same time, the source's arrived later.
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil
+    # This and `emit` give what they add to `Groups.effort`.
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil
     cdef void clear(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil
     # Spools results or, when `whole`, states that `load` accepts.
-    cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil
+    cdef int64_t emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil
     cdef object take(self)
     # Fills empty groups with the saved states from position `first` on.
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, object saved, Py_ssize_t first) except -1

@@ -1,9 +1,11 @@
 """Accumulators whose state is a few words."""
 cimport cython
 
-from engine._kernels.base.arithmetic cimport CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank
-from engine._kernels.keys.cells cimport bytes_of
+from engine._kernels.base.arithmetic cimport (
+    CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank,
+)
 from engine._kernels.base.memory cimport Spool, release, resize
+from engine._kernels.keys.cells cimport bytes_of
 
 
 cdef uint64_t SIGN = 1ULL << 63
@@ -34,7 +36,7 @@ cdef class Accumulator:
         with gil:
             raise NotImplementedError
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         with gil:
             raise NotImplementedError
 
@@ -45,7 +47,7 @@ cdef class Accumulator:
             for i in range(count):
                 states[groups[i] * width + word] = 0
 
-    cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
+    cdef int64_t emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
         cdef uint64_t* states = self.states
         cdef uint64_t* out
         cdef Py_ssize_t i, word, width = self.width
@@ -55,7 +57,7 @@ cdef class Accumulator:
                 ensure(0 < groups[i] < self.capacity)
                 out[i] = states[groups[i] * width + word]
             self.to_logical(word, out, count)
-        return 0
+        return 8 * width * count
 
     cdef object take(self):
         return [(<Spool>spool).take() for spool in self.spools]
@@ -117,7 +119,7 @@ cdef class RowCount(Accumulator):
             counts[groups[i]] += 1
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* counts = self.states
         cdef Py_ssize_t i
         for i in range(count):
@@ -153,7 +155,7 @@ cdef class RealSum(Accumulator):
             sums[groups[i]] += values[i]
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef double* sums = <double*>self.states
         cdef Py_ssize_t i
         for i in range(count):
@@ -197,7 +199,7 @@ cdef class ExactSum(Accumulator):
             add_wide(self.states + feed.groups[i] * self.width, term, self.width)
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(count):
             add_wide(self.states + targets[i] * self.width, self.states + sources[i] * self.width, self.width)
@@ -234,7 +236,7 @@ cdef class Extreme(Accumulator):
                 keep_higher(best + groups[i], words[i] ^ flip)
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* best = self.states
         cdef Py_ssize_t i
         for i in range(count):
@@ -279,7 +281,7 @@ cdef class Edge(Accumulator):
             self.offer(feed.groups[i], feed.words[i], <uint64_t>feed.times[i] ^ self.flip)
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(count):
             self.offer(targets[i], self.states[2 * <size_t>sources[i]], self.states[2 * <size_t>sources[i] + 1])
@@ -319,7 +321,7 @@ cdef class Moments(Accumulator):
             state.squares += distance * (value - state.mean)
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Welford* target
         cdef Welford* source
         cdef double distance, share

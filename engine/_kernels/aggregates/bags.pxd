@@ -2,11 +2,11 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.accumulate cimport Accumulator
-from engine._kernels.keys.cells cimport Cell, CellWriter
 from engine._kernels.base.memory cimport Spool
+from engine._kernels.keys.cells cimport Cell, CellWriter
 
 
-cdef struct Item:
+cdef struct BagItem:
     Cell cell           # empty in unused places
     int64_t word        # a time or a count
 
@@ -17,8 +17,8 @@ cdef struct Bag:
     uint32_t capacity
 
 
-cdef inline Item* items_of(const Bag* bag) noexcept nogil:
-    return <Item*>(bag + 1)
+cdef inline BagItem* items_of(const Bag* bag) noexcept nogil:
+    return <BagItem*>(bag + 1)
 
 
 cdef class BagAccumulator(Accumulator):
@@ -37,12 +37,13 @@ cdef class BagAccumulator(Accumulator):
     cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil
     cdef int expect(self, Bag** place, uint64_t more) except -1 nogil
     cdef int write_state(self, Bag* bag) except -1 nogil
-    cdef int write_result(self, Bag* bag) except -1 nogil
+    # Gives the bytes that it had to read to work the result out.
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil
 
 
 cdef class Distinct(BagAccumulator):
-    cdef Item* find(self, Bag** place, const Cell* cell) except NULL nogil
+    cdef BagItem* find(self, Bag** place, const Cell* cell) except NULL nogil
 
 
 # Orders by word, keeping the order of ties.
-cdef void sort_items(Item* items, Item* spare, size_t count) noexcept nogil
+cdef void sort_items(BagItem* items, BagItem* spare, size_t count) noexcept nogil

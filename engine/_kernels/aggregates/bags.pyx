@@ -5,18 +5,18 @@ from libc.string cimport memcmp, memcpy
 
 from engine._kernels.aggregates.accumulate cimport Feed
 from engine._kernels.base.arithmetic cimport CHUNK, ensure, prefetch
+from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.memory cimport refuse, release, resize
 from engine._kernels.keys.cells cimport (
     bytes_of, disown, encode_column, is_null, length_of, null_cell, own, process_salt, same, slot_hash,
 )
-from engine._kernels.base.columns cimport Column, Selection, consecutive
-from engine._kernels.base.memory cimport refuse, release, resize
 
 
 cdef inline size_t bag_bytes(uint64_t capacity) noexcept nogil:
-    return sizeof(Bag) + capacity * sizeof(Item)
+    return sizeof(Bag) + capacity * sizeof(BagItem)
 
 
-cdef void sort_items(Item* items, Item* spare, size_t count) noexcept nogil:
+cdef void sort_items(BagItem* items, BagItem* spare, size_t count) noexcept nogil:
     cdef size_t half = count // 2, left = 0, right = half, out = 0
     if count < 2:
         return
@@ -24,7 +24,7 @@ cdef void sort_items(Item* items, Item* spare, size_t count) noexcept nogil:
     sort_items(items + half, spare, count - half)
     if items[half - 1].word <= items[half].word:
         return
-    memcpy(spare, items, half * sizeof(Item))
+    memcpy(spare, items, half * sizeof(BagItem))
     while left < half:
         if right < count and items[right].word < spare[left].word:
             items[out] = items[right]
@@ -79,19 +79,22 @@ cdef class BagAccumulator(Accumulator):
                 self.add(self.place(feed.groups[i]), &feed.cells[i], feed.times[i])
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Bag* source
-        cdef Item* item
+        cdef BagItem* item
+        cdef int64_t effort = 0
         cdef Py_ssize_t i, j
         for i in range(count):
             source = self.place(sources[i])[0]
             if source != NULL:
+                effort += bag_bytes(source.capacity)
                 self.expect(self.place(targets[i]), source.count)
                 for j in range(source.capacity):
                     item = items_of(source) + j
                     if item.cell.high:
                         self.add(self.place(targets[i]), &item.cell, item.word)
-        return 0
+                        effort += length_of(&item.cell)
+        return effort
 
     cdef void clear(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
@@ -110,18 +113,19 @@ cdef class BagAccumulator(Accumulator):
                 self.write_item(&items_of(bag)[i].cell, items_of(bag)[i].word)
         return (<Spool>self.borrowed[0]).repeat((self.words.size - before) // 8, 1)
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         return self.write_state(bag)
 
-    cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
+    cdef int64_t emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
+        cdef int64_t effort = 8 * count - self.cells.size() - self.words.size
         cdef Py_ssize_t i
         for i in range(count):
             ensure(0 < groups[i] < self.capacity)
             if whole:
                 self.write_state(self.place(groups[i])[0])
             else:
-                self.write_result(self.place(groups[i])[0])
-        return 0
+                effort += self.write_result(self.place(groups[i])[0])
+        return effort + self.cells.size() + self.words.size
 
     cdef object take(self):
         """A word for each group (its result, or its number of items), the items' words, and their values."""
@@ -154,12 +158,12 @@ cdef class BagAccumulator(Accumulator):
         return 0
 
 
-cdef inline Item* home_of(Bag* bag, const Cell* cell, uint64_t salt) noexcept nogil:
+cdef inline BagItem* home_of(Bag* bag, const Cell* cell, uint64_t salt) noexcept nogil:
     return items_of(bag) + (slot_hash(cell, salt) & (bag.capacity - 1))
 
 
-cdef inline Item* probe(Bag* bag, const Cell* cell, uint64_t salt) noexcept nogil:
-    cdef Item* item = home_of(bag, cell, salt)
+cdef inline BagItem* probe(Bag* bag, const Cell* cell, uint64_t salt) noexcept nogil:
+    cdef BagItem* item = home_of(bag, cell, salt)
     while item.cell.high and not same(&item.cell, cell):
         item += 1
         if item == items_of(bag) + bag.capacity:
@@ -188,11 +192,11 @@ cdef class Distinct(BagAccumulator):
             release(&self.usage, old, bag_bytes(old.capacity))
         return 0
 
-    cdef Item* find(self, Bag** place, const Cell* cell) except NULL nogil:
+    cdef BagItem* find(self, Bag** place, const Cell* cell) except NULL nogil:
         """The value's item, added with a word of 0 if it is new."""
         if place[0] == NULL:
             Distinct.expect(self, place, 1)
-        cdef Item* item = probe(place[0], cell, self.salt)
+        cdef BagItem* item = probe(place[0], cell, self.salt)
         if item.cell.high == 0:
             if 4 * (<uint64_t>place[0].count + 1) > 3 * <uint64_t>place[0].capacity:
                 Distinct.expect(self, place, 1)
@@ -214,7 +218,7 @@ cdef class Distinct(BagAccumulator):
                 Distinct.find(self, self.place(feed.groups[i]), &feed.cells[i])
         return 0
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         return (<Spool>self.borrowed[0]).repeat(0 if bag == NULL else bag.count, 1)
 
 
@@ -229,24 +233,24 @@ cdef class Collection(BagAccumulator):
         elif old.count + more > old.capacity:
             place[0] = self.new_bag(max(old.count + more, old.capacity + <uint64_t>old.capacity // 2 + 2))
             place[0].count = old.count
-            memcpy(items_of(place[0]), items_of(old), old.count * sizeof(Item))
+            memcpy(items_of(place[0]), items_of(old), old.count * sizeof(BagItem))
             release(&self.usage, old, bag_bytes(old.capacity))
         return 0
 
     cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
         self.expect(place, 1)
-        cdef Item* item = items_of(place[0]) + place[0].count
+        cdef BagItem* item = items_of(place[0]) + place[0].count
         own(&self.usage, &item.cell, cell)
         item.word = word
         place[0].count += 1
         return 0
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
-        cdef Item* spare
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
+        cdef BagItem* spare
         if bag != NULL and bag.count > 1:
-            spare = <Item*>resize(&self.usage, NULL, 0, bag.count // 2, sizeof(Item))
+            spare = <BagItem*>resize(&self.usage, NULL, 0, bag.count // 2, sizeof(BagItem))
             sort_items(items_of(bag), spare, bag.count)
-            release(&self.usage, spare, bag.count // 2 * sizeof(Item))
+            release(&self.usage, spare, bag.count // 2 * sizeof(BagItem))
         return self.write_state(bag)
 
 
@@ -278,7 +282,7 @@ cdef class Chosen(BagAccumulator):
     cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
         if place[0] == NULL:
             place[0] = self.new_bag(1)
-        cdef Item* item = items_of(place[0])
+        cdef BagItem* item = items_of(place[0])
         cdef int order
         if place[0].count:
             if self.by_time:
@@ -293,6 +297,6 @@ cdef class Chosen(BagAccumulator):
         place[0].count = 1
         return 0
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         cdef Cell nothing = null_cell()
         return self.cells.write(&nothing if bag == NULL else &items_of(bag).cell, NULL, 1)

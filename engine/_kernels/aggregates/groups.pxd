@@ -4,9 +4,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.accumulate cimport Accumulator, RowCount
 from engine._kernels.base.arithmetic cimport trailing_zeros, unlikely
-from engine._kernels.keys.cells cimport Cell, CellWriter, own
 from engine._kernels.base.columns cimport Column, Selection
 from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.cells cimport Cell, CellWriter, own
 
 
 cpdef enum ReadAs:
@@ -38,6 +38,9 @@ cdef class Groups:
     cdef Py_ssize_t cursor      # the word of `vacant` in use
     cdef Py_ssize_t capacity
     cdef readonly Py_ssize_t live
+    # About how many bytes were emitted, or read in merging kept values, since the last `take`.
+    # It stands for both the memory and the time that a firing has used.
+    cdef int64_t effort
     cdef RowCount rows
     cdef tuple lanes
     cdef Py_ssize_t lane_count

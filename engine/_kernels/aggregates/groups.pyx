@@ -6,9 +6,9 @@ from libc.stdint cimport INT32_MAX, int32_t, uint8_t
 
 from engine._kernels.aggregates.accumulate cimport Feed
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch
-from engine._kernels.keys.cells cimport disown, encode_column
 from engine._kernels.base.columns cimport SIGNED, REAL, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.keys.cells cimport disown, encode_column
 
 
 cdef enum:
@@ -163,14 +163,16 @@ cdef class Groups:
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(self.accumulator_count):
-            (<Accumulator>self.borrowed[i]).merge(targets, sources, count)
+            self.effort += (<Accumulator>self.borrowed[i]).merge(targets, sources, count)
         return 0
 
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
         cdef Py_ssize_t i
+        self.effort += 16 * count - self.key_writer.size()
         self.key_writer.write(self.keys, groups, count)
+        self.effort += self.key_writer.size()
         for i in range(self.accumulator_count):
-            (<Accumulator>self.borrowed[i]).emit(groups, count, whole)
+            self.effort += (<Accumulator>self.borrowed[i]).emit(groups, count, whole)
         return 0
 
     cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
@@ -201,6 +203,7 @@ cdef class Groups:
             )
             for lane in self.lanes
         ]
+        self.effort = 0
         return self.key_writer.take(), self.rows.take()[0], lanes
 
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1:

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.aggregates.accumulate cimport Feed
-from engine._kernels.aggregates.bags cimport Bag, Distinct, Item, items_of, sort_items
+from engine._kernels.aggregates.bags cimport Bag, Distinct, BagItem, items_of, sort_items
 from engine._kernels.base.arithmetic cimport leading_zeros, rank_to_real, real_to_rank
-from engine._kernels.keys.cells cimport Cell, stable_hash, word_cell
 from engine._kernels.base.memory cimport Spool, release, resize
+from engine._kernels.keys.cells cimport Cell, stable_hash, word_cell
 
 
 cdef enum:
@@ -76,7 +76,7 @@ cdef class HyperLogLog(Distinct):
         if registers_of(place[0]) != NULL:
             return registers_of(place[0])
         # The odd capacity tells it from a set that has only been reserved.
-        cdef Bag* dense = self.new_bag((REGISTERS // sizeof(Item) + 1) | 1)
+        cdef Bag* dense = self.new_bag((REGISTERS // sizeof(BagItem) + 1) | 1)
         cdef uint32_t i
         for i in range(0 if place[0] == NULL else place[0].capacity):
             if items_of(place[0])[i].cell.high:
@@ -106,19 +106,21 @@ cdef class HyperLogLog(Distinct):
                 self.add(self.place(feed.groups[i]), &hashed, 0)
         return 0
 
-    cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
+    cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef const uint8_t* source
         cdef uint8_t* target
+        cdef int64_t effort = 0
         cdef Py_ssize_t i, j
         for i in range(count):
             source = registers_of(self.place(sources[i])[0])
             if source == NULL:
-                Distinct.merge(self, targets + i, sources + i, 1)
+                effort += Distinct.merge(self, targets + i, sources + i, 1)
             else:
                 target = self.densify(self.place(targets[i]))
                 for j in range(REGISTERS):
                     target[j] = max(target[j], source[j])
-        return 0
+                effort += REGISTERS
+        return effort
 
     cdef int write_state(self, Bag* bag) except -1 nogil:
         cdef const uint8_t* registers = registers_of(bag)
@@ -134,10 +136,11 @@ cdef class HyperLogLog(Distinct):
                 written += 1
         return (<Spool>self.borrowed[0]).repeat(written, 1)
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         if registers_of(bag) == NULL:
             return Distinct.write_result(self, bag)
-        return (<Spool>self.borrowed[0]).repeat(estimate(registers_of(bag)), 1)
+        (<Spool>self.borrowed[0]).repeat(estimate(registers_of(bag)), 1)
+        return REGISTERS
 
 
 cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
@@ -176,18 +179,18 @@ cdef class Quantile(Distinct):
                 self.add(self.place(feed.groups[i]), &value, 1)
         return 0
 
-    cdef int write_result(self, Bag* bag) except -1 nogil:
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         if bag == NULL:
             return (<Spool>self.borrowed[0]).repeat(0, 1)
         # In `ranked`, a word is the value's place in the order, and a cell holds its count.
-        cdef Item* ranked = <Item*>resize(&self.usage, NULL, 0, 2 * <size_t>bag.count, sizeof(Item))
-        cdef Item* item
+        cdef BagItem* ranked = <BagItem*>resize(&self.usage, NULL, 0, 2 * <size_t>bag.count, sizeof(BagItem))
+        cdef BagItem* item
         cdef uint64_t total = 0, passed = 0
         cdef uint32_t i, at = 0
         for i in range(bag.capacity):
             item = items_of(bag) + i
             if item.cell.high:
-                ranked[at] = Item(word_cell(item.word), real_to_rank(item.cell.low) ^ SIGN)
+                ranked[at] = BagItem(word_cell(item.word), real_to_rank(item.cell.low) ^ SIGN)
                 total += item.word
                 at += 1
         sort_items(ranked, ranked + bag.count, bag.count)
@@ -197,5 +200,6 @@ cdef class Quantile(Distinct):
             if passed > wanted:
                 break
         cdef uint64_t result = rank_to_real(<uint64_t>ranked[at].word ^ SIGN)
-        release(&self.usage, ranked, 2 * <size_t>bag.count * sizeof(Item))
-        return (<Spool>self.borrowed[0]).repeat(result, 1)
+        release(&self.usage, ranked, 2 * <size_t>bag.count * sizeof(BagItem))
+        (<Spool>self.borrowed[0]).repeat(result, 1)
+        return bag.capacity * sizeof(BagItem)

@@ -1,4 +1,4 @@
-import pyarrow as pa
+from engine._arrow.types import Array
 
 class Column:
-    def __init__(self, array: pa.Array) -> None: ...
+    def __init__(self, array: Array) -> None: ...

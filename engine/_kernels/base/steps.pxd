@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 
-cdef struct Step:
+cdef struct TimeStep:
     int64_t row         # it takes effect just before this row is judged
     int64_t watermark
     int64_t clock

@@ -7,7 +7,7 @@
 #
 # A number is its 8 bytes. `high` is never 0, so a zeroed cell means "empty". A long cell borrows its
 # bytes from the batch until `own` copies them.
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp
 
 from engine._kernels.base.arithmetic cimport fold, likely, load_word
@@ -136,4 +136,5 @@ cdef class CellWriter:
 
     # Appends `cells[picks[i]]` for each i below count (at most CHUNK).
     cdef int write(self, const Cell* cells, const uint32_t* picks, Py_ssize_t count) except -1 nogil
+    cdef int64_t size(self) noexcept nogil
     cdef list take(self)

@@ -6,7 +6,7 @@ its bytes. Numbers drop their high zero bytes, so that most pairs of integers st
 import os
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, int64_t
+from libc.stdint cimport INT32_MAX, int32_t
 from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport CHUNK, as_real, ensure, leading_zeros
@@ -281,6 +281,14 @@ cdef class CellWriter:
                 (<ColumnBuilder>self.borrowed[c]).append(cursor, length)
                 cursor += length
         return 0
+
+    cdef int64_t size(self) noexcept nogil:
+        """The bytes of the values that wait to be taken."""
+        cdef int64_t total = 0
+        cdef Py_ssize_t c
+        for c in range(self.width):
+            total += (<ColumnBuilder>self.borrowed[c]).values.size
+        return total
 
     cdef list take(self):
         """For each column: a validity byte per value, the number of nulls, the values, and offsets for text."""

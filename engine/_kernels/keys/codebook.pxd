@@ -2,9 +2,9 @@
 # array, and the encoding and hashing are done once, on whichever thread prepares the batch.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
-from engine._kernels.keys.cells cimport Cell, KeyEncoder
 from engine._kernels.base.columns cimport Buffers, Column
 from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.cells cimport Cell, KeyEncoder
 
 
 cdef enum:

@@ -3,11 +3,11 @@ cimport cython
 from libc.string cimport memset
 
 from engine._kernels.base.arithmetic cimport BYTES_AHEAD, CHUNK, fold, is_even, likely, load_word, prefetch, unlikely
+from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
+from engine._kernels.base.memory cimport allocate, release
 from engine._kernels.keys.cells cimport (
     HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell,
 )
-from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
-from engine._kernels.base.memory cimport allocate, release
 
 
 cdef enum:

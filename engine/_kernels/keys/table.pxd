@@ -5,8 +5,8 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport ensure, leading_zeros, likely, prefetch
-from engine._kernels.keys.cells cimport Cell, same
 from engine._kernels.base.memory cimport Usage, release, resize
+from engine._kernels.keys.cells cimport Cell, same
 
 
 cdef struct Table:

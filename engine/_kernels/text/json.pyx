@@ -20,7 +20,7 @@ cpdef enum:
     CONTAINER
     MAX_DEPTH = 200
 
-ctypedef const uint8_t* Cursor  # NULL once the line has proved to be no JSON.
+ctypedef const uint8_t* Unread  # NULL once the line has proved to be no JSON.
 
 
 cdef struct Key:
@@ -35,7 +35,7 @@ cdef struct Field:
 
 
 cdef struct Scan:
-    Cursor text, names
+    Unread text, names
     const Key* keys
     Field* fields  # Of the current row's first slot.
     Py_ssize_t stride  # From one slot to the next.
@@ -51,21 +51,21 @@ cdef inline bint is_line_end(uint8_t character) noexcept nogil:
     return (character == c'\n') | (character == c'\r')
 
 
-cdef inline Cursor skip_spaces(Cursor at) noexcept nogil:
+cdef inline Unread skip_spaces(Unread at) noexcept nogil:
     while at[0] == c' ' or at[0] == c'\t':
         at += 1
     return at
 
 
-cdef inline Cursor skip_digits(Cursor at) noexcept nogil:
+cdef inline Unread skip_digits(Unread at) noexcept nogil:
     """At least one."""
-    cdef Cursor start = at
+    cdef Unread start = at
     while c'0' <= at[0] <= c'9':
         at += 1
     return at if at > start else NULL
 
 
-cdef inline Cursor skip_word(Cursor at, const char* word) noexcept nogil:
+cdef inline Unread skip_word(Unread at, const char* word) noexcept nogil:
     while word[0]:
         if at[0] != <uint8_t>word[0]:
             return NULL
@@ -73,7 +73,7 @@ cdef inline Cursor skip_word(Cursor at, const char* word) noexcept nogil:
     return at
 
 
-cdef inline int32_t code_unit(Cursor at) noexcept nogil:
+cdef inline int32_t code_unit(Unread at) noexcept nogil:
     """The value of a \\u escape, or -1."""
     cdef int32_t value = 0, digit
     if at[0] != c'\\' or at[1] != c'u':
@@ -85,7 +85,7 @@ cdef inline int32_t code_unit(Cursor at) noexcept nogil:
     return value
 
 
-cdef inline Cursor skip_utf8(Cursor at) noexcept nogil:
+cdef inline Unread skip_utf8(Unread at) noexcept nogil:
     """One character of several bytes: in its shortest form, no surrogate, and within Unicode."""
     cdef uint8_t lead = at[0]
     cdef uint8_t least = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
@@ -99,7 +99,7 @@ cdef inline Cursor skip_utf8(Cursor at) noexcept nogil:
     return at + length
 
 
-cdef inline Cursor skip_text(Cursor at, int32_t* kind) noexcept nogil:
+cdef inline Unread skip_text(Unread at, int32_t* kind) noexcept nogil:
     kind[0] = TEXT
     at += 1
     while at:
@@ -115,14 +115,14 @@ cdef inline Cursor skip_text(Cursor at, int32_t* kind) noexcept nogil:
     return NULL
 
 
-cdef inline Cursor skip_number(Cursor at, int32_t* kind) noexcept nogil:
+cdef inline Unread skip_number(Unread at, int32_t* kind) noexcept nogil:
     kind[0] = FRACTION
     if at[0] == c'N':
         return skip_word(at, "NaN")
     at += at[0] == c'-'
     if at[0] == c'I':
         return skip_word(at, "Infinity")
-    cdef Cursor whole = at + 1 if at[0] == c'0' else skip_digits(at)
+    cdef Unread whole = at + 1 if at[0] == c'0' else skip_digits(at)
     at = whole
     if at and at[0] == c'.':
         at = skip_digits(at + 1)
@@ -133,7 +133,7 @@ cdef inline Cursor skip_number(Cursor at, int32_t* kind) noexcept nogil:
     return at
 
 
-cdef Py_ssize_t unescape(Cursor at, Cursor end, uint8_t* out) noexcept nogil:
+cdef Py_ssize_t unescape(Unread at, Unread end, uint8_t* out) noexcept nogil:
     """Copies checked text, and returns its new length, which is never greater. Half a surrogate pair stays as it is."""
     cdef uint8_t* start = out
     cdef int32_t code, low, length, index
@@ -159,7 +159,7 @@ cdef Py_ssize_t unescape(Cursor at, Cursor end, uint8_t* out) noexcept nogil:
 
 
 cdef inline const Key* find_key(
-    const Scan* scan, const Key* parent, Cursor name, Py_ssize_t length, int32_t* next_child
+    const Scan* scan, const Key* parent, Unread name, Py_ssize_t length, int32_t* next_child
 ) noexcept nogil:
     """The search begins after the last key found, as lines tend to have their keys in one order."""
     cdef const Key* key
@@ -173,9 +173,9 @@ cdef inline const Key* find_key(
     return NULL
 
 
-cdef Cursor scan_container(Scan* scan, Cursor at, const Key* key, int depth) noexcept nogil:
+cdef Unread scan_container(Scan* scan, Unread at, const Key* key, int depth) noexcept nogil:
     cdef uint8_t closing = at[0] + 2
-    cdef Cursor name
+    cdef Unread name
     cdef const Key* child = NULL
     cdef int32_t kind, next_child = 0
     cdef Py_ssize_t length
@@ -208,8 +208,8 @@ cdef Cursor scan_container(Scan* scan, Cursor at, const Key* key, int depth) noe
         at = skip_spaces(at + 1)
 
 
-cdef inline Cursor scan_value(Scan* scan, Cursor at, const Key* key, int depth) noexcept nogil:
-    cdef Cursor end
+cdef inline Unread scan_value(Scan* scan, Unread at, const Key* key, int depth) noexcept nogil:
+    cdef Unread end
     cdef int32_t kind, quotes = at[0] == c'"'
     if quotes:
         end = skip_text(at, &kind)
@@ -234,10 +234,10 @@ cdef inline void clear_row(Scan* scan, Py_ssize_t slots) noexcept nogil:
         scan.fields[slot * scan.stride] = Field(0, 0, ABSENT)
 
 
-cdef Py_ssize_t count_of(uint8_t character, Cursor at, Cursor end) noexcept nogil:
+cdef Py_ssize_t count_of(uint8_t character, Unread at, Unread end) noexcept nogil:
     cdef Py_ssize_t count = 0
     while True:
-        at = <Cursor>memchr(at, character, end - at)
+        at = <Unread>memchr(at, character, end - at)
         if not at:
             return count
         at, count = at + 1, count + 1
@@ -268,7 +268,7 @@ def find_fields(const uint8_t[::1] text, paths):
     cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, capacity
     if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
         raise ValueError("A block must hold from 1 byte to 1 GiB, and end with a line end.")
-    cdef Cursor first = &text[0], last = first + size, at = first, start
+    cdef Unread first = &text[0], last = first + size, at = first, start
     with nogil:
         capacity = count_of(c'\n', first, last) + count_of(c'\r', first, last)
     tree, names = _tree_of(paths)
@@ -308,7 +308,7 @@ def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] fields):
     all_offsets, all_bytes = np.empty(rows + 1, np.int32), np.empty(total + 1, np.uint8)
     cdef int32_t[::1] offsets = all_offsets
     cdef uint8_t[::1] out = all_bytes
-    cdef Cursor start
+    cdef Unread start
     with nogil:
         total = offsets[0] = 0
         for row in range(rows):

@@ -18,12 +18,13 @@ cpdef enum:
     ZONELESS = 1
     INSTANT = 2
 
-cdef struct Cursor:
+cdef struct Unread:
     const uint8_t* at
     const uint8_t* end
 
 cdef struct Civil:
     int year, month, day, day_of_year
+    int days_after  # for a week's date, whose day may lie in another year
     int hour, minute, second, nanosecond
     int half_day  # 0 on a 24-hour clock, 1 for AM, 2 for PM
     int offset  # seconds east of UTC
@@ -46,23 +47,23 @@ DATES[:] = [
 ]
 
 
-cdef inline bint at_digit(Cursor* text) noexcept nogil:
+cdef inline bint at_digit(Unread* text) noexcept nogil:
     return text.at < text.end and <uint8_t>(text.at[0] - 48) < 10
 
 
-cdef inline bint skip(Cursor* text, uint8_t character) noexcept nogil:
+cdef inline bint skip(Unread* text, uint8_t character) noexcept nogil:
     if text.at < text.end and text.at[0] == character:
         text.at += 1
         return True
     return False
 
 
-cdef inline void skip_spaces(Cursor* text) noexcept nogil:
+cdef inline void skip_spaces(Unread* text) noexcept nogil:
     while skip(text, c' '):
         pass
 
 
-cdef inline bint read_digits(Cursor* text, int fewest, int most, int* value) noexcept nogil:
+cdef inline bint read_digits(Unread* text, int fewest, int most, int* value) noexcept nogil:
     cdef int count = 0, total = 0
     while count < most and at_digit(text):
         total = total * 10 + text.at[0] - 48
@@ -72,7 +73,7 @@ cdef inline bint read_digits(Cursor* text, int fewest, int most, int* value) noe
     return count >= fewest
 
 
-cdef inline bint read_fraction(Cursor* text, int* nanosecond) noexcept nogil:
+cdef inline bint read_fraction(Unread* text, int* nanosecond) noexcept nogil:
     cdef const uint8_t* start = text.at
     if not read_digits(text, 1, 9, nanosecond):
         return False
@@ -82,7 +83,7 @@ cdef inline bint read_fraction(Cursor* text, int* nanosecond) noexcept nogil:
     return True
 
 
-cdef int read_word(Cursor* text, const char* words) noexcept nogil:
+cdef int read_word(Unread* text, const char* words) noexcept nogil:
     """The position, from 1, of the word at the cursor, which may be cut to three letters or more; else 0."""
     cdef Py_ssize_t length = 0, same
     cdef int position = 1
@@ -102,7 +103,7 @@ cdef int read_word(Cursor* text, const char* words) noexcept nogil:
     return 0
 
 
-cdef inline bint read_offset(Cursor* text, Civil* time) noexcept nogil:
+cdef inline bint read_offset(Unread* text, Civil* time) noexcept nogil:
     cdef int sign, hours, minutes = 0, seconds = 0
     cdef bint named = skip(text, c'Z') or read_word(text, UTC_NAMES) != 0
     time.has_offset = True
@@ -122,7 +123,7 @@ cdef inline bint read_offset(Cursor* text, Civil* time) noexcept nogil:
     return hours < 24 and minutes < 60 and seconds < 60
 
 
-cdef bint read_directive(Cursor* text, char directive, Civil* time) noexcept nogil:
+cdef bint read_directive(Unread* text, char directive, Civil* time) noexcept nogil:
     if directive == c'Y':
         return read_digits(text, 4, 4, &time.year)
     if directive == c'y':
@@ -158,7 +159,7 @@ cdef bint read_directive(Cursor* text, char directive, Civil* time) noexcept nog
     return directive == c'%' and skip(text, c'%')
 
 
-cdef bint read_pattern(Cursor* text, const char* pattern, Civil* time) noexcept nogil:
+cdef bint read_pattern(Unread* text, const char* pattern, Civil* time) noexcept nogil:
     memset(time, 0, sizeof(Civil))
     time.month = time.day = 1
     while pattern[0]:
@@ -174,14 +175,18 @@ cdef bint read_pattern(Cursor* text, const char* pattern, Civil* time) noexcept 
     return True
 
 
-cdef inline bint read_time_of_day(Cursor* text, Civil* time) noexcept nogil:
+cdef inline bint read_time_of_day(Unread* text, Civil* time) noexcept nogil:
     """Reads all that follows a date: nothing, or a time of day with or without an offset."""
-    cdef bint colons, has_seconds
     if text.at == text.end:
         return True
     if not (skip(text, c'T') or skip(text, c' ') or skip(text, c':') or skip(text, c't') or skip(text, c',')):
         if (text.at - 1)[0] != c'T':
             return False
+    return read_clock(text, time)
+
+
+cdef inline bint read_clock(Unread* text, Civil* time) noexcept nogil:
+    cdef bint colons, has_seconds
     skip_spaces(text)
     if not read_digits(text, 1, 2, &time.hour):
         return False
@@ -208,8 +213,8 @@ cdef inline bint read_time_of_day(Cursor* text, Civil* time) noexcept nogil:
     return text.at == text.end
 
 
-cdef inline bint read_any_spelling(Cursor whole, Civil* time) noexcept nogil:
-    cdef Cursor text = whole
+cdef inline bint read_any_spelling(Unread whole, Civil* time) noexcept nogil:
+    cdef Unread text = whole
     cdef int spelling
     memset(time, 0, sizeof(Civil))
     if (
@@ -223,6 +228,43 @@ cdef inline bint read_any_spelling(Cursor whole, Civil* time) noexcept nogil:
         if read_pattern(&text, DATES[spelling], time):
             return read_time_of_day(&text, time)
     return False
+
+
+cdef bint read_week_date(Unread* text, Civil* time) noexcept nogil:
+    """From after the W of 2025-W05-3. Week 1 is the one whose Thursday is the year's first."""
+    cdef int week, weekday = 1, years = time.year - 1, days_before, thursday
+    if not read_digits(text, 2, 2, &week):
+        return False
+    if (skip(text, c'-') or at_digit(text)) and not (read_digits(text, 1, 1, &weekday) and 1 <= weekday <= 7):
+        return False
+    days_before = years * 365 + years // 4 - years // 100 + years // 400
+    thursday = (10 - days_before % 7) % 7 + 1 + 7 * (week - 1)
+    time.month, time.day, time.day_of_year, time.days_after = 1, 1, thursday, weekday - 4
+    return week > 0
+
+
+cdef bint read_short_form(Unread text, Civil* time) noexcept nogil:
+    """A date with no dashes or by its week, any character before the time, and an hour with no minutes."""
+    cdef Unread rest
+    memset(time, 0, sizeof(Civil))
+    if not read_digits(&text, 4, 4, &time.year):
+        return False
+    cdef bint dashes = skip(&text, c'-')
+    if skip(&text, c'W') or skip(&text, c'w'):
+        if not read_week_date(&text, time):
+            return False
+    elif not (
+        read_digits(&text, 2, 2, &time.month) and (not dashes or skip(&text, c'-'))
+        and read_digits(&text, 2, 2, &time.day)
+    ):
+        return False
+    if text.at == text.end:
+        return True
+    rest = text = Unread(text.at + 1, text.end)
+    return read_clock(&rest, time) or (
+        read_digits(&text, 2, 2, &time.hour) and (text.at == text.end or read_offset(&text, time))
+        and text.at == text.end
+    )
 
 
 cdef inline bint to_ticks(Civil* time, int digits, int64_t* ticks) noexcept nogil:
@@ -243,7 +285,7 @@ cdef inline bint to_ticks(Civil* time, int digits, int64_t* ticks) noexcept nogi
         return False
     if not day_of_year:
         day_of_year = DAYS_BEFORE[time.month - 1] + leap * (time.month > 2) + time.day
-    days = years * 365 + years // 4 - years // 100 + years // 400 + day_of_year - 719163
+    days = years * 365 + years // 4 - years // 100 + years // 400 + day_of_year + time.days_after - 719163
     # A leap second stays in its own minute.
     seconds = days * 86400 + hour * 3600 + time.minute * 60 + min(time.second, 59) - time.offset
     return not (
@@ -252,7 +294,7 @@ cdef inline bint to_ticks(Civil* time, int digits, int64_t* ticks) noexcept nogi
     )
 
 
-cdef bint read_number(Cursor text, int shift, int64_t* ticks) noexcept nogil:
+cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
     """Reads a decimal number times 10 ** shift, rounded down, without passing through a float."""
     cdef bint negative = skip(&text, c'-'), dropped = False, shrinks
     cdef const uint8_t* digit
@@ -299,10 +341,10 @@ cdef bint read_number(Cursor text, int shift, int64_t* ticks) noexcept nogil:
 
 
 cdef inline uint8_t read_time(
-    Cursor whole, const char* pattern, int digits, int number_digits, int64_t* ticks
+    Unread whole, const char* pattern, int digits, int number_digits, int64_t* ticks
 ) noexcept nogil:
     cdef Civil time
-    cdef Cursor text
+    cdef Unread text
     cdef bint matched = False
     while whole.at < whole.end and whole.at[0] <= c' ':
         whole.at += 1
@@ -337,7 +379,7 @@ def parse_times(const offset_t[::1] offsets, const uint8_t[::1] text, bytes patt
     cdef int64_t[::1] ticks = all_ticks
     cdef uint8_t[::1] kinds = all_kinds
     cdef const char* directives = NULL
-    cdef Cursor value
+    cdef Unread value
     if pattern is not None:
         directives = pattern
     with nogil:
@@ -347,3 +389,18 @@ def parse_times(const offset_t[::1] offsets, const uint8_t[::1] text, bytes patt
                 value.end = value.at + (offsets[row + 1] - offsets[row])
                 kinds[row] = read_time(value, directives, digits, number_digits, &ticks[row])
     return all_ticks, all_kinds
+
+
+def parse_literal(bytes literal not None):
+    """The nanoseconds of one time, of any year, and whether it has an offset; None if it is no time.
+
+    Options take the forms of ISO 8601 that a column would be misread by, such as 20250129 for a day.
+    """
+    literal = literal.strip()
+    cdef const uint8_t* start = literal
+    cdef Unread whole = Unread(start, start + len(literal))
+    cdef Civil time
+    cdef int64_t seconds = 0
+    if (read_any_spelling(whole, &time) or read_short_form(whole, &time)) and to_ticks(&time, 0, &seconds):
+        return <object>seconds * 1_000_000_000 + time.nanosecond, time.has_offset
+    return None

@@ -72,7 +72,8 @@ cdef class AdaptiveGenerator(Estimator):
                 proposals[i] = UNSET
                 continue
             if unlikely(control.rows == 0):
-                control.front, control.round_front, control.watermark, control.delay, control.leap = time, time, UNSET, END, END
+                control.front = control.round_front = time
+                control.watermark, control.delay, control.leap = UNSET, END, END
             control.rows += 1
             front = max(control.front, time)
             if unlikely(distance(front, control.front) > control.leap):
@@ -142,7 +143,9 @@ cdef class AdaptiveGenerator(Estimator):
         cdef const Controller* control = <const Controller*>record
         return (
             0 <= control.rows < END // 4
-            and min(control.delay, control.leap, control.peak, control.peak_before, control.round_late, control.round_beyond) >= 0
+            and min(
+                control.delay, control.leap, control.peak, control.peak_before, control.round_late, control.round_beyond
+            ) >= 0
             and max(control.round_late, control.round_beyond) <= ROUND
             and 0 <= control.witnesses < WITNESSES
             and (control.witnesses == 0 or control.front <= control.lowest_witness)

@@ -5,8 +5,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport END, UNSET, earlier, next_multiple, unlikely
-from engine._kernels.watermarks.estimator cimport Estimator, distance, whole_ticks
 from engine._kernels.base.memory cimport Spool, refuse, release, resize
+from engine._kernels.watermarks.estimator cimport Estimator, distance, whole_ticks
 from engine._kernels.watermarks.generators cimport Observation
 
 
@@ -133,7 +133,8 @@ cdef class ByRateGenerator(Estimator):
         cdef int64_t time, clock
         cdef Py_ssize_t i
         for i in range(observation.count):
-            rate, time, clock = <Rate*>self.records + observation.partitions[i], observation.times[i], observation.clocks[i]
+            rate = <Rate*>self.records + observation.partitions[i]
+            time, clock = observation.times[i], observation.clocks[i]
             if unlikely(time == UNSET):
                 proposals[i] = UNSET
                 continue

@@ -6,11 +6,11 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport END, UNSET, later, prefetch
-from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder
-from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.base.columns cimport Selection
 from engine._kernels.base.heap cimport CACHED_ENTRIES, Entry, Heap, pop, push, replace_top
 from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder
+from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.keys.table cimport Table
 
 

@@ -5,11 +5,13 @@ cimport cython
 from libc.stdint cimport INT32_MAX, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, prefetch, unlikely
-from engine._kernels.keys.cells cimport disown, own, process_salt, slot_hash
 from engine._kernels.base.columns cimport Column, consecutive
 from engine._kernels.base.heap cimport free_heap
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.keys.table cimport CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot
+from engine._kernels.keys.cells cimport disown, own, process_salt, slot_hash
+from engine._kernels.keys.table cimport (
+    CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot,
+)
 
 
 @cython.final

@@ -8,8 +8,8 @@ from libc.math cimport ceil
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport UNSET, earlier, leading_zeros, unlikely
-from engine._kernels.watermarks.estimator cimport Estimator, distance
 from engine._kernels.base.memory cimport Spool, refuse, release, resize
+from engine._kernels.watermarks.estimator cimport Estimator, distance
 from engine._kernels.watermarks.generators cimport Observation
 
 

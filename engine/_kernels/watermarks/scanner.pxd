@@ -1,11 +1,11 @@
 # The watermark scan: a prefix scan over time, partition and arrival that knows nothing of keys or windows.
 from libc.stdint cimport int64_t, uint16_t, uint32_t
 
-from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.base.columns cimport Column, Selection
 from engine._kernels.base.memory cimport Usage, Spool
-from engine._kernels.watermarks.partitions cimport Partitions
+from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.watermarks.generators cimport Generator, Observation
+from engine._kernels.watermarks.partitions cimport Partitions
 
 
 # Where time stood just before the clock entered a new minute.
@@ -28,7 +28,7 @@ cdef class Scanner:
     cdef Py_ssize_t reserved    # the partitions that `recent` and the generator have room for
 
     cdef readonly int64_t watermark, clock, highest_time, highest_arrival
-    cdef readonly int64_t out_of_order, arrival_backwards
+    cdef int64_t out_of_order, arrival_backwards
     cdef int64_t next_publication
     cdef Spool steps
     # When the batch's partitions have a codebook: each row's code, and each code's partition.
@@ -47,9 +47,12 @@ cdef class Scanner:
     cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
     cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil
     cdef Py_ssize_t pass_quiet_rows(
-        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals, bint only_idleness_moves
+        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals,
+        bint only_idleness_moves,
     ) except -1 nogil
-    cdef int follow_alone(self, Selection rows, const Observation* observation, const int64_t* proposals) except -1 nogil
+    cdef int follow_alone(
+        self, Selection rows, const Observation* observation, const int64_t* proposals
+    ) except -1 nogil
     cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,

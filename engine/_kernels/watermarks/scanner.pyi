@@ -15,8 +15,6 @@ class Scanner:
     highest_time: int
     ceiling: int
     holder: int
-    out_of_order: int
-    arrival_backwards: int
     state_bytes: int
     def __init__(
         self,
@@ -28,6 +26,7 @@ class Scanner:
         records_clock: bool,
         second: int,
     ) -> None: ...
+    def take_disorder(self) -> tuple[int, int]: ...
     def vitals(self) -> tuple[float | None, float | None, float | None]: ...
     def advance_watermark(self, watermark: int) -> NDArray[np.int64]: ...
     def advance_clock(self, clock: int) -> NDArray[np.int64]: ...

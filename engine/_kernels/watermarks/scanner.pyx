@@ -8,8 +8,8 @@ from libc.string cimport memcpy, memset
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, is_ordered, next_multiple, prefetch, unlikely
 from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.memory cimport release, resize
+from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.watermarks.partitions cimport Partition
-from engine._kernels.base.steps cimport Step
 
 
 cdef enum:
@@ -81,9 +81,15 @@ cdef class Scanner:
         """The number of the partition that holds the watermark back, or -1."""
         return self.partitions.holder(self.clock)
 
+    def take_disorder(self):
+        """The rows that were out of order, and those whose arrival went backwards, since the last call."""
+        counts = self.out_of_order, self.arrival_backwards
+        self.out_of_order = self.arrival_backwards = 0
+        return counts
+
     def vitals(self):
         """The watermark's lag and rate, and the spread of the partitions, in seconds. Each may be None."""
-        cdef RateSample sample = self.newer if self.older.watermark == UNSET or self.older.clock == UNSET else self.older
+        cdef RateSample sample = self.newer if min(self.older.watermark, self.older.clock) == UNSET else self.older
         cdef int64_t holder = self.partitions.holder(self.clock), ceiling = self.generator.ceiling(self.clock)
         cdef int64_t highest = min(self.partitions.highest, ceiling)
         cdef int64_t lowest = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
@@ -133,7 +139,7 @@ cdef class Scanner:
                 seen[i] = min(tally[LOWEST_IN_BLOCK], block[at + 1]) if tally[ROWS_SEEN] > n else UNSET
 
     cdef int record(self, int64_t row) except -1 nogil:
-        (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(row, self.watermark, self.clock)
+        (<TimeStep*>self.steps.claim(sizeof(TimeStep)))[0] = TimeStep(row, self.watermark, self.clock)
         return 0
 
     cdef int publish(self, int64_t row) except -1 nogil:
@@ -192,7 +198,8 @@ cdef class Scanner:
                 self.publish(base + i)
 
     cdef Py_ssize_t pass_quiet_rows(
-        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals, bint only_idleness_moves
+        self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals,
+        bint only_idleness_moves,
     ) except -1 nogil:
         """Takes the rows from i on that cannot move the watermark, and gives the first that may."""
         cdef const uint32_t* numbers = observation.partitions
@@ -216,14 +223,16 @@ cdef class Scanner:
                     break
                 self.clock = clock = clocks[i]
                 if self.records_clock:
-                    (<Step*>self.steps.claim(sizeof(Step)))[0] = Step(base + i, self.watermark, clock)
+                    (<TimeStep*>self.steps.claim(sizeof(TimeStep)))[0] = TimeStep(base + i, self.watermark, clock)
             highest = max(highest, proposals[i])
             take_row(partition, clock, proposals[i])
             i += 1
         self.partitions.highest = highest
         return i
 
-    cdef int follow_alone(self, Selection rows, const Observation* observation, const int64_t* proposals) except -1 nogil:
+    cdef int follow_alone(
+        self, Selection rows, const Observation* observation, const int64_t* proposals
+    ) except -1 nogil:
         """`follow` for one partition, whose highest proposal is the watermark.
 
         Which rows move it cannot be predicted, so each row writes a step, and only those that count are kept.
@@ -231,21 +240,21 @@ cdef class Scanner:
         """
         cdef Partition* partition = self.partitions.all
         cdef Py_ssize_t i, count = observation.count, most = 2 * count
-        cdef Step* steps = <Step*>self.steps.claim(most * sizeof(Step))
+        cdef TimeStep* steps = <TimeStep*>self.steps.claim(most * sizeof(TimeStep))
         cdef int64_t watermark = self.watermark, clock = self.clock, highest = partition.proposal, proposal
         cdef const int64_t* clocks = observation.clocks
         cdef bint records_clock = self.records_clock
         cdef Py_ssize_t kept = 0
         for i in range(count):
             if records_clock:
-                steps[kept] = Step(rows.base + rows.rows[i], watermark, clocks[i])
+                steps[kept] = TimeStep(rows.base + rows.rows[i], watermark, clocks[i])
                 kept += clocks[i] > clock
             clock, highest = clocks[i], max(highest, proposals[i])
             proposal = min(highest, END - 1)
-            steps[kept] = Step(rows.base + rows.rows[i] + 1, proposal, clock)
+            steps[kept] = TimeStep(rows.base + rows.rows[i] + 1, proposal, clock)
             kept += proposal > watermark
             watermark = max(watermark, proposal)
-        self.steps.size -= (most - kept) * sizeof(Step)
+        self.steps.size -= (most - kept) * sizeof(TimeStep)
         self.watermark, self.clock = watermark, clock
         partition.rows += rows.count
         partition.last_clock = clock
@@ -253,7 +262,7 @@ cdef class Scanner:
         return 0 if partition.waiting else self.partitions.activate(0)
 
     cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil:
-        """Where only a row with a new highest time can move anything. Does nothing if the rows enter a new sample."""
+        """Where only a row with a new highest time can move anything. Does nothing if the rows enter a new minute."""
         cdef int32_t[CHUNK + 1] rows
         cdef int64_t[CHUNK] highs
         cdef int64_t[CHUNK] proposals
@@ -374,6 +383,7 @@ cdef class Scanner:
     def advance_clock(self, int64_t clock):
         cdef Partition* partition
         cdef Py_ssize_t number
+        cdef bint first = self.clock == UNSET
         if clock > self.clock:
             for number, proposal in self.generator.on_clock(clock):
                 if 0 <= number < self.partitions.count:
@@ -381,8 +391,8 @@ cdef class Scanner:
                     partition.proposal = max(partition.proposal, <int64_t>proposal)
                     self.partitions.highest = max(self.partitions.highest, partition.proposal)
             self.move_clock(0, clock)
-            if not self.interval:
-                self.publish(0)  # the move has not, if it was the clock's first
+            if first and not self.interval:
+                self.publish(0)  # every later move publishes by itself
         return self.take_steps()
 
     def retire(self, Py_ssize_t number):
@@ -395,7 +405,7 @@ cdef class Scanner:
         return self.take_steps()
 
     def save(self):
-        """The counters and times, and the recent times of each partition (None without `confirm_rows`)."""
+        """The times, and the recent times of each partition (None without `confirm_rows`)."""
         cdef int64_t[:, ::1] recent = None
         self.reserve()
         if self.confirm_rows > 1:
@@ -408,12 +418,10 @@ cdef class Scanner:
             "first_clock": self.partitions.first_clock,
             "highest_time": self.highest_time,
             "highest_arrival": self.highest_arrival,
-            "out_of_order": self.out_of_order,
-            "arrival_backwards": self.arrival_backwards,
-            "older_lap_watermark": self.older.watermark,
-            "older_lap_clock": self.older.clock,
-            "newer_lap_watermark": self.newer.watermark,
-            "newer_lap_clock": self.newer.clock,
+            "older_sample_watermark": self.older.watermark,
+            "older_sample_clock": self.older.clock,
+            "newer_sample_watermark": self.newer.watermark,
+            "newer_sample_clock": self.newer.clock,
         }
         return numbers, np.asarray(recent) if self.confirm_rows > 1 else None
 
@@ -424,11 +432,10 @@ cdef class Scanner:
         self.watermark, self.clock = numbers["watermark"], numbers["clock"]
         self.partitions.first_clock = numbers["first_clock"]
         self.highest_time, self.highest_arrival = numbers["highest_time"], numbers["highest_arrival"]
-        self.out_of_order, self.arrival_backwards = numbers["out_of_order"], numbers["arrival_backwards"]
         if self.clock == END:
             raise ValueError("the clock is out of range")
-        self.older = RateSample(numbers["older_lap_watermark"], numbers["older_lap_clock"])
-        self.newer = RateSample(numbers["newer_lap_watermark"], numbers["newer_lap_clock"])
+        self.older = RateSample(numbers["older_sample_watermark"], numbers["older_sample_clock"])
+        self.newer = RateSample(numbers["newer_sample_watermark"], numbers["newer_sample_clock"])
         self.next_sample = UNSET if self.clock == UNSET else next_multiple(self.clock, 60 * self.second)
         if self.interval and self.clock != UNSET:
             self.next_publication = next_multiple(self.clock, self.interval)

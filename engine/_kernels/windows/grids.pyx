@@ -2,7 +2,6 @@
 cimport cython
 
 from engine._kernels.base.arithmetic cimport UNSET, earlier, ensure, floor_divide, later
-from engine._kernels.windows.recent cimport RecentPanes, is_recent, no_panes, remember
 
 
 cdef inline int64_t cell_of(int64_t time, int64_t period, int64_t offset, int64_t* into) noexcept nogil:

@@ -1,12 +1,12 @@
 # A node is the groups of one span of time, by key: a pane, a block of panes, or a window.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.windows.grids cimport Pane
-from engine._kernels.base.arithmetic cimport likely, unlikely
-from engine._kernels.keys.cells cimport Cell
 from engine._kernels.aggregates.groups cimport Groups
+from engine._kernels.base.arithmetic cimport likely, unlikely
 from engine._kernels.base.memory cimport Usage
+from engine._kernels.keys.cells cimport Cell
 from engine._kernels.keys.table cimport Table, fill_slot, find_slot
+from engine._kernels.windows.grids cimport Pane
 
 
 cdef enum:

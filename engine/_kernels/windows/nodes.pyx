@@ -3,8 +3,8 @@ cimport cython
 from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport CHUNK
-from engine._kernels.keys.cells cimport process_salt, slot_hash
 from engine._kernels.base.memory cimport release, resize
+from engine._kernels.keys.cells cimport process_salt, slot_hash
 from engine._kernels.keys.table cimport (
     CACHED_SLOTS, free_table, grow_table, larger_table, move_slots, prefetch_slot, table_bytes,
 )

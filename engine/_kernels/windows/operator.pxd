@@ -2,15 +2,18 @@
 #
 # Rows are placed in groups one by one, but accumulated column by column later (`flush`). Anything that
 # reads, merges or frees a group with rows still waiting must flush first.
+#
+# Work stops when the operator `is_full`, even in the middle of a firing, and goes on once its output has been taken.
+# A firing is left unfinished only then, and is finished before the next row is placed.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from engine._kernels.aggregates.groups cimport Groups
 from engine._kernels.base.arithmetic cimport CHUNK, END, earlier
+from engine._kernels.base.columns cimport Column, Selection
+from engine._kernels.base.memory cimport Usage, Spool
+from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.keys.cells cimport Cell, KeyEncoder
 from engine._kernels.keys.codebook cimport Codebook
-from engine._kernels.base.columns cimport Column, Selection
-from engine._kernels.aggregates.groups cimport Groups
-from engine._kernels.base.memory cimport Usage, Spool
-from engine._kernels.base.steps cimport Step
 
 
 cpdef enum Emit:
@@ -45,15 +48,17 @@ cdef class Operator:
     cdef Emit mode
     cdef int64_t lateness
     cdef int64_t early              # the period; 0 for none
-    cdef public object interrupt    # called now and then during long firings; it may raise
+    cdef public int64_t most_effort     # see `Groups.effort`
 
     cdef readonly int64_t watermark
     cdef readonly int64_t clock
     cdef int64_t due                # nothing fires or expires until the watermark reaches this
     cdef int64_t early_due          # likewise, of early firings and the clock
-    cdef const Step* steps
+    cdef const TimeStep* steps
     cdef Py_ssize_t step_count
     cdef Py_ssize_t next_step
+    cdef Py_ssize_t rows_taken      # of the batch in hand
+    cdef bint owes_due, owes_early  # firings that the last step called for, and that have not finished
 
     # The chunk in hand.
     cdef Selection rows
@@ -66,7 +71,7 @@ cdef class Operator:
     cdef uint32_t placed[CHUNK]     # each row's group; 0 for none
     cdef Py_ssize_t flushed
 
-    cdef public int64_t late, unassigned, partly_late
+    cdef int64_t late, unassigned, partly_late
     cdef readonly int64_t spooled   # output rows not yet taken
     cdef readonly int64_t peak_windows, peak_bytes  # the most that there were just before any firing
     cdef bint dumping
@@ -76,6 +81,9 @@ cdef class Operator:
         """Windows that end at or before this have expired."""
         return END if self.watermark == END else earlier(self.watermark, self.lateness)
 
+    cdef inline bint is_full(self) noexcept nogil:
+        return self.groups.effort >= self.most_effort
+
     cdef inline void catch_up(self, Py_ssize_t i) noexcept nogil:
         """Bring the watermark and clock to those of row i of the chunk. No step on the way may be due."""
         cdef int64_t row = self.rows.base + self.rows.rows[i]
@@ -84,10 +92,11 @@ cdef class Operator:
 
     cdef void skip_to(self, int64_t row) noexcept nogil
     cdef int64_t act_until(self, int64_t row, Py_ssize_t placed) except -1 nogil
-    cdef int run(self, Selection rows, Column times, Column gaps) except -1 nogil
+    cdef Py_ssize_t run(self, Selection rows, Column times, Column gaps) except -1 nogil
     cdef int begin(self, tuple keys, Codebook codebook, tuple lanes, edges, const int64_t[:, ::1] steps) except -1
-    cdef int end(self) except -1
-    cdef int note_peak_and_fire(self) except -1 nogil
+    cdef int end(self, bint finished) except -1
+    cdef int start_firing(self) except -1 nogil
+    cdef int fire_what_is_owed(self) except -1 nogil
     cdef int flush(self, Py_ssize_t stop) except -1 nogil
     cdef int update_one(self, Py_ssize_t i, uint32_t group) except -1 nogil
     cdef int drop_late(self, Py_ssize_t i) except -1 nogil
@@ -100,11 +109,11 @@ cdef class Operator:
     cdef int bind(self, Codebook codebook, object edges) except -1
     # Called when a chunk has been placed and flushed.
     cdef int end_chunk(self) except -1 nogil
-    # Places rows from `start` on, and gives the first not placed: `stop`, or sooner if `due` fell.
+    # Places rows from `start` on, and gives the first not placed: `stop`, or sooner if `due` fell or it is full.
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil
-    # Fires and frees what the watermark has reached, and sets `due`.
-    cdef int fire_due(self) except -1 nogil
-    cdef int fire_early(self) except -1 nogil
+    # Fires and frees what the watermark has reached, and sets `due`. These two give whether they finished.
+    cdef bint fire_due(self) except -1 nogil
+    cdef bint fire_early(self) except -1 nogil
     cdef int emit_state(self) except -1 nogil
     # Takes over a loose group that holds a saved state.
     cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil

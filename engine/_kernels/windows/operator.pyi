@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -26,12 +25,9 @@ class Role(IntEnum):
 _Output: TypeAlias = tuple[int, tuple[pa.Buffer, ...], tuple[pa.Buffer, ...], tuple[list[Any], pa.Buffer, list[Any]]]
 
 class Operator:
-    late: int
-    unassigned: int
-    partly_late: int
+    most_effort: int
     peak_windows: int
     peak_bytes: int
-    interrupt: Callable[[Operator], None] | None
     @property
     def spooled(self) -> int: ...
     @property
@@ -45,7 +41,7 @@ class Operator:
     def oldest_open(self) -> tuple[int, int] | None: ...
     def start_at(self, watermark: int, clock: int) -> None: ...
     def take_output(self) -> _Output: ...
-    def take_late(self) -> pa.Buffer | None: ...
+    def take_losses(self) -> tuple[int, int, int, pa.Buffer | None]: ...
     def dump(self) -> _Output: ...
     def load(
         self,

@@ -1,18 +1,12 @@
 """Follows the timeline through a batch, stopping only where a window fires or expires."""
-from cpython.exc cimport PyErr_CheckSignals
-
 from engine._kernels.base.arithmetic cimport UNSET, ensure, next_multiple
-from engine._kernels.keys.cells cimport process_salt, slot_hash
 from engine._kernels.base.columns cimport consecutive, load_words, part_of
 from engine._kernels.base.memory cimport refuse
-
-
-cdef enum:
-    ROWS_BETWEEN_INTERRUPTS = 1 << 16
+from engine._kernels.keys.cells cimport process_salt, slot_hash
 
 
 cdef inline Py_ssize_t first_step(
-    const Step* steps, Py_ssize_t low, Py_ssize_t count, int64_t row, int64_t watermark, int64_t clock
+    const TimeStep* steps, Py_ssize_t low, Py_ssize_t count, int64_t row, int64_t watermark, int64_t clock
 ) noexcept nogil:
     """The first step from `low` on that is past `row`, or has reached `watermark` or `clock`. It is usually near."""
     cdef Py_ssize_t high = low, stride = 1, middle
@@ -51,7 +45,7 @@ cdef class Operator:
         self.mode, self.lateness, self.early = mode, lateness, early
         self.starts, self.ends, self.late_rows = Spool(), Spool(), Spool()
         self.firings, self.diffs, self.watermarks, self.clocks = Spool(), Spool(), Spool(), Spool()
-        self.due = END
+        self.due = self.most_effort = END
         self.start_at(UNSET, UNSET)
 
     def start_at(self, int64_t watermark, int64_t clock):
@@ -67,21 +61,28 @@ cdef class Operator:
         self.encoder.bind(keys)
         self.groups.bind(lanes)
         self.bind(codebook, edges)
-        self.step_count, self.next_step = steps.shape[0], 0
-        self.steps = <const Step*>&steps[0, 0] if self.step_count else NULL
+        self.step_count = steps.shape[0]
+        self.steps = <const TimeStep*>&steps[0, 0] if self.step_count else NULL
         return 0
 
-    cdef int end(self) except -1:
+    cdef int end(self, bint finished) except -1:
+        """Unless the batch is `finished`, the next `begin` must bring the same one."""
+        if finished:
+            self.next_step = self.rows_taken = 0
         self.encoder.bind(None)
         self.groups.bind(None)
         self.codebook = None
         self.steps, self.step_count = NULL, 0
         return 0
 
-    cdef int run(self, Selection rows, Column times, Column gaps) except -1 nogil:
-        """Take one chunk; an empty one follows the timeline to its end."""
+    cdef Py_ssize_t run(self, Selection rows, Column times, Column gaps) except -1 nogil:
+        """Gives how many of the chunk's rows it took. An empty chunk follows the timeline to its end."""
         cdef Py_ssize_t i
+        cdef int64_t next_due
         self.rows, self.flushed = rows, 0
+        self.fire_what_is_owed()
+        if self.is_full():
+            return 0
         if rows.count == 0:
             self.act_until(END - 1, 0)
             return self.end_chunk()
@@ -97,10 +98,13 @@ cdef class Operator:
             for i in range(rows.count):
                 self.hashes[i] = slot_hash(&self.keys[i], self.salt)
         i = 0
-        while i < rows.count:
-            i = self.place(i, rows_before(rows, i, self.act_until(rows.base + rows.rows[i], i)))
-        self.flush(rows.count)
-        return self.end_chunk()
+        while i < rows.count and not self.is_full():
+            next_due = self.act_until(rows.base + rows.rows[i], i)
+            if not self.is_full():
+                i = self.place(i, rows_before(rows, i, next_due))
+        self.flush(i)
+        self.end_chunk()
+        return i
 
     cdef void skip_to(self, int64_t row) noexcept nogil:
         self.next_step = first_step(self.steps, self.next_step, self.step_count, row, END, END)
@@ -108,10 +112,10 @@ cdef class Operator:
         ensure(self.watermark < self.due and self.clock < self.early_due)
 
     cdef int64_t act_until(self, int64_t row, Py_ssize_t placed) except -1 nogil:
-        """Take every step up to `row`. Gives the row of the next step that is due."""
+        """Take every step up to `row`. Gives the row of the next step that is due, unless it is full first."""
         cdef Py_ssize_t found
         cdef bint had_clock
-        while True:
+        while not self.is_full():
             found = first_step(self.steps, self.next_step, self.step_count, END, self.due, self.early_due)
             if found == self.step_count or self.steps[found].row > row:
                 if self.next_step < found and self.steps[self.next_step].row <= row:
@@ -122,16 +126,24 @@ cdef class Operator:
             self.watermark, self.clock = self.steps[found].watermark, self.steps[found].clock
             self.next_step = found + 1
             if self.watermark >= self.due:
-                self.note_peak_and_fire()
+                self.start_firing()
             if self.clock >= self.early_due:
-                self.early_due = next_multiple(self.clock, self.early)
-                if had_clock:
-                    self.fire_early()
+                self.early_due, self.owes_early = next_multiple(self.clock, self.early), had_clock
+                self.fire_what_is_owed()
+        return row
 
-    cdef int note_peak_and_fire(self) except -1 nogil:
+    cdef int start_firing(self) except -1 nogil:
         self.peak_windows = max(self.peak_windows, self.count_open())
         self.peak_bytes = max(self.peak_bytes, self.usage.bytes + self.groups.bytes())
-        return self.fire_due()
+        self.owes_due = True
+        return self.fire_what_is_owed()
+
+    cdef int fire_what_is_owed(self) except -1 nogil:
+        if self.owes_due:
+            self.owes_due = not self.fire_due()
+        if self.owes_early and not self.owes_due:
+            self.owes_early = not self.fire_early()
+        return 0
 
     cdef int flush(self, Py_ssize_t stop) except -1 nogil:
         cdef Py_ssize_t start = self.flushed
@@ -158,11 +170,6 @@ cdef class Operator:
             if self.mode == CHANGELOG:
                 self.diffs.repeat(diff, count)
         self.spooled += count
-        if self.spooled % ROWS_BETWEEN_INTERRUPTS < count:
-            with gil:
-                PyErr_CheckSignals()
-                if self.interrupt is not None:
-                    self.interrupt(self)
         return 0
 
     def take_output(self):
@@ -172,9 +179,14 @@ cdef class Operator:
         marks = self.firings.take(), self.watermarks.take(), self.clocks.take(), self.diffs.take()
         return count, bounds, marks, self.groups.take()
 
-    def take_late(self):
-        """Pairs of a late row's position in its batch and the watermark that it met; None when there are none."""
-        return self.late_rows.take() if self.late_rows.size else None
+    def take_losses(self):
+        """Since the last call: the late, unassigned and partly late rows, and the late ones themselves, or None.
+
+        Those are pairs of a row's position in its batch and the watermark that it met.
+        """
+        losses = self.late, self.unassigned, self.partly_late, self.late_rows.take() if self.late_rows.size else None
+        self.late = self.unassigned = self.partly_late = 0
+        return losses
 
     def dump(self):
         """Every group's whole state, as `take_output` gives rows, with a Role in place of the firing."""
@@ -226,11 +238,11 @@ cdef class Operator:
         with gil:
             raise NotImplementedError
 
-    cdef int fire_due(self) except -1 nogil:
+    cdef bint fire_due(self) except -1 nogil:
         with gil:
             raise NotImplementedError
 
-    cdef int fire_early(self) except -1 nogil:
+    cdef bint fire_early(self) except -1 nogil:
         with gil:
             raise NotImplementedError
 

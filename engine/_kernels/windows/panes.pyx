@@ -10,13 +10,14 @@ cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, later, leading_zeros, likely, prefetch, trailing_zeros
-from engine._kernels.keys.cells cimport Cell, slot_hash
-from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest
 from engine._kernels.base.memory cimport allocate, refuse, release
+from engine._kernels.keys.cells cimport Cell, slot_hash
+from engine._kernels.keys.codebook cimport Codebook
+from engine._kernels.keys.table cimport CACHED_SLOTS, likely_id, prefetch_slot
+from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.windows.operator cimport (
     CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, SHOWN, Operator,
@@ -24,7 +25,6 @@ from engine._kernels.windows.operator cimport (
 from engine._kernels.windows.shortcuts cimport (
     ENTRIES, ROWS_AT_ONCE, Shortcuts, close_shortcuts, find_entries, forget_shortcuts, note_group,
 )
-from engine._kernels.keys.table cimport CACHED_SLOTS, likely_id, prefetch_slot
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -47,6 +47,11 @@ cdef class PaneOperator(Operator):
     cdef Heap closed        # windows kept for late rows, by end
     cdef int64_t closed_to  # every window that ends at or before this is closed
     cdef Members fresh      # the rows that the window being fired has not shown
+    # Where a firing has got to.
+    cdef Node* showing      # NULL between windows
+    cdef Py_ssize_t shown   # of its groups or, in an early firing, of `fresh`
+    cdef bint withdrawing
+    cdef int64_t shown_to   # the end of the last window of an early firing; UNSET between those
     # The panes of the latest rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
@@ -68,7 +73,7 @@ cdef class PaneOperator(Operator):
 
     def start_at(self, int64_t watermark, int64_t clock):
         Operator.start_at(self, watermark, clock)
-        self.closed_to, self.late_before = self.horizon(), UNSET
+        self.closed_to, self.late_before, self.shown_to = self.horizon(), UNSET, UNSET
 
     @property
     def state_bytes(self):
@@ -138,7 +143,7 @@ cdef class PaneOperator(Operator):
                 return stop
             self.place_elsewhere(i)
             i += 1
-            if self.due != due:
+            if self.due != due or self.is_full():
                 return i
 
     cdef inline Py_ssize_t place_in_hot(self, Py_ssize_t i, Py_ssize_t stop, bint prefetching) except -1 nogil:
@@ -168,7 +173,7 @@ cdef class PaneOperator(Operator):
             else:
                 self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
             i += 1
-            if self.due != due:
+            if self.due != due or self.is_full():
                 break
         return i
 
@@ -360,62 +365,89 @@ cdef class PaneOperator(Operator):
     cdef int show_all(self, Node* node, int firing, int diff) except -1 nogil:
         return self.show(node.span.start, node.span.end, node.members.groups, node.members.table.count, firing, diff)
 
-    cdef int close(self, int64_t end) except -1 nogil:
+    cdef int begin_closing(self, int64_t end) except -1 nogil:
         cdef int64_t start = 0
-        cdef Node* window
         if self.panes.count and self.end_after(&top(&self.panes).span, self.closed_to) == end:
             start = self.gather(end)
         self.closed_to = end
         if self.unclosed.count and soonest(&self.unclosed) == end:
-            window = <Node*>pop(&self.unclosed)
-            if self.mode == CHANGELOG:
-                self.show_all(window, ON_TIME, -1)
-            self.nodes.merge(&window.members, &self.fresh)
-            self.nodes.empty(&self.fresh)
-        else:
-            window = self.nodes.add(WINDOW, Pane(end, start, end, end, end))
-            window.members = self.fresh
-            memset(&self.fresh, 0, sizeof(Members))
-        self.show_all(window, ON_TIME, 1)
-        if end <= self.expiry():
-            self.nodes.remove(window)
-            return 0
-        return push(&self.usage, &self.closed, end, <uint64_t>window)
+            self.showing, self.withdrawing = <Node*>pop(&self.unclosed), self.mode == CHANGELOG
+            return 0 if self.withdrawing else self.take_in_fresh()
+        self.showing = self.nodes.add(WINDOW, Pane(end, start, end, end, end))
+        self.showing.members = self.fresh
+        memset(&self.fresh, 0, sizeof(Members))
+        return 0
 
-    cdef int fire_due(self) except -1 nogil:
+    cdef int take_in_fresh(self) except -1 nogil:
+        self.nodes.merge(&self.showing.members, &self.fresh)
+        self.nodes.empty(&self.fresh)
+        return 0
+
+    cdef int close_a_chunk(self) except -1 nogil:
+        cdef Node* window = self.showing
+        cdef Py_ssize_t count = min(CHUNK, window.members.table.count - self.shown)
+        cdef int diff = -1 if self.withdrawing else 1
+        self.show(window.span.start, window.span.end, window.members.groups + self.shown, count, ON_TIME, diff)
+        self.shown += count
+        if self.shown < window.members.table.count:
+            return 0
+        self.shown = 0
+        if self.withdrawing:
+            self.withdrawing = False
+            return self.take_in_fresh()
+        self.showing = NULL
+        if window.span.end > self.expiry():
+            return push(&self.usage, &self.closed, window.span.end, <uint64_t>window)
+        self.nodes.remove(window)
+        return 0
+
+    cdef bint fire_due(self) except -1 nogil:
         self.hot = self.warm = NULL
         close_shortcuts(&self.shortcuts, self.horizon())
         while self.closed.count and soonest(&self.closed) <= self.expiry():
             self.nodes.remove(<Node*>pop(&self.closed))
-        while self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
-            self.close(self.next_to_close())
+        while self.showing != NULL or self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
+            if self.is_full():
+                return False
+            if self.showing == NULL:
+                self.begin_closing(self.next_to_close())
+            self.close_a_chunk()
         self.closed_to = self.horizon()
         self.set_due()
+        return True
+
+    cdef int show_a_chunk_early(self) except -1 nogil:
+        cdef uint32_t[CHUNK] matches
+        cdef uint32_t[CHUNK] replaced
+        cdef Node* window = self.showing
+        cdef const uint32_t* fresh = self.fresh.groups + self.shown
+        cdef Py_ssize_t i, kept = 0, count = min(CHUNK, self.fresh.table.count - self.shown)
+        self.nodes.match(&window.members, fresh, count, matches)
+        for i in range(count if self.mode == CHANGELOG else 0):
+            replaced[kept] = matches[i]
+            kept += self.groups.row_count(matches[i]) != 0
+        self.show(window.span.start, window.span.end, replaced, kept, EARLY, -1)
+        self.groups.merge(matches, fresh, count)
+        self.show(window.span.start, window.span.end, matches, count, EARLY, 1)
+        self.shown += count
+        if self.shown == self.fresh.table.count:
+            self.showing, self.shown = NULL, 0
+            self.nodes.empty(&self.fresh)
         return 0
 
-    cdef int fire_early(self) except -1 nogil:
-        cdef uint32_t[CHUNK] matches
-        cdef uint32_t[CHUNK] shown
-        cdef int64_t end = self.watermark
-        cdef Py_ssize_t first, count, kept, i
-        cdef Node* window
+    cdef bint fire_early(self) except -1 nogil:
         self.hot = self.warm = NULL
         forget_shortcuts(&self.shortcuts)
-        while self.panes.count:
-            end = self.end_after(&top(&self.panes).span, end)
-            window = self.open_window(self.gather(end), end, &self.unclosed)
-            for first from 0 <= first < self.fresh.table.count by CHUNK:
-                count, kept = min(CHUNK, self.fresh.table.count - first), 0
-                self.nodes.match(&window.members, self.fresh.groups + first, count, matches)
-                for i in range(count if self.mode == CHANGELOG else 0):
-                    shown[kept] = matches[i]
-                    kept += self.groups.row_count(matches[i]) != 0
-                self.show(window.span.start, end, shown, kept, EARLY, -1)
-                self.groups.merge(matches, self.fresh.groups + first, count)
-                self.show(window.span.start, end, matches, count, EARLY, 1)
-            self.nodes.empty(&self.fresh)
+        while self.showing != NULL or self.panes.count:
+            if self.is_full():
+                return False
+            if self.showing == NULL:
+                self.shown_to = self.end_after(&top(&self.panes).span, max(self.shown_to, self.watermark))
+                self.showing = self.open_window(self.gather(self.shown_to), self.shown_to, &self.unclosed)
+            self.show_a_chunk_early()
+        self.shown_to = UNSET
         self.set_due()
-        return 0
+        return True
 
     cdef int emit_state(self) except -1 nogil:
         cdef Py_ssize_t i

@@ -11,16 +11,16 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, later, likely, prefetch, unlikely
-from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.windows.operator cimport (
-    CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, REPLACED, SHOWN, Operator,
-)
+from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
+from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.table cimport (
     Table, clear_slot, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot,
 )
-from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
+from engine._kernels.windows.operator cimport (
+    CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, REPLACED, SHOWN, Operator,
+)
 
 
 cdef enum:
@@ -65,7 +65,9 @@ cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time) noexcep
     return root
 
 
-cdef inline void split(SessionState* sessions, uint32_t root, int64_t time, uint32_t* before, uint32_t* rest) noexcept nogil:
+cdef inline void split(
+    SessionState* sessions, uint32_t root, int64_t time, uint32_t* before, uint32_t* rest
+) noexcept nogil:
     """Into the sessions that end before `time`, and the rest, whose root is then their earliest."""
     before[0] = rest[0] = 0
     if root == 0:
@@ -100,6 +102,7 @@ cdef class SessionOperator(Operator):
     cdef Table roots
     cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
     cdef Heap changes           # sessions marked `changed`, and leftovers likewise
+    cdef bint midway_early      # `changes` holds the rest of an early firing, in order
 
     def __init__(self, int64_t gap, *settings):
         Operator.__init__(self, *settings)
@@ -187,8 +190,10 @@ cdef class SessionOperator(Operator):
             end = self.times[i] + (self.gap if self.gap else self.gaps[i])
             while unlikely(self.place_row(i, self.times[i], end) == MET_EXPIRED):
                 self.flush(i)
-                self.note_peak_and_fire()
-            if unlikely(self.due != due):
+                self.start_firing()
+                if self.is_full():
+                    return i
+            if unlikely(self.due != due or self.is_full()):
                 return i + 1
         return stop
 
@@ -231,7 +236,7 @@ cdef class SessionOperator(Operator):
         return 0
 
     cdef int end_chunk(self) except -1 nogil:
-        return self.note_peak_and_fire() if self.mode == FINAL else 0
+        return self.start_firing() if self.mode == FINAL else 0
 
     cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil:
         """Merge two neighbours into the one with more rows, so that no kept value is copied often."""
@@ -324,13 +329,15 @@ cdef class SessionOperator(Operator):
         self.open_windows -= count
         return 0
 
-    cdef int fire_due(self) except -1 nogil:
+    cdef bint fire_due(self) except -1 nogil:
         cdef uint32_t[CHUNK] firing
         cdef uint32_t[CHUNK] expiring
         cdef Py_ssize_t fired = 0, expired = 0
         cdef SessionState* session
         cdef Entry timer
         cdef int64_t limit = self.expiry() if self.mode == FINAL else self.watermark
+        if self.is_full():
+            return False
         while take_timer(&self.usage, &self.timers, limit, &timer, <char*>self.sessions, sizeof(SessionState)):
             session = &self.sessions[timer.item]
             if session.timer != timer.time:
@@ -352,27 +359,36 @@ cdef class SessionOperator(Operator):
                 self.fire(firing, fired, ON_TIME)
                 self.expire(expiring, expired)
                 fired = expired = 0
+                if self.is_full():
+                    return False
         if fired or expired:
             self.fire(firing, fired, ON_TIME)
             self.expire(expiring, expired)
         if self.mode != FINAL:
             self.due = no_timer_before(&self.timers)
-        return 0
+        return True
 
-    cdef int fire_early(self) except -1 nogil:
+    cdef int sort_changes(self) except -1 nogil:
+        """In place, by pushing each entry that still counts onto a heap that starts empty."""
         cdef Py_ssize_t i, listed = self.changes.count
         cdef uint32_t group
-        # The list is sorted in place, by pushing each entry that still counts onto a heap that starts empty.
         self.changes.count = 0
         for i in range(listed):
             group = self.changes.entries[i].item
             if self.sessions[group].changed:
                 self.sessions[group].changed = False
                 push(&self.usage, &self.changes, self.sessions[group].end, group)
-        while self.changes.count:
+        return 0
+
+    cdef bint fire_early(self) except -1 nogil:
+        cdef uint32_t group
+        if not self.midway_early:
+            self.sort_changes()
+        while self.changes.count and not self.is_full():
             group = pop(&self.changes)
             self.fire(&group, 1, EARLY)
-        return 0
+        self.midway_early = self.changes.count != 0
+        return not self.midway_early
 
     cdef int emit_state(self) except -1 nogil:
         """Sessions come before the copies that they hold, which is the order that `adopt` needs."""

@@ -4,9 +4,9 @@ import numpy as np
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._lab.doctor.spans cimport gap
 from engine._kernels.base.arithmetic cimport END, UNSET, later, leading_zeros, unlikely, widen_extent
 from engine._kernels.base.memory cimport Usage, Spool, release, resize
+from engine._lab.doctor.spans cimport gap
 
 
 cdef enum:

@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._api import wording
 from engine._api.explain import fixed_delay, length, moment, partition_phrase, spelled
 from engine._arrow.arrays import Int64s
+from engine._arrow.types import Scalar
 from engine._kernels.watermarks.generators import Generator
 from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.examination import Examination
@@ -52,16 +52,15 @@ class Evidence:
         self.rows = holding.rows
         """Those that were neither rejected nor filtered."""
         last, self.stalls, paces = holding.finish()
-        scanner = seen.timekeeper.scanner
-        proposals, self.partition_rows, self.last_clocks, _ = scanner.partitions.save().T
-        self.last_marks = np.minimum(proposals, scanner.ceiling)
+        time = seen.time
+        self.last_marks, self.partition_rows, self.last_clocks, _ = time.partitions()
         self.strays, lag_sums = seen.disorder.finish()
-        self.paces, self.lag_sums = (_fitted(each, len(proposals)) for each in (paces, lag_sums))
+        self.paces, self.lag_sums = (_fitted(each, time.partition_count) for each in (paces, lag_sums))
         charted = self.last_marks[None, : seen.series.CHARTED_PARTITIONS]
         seen.series.add(last, charted, np.array([seen.late.total]))
         self.moments, self.marks, self.late_so_far = seen.series.joined()
-        self.watermark = UNSET if seen.shadowed else scanner.watermark
-        self.clock_span = 0 if scanner.clock == UNSET else min(scanner.clock - scanner.first_clock, END)
+        self.watermark = UNSET if seen.shadowed else time.watermark
+        self.clock_span = 0 if time.clock == UNSET else min(time.clock - time.first_clock, END)
         if seen.shadowed:
             self.stats = replace(self.stats, watermark=None, held_by=None, watermark_lag=None, watermark_rate=None)
         self.partitioned = self.plan.partition is not None
@@ -217,8 +216,8 @@ def _fitted(values: NDArray[Any], count: int) -> NDArray[Any]:
     return np.concatenate([values[:count], np.zeros(max(count - len(values), 0), values.dtype)])
 
 
-def python_value(value: pa.Scalar) -> Any:
+def python_value(value: Scalar) -> Any:
     try:
         return value.as_py()
     except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
-        return value.value
+        return value.value  # type: ignore[attr-defined]

@@ -1,9 +1,8 @@
 """One replay of the log, through the same runtime as any other, with the doctor looking on."""
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,69 +24,83 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.checks import Times
 from engine._run.deadlines import deadlines
-from engine._run.prepare import Prepared, Shuffled, slice_of
-from engine._run.replay import Log, Replay
+from engine._run.intake import Move, Scanned
+from engine._run.log import Log
+from engine._run.prepare import Prepared
+from engine._run.replay import Replay
 from engine._run.resources import Resources
 from engine._run.results import Result
-from engine._run.runtime import Runtime, Work
-from engine._run.shard import Outcome, Shard
-from engine._run.time import Timekeeper
-from engine._sources.contract import BATCH_ROWS, Chunk
+from engine._run.runtime import Runtime
+from engine._run.stages.contract import Losses
+from engine._run.stages.shard import Output, Shard, losses_of
+from engine._run.stages.windows import Windows
+from engine._run.steps import NO_STEPS, Steps
+from engine._run.time import Time
+from engine._sources.contract import BATCH_ROWS, Begun, Chunk, Piece
 from engine._spec.aggregates import Count
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, Instant
-from engine._spec.watermarks import Hindsight, Monotonic, Never
+from engine._spec.watermarks import Monotonic, Never
 from engine._spec.windows import Session
 from engine._times.reader import MissingUnit
 
 _ROWS_IN_WINDOW = " rows in window"
 _FIRST_BATCH_ROWS = 1 << 11
-_NO_STEPS = np.empty((0, 3), np.int64)
-
-
-class _ForgivingLog(Log):
-    """Goes on with the likely unit, where numeric times have none."""
-
-    missing_unit: MissingUnit | None = None
-
-    def _plan_from(self, job: Options, sample: pa.RecordBatch | None) -> Plan:
-        try:
-            return super()._plan_from(job, sample)
-        except MissingUnit as error:
-            if error.likely is None:
-                raise
-            self.missing_unit = error
-            return super()._plan_from(job.replace(time_unit=error.likely), sample)
-
-
-@dataclass(slots=True)
-class _Seen:
-    """What the scan saw of each row of a batch."""
-
-    numbers: NDArray[np.uint32]
-    clocks: Int64s
-    proposals: Int64s
-    steps: Int64s
-    partitions: int
+_BYTES_PER_ROW = 32
+"""For pieces that do not know their rows."""
 
 
 def examine(job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None) -> "Examination":
-    changes: dict[str, Any] = {"on_invalid": "reject" if job.on_invalid == "raise" else job.on_invalid, "keep": None}
+    changes: dict[str, Any] = {"on_invalid": "reject" if job.on_invalid == "raise" else job.on_invalid}
     if not isinstance(job.window, Session):
         # Each window then comes once, with its number of rows.
         counted = _counting_aggregate(job) is not None
         changes |= {"emit": "final", "early": None}
         changes["aggregates"] = {**job.aggregates, **({} if counted else {_ROWS_IN_WINDOW: Count()})}
-    log = _ForgivingLog(job.replace(**changes), source, resources.threads)
-    examination = Examination(job, log, resources, limits, why)
-    replay = Replay(log, examination)
+    missing_units = []
+
+    def with_the_likely_unit(job: Options, *arguments: Any, **options: Any) -> Plan:
+        try:
+            return Plan(job, *arguments, **options)
+        except MissingUnit as error:
+            if error.likely is None:
+                raise
+            missing_units.append(error)
+            return Plan(job.replace(time_unit=error.likely), *arguments, **options)
+
+    log = Log(job.replace(keep=None, having=None, **changes), source, resources.threads, planner=with_the_likely_unit)
+    examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
     try:
-        with closing(replay.steps(replay.parts())) as steps:
-            deque(steps, maxlen=0)
+        deque(Replay(log, examination).read(lambda: _small_at_first(log.pieces())), maxlen=0)
     except BaseException:
         examination.close()
         raise
     return examination
+
+
+def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """State is known only between batches, so the first are cut small."""
+
+    def cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
+        for chunk in chunks:
+            yield from chunk.cut(max(rows // 8, _FIRST_BATCH_ROWS, chunk.batch.num_rows // 12 + 1))
+            rows += chunk.batch.num_rows
+
+    before = 0
+    for piece in pieces:
+        yield piece if before // 8 >= BATCH_ROWS else Begun(piece, cut(piece.chunks(), before))
+        before += piece.held // _BYTES_PER_ROW if piece.rows is None else piece.rows
+
+
+@dataclass(slots=True)
+class _Tapped:
+    """What the scan saw of each row of a batch."""
+
+    numbers: NDArray[np.uint32]
+    clocks: Int64s
+    proposals: Int64s
+    steps: Steps
+    partitions: int
 
 
 def _counting_aggregate(job: Options) -> str | None:
@@ -100,19 +113,23 @@ class Examination(Runtime):
     """
 
     def __init__(
-        self, job: Options, log: _ForgivingLog, resources: Resources, limits: Limits, why: Instant | None
+        self,
+        job: Options,
+        plan: Plan,
+        missing_unit: MissingUnit | None,
+        resources: Resources,
+        limits: Limits,
+        why: Instant | None,
     ) -> None:
-        plan, timing = log.plan, log.plan.timing
-        self.job, self.missing_unit = job, log.missing_unit
+        self.job, self.missing_unit, timing = job, missing_unit, plan.timing
         self.shadowed = isinstance(job.watermark, Never)
         self.state_limit = resources.memory_limit or END
         self.forgotten: list[Bounds] = []
         """The oldest open window of each state that was dropped for its size."""
         self.forgot = False
-        self._seen: deque[_Seen] = deque()
-        self._prepared_rows = 0
-        super().__init__(plan, Resources(resources.threads))
-        self.timekeeper = Timekeeper(plan, Monotonic() if self.shadowed else None, self._tap_into)
+        self._seen: deque[_Tapped] = deque()
+        time = Time(plan, Monotonic() if self.shadowed else None, self._tap_into)
+        super().__init__(plan, Resources(resources.threads), time)
         self.holding: Holding | None = None
         second = 10**9 // timing.tick
         self.tolerance = max(second, timing.span(job.max_future))
@@ -130,52 +147,53 @@ class Examination(Runtime):
         self._tap = Tap(generator)
         return self._tap
 
-    def new_shard(self) -> Shard:
-        return Shard(self.plan, UNSET, UNSET, self._interrupt) if self.shadowed else super().new_shard()
-
-    def prepare(self, chunk: Chunk) -> list[Prepared]:
-        """State is known only between batches, so the first are cut small. Hindsight has counted them already."""
-        most = max(self._prepared_rows // 8, _FIRST_BATCH_ROWS)
-        self._prepared_rows += chunk.batch.num_rows
-        if most >= BATCH_ROWS or isinstance(self.job.watermark, Hindsight):
-            return super().prepare(chunk)
-        most = max(most, chunk.batch.num_rows // 12 + 1)
-        parts = (slice_of(chunk, start, start + most) for start in range(0, chunk.batch.num_rows, most))
-        return [prepared for part in parts for prepared in Runtime.prepare(self, part)]
-
-    def scan(self, prepared: Prepared) -> Work:
-        partitions = self.timekeeper.scanner.partitions
+    def scan(self, item: Prepared | Move) -> Scanned:
+        assert isinstance(item, Prepared)
         if self.holding is None:
-            self.holding = Holding(self._tap, self.plan.timing.span(self.job.idle_after, END), partitions.count)
-        arrays = self._tap.expect(prepared.batch.rows)
-        work = super().scan(prepared)
-        self._seen.append(_Seen(*arrays, work.steps, partitions.count))
+            idle_after = self.plan.timing.span(self.job.idle_after, END)
+            self.holding = Holding(self._tap, idle_after, self.time.partition_count)
+        arrays = self._tap.expect(item.batch.rows)
+        work = super().scan(item)
+        self._seen.append(_Tapped(*arrays, work.steps, self.time.partition_count))
         if self.shadowed:
-            work.steps = _NO_STEPS
+            work.steps = NO_STEPS
         return work
 
-    def apply(self, work: Work, shard: int) -> Outcome:
+    def apply(self, work: Scanned, branch: int) -> Output:
         """Lateness does not depend on what windows hold (sessions aside), so state that grows too large is dropped."""
-        outcome = super().apply(work, shard)
-        if outcome.state_bytes > self.state_limit // len(self.shards) and outcome.open_windows:
-            old = self.shards[shard].operator
-            new = self.shards[shard] = Shard(self.plan, old.watermark, old.clock, self._interrupt)
-            new.operator.late, new.operator.unassigned = old.late, old.unassigned
-            new.operator.partly_late = old.partly_late
-            self.forgotten += filter(None, [old.oldest_open()])
+        output = super().apply(work, branch)
+        if output.size.state_bytes > self.state_limit // len(self.shards) and output.size.open_windows:
+            old = self.shards[branch]
+            self.shards[branch] = Shard(self.plan, *old.reached)
+            self.forgotten += filter(None, [old.stage(Windows).oldest_open()])
             self.forgot = True
-        return outcome
+        return output
 
-    def collect(self, work: Work, outcomes: Sequence[Outcome]) -> Result:
-        result = super().collect(work, [each._replace(late_rows=None) for each in outcomes])
-        if work.prepared is not None:
-            parts = [np.frombuffer(each.late_rows, np.int64) for each in outcomes if each.late_rows is not None]
-            late = np.concatenate([np.empty(0, np.int64), *parts]).reshape(-1, 2)
-            late = late[np.argsort(late[:, 0])] if len(parts) > 1 else late
-            self._take_in(_Rows(self.plan, work, work.prepared, self._seen.popleft()), late, result)
+    def collect(self, work: Scanned, applied: Sequence[Output]) -> Result:
+        assert work.prepared is not None
+        # The table of late rows would be built for nothing.
+        result = super().collect(work, [replace(each, losses=Losses(each.losses.counts)) for each in applied])
+        self._take_in_windows(result.windows)
+        if applied[0].last:
+            late = losses_of(applied).late
+            rows = _PassedRows(work, work.prepared, self._seen.popleft())
+            self._take_in(rows, np.empty((0, 2), np.int64) if late is None else late, result)
         return result
 
-    def _take_in(self, rows: "_Rows", late: Int64s, result: Result) -> None:
+    def _take_in_windows(self, windows: pa.Table) -> None:
+        if not windows.num_rows:
+            return
+        if not isinstance(self.job.window, Session):
+            scale = NANOS[self.plan.timing.bound_unit] // self.plan.timing.tick
+            ends, counts = windows["window_end"], windows[str(_counting_aggregate(self.plan.job))]
+            for some, theirs in zip(ends.chunks, counts.chunks, strict=True):
+                self.kept.add(
+                    numbers_of(some, np.int64) * scale, numbers_of(theirs, np.int64), lambda: self.lost.totals()[0]
+                )
+        elif self.firing is not None:
+            self.firing.see_sessions(windows)
+
+    def _take_in(self, rows: "_PassedRows", late: Int64s, result: Result) -> None:
         holding, series, seen, chunk = self.holding, self.series, rows.seen, rows.prepared.chunk
         assert holding is not None
         before = holding.rows
@@ -191,7 +209,7 @@ class Examination(Runtime):
         )
         series.add(moments, marks, self.late.total + late[:, 0].searchsorted(moments["row"] - before, "right"))
         series.add_state(holding.clock, holding.rows, result.stats.state_bytes, result.stats.open_windows)
-        if isinstance(chunk, Shuffled) and chunk.finished is not None:
+        if chunk.finished is not None:
             holding.retire(chunk.finished)
         if chunk.file is not None and (not self.files or self.files[-1].path != chunk.file):
             self.files.append(FileSpan(chunk.file, rows.first))
@@ -201,16 +219,10 @@ class Examination(Runtime):
             self._take_in_late(rows, late[:, 0], late[:, 1])
         if result.rejected.num_rows:
             self.rejections.add(result.rejected)
-        if result.windows.num_rows and not isinstance(self.job.window, Session):
-            scale = NANOS[self.plan.timing.bound_unit] // self.plan.timing.tick
-            ends, counts = result.windows["window_end"], result.windows[_counting_aggregate(self.plan.job)]
-            for some, theirs in zip(ends.chunks, counts.chunks, strict=True):
-                some = numbers_of(some, np.int64) * scale if scale > 1 else numbers_of(some, np.int64)
-                self.kept.add(some, numbers_of(theirs, np.int64), lambda: self.lost.totals()[0])
         if self.firing is not None and not self.shadowed:
-            self.firing.follow(seen.steps, holders, result.windows, rows.number_of)
+            self.firing.follow(seen.steps, holders, rows.number_of)
 
-    def _take_in_times(self, rows: "_Rows") -> None:
+    def _take_in_times(self, rows: "_PassedRows") -> None:
         seen, highest_lot = rows.seen, self.sample.offer(len(rows.times))
         lowest, highest, early, drawn = self.disorder.follow(
             seen.numbers, seen.clocks, rows.times, rows.arrivals, rows.first, rows.numbers, seen.partitions, highest_lot
@@ -224,10 +236,10 @@ class Examination(Runtime):
         if rows.prepared.chunk.file is not None:
             self.files[-1].add(rows.times)
 
-    def _take_in_late(self, rows: "_Rows", positions: Int64s, watermarks: Int64s) -> None:
+    def _take_in_late(self, rows: "_PassedRows", positions: Int64s, watermarks: Int64s) -> None:
         prepared, picks = rows.prepared, pa.array(np.ascontiguousarray(positions))
-        times = Times(*(None if each is None else each.take(picks) for each in prepared.times))
-        due = deadlines(self.plan, Prepared(prepared.chunk, None, times, [], [], None, prepared.edges, None))
+        times = Times._make(None if each is None else each.take(picks) for each in prepared.times)  # type: ignore[arg-type]
+        due = deadlines(self.plan, times, prepared.edges)
         # In floats, since the difference of two times may not fit in a time.
         add_to_histogram(self.overdue, np.minimum(watermarks.astype(float) - due, END // 2).astype(np.int64))
         self.late.draw(positions, rows.describe)
@@ -235,18 +247,18 @@ class Examination(Runtime):
             self.lost.add(*np.unique(due - self.plan.timing.lateness, return_counts=True))
 
 
-class _Rows:
+class _PassedRows:
     """The rows of a batch that were neither rejected nor filtered."""
 
-    def __init__(self, plan: Plan, work: Work, prepared: Prepared, seen: _Seen) -> None:
-        self._plan, self.prepared, self.seen, self.first = plan, prepared, seen, work.first_row
+    def __init__(self, work: Scanned, prepared: Prepared, seen: _Tapped) -> None:
+        self.prepared, self.seen, self.first = prepared, seen, work.first_row
         events, arrivals, *_ = prepared.times
         self.times = numbers_of(events, np.int64)
         self.arrivals = None if arrivals is None else numbers_of(arrivals, np.int64)
         passed = None if prepared.verdict is None else prepared.verdict.passed
         self.numbers: Int64s | None = None if passed is None else passed + self.first
         """Their positions in the input, unless those simply count on from `first`."""
-        if isinstance(prepared.chunk, Shuffled) and prepared.chunk.numbers is not None:
+        if prepared.chunk.numbers is not None:
             self.numbers = prepared.chunk.numbers if passed is None else prepared.chunk.numbers[passed]
 
     def number_of(self, position: int) -> int:

@@ -4,11 +4,11 @@ import numpy as np
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
-from engine._lab.doctor.spans cimport gap
 from engine._kernels.base.arithmetic cimport UNSET, unlikely
 from engine._kernels.base.memory cimport Usage, release, resize
-from engine._kernels.watermarks.partitions cimport Partition, Partitions
 from engine._kernels.watermarks.generators cimport Generator
+from engine._kernels.watermarks.partitions cimport Partition, Partitions
+from engine._lab.doctor.spans cimport gap
 
 
 cdef enum:

@@ -38,10 +38,10 @@ def profile_of(evidence: Evidence) -> Profile:
     def percentiles(histogram: Int64s) -> dict[str, float]:
         return {name: quantile(histogram, share) / second for name, share in _PERCENTILES.items()}
 
-    scanner, span = seen.timekeeper.scanner, evidence.clock_span
-    ongoing = distance(np.maximum(evidence.last_clocks, scanner.first_clock), np.array([scanner.clock]))
+    time, span = seen.time, evidence.clock_span
+    ongoing = distance(np.maximum(evidence.last_clocks, time.first_clock), np.array([time.clock]))
     partitions = {
-        "partition": seen.timekeeper.names(),
+        "partition": time.names(),
         "rows": np.ascontiguousarray(rows),
         "rate": pa.array(rows * (second / max(span, 1)), mask=np.full(len(rows), not span)),
         "lag": pa.array(evidence.lag_sums / np.maximum(rows, 1) / second, mask=rows == 0),

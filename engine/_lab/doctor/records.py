@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, python_values
 from engine._plan.timing import END, Timing
 from engine._run.checks import BROKEN, REASONS
 
@@ -220,7 +220,7 @@ class Rejections:
         """By reason: the first rows, and others spread over the first batch that had any."""
 
     def add(self, rejected: pa.Table) -> None:
-        for each in rejected["_reason"].value_counts().to_pylist():
+        for each in python_values(rejected["_reason"].value_counts()):
             reason = each["values"] if each["values"] in REASONS else REASONS[BROKEN]
             self.counts[reason] += each["counts"]
             if reason not in self.examples:

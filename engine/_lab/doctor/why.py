@@ -16,7 +16,6 @@ from engine._api.explain import (
     moment,
     needed_by,
     oldest_open,
-    partition_name,
     partition_phrase,
     window_phrase,
 )
@@ -36,14 +35,17 @@ class FiringWatch:
         self._job, self._plan, self.time = job, plan, time
         self._sessions = isinstance(job.window, Session)
         self.bounds: Bounds | None = None
+        self._fired: Bounds | None = None
+        """The session to explain, if the batch in hand has fired it."""
         self._reached: tuple[int, int, int, int] | None = None
 
-    def follow(self, steps: Int64s, holders: Int64s, windows: pa.Table, row_of: Callable[[int], int]) -> None:
+    def follow(self, steps: Int64s, holders: Int64s, row_of: Callable[[int], int]) -> None:
         if self._reached is not None or not len(steps):
+            self._fired = None
             return
         timing = self._plan.timing
         if self._sessions:
-            self.bounds = self._session_among(windows)
+            self.bounds, self._fired = self._fired, None
         elif self.bounds is None:  # Not before now, since text may show its zone late.
             self.bounds = first_window_holding(self._plan, timing.instant(self.time))
         if self.bounds is not None:
@@ -52,7 +54,8 @@ class FiringWatch:
                 position, watermark, clock = steps[at].tolist()
                 self._reached = row_of(position - 1), watermark, clock, int(holders[at])
 
-    def _session_among(self, windows: pa.Table) -> Bounds | None:
+    def see_sessions(self, windows: pa.Table) -> None:
+        """Of several keys' sessions, the first to end counts."""
         timing = self._plan.timing
         if "_firing" in windows.column_names:
             windows = windows.filter(windows["_firing"].to_numpy() != "early")
@@ -62,8 +65,10 @@ class FiringWatch:
         )
         time = timing.instant(self.time)
         holding = np.flatnonzero((starts <= time) & (time < ends))
-        first = holding[ends[holding].argmin()] if len(holding) else None
-        return None if first is None else (int(starts[first]), int(ends[first]))
+        if len(holding):
+            first = holding[ends[holding].argmin()]
+            if self._fired is None or ends[first] < self._fired[1]:
+                self._fired = int(starts[first]), int(ends[first])
 
     def explanation(self, runtime: Runtime, watermark: int) -> Explanation:
         if self._reached is None or self.bounds is None:
@@ -83,7 +88,7 @@ class FiringWatch:
             window_end=timing.datetime(self.bounds[1]),
             needs=timing.datetime(needed),
             watermark=timing.datetime(reached),
-            held_by=partition_name(runtime, holder) if named else None,
+            held_by=runtime.time.name(holder) if named else None,
             fired=True,
             fired_at=timing.datetime(clock),
         )

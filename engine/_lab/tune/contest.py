@@ -1,25 +1,33 @@
 """The second pass: every strategy takes the same batches, which are read and prepared once."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._lab.tune.baseline import Baseline, BaselineScan
 from engine._lab.tune.loops import step_at, thin
-from engine._lab.tune.reading import CLOCK, WATERMARK, Reading, Scanned, Steps, ahead
 from engine._lab.tune.scoring import Scorer
 from engine._lab.tune.survey import Survey
-from engine._lab.tune.trial import Timeline, Trial
+from engine._lab.tune.trial import Fired, Timeline, Trial
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
+from engine._run.driver import drive, drive_one
+from engine._run.intake import FINISH, Move
+from engine._run.log import Log
 from engine._run.prepare import Prepared
-from engine._run.shard import Shard
+from engine._run.program import Program
+from engine._run.progress import report
+from engine._run.results import Stats
+from engine._run.stages.contract import KeyedRows
+from engine._run.stages.shard import Shard
+from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
 from engine._spec import aggregates
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, Duration
@@ -43,78 +51,89 @@ def _planned_for(strategies: Sequence[Strategy]) -> Strategy:
     return Bounded(Duration(next(tick for tick in NANOS.values() if not any(span % tick for span in spans))))
 
 
-class Contest:
-    """Runs when it is made. If one strategy is `punctuated`, it must be the only one.
+class _TrialWork(NamedTuple):
+    """What every trial is to do with one batch, or with the end of the log."""
+
+    scanned: Baseline | None
+    rows: KeyedRows | None
+    steps: list[Steps]
+    complete_to: int
+    """The lowest of the trials' watermarks after it."""
+
+
+class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
+    """Runs when it is made, with a branch for each trial. If one strategy is `punctuated`, it must be the only one.
 
     Unless `judged`, it finds only the late rows and the waits.
     """
 
     def __init__(
-        self,
-        job: Options,
-        source: object,
-        strategies: Sequence[Strategy],
-        survey: Survey,
-        threads: int,
-        *,
-        judged: bool,
+        self, job: Options, log: Log, strategies: Sequence[Strategy], survey: Survey, threads: int, *, judged: bool
     ) -> None:
-        job = job.replace(watermark=_planned_for(strategies), emit="updates", early=None, keep=None)
-        self._reading, self._survey = Reading(job, source, threads, survey.partitions), survey
-        self._plan = plan = self._reading.plan
-        self.tick = plan.timing.tick
+        job = job.replace(watermark=_planned_for(strategies), emit="updates", early=None, having=None, keep=None)
+        self._plan = plan = log.plan_for(job)
+        self._baseline, self._survey, self.tick = BaselineScan(plan, survey.partitions), survey, plan.timing.tick
         if judged:
             strategies = [Hindsight(), *(each for each in strategies if not isinstance(each, Hindsight))]
         weighted, weight = _with_weights(plan)
         half_clock = survey.half.clock * (survey.timing.tick // self.tick)
         self.trials = [Trial(each, weighted, weight, min(max(half_clock, UNSET), END)) for each in strategies]
-        self._timelines = [Timeline(each, self._reading) for each in strategies]
+        self._timelines = [Timeline(each, self._baseline) for each in strategies]
         sessions = isinstance(job.window, Session)
         self._scorer = Scorer(len(strategies), sessions=sessions) if judged else None
         self._can_thin = not sessions and all(isinstance(each, _OF_FIXED_SIZE) for each in job.aggregates.values())
         self._unthinned = 0
         self.clocks: list[Int64s] = []
         self.delays: list[NDArray[np.float64]] = []
-        with ThreadPoolExecutor(threads, "floodmark") as executor:
-            self._map: Callable[..., Iterator[Any]] = executor.map if threads > 1 else map
-            self._run()
+        self._timed_rows = 0
+        parts = log.parts(plan, log.pieces(), survey.outlook)
+        deque(drive(self, parts, threads, log.may_read_ahead(plan)), maxlen=0)
+        deque(drive_one(self, FINISH, threads), maxlen=0)
+        for number, trial in enumerate(self.trials):
+            trial.close()
+            if self._scorer:
+                trial.score = self._scorer.scores[number]
+                trial.peak_bytes += self._timelines[number].time.status()["state_bytes"]
 
     @property
     def exact_windows(self) -> int:
         return self._scorer.exact_windows if self._scorer else 0
 
-    def _run(self) -> None:
-        longest = 0
-        batches = self._survey.looking_ahead(self._reading)
-        for scanned, timelines in ahead(map(self._scan, batches), self._reading.threads):
-            if self._scorer and scanned.prepared.batch.rows > 8 * longest:
-                longest = scanned.prepared.batch.rows
+    @property
+    def branches(self) -> int:
+        return len(self.trials)
+
+    def rows_in(self, work: _TrialWork) -> int:
+        return self._survey.rows
+
+    def scan(self, item: Prepared | Move) -> _TrialWork:
+        if isinstance(item, Move):
+            return _TrialWork(None, None, [step_to(END, self._baseline.time.clock)] * len(self.trials), END)
+        scanned = self._baseline.scan(item)
+        steps = [timeline.scan(scanned) for timeline in self._timelines]
+        positions, weights = self._thin(item, self._sample(scanned, steps))
+        for timeline, its_steps in zip(self._timelines, steps, strict=True):
+            timeline.before = its_steps[-1].copy() if len(its_steps) else timeline.before
+        lanes = [*item.lanes, int64_array(weights)]
+        batch = _core.Batch(item.times.events, item.keys, lanes, gaps=item.times.gaps, edges=item.edges)
+        complete_to = min(int(timeline.before[WATERMARK]) for timeline in self._timelines)
+        return _TrialWork(scanned, KeyedRows(batch, positions), steps, complete_to)
+
+    def apply(self, work: _TrialWork, branch: int) -> Fired:
+        first_half = 0 if work.scanned is None else int(work.scanned.passed_before(self._survey.half.row))
+        return Fired(branch, *self.trials[branch].apply(work.rows, work.steps[branch], first_half))
+
+    def collect(self, work: _TrialWork, applied: Sequence[Fired]) -> None:
+        scanned, last = work.scanned, applied[0].last
+        if self._scorer:
+            self._scorer.add({each.trial: each.windows for each in applied if each.windows is not None})
+            if last:
+                self._scorer.complete_to(work.complete_to, last=scanned is None)
+        if last and scanned is not None:
+            if self._scorer and scanned.prepared.batch.rows > 8 * self._timed_rows:
+                self._timed_rows = scanned.prepared.batch.rows
                 self._time(scanned)
-            self._apply(scanned, timelines)
-            self._reading.report(scanned)
-        fired = list(self._map(lambda trial: trial.finish(self._reading.scanner.clock), self.trials))
-        if self._scorer:
-            self._scorer.add(fired, END, last=True)
-            for trial, score, timeline in zip(self.trials, self._scorer.scores, self._timelines, strict=True):
-                trial.score = score
-                trial.peak_bytes += timeline.scanner.state_bytes
-
-    def _scan(self, scanned: Scanned) -> tuple[Scanned, list[Steps]]:
-        spread = self._map if self._reading.threads > 2 else map
-        return scanned, list(spread(lambda timeline: timeline.scan(scanned), self._timelines))
-
-    def _apply(self, scanned: Scanned, timelines: list[Steps]) -> None:
-        prepared, times = scanned.prepared, scanned.prepared.times
-        positions, weights = self._thin(prepared, self._sample(scanned, timelines))
-        lanes = [*prepared.lanes, pa.array(weights)]
-        batch = _core.Batch(times.events, prepared.keys, lanes, gaps=times.gaps, edges=prepared.edges)
-        first_half = int(scanned.passed_before(self._survey.half.row))
-        spread = self._map if positions is None else map
-        fired = list(
-            spread(lambda trial, steps: trial.apply(batch, steps, positions, first_half), self.trials, timelines)
-        )
-        if self._scorer:
-            self._scorer.add(fired, min(trial.before[WATERMARK] for trial in self.trials))
+            report(scanned.prepared.fraction, Stats(rows=scanned.stop_row))
 
     def _thin(self, prepared: Prepared, ceilings: Int64s) -> tuple[Any, Int64s]:
         """With few keys, most rows are the same to every strategy, and are counted once for all."""
@@ -125,7 +144,7 @@ class Contest:
         self._unthinned += 1
         return None, np.ones(prepared.batch.rows, np.int64)
 
-    def _sample(self, scanned: Scanned, timelines: list[Steps]) -> Int64s:
+    def _sample(self, scanned: Baseline, timelines: list[Steps]) -> Int64s:
         """Takes notes for the charts. Gives the highest of all watermarks at the end of each stride."""
         times, rows = scanned.prepared.times, self._spaced(scanned, _DELAY_SAMPLES)
         if times.arrivals is None:
@@ -136,27 +155,29 @@ class Contest:
         rows = self._spaced(scanned, _WATERMARK_SAMPLES)
         self.clocks.append(step_at(scanned.before, scanned.steps, rows)[:, CLOCK])
         wanted = np.append(rows, np.arange(0, scanned.prepared.batch.rows, _STRIDE) + _STRIDE - 1)
-        marks = [step_at(each.before, steps, wanted) for each, steps in zip(self.trials, timelines, strict=True)]
+        marks = [step_at(each.before, steps, wanted) for each, steps in zip(self._timelines, timelines, strict=True)]
         for trial, mark in zip(self.trials, marks, strict=True):
             if len(rows):
                 trial.watermarks.append(mark[: len(rows), WATERMARK].copy())
         ceilings: Int64s = np.max([mark[len(rows) :, WATERMARK] for mark in marks], axis=0)
         return ceilings
 
-    def _spaced(self, scanned: Scanned, most: int) -> NDArray[np.intp]:
+    def _spaced(self, scanned: Baseline, most: int) -> NDArray[np.intp]:
         """This batch's part of at most so many rows, evenly spaced over the log."""
         spacing = self._survey.rows // most + 1
         first = scanned.first_row + -scanned.first_row % spacing
         rows: NDArray[np.intp] = scanned.passed_before(np.arange(first, scanned.stop_row, spacing))
         return rows[rows < scanned.prepared.batch.rows]
 
-    def _time(self, scanned: Scanned) -> None:
+    def _time(self, scanned: Baseline) -> None:
         """The trials share work, so their speed is that of a run of their own over one batch."""
         batch = scanned.prepared.batch
         for trial in self.trials:
-            timeline = Timeline(trial.strategy, self._reading, shortcut=False)
-            shard, start = Shard(self._plan, UNSET, UNSET), time.thread_time()
-            shard.apply(batch, timeline.scan(scanned), None)
+            timeline = Timeline(trial.strategy, self._baseline, shortcut=False)
+            shard, start = Shard(self._plan), time.thread_time()
+            steps = timeline.scan(scanned)
+            while not shard.apply(KeyedRows(batch, None), steps).last:
+                pass
             trial.rows_per_second = batch.rows / max(time.thread_time() - start, 1e-9)
 
 

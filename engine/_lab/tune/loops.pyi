@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.types import Array
 from engine._kernels.windows.grids import Grid
 
 def lowered(steps: NDArray[np.int64], delay: int) -> NDArray[np.int64]: ...
@@ -15,8 +15,8 @@ def thin(
     grid: Grid,
     edges: tuple[NDArray[np.int64], NDArray[np.int64]] | None,
     times: NDArray[np.int64],
-    keys: Sequence[pa.Array],
+    keys: Sequence[Array],
     ceilings: NDArray[np.int64],
     stride: int,
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]] | None: ...
-def fingerprints(keys: Sequence[pa.Array], total: int) -> NDArray[np.int64]: ...
+def fingerprints(keys: Sequence[Array], total: int) -> NDArray[np.int64]: ...

@@ -3,12 +3,11 @@ import numpy as np
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
-from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, fold, likely, unlikely
-from engine._kernels.keys.cells cimport Cell, KeyEncoder, is_long, stable_hash
 from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.keys.cells cimport Cell, KeyEncoder, is_long, stable_hash
 from engine._kernels.watermarks.estimator cimport distance
-from engine._kernels.windows.recent cimport RecentPanes, is_recent, no_panes, remember
+from engine._kernels.windows.grids cimport Grid, Pane, RecentPanes, is_recent, no_panes, remember
 
 
 cdef enum:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -14,18 +13,16 @@ from engine._api import wording
 from engine._lab.report import charts
 from engine._lab.report.page import write_page
 from engine._lab.tune import summary
+from engine._lab.tune.comparison import Comparison, traces_of
 from engine._spec.quantities import NANOS
 from engine._spec.watermarks import Hindsight
-
-if TYPE_CHECKING:
-    from engine._lab.tune.tuning import Tuning
 
 _MOST_CURVE_POINTS = 400
 _MARKERS = "osD^vP"
 _DATES_THAT_PLOT = (-6e10, 2.5e11)  # in seconds: the years 1 to 9999, with a margin
 
 
-def write_report(tuning: "Tuning", path: str | os.PathLike[str]) -> None:
+def write_report(tuning: Comparison, path: str | os.PathLike[str]) -> None:
     with trade_off(tuning) as axes:
         trade_off_image = charts.image(axes, "Late rows against the mean wait, for each strategy and fixed bound")
     write_page(
@@ -33,7 +30,7 @@ def write_report(tuning: "Tuning", path: str | os.PathLike[str]) -> None:
         "tuning.html.j2",
         tuning=tuning,
         summary=summary,
-        job=tuning._traces.job,
+        job=traces_of(tuning).job,
         trade_off=trade_off_image,
         delays=_delays(tuning),
         watermarks=_watermarks(tuning),
@@ -59,9 +56,9 @@ def _span_axis(axes: Axes, name: str, values: list[float]) -> None:
 
 
 @contextmanager
-def trade_off(tuning: "Tuning") -> Iterator[Axes]:
+def trade_off(tuning: Comparison) -> Iterator[Axes]:
     with charts.chart("Mean wait after a window ends", "Rows lost", height=4.4) as axes:
-        waits, measured = [], sorted(tuning._traces.bound_waits.items())
+        waits, measured = [], sorted(traces_of(tuning).bound_waits.items())
         if measured:
             delay = tuning.curve["delay"]
             delays = delay.cast(pa.int64()).to_numpy() * (NANOS[delay.type.unit] / 1e9)
@@ -77,7 +74,7 @@ def trade_off(tuning: "Tuning") -> Iterator[Axes]:
         )
         rows, best = tuning.table.to_pylist(), str(tuning.recommended)
         if best not in (row["strategy"] for row in rows):
-            rows.append(tuning._traces.rows[best])
+            rows.append(traces_of(tuning).rows[best])
         for number, row in enumerate(rows):
             if row["wait_mean"] is not None:
                 chosen = row["strategy"] == best
@@ -105,8 +102,8 @@ def trade_off(tuning: "Tuning") -> Iterator[Axes]:
         yield axes
 
 
-def _delays(tuning: "Tuning") -> Markup:
-    delays = np.sort(tuning._traces.delays[np.abs(tuning._traces.delays) < 9e9])
+def _delays(tuning: Comparison) -> Markup:
+    delays = np.sort(traces_of(tuning).delays[np.abs(traces_of(tuning).delays) < 9e9])
     meaning = "Arrival minus event time" if tuning.clock == "arrival" else "Lag behind the highest event time"
     with charts.chart(meaning, "Rows delayed at least this long", height=3.2) as axes:
         if len(delays):
@@ -123,8 +120,8 @@ def _delays(tuning: "Tuning") -> Markup:
         return charts.image(axes, "The distribution of delays")
 
 
-def _watermarks(tuning: "Tuning") -> Markup:
-    traces, lags = tuning._traces, []
+def _watermarks(tuning: Comparison) -> Markup:
+    traces, lags = traces_of(tuning), []
     shown = (traces.clocks > _DATES_THAT_PLOT[0]) & (traces.clocks < _DATES_THAT_PLOT[1])
     clocks = (traces.clocks[shown] * 1e6).astype("datetime64[us]")
     with charts.chart("The clock (UTC)", "Watermark behind the clock", height=4) as axes:

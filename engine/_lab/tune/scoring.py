@@ -4,6 +4,7 @@ A trial's window lies within one exact window: it is the same window of a grid, 
 can only gain rows, so the firing with the most rows tells how much of the exact window the trial has found.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +14,9 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s
 
-Windows = Int64s
+Firings = Int64s
 """Three rows, with a column for each firing: its key's fingerprint, its end, and the rows in it."""
-KEY, END, ROWS = range(3)
+KEY, ENDS, ROWS = range(3)
 
 _LEAST_WORTH_SCORING = 1 << 18
 _ODD = 0x1E3779B97F4A7C15
@@ -35,15 +36,16 @@ class Scorer:
         self.scores = [Score() for _ in range(trials)]
         self.exact_windows = 0
         self._sessions = sessions
-        self._waiting: list[list[Windows]] = [[np.empty((3, 0), np.int64)] for _ in range(trials)]
+        self._waiting: list[list[Firings]] = [[np.empty((3, 0), np.int64)] for _ in range(trials)]
         self._size, self._score_at = 0, _LEAST_WORTH_SCORING
 
-    def add(self, fired: list[Windows | None], watermark: int, *, last: bool = False) -> None:
-        """Every trial's watermark has reached `watermark`, so all that ends by then is complete."""
-        for waiting, windows in zip(self._waiting, fired, strict=True):
-            if windows is not None:
-                waiting.append(windows)
-                self._size += windows.shape[1]
+    def add(self, fired: Mapping[int, Firings]) -> None:
+        for trial, windows in fired.items():
+            self._waiting[trial].append(windows)
+            self._size += windows.shape[1]
+
+    def complete_to(self, watermark: int, *, last: bool) -> None:
+        """Every trial's watermark has reached this, so all that ends by then has been added."""
         if last or self._size >= self._score_at:
             self._score(watermark)
             self._size = sum(waiting[0].shape[1] for waiting in self._waiting)
@@ -51,7 +53,7 @@ class Scorer:
 
     def _score(self, watermark: int) -> None:
         exact, *others = (np.concatenate(waiting, axis=1) for waiting in self._waiting)
-        complete = exact[END] <= watermark
+        complete = exact[ENDS] <= watermark
         self._waiting = [[exact.compress(~complete, axis=1)], *([windows] for windows in others)]
         exact = exact.compress(complete, axis=1)
         self.exact_windows += exact.shape[1]
@@ -67,28 +69,28 @@ class Scorer:
             score.wrong += len(short) - missing
             score.worst_error = float(np.max(1 - found[short] / exact[ROWS, short], initial=score.worst_error))
 
-    def _owners(self, exact: Windows, others: list[Windows], watermark: int) -> list[NDArray[np.int32]]:
+    def _owners(self, exact: Firings, others: list[Firings], watermark: int) -> list[NDArray[np.int32]]:
         """For each trial, the position in `exact` of each of its windows, or -1."""
         names = pa.chunked_array([_names(windows) for windows in others])
         owners = pc.index_in(names, pa.array(_names(exact))).fill_null(-1).to_numpy().copy()
         parts = np.split(owners, np.cumsum([windows.shape[1] for windows in others[:-1]], dtype=np.intp))
         for windows, part in zip(others, parts, strict=True) if self._sessions else ():
-            pieces = np.flatnonzero((part < 0) & (windows[END] <= watermark))
+            pieces = np.flatnonzero((part < 0) & (windows[ENDS] <= watermark))
             if len(pieces):
                 part[pieces] = _next_session(exact, windows[:, pieces])
         return parts
 
 
-def _names(windows: Windows) -> Int64s:
-    names: Int64s = windows[KEY] + windows[END] * _ODD
+def _names(windows: Firings) -> Int64s:
+    names: Int64s = windows[KEY] + windows[ENDS] * _ODD
     return names
 
 
-def _next_session(exact: Windows, pieces: Windows) -> NDArray[np.intp]:
+def _next_session(exact: Firings, pieces: Firings) -> NDArray[np.intp]:
     """A key's exact sessions are disjoint, so a piece lies in the first that ends after it does."""
     candidates = np.flatnonzero(pc.is_in(pa.array(exact[KEY]), pa.array(pieces[KEY])))
     both = np.concatenate([pieces, exact[:, candidates]], axis=1)
-    order = np.lexsort((both[END], both[KEY]))
+    order = np.lexsort((both[ENDS], both[KEY]))
     count, places = pieces.shape[1], np.arange(len(order))
     following = order[np.minimum.accumulate(np.where(order >= count, places, places[-1])[::-1])[::-1]]
     owners = np.full(len(order), -1)

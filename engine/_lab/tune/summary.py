@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engine._api.wording import count, share, size, span
-from engine._lab.tune.tuning import Tuning
+from engine._lab.tune.comparison import Comparison, traces_of
 
 
 def _speed(rows_per_second: float | None) -> str:
@@ -38,11 +38,11 @@ def cells(row: dict[str, Any]) -> list[str]:
     return [wording(row[name]) for name, (_, wording) in COLUMNS.items()]
 
 
-def scope(tuning: Tuning) -> str:
-    return f"{count(tuning.rows)} rows in {count(tuning.windows)} windows of {tuning._traces.job.window}."
+def scope(tuning: Comparison) -> str:
+    return f"{count(tuning.rows)} rows in {count(tuning.windows)} windows of {traces_of(tuning).job.window}."
 
 
-def clock_note(tuning: Tuning) -> str:
+def clock_note(tuning: Comparison) -> str:
     if tuning.clock == "arrival":
         return "A wait runs from a window's end to its on-time firing, on the arrival clock."
     return "A wait runs from a window's end to its on-time firing. The job has no arrival, so waits are in event time."
@@ -52,18 +52,18 @@ def _outcome(late_share: float, wait: float | None) -> str:
     return f"loses {share(late_share)}" + ("" if wait is None else f" and waits {span(wait)}")
 
 
-def verdict(tuning: Tuning) -> str:
-    row = tuning._traces.rows[str(tuning.recommended)]
+def verdict(tuning: Comparison) -> str:
+    row = traces_of(tuning).rows[str(tuning.recommended)]
     return (
         f"It {_outcome(row['late_share'], row['wait_mean'])}: "
         f"no strategy tried waits less on average within a loss of {share(tuning.max_loss)}."
     )
 
 
-def bound_note(tuning: Tuning) -> str:
+def bound_note(tuning: Comparison) -> str:
     if tuning.smallest_bound is None:
         return "No fixed bound is long enough: some rows are centuries old. Reject them with valid_range."
-    row, job = tuning._traces.rows[str(tuning.smallest_bound)], tuning._traces.job
+    row, job = traces_of(tuning).rows[str(tuning.smallest_bound)], traces_of(tuning).job
     note = (
         f"The smallest fixed bound is {tuning.smallest_bound}, which {_outcome(row['late_share'], row['wait_mean'])}."
     )
@@ -72,7 +72,7 @@ def bound_note(tuning: Tuning) -> str:
     return note
 
 
-def holdout_notes(tuning: Tuning) -> list[str]:
+def holdout_notes(tuning: Comparison) -> list[str]:
     rows = tuning.holdout.to_pylist()
     return [
         f"{opening} {row['strategy']}, which {_outcome(row['first_late_share'], row['first_wait_mean'])} there. "
@@ -87,7 +87,7 @@ def _plain(text: str, style: str = "") -> Text:
     return Text("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text), style)
 
 
-def _tables(tuning: Tuning, width: int) -> list[Table]:
+def _tables(tuning: Comparison, width: int) -> list[Table]:
     """As many as it takes to show every column in full."""
     rows = tuning.table.to_pylist()
     chosen = [row["strategy"] == str(tuning.recommended) for row in rows]
@@ -118,7 +118,7 @@ def _tables(tuning: Tuning, width: int) -> list[Table]:
     return tables
 
 
-def print_summary(tuning: Tuning, console: Console) -> None:
+def print_summary(tuning: Comparison, console: Console) -> None:
     def say(text: str = "", style: str = "") -> None:
         console.print(_plain(text, style), soft_wrap=True)
 

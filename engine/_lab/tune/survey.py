@@ -1,20 +1,22 @@
 """The first pass: the least delay that saves each row, and what the second pass must know of the rows to come."""
 
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
-from engine import _core
 from engine._arrow.arrays import Int64s
-from engine._errors import InputError
+from engine._lab.tune.baseline import Baseline, BaselineScan
 from engine._lab.tune.loops import saving_delays, step_at
-from engine._lab.tune.reading import CLOCK, WATERMARK, Reading, Scanned, ahead
 from engine._lab.tune.tally import Tally
-from engine._plan.timing import END, UNSET
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
 from engine._run.deadlines import deadlines
+from engine._run.log import Log
+from engine._run.outlook import Outlook
+from engine._run.progress import report
+from engine._run.results import Stats
+from engine._run.steps import CLOCK, WATERMARK
 
 _SPLIT_SPACING = 25
 """The log's length is not known yet, so a place to halve it is noted each time that it grows by a 25th."""
@@ -43,25 +45,25 @@ class Split:
 
 
 class Survey:
-    def __init__(self, reading: Reading, max_loss: float) -> None:
-        self.max_loss, self.delays = max_loss, Tally()
-        self.counted = 0
-        self._splits = [Split(0, reading.scanner.clock, 0, 0)]
-        stops, lowest = [], []
-        for scanned in ahead(iter(reading), reading.threads):
-            self._note(reading, scanned)
-            stops.append(scanned.stop_row)
-            lowest.append(_core.extent(scanned.prepared.times.events)[0])
-            reading.report(scanned)
-        self.rows, self.timing, self.partitions = reading.counts["rows"], reading.plan.timing, reading.partitions
-        self.first_clock, self.last_clock = reading.scanner.first_clock, reading.scanner.clock
+    def __init__(self, log: Log, plan: Plan, max_loss: float) -> None:
+        self.max_loss, self.delays, self.outlook = max_loss, Tally(), Outlook(plan)
+        self.partitions = log.file_partitions
+        if plan.job.known_partitions == "scan":
+            self.partitions = log.look_ahead(log.pieces()).partitions
+        self.rows = self.counted = 0
+        self._splits, baseline = [Split(0, UNSET, 0, 0)], BaselineScan(plan, self.partitions)
+        with log.prefetched(plan, log.pieces()) as batches:
+            for prepared in batches:
+                self.outlook.note(prepared)
+                self._note(plan, baseline.scan(prepared))
+                report(prepared.fraction, Stats(rows=self.rows))
+        self.timing, self.first_clock, self.last_clock = plan.timing, baseline.time.first_clock, baseline.time.clock
         self.half = min(self._splits, key=lambda split: abs(2 * split.row - self.rows))
-        self._stops = np.array(stops, np.int64)
-        self._lowest_from = np.minimum.accumulate(np.array([*lowest, END])[::-1])[::-1]
 
-    def _note(self, reading: Reading, scanned: Scanned) -> None:
+    def _note(self, plan: Plan, scanned: Baseline) -> None:
         prepared, size = scanned.prepared, scanned.stop_row - scanned.first_row
-        rows, delays = saving_delays(deadlines(reading.plan, prepared), scanned.steps, scanned.before[WATERMARK])
+        due = deadlines(plan, prepared.times, prepared.edges)
+        rows, delays = saving_delays(due, scanned.steps, scanned.before[WATERMARK])
         counted, taken = size - (prepared.verdict.filtered if prepared.verdict else 0), 0
         while (row := self._splits[-1].row * (_SPLIT_SPACING + 1) // _SPLIT_SPACING + 1) <= scanned.stop_row:
             passed = int(scanned.passed_before(row))
@@ -76,22 +78,4 @@ class Survey:
             self._splits.append(Split(row, int(clock), so_far, int(bound)))
         self.delays.add(delays[taken:])
         self.counted += counted
-
-    def looking_ahead(self, reading: Reading) -> Iterator[Scanned]:
-        """A later reading's batches, each with the lowest time after it.
-
-        With other columns it may cut the log elsewhere, so a batch waits for the rest of the survey's batch.
-        """
-        scale = self.timing.tick // reading.plan.timing.tick
-        waiting: deque[Scanned] = deque()
-        for latest in reading:
-            waiting.append(latest)
-            passed = int(np.searchsorted(self._stops, latest.stop_row, "right"))
-            beyond = int(self._lowest_from[passed])
-            beyond = END if beyond == END else max(min(beyond * scale, END), UNSET + 1)
-            while waiting and passed and waiting[0].stop_row <= self._stops[passed - 1]:
-                scanned = waiting.popleft()
-                lowest = min([beyond, *(_core.extent(each.prepared.times.events)[0] for each in waiting)])
-                yield replace(scanned, lowest_after=lowest)
-        if waiting or reading.counts["rows"] != self.rows:
-            raise InputError("The log changed between two readings. Tune a copy that nothing writes to.")
+        self.rows = scanned.stop_row

@@ -9,17 +9,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s
-from engine._errors import JobError
+from engine._arrow.types import duration_type
+from engine._errors import JobError, changing_state
+from engine._lab.tune.baseline import rereadable
 from engine._lab.tune.bounds import BoundSearch
+from engine._lab.tune.comparison import HOLDOUT_SCHEMA, TABLE_SCHEMA, Traces
 from engine._lab.tune.contest import Contest
-from engine._lab.tune.reading import Reading, rereadable
 from engine._lab.tune.settings import settings_for
 from engine._lab.tune.survey import Survey, most_late
 from engine._lab.tune.trial import Trial
-from engine._lab.tune.tuning import HOLDOUT_SCHEMA, TABLE_SCHEMA, Traces, Tuning
+from engine._lab.tune.tuning import Tuning
 from engine._plan.inputs import needs_of
 from engine._plan.timing import END, UNSET
-from engine._run.replay import changing_state
+from engine._run.log import Log
 from engine._run.resources import Resources
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, Duration, parse_share, show
@@ -56,12 +58,13 @@ def tune(
     loss = DEFAULT_MAX_LOSS if max_loss is None else parse_share(max_loss, "max_loss")
     if strategies is not None and (isinstance(strategies, str) or not isinstance(strategies, Iterable)):
         strategies = [strategies]
+    threads = Resources.parse(threads, None).threads
     given = [job.replace(watermark=each).watermark for each in strategies or ()]
     marks = tuple(name for each in given or [job.watermark] for name in _mark_columns(job, each))
-    needs = needs_of(job.replace(watermark=None, keep=None))
+    needs = needs_of(job.replace(watermark=None, keep=None), threads)
     needs = dataclasses.replace(needs, columns=(*dict.fromkeys(needs.columns + marks),), times=needs.times | {*marks})
     with rereadable(source, needs) as log, changing_state():
-        return _Lab(job, log, loss, Resources.parse(threads, None).threads).tuning(given)
+        return _Lab(job, log, loss, threads).tuning(given)
 
 
 def _mark_columns(job: Options, strategy: Strategy) -> list[str]:
@@ -86,9 +89,12 @@ def _best(trials: Sequence[Trial], allowed: int, halves: slice) -> Trial | None:
 
 class _Lab:
     def __init__(self, job: Options, source: object, max_loss: float, threads: int) -> None:
-        self._job, self._source, self._threads = job, source, threads
-        self._counting = job.replace(aggregates=None, watermark=None, emit="updates", early=None, keep=None)
-        self._survey = Survey(Reading(self._counting.replace(key=None), source, threads), max_loss)
+        self._job, self._threads = job, threads
+        self._counting = job.replace(
+            aggregates=None, having=None, watermark=None, emit="updates", early=None, keep=None
+        )
+        self._log = Log(self._counting, source, threads)
+        self._survey = Survey(self._log, self._log.plan.for_time_alone(), max_loss)
         self._bounds = BoundSearch(self._survey, self._late_at, sessions=isinstance(job.window, Session))
 
     def _bounded(self, delay: int) -> Bounded | None:
@@ -98,7 +104,7 @@ class _Lab:
 
     def _late_at(self, delays: Sequence[int]) -> list[list[int]]:
         strategies = [Bounded(Duration(delay * self._survey.timing.tick)) for delay in delays]
-        contest = Contest(self._counting, self._source, strategies, self._survey, self._threads, judged=False)
+        contest = Contest(self._counting, self._log, strategies, self._survey, self._threads, judged=False)
         return [trial.late for trial in contest.trials]
 
     def _spread(self) -> list[Strategy]:
@@ -124,7 +130,7 @@ class _Lab:
         # A plan reads one column of marks, in a unit of its own.
         groups = [[each for each in tried if not isinstance(each, Punctuated)]]
         groups += [[each] for each in tried if isinstance(each, Punctuated)]
-        contests = [Contest(self._job, self._source, group, survey, self._threads, judged=True) for group in groups]
+        contests = [Contest(self._job, self._log, group, survey, self._threads, judged=True) for group in groups]
         trials = {_identity(trial.strategy): trial for contest in contests[::-1] for trial in contest.trials}
 
         def trials_of(strategies: Iterable[Strategy]) -> list[Trial]:
@@ -142,9 +148,9 @@ class _Lab:
             table=pa.Table.from_pylist([self._row(trial) for trial in trials_of(shown)], TABLE_SCHEMA),
             curve=pa.table(
                 {
-                    "delay": pa.array(delays, pa.duration(survey.timing.unit)),
-                    "late": late,
-                    "late_share": late / max(survey.counted, 1),
+                    "delay": pa.array(delays, duration_type(survey.timing.unit)),
+                    "late": pa.array(late),
+                    "late_share": pa.array(late / max(survey.counted, 1)),
                 }
             ),
             smallest_bound=smallest,

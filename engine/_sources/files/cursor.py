@@ -8,22 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import pyarrow as pa
 from pyarrow import fs
 
-from engine._arrow.rows import plain
-from engine._errors import InputError
-from engine._sources.contract import BATCH_ROWS
+from engine._errors import AFRESH, InputError, StateError
+from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
-from engine._sources.listing import Location, reading
-from engine._write.folder import AFRESH
-from engine._write.places import local_path, real
+from engine._sources.files.source import FileSource
+from engine._sources.listing import Location, local_path, reading, real
 
 _END_BYTES = 4096
 
 
 @dataclass
-class _Entry:
+class _FileRecord:
     path: str
     """A URI, or a path from the checkpoint's folder, so that the two can move together."""
     size: int
@@ -35,32 +32,42 @@ class _Entry:
     """The checksum of its first and last bytes, once it has given rows. It tells a moved or copied file."""
 
 
-class Ledger:
+class FileCursor(Cursor):
     """`unread` are the files that this call must read, in order. Only the first may have been begun."""
 
     def __init__(
         self,
         files: Files,
         locations: Sequence[Location],
+        needs: Needs,
         checkpoint: Path,
         saved: dict[str, Any] | None,
         *,
-        interrupted: bool,
+        status: str | None,
         fixed: bool,
     ) -> None:
-        """A job that looks ahead has seen every file, so for it they are `fixed`."""
+        """`status` is the checkpoint's. A job that looks ahead has seen every file, so for it they are `fixed`."""
         self._checkpoint, self._fixed = real(checkpoint), fixed
         self._sources = [self._source_path(given) for given in files.paths]
         self._locations = {location.name: location for location in locations}
         if len(self._locations) < len(locations):
             raise InputError("Two of the source's files have the same name. Name each by a path of its own.")
-        self._entries = {each.name: _Entry(self._path_of(each), each.size, each.modified_ns) for each in locations}
-        self._retired: list[_Entry] = []
-        if saved is not None:
-            self._recall(saved, interrupted)
+        self._entries = {each.name: _FileRecord(self._path_of(each), each.size, each.modified_ns) for each in locations}
+        self._retired: list[_FileRecord] = []
+        try:
+            if saved is not None:
+                self._recall(saved, status == "running")
+        except (LookupError, TypeError) as error:
+            raise StateError(f"The list of input in {checkpoint} is damaged. Bring it back, or {AFRESH}.") from error
         unread = [each for each in locations if self._entries[each.name].status != "read"]
         self.unread = sorted(unread, key=lambda each: self._entries[each.name].status != "begun")
-        self._passed = 0
+        if status == "finished" and self.unread:
+            raise StateError(
+                f"The run in {checkpoint} has finished, and its windows are closed, so it cannot take the new file "
+                f"{self.unread[0].name}. To add files later, use finish=False (--no-finish); for now, {AFRESH}."
+            )
+        self._passed, self.has_more = 0, bool(self.unread)
+        self.source = FileSource(files, needs, self.unread)
 
     def _source_path(self, given: str) -> str:
         path = local_path(given)
@@ -73,12 +80,12 @@ class Ledger:
     def _relative(self, path: str | Path) -> str:
         return os.path.relpath(real(path), self._checkpoint)
 
-    def _shown(self, entry: _Entry) -> str:
+    def _shown(self, entry: _FileRecord) -> str:
         return entry.path if "://" in entry.path else os.path.normpath(self._checkpoint / entry.path)
 
     def _recall(self, saved: dict[str, Any], interrupted: bool) -> None:
         new = dict(self._entries)
-        absent = self._take_moved(self._take_unchanged([_Entry(**each) for each in saved["files"]], new), new)
+        absent = self._take_moved(self._take_unchanged([_FileRecord(**each) for each in saved["files"]], new), new)
         # A call that names only new files makes no claim about the old ones.
         same_source = (
             interrupted or len(new) < len(self._entries) or not set(saved["sources"]).isdisjoint(self._sources)
@@ -110,7 +117,7 @@ class Ledger:
             )
         self._check_copies(new)
 
-    def _take_unchanged(self, entries: list[_Entry], new: dict[str, _Entry]) -> list[_Entry]:
+    def _take_unchanged(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
         """Takes the files that `entries` describe out of `new`, and gives the entries that are left."""
         names = {(each.path, each.size, each.modified_ns): name for name, each in new.items()}
         left = []
@@ -121,7 +128,7 @@ class Ledger:
                 left.append(entry)
         return left
 
-    def _take_moved(self, entries: list[_Entry], new: dict[str, _Entry]) -> list[_Entry]:
+    def _take_moved(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
         alike = defaultdict(list)
         for name, each in new.items():
             alike[each.size, each.modified_ns].append(name)
@@ -134,16 +141,16 @@ class Ledger:
                 left.append(entry)
         return left
 
-    def _is(self, name: str, entry: _Entry) -> bool:
+    def _is(self, name: str, entry: _FileRecord) -> bool:
         if entry.ends is None:
             return os.path.basename(name) == os.path.basename(entry.path)
         return self._ends_of(name) == entry.ends
 
-    def _adopt(self, name: str, entry: _Entry, new: dict[str, _Entry]) -> None:
+    def _adopt(self, name: str, entry: _FileRecord, new: dict[str, _FileRecord]) -> None:
         status = "read" if entry.status == "retired" else entry.status
         self._entries[name] = replace(entry, path=new.pop(name).path, status=status)
 
-    def _check_copies(self, new: dict[str, _Entry]) -> None:
+    def _check_copies(self, new: dict[str, _FileRecord]) -> None:
         """Naming a copy of the log in place of the log would count every row twice."""
         sizes = {entry.size for entry in self._retired}
         originals = {(entry.size, entry.ends): entry for entry in self._retired}
@@ -159,38 +166,25 @@ class Ledger:
         if entry.ends is None:
             length = min(entry.size, _END_BYTES)
             with reading(name), self._locations[name].open() as file:
-                entry.ends = zlib.crc32(file.read_at(length, 0) + file.read_at(length, entry.size - length))
+                entry.ends = zlib.crc32(file.read_at(length, 0) + file.read_at(length, entry.size - length))  # type: ignore[call-arg]
         return entry.ends
 
-    def rows_read(self, name: str) -> int:
-        return self._entries[name].rows
+    def rows_to_skip(self, rows_taken: int) -> int:
+        return self._entries[self.unread[0].name].rows if self.unread else 0
 
-    def note(self, name: str, rows: int, *, last: bool = False) -> None:
-        """More rows of this file were taken, so the files before it have been read."""
-        while self.unread[self._passed].name != name:
+    def advance(self, file: str, rows: int, ends_file: bool = False) -> None:
+        """The files before this one have been read."""
+        while self.unread[self._passed].name != file:
             self._entries[self.unread[self._passed].name].status = "read"
             self._passed += 1
-        self._ends_of(name)
-        self._entries[name].rows += rows
-        self._entries[name].status = "read" if last else "begun"
+        self._ends_of(file)
+        self._entries[file].rows += rows
+        self._entries[file].status = "read" if ends_file else "begun"
 
-    def note_end(self) -> None:
+    def reach_end(self) -> None:
         for location in self.unread:
             self._entries[location.name].status = "read"
 
     def to_json(self) -> dict[str, Any]:
         entries = [*self._retired, *self._entries.values()]
         return {"sources": self._sources, "files": [dict(vars(entry)) for entry in entries]}
-
-
-def table_checksum(table: pa.Table) -> int:
-    """Of its values, however they are cut into chunks or coded."""
-    checksum = 0
-    for column in table.columns:
-        for start in range(0, len(column), BATCH_ROWS):
-            values = pa.concat_arrays([plain(chunk) for chunk in column[start : start + BATCH_ROWS].chunks])
-            if values.null_count:  # What lies under a null is arbitrary.
-                checksum = zlib.crc32(values.is_valid().cast(pa.uint8()).buffers()[1][: len(values)], checksum)
-                values = values.drop_null()
-            checksum = zlib.crc32(pa.record_batch([values], [""]).serialize(), checksum)
-    return checksum

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,18 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from engine._arrow.columns import column_names
-from engine._arrow.rows import take_rows
+from engine._arrow.rows import row_bytes, take_rows
 from engine._arrow.types import is_text, value_type
-from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece
+from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece, rows_that_fit
 from engine._sources.listing import Location, reading
 from engine._sources.schemas import needed_paths
 
 _CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
 # A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
 _LOCAL_BUFFER, _REMOTE_BUFFER = 64 << 10, 8 << 20
+_SAMPLE_ROWS = 64
+_LONG_VALUE = 64
+"""Writers leave out bounds that are long, or cut them to this length."""
 
 
 def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetFile:
@@ -40,7 +45,9 @@ class ParquetFile:
             wanted = [_names_along(whole, path) for path in needed_paths(whole, needs)]
             paths = parquet.reader.column_paths
             self._leaves = [
-                leaf for leaf, path in enumerate(paths) if any(path[: len(names)] == names for names in wanted)
+                leaf
+                for leaf, path in enumerate(paths)
+                if any(path[: len(names)] == names for names in wanted)  # type: ignore[comparison-overlap]
             ]
             self.schema = parquet.reader.read_row_groups([], self._leaves, use_threads=False).schema
             self._roots = {leaf: paths[leaf][0] for leaf in self._leaves}
@@ -150,19 +157,54 @@ class _RowGroups(Piece):
 
     def chunks(self) -> Iterator[Chunk]:
         with reading(self.location.name, _CURE), self.location.open() as file:
-            batches = self._batches(file, self.leaves, "us")
+            metadata = self.metadata or _footer(self.location, file)
+            read = partial(self._batches, file, metadata, self._rows_in_a_batch(file, metadata))
+            batches = read(self.leaves, "us")
             if not self.int96:
                 yield from (Chunk(batch, self.file) for batch in batches)
                 return
-            check = _Int96Check(self._batches(file, self.int96, "us"), self._batches(file, self.int96, "ms"))
+            check = _Int96Check(read(self.int96, "us"), read(self.int96, "ms"))
             for batch in batches:
                 yield check.apply(batch, self.file)
 
-    def _batches(self, file: pa.NativeFile, leaves: list[int], int96_unit: str) -> Iterator[pa.RecordBatch]:
+    def _batches(
+        self, file: pa.NativeFile, metadata: pq.FileMetaData, rows: int, leaves: list[int], int96_unit: str
+    ) -> Iterator[pa.RecordBatch]:
         buffer = _LOCAL_BUFFER if isinstance(self.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
-        metadata = self.metadata or _footer(self.location, file)
         parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=self.coded or None, buffer_size=buffer)
-        yield from parquet.reader.iter_batches(self.batch_rows, self.groups, leaves, use_threads=False)
+        yield from parquet.reader.iter_batches(rows, self.groups, leaves, use_threads=False)
+
+    def _rows_in_a_batch(self, file: pa.NativeFile, metadata: pq.FileMetaData) -> int:
+        """By the widest row group. Columns that `without` left out count too, so every reading is cut alike."""
+        widest = 0.0
+        for number in self.groups:
+            group = metadata.row_group(number)
+            chunks = {leaf: group.column(leaf) for leaf in self.roots}
+            width = sum(map(_least_decoded_bytes, chunks.values())) / group.num_rows
+            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_swell(chunk, leaf in self.coded)]:
+                # A few rows bring the whole dictionary, and so the length of its values.
+                coded = [leaf for leaf in doubtful if chunks[leaf].has_dictionary_page]
+                parquet = _open(file, metadata=metadata, read_dictionary=coded or None, buffer_size=_LOCAL_BUFFER)
+                sample = parquet.reader.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
+                width += sum(map(row_bytes, islice(sample, 1)))
+            widest = max(widest, width)
+        return rows_that_fit(widest, self.batch_rows)
+
+
+def _least_decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    return max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+
+
+def _may_swell(chunk: pq.ColumnChunkMetaData, stays_coded: bool) -> bool:
+    """Whether its values may be far longer than the room that they take in the file."""
+    if "BYTE_ARRAY" not in chunk.physical_type or not (
+        chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings
+    ):
+        return False
+    bounds = chunk.statistics
+    if bounds is None or not bounds.has_min_max or max(len(bounds.min_raw), len(bounds.max_raw)) >= _LONG_VALUE:  # type: ignore[arg-type]
+        return True
+    return not stays_coded and chunk.total_uncompressed_size < 16 * chunk.num_values
 
 
 class _Int96Check:
@@ -191,7 +233,7 @@ class _Int96Check:
         if not pa.types.is_timestamp(fine.type):
             return np.zeros(len(fine), np.bool_)
         as_ms = [
-            pc.fill_null(times.view(pa.int64()), 0).to_numpy() / (1000 if times.type.unit == "us" else 1)
+            pc.fill_null(times.view(pa.int64()), 0).to_numpy() / (1000 if times.type.unit == "us" else 1)  # type: ignore[type-var, union-attr]
             for times in (fine, coarse)
         ]
         return np.abs(as_ms[0] - as_ms[1]) > 1000

@@ -9,7 +9,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from engine._arrow.columns import missing_column, search_fields
-from engine._arrow.types import is_text
+from engine._arrow.types import Scalar, is_text
 from engine._errors import InputError
 from engine._sources.contract import Chunk, Needs, Piece, Source
 from engine._sources.description import Files
@@ -39,6 +39,8 @@ class OpenFile(Protocol):
 
 
 class FileSource(Source):
+    schema: pa.Schema
+
     def __init__(self, files: Files, needs: Needs, locations: Sequence[Location] | None = None) -> None:
         locations = list_files(files.paths) if locations is None else locations
         if needs.side_by_side:
@@ -72,7 +74,6 @@ class FileSource(Source):
         return pa.schema([*file.schema, *((name, self._hive[name]) for name in in_path)])
 
     def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
-        assert self.schema is not None
         names = dict.fromkeys(name for file in self._files for name in [*file.names, *file.location.hive_values()])
         where = self._files[0].location.name if len(self._files) == 1 else "The input"
         for name in needs.columns:
@@ -172,12 +173,14 @@ def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
 class _Conformed(Piece):
     """A piece of one file, with the columns and types of the whole log."""
 
-    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, pa.Scalar]) -> None:
+    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, Scalar]) -> None:
         self._piece, self._schema, self._constants = piece, schema, constants
         self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
         self.held = piece.held
 
     def without(self, columns: frozenset[str]) -> Piece:
+        if not columns:
+            return self
         schema = pa.schema([field for field in self._schema if field.name not in columns])
         return _Conformed(self._piece.without(columns), schema, self._constants)
 

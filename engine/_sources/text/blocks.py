@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from engine._arrow.arrays import buffer_of
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS
 from engine._sources.listing import STANDARD_INPUT, Location, reading
@@ -130,7 +131,7 @@ class TextStream:
         if compression is None:
             return self._file
         if compression != "zip":
-            return self._stack.enter_context(pa.CompressedInputStream(self._file, compression))
+            return self._stack.enter_context(pa.CompressedInputStream(self._file, compression))  # type: ignore[arg-type]
         if isinstance(self._file, _Pipe):
             raise InputError(f"A zip archive cannot be read from {self.name}. Give its path instead.")
         archive = self._stack.enter_context(zipfile.ZipFile(self._file))
@@ -180,14 +181,14 @@ class TextStream:
                 end, damaged = cut(text, start)
                 if end > start:
                     position = 0 if isinstance(self._file, _Pipe) else max(counted, self._file.tell())
-                    yield Block(pa.py_buffer(text)[start:end], position - counted, waited=self._waited())
+                    yield Block(buffer_of(text)[start:end], position - counted, waited=self._waited())
                     start, counted = end, position
                 if not damaged and len(text) - start <= (0 if self._ended else MAX_ROW_BYTES):
                     break
                 line_end = _LINE_END.search(text, start, start + MAX_ROW_BYTES)
                 if line_end is None:
                     raise self._refuse_long_row()
-                yield Block(pa.py_buffer(text)[start : line_end.start()], damaged=True)
+                yield Block(buffer_of(text)[start : line_end.start()], damaged=True)
                 start = line_end.end()
             if self._ended:
                 return

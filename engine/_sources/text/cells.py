@@ -6,15 +6,15 @@ as these cells show it to be. No value is ever changed to fit a guess.
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import bitmap_of
-from engine._arrow.types import is_number, is_text
+from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, python_values
+from engine._arrow.types import Array, is_number, is_text
 from engine._errors import InputError
 
 NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
@@ -64,37 +64,37 @@ class TextColumn:
 
 class Converted(NamedTuple):
     column: TextColumn
-    values: pa.Array
+    values: Array
     problems: dict[int, str]
     """The rows whose cell cannot be read, with the reason."""
 
 
-def cells_array(offsets: NDArray[np.int32], characters: NDArray[np.uint8], valid: NDArray[np.bool_]) -> pa.Array:
+def cells_array(offsets: NDArray[np.int32], characters: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Array:
     validity = None if valid.all() else bitmap_of(valid)
-    return pa.Array.from_buffers(pa.string(), len(valid), [validity, pa.py_buffer(offsets), pa.py_buffer(characters)])
+    return pa.Array.from_buffers(pa.string(), len(valid), [validity, buffer_of(offsets), buffer_of(characters)])
 
 
-def without_words(texts: pa.Array, words: tuple[str, ...]) -> pa.Array:
+def without_words(texts: Array, words: tuple[str, ...]) -> Array:
     """`texts`, with null in place of each of `words`."""
-    shortest = pc.min(pc.binary_length(texts)).as_py()
+    shortest = pc.min(pc.binary_length(texts)).as_py()  # type: ignore[call-overload]
     if shortest is None or shortest > max((len(word.encode()) for word in words), default=-1):
         return texts
-    return pc.if_else(pc.is_in(texts, pa.array(words, texts.type)), None, texts)
+    return pc.if_else(pc.is_in(texts, pa.array(words, texts.type)), None, texts)  # type: ignore[no-any-return]
 
 
-def convert(column: TextColumn, texts: pa.Array, *, dots_may_group: bool = False) -> Converted:
+def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -> Converted:
     """Reads cells as the column's type, or as a wider one. With `dots_may_group`, 1.234 could be a thousand."""
     if is_text(column.type):
         return Converted(column, without_words(texts, column.null_words) if column.use is ColumnUse.TIME else texts, {})
     if texts.null_count == len(texts):
-        return Converted(column, pa.nulls(len(texts), column.type), {})
+        return Converted(column, nulls_of(len(texts), column.type), {})
     if column.use is ColumnUse.LABEL and not column.pinned and column.type != pa.float64():
         return _labels(column, texts)
     if (values := _plain_numbers(column, texts)) is not None:
         return Converted(column, values, {})
     cells = without_words(pc.utf8_trim_whitespace(texts), column.null_words)
     if cells.null_count == len(cells):
-        return Converted(column, pa.nulls(len(cells), column.type), {})
+        return Converted(column, nulls_of(len(cells), column.type), {})
     if column.pinned and not is_number(column.type):
         return Converted(column, _cast_pinned(column, cells), {})
     if column.use is not ColumnUse.NUMBER and not is_number(column.type) and (flags := _booleans(cells)) is not None:
@@ -102,15 +102,15 @@ def convert(column: TextColumn, texts: pa.Array, *, dots_may_group: bool = False
     return _numbers(column, texts, cells, dots_may_group)
 
 
-def _as_text(column: TextColumn, texts: pa.Array) -> Converted:
+def _as_text(column: TextColumn, texts: Array) -> Converted:
     return Converted(replace(column, type=pa.string()), texts, {})
 
 
-def _count(mask: pa.Array) -> int:
+def _count(mask: Any) -> int:
     return int(mask.true_count)
 
 
-def _try_cast(texts: pa.Array, type: pa.DataType) -> pa.Array | None:
+def _try_cast(texts: Array, type: pa.DataType) -> Array | None:
     try:
         texts.slice(0, 64).cast(type)  # Arrow goes on to the end after a failure, and each failure is slow.
         return texts.cast(type)
@@ -118,13 +118,13 @@ def _try_cast(texts: pa.Array, type: pa.DataType) -> pa.Array | None:
         return None
 
 
-def _booleans(cells: pa.Array) -> pa.Array | None:
+def _booleans(cells: Array) -> Array | None:
     lower = pc.ascii_lower(cells)
     words = pc.is_in(lower, pa.array(["true", "false", None]))
-    return pc.equal(lower, "true") if _count(words) == len(cells) else None
+    return pc.equal(lower, "true") if _count(words) == len(cells) else None  # type: ignore[call-overload]
 
 
-def _labels(column: TextColumn, texts: pa.Array) -> Converted:
+def _labels(column: TextColumn, texts: Array) -> Converted:
     """Labels are integers only if each is spelled as its integer would be, which keeps 007 apart from 7."""
     if column.type != pa.bool_() and (values := _try_cast(texts, pa.int64())) is not None:
         if values.cast(texts.type).equals(texts):
@@ -134,14 +134,14 @@ def _labels(column: TextColumn, texts: pa.Array) -> Converted:
     return _as_text(column, texts)
 
 
-def _has_codes(column: TextColumn, texts: pa.Array) -> bool:
+def _has_codes(column: TextColumn, texts: Array) -> bool:
     """Whether there are values such as a postal code, whose leading zero a number would lose."""
     if column.pinned or column.use in (ColumnUse.NUMBER, ColumnUse.TIME):
         return False
     return bool(_count(pc.match_substring_regex(texts.filter(pc.starts_with(texts, "0")), "^0[0-9]+$")))
 
 
-def _plain_numbers(column: TextColumn, texts: pa.Array) -> pa.Array | None:
+def _plain_numbers(column: TextColumn, texts: Array) -> Array | None:
     """The quick way, for cells that are all as Arrow expects them."""
     if not is_number(column.type) or (column.decimal_mark != "." and not pa.types.is_integer(column.type)):
         return None
@@ -149,7 +149,7 @@ def _plain_numbers(column: TextColumn, texts: pa.Array) -> pa.Array | None:
     return None if values is None or (column.type == pa.int64() and _has_codes(column, texts)) else values
 
 
-def _numbers(column: TextColumn, texts: pa.Array, cells: pa.Array, dots_may_group: bool) -> Converted:
+def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: bool) -> Converted:
     marks = column.decimal_mark or ".,"
     fits = {mark: pc.match_substring_regex(cells, _NUMBER[mark]) for mark in marks}
     mark = max(marks, key=lambda each: _count(fits[each]))
@@ -184,7 +184,7 @@ def _numbers(column: TextColumn, texts: pa.Array, cells: pa.Array, dots_may_grou
     return Converted(replace(column, type=pa.float64()), digits.cast(pa.float64()), problems)
 
 
-def _doubtful(numbers: pa.Array, dots_may_group: bool) -> str | None:
+def _doubtful(numbers: Array, dots_may_group: bool) -> str | None:
     """One of `numbers`, which fit both decimal marks, whose value depends on the choice."""
     marked = numbers.filter(pc.match_substring_regex(numbers, "[.,]"))
     if not len(marked):
@@ -195,25 +195,25 @@ def _doubtful(numbers: pa.Array, dots_may_group: bool) -> str | None:
     return example if "," in example or (dots_may_group and some_unmarked) else None
 
 
-def _bare_digits(numbers: pa.Array, mark: str) -> pa.Array:
+def _bare_digits(numbers: Array, mark: str) -> Array:
     grouping = f"^[+]|[{'.' if mark == ',' else ','}{_SPACERS}]"
     if _count(pc.match_substring_regex(numbers, grouping)):
         numbers = pc.replace_substring_regex(numbers, grouping, "")
     return pc.replace_substring(numbers, ",", ".") if mark == "," else numbers
 
 
-def _problems(column: TextColumn, cells: pa.Array, bad: pa.Array, expected: str) -> dict[int, str]:
+def _problems(column: TextColumn, cells: Array, bad: Array, expected: str) -> dict[int, str]:
     rows = np.flatnonzero(bad.fill_null(False).to_numpy(zero_copy_only=False))
     cure = "If it stands for no value, list it in null_values"
     if column.use is not ColumnUse.NUMBER and not column.pinned:
         cure += "; if the column is text, say so in column_types"
     return {
         row: f"The column {column.name!r} holds {text[:80]!r}, which is not {expected}. {cure}."
-        for row, text in zip(rows.tolist(), cells.take(rows).to_pylist(), strict=True)
+        for row, text in zip(rows.tolist(), python_values(cells.take(rows)), strict=True)
     }
 
 
-def _cast_pinned(column: TextColumn, cells: pa.Array) -> pa.Array:
+def _cast_pinned(column: TextColumn, cells: Array) -> Array:
     try:
         return cells.cast(column.type)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import python_values, view_of
+from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._kernels.text.csv import find_fields, gather_fields, whole_rows
 from engine._sources.contract import Needs
@@ -90,7 +92,7 @@ class Delimited(TextLayout):
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
         if block.damaged:
             return [], 1, {0: f"The line opens a quote and does not close it: {_shown(block.data)}."}
-        text = np.frombuffer(block.data, np.uint8)
+        text = view_of(block.data, np.uint8)
         positions = sorted(set(self._positions.values()))
         slots = np.full(self._width, -1, np.int32)
         slots[positions] = range(len(positions))
@@ -109,14 +111,14 @@ class Delimited(TextLayout):
         }
         return converted, spans.shape[1], broken
 
-    def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> pa.Array:
+    def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> Array:
         offsets, characters, is_ascii = gather_fields(text, spans)
         cells = cells_array(offsets, characters, offsets[1:] != offsets[:-1])
         if not is_ascii:
             try:
                 cells.validate(full=True)
             except pa.ArrowInvalid:
-                values = cells.view(pa.binary()).drop_null().to_pylist()
+                values = python_values(cells.view(pa.binary()).drop_null())
                 bad = next(value for value in values if value.decode(errors="ignore").encode() != value)
                 raise InputError(f"The field {bad[:80]!r} is not UTF-8. {ENCODING_CURE}") from None
         if self._padded:

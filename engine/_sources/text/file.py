@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from engine._arrow.arrays import buffer_of, nulls_of
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.rows import take_rows
-from engine._arrow.types import is_text
+from engine._arrow.types import Array, is_text
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece
 from engine._sources.description import Files
 from engine._sources.listing import Location
-from engine._sources.memory import sliced
 from engine._sources.text.blocks import Block, TextStream
 from engine._sources.text.cells import NULL_WORDS, ColumnUse, TextColumn
 from engine._sources.text.delimited import Delimited
@@ -35,7 +35,7 @@ class _ParsedBlock:
 
     columns: dict[str, TextColumn]
     """As the block shows them to be."""
-    values: dict[str, pa.Array]
+    values: dict[str, Array]
     count: int
     broken: dict[int, str]
 
@@ -86,7 +86,7 @@ class TextFile:
                 stream.close()
         self.names = self.layout.names
         end = self.layout.cut(head, self.layout.start)[0]
-        self.first_rows = Block(pa.py_buffer(head)[self.layout.start : end])
+        self.first_rows = Block(buffer_of(head)[self.layout.start : end])
         self.surveyed: dict[int, _ParsedBlock] = {}
         self._pipe = self._blocks_of(stream) if location.filesystem is None else None
         self._read_ahead: list[Block] = []
@@ -115,7 +115,7 @@ class TextFile:
         self._columns = {name: column for name, column in columns.items() if open_ended or name in self.layout.found}
         self._places = {name: places[name] for name in self._columns}
         self.schema = _assemble(
-            {self._places[name]: pa.nulls(0, self._columns[name].type) for name in self._columns}
+            {self._places[name]: nulls_of(0, self._columns[name].type) for name in self._columns}
         ).schema
         self.surveyed = {index: rows for index, rows in self.surveyed.items() if not rows.misfit(columns)}
 
@@ -139,9 +139,9 @@ def _is_json(location: Location, head: bytes, format: str | None) -> bool:
     return bool(re.match(rb"\s*(\{|\[\s*\{)", head))
 
 
-def _assemble(values: Mapping[FieldPath, pa.Array]) -> pa.RecordBatch:
+def _assemble(values: Mapping[FieldPath, Array]) -> pa.RecordBatch:
     """Puts nested fields back into their structs."""
-    groups: dict[str, dict[FieldPath, pa.Array]] = {}
+    groups: dict[str, dict[FieldPath, Array]] = {}
     for path, array in values.items():
         groups.setdefault(path[0], {})[path[1:]] = array
     arrays = [group[()] if () in group else _assemble(group).to_struct_array() for group in groups.values()]
@@ -171,16 +171,16 @@ class _TextPiece(Piece):
         values = {}
         for name, column in self.columns.items():
             array = rows.values.get(name)
-            absent = array is None or pa.types.is_null(array.type)
-            values[self.places[name]] = pa.nulls(rows.count, column.type) if absent else array
-        batch = _assemble(values) if values else pa.record_batch({"": pa.nulls(rows.count)}).select([])
+            if array is None or pa.types.is_null(array.type):
+                array = nulls_of(rows.count, column.type)
+            values[self.places[name]] = array
+        batch = _assemble(values) if values else pa.record_batch({"": nulls_of(rows.count)}).select([])
         if rows.broken:
             unreadable = np.zeros(rows.count, np.bool_)
             unreadable[list(rows.broken)] = True
             batch = take_rows(batch, pa.array(np.arange(rows.count), mask=unreadable))
-        for start, part in zip(itertools.count(0, BATCH_ROWS), sliced(batch)):
-            broken = {row - start: why for row, why in sorted(rows.broken.items()) if 0 <= row - start < BATCH_ROWS}
-            yield Chunk(part, self.file, broken)
+        if batch.num_rows:
+            yield from Chunk(batch, self.file, dict(sorted(rows.broken.items()))).cut(2 * BATCH_ROWS)
 
 
 def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[TextFile]:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.arrays import view_of
 from engine._errors import InputError
 from engine._kernels.text.json import ABSENT, BOOLEAN, CONTAINER, FRACTION, INTEGER, find_fields, gather_fields
 from engine._sources.contract import Needs
@@ -83,7 +84,7 @@ class JsonLines(TextLayout):
         return tuple(key.encode(errors="surrogatepass") for key in self._paths.get(name) or name.split("."))
 
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
-        text = np.frombuffer(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
+        text = view_of(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
         paths = {name: self._path(name) for name in columns}
         slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
         fields, bad_lines = find_fields(text, list(slots))

@@ -58,7 +58,7 @@ def ticks(column):
 
 
 def firings(job, log, strategy):
-    job = job.replace(watermark=strategy, emit="updates", early=None, aggregates={"n": "count()"})
+    job = job.replace(watermark=strategy, emit="updates", early=None, aggregates={"n": "count()"}, having=None)
     result = job.run(log, threads=1)
     keys = [tuple(row.values()) for row in result.windows.select(job.key).to_pylist()]
     columns = (ticks(result.windows[name]) for name in ("window_start", "window_end", "n", "_fired_at"))

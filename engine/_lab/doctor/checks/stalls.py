@@ -75,9 +75,9 @@ def _idle(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
     idle_after, absent = evidence.idle_after, np.flatnonzero(evidence.partition_rows == 0)
     if not len(stalls) and len(absent) and evidence.moments["watermark"][-1] == UNSET and evidence.clock_span:
         # However short the log, a partition that never sends keeps every window from firing.
-        scanner = evidence.seen.timekeeper.scanner
+        time = evidence.seen.time
         stalls = np.zeros(1, stalls.dtype)
-        stalls["start"], stalls["end"], stalls["length"] = scanner.first_clock, scanner.clock, evidence.clock_span
+        stalls["start"], stalls["end"], stalls["length"] = time.first_clock, time.clock, evidence.clock_span
         stalls["watermark"], stalls["rows"], stalls["holder"] = UNSET, evidence.rows, absent[0]
     if not len(stalls):
         return
@@ -120,9 +120,7 @@ def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tupl
         slow &= evidence.marks.shape[1] > 2
     if evidence.job.max_hold is not None:
         slow &= trails < evidence.timing.span(evidence.job.max_hold)
-    weights = np.diff(
-        np.maximum(moments["clock"], evidence.seen.timekeeper.scanner.first_clock).astype(float), prepend=np.nan
-    )
+    weights = np.diff(np.maximum(moments["clock"], evidence.seen.time.first_clock).astype(float), prepend=np.nan)
     weights[0] = 0
     weights = np.minimum(weights, np.quantile(weights, 0.99, method="lower"))
     stalled = np.isin(moments["holder"], long_stalls(evidence)["holder"])

@@ -11,6 +11,7 @@ from engine._api import wording
 from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.evidence import Evidence, counted, distance, python_value
 from engine._lab.doctor.findings import Finding, finding
+from engine._run.stages.windows import Windows
 from engine._spec.windows import Session
 
 _LATENESS_IN_WINDOWS = 10
@@ -64,7 +65,7 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
         return
     parts = []
     for shard in seen.shards:
-        state = shard.dump()
+        state = shard.stage(Windows).dump()
         starts, ends = state["start"].to_numpy(), state["end"].to_numpy()
         endless = (distance(starts, ends) >= 0.8 * (last - first)) & (ends > last)
         parts.append(

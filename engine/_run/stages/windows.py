@@ -1,15 +1,13 @@
-"""The windows of a range of key groups: one operator, its output as a table, and its state as a batch."""
+"""The stage that puts rows in windows: one operator, its output as a table, and its state as a batch."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, numbers_of, text_array, words_array
-from engine._arrow.types import INT64, UINT64
+from engine._arrow.arrays import buffer_of, numbers_of, text_array, view_of, words_array
+from engine._arrow.types import INT64, UINT64, Array, ChunkedArray
 from engine._errors import StateError
 from engine._kernels.aggregates.groups import Groups, Lane
 from engine._kernels.base.columns import Column
@@ -18,40 +16,34 @@ from engine._kernels.windows.panes import PaneOperator
 from engine._kernels.windows.sessions import SessionOperator
 from engine._plan.measures import Present, SumOverflow
 from engine._plan.plan import Plan
-from engine._plan.values import Values
+from engine._plan.timing import UNSET
+from engine._run.counts import Counts, Size
+from engine._run.stages import contract
+from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, Losses, Stage
+from engine._run.steps import NO_STEPS, POSITION
 from engine._spec.windows import Session
 
 _FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 _LEAST_ROWS_BETWEEN_COMPACTIONS = 256
 
 
-class Outcome(NamedTuple):
-    """What one shard made of one batch, and its counts after it."""
+class Windows(Stage[KeyedRows, pa.Table]):
+    section = "windows"
 
-    windows: pa.Table | None
-    late_rows: pa.Buffer | None
-    late: int
-    unassigned: int
-    partly_late: int
-    open_windows: int
-    state_bytes: int
-
-
-class Shard:
-    def __init__(self, plan: Plan, watermark: int, clock: int, interrupt: Callable[[Any], None] | None = None) -> None:
+    def __init__(self, plan: Plan, watermark: int = UNSET, clock: int = UNSET) -> None:
         job, timing = plan.job, plan.timing
         self._plan = plan
         self._accumulators = [[store.create() for store in lane.stores] for lane in plan.lanes]
         lanes = [Lane(lane.read_as, each) for lane, each in zip(plan.lanes, self._accumulators, strict=True)]
         self._groups = Groups([key.size for key in plan.keys], lanes)
         settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness, timing.span(job.early)
-        self.operator: Operator
+        self._operator: Operator
         if isinstance(job.window, Session):
-            self.operator = SessionOperator(timing.span(job.window.gap), *settings)
+            self._operator = SessionOperator(timing.span(job.window.gap), *settings)
         else:
-            self.operator = PaneOperator(timing.grid(), *settings)
-        self.operator.start_at(watermark, clock)
-        self.operator.interrupt = interrupt
+            self._operator = PaneOperator(timing.grid(), *settings)
+        self._operator.start_at(watermark, clock)
+        self._operator.most_effort = contract.OUTPUT_BYTES
         self._compactable = [
             (store, accumulator)
             for lane, accumulators in zip(plan.lanes, self._accumulators, strict=True)
@@ -59,30 +51,57 @@ class Shard:
             if store.compact is not None
         ]
         self._rows_since_compaction = 0
-        # One array of these types holds any number of keys.
-        self._saved_keys = [Values(pa.large_binary()) if key.size < 0 else Values(key.stored) for key in plan.keys]
+        self._saved_keys = [key.as_saved() for key in plan.keys]
 
-    @property
-    def live(self) -> int:
-        return self._groups.live
-
-    def apply(self, batch: _core.Batch | None, steps: Int64s, positions: NDArray[np.int32] | None) -> Outcome:
-        operator = self.operator
-        _core.apply(operator, batch, steps, positions)
-        windows = self._windows() if operator.spooled else None
+    def process(self, flow: Flow[KeyedRows]) -> Iterator[Flow[pa.Table]]:
+        operator, (batch, positions) = self._operator, flow.rows or (None, None)
+        while not _core.apply(operator, batch, flow.steps, positions):
+            # In the midst of a firing, the next stage must not yet take the watermark for reached.
+            yield Flow(self._take_windows(), NO_STEPS, False)
+        windows = self._take_windows() if operator.spooled else None
         if self._compactable:
             self._rows_since_compaction += 0 if batch is None else batch.rows if positions is None else len(positions)
-            if self._rows_since_compaction >= max(self.live, _LEAST_ROWS_BETWEEN_COMPACTIONS):
+            if self._rows_since_compaction >= max(self._groups.live, _LEAST_ROWS_BETWEEN_COMPACTIONS):
                 self._compact()
-        return Outcome(
-            windows,
-            operator.take_late(),
-            operator.late,
-            operator.unassigned,
-            operator.partly_late,
-            operator.open_windows,
-            operator.state_bytes,
-        )
+        reached = flow.steps[-1:].copy()
+        reached[:, POSITION] = 0 if windows is None else windows.num_rows
+        yield Flow(windows, reached, flow.last)
+
+    def take_losses(self) -> Losses:
+        late, unassigned, partly_late, pairs = self._operator.take_losses()
+        if not (late or unassigned or partly_late):
+            return NO_LOSSES
+        counts = Counts(late=late, unassigned=unassigned, partly_late=partly_late)
+        return Losses(counts, None if pairs is None else view_of(pairs, np.int64).reshape(-1, 2))
+
+    @property
+    def size(self) -> Size:
+        return Size(self._operator.open_windows, self._operator.state_bytes)
+
+    @property
+    def peak(self) -> Size:
+        """The most that there was just before any firing."""
+        return Size(self._operator.peak_windows, self._operator.peak_bytes)
+
+    def oldest_open(self) -> tuple[int, int] | None:
+        """The bounds of the next window to close."""
+        return self._operator.oldest_open()
+
+    def causes_of_size(self, open_windows: int) -> dict[str, int]:
+        plan = self._plan
+        causes = {
+            f"{open_windows:,} open windows. A watermark that moves closes them: try bounded(...) or "
+            "hindsight(), a shorter allowed_lateness, or idle_after for silent partitions": self.size.state_bytes
+        }
+        for name, measure in plan.measures.items():
+            lane, store = measure.lane, measure.store
+            if lane is not None and store is not None and plan.lanes[lane].stores[store].items is not None:
+                # It is named when it is more than half of the whole.
+                causes[
+                    f"the values that {name!r}, {plan.job.aggregates[name]}, keeps for {open_windows:,} open windows. "
+                    "Use shorter windows, a watermark that moves, or an approximate aggregate"
+                ] = 2 * self._accumulators[lane][store].state_bytes
+        return causes
 
     def _compact(self) -> None:
         self._rows_since_compaction = 0
@@ -91,16 +110,11 @@ class Shard:
             state = store.compact(store.to_state(self._groups.states_of(accumulator)))
             self._groups.replace_states(accumulator, store.from_state(state))
 
-    def bytes_by_store(self) -> dict[tuple[int, int], int]:
-        return {
-            (lane, store): accumulator.state_bytes
-            for lane, accumulators in enumerate(self._accumulators)
-            for store, accumulator in enumerate(accumulators)
-        }
-
-    def _windows(self) -> pa.Table:
+    def _take_windows(self) -> pa.Table | None:
         plan, timing = self._plan, self._plan.timing
-        _, (starts, ends), (firings, watermarks, clocks, diffs), (keys, rows, lanes) = self.operator.take_output()
+        count, (starts, ends), (firings, watermarks, clocks, diffs), (keys, rows, lanes) = self._operator.take_output()
+        if not count:
+            return None
         columns = [values.from_cells(key) for values, key in zip(plan.keys, keys, strict=True)]
         columns += timing.bounds(starts), timing.bounds(ends)
         present = [Present(rows, nulls) for nulls, _ in lanes]
@@ -115,12 +129,12 @@ class Shard:
                 raise self._overflow(name, columns, overflow.position) from None
         if plan.job.emit != "final":
             columns.append(_FIRINGS.take(words_array(INT64, firings)))
-            columns += (timing.timestamps(np.frombuffer(ticks, np.int64)) for ticks in (watermarks, clocks))
+            columns += (timing.timestamps(view_of(ticks, np.int64)) for ticks in (watermarks, clocks))
         if plan.job.emit == "changelog":
             columns.append(words_array(INT64, diffs).cast(pa.int8()))
         return pa.Table.from_arrays(columns, schema=plan.windows_schema)
 
-    def _overflow(self, name: str, columns: list[pa.Array], position: int) -> StateError:
+    def _overflow(self, name: str, columns: Sequence[Array | ChunkedArray], position: int) -> StateError:
         job = self._plan.job
         *key, start, end = (column[position] for column in columns[: len(job.key) + 2])
         of_key = f" of the key {', '.join(map(str, key))}" if key else ""
@@ -132,21 +146,20 @@ class Shard:
         )
 
     def dump(self) -> pa.RecordBatch:
-        """The whole state, a row for each pane, session or window. The shard goes on as it was."""
-        count, (starts, ends), (roles, *_), (keys, rows, lanes) = self.operator.dump()
+        """A row for each pane, session or window."""
+        count, (starts, ends), (roles, *_), (keys, rows, lanes) = self._operator.dump()
         columns = {f"key{n}": each.from_cells(keys[n]) for n, each in enumerate(self._saved_keys)}
         for name, words in (("start", starts), ("end", ends), ("role", roles)):
             columns[name] = words_array(INT64, words)
         columns["rows"] = words_array(UINT64, rows)
         for lane, (nulls, taken) in zip(self._plan.lanes, lanes, strict=True):
-            zeros = pa.py_buffer(np.zeros(count, np.uint64))
+            zeros = buffer_of(np.zeros(count, np.uint64))
             columns[f"{lane.name} nulls"] = words_array(UINT64, zeros if nulls is None else nulls)
             for store, each in zip(lane.stores, taken, strict=True):
                 columns[f"{lane.name} {store.name}"] = store.to_state(each)
         return pa.record_batch(columns)
 
     def load(self, state: pa.RecordBatch) -> None:
-        """Merge in rows of a `dump`. Raises ValueError for what no run can have left."""
         if not state.num_rows:
             return
         self._rows_since_compaction += state.num_rows
@@ -157,9 +170,4 @@ class Shard:
             lanes.append((nulls if nulls.any() else None, stores))
         keys = tuple(Column(key) for key in state.columns[: len(self._saved_keys)])
         starts, ends, roles = (numbers_of(state[name], np.int64) for name in ("start", "end", "role"))
-        self.operator.load(keys, starts, ends, roles, (numbers_of(state["rows"], np.uint64), lanes))
-
-
-def keys_of(state: pa.RecordBatch, plan: Plan) -> _core.Batch:
-    """The keys of a dump, for `_core.route` and `_core.key_groups`."""
-    return _core.Batch(state["start"], state.columns[: len(plan.keys)])
+        self._operator.load(keys, starts, ends, roles, (numbers_of(state["rows"], np.uint64), lanes))

@@ -1,0 +1,77 @@
+"""The steps of `monotonic()`. Those of any `bounded` are the same, lowered by its delay."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.arrays import nulls_of
+from engine._arrow.types import Array
+from engine._plan.plan import Plan
+from engine._run.intake import Intake
+from engine._run.prepare import Prepared
+from engine._run.steps import Steps
+from engine._run.time import Time
+from engine._sources.contract import Needs, Source
+from engine._sources.opening import open_source
+from engine._spec.watermarks import Monotonic, Strategy
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A batch with its steps under `monotonic()`."""
+
+    prepared: Prepared
+    first_row: int
+    stop_row: int
+    steps: Steps
+    before: Steps
+    """One step, with the watermark and the clock that the batch met."""
+
+    def passed_before(self, rows: Any) -> Any:
+        """How many of the batch's rows before each of these positions in the input reach the windows."""
+        verdict, within = self.prepared.verdict, np.maximum(rows - self.first_row, 0)
+        if verdict is None or verdict.passed is None:
+            return np.minimum(within, self.prepared.batch.rows)
+        return np.searchsorted(verdict.passed, within)
+
+
+class BaselineScan:
+    """One pass. `partitions` hold the watermark back from its start."""
+
+    def __init__(self, plan: Plan, partitions: Array | None) -> None:
+        self.plan, self._partitions = plan, partitions
+        self.time = self.time_under(Monotonic())
+        self._intake = Intake(plan, self.time)
+
+    def time_under(self, strategy: Strategy) -> Time:
+        time = Time(self.plan, strategy)
+        time.declare(self._partitions)
+        return time
+
+    def scan(self, prepared: Prepared) -> Baseline:
+        before = np.array([0, self.time.watermark, self.time.clock])
+        scanned = self._intake.scan(prepared)
+        return Baseline(prepared, scanned.first_row, scanned.stop_row, scanned.steps, before)
+
+
+@contextmanager
+def rereadable(source: object, needs: Needs) -> Iterator[Source]:
+    """The opened source or, if it can be read only once, a temporary file with the columns needed."""
+    opened = open_source(source, needs)
+    if opened.rereadable:
+        yield opened
+    elif opened.schema is None:
+        yield open_source(pa.table({name: nulls_of(0) for name in needs.columns}), needs)
+    else:
+        with tempfile.TemporaryDirectory(prefix="floodmark-") as folder:
+            path, schema = Path(folder) / "input.arrow", opened.schema
+            with pa.ipc.new_stream(str(path), schema) as writer:
+                for chunk in (chunk for piece in opened.pieces() for chunk in piece.chunks()):
+                    writer.write_batch(chunk.batch.cast(schema))
+            yield open_source(path, needs)

@@ -1,0 +1,71 @@
+"""The one loop that takes batches through a `Program`, on any number of threads, and gives the results in order."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work
+from engine._run.schedule import InFlight, Schedule
+
+_ROWS_WORTH_A_THREAD = 1 << 12
+
+
+def drive(
+    program: Program[Item, Work, Applied, Collected],
+    parts: Iterator[Part[Item]],
+    threads: int,
+    may_read_ahead: Callable[[], bool],
+    pause: Callable[[Work], bool] | None = None,
+) -> Generator[tuple[Work, Collected, Phase], None, None]:
+    """`pause` is asked once after each scan, in order. Closing the generator stops its threads."""
+    while threads == 1 or not may_read_ahead():
+        part = next(parts, None)
+        if part is None:
+            return
+        for item in part:
+            yield from drive_one(program, item, threads, pause)
+    yield from Schedule(program, parts, threads, pause).run()
+
+
+def drive_one(
+    program: Program[Item, Work, Applied, Collected],
+    item: Item,
+    threads: int,
+    pause: Callable[[Work], bool] | None = None,
+) -> Iterator[tuple[Work, Collected, Phase]]:
+    """One item, now. Threads help with its branches if there is enough to do."""
+    if threads > 1 and program.wants_split():
+        program.split()
+    work, branches = program.scan(item), program.branches
+    end = Phase.PAUSED if pause is not None and pause(work) else Phase.DONE
+    if threads > 1 and (helpful := min(threads, branches, program.rows_in(work) // _ROWS_WORTH_A_THREAD)) > 1:
+        yield from Schedule(program, iter(()), helpful, None).run(InFlight(work, end, 0, branches))
+        return
+    latest = [program.apply(work, branch) for branch in range(branches)]
+    while unfinished := [branch for branch, each in enumerate(latest) if not each.last]:
+        yield work, program.collect(work, [latest[branch] for branch in unfinished]), Phase.MIDWAY
+        for branch in unfinished:
+            latest[branch] = program.apply(work, branch)
+    yield work, program.collect(work, latest), end
+
+
+class _Reader(Program[Item, Item, Any, None]):
+    branches = 0
+
+    def scan(self, item: Item) -> Item:
+        return item
+
+    def apply(self, work: Item, branch: int) -> Any:
+        raise NotImplementedError
+
+    def collect(self, work: Item, applied: Sequence[Any]) -> None:
+        pass
+
+
+@contextmanager
+def prefetched(
+    parts: Iterator[Part[Item]], threads: int, may_read_ahead: Callable[[], bool]
+) -> Iterator[Iterator[Item]]:
+    """The items themselves, for a caller that does the rest in a loop of its own."""
+    with closing(drive(_Reader[Item](), parts, threads, may_read_ahead)) as turns:
+        yield (item for item, _, _ in turns)

@@ -1,0 +1,77 @@
+"""The serial part of a run: gives rows their numbers, stops at an invalid one, and takes the rest through time."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from engine._errors import InputError
+from engine._plan.plan import Plan
+from engine._plan.timing import END
+from engine._run.counts import NOTHING, Counts
+from engine._run.prepare import Prepared
+from engine._run.steps import Steps
+from engine._run.time import Time
+
+
+class Move(NamedTuple):
+    """Time that passes with no rows."""
+
+    what: Literal["clock", "watermark"]
+    ticks: int
+    nbytes: int = 0
+
+
+FINISH = Move("watermark", END)
+
+
+@dataclass(slots=True)
+class Scanned:
+    prepared: Prepared | None
+    """None for a `Move`."""
+    steps: Steps
+    first_row: int
+    stop_row: int
+    counts: Counts
+    """What it adds, as far as the scan knows."""
+    status: dict[str, Any]
+    """`Time.status` after it."""
+
+
+class Intake:
+    def __init__(self, plan: Plan, time: Time, rows: int = 0, file_start: tuple[str | None, int] = (None, 0)) -> None:
+        """`rows` have come before, and `file_start` is the latest file with the number of its first row."""
+        self._plan, self.time, self.rows, self._file_start = plan, time, rows, file_start
+
+    def check(self, prepared: Prepared, rows_ahead: int = 0) -> None:
+        """Raise for an invalid row. `rows_ahead` come before this batch, and have not been scanned."""
+        if prepared.verdict is None or prepared.verdict.fault is None:
+            return
+        (position, cause), chunk = prepared.verdict.fault, prepared.chunk
+        row, file, within = self.rows + rows_ahead + position, chunk.file, ""
+        if chunk.numbers is not None:
+            row = int(chunk.numbers[position])
+        if chunk.files is not None:
+            file = chunk.files[position].as_py()
+        elif file is not None:
+            in_file = row - self._file_start[1] if file == self._file_start[0] else position
+            within = "" if in_file == row else f", which is row {in_file}"
+        place = f"row {row}" if file is None else f"row {row}{within} of {file}"
+        raise InputError(
+            f"In {place} (counting from 0), {cause.rstrip('.')}. "
+            "To set such rows aside and go on, use on_invalid='reject' (--on-invalid reject)."
+        )
+
+    def scan(self, item: Prepared | Move) -> Scanned:
+        time, first_row = self.time, self.rows
+        if isinstance(item, Move):
+            steps = time.advance_clock(item.ticks) if item.what == "clock" else time.advance_watermark(item.ticks)
+            return Scanned(None, steps, first_row, first_row, NOTHING, time.status())
+        chunk, verdict, judged = item.chunk, item.verdict, (0, 0, 0)
+        if verdict is not None:
+            self.check(item)
+            judged = len(verdict.rejected), verdict.filtered, verdict.ignored_marks
+        if chunk.file != self._file_start[0]:
+            self._file_start = chunk.file, first_row
+        self.rows += chunk.batch.num_rows
+        steps = time.scan(item, item.given)
+        counts = Counts(self.rows - first_row, *judged, *time.take_disorder())
+        return Scanned(item, steps, first_row, self.rows, counts, time.status())

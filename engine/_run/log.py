@@ -1,0 +1,126 @@
+"""A source as a job reads it: opened, planned, put in order, and prepared a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from engine._arrow.types import Array
+from engine._errors import JobError
+from engine._plan.inputs import needs_of
+from engine._plan.plan import Plan
+from engine._run.driver import prefetched
+from engine._run.outlook import Outlook, changed_input, with_lowest_after
+from engine._run.prepare import Prepared, Preparer
+from engine._run.program import Part
+from engine._run.reorder import Aligned, ByArrival
+from engine._sources.contract import Begun, Piece
+from engine._sources.opening import open_source
+from engine._spec.options import Options
+from engine._spec.watermarks import Hindsight
+
+Planner: TypeAlias = Callable[..., Plan]
+"""Takes the arguments of `Plan`."""
+
+
+def options_that_look_ahead(job: Options) -> list[str]:
+    """Those that need a source that can be read twice."""
+    used = {
+        "hindsight()": isinstance(job.watermark, Hindsight),
+        "known_partitions='scan'": job.known_partitions == "scan",
+        "order='arrival'": job.order == "arrival",
+        "align": job.align is not None,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def needs_outlook(job: Options) -> bool:
+    return isinstance(job.watermark, Hindsight) or job.known_partitions == "scan"
+
+
+def prepared_batches(
+    pieces: Iterable[Piece], preparer: Preparer, part: int = 0, fraction: float | None = None
+) -> Iterator[Prepared]:
+    for piece in pieces:
+        for chunk in piece.without(preparer.plan.unused).chunks():
+            for prepared in preparer.prepare(chunk) if chunk.batch.num_rows else ():
+                prepared.part, prepared.fraction = part, fraction
+                yield prepared
+
+
+class Log:
+    def __init__(
+        self, job: Options, source: object, threads: int, plan: Plan | None = None, planner: Planner = Plan
+    ) -> None:
+        """A `plan` is that of a run that goes on. Otherwise the first rows are read to make one."""
+        self.source, self._threads = open_source(source, needs_of(job, threads)), threads
+        for name in options_that_look_ahead(job):
+            if name == "align" and not (self.source.files and self.source.rereadable):
+                raise JobError("align reads files side by side, and this source is not files. Remove align.")
+            if not self.source.rereadable:
+                raise JobError(
+                    f"{name} reads the source twice, and this one can be read only once. "
+                    "Save it to a file, or collect it into a table."
+                )
+        self._begun: Iterator[Piece] | None = None
+        self._sample: pa.RecordBatch | None = None
+        if plan is None and self.source.schema is not None:
+            self._begun = self._read_sample()
+        self.plan = plan or self.plan_for(job, planner)
+        self.reordered: Aligned | ByArrival | None = None
+        if job.align is not None:
+            self.reordered = Aligned(self.plan, self.source)
+        elif job.order == "arrival":
+            self.reordered = ByArrival(self.plan, self.source)
+
+    def _read_sample(self) -> Iterator[Piece]:
+        """Gives all the pieces, empty ones too: every reading must give the same."""
+        pieces, begun = self.source.pieces(), list[Piece]()
+        for piece in pieces:
+            chunks = piece.chunks()
+            first = next((chunk for chunk in chunks if chunk.batch.num_rows), None)
+            begun.append(Begun(piece, chain([] if first is None else [first], chunks)))
+            if first is not None:
+                self._sample = first.batch
+                break
+        return chain(begun, pieces)
+
+    def plan_for(self, job: Options, planner: Planner = Plan) -> Plan:
+        """For any job whose columns the source was opened with."""
+        if self.source.schema is None:
+            return Plan.blank(job)
+        return planner(job, self.source.schema, self._sample, from_files=bool(self.source.files))
+
+    def pieces(self) -> Iterator[Piece]:
+        begun, self._begun = self._begun, None
+        return self.reordered.pieces() if self.reordered else begun or self.source.pieces()
+
+    @property
+    def file_partitions(self) -> Array | None:
+        return self.reordered.files if isinstance(self.reordered, Aligned) else None
+
+    def parts(self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None) -> Iterator[Part[Prepared]]:
+        """A part for each piece. Nothing is read until its batches are asked for."""
+        preparer, before = Preparer(plan), 0
+        size = None if isinstance(self.reordered, Aligned) else self.source.size
+        after = None if outlook is None else outlook.lowest_after(plan.timing.tick)
+        for number, piece in enumerate(pieces):
+            batches = prepared_batches([piece], preparer, number, min(before / size, 1) if size else None)
+            yield batches if after is None else with_lowest_after(batches, after.pop(number, {}))
+            before += piece.size
+        if after:
+            raise changed_input()
+
+    def may_read_ahead(self, plan: Plan) -> Callable[[], bool]:
+        """Waiting for a live source would hold results back, and text must show its zone to one reader first."""
+        return lambda: self.source.rereadable and plan.decided
+
+    def prefetched(self, plan: Plan, pieces: Iterable[Piece]) -> AbstractContextManager[Iterator[Prepared]]:
+        return prefetched(self.parts(plan, pieces), self._threads, self.may_read_ahead(plan))
+
+    def look_ahead(self, pieces: Iterable[Piece]) -> Outlook:
+        plan = self.plan.for_time_alone()
+        with self.prefetched(plan, pieces) as batches:
+            return Outlook.of(plan, batches)

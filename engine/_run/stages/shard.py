@@ -1,0 +1,143 @@
+"""A shard is the chain of stages for a range of key groups."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from operator import add
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from engine import _core
+from engine._arrow.arrays import int64_array
+from engine._errors import StateError
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
+from engine._run.counts import EMPTY, Size
+from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, Losses, Stage
+from engine._run.stages.having import Having
+from engine._run.stages.windows import Windows
+from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
+
+Dumps: TypeAlias = Mapping[str, Iterable[pa.RecordBatch]]
+"""Stages' state, by section. Each key's rows lie within one batch."""
+SomeStage = TypeVar("SomeStage", bound=Stage[Any, Any])
+
+
+def stages_of(plan: Plan, watermark: int, clock: int) -> list[Stage[Any, Any]]:
+    """The job's stages in order, empty, as of a time. This is the one place that lists them."""
+    stages: list[Stage[Any, Any]] = [Windows(plan, watermark, clock)]
+    if plan.job.having is not None:
+        stages.append(Having(plan))
+    return stages
+
+
+@dataclass(slots=True)
+class Output:
+    """Part of what one shard made of one batch. Only the `last` tells the losses and the size."""
+
+    windows: pa.Table | None
+    last: bool
+    losses: Losses = NO_LOSSES
+    size: Size = EMPTY
+
+
+class Shard:
+    def __init__(self, plan: Plan, watermark: int = UNSET, clock: int = UNSET) -> None:
+        self._stages = stages_of(plan, watermark, clock)
+        self._stateful = {stage.section: stage for stage in self._stages if stage.section is not None}
+        self._latest_steps = step_to(watermark, clock)
+        self._flows: Iterator[Flow[pa.Table]] | None = None
+
+    def apply(self, rows: KeyedRows | None, steps: Steps) -> Output:
+        """Call it again, with the same arguments, until the output is the `last`."""
+        if self._flows is None:
+            flows = self._stages[0].process(Flow(rows, steps))
+            for stage in self._stages[1:]:
+                flows = chain.from_iterable(map(stage.process, flows))
+            self._flows = flows
+        flow = next(self._flows)
+        if not flow.last:
+            return Output(flow.rows, False)
+        self._flows = None
+        if len(steps):
+            self._latest_steps = steps
+        losses = NO_LOSSES
+        for stage in self._stages:
+            losses = _both(losses, stage.take_losses())
+        return Output(flow.rows, True, losses, self.size)
+
+    @property
+    def reached(self) -> tuple[int, int]:
+        """The watermark and the clock."""
+        return int(self._latest_steps[-1, WATERMARK]), int(self._latest_steps[-1, CLOCK])
+
+    @property
+    def size(self) -> Size:
+        return reduce(add, [stage.size for stage in self._stages])
+
+    def stage(self, kind: type[SomeStage]) -> SomeStage:
+        return next(stage for stage in self._stages if isinstance(stage, kind))
+
+    def dump(self) -> dict[str, pa.RecordBatch]:
+        return {section: stage.dump() for section, stage in self._stateful.items()}
+
+    def load(self, dumps: Dumps) -> None:
+        for section, states in dumps.items():
+            for state in states:
+                self._stateful[section].load(state)
+
+    def causes_of_size(self, open_windows: int) -> dict[str, int]:
+        return {text: size for stage in self._stages for text, size in stage.causes_of_size(open_windows).items()}
+
+
+def _both(first: Losses, second: Losses) -> Losses:
+    if first is NO_LOSSES or second is NO_LOSSES:
+        return second if first is NO_LOSSES else first
+    parts = [late for late in (first.late, second.late) if late is not None]
+    if len(parts) == 2:
+        late = np.concatenate(parts)
+        parts = [late[np.argsort(late[:, 0], kind="stable")]]
+    return Losses(first.counts + second.counts, parts[0] if parts else None)
+
+
+def losses_of(outputs: Sequence[Output]) -> Losses:
+    """Of all shards, with the late rows in order."""
+    return reduce(_both, [output.losses for output in outputs])
+
+
+def keys_of(state: pa.RecordBatch, plan: Plan) -> _core.Batch:
+    """The keys of a dump, for `_core.route` and `_core.key_groups`."""
+    return _core.Batch(int64_array(np.empty(state.num_rows, np.int64)), state.columns[: len(plan.keys)])
+
+
+def shared_out(dumps: Dumps, plan: Plan, shards: int) -> Iterator[tuple[int, Dumps]]:
+    """The state a little at a time, each with the number of the shard that owns it."""
+    for section, states in dumps.items():
+        for state in states:
+            for number, rows in enumerate(_core.route(keys_of(state, plan), shards)):
+                if len(rows):
+                    yield number, {section: [state if len(rows) == state.num_rows else state.take(int64_array(rows))]}
+
+
+def gathered(dumps: Dumps, plan: Plan, shards: int) -> list[Dumps]:
+    """Each shard's share of the state, whole."""
+    shares: list[dict[str, list[pa.RecordBatch]]] = [{} for _ in range(shards)]
+    for number, share in shared_out(dumps, plan, shards):
+        for section, states in share.items():
+            shares[number].setdefault(section, []).extend(states)
+    return list(shares)
+
+
+def too_large(size: Size, limit: int, shards: Iterable[Shard], others: Mapping[str, int]) -> StateError:
+    """`others` are causes besides the stages."""
+    causes = Counter(others)
+    for shard in shards:
+        causes.update(shard.causes_of_size(size.open_windows))
+    return StateError(
+        f"The state has grown to {size.state_bytes:,} bytes, past the memory_limit of {limit:,}. "
+        f"Most of it is {causes.most_common(1)[0][0]}; or raise the limit."
+    )

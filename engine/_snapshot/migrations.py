@@ -1,0 +1,26 @@
+"""Brings what an earlier release saved up to the present version, one version at a time."""
+
+from typing import Any, TypeAlias
+
+from engine._snapshot.container import VERSION, Section
+
+Contents: TypeAlias = tuple[Any, list[Section]]
+"""A header and its sections."""
+
+
+def _from_1(header: Any, sections: list[Section]) -> Contents:
+    """Sections had no names, and two of the counts stood among the times."""
+    if not sections:
+        return header | {"sections": []}, sections
+    time = {name.replace("_lap_", "_sample_"): value for name, value in header["time"].items()}
+    counts = header["counts"] | {name: time.pop(name) for name in ("out_of_order", "arrival_backwards")}
+    return header | {"sections": ["input", "time", "windows"], "time": time, "counts": counts}, sections
+
+
+_MIGRATIONS = {1: _from_1}
+
+
+def up_to_date(version: int, header: Any, sections: list[Section]) -> Contents:
+    for earlier in range(version, VERSION):
+        header, sections = _MIGRATIONS[earlier](header, sections)
+    return header, sections

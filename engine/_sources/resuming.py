@@ -1,0 +1,78 @@
+"""Opens a source where a checkpoint left it."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from engine._arrow.rows import plain
+from engine._errors import AFRESH, InputError, JobError
+from engine._sources.contract import Cursor, Needs
+from engine._sources.description import Files
+from engine._sources.files.cursor import FileCursor
+from engine._sources.listing import Location
+from engine._sources.memory import TableSource
+from engine._sources.opening import open_source
+
+_CHECKSUM_ROWS = 1 << 17
+"""Part of the format of checkpoints."""
+
+
+class Bookmark(NamedTuple):
+    """What a checkpoint says of its source."""
+
+    folder: Path
+    saved: dict[str, Any] | None
+    """From `Cursor.to_json`; None before the first commit."""
+    status: str | None
+
+
+def resume(
+    source: object, locations: Sequence[Location], needs: Needs, bookmark: Bookmark, *, fixed: bool, growing: bool
+) -> Cursor:
+    """`locations` are those of `Files`. The log is `fixed` if it may not change, and `growing` if more is to come."""
+    folder, saved, status = bookmark
+    if saved is not None and ("files" in saved) != isinstance(source, Files):
+        was = "files" if "files" in saved else "a table"
+        raise InputError(f"The checkpoint in {folder} was made from {was}. Give the same source, or {AFRESH}.")
+    if isinstance(source, Files):
+        if all(location.filesystem is not None for location in locations):
+            return FileCursor(source, locations, needs, folder, saved, status=status, fixed=fixed)
+    elif growing:
+        raise JobError(
+            "finish=False goes on with new files, and this source is not files. "
+            "Save each increment as a file, or use job.start() and stream.snapshot()."
+        )
+    elif isinstance(opened := open_source(source, needs), TableSource):
+        return _TableCursor(opened, saved)
+    raise JobError(
+        "A checkpoint resumes by reading the source again, and this source can be read only once. "
+        "Save it to files, or use job.start() and stream.snapshot()."
+    )
+
+
+class _TableCursor(Cursor):
+    """Its place is the run's count of rows, so it only has to know the table again."""
+
+    def __init__(self, source: TableSource, saved: dict[str, Any] | None) -> None:
+        self.source, self._identity = source, {"rows": source.size, "crc32": _checksum(source.table)}
+        if saved not in (None, self._identity):
+            raise InputError(f"The table has changed since the checkpoint read it. Give the same table, or {AFRESH}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return self._identity
+
+
+def _checksum(table: pa.Table) -> int:
+    """Of its values, however they are cut into chunks or coded."""
+    checksum = 0
+    for column in table.columns:
+        for start in range(0, len(column), _CHECKSUM_ROWS):
+            values = pa.concat_arrays([plain(chunk) for chunk in column[start : start + _CHECKSUM_ROWS].chunks])
+            if values.null_count:  # What lies under a null is arbitrary.
+                checksum = zlib.crc32(values.is_valid().cast(pa.uint8()).buffers()[1][: len(values)], checksum)  # type: ignore[index]
+                values = values.drop_null()
+            checksum = zlib.crc32(pa.record_batch([values], [""]).serialize(), checksum)
+    return checksum

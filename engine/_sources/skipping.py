@@ -1,0 +1,66 @@
+"""Goes on from the middle of a log. Places are counted in rows, which no release or reader counts otherwise."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from engine._sources.contract import Begun, Chunk, Piece
+
+Element = TypeVar("Element")
+
+
+def skipping(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
+    """The pieces without their first `rows`, which are not read where the format can count them."""
+    for piece in pieces:
+        if rows and piece.rows is not None and piece.rows <= rows:
+            rows -= piece.rows
+        elif rows:
+            rows -= piece.drop_head(rows)
+            chunks = piece.chunks()
+            for chunk in chunks:
+                length = chunk.batch.num_rows
+                if rows < length:
+                    rest = Begun(piece, itertools.chain([chunk.slice(rows, length)], chunks))
+                    rest.rows, rows = None, 0
+                    yield rest
+                    break
+                rows -= length
+        else:
+            yield piece
+
+
+def _with_next(items: Iterable[Element]) -> Iterator[tuple[Element, Element | None]]:
+    """Each item with the one after it. A failure to read that one waits its turn, and the item stands in for it."""
+    rest = iter(items)
+    item = next(rest, None)
+    while item is not None:
+        try:
+            following = next(rest, None)
+        except Exception:
+            yield item, item
+            raise
+        yield item, following
+        item = following
+
+
+def for_checkpoints(pieces: Iterable[Piece], most: int | None) -> Iterator[Piece]:
+    """The same rows in chunks of at most `most`, after any of which a checkpoint can fall, and with `ends_file`."""
+    for piece, following in _with_next(pieces):
+        last = piece.file is not None and (following is None or following.file != piece.file)
+        yield _ForCheckpoints(piece, most, last)
+
+
+class _ForCheckpoints(Piece):
+    def __init__(self, piece: Piece, most: int | None, last: bool) -> None:
+        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+        self._piece, self._most, self._last = piece, most, last
+
+    def without(self, columns: frozenset[str]) -> Piece:
+        return _ForCheckpoints(self._piece.without(columns), self._most, self._last)
+
+    def chunks(self) -> Iterator[Chunk]:
+        chunks = self._piece.chunks()
+        if self._last:
+            chunks = (replace(chunk, ends_file=following is None) for chunk, following in _with_next(chunks))
+        return (part for chunk in chunks for part in chunk.cut(self._most))

@@ -1,0 +1,3 @@
+from engine._cli import main
+
+main()

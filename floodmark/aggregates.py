@@ -1,0 +1,2 @@
+from engine.aggregates import *
+from engine.aggregates import __all__ as __all__

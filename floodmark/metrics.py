@@ -1,0 +1,2 @@
+from engine.metrics import *
+from engine.metrics import __all__ as __all__

@@ -1,0 +1,129 @@
+"""Work moves in pieces of bounded bytes, however large a firing or a row is."""
+
+import signal
+import subprocess
+import sys
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+
+from engine import Job
+from engine._plan.inputs import needs_of
+from engine._plan.plan import Plan
+from engine._run.log import Log
+from engine._run.prepare import Preparer
+from engine._run.progress import observing
+from engine._run.stages.contract import OUTPUT_BYTES, Flow, KeyedRows
+from engine._run.stages.shard import stages_of
+from engine._run.steps import step_to
+from engine._sources.contract import BATCH_BYTES, Chunk
+from engine._sources.opening import open_source
+from tests.compare import counts_of
+
+
+def log_of(rows, **columns):
+    return pa.table({"ts": pa.array(np.arange(rows) % 1000, pa.timestamp("s")), "id": np.arange(rows), **columns})
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"window": "sliding(1d, 1s)", "key": "id"}, 1000),
+        ({"window": "sliding(1d, 1s)", "key": "id", "emit": "changelog", "early": "100s"}, 1000),
+        ({"window": "sliding(1d, 1s)", "aggregates": {"all": "collect(id)"}}, 50_000),
+        ({"window": "tumbling(1d)", "key": "id"}, 600_000),
+        ({"window": "session(1d)", "key": "id"}, 600_000),
+    ],
+)
+def test_a_large_firing_comes_in_pieces(options, rows, threads):
+    results = (each for each in Job(time="ts", **options).replay(log_of(rows), threads=threads) if len(each.windows))
+    first, second = islice(results, 2)
+    assert max(first.windows.nbytes, second.windows.nbytes) < 2 * threads * OUTPUT_BYTES
+    assert second.stats.emitted == len(first.windows) + len(second.windows)
+
+
+def test_late_rows_that_fire_many_windows_come_in_pieces():
+    log = pa.table({"ts": pa.array([30_000, *[0] * 30], pa.timestamp("s"))})
+    job = Job(time="ts", window="sliding(6h, 1s)", watermark="monotonic()", allowed_lateness="1d", emit="updates")
+    sizes = [len(each.windows) for each in job.replay(log)]
+    assert sum(sizes) == 31 * 21_600
+    assert max(sizes) < sum(sizes) / 2
+
+
+def test_a_stage_passes_a_watermark_on_only_after_the_rows_that_it_fired(monkeypatch):
+    monkeypatch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 1)
+    log = log_of(3000).combine_chunks()
+    plan = Plan(Job(time="ts", key="id", window="tumbling(1h)", having="id >= 2500"), log.schema)
+    windows, having = stages_of(plan, 0, 0)
+    (prepared,) = Preparer(plan).prepare(Chunk(log.to_batches()[0]))
+    fired = windows.process(Flow(KeyedRows(prepared.batch, None), step_to(3600, 7, position=3000)))
+    *midway, last = (flow for each in fired for flow in having.process(each))
+    assert [len(flow.rows or ()) for flow in midway if not flow.last and not len(flow.steps)] == [0, 0, 500]
+    assert (last.last, last.steps.tolist()) == (True, [[0, 3600, 7]])
+
+
+WIDE = {
+    "distinct": lambda rows: [f"{row:010}" * 1000 for row in range(rows)],
+    "repeated": lambda rows: [f"{row % 3:010}" * 1000 for row in range(rows)],
+    "between short bounds": lambda rows: ["", "z", *["m" * 10_000] * (rows - 2)],
+}
+KEEPING = Job(time="ts", window="tumbling(1s)", watermark="monotonic()", keep="text")
+
+
+@pytest.mark.parametrize("kind", WIDE)
+@pytest.mark.parametrize("form", ["parquet", "delta", "table", "dataset", "by arrival", "aligned"])
+def test_wide_rows_come_in_batches_of_bounded_bytes(kind, form, tmp_path):
+    table, path = log_of(5000, text=WIDE[kind](5000)), tmp_path / "log.parquet"
+    delta = {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}} if form == "delta" else {}
+    pq.write_table(table, path, **delta)
+    job = KEEPING.replace(
+        **{"by arrival": {"arrival": "ts", "order": "arrival"}, "aligned": {"align": "1s"}}.get(form, {})
+    )
+    source = open_source({"table": table, "dataset": ds.dataset(path)}.get(form, path), needs_of(job))
+    batches = [chunk.batch for piece in Log(job, source, 1).pieces() for chunk in piece.chunks()]
+    assert sum(map(len, batches)) == 5000
+    assert max(map(len, batches)) * 10_000 < 3.1 * BATCH_BYTES
+
+
+def test_hindsight_reads_wide_rows_twice_in_the_same_batches(tmp_path):
+    pq.write_table(table := log_of(5000, text=WIDE["distinct"](5000)), tmp_path / "log.parquet")
+    job, rows = KEEPING.replace(watermark="hindsight()"), []
+    with observing(lambda progress: rows.append(progress.stats.rows)):
+        stats = job.run(tmp_path / "log.parquet").stats
+    assert counts_of(stats) == counts_of(job.run(table).stats)
+    assert max(np.diff([0, *rows])) * 10_000 < 1.1 * BATCH_BYTES
+
+
+ENDLESS_FIRING = """
+import sys, threading, numpy as np, pyarrow as pa
+from engine import Job
+log = pa.table({"ts": pa.array(np.arange(150_000) % 20_000, pa.timestamp("s")), "id": np.arange(150_000)})
+job = Job(time="ts", window="sliding(10d, 1s)", aggregates={"n": "count_distinct(id)"})
+threading.Timer(1, lambda: print(flush=True)).start()
+exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "job.run(log, threads=2)",
+        "stream = job.start(); stream.push(log); stream.finish()",
+        "job.write(log, 'out', checkpoint='saved')",
+    ],
+)
+def test_ctrl_c_stops_a_firing_that_would_take_hours(call, tmp_path, pytestconfig, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", ENDLESS_FIRING, call], cwd=tmp_path, **pipes) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        try:
+            assert b"KeyboardInterrupt" in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()

@@ -1,5 +1,6 @@
 """Says what one window waits for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from engine import _core
 from engine._api import wording
-from engine._arrow.arrays import int64_array, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._errors import JobError
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, Timing
@@ -89,17 +90,23 @@ def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
     found = []
     for shard in runtime.shards:
         state = shard.stage(Windows).dump()
-        starts, ends = numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64)
-        holding = np.flatnonzero((starts <= time) & (time < ends))
-        if len(holding):
-            first = holding[ends[holding].argmin()]
-            found.append((int(starts[first]), int(ends[first])))
-    return min(found, key=lambda bounds: bounds[::-1], default=None)
+        found.append(first_holding(numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64), time))
+    return first_to_end(found)
+
+
+def first_holding(starts: Int64s, ends: Int64s, time: int) -> Bounds | None:
+    holding = np.flatnonzero((starts <= time) & (time < ends))
+    return first_to_end(
+        (int(starts[at]), int(ends[at])) for at in holding[np.argsort(ends[holding], kind="stable")[:1]]
+    )
+
+
+def first_to_end(candidates: Iterable[Bounds | None]) -> Bounds | None:
+    return min(filter(None, candidates), key=lambda bounds: bounds[::-1], default=None)
 
 
 def oldest_open(runtime: Runtime) -> Bounds | None:
-    each = (shard.stage(Windows).oldest_open() for shard in runtime.shards)
-    return min(filter(None, each), key=lambda bounds: bounds[::-1], default=None)
+    return first_to_end(shard.stage(Windows).oldest_open() for shard in runtime.shards)
 
 
 def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:

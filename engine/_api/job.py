@@ -28,7 +28,7 @@ class Job(Options):
     def replay(
         self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
     ) -> Iterator[Result]:
-        """As `run`, a piece at a time. A large firing, as at the end of the input, comes as several results."""
+        """As `run`, a result at a time. A large firing, as at the end of the input, comes as several results."""
         return replay(self, source, Resources.parse(threads, memory_limit))
 
     def write(

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import nulls_of
-from engine._arrow.types import Array
+from engine._arrow.arrays import nulls_of, view_of
+from engine._arrow.types import Array, is_bytes, is_text
 
 
 def plain(array: Array) -> Array:
@@ -66,14 +67,33 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
 
 def row_bytes(batch: pa.RecordBatch) -> int:
     """About what a row takes on average, once any dictionary has been looked up."""
-    total = 0.0
-    for column in batch.columns:
-        values = column.dictionary if isinstance(column, pa.DictionaryArray) else column
-        try:
-            total += values.nbytes / max(len(values), 1)
-        except pa.ArrowException:  # Not every version of Arrow can measure a slice of views.
-            total += values.get_total_buffer_size() / max(len(values), 1)
-    return math.ceil(total)
+    return math.ceil(sum(map(_value_bytes, batch.columns)))
+
+
+def _value_bytes(array: Array) -> float:
+    if isinstance(array, pa.DictionaryArray):
+        array = array.dictionary
+    if not len(array):
+        return 0
+    if isinstance(array, pa.StructArray):
+        return sum(map(_value_bytes, array.flatten()))
+    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+        # A slice keeps all of its parent's characters, so the lengths in some of its views are asked.
+        lengths = view_of(array.buffers()[1], np.uint8)[16 * array.offset :][: 16 * len(array)].view(np.int32)[::4]
+        sample = lengths[:: len(array) // 256 + 1].clip(0, array.get_total_buffer_size())
+        return 16 + float(sample.mean())
+    try:
+        return array.nbytes / len(array)
+    except pa.ArrowException:  # Not every version of Arrow can measure every nested type.
+        return array.get_total_buffer_size() / len(array)
+
+
+def with_large_offsets(array: Array) -> Array:
+    """In one layout, whichever it came in, and one that holds any amount of text."""
+    array = plain(array)
+    if is_text(array.type):
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_binary()) if is_bytes(array.type) else array
 
 
 def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

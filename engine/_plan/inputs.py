@@ -149,7 +149,6 @@ class Carrier:
     def __init__(self, schema: pa.Schema, carried: pa.Schema, *, everything: bool = False) -> None:
         if everything:
             refuse_new_columns([field for field in schema if field.name not in ADDED_COLUMNS], carried)
-        self._carried = carried
         self._types = carried.types
         self._in_place = schema.names == carried.names and list(map(logical_type, schema.types)) == list(
             map(logical_type, self._types)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import empty_batch, plain
-from engine._arrow.types import FLOAT64, INT64, Array, logical_type
+from engine._arrow.types import FLOAT64, INT64, Array, logical_type, timestamp_type
 from engine._errors import InputError, JobError
 from engine._plan.custom import is_custom, plan_custom
 from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns, with_computed
@@ -18,7 +18,7 @@ from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
 from engine._spec.aggregates import Min
 from engine._spec.expressions import Expression
-from engine._spec.options import Options
+from engine._spec.options import Options, windows_alone
 from engine._spec.windows import Cumulative, Sliding
 from engine._times import TimeReader
 
@@ -63,7 +63,7 @@ class Plan:
         self.most_rows = self._most_rows()
         self.settle()
         if job.having is not None:
-            _check_condition("having", job.having, self.having(empty_batch(self.windows_schema)))
+            self._check_having(job.having)
 
     @classmethod
     def blank(cls, job: Options, *, zoned: bool = False) -> Self:
@@ -77,7 +77,7 @@ class Plan:
                 types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
         aggregates = {name: Min(str(each.column)) if is_custom(each) else each for name, each in job.aggregates.items()}
         return cls(
-            job.replace(columns=None, where=None, having=None, known_partitions=known, aggregates=aggregates),
+            windows_alone(job).replace(columns=None, where=None, known_partitions=known, aggregates=aggregates),
             pa.schema(types),
         )
 
@@ -88,7 +88,7 @@ class Plan:
         used = {*time_columns(job).values(), gap_column(job), job.partition}
         used.update(job.columns if filtered_by is None else filtered_by)
         columns = {name: expression for name, expression in job.columns.items() if name in used}
-        job = job.replace(key=None, aggregates=None, having=None, keep=None, columns=columns)
+        job = windows_alone(job).replace(key=None, aggregates=None, keep=None, columns=columns)
         return Plan(job, self.schema, from_files=self.from_files, readers=self.timing.readers)
 
     def having(self, windows: pa.RecordBatch) -> Array:
@@ -96,6 +96,20 @@ class Plan:
         assert self.job.having is not None
         repeated = windows.select(range(len(self.keys) + 2 + len(self.measures)))
         return plain(self.job.having.evaluate(repeated, spelling_of(self.job)))
+
+    def _check_having(self, condition: Expression) -> None:
+        schema, timing = self.windows_schema, self.timing
+        try:
+            _check_condition("having", condition, self.having(empty_batch(schema)))
+        except InputError:
+            if self.decided:
+                raise
+            # Text may yet show that its times have offsets.
+            for position in (len(self.keys), len(self.keys) + 1):
+                schema = schema.set(
+                    position, schema.field(position).with_type(timestamp_type(timing.bound_unit, "UTC"))
+                )
+            _check_condition("having", condition, self.having(empty_batch(schema)))
 
     def _type_of(self, name: str, sample: pa.RecordBatch) -> pa.DataType:
         # The source's schema is the logical one: a sample may encode a column otherwise.

@@ -10,12 +10,10 @@ from engine._ray.pool import Pool, Ref
 from engine._run.log import prepared_batches
 from engine._run.outlook import Stops, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
-from engine._sources.contract import Begun, Chunk, Piece
+from engine._sources.contract import BYTES_PER_ROW, Begun, Piece
 from engine._sources.files.source import FileSource
 from engine._sources.skipping import skipping
 
-_BYTES_PER_ROW = 32
-"""For pieces that do not know their rows, and for files that have not been opened."""
 _FILES_AT_ONCE = 16
 
 
@@ -27,17 +25,6 @@ class Bundle:
         """A bundle is one part of the log. `stops` are its own, for a job that looks ahead."""
         batches = prepared_batches(self.pieces, Preparer(plan), part)
         return batches if stops is None else with_lowest_after(batches, stops)
-
-
-class _Rest(Piece):
-    """What a checkpoint has left of a piece."""
-
-    def __init__(self, piece: Piece) -> None:
-        self.file, self.index, self.size, self._chunks = piece.file, piece.index, piece.size, list(piece.chunks())
-        self.rows = sum(chunk.batch.num_rows for chunk in self._chunks)
-
-    def chunks(self) -> Iterator[Chunk]:
-        return iter(self._chunks)
 
 
 def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterator[Ref]:
@@ -55,7 +42,7 @@ def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterato
             yield from map(pool.put, cut(source.only(names), rows))
             continue
         streams: deque[Iterator[Ref]] = deque()
-        for run in _runs(names, sizes, rows * _BYTES_PER_ROW):
+        for run in _runs(names, sizes, rows * BYTES_PER_ROW):
             streams.append(pool.stream(cut, source.only(run), rows))
             if len(streams) >= min(pool.cores, _FILES_AT_ONCE):
                 yield from streams.popleft()
@@ -78,8 +65,9 @@ def _runs(names: Iterable[str], sizes: dict[str, int], enough: int) -> Iterator[
 def cut(source: FileSource, enough: int, taken: int = 0) -> Iterator[Bundle]:
     pieces, rows = [], 0
     for piece in skipping(source.pieces(), taken):
-        pieces.append(piece := _Rest(piece) if isinstance(piece, Begun) else piece)
-        rows += piece.held // _BYTES_PER_ROW + 1 if piece.rows is None else piece.rows
+        # What a checkpoint has left of a piece must be read in order to travel.
+        pieces.append(Begun(list(piece.chunks()), piece) if isinstance(piece, Begun) else piece)
+        rows += piece.likely_rows
         if rows >= enough:
             yield Bundle(pieces)
             pieces, rows = [], 0

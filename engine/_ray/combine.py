@@ -15,7 +15,7 @@ from engine._plan.plan import Plan
 from engine._run.counts import NOTHING
 from engine._run.prepare import Prepared
 from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps, Shard, gathered, keys_of
+from engine._run.stages.shard import Dumps, Shard, keys_of, shared_out
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS
 from engine._spec.windows import Session
@@ -46,9 +46,7 @@ class Combiner:
             ahead = ahead & self._worthwhile[_core.key_groups(prepared.batch)]
         positions = np.flatnonzero(ahead).astype(np.int32)
         self._tried += len(positions)
-        while not (output := self._shard.apply(KeyedRows(prepared.batch, positions), NO_STEPS)).last:
-            pass
-        self.counts += output.losses.counts
+        self.counts += self._shard.apply_whole(KeyedRows(prepared.batch, positions), NO_STEPS).counts
         return ahead
 
     def _judge(self) -> NDArray[np.bool_]:
@@ -58,5 +56,4 @@ class Combiner:
         return rows >= _LEAST_ROWS_PER_PANE * np.bincount(groups, minlength=_core.KEY_GROUPS)
 
     def panes(self, owners: int) -> list[Dumps]:
-        dumps = {section: [state] for section, state in self._shard.dump().items()}
-        return gathered(dumps, self._plan, owners)
+        return shared_out(self._shard.dump(), self._plan, owners)

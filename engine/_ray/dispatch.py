@@ -19,9 +19,9 @@ from engine._ray.combine import Combiner, can_combine
 from engine._ray.parcels import Parcel, batch_of, columns_of
 from engine._ray.prefix import BundleStart, has_summary
 from engine._ray.staging import Staging
+from engine._run.codebooks import Codebooks
 from engine._run.counts import NOTHING, Counts
 from engine._run.intake import Intake, Scanned
-from engine._run.numbering import Numbering
 from engine._run.outlook import Stops
 from engine._run.prepare import Prepared
 from engine._run.set_aside import origins, rejected_rows
@@ -59,12 +59,12 @@ def dispatch(
 ) -> list[Receipt | Parcel]:
     """A receipt for the driver, and then the parcels."""
     plan = blueprint.plan()
-    intake, numbering = Intake(plan, Time(plan).load(start.time), start.rows, start.file_start), Numbering(plan.job)
+    intake, codebooks = Intake(plan, Time(plan).load(start.time), start.rows, start.file_start), Codebooks(plan.job)
     packer, files, counts = _Packer(plan, start.bound), Counter[str](), NOTHING
     with staging.writer() as writer:
         for prepared in bundle.batches(plan, stops):
             prepared.given = intake.time.given(prepared)
-            numbering.number(prepared.batch)
+            codebooks.add_to(prepared.batch)
             scanned = intake.scan(prepared)
             packer.add(scanned, prepared)
             writer.add_table("rejected", rejected_rows(plan, scanned))

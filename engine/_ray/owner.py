@@ -65,7 +65,7 @@ def own(
         shard.load(state.dumps())
         owner = _Owner(plan, shard, writer, memory_limit)
         counts = sum((added for portion in portions() for _, added, _ in drive_one(owner, portion, 1)), NOTHING)
-        files = staging.save({section: [dump] for section, dump in shard.dump().items()})
+        files = staging.save(shard.dump())
         return Answer(counts, writer.take(), OwnerState(*shard.reached, files, shard.size))
 
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.rows import plain, row_bytes, take
-from engine._arrow.types import Array, is_bytes, is_text
+from engine._arrow.rows import row_bytes, take, with_large_offsets
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
 from engine._run.stages.contract import KeyedRows
@@ -67,14 +66,7 @@ def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.Rec
     if positions is not None:
         picks = pa.array(positions)
         columns = [take(column, picks) for column in columns]
-    return pa.record_batch({str(number): _uniform(column) for number, column in enumerate(columns)})
-
-
-def _uniform(column: Array) -> Array:
-    column = plain(column)
-    if is_text(column.type):
-        return column.cast(pa.large_string())
-    return column.cast(pa.large_binary()) if is_bytes(column.type) else column
+    return pa.record_batch({str(number): with_large_offsets(column) for number, column in enumerate(columns)})
 
 
 def batch_of(plan: Plan, rows: pa.RecordBatch) -> _core.Batch:

@@ -1,15 +1,12 @@
-"""The driver: hands out bundles a round at a time, and adds up the receipts.
+"""The coordinator: hands out bundles a round at a time, and adds up the receipts.
 
 Two rounds are under way at most: while the owners take one, the next is read. That is the back-pressure.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
-
-import pyarrow as pa
 
 from engine._errors import StateError
 from engine._plan.plan import Plan
@@ -25,14 +22,14 @@ from engine._run.log import needs_outlook
 from engine._run.outlook import Outlook, Stops, changed_input
 from engine._run.results import Stats, stats_of
 from engine._run.runtime import State
-from engine._run.stages.shard import Dumps, gathered
+from engine._run.stages.shard import Dumps, joined_dumps, shared_out
 from engine._run.time import SavedTime, Time
 from engine._write.tables import Staged
 
 BUNDLE_ROWS = 1 << 21
 MOST_OWNERS = 64
 _PARCEL_ROWS = 1 << 17
-"""The driver keeps track of every parcel, so owners are few, and bundles grow with their number."""
+"""The coordinator keeps track of every parcel, so owners are few, and bundles grow with their number."""
 _ROUND_BYTES_PER_CORE = 128 << 20
 _MOST_BUNDLES_PER_CORE = 16
 _SUMMARIES_PER_FOLD = 64
@@ -83,15 +80,11 @@ class Rounds:
     def load(self, time: Time, counts: Counts, dumps: Dumps) -> None:
         """Go on from a checkpoint, which may have had any number of owners."""
         self._time, self._counts = time, counts
-        shares = gathered(dumps, self._plan, len(self._owners))
+        shares = shared_out(dumps, self._plan, len(self._owners))
         self._owners = [OwnerState(time.watermark, time.clock, self._staging.save(share)) for share in shares]
 
     def dump(self) -> State:
-        stages = defaultdict[str, list[pa.RecordBatch]](list)
-        for owner in self._owners:
-            for section, states in owner.dumps().items():
-                stages[section] += states
-        return State(self._time.dump(), self._counts, stages)
+        return State(self._time.dump(), self._counts, joined_dumps(owner.dumps() for owner in self._owners))
 
     @property
     def stats(self) -> Stats:
@@ -114,7 +107,7 @@ class Rounds:
             receipts = [pool.get(ref) for ref in current.receipts]
             done = Done(receipts, [pool.get(ref) for ref in owners], upcoming is None)
             current = upcoming
-            self._settle(done, start)
+            self._add_up(done, start)
             yield done
 
     def _look_ahead(self, bundles: Callable[[], Iterator[Ref]]) -> Iterator[Stops | None]:
@@ -163,7 +156,7 @@ class Rounds:
             for owner, state in enumerate(self._owners)
         ]
 
-    def _settle(self, done: Done, end: BundleStart) -> None:
+    def _add_up(self, done: Done, end: BundleStart) -> None:
         for owner in self._owners:
             for path in owner.files.values():
                 path.unlink(missing_ok=True)

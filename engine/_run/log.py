@@ -81,7 +81,7 @@ class Log:
         for piece in pieces:
             chunks = piece.chunks()
             first = next((chunk for chunk in chunks if chunk.batch.num_rows), None)
-            begun.append(Begun(piece, chain([] if first is None else [first], chunks)))
+            begun.append(Begun(chain([] if first is None else [first], chunks), piece))
             if first is not None:
                 self._sample = first.batch
                 break

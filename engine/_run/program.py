@@ -33,7 +33,7 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
 
     @property
     def branches(self) -> int:
-        """How many parts of it go through each item independently."""
+        """Each branch, such as a shard, goes through every item apart from the others."""
         return 1
 
     @abstractmethod

@@ -1,8 +1,8 @@
 """Reads a log in another order than it is stored in: `order="arrival"` and `align`."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -10,25 +10,16 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, numbers_of
 from engine._arrow.columns import find_column, read_column
-from engine._arrow.rows import join_batches, plain, row_bytes, take_rows
+from engine._arrow.rows import join_batches, row_bytes, take_rows, with_large_offsets
 from engine._kernels.watermarks.align import Interleaver
 from engine._plan.inputs import with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer
-from engine._sources.contract import BATCH_ROWS, Chunk, Piece, Source, rows_that_fit
+from engine._sources.contract import BATCH_ROWS, BYTES_PER_ROW, Begun, Chunk, Piece, Source, rows_that_fit
 from engine._times.ticks import Ticks
 
 _SMALL_FILE_BYTES = 256 << 10
-_WIDE_TYPES: dict[pa.DataType, pa.DataType] = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-
-
-class _OneChunk(Piece):
-    def __init__(self, make: Callable[[], Chunk], index: int, size: int) -> None:
-        self._make, self.index, self.size = make, index, size
-
-    def chunks(self) -> Iterator[Chunk]:
-        yield self._make()
 
 
 def _chunks(source: Source, files: Sequence[str] | None = None) -> Iterator[Chunk]:
@@ -36,9 +27,7 @@ def _chunks(source: Source, files: Sequence[str] | None = None) -> Iterator[Chun
 
 
 def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """In one layout, whichever file it came from, and one in which any amount of text fits."""
-    columns = [column.cast(_WIDE_TYPES.get(column.type, column.type)) for column in map(plain, batch.columns)]
-    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+    return pa.RecordBatch.from_arrays(list(map(with_large_offsets, batch.columns)), batch.schema.names)
 
 
 def _shuffle(parts: Sequence[Chunk], picks: NDArray[np.intp]) -> tuple[pa.RecordBatch, dict[int, str]]:
@@ -71,9 +60,10 @@ class ByArrival:
 
     def pieces(self) -> Iterator[Piece]:
         starts = range(0, len(self._order), self._batch_rows)
-        for index, start in enumerate(starts):
-            numbers = self._order[start : start + self._batch_rows]
-            yield _OneChunk(partial(self._read, numbers), index, self._size // len(starts))
+        for start in starts:
+            piece = Begun(map(self._read, [self._order[start : start + self._batch_rows]]))
+            piece.size, piece.held = self._size // len(starts), self._batch_rows * BYTES_PER_ROW
+            yield piece
 
     def _read(self, numbers: NDArray[np.intp]) -> Chunk:
         by_number = np.argsort(numbers)
@@ -170,7 +160,7 @@ class Aligned:
         preparer = Preparer(self._plan)
         queues = [_Queue(self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times]
         order = Interleaver(list(self._first_times.values()), self._plan.timing.span(self._plan.job.align, END))
-        index, unfinished, most = 0, len(queues), BATCH_ROWS
+        unfinished, most = len(queues), BATCH_ROWS
         while unfinished:
             owners, ranks = np.empty((2, BATCH_ROWS), np.int32)
             counts = np.zeros(len(queues), np.int32)
@@ -186,8 +176,10 @@ class Aligned:
             parts = [part for file in np.flatnonzero(counts).tolist() for part in queues[file].pop(int(counts[file]))]
             if parts:  # Unless a file has been emptied since it was opened.
                 starts = np.cumsum(counts) - counts
-                yield _OneChunk(partial(self._join, parts, owners[:rows], starts, ranks[:rows], finished), index, 0)
-            index, unfinished = index + 1, unfinished - (finished is not None)
+                piece = Begun(starmap(self._join, [(parts, owners[:rows], starts, ranks[:rows], finished)]))
+                piece.rows = rows
+                yield piece
+            unfinished -= finished is not None
 
     def _join(
         self,

@@ -1,26 +1,24 @@
 """A running job: its time, its shards and its counts, as a program for the driver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import add
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from engine import _core
 from engine._arrow.rows import join_tables
 from engine._plan.plan import Plan
+from engine._run.codebooks import Codebooks
 from engine._run.counts import NOTHING, Counts, Size
 from engine._run.intake import Intake, Move, Scanned
-from engine._run.numbering import Numbering
 from engine._run.prepare import Prepared
 from engine._run.program import Program
 from engine._run.resources import Resources
 from engine._run.results import Result, stats_of
 from engine._run.set_aside import late_rows, rejected_rows
 from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps, Output, Shard, losses_of, shared_out, too_large
+from engine._run.stages.shard import Dumps, Output, Shard, joined_dumps, losses_of, shared_out, too_large
 from engine._run.time import SavedTime, Time
 
 SPLIT_AT_GROUPS = 1 << 15
@@ -43,13 +41,13 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         self.shards = [Shard(plan, self.time.watermark, self.time.clock)]
         self.reading_seconds = self.computing_seconds = 0.0
         """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
-        self._numbering, self._counts = Numbering(plan.job), counts
-        self._settle(self.time.status(), self.shards[0].size)
+        self._codebooks, self._counts = Codebooks(plan.job), counts
+        self._update_stats(self.time.status(), self.shards[0].size)
 
     def ready(self, prepared: Prepared) -> Prepared:
         """Do ahead, on any thread, all that needs no state."""
         prepared.given = self.time.given(prepared)
-        self._numbering.number(prepared.batch)
+        self._codebooks.add_to(prepared.batch)
         self._route(prepared)
         return prepared
 
@@ -91,14 +89,14 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         if tables:
             self._counts += Counts(emitted=windows.num_rows)
         if not applied[0].last:
-            self._settle(self._status, self._size)
+            self._update_stats(self._status, self._size)
             return Result(windows, plan.no_late, plan.no_rejected, self.stats)
         losses = losses_of(applied)
         self._counts += work.counts + losses.counts
-        self._settle(work.status, reduce(add, [output.size for output in applied]))
+        self._update_stats(work.status, reduce(add, [output.size for output in applied]))
         return Result(windows, late_rows(plan, work, losses.late), rejected_rows(plan, work), self.stats)
 
-    def _settle(self, status: dict[str, Any], size: Size) -> None:
+    def _update_stats(self, status: dict[str, Any], size: Size) -> None:
         self._status, self._size, limit = status, size, self.resources.memory_limit
         self.stats = stats = stats_of(self._counts, size, status)
         if limit is not None and stats.state_bytes > limit:
@@ -121,25 +119,22 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         """Share the state among a shard for each thread."""
         (old,) = self.shards
         self.shards = [Shard(self.plan, *old.reached) for _ in range(min(self.resources.threads, _core.KEY_GROUPS))]
-        self._share_out({section: [state] for section, state in old.dump().items()})
+        self._share_out(old.dump())
 
     def _share_out(self, dumps: Dumps) -> None:
-        for number, share in shared_out(dumps, self.plan, len(self.shards)):
-            self.shards[number].load(share)
+        for shard, share in zip(self.shards, shared_out(dumps, self.plan, len(self.shards)), strict=True):
+            shard.load(share)
 
     def dump(self) -> State:
         """Nothing may be under way."""
-        dumps = [shard.dump() for shard in self.shards]
-        return State(
-            self.time.dump(), self._counts, {section: [each[section] for each in dumps] for section in dumps[0]}
-        )
+        return State(self.time.dump(), self._counts, joined_dumps(shard.dump() for shard in self.shards))
 
-    def load(self, dumps: Mapping[str, Sequence[pa.RecordBatch]]) -> None:
+    def load(self, dumps: Dumps) -> None:
         """Take up the stages' state. Splitting first saves moving a large one."""
         if self._can_split and sum(len(state) for states in dumps.values() for state in states) >= SPLIT_AT_GROUPS:
             self.split()
         self._share_out(dumps)
-        self._settle(self._status, reduce(add, [shard.size for shard in self.shards]))
+        self._update_stats(self._status, reduce(add, [shard.size for shard in self.shards]))
 
     def close(self) -> None:
         """Let go of the stages' state. Time and the stats can still be read."""

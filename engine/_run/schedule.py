@@ -48,7 +48,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         self._in_flight: deque[InFlight] = deque()
         self._items_ahead = self._bytes_ahead = self._readers = 0
         self._item_bytes = AHEAD_BYTES // 4
-        """What a read that is under way is expected to bring."""
+        """What a read that is under way is expected to bring. One small item says little of the next."""
         self._listing = self._listed = self._scanning = self._paused = self._stopping = False
         self._count_branches()
         self._input_failure: BaseException | None = None
@@ -192,7 +192,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 part.ready.append((item, nbytes))
                 self._items_ahead += 1
                 self._bytes_ahead += nbytes
-                self._item_bytes = nbytes
+                self._item_bytes = max(nbytes, self._item_bytes * 7 // 8)
             self._changed.notify_all()
 
     def _scan(self, item: Item | Exception, nbytes: int) -> None:

@@ -37,7 +37,7 @@ def write_snapshot(file: BinaryIO, plan: Plan, state: State) -> None:
         "input": Section(plan.schema.remove_metadata(), []),
         "time": Section(state.time.partitions.schema, [state.time.partitions]),
     }
-    for name, empty in Shard(plan).dump().items():
+    for name, (empty,) in Shard(plan).dump().items():
         batches = (_by_key_group(dump, plan) for dump in state.stages[name] if dump.num_rows)
         sections[name] = Section(empty.schema.append(_KEY_GROUP), batches)
     readers = {role: reader.to_json() for role, reader in plan.timing.readers.items()}
@@ -122,7 +122,7 @@ class Snapshot:
         assert self.plan is not None
         dumps = {}
         with _reading():
-            for name, empty in Shard(self.plan).dump().items():
+            for name, (empty,) in Shard(self.plan).dump().items():
                 batches = self._sections[name].batches
                 for batch in batches:
                     check_batch(batch, empty.schema.append(_KEY_GROUP), empty.schema.names[: len(self.plan.keys)])

@@ -1,7 +1,7 @@
 """What every source of rows looks like to the rest of the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,8 @@ from engine._arrow.types import Array
 
 BATCH_ROWS = 1 << 17
 BATCH_BYTES = 8 << 20
+BYTES_PER_ROW = 32
+"""A guess, for a part of a file that has not been read."""
 
 
 def rows_that_fit(row_bytes: float, most: int) -> int:
@@ -94,14 +96,22 @@ class Piece(ABC):
     """
 
     file: str | None = None
-    index: int = 0
-    """The position among the pieces of the same file."""
     rows: int | None = None
     """The number of rows, where that is known without reading them."""
     size: int = 0
     """This piece's share of `Source.size`."""
     held: int = 0
     """The bytes of the log that it carries with it."""
+    excluded: bool = False
+    """None of its rows passes `Needs.where`, and none is broken, so to count them is enough."""
+
+    @property
+    def likely_rows(self) -> int:
+        return self.held // BYTES_PER_ROW + 1 if self.rows is None else self.rows
+
+    def stand_for(self, other: "Piece") -> None:
+        self.file, self.rows, self.size, self.held = other.file, other.rows, other.size, other.held
+        self.excluded = other.excluded
 
     def without(self, columns: frozenset[str]) -> "Piece":
         """The same rows, for a reader that has no use for these columns."""
@@ -116,15 +126,30 @@ class Piece(ABC):
         return 0
 
 
-class Begun(Piece):
-    """A piece whose chunks are under way, such as one whose first has been read to plan from."""
+class Altered(Piece):
+    """A piece whose chunks pass through a function."""
 
-    def __init__(self, piece: Piece, chunks: Iterator[Chunk]) -> None:
-        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
+    def __init__(self, piece: Piece, alter: Callable[[Iterator[Chunk]], Iterator[Chunk]]) -> None:
+        self.stand_for(piece)
+        self._piece, self._alter = piece, alter
+
+    def without(self, columns: frozenset[str]) -> Piece:
+        return Altered(self._piece.without(columns), self._alter)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self._alter(self._piece.chunks())
+
+
+class Begun(Piece):
+    """A piece whose chunks are at hand or under way, such as one whose first has been read to plan from."""
+
+    def __init__(self, chunks: Iterable[Chunk], like: Piece | None = None) -> None:
+        if like is not None:
+            self.stand_for(like)
         self._chunks = chunks
 
     def chunks(self) -> Iterator[Chunk]:
-        return self._chunks
+        return iter(self._chunks)
 
 
 class Source(ABC):
@@ -152,7 +177,7 @@ class Cursor(ABC):
     """Whether the source has rows that no earlier call knew of or took."""
 
     def rows_to_skip(self, rows_taken: int) -> int:
-        """Given the rows of all earlier calls. Ask before `advance`."""
+        """Begun the rows of all earlier calls. Ask before `advance`."""
         return rows_taken
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:  # noqa: B027

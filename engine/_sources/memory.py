@@ -21,8 +21,8 @@ _SAMPLE_ROWS = 256
 class BatchPiece(Piece):
     """A piece whose rows are in memory already."""
 
-    def __init__(self, batch: pa.RecordBatch, index: int, size: int, file: str | None = None) -> None:
-        self.batch, self.index, self.size, self.file = batch, index, size, file
+    def __init__(self, batch: pa.RecordBatch, size: int, file: str | None = None) -> None:
+        self.batch, self.size, self.file = batch, size, file
         self.rows, self.held = batch.num_rows, size
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,8 +127,7 @@ class TableSource(Source):
         self.schema, self.size = self.table.schema, table.num_rows
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        for index, batch in enumerate(resized(self.table.to_batches())):
-            yield BatchPiece(batch, index, batch.num_rows)
+        return (BatchPiece(batch, batch.num_rows) for batch in resized(self.table.to_batches()))
 
 
 class BatchSource(Source):
@@ -144,8 +143,7 @@ class BatchSource(Source):
         batches, self._batches = self._batches, None
         if batches is None:
             raise InputError("This source can be read only once. Save it to a file, or collect it into a table.")
-        parts = (part for batch in batches for part in sliced(self._select(batch)))
-        return (BatchPiece(part, index, 0) for index, part in enumerate(parts))
+        return (BatchPiece(part, 0) for batch in batches for part in sliced(self._select(batch)))
 
     def _select(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.schema == self._whole:

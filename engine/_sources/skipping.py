@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-from engine._sources.contract import Begun, Chunk, Piece
+from engine._sources.contract import Altered, Begun, Chunk, Piece
 
 Element = TypeVar("Element")
 
@@ -21,7 +22,7 @@ def skipping(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
             for chunk in chunks:
                 length = chunk.batch.num_rows
                 if rows < length:
-                    rest = Begun(piece, itertools.chain([chunk.slice(rows, length)], chunks))
+                    rest = Begun(itertools.chain([chunk.slice(rows, length)], chunks), piece)
                     rest.rows, rows = None, 0
                     yield rest
                     break
@@ -48,19 +49,10 @@ def for_checkpoints(pieces: Iterable[Piece], most: int | None) -> Iterator[Piece
     """The same rows in chunks of at most `most`, after any of which a checkpoint can fall, and with `ends_file`."""
     for piece, following in _with_next(pieces):
         last = piece.file is not None and (following is None or following.file != piece.file)
-        yield _ForCheckpoints(piece, most, last)
+        yield Altered(piece, partial(_cut, most, last))
 
 
-class _ForCheckpoints(Piece):
-    def __init__(self, piece: Piece, most: int | None, last: bool) -> None:
-        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
-        self._piece, self._most, self._last = piece, most, last
-
-    def without(self, columns: frozenset[str]) -> Piece:
-        return _ForCheckpoints(self._piece.without(columns), self._most, self._last)
-
-    def chunks(self) -> Iterator[Chunk]:
-        chunks = self._piece.chunks()
-        if self._last:
-            chunks = (replace(chunk, ends_file=following is None) for chunk, following in _with_next(chunks))
-        return (part for chunk in chunks for part in chunk.cut(self._most))
+def _cut(most: int | None, ends_file: bool, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    if ends_file:
+        chunks = (replace(chunk, ends_file=following is None) for chunk, following in _with_next(chunks))
+    return (part for chunk in chunks for part in chunk.cut(most))

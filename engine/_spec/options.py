@@ -292,3 +292,8 @@ def _check_having(job: Options) -> None:
                 f"having reads keys, window_start, window_end and aggregates by name, and {name!r} is none of those. "
                 f"{suggest(name, known)} To choose among the input's rows, use where."
             )
+
+
+def windows_alone(job: Options) -> Options:
+    """Without the stages after the windows, for whoever changes the aggregates or must see every window."""
+    return job.replace(having=None)

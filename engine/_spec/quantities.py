@@ -51,6 +51,7 @@ _BYTES = {"b": 1} | {
     for suffix, base in (("b", 1000), ("", 1024), ("i", 1024), ("ib", 1024))
 }
 _EPOCH = datetime(1970, 1, 1)
+_LAST_SECOND = (datetime.max - _EPOCH) // timedelta(seconds=1)
 _MICROSECOND = timedelta(microseconds=1)
 
 _brief = reprlib.Repr()
@@ -130,7 +131,7 @@ class Instant:
         """With no zone of its own, it is wall time in this one."""
         if self.zoned or zone is None:
             return self.nanos
-        wall = _EPOCH + timedelta(seconds=self.nanos // 10**9)
+        wall = _EPOCH + timedelta(seconds=min(self.nanos // 10**9, _LAST_SECOND))
         return self.nanos - _nanos_of(wall.replace(tzinfo=zone_info(zone)).utcoffset() or timedelta())
 
 
@@ -206,7 +207,7 @@ def parse_span(value: object, name: str, *, zero: bool = False) -> Duration:
 
 def read_instant(text: str) -> Instant | None:
     """By the reader of time columns, so that a time means the same wherever it is written."""
-    found = parse_literal(text.encode(errors="replace"))
+    found = parse_literal(text.strip().encode("ascii", "replace"))
     return None if found is None else Instant(*found)
 
 

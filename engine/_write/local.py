@@ -34,14 +34,14 @@ class LocalWriter:
             return is_due(work.stop_row)
 
         if call.cursor is None:
-            yield from self._stage(replay.read())
+            yield from self._write(replay.read())
         else:
             every = call.request.checkpoint_every
-            yield from self._stage(replay.read(lambda: for_checkpoints(call.pieces(), every), pause))
+            yield from self._write(replay.read(lambda: for_checkpoints(call.pieces(), every), pause))
         if call.request.finish:
-            yield from self._stage(replay.finish())
+            yield from self._write(replay.finish())
 
-    def _stage(self, turns: Turns) -> Iterator[Phase]:
+    def _write(self, turns: Turns) -> Iterator[Phase]:
         with closing(turns):
             for _, result, phase in turns:
                 with self._call.folder.writing():

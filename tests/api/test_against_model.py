@@ -29,7 +29,7 @@ any_cases = cases() | cases(estimating=True)
 def paths_of_large_logs():
     """Small logs get codebooks too, are split among threads midway, and have their firings cut in pieces."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine._run.numbering.LEAST_ROWS", 6)
+        patch.setattr("engine._run.codebooks.LEAST_ROWS", 6)
         patch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 3)
         patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 150)
         yield

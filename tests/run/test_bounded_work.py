@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from engine import Job
+from engine._arrow.rows import row_bytes
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
 from engine._run.log import Log
@@ -127,3 +128,12 @@ def test_ctrl_c_stops_a_firing_that_would_take_hours(call, tmp_path, pytestconfi
             assert b"KeyboardInterrupt" in process.communicate(timeout=30)[1]
         finally:
             process.kill()
+
+
+def test_a_slice_of_views_is_weighed_without_its_parent():
+    text = pa.array(["x" * 100] * 200_000, pa.string_view())
+    assert (
+        100
+        <= row_bytes(pa.record_batch({"text": text, "inner": pa.StructArray.from_arrays([text], ["a"])})[5:15])
+        < 300
+    )

@@ -68,3 +68,10 @@ def test_the_flag_overrides_the_job_file(tmp_path, monkeypatch):
     for flags, users in (([], ["a"]), (["--having", "count == 1"], ["b"])):
         printed = CliRunner().invoke(app, ["run", "log.csv", "--job", "job.toml", *flags]).stdout
         assert [line[0] for line in printed.splitlines()[1:]] == users
+
+
+def test_bounds_may_be_compared_with_an_instant_before_text_has_shown_its_zone():
+    log = pa.table({"ts": ["2025-01-01T10:00Z", "2025-01-02T10:00Z"]})
+    stream = Job(time="ts", window="tumbling(1d)", having="window_start >= '2025-01-02T00:00Z'").start(log.schema)
+    stream.push(log)
+    assert [start.day for start in stream.finish().windows["window_start"].to_pylist()] == [2]

@@ -98,7 +98,7 @@ def test_row_groups_become_pieces_of_a_useful_size(tmp_path):
     path = tmp_path / "log.parquet"
     pq.write_table(pa.table({"ts": range(BATCH_ROWS + 5000)}), path, row_group_size=1024)
     source = open_source(path, needs("ts"))
-    assert [(piece.index, piece.rows) for piece in source.pieces()] == [(0, BATCH_ROWS), (1, 5000)]
+    assert [piece.rows for piece in source.pieces()] == [BATCH_ROWS, 5000]
     assert sum(piece.size for piece in source.pieces()) == source.size == path.stat().st_size
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ from numpy.typing import NDArray
 
 from engine._api.explain import Bounds
 from engine._arrow.arrays import Int64s, numbers_of
-from engine._arrow.rows import plain, take
-from engine._arrow.types import is_bytes, is_text
+from engine._arrow.rows import take, with_large_offsets
 from engine._kernels.watermarks.generators import Generator
 from engine._lab.doctor.disorder import Disorder, add_to_histogram, new_histogram
 from engine._lab.doctor.holding import Holding
@@ -36,9 +36,9 @@ from engine._run.stages.shard import Output, Shard, losses_of
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time
-from engine._sources.contract import BATCH_ROWS, Begun, Chunk, Piece
+from engine._sources.contract import BATCH_ROWS, Altered, Chunk, Piece
 from engine._spec.aggregates import Count
-from engine._spec.options import Options
+from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS, Instant
 from engine._spec.watermarks import Monotonic, Never
 from engine._spec.windows import Session
@@ -46,8 +46,6 @@ from engine._times.reader import MissingUnit
 
 _ROWS_IN_WINDOW = " rows in window"
 _FIRST_BATCH_ROWS = 1 << 11
-_BYTES_PER_ROW = 32
-"""For pieces that do not know their rows."""
 
 
 def examine(job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None) -> "Examination":
@@ -68,7 +66,7 @@ def examine(job: Options, source: object, resources: Resources, limits: Limits, 
             missing_units.append(error)
             return Plan(job.replace(time_unit=error.likely), *arguments, **options)
 
-    log = Log(job.replace(keep=None, having=None, **changes), source, resources.threads, planner=with_the_likely_unit)
+    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources.threads, planner=with_the_likely_unit)
     examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
     try:
         deque(Replay(log, examination).read(lambda: _small_at_first(log.pieces())), maxlen=0)
@@ -88,8 +86,8 @@ def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
     before = 0
     for piece in pieces:
-        yield piece if before // 8 >= BATCH_ROWS else Begun(piece, cut(piece.chunks(), before))
-        before += piece.held // _BYTES_PER_ROW if piece.rows is None else piece.rows
+        yield piece if before // 8 >= BATCH_ROWS else Altered(piece, partial(cut, rows=before))
+        before += piece.likely_rows
 
 
 @dataclass(slots=True)
@@ -280,8 +278,5 @@ class _PassedRows:
         }
         arrays, picks = {name: pa.array(column) for name, column in columns.items()}, pa.array(positions)
         for number, key in enumerate(self.prepared.keys):
-            values = plain(take(key, picks))
-            if is_text(values.type) or is_bytes(values.type):  # Batches may differ in their layout.
-                values = values.cast(pa.large_string() if is_text(values.type) else pa.large_binary())
-            arrays[f"key{number}"] = values
+            arrays[f"key{number}"] = with_large_offsets(take(key, picks))
         return pa.table(arrays)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from engine._api.explain import (
@@ -11,6 +10,8 @@ from engine._api.explain import (
     Explanation,
     explain,
     explain_window,
+    first_holding,
+    first_to_end,
     first_window_holding,
     length,
     moment,
@@ -63,12 +64,7 @@ class FiringWatch:
             windows[name].cast(pa.int64()).to_numpy() * (NANOS[timing.bound_unit] // timing.tick)
             for name in ("window_start", "window_end")
         )
-        time = timing.instant(self.time)
-        holding = np.flatnonzero((starts <= time) & (time < ends))
-        if len(holding):
-            first = holding[ends[holding].argmin()]
-            if self._fired is None or ends[first] < self._fired[1]:
-                self._fired = int(starts[first]), int(ends[first])
+        self._fired = first_to_end([self._fired, first_holding(starts, ends, timing.instant(self.time))])
 
     def explanation(self, runtime: Runtime, watermark: int) -> Explanation:
         if self._reached is None or self.bounds is None:
@@ -97,7 +93,7 @@ class FiringWatch:
 def oldest_at_the_end(runtime: Runtime, job: Options, watermark: int, forgotten: list[Bounds]) -> Explanation:
     timing = runtime.plan.timing
     candidates = [each for each in forgotten if needed_by(job, timing, each[1]) > watermark]
-    bounds = min(filter(None, [oldest_open(runtime), *candidates]), key=lambda each: each[::-1], default=None)
+    bounds = first_to_end([oldest_open(runtime), *candidates])
     if bounds is not None and needed_by(job, timing, bounds[1]) <= watermark:
         # The doctor keeps windows until they expire. For a job that emits updates, this one has fired.
         bounds = first_window_holding(runtime.plan, watermark)

@@ -29,7 +29,7 @@ from engine._run.stages.contract import KeyedRows
 from engine._run.stages.shard import Shard
 from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
 from engine._spec import aggregates
-from engine._spec.options import Options
+from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS, Duration
 from engine._spec.watermarks import Bounded, Hindsight, Punctuated, Strategy
 from engine._spec.windows import Session
@@ -70,7 +70,7 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
     def __init__(
         self, job: Options, log: Log, strategies: Sequence[Strategy], survey: Survey, threads: int, *, judged: bool
     ) -> None:
-        job = job.replace(watermark=_planned_for(strategies), emit="updates", early=None, having=None, keep=None)
+        job = windows_alone(job).replace(watermark=_planned_for(strategies), emit="updates", early=None, keep=None)
         self._plan = plan = log.plan_for(job)
         self._baseline, self._survey, self.tick = BaselineScan(plan, survey.partitions), survey, plan.timing.tick
         if judged:
@@ -175,9 +175,7 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
         for trial in self.trials:
             timeline = Timeline(trial.strategy, self._baseline, shortcut=False)
             shard, start = Shard(self._plan), time.thread_time()
-            steps = timeline.scan(scanned)
-            while not shard.apply(KeyedRows(batch, None), steps).last:
-                pass
+            shard.apply_whole(KeyedRows(batch, None), timeline.scan(scanned))
             trial.rows_per_second = batch.rows / max(time.thread_time() - start, 1e-9)
 
 

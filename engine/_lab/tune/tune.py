@@ -23,7 +23,7 @@ from engine._plan.inputs import needs_of
 from engine._plan.timing import END, UNSET
 from engine._run.log import Log
 from engine._run.resources import Resources
-from engine._spec.options import Options
+from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS, Duration, parse_share, show
 from engine._spec.watermarks import (
     Adaptive,
@@ -90,8 +90,8 @@ def _best(trials: Sequence[Trial], allowed: int, halves: slice) -> Trial | None:
 class _Lab:
     def __init__(self, job: Options, source: object, max_loss: float, threads: int) -> None:
         self._job, self._threads = job, threads
-        self._counting = job.replace(
-            aggregates=None, having=None, watermark=None, emit="updates", early=None, keep=None
+        self._counting = windows_alone(job).replace(
+            aggregates=None, watermark=None, emit="updates", early=None, keep=None
         )
         self._log = Log(self._counting, source, threads)
         self._survey = Survey(self._log, self._log.plan.for_time_alone(), max_loss)

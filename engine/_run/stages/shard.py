@@ -1,6 +1,6 @@
 """A shard is the chain of stages for a range of key groups."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -22,7 +22,7 @@ from engine._run.stages.having import Having
 from engine._run.stages.windows import Windows
 from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
 
-Dumps: TypeAlias = Mapping[str, Iterable[pa.RecordBatch]]
+Dumps: TypeAlias = Mapping[str, Sequence[pa.RecordBatch]]
 """Stages' state, by section. Each key's rows lie within one batch."""
 SomeStage = TypeVar("SomeStage", bound=Stage[Any, Any])
 
@@ -70,6 +70,12 @@ class Shard:
             losses = _both(losses, stage.take_losses())
         return Output(flow.rows, True, losses, self.size)
 
+    def apply_whole(self, rows: KeyedRows, steps: Steps) -> Losses:
+        """For a caller that has no use for the output."""
+        while not (output := self.apply(rows, steps)).last:
+            pass
+        return output.losses
+
     @property
     def reached(self) -> tuple[int, int]:
         """The watermark and the clock."""
@@ -82,8 +88,8 @@ class Shard:
     def stage(self, kind: type[SomeStage]) -> SomeStage:
         return next(stage for stage in self._stages if isinstance(stage, kind))
 
-    def dump(self) -> dict[str, pa.RecordBatch]:
-        return {section: stage.dump() for section, stage in self._stateful.items()}
+    def dump(self) -> dict[str, list[pa.RecordBatch]]:
+        return {section: [stage.dump()] for section, stage in self._stateful.items()}
 
     def load(self, dumps: Dumps) -> None:
         for section, states in dumps.items():
@@ -114,22 +120,24 @@ def keys_of(state: pa.RecordBatch, plan: Plan) -> _core.Batch:
     return _core.Batch(int64_array(np.empty(state.num_rows, np.int64)), state.columns[: len(plan.keys)])
 
 
-def shared_out(dumps: Dumps, plan: Plan, shards: int) -> Iterator[tuple[int, Dumps]]:
-    """The state a little at a time, each with the number of the shard that owns it."""
+def shared_out(dumps: Dumps, plan: Plan, shards: int) -> list[Dumps]:
+    """Each shard's share of the state."""
+    if shards == 1:
+        return [dumps]
+    shares = [defaultdict[str, list[pa.RecordBatch]](list) for _ in range(shards)]
     for section, states in dumps.items():
         for state in states:
-            for number, rows in enumerate(_core.route(keys_of(state, plan), shards)):
-                if len(rows):
-                    yield number, {section: [state if len(rows) == state.num_rows else state.take(int64_array(rows))]}
-
-
-def gathered(dumps: Dumps, plan: Plan, shards: int) -> list[Dumps]:
-    """Each shard's share of the state, whole."""
-    shares: list[dict[str, list[pa.RecordBatch]]] = [{} for _ in range(shards)]
-    for number, share in shared_out(dumps, plan, shards):
-        for section, states in share.items():
-            shares[number].setdefault(section, []).extend(states)
+            for share, rows in zip(shares, _core.route(keys_of(state, plan), shards), strict=True):
+                share[section] += [state.take(int64_array(rows))] if len(rows) else []
     return list(shares)
+
+
+def joined_dumps(dumps: Iterable[Dumps]) -> Dumps:
+    """Of several shards."""
+    joined = defaultdict[str, list[pa.RecordBatch]](list)
+    for section, states in chain.from_iterable(each.items() for each in dumps):
+        joined[section] += states
+    return joined
 
 
 def too_large(size: Size, limit: int, shards: Iterable[Shard], others: Mapping[str, int]) -> StateError:

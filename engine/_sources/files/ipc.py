@@ -38,10 +38,10 @@ class IpcFile:
     def pieces(self) -> Iterator[Piece]:
         with reading(self.location.name, _CURE), self.location.open() as file:
             left = self.location.size
-            for index, batch in enumerate(resized(map(_validated, _open(file, self._columns)[1]))):
+            for batch in resized(map(_validated, _open(file, self._columns)[1])):
                 size = min(left, batch.nbytes)
                 left -= size
-                yield BatchPiece(batch, index, size, self.location.name)
+                yield BatchPiece(batch, size, self.location.name)
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -65,12 +65,12 @@ class ParquetFile:
         with reading(self.location.name, _CURE), self.location.open() as file:
             metadata = _open(file).metadata
         total, done = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)), 0
-        for index, (groups, rows) in enumerate(_runs_of_groups(metadata)):
+        for groups, rows in _runs_of_groups(metadata):
             coded = [leaf for leaf in self._labels if _is_dictionary_coded(metadata, groups, leaf)]
             piece = _RowGroups(
                 self.location, groups, self._leaves, coded, self._int96, self._roots, self._batch_rows, metadata
             )
-            piece.file, piece.index, piece.rows = self.location.name, index, rows
+            piece.file, piece.rows = self.location.name, rows
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
             done += rows
             yield piece

@@ -175,8 +175,7 @@ class _Conformed(Piece):
 
     def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, Scalar]) -> None:
         self._piece, self._schema, self._constants = piece, schema, constants
-        self.file, self.index, self.rows, self.size = piece.file, piece.index, piece.rows, piece.size
-        self.held = piece.held
+        self.stand_for(piece)
 
     def without(self, columns: frozenset[str]) -> Piece:
         if not columns:

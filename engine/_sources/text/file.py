@@ -126,8 +126,7 @@ class TextFile:
         blocks = self.preview() if self._pipe is None else itertools.chain(self._read_ahead, self._pipe)
         for index, block in enumerate(blocks):
             piece = _TextPiece(self.layout, block, self._columns, self._places, self.surveyed.pop(index, None))
-            piece.file, piece.index, piece.size = self.location.name, index, block.size
-            piece.held = block.data.size
+            piece.file, piece.size, piece.held = self.location.name, block.size, block.data.size
             yield piece
 
 

@@ -10,7 +10,7 @@ LEAST_ROWS = 1 << 12
 _BATCHES_TO_REST = 16
 
 
-class Numbering:
+class Codebooks:
     """A try that finds too many values is wasted, so the next batches go without."""
 
     def __init__(self, job: Options) -> None:
@@ -20,7 +20,7 @@ class Numbering:
         if job.partition is not None or job.align is not None:
             self._rests[_core.Batch.number_partitions] = 0
 
-    def number(self, batch: _core.Batch) -> None:
+    def add_to(self, batch: _core.Batch) -> None:
         if batch.rows < LEAST_ROWS:
             return
         for attempt, rest in self._rests.items():

@@ -8,11 +8,11 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, fold, widen_extent
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, widen_extent
 from engine._kernels.base.columns cimport Column, Selection, consecutive
-from engine._kernels.keys.cells cimport Cell, KeyEncoder, is_long
+from engine._kernels.keys.cells cimport Cell, KeyEncoder, stable_hash
 from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
 from engine._kernels.watermarks.scanner cimport Scanner
 from engine._kernels.windows.operator cimport Operator
@@ -89,14 +89,11 @@ def scan(Scanner scanner not None, Batch batch not None, given):
 
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
-    # Snapshots depend on this function: it never changes.
-    cdef uint64_t low = 0 if is_long(key) else key.low
-    cdef uint64_t mixed = fold(low ^ 0x8BB84B93962EACC9ULL, key.high ^ 0x4B33A62ED433D4A3ULL)
-    return mixed * 0xD6E8FEB86659FD93ULL >> (64 - KEY_GROUP_BITS)
+    return stable_hash(key) >> (64 - KEY_GROUP_BITS)
 
 
 def key_groups(Batch batch not None):
-    """Each row's key group, which is the same in every process and release."""
+    """Each row's key group, which is the same in every process."""
     cdef uint16_t[::1] groups = np.empty(batch.rows, np.uint16)
     cdef KeyEncoder encoder = KeyEncoder(len(batch.keys))
     cdef Selection rows = Selection(0, consecutive(), 0)

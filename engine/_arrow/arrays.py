@@ -67,3 +67,10 @@ def is_true(conditions: Array) -> NDArray[np.bool_]:
 
 def python_values(array: Array | ChunkedArray) -> list[Any]:
     return array.to_pylist()
+
+
+def repeated_text(text: str, count: int) -> Array:
+    """For a path, and no more rows than a batch has."""
+    encoded = text.encode(errors="replace")
+    offsets = np.arange(0, len(encoded) * count + 1, len(encoded), dtype=np.int32)
+    return pa.Array.from_buffers(pa.string(), count, [None, buffer_of(offsets), buffer_of(encoded * count)])

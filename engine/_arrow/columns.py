@@ -17,19 +17,24 @@ def find_column(schema: pa.Schema, name: str) -> tuple[int, ...]:
     return path
 
 
-def search_fields(fields: Iterable[Field], name: str) -> tuple[int, ...] | None:
-    """As `find_column`, but None for a name that is absent."""
-    listed = list(fields)
-    found: list[tuple[int, ...]] = [(index,) for index, field in enumerate(listed) if field.name == name]
-    if not found:
-        for index, field in enumerate(listed):
-            if pa.types.is_struct(field.type) and name.startswith(field.name + "."):
-                rest = search_fields(field.type, name[len(field.name) + 1 :])
-                if rest is not None:
-                    found.append((index, *rest))
+def search_fields(fields: pa.Schema | pa.StructType, name: str) -> tuple[int, ...] | None:
+    """As `find_column`, but None for a name that is absent. Its cost does not grow with the number of columns."""
+    found: list[tuple[int, ...]] = [(index,) for index in _positions(fields, name)]
+    for dot in () if found else (at for at, letter in enumerate(name) if letter == "."):
+        for index in _positions(fields, name[:dot]):
+            inner = fields.field(index).type
+            if pa.types.is_struct(inner) and (rest := search_fields(inner, name[dot + 1 :])) is not None:
+                found.append((index, *rest))
     if len(found) > 1:
         raise InputError(f"The input has {len(found)} columns named {name!r}. Rename all but one.")
     return found[0] if found else None
+
+
+def _positions(fields: pa.Schema | pa.StructType, name: str) -> list[int]:
+    try:
+        return fields.get_all_field_indices(name)
+    except UnicodeError:  # No column's name holds half of a surrogate pair.
+        return []
 
 
 def missing_column(name: str, choices: Iterable[str], where: str = "The input") -> InputError:

@@ -5,13 +5,13 @@ from functools import partial
 from operator import methodcaller
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from engine._arrow.arrays import nulls_of
+from engine._arrow.arrays import Int64s, int64_array, nulls_of
 from engine._arrow.columns import column_type, find_column, read_column, search_fields
 from engine._arrow.rows import plain, take
 from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
+from engine._kernels.base.gather import gather
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
 from engine._plan.values import Values
@@ -20,6 +20,7 @@ from engine._sources.schemas import cast_column, refuse_new_columns, widen
 from engine._spec.aggregates import ApproxDistinct, CountDistinct, Max, Min
 from engine._spec.operators import Spelling
 from engine._spec.options import Options
+from engine._spec.sieve import Sieve
 
 Getter = Callable[[pa.RecordBatch], Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
@@ -57,7 +58,16 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         ranked=frozenset(inputs(each.column for each in aggregates if isinstance(each, Min | Max))),
         threads=threads,
         side_by_side=job.align is not None,
+        sieve=_sieve_of(job),
     )
+
+
+def _sieve_of(job: Options) -> Sieve | None:
+    if job.where is None or not job.where.columns:
+        return None
+    replaced = tuple(f"{name}." for name in job.columns)
+    stored = tuple(name for name in job.where.columns if not f"{name}.".startswith(replaced))
+    return Sieve(job.where, spelling_of(job), stored)
 
 
 def spelling_of(job: Options) -> Spelling:
@@ -69,10 +79,12 @@ def with_computed(job: Options, batch: pa.RecordBatch) -> pa.RecordBatch:
     if not job.columns:
         return batch
     kept = [position for position, name in enumerate(batch.schema.names) if name not in job.columns]
-    result = batch.select(kept)
-    for name, expression in job.columns.items():
-        result = result.append_column(name, expression.evaluate(batch, spelling_of(job)))
-    return result
+    computed = [expression.evaluate(batch, spelling_of(job)) for expression in job.columns.values()]
+    fields = [
+        *map(batch.field, kept),
+        *(pa.field(name, each.type) for name, each in zip(job.columns, computed, strict=True)),
+    ]
+    return pa.RecordBatch.from_arrays([*map(batch.column, kept), *computed], schema=pa.schema(fields))
 
 
 def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
@@ -166,17 +178,14 @@ class Carrier:
         return batch if self._in_place else [get(batch) for get in self._getters]
 
 
-def take_carried(columns: pa.RecordBatch | list[Array], positions: Array, carried: pa.Schema) -> list[Array]:
-    if isinstance(columns, pa.RecordBatch):
-        try:
-            taken = pc.call_function("take", [columns, positions])
-            arrays: list[Array] = taken.columns
-            if taken.schema.equals(carried):
-                return arrays
-        except pa.ArrowNotImplementedError:
-            arrays = [take(column, positions) for column in columns.columns]
+def take_carried(columns: pa.RecordBatch | list[Array], positions: Int64s, carried: pa.Schema) -> list[Array]:
+    """`positions` rise."""
+    arrays, count = columns if isinstance(columns, list) else columns.columns, len(positions)
+    if count and arrays and positions[-1] - positions[0] == count - 1 and 2 * count > len(arrays[0]):
+        # A slice needs no copy, but keeps its whole batch in memory.
+        arrays = [array.slice(int(positions[0]), count) for array in arrays]
     else:
-        arrays = [take(column, positions) for column in columns]
+        arrays = [gather(array, positions) or take(array, int64_array(positions)) for array in arrays]
     return [_encoded_as(array, type) for array, type in zip(arrays, carried.types, strict=True)]
 
 

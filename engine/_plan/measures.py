@@ -13,12 +13,15 @@ from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, view_of, words_ar
 from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray
 from engine._errors import InputError
 from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
-from engine._kernels.aggregates.bags import Chosen, Collection, Distinct
+from engine._kernels.aggregates.bags import Chosen, Collection, DistinctCount
 from engine._kernels.aggregates.groups import ReadAs
 from engine._kernels.aggregates.sketches import HyperLogLog, Quantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
 from engine._spec import aggregates as kinds
+
+SKETCH_HASH = 2
+"""The version of the hash of `approx_distinct`. Sketches merge, so a stream keeps the one that it began with."""
 
 Finish: TypeAlias = Callable[[list[Any], "Present"], Array | ChunkedArray]
 
@@ -57,7 +60,7 @@ def _lane(column: str, read_as: ReadAs) -> LanePlan:
     return LanePlan(f"{read_as.name.lower()}({column})", column, read_as)
 
 
-def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes) -> Measure:
+def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes, sketch_hash: int) -> Measure:
     column = aggregate.column
     if column is None or values is None:
         return Measure(INT64, _count)
@@ -76,7 +79,8 @@ def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes
             f"{aggregate} takes numbers, strings and times, but the column {column!r} has the type {values.type}. "
             "Name another column, or a field of this one."
         )
-    planner = next(planner for kind, planner in _PLANNERS.items() if isinstance(aggregate, kind))
+    planners: dict[Any, Any] = {**_PLANNERS, kinds.ApproxDistinct: partial(_distinct, sketch_hash=sketch_hash)}
+    planner = next(planner for kind, planner in planners.items() if isinstance(aggregate, kind))
     lane, store, type, finish = planner(aggregate, column, values)
     return Measure(type, finish, *lanes.place(lane, store))
 
@@ -202,11 +206,11 @@ def _items(values: Values) -> Values:
     return Values(pa.large_binary() if "binary" in str(values.stored) else pa.large_string())
 
 
-def _distinct(aggregate: Any, column: str, values: Values) -> Planned:
+def _distinct(aggregate: Any, column: str, values: Values, sketch_hash: int = SKETCH_HASH) -> Planned:
     if isinstance(aggregate, kinds.ApproxDistinct):
-        store = Store("hashes", HyperLogLog, items=Values(UINT64))
+        store = Store("hashes", partial(HyperLogLog, sketch_hash), items=Values(UINT64))
     else:
-        store = Store("set", partial(Distinct, values.size), items=_items(values))
+        store = Store("set", partial(DistinctCount, values.size), items=_items(values))
     return _lane(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
@@ -239,6 +243,5 @@ _PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
     kinds.First: _one_value,
     kinds.Last: _one_value,
     kinds.CountDistinct: _distinct,
-    kinds.ApproxDistinct: _distinct,
     kinds.Collect: _collect,
 }

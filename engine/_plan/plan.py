@@ -11,7 +11,7 @@ from engine._arrow.types import FLOAT64, INT64, Array, logical_type, timestamp_t
 from engine._errors import InputError, JobError
 from engine._plan.custom import is_custom, plan_custom
 from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns, with_computed
-from engine._plan.measures import NUMERIC, Measure, plan_measure
+from engine._plan.measures import NUMERIC, SKETCH_HASH, Measure, plan_measure
 from engine._plan.stores import Lanes
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
@@ -36,13 +36,16 @@ class Plan:
         *,
         from_files: bool = False,
         readers: dict[str, TimeReader] | None = None,
+        sketch_hash: int = SKETCH_HASH,
     ) -> None:
-        self.job, self.schema, self.from_files = job, schema, from_files
+        self.job, self.schema, self.from_files, self.sketch_hash = job, schema, from_files, sketch_hash
         read = set(needed_positions(schema, needs_of(job)))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
         sample = with_computed(job, empty_batch(schema) if sample is None else sample)
-        self.types = {name: self._type_of(name, sample) for name in named_columns(job)}
+        summed = {each.column for each in job.aggregates.values() if isinstance(each, NUMERIC)}
+        computed = sample.schema
+        self.types = {name: self._type_of(name, computed, name in summed) for name in named_columns(job)}
         if job.where is not None:
             _check_condition("where", job.where, job.where.evaluate(sample[:0]))
         readers = readers or {role: self._reader(name, sample) for role, name in time_columns(job).items()}
@@ -111,11 +114,10 @@ class Plan:
                 )
             _check_condition("having", condition, self.having(empty_batch(schema)))
 
-    def _type_of(self, name: str, sample: pa.RecordBatch) -> pa.DataType:
+    def _type_of(self, name: str, computed: pa.Schema, summed: bool) -> pa.DataType:
         # The source's schema is the logical one: a sample may encode a column otherwise.
-        schema = sample.schema if name in self.job.columns else self.schema
+        schema = computed if name in self.job.columns else self.schema
         type = column_type(schema, find_column(schema, name))
-        summed = any(isinstance(each, NUMERIC) and each.column == name for each in self.job.aggregates.values())
         return FLOAT64 if summed and pa.types.is_null(type) else type
 
     def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
@@ -130,7 +132,7 @@ class Plan:
         values = self.values.get(aggregate.column or "")
         if values is not None and is_custom(aggregate):
             return plan_custom(name, aggregate, values, self.timing.unit, lanes)
-        return plan_measure(aggregate, values, lanes)
+        return plan_measure(aggregate, values, lanes, self.sketch_hash)
 
     def _most_rows(self) -> int | None:
         """Users' states are combined between batches, and each window that fires before then copies its rows'."""

@@ -67,13 +67,13 @@ class Lanes:
 
     def __init__(self) -> None:
         self.all: list[LanePlan] = []
+        self._positions: dict[str, int] = {}
 
     def place(self, lane: LanePlan, store: Store | None = None) -> tuple[int, int]:
         """The position of the lane, and of the store within it. What has the name of an earlier one is that one."""
-        names = [each.name for each in self.all]
-        if lane.name not in names:
+        position = self._positions.setdefault(lane.name, len(self.all))
+        if position == len(self.all):
             self.all.append(lane)
-        position = [*names, lane.name].index(lane.name)
         if store is None:
             return position, 0
         stores = self.all[position].stores

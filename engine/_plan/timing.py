@@ -1,5 +1,6 @@
 """The tick in which a run counts time, and the job's durations and instants in that tick."""
 
+import math
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, buffer_of, numbers_of, view_of, words_array
+from engine import _core
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, numbers_of, view_of, words_array
 from engine._arrow.rows import plain
 from engine._arrow.types import INT64, Array, is_number, logical_type, timestamp_type
 from engine._errors import InputError, JobError
@@ -123,7 +125,13 @@ class Timing:
 
     def timestamps(self, ticks: Int64s) -> Array:
         """Null for what lies below or above every time."""
-        return Ticks(np.ascontiguousarray(ticks), (ticks > UNSET) & (ticks < END)).to_arrow().view(self.type)
+        array = int64_array(ticks, self.type)
+        lowest, highest = _core.extent(array)
+        if lowest > UNSET and highest < END:
+            return array
+        return words_array(
+            self.type, buffer_of(np.ascontiguousarray(ticks)), bitmap_of((ticks > UNSET) & (ticks < END))
+        )
 
     def bounds(self, ticks: pa.Buffer) -> Array:
         if self.bound_unit != self.unit:
@@ -158,6 +166,18 @@ class Timing:
         """A new grid, for any window but a session. Threads must not share one."""
         settings = self._grid_settings()
         return ListedGrid() if settings is None else settings[0](*settings[1:])
+
+    def grain(self) -> tuple[int, int] | None:
+        """The spacing and the phase of lines on which every window ends and expires, if nothing else follows time.
+
+        None also where the lines would be so close together that nothing is saved.
+        """
+        settings = self._grid_settings()
+        if settings is None or self._job.early is not None:
+            return None
+        _, size, step, offset = settings
+        grain = math.gcd(step, self.lateness)
+        return (grain, (offset + size) % grain) if size >= step and step <= 16 * grain else None
 
     def _times_that_fit(self) -> tuple[int, int]:
         """The lowest and highest time all of whose windows lie strictly between UNSET and END."""

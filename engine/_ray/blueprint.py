@@ -15,11 +15,13 @@ class Blueprint:
     job: Options
     schema: pa.Schema
     readers: dict[str, dict[str, Any]]
+    sketch_hash: int
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        return cls(plan.job, plan.schema, {role: reader.to_json() for role, reader in plan.timing.readers.items()})
+        readers = {role: reader.to_json() for role, reader in plan.timing.readers.items()}
+        return cls(plan.job, plan.schema, readers, plan.sketch_hash)
 
     def plan(self) -> Plan:
         readers = {role: TimeReader.from_json(saved) for role, saved in self.readers.items()}
-        return Plan(self.job, self.schema, from_files=True, readers=readers)
+        return Plan(self.job, self.schema, from_files=True, readers=readers, sketch_hash=self.sketch_hash)

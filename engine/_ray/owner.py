@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array
+from engine._arrow.arrays import int64_array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._plan.timing import END
@@ -21,6 +21,7 @@ from engine._ray.staging import Staging, saved_batches
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
 from engine._run.driver import drive_one
 from engine._run.program import Program
+from engine._run.stages.contract import LateRows
 from engine._run.stages.shard import Dumps, Output, Shard, too_large
 from engine._run.steps import WATERMARK, step_to
 from engine._write.tables import ResultWriter, Staged
@@ -96,10 +97,10 @@ class _Owner(Program[Portion, Portion, Output, Counts]):
         return output.losses.counts + Counts(emitted=output.windows.num_rows)
 
 
-def _late(plan: Plan, portion: Portion, late: Int64s) -> pa.Table:
-    parcel, positions, schema = portion.parcel, portion.start + late[:, 0], plan.late_schema
+def _late(plan: Plan, portion: Portion, late: LateRows) -> pa.Table:
+    parcel, positions, schema = portion.parcel, portion.start + late.positions, plan.late_schema
     assert parcel.suspects is not None and parcel.origins is not None
     picks = np.searchsorted(parcel.suspects, positions)
     assert np.array_equal(parcel.suspects[picks], positions)
-    columns = take_carried(parcel.origins, int64_array(picks), schema.remove(len(schema) - 1))
-    return pa.Table.from_arrays([*columns, int64_array(late[:, 1], plan.timing.type)], schema=schema)
+    columns = take_carried(parcel.origins, picks, schema.remove(len(schema) - 1))
+    return pa.Table.from_arrays([*columns, int64_array(late.watermarks, plan.timing.type)], schema=schema)

@@ -7,10 +7,12 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
+from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
+from engine._plan.timing import time_columns
 from engine._run.driver import prefetched
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
@@ -43,11 +45,22 @@ def needs_outlook(job: Options) -> bool:
 def prepared_batches(
     pieces: Iterable[Piece], preparer: Preparer, part: int = 0, fraction: float | None = None
 ) -> Iterator[Prepared]:
+    plan = preparer.plan
     for piece in pieces:
-        for chunk in piece.without(preparer.plan.unused).chunks():
+        # Even rows that `where` drops can show whether text times have offsets.
+        for chunk in piece.without(plan.unused, sifted=plan.decided).chunks():
             for prepared in preparer.prepare(chunk) if chunk.batch.num_rows else ():
                 prepared.part, prepared.fraction = part, fraction
                 yield prepared
+
+
+def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
+    """If not, how they are read may depend on the log's first rows."""
+    return all(
+        (path := None if name in job.columns else search_fields(schema, name))
+        and pa.types.is_temporal(column_type(schema, path))
+        for name in time_columns(job).values()
+    )
 
 
 class Log:
@@ -67,7 +80,7 @@ class Log:
         self._begun: Iterator[Piece] | None = None
         self._sample: pa.RecordBatch | None = None
         if plan is None and self.source.schema is not None:
-            self._begun = self._read_sample()
+            self._begun = self._read_sample(_has_typed_times(job, self.source.schema))
         self.plan = plan or self.plan_for(job, planner)
         self.reordered: Aligned | ByArrival | None = None
         if job.align is not None:
@@ -75,13 +88,16 @@ class Log:
         elif job.order == "arrival":
             self.reordered = ByArrival(self.plan, self.source)
 
-    def _read_sample(self) -> Iterator[Piece]:
+    def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
         """Gives all the pieces, empty ones too: every reading must give the same."""
         pieces, begun = self.source.pieces(), list[Piece]()
         for piece in pieces:
+            if piece.excluded and any_rows_will_do:
+                begun.append(piece)
+                continue
             chunks = piece.chunks()
             first = next((chunk for chunk in chunks if chunk.batch.num_rows), None)
-            begun.append(Begun(chain([] if first is None else [first], chunks), piece))
+            begun.append(piece if piece.excluded else Begun(chain([] if first is None else [first], chunks), piece))
             if first is not None:
                 self._sample = first.batch
                 break

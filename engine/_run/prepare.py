@@ -3,7 +3,7 @@
 It changes nothing, so any thread can do it for any batch, and a batch that fails here leaves a stream as it was.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array
-from engine._arrow.rows import plain, row_bytes, take
+from engine._arrow.rows import empty_batch, plain, row_bytes, take
 from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._plan.calendar import Edges
@@ -83,9 +83,18 @@ class Preparer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._binding: _Binding | None = None
+        self._no_rows: Prepared | None = None
 
     def prepare(self, chunk: Chunk) -> list[Prepared]:
+        if chunk.unread is not None:
+            return [self._all_filtered(chunk, chunk.unread)]
         return [self._prepare(each) for each in chunk.cut(self.plan.most_rows)]
+
+    def _all_filtered(self, chunk: Chunk, schema: pa.Schema) -> Prepared:
+        if self._no_rows is None:
+            self._no_rows = self._prepare(Chunk(empty_batch(schema)))
+        assert self._no_rows.verdict is not None
+        return replace(self._no_rows, chunk=chunk, verdict=replace(self._no_rows.verdict, filtered=len(chunk.batch)))
 
     def _prepare(self, chunk: Chunk) -> Prepared:
         plan, job = self.plan, self.plan.job

@@ -18,7 +18,7 @@ from engine._run.resources import Resources
 from engine._run.results import Result, stats_of
 from engine._run.set_aside import late_rows, rejected_rows
 from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps, Output, Shard, joined_dumps, losses_of, shared_out, too_large
+from engine._run.stages.shard import Dumps, Output, Shard, joined_dumps, joined_losses, shared_out, too_large
 from engine._run.time import SavedTime, Time
 
 SPLIT_AT_GROUPS = 1 << 15
@@ -35,8 +35,12 @@ class State(NamedTuple):
 
 
 class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
+    sees_every_step = False
+
     def __init__(self, plan: Plan, resources: Resources, time: Time | None = None, counts: Counts = NOTHING) -> None:
         self.plan, self.resources, self.time = plan, resources, time or Time(plan)
+        if not self.sees_every_step:
+            self.time.leave_out_unseen_steps()
         self.intake = Intake(plan, self.time, counts.rows)
         self.shards = [Shard(plan, self.time.watermark, self.time.clock)]
         self.reading_seconds = self.computing_seconds = 0.0
@@ -91,7 +95,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         if not applied[0].last:
             self._update_stats(self._status, self._size)
             return Result(windows, plan.no_late, plan.no_rejected, self.stats)
-        losses = losses_of(applied)
+        losses = joined_losses([output.losses for output in applied])
         self._counts += work.counts + losses.counts
         self._update_stats(work.status, reduce(add, [output.size for output in applied]))
         return Result(windows, late_rows(plan, work, losses.late), rejected_rows(plan, work), self.stats)

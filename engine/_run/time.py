@@ -93,6 +93,11 @@ class Time:
                 Column(names if values.reads_in_place(names.type) else values.adapt(names))
             )
 
+    def leave_out_unseen_steps(self) -> None:
+        """For a reader of steps that is only the job's stages. Their results stay the same."""
+        if (lines := self._plan.timing.grain()) is not None:
+            self._scanner.set_grain(*lines)
+
     def given(self, prepared: Prepared) -> Array | None:
         """What the strategy must be told of each row besides its times. Any thread may work it out ahead."""
         return given_to(self._strategy, self._plan, prepared)

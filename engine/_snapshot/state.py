@@ -10,6 +10,7 @@ import pyarrow as pa
 from engine import _core
 from engine._arrow.arrays import buffer_of, int64_array, numbers_of
 from engine._errors import FloodmarkError, StateError
+from engine._plan.measures import SKETCH_HASH
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, time_columns
 from engine._run.counts import Counts
@@ -46,6 +47,7 @@ def write_snapshot(file: BinaryIO, plan: Plan, state: State) -> None:
         "sections": list(sections),
         "from_files": plan.from_files,
         "times": {role: {key: each[key] for key in ("unit", "zone", "instants")} for role, each in readers.items()},
+        "sketch_hash": plan.sketch_hash,
         "tick": plan.timing.unit,
         "time": state.time.numbers,
         "counts": state.counts._asdict(),
@@ -145,7 +147,9 @@ def _plan(job: Options, schema: pa.Schema, header: Any) -> Plan:
         if saved["unit"] not in DIGITS:
             raise ValueError("a unit of time is unknown")
         readers[role] = TimeReader.from_json({**saved, **settings, "name": name})
-    plan = Plan(job, schema, from_files=typed(header["from_files"], bool, "from_files"), readers=readers)
+    from_files = typed(header["from_files"], bool, "from_files")
+    sketch_hash = integers(header, ["sketch_hash"], 1, SKETCH_HASH)["sketch_hash"]
+    plan = Plan(job, schema, readers=readers, from_files=from_files, sketch_hash=sketch_hash)
     if plan.timing.unit != header["tick"]:
         raise ValueError("its times are not in the job's unit")
     return plan

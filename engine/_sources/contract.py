@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import Int64s
 from engine._arrow.types import Array
+from engine._spec.sieve import Sieve
 
 BATCH_ROWS = 1 << 17
 BATCH_BYTES = 8 << 20
@@ -44,6 +45,8 @@ class Needs:
     """About how much of a file to decode at a time."""
     schema: pa.Schema | None = None
     """The types that earlier files of the same log have settled, to which these files are held."""
+    sieve: Sieve | None = None
+    """The job drops every row that it excludes."""
 
 
 @dataclass(slots=True)
@@ -62,6 +65,8 @@ class Chunk:
     """The number of a partition that has no rows after these."""
     ends_file: bool = False
     """These are known to be the last rows of `file`."""
+    unread: pa.Schema | None = None
+    """For rows that were only counted: the columns that they would have had. `batch` gives their number alone."""
 
     def slice(self, start: int, stop: int) -> "Chunk":
         to_the_end = stop >= self.batch.num_rows
@@ -73,6 +78,7 @@ class Chunk:
             None if self.numbers is None else self.numbers[start:stop],
             self.finished if to_the_end else None,
             self.ends_file and to_the_end,
+            self.unread,
         )
 
     def cut(self, most: int | None) -> list["Chunk"]:
@@ -103,7 +109,7 @@ class Piece(ABC):
     held: int = 0
     """The bytes of the log that it carries with it."""
     excluded: bool = False
-    """None of its rows passes `Needs.where`, and none is broken, so to count them is enough."""
+    """None of its rows passes `Needs.sieve`, so to count them is enough."""
 
     @property
     def likely_rows(self) -> int:
@@ -113,8 +119,8 @@ class Piece(ABC):
         self.file, self.rows, self.size, self.held = other.file, other.rows, other.size, other.held
         self.excluded = other.excluded
 
-    def without(self, columns: frozenset[str]) -> "Piece":
-        """The same rows, for a reader that has no use for these columns."""
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> "Piece":
+        """The same rows, for a reader that has no use for these columns nor, if `sifted`, for an excluded piece."""
         return self
 
     @abstractmethod
@@ -133,8 +139,8 @@ class Altered(Piece):
         self.stand_for(piece)
         self._piece, self._alter = piece, alter
 
-    def without(self, columns: frozenset[str]) -> Piece:
-        return Altered(self._piece.without(columns), self._alter)
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
+        return Altered(self._piece.without(columns, sifted=sifted), self._alter)
 
     def chunks(self) -> Iterator[Chunk]:
         return self._alter(self._piece.chunks())
@@ -177,7 +183,7 @@ class Cursor(ABC):
     """Whether the source has rows that no earlier call knew of or took."""
 
     def rows_to_skip(self, rows_taken: int) -> int:
-        """Begun the rows of all earlier calls. Ask before `advance`."""
+        """Given the rows of all earlier calls. Ask before `advance`."""
         return rows_taken
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:  # noqa: B027

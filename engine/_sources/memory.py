@@ -107,16 +107,17 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
 def _likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
     """The columns that could hold what is needed."""
 
-    def holds(column: object, name: str) -> bool:
-        return name == str(column) or name.startswith(f"{column}.")
+    def holders(name: str) -> set[str]:
+        return {name, *(name[:at] for at, letter in enumerate(name) if letter == ".")}
 
-    known = [str(column) for column in [*names, *others] if column is not None]
+    known = dict.fromkeys(str(column) for column in [*names, *others] if column is not None)
     for name in needs.columns:
-        if not any(holds(column, name) for column in known):
+        if not any(column in known for column in holders(name)):
             raise missing_column(name, known)
     if needs.everything or not needs.columns:
         return names
-    return [column for column in dict.fromkeys(names) if any(holds(column, name) for name in needs.columns)]
+    wanted = set[str]().union(*map(holders, needs.columns))
+    return [column for column in dict.fromkeys(names) if str(column) in wanted]
 
 
 class TableSource(Source):

@@ -30,7 +30,7 @@ _ARITHMETIC: dict[type[ast.AST], str] = {
     ast.Mod: "%",
     ast.Pow: "**",
 }
-_COMPARISONS: dict[type[ast.AST], str] = {
+COMPARISONS: dict[type[ast.AST], str] = {
     ast.Eq: "equal",
     ast.NotEq: "not_equal",
     ast.Lt: "less",
@@ -98,18 +98,21 @@ def parse_expression(value: ExpressionLike) -> Expression:
     if len(value) > MAX_LENGTH:
         raise JobError(f"An expression can have {MAX_LENGTH:,} characters, and this one has {len(value):,}.")
     text = value.strip()
+    tree, compiler = syntax_of(text), _Compiler(text)
+    evaluator = compiler.compile(tree, 0)
+    return Expression(text, tuple(compiler.columns), frozenset(compiler.numbers), ("text", ast.dump(tree)), evaluator)
+
+
+def syntax_of(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval").body
+            return ast.parse(text, mode="eval").body
     except (SyntaxError, ValueError) as error:
         cause = error.msg if isinstance(error, SyntaxError) else "it holds a character that is not allowed"
         cure = "Compare with ==." if "=" in text and not any(sign + "=" in text for sign in "=!<>") else _GRAMMAR
         raise JobError(f"The expression {text[:200]!r} cannot be read: {cause}. {cure}") from None
     except (RecursionError, MemoryError):
         raise _too_deep() from None
-    compiler = _Compiler(text)
-    evaluator = compiler.compile(tree, 0)
-    return Expression(text, tuple(compiler.columns), frozenset(compiler.numbers), ("text", ast.dump(tree)), evaluator)
 
 
 def _too_deep() -> JobError:
@@ -183,10 +186,10 @@ class _Compiler:
         left = self.compile(left_node, depth)
         self.note_numbers(left_node, *getattr(right_node, "elts", [right_node]))
         is_none = isinstance(right_node, ast.Constant) and right_node.value is None
-        if type(operator) in _COMPARISONS:
+        if type(operator) in COMPARISONS:
             if is_none:
                 raise self.refuse(right_node, "Test for nulls with 'is None' or 'is not None'.")
-            function, right = _COMPARISONS[type(operator)], self.compile(right_node, depth)
+            function, right = COMPARISONS[type(operator)], self.compile(right_node, depth)
             return lambda batch: operators.compare(function, left(batch), right(batch))
         test: Evaluator
         if isinstance(operator, ast.Is | ast.IsNot):

@@ -148,7 +148,7 @@ def _instant(text: str, type: pa.DataType) -> Scalar:
     return pa.scalar(ticks, timestamp_type(unit, zone and "UTC"))
 
 
-def _is_time_literal(value: Value) -> bool:
+def is_time_literal(value: Value) -> bool:
     return isinstance(value, pa.Scalar) and is_text(value.type) and bool(_ISO_DATE.match(value.as_py() or ""))
 
 
@@ -176,9 +176,9 @@ def compare(function: str, left: Value, right: Value) -> Value:
     if pa.types.is_null(left.type) or pa.types.is_null(right.type):
         return pa.scalar(None, pa.bool_())
     if function not in ("equal", "not_equal") and is_text(left.type) and is_text(right.type):
-        if isinstance(left, pa.Array) and _is_time_literal(right):
+        if isinstance(left, pa.Array) and is_time_literal(right):
             left, right = _as_times(left, right)
-        elif isinstance(right, pa.Array) and _is_time_literal(left):
+        elif isinstance(right, pa.Array) and is_time_literal(left):
             right, left = _as_times(right, left)
     try:
         return pc.call_function(function, [_comparable(left, right), _comparable(right, left)])

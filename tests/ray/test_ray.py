@@ -101,7 +101,7 @@ def test_text_is_cut_again_when_its_reader_is_killed(events, tmp_path, assert_as
         pa.csv.write_csv(events[number * 500 :][:500], tmp_path / f"{number}.csv")
     kill(bundles, "cut")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bundles, "_BYTES_PER_ROW", 1 << 20)  # One reader takes all the files.
+        patch.setattr(bundles, "BYTES_PER_ROW", 1 << 20)  # One reader takes all the files.
         assert_as_local(Job(**JOBS["few-keys"]), tmp_path / "*.csv", checkpoint=tmp_path / "checkpoint")
 
 

@@ -170,3 +170,23 @@ def test_a_stream_that_has_finished_or_failed_has_no_snapshot():
     for stream in (finished, failed):
         with pytest.raises(StateError, match="restore a snapshot"):
             stream.snapshot()
+
+
+def test_a_restored_session_withdraws_the_distinct_count_that_it_showed():
+    options = {
+        "aggregates": {"n": "count_distinct(id)"},
+        "emit": "changelog",
+        "early": "1s",
+        "watermark": "monotonic()",
+    }
+    job = Job(time="ts", window="session(10s)", **options)
+    log = pa.table({"ts": pa.array(range(0, 16, 2), pa.timestamp("s")), "id": [1, 2, 2, 3, 4, 4, 5, 1]})
+    whole = job.run(log).windows
+    assert whole["n"][-1].as_py() == 5
+    for cut in range(1, len(log)):
+        stream = job.start()
+        before = stream.push(log[:cut])
+        stream = job.restore(stream.snapshot())
+        assert pa.concat_tables(each.windows for each in (before, stream.push(log[cut:]), stream.finish())).equals(
+            whole
+        )

@@ -15,13 +15,14 @@ cdef class Accumulator:
     """Emits and loads each word of the state as a column of its own."""
 
     def __init__(self, Py_ssize_t width):
-        self.width = width
+        self.width = self.stride = width
         self.spools = tuple([Spool() for _ in range(width)])
         for word in range(width):
             self.borrowed[word] = <void*>self.spools[word]
 
     def __dealloc__(self):
-        release(&self.usage, self.states, 0)
+        if not self.shares_rows:
+            release(&self.usage, self.states, 0)
 
     @property
     def state_bytes(self):
@@ -40,22 +41,25 @@ cdef class Accumulator:
         with gil:
             raise NotImplementedError
 
+    cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
+        return self.merge(&target, &source, 1)
+
     cdef void clear(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
         cdef uint64_t* states = self.states
-        cdef Py_ssize_t i, word, width = self.width
+        cdef Py_ssize_t i, word, width = self.width, stride = self.stride
         for word in range(width):
             for i in range(count):
-                states[groups[i] * width + word] = 0
+                states[groups[i] * stride + word] = 0
 
     cdef int64_t emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
         cdef uint64_t* states = self.states
         cdef uint64_t* out
-        cdef Py_ssize_t i, word, width = self.width
+        cdef Py_ssize_t i, word, width = self.width, stride = self.stride
         for word in range(width):
             out = <uint64_t*>(<Spool>self.borrowed[word]).claim(8 * count)
             for i in range(count):
                 ensure(0 < groups[i] < self.capacity)
-                out[i] = states[groups[i] * width + word]
+                out[i] = states[groups[i] * stride + word]
             self.to_logical(word, out, count)
         return 8 * width * count
 
@@ -74,7 +78,7 @@ cdef class Accumulator:
                 words[i] = column[first + i]
             self.to_stored(word, words, count)
             for i in range(count):
-                self.states[groups[i] * self.width + word] = words[i]
+                self.states[groups[i] * self.stride + word] = words[i]
         return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
@@ -101,6 +105,7 @@ cdef class RowCount(Accumulator):
 
     cdef int update(self, const Feed* feed) except -1 nogil:
         cdef uint64_t* counts = self.states
+        cdef size_t stride = self.stride
         cdef const uint32_t* groups = feed.groups
         cdef Py_ssize_t i, hot_rows = 0
         cdef uint32_t hot
@@ -111,20 +116,21 @@ cdef class RowCount(Accumulator):
                 if likely(groups[i] == hot):
                     hot_rows += 1
                 else:
-                    counts[groups[i]] += 1
-            counts[hot] += hot_rows
+                    counts[groups[i] * stride] += 1
+            counts[hot * stride] += hot_rows
             return 0
         for i in range(feed.count):
             ensure(groups[i] < self.capacity)
-            counts[groups[i]] += 1
+            counts[groups[i] * stride] += 1
         return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* counts = self.states
+        cdef size_t stride = self.stride
         cdef Py_ssize_t i
         for i in range(count):
             ensure(0 < targets[i] < self.capacity and 0 < sources[i] < self.capacity)
-            counts[targets[i]] += counts[sources[i]]
+            counts[targets[i] * stride] += counts[sources[i] * stride]
         return 0
 
 
@@ -135,31 +141,33 @@ cdef class RealSum(Accumulator):
 
     cdef int update(self, const Feed* feed) except -1 nogil:
         cdef double* sums = <double*>self.states
+        cdef size_t stride = self.stride
         cdef const double* values = <const double*>feed.words
         cdef const uint32_t* groups = feed.groups
         cdef Py_ssize_t i
         cdef uint32_t hot
         cdef double hot_sum
         if has_hot_group(feed):
-            hot, hot_sum = groups[0], sums[groups[0]]
+            hot, hot_sum = groups[0], sums[groups[0] * stride]
             for i in range(feed.count):
                 prefetch(values + i + CHUNK)
                 if likely(groups[i] == hot):
                     hot_sum += values[i]
                 else:
-                    sums[groups[i]] += values[i]
-            sums[hot] = hot_sum
+                    sums[groups[i] * stride] += values[i]
+            sums[hot * stride] = hot_sum
             return 0
         for i in range(feed.count):
             prefetch(values + i + CHUNK)
-            sums[groups[i]] += values[i]
+            sums[groups[i] * stride] += values[i]
         return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef double* sums = <double*>self.states
+        cdef size_t stride = self.stride
         cdef Py_ssize_t i
         for i in range(count):
-            sums[targets[i]] += sums[sources[i]]
+            sums[targets[i] * stride] += sums[sources[i] * stride]
         return 0
 
 
@@ -184,11 +192,13 @@ cdef class ExactSum(Accumulator):
     cdef int update(self, const Feed* feed) except -1 nogil:
         cdef uint64_t[5] term
         cdef uint64_t* total
+        cdef uint64_t* states = self.states
+        cdef size_t stride = self.stride
         cdef uint64_t value, signed = self.signed
         cdef Py_ssize_t i, word, top = self.width - 1
         if top == 1:
             for i in range(feed.count):
-                total, value = self.states + 2 * <size_t>feed.groups[i], feed.words[i]
+                total, value = states + stride * feed.groups[i], feed.words[i]
                 total[0] += value
                 total[1] += <uint64_t>(total[0] < value) - (value >> 63 & signed)
             return 0
@@ -196,13 +206,13 @@ cdef class ExactSum(Accumulator):
             for word in range(top):
                 term[word] = load_word(bytes_of(&feed.cells[i]) + 8 * word)
             term[top] = -(term[top - 1] >> 63)
-            add_wide(self.states + feed.groups[i] * self.width, term, self.width)
+            add_wide(states + feed.groups[i] * stride, term, self.width)
         return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(count):
-            add_wide(self.states + targets[i] * self.width, self.states + sources[i] * self.width, self.width)
+            add_wide(self.states + targets[i] * self.stride, self.states + sources[i] * self.stride, self.width)
         return 0
 
 
@@ -224,23 +234,25 @@ cdef class Extreme(Accumulator):
 
     cdef int update(self, const Feed* feed) except -1 nogil:
         cdef uint64_t* best = self.states
+        cdef size_t stride = self.stride
         cdef const uint32_t* groups = feed.groups
         cdef const uint64_t* words = feed.words
         cdef uint64_t flip = self.flip
         cdef Py_ssize_t i
         if self.real:
             for i in range(feed.count):
-                keep_higher(best + groups[i], real_to_rank(words[i]) ^ flip)
+                keep_higher(best + groups[i] * stride, real_to_rank(words[i]) ^ flip)
         else:
             for i in range(feed.count):
-                keep_higher(best + groups[i], words[i] ^ flip)
+                keep_higher(best + groups[i] * stride, words[i] ^ flip)
         return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* best = self.states
+        cdef size_t stride = self.stride
         cdef Py_ssize_t i
         for i in range(count):
-            keep_higher(best + targets[i], best[sources[i]])
+            keep_higher(best + targets[i] * stride, best[sources[i] * stride])
         return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
@@ -271,7 +283,7 @@ cdef class Edge(Accumulator):
         self.flip = SIGN if last else ~SIGN
 
     cdef inline void offer(self, size_t group, uint64_t value, uint64_t rank) noexcept nogil:
-        cdef uint64_t* state = self.states + 2 * group
+        cdef uint64_t* state = self.states + self.stride * group
         if rank > state[1] or (self.last and rank == state[1]):
             state[0], state[1] = value, rank
 
@@ -284,7 +296,7 @@ cdef class Edge(Accumulator):
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(count):
-            self.offer(targets[i], self.states[2 * <size_t>sources[i]], self.states[2 * <size_t>sources[i] + 1])
+            self.offer(targets[i], self.states[self.stride * sources[i]], self.states[self.stride * sources[i] + 1])
         return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
@@ -314,7 +326,7 @@ cdef class Moments(Accumulator):
         cdef double value, distance
         cdef Py_ssize_t i
         for i in range(feed.count):
-            state, value = <Welford*>self.states + feed.groups[i], as_real(feed.words[i])
+            state, value = <Welford*>(self.states + self.stride * feed.groups[i]), as_real(feed.words[i])
             distance = value - state.mean
             state.count += 1
             state.mean += distance / state.count
@@ -327,7 +339,8 @@ cdef class Moments(Accumulator):
         cdef double distance, share
         cdef Py_ssize_t i
         for i in range(count):
-            target, source = <Welford*>self.states + targets[i], <Welford*>self.states + sources[i]
+            target = <Welford*>(self.states + self.stride * targets[i])
+            source = <Welford*>(self.states + self.stride * sources[i])
             if target.count == 0:
                 target[0] = source[0]
             elif source.count != 0:

@@ -1,6 +1,6 @@
 from engine._kernels.aggregates.accumulate import Accumulator
 
-class Distinct(Accumulator):
+class DistinctCount(Accumulator):
     def __init__(self, size: int) -> None: ...
 
 class Collection(Accumulator):

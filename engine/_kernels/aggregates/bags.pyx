@@ -171,6 +171,13 @@ cdef inline BagItem* probe(Bag* bag, const Cell* cell, uint64_t salt) noexcept n
     return item
 
 
+cdef inline BagItem* any_item(Bag* bag) noexcept nogil:
+    cdef BagItem* item = items_of(bag)
+    while item.cell.high == 0:
+        item += 1
+    return item
+
+
 cdef class Distinct(BagAccumulator):
     """An exact set, by open addressing, at most three quarters full."""
 
@@ -220,6 +227,24 @@ cdef class Distinct(BagAccumulator):
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         return (<Spool>self.borrowed[0]).repeat(0 if bag == NULL else bag.count, 1)
+
+
+@cython.final
+cdef class DistinctCount(Distinct):
+    """The copy of a result is one of its values, whose word is the count: no firing copies a growing set."""
+
+    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
+        self.find(place, cell).word = word
+        return 0
+
+    cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
+        cdef Bag* bag = self.place(source)[0]
+        return 0 if bag == NULL else self.add(self.place(target), &any_item(bag).cell, bag.count)
+
+    cdef int64_t write_result(self, Bag* bag) except -1 nogil:
+        if bag != NULL and bag.count == 1 and any_item(bag).word:
+            return (<Spool>self.borrowed[0]).repeat(any_item(bag).word, 1)
+        return Distinct.write_result(self, bag)
 
 
 @cython.final

@@ -41,6 +41,8 @@ cdef class Groups:
     # About how many bytes were emitted, or read in merging kept values, since the last `take`.
     # It stands for both the memory and the time that a firing has used.
     cdef int64_t effort
+    cdef uint64_t* words        # a row of `stride` for each id, with the first few accumulators; `rows` comes first
+    cdef size_t stride
     cdef RowCount rows
     cdef tuple lanes
     cdef Py_ssize_t lane_count
@@ -64,16 +66,19 @@ cdef class Groups:
         return group
 
     cdef inline uint64_t row_count(self, uint32_t group) noexcept nogil:
-        return self.rows.states[group]
+        return self.words[group * self.stride]
 
     # Each of these takes at most CHUNK groups.
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil
+    cdef int copy_result(self, uint32_t target, uint32_t source) except -1 nogil
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil
     cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1
 
     cdef int bind(self, tuple columns) except -1
+    cdef int share_rows(self) except -1
+    cdef int reserve(self, Py_ssize_t capacity) except -1 nogil
     cdef int use(self, Accumulator accumulator) except -1
     cdef int count_nulls(self, Lane lane) except -1
     cdef int64_t bytes(self) noexcept nogil

@@ -5,6 +5,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
 
 from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.bags cimport BagAccumulator
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch
 from engine._kernels.base.columns cimport SIGNED, REAL, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
@@ -13,15 +14,17 @@ from engine._kernels.keys.cells cimport disown, encode_column
 
 cdef enum:
     # Past this many groups, states fall out of the processor's caches.
-    CACHED_GROUPS = 1 << 17
+    CACHED_GROUPS = 1 << 15
+    MOST_ROW_WORDS = 8      # a cache line
 
 
 cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
     """A loop this short keeps more reads in flight than an update does."""
     cdef const uint64_t* states = accumulator.states
-    cdef Py_ssize_t i, width = accumulator.width
+    cdef Py_ssize_t i, stride = accumulator.stride
     for i in range(count):
-        prefetch(states + groups[i] * width)
+        prefetch(states + groups[i] * stride)
+        prefetch(states + groups[i] * stride + stride - 1)
 
 
 @cython.final
@@ -96,6 +99,7 @@ cdef class Groups:
             self.borrowed_lanes[i] = <void*>lane
             for accumulator in lane.accumulators:
                 self.use(accumulator)
+        self.share_rows()
         self.find_vacancy()
         self.vacant[0] &= ~1ULL
 
@@ -104,9 +108,20 @@ cdef class Groups:
         for group in range(self.capacity):
             disown(&self.usage, &self.keys[group])
         release(&self.usage, self.keys, 0)
+        release(&self.usage, self.words, 0)
         release(&self.usage, self.vacant, 0)
         release(&self.usage, self.borrowed, 0)
         release(&self.usage, self.borrowed_lanes, 0)
+
+    cdef int share_rows(self) except -1:
+        """Bags free what their words point to, so they keep those to themselves."""
+        cdef Accumulator accumulator
+        for accumulator in self.accumulators:
+            if not isinstance(accumulator, BagAccumulator) and self.stride + accumulator.width <= MOST_ROW_WORDS:
+                release(&accumulator.usage, accumulator.states, 0)
+                accumulator.shares_rows = True
+                self.stride += accumulator.width
+        return 0
 
     cdef int use(self, Accumulator accumulator) except -1:
         accumulator.reserve(self.capacity)
@@ -140,8 +155,7 @@ cdef class Groups:
             return 0
         if 64 * grown > INT32_MAX:
             refuse("more than a billion windows are open on one thread")
-        for i in range(self.accumulator_count):
-            (<Accumulator>self.borrowed[i]).reserve(64 * grown)
+        self.reserve(64 * grown)
         self.vacant = <uint64_t*>resize(&self.usage, self.vacant, words, grown, 8)
         self.keys = <Cell*>resize(&self.usage, self.keys, self.capacity, 64 * grown, sizeof(Cell))
         for i in range(words, grown):
@@ -149,12 +163,25 @@ cdef class Groups:
         self.capacity, self.cursor = 64 * grown, words
         return 0
 
+    cdef int reserve(self, Py_ssize_t capacity) except -1 nogil:
+        cdef Py_ssize_t i, offset = 0
+        self.words = <uint64_t*>resize(&self.usage, self.words, self.capacity, capacity, 8 * self.stride)
+        for i in range(self.accumulator_count):
+            if (<Accumulator>self.borrowed[i]).shares_rows:
+                (<Accumulator>self.borrowed[i]).move_to(self.words + offset, self.stride, capacity)
+                offset += (<Accumulator>self.borrowed[i]).width
+        for i in range(self.accumulator_count):
+            if not (<Accumulator>self.borrowed[i]).shares_rows:
+                (<Accumulator>self.borrowed[i]).reserve(capacity)
+        return 0
+
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
         cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL)
         cdef Py_ssize_t i
         if self.capacity > CACHED_GROUPS:
             for i in range(self.accumulator_count):
-                prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
+                if i == 0 or not (<Accumulator>self.borrowed[i]).shares_rows:
+                    prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
         self.rows.update(&feed)
         for i in range(self.lane_count):
             (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
@@ -164,6 +191,12 @@ cdef class Groups:
         cdef Py_ssize_t i
         for i in range(self.accumulator_count):
             self.effort += (<Accumulator>self.borrowed[i]).merge(targets, sources, count)
+        return 0
+
+    cdef int copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(self.accumulator_count):
+            self.effort += (<Accumulator>self.borrowed[i]).copy_result(target, source)
         return 0
 
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:

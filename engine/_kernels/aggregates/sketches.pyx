@@ -6,9 +6,9 @@ from libc.string cimport memset
 
 from engine._kernels.aggregates.accumulate cimport Feed
 from engine._kernels.aggregates.bags cimport Bag, Distinct, BagItem, items_of, sort_items
-from engine._kernels.base.arithmetic cimport leading_zeros, rank_to_real, real_to_rank
+from engine._kernels.base.arithmetic cimport fold, leading_zeros, load_word, rank_to_real, real_to_rank
 from engine._kernels.base.memory cimport Spool, release, resize
-from engine._kernels.keys.cells cimport Cell, stable_hash, word_cell
+from engine._kernels.keys.cells cimport Cell, bytes_of, is_long, length_of, scramble, stable_hash, word_cell
 
 
 cdef enum:
@@ -22,6 +22,19 @@ cdef enum:
 
 cdef uint64_t SIGN = 1ULL << 63
 cdef uint64_t INFINITE = 0x7FF0000000000000ULL
+
+
+cdef inline uint64_t first_release_hash(const Cell* cell) noexcept nogil:
+    """For the sketches that format version 1 saved. Values that hold the constant's eight bytes can collide."""
+    cdef const uint8_t* data = bytes_of(cell)
+    cdef const uint8_t* last = data + length_of(cell) - 16
+    cdef uint64_t state = length_of(cell) * 0x9E3779B97F4A7C15ULL
+    if not is_long(cell):
+        return scramble(fold(cell.low ^ 0x8BB84B93962EACC9ULL, cell.high ^ 0x2D358DCCAA6C78A5ULL))
+    while data < last:
+        state += fold(load_word(data) ^ 0x8BB84B93962EACC9ULL, load_word(data + 8) ^ state)
+        data += 16
+    return scramble(state + fold(load_word(last) ^ 0x8BB84B93962EACC9ULL, load_word(last + 8) ^ state))
 
 
 cdef inline uint8_t* registers_of(Bag* bag) noexcept nogil:
@@ -68,9 +81,11 @@ cdef class HyperLogLog(Distinct):
 
     A saved register is a hash that would set it, with a word of 1.
     """
+    cdef int hash_version
 
-    def __init__(self):
+    def __init__(self, int hash_version):
         Distinct.__init__(self, 8)
+        self.hash_version = hash_version
 
     cdef uint8_t* densify(self, Bag** place) except NULL nogil:
         if registers_of(place[0]) != NULL:
@@ -98,11 +113,13 @@ cdef class HyperLogLog(Distinct):
         return 0
 
     cdef int update(self, const Feed* feed) except -1 nogil:
+        cdef const Cell* value
         cdef Cell hashed
         cdef Py_ssize_t i
         for i in range(feed.count):
             if feed.groups[i]:
-                hashed = word_cell(stable_hash(&feed.cells[i]))
+                value = &feed.cells[i]
+                hashed = word_cell(first_release_hash(value) if self.hash_version == 1 else stable_hash(value))
                 self.add(self.place(feed.groups[i]), &hashed, 0)
         return 0
 

@@ -22,6 +22,7 @@ cdef extern from "machine.h" nogil:
     void widen_extent "fm_widen_extent"(const int64_t* values, int64_t count, int64_t* lowest, int64_t* highest)
     void subtract_each "fm_subtract"(const int64_t* values, int64_t count, int64_t amount, int64_t* out)
     bint is_ordered "fm_is_ordered"(const int64_t* values, int64_t count)
+    uint64_t at_least "fm_at_least"(const int64_t* values, int64_t floor)
     bint is_even "fm_is_even"(const int32_t* offsets, int64_t count)
 
     ctypedef struct Span "fm_span":
@@ -56,9 +57,13 @@ cdef inline int64_t floor_divide(int64_t value, int64_t positive) noexcept nogil
     return value // positive - (value % positive < 0)
 
 
+cdef inline int64_t remainder(int64_t value, int64_t positive) noexcept nogil:
+    return value % positive + (positive if value % positive < 0 else 0)
+
+
 cdef inline int64_t next_multiple(int64_t time, int64_t period) noexcept nogil:
     """The lowest multiple of period above time, saturating."""
-    return later(time, period - (time - floor_divide(time, period) * period))
+    return later(time, period - remainder(time, period))
 
 
 cdef inline uint64_t load_word(const void* unaligned) noexcept nogil:

@@ -73,6 +73,16 @@ FM_VECTORIZED static int fm_is_ordered(const int64_t *values, int64_t count) {
     return !falls;
 }
 
+/* A bit for each of 64 values that is at least `floor`. */
+FM_VECTORIZED static uint64_t fm_at_least(const int64_t *values, int64_t floor) {
+    uint64_t bits = 0;
+    for (uint64_t i = 0; i < 64; i++)
+        bits |= (uint64_t)(values[i] >= floor) << i;
+    for (int line = 0; line < 8; line++)
+        __builtin_prefetch((const char *)values + 2 * FM_BYTES_AHEAD + 64 * line);
+    return bits;
+}
+
 /* Whether all of `count` strings have the length of the first. */
 FM_VECTORIZED static int fm_is_even(const int32_t *offsets, int64_t count) {
     int32_t length = offsets[1] - offsets[0], differs = 0;

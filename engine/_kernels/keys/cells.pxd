@@ -3,7 +3,7 @@
 #
 #   short (to 15 bytes)   the bytes, zero-padded; the last byte is their length + 1
 #   null                  zeros; the last byte is 17
-#   long                  low: a pointer to the bytes; high: bit 63, 31 bits of length, 32 bits of hash
+#   long                  low: a pointer to the bytes; high: bit 63, 31 bits of length, 32 bits of salted hash
 #
 # A number is its 8 bytes. `high` is never 0, so a zeroed cell means "empty". A long cell borrows its
 # bytes from the batch until `own` copies them.
@@ -71,26 +71,39 @@ cdef inline uint32_t slot_hash(const Cell* cell, uint64_t salt) noexcept nogil:
     return fold(low ^ salt, cell.high ^ 0x2D358DCCAA6C78A5ULL) * 0x9E3779B97F4A7C15ULL >> 32
 
 
-cdef inline uint64_t hash_long(const uint8_t* data, size_t length) noexcept nogil:
-    """Of 16 bytes or more. Snapshots depend on this function: it never changes."""
-    cdef const uint8_t* last = data + length - 16
-    cdef uint64_t state = length * 0x9E3779B97F4A7C15ULL
-    while data < last:
-        state += fold(load_word(data) ^ 0x8BB84B93962EACC9ULL, load_word(data + 8) ^ state)
-        data += 16
-    return state + fold(load_word(last) ^ 0x8BB84B93962EACC9ULL, load_word(last + 8) ^ state)
+cdef inline uint64_t scramble(uint64_t word) noexcept nogil:
+    """One to one, and every bit depends on every other."""
+    word = (word ^ word >> 32) * 0xD6E8FEB86659FD93ULL
+    word = (word ^ word >> 32) * 0xD6E8FEB86659FD93ULL
+    return word ^ word >> 32
 
 
 cdef inline uint64_t stable_hash(const Cell* cell) noexcept nogil:
-    """64 well-mixed bits that are the same in every process and release."""
-    cdef uint64_t state
-    if is_long(cell):
-        state = hash_long(bytes_of(cell), length_of(cell))
-    else:
-        state = fold(cell.low ^ 0x8BB84B93962EACC9ULL, cell.high ^ 0x2D358DCCAA6C78A5ULL)
-    state = (state ^ state >> 32) * 0xD6E8FEB86659FD93ULL
-    state = (state ^ state >> 32) * 0xD6E8FEB86659FD93ULL
-    return state ^ state >> 32
+    """64 bits that are the same in every process. Snapshots depend on this function.
+
+    Each step is one to one, so no word, whatever its value, can hide what the others hold.
+    """
+    if not is_long(cell):
+        return scramble(cell.low + scramble(cell.high))
+    cdef const uint8_t* data = bytes_of(cell)
+    cdef const uint8_t* last = data + length_of(cell) - 8
+    cdef uint64_t state = scramble(length_of(cell))
+    while data < last:
+        state = scramble(state + load_word(data))
+        data += 8
+    return scramble(state + load_word(last))
+
+
+cdef inline Cell long_cell(const uint8_t* data, size_t length, uint64_t salt) noexcept nogil:
+    """Of 16 bytes or more. Every factor is salted, and none waits for the product before it."""
+    cdef const uint8_t* at = data
+    cdef const uint8_t* last = data + length - 16
+    cdef uint64_t total = 0, other = salt * 0xD6E8FEB86659FD93ULL
+    while at < last:
+        total += fold(load_word(at) ^ salt, load_word(at + 8) ^ other)
+        salt, other, at = salt + other, other + 0x9E3779B97F4A7C15ULL, at + 16
+    total += fold(load_word(last) ^ salt, load_word(last + 8) ^ other)
+    return Cell(<uint64_t>data, 1ULL << 63 | <uint64_t>length << 32 | <uint32_t>(total ^ total >> 32))
 
 
 cdef inline int own(Usage* usage, Cell* target, const Cell* borrowed) except -1 nogil:

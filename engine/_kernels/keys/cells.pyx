@@ -38,7 +38,7 @@ cdef inline Cell bytes_cell(const uint8_t* data, size_t length, bint may_overrea
 cdef Cell text_cell(const uint8_t* data, size_t length) noexcept nogil:
     cdef Cell cell = Cell(0, 0)
     if length > 15:
-        return Cell(<uint64_t>data, 1ULL << 63 | <uint64_t>length << 32 | hash_long(data, length) >> 32)
+        return long_cell(data, length, SALT)
     if length:
         memcpy(&cell, data, length)
     cell.high |= <uint64_t>(length + 1) << 56

@@ -28,6 +28,10 @@ cdef class Codebook:
         self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
         uint64_t salt, int64_t last_wide_read,
     ) noexcept nogil
+    cdef Py_ssize_t guess_long(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt,
+    ) noexcept nogil
     cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil
     cdef void clear(self) noexcept nogil
     # Each of these gives whether every row got a code.

@@ -6,7 +6,7 @@ from engine._kernels.base.arithmetic cimport BYTES_AHEAD, CHUNK, fold, is_even, 
 from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
 from engine._kernels.base.memory cimport allocate, release
 from engine._kernels.keys.cells cimport (
-    HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, own, process_salt, same, short_cell, text_cell,
+    HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, long_cell, own, process_salt, same, short_cell, text_cell,
 )
 
 
@@ -85,6 +85,8 @@ cdef class Codebook:
             while i < stop:
                 if even:
                     i = self.guess_even(offsets, data, i, stop, slots, salt)
+                elif offsets[i + 1] - offsets[i] > 15:
+                    i = self.guess_long(offsets, data, i, stop, slots, salt)
                 else:
                     i = self.guess_uneven(offsets, data, i, stop, slots, salt, last_wide_read)
                 if i < stop:
@@ -134,6 +136,26 @@ cdef class Codebook:
             if unlikely(code == 0):
                 break
             codes[i] = code
+            i += 1
+        return i
+
+    cdef Py_ssize_t guess_long(
+        self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
+        uint64_t salt,
+    ) noexcept nogil:
+        cdef uint32_t code, length
+        cdef Cell key
+        while i < stop:
+            length = offsets[i + 1] - offsets[i]
+            if unlikely(length <= 15):
+                break
+            prefetch(data + offsets[i] + 2 * BYTES_AHEAD)
+            prefetch(data + offsets[i] + 2 * BYTES_AHEAD + 64)
+            key = long_cell(data + offsets[i], length, salt)
+            code = slots[home_of(0, key.high, salt)]
+            if unlikely(not same(&self.cells[code], &key)):
+                break
+            self.codes[i] = code
             i += 1
         return i
 

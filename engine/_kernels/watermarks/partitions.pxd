@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport END, UNSET, later, prefetch
 from engine._kernels.base.columns cimport Selection
-from engine._kernels.base.heap cimport CACHED_ENTRIES, Entry, Heap, pop, push, replace_top
+from engine._kernels.base.heap cimport CACHED_ENTRIES, Entry, Heap, pop, push, replace_top, sift_up
 from engine._kernels.base.memory cimport Usage
 from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder
 from engine._kernels.keys.codebook cimport Codebook
@@ -53,10 +53,19 @@ cdef class Partitions:
             return END
         return later(max(partition.last_clock, self.first_clock), self.idle_after)
 
+    cdef inline void refresh_all(self) noexcept nogil:
+        """Where most of the heap is out of date, this is cheaper than mending its top again and again."""
+        cdef Py_ssize_t at
+        cdef uint32_t number
+        for at in range(self.active.count):
+            number = self.active.entries[at].item
+            sift_up(&self.active, at, Entry(self.all[number].proposal, number))
+
     cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
         """The active partition with the lowest watermark, or -1 when all are idle."""
         cdef Partition* top
         cdef uint32_t number, next
+        cdef Py_ssize_t patience = 3 + self.active.count // 8
         while self.active.count:
             number = self.active.entries[0].item
             top = &self.all[number]
@@ -66,8 +75,11 @@ cdef class Partitions:
             if top.retired or clock > self.idle_from(top):
                 top.waiting = False
                 pop(&self.active)
-            elif top.proposal != self.active.entries[0].time:
-                replace_top(&self.active, Entry(top.proposal, number))
-            else:
+            elif top.proposal == self.active.entries[0].time:
                 return number
+            elif patience:
+                replace_top(&self.active, Entry(top.proposal, number))
+                patience -= 1
+            else:
+                self.refresh_all()
         return -1

@@ -22,6 +22,10 @@ cdef class Scanner:
     cdef int64_t max_hold       # END for none
     cdef bint records_clock     # whether a move of the clock alone is a step
 
+    # With a grain, steps are left out where no window could tell: see `pass_rows_within_grain`.
+    cdef int64_t grain, phase
+    cdef bint unpublished       # rows have been passed over since the last step
+
     # For `confirm_rows`, each partition has that many words and two more: see `confirm`.
     cdef Py_ssize_t confirm_rows
     cdef int64_t* recent
@@ -46,6 +50,14 @@ cdef class Scanner:
     cdef int publish(self, int64_t row) except -1 nogil
     cdef int move_clock(self, int64_t row, int64_t clock) except -1 nogil
     cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil
+    cdef int follow_row(self, int64_t row, uint32_t number, int64_t clock, int64_t proposal) except -1 nogil
+    cdef int follow_coarsely(
+        self, int64_t base, const Observation* observation, const int64_t* proposals, const int64_t* times
+    ) except -1 nogil
+    cdef Py_ssize_t pass_rows_within_grain(
+        self, Py_ssize_t i, const Observation* observation, const int64_t* proposals, const int64_t* times
+    ) noexcept nogil
+    cdef int catch_up(self, int64_t row) except -1 nogil
     cdef Py_ssize_t pass_quiet_rows(
         self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals,
         bint only_idleness_moves,

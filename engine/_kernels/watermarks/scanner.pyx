@@ -5,7 +5,10 @@ cimport cython
 from libc.stdint cimport int32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, is_ordered, next_multiple, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport (
+    CHUNK, END, UNSET, at_least, earlier, is_ordered, later, next_multiple, prefetch, remainder, trailing_zeros,
+    unlikely,
+)
 from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.memory cimport release, resize
 from engine._kernels.base.steps cimport TimeStep
@@ -46,6 +49,40 @@ cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t hi
     return below
 
 
+cdef inline Py_ssize_t first_above(
+    const int64_t* rising, Py_ssize_t low, Py_ssize_t high, int64_t limit
+) noexcept nogil:
+    cdef Py_ssize_t middle
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if rising[middle] > limit else (middle + 1, high)
+    return low
+
+
+cdef inline Py_ssize_t find_new_highs(
+    const int64_t* values, Py_ssize_t count, int64_t* highest, int64_t* below, int32_t* rows
+) noexcept nogil:
+    """Lists the rows that are above all before them, and counts those that are below one.
+
+    In a disordered log few rows reach even the highest of an earlier block, and only those are looked at one by one.
+    """
+    cdef int64_t high = highest[0], not_below = 0
+    cdef Py_ssize_t i, first, kept = 0
+    cdef uint64_t candidates
+    for first from 0 <= first < count by 64:
+        candidates = at_least(values + first, high) if count - first >= 64 else (1ULL << (count - first)) - 1
+        while candidates:
+            i = first + trailing_zeros(candidates)
+            candidates &= candidates - 1
+            rows[kept] = i
+            kept += values[i] > high
+            not_below += values[i] >= high
+            high = max(high, values[i])
+    highest[0] = high
+    below[0] += count - not_below
+    return kept
+
+
 @cython.final
 cdef class Scanner:
     def __cinit__(
@@ -80,6 +117,11 @@ cdef class Scanner:
     def holder(self):
         """The number of the partition that holds the watermark back, or -1."""
         return self.partitions.holder(self.clock)
+
+    def set_grain(self, int64_t grain, int64_t phase):
+        """Promise that the watermark matters only at `phase` plus multiples of `grain`, and to rows before those."""
+        if self.partitions.encoder is not None and not self.interval and self.max_hold == END:
+            self.grain, self.phase = grain, phase % grain
 
     def take_disorder(self):
         """The rows that were out of order, and those whose arrival went backwards, since the last call."""
@@ -174,28 +216,87 @@ cdef class Scanner:
         return 0
 
     cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
-        # Publishing again gives the same watermark unless the clock, the lowest partition or the highest has moved.
-        cdef Partition* partition
-        cdef bint moved, only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
+        cdef bint only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
         cdef Py_ssize_t i = 0
-        cdef uint32_t number
         self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
         while True:
             i = self.pass_quiet_rows(base, i, observation, proposals, only_idleness_moves)
             if i == observation.count:
                 return 0
-            if observation.clocks[i] > self.clock:
-                self.move_clock(base + i, observation.clocks[i])
-            number = observation.partitions[i]
-            partition = &self.partitions.all[number]
-            moved = proposals[i] > partition.proposal or not partition.waiting
-            self.partitions.highest = max(self.partitions.highest, proposals[i])
-            take_row(partition, observation.clocks[i], proposals[i])
-            if not partition.waiting:
-                self.partitions.activate(number)
+            self.follow_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
             i += 1
-            if moved and not self.interval:
-                self.publish(base + i)
+
+    cdef int follow_row(self, int64_t row, uint32_t number, int64_t clock, int64_t proposal) except -1 nogil:
+        """The rule itself. The other ways to follow rows only pass over those for which it would change little."""
+        cdef Partition* partition = &self.partitions.all[number]
+        if clock > self.clock:
+            self.move_clock(row, clock)
+        # Publishing again gives the same watermark unless the clock, the lowest partition or the highest has moved.
+        cdef bint moved = proposal > partition.proposal or not partition.waiting
+        self.partitions.highest = max(self.partitions.highest, proposal)
+        take_row(partition, clock, proposal)
+        if not partition.waiting:
+            self.partitions.activate(number)
+        return self.publish(row + 1) if moved and not self.interval else 0
+
+    cdef int follow_coarsely(
+        self, int64_t base, const Observation* observation, const int64_t* proposals, const int64_t* times
+    ) except -1 nogil:
+        cdef Py_ssize_t i = 0
+        while True:
+            i = self.pass_rows_within_grain(i, observation, proposals, times)
+            if i == observation.count:
+                return 0
+            self.catch_up(base + i)
+            self.follow_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
+            i += 1
+
+    cdef Py_ssize_t pass_rows_within_grain(
+        self, Py_ssize_t i, const Observation* observation, const int64_t* proposals, const int64_t* times
+    ) noexcept nogil:
+        """Takes the rows from i on for which no window needs the exact watermark, and gives the first that may.
+
+        Windows end and expire only on the grain's lines. The watermark cannot reach the next line while one active
+        partition is below it, and only a row before the last line can be late or fire a window. Until a partition
+        joins or wakes, the lowest active one only rises, so `catch_up` finds what publishing all along would have.
+        """
+        if i == observation.count:
+            return i
+        cdef Partition* partitions = self.partitions.all
+        cdef Partition* witness = partitions + self.partitions.active.entries[0].item
+        cdef Partition* partition
+        cdef int64_t into = remainder(remainder(self.watermark, self.grain) - self.phase, self.grain)
+        cdef int64_t last_line = earlier(self.watermark, into), next_line = later(self.watermark, self.grain - into)
+        if self.clock == UNSET or not self.partitions.active.count or witness.retired or witness.proposal >= next_line:
+            return i
+        cdef const uint32_t* numbers = observation.partitions
+        cdef const int64_t* clocks = observation.clocks
+        cdef int64_t highest = self.partitions.highest
+        cdef int64_t last_clock = min(self.next_sample - 1, self.partitions.idle_from(witness))
+        cdef int64_t awake_since = earlier(clocks[observation.count - 1], self.partitions.idle_after)
+        cdef Py_ssize_t first = i, stop = observation.count
+        if clocks[stop - 1] > last_clock:
+            stop = first_above(clocks, i, stop, last_clock)
+        while i < stop:
+            partition = partitions + numbers[i]
+            if unlikely(times[i] < last_line or not partition.waiting):
+                break
+            if unlikely(partition.last_clock < awake_since) and clocks[i] > self.partitions.idle_from(partition):
+                break
+            if unlikely(proposals[i] >= next_line) and partition == witness:
+                break
+            highest = max(highest, proposals[i])
+            take_row(partition, clocks[i], proposals[i])
+            i += 1
+        if i > first:
+            self.partitions.highest, self.clock, self.unpublished = highest, clocks[i - 1], True
+        return i
+
+    cdef int catch_up(self, int64_t row) except -1 nogil:
+        if self.unpublished and not self.publish(row) and self.records_clock:
+            self.record(row)
+        self.unpublished = False
+        return 0
 
     cdef Py_ssize_t pass_quiet_rows(
         self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals,
@@ -212,21 +313,28 @@ cdef class Scanner:
         cdef Py_ssize_t count = observation.count
         if only_idleness_moves and clock != UNSET and self.partitions.active.count:
             last_clock = min(self.next_sample - 1, self.partitions.idle_from(holder))
+        cdef bint records_clock = self.records_clock
+        cdef int64_t proposal, watermark = self.watermark
+        cdef Py_ssize_t room = (count - i) * records_clock, kept = 0
+        cdef TimeStep* steps = <TimeStep*>self.steps.claim(room * sizeof(TimeStep))
         while i < count:
-            partition = partitions + numbers[i]
-            if unlikely(not partition.waiting or proposals[i] > most):
+            partition, proposal = partitions + numbers[i], proposals[i]
+            if unlikely(not partition.waiting or proposal > most):
                 break
-            if unlikely(partition == holder) and proposals[i] > partition.proposal:
+            if unlikely(partition == holder) and proposal > partition.proposal:
                 break
             if clocks[i] > clock:
                 if unlikely(clocks[i] > last_clock):
                     break
-                self.clock = clock = clocks[i]
-                if self.records_clock:
-                    (<TimeStep*>self.steps.claim(sizeof(TimeStep)))[0] = TimeStep(base + i, self.watermark, clock)
-            highest = max(highest, proposals[i])
-            take_row(partition, clock, proposals[i])
+                clock = clocks[i]
+                if records_clock:
+                    steps[kept] = TimeStep(base + i, watermark, clock)
+                    kept += 1
+            highest = max(highest, proposal)
+            take_row(partition, clock, proposal)
             i += 1
+        self.steps.size -= (room - kept) * sizeof(TimeStep)
+        self.clock = clock
         self.partitions.highest = highest
         return i
 
@@ -267,15 +375,11 @@ cdef class Scanner:
         cdef int64_t[CHUNK] highs
         cdef int64_t[CHUNK] proposals
         cdef uint32_t[CHUNK] numbers
-        cdef int64_t time, highest = max(self.highest_time, times[0]), below = times[0] < highest
-        cdef Py_ssize_t i, kept = 1
-        rows[0] = 0
-        for i in range(1, count):
-            time = times[i]
-            rows[kept] = i
-            kept += time > highest
-            below += time < highest
-            highest = max(highest, time)
+        cdef int64_t highest = max(self.highest_time, times[0]), below = times[0] < highest
+        cdef Py_ssize_t i, kept = 1 + find_new_highs(times + 1, count - 1, &highest, &below, &rows[1])
+        rows[0] = -1  # the first row is always seen, and the others were counted from the second
+        for i in range(kept):
+            rows[i] += 1
         if highest >= self.next_sample:
             return False
         for i in range(kept):
@@ -323,8 +427,11 @@ cdef class Scanner:
                     Selection(base + first, consecutive(), min(CHUNK, count - first)), numbers + first
                 )
         self.reserve()
-        self.out_of_order += running_highest(observation.times, count, self.highest_time, clocks)
-        self.highest_time = clocks[count - 1]
+        if arrivals != NULL:
+            find_new_highs(observation.times, count, &self.highest_time, &self.out_of_order, <int32_t*>clocks)
+        else:
+            self.out_of_order += running_highest(observation.times, count, self.highest_time, clocks)
+            self.highest_time = clocks[count - 1]
         if self.confirm_rows > 1:
             self.confirm(&observation, seen)
             observation.times = seen
@@ -340,6 +447,8 @@ cdef class Scanner:
         self.generator.observe(&observation, proposals)
         if alone and observation.clocks[count - 1] < self.next_sample:
             return self.follow_alone(Selection(base, consecutive(), count), &observation, proposals)
+        if self.grain and self.generator.ceiling(self.clock) == END:
+            return self.follow_coarsely(base, &observation, proposals, times + base)
         return self.follow(base, &observation, proposals)
 
     cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given):
@@ -367,6 +476,7 @@ cdef class Scanner:
             while base < total:
                 self.scan_span(base, min(span, total - base), time_ticks, arrival_ticks, given_ticks, scratch)
                 base += span
+            self.catch_up(total)
         if self.partitions.encoder is not None:
             self.partitions.encoder.bind(None)
         return self.take_steps()

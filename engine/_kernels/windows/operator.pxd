@@ -5,7 +5,7 @@
 #
 # Work stops when the operator `is_full`, even in the middle of a firing, and goes on once its output has been taken.
 # A firing is left unfinished only then, and is finished before the next row is placed.
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.groups cimport Groups
 from engine._kernels.base.arithmetic cimport CHUNK, END, earlier
@@ -64,7 +64,7 @@ cdef class Operator:
     cdef Selection rows
     cdef Codebook codebook          # when there is one, `keys` and `hashes` are not filled
     cdef Cell keys[CHUNK]
-    cdef uint32_t hashes[CHUNK + LOOKAHEAD]
+    cdef uint32_t hashes[CHUNK + 2 * LOOKAHEAD]
     cdef const int64_t* times       # in the batch, or in `picked_times`
     cdef int64_t picked_times[CHUNK]
     cdef int64_t gaps[CHUNK]
@@ -75,7 +75,7 @@ cdef class Operator:
     cdef readonly int64_t spooled   # output rows not yet taken
     cdef readonly int64_t peak_windows, peak_bytes  # the most that there were just before any firing
     cdef bint dumping
-    cdef Spool starts, ends, firings, diffs, watermarks, clocks, late_rows
+    cdef Spool starts, ends, firings, diffs, watermarks, clocks, late_rows, late_watermarks
 
     cdef inline int64_t expiry(self) noexcept nogil:
         """Windows that end at or before this have expired."""
@@ -99,6 +99,7 @@ cdef class Operator:
     cdef int fire_what_is_owed(self) except -1 nogil
     cdef int flush(self, Py_ssize_t stop) except -1 nogil
     cdef int update_one(self, Py_ssize_t i, uint32_t group) except -1 nogil
+    cdef int drop_late_rows(self, const uint16_t* chunk_rows, Py_ssize_t count) except -1 nogil
     cdef int drop_late(self, Py_ssize_t i) except -1 nogil
     # The caller spools the bounds. `firing` is a Role while dumping.
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil

@@ -43,7 +43,7 @@ cdef class Operator:
         self.encoder = KeyEncoder(key_width)
         self.salt = process_salt()
         self.mode, self.lateness, self.early = mode, lateness, early
-        self.starts, self.ends, self.late_rows = Spool(), Spool(), Spool()
+        self.starts, self.ends, self.late_rows, self.late_watermarks = Spool(), Spool(), Spool(), Spool()
         self.firings, self.diffs, self.watermarks, self.clocks = Spool(), Spool(), Spool(), Spool()
         self.due = self.most_effort = END
         self.start_at(UNSET, UNSET)
@@ -155,10 +155,19 @@ cdef class Operator:
     cdef int update_one(self, Py_ssize_t i, uint32_t group) except -1 nogil:
         return self.groups.update(part_of(self.rows, i, i + 1), &group, self.times + i)
 
+    cdef int drop_late_rows(self, const uint16_t* chunk_rows, Py_ssize_t count) except -1 nogil:
+        cdef int64_t* positions = <int64_t*>self.late_rows.claim(8 * count)
+        cdef int64_t* watermarks = <int64_t*>self.late_watermarks.claim(8 * count)
+        cdef Py_ssize_t i
+        for i in range(count):
+            self.catch_up(chunk_rows[i])
+            positions[i], watermarks[i] = self.rows.base + self.rows.rows[chunk_rows[i]], self.watermark
+        self.late += count
+        return 0
+
     cdef int drop_late(self, Py_ssize_t i) except -1 nogil:
-        self.late += 1
-        self.late_rows.repeat(self.rows.base + self.rows.rows[i], 1)
-        return self.late_rows.repeat(self.watermark, 1)
+        cdef uint16_t row = i
+        return self.drop_late_rows(&row, 1)
 
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil:
         self.groups.emit(groups, count, self.dumping)
@@ -180,11 +189,8 @@ cdef class Operator:
         return count, bounds, marks, self.groups.take()
 
     def take_losses(self):
-        """Since the last call: the late, unassigned and partly late rows, and the late ones themselves, or None.
-
-        Those are pairs of a row's position in its batch and the watermark that it met.
-        """
-        losses = self.late, self.unassigned, self.partly_late, self.late_rows.take() if self.late_rows.size else None
+        """Since the last call: the late, unassigned and partly late rows; the late ones' positions and watermarks."""
+        losses = self.late, self.unassigned, self.partly_late, self.late_rows.take(), self.late_watermarks.take()
         self.late = self.unassigned = self.partly_late = 0
         return losses
 

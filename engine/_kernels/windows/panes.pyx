@@ -16,7 +16,7 @@ from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest
 from engine._kernels.base.memory cimport allocate, refuse, release
 from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
-from engine._kernels.keys.table cimport CACHED_SLOTS, likely_id, prefetch_slot
+from engine._kernels.keys.table cimport CACHED_SLOTS, Table, likely_id, prefetch_slot
 from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.windows.operator cimport (
@@ -55,6 +55,7 @@ cdef class PaneOperator(Operator):
     # The panes of the latest rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
+    cdef Py_ssize_t prefetched  # the rows of the chunk whose slots have been asked for
     cdef Shortcuts shortcuts
     cdef int64_t late_before    # a row before this time is known to be late
 
@@ -104,7 +105,7 @@ cdef class PaneOperator(Operator):
         return 0 if edges is None else self.grid.bind(edges)
 
     cdef int end_chunk(self) except -1 nogil:
-        self.shortcuts.strays = self.shortcuts.moves = self.shortcuts.known = 0
+        self.shortcuts.strays = self.shortcuts.moves = self.shortcuts.known = self.prefetched = 0
         return 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
@@ -136,9 +137,9 @@ cdef class PaneOperator(Operator):
         while True:
             if self.hot != NULL:
                 if self.hot.members.table.mask < CACHED_SLOTS:
-                    i = self.place_in_hot(i, stop, False)
+                    i = self.place_in_hot(i, stop)
                 else:
-                    i = self.place_in_hot(i, stop, True)
+                    i = self.place_in_large(i, stop)
             if i == stop:
                 return stop
             self.place_elsewhere(i)
@@ -146,16 +147,41 @@ cdef class PaneOperator(Operator):
             if self.due != due or self.is_full():
                 return i
 
-    cdef inline Py_ssize_t place_in_hot(self, Py_ssize_t i, Py_ssize_t stop, bint prefetching) except -1 nogil:
+    cdef inline Py_ssize_t place_in_hot(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
         cdef Members* members = &self.hot.members
         cdef int64_t start = self.hot.span.start
         cdef uint64_t length = self.hot.span.end - start
         while i < stop and likely(<uint64_t>(self.times[i] - start) < length):
-            if prefetching:
-                prefetch_slot(&members.table, self.hashes[i + LOOKAHEAD])
-                prefetch(&self.groups.keys[likely_id(&members.table, self.hashes[i + LOOKAHEAD // 2])])
             self.placed[i] = self.nodes.group_of(members, &self.keys[i], self.hashes[i])
             i += 1
+        return i
+
+    cdef Py_ssize_t place_in_large(self, Py_ssize_t first, Py_ssize_t stop) except -1 nogil:
+        """`place_in_hot` for a table past the caches, where no branch may wait for memory.
+
+        The first loop takes the keys that are in their home slots, and lists the others, most of them new.
+        """
+        cdef uint16_t[CHUNK] others
+        cdef Members* members = &self.hot.members
+        cdef Table table = members.table
+        cdef const Cell* known = self.groups.keys
+        cdef int64_t start = self.hot.span.start
+        cdef uint64_t length = self.hot.span.end - start
+        cdef Py_ssize_t j, i = first, count = 0
+        cdef uint32_t group
+        while self.prefetched < min(first + 2 * LOOKAHEAD, self.rows.count):
+            prefetch_slot(&table, self.hashes[self.prefetched])
+            self.prefetched += 1
+        while i < stop and likely(<uint64_t>(self.times[i] - start) < length):
+            prefetch_slot(&table, self.hashes[i + 2 * LOOKAHEAD])
+            prefetch(&known[likely_id(&table, self.hashes[i + LOOKAHEAD])])
+            self.placed[i] = group = likely_id(&table, self.hashes[i])
+            others[count] = i
+            count += ((known[group].low ^ self.keys[i].low) | (known[group].high ^ self.keys[i].high)) != 0
+            i += 1
+        self.prefetched = i + 2 * LOOKAHEAD
+        for j in range(count):
+            self.placed[others[j]] = self.nodes.group_of(members, &self.keys[others[j]], self.hashes[others[j]])
         return i
 
     cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
@@ -167,11 +193,9 @@ cdef class PaneOperator(Operator):
             if i == stop or i == self.shortcuts.known:
                 continue
             if self.times[i] < self.late_before:
-                self.catch_up(i)
-                self.placed[i] = 0
-                self.drop_late(i)
-            else:
-                self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
+                i = self.take_among_late(i, min(stop, self.shortcuts.known))
+                continue
+            self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
             i += 1
             if self.due != due or self.is_full():
                 break
@@ -186,6 +210,24 @@ cdef class PaneOperator(Operator):
                 break
             self.placed[i] = group
             i += 1
+        return i
+
+    cdef Py_ssize_t take_among_late(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
+        """`take_shortcuts` that also drops the rows known to be late, with no branch on which a row is."""
+        cdef uint16_t[ROWS_AT_ONCE] late
+        cdef const uint32_t* groups = self.shortcuts.groups
+        cdef int64_t late_before = self.late_before
+        cdef Py_ssize_t count = 0
+        cdef uint32_t group
+        cdef bint is_late
+        while i < stop:
+            group, is_late = groups[self.shortcuts.entries[i]], self.times[i] < late_before
+            if not likely(group + is_late):
+                break
+            self.placed[i], late[count] = group, i
+            count += is_late
+            i += 1
+        self.drop_late_rows(late, count)
         return i
 
     cdef void look_ahead(self, Py_ssize_t first) noexcept nogil:

@@ -290,7 +290,7 @@ cdef class SessionOperator(Operator):
             if self.sessions[group].end > self.expiry():
                 key = self.groups.keys[group]
                 copy = self.create(&key, self.sessions[group].start, self.sessions[group].end)
-                self.groups.merge(&copy, &group, 1)
+                self.groups.copy_result(copy, group)
                 self.sessions[group].shown = copy
         return 0
 

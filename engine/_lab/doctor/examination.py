@@ -31,8 +31,8 @@ from engine._run.replay import Replay
 from engine._run.resources import Resources
 from engine._run.results import Result
 from engine._run.runtime import Runtime
-from engine._run.stages.contract import Losses
-from engine._run.stages.shard import Output, Shard, losses_of
+from engine._run.stages.contract import LateRows, Losses
+from engine._run.stages.shard import Output, Shard, joined_losses
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time
@@ -110,6 +110,8 @@ class Examination(Runtime):
     doctor still sees what would hold a watermark back.
     """
 
+    sees_every_step = True
+
     def __init__(
         self,
         job: Options,
@@ -173,9 +175,9 @@ class Examination(Runtime):
         result = super().collect(work, [replace(each, losses=Losses(each.losses.counts)) for each in applied])
         self._take_in_windows(result.windows)
         if applied[0].last:
-            late = losses_of(applied).late
+            late = joined_losses(each.losses for each in applied).late
             rows = _PassedRows(work, work.prepared, self._seen.popleft())
-            self._take_in(rows, np.empty((0, 2), np.int64) if late is None else late, result)
+            self._take_in(rows, late or LateRows(*np.empty((2, 0), np.int64)), result)
         return result
 
     def _take_in_windows(self, windows: pa.Table) -> None:
@@ -191,7 +193,7 @@ class Examination(Runtime):
         elif self.firing is not None:
             self.firing.see_sessions(windows)
 
-    def _take_in(self, rows: "_PassedRows", late: Int64s, result: Result) -> None:
+    def _take_in(self, rows: "_PassedRows", late: LateRows, result: Result) -> None:
         holding, series, seen, chunk = self.holding, self.series, rows.seen, rows.prepared.chunk
         assert holding is not None
         before = holding.rows
@@ -205,7 +207,7 @@ class Examination(Runtime):
             series.stride,
             series.CHARTED_PARTITIONS,
         )
-        series.add(moments, marks, self.late.total + late[:, 0].searchsorted(moments["row"] - before, "right"))
+        series.add(moments, marks, self.late.total + late.positions.searchsorted(moments["row"] - before, "right"))
         series.add_state(holding.clock, holding.rows, result.stats.state_bytes, result.stats.open_windows)
         if chunk.finished is not None:
             holding.retire(chunk.finished)
@@ -213,8 +215,8 @@ class Examination(Runtime):
             self.files.append(FileSpan(chunk.file, rows.first))
         if len(rows.times):
             self._take_in_times(rows)
-        if len(late):
-            self._take_in_late(rows, late[:, 0], late[:, 1])
+        if len(late.positions):
+            self._take_in_late(rows, *late)
         if result.rejected.num_rows:
             self.rejections.add(result.rejected)
         if self.firing is not None and not self.shadowed:

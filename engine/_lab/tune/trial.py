@@ -69,8 +69,8 @@ class Trial:
             self.peak_windows = max(self.peak_windows, peak.open_windows, output.size.open_windows)
             self.peak_bytes = max(self.peak_bytes, peak.state_bytes, output.size.state_bytes)
         if (late := output.losses.late) is not None:
-            in_first_half = int(np.count_nonzero(late[:, 0] < first_half_rows))
-            self.late = [self.late[0] + in_first_half, self.late[1] + len(late) - in_first_half]
+            in_first_half = int(np.count_nonzero(late.positions < first_half_rows))
+            self.late = [self.late[0] + in_first_half, self.late[1] + len(late.positions) - in_first_half]
         return None if output.windows is None else self._note(output.windows, at_the_end=rows is None), output.last
 
     def close(self) -> None:

@@ -39,12 +39,18 @@ class KeyedRows(NamedTuple):
     """None for all."""
 
 
+class LateRows(NamedTuple):
+    positions: Int64s
+    """In the batch, in order."""
+    watermarks: Int64s
+    """Those that they met."""
+
+
 class Losses(NamedTuple):
     """The rows of a batch that a stage did not take, or took only in part."""
 
     counts: Counts = NOTHING
-    late: Int64s | None = None
-    """A row of (position, watermark) for each late one."""
+    late: LateRows | None = None
 
 
 NO_LOSSES = Losses()

@@ -16,8 +16,8 @@ from engine._arrow.arrays import int64_array
 from engine._errors import StateError
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
-from engine._run.counts import EMPTY, Size
-from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, Losses, Stage
+from engine._run.counts import EMPTY, NOTHING, Size
+from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, LateRows, Losses, Stage
 from engine._run.stages.having import Having
 from engine._run.stages.windows import Windows
 from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
@@ -65,10 +65,7 @@ class Shard:
         self._flows = None
         if len(steps):
             self._latest_steps = steps
-        losses = NO_LOSSES
-        for stage in self._stages:
-            losses = _both(losses, stage.take_losses())
-        return Output(flow.rows, True, losses, self.size)
+        return Output(flow.rows, True, joined_losses([stage.take_losses() for stage in self._stages]), self.size)
 
     def apply_whole(self, rows: KeyedRows, steps: Steps) -> Losses:
         """For a caller that has no use for the output."""
@@ -100,19 +97,17 @@ class Shard:
         return {text: size for stage in self._stages for text, size in stage.causes_of_size(open_windows).items()}
 
 
-def _both(first: Losses, second: Losses) -> Losses:
-    if first is NO_LOSSES or second is NO_LOSSES:
-        return second if first is NO_LOSSES else first
-    parts = [late for late in (first.late, second.late) if late is not None]
-    if len(parts) == 2:
-        late = np.concatenate(parts)
-        parts = [late[np.argsort(late[:, 0], kind="stable")]]
-    return Losses(first.counts + second.counts, parts[0] if parts else None)
-
-
-def losses_of(outputs: Sequence[Output]) -> Losses:
-    """Of all shards, with the late rows in order."""
-    return reduce(_both, [output.losses for output in outputs])
+def joined_losses(parts: Iterable[Losses]) -> Losses:
+    """Of stages or of shards."""
+    some = [each for each in parts if each is not NO_LOSSES]
+    if len(some) < 2:
+        return some[0] if some else NO_LOSSES
+    counts, late = sum((each.counts for each in some), NOTHING), [each.late for each in some if each.late is not None]
+    if not late:
+        return Losses(counts)
+    positions, watermarks = map(np.concatenate, zip(*late, strict=True))
+    order = np.argsort(positions, kind="stable")
+    return Losses(counts, LateRows(positions[order], watermarks[order]))
 
 
 def keys_of(state: pa.RecordBatch, plan: Plan) -> _core.Batch:

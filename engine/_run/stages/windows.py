@@ -11,6 +11,7 @@ from engine._arrow.types import INT64, UINT64, Array, ChunkedArray
 from engine._errors import StateError
 from engine._kernels.aggregates.groups import Groups, Lane
 from engine._kernels.base.columns import Column
+from engine._kernels.base.gather import gather
 from engine._kernels.windows.operator import Emit, Firing, Operator
 from engine._kernels.windows.panes import PaneOperator
 from engine._kernels.windows.sessions import SessionOperator
@@ -19,7 +20,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
 from engine._run.counts import Counts, Size
 from engine._run.stages import contract
-from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, Losses, Stage
+from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, LateRows, Losses, Stage
 from engine._run.steps import NO_STEPS, POSITION
 from engine._spec.windows import Session
 
@@ -64,15 +65,16 @@ class Windows(Stage[KeyedRows, pa.Table]):
             if self._rows_since_compaction >= max(self._groups.live, _LEAST_ROWS_BETWEEN_COMPACTIONS):
                 self._compact()
         reached = flow.steps[-1:].copy()
-        reached[:, POSITION] = 0 if windows is None else windows.num_rows
+        if len(reached):
+            reached[0, POSITION] = 0 if windows is None else windows.num_rows
         yield Flow(windows, reached, flow.last)
 
     def take_losses(self) -> Losses:
-        late, unassigned, partly_late, pairs = self._operator.take_losses()
+        late, unassigned, partly_late, positions, watermarks = self._operator.take_losses()
         if not (late or unassigned or partly_late):
             return NO_LOSSES
         counts = Counts(late=late, unassigned=unassigned, partly_late=partly_late)
-        return Losses(counts, None if pairs is None else view_of(pairs, np.int64).reshape(-1, 2))
+        return Losses(counts, LateRows(view_of(positions, np.int64), view_of(watermarks, np.int64)) if late else None)
 
     @property
     def size(self) -> Size:
@@ -128,7 +130,7 @@ class Windows(Stage[KeyedRows, pa.Table]):
             except SumOverflow as overflow:
                 raise self._overflow(name, columns, overflow.position) from None
         if plan.job.emit != "final":
-            columns.append(_FIRINGS.take(words_array(INT64, firings)))
+            columns.append(gather(_FIRINGS, view_of(firings, np.int64)) or _FIRINGS[:0])
             columns += (timing.timestamps(view_of(ticks, np.int64)) for ticks in (watermarks, clocks))
         if plan.job.emit == "changelog":
             columns.append(words_array(INT64, diffs).cast(pa.int8()))

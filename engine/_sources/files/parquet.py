@@ -7,16 +7,17 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from engine._arrow.columns import column_names
-from engine._arrow.rows import row_bytes, take_rows
+from engine._arrow.columns import column_names, column_type, search_fields
+from engine._arrow.rows import row_bytes
 from engine._arrow.types import is_text, value_type
+from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece, rows_that_fit
+from engine._sources.files.int96 import Int96Check
+from engine._sources.files.statistics import Span, has_bounds, keeps_its_bounds, span_of
 from engine._sources.listing import Location, reading
 from engine._sources.schemas import needed_paths
 
@@ -33,44 +34,83 @@ def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.Par
     return pq.ParquetFile(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
 
 
-class ParquetFile:
-    """What a job needs of one Parquet file."""
+class Projection:
+    """Where a job's columns lie in the files of one schema. Most logs have only one, and it is slow to work out."""
 
-    def __init__(self, location: Location, needs: Needs) -> None:
-        self.location, self._batch_rows = location, needs.batch_rows
+    def __init__(self, parquet: pq.ParquetFile, needs: Needs) -> None:
+        whole, paths = parquet.schema_arrow, [tuple(path) for path in parquet.reader.column_paths]
+        self.names, self.batch_rows = list(column_names(whole)), needs.batch_rows
+        wanted = {_names_along(whole, path) for path in needed_paths(whole, needs)}
+        self.roots = {
+            leaf: path[0]
+            for leaf, path in enumerate(paths)
+            if any(path[: end + 1] in wanted for end in range(len(path)))
+        }
+        """The leaves to read, with the column that each is part of."""
+        self.schema = parquet.reader.read_row_groups([], list(self.roots), use_threads=False).schema
+        self.labels = [
+            leaf
+            for leaf, root in self.roots.items()
+            if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
+        ]
+        self.int96 = [leaf for leaf in self.roots if parquet.schema.column(leaf).physical_type == "INT96"]
+        self.sifted: dict[str, tuple[int, pa.DataType]] = {}
+        """The leaf and the type of each of the sieve's columns that can have bounds."""
+        for name in needs.sieve.columns if needs.sieve else ():
+            if (path := search_fields(whole, name)) and has_bounds(type := value_type(column_type(whole, path))):
+                self.sifted[name] = paths.index(_names_along(whole, path)), type
+
+
+class Projections:
+    """Gives a file the projection of the one before, if their schemas are the same."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+        self._latest: tuple[pq.FileMetaData, Projection] | None = None
+
+    def of(self, parquet: pq.ParquetFile) -> Projection:
+        metadata = parquet.metadata
+        if self._latest is None or not _same_schema(self._latest[0], metadata):
+            self._latest = metadata, Projection(parquet, self._needs)
+        return self._latest[1]
+
+
+def _same_schema(first: pq.FileMetaData, second: pq.FileMetaData) -> bool:
+    """Arrow's writers keep zones and other details of types in the key-value metadata."""
+    return first.schema.equals(second.schema) and first.metadata == second.metadata
+
+
+class ParquetFile:
+    """What a job needs of one Parquet file. Its footer is not kept, as a folder may have very many."""
+
+    def __init__(self, location: Location, projections: Projections) -> None:
+        self.location = location
         with reading(location.name, _CURE), location.open() as file:
             parquet = _open(file)
-            whole = parquet.schema_arrow
-            self.names = list(column_names(whole))
-            wanted = [_names_along(whole, path) for path in needed_paths(whole, needs)]
-            paths = parquet.reader.column_paths
-            self._leaves = [
-                leaf
-                for leaf, path in enumerate(paths)
-                if any(path[: len(names)] == names for names in wanted)  # type: ignore[comparison-overlap]
-            ]
-            self.schema = parquet.reader.read_row_groups([], self._leaves, use_threads=False).schema
-            self._roots = {leaf: paths[leaf][0] for leaf in self._leaves}
-            self._labels = [
-                leaf
-                for leaf in self._leaves
-                if len(paths[leaf]) == 1
-                and paths[leaf][0] in needs.labels
-                and _is_bytes(value_type(whole.field(paths[leaf][0]).type))
-            ]
-            self._int96 = [leaf for leaf in self._leaves if parquet.schema.column(leaf).physical_type == "INT96"]
+            projection = self._projection = projections.of(parquet)
+            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+            self._spans = {
+                name: [span_of(group.column(leaf), type) for group in groups]
+                for name, (leaf, type) in projection.sifted.items()
+            }
+        self.names, self.schema = projection.names, projection.schema
+        self.group_rows = [group.num_rows for group in groups]
+        self._excluded = [False] * len(groups)
+
+    def spans(self, name: str, type: pa.DataType) -> list[Span]:
+        """Of one of the sieve's columns, which the log reads as `type`."""
+        if name in self._spans and keeps_its_bounds(self._projection.sifted[name][1], type):
+            return self._spans[name]
+        return [Span()] * len(self.group_rows)
+
+    def exclude(self, groups: list[bool]) -> None:
+        self._spans, self._excluded = {}, groups
 
     def pieces(self) -> Iterator[Piece]:
-        # The footer is read again, so that a folder of many files does not keep them all in memory.
-        with reading(self.location.name, _CURE), self.location.open() as file:
-            metadata = _open(file).metadata
-        total, done = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)), 0
-        for groups, rows in _runs_of_groups(metadata):
-            coded = [leaf for leaf in self._labels if _is_dictionary_coded(metadata, groups, leaf)]
-            piece = _RowGroups(
-                self.location, groups, self._leaves, coded, self._int96, self._roots, self._batch_rows, metadata
-            )
-            piece.file, piece.rows = self.location.name, rows
+        total, done, footer = sum(self.group_rows), 0, _Footer(self.location, self.group_rows)
+        for groups, rows in _runs_of_groups(self.group_rows, self._excluded):
+            piece = _RowGroups(footer, groups, self._projection, list(self._projection.roots))
+            piece.file, piece.rows, piece.excluded = self.location.name, rows, self._excluded[groups[0]]
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
             done += rows
             yield piece
@@ -80,25 +120,25 @@ def _is_bytes(type: pa.DataType) -> bool:
     return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
 
 
-def _names_along(schema: pa.Schema, path: Sequence[int]) -> list[str]:
+def _names_along(schema: pa.Schema, path: Sequence[int]) -> tuple[str, ...]:
     fields = [schema.field(path[0])]
     for index in path[1:]:
         fields.append(fields[-1].type.field(index))
-    return [each.name for each in fields]
+    return tuple(each.name for each in fields)
 
 
-def _runs_of_groups(metadata: pq.FileMetaData) -> Iterator[tuple[list[int], int]]:
-    """Consecutive row groups that together fill about a batch, or one that is larger, and their rows."""
+def _runs_of_groups(group_rows: Sequence[int], excluded: Sequence[bool]) -> Iterator[tuple[list[int], int]]:
+    """Consecutive row groups, and their rows: about a batch of them, one that is larger, or any that are excluded."""
     groups: list[int] = []
     rows = 0
-    for group in range(metadata.num_row_groups):
-        count = metadata.row_group(group).num_rows
-        if groups and rows + count > BATCH_ROWS:
+    for group, count in enumerate(group_rows):
+        if not count:
+            continue
+        if groups and (excluded[group] != excluded[groups[0]] or (rows + count > BATCH_ROWS and not excluded[group])):
             yield groups, rows
             groups, rows = [], 0
-        if count:
-            groups.append(group)
-            rows += count
+        groups.append(group)
+        rows += count
     if groups:
         yield groups, rows
 
@@ -116,79 +156,95 @@ def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf:
     )
 
 
-_latest_footer: list[tuple[Location, pq.FileMetaData]] = []
+@dataclass
+class _Footer:
+    """Shared by the pieces of a file, and parsed by the first thread that needs it. It travels unparsed."""
+
+    location: Location
+    group_rows: list[int]
+    """As they were when the log was opened."""
+    metadata: pq.FileMetaData | None = field(default=None, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived_footer, (self.location, self.group_rows)
+
+    def parsed(self, file: pa.NativeFile) -> pq.FileMetaData:
+        if self.metadata is None:
+            metadata = _open(file).metadata
+            rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+            if rows != self.group_rows:
+                raise InputError(f"{self.location.name} changed while the log was read. Run again once it is whole.")
+            self.metadata = metadata
+        return self.metadata
 
 
-def _footer(location: Location, file: pa.NativeFile) -> pq.FileMetaData:
-    """A piece travels without its file's footer, which can take longer to parse than the piece."""
-    for known, metadata in _latest_footer[:]:
-        if known == location and location.modified_ns is not None:
-            return metadata
-    metadata = _open(file).metadata
-    _latest_footer[:] = [(location, metadata)]
-    return metadata
+_latest_footer: list[_Footer] = []
+
+
+def _arrived_footer(location: Location, group_rows: list[int]) -> _Footer:
+    """A footer can take longer to parse than a piece, so a process that is sent many pieces of a file keeps it."""
+    for known in _latest_footer[:]:
+        if (known.location, known.group_rows) == (location, group_rows) and location.modified_ns is not None:
+            return known
+    _latest_footer[:] = [footer := _Footer(location, group_rows)]
+    return footer
 
 
 @dataclass
 class _RowGroups(Piece):
-    location: Location
+    footer: _Footer
     groups: list[int]
+    projection: Projection
     leaves: list[int]
-    coded: list[int]
-    int96: list[int]
-    roots: dict[int, str]
-    """The column that each leaf is part of."""
-    batch_rows: int
-    metadata: pq.FileMetaData | None = field(repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "metadata": None}
-
-    def without(self, columns: frozenset[str]) -> Piece:
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
         piece = copy.copy(self)
-        piece.leaves = [leaf for leaf in self.leaves if self.roots[leaf] not in columns] or self.leaves
+        piece.leaves = [leaf for leaf in self.leaves if self.projection.roots[leaf] not in columns] or self.leaves
         return piece
 
     def drop_head(self, rows: int) -> int:
-        dropped = 0
-        while self.metadata and self.groups[1:] and dropped + self.metadata.row_group(self.groups[0]).num_rows <= rows:
-            dropped += self.metadata.row_group(self.groups.pop(0)).num_rows
+        dropped, group_rows = 0, self.footer.group_rows
+        while self.groups[1:] and dropped + group_rows[self.groups[0]] <= rows:
+            dropped += group_rows[self.groups.pop(0)]
         return dropped
 
     def chunks(self) -> Iterator[Chunk]:
-        with reading(self.location.name, _CURE), self.location.open() as file:
-            metadata = self.metadata or _footer(self.location, file)
-            read = partial(self._batches, file, metadata, self._rows_in_a_batch(file, metadata))
+        location, int96 = self.footer.location, self.projection.int96
+        with reading(location.name, _CURE), location.open() as file:
+            metadata = self.footer.parsed(file)
+            coded = [leaf for leaf in self.projection.labels if _is_dictionary_coded(metadata, self.groups, leaf)]
+            read = partial(self._batches, file, coded, self._rows_in_a_batch(file, coded))
             batches = read(self.leaves, "us")
-            if not self.int96:
+            if not int96:
                 yield from (Chunk(batch, self.file) for batch in batches)
                 return
-            check = _Int96Check(read(self.int96, "us"), read(self.int96, "ms"))
+            check = Int96Check(read(int96, "us"), read(int96, "ms"))
             for batch in batches:
                 yield check.apply(batch, self.file)
 
     def _batches(
-        self, file: pa.NativeFile, metadata: pq.FileMetaData, rows: int, leaves: list[int], int96_unit: str
+        self, file: pa.NativeFile, coded: list[int], rows: int, leaves: list[int], int96_unit: str
     ) -> Iterator[pa.RecordBatch]:
-        buffer = _LOCAL_BUFFER if isinstance(self.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
-        parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=self.coded or None, buffer_size=buffer)
+        buffer = _LOCAL_BUFFER if isinstance(self.footer.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
+        metadata = self.footer.parsed(file)
+        parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=coded or None, buffer_size=buffer)
         yield from parquet.reader.iter_batches(rows, self.groups, leaves, use_threads=False)
 
-    def _rows_in_a_batch(self, file: pa.NativeFile, metadata: pq.FileMetaData) -> int:
+    def _rows_in_a_batch(self, file: pa.NativeFile, stay_coded: list[int]) -> int:
         """By the widest row group. Columns that `without` left out count too, so every reading is cut alike."""
-        widest = 0.0
+        widest, metadata = 0.0, self.footer.parsed(file)
         for number in self.groups:
             group = metadata.row_group(number)
-            chunks = {leaf: group.column(leaf) for leaf in self.roots}
+            chunks = {leaf: group.column(leaf) for leaf in self.projection.roots}
             width = sum(map(_least_decoded_bytes, chunks.values())) / group.num_rows
-            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_swell(chunk, leaf in self.coded)]:
+            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_swell(chunk, leaf in stay_coded)]:
                 # A few rows bring the whole dictionary, and so the length of its values.
                 coded = [leaf for leaf in doubtful if chunks[leaf].has_dictionary_page]
                 parquet = _open(file, metadata=metadata, read_dictionary=coded or None, buffer_size=_LOCAL_BUFFER)
                 sample = parquet.reader.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
                 width += sum(map(row_bytes, islice(sample, 1)))
             widest = max(widest, width)
-        return rows_that_fit(widest, self.batch_rows)
+        return rows_that_fit(widest, self.projection.batch_rows)
 
 
 def _least_decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
@@ -205,35 +261,3 @@ def _may_swell(chunk: pq.ColumnChunkMetaData, stays_coded: bool) -> bool:
     if bounds is None or not bounds.has_min_max or max(len(bounds.min_raw), len(bounds.max_raw)) >= _LONG_VALUE:  # type: ignore[arg-type]
         return True
     return not stays_coded and chunk.total_uncompressed_size < 16 * chunk.num_values
-
-
-class _Int96Check:
-    """Finds INT96 times that wrap even in microseconds, by reading them in milliseconds too."""
-
-    def __init__(self, fine: Iterator[pa.RecordBatch], coarse: Iterator[pa.RecordBatch]) -> None:
-        self._pairs = zip(fine, coarse, strict=True)
-        self._wrapped = np.zeros(0, np.bool_)
-
-    def apply(self, batch: pa.RecordBatch, file: str | None) -> Chunk:
-        while len(self._wrapped) < len(batch):
-            self._wrapped = np.concatenate([self._wrapped, self._disagree(*next(self._pairs))])
-        wrapped, self._wrapped = np.split(self._wrapped, [len(batch)])
-        if wrapped.any():
-            batch = take_rows(batch, pa.array(np.arange(len(batch)), mask=wrapped))
-        reason = "An INT96 time lies outside the range of a timestamp."
-        return Chunk(batch, file, dict.fromkeys(np.flatnonzero(wrapped).tolist(), reason))
-
-    def _disagree(self, fine: Any, coarse: Any) -> Any:
-        if isinstance(fine, pa.RecordBatch):
-            fine, coarse = fine.to_struct_array(), coarse.to_struct_array()
-        if pa.types.is_struct(fine.type):
-            return np.any(
-                [self._disagree(*pair) for pair in zip(fine.flatten(), coarse.flatten(), strict=True)], axis=0
-            )
-        if not pa.types.is_timestamp(fine.type):
-            return np.zeros(len(fine), np.bool_)
-        as_ms = [
-            pc.fill_null(times.view(pa.int64()), 0).to_numpy() / (1000 if times.type.unit == "us" else 1)  # type: ignore[type-var, union-attr]
-            for times in (fine, coarse)
-        ]
-        return np.abs(as_ms[0] - as_ms[1]) > 1000

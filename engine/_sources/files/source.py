@@ -1,22 +1,26 @@
 """Any number of files, of any formats, as one log."""
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Protocol
 
 import pyarrow as pa
 
-from engine._arrow.columns import missing_column, search_fields
+from engine._arrow.columns import column_type, find_column, missing_column, search_fields
 from engine._arrow.types import Scalar, is_text
 from engine._errors import InputError
-from engine._sources.contract import Chunk, Needs, Piece, Source
+from engine._sources.contract import Begun, Chunk, Needs, Piece, Source
 from engine._sources.description import Files
 from engine._sources.files.ipc import IpcFile
-from engine._sources.files.parquet import ParquetFile
+from engine._sources.files.parquet import ParquetFile, Projections
+from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
 from engine._sources.listing import Location, list_files, reading
 from engine._sources.schemas import conform, hold_to, merge_schemas
+from engine._spec.sieve import Sieve
 
 _EXTENSIONS = {
     "parquet": ("parquet", "pq", "parq"),
@@ -57,6 +61,8 @@ class FileSource(Source):
         schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
         self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
         self._check_columns(needs, given)
+        if needs.sieve is not None:
+            self._sift(needs.sieve)
 
     def only(self, names: Iterable[str]) -> "FileSource":
         """Some of the files, with the columns and types of them all. It is picklable."""
@@ -93,18 +99,42 @@ class FileSource(Source):
                     "If it is no part of the log, move it, or choose the files with a glob."
                 )
 
+    def _sift(self, sieve: Sieve) -> None:
+        """Only Parquet says how many rows a part has, so only there can a part be counted unread."""
+        files = [file for file in self._files if isinstance(file, ParquetFile) and file.group_rows]
+        if not files:
+            return
+        bounds = {}
+        for name in sieve.columns:
+            type = column_type(self.schema, find_column(self.schema, name))
+            spans = [span for file in files for span in self._spans(file, name, type)]
+            if has_bounds(type) and (found := bounds_of(spans, type)):
+                bounds[name] = found
+        excluded = iter(sieve.excludes(bounds, sum(len(file.group_rows) for file in files)).tolist())
+        for file in files:
+            file.exclude(list(islice(excluded, len(file.group_rows))))
+
+    def _spans(self, file: ParquetFile, name: str, type: pa.DataType) -> list[Span]:
+        in_path = self._constants(file) if name in self._hive and name not in file.schema.names else {}
+        if name not in in_path:
+            return file.spans(name, type)
+        with contextlib.suppress(pa.ArrowException):
+            return [constant_span(in_path[name].cast(type).as_py())] * len(file.group_rows)
+        return [Span()] * len(file.group_rows)
+
+    def _constants(self, file: OpenFile) -> dict[str, Scalar]:
+        values = file.location.hive_values() if self._hive else {}
+        return {
+            name: pa.scalar(values[name], pa.string()).cast(type) for name, type in self._hive.items() if name in values
+        }
+
     def _positions_of(self, files: Sequence[str]) -> list[int]:
         return sorted(self._positions[name] for name in set(files) if name in self._positions)
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         chosen = self._files if files is None else [self._files[at] for at in self._positions_of(files)]
         for file in chosen:
-            values = file.location.hive_values()
-            constants = {
-                name: pa.scalar(values[name], pa.string()).cast(type)
-                for name, type in self._hive.items()
-                if name in values
-            }
+            constants = self._constants(file)
             for piece in file.pieces():
                 yield _Conformed(piece, self.schema, constants)
 
@@ -115,11 +145,11 @@ def _positions_by_name(files: Sequence[OpenFile]) -> dict[str, int]:
 
 def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[OpenFile]:
     opened: dict[str, OpenFile] = {}
-    texts = []
+    texts, projections = [], Projections(needs)
     for location in locations:
         match _kind_of(location, files.format):
             case "parquet":
-                opened[location.path] = ParquetFile(location, needs)
+                opened[location.path] = ParquetFile(location, projections)
             case "arrow":
                 opened[location.path] = IpcFile(location, needs)
             case _:
@@ -177,15 +207,25 @@ class _Conformed(Piece):
         self._piece, self._schema, self._constants = piece, schema, constants
         self.stand_for(piece)
 
-    def without(self, columns: frozenset[str]) -> Piece:
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
+        if sifted and self.excluded and self.rows:
+            rows = pa.record_batch([pa.nulls(self.rows)], ["row"]).select([])
+            return Begun([Chunk(rows, self.file, unread=self._schema)], self)
         if not columns:
             return self
         schema = pa.schema([field for field in self._schema if field.name not in columns])
         return _Conformed(self._piece.without(columns), schema, self._constants)
 
     def drop_head(self, rows: int) -> int:
-        return self._piece.drop_head(rows)
+        dropped = self._piece.drop_head(rows)
+        self.rows = self.rows and self.rows - dropped
+        return dropped
 
     def chunks(self) -> Iterator[Chunk]:
+        conforming = None
         for chunk in self._piece.chunks():
-            yield replace(chunk, batch=conform(chunk.batch, self._schema, self._constants, str(self.file)))
+            schema = chunk.batch.schema
+            if conforming is None or not schema.equals(conforming):
+                chunk = replace(chunk, batch=conform(chunk.batch, self._schema, self._constants, str(self.file)))
+                conforming = schema if chunk.batch.schema.equals(schema) else None
+            yield chunk

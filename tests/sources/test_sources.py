@@ -12,7 +12,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
-from engine import InputError, JobError
+from engine import InputError, Job, JobError
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import take_rows
 from engine._sources.contract import BATCH_ROWS
@@ -233,3 +233,17 @@ def test_rows_of_any_type_can_be_taken():
     taken = take_rows(batch, pa.array([2, 1, 0]))
     assert taken.schema == batch.schema
     assert taken.to_pylist() == batch.to_pylist()[::-1]
+
+
+@pytest.mark.parametrize("keep", [None, True])
+def test_dictionaries_within_structs_and_lists_in_small_row_groups(tmp_path, keep):
+    kinds = pa.array(["a", "b", None, "a"]).dictionary_encode()
+    nested = {"meta": pa.StructArray.from_arrays([kinds], ["kind"]), "tags": pa.ListArray.from_arrays(range(5), kinds)}
+    log = pa.table({"ts": pa.array(range(4), pa.timestamp("s")), **nested})
+    pq.write_table(log, tmp_path / "log.parquet", row_group_size=2)
+    windows = Job(time="ts", window="tumbling(1m)", key="meta.kind", keep=keep).run(tmp_path / "log.parquet").windows
+    assert dict(zip(windows["meta.kind"].to_pylist(), windows["count"].to_pylist(), strict=True)) == {
+        "a": 2,
+        "b": 1,
+        None: 1,
+    }

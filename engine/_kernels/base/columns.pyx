@@ -1,4 +1,6 @@
 """Arrow arrays, read in place."""
+import pyarrow as pa
+
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int8_t, int16_t, uint16_t, uint32_t
 from libc.string cimport memset
@@ -164,11 +166,27 @@ cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
     return True
 
 
+cdef object VIEW_TYPES = {pa.string_view().id, pa.binary_view().id}
+
+
+cdef object exportable(array):
+    """A cast to views can leave out a buffer that no value needs, and older pyarrow crashes on exporting that."""
+    if isinstance(array, pa.DictionaryArray):
+        if array.type.value_type.id not in VIEW_TYPES:
+            return array
+        return pa.DictionaryArray.from_arrays(array.indices, exportable(array.dictionary), safe=False)
+    if array.type.id not in VIEW_TYPES:
+        return array
+    validity, views, *data = array.buffers()
+    data = [pa.py_buffer(b"") if buffer is None else buffer for buffer in data]
+    return pa.Array.from_buffers(array.type, len(array), [validity, views, *data], offset=array.offset)
+
+
 cdef class Column:
     """One Arrow array. Raises ValueError for dictionary codes that point outside their dictionary."""
 
     def __cinit__(self, array):
-        self.owner = array.__arrow_c_array__()
+        self.owner = exportable(array).__arrow_c_array__()
         cdef const ArrowSchema* schema = <ArrowSchema*>PyCapsule_GetPointer(self.owner[0], "arrow_schema")
         cdef const ArrowArray* exported = <ArrowArray*>PyCapsule_GetPointer(self.owner[1], "arrow_array")
         cdef bint fit

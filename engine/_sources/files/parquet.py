@@ -48,6 +48,8 @@ class Projection:
         }
         """The leaves to read, with the column that each is part of."""
         self.schema = parquet.reader.read_row_groups([], list(self.roots), use_threads=False).schema
+        self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
+        """pyarrow cannot read a batch of such columns across row groups."""
         self.labels = [
             leaf
             for leaf, root in self.roots.items()
@@ -118,6 +120,11 @@ class ParquetFile:
 
 def _is_bytes(type: pa.DataType) -> bool:
     return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def _nests_dictionaries(type: pa.DataType) -> bool:
+    inner = (type.field(index).type for index in range(type.num_fields))
+    return any(pa.types.is_dictionary(each) or _nests_dictionaries(each) for each in inner)
 
 
 def _names_along(schema: pa.Schema, path: Sequence[int]) -> tuple[str, ...]:
@@ -228,7 +235,8 @@ class _RowGroups(Piece):
         buffer = _LOCAL_BUFFER if isinstance(self.footer.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
         metadata = self.footer.parsed(file)
         parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=coded or None, buffer_size=buffer)
-        yield from parquet.reader.iter_batches(rows, self.groups, leaves, use_threads=False)
+        for groups in [[group] for group in self.groups] if self.projection.nests_dictionaries else [self.groups]:
+            yield from parquet.reader.iter_batches(rows, groups, leaves, use_threads=False)
 
     def _rows_in_a_batch(self, file: pa.NativeFile, stay_coded: list[int]) -> int:
         """By the widest row group. Columns that `without` left out count too, so every reading is cut alike."""

@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo test test-checked test-lowest test-packages lint wheel bench bench-features sanitize clean
+.PHONY: demo test test-checked test-lowest test-packages lint wheel bench bench-quick bench-features sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -39,14 +39,19 @@ lint: .venv/.lint
 	$(BIN)/mypy
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
-bench: .venv/.test .venv/.built
-	$(BIN)/python -m pytest benchmarks/test_speed.py benchmarks/test_cliffs.py --threads 1
-	$(BIN)/python -m pytest benchmarks/test_speed.py --threads 2
-	$(BIN)/python -m pytest benchmarks/test_push.py benchmarks/test_scaling.py benchmarks/test_memory.py
+bench: .venv/.bench .venv/.built
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders cliffs) --threads 1
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders) --threads 2
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory)
 	$(BIN)/python -m benchmarks.charts
 
+# The main table's 20 ratios, on a log a quarter as long.
+bench-quick: .venv/.bench .venv/.built
+	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 5000000 --seconds 3 --threads 1
+	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 5000000 --seconds 3 --threads 2
+
 # Tuning, the doctor, checkpoints, text formats, Ray and, where they are installed, Flink and Bytewax.
-bench-features: .venv/.test .venv/.built
+bench-features: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats ray stream_engines)
 	$(BIN)/python -m benchmarks.tune_chart
 
@@ -80,6 +85,6 @@ clean:
 	$(BIN)/pip install -q --group demo
 	touch $@
 
-.venv/.test .venv/.lint: .venv/.%: .venv/.base
+.venv/.test .venv/.lint .venv/.bench: .venv/.%: .venv/.base
 	$(BIN)/pip install -q --group $*
 	touch $@

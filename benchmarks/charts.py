@@ -12,7 +12,7 @@ IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
 
 def draw_speed():
-    with chart("", "Times the faster of Polars and DuckDB") as axes:
+    with chart("", "Times the fastest of Polars, DuckDB and DataFusion") as axes:
         series = [(place, threads) for place in ("memory", "parquet") for threads in (1, 2)]
         for position, (place, threads) in enumerate(series):
             ratios = [row["ratio"] for row in scores.load(f"speed-{threads}") if row["source"] == place]

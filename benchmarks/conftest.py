@@ -11,11 +11,14 @@ from benchmarks.workloads import make_log
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, default=None, help="for Floodmark and its peers; all cores by default")
     parser.addoption("--rows", type=int, default=20_000_000, help="the length of the reference log")
+    parser.addoption("--seconds", type=float, default=8, help="about how long each race goes on")
 
 
 def pytest_configure(config):
     if config.getoption("--threads"):
-        os.environ["POLARS_MAX_THREADS"] = str(config.getoption("--threads"))
+        for variable in ("POLARS_MAX_THREADS", "TOKIO_WORKER_THREADS"):
+            os.environ[variable] = str(config.getoption("--threads"))
+    scores.race_seconds = config.getoption("--seconds")
 
 
 def pytest_terminal_summary(terminalreporter):

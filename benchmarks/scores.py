@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
+race_seconds = 0
+"""Set by `--seconds`."""
 _tables = {}
 
 
@@ -19,21 +21,25 @@ def seconds(function):
     return elapsed
 
 
-def race(benchmark, ours, peers):
+def race(benchmark, ours, peers, references=None):
     """The best time of each. They take turns, so that a slow spell of the machine falls on all.
 
-    A round that warms up is not counted. Then come as many as fit in about 20 seconds, from 3 to 12.
+    After a first round come as many as fit in `race_seconds`, from 3 to 12. A peer that took over twice as long as
+    the fastest one sits those out. `references` are timed in every round, and are no peers.
     """
-    rounds = min(max(round(20 / sum(map(seconds, [*peers.values(), ours]))), 3), 12)
-    times = {name: [] for name in peers}
+    times = {name: [seconds(peer)] for name, peer in peers.items()}
+    fastest = min(times.values(), default=[0])[0]
+    racing = {name: peer for name, peer in peers.items() if times[name][0] <= 2 * fastest}
+    one_round = seconds(ours) + sum(times[name][0] for name in racing)
     kept = []
 
-    def time_peers():
+    def time_others():
         kept.clear()
-        for name, peer in peers.items():
-            times[name].append(seconds(peer))
+        for name, other in (racing | (references or {})).items():
+            times.setdefault(name, []).append(seconds(other))
 
-    benchmark.pedantic(lambda: kept.append(ours()), setup=time_peers, rounds=rounds)
+    rounds = min(max(round(race_seconds / one_round), 3), 12)
+    benchmark.pedantic(lambda: kept.append(ours()), setup=time_others, rounds=rounds)
     return benchmark.stats.stats.min, {name: min(each) for name, each in times.items()}
 
 

@@ -1,4 +1,4 @@
-"""Awkward logs: against the faster peer, and against the same log at a tenth of the length."""
+"""Awkward logs: against the fastest peer, and against the same log at a tenth of the length."""
 
 import numpy as np
 import polars as pl
@@ -59,8 +59,7 @@ def test_cliff(benchmark, logs, peer_threads, name):
         return frame.group_by(*keys, pl.col("ts").dt.truncate("10s")).agg(pl.len(), pl.col("amount").sum())
 
     rivals = peers.contenders(name, sql, log, peer_threads, query)
-    rivals["tenth"] = lambda: job.run(tenth, threads=peer_threads)
-    ours, times = scores.race(benchmark, lambda: job.run(log, threads=peer_threads), rivals)
+    references = {"tenth": lambda: job.run(tenth, threads=peer_threads)}
+    ours, times = scores.race(benchmark, lambda: job.run(log, threads=peer_threads), rivals, references)
     peers.assert_right(job, log, sql, log, peer_threads)
-    growth = ours / times.pop("tenth")
-    scores.record("cliffs", log=name, Floodmark=ROWS / 1e6 / ours, ratio=min(times.values()) / ours, growth=growth)
+    scores.record("cliffs", log=name, **peers.speeds(ROWS, ours, times), growth=ours / times["tenth"])

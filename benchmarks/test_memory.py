@@ -1,5 +1,6 @@
 """Peak memory from Parquet to Parquet. Each contender has a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from benchmarks.workloads import JOBS, RATE
 
 PROGRAMS = {
     "Floodmark": "from engine import Job; Job(**JOBS[name]).write(source, out)",
+    "Floodmark with jemalloc": "from engine import Job; Job(**JOBS[name]).write(source, out)",
     "Polars": "import polars; polars_query(name, polars.scan_parquet(source)).sink_parquet(out)",
     "DuckDB": "import duckdb; duckdb.read_parquet(source).create_view('log'); duckdb.sql(SQL[name]).write_parquet(out)",
 }
@@ -31,7 +33,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak is rea
 
 def peak_megabytes(contender, name, source, out):
     command = [sys.executable, "-c", FRAME.format(PROGRAMS[contender]), name, source, out]
-    return int(subprocess.check_output(command, cwd=Path(__file__).parents[1]).split()[-1]) * 1024 / 1e6
+    env = os.environ | ({"ARROW_DEFAULT_MEMORY_POOL": "jemalloc"} if "jemalloc" in contender else {})
+    return int(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=env).split()[-1]) * 1024 / 1e6
 
 
 @pytest.mark.parametrize("name", JOBS)

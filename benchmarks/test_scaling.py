@@ -53,3 +53,29 @@ def test_state_when_keys_never_repeat(benchmark, window):
     early, whole = max(sizes[:50]), max(sizes)
     assert whole < 1.2 * early
     scores.record("state", window=window, MB_in_first_tenth=early / 1e6, MB_in_whole=whole / 1e6)
+
+
+def growth(benchmark, run, small, large):
+    """Ten times the input should take about ten times as long."""
+    ours, times = scores.race(benchmark, lambda: run(large), {}, {"tenth": lambda: run(small)})
+    return {"seconds": ours, "growth": ours / times["tenth"]}
+
+
+def test_one_growing_session(benchmark):
+    options = {"aggregates": {"n": "count_distinct(id)"}, "emit": "changelog", "early": "1s"}
+    job = Job(time="ts", window="session(10s)", watermark="monotonic()", **options)
+    log = pa.table({"ts": pa.array(np.arange(50_000), pa.timestamp("s")), "id": np.arange(50_000)})
+    assert job.run(log).windows["n"][-1].as_py() == len(log)
+    scores.record("growth", case="a growing session", **growth(benchmark, job.run, log[:5_000], log))
+
+
+def test_many_columns(benchmark):
+    times = pa.array(np.arange(1_000), pa.timestamp("s"))
+    log = pa.table({"ts": times, **{f"c{number}": np.arange(1_000) for number in range(2_000)}})
+
+    def run(log):
+        sums = {name: f"sum({name})" for name in log.column_names[1:]}
+        return Job(time="ts", window="tumbling(1h)", aggregates=sums).run(log)
+
+    assert run(log).windows["c1999"].to_pylist() == [499_500]
+    scores.record("growth", case="2,000 sums", **growth(benchmark, run, log.select(range(201)), log))

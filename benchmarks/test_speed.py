@@ -1,16 +1,13 @@
-"""The five workloads against the faster of Polars and DuckDB, from memory and from Parquet."""
+"""The five workloads against the fastest of the peers, from memory and from Parquet."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import peers, scores
 from benchmarks.workloads import JOBS, SQL
 from engine import Job
-
-PROMISED_ROWS_A_SECOND = 500_000
 
 
 def columns_of(name):
@@ -36,21 +33,12 @@ def test_workload(benchmark, request, reference_log, peer_threads, place, name):
     log = reference_log.select(columns_of(name))
     source = log if place == "memory" else request.getfixturevalue("reference_file")
     job, rivals = Job(**JOBS[name]), peers.contenders(name, SQL[name], source, peer_threads)
-    if not isinstance(source, pa.Table):
-        rivals["decoding"] = lambda: decode(source, log.column_names, peer_threads)
+    references = {} if place == "memory" else {"decoding": lambda: decode(source, log.column_names, peer_threads)}
 
-    ours, times = scores.race(benchmark, lambda: job.run(source, threads=peer_threads), rivals)
+    ours, times = scores.race(benchmark, lambda: job.run(source, threads=peer_threads), rivals, references)
     peers.assert_right(job, log, SQL[name], source, peer_threads)
 
-    decoding, millions = times.pop("decoding", None), len(log) / 1e6
+    decoding = {"decoding_share": times["decoding"] / ours} if references else {}
     scores.record(
-        f"speed-{peer_threads}",
-        source=place,
-        workload=name,
-        Floodmark=millions / ours,
-        Polars=millions / min(times["Polars"], times["Polars streaming"]),
-        DuckDB=millions / times["DuckDB"],
-        ratio=min(times.values()) / ours,
-        over_floor=len(log) / ours / PROMISED_ROWS_A_SECOND,
-        **({} if decoding is None else {"decoding_share": decoding / ours}),
+        f"speed-{peer_threads}", source=place, workload=name, **peers.speeds(len(log), ours, times), **decoding
     )

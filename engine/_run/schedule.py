@@ -14,7 +14,7 @@ from engine._run.program import Applied, Collected, Item, Part, Phase, Program, 
 
 AHEAD_BYTES = 48 << 20
 """How much may have been read and not yet collected."""
-_AHEAD_PER_THREAD, _MOST_SCANNED, _MOST_UNFINISHED = 8, 6, 2
+_AHEAD_PER_THREAD, _MOST_SCANNED, _MOST_UNFINISHED = 4, 6, 2
 
 
 @dataclass

@@ -41,8 +41,8 @@ class Needs:
     threads: int = 1
     side_by_side: bool = False
     """A batch of every file may be in memory at once."""
-    batch_rows: int = BATCH_ROWS
-    """About how much of a file to decode at a time."""
+    batch_rows: int = 2 * BATCH_ROWS
+    """The most rows of a file to decode at a time."""
     schema: pa.Schema | None = None
     """The types that earlier files of the same log have settled, to which these files are held."""
     sieve: Sieve | None = None

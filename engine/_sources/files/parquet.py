@@ -29,16 +29,20 @@ _LONG_VALUE = 64
 """Writers leave out bounds that are long, or cut them to this length."""
 
 
-def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetFile:
+def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
+    reader = pq.ParquetReader()
     # Pre-buffering keeps every byte that was read. INT96 in nanoseconds wraps after the year 2262.
-    return pq.ParquetFile(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
+    reader.open(
+        file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, arrow_extensions_enabled=True, **options
+    )
+    return reader
 
 
 class Projection:
     """Where a job's columns lie in the files of one schema. Most logs have only one, and it is slow to work out."""
 
-    def __init__(self, parquet: pq.ParquetFile, needs: Needs) -> None:
-        whole, paths = parquet.schema_arrow, [tuple(path) for path in parquet.reader.column_paths]
+    def __init__(self, parquet: pq.ParquetReader, needs: Needs) -> None:
+        whole, paths = parquet.schema_arrow, [tuple(path) for path in parquet.column_paths]
         self.names, self.batch_rows = list(column_names(whole)), needs.batch_rows
         wanted = {_names_along(whole, path) for path in needed_paths(whole, needs)}
         self.roots = {
@@ -47,7 +51,7 @@ class Projection:
             if any(path[: end + 1] in wanted for end in range(len(path)))
         }
         """The leaves to read, with the column that each is part of."""
-        self.schema = parquet.reader.read_row_groups([], list(self.roots), use_threads=False).schema
+        self.schema = parquet.read_row_groups([], list(self.roots), use_threads=False).schema
         self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
         """pyarrow cannot read a batch of such columns across row groups."""
         self.labels = [
@@ -55,7 +59,7 @@ class Projection:
             for leaf, root in self.roots.items()
             if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
         ]
-        self.int96 = [leaf for leaf in self.roots if parquet.schema.column(leaf).physical_type == "INT96"]
+        self.int96 = [leaf for leaf in self.roots if parquet.metadata.schema.column(leaf).physical_type == "INT96"]
         self.sifted: dict[str, tuple[int, pa.DataType]] = {}
         """The leaf and the type of each of the sieve's columns that can have bounds."""
         for name in needs.sieve.columns if needs.sieve else ():
@@ -70,7 +74,7 @@ class Projections:
         self._needs = needs
         self._latest: tuple[pq.FileMetaData, Projection] | None = None
 
-    def of(self, parquet: pq.ParquetFile) -> Projection:
+    def of(self, parquet: pq.ParquetReader) -> Projection:
         metadata = parquet.metadata
         if self._latest is None or not _same_schema(self._latest[0], metadata):
             self._latest = metadata, Projection(parquet, self._needs)
@@ -236,7 +240,7 @@ class _RowGroups(Piece):
         metadata = self.footer.parsed(file)
         parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=coded or None, buffer_size=buffer)
         for groups in [[group] for group in self.groups] if self.projection.nests_dictionaries else [self.groups]:
-            yield from parquet.reader.iter_batches(rows, groups, leaves, use_threads=False)
+            yield from parquet.iter_batches(rows, groups, leaves, use_threads=False)
 
     def _rows_in_a_batch(self, file: pa.NativeFile, stay_coded: list[int]) -> int:
         """By the widest row group. Columns that `without` left out count too, so every reading is cut alike."""
@@ -249,7 +253,7 @@ class _RowGroups(Piece):
                 # A few rows bring the whole dictionary, and so the length of its values.
                 coded = [leaf for leaf in doubtful if chunks[leaf].has_dictionary_page]
                 parquet = _open(file, metadata=metadata, read_dictionary=coded or None, buffer_size=_LOCAL_BUFFER)
-                sample = parquet.reader.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
+                sample = parquet.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
                 width += sum(map(row_bytes, islice(sample, 1)))
             widest = max(widest, width)
         return rows_that_fit(widest, self.projection.batch_rows)

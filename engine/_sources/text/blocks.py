@@ -90,7 +90,7 @@ class TextStream:
 
     def __init__(self, location: Location, encoding: str | None, batch_rows: int) -> None:
         self.name = location.name
-        self._block_bytes = BLOCK_BYTES * batch_rows // BATCH_ROWS
+        self._block_bytes = BLOCK_BYTES * min(batch_rows, BATCH_ROWS) // BATCH_ROWS
         self._stack = ExitStack()
         self._decoder = None if encoding in (None, "utf-8") else codecs.getincrementaldecoder(encoding)()
         self._text = b""

@@ -1,0 +1,66 @@
+"""What stands in the way of more cores: serial work, the busiest shard, and the GIL."""
+
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from benchmarks import scores
+from benchmarks.workloads import JOBS
+from engine import Job
+from engine._run.runtime import Runtime
+
+CORES = 16
+PROGRAM = """
+import sys
+from benchmarks.workloads import JOBS
+from engine import Job
+def replay():
+    Job(**JOBS[sys.argv[1]]).run(sys.argv[2], threads=1)
+for _ in range(int(sys.argv[3])):
+    replay()
+"""
+
+
+def cpu_seconds(job, source, threads, monkeypatch):
+    """All, the serial part, and the busiest shard's. CPU time leaves out a thread's wait for a core."""
+    spent = Counter()
+
+    def timed(method):
+        def call(runtime, *arguments):
+            start = time.thread_time()
+            result = method(runtime, *arguments)
+            spent[arguments[1] if method.__name__ == "apply" else "serial"] += time.thread_time() - start
+            return result
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("scan", "apply", "collect", "split"):
+            patch.setattr(Runtime, name, timed(getattr(Runtime, name)))
+        start = time.process_time()
+        job.run(source, threads=threads)
+        return time.process_time() - start, spent.pop("serial"), max(spent.values())
+
+
+def samples(name, path, runs, out, *flags):
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--format=raw", "--rate=200", "--output", out, *flags]
+    command = [*spy, "--", sys.executable, "-c", PROGRAM, name, path, str(runs)]
+    subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)  # Its exit code is not reliable.
+    return sum(int(line.split()[-1]) for line in out.read_text().splitlines() if "replay (<string>" in line)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_cores(reference_file, monkeypatch, tmp_path, name):
+    job = Job(**JOBS[name])
+    alone, serial, _ = min(cpu_seconds(job, reference_file, 1, monkeypatch) for _ in range(2))
+    work, _, busiest = min(cpu_seconds(job, reference_file, CORES, monkeypatch) for _ in range(2))
+    runs = round(3 / alone) + 1
+    gil = samples(name, reference_file, runs, tmp_path / "gil", "--gil")
+    gil /= samples(name, reference_file, runs, tmp_path / "all")
+    amdahl = alone / (serial + (alone - serial) / CORES)
+    limits = {"amdahl": amdahl, "by_work": CORES * alone / work, "by_shard": alone / busiest, "by_gil": 1 / gil}
+    scores.record("cores", workload=name, serial=serial / alone, gil=gil, **limits)

@@ -5,7 +5,7 @@ from engine._api import pickles as _pickles
 from engine._api.explain import Explanation
 from engine._api.job import Job
 from engine._api.stream import Stream
-from engine._errors import FloodmarkError, InputError, JobError, StateError
+from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, StateError
 from engine._lab.doctor.diagnosis import Diagnosis, doctor
 from engine._lab.doctor.findings import Finding
 from engine._lab.tune.tune import tune
@@ -21,6 +21,7 @@ __all__ = [
     "Files",
     "Finding",
     "FloodmarkError",
+    "FloodmarkWarning",
     "InputError",
     "Job",
     "JobError",

@@ -18,7 +18,7 @@ class Batch:
         arrivals: Array | None = None,
         partitions: Array | None = None,
         gaps: Array | None = None,
-        edges: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
+        edges: tuple[NDArray[np.int64], ...] | None = None,
     ) -> None: ...
     @property
     def rows(self) -> int: ...

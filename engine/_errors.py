@@ -1,6 +1,7 @@
 """The errors that Floodmark raises on purpose. Each message gives a cause and, where there is one, a cure."""
 
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,14 @@ class StateError(FloodmarkError):
     """A snapshot cannot be used, or a limit was passed."""
 
 
+class FloodmarkWarning(UserWarning):
+    """The job runs, but its answer may not be the one that was meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FloodmarkWarning, stacklevel=2)
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     by_folded = {choice.strip().casefold(): choice for choice in choices}
@@ -34,19 +43,28 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def changing_state() -> Iterator[None]:
-    """What goes wrong in here that is not one of our errors is a StateError."""
+def changing_state(advice: str = "") -> Iterator[None]:
+    """What goes wrong in here that is not one of our errors is a StateError. `advice` is for a lack of memory."""
     try:
         yield
     except FloodmarkError:
         raise
     except Exception as error:
-        raise state_error(error) from error
+        raise state_error(error, advice) from error
 
 
-def state_error(error: BaseException) -> StateError:
+@contextmanager
+def within_memory(advice: str) -> Iterator[None]:
+    """pyarrow's `ArrowMemoryError` is a MemoryError too."""
+    try:
+        yield
+    except MemoryError as error:
+        raise state_error(error, advice) from error
+
+
+def state_error(error: BaseException, advice: str = "") -> StateError:
     if isinstance(error, MemoryError):
-        return StateError("The machine ran out of memory. Set memory_limit to learn what grows, or use a watermark.")
+        return StateError(f"The machine ran out of memory. {advice}".rstrip())
     return StateError(f"The stream failed after its state had changed: {type(error).__name__}: {error}")
 
 

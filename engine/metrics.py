@@ -7,6 +7,7 @@ from prometheus_client import Metric, registry
 from engine._api.stream import Stream, runtime_of
 from engine._errors import JobError
 from engine._lab.prometheus import MOST_PARTITIONS, families
+from engine._run.results import Stats
 from engine._spec.quantities import parse_count
 
 __all__ = ["Collector"]
@@ -27,4 +28,5 @@ class Collector(registry.Collector):
                 raise JobError(f"A Collector takes streams, as job.start() gives, not a {type(stream).__name__}.")
 
     def collect(self) -> Iterator[Metric]:
-        return families({str(name): runtime_of(stream) for name, stream in dict(self._streams).items()}, self._most)
+        runtimes = {str(name): runtime_of(stream) or Stats() for name, stream in dict(self._streams).items()}
+        return families(runtimes, self._most)

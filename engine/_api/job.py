@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine._api.stream import Stream, restored_stream
+from engine._errors import within_memory
+from engine._run.display import fields_html
 from engine._run.replay import replay
-from engine._run.resources import Resources
+from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
-from engine._spec.options import Options
+from engine._spec.options import Options, given_options
 from engine._write.call import Call, Request
 from engine._write.checkpoints import carry_out
 from engine._write.local import LocalWriter
@@ -23,7 +25,8 @@ class Job(Options):
 
     def run(self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None) -> Result:
         """Replay a whole log, and give all that came of it."""
-        return join_results(list(self.replay(source, threads=threads, memory_limit=memory_limit)))
+        with within_memory(memory_advice(self, Resources.parse(threads, memory_limit))):
+            return join_results(list(self.replay(source, threads=threads, memory_limit=memory_limit)))
 
     def replay(
         self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
@@ -59,7 +62,7 @@ class Job(Options):
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 
             return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
-        with Call(self, source, request, resources) as call:
+        with within_memory(memory_advice(self, resources)), Call(self, source, request, resources) as call:
             return call.saved_stats() if call.is_done else carry_out(call, LocalWriter(call))
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
@@ -69,3 +72,6 @@ class Job(Options):
     def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
         """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
         return restored_stream(self, Resources.parse(threads, memory_limit), saved)
+
+    def _repr_html_(self) -> str:
+        return fields_html("Job", given_options(self))

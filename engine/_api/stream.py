@@ -11,15 +11,16 @@ from typing import Any
 import pyarrow as pa
 
 from engine._api.explain import Explanation, explain
-from engine._errors import FloodmarkError, InputError, JobError, StateError, state_error
+from engine._errors import FloodmarkError, InputError, JobError, StateError, state_error, within_memory
 from engine._plan.inputs import needs_of
-from engine._plan.plan import Plan
+from engine._plan.plan import Learned, Plan
+from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import END
 from engine._run.driver import drive_one
 from engine._run.intake import FINISH, Move
 from engine._run.log import options_that_look_ahead
 from engine._run.prepare import Prepared, Preparer
-from engine._run.resources import Resources
+from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
 from engine._snapshot.state import Advance, Snapshot, write_snapshot, write_untyped_snapshot
@@ -27,7 +28,6 @@ from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
 from engine._spec.options import Options
 from engine._spec.quantities import InstantLike, parse_instant
-from engine._times import TimeReader
 
 
 class Stream:
@@ -38,7 +38,7 @@ class Stream:
     ) -> None:
         _refuse_looking_ahead(job)
         self._job, self._resources = job, resources
-        self._needs = needs_of(job)
+        self._needs, self._memory_advice = needs_of(job), memory_advice(job, resources)
         self._lock = threading.RLock()
         self._refusal: str | None = None
         # Until the types are known, there is no tick to count in: advances wait, and a stand-in answers.
@@ -48,7 +48,7 @@ class Stream:
         self._types_are_from_no_rows = False
         self._preparer: Preparer | None = None
         if snapshot is not None and snapshot.plan is not None:
-            self._runtime = snapshot.restore(resources)
+            self._runtime, self._types_are_from_no_rows = snapshot.restore(resources), snapshot.is_provisional
         elif schema is not None:
             self._runtime = self._begin(Plan(job, _as_schema(schema)))
 
@@ -65,6 +65,10 @@ class Stream:
             self._stand_in = self._begin(Plan.blank(self._job, zoned=any(at.zoned for _, at in self._early_advances)))
         return self._stand_in
 
+    def __repr__(self) -> str:
+        stats = self.stats
+        return f"<Stream of {self._job.window}: {stats.rows:,} rows, {stats.open_windows:,} open windows>"
+
     def _check_usable(self) -> None:
         if self._refusal is not None:
             raise StateError(self._refusal)
@@ -76,29 +80,38 @@ class Stream:
         """
         with self._lock:
             self._check_usable()
-            schema, batches = as_batches(batch, self._needs)
-            runtime = self._runtime
-            if not batches or not batches[0].num_rows:
-                if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
-                    with suppress(InputError):
-                        self._runtime = self._begin(Plan(self._job, schema))
-                        self._types_are_from_no_rows = True
-                return self._nothing()
-            if runtime is None:
-                runtime = self._begin(Plan(self._job, schema, batches[0]))
-            began = perf_counter()
             try:
-                parts = self._prepare_all(runtime, batches)
-            except InputError:
-                if not self._types_are_from_no_rows:
-                    raise
-                # The types of an empty frame are often a library's guess.
-                runtime = self._begin(Plan(self._job, schema, batches[0]))
-                parts = self._prepare_all(runtime, batches)
-            self._types_are_from_no_rows = False
-            runtime.reading_seconds += perf_counter() - began
-            self._runtime = runtime
-            return self._change(runtime, parts)
+                runtime, parts = self._take(batch)
+            except MemoryError as error:
+                raise state_error(error, self._memory_advice) from error
+            return self._nothing() if runtime is None else self._change(runtime, parts)
+
+    def _take(self, batch: object) -> tuple[Runtime | None, list[Prepared]]:
+        """No runtime for no rows."""
+        schema, batches = as_batches(batch, self._needs)
+        runtime = self._runtime
+        if not batches or not batches[0].num_rows:
+            if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
+                with suppress(InputError):
+                    self._runtime = self._begin(Plan(self._job, schema))
+                    self._types_are_from_no_rows = True
+            return None, []
+        if runtime is None or (self._types_are_from_no_rows and _is_wrong_guess(runtime.plan, schema, batches[0])):
+            runtime = self._begin(Plan(self._job, schema, batches[0]))
+        began = perf_counter()
+        try:
+            parts = self._prepare_all(runtime, batches)
+        except InputError:
+            if not self._types_are_from_no_rows:
+                raise
+            runtime = self._begin(Plan(self._job, schema, batches[0]))
+            parts = self._prepare_all(runtime, batches)
+        if not runtime.intake.rows:
+            warn_of_surprises(runtime.plan, batches[0])
+        self._types_are_from_no_rows = False
+        runtime.reading_seconds += perf_counter() - began
+        self._runtime = runtime
+        return runtime, parts
 
     def _nothing(self) -> Result:
         runtime = self._current()
@@ -109,7 +122,8 @@ class Stream:
         plan = runtime.plan
         if self._preparer is None or self._preparer.plan is not plan:
             self._preparer = Preparer(plan)
-        readers = None if plan.decided else {role: each.to_json() for role, each in plan.timing.readers.items()}
+        self._preparer.courses = runtime.courses
+        learned = None if plan.decided else plan.learned.to_json()
         try:
             parts = [runtime.ready(part) for batch in batches for part in self._preparer.prepare(Chunk(batch))]
             rows_ahead = 0
@@ -119,8 +133,8 @@ class Stream:
                 rows_ahead += part.chunk.batch.num_rows
             return parts
         except (FloodmarkError, pa.ArrowException) as error:
-            if readers is not None:
-                plan.timing.readers = {role: TimeReader.from_json(saved) for role, saved in readers.items()}
+            if learned is not None:
+                plan.timing.readers = Learned.from_json(self._job, learned).readers
                 plan.settle()
             if isinstance(error, FloodmarkError | MemoryError):
                 raise
@@ -131,7 +145,7 @@ class Stream:
         try:
             return join_results([result for item in items for _, result, _ in drive_one(runtime, item, threads)])
         except BaseException as error:
-            failure = error if isinstance(error, StateError) else state_error(error)
+            failure = error if isinstance(error, StateError) else state_error(error, self._memory_advice)
             self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
             if failure is error or not isinstance(error, Exception):
                 raise
@@ -157,13 +171,14 @@ class Stream:
 
     def snapshot(self) -> bytes:
         """The whole state, for `Job.restore`. The stream goes on as it was."""
-        with self._lock:
+        with self._lock, within_memory(self._memory_advice):
             self._check_usable()
             file = io.BytesIO()
             if self._runtime is None:
                 write_untyped_snapshot(file, self._job, self._early_advances)
             else:
-                write_snapshot(file, self._runtime.plan, self._runtime.dump())
+                guessed = self._early_advances if self._types_are_from_no_rows else None
+                write_snapshot(file, self._runtime.plan, self._runtime.dump(), guessed)
             return file.getvalue()
 
     def finish(self) -> Result:
@@ -199,6 +214,15 @@ class Stream:
             if runtime.shards:  # A finished stream has none, and can still say so.
                 self._check_usable()
             return explain(runtime, instant, self._job, runtime.time.watermark)
+
+
+def _is_wrong_guess(guess: Plan, schema: pa.Schema, rows: pa.RecordBatch) -> bool:
+    """The types of an empty frame are often its library's guess, and text shows what it holds only in rows."""
+    with suppress(InputError):
+        plan = Plan(guess.job, schema, rows)
+        keys = zip(plan.keys, guess.keys, strict=True)
+        return plan.conventions != guess.conventions or any(own.type not in (key.type, pa.null()) for own, key in keys)
+    return False
 
 
 def _as_schema(schema: Any) -> pa.Schema:

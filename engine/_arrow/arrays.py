@@ -33,6 +33,18 @@ def numbers_of(array: Array, dtype: type[Number]) -> NDArray[Number]:
     return np.frombuffer(values, dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
+def text_buffers(array: Array) -> tuple[Any, NDArray[np.uint8]]:
+    """The offsets, in 32 or 64 bits, and the bytes of the values as text."""
+    if not pa.types.is_string(array.type):
+        array = array.cast(pa.large_string())
+    if not len(array):
+        return np.zeros(1, np.int32), np.empty(0, np.uint8)
+    buffers: list[Any] = array.buffers()
+    width = np.dtype(np.int32 if pa.types.is_string(array.type) else np.int64)
+    offsets = np.frombuffer(buffers[1], width, len(array) + 1, array.offset * width.itemsize)
+    return offsets, np.frombuffer(buffers[2] or b"", np.uint8)[: offsets[-1]]
+
+
 def validity(array: Array) -> NDArray[np.bool_]:
     if not array.null_count:
         return np.ones(len(array), np.bool_)

@@ -1,33 +1,61 @@
-"""Finds columns by name, nested ones too."""
+"""Finds columns by name: nested ones too, and the keys of maps."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.types import Array, Field
+from engine._arrow.arrays import is_true, validity
+from engine._arrow.rows import plain, take
+from engine._arrow.types import Array, Field, inner_fields, is_text, value_type
 from engine._errors import InputError, suggest
 
+ColumnPath: TypeAlias = tuple[Any, ...]
+"""Positions of fields and, as text, keys of maps."""
 
-def find_column(schema: pa.Schema, name: str) -> tuple[int, ...]:
-    """The field positions that lead to `name`, which is tried whole and then as a path into structs."""
+
+def find_column(schema: pa.Schema, name: str) -> ColumnPath:
+    """The path to `name`, which is tried whole and then as a path into structs and maps."""
     path = search_fields(schema, name)
     if path is None:
         raise missing_column(name, column_names(schema))
     return path
 
 
-def search_fields(fields: pa.Schema | pa.StructType, name: str) -> tuple[int, ...] | None:
+def search_fields(fields: pa.Schema | pa.StructType, name: str) -> ColumnPath | None:
     """As `find_column`, but None for a name that is absent. Its cost does not grow with the number of columns."""
-    found: list[tuple[int, ...]] = [(index,) for index in _positions(fields, name)]
-    for dot in () if found else (at for at, letter in enumerate(name) if letter == "."):
+    found: list[ColumnPath] = [(index,) for index in _positions(fields, name)]
+    for dot in () if found else _dots(name):
         for index in _positions(fields, name[:dot]):
-            inner = fields.field(index).type
-            if pa.types.is_struct(inner) and (rest := search_fields(inner, name[dot + 1 :])) is not None:
+            if (rest := _search_within(fields.field(index).type, name[dot + 1 :])) is not None:
                 found.append((index, *rest))
     if len(found) > 1:
         raise InputError(f"The input has {len(found)} columns named {name!r}. Rename all but one.")
     return found[0] if found else None
+
+
+def _dots(name: str) -> Iterator[int]:
+    return (at for at, letter in enumerate(name) if letter == ".")
+
+
+def _search_within(type: pa.DataType, name: str) -> ColumnPath | None:
+    if pa.types.is_struct(type):
+        return search_fields(type, name)
+    if (item := _item_type(type)) is None:
+        return None
+    deeper = ((name[:dot], *rest) for dot in _dots(name) if (rest := _search_within(item, name[dot + 1 :])))
+    return next(deeper, (name,))
+
+
+def _item_type(type: pa.DataType) -> pa.DataType | None:
+    """Of a map whose keys are text, or of the list of keys and values that Polars makes of one."""
+    entry = inner_fields(type)
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
+        entry = inner_fields(entry[0].type)
+    is_map = pa.types.is_map(type) or [field.name for field in entry] == ["key", "value"]
+    return entry[1].type if is_map and is_text(value_type(entry[0].type)) else None
 
 
 def _positions(fields: pa.Schema | pa.StructType, name: str) -> list[int]:
@@ -42,21 +70,43 @@ def missing_column(name: str, choices: Iterable[str], where: str = "The input") 
 
 
 def column_names(fields: Iterable[Field]) -> Iterator[str]:
-    """Every name that `find_column` accepts."""
+    """Every name that `find_column` accepts, but for the keys of maps."""
     for field in fields:
         yield field.name
         if pa.types.is_struct(field.type):
             yield from (f"{field.name}.{inner}" for inner in column_names(field.type))
 
 
-def column_type(schema: pa.Schema, path: tuple[int, ...]) -> pa.DataType:
-    found: pa.DataType = schema.field(path[0]).type
-    for index in path[1:]:
-        found = found.field(index).type
-    return found
+def column_type(schema: pa.Schema, path: ColumnPath) -> pa.DataType:
+    found: Any = schema.field(path[0]).type
+    for step in path[1:]:
+        found = _item_type(found) if isinstance(step, str) else found.field(step).type
+    return found  # type: ignore[no-any-return]
 
 
-def read_column(batch: pa.RecordBatch, path: tuple[int, ...]) -> Array:
-    """The column at `path`. A field of a null struct is null."""
+def names_along(schema: pa.Schema, path: ColumnPath) -> tuple[str, ...]:
+    """Of the fields on the path, as far as the first map."""
+    fields = [schema.field(path[0])]
+    for step in path[1:]:
+        if isinstance(step, str):
+            break
+        fields.append(fields[-1].type.field(step))
+    return tuple(each.name for each in fields)
+
+
+def read_column(batch: pa.RecordBatch, path: ColumnPath) -> Array:
+    """The column at `path`. A field of a null struct is null, and so is a key that a map lacks."""
     column = batch.column(path[0])
-    return column if len(path) == 1 else pc.struct_field(column, list(path[1:]))
+    for step in path[1:]:
+        column = _values_of_key(column, step) if isinstance(step, str) else pc.struct_field(column, [step])
+    return column
+
+
+def _values_of_key(maps: Any, key: str) -> Array:
+    """Where a map repeats the key, the last value."""
+    offsets = maps.offsets.to_numpy() if len(maps) else np.zeros(1, np.int64)
+    keys, items = maps.values[offsets[0] : offsets[-1]].flatten()
+    entries = np.flatnonzero(is_true(pc.call_function("equal", [plain(keys), pa.scalar(key)])))
+    picks = np.full(len(maps), -1)
+    picks[np.searchsorted(offsets - offsets[0], entries, "right") - 1] = entries
+    return take(items, pa.array(picks, mask=(picks < 0) | ~validity(maps)))

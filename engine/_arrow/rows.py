@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import nulls_of, view_of
-from engine._arrow.types import Array, is_bytes, is_text
+from engine._arrow.types import Array, is_bytes, is_text, narrowed
 
 
 def plain(array: Array) -> Array:
@@ -58,6 +58,8 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
     if len(filled) == 1:
         return filled[0]
     schema = tables[-1].schema
+    if any(table.schema != schema for table in filled):  # Some may have needed wider decimals.
+        schema = next((table.schema for table in filled if narrowed(table.schema) != table.schema), schema)
     return pa.concat_tables([table if table.schema == schema else table.cast(schema) for table in filled])
 
 

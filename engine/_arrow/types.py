@@ -49,3 +49,53 @@ def timestamp_type(unit: str, zone: str | None) -> pa.DataType:
 
 def duration_type(unit: str) -> pa.DataType:
     return cast(Callable[..., pa.DataType], pa.duration)(unit)
+
+
+def inner_fields(type: pa.DataType) -> list[Field]:
+    """Those of a struct, the item of a list, or the key and the item of a map."""
+    if pa.types.is_map(type):
+        return [type.key_field, type.item_field]
+    return [type.field(index) for index in range(type.num_fields)] if pa.types.is_struct(type) or is_list(type) else []
+
+
+def with_inner_fields(type: pa.DataType, fields: list[Field]) -> pa.DataType:
+    if pa.types.is_struct(type):
+        return pa.struct(fields)
+    if pa.types.is_map(type):
+        return cast(Callable[..., pa.DataType], pa.map_)(*fields)
+    if pa.types.is_fixed_size_list(type):
+        return cast(pa.DataType, pa.list_(fields[0], type.list_size))
+    return pa.large_list(fields[0]) if pa.types.is_large_list(type) else pa.list_(fields[0]) if fields else type
+
+
+def is_list(type: pa.DataType) -> bool:
+    return bool(pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type))
+
+
+def decimal_type(precision: int, scale: int) -> pa.DataType:
+    return (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
+
+
+def as_decimal(type: pa.DataType) -> Any:
+    """The decimal type that holds every value of an integer type. Any other stays."""
+    if not pa.types.is_integer(type):
+        return type
+    return pa.decimal128(len(str(2 ** (type.bit_width - pa.types.is_signed_integer(type)))), 0)
+
+
+def mapped_types(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """`change` is applied at every depth, from the outside in."""
+    type = change(type)
+    inner = inner_fields(type)
+    changed = [field.with_type(mapped_types(field.type, change)) for field in inner]
+    return type if changed == inner else with_inner_fields(type, changed)
+
+
+def narrowed(schema: pa.Schema, decimal: Callable[[int, int], pa.DataType] = pa.decimal128) -> pa.Schema:
+    """With at most 38 digits in place of decimal256, which Polars and DuckDB cannot read."""
+
+    def narrow(type: pa.DataType) -> pa.DataType:
+        is_wide = pa.types.is_decimal256(type) and 0 <= type.scale <= 38
+        return decimal(min(type.precision, 38), type.scale) if is_wide else type  # type: ignore[attr-defined]
+
+    return pa.schema([field.with_type(mapped_types(field.type, narrow)) for field in schema])

@@ -4,14 +4,18 @@ import json
 import math
 import re
 from collections.abc import Callable
+from datetime import timedelta, timezone
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import python_values
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, is_text
+from engine._arrow.types import Array
 from engine._cli.terminal import CONTROL_CHARACTERS, printable
+from engine._times.ticks import DIGITS, Ticks
+from engine._times.zones import offsets_at, zone_info
 
 TEXT = pa.large_string()
 
@@ -49,16 +53,27 @@ def _is_list(type: pa.DataType) -> bool:
 
 
 def _timestamps(times: Array, between: str) -> Array:
-    coded = times.dictionary_encode()
-    texts = coded.dictionary.cast(TEXT)
-    for pattern, replacement in (
-        (r"\.0+($|[Z+-])", r"\1"),
-        (r"(\.[0-9]*[1-9])0+", r"\1"),
-        (r"([+-][0-9]{2})([0-9]{2})$", r"\1:\2"),
-        (r"([0-9]) ([0-9])", rf"\1{between}\2"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts.take(coded.indices)
+    """By NumPy and `zoneinfo`: Arrow needs the system's zone files, and wraps years past 32767."""
+    coded, type = times.dictionary_encode(), times.type
+    ticks, per_second = Ticks.of_integers(coded.dictionary.view(pa.int64())), 10 ** DIGITS[type.unit]
+    seconds, fractions = np.divmod(ticks.values, per_second)
+    offsets = offsets_at(ticks, zone_info(type.tz), per_second) if type.tz else np.zeros_like(seconds)
+    walls = pa.array(np.datetime_as_string((seconds + offsets).view("datetime64[s]")), TEXT)
+    digits = pc.utf8_slice_codeunits(pa.array(fractions + per_second).cast(TEXT), 1)
+    decimals = pc.utf8_rtrim(joined(".", digits), ".0")
+    distinct, picks = np.unique(offsets, return_inverse=True)
+    zones = pa.array([_offset_text(each, type.tz) for each in distinct.tolist()], TEXT).take(picks)
+    return joined(pc.replace_substring(walls, "T", between), decimals, zones).take(coded.indices)
+
+
+def _offset_text(seconds: int, zone: str | None) -> str:
+    if zone in (None, "UTC"):
+        return "Z" if zone else ""
+    return timezone(timedelta(seconds=seconds)).tzname(None).removeprefix("UTC") or "+00:00"
+
+
+def _is_json(type: pa.DataType) -> bool:
+    return isinstance(type, pa.BaseExtensionType) and type.extension_name == "arrow.json"
 
 
 def _python_json(value: object) -> str:
@@ -70,6 +85,8 @@ def _python_json(value: object) -> str:
 def _spelled(array: Array, between: str = " ") -> Array:
     """Plain text for each value. Nulls stay null."""
     type = array.type
+    if _is_json(type):
+        return array.storage.cast(TEXT)  # type: ignore[attr-defined, no-any-return]
     if pa.types.is_timestamp(type):
         return _timestamps(array, between)
     if _is_list(type):
@@ -116,7 +133,7 @@ def json_cells(array: Array) -> Array:
     if pa.types.is_floating(array.type):
         texts = _change_where(texts, "n", lambda text: f'"{json.dumps(float(text))}"')
     elif not (_is_bare(array.type) or pa.types.is_nested(array.type)):
-        if is_text(array.type) or _is_binary(array.type):
+        if not pa.types.is_temporal(array.type):
             texts = _change_where(texts, rf'{_HAS_CONTROL}|["\\]', _json_escaped)
         texts = joined('"', texts, '"')
     return texts.fill_null("null")

@@ -46,6 +46,11 @@ class LogFlags:
         Texts, flag(_INPUT, "NAME=TYPE", "Such as user=string. Repeatable.", "--column-type", "--column-types")
     ] = None
     decimal_mark: Annotated[Text, flag(_INPUT, "CHAR", "'.' or ',', for numbers such as 1,234.")] = None
+    column_names: Annotated[Text, flag(_INPUT, "A,B,...", "The columns of a CSV file that has no header.")] = None
+    quote: Annotated[Text, flag(_INPUT, "CHAR", "What encloses CSV fields; '' is none.")] = None
+    escape: Annotated[Text, flag(_INPUT, "CHAR", "What escapes a quote in CSV, such as a backslash.")] = None
+    records: Annotated[Text, flag(_INPUT, "PATH", "Where a JSON document has its list of rows.")] = None
+    version: Annotated[Text, flag(_INPUT, "VERSION", "Of a Delta or Iceberg table. The default is the latest.")] = None
 
     def files(self) -> Files:
         types = [part for given in self.column_types or () for part in re.split(r",(?=[^,()]*=)", given)]
@@ -57,6 +62,11 @@ class LogFlags:
             null_values=self.null_values or None,
             column_types=_named(types, "--column-type", "user=string"),
             decimal_mark=self.decimal_mark,
+            column_names=self.column_names,
+            quote=self.quote,
+            escape=self.escape,
+            records=self.records,
+            version=self.version,
         )
 
 
@@ -99,6 +109,9 @@ class JobFlags:
     time_unit: Annotated[Text, flag(_ROWS, "UNIT", "s, ms, us or ns, for times that are numbers.")] = None
     time_format: Annotated[Text, flag(_ROWS, "FORMAT", "Such as '%d/%m/%Y %H:%M', for times that are text.")] = None
     time_zone: Annotated[Text, flag(_ROWS, "ZONE", "The zone of times written without an offset.")] = None
+    ambiguous: Annotated[
+        Text, flag(_ROWS, "CHOICE", "For a repeated local time: earliest (the default), latest, infer or invalid.")
+    ] = None
     on_invalid: Annotated[Text, flag(_ROWS, "ACTION", "raise (the default), reject or arrival.")] = None
     valid_range: Annotated[
         Text, flag(_ROWS, "START,END", "Reject event times outside this range. Either side may be empty.")

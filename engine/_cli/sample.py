@@ -9,9 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import typer
 
+from engine._arrow.types import Array
 from engine._cli.terminal import say
 from engine._errors import JobError
 from engine._lab.samples import DEFAULT_ROWS, SCENARIOS, SCHEMA, sample_batches
+from engine._write.disk import replacing
 
 _TEXT_FORMATS = (".csv", ".jsonl", ".ndjson")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -41,7 +43,7 @@ def command(
             "the last two may be followed by .gz, .bz2 or .zst."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as raw, pa.output_stream(raw, compression=codec) as sink:  # type: ignore[arg-type]
+    with replacing(path) as raw, pa.output_stream(raw, compression=codec) as sink:  # type: ignore[arg-type]
         if ending in _TEXT_FORMATS:
             _write_text(batches, sink, ending)
         else:
@@ -51,6 +53,12 @@ def command(
                 for batch in batches:
                     writer.write_batch(batch)
     say(f"{rows:,} rows in {file}.")
+
+
+def _in_utc(times: Array) -> Array:
+    """`strftime` would need the system's zone files."""
+    texts = times.cast(pa.timestamp(times.type.unit)).cast(pa.string())
+    return pc.binary_join_element_wise(pc.replace_substring(texts, " ", "T"), "Z", "")  # type: ignore[call-overload, no-any-return]
 
 
 def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> None:
@@ -65,7 +73,7 @@ def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> No
             lead = "," * (number > 0) if ending == ".csv" else f'{"," if number else "{"}"{field.name}":'
             parts += [
                 lead + quote,
-                pc.strftime(column, "%Y-%m-%dT%H:%M:%SZ") if is_time else column.cast(pa.string()),
+                _in_utc(column) if is_time else column.cast(pa.string()),
                 quote,
             ]
         lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")  # type: ignore[call-overload]

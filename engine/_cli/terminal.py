@@ -1,9 +1,11 @@
 """Standard error, the progress bar, and how a command ends."""
 
+import errno
 import functools
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from engine._errors import FloodmarkError
+from engine._errors import FloodmarkError, FloodmarkWarning
 from engine._run.progress import observing
 
 CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
@@ -46,8 +48,11 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def guarded(**values: Any) -> None:
+        _stand_in_for_closed_streams()
         try:
-            command(**values)
+            with warnings.catch_warnings(action="default", category=FloodmarkWarning):
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                command(**values)
             sys.stdout.flush()
         except FloodmarkError as error:
             fail(str(error), 2)
@@ -56,14 +61,24 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(141) from None
         except OSError as error:
             _discard_output()
+            if error.errno == errno.EBADF:
+                fail("Standard output is closed. Leave it open, or write results with --out DIR.", 2)
             subject = f": {error.filename}" if error.filename else ""
             fail(f"{error.strerror or error}{subject}. Check the path, the right to use it, and the free space.", 2)
         except MemoryError:
-            fail("Out of memory. Set a --watermark, so that windows close; --memory-limit names what grows.", 2)
+            fail("The machine ran out of memory. Try a part of the log, or a larger machine.", 2)
         except KeyboardInterrupt as interrupt:
             fail(" ".join(["Interrupted. The results are incomplete.", *getattr(interrupt, "__notes__", ())]), 130)
 
     return guarded
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Python gives None for them. Messages may go nowhere, but writing results must fail."""
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        sys.stdout = open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115
 
 
 def _discard_output() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC
 
 import numpy as np
 import pyarrow as pa
@@ -46,16 +47,18 @@ _Measurement = tuple[str, float | None, *tuple[str, ...]]
 """A name, a value if there is one, and the values of its labels."""
 
 
-def families(runtimes: Mapping[str, Runtime | None], most_partitions: int) -> Iterator[Metric]:
-    """None stands for a stream that has had no row."""
+def families(runtimes: Mapping[str, Runtime | Stats], most_partitions: int) -> Iterator[Metric]:
+    """Only the stats are known of a run on Ray, and of a stream that has had no row."""
     found = {
         name: kind(f"floodmark_{name}", text, labels=["stream", *labels])
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES))
         for name, (text, *labels) in table.items()
     }
     for stream, runtime in runtimes.items():
-        samples = [*_of_stats(Stats() if runtime is None else runtime.stats)]
-        samples += () if runtime is None else _of_runtime(runtime, most_partitions)
+        if isinstance(runtime, Runtime):
+            samples = [*_of_stats(runtime.stats), *_of_runtime(runtime, most_partitions)]
+        else:
+            samples = [*_of_stats(runtime), *_of_times(runtime)]
         for name, value, *labels in samples:
             if value is not None:
                 found[name].add_metric([stream, *labels], value)
@@ -73,6 +76,11 @@ def _of_stats(stats: Stats) -> Iterator[_Measurement]:
     yield "partition_spread_seconds", stats.partition_spread
     yield "open_windows", stats.open_windows
     yield "state_bytes", stats.state_bytes
+
+
+def _of_times(stats: Stats) -> Iterator[_Measurement]:
+    for name, time in (("watermark", stats.watermark), ("clock", stats.clock)):
+        yield f"{name}_timestamp_seconds", None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
@@ -119,10 +127,10 @@ def _labels(names: list[object]) -> list[str]:
 
 
 class _OfReplay(registry.Collector):
-    runtime: Runtime | None = None
+    runtime: Runtime | Stats = Stats()
 
     def follow(self, progress: Progress) -> None:
-        self.runtime = progress.runtime or self.runtime
+        self.runtime = progress.runtime or progress.stats
 
     def collect(self) -> Iterator[Metric]:
         return families({"default": self.runtime}, MOST_PARTITIONS)

@@ -1,21 +1,22 @@
 """Where calendar windows begin and end, by the rules of `zoneinfo`."""
 
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
 from engine._arrow.arrays import Int64s
-from engine._spec.quantities import INT64_MAX, NANOS
-from engine._spec.windows import Calendar
+from engine._spec.quantities import INT64_MAX, NANOS, Duration
+from engine._spec.windows import Calendar, Cumulative, local_step
 from engine._times import zone_info
 
-Edges: TypeAlias = tuple[Int64s, Int64s]
-"""The starts and the ends of some windows."""
+Edges: TypeAlias = tuple[Int64s, ...]
+"""What a grid needs to know of some windows: their starts and their ends, or the runs of `CumulativeEdges`."""
 
 _SECOND, _HOUR, _DAY = NANOS["s"], NANOS["h"], NANOS["d"]
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
-_SHORTEST = {"hour": _HOUR, "day": _DAY, "week": 7 * _DAY, "month": 28 * _DAY, "quarter": 89 * _DAY, "year": 365 * _DAY}
+_SHORTEST = {"week": 7 * _DAY, "month": 28 * _DAY, "quarter": 89 * _DAY, "year": 365 * _DAY}
 _MONDAY = -3 * _DAY
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # A day inside the range of `datetime`, so that the local time fits too.
@@ -29,13 +30,22 @@ _MOST_CACHED = 1 << 17
 class _LocalCalendar:
     """One window at a time, in nanoseconds of any size."""
 
-    def __init__(self, window: Calendar, zone: str | None) -> None:
-        self._unit = window.unit
-        self._shift = window.offset.nanos
+    def __init__(self, unit: str | Duration, offset: Duration, zone: str | None) -> None:
+        self._months = _MONTHS.get(unit) if isinstance(unit, str) else None
+        self.shortest = _SHORTEST[unit] if isinstance(unit, str) else unit.nanos
+        self._shift = offset.nanos + (_MONDAY if unit == "week" else 0)
         self._zone = UTC if zone is None else zone_info(zone)
 
     def window(self, instant: int) -> tuple[int, int]:
-        return self._hour(instant) if self._unit == "hour" else self._day_or_longer(instant)
+        return self._short(instant) if self.shortest <= _HOUR else self._long(instant)
+
+    def next_change(self, instant: int, limit: int) -> int:
+        """When the zone's offset next changes, or `limit`."""
+        offset = self._offset(instant)
+        for before in range(instant, limit, _DAY):
+            if self._offset(after := min(before + _DAY, limit)) != offset:
+                return self._change_between(before, after)
+        return limit
 
     def _offset(self, instant: int) -> int:
         moment = _EPOCH + timedelta(seconds=min(max(instant, _EARLIEST), _LATEST) // _SECOND)
@@ -50,20 +60,20 @@ class _LocalCalendar:
             low, high = (middle, high) if self._offset(middle * _SECOND) == first else (low, middle)
         return high * _SECOND
 
-    def _hour(self, instant: int) -> tuple[int, int]:
-        """An hour ends when the wall clock leaves it or is set back, so a repeated hour is a window of its own."""
-        offset = self._offset(instant)
-        wall = (instant + offset - self._shift) // _HOUR * _HOUR + self._shift
-        start, end = wall - offset, wall + _HOUR - offset
+    def _short(self, instant: int) -> tuple[int, int]:
+        """It ends when the wall clock leaves it or is set back, so a repeated hour has windows of its own."""
+        offset, step = self._offset(instant), self.shortest
+        wall = (instant + offset - self._shift) // step * step + self._shift
+        start, end = wall - offset, wall + step - offset
         if (earlier := self._offset(start)) != offset:
             change = self._change_between(start, instant)
             start = min(change, wall - earlier) if earlier < offset else change
         if (later := self._offset(end - 1)) != offset:
             change = self._change_between(instant, end - 1)
-            end = max(change, wall + _HOUR - later) if later > offset else change
+            end = max(change, wall + step - later) if later > offset else change
         return start, end
 
-    def _day_or_longer(self, instant: int) -> tuple[int, int]:
+    def _long(self, instant: int) -> tuple[int, int]:
         period = self._period(instant + self._offset(instant))
         start, end = self._first_reaching(self._wall_start(period)), self._first_reaching(self._wall_start(period + 1))
         # A clock that is set back across the start of a period does not reopen the one before.
@@ -74,16 +84,16 @@ class _LocalCalendar:
 
     def _period(self, wall: int) -> int:
         wall -= self._shift
-        if self._unit in _MONTHS:
+        if self._months:
             month = np.datetime64(wall // _DAY, "D").astype("datetime64[M]")
-            return int(month.astype(np.int64)) // _MONTHS[self._unit]
-        return (wall - _MONDAY) // _SHORTEST[self._unit]
+            return int(month.astype(np.int64)) // self._months
+        return wall // self.shortest
 
     def _wall_start(self, period: int) -> int:
-        if self._unit in _MONTHS:
-            day = np.datetime64(period * _MONTHS[self._unit], "M").astype("datetime64[D]")
+        if self._months:
+            day = np.datetime64(period * self._months, "M").astype("datetime64[D]")
             return int(day.astype(np.int64)) * _DAY + self._shift
-        return period * _SHORTEST[self._unit] + _MONDAY + self._shift
+        return period * self.shortest + self._shift
 
     def _first_reaching(self, wall: int) -> int:
         """The first instant at which the wall clock shows `wall` or later.
@@ -104,10 +114,11 @@ class CalendarEdges:
     Threads may share it: the cache is a pair of arrays that is replaced whole and never changed.
     """
 
-    def __init__(self, window: Calendar, zone: str | None, unit: str) -> None:
-        self._calendar = _LocalCalendar(window, zone)
+    def __init__(self, window: Calendar | Cumulative, zone: str | None, unit: str) -> None:
+        length = window.size if isinstance(window, Cumulative) else local_step(window) or window.unit
+        self._calendar = _LocalCalendar(length, window.offset, zone)
         self._tick = NANOS[unit]
-        self._few_windows = _FEW_WINDOWS * _SHORTEST[window.unit] // self._tick
+        self._few_windows = _FEW_WINDOWS * self._calendar.shortest // self._tick
         self._cache: Edges = (np.empty(0, np.int64), np.empty(0, np.int64))
         # The extreme int64 values stay free, for "below every time" and "above every time".
         self.lowest = self._window(max(-INT64_MAX + 1, _EARLIEST // self._tick) - 1)[1]
@@ -154,6 +165,33 @@ class CalendarEdges:
             found.append(self._window(int(ordered[position])))
             position = int(ordered.searchsorted(found[-1][1]))
         return found
+
+
+class CumulativeEdges(CalendarEdges):
+    """The panes of cumulative windows in local time, as runs: a period has one, and a few more if clocks change."""
+
+    def __init__(self, window: Cumulative, zone: str | None, unit: str) -> None:
+        super().__init__(window, zone, unit)
+        self._panes = _LocalCalendar(window.step, window.offset, zone)
+        self._runs = lru_cache(maxsize=_MOST_CACHED)(self._runs_of)
+
+    def cover(self, ticks: Int64s) -> Edges:
+        """A row for each run: its start, its end, the length of its panes, and the bounds of its period."""
+        starts, ends = super().cover(ticks)
+        runs = [run for period in zip(starts.tolist(), ends.tolist(), strict=True) for run in self._runs(*period)]
+        return (np.array(runs, np.int64).reshape(-1, 5),)
+
+    def _runs_of(self, period_start: int, period_end: int) -> list[list[int]]:
+        runs, step = [], self._panes.shortest
+        start, limit = period_start * self._tick, period_end * self._tick
+        while start < limit:
+            length = min(self._panes.window(start)[1], limit) - start
+            # The pane that a change ends or falls in is looked at by itself.
+            count = max((self._panes.next_change(start, limit) - 1 - start) // step, 1) if length == step else 1
+            ticks = (each // self._tick for each in (start, start + count * length, length))
+            runs.append([*ticks, period_start, period_end])
+            start += count * length
+        return runs
 
 
 def _merged(known: Edges, found: list[tuple[int, int]]) -> Edges:

@@ -1,4 +1,4 @@
-"""The columns that a job reads, computes and carries into `late` and `rejected`."""
+"""The columns that a job reads, and carries into `late` and `rejected`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,15 +12,16 @@ from engine._arrow.rows import plain, take
 from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
 from engine._kernels.base.gather import gather
+from engine._kernels.text.times import NO_ORDER
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.contract import Needs
 from engine._sources.schemas import cast_column, refuse_new_columns, widen
 from engine._spec.aggregates import ApproxDistinct, CountDistinct, Max, Min
-from engine._spec.operators import Spelling
 from engine._spec.options import Options
 from engine._spec.sieve import Sieve
+from engine._times import Spelling
 
 Getter = Callable[[pa.RecordBatch], Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
@@ -42,20 +43,27 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
     def inputs(names: Iterable[str | None]) -> list[str]:
         return [name for name in names if name is not None and name not in job.columns]
 
+    def used_as(use: str, names: Iterable[str | None] = ()) -> frozenset[str]:
+        """What is asked of a computed column that only copies another is asked of that one."""
+        named = [*names, *(getattr(job.where.uses, use) if job.where else ())]
+        copied = (each.uses.copied for name, each in job.columns.items() if name in named)
+        return frozenset(inputs(named)).union(*copied, *(getattr(each.uses, use) for each in job.columns.values()))
+
     expressions = [*job.columns.values(), *([job.where] if job.where else [])]
     read = inputs([*named_columns(job), *((job.where and job.where.columns) or ())])
     read += [name for each in job.columns.values() for name in each.columns or ()]
     aggregates = job.aggregates.values()
     distinct = [each.column for each in aggregates if isinstance(each, CountDistinct | ApproxDistinct)]
-    numbers = inputs([gap_column(job), *(each.column for each in aggregates if isinstance(each, NUMERIC))])
-    numbers += inputs(job.where.numbers if job.where else ())
     return Needs(
         columns=tuple(dict.fromkeys(read)),
         everything=job.keep is True or any(each.columns is None for each in expressions),
         labels=frozenset(inputs([*job.key, job.partition, *distinct])),
         times=frozenset(inputs(time_columns(job).values())),
-        numbers=frozenset(numbers).union(*(each.numbers for each in job.columns.values())),
-        ranked=frozenset(inputs(each.column for each in aggregates if isinstance(each, Min | Max))),
+        numbers=used_as(
+            "numbers", [gap_column(job), *(each.column for each in aggregates if isinstance(each, NUMERIC))]
+        ),
+        ranked=used_as("ranked", [each.column for each in aggregates if isinstance(each, Min | Max)]),
+        worded=used_as("worded"),
         threads=threads,
         side_by_side=job.align is not None,
         sieve=_sieve_of(job),
@@ -70,21 +78,9 @@ def _sieve_of(job: Options) -> Sieve | None:
     return Sieve(job.where, spelling_of(job), stored)
 
 
-def spelling_of(job: Options) -> Spelling:
-    return Spelling(job.time_format, job.time_zone, job.on_invalid == "raise")
-
-
-def with_computed(job: Options, batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Each of `columns` is computed from the row as it came, and replaces any column of its name."""
-    if not job.columns:
-        return batch
-    kept = [position for position, name in enumerate(batch.schema.names) if name not in job.columns]
-    computed = [expression.evaluate(batch, spelling_of(job)) for expression in job.columns.values()]
-    fields = [
-        *map(batch.field, kept),
-        *(pa.field(name, each.type) for name, each in zip(job.columns, computed, strict=True)),
-    ]
-    return pa.RecordBatch.from_arrays([*map(batch.column, kept), *computed], schema=pa.schema(fields))
+def spelling_of(job: Options, order: int = NO_ORDER) -> Spelling:
+    columns = frozenset(time_columns(job).values())
+    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, order, columns)
 
 
 def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
@@ -128,9 +124,15 @@ def _converted(name: str, array: Array, type: pa.DataType) -> Array:
         converted = plain(cast_column(array, logical_type(type)))
         return converted if converted.type == type else converted.cast(logical_type(type))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        cure = "State a type that holds them all, with start(schema=...)."
+        if pa.types.is_integer(type) and pa.types.is_floating(array.type):
+            cure = (
+                "Its first batch had only whole numbers. Declare floats from the start, with "
+                f"start(schema=pyarrow.schema([({name!r}, pyarrow.float64()), ...])), or write 1.0 for 1."
+            )
         raise InputError(
             f"The column {name!r} now has the type {array.type}, with values that do not fit the {type} that the "
-            f"stream began with: {error}. State a type that holds them all, with start(schema=...)."
+            f"stream began with: {error}. {cure}"
         ) from None
 
 

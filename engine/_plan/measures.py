@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, view_of, words_array
-from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray
+from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray, duration_type, timestamp_type
 from engine._errors import InputError
 from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
 from engine._kernels.aggregates.bags import Chosen, Collection, DistinctCount
@@ -19,6 +19,7 @@ from engine._kernels.aggregates.sketches import HyperLogLog, Quantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
 from engine._spec import aggregates as kinds
+from engine._times.ticks import DIGITS, Ticks
 
 SKETCH_HASH = 2
 """The version of the hash of `approx_distinct`. Sketches merge, so a stream keeps the one that it began with."""
@@ -60,18 +61,21 @@ def _lane(column: str, read_as: ReadAs) -> LanePlan:
     return LanePlan(f"{read_as.name.lower()}({column})", column, read_as)
 
 
-def plan_measure(aggregate: kinds.Aggregate, values: Values | None, lanes: Lanes, sketch_hash: int) -> Measure:
-    column = aggregate.column
-    if column is None or values is None:
+def plan_measure(
+    aggregate: kinds.Aggregate, column: str, values: Values | None, lanes: Lanes, sketch_hash: int
+) -> Measure:
+    """`column` is the name under which its values are prepared."""
+    if values is None:
         return Measure(INT64, _count)
     if isinstance(aggregate, kinds.Count):
         return Measure(INT64, _count, lanes.place(_lane(column, ReadAs.PRESENCE))[0])
     if isinstance(aggregate, NUMERIC):
         type = values.stored
         number = values.real or values.decimal or pa.types.is_integer(type) or pa.types.is_boolean(type)
-        if not number and not (isinstance(aggregate, kinds.Sum) and pa.types.is_duration(type)):
+        is_length = pa.types.is_duration(type) and not isinstance(aggregate, kinds.Variance)
+        if not (number or is_length or (pa.types.is_timestamp(type) and isinstance(aggregate, kinds.Mean))):
             raise InputError(
-                f"{aggregate} needs numbers, but the column {column!r} has the type {values.type}. "
+                f"{aggregate} needs numbers, but the column {aggregate.column!r} has the type {values.type}. "
                 "Name another column, or convert this one."
             )
     elif not values.supported:
@@ -157,13 +161,49 @@ def _mean(aggregate: Any, column: str, values: Values) -> Planned:
             totals /= 10.0**values.stored.scale if values.decimal else 1
         return words_array(FLOAT64, buffer_of(totals / np.maximum(present.counts, 1)), present.bitmap)
 
+    if pa.types.is_temporal(values.stored):
+        return *_total(column, values), _fine(values.stored), partial(_mean_of_ticks, values.stored)
     return *_total(column, values), FLOAT64, finish
+
+
+def _fine(type: Any) -> Any:
+    """For a result that lies between the ticks of times or durations."""
+    unit = "ns" if type.unit == "ns" else "us"
+    return duration_type(unit) if pa.types.is_duration(type) else timestamp_type(unit, type.tz)
+
+
+def _mean_of_ticks(type: Any, taken: list[Any], present: Present) -> Array:
+    """Exact, though a float has too few digits for a time: what its estimate leaves over fits in a word."""
+    negative, (low, high) = _magnitudes(taken)
+    counts, factor = np.maximum(present.counts, 1), 10 ** (DIGITS[_fine(type).unit] - DIGITS[type.unit])
+    estimates = np.where(negative, -1.0, 1.0) * (low + high * 2.0**64) / counts
+    if not (fits := np.abs(estimates) * factor < 2.0**63 - 2**11).all():
+        raise SumOverflow(fits)
+    whole = estimates.astype(np.int64)
+    rest = np.rint((view_of(taken[0], np.int64) - whole * counts) / counts * factor).astype(np.int64)
+    return words_array(_fine(type), buffer_of(whole * factor + rest), present.bitmap)
+
+
+def _in_units_of(values: Values, finish: Finish) -> tuple[pa.DataType, Finish]:
+    """For a result in floats, which is a duration if the values are."""
+    if not pa.types.is_duration(values.stored):
+        return FLOAT64, finish
+    type = _fine(values.stored)
+    factor = 10 ** (DIGITS[type.unit] - DIGITS[values.stored.unit])
+
+    def as_durations(taken: list[Any], present: Present) -> Array:
+        reals: Any = finish(taken, present)
+        return Ticks.of_floats(reals, factor).to_arrow().view(type)
+
+    return type, as_durations
 
 
 def _reals(column: str, values: Values) -> LanePlan:
     lane = _lane(column, ReadAs.REALS)
     if values.decimal:
         lane.convert = lambda array, times: values.adapt(array).cast(FLOAT64)
+    elif pa.types.is_duration(values.stored):
+        lane.convert = lambda array, times: values.adapt(array).view(INT64)
     return lane
 
 
@@ -176,12 +216,12 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
         return words_array(FLOAT64, buffer_of(result), bitmap_of(counts > 1))
 
     store = Store("moments", Moments, dict.fromkeys(("count", "mean", "squares"), FLOAT64))
-    return _reals(column, values), store, FLOAT64, finish
+    return _reals(column, values), store, *_in_units_of(values, finish)
 
 
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
     store = Store(f"quantile {aggregate.q}", partial(Quantile, aggregate.q), items=Values(FLOAT64))
-    return _reals(column, values), store, FLOAT64, partial(_first_word, FLOAT64)
+    return _reals(column, values), store, *_in_units_of(values, partial(_first_word, FLOAT64))
 
 
 def _one_value(aggregate: Any, column: str, values: Values) -> Planned:

@@ -1,18 +1,22 @@
 """A job fitted to the types of one log."""
 
 import contextlib
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import empty_batch, plain
-from engine._arrow.types import FLOAT64, INT64, Array, logical_type, timestamp_type
+from engine._arrow.types import FLOAT64, INT64, Array, ChunkedArray, logical_type, narrowed, timestamp_type
 from engine._errors import InputError, JobError
+from engine._plan.conventions import Conventions
 from engine._plan.custom import is_custom, plan_custom
-from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns, with_computed
-from engine._plan.measures import NUMERIC, SKETCH_HASH, Measure, plan_measure
+from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns
+from engine._plan.measures import NUMERIC, Measure, plan_measure
+from engine._plan.rows import RowRules
 from engine._plan.stores import Lanes
+from engine._plan.text_values import date_order, meanings_of, takes_values, type_of, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
@@ -25,6 +29,24 @@ from engine._times import TimeReader
 _CUSTOM_STATES_AT_ONCE = 1 << 22
 
 
+class Learned(NamedTuple):
+    """What a plan has learned from its log. Plans that are given the same one share its readers."""
+
+    readers: dict[str, TimeReader]
+    conventions: Conventions
+
+    def to_json(self) -> dict[str, Any]:
+        times = {role: reader.to_json() for role, reader in self.readers.items()}
+        return {"times": times, "conventions": self.conventions.to_json()}
+
+    @classmethod
+    def from_json(cls, job: Options, saved: Mapping[str, Any]) -> Self:
+        conventions, times = Conventions.from_json(saved["conventions"]), saved["times"]
+        spelling = spelling_of(job, conventions.date_order)
+        readers = {role: TimeReader.from_json(name, times[role], spelling) for role, name in time_columns(job).items()}
+        return cls(readers, conventions)
+
+
 class Plan:
     """It is shared by threads, and does not change once `timing.decided` is true."""
 
@@ -35,21 +57,34 @@ class Plan:
         sample: pa.RecordBatch | None = None,
         *,
         from_files: bool = False,
-        readers: dict[str, TimeReader] | None = None,
-        sketch_hash: int = SKETCH_HASH,
+        learned: Learned | None = None,
+        declared_text: frozenset[str] = frozenset(),
+        whole: Callable[[], Iterable[pa.RecordBatch]] | None = None,
     ) -> None:
-        self.job, self.schema, self.from_files, self.sketch_hash = job, schema, from_files, sketch_hash
+        """What has not been `learned` already is learned from `sample` and, if that cannot tell, the `whole` log."""
+        self.job, self.schema, self.from_files = job, schema, from_files
         read = set(needed_positions(schema, needs_of(job)))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
-        sample = with_computed(job, empty_batch(schema) if sample is None else sample)
+        sample = empty_batch(schema) if sample is None else sample
+        order = date_order(job, sample, whole) if learned is None else learned.conventions.date_order
+        self.spelling = spelling_of(job, order)
+        self.rules = RowRules(job, self.spelling)
+        sample = self.rules.computed(sample).batch
         summed = {each.column for each in job.aggregates.values() if isinstance(each, NUMERIC)}
         computed = sample.schema
         self.types = {name: self._type_of(name, computed, name in summed) for name in named_columns(job)}
         if job.where is not None:
-            _check_condition("where", job.where, job.where.evaluate(sample[:0]))
-        readers = readers or {role: self._reader(name, sample) for role, name in time_columns(job).items()}
-        self.timing = Timing(job, readers, self.types.get(gap_column(job) or ""))
+            _check_condition("where", job.where, job.where.evaluate(sample[:0], self.spelling))
+        if learned is None:
+            readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
+            meanings = meanings_of(job, sample, self.spelling, declared_text)
+            learned = Learned(readers, Conventions(date_order=order, meanings=meanings))
+        self.conventions = learned.conventions
+        self.meanings = {name: each for name, each in self.conventions.meanings.items() if name in self.types}
+        gap = gap_column(job) or ""
+        gap_type = type_of("duration", self.spelling) if self.meanings.get(gap) == "duration" else self.types.get(gap)
+        self.timing = Timing(job, learned.readers, gap_type)
         self.values = {name: Values(self.types[name]) for name in value_columns(job)}
         for name in (*job.key, *([job.partition] if job.partition else [])):
             if not self.values[name].supported:
@@ -59,9 +94,7 @@ class Plan:
                 )
         self.keys = [self.values[name] for name in job.key]
         self.partition = Values(pa.string()) if job.align is not None else self.values.get(job.partition or "")
-        lanes = Lanes()
-        self.measures = {name: self._measure(name, lanes) for name in job.aggregates}
-        self.lanes = lanes.all
+        self._plan_measures()
         self.carried = carried_fields(job, schema)
         self.most_rows = self._most_rows()
         self.settle()
@@ -84,21 +117,36 @@ class Plan:
             pa.schema(types),
         )
 
+    @property
+    def learned(self) -> Learned:
+        return Learned(self.timing.readers, self.conventions)
+
     def for_time_alone(self) -> "Plan":
         """Without keys and aggregates. It has the same watermarks, reads less, and shares the readers of times."""
         job = self.job
+        if self.rules.mixed or (job.on_invalid != "raise" and (job.columns or job.where or self.meanings)):
+            return self  # Which rows count depends on the other columns.
         filtered_by = () if job.where is None else job.where.columns
         used = {*time_columns(job).values(), gap_column(job), job.partition}
         used.update(job.columns if filtered_by is None else filtered_by)
         columns = {name: expression for name, expression in job.columns.items() if name in used}
         job = windows_alone(job).replace(key=None, aggregates=None, keep=None, columns=columns)
-        return Plan(job, self.schema, from_files=self.from_files, readers=self.timing.readers)
+        return Plan(job, self.schema, from_files=self.from_files, learned=self.learned)
+
+    def windows_table(self, columns: Sequence[Array | ChunkedArray]) -> pa.Table:
+        """With `windows_schema`, unless a decimal needs over 38 digits."""
+        table = pa.Table.from_arrays(columns, schema=self._wide_schema)
+        if self.windows_schema is not self._wide_schema:
+            with contextlib.suppress(pa.ArrowInvalid):
+                # Arrow checks the digits only after it has cut a value to the narrower width.
+                return table.cast(narrowed(self._wide_schema, pa.decimal256)).cast(self.windows_schema)
+        return table
 
     def having(self, windows: pa.RecordBatch) -> Array:
         """The condition's value for each result. It sees only what a withdrawal repeats."""
         assert self.job.having is not None
         repeated = windows.select(range(len(self.keys) + 2 + len(self.measures)))
-        return plain(self.job.having.evaluate(repeated, spelling_of(self.job)))
+        return plain(self.job.having.evaluate(repeated, self.spelling))
 
     def _check_having(self, condition: Expression) -> None:
         schema, timing = self.windows_schema, self.timing
@@ -121,18 +169,30 @@ class Plan:
         return FLOAT64 if summed and pa.types.is_null(type) else type
 
     def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
-        job, column = self.job, read_column(sample, find_column(sample.schema, name))
-        settings: dict[str, Any] = {
-            option: getattr(job, option) for option in ("time_unit", "time_format", "time_zone")
-        }
-        return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, **settings)
+        column = read_column(sample, find_column(sample.schema, name))
+        return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, self.spelling)
+
+    def _plan_measures(self) -> None:
+        lanes = Lanes()
+        self.measures = {name: self._measure(name, lanes) for name in self.job.aggregates}
+        self.lanes = lanes.all
+
+    def value_type(self, name: str) -> pa.DataType:
+        """Of one of `meanings`."""
+        if self.meanings[name] != "time column":
+            return type_of(self.meanings[name], self.spelling)
+        reader = next(each for each in self.timing.readers.values() if each.name == name)
+        return timestamp_type(self.timing.unit, reader.shown_zone)
 
     def _measure(self, name: str, lanes: Lanes) -> Measure:
         aggregate = self.job.aggregates[name]
-        values = self.values.get(aggregate.column or "")
+        column = aggregate.column or ""
+        values = self.values.get(column)
+        if column in self.meanings and takes_values(aggregate):
+            column, values = value_name(column), Values(self.value_type(column))
         if values is not None and is_custom(aggregate):
             return plan_custom(name, aggregate, values, self.timing.unit, lanes)
-        return plan_measure(aggregate, values, lanes, self.sketch_hash)
+        return plan_measure(aggregate, column, values, lanes, self.conventions.sketch_hash)
 
     def _most_rows(self) -> int | None:
         """Users' states are combined between batches, and each window that fires before then copies its rows'."""
@@ -151,6 +211,8 @@ class Plan:
         job, timing = self.job, self.timing
         timing.settle()
         self.decided = timing.decided
+        if "time column" in self.meanings.values():
+            self._plan_measures()
         fields = [(name, values.type) for name, values in zip(job.key, self.keys, strict=True)]
         fields += [("window_start", timing.bound_type), ("window_end", timing.bound_type)]
         fields += [(name, measure.type) for name, measure in self.measures.items()]
@@ -159,7 +221,9 @@ class Plan:
         if job.emit == "changelog":
             fields.append(("_diff", pa.int8()))
         origin = [*self.carried, pa.field("_row", INT64), *([pa.field("_file", pa.string())] * self.from_files)]
-        self.windows_schema = pa.schema(fields)
+        self.windows_schema = self._wide_schema = pa.schema(fields)
+        if self.conventions.narrows_decimals and (narrow := narrowed(self._wide_schema)) != self._wide_schema:
+            self.windows_schema = narrow
         self.late_schema = pa.schema([*origin, pa.field("_watermark", timing.type)])
         self.rejected_schema = pa.schema([*origin, pa.field("_reason", pa.string())])
         self.no_windows, self.no_late, self.no_rejected = (

@@ -13,12 +13,12 @@ from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, numb
 from engine._arrow.rows import plain
 from engine._arrow.types import INT64, Array, is_number, logical_type, timestamp_type
 from engine._errors import InputError, JobError
-from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, SlidingGrid
-from engine._plan.calendar import CalendarEdges, Edges
+from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, LocalCumulativeGrid, SlidingGrid
+from engine._plan.calendar import CalendarEdges, CumulativeEdges, Edges
 from engine._spec.options import Options
 from engine._spec.quantities import INT64_MAX, NANOS, Duration, Instant
 from engine._spec.watermarks import Punctuated, Strategy
-from engine._spec.windows import Calendar, Cumulative, Session, Sliding, Tumbling
+from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, is_local
 from engine._times import TimeReader, zone_info
 from engine._times.ticks import DIGITS, Ticks
 
@@ -90,17 +90,18 @@ class Timing:
     def settle(self) -> None:
         """Work out what depends on the zone, which text may reveal late."""
         job, reader = self._job, self.readers["time"]
-        self.zone = reader.zone or ("UTC" if reader.to_json()["instants"] else None)
+        self.zone = reader.shown_zone
         self._shown_zone = None if self.zone is None else zone_info(self.zone)
         self.type, self.bound_type = timestamp_type(self.unit, self.zone), timestamp_type(self.bound_unit, self.zone)
-        self.calendar = None
-        if isinstance(job.window, Calendar):
+        self.calendar: CalendarEdges | None = None
+        if is_local(job.window):
             if job.window.tz is not None and self.zone is None and reader.decided:
                 raise JobError(
                     f"{job.window} needs instants, but the times in {job.time!r} have no zone. "
                     "Set time_zone to the zone in which they were written, such as 'UTC'."
                 )
-            self.calendar = CalendarEdges(job.window, job.window.tz or self.zone, self.unit)
+            edges: Any = CumulativeEdges if isinstance(job.window, Cumulative) else CalendarEdges
+            self.calendar = edges(job.window, job.window.tz or self.zone, self.unit)
         self.lowest, self.highest = self._times_that_fit()
         start, end = job.valid_range or (None, None)
         self.valid_from = UNSET if start is None else self.instant(start, round_up=True)
@@ -154,7 +155,7 @@ class Timing:
     def _grid_settings(self) -> tuple[Callable[..., Grid], int, int, int] | None:
         """The class, the size, the step, and an offset within one period."""
         window: Any = self._job.window
-        if not isinstance(window, Tumbling | Sliding | Cumulative):
+        if not isinstance(window, Tumbling | Sliding | Cumulative) or self.calendar is not None:
             return None
         size, offset = self.span(window.size), self.span(window.offset)
         if isinstance(window, Cumulative):
@@ -163,9 +164,13 @@ class Timing:
         return SlidingGrid, size, slide, offset % slide
 
     def grid(self) -> Grid:
-        """A new grid, for any window but a session. Threads must not share one."""
-        settings = self._grid_settings()
-        return ListedGrid() if settings is None else settings[0](*settings[1:])
+        """A new grid, which sessions have no use for. Threads must not share one."""
+        window, settings = self._job.window, self._grid_settings()
+        if settings is not None:
+            return settings[0](*settings[1:])
+        if isinstance(window, Cumulative):
+            return LocalCumulativeGrid(self.span(window.size), self.span(window.step), NANOS["s"] // self.tick)
+        return ListedGrid()
 
     def grain(self) -> tuple[int, int] | None:
         """The spacing and the phase of lines on which every window ends and expires, if nothing else follows time.

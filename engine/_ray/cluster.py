@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -14,12 +14,19 @@ LOCAL = "local"
 NO_ACCELERATORS = {"num_gpus": 0, "resources": {"TPU": 0}}
 """A node that finds a TPU asks the cloud's metadata service about it."""
 _RETRIES = 3
+_OOM_RETRIES = "RAY_task_oom_retries"
 _STREAMED_AHEAD = 2
+
+
+def _few_retries_out_of_memory() -> AbstractContextManager[object]:
+    """Whatever `max_retries` says, Ray runs a task that it killed for memory again without end, unless this is set."""
+    return mock.patch.dict(os.environ, {_OOM_RETRIES: os.environ.get(_OOM_RETRIES, str(_RETRIES))})
 
 
 def import_ray() -> Any:
     try:
-        import ray
+        with _few_retries_out_of_memory():
+            import ray
     except ImportError:
         raise JobError(
             "ray= needs Ray, which is not installed. In the project's folder, run: pip install '.[ray]'"
@@ -52,6 +59,7 @@ def connected(address: str, cores: int | None) -> Iterator["Cluster"]:
         if not ray.is_initialized():
             if address == LOCAL:
                 stack.enter_context(on_loopback())
+            stack.enter_context(_few_retries_out_of_memory())
             stack.callback(ray.shutdown)
             _connect(ray, address, cores)
         elif address not in (LOCAL, "auto", ray.get_runtime_context().gcs_address):

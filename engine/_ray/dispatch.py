@@ -174,7 +174,7 @@ def _visible(plan: Plan, steps: Steps) -> NDArray[np.bool_]:
     visible = np.zeros(len(steps), np.bool_)
     if job.emit != "final":
         marks, window = steps[:, WATERMARK], job.window
-        if isinstance(window, Tumbling | Sliding | Cumulative):
+        if isinstance(window, Tumbling | Sliding | Cumulative) and plan.timing.calendar is None:
             marks = _periods(marks, span(_between_ends(window)), span(window.offset) + span(window.size))
         visible[1:] = marks[1:] != marks[:-1]
         if job.early is not None:

@@ -37,6 +37,10 @@ def write_on_ray(
             f"ray cannot be a {address.partition(':')[0]}:// address, because the run is driven from a node of the "
             "cluster. Submit it with `ray job submit`, and use ray='auto' (--ray auto)."
         )
+    if job.ambiguous == "infer":
+        raise JobError(
+            "ambiguous='infer' cannot run on Ray, because one reader has to follow the whole log. Remove one."
+        )
     for name, used in {"align": job.align is not None, "order='arrival'": job.order == "arrival"}.items():
         if used:
             raise JobError(
@@ -80,8 +84,7 @@ class RayWriter:
         call, source, taken, size = self._call, self._call.log.source, self._call.rows_to_skip, 0
         assert isinstance(source, FileSource)
         bundles = partial(bundles_of, self._pool, source, taken, self._rounds.bundle_rows)
-        file_start = (source.files[0].path, self.stats.rows - taken) if taken else (None, 0)
-        for done in self._rounds.run(bundles, file_start, finish=call.request.finish):
+        for done in self._rounds.run(bundles, call.file_start, finish=call.request.finish):
             for each in done.staged:
                 for table, paths in each.items():
                     self._staged[table] += paths

@@ -39,7 +39,7 @@ class Scanned:
 class Intake:
     def __init__(self, plan: Plan, time: Time, rows: int = 0, file_start: tuple[str | None, int] = (None, 0)) -> None:
         """`rows` have come before, and `file_start` is the latest file with the number of its first row."""
-        self._plan, self.time, self.rows, self._file_start = plan, time, rows, file_start
+        self._plan, self.time, self.rows, self.file_start = plan, time, rows, file_start
 
     def check(self, prepared: Prepared, rows_ahead: int = 0) -> None:
         """Raise for an invalid row. `rows_ahead` come before this batch, and have not been scanned."""
@@ -52,7 +52,7 @@ class Intake:
         if chunk.files is not None:
             file = chunk.files[position].as_py()
         elif file is not None:
-            in_file = row - self._file_start[1] if file == self._file_start[0] else position
+            in_file = row - self.file_start[1] if file == self.file_start[0] else position
             within = "" if in_file == row else f", which is row {in_file}"
         place = f"row {row}" if file is None else f"row {row}{within} of {file}"
         raise InputError(
@@ -69,8 +69,8 @@ class Intake:
         if verdict is not None:
             self.check(item)
             judged = len(verdict.rejected), verdict.filtered, verdict.ignored_marks
-        if chunk.file != self._file_start[0]:
-            self._file_start = chunk.file, first_row
+        if chunk.file != self.file_start[0]:
+            self.file_start = chunk.file, first_row
         self.rows += chunk.batch.num_rows
         steps = time.scan(item, item.given)
         counts = Counts(self.rows - first_row, *judged, *time.take_disorder())

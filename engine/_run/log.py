@@ -12,12 +12,14 @@ from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._plan.inputs import needs_of
 from engine._plan.plan import Plan
+from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import time_columns
 from engine._run.driver import prefetched
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
 from engine._run.program import Part
 from engine._run.reorder import Aligned, ByArrival
+from engine._run.repeats import Courses
 from engine._sources.contract import Begun, Piece
 from engine._sources.opening import open_source
 from engine._spec.options import Options
@@ -82,6 +84,10 @@ class Log:
         if plan is None and self.source.schema is not None:
             self._begun = self._read_sample(_has_typed_times(job, self.source.schema))
         self.plan = plan or self.plan_for(job, planner)
+        if plan is None and self._sample is not None:
+            warn_of_surprises(self.plan, self._sample)
+        self.courses: Courses | None = None
+        """Those of the rows before the ones that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
         if job.align is not None:
             self.reordered = Aligned(self.plan, self.source)
@@ -107,7 +113,12 @@ class Log:
         """For any job whose columns the source was opened with."""
         if self.source.schema is None:
             return Plan.blank(job)
-        return planner(job, self.source.schema, self._sample, from_files=bool(self.source.files))
+        source = self.source
+        facts = {"declared_text": source.declared_text, "whole": self._batches if source.rereadable else None}
+        return planner(job, source.schema, self._sample, from_files=bool(source.files), **facts)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        return (chunk.batch for piece in self.source.pieces() for chunk in piece.chunks())
 
     def pieces(self) -> Iterator[Piece]:
         begun, self._begun = self._begun, None
@@ -119,7 +130,7 @@ class Log:
 
     def parts(self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None) -> Iterator[Part[Prepared]]:
         """A part for each piece. Nothing is read until its batches are asked for."""
-        preparer, before = Preparer(plan), 0
+        preparer, before = Preparer(plan, self.courses), 0
         size = None if isinstance(self.reordered, Aligned) else self.source.size
         after = None if outlook is None else outlook.lowest_after(plan.timing.tick)
         for number, piece in enumerate(pieces):
@@ -131,7 +142,7 @@ class Log:
 
     def may_read_ahead(self, plan: Plan) -> Callable[[], bool]:
         """Waiting for a live source would hold results back, and text must show its zone to one reader first."""
-        return lambda: self.source.rereadable and plan.decided
+        return lambda: self.source.rereadable and plan.decided and plan.job.ambiguous != "infer"
 
     def prefetched(self, plan: Plan, pieces: Iterable[Piece]) -> AbstractContextManager[Iterator[Prepared]]:
         return prefetched(self.parts(plan, pieces), self._threads, self.may_read_ahead(plan))

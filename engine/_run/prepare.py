@@ -1,6 +1,7 @@
 """All that happens to a row before it meets any state: columns, `where`, times and their checks.
 
 It changes nothing, so any thread can do it for any batch, and a batch that fails here leaves a stream as it was.
+The exception is `ambiguous="infer"`, for which one `Preparer` must see every batch in order.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,17 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array
-from engine._arrow.rows import empty_batch, plain, row_bytes, take
+from engine._arrow.bad_cells import BadCells
+from engine._arrow.rows import empty_batch, row_bytes, take
 from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._plan.calendar import Edges
-from engine._plan.inputs import Carrier, raw_getter, spelling_of, typed_getter, value_getter, with_computed
+from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
 from engine._plan.plan import Plan
+from engine._plan.text_values import read_values, value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
+from engine._run.repeats import Courses, infer_passes, no_courses
 from engine._sources.contract import Chunk
 
 
@@ -37,6 +41,8 @@ class Prepared:
     edges: Edges | None
     verdict: Verdict | None
     """None when every row passed."""
+    courses: Courses | None = None
+    """As these rows leave them."""
     batch: _core.Batch = field(init=False)
     # The rest is filled in on the way to the scan, by whoever has a use for it.
     part: int = 0
@@ -71,17 +77,18 @@ class _Binding:
 
     def __init__(self, plan: Plan, raw: pa.Schema, schema: pa.Schema) -> None:
         job = plan.job
-        self.raw = raw
+        self.raw, self.computed = raw, schema
         self.times = {role: raw_getter(schema, name) for role, name in time_columns(job).items()}
         gap = gap_column(job)
         self.gap = None if gap is None else typed_getter(schema, gap, plan.types[gap])
+        self.texts = {name: raw_getter(schema, name) for name in plan.meanings}
         self.values = {name: value_getter(schema, name, values) for name, values in plan.values.items()}
         self.carrier = Carrier(raw, plan.carried, everything=job.keep is True)
 
 
 class Preparer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, courses: Courses | None = None) -> None:
+        self.plan, self.courses = plan, no_courses(plan) if courses is None else courses
         self._binding: _Binding | None = None
         self._no_rows: Prepared | None = None
 
@@ -94,13 +101,14 @@ class Preparer:
         if self._no_rows is None:
             self._no_rows = self._prepare(Chunk(empty_batch(schema)))
         assert self._no_rows.verdict is not None
-        return replace(self._no_rows, chunk=chunk, verdict=replace(self._no_rows.verdict, filtered=len(chunk.batch)))
+        verdict = replace(self._no_rows.verdict, filtered=len(chunk.batch))
+        return replace(self._no_rows, chunk=chunk, verdict=verdict, courses=self.courses)
 
     def _prepare(self, chunk: Chunk) -> Prepared:
         plan, job = self.plan, self.plan.job
-        batch = with_computed(job, chunk.batch)
-        binding, schema = self._binding, chunk.batch.schema
-        if binding is None or not schema.equals(binding.raw):
+        rows = plan.rules.computed(chunk.batch, chunk.bad_cells)
+        batch, binding, schema = rows.batch, self._binding, chunk.batch.schema
+        if binding is None or not schema.equals(binding.raw) or (job.columns and batch.schema != binding.computed):
             binding = self._binding = _Binding(plan, schema, batch.schema)
         raw = {role: get(batch) for role, get in binding.times.items()}
         ticks = {role: plan.timing.readers[role].read(array, plan.timing.unit) for role, array in raw.items()}
@@ -110,14 +118,24 @@ class Preparer:
         partitions = columns.get(job.partition) if job.partition else None
         if job.align is not None:
             partitions = chunk.files
+        bad_cells: list[BadCells] = []
+        for name, meaning in plan.meanings.items():
+            if meaning != "time column":
+                columns[value_name(name)], bad = read_values(name, binding.texts[name](batch), meaning, plan.spelling)
+                bad_cells += bad
+        wanted, broken = plan.rules.wanted(rows, bad_cells)
+        if self.courses is not None:
+            ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
+        for role, name in time_columns(job).items() if plan.meanings else ():
+            columns[value_name(name)] = ticks[role]
         verdict = None
-        if job.where is None and binding.gap is None and not chunk.broken and all_pass(plan, ticks):
+        if wanted is None and binding.gap is None and not (chunk.broken or broken) and all_pass(plan, ticks):
             times = Times(ticks["time"], ticks.get("arrival"))
         else:
             if binding.gap is not None:
-                raw["gap"] = binding.gap(batch)
-            wanted = None if job.where is None else plain(job.where.evaluate(batch, spelling_of(job)))
-            times, verdict = judge(plan, raw, ticks, wanted, chunk.broken)
+                as_read = columns.get(value_name(gap_column(job) or ""))
+                raw["gap"] = binding.gap(batch) if as_read is None else as_read
+            times, verdict = judge(plan, raw, ticks, wanted, {**broken, **chunk.broken})
             if verdict.passed is not None:
                 passed = int64_array(verdict.passed)
                 columns = {name: take(array, passed) for name, array in columns.items()}
@@ -134,4 +152,5 @@ class Preparer:
             partitions,
             plan.timing.edges(times.events),
             verdict,
+            self.courses,
         )

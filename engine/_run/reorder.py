@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import starmap
 
 import numpy as np
@@ -10,9 +11,8 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, numbers_of
 from engine._arrow.columns import find_column, read_column
-from engine._arrow.rows import join_batches, row_bytes, take_rows, with_large_offsets
+from engine._arrow.rows import row_bytes, with_large_offsets
 from engine._kernels.watermarks.align import Interleaver
-from engine._plan.inputs import with_computed
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer
@@ -26,19 +26,9 @@ def _chunks(source: Source, files: Sequence[str] | None = None) -> Iterator[Chun
     return (chunk for piece in source.pieces(files) for chunk in piece.chunks() if chunk.batch.num_rows)
 
 
-def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(map(with_large_offsets, batch.columns)), batch.schema.names)
-
-
-def _shuffle(parts: Sequence[Chunk], picks: NDArray[np.intp]) -> tuple[pa.RecordBatch, dict[int, str]]:
-    """The rows of `parts`, laid end to end, in the order of `picks`; and the reasons of those that are broken."""
-    reasons, start = {}, 0
-    for part in parts:
-        reasons.update({start + row: reason for row, reason in part.broken.items()})
-        start += part.batch.num_rows
-    places = np.flatnonzero(np.isin(picks, list(reasons))).tolist() if reasons else []
-    broken = {place: reasons[int(picks[place])] for place in places}
-    return take_rows(join_batches([part.batch for part in parts]), pa.array(picks)), broken
+def _joinable(chunk: Chunk) -> Chunk:
+    columns = list(map(with_large_offsets, chunk.batch.columns))
+    return replace(chunk, batch=pa.RecordBatch.from_arrays(columns, chunk.batch.schema.names))
 
 
 class ByArrival:
@@ -50,7 +40,7 @@ class ByArrival:
         self._starts = np.cumsum([0, *(chunk.batch.num_rows for chunk in self._chunks)])
         arrivals = np.empty(self._starts[-1], np.int64)
         for chunk, start in zip(self._chunks, self._starts, strict=False):
-            batch = with_computed(plan.job, chunk.batch)
+            batch = plan.rules.computed(chunk.batch).batch
             column = read_column(batch, find_column(batch.schema, plan.job.arrival))
             ticks = Ticks.of_integers(plan.timing.readers["arrival"].read(column, plan.timing.unit))
             arrivals[start : start + len(batch)] = np.where(ticks.valid, ticks.values, UNSET)
@@ -71,19 +61,12 @@ class ByArrival:
         picks[by_number] = np.arange(len(numbers))
         edges = np.searchsorted(ascending, self._starts)
         parts = [
-            self._rows_of(self._chunks[owner], ascending[edges[owner] : edges[owner + 1]] - self._starts[owner])
+            _joinable(self._chunks[owner].take(ascending[edges[owner] : edges[owner + 1]] - self._starts[owner]))
             for owner in np.flatnonzero(np.diff(edges))
         ]
-        batch, broken = _shuffle(parts, picks)
         owners = np.repeat(np.arange(len(self._chunks)), np.diff(edges))[picks]
         files = pa.DictionaryArray.from_arrays(owners, self._files) if self._from_files else None
-        return Chunk(batch, None, broken, files, numbers)
-
-    @staticmethod
-    def _rows_of(chunk: Chunk, rows: NDArray[np.intp]) -> Chunk:
-        places = np.flatnonzero(np.isin(rows, list(chunk.broken))).tolist() if chunk.broken else []
-        broken = {place: chunk.broken[int(rows[place])] for place in places}
-        return Chunk(_joinable(take_rows(chunk.batch, pa.array(rows))), None, broken)
+        return replace(Chunk.joined(parts).take(picks), files=files, numbers=numbers)
 
 
 def _times_of(chunk: Chunk, preparer: Preparer) -> Int64s:
@@ -110,7 +93,8 @@ def _first_time(chunks: Iterable[Chunk], preparer: Preparer) -> int | None:
 class _Queue:
     """The rows of one file that have been read, and not yet passed on. The first `load` opens the file."""
 
-    def __init__(self, source: Source, path: str, is_small: bool) -> None:
+    def __init__(self, plan: Plan, source: Source, path: str, is_small: bool) -> None:
+        self._preparer = Preparer(plan)
         self._unread = self._read(source, path, is_small)
         self._loaded: deque[Chunk] = deque()
         self._start = self.row_bytes = 0
@@ -121,14 +105,14 @@ class _Queue:
         # Reading to its end closes a file, and small ones come in numbers past the limit on open files.
         yield from list(chunks) if is_small else chunks
 
-    def load(self, preparer: Preparer) -> Int64s:
+    def load(self) -> Int64s:
         """Reads more rows, and returns their times; none at the end of the file."""
         chunk = next(self._unread, None)
         if chunk is None:
             return np.empty(0, np.int64)
-        self._loaded.append(Chunk(_joinable(chunk.batch), None, chunk.broken))
+        self._loaded.append(_joinable(chunk))
         self.row_bytes = row_bytes(self._loaded[-1].batch)
-        return _times_of(chunk, preparer)
+        return _times_of(chunk, self._preparer)
 
     def pop(self, count: int) -> Iterator[Chunk]:
         while count:
@@ -150,15 +134,15 @@ class Aligned:
     def __init__(self, plan: Plan, source: Source) -> None:
         self._plan, self._source = plan, source
         self._sizes = {file.path: file.size for file in source.files}
-        preparer = Preparer(plan)
-        firsts = ((path, _first_time(_chunks(source, [path]), preparer)) for path in sorted(self._sizes))
+        firsts = ((path, _first_time(_chunks(source, [path]), Preparer(plan))) for path in sorted(self._sizes))
         self._first_times = {path: time for path, time in firsts if time is not None}
         self.files = pa.array(list(self._first_times), pa.string())
 
     def pieces(self) -> Iterator[Piece]:
         """Each is a full batch, or ends with the last row of a file."""
-        preparer = Preparer(self._plan)
-        queues = [_Queue(self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times]
+        queues = [
+            _Queue(self._plan, self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times
+        ]
         order = Interleaver(list(self._first_times.values()), self._plan.timing.span(self._plan.job.align, END))
         unfinished, most = len(queues), BATCH_ROWS
         while unfinished:
@@ -169,7 +153,7 @@ class Aligned:
                 taken, used_up = order.take(owners[rows:most], ranks[rows:most], counts)
                 rows += taken
                 if used_up is not None:
-                    times = queues[used_up].load(preparer)
+                    times = queues[used_up].load()
                     order.load(used_up, times)
                     most = rows_that_fit(queues[used_up].row_bytes, most)
                     finished = None if len(times) else used_up
@@ -189,5 +173,5 @@ class Aligned:
         ranks: NDArray[np.int32],
         finished: int | None,
     ) -> Chunk:
-        batch, broken = _shuffle(parts, starts[owners] + ranks)
-        return Chunk(batch, None, broken, pa.DictionaryArray.from_arrays(owners, self.files), None, finished)
+        files = pa.DictionaryArray.from_arrays(owners, self.files)
+        return replace(Chunk.joined(parts).take(starts[owners] + ranks), files=files, finished=finished)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeAlias
 
-from engine._errors import changing_state
+from engine._errors import changing_state, within_memory
 from engine._run.driver import drive, drive_one
 from engine._run.intake import FINISH, Move, Scanned
 from engine._run.log import Log, needs_outlook
 from engine._run.prepare import Prepared
 from engine._run.program import Part, Phase
 from engine._run.progress import report
-from engine._run.resources import Resources
+from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result
 from engine._run.runtime import Runtime
 from engine._sources.contract import Piece
@@ -24,12 +24,13 @@ Turns: TypeAlias = Generator[tuple[Scanned, Result, Phase], None, None]
 
 def replay(job: Options, source: object, resources: Resources) -> Iterator[Result]:
     """What `Job.replay` gives. A source that cannot be opened fails here, and not at the first result."""
-    log = Log(job, source, resources.threads)
-    return _results(Replay(log, Runtime(log.plan, resources)))
+    with within_memory(memory_advice(job, resources)):
+        log = Log(job, source, resources.threads)
+        return _results(Replay(log, Runtime(log.plan, resources)))
 
 
 def _results(run: "Replay") -> Iterator[Result]:
-    with closing(run.runtime):
+    with closing(run.runtime), within_memory(run.memory_advice):
         for turns in (run.read(), run.finish()):
             with closing(turns):
                 yield from (result for _, result, _ in turns)
@@ -40,13 +41,17 @@ class Replay:
     log: Log
     runtime: Runtime
 
+    @property
+    def memory_advice(self) -> str:
+        return memory_advice(self.log.plan.job, self.runtime.resources)
+
     def read(
         self, pieces: Callable[[], Iterator[Piece]] | None = None, pause: Callable[[Scanned], bool] | None = None
     ) -> Turns:
         """Every row of the log, or of `pieces`, which is called once for each pass."""
         log, runtime, pieces = self.log, self.runtime, pieces or self.log.pieces
         runtime.time.declare(log.file_partitions)
-        outlook = None
+        log.courses, outlook = runtime.courses, None
         if needs_outlook(log.plan.job):
             outlook = log.look_ahead(pieces())
             runtime.time.declare(outlook.partitions)
@@ -66,6 +71,6 @@ class Replay:
 
     def finish(self) -> Turns:
         """Fire all that is left."""
-        with changing_state():
+        with changing_state(self.memory_advice):
             yield from drive_one(self.runtime, FINISH, self.runtime.resources.threads)
         report(1.0, self.runtime.stats, self.runtime)

@@ -1,17 +1,22 @@
 """What a run gives back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
+from importlib import import_module
 from typing import Any
 
 import pyarrow as pa
 
 from engine._arrow.rows import join_tables
+from engine._errors import JobError
 from engine._run.counts import Counts, Size
+from engine._run.display import fields_html, table_html
+
+_ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Stats:
     """The account of a stream since its start: `rows == accepted + late + rejected + filtered + unassigned`."""
 
@@ -40,6 +45,18 @@ class Stats:
     partition_spread: float | None = None
     """Seconds between the lowest watermark of an active partition and the highest of any."""
 
+    def _notable(self) -> dict[str, Any]:
+        """The fates of rows, and whatever else is not as at the start."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in values if each.name in _ALWAYS_SHOWN or value != each.default}
+
+    def __repr__(self) -> str:
+        shown = {name: str(value) if isinstance(value, datetime) else value for name, value in self._notable().items()}
+        return f"Stats({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def _repr_html_(self) -> str:
+        return fields_html("Stats", self._notable())
+
 
 def stats_of(counts: Counts, size: Size, status: Mapping[str, Any]) -> Stats:
     """`size` is that of the stages, and `status` is time's. It skips `Stats.__init__`, which would slow each push."""
@@ -63,6 +80,30 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result: {len(self.windows):,} windows, {len(self.late):,} late, {len(self.rejected):,} rejected>"
+
+    def _repr_html_(self) -> str:
+        tables = {"Windows": self.windows, "Late": self.late, "Rejected": self.rejected}
+        parts = [table_html(title, table) for title, table in tables.items() if len(table) or table is self.windows]
+        return "".join([*parts, fields_html("Stats", {name: getattr(self.stats, name) for name in _ALWAYS_SHOWN})])
+
+    def to_polars(self) -> Any:
+        """The windows as a Polars DataFrame."""
+        return _library("polars").from_arrow(self.windows)
+
+    def to_pandas(self) -> Any:
+        """The windows as a pandas DataFrame. Integers stay integers where some are null."""
+        pandas, frame = _library("pandas"), self.windows.to_pandas()
+        for name, column in zip(self.windows.column_names, self.windows.columns, strict=True):
+            if pa.types.is_integer(column.type) and column.null_count:
+                frame[name] = pandas.arrays.ArrowExtensionArray(column)
+        return frame
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise JobError(f"to_{name}() needs {name}, which is not installed. Run: pip install {name}") from None
 
 
 def join_results(results: Sequence[Result]) -> Result:

@@ -14,6 +14,7 @@ from engine._run.counts import NOTHING, Counts, Size
 from engine._run.intake import Intake, Move, Scanned
 from engine._run.prepare import Prepared
 from engine._run.program import Program
+from engine._run.repeats import Courses, no_courses
 from engine._run.resources import Resources
 from engine._run.results import Result, stats_of
 from engine._run.set_aside import late_rows, rejected_rows
@@ -32,6 +33,7 @@ class State(NamedTuple):
     time: SavedTime
     counts: Counts
     stages: Dumps
+    courses: Courses | None = None
 
 
 class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
@@ -42,6 +44,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         if not self.sees_every_step:
             self.time.leave_out_unseen_steps()
         self.intake = Intake(plan, self.time, counts.rows)
+        self.courses = no_courses(plan)
         self.shards = [Shard(plan, self.time.watermark, self.time.clock)]
         self.reading_seconds = self.computing_seconds = 0.0
         """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
@@ -68,6 +71,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         began = perf_counter()
         work = self.intake.scan(item)
         if work.prepared is not None:
+            self.courses = work.prepared.courses
             self._route(work.prepared)  # The shards may have been split since it was made ready.
         spent = perf_counter() - began
         self.computing_seconds += spent
@@ -131,7 +135,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def dump(self) -> State:
         """Nothing may be under way."""
-        return State(self.time.dump(), self._counts, joined_dumps(shard.dump() for shard in self.shards))
+        return State(self.time.dump(), self._counts, joined_dumps(shard.dump() for shard in self.shards), self.courses)
 
     def load(self, dumps: Dumps) -> None:
         """Take up the stages' state. Splitting first saves moving a large one."""

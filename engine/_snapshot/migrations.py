@@ -9,13 +9,14 @@ Contents: TypeAlias = tuple[Any, list[Section]]
 
 
 def _from_1(header: Any, sections: list[Section]) -> Contents:
-    """Sections had no names, two of the counts stood among the times, and sketches had another hash."""
+    """Sections had no names, two of the counts stood among the times, and results had other conventions."""
     if not sections:
         return header | {"sections": []}, sections
     time = {name.replace("_lap_", "_sample_"): value for name, value in header["time"].items()}
     counts = header["counts"] | {name: time.pop(name) for name in ("out_of_order", "arrival_backwards")}
     sketch_hash = 1 if any(batch.num_rows for batch in sections[2].batches) else 2
-    added = {"sections": ["input", "time", "windows"], "sketch_hash": sketch_hash}
+    conventions = {"sketch_hash": sketch_hash, "narrows_decimals": False}
+    added = {"sections": ["input", "time", "windows"], "conventions": conventions}
     return header | added | {"time": time, "counts": counts}, sections
 
 

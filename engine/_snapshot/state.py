@@ -10,9 +10,8 @@ import pyarrow as pa
 from engine import _core
 from engine._arrow.arrays import buffer_of, int64_array, numbers_of
 from engine._errors import FloodmarkError, StateError
-from engine._plan.measures import SKETCH_HASH
-from engine._plan.plan import Plan
-from engine._plan.timing import END, UNSET, time_columns
+from engine._plan.plan import Learned, Plan
+from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, State
@@ -23,8 +22,6 @@ from engine._snapshot.container import Section, damaged, pack, unpack
 from engine._snapshot.migrations import up_to_date
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Instant
-from engine._times import TimeReader
-from engine._times.ticks import DIGITS
 
 Advance: TypeAlias = tuple[Literal["clock", "watermark"], Instant]
 """A call of `Stream.advance`."""
@@ -33,7 +30,8 @@ _KEY_GROUP = pa.field("key_group", pa.uint16())
 _MOST_NANOS = 2**63 * 10**9
 
 
-def write_snapshot(file: BinaryIO, plan: Plan, state: State) -> None:
+def write_snapshot(file: BinaryIO, plan: Plan, state: State, advances: Sequence[Advance] | None = None) -> None:
+    """With `advances`, the plan is provisional: it has seen no rows, and those moves may be made again on another."""
     sections = {
         "input": Section(plan.schema.remove_metadata(), []),
         "time": Section(state.time.partitions.schema, [state.time.partitions]),
@@ -41,24 +39,27 @@ def write_snapshot(file: BinaryIO, plan: Plan, state: State) -> None:
     for name, (empty,) in Shard(plan).dump().items():
         batches = (_by_key_group(dump, plan) for dump in state.stages[name] if dump.num_rows)
         sections[name] = Section(empty.schema.append(_KEY_GROUP), batches)
-    readers = {role: reader.to_json() for role, reader in plan.timing.readers.items()}
+    if state.courses is not None:
+        sections["courses"] = Section(state.courses.schema, [state.courses])
     header = {
         "job": describe(plan.job),
         "sections": list(sections),
         "from_files": plan.from_files,
-        "times": {role: {key: each[key] for key in ("unit", "zone", "instants")} for role, each in readers.items()},
-        "sketch_hash": plan.sketch_hash,
+        **plan.learned.to_json(),
         "tick": plan.timing.unit,
         "time": state.time.numbers,
         "counts": state.counts._asdict(),
     }
-    pack(file, header, sections.values())
+    pack(file, header if advances is None else header | _moves(advances), sections.values())
 
 
 def write_untyped_snapshot(file: BinaryIO, job: Options, advances: Sequence[Advance]) -> None:
     """Of a stream that has seen no types."""
-    moves = [[name, at.nanos, at.zoned] for name, at in advances]
-    pack(file, {"job": describe(job), "sections": [], "moves": moves}, [])
+    pack(file, {"job": describe(job), "sections": [], **_moves(advances)}, [])
+
+
+def _moves(advances: Sequence[Advance]) -> dict[str, Any]:
+    return {"moves": [[name, at.nanos, at.zoned] for name, at in advances]}
 
 
 def _by_key_group(dump: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:
@@ -94,8 +95,10 @@ class Snapshot:
             self._header, sections = up_to_date(*unpack(data))
             check_same_job(job, typed(self._header["job"], dict, "the job"), "snapshot")
             self._sections = dict(zip(self._header["sections"], sections, strict=True))
-            if not sections:
+            self.is_provisional = not sections or "moves" in self._header
+            if self.is_provisional:
                 self.advances = [_advance(*each) for each in self._header["moves"]]
+            if not sections:
                 return
             self.plan = _plan(job, self._sections["input"].schema, self._header)
             self.counts = Counts(**integers(self._header["counts"], Counts._fields))
@@ -107,6 +110,10 @@ class Snapshot:
         runtime, dumps = Runtime(self.plan, resources, self.time(), self.counts), self.dumps()
         with _reading():
             runtime.load(dumps)
+            if runtime.courses is not None:
+                (courses,) = self._sections["courses"].batches
+                check_batch(courses, runtime.courses.schema, ["partition"])
+                runtime.courses = courses
         return runtime
 
     def time(self) -> Time:
@@ -140,16 +147,8 @@ def _advance(name: Any, nanos: object, zoned: object) -> Advance:
 
 
 def _plan(job: Options, schema: pa.Schema, header: Any) -> Plan:
-    settings = {option: getattr(job, option) for option in ("time_unit", "time_format", "time_zone")}
-    readers = {}
-    for role, name in time_columns(job).items():
-        saved = header["times"][role]
-        if saved["unit"] not in DIGITS:
-            raise ValueError("a unit of time is unknown")
-        readers[role] = TimeReader.from_json({**saved, **settings, "name": name})
     from_files = typed(header["from_files"], bool, "from_files")
-    sketch_hash = integers(header, ["sketch_hash"], 1, SKETCH_HASH)["sketch_hash"]
-    plan = Plan(job, schema, readers=readers, from_files=from_files, sketch_hash=sketch_hash)
+    plan = Plan(job, schema, from_files=from_files, learned=Learned.from_json(job, header))
     if plan.timing.unit != header["tick"]:
         raise ValueError("its times are not in the job's unit")
     return plan

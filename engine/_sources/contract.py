@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, int64_array, nulls_of
+from engine._arrow.bad_cells import BadCells
+from engine._arrow.rows import join_batches, take_rows
 from engine._arrow.types import Array
 from engine._spec.sieve import Sieve
 
@@ -37,7 +40,9 @@ class Needs:
     numbers: frozenset[str] = frozenset()
     """Columns that the job does arithmetic on."""
     ranked: frozenset[str] = frozenset()
-    """Columns whose least or greatest value is wanted: as text, 9 would beat 10."""
+    """Columns whose values are put in order, or added, which text allows too. As text, 9 would beat 10."""
+    worded: frozenset[str] = frozenset()
+    """Columns that the job compares with text."""
     threads: int = 1
     side_by_side: bool = False
     """A batch of every file may be in memory at once."""
@@ -67,6 +72,8 @@ class Chunk:
     """These are known to be the last rows of `file`."""
     unread: pa.Schema | None = None
     """For rows that were only counted: the columns that they would have had. `batch` gives their number alone."""
+    bad_cells: Sequence[BadCells] = ()
+    """They are null in `batch`, and matter only in rows that the job keeps."""
 
     def slice(self, start: int, stop: int) -> "Chunk":
         to_the_end = stop >= self.batch.num_rows
@@ -79,7 +86,33 @@ class Chunk:
             self.finished if to_the_end else None,
             self.ends_file and to_the_end,
             self.unread,
+            [each._replace(texts=each.texts[start:stop]) for each in self.bad_cells],
         )
+
+    def take(self, rows: Int64s) -> "Chunk":
+        places = np.flatnonzero(np.isin(rows, list(self.broken))).tolist() if self.broken else []
+        indices = int64_array(rows)
+        return Chunk(
+            take_rows(self.batch, indices),
+            self.file,
+            {place: self.broken[int(rows[place])] for place in places},
+            bad_cells=[each._replace(texts=each.texts.take(indices)) for each in self.bad_cells],
+        )
+
+    @staticmethod
+    def joined(parts: Sequence["Chunk"]) -> "Chunk":
+        """Their rows end to end, of no file."""
+        broken, start = {}, 0
+        texts: dict[tuple[str, str], list[Array]] = {}
+        for number, part in enumerate(parts):
+            broken.update({start + row: reason for row, reason in part.broken.items()})
+            start += part.batch.num_rows
+            for cells in part.bad_cells:
+                if (kind := (cells.column, cells.why)) not in texts:
+                    texts[kind] = [nulls_of(each.batch.num_rows, cells.texts.type) for each in parts]
+                texts[kind][number] = cells.texts
+        bad_cells = [BadCells(column, pa.concat_arrays(arrays), why) for (column, why), arrays in texts.items()]
+        return Chunk(join_batches([part.batch for part in parts]), None, broken, bad_cells=bad_cells)
 
     def cut(self, most: int | None) -> list["Chunk"]:
         rows = self.batch.num_rows
@@ -168,6 +201,8 @@ class Source(ABC):
     """In reading order. Empty for sources that are not files."""
     size: int | None = None
     """The whole, in any unit, for showing progress."""
+    declared_text: frozenset[str] = frozenset()
+    """Columns that the user has said are text, whatever they look like."""
 
     @abstractmethod
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:

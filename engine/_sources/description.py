@@ -3,13 +3,16 @@
 import codecs
 import os
 import re
+import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from engine._errors import JobError, suggest
+from engine._spec.quantities import show
 
 FORMATS = ("parquet", "arrow", "csv", "jsonl")
 _OTHER_NAMES = {"ipc": "arrow", "feather": "arrow", "json": "jsonl", "ndjson": "jsonl"}
@@ -27,9 +30,14 @@ class Files:
         format: ``"parquet"``, ``"arrow"``, ``"csv"`` or ``"jsonl"``.
         delimiter: The character between the fields of a CSV file.
         encoding: The encoding of text files, if it is not UTF-8.
-        null_values: The texts that stand for null in a CSV file, besides an empty field.
+        null_values: What stands for null in text files, besides an empty field. A number matches by value.
         column_types: Column name to Arrow type, or to its name, such as ``"string"`` or ``"decimal(12,2)"``.
         decimal_mark: ``"."`` or ``","``, for numbers such as ``1,234`` that could be read both ways.
+        column_names: The columns of a CSV file that has no header.
+        quote: The character around CSV fields, if it is not ``"``. ``""`` is none.
+        escape: The character before a quote or a delimiter that is part of a CSV field, such as a backslash.
+        records: The path to the list of rows in a JSON document, such as ``"Records"``.
+        version: Of a Delta table; or a snapshot's id, a branch or a tag of an Iceberg table.
     """
 
     paths: tuple[str, ...]
@@ -39,6 +47,12 @@ class Files:
     null_values: tuple[str, ...] | None
     column_types: tuple[tuple[str, pa.DataType], ...]
     decimal_mark: str | None
+    # The defaults serve pickles from before these arguments.
+    column_names: tuple[str, ...] | None = None
+    quote: str | None = None
+    escape: str | None = None
+    records: str | None = None
+    version: int | str | None = None
 
     def __init__(
         self,
@@ -47,12 +61,19 @@ class Files:
         format: str | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
-        null_values: str | Iterable[str] | None = None,
+        null_values: str | float | Iterable[str | float] | None = None,
         column_types: Mapping[str, pa.DataType | str] | Iterable[tuple[str, pa.DataType | str]] | None = None,
         decimal_mark: str | None = None,
+        column_names: Iterable[str] | None = None,
+        quote: str | None = None,
+        escape: str | None = None,
+        records: str | None = None,
+        version: int | str | None = None,
     ) -> None:
         if decimal_mark not in (None, ".", ","):
             raise JobError(f"decimal_mark is '.' or ',', not {decimal_mark!r}.")
+        if records is not None and not (isinstance(records, str) and 0 < len(records) <= 200):
+            raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
         try:
             types = dict(column_types or {})
         except (TypeError, ValueError):
@@ -62,23 +83,51 @@ class Files:
             "format": None if format is None else _format(format),
             "delimiter": None if delimiter is None else _delimiter(delimiter),
             "encoding": None if encoding is None else _encoding(encoding),
-            "null_values": None if null_values is None else _texts(null_values, "null_values"),
+            "null_values": None if null_values is None else _texts(null_values, "null_values", Real),
             "column_types": tuple((name, _type(name, type)) for name, type in types.items()),
             "decimal_mark": decimal_mark,
+            "column_names": None if column_names is None else _column_names(column_names),
+            "quote": _character(quote, "quote"),
+            "escape": None if escape in ("", quote or '"') else _character(escape, "escape"),
+            "records": records,
+            "version": None if version is None else _version(version),
         }
+        if checked["delimiter"] is not None and checked["delimiter"] in (checked["quote"], checked["escape"]):
+            raise JobError("The delimiter must differ from quote and from escape.")
         if not checked["paths"]:
             raise JobError("Files needs at least one path.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
 
-def _texts(given: object, option: str) -> tuple[str, ...]:
+def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     texts: tuple[Any, ...] = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed)
     for text in texts:
-        if not isinstance(text, str):
+        if not isinstance(text, str | also):
             raise JobError(f"{option} takes text or a list of texts, not {type(text).__name__}.")
-    return texts
+    return tuple(map(str, texts))
+
+
+def _column_names(given: Iterable[str]) -> tuple[str, ...]:
+    names = _texts(given.split(",") if isinstance(given, str) else given, "column_names")
+    if not any(name.strip() for name in names):
+        raise JobError("column_names needs a name for each field of a row, such as ['ts', 'amount'].")
+    return names
+
+
+def _character(given: object, option: str) -> str | None:
+    if given is None or (isinstance(given, str) and given in ("", *string.punctuation)):
+        return given
+    raise JobError(f"{option} must be one ASCII punctuation mark, or '' for none, not {show(given)}.")
+
+
+def _version(given: object) -> int | str:
+    if isinstance(given, str) and given and not re.fullmatch("-?[0-9]{1,19}", given):
+        return given
+    if isinstance(given, Integral | str) and not isinstance(given, bool) and given != "" and 0 <= int(given) < 2**63:
+        return int(given)
+    raise JobError(f"version is a number from 0 up, or the name of a branch or a tag, not {show(given)}.")
 
 
 def _format(given: str) -> str:

@@ -1,69 +1,28 @@
 """Finds the files that paths, folders, globs and URIs stand for."""
 
-import errno
 import fnmatch
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from engine._errors import InputError, suggest
-from engine._sources.contract import FileMark
+from engine._errors import InputError, suggest, warn
+from engine._sources.description import Files
+from engine._sources.locations import STANDARD_INPUT, Location, reading
+from engine._sources.tables.kinds import kind_of, live_files
+from engine._sources.tables.members import Store, TableFolder
 
-STANDARD_INPUT = "-"
-_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+://)([^/?:]*:[^?]*@)?([^/?]*)([^?]*)(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
-
-
-@dataclass(frozen=True)
-class Location:
-    """One file."""
-
-    name: str
-    """What the user calls it, without any credentials."""
-    path: str
-    filesystem: fs.FileSystem | None
-    """None for standard input and other pipes, which can be read only once."""
-    size: int = 0
-    modified_ns: int | None = None
-
-    @property
-    def mark(self) -> FileMark:
-        return FileMark(self.name, self.size, self.modified_ns)
-
-    def open(self) -> pa.NativeFile:
-        assert self.filesystem is not None
-        return self.filesystem.open_input_file(self.path)
-
-    def hive_values(self) -> dict[str, str | None]:
-        """The `name=value` folders above the file."""
-        parts = (part.partition("=") for part in self.path.split("/")[:-1])
-        return {
-            unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for name, equals, value in parts
-            if name and equals
-        }
-
-
-@contextmanager
-def reading(name: str, cure: str = "Check that the file is whole and readable.") -> Iterator[None]:
-    """Turns a library's failure to read `name` into an InputError."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        if isinstance(error, OSError) and error.errno == errno.EMFILE:
-            cure = "Raise the limit with `ulimit -n`: align keeps open all the files that overlap in time."
-        raise InputError(f"{name} cannot be read: {cause}. {cure}") from error
+_NO_DATA = re.compile(r"^~\$|(\.(tmp|_COPYING_|crdownload|inprogress)|_\$folder\$)$", re.IGNORECASE)
+"""What writers call a file until it is whole, a spreadsheet's lock, and Hadoop's mark for a folder."""
 
 
 def natural_order(path: str) -> tuple[list[list[str | int]], str]:
@@ -72,36 +31,70 @@ def natural_order(path: str) -> tuple[list[list[str | int]], str]:
     return [[int(run) if index % 2 else run for index, run in enumerate(runs)] for runs in parts], path
 
 
-def list_files(paths: Sequence[str]) -> list[Location]:
+def is_hidden_folder(name: str) -> bool:
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _is_hidden_file(name: str) -> bool:
+    return name.startswith(("_", ".")) or bool(_NO_DATA.search(name))
+
+
+def list_files(files: Files) -> list[Location]:
     """The files in reading order."""
     found: dict[str, Location] = {}
-    for path in paths:
-        for location in _expand(path):
+    for path in files.paths:
+        for location in _expand(path, files.version):
             if location.path in found:
                 raise InputError(f"{location.name} is named twice, so its rows would count twice. Name it once.")
             found[location.path] = location
+    if files.version is not None and not any(location.member for location in found.values()):
+        raise InputError(f"version is for Delta and Iceberg tables, and {files.paths[0]} is neither. Remove it.")
+    named = set(files.paths)
+    _warn_of_files_in_tables([each for each in found.values() if each.name in named and each.is_local and each.size])
     return list(found.values())
 
 
-def _expand(given: str) -> list[Location]:
+def _warn_of_files_in_tables(named: Sequence[Location]) -> None:
+    """A shell turns a glob into such a list. Only the user knows whether it came from the table's log."""
+    search = _Search(Store(fs.LocalFileSystem()), None)
+    for table, count in Counter(search.table_above(each.path) for each in named if len(named) > 1).items():
+        if table is not None and count > 1:
+            warn(
+                f"The files that are named lie in the {table.kind} table {table.path}, and may hold rows that it has "
+                "replaced or deleted. Name the table's folder, to read it by its log."
+            )
+
+
+def _expand(given: str, version: int | str | None) -> list[Location]:
     if given == STANDARD_INPUT:
         return [Location("standard input", given, None)]
     if not given or "\0" in given:
         raise InputError(f"{given!r} is not a path. Name a file, a folder, a glob or a URI.")
-    if _URI.match(given):
-        shown = re.sub(r"(?<=://)[^?]*:[^?]*@", "", given).partition("?")[0]
+    if uri := _URI.fullmatch(given):
+        scheme, credentials, host, within, options = uri.groups("")
+        shown, escaped = scheme + host + within, scheme + credentials + host + quote(os.fsencode(within)) + options
         try:
-            filesystem, path = fs.FileSystem.from_uri(given)
+            filesystem, path = fs.FileSystem.from_uri(escaped)
         except (OSError, ValueError, pa.ArrowException) as error:
-            cause = str(error).replace(given, shown).rstrip(".")
+            cause = str(error).replace(escaped, shown).rstrip(".")
             raise InputError(f"{shown} cannot be opened: {cause}. Check the URI, or download the files.") from None
+        # `%3A` is a colon in a URI, and also how Hive spells one in a folder's name.
+        store, spellings = Store(filesystem, escaped), [unquote(path), path]
     else:
-        shown, filesystem = given, fs.LocalFileSystem()
-        path = Path(os.path.expanduser(given)).absolute().as_posix()
-        if _is_pipe(path):
-            return [Location(given, path, None)]
+        shown, store = given, Store(fs.LocalFileSystem())
+        spellings = [Path(os.path.expanduser(given)).absolute().as_posix()]
+        if _is_pipe(spellings[0]):
+            return [Location(given, spellings[0], None)]
+    search = _Search(store, version)
     with reading(shown, "Check the path, and the right to read it."):
-        return _search(filesystem, path.rstrip("/") or "/", shown)
+        for path in dict.fromkeys(spellings):
+            if found := search.locations(path.rstrip("/") or "/", shown):
+                return found
+        if _WILDCARD.search(shown):
+            raise InputError(f"No file matches {shown}. Check the pattern.")
+        folder, _, name = path.rstrip("/").rpartition("/")
+        hint = suggest(name, (sibling.base_name for sibling in store.children(folder or "/")))
+        raise InputError(f"{shown} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
 def _is_pipe(path: str) -> bool:
@@ -111,76 +104,116 @@ def _is_pipe(path: str) -> bool:
         return False
 
 
-def _search(filesystem: fs.FileSystem, path: str, shown: str) -> list[Location]:
-    info = filesystem.get_file_info(path)
-    if info.type == fs.FileType.File:
-        return [Location(shown, path, filesystem, info.size, info.mtime_ns)]
-    if info.type == fs.FileType.Directory:
-        root, shown_root, files = path, shown.rstrip("/") + "/", list(_walk(filesystem, path))
-        if not files:
-            raise InputError(f"The folder {shown} holds no files, apart from any whose names start with _ or a dot.")
-    elif wildcard := _WILDCARD.search(shown):
-        shown_root = shown[: shown.rfind("/", 0, wildcard.start()) + 1]
-        patterns = [part for part in shown[len(shown_root) :].split("/") if part not in ("", ".")]
-        root = path.rsplit("/", len(patterns))[0]
-        files = list({file.path: file for file in _match(filesystem, root or "/", patterns)}.values())
-        if not files:
-            raise InputError(f"No file matches {shown}. Check the pattern.")
-    else:
-        folder, _, name = path.rpartition("/")
-        hint = suggest(name, (sibling.base_name for sibling in _children(filesystem, folder or "/")))
-        raise InputError(f"{shown} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
-    files.sort(key=lambda file: natural_order(file.path))
-    return [
-        Location(shown_root + file.path[len(root) :].lstrip("/"), file.path, filesystem, file.size, file.mtime_ns)
-        for file in files
-    ]
+class _Search:
+    def __init__(self, store: Store, version: int | str | None) -> None:
+        self._store, self._version = store, version
+        self._tables: dict[str, TableFolder | None] = {}
+
+    def locations(self, path: str, shown: str) -> list[Location]:
+        """None if nothing is there."""
+        info = self._store.filesystem.get_file_info(path)
+        if info.type == fs.FileType.File:
+            if not path.endswith(".metadata.json"):
+                return [Location(shown, path, self._store.filesystem, info.size, info.mtime_ns)]
+            table = TableFolder("Iceberg", path.rsplit("/", 2)[0], path)
+            return self._of_table(table, None, table.path, re.sub(r"([^/]*/)?[^/]*$", "", shown, count=1))
+        if info.type == fs.FileType.Directory:
+            root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
+            if not found:
+                raise InputError(
+                    f"The folder {shown} holds no files, apart from any that are hidden or half written, "
+                    "such as _SUCCESS and part.tmp."
+                )
+        elif wildcard := _WILDCARD.search(shown):
+            shown_root = shown[: shown.rfind("/", 0, wildcard.start()) + 1]
+            depth = sum(part not in ("", ".") for part in shown[len(shown_root) :].split("/"))
+            root, *patterns = path.rsplit("/", depth)
+            found = list({each.path: each for each in self._match(root or "/", patterns)}.values())
+        else:
+            return []
+        return self._in_order(found, root, shown_root)
+
+    def _in_order(self, found: list[fs.FileInfo], root: str, shown_root: str) -> list[Location]:
+        """`found` has files, and the folders of whole tables. A table's files stand together, in its own order."""
+        groups: dict[TableFolder | str, list[fs.FileInfo]] = {}
+        for each in sorted(found, key=lambda each: natural_order(each.path)):
+            groups.setdefault(self._tables.get(each.path) or self.table_above(each.path) or each.path, []).append(each)
+        locations = []
+        for group, files in groups.items():
+            if isinstance(group, TableFolder):
+                chosen = None if files[0].path == group.path else {each.path for each in files}
+                locations += self._of_table(group, chosen, root, shown_root)
+            else:
+                name = _name(group, root, shown_root)
+                locations.append(Location(name, group, self._store.filesystem, files[0].size, files[0].mtime_ns))
+        return locations
+
+    def _of_table(self, table: TableFolder, chosen: set[str] | None, root: str, shown_root: str) -> list[Location]:
+        filesystem, shown = self._store.filesystem, _name(table.path, root, shown_root).rstrip("/") or "."
+        live, empty = live_files(table, self._store, self._version, shown)
+        live = {path: member for path, member in live.items() if chosen is None or path in chosen}
+        locations = []
+        for (path, member), file in zip(live.items(), filesystem.get_file_info(list(live)), strict=True):
+            name = _name(path, root, shown_root)
+            if file.type != fs.FileType.File:
+                raise InputError(
+                    f"The log of the {table.kind} table {shown} lists {name}, which is missing. "
+                    "If old files have been cleaned away, read a later version."
+                )
+            locations.append(Location(name, path, filesystem, file.size, file.mtime_ns, member))
+        if not locations and empty is None:
+            raise InputError(f"The log of {shown} lists none of the files that were asked for.")
+        return locations or [Location(shown, table.path, filesystem, member=empty)]
+
+    def _table_at(self, folder: str) -> TableFolder | None:
+        if folder not in self._tables:
+            kind = kind_of(self._store, folder)
+            self._tables[folder] = None if kind is None else TableFolder(kind, folder)
+        return self._tables[folder]
+
+    def table_above(self, path: str) -> TableFolder | None:
+        """It looks in the folders that the search has passed and, above those, for as long as they may be a table's."""
+        folder, within = path.rpartition("/")[0], True
+        with suppress(OSError):  # The right to read a folder need not reach to its parent.
+            while folder and (within or self._store.has_listed(folder)):
+                if table := self._table_at(folder):
+                    return table
+                folder, _, name = folder.rpartition("/")
+                within = "=" in name or name == "data"
+        return None
+
+    def _walk(self, folder: str) -> Iterator[fs.FileInfo]:
+        if self._table_at(folder):
+            yield fs.FileInfo(folder, fs.FileType.Directory)
+            return
+        for child in self._store.children(folder):
+            if child.type != fs.FileType.Directory:
+                yield from () if _is_hidden_file(child.base_name) else [_present(child)]
+            elif not is_hidden_folder(child.base_name):
+                yield from self._walk(child.path)
+
+    def _match(self, folder: str, patterns: Sequence[str]) -> Iterator[fs.FileInfo]:
+        if not patterns:
+            yield from self._walk(folder)
+            return
+        pattern, rest = patterns[0], patterns[1:]
+        if pattern == "**":
+            yield from self._match(folder, rest)
+        for child in self._store.children(folder):
+            is_folder = child.type == fs.FileType.Directory
+            is_hidden = is_hidden_folder if is_folder else _is_hidden_file
+            if fnmatch.fnmatchcase(child.base_name, pattern) and (is_hidden(pattern) or not is_hidden(child.base_name)):
+                if is_folder:
+                    yield from self._match(child.path, patterns if pattern == "**" else rest)
+                elif not rest:
+                    yield _present(child)
 
 
-def _children(filesystem: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
-    return list(filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True)))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(("_", "."))
-
-
-def _walk(filesystem: fs.FileSystem, folder: str) -> Iterator[fs.FileInfo]:
-    for child in _children(filesystem, folder):
-        if not _is_hidden(child.base_name):
-            yield from _walk(filesystem, child.path) if child.type == fs.FileType.Directory else [_present(child)]
+def _name(path: str, root: str, shown_root: str) -> str:
+    return shown_root + path[len(root) :].lstrip("/") if f"{path}/".startswith(f"{root.rstrip('/')}/") else path
 
 
 def _present(file: fs.FileInfo) -> fs.FileInfo:
     if file.type != fs.FileType.File:
         raise InputError(f"{file.path} is a broken link, or not a regular file. Remove it, or choose files by a glob.")
     return file
-
-
-def _match(filesystem: fs.FileSystem, folder: str, patterns: Sequence[str]) -> Iterator[fs.FileInfo]:
-    if not patterns:
-        yield from _walk(filesystem, folder)
-        return
-    pattern, rest = patterns[0], patterns[1:]
-    if pattern == "**":
-        yield from _match(filesystem, folder, rest)
-    for child in _children(filesystem, folder):
-        if not fnmatch.fnmatchcase(child.base_name, pattern) or (
-            _is_hidden(child.base_name) and not _is_hidden(pattern)
-        ):
-            continue
-        if child.type == fs.FileType.Directory:
-            yield from _match(filesystem, child.path, patterns if pattern == "**" else rest)
-        elif not rest:
-            yield _present(child)
-
-
-def local_path(given: str) -> Path | None:
-    """None for a URI of another file system."""
-    if given.startswith("file://"):
-        return Path(fs.FileSystem.from_uri(given)[1])
-    return None if "://" in given else Path(os.path.expanduser(given))
-
-
-def real(path: str | Path) -> Path:
-    return Path(os.path.realpath(path))

@@ -2,8 +2,9 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import methodcaller
 from typing import Any
 
 import pyarrow as pa
@@ -88,12 +89,17 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
     """One batch or table of any library. Frames convert only the columns in `needs`."""
     if isinstance(data, pa.Table):
         return data
-    if not is_arrow(data):
+    is_rows = isinstance(data, list | tuple) and all(isinstance(each, Mapping) for each in data[:1])
+    if not (is_arrow(data) or is_rows or is_python_table(data)):
         raise InputError(
             f"A {type(data).__name__} is not a batch of rows. Give a pyarrow, Polars or pandas table, "
-            "such as pyarrow.table({'ts': [...]}) or pyarrow.Table.from_pylist(rows)."
+            "a list of dicts, or a dict of columns."
         )
     with _converting(data):
+        if not is_arrow(data):
+            return _from_python(data, needs)
+        if needs is not None and _is_empty_frame(data, needs):
+            return pa.table({})
         if is_instance(data, "pandas", "DataFrame"):
             named_index = any(name is not None for name in data.index.names)
             if needs is not None:
@@ -102,6 +108,34 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
         if needs is not None and is_instance(data, "polars", "DataFrame"):
             data = data.select(_likely_columns(data.columns, needs))
         return pa.table(data)
+
+
+def is_python_table(data: object) -> bool:
+    """A dict of columns, or a list of dicts that are rows."""
+    if isinstance(data, Mapping):
+        return all(hasattr(each, "__len__") and not isinstance(each, str | bytes | Mapping) for each in data.values())
+    if not isinstance(data, list | tuple):
+        return False
+    return not data or (isinstance(data[0], Mapping) and not (data[0] and is_python_table(data[0])))
+
+
+def _from_python(data: Any, needs: Needs | None) -> pa.Table:
+    """A row may lack a key, as a JSON object may. Columns that the job does not read need not be of one type."""
+    if isinstance(data, Mapping):
+        names = list(data) if needs is None or not data else _likely_columns(list(data), needs)
+        return pa.table({name: data[name] for name in names})
+    if not all(map(isinstance, data, itertools.repeat(Mapping))):
+        raise TypeError("not all of its items are dicts")
+    names = list(dict.fromkeys(itertools.chain.from_iterable(data)))
+    names = names if needs is None or not data else _likely_columns(names, needs)
+    return pa.table({name: list(map(methodcaller("get", name), data)) for name in names})
+
+
+def _is_empty_frame(data: Any, needs: Needs) -> bool:
+    """One that has no rows, and so need not have the job's columns."""
+    if not any(is_instance(data, library, "DataFrame") for library in ("pandas", "polars")) or len(data):
+        return False
+    return not {name.partition(".")[0] for name in needs.columns} <= set(data.columns)
 
 
 def _likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
@@ -129,6 +163,15 @@ class TableSource(Source):
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         return (BatchPiece(batch, batch.num_rows) for batch in resized(self.table.to_batches()))
+
+
+class NoRows(Source):
+    """A table that has not even columns."""
+
+    schema, rereadable = None, True
+
+    def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        return iter(())
 
 
 class BatchSource(Source):

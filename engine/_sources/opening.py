@@ -25,15 +25,16 @@ def open_source(source: object, needs: Needs) -> Source:
         return memory.open_lazy_frame(source, needs)
     if memory.is_instance(source, "pyarrow.dataset", "Dataset"):
         return memory.open_dataset(source, needs)
-    if _is_in_memory(source):
-        return memory.TableSource(memory.as_table(source, needs), needs)
+    if _is_in_memory(source) or memory.is_python_table(source):
+        table = memory.as_table(source, needs)
+        return memory.TableSource(table, needs) if table.num_columns or table.num_rows else memory.NoRows()
     if memory.is_arrow(source):
         return memory.open_stream(source, needs)
     if _has_items(source):
         return _open_items(source, needs)
     raise InputError(
         f"A {type(source).__name__} is not a source of rows. Give a path, a list of paths, "
-        "a pyarrow, Polars, pandas or DuckDB table, or an iterable of batches."
+        "a pyarrow, Polars, pandas or DuckDB table, a list of dicts, or an iterable of batches."
     )
 
 

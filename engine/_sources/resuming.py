@@ -12,7 +12,7 @@ from engine._errors import AFRESH, InputError, JobError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
 from engine._sources.files.cursor import FileCursor
-from engine._sources.listing import Location
+from engine._sources.locations import Location
 from engine._sources.memory import TableSource
 from engine._sources.opening import open_source
 

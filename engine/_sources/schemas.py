@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import nulls_of
-from engine._arrow.columns import column_names, find_column, search_fields
+from engine._arrow.columns import ColumnPath, column_names, find_column, search_fields
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, Field, Scalar, is_bytes, is_text, value_type
+from engine._arrow.types import Array, Field, Scalar, as_decimal, decimal_type, is_bytes, is_text, value_type
 from engine._errors import InputError
 from engine._sources.contract import Needs
 
@@ -19,7 +19,7 @@ def needed_positions(schema: pa.Schema, needs: Needs) -> list[int]:
     return list(range(len(schema))) if needs.everything else sorted(named)
 
 
-def needed_paths(schema: pa.Schema, needs: Needs) -> list[tuple[int, ...]]:
+def needed_paths(schema: pa.Schema, needs: Needs) -> list[ColumnPath]:
     """The columns and nested fields to read from one of several files, which may lack some."""
     named = {path for name in needs.columns if (path := search_fields(schema, name)) is not None}
     return [(index,) for index in range(len(schema))] if needs.everything else sorted(named)
@@ -87,11 +87,21 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         second = pa.timestamp(second.unit, first.tz)
     if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
         return None
+    if any(map(pa.types.is_decimal, (first, second))):
+        return _widen_decimals(as_decimal(first), as_decimal(second))
     try:
         both = [pa.schema([("column", first)]), pa.schema([("column", second)])]
         return pa.unify_schemas(both, promote_options="permissive").field(0).type  # type: ignore[no-any-return]
     except pa.ArrowException:
         return None
+
+
+def _widen_decimals(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if not (pa.types.is_decimal(first) and pa.types.is_decimal(second)):
+        return None
+    scale = max(first.scale, second.scale)
+    precision = scale + max(first.precision - first.scale, second.precision - second.scale)
+    return decimal_type(precision, scale) if precision <= 76 else None
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, Scalar], file: str) -> pa.RecordBatch:
@@ -127,6 +137,8 @@ def cast_column(array: Array, type: pa.DataType) -> Array:
         ]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
     array = plain(array)
+    if pa.types.is_decimal(type):
+        array = array.cast(as_decimal(array.type))  # From a decimal, Arrow judges the values and not just the types.
     converted = array.cast(type)
     narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
     if narrowed and pc.any(pc.and_not(pc.not_equal(converted.cast(array.type), array), pc.is_nan(array))).as_py():

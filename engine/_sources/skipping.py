@@ -16,8 +16,7 @@ def skipping(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
     for piece in pieces:
         if rows and piece.rows is not None and piece.rows <= rows:
             rows -= piece.rows
-        elif rows:
-            rows -= piece.drop_head(rows)
+        elif rows and (rows := rows - piece.drop_head(rows)):
             chunks = piece.chunks()
             for chunk in chunks:
                 length = chunk.batch.num_rows

@@ -185,10 +185,25 @@ _KINDS: dict[str, type[Aggregate]] = {
 }
 
 
+_ELSEWHERE = {
+    name: advice
+    for names, advice in {
+        "avg average": "the average is called mean, as in mean(amount)",
+        "median approx_median": "for the median, use approx_quantile(amount, 0.5)",
+        "quantile percentile approx_percentile": "use approx_quantile, with a share: approx_quantile(amount, 0.99)",
+        "count_if countif sum_if sumif": "compute the condition in columns, as in failed='status >= 500', and sum that",
+        "n_unique nunique distinct": "use count_distinct, as in count_distinct(user)",
+        "min_by max_by arg_min arg_max": "first and last give a column's value at the earliest and the latest time",
+    }.items()
+    for name in names.split()
+}
+"""Other tools' names, whose nearest in spelling here would give another answer."""
+
+
 def parse_aggregate(value: object) -> Aggregate:
     if isinstance(value, str):
-        if value.lstrip().lower().startswith("avg("):
-            raise JobError(f"Cannot read the aggregate {show(value)}: the average is called mean, as in mean(amount).")
+        if advice := _ELSEWHERE.get(value.partition("(")[0].strip().lower()):
+            raise JobError(f"Cannot read the aggregate {show(value)}: {advice}.")
         return parse_call(value, "aggregate", _KINDS, "sum(amount)")
     if not isinstance(value, Aggregate):
         raise JobError(f"{show(value)} is not an aggregate. Give text such as 'sum(amount)', or an Aggregate instance.")

@@ -7,7 +7,9 @@ from datetime import date, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import partial
 from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -53,6 +55,28 @@ def stable_text(value: object, depth: int = 0) -> str:
         return str(value.__name__)
     inside = (f"{name}={stable_text(item, depth + 1)}" for name, item in sorted(attributes_of(value).items()))
     return f"{type(value).__name__}({', '.join(inside)})"
+
+
+def functions_within(value: object, depth: int = 0) -> list[object]:
+    """The code of the functions that `stable_text` would name, and the text of all that they are bound to."""
+    if depth > _DEEPEST or isinstance(value, (*_PLAIN, *_PRINTABLE, type, ModuleType)):
+        return []
+    found: list[object] = []
+    if isinstance(value, FunctionType):
+        bound = [value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
+        found, value = [_instructions(value.__code__), stable_text(bound)], bound
+    elif isinstance(value, partial):
+        found, value = [stable_text([value.func, value.args, value.keywords])], [value.func, value.args, value.keywords]
+    elif not isinstance(value, list | tuple | deque):
+        named = value if isinstance(value, Mapping) else attributes_of(value)
+        value = [named[name] for name in sorted(named, key=stable_text)]
+    return found + [each for item in value for each in functions_within(item, depth + 1)]
+
+
+def _instructions(code: CodeType) -> object:
+    """Without the place where it was written."""
+    constants = [_instructions(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
+    return code.co_code, code.co_names, constants
 
 
 def to_json(value: object) -> Any:

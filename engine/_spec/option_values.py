@@ -14,6 +14,7 @@ from engine._spec.grammar import column_name
 from engine._spec.quantities import Duration, DurationLike, Instant, InstantLike, parse_instant, parse_span, show
 from engine._spec.watermarks import Strategy
 from engine._spec.windows import Window
+from engine._times.spelling import Ambiguous
 from engine._times.ticks import TimeUnit
 from engine._times.zones import zone_info
 
@@ -53,6 +54,7 @@ class Changes(TypedDict, total=False):
     time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
+    ambiguous: Ambiguous
     keep: str | Sequence[str] | bool | None
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, ParamSpec, Self, Unpack, get_args
 
 from engine._errors import JobError, suggest
 from engine._spec.aggregates import Aggregate, parse_aggregate
-from engine._spec.attributes import set_attributes, stable_text
+from engine._spec.attributes import functions_within, set_attributes, stable_text
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
 from engine._spec.grammar import column_name
 from engine._spec.option_values import (
@@ -37,6 +37,7 @@ from engine._spec.quantities import (
 )
 from engine._spec.watermarks import BehindClock, Strategy, parse_strategy
 from engine._spec.windows import Window, parse_window
+from engine._times.spelling import Ambiguous
 from engine._times.ticks import TimeUnit
 
 Arguments = ParamSpec("Arguments")
@@ -94,6 +95,7 @@ class Options:
     time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
+    ambiguous: Ambiguous
     keep: tuple[str, ...] | Literal[True]
 
     @_checking_names
@@ -126,6 +128,7 @@ class Options:
         time_unit: TimeUnit | None = None,
         time_format: str | None = None,
         time_zone: str | None = None,
+        ambiguous: Ambiguous = "earliest",
         keep: str | Sequence[str] | bool | None = None,
     ) -> None:
         if aggregates is None:
@@ -160,6 +163,7 @@ class Options:
             time_unit=None if time_unit is None else choice(time_unit, "time_unit", get_args(TimeUnit)),
             time_format=parse_time_format(time_format),
             time_zone=parse_time_zone(time_zone),
+            ambiguous=choice(ambiguous, "ambiguous", get_args(Ambiguous)),
             keep=True if keep is True else tuple(dict.fromkeys(name_list(None if keep is False else keep, "keep"))),
         )
         _check_combination(self)
@@ -188,15 +192,15 @@ class Options:
         set_attributes(self, **vars(defaults) | state | {"_texts": describe(defaults) | state["_texts"]})
 
     def __eq__(self, other: object) -> bool:
-        return describe(self) == describe(other) if isinstance(other, Options) else NotImplemented
+        if not isinstance(other, Options):
+            return NotImplemented
+        return describe(self) == describe(other) and _functions_of(self) == _functions_of(other)
 
     def __hash__(self) -> int:
         return hash(tuple(describe(self).values()))
 
     def __repr__(self) -> str:
-        defaults = describe(Options(time="time", window="tumbling(1s)")) | {"time": "", "window": ""}
-        changed = (f"{name}={text}" for name, text in describe(self).items() if text != defaults[name])
-        return f"{type(self).__name__}({', '.join(changed)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in given_options(self).items())})"
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -205,6 +209,17 @@ OPTION_NAMES = tuple(field.name for field in fields(Options))
 def describe(options: Options) -> dict[str, str]:
     """Every option's text, which is the same in every process. Snapshots store it, so its form must not change."""
     return dict(vars(options)["_texts"])
+
+
+def given_options(options: Options) -> dict[str, str]:
+    """The texts of those that are not as by default."""
+    defaults = describe(Options(time="time", window="tumbling(1s)")) | {"time": "", "window": ""}
+    return {name: text for name, text in describe(options).items() if text != defaults[name]}
+
+
+def _functions_of(options: Options) -> list[object]:
+    """The text has only their names, and every lambda has the same one."""
+    return functions_within([options.watermark, *options.aggregates.values()])
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -251,6 +266,10 @@ def _check_combination(job: Options) -> None:
         }
         for name in filter(users.get, users):
             raise JobError(f"{name} needs arrival times. Set arrival to the column that says when each row arrived.")
+    if job.ambiguous == "infer" and job.time_zone is None:
+        raise JobError("ambiguous='infer' is for the local times that clocks repeat. Set time_zone to their zone.")
+    if job.ambiguous == "infer" and job.order == "arrival":
+        raise JobError("ambiguous='infer' reads the order of the rows, which order='arrival' changes. Remove one.")
     if job.align is not None:
         rivals = {
             "partition": job.partition is not None,

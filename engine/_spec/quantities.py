@@ -5,7 +5,7 @@ import numbers
 import re
 import reprlib
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from fractions import Fraction
 from functools import total_ordering
@@ -15,6 +15,7 @@ import numpy as np
 
 from engine._errors import JobError
 from engine._kernels.text.times import parse_literal
+from engine._times.zone_names import named_zone
 from engine._times.zones import zone_info
 
 NANOS = {
@@ -129,10 +130,12 @@ class Instant:
 
     def nanos_in(self, zone: str | None) -> int:
         """With no zone of its own, it is wall time in this one."""
-        if self.zoned or zone is None:
-            return self.nanos
-        wall = _EPOCH + timedelta(seconds=min(self.nanos // 10**9, _LAST_SECOND))
-        return self.nanos - _nanos_of(wall.replace(tzinfo=zone_info(zone)).utcoffset() or timedelta())
+        return self.nanos if self.zoned or zone is None else _instant_of(self.nanos, zone_info(zone))
+
+
+def _instant_of(wall_nanos: int, zone: tzinfo) -> int:
+    wall = _EPOCH + timedelta(seconds=min(wall_nanos // 10**9, _LAST_SECOND))
+    return wall_nanos - _nanos_of(wall.replace(tzinfo=zone).utcoffset() or timedelta())
 
 
 DurationLike: TypeAlias = Duration | timedelta | np.timedelta64 | str | int
@@ -207,8 +210,11 @@ def parse_span(value: object, name: str, *, zero: bool = False) -> Duration:
 
 def read_instant(text: str) -> Instant | None:
     """By the reader of time columns, so that a time means the same wherever it is written."""
-    found = parse_literal(text.strip().encode("ascii", "replace"))
-    return None if found is None else Instant(*found)
+    found = parse_literal(text.strip().encode(errors="replace"))
+    if found is None or found[2] is None:
+        return None if found is None else Instant(*found[:2])
+    zone = named_zone(found[2].decode(), None)
+    return None if zone is None else Instant(_instant_of(found[0], zone), zoned=True)
 
 
 def parse_instant(value: object, name: str = "An instant") -> Instant:

@@ -1,7 +1,7 @@
 """The classes behind `engine.windows`, and the reading of their text."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TypeGuard
 
 from engine._errors import JobError, suggest
 from engine._spec.attributes import set_attributes
@@ -22,6 +22,36 @@ class Window:
 
 def _unless_zero(offset: Duration) -> Duration | None:
     return offset if offset.nanos else None
+
+
+def _zone_name(tz: object) -> str | None:
+    if tz is None:
+        return None
+    zone_info(str(tz))  # A ZoneInfo gives its name.
+    return str(tz)
+
+
+def _divides_a_day(step: Duration) -> bool:
+    return step.nanos % NANOS["s"] == 0 and NANOS["d"] % step.nanos == 0
+
+
+def _check_local(length: Duration, name: str) -> None:
+    if abs(length.nanos) > 366 * NANOS["d"]:
+        raise JobError(f"A calendar window's {name} must lie between -366d and 366d, not {length}.")
+
+
+def _calendar_unit(unit: object) -> str:
+    if isinstance(unit, str) and not unit.strip()[:1].isdigit():
+        if unit.lower() not in _CALENDAR_UNITS:
+            raise JobError(f"{show(unit)} is not a calendar unit. {suggest(unit, _CALENDAR_UNITS)}")
+        return unit.lower()
+    step = parse_span(unit, "A calendar window's step")
+    if not _divides_a_day(step):
+        raise JobError(
+            f"A calendar window's step must be whole seconds that divide a day, such as 15m or 6h, not {step}. "
+            f"For longer windows, choose from {', '.join(_CALENDAR_UNITS[2:])}."
+        )
+    return {NANOS["h"]: "hour", NANOS["d"]: "day"}.get(step.nanos, str(step))
 
 
 def _check_overlap(window: Window, size: Duration, stride: Duration, stride_name: str) -> None:
@@ -70,25 +100,40 @@ class Sliding(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Cumulative(Window):
-    """Windows that share a start and grow by `step` until they reach `size`, as in "the day so far"."""
+    """Windows that share a start and grow by `step` until they reach `size`, as in "the day so far".
+
+    With `tz`, all three lengths are in that zone's wall time, so a day starts at local midnight.
+    """
 
     size: Duration
     step: Duration
     offset: Duration
+    tz: str | None = None
+    """The default serves pickles from before this argument."""
 
-    def __init__(self, size: DurationLike, step: DurationLike, offset: DurationLike = 0) -> None:
+    def __init__(self, size: DurationLike, step: DurationLike, offset: DurationLike = 0, tz: str | None = None) -> None:
         set_attributes(
             self,
             size=parse_span(size, "A window's size"),
             step=parse_span(step, "A window's step"),
             offset=parse_duration(offset, "The offset"),
+            tz=_zone_name(tz),
         )
         if self.size.nanos % self.step.nanos:
             raise JobError(f"In {self}, the size must be a multiple of the step, as in cumulative(1d, 1h).")
         _check_overlap(self, self.size, self.step, "step")
+        if tz is not None:
+            if not all(_divides_a_day(each) or each.nanos % NANOS["d"] == 0 for each in (self.size, self.step)):
+                raise JobError(
+                    f"In {self}, the size and the step must be whole days, or whole seconds that divide one."
+                )
+            _check_local(self.size, "size")
+            _check_local(self.offset, "offset")
 
     def __str__(self) -> str:
-        return call_text("cumulative", self.size, self.step, offset=_unless_zero(self.offset))
+        return call_text(
+            "cumulative", self.size, self.step, offset=_unless_zero(self.offset), tz=self.tz and quote(self.tz)
+        )
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -113,24 +158,18 @@ class Session(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Calendar(Window):
-    """A local hour, day, week (from Monday), month, quarter or year.
+    """A local hour, day, week (from Monday), month, quarter or year, or a step that divides a day, such as "6h".
 
     `tz` defaults to the zone of the event-time column, and `offset` is wall-clock time.
     """
 
-    unit: Literal["hour", "day", "week", "month", "quarter", "year"]
+    unit: str
     tz: str | None
     offset: Duration
 
-    def __init__(self, unit: str, tz: str | None = None, offset: DurationLike = 0) -> None:
-        if str(unit).lower() not in _CALENDAR_UNITS:
-            raise JobError(f"{show(unit)} is not a calendar unit. {suggest(str(unit), _CALENDAR_UNITS)}")
-        if tz is not None:
-            tz = str(tz)  # A ZoneInfo gives its name.
-            zone_info(tz)
-        set_attributes(self, unit=unit.lower(), tz=tz, offset=parse_duration(offset, "The offset"))
-        if abs(self.offset.nanos) > 366 * NANOS["d"]:
-            raise JobError(f"A calendar window's offset must lie between -366d and 366d, not {self.offset}.")
+    def __init__(self, unit: DurationLike, tz: str | None = None, offset: DurationLike = 0) -> None:
+        set_attributes(self, unit=_calendar_unit(unit), tz=_zone_name(tz), offset=parse_duration(offset, "The offset"))
+        _check_local(self.offset, "offset")
 
     def __str__(self) -> str:
         return call_text("calendar", self.unit, tz=self.tz and quote(self.tz), offset=_unless_zero(self.offset))
@@ -151,3 +190,15 @@ def parse_window(value: object) -> Window:
     if isinstance(value, Window) and isinstance(value, tuple(_KINDS.values())):
         return value
     raise JobError(f"window cannot be {show(value)}. Give text such as 'tumbling(1m)', or Tumbling('1m').")
+
+
+def local_step(window: Calendar) -> Duration | None:
+    """None for a week or longer."""
+    if window.unit in _CALENDAR_UNITS[2:]:
+        return None
+    return parse_duration({"hour": "1h", "day": "1d"}.get(window.unit, window.unit))
+
+
+def is_local(window: Window) -> TypeGuard[Calendar | Cumulative]:
+    """Whether its bounds follow a zone's clocks."""
+    return isinstance(window, Calendar) or (isinstance(window, Cumulative) and window.tz is not None)

@@ -1,6 +1,7 @@
 """Reads one column of times, whatever its type."""
 
 import math
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Self, get_args
@@ -8,14 +9,15 @@ from typing import Any, Self, get_args
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import nulls_of, python_values
+from engine._arrow.arrays import Int64s, nulls_of, python_values
 from engine._arrow.rows import plain
 from engine._arrow.types import INT64, Array, is_number, is_text, value_type
 from engine._errors import InputError
 from engine._kernels.text.times import INSTANT, UNREADABLE, ZONELESS
-from engine._times.text import NUMBER, compile_format, day_month_advice, parse_text
+from engine._times.spelling import Spelling
+from engine._times.text import NUMBER, compile_format, parse_text, spelling_advice
 from engine._times.ticks import DIGITS, Ticks, TimeUnit
-from engine._times.zones import DAY, EPOCH, to_instants, zone_info
+from engine._times.zones import DAY, EPOCH, arrow_name, first_passes, to_instants, zone_info
 
 
 class MissingUnit(InputError):
@@ -46,18 +48,9 @@ class TimeReader:
     zone: str | None
     """The zone that results are shown in, or None for wall-clock times of no known zone."""
 
-    def __init__(
-        self,
-        name: str,
-        type: pa.DataType,
-        sample: Array | None,
-        *,
-        time_unit: str | None,
-        time_format: str | None,
-        time_zone: str | None,
-    ) -> None:
-        self._configure(name, time_unit, time_format, time_zone)
-        type = value_type(type)
+    def __init__(self, name: str, type: pa.DataType, sample: Array | None, spelling: Spelling) -> None:
+        self._configure(name, spelling)
+        type, time_unit, time_zone = value_type(type), spelling.unit, spelling.zone
         fine_unit = "ns" if time_unit == "ns" else "us"
         if pa.types.is_timestamp(type):
             self.unit, self.zone = type.unit, type.tz or time_zone
@@ -81,11 +74,11 @@ class TimeReader:
         else:
             raise self._wrong_type(type)
 
-    def _configure(self, name: str, time_unit: str | None, time_format: str | None, time_zone: str | None) -> None:
-        self.name = name
-        self._time_unit, self._time_format, self._time_zone = time_unit, time_format, time_zone
-        self._pattern = None if time_format is None else compile_format(time_format)
-        self._local_zone = None if time_zone is None else zone_info(time_zone)
+    def _configure(self, name: str, spelling: Spelling) -> None:
+        self.name, self._spelling = name, spelling
+        self._time_unit, self._time_zone = spelling.unit, spelling.zone
+        self._pattern = None if spelling.format is None else compile_format(spelling.format)
+        self._local_zone = None if spelling.zone is None else zone_info(spelling.zone)
         # Whether the column's times are ZONELESS or INSTANTs; UNREADABLE until one has been read.
         # Without `time_zone` the two cannot be compared, so the other kind is invalid.
         self._kind = UNREADABLE
@@ -110,11 +103,14 @@ class TimeReader:
                     raise self._no_unit(float(text.replace(",", ".")))
 
     def _no_unit(self, number: float | None) -> InputError:
-        advice = _unit_advice(number)
+        advice, is_serial = _unit_advice(number), number is not None and 30_000 <= number <= 60_000
         if number is not None and 1900_01_01 <= number <= 2100_12_31:
             advice += " If they are dates, set time_format='%Y%m%d' instead."
-        elif number is not None and 30_000 <= number <= 60_000:
-            advice += " If they are a spreadsheet's day numbers, format the column as dates and export it again."
+        elif is_serial:
+            advice = (
+                "They look like a spreadsheet's serial dates, which count days: format the column as dates, and "
+                "export it again. If they count from 1970, set time_unit."
+            )
         error = MissingUnit(f"The time column {self.name!r} holds numbers, and their unit is not given. {advice}")
         error.likely = likely_unit(number)
         return error
@@ -149,7 +145,7 @@ class TimeReader:
         if pa.types.is_floating(type):
             return Ticks.of_floats(array, factor).to_arrow()
         if pa.types.is_decimal(type):
-            ticks, kinds = parse_text(array, None, unit, self._time_unit)
+            ticks, kinds = parse_text(array, Spelling(self._time_unit), unit)
             return Ticks(ticks, kinds != UNREADABLE).to_arrow()
         if type == INT64 and factor == 1:
             self._ready = (type, unit)
@@ -186,10 +182,14 @@ class TimeReader:
                 self._ready = (type, unit)
                 return array.view(INT64)
             ticks = Ticks.of_integers(array.view(INT64)).times(factor)
-        return (ticks if zone is None else to_instants(ticks, zone, 10 ** DIGITS[unit])).to_arrow()
+        return (ticks if zone is None else self._to_instants(ticks, unit)).to_arrow()
+
+    def _to_instants(self, local: Ticks, unit: str) -> Ticks:
+        assert self._local_zone is not None
+        return to_instants(local, self._local_zone, 10 ** DIGITS[unit], self._spelling.ambiguous)
 
     def _read_text(self, array: Array, unit: str) -> Ticks:
-        values, kinds = parse_text(array, self._pattern, unit, self._time_unit)
+        values, kinds = parse_text(array, self._spelling, unit)
         if self._kind == UNREADABLE:
             if not kinds.any():
                 return Ticks(values, kinds != UNREADABLE)
@@ -197,20 +197,31 @@ class TimeReader:
         if self._local_zone is None:
             return Ticks(values, kinds == self._kind)
         instants = kinds == INSTANT
-        local = to_instants(Ticks(values, kinds == ZONELESS), self._local_zone, 10 ** DIGITS[unit])
+        local = self._to_instants(Ticks(values, kinds == ZONELESS), unit)
         return Ticks(np.where(instants, values, local.values), instants | local.valid)
+
+    def repeats(self, array: Array, ticks: Ticks, unit: str) -> tuple[Int64s, Int64s]:
+        """The `first_passes` of what `read` gave. A time that came with its offset has no second pass."""
+        assert self._local_zone is not None
+        shifts, changes = first_passes(ticks, self._local_zone, 10 ** DIGITS[unit])
+        type = value_type(array.type)
+        if shifts.any() and (is_text(type) or self._is_formatted_integer(type)):
+            return shifts * (parse_text(plain(array), self._spelling, unit)[1] == ZONELESS), changes
+        return shifts * (pa.types.is_date(type) or (pa.types.is_timestamp(type) and type.tz is None)), changes
 
     def why_unreadable(self, value: object) -> str:
         """The cause and the cure for a value that is not null, yet was read as null."""
         too_large = "It lies outside the range of a timestamp."
         skipped = f"Clocks in {self._time_zone} skipped that time. Check time_zone."
+        if self._spelling.ambiguous == "invalid":
+            skipped = f"Clocks in {self._time_zone} skipped or repeated that time. Check time_zone and ambiguous."
         if isinstance(value, int | float | Decimal) and self._time_unit is not None:
             return f"{too_large} Check time_unit." if math.isfinite(value) else "It is not a finite number."
         if not isinstance(value, str | int):
             return too_large if self._local_zone is None else skipped
         text = str(value)
         array = pa.array([text.encode(errors="replace").decode()])
-        kind = parse_text(array, self._pattern, self.unit, self._time_unit)[1][0]
+        kind = parse_text(array, self._spelling, self.unit)[1][0]
         if kind == ZONELESS and self._local_zone is not None:
             return skipped
         if kind != UNREADABLE and kind != self._kind and self._local_zone is None:
@@ -219,36 +230,38 @@ class TimeReader:
                 f"It has {this} offset from UTC, and earlier times have {others}. "
                 "Set time_zone to the zone of those without."
             )
-        if kind != UNREADABLE or parse_text(array, self._pattern, "s", None)[1][0] != UNREADABLE:
+        if kind != UNREADABLE or parse_text(array, replace(self._spelling, unit=None), "s")[1][0] != UNREADABLE:
             return too_large
         if self._pattern is not None:
-            return f"It is not a real date in the time_format {self._time_format!r}."
+            return f"It is not a real date in the time_format {self._spelling.format!r}."
         if NUMBER.fullmatch(text):
             if self._time_unit is None:
                 return "It is a number. Set time_unit to read epoch numbers."
             if "e" in text.lower():
                 return "It has lost its last digits, as numbers do in a spreadsheet. Export the column in full."
             return f"{too_large} Check time_unit."
-        return day_month_advice(text) or (
-            "It is not a real date in ISO 8601, such as 2025-01-29T13:05:00Z. "
-            "For another spelling, set time_format, as for strptime."
-        )
+        return spelling_advice(text)
+
+    @property
+    def has_instants(self) -> bool | None:
+        """Whether the column's own times have a zone. None until one has been read."""
+        return None if self._kind == UNREADABLE else self._kind == INSTANT
+
+    @property
+    def shown_zone(self) -> str | None:
+        """`zone`, in Arrow's spelling, or that of instants which text has shown since."""
+        return arrow_name(self.zone) if self.zone else "UTC" if self.has_instants else None
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "time_unit": self._time_unit,
-            "time_format": self._time_format,
-            "time_zone": self._time_zone,
-            "unit": self.unit,
-            "zone": self.zone,
-            "instants": None if self._kind == UNREADABLE else self._kind == INSTANT,
-        }
+        """What it has learned from the column."""
+        return {"unit": self.unit, "zone": self.zone, "instants": self.has_instants}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
+    def from_json(cls, name: str, saved: dict[str, Any], spelling: Spelling) -> Self:
         reader = cls.__new__(cls)
-        reader._configure(saved["name"], saved["time_unit"], saved["time_format"], saved["time_zone"])
+        reader._configure(name, spelling)
+        if saved["unit"] not in DIGITS:
+            raise ValueError("a unit of time is unknown")
         reader.unit, reader.zone = saved["unit"], saved["zone"]
         reader._kind = {None: UNREADABLE, True: INSTANT, False: ZONELESS}[saved["instants"]]
         return reader

@@ -69,7 +69,7 @@ class Call:
         self.job, self.request, self.resources = job, request, resources
         self.folder = Folder(job, request.out, request.checkpoint, overwrite=request.overwrite)
         self._files, self._source = named_files(source)
-        self._locations = [] if self._files is None else list_files(self._files.paths)
+        self._locations = [] if self._files is None else list_files(self._files)
         check_apart(request.out, request.checkpoint, self._files, self._locations)
 
     def __enter__(self) -> Self:
@@ -122,6 +122,13 @@ class Call:
         runtime = self.snapshot.restore(Resources())
         runtime.close()
         return replace(runtime.stats, state_bytes=self.folder.last.stats.get("state_bytes", 0))
+
+    @property
+    def file_start(self) -> tuple[str | None, int]:
+        """The file in whose middle the call goes on, with the number of its first row in the whole log."""
+        if self.snapshot is None or not self.rows_to_skip or not self.log.source.files or self.log.reordered:
+            return None, 0
+        return self.log.source.files[0].path, self.snapshot.counts.rows - self.rows_to_skip
 
     def pieces(self) -> Iterator[Piece]:
         """What is left to read."""

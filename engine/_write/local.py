@@ -17,6 +17,7 @@ class LocalWriter:
     def __init__(self, call: Call) -> None:
         snapshot, resources = call.snapshot, call.resources
         self._runtime = Runtime(call.log.plan, resources) if snapshot is None else snapshot.restore(resources)
+        self._runtime.intake.file_start = call.file_start
         self._call, self._files = call, ResultWriter(call.folder.staging)
 
     @property

@@ -4,11 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyarrow import fs
-
 from engine._errors import JobError
 from engine._sources.description import Files
-from engine._sources.listing import Location, local_path, real
+from engine._sources.listing import is_hidden_folder
+from engine._sources.locations import Location, local_path, real
 from engine._write.tables import TABLES
 
 
@@ -38,9 +37,7 @@ def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locatio
     written = [*tables, real(out / "stats.json")]
     prefixes = tuple(f"{path}{os.sep}" for path in written)
     for location in locations:
-        if isinstance(location.filesystem, fs.LocalFileSystem) and f"{real(location.path)}{os.sep}".startswith(
-            prefixes
-        ):
+        if location.is_local and f"{real(location.path)}{os.sep}".startswith(prefixes):
             raise JobError(
                 f"The input {location.name} lies where the output goes, in {out}. "
                 "Name another folder for the output, or leave this one out of the source."
@@ -50,7 +47,7 @@ def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locatio
         for option, folder in (("out", out), ("checkpoint", checkpoint)):
             if source is None or folder is None or not real(folder).is_relative_to(real(source)):
                 continue
-            if not any(part.startswith(("_", ".")) for part in real(folder).relative_to(real(source)).parts):
+            if not any(map(is_hidden_folder, real(folder).relative_to(real(source)).parts)):
                 raise JobError(
                     f"{option} ({folder}) lies within the source {given}, so its files would be read as part of the "
                     "log. Put it elsewhere, or start its name with _."

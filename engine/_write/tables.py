@@ -3,14 +3,14 @@
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.rows import join_tables, plain
-from engine._arrow.types import logical_type
+from engine._arrow.types import Array, logical_type, mapped_types
 from engine._errors import InputError
 from engine._plan.plan import Plan
 from engine._run.results import Result
@@ -35,8 +35,31 @@ def _decoded(table: pa.Table) -> pa.Table:
     for position, column in enumerate(table.columns):
         if logical_type(column.type) != column.type:
             chunks = [plain(chunk) for chunk in column.chunks or [nulls_of(0, column.type)]]
+            column = pa.chunked_array(chunks)
+            table = table.set_column(position, table.schema.names[position], column)
+        if pa.types.is_nested(column.type) and (type := mapped_types(column.type, _plain_type)) != column.type:
+            chunks = [_rebuilt(chunk, type) for chunk in column.chunks] or [nulls_of(0, type)]
             table = table.set_column(position, table.schema.names[position], pa.chunked_array(chunks))
     return table
+
+
+def _plain_type(type: pa.DataType) -> pa.DataType:
+    type = logical_type(type)
+    if pa.types.is_string_view(type):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(type) else type
+
+
+def _rebuilt(array: Any, type: pa.DataType) -> Array:
+    """Parquet's writer cannot slice views within a struct, and Arrow cannot cast a dictionary of them."""
+    array = plain(array)
+    if array.type == type:
+        return array  # type: ignore[no-any-return]
+    if pa.types.is_struct(type):
+        children = [_rebuilt(array.field(index), field.type) for index, field in enumerate(type)]
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
+    values = _rebuilt(array.values, type.field(0).type)
+    return pa.Array.from_buffers(type, len(array), array.buffers()[: type.num_buffers], -1, array.offset, [values])
 
 
 def check_writable(plan: Plan) -> None:

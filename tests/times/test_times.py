@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import FloodmarkError, InputError, JobError
-from engine._times import TimeReader, compile_format, zone_info
+from engine._times import Spelling, TimeReader, compile_format, zone_info
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
 
 def reader_of(array, time_unit=None, time_format=None, time_zone=None):
-    return TimeReader("ts", array.type, array, time_unit=time_unit, time_format=time_format, time_zone=time_zone)
+    return TimeReader("ts", array.type, array, Spelling(time_unit, time_format, time_zone))
 
 
 def ticks(values, unit="us", **options):
@@ -187,7 +187,7 @@ def test_timestamps_are_read_in_place():
 
 def test_a_saved_reader_reads_the_same():
     saved = json.dumps(reader_of(pa.array(["2025-01-01T00:00Z"])).to_json())
-    restored = TimeReader.from_json(json.loads(saved))
+    restored = TimeReader.from_json("ts", json.loads(saved), Spelling())
     assert (restored.unit, restored.zone) == ("us", "UTC")
     assert restored.read(pa.array(["1970-01-01", "1970-01-01T00:00Z"]), "us").to_pylist() == [None, 0]
 

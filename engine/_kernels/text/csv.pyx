@@ -2,6 +2,7 @@
 
 Arrow's reader copies every field, wanted or not, and calls into Python for each row of the wrong width.
 The quoting is RFC 4180's; a quote inside a field that does not start with one is an ordinary character.
+An escape, where there is one, takes away the meaning of a quote, a delimiter, a line end or itself.
 """
 
 import numpy as np
@@ -23,6 +24,17 @@ cdef extern from *:
 
 cdef enum:
     COPY_STEP = 32
+
+cpdef enum:
+    NONE = 256  # No byte equals it.
+    BACKSLASH_QUOTE = -1  # In place of a bad row's number of fields.
+
+
+cdef struct Dialect:
+    int delimiter, quote, escape, comment
+    # A row has from `fewest` to `most` fields, and those past `width` are empty.
+    int fewest, width, most
+    bint loose_quotes  # A quote that does not enclose a field is text, as most writers of tabs never quote.
 
 
 cdef inline bint is_line_end(uint8_t character) noexcept nogil:
@@ -52,27 +64,74 @@ cdef inline Py_ssize_t find(
     return at
 
 
-cdef inline Py_ssize_t field_end(const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t delimiter) noexcept nogil:
-    # A doubled quote closes one quoted stretch and opens the next.
-    while at < end and text[at] == c'"':
-        at = min(find(text, at + 1, end, c'"', c'"', c'"') + 1, end)
-    return find(text, at, end, delimiter, c'\n', c'\r')
+cdef inline Py_ssize_t line_end(const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
+    return find(text, at, end, c'\n', c'\r', c'\r')
+
+
+cdef inline bint escapes(const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
+    return text[at] == dialect.escape and at + 1 < end and (
+        text[at + 1] == dialect.quote or text[at + 1] == dialect.escape or text[at + 1] == dialect.delimiter
+        or is_line_end(text[at + 1])
+    )
+
+
+cdef inline Py_ssize_t find_unescaped(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t one, uint8_t two, uint8_t three
+) noexcept nogil:
+    if dialect.escape == NONE:
+        return find(text, at, end, one, two, three)
+    while at < end and text[at] != one and text[at] != two and text[at] != three:
+        at += 1 + escapes(dialect, text, at, end)
+    return at
+
+
+cdef inline Py_ssize_t after_quotes(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
+) noexcept nogil:
+    """From a field's start. It is past `end` if a quote is not closed. A doubled one closes a stretch and opens one."""
+    cdef uint8_t quote = dialect.quote
+    while at < end and text[at] == dialect.quote:
+        at = find_unescaped(dialect, text, at + 1, end, quote, quote, quote) + 1
+    return at
+
+
+cdef inline Py_ssize_t field_end(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
+) noexcept nogil:
+    return find_unescaped(dialect, text, at, end, dialect.delimiter, c'\n', c'\r')
 
 
 cdef inline Py_ssize_t skip_blank_rows(
-    const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t delimiter
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
 ) noexcept nogil:
-    """Passes lines of nothing but delimiters, spaces and empty quotes: a spreadsheet's empty rows."""
-    cdef Py_ssize_t start = at, row = at
+    """Passes comments, and lines of nothing but delimiters, spaces and empty quotes: a spreadsheet's empty rows."""
+    cdef Py_ssize_t row = at
+    cdef int quote = dialect.quote
     while at < end:
         if is_line_end(text[at]):
             row = at + 1
-        elif text[at] == c'"' and at + 1 < end and text[at + 1] == c'"' and (at == start or text[at - 1] != c'"'):
+        elif text[at] == quote and at + 1 < end and text[at + 1] == quote and (at == row or text[at - 1] != quote):
             at += 1
-        elif text[at] != delimiter and text[at] != c' ' and text[at] != c'\t' and text[at] != 0x1A:
+        elif text[at] == dialect.comment and at == row:
+            at = line_end(text, at, end) - 1
+        elif text[at] != dialect.delimiter and text[at] != c' ' and text[at] != c'\t' and text[at] != 0x1A:
             return row
         at += 1
     return end
+
+
+cdef bint is_whole_line(const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
+    """Whether the line has a row's number of fields, if its quotes are text."""
+    cdef Py_ssize_t position, fields = 1
+    for position in range(at, line_end(text, at, end)):
+        fields += text[position] == dialect.delimiter
+    return dialect.fewest <= fields <= dialect.most
+
+
+cdef bint stands_alone(const Dialect* dialect, const uint8_t* text, Py_ssize_t row, Py_ssize_t end) noexcept nogil:
+    """Whether a line that leaves a quote open is a row all the same. A field's second line would not be one too."""
+    cdef Py_ssize_t following = skip_blank_rows(dialect, text, line_end(text, row, end), end)
+    return is_whole_line(dialect, text, row, end) and (following == end or is_whole_line(dialect, text, following, end))
 
 
 cdef Py_ssize_t most_rows(const uint8_t* text, Py_ssize_t end) noexcept nogil:
@@ -86,70 +145,131 @@ cdef Py_ssize_t most_rows(const uint8_t* text, Py_ssize_t end) noexcept nogil:
     return rows
 
 
-def find_fields(const uint8_t[::1] text, uint8_t delimiter, const int32_t[::1] slots):
+cdef struct Row:
+    Py_ssize_t end, fields
+    bint has_excess     # past the dialect's `width`
+    bint odd_quote      # It is not closed, or its field goes on after it.
+    bint after_backslash
+
+
+cdef inline Row read_row(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, const int32_t* slots, int32_t* spans,
+    Py_ssize_t stride,
+) noexcept nogil:
+    """The start of a field that is not to be copied as it stands is inverted."""
+    cdef Row row = Row(0, 0, False, False, False)
+    cdef Py_ssize_t start, closed
+    cdef bint is_coded
+    while True:
+        start, is_coded = at, dialect.escape != NONE
+        if at < end and text[at] == dialect.quote:
+            closed, is_coded = after_quotes(dialect, text, at, end), True
+            at = field_end(dialect, text, min(closed, end), end)
+            if at != closed:
+                row.odd_quote = True
+                row.after_backslash |= closed < end and text[closed - 2] == c'\\' and dialect.escape == NONE
+        else:
+            at = field_end(dialect, text, at, end)
+        if row.fields >= dialect.width:
+            row.has_excess |= at > start
+        elif slots[row.fields] >= 0:
+            spans[slots[row.fields] * stride] = ~start if is_coded else start
+            spans[slots[row.fields] * stride + 1] = at
+        row.fields += 1
+        if at == end or text[at] != dialect.delimiter:
+            row.end = at
+            return row
+        at += 1
+
+
+cdef inline bint fits(const Dialect* dialect, const Row* row) noexcept nogil:
+    return dialect.fewest <= row.fields <= dialect.most and not row.has_excess
+
+
+cdef inline bint has_stray_quote(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t start, Py_ssize_t end, const Row* row
+) noexcept nogil:
+    if line_end(text, start, row.end) < row.end:
+        return stands_alone(dialect, text, start, end)
+    return (row.odd_quote or not fits(dialect, row)) and not row.after_backslash and (
+        is_whole_line(dialect, text, start, end)
+    )
+
+
+def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slots):
     """Where the wanted fields start and end, as [slot, row, 2]; and the rows that have the wrong number of fields.
 
     `slots` gives each of a row's fields a slot from 0 up, or -1 if it is not wanted. A row of the wrong width
     has empty fields, and is listed as its number, its width, its start and its end. Blank rows are left out.
     """
-    cdef Py_ssize_t end = text.shape[0], width = slots.shape[0], wanted = np.max(slots, initial=-1) + 1
-    if not 0 < end < 1 << 30:
-        raise ValueError("A block must hold from 1 byte to 1 GiB.")
+    cdef Py_ssize_t end = text.shape[0], wanted = np.max(slots, initial=-1) + 1
+    if not 0 < end < 1 << 30 or slots.shape[0] != dialect.width:
+        raise ValueError("A block must hold from 1 byte to 1 GiB, and each field have a slot.")
     cdef const uint8_t* bytes_ = &text[0]
-    cdef Py_ssize_t at = 0, rows = 0, misfit_rows = 0, capacity, start, row_start, field, slot
+    cdef const int32_t* slot_of = &slots[0] if dialect.width else NULL
+    cdef Py_ssize_t at = 0, rows = 0, misfit_rows = 0, capacity, slot
+    cdef Dialect unquoted = dialect
+    cdef Row row
+    unquoted.quote = NONE
     with nogil:
         capacity = most_rows(bytes_, end)
-    all_spans, all_misfits = np.empty((wanted, capacity, 2), np.int32), np.empty((capacity, 4), np.int32)
+    all_spans, all_misfits = np.empty((max(wanted, 1), capacity, 2), np.int32), np.empty((capacity, 4), np.int32)
     cdef int32_t[:, :, ::1] spans = all_spans
     cdef int32_t[:, ::1] misfits = all_misfits
     with nogil:
+        dialect.loose_quotes &= memchr(bytes_, dialect.quote, end) != NULL
         while True:
-            at = row_start = skip_blank_rows(bytes_, at, end, delimiter)
+            at = skip_blank_rows(&dialect, bytes_, at, end)
             if at == end:
                 break
-            field = 0
-            while True:
-                start = at
-                at = field_end(bytes_, at, end, delimiter)
-                if field < width and slots[field] >= 0:
-                    spans[slots[field], rows, 0] = start
-                    spans[slots[field], rows, 1] = at
-                field += 1
-                if at == end or bytes_[at] != delimiter:
-                    break
-                at += 1
-            if field != width:
+            row = read_row(&dialect, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
+            if dialect.loose_quotes and has_stray_quote(&dialect, bytes_, at, end, &row):
+                row = read_row(&unquoted, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
+            if row.after_backslash or not fits(&dialect, &row):
                 for slot in range(wanted):
                     spans[slot, rows, 0] = spans[slot, rows, 1] = 0
-                misfits[misfit_rows, 0], misfits[misfit_rows, 1] = rows, field
-                misfits[misfit_rows, 2], misfits[misfit_rows, 3] = row_start, at
+                misfits[misfit_rows, 0] = rows
+                misfits[misfit_rows, 1] = BACKSLASH_QUOTE if row.after_backslash else row.fields
+                misfits[misfit_rows, 2], misfits[misfit_rows, 3] = at, row.end
                 misfit_rows += 1
+            at = row.end
             rows += 1
-    return all_spans[:, :rows], all_misfits[:misfit_rows]
+    return all_spans[:wanted, :rows], all_misfits[:misfit_rows]
 
 
-cdef inline Py_ssize_t unquote(const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t* out) noexcept nogil:
-    """Copies a field that starts with a quote, and returns its new length."""
-    cdef Py_ssize_t length = 0, quote
-    while True:
-        quote = find(text, at + 1, end, c'"', c'"', c'"')
-        memcpy(out + length, text + at + 1, quote - at - 1)
-        length += quote - at - 1
-        at = min(quote + 1, end)
-        if at == end or text[at] != c'"':
-            memcpy(out + length, text + at, end - at)
-            return length + end - at
-        out[length] = c'"'
-        length += 1
+cdef inline Py_ssize_t decode(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t* out
+) noexcept nogil:
+    """Copies a field without its quotes and escapes, and returns its new length."""
+    cdef Py_ssize_t length = 0, stop
+    cdef bint inside = at < end and text[at] == dialect.quote
+    cdef uint8_t quote = dialect.quote, escape = quote if dialect.escape == NONE else dialect.escape
+    at += inside
+    while at < end:
+        stop = find(text, at, end, quote, escape, escape)
+        memcpy(out + length, text + at, stop - at)
+        length, at = length + stop - at, stop
+        if at == end:
+            break
+        if inside and text[at] == quote:
+            at += 1
+            if at == end or text[at] != quote:
+                inside = False
+                continue
+        else:
+            at += escapes(dialect, text, at, end)
+        out[length] = text[at]
+        length, at = length + 1, at + 1
+    return length
 
 
-def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] spans):
+def gather_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[:, ::1] spans):
     """One slot's fields as the offsets and bytes of an Arrow string array, and whether all of them are ASCII."""
     cdef Py_ssize_t rows = spans.shape[0], row, start, length, total = 0
     cdef uint8_t bits = 0
     with nogil:
         for row in range(rows):
-            total += spans[row, 1] - spans[row, 0]
+            total += spans[row, 1] - max(spans[row, 0], ~spans[row, 0])
     all_offsets, all_bytes = np.empty(rows + 1, np.int32), np.empty(total + COPY_STEP, np.uint8)
     cdef int32_t[::1] offsets = all_offsets
     cdef uint8_t[::1] out = all_bytes
@@ -158,8 +278,8 @@ def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] spans):
         total = offsets[0] = 0
         for row in range(rows):
             start, length = spans[row, 0], spans[row, 1] - spans[row, 0]
-            if length and text[start] == c'"':
-                length = unquote(&text[0], start, start + length, copied + total)
+            if start < 0:
+                length = decode(&dialect, &text[0], ~start, spans[row, 1], copied + total)
             elif length <= COPY_STEP and start + COPY_STEP <= text.shape[0]:
                 memcpy(copied + total, &text[start], COPY_STEP)  # A fixed size compiles to two moves.
             elif length:
@@ -171,61 +291,72 @@ def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] spans):
     return all_offsets, all_bytes[:total], bits < 128
 
 
-cdef inline bint ends_line(char character) noexcept nogil:
-    return character == c'\n' or character == c'\r'
+cdef inline Py_ssize_t next_quote(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
+) noexcept nogil:
+    cdef const uint8_t* found = NULL if dialect.quote == NONE else <uint8_t*>memchr(text + at, dialect.quote, end - at)
+    return end if found == NULL else found - text
 
 
-cdef inline const char* find_quote(const char* at, const char* end) noexcept nogil:
-    cdef const char* found = <const char*>memchr(at, c'"', end - at)
-    return end if found == NULL else found
+cdef inline bint is_escaped(const Dialect* dialect, const uint8_t* text, Py_ssize_t row, Py_ssize_t at) noexcept nogil:
+    cdef Py_ssize_t first = at
+    while first > row and text[first - 1] == dialect.escape:
+        first -= 1
+    return (at - first) & 1
 
 
-cdef inline const char* after_last_line(const char* start, const char* end) noexcept nogil:
-    while end > start and not ends_line((end - 1)[0]):
+cdef inline Py_ssize_t after_last_line(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t start, Py_ssize_t end
+) noexcept nogil:
+    while end > start and not (is_line_end(text[end - 1]) and not is_escaped(dialect, text, start, end - 1)):
         end -= 1
     return end
 
 
-cdef const char* scan_rows(const char* start, const char* end, char delimiter, bint* damaged) noexcept nogil:
-    cdef const char* rows_end = start
-    cdef const char* at = start
-    cdef const char* quote
-    cdef const char* line
+cdef Py_ssize_t scan_rows(
+    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, bint* damaged
+) noexcept nogil:
+    cdef Py_ssize_t rows_end = at, quote, line, following
     while True:
-        quote = find_quote(at, end)
-        line = after_last_line(at, quote)
+        quote = next_quote(dialect, text, at, end)
+        line = after_last_line(dialect, text, at, quote)
         if line > at:
             rows_end = line
         if quote == end:
             return rows_end
         at = quote + 1
-        if quote > rows_end and (quote - 1)[0] != delimiter:
-            continue  # Only at the start of a field does a quote open anything.
-        while True:
-            at = find_quote(at, end)
-            if end - at < 2:
-                return rows_end
-            at += 1
-            if at[0] != c'"':
-                break
-            at += 1
-        if at[0] != delimiter and not ends_line(at[0]) and after_last_line(quote, at) > quote:
+        # Only at the start of a field does a quote open anything.
+        if text[rows_end] == dialect.comment or quote > rows_end and (
+            text[quote - 1] != dialect.delimiter or is_escaped(dialect, text, rows_end, quote - 1)
+        ):
+            continue
+        at = after_quotes(dialect, text, quote, end)
+        if dialect.loose_quotes and line_end(text, quote, min(at, end)) < min(at, end):
+            line = line_end(text, rows_end, end)
+            following = skip_blank_rows(dialect, text, line, end)
+            if line > quote and line_end(text, following, end) == end:
+                return rows_end  # The next line decides, and it is yet to come.
+            if line > quote and stands_alone(dialect, text, rows_end, end):
+                at = line
+                continue
+        if at >= end:
+            return rows_end
+        if text[at] != dialect.delimiter and not is_line_end(text[at]) and line_end(text, quote, at) < at:
             damaged[0] = True
             return rows_end
 
 
-def whole_rows(bytes text not None, Py_ssize_t start, char delimiter):
+def whole_rows(bytes text not None, Py_ssize_t start, Dialect dialect):
     """Where the last whole row after `start` ends, and whether the row after it is damaged.
 
     A damaged row opens a quote that runs over its line's end, and stops in the middle of a later
     field. Read as it stands, it would swallow the rows in between.
     """
-    cdef const char* first = text
-    cdef Py_ssize_t length = len(text)
-    cdef const char* end
+    cdef const uint8_t* first = text
+    cdef Py_ssize_t end = len(text)
     cdef bint damaged = False
-    if not 0 <= start <= length:
+    if not 0 <= start <= end:
         raise ValueError("The start lies outside the text.")
     with nogil:
-        end = scan_rows(first + start, first + length, delimiter, &damaged)
-    return end - first, damaged
+        end = scan_rows(&dialect, first, start, end, &damaged)
+    return end, damaged

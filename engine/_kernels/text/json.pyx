@@ -259,11 +259,11 @@ def _tree_of(paths):
     return np.array(keys, np.int32), bytes(names)
 
 
-def find_fields(const uint8_t[::1] text, paths):
+def find_fields(const uint8_t[::1] text, paths, bint is_crowded=False):
     """The start, end and kind of each path's value, as [path, row, 3]; and the lines that are no JSON object.
 
     The paths are distinct tuples of bytes. A bad line is a row with no values, and is listed as its number, its start
-    and its end. Blank lines are left out.
+    and its end. Blank lines are left out. A line may hold several objects, and then `is_crowded` makes room for them.
     """
     cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, capacity
     if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
@@ -271,6 +271,8 @@ def find_fields(const uint8_t[::1] text, paths):
     cdef Unread first = &text[0], last = first + size, at = first, start
     with nogil:
         capacity = count_of(c'\n', first, last) + count_of(c'\r', first, last)
+        if is_crowded:
+            capacity += count_of(c'{', first, last)
     tree, names = _tree_of(paths)
     all_fields, all_bad = np.empty((max(slots, 1), capacity, 3), np.int32), np.empty((capacity, 3), np.int32)
     cdef int32_t[:, ::1] keys = tree, bad = all_bad
@@ -286,7 +288,11 @@ def find_fields(const uint8_t[::1] text, paths):
                 at = scan_container(&scan, at, scan.keys, 1) if at[0] == c'{' else NULL
                 if at:
                     at = skip_spaces(at)
-                if not at or not is_line_end(at[0]):
+                if at and at[0] == c'{':
+                    if not is_crowded:
+                        break
+                    at -= 1
+                elif not at or not is_line_end(at[0]):
                     clear_row(&scan, slots)
                     at = start
                     while not is_line_end(at[0]):
@@ -296,6 +302,8 @@ def find_fields(const uint8_t[::1] text, paths):
                 rows += 1
                 scan.fields += 1
             at += 1
+    if at < last:
+        return find_fields(text, paths, True)
     return all_fields[:slots, :rows], all_bad[:bad_rows]
 
 

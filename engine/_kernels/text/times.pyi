@@ -4,6 +4,11 @@ from numpy.typing import NDArray
 UNREADABLE: int
 ZONELESS: int
 INSTANT: int
+NAMED: int
+NO_ORDER: int
+MONTH_FIRST: int
+DAY_FIRST: int
+DAY_FIRST_ANY_YEAR: int
 
 def parse_times(
     offsets: NDArray[np.int32] | NDArray[np.int64],
@@ -11,5 +16,6 @@ def parse_times(
     pattern: bytes | None,
     digits: int,
     number_digits: int,
-) -> tuple[NDArray[np.int64], NDArray[np.uint8]]: ...
-def parse_literal(literal: bytes) -> tuple[int, bool] | None: ...
+    order: int,
+) -> tuple[NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]: ...
+def parse_literal(literal: bytes) -> tuple[int, bool, bytes | None] | None: ...

@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset
 
-cdef extern from *:
-    bint multiply_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t*) noexcept nogil
-    bint add_overflows "__builtin_add_overflow"(int64_t, int64_t, int64_t*) noexcept nogil
-
-ctypedef fused offset_t:
-    int32_t
-    int64_t
+from engine._kernels.text.cursor cimport (
+    Unread, add_overflows, at_digit, at_letter, multiply_overflows, offset_t, read_digits, read_fraction, read_word,
+    skip, skip_spaces, skip_text, trimmed,
+)
 
 cpdef enum:
     UNREADABLE = 0
     ZONELESS = 1
     INSTANT = 2
+    NAMED = 3  # Wall time, in a zone that it names.
 
-cdef struct Unread:
-    const uint8_t* at
-    const uint8_t* end
+cpdef enum:  # How to read a date of three numbers whose year is last.
+    NO_ORDER = 0
+    MONTH_FIRST = 1
+    DAY_FIRST = 2  # With a year of four digits: 25.01.29 may as well begin with its year.
+    DAY_FIRST_ANY_YEAR = 3
 
 cdef struct Civil:
     int year, month, day, day_of_year
@@ -29,6 +29,7 @@ cdef struct Civil:
     int half_day  # 0 on a 24-hour clock, 1 for AM, 2 for PM
     int offset  # seconds east of UTC
     bint has_offset
+    Unread zone  # its name, if it has one
 
 cdef int64_t[10] POWERS = [1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000]
 cdef int[13] DAYS_BEFORE = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365]
@@ -37,70 +38,17 @@ cdef const char* WEEKDAYS = b"monday tuesday wednesday thursday friday saturday 
 cdef const char* UTC_NAMES = b"z utc gmt "
 cdef const char* HALF_DAYS = b"am pm "
 
+cdef const char* ORDINALS = b"st nd rd th "
+
 # Dates that cannot be mistaken: the year comes first, or the month is a word. A time of day may follow each.
+# %_ is the gap between two words of a date.
 cdef enum:
     DATE_SPELLINGS = 12
 cdef const char* DATES[DATE_SPELLINGS]
 DATES[:] = [
-    b"%d/%b/%Y", b"%Y-%m-%d", b"%Y/%m/%d", b"%Y.%m.%d", b"%Y%m%dT", b"%d-%b-%Y",
-    b"%d %b %Y", b"%b %d, %Y", b"%b %d %Y", b"%a, %d %b %Y", b"%a, %b %d, %Y", b"%a %b %d %Y",
+    b"%d/%b/%Y", b"%Y-%m-%d", b"%Y/%m/%d", b"%Y.%m.%d", b"%Y%m%dT", b"%d-%b-%Y", b"%d%_%b%_%Y", b"%b%_%d%_%Y",
+    b"%Y:%m:%d", b"%Y-%b-%d", b"%Y/%b/%d", b"%Y\xe5\xb9\xb4%m\xe6\x9c\x88%d\xe6\x97\xa5",
 ]
-
-
-cdef inline bint at_digit(Unread* text) noexcept nogil:
-    return text.at < text.end and <uint8_t>(text.at[0] - 48) < 10
-
-
-cdef inline bint skip(Unread* text, uint8_t character) noexcept nogil:
-    if text.at < text.end and text.at[0] == character:
-        text.at += 1
-        return True
-    return False
-
-
-cdef inline void skip_spaces(Unread* text) noexcept nogil:
-    while skip(text, c' '):
-        pass
-
-
-cdef inline bint read_digits(Unread* text, int fewest, int most, int* value) noexcept nogil:
-    cdef int count = 0, total = 0
-    while count < most and at_digit(text):
-        total = total * 10 + text.at[0] - 48
-        text.at += 1
-        count += 1
-    value[0] = total
-    return count >= fewest
-
-
-cdef inline bint read_fraction(Unread* text, int* nanosecond) noexcept nogil:
-    cdef const uint8_t* start = text.at
-    if not read_digits(text, 1, 9, nanosecond):
-        return False
-    nanosecond[0] *= POWERS[9 - (text.at - start)]
-    while at_digit(text):
-        text.at += 1
-    return True
-
-
-cdef int read_word(Unread* text, const char* words) noexcept nogil:
-    """The position, from 1, of the word at the cursor, which may be cut to three letters or more; else 0."""
-    cdef Py_ssize_t length = 0, same
-    cdef int position = 1
-    while text.at + length < text.end and c'a' <= (text.at[length] | 32) <= c'z':
-        length += 1
-    while words[0]:
-        same = 0
-        while same < length and (text.at[same] | 32) == words[same]:
-            same += 1
-        if same == length and (length >= 3 or words[same] == c' '):
-            text.at += length
-            return position
-        while words[0] != c' ':
-            words += 1
-        words += 1
-        position += 1
-    return 0
 
 
 cdef inline bint read_offset(Unread* text, Civil* time) noexcept nogil:
@@ -113,7 +61,7 @@ cdef inline bint read_offset(Unread* text, Civil* time) noexcept nogil:
         sign = -1
     else:
         return named
-    if not read_digits(text, 2, 2, &hours):
+    if not read_digits(text, 2 - named, 2, &hours):
         return False
     if (skip(text, c':') or at_digit(text)) and not read_digits(text, 2, 2, &minutes):
         return False
@@ -121,6 +69,36 @@ cdef inline bint read_offset(Unread* text, Civil* time) noexcept nogil:
         return False
     time.offset = sign * (hours * 3600 + minutes * 60 + seconds)
     return hours < 24 and minutes < 60 and seconds < 60
+
+
+cdef bint read_zone_name(Unread* text, Civil* time) noexcept nogil:
+    """Such as CET, Europe/Paris or Etc/GMT+1. Whether there is such a zone is for the caller to say."""
+    cdef bint has_slash = False
+    time.zone.at = text.at
+    while at_letter(text) or (text.at < text.end and text.at > time.zone.at and (
+        text.at[0] == c'/' or (has_slash and (at_digit(text) or text.at[0] in b"_+-"))
+    )):
+        has_slash |= text.at[0] == c'/'
+        text.at += 1
+    time.zone.end = text.at
+    return text.at > time.zone.at
+
+
+cdef bint read_zone(Unread* text, Civil* time) noexcept nogil:
+    """An offset or a name. An offset that came before stands."""
+    cdef Unread rest = text[0]
+    cdef Civil other = time[0]
+    if read_offset(&rest, &other):
+        text[0] = rest
+        if not time.has_offset:
+            time[0] = other
+        return True
+    return read_zone_name(text, time)
+
+
+cdef inline bint read_half_day(Unread* text, Civil* time) noexcept nogil:
+    time.half_day = read_word(text, HALF_DAYS) or skip_text(text, b"a.m.") or 2 * skip_text(text, b"p.m.")
+    return time.half_day != 0
 
 
 cdef bint read_directive(Unread* text, char directive, Civil* time) noexcept nogil:
@@ -152,14 +130,21 @@ cdef bint read_directive(Unread* text, char directive, Civil* time) noexcept nog
     if directive == c'f':
         return read_fraction(text, &time.nanosecond)
     if directive == c'p':
-        time.half_day = read_word(text, HALF_DAYS)
-        return time.half_day != 0
+        return read_half_day(text, time)
     if directive == c'z':
         return read_offset(text, time)
+    if directive == c'Z':
+        return read_zone(text, time)
+    if directive == c'_':
+        read_word(text, ORDINALS)
+        while skip(text, c' ') or skip(text, c',') or skip(text, c'.'):
+            pass
+        return True
     return directive == c'%' and skip(text, c'%')
 
 
 cdef bint read_pattern(Unread* text, const char* pattern, Civil* time) noexcept nogil:
+    cdef const uint8_t* before
     memset(time, 0, sizeof(Civil))
     time.month = time.day = 1
     while pattern[0]:
@@ -167,55 +152,110 @@ cdef bint read_pattern(Unread* text, const char* pattern, Civil* time) noexcept 
             pattern += 1
             if not read_directive(text, pattern[0], time):
                 return False
+        elif pattern[0] == c' ' and pattern[1] != c' ':
+            before = text.at
+            skip_spaces(text)
+            if text.at == before:
+                return False
         elif not skip(text, pattern[0]):
             return False
-        elif pattern[0] == c' ' and pattern[1] != c' ':
-            skip_spaces(text)
         pattern += 1
     return True
 
 
 cdef inline bint read_time_of_day(Unread* text, Civil* time) noexcept nogil:
-    """Reads all that follows a date: nothing, or a time of day with or without an offset."""
+    """Reads all that follows a date: nothing, or a time of day with or without a zone."""
     if text.at == text.end:
         return True
-    if not (skip(text, c'T') or skip(text, c' ') or skip(text, c':') or skip(text, c't') or skip(text, c',')):
-        if (text.at - 1)[0] != c'T':
-            return False
-    return read_clock(text, time)
+    cdef bint dash = text.at[0] == c'-'  # 2025-01-29-05:00 is a date with an offset.
+    if text.at[0] in b"Tt :,_-":
+        text.at += 1
+    elif (text.at - 1)[0] != c'T':
+        return False
+    if not at_digit(text):
+        skip_spaces(text)
+        if skip_text(text, b"at ") or skip_text(text, b"@ ") or skip_text(text, b"- "):
+            skip_spaces(text)
+    return read_clock(text, time, dash) and read_ending(text, time)
 
 
-cdef inline bint read_clock(Unread* text, Civil* time) noexcept nogil:
-    cdef bint colons, has_seconds
-    skip_spaces(text)
+cdef inline bint read_clock(Unread* text, Civil* time, bint needs_seconds) noexcept nogil:
+    cdef uint8_t mark = 0
     if not read_digits(text, 1, 2, &time.hour):
         return False
-    colons = skip(text, c':')
+    if text.at < text.end and text.at[0] in b":.-":
+        mark = text.at[0]
+        text.at += 1
     if not read_digits(text, 2, 2, &time.minute):
         return False
-    has_seconds = skip(text, c':') if colons else at_digit(text)
-    if has_seconds:
+    if skip(text, mark) if mark else at_digit(text):
         if not read_digits(text, 2, 2, &time.second):
             return False
         if (skip(text, c'.') or skip(text, c',')) and not read_fraction(text, &time.nanosecond):
             return False
+    elif needs_seconds or (mark and mark != c':'):
+        return False
     skip_spaces(text)
-    if text.at < text.end and (text.at[0] | 32 == c'a' or text.at[0] | 32 == c'p'):
-        time.half_day = read_word(text, HALF_DAYS)
+    if text.at < text.end and (text.at[0] | 32 == c'a' or text.at[0] | 32 == c'p') and read_half_day(text, time):
         skip_spaces(text)
+    return True
+
+
+cdef inline bint read_ending(Unread* text, Civil* time) noexcept nogil:
     if text.at == text.end:
         return True
-    if not read_offset(text, time):
+    if text.end - text.at == 1 and text.at[0] == c'Z':
+        time.has_offset = True
+        return True
+    return (text.at[0] == c'[' or read_zone(text, time)) and (text.at == text.end or read_remarks(text, time))
+
+
+cdef bint read_remarks(Unread* text, Civil* time) noexcept nogil:
+    """Java's [Europe/Paris], JavaScript's (Central European Time), and Go's CET m=+0.1."""
+    skip_spaces(text)
+    if skip(text, c'['):
+        return read_zone(text, time) and skip(text, c']') and (text.at == text.end or text.at[0] == c'[')
+    if not time.has_offset:
         return False
-    if skip(text, c' '):  # Go follows the offset with the zone's name.
-        while text.at < text.end and c'A' <= text.at[0] <= c'Z':
-            text.at += 1
-    return text.at == text.end
+    if skip(text, c'('):
+        return (text.end - 1)[0] == c')'
+    return (text.at - 1)[0] == c' ' and read_zone(text, time) and (text.at == text.end or skip_text(text, b" m="))
 
 
-cdef inline bint read_any_spelling(Unread whole, Civil* time) noexcept nogil:
+cdef bint read_year_last(Unread text, Civil* time) noexcept nogil:
+    """From after the month and the day of ctime's Jan 29 13:05:07 2025, with a zone before or after the year."""
+    skip_spaces(&text)
+    if not read_clock(&text, time, False) or not (at_digit(&text) or read_zone(&text, time)):
+        return False
+    skip_spaces(&text)
+    if not read_digits(&text, 4, 4, &time.year):
+        return False
+    skip_spaces(&text)
+    return read_ending(&text, time)
+
+
+cdef bint read_numbered_date(Unread* text, int order, Civil* time) noexcept nogil:
+    """29.01.2025, 1/29/25 and their like."""
+    cdef int first, second
+    memset(time, 0, sizeof(Civil))
+    if not read_digits(text, 1, 2, &first) or text.at == text.end or text.at[0] not in b"./-":
+        return False
+    cdef uint8_t mark = text.at[0]
+    text.at += 1
+    skip_spaces(text)
+    if not (read_digits(text, 1, 2, &second) and skip(text, mark)):
+        return False
+    skip_spaces(text)
+    time.month, time.day = (first, second) if order == MONTH_FIRST else (second, first)
+    cdef Unread year = text[0]
+    if read_directive(text, c'Y', time):
+        return True
+    text[0] = year
+    return order != DAY_FIRST and read_directive(text, c'y', time)
+
+
+cdef inline bint read_any_spelling(Unread whole, int order, Civil* time) noexcept nogil:
     cdef Unread text = whole
-    cdef int spelling
     memset(time, 0, sizeof(Civil))
     if (
         read_digits(&text, 4, 4, &time.year) and skip(&text, c'-')
@@ -223,10 +263,26 @@ cdef inline bint read_any_spelling(Unread whole, Civil* time) noexcept nogil:
         and read_digits(&text, 2, 2, &time.day)
     ):
         return read_time_of_day(&text, time)
+    return read_other_spelling(whole, order, time)
+
+
+cdef bint read_other_spelling(Unread whole, int order, Civil* time) noexcept nogil:
+    cdef int spelling
+    if at_letter(&whole) and read_word(&whole, WEEKDAYS):
+        read_directive(&whole, c'_', time)
+    cdef Unread text = whole
+    if order != NO_ORDER and read_numbered_date(&text, order, time):
+        return read_time_of_day(&text, time)
     for spelling in range(DATE_SPELLINGS):
         text = whole
         if read_pattern(&text, DATES[spelling], time):
             return read_time_of_day(&text, time)
+    text = whole
+    if read_pattern(&text, b"%Y%m%d", time) and text.at - whole.at == 8 and text.at < text.end:
+        return text.at[0] in b" _-" and read_time_of_day(&text, time)
+    text = whole
+    if read_pattern(&text, <const char*>b"%b %d" if at_letter(&text) else <const char*>b"%d %b", time):
+        return read_year_last(text, time)
     return False
 
 
@@ -261,7 +317,7 @@ cdef bint read_short_form(Unread text, Civil* time) noexcept nogil:
     if text.at == text.end:
         return True
     rest = text = Unread(text.at + 1, text.end)
-    return read_clock(&rest, time) or (
+    return (read_clock(&rest, time, False) and read_ending(&rest, time)) or (
         read_digits(&text, 2, 2, &time.hour) and (text.at == text.end or read_offset(&text, time))
         and text.at == text.end
     )
@@ -296,7 +352,7 @@ cdef inline bint to_ticks(Civil* time, int digits, int64_t* ticks) noexcept nogi
 
 cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
     """Reads a decimal number times 10 ** shift, rounded down, without passing through a float."""
-    cdef bint negative = skip(&text, c'-'), dropped = False, shrinks
+    cdef bint negative = skip(&text, c'-'), dropped = False, shrinks, is_signed = False
     cdef const uint8_t* digit
     cdef const uint8_t* last
     cdef Py_ssize_t whole, decimals = 0, wanted
@@ -316,14 +372,13 @@ cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
     last = text.at
     if skip(&text, c'e') or skip(&text, c'E'):
         shrinks = skip(&text, c'-')
-        if not shrinks:
-            skip(&text, c'+')
+        is_signed = shrinks or skip(&text, c'+')
         if not read_digits(&text, 1, 3, &exponent):
             return False
         if shrinks:
             exponent = -exponent
-    # An exponent past the last digit, as in 1.41562E+12, is a time that a spreadsheet has rounded.
-    if text.at != text.end or whole + decimals == 0 or exponent > decimals:
+    # 1.41562E+12 is a time that a spreadsheet or printf has rounded. Java's 1.41562E12 has only lost its zeros.
+    if text.at != text.end or whole + decimals == 0 or (exponent > decimals and is_signed and decimals <= 6):
         return False
     wanted = whole + exponent + shift
     while digit < last:
@@ -334,73 +389,93 @@ cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
                 return False
             wanted -= 1
         digit += 1
-    if wanted > 0 and multiply_overflows(total, POWERS[wanted], &total):
-        return False
+    for _ in range(wanted):
+        if multiply_overflows(total, 10, &total):
+            return False
     ticks[0] = -total - dropped if negative else total
     return True
 
 
-cdef inline uint8_t read_time(
-    Unread whole, const char* pattern, int digits, int number_digits, int64_t* ticks
-) noexcept nogil:
-    cdef Civil time
+cdef bint read_json_date(Unread text, int digits, int64_t* ticks) noexcept nogil:
+    """From after the bracket of .NET's /Date(1738155907000+0100)/, whose offset only says how to show it."""
+    cdef Unread number = text
+    skip(&text, c'-')
+    while at_digit(&text):
+        text.at += 1
+    number.end = text.at
+    if text.end - text.at == 7:
+        text.at += 5
+    return skip_text(&text, b")/") and text.at == text.end and read_number(number, digits - 3, ticks)
+
+
+cdef struct Rules:
+    const char* pattern
+    int digits, number_digits, order
+
+
+cdef inline uint8_t read_time(Unread whole, const Rules* rules, Civil* time, int64_t* ticks) noexcept nogil:
     cdef Unread text
     cdef bint matched = False
-    while whole.at < whole.end and whole.at[0] <= c' ':
-        whole.at += 1
-    while whole.at < whole.end and (whole.end - 1)[0] <= c' ':
-        whole.end -= 1
-    if pattern == NULL and whole.end - whole.at > 2 and whole.at[0] == c'[' and (whole.end - 1)[0] == c']':
-        whole.at += 1
-        whole.end -= 1
-    if pattern != NULL:
+    if rules.pattern != NULL:
         text = whole
-        matched = read_pattern(&text, pattern, &time) and text.at == text.end
-    if not matched and number_digits >= 0 and read_number(whole, digits - number_digits, ticks):
+        matched = read_pattern(&text, rules.pattern, time) and text.at == text.end
+    elif whole.end - whole.at > 2 and whole.at[0] == c'[' and (whole.end - 1)[0] == c']':
+        whole.at += 1
+        whole.end -= 1
+    if not matched and rules.number_digits >= 0 and read_number(whole, rules.digits - rules.number_digits, ticks):
         return INSTANT
-    if pattern == NULL:
-        matched = read_any_spelling(whole, &time)
-    if matched and to_ticks(&time, digits, ticks):
-        return INSTANT if time.has_offset else ZONELESS
+    if rules.pattern == NULL:
+        matched = read_any_spelling(whole, rules.order, time)
+        if not matched and skip_text(&whole, b"/Date(") and read_json_date(whole, rules.digits, ticks):
+            return INSTANT
+    if matched and to_ticks(time, rules.digits, ticks):
+        return INSTANT if time.has_offset else ZONELESS if time.zone.at == NULL else NAMED
     ticks[0] = 0
     return UNREADABLE
 
 
-def parse_times(const offset_t[::1] offsets, const uint8_t[::1] text, bytes pattern, int digits, int number_digits):
-    """Each value's ticks, of which a second has 10 ** digits, and whether it is UNREADABLE, ZONELESS or an INSTANT.
+def parse_times(
+    const offset_t[::1] offsets, const uint8_t[::1] text, bytes pattern, int digits, int number_digits, int order
+):
+    """Each value's ticks, of which a second has 10 ** digits; its kind; and, for each NAMED, where its zone's name is.
 
     Without a `pattern`, every spelling that cannot be mistaken is read. Plain numbers count in
     10 ** -number_digits seconds, or are unreadable if `number_digits` is negative.
     """
     if not (0 <= digits <= 9 and number_digits <= digits):
         raise ValueError("Times can only be read into a unit as fine as their own.")
-    cdef Py_ssize_t row, rows = offsets.shape[0] - 1
-    all_ticks, all_kinds = np.zeros(rows, np.int64), np.zeros(rows, np.uint8)
+    cdef Py_ssize_t row, rows = offsets.shape[0] - 1, named = 0
+    all_ticks, all_kinds, all_names = np.zeros(rows, np.int64), np.zeros(rows, np.uint8), np.empty((rows, 2), np.int64)
     cdef int64_t[::1] ticks = all_ticks
     cdef uint8_t[::1] kinds = all_kinds
-    cdef const char* directives = NULL
+    cdef int64_t[:, ::1] names = all_names
+    cdef Rules rules = Rules(NULL, digits, number_digits, order)
+    cdef Civil time
     cdef Unread value
+    cdef const uint8_t* start = &text[0] if text.shape[0] else NULL
     if pattern is not None:
-        directives = pattern
+        rules.pattern = pattern
     with nogil:
         for row in range(rows):
             if 0 <= offsets[row] < offsets[row + 1] <= text.shape[0]:
-                value.at = &text[offsets[row]]
-                value.end = value.at + (offsets[row + 1] - offsets[row])
-                kinds[row] = read_time(value, directives, digits, number_digits, &ticks[row])
-    return all_ticks, all_kinds
+                value = trimmed(start + offsets[row], start + offsets[row + 1])
+                kinds[row] = read_time(value, &rules, &time, &ticks[row])
+                if kinds[row] == NAMED:
+                    names[named, 0], names[named, 1] = time.zone.at - start, time.zone.end - start
+                    named += 1
+    return all_ticks, all_kinds, all_names[:named]
 
 
 def parse_literal(bytes literal not None):
-    """The nanoseconds of one time, of any year, and whether it has an offset; None if it is no time.
+    """The nanoseconds of one time, of any year; whether it has an offset; and its zone's name. None if it is no time.
 
     Options take the forms of ISO 8601 that a column would be misread by, such as 20250129 for a day.
     """
-    literal = literal.strip()
     cdef const uint8_t* start = literal
-    cdef Unread whole = Unread(start, start + len(literal))
+    cdef Unread whole = trimmed(start, start + len(literal))
     cdef Civil time
     cdef int64_t seconds = 0
-    if (read_any_spelling(whole, &time) or read_short_form(whole, &time)) and to_ticks(&time, 0, &seconds):
-        return <object>seconds * 1_000_000_000 + time.nanosecond, time.has_offset
+    if (read_any_spelling(whole, NO_ORDER, &time) or read_short_form(whole, &time)) and to_ticks(&time, 0, &seconds):
+        zone = None if time.has_offset or time.zone.at == NULL else literal[time.zone.at - start:time.zone.end - start]
+        return <object>seconds * 1_000_000_000 + time.nanosecond, time.has_offset, zone
     return None

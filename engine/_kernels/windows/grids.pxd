@@ -1,5 +1,5 @@
 # Windows on a grid are cut into panes: spans of time whose rows all belong to the same windows.
-# A window is known by its end. Those of one pane end `step` apart.
+# A window is known by its end. Those of one pane end `step` apart, unless a clock is changed between them.
 from libc.stdint cimport int64_t, uint64_t
 
 
@@ -23,7 +23,11 @@ cdef class Grid:
     # The pane that a snapshot gives as [start, end). False if there is none such.
     cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil
     cdef bint is_window(self, int64_t start, int64_t end) noexcept nogil
-    cdef int bind(self, object edges) except -1
+    # The first end of the pane's windows that is past `time`, which must lie from its first end to before its last.
+    cdef int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil
+    cpdef int bind(self, object edges) except -1
+    # No pane before `time` will be asked for, until a batch brings its edges again.
+    cdef int forget_before(self, int64_t time) except -1
 
 
 # Two neighbouring panes, which hold nearly all rows. Choosing between them takes no branch to mispredict.

@@ -1,4 +1,6 @@
 """Which pane, and so which windows, a time belongs to. Callers keep out times whose windows overflow."""
+import numpy as np
+
 cimport cython
 
 from engine._kernels.base.arithmetic cimport UNSET, earlier, ensure, floor_divide, later
@@ -33,7 +35,13 @@ cdef class Grid:
         cdef Pane pane
         return start < end and self.locate(end - 1, &pane) and pane.end == end and self.start_of(end, &pane) == start
 
-    cdef int bind(self, object edges) except -1:
+    cdef int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil:
+        return time + (self.step - (time - pane.first_end) % self.step)
+
+    cpdef int bind(self, object edges) except -1:
+        return 0
+
+    cdef int forget_before(self, int64_t time) except -1:
         return 0
 
     def last_ends(self, const int64_t[::1] times, int64_t[::1] ends, edges):
@@ -110,7 +118,7 @@ cdef class ListedGrid(Grid):
     def __cinit__(self):
         self.step = self.span = 1
 
-    cdef int bind(self, object edges) except -1:
+    cpdef int bind(self, object edges) except -1:
         self.starts, self.ends = edges
         return 0
 
@@ -128,3 +136,58 @@ cdef class ListedGrid(Grid):
 
     cdef bint is_window(self, int64_t start, int64_t end) noexcept nogil:
         return start < end
+
+
+cdef struct Run:
+    # Panes of one length, within one period.
+    int64_t start, end, length, period_start, period_end
+
+
+@cython.final
+cdef class LocalCumulativeGrid(Grid):
+    """Cumulative windows by a zone's clocks. Each batch brings the runs of its periods, which stay while needed."""
+    cdef const int64_t[:, ::1] runs
+    cdef int64_t second
+
+    def __cinit__(self, int64_t size, int64_t step, int64_t second):
+        # Panes differ in length, so a pane's index is the second at which it starts.
+        self.step, self.second, self.span = step, second, size // second + 1
+        self.runs = np.empty((0, 5), np.int64)
+
+    cpdef int bind(self, object edges) except -1:
+        known, (given,) = np.asarray(self.runs), edges
+        places = np.searchsorted(known[:, 0], given[:, 0])
+        new = places == np.searchsorted(known[:, 0], given[:, 0], "right")
+        if new.any():
+            self.runs = np.insert(known, places[new], given[new], axis=0)
+        return 0
+
+    cdef int forget_before(self, int64_t time) except -1:
+        cdef Py_ssize_t over = 0
+        while over < self.runs.shape[0] and (<const Run*>&self.runs[over, 0]).period_end <= time:
+            over += 1
+        self.runs = self.runs[over:]
+        return 0
+
+    cdef inline const Run* run_of(self, int64_t time) noexcept nogil:
+        cdef Py_ssize_t low = 0, count = self.runs.shape[0]
+        while count > 1:
+            low += count // 2 if self.runs[low + count // 2, 0] <= time else 0
+            count -= count // 2
+        return <const Run*>&self.runs[low, 0] if count and self.runs[low, 0] <= time < self.runs[low, 1] else NULL
+
+    cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
+        cdef const Run* run = self.run_of(time)
+        if run == NULL:  # Only for a damaged snapshot.
+            pane[0] = Pane(0, time, time, time, time)
+            return False
+        cdef int64_t start = time - (time - run.start) % run.length
+        pane[0] = Pane(floor_divide(start, self.second), start, start + run.length, start + run.length, run.period_end)
+        return True
+
+    cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil:
+        return self.run_of(member.start).period_start
+
+    cdef int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil:
+        cdef Pane holding
+        return holding.end if self.locate(time, &holding) else later(time, 1)

@@ -102,7 +102,10 @@ cdef class PaneOperator(Operator):
             if self.shortcuts.groups == NULL:
                 self.shortcuts.groups = <uint32_t*>allocate(&self.usage, 4 * ENTRIES)
                 self.shortcuts.groups[0] = 0
-        return 0 if edges is None else self.grid.bind(edges)
+        if edges is not None:
+            self.grid.forget_before(soonest(&self.panes))
+            self.grid.bind(edges)
+        return 0
 
     cdef int end_chunk(self) except -1 nogil:
         self.shortcuts.strays = self.shortcuts.moves = self.shortcuts.known = self.prefetched = 0
@@ -114,9 +117,7 @@ cdef class PaneOperator(Operator):
 
     cdef inline int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil:
         """The first end of the pane's windows that is past `time`, which must be before its last."""
-        if pane.first_end > time:
-            return pane.first_end
-        return time + (self.grid.step - (time - pane.first_end) % self.grid.step)
+        return pane.first_end if pane.first_end > time else self.grid.end_after(pane, time)
 
     cdef int64_t next_to_close(self) noexcept nogil:
         if self.panes.count == 0:

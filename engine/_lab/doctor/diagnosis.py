@@ -2,7 +2,7 @@
 
 import os
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from engine._api.explain import Explanation
 from engine._api.job import Job
@@ -18,12 +18,13 @@ from engine._lab.doctor.text import text_of
 from engine._lab.doctor.vitals import Vital, vitals_of
 from engine._lab.doctor.why import oldest_at_the_end
 from engine._lab.report import require_extra
+from engine._run.display import text_html
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._spec.quantities import DurationLike, InstantLike, parse_instant
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Diagnosis:
     """What the doctor found. `str` gives what `floodmark doctor` prints."""
 
@@ -36,10 +37,17 @@ class Diagnosis:
     """Of the window that holds `why`, or else of the oldest that is open when the log ends."""
     stats: Stats
     """After the last row, before the end of the input fires what is left."""
-    _history: History = field(repr=False)
+    _history: History
 
     def __str__(self) -> str:
         return text_of(self.findings, self.profile, self.vitals, self.explanation, self._history)
+
+    def __repr__(self) -> str:
+        codes = ", ".join(each.code for each in self.findings) or "no findings"
+        return f"<Diagnosis of {self.stats.rows:,} rows, {self.stats.late:,} late: {codes}>"
+
+    def _repr_html_(self) -> str:
+        return text_html(str(self))
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page. It needs the extra `report`."""

@@ -22,9 +22,9 @@ from engine._lab.doctor.records import Sample
 from engine._plan.timing import END, UNSET
 from engine._spec.quantities import INT64_MAX, NANOS, Duration
 from engine._spec.watermarks import Punctuated
-from engine._spec.windows import Calendar, Session
+from engine._spec.windows import Calendar, Session, local_step
 
-_CALENDAR_DAYS = {"hour": 1 / 24, "day": 1, "week": 7, "month": 30, "quarter": 91, "year": 365}
+_CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91, "year": 365}
 
 
 def distance(start: Int64s, end: Int64s) -> NDArray[np.float64]:
@@ -98,7 +98,7 @@ class Evidence:
         """For sessions, the gap; 0 where each row has its own."""
         window: Any = self.job.window
         if isinstance(window, Calendar):
-            return int(_CALENDAR_DAYS[window.unit] * 86_400) * self.second
+            return self.timing.span(local_step(window)) or _CALENDAR_DAYS[window.unit] * 86_400 * self.second
         return self.timing.span(window.gap if isinstance(window, Session) else window.size)
 
     @cached_property

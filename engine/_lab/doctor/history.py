@@ -26,6 +26,7 @@ class History:
     marks: Floats
     """A column for each of the first partitions."""
     late: Int64s
+    late_rows: int
     stalls: list[tuple[float, float]]
     states: Floats
     """After some batches: the clock, the rows so far, and the bytes of state."""
@@ -46,6 +47,7 @@ def history_of(evidence: Evidence) -> History:
         watermarks=np.where(evidence.seen.shadowed, np.nan, seconds(moments["watermark"])),
         marks=seconds(evidence.marks),
         late=evidence.late_so_far,
+        late_rows=evidence.stats.late,
         stalls=list(zip(seconds(stalls["start"]).tolist(), seconds(stalls["end"]).tolist(), strict=True)),
         states=np.column_stack([seconds(states[:, 0]), states[:, 1:]]),
     )

@@ -39,6 +39,7 @@ def write_report(
         "doctor.html.j2",
         job=repr(history.job),
         verdict=text.verdict(findings),
+        all_clear=text.all_clear(history),
         findings=findings,
         why=why,
         about=text.about_the_log(profile, history),

@@ -38,6 +38,13 @@ def verdict(findings: Sequence[Finding]) -> str:
     return f"{' and '.join(parts)}." if parts else "No findings."
 
 
+def all_clear(history: History) -> str:
+    """For a diagnosis with no findings, which allows for a few late rows."""
+    if not history.late_rows:
+        return "Nothing holds the watermark back, and no row is late."
+    return f"Nothing holds the watermark back. The loss of {counted(history.late_rows, 'late row')} is within limits."
+
+
 def about_the_log(profile: Profile, history: History) -> list[str]:
     if not profile.rows:
         return ["The log has no rows."]
@@ -85,7 +92,7 @@ def partition_rows(profile: Profile, most: int) -> list[tuple[str, ...]]:
 def text_of(
     findings: Sequence[Finding], profile: Profile, vitals: Mapping[str, Vital], why: Explanation, history: History
 ) -> str:
-    blocks = [verdict(findings)]
+    blocks = [verdict(findings) if findings else f"{verdict(findings)} {all_clear(history)}"]
     for each in findings:
         # The fix stays on one line, so that its flags can be copied.
         blocks.append(f"{each.severity.upper()} {each.code}\n{_wrapped(each.message, '  ')}\n  Fix: {each.fix}")

@@ -7,6 +7,7 @@ import jinja2
 
 from engine._api import wording
 from engine._errors import JobError
+from engine._write.disk import replacing
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("engine._lab.report"),
@@ -22,6 +23,7 @@ def write_page(path: str | os.PathLike[str], template: str, **values: object) ->
     """`template` names a file in `templates/` that extends `base.html.j2`."""
     page = _TEMPLATES.get_template(template).render(values)
     try:
-        Path(path).write_text(page, encoding="utf-8", errors="replace")
+        with replacing(Path(path)) as file:
+            file.write(page.encode(errors="replace"))
     except OSError as error:
         raise JobError(f"Cannot write the report {os.fspath(path)}: {error.strerror}. Check the path.") from None

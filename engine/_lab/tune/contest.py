@@ -185,4 +185,4 @@ def _with_weights(plan: Plan) -> tuple[Plan, str]:
     while name in (*plan.schema.names, *job.columns, *job.aggregates):
         name += "_"
     job = job.replace(aggregates={**job.aggregates, name: aggregates.Sum(name)})
-    return Plan(job, plan.schema.append(pa.field(name, pa.int64())), readers=plan.timing.readers), name
+    return Plan(job, plan.schema.append(pa.field(name, pa.int64())), learned=plan.learned), name

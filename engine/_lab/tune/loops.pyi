@@ -13,7 +13,7 @@ def saving_delays(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
 def thin(
     grid: Grid,
-    edges: tuple[NDArray[np.int64], NDArray[np.int64]] | None,
+    edges: tuple[NDArray[np.int64], ...] | None,
     times: NDArray[np.int64],
     keys: Sequence[Array],
     ceilings: NDArray[np.int64],

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from engine._lab.tune.comparison import Comparison
+from engine._run.display import text_html
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -31,3 +32,6 @@ class Tuning(Comparison):
 
     def __repr__(self) -> str:
         return f"<Tuning: {len(self.table)} strategies over {self.rows:,} rows; recommended {self.recommended}>"
+
+    def _repr_html_(self) -> str:
+        return text_html(str(self))

@@ -39,10 +39,11 @@ class Windows(Stage[KeyedRows, pa.Table]):
         self._groups = Groups([key.size for key in plan.keys], lanes)
         settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness, timing.span(job.early)
         self._operator: Operator
+        self._grid = timing.grid()
         if isinstance(job.window, Session):
             self._operator = SessionOperator(timing.span(job.window.gap), *settings)
         else:
-            self._operator = PaneOperator(timing.grid(), *settings)
+            self._operator = PaneOperator(self._grid, *settings)
         self._operator.start_at(watermark, clock)
         self._operator.most_effort = contract.OUTPUT_BYTES
         self._compactable = [
@@ -134,7 +135,7 @@ class Windows(Stage[KeyedRows, pa.Table]):
             columns += (timing.timestamps(view_of(ticks, np.int64)) for ticks in (watermarks, clocks))
         if plan.job.emit == "changelog":
             columns.append(words_array(INT64, diffs).cast(pa.int8()))
-        return pa.Table.from_arrays(columns, schema=plan.windows_schema)
+        return plan.windows_table(columns)
 
     def _overflow(self, name: str, columns: Sequence[Array | ChunkedArray], position: int) -> StateError:
         job = self._plan.job
@@ -172,4 +173,6 @@ class Windows(Stage[KeyedRows, pa.Table]):
             lanes.append((nulls if nulls.any() else None, stores))
         keys = tuple(Column(key) for key in state.columns[: len(self._saved_keys)])
         starts, ends, roles = (numbers_of(state[name], np.int64) for name in ("start", "end", "role"))
+        if (edges := self._plan.timing.edges(state["start"])) is not None:
+            self._grid.bind(edges)
         self._operator.load(keys, starts, ends, roles, (numbers_of(state["rows"], np.uint64), lanes))

@@ -1,22 +1,17 @@
 """Which input a checkpoint has read, and whether that is still the input at hand."""
 
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
-
-from pyarrow import fs
+from typing import Any, Literal, Self
 
 from engine._errors import AFRESH, InputError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
-from engine._sources.listing import Location, local_path, reading, real
-
-_END_BYTES = 4096
+from engine._sources.locations import Location, local_path, reading, real
 
 
 @dataclass
@@ -30,6 +25,16 @@ class _FileRecord:
     rows: int = 0
     ends: int | None = None
     """The checksum of its first and last bytes, once it has given rows. It tells a moved or copied file."""
+    deleted: int = 0
+    """How many of its rows its table has deleted."""
+
+    @classmethod
+    def of(cls, path: str, file: Location) -> Self:
+        return cls(path, file.size, file.modified_ns, deleted=0 if file.member is None else len(file.member.deleted))
+
+    @property
+    def stamp(self) -> tuple[int, int | None, int]:
+        return self.size, self.modified_ns, self.deleted
 
 
 class FileCursor(Cursor):
@@ -52,7 +57,7 @@ class FileCursor(Cursor):
         self._locations = {location.name: location for location in locations}
         if len(self._locations) < len(locations):
             raise InputError("Two of the source's files have the same name. Name each by a path of its own.")
-        self._entries = {each.name: _FileRecord(self._path_of(each), each.size, each.modified_ns) for each in locations}
+        self._entries = {each.name: _FileRecord.of(self._path_of(each), each) for each in locations}
         self._retired: list[_FileRecord] = []
         try:
             if saved is not None:
@@ -75,7 +80,7 @@ class FileCursor(Cursor):
         return given.rpartition("@")[2].partition("?")[0] if path is None else self._relative(path)
 
     def _path_of(self, location: Location) -> str:
-        return self._relative(location.path) if isinstance(location.filesystem, fs.LocalFileSystem) else location.name
+        return self._relative(location.path) if location.is_local else location.name
 
     def _relative(self, path: str | Path) -> str:
         return os.path.relpath(real(path), self._checkpoint)
@@ -95,10 +100,11 @@ class FileCursor(Cursor):
             if entry.path in new_paths:
                 if entry.rows or self._fixed:
                     raise InputError(
-                        f"{self._shown(entry)} has changed since the checkpoint read it: its size or its time of "
-                        f"modification differs. Put new rows in new files. Bring this one back as it was, or {AFRESH}."
+                        f"{self._shown(entry)} has changed since the checkpoint read it: its size, its time of "
+                        "modification or its deleted rows differ. Put new rows in new files. "
+                        f"Bring this one back as it was, or {AFRESH}."
                     )
-            elif same_source and entry.status != "retired":
+            elif same_source and entry.size and entry.status != "retired":
                 hint = (
                     "The last call was interrupted, and must be repeated with all its files."
                     if interrupted
@@ -119,10 +125,10 @@ class FileCursor(Cursor):
 
     def _take_unchanged(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
         """Takes the files that `entries` describe out of `new`, and gives the entries that are left."""
-        names = {(each.path, each.size, each.modified_ns): name for name, each in new.items()}
+        names = {(each.path, each.stamp): name for name, each in new.items()}
         left = []
         for entry in entries:
-            if name := names.pop((entry.path, entry.size, entry.modified_ns), None):
+            if name := names.pop((entry.path, entry.stamp), None):
                 self._adopt(name, entry, new)
             else:
                 left.append(entry)
@@ -131,10 +137,10 @@ class FileCursor(Cursor):
     def _take_moved(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
         alike = defaultdict(list)
         for name, each in new.items():
-            alike[each.size, each.modified_ns].append(name)
+            alike[each.stamp].append(name)
         left = []
         for entry in entries:
-            names = (name for name in alike[entry.size, entry.modified_ns] if name in new and self._is(name, entry))
+            names = (name for name in alike[entry.stamp] if name in new and self._is(name, entry))
             if name := next(names, ""):
                 self._adopt(name, entry, new)
             else:
@@ -164,9 +170,8 @@ class FileCursor(Cursor):
     def _ends_of(self, name: str) -> int:
         entry = self._entries[name]
         if entry.ends is None:
-            length = min(entry.size, _END_BYTES)
             with reading(name), self._locations[name].open() as file:
-                entry.ends = zlib.crc32(file.read_at(length, 0) + file.read_at(length, entry.size - length))  # type: ignore[call-arg]
+                entry.ends = self._locations[name].checksum_of_ends(file)
         return entry.ends
 
     def rows_to_skip(self, rows_taken: int) -> int:

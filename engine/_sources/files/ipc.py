@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from engine._arrow.columns import column_names
 from engine._sources.contract import Needs, Piece
-from engine._sources.listing import Location, reading
+from engine._sources.locations import Location, reading
 from engine._sources.memory import BatchPiece, resized
 from engine._sources.schemas import needed_paths
 
@@ -27,6 +27,8 @@ def _open(file: pa.NativeFile, columns: list[int] | None) -> tuple[pa.Schema, It
 class IpcFile:
     """What a job needs of one Arrow IPC file."""
 
+    advice = ""
+
     def __init__(self, location: Location, needs: Needs) -> None:
         self.location = location
         with reading(location.name, _CURE), location.open() as file:
@@ -36,7 +38,7 @@ class IpcFile:
         self.schema = pa.schema([whole.field(index) for index in self._columns])
 
     def pieces(self) -> Iterator[Piece]:
-        with reading(self.location.name, _CURE), self.location.open() as file:
+        with reading(self.location.name, _CURE), self.location.unchanged() as file:
             left = self.location.size
             for batch in resized(map(_validated, _open(file, self._columns)[1])):
                 size = min(left, batch.nbytes)

@@ -7,24 +7,25 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
-from engine._arrow.columns import column_names, column_type, search_fields
+from engine._arrow.arrays import Int64s
 from engine._arrow.rows import row_bytes
-from engine._arrow.types import is_text, value_type
 from engine._errors import InputError
-from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece, rows_that_fit
+from engine._sources.contract import BATCH_ROWS, Chunk, Piece, rows_that_fit
 from engine._sources.files.int96 import Int96Check
-from engine._sources.files.statistics import Span, has_bounds, keeps_its_bounds, span_of
-from engine._sources.listing import Location, reading
-from engine._sources.schemas import needed_paths
+from engine._sources.files.projection import Names, Projection, Projections
+from engine._sources.files.statistics import Span, keeps_its_bounds, span_of
+from engine._sources.locations import Location, reading
 
 _CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
 # A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
 _LOCAL_BUFFER, _REMOTE_BUFFER = 64 << 10, 8 << 20
 _SAMPLE_ROWS = 64
+_EXCLUDED_ROWS = 16 * BATCH_ROWS
+"""A reader that has to decode them all the same should still get pieces to share among threads."""
 _LONG_VALUE = 64
 """Writers leave out bounds that are long, or cut them to this length."""
 
@@ -32,68 +33,21 @@ _LONG_VALUE = 64
 def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
     reader = pq.ParquetReader()
     # Pre-buffering keeps every byte that was read. INT96 in nanoseconds wraps after the year 2262.
-    reader.open(
-        file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, arrow_extensions_enabled=True, **options
-    )
+    options |= {"arrow_extensions_enabled": True, "page_checksum_verification": True}
+    reader.open(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
     return reader
-
-
-class Projection:
-    """Where a job's columns lie in the files of one schema. Most logs have only one, and it is slow to work out."""
-
-    def __init__(self, parquet: pq.ParquetReader, needs: Needs) -> None:
-        whole, paths = parquet.schema_arrow, [tuple(path) for path in parquet.column_paths]
-        self.names, self.batch_rows = list(column_names(whole)), needs.batch_rows
-        wanted = {_names_along(whole, path) for path in needed_paths(whole, needs)}
-        self.roots = {
-            leaf: path[0]
-            for leaf, path in enumerate(paths)
-            if any(path[: end + 1] in wanted for end in range(len(path)))
-        }
-        """The leaves to read, with the column that each is part of."""
-        self.schema = parquet.read_row_groups([], list(self.roots), use_threads=False).schema
-        self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
-        """pyarrow cannot read a batch of such columns across row groups."""
-        self.labels = [
-            leaf
-            for leaf, root in self.roots.items()
-            if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
-        ]
-        self.int96 = [leaf for leaf in self.roots if parquet.metadata.schema.column(leaf).physical_type == "INT96"]
-        self.sifted: dict[str, tuple[int, pa.DataType]] = {}
-        """The leaf and the type of each of the sieve's columns that can have bounds."""
-        for name in needs.sieve.columns if needs.sieve else ():
-            if (path := search_fields(whole, name)) and has_bounds(type := value_type(column_type(whole, path))):
-                self.sifted[name] = paths.index(_names_along(whole, path)), type
-
-
-class Projections:
-    """Gives a file the projection of the one before, if their schemas are the same."""
-
-    def __init__(self, needs: Needs) -> None:
-        self._needs = needs
-        self._latest: tuple[pq.FileMetaData, Projection] | None = None
-
-    def of(self, parquet: pq.ParquetReader) -> Projection:
-        metadata = parquet.metadata
-        if self._latest is None or not _same_schema(self._latest[0], metadata):
-            self._latest = metadata, Projection(parquet, self._needs)
-        return self._latest[1]
-
-
-def _same_schema(first: pq.FileMetaData, second: pq.FileMetaData) -> bool:
-    """Arrow's writers keep zones and other details of types in the key-value metadata."""
-    return first.schema.equals(second.schema) and first.metadata == second.metadata
 
 
 class ParquetFile:
     """What a job needs of one Parquet file. Its footer is not kept, as a folder may have very many."""
 
+    advice = ""
+
     def __init__(self, location: Location, projections: Projections) -> None:
         self.location = location
         with reading(location.name, _CURE), location.open() as file:
             parquet = _open(file)
-            projection = self._projection = projections.of(parquet)
+            projection = self._projection = projections.of(parquet, location.member)
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
             self._spans = {
                 name: [span_of(group.column(leaf), type) for group in groups]
@@ -103,7 +57,7 @@ class ParquetFile:
         self.group_rows = [group.num_rows for group in groups]
         self._excluded = [False] * len(groups)
 
-    def spans(self, name: str, type: pa.DataType) -> list[Span]:
+    def spans(self, name: Names, type: pa.DataType) -> list[Span]:
         """Of one of the sieve's columns, which the log reads as `type`."""
         if name in self._spans and keeps_its_bounds(self._projection.sifted[name][1], type):
             return self._spans[name]
@@ -114,38 +68,47 @@ class ParquetFile:
 
     def pieces(self) -> Iterator[Piece]:
         total, done, footer = sum(self.group_rows), 0, _Footer(self.location, self.group_rows)
+        deleted = np.empty(0, np.int64) if self.location.member is None else self.location.member.deleted
         for groups, rows in _runs_of_groups(self.group_rows, self._excluded):
             piece = _RowGroups(footer, groups, self._projection, list(self._projection.roots))
             piece.file, piece.rows, piece.excluded = self.location.name, rows, self._excluded[groups[0]]
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
+            gone = deleted[slice(*np.searchsorted(deleted, [done, done + rows]))] - done if len(deleted) else deleted
             done += rows
-            yield piece
+            if len(gone) < rows:
+                yield _WithoutRows(piece, gone) if len(gone) else piece
 
 
-def _is_bytes(type: pa.DataType) -> bool:
-    return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+class _WithoutRows(Piece):
+    """A piece of a table's file, from which the table has deleted the rows at some positions."""
 
+    def __init__(self, piece: Piece, deleted: Int64s) -> None:
+        self.stand_for(piece)
+        self._piece, self._deleted, self.rows = piece, deleted, (piece.rows or 0) - len(deleted)
 
-def _nests_dictionaries(type: pa.DataType) -> bool:
-    inner = (type.field(index).type for index in range(type.num_fields))
-    return any(pa.types.is_dictionary(each) or _nests_dictionaries(each) for each in inner)
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
+        return _WithoutRows(self._piece.without(columns), self._deleted)
 
-
-def _names_along(schema: pa.Schema, path: Sequence[int]) -> tuple[str, ...]:
-    fields = [schema.field(path[0])]
-    for index in path[1:]:
-        fields.append(fields[-1].type.field(index))
-    return tuple(each.name for each in fields)
+    def chunks(self) -> Iterator[Chunk]:
+        start = 0
+        for chunk in self._piece.chunks():
+            rows = chunk.batch.num_rows
+            deleted = self._deleted[slice(*np.searchsorted(self._deleted, [start, start + rows]))] - start
+            start += rows
+            if len(deleted) < rows:
+                kept = np.delete(np.arange(rows), deleted)
+                yield chunk.take(kept) if chunk.batch.num_columns else chunk.slice(0, len(kept))
 
 
 def _runs_of_groups(group_rows: Sequence[int], excluded: Sequence[bool]) -> Iterator[tuple[list[int], int]]:
-    """Consecutive row groups, and their rows: about a batch of them, one that is larger, or any that are excluded."""
+    """Consecutive row groups, and their rows: about a batch of them, one that is larger, or many that are excluded."""
     groups: list[int] = []
     rows = 0
     for group, count in enumerate(group_rows):
         if not count:
             continue
-        if groups and (excluded[group] != excluded[groups[0]] or (rows + count > BATCH_ROWS and not excluded[group])):
+        most = _EXCLUDED_ROWS if excluded[group] else BATCH_ROWS
+        if groups and (excluded[group] != excluded[groups[0]] or rows + count > most):
             yield groups, rows
             groups, rows = [], 0
         groups.append(group)
@@ -221,11 +184,11 @@ class _RowGroups(Piece):
 
     def chunks(self) -> Iterator[Chunk]:
         location, int96 = self.footer.location, self.projection.int96
-        with reading(location.name, _CURE), location.open() as file:
+        with reading(location.name, _CURE), location.unchanged() as file:
             metadata = self.footer.parsed(file)
             coded = [leaf for leaf in self.projection.labels if _is_dictionary_coded(metadata, self.groups, leaf)]
             read = partial(self._batches, file, coded, self._rows_in_a_batch(file, coded))
-            batches = read(self.leaves, "us")
+            batches = map(self.projection.viewed, read(self.leaves, "us"))
             if not int96:
                 yield from (Chunk(batch, self.file) for batch in batches)
                 return
@@ -236,7 +199,7 @@ class _RowGroups(Piece):
     def _batches(
         self, file: pa.NativeFile, coded: list[int], rows: int, leaves: list[int], int96_unit: str
     ) -> Iterator[pa.RecordBatch]:
-        buffer = _LOCAL_BUFFER if isinstance(self.footer.location.filesystem, fs.LocalFileSystem) else _REMOTE_BUFFER
+        buffer = _LOCAL_BUFFER if self.footer.location.is_local else _REMOTE_BUFFER
         metadata = self.footer.parsed(file)
         parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=coded or None, buffer_size=buffer)
         for groups in [[group] for group in self.groups] if self.projection.nests_dictionaries else [self.groups]:

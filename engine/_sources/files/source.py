@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,16 +9,19 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from engine._arrow.columns import column_type, find_column, missing_column, search_fields
+from engine._arrow.columns import column_names, column_type, find_column, missing_column, names_along, search_fields
 from engine._arrow.types import Scalar, is_text
 from engine._errors import InputError
 from engine._sources.contract import Begun, Chunk, Needs, Piece, Source
 from engine._sources.description import Files
+from engine._sources.files.hive import hive_types
 from engine._sources.files.ipc import IpcFile
-from engine._sources.files.parquet import ParquetFile, Projections
+from engine._sources.files.parquet import ParquetFile
+from engine._sources.files.projection import Names, Projections
 from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
-from engine._sources.listing import Location, list_files, reading
-from engine._sources.schemas import conform, hold_to, merge_schemas
+from engine._sources.listing import list_files
+from engine._sources.locations import Location, reading
+from engine._sources.schemas import conform, hold_to, merge_schemas, needed_paths
 from engine._spec.sieve import Sieve
 
 _EXTENSIONS = {
@@ -29,7 +31,6 @@ _EXTENSIONS = {
 }
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _SIDE_BY_SIDE_ROWS, _LEAST_BATCH_ROWS = 1 << 21, 1 << 14
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class OpenFile(Protocol):
@@ -38,15 +39,27 @@ class OpenFile(Protocol):
     """The columns that the job needs and this file has."""
     names: list[str]
     """All of the file's columns."""
+    advice: str
+    """What to try if a column is missing."""
 
     def pieces(self) -> Iterator[Piece]: ...
+
+
+class _EmptyTable:
+    advice = ""
+
+    def __init__(self, location: Location) -> None:
+        self.location, self.schema, self.names = location, pa.schema([]), list[str]()
+
+    def pieces(self) -> Iterator[Piece]:
+        return iter(())
 
 
 class FileSource(Source):
     schema: pa.Schema
 
     def __init__(self, files: Files, needs: Needs, locations: Sequence[Location] | None = None) -> None:
-        locations = list_files(files.paths) if locations is None else locations
+        locations = list_files(files) if locations is None else locations
         if needs.side_by_side:
             shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
             needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
@@ -57,8 +70,9 @@ class FileSource(Source):
         self.size = sum(location.size for location in locations) if self.rereadable else None
 
         given = dict(files.column_types)
-        self._hive = _hive_types(locations, needs)
-        schemas = [(file.location.name, _retyped(self._schema_of(file), given)) for file in self._files]
+        self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
+        self._hive = hive_types(locations, needs)
+        schemas = [(file.location.name, _retyped(self._schema_of(file, needs), given)) for file in self._files]
         self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
         self._check_columns(needs, given)
         if needs.sieve is not None:
@@ -75,25 +89,33 @@ class FileSource(Source):
         """Whether the file's pieces can be listed without reading its rows."""
         return name in self._positions and isinstance(self._files[self._positions[name]], ParquetFile)
 
-    def _schema_of(self, file: OpenFile) -> pa.Schema:
-        in_path = [name for name in file.location.hive_values() if name in self._hive and name not in file.schema.names]
-        return pa.schema([*file.schema, *((name, self._hive[name]) for name in in_path)])
+    def _schema_of(self, file: OpenFile, needs: Needs) -> pa.Schema:
+        own = file.schema
+        if (member := file.location.member) is not None:
+            roots = sorted({path[0] for path in needed_paths(member.schema, needs)})
+            own = pa.schema([member.schema.field(root) for root in roots])
+        in_path = [name for name in file.location.hive_values() if name in self._hive and name not in own.names]
+        return pa.schema([*own, *((name, self._hive[name]) for name in in_path)])
 
     def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
-        names = dict.fromkeys(name for file in self._files for name in [*file.names, *file.location.hive_values()])
+        names = dict.fromkeys(name for file in self._files for name in [*_names_of(file), *file.location.hive_values()])
+        advice = next((file.advice for file in self._files if file.advice), "")
         where = self._files[0].location.name if len(self._files) == 1 else "The input"
         for name in needs.columns:
             if search_fields(self.schema, name) is None:
                 if not names:
-                    raise InputError(f"{where} shows no columns: no header or JSON object opens it. Check its format.")
+                    raise InputError(
+                        f"{where} shows no columns: no header or JSON object opens it. {advice or 'Check its format.'}"
+                    )
                 later = "" if self.rereadable else " If it is a JSON field that comes later, list it in column_types."
-                raise InputError(f"{missing_column(name, names, where)}{later}")
+                raise InputError(f"{missing_column(name, names, where)}{later} {advice}".rstrip())
         folded = {name.strip().casefold() for name in names}
         for name in given:
             if name.strip().casefold() not in folded and name not in needs.columns:
                 raise InputError(f"column_types is wrong. {missing_column(name, names, where)}")
         for file in self._files:
-            if needs.columns and not len(file.schema) and not all(name in self._hive for name in needs.columns):
+            has_some = len(file.schema) or file.location.member is not None
+            if needs.columns and not has_some and not all(name in self._hive for name in needs.columns):
                 raise InputError(
                     f"{file.location.name} has none of the columns that the job reads. "
                     "If it is no part of the log, move it, or choose the files with a glob."
@@ -106,27 +128,29 @@ class FileSource(Source):
             return
         bounds = {}
         for name in sieve.columns:
-            type = column_type(self.schema, find_column(self.schema, name))
-            spans = [span for file in files for span in self._spans(file, name, type)]
+            path = find_column(self.schema, name)
+            type, names = column_type(self.schema, path), names_along(self.schema, path)
+            spans = [span for file in files for span in self._spans(file, names, type)]
             if has_bounds(type) and (found := bounds_of(spans, type)):
                 bounds[name] = found
         excluded = iter(sieve.excludes(bounds, sum(len(file.group_rows) for file in files)).tolist())
         for file in files:
             file.exclude(list(islice(excluded, len(file.group_rows))))
 
-    def _spans(self, file: ParquetFile, name: str, type: pa.DataType) -> list[Span]:
-        in_path = self._constants(file) if name in self._hive and name not in file.schema.names else {}
-        if name not in in_path:
-            return file.spans(name, type)
+    def _spans(self, file: ParquetFile, names: Names, type: pa.DataType) -> list[Span]:
+        constant = None if names[1:] or names[0] in file.schema.names else self._constants(file).get(names[0])
+        if constant is None:
+            return file.spans(names, type)
         with contextlib.suppress(pa.ArrowException):
-            return [constant_span(in_path[name].cast(type).as_py())] * len(file.group_rows)
+            return [constant_span(constant.cast(type).as_py())] * len(file.group_rows)
         return [Span()] * len(file.group_rows)
 
     def _constants(self, file: OpenFile) -> dict[str, Scalar]:
         values = file.location.hive_values() if self._hive else {}
-        return {
+        in_path = {
             name: pa.scalar(values[name], pa.string()).cast(type) for name, type in self._hive.items() if name in values
         }
+        return in_path if file.location.member is None else {**in_path, **file.location.member.constants}
 
     def _positions_of(self, files: Sequence[str]) -> list[int]:
         return sorted(self._positions[name] for name in set(files) if name in self._positions)
@@ -139,6 +163,10 @@ class FileSource(Source):
                 yield _Conformed(piece, self.schema, constants)
 
 
+def _names_of(file: OpenFile) -> Iterable[str]:
+    return file.names if file.location.member is None else column_names(file.location.member.schema)
+
+
 def _positions_by_name(files: Sequence[OpenFile]) -> dict[str, int]:
     return {file.location.name: position for position, file in enumerate(files)}
 
@@ -148,6 +176,8 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
     texts, projections = [], Projections(needs)
     for location in locations:
         match _kind_of(location, files.format):
+            case "empty table":
+                opened[location.path] = _EmptyTable(location)
             case "parquet":
                 opened[location.path] = ParquetFile(location, projections)
             case "arrow":
@@ -165,7 +195,8 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
 
 
 def _kind_of(location: Location, format: str | None) -> str:
-    """Parquet, arrow or text."""
+    if location.member is not None:
+        return "parquet" if location.size or location.path != location.member.table else "empty table"
     extension = location.path.rpartition(".")[2].lower()
     named = format or next((kind for kind, extensions in _EXTENSIONS.items() if extension in extensions), None)
     if location.filesystem is None:
@@ -179,21 +210,6 @@ def _kind_of(location: Location, format: str | None) -> str:
             start = file.read(6)
         named = next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
     return named or "text"
-
-
-def _hive_types(locations: Sequence[Location], needs: Needs) -> dict[str, pa.DataType]:
-    values: dict[str, set[str | None]] = {}
-    for location in locations:
-        for name, value in location.hive_values().items():
-            if needs.everything or name in needs.columns:
-                values.setdefault(name, set()).add(value)
-    types = {
-        name: pa.int64() if all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts) else pa.string()
-        for name, texts in values.items()
-    }
-    return types | {
-        field.name: pa.string() for field in needs.schema or () if field.name in types and is_text(field.type)
-    }
 
 
 def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,9 @@ def span_of(chunk: pq.ColumnChunkMetaData, type: pa.DataType) -> Span:
     presence = (True, True) if nulls is None else (nulls > 0, nulls < chunk.num_values)
     if not statistics.has_min_max or not presence[1]:
         return Span(None, None, *presence)
+    if pa.types.is_decimal(type) and chunk.physical_type in ("INT32", "INT64"):  # Older pyarrow fails on their `min`.
+        low, high = (Decimal(f"{raw}e{-type.scale}") for raw in (statistics.min_raw, statistics.max_raw))
+        return Span(low, high, *presence)
     if pa.types.is_decimal(type) or pa.types.is_unsigned_integer(type):
         return Span(statistics.min, statistics.max, *presence)
     return Span(statistics.min_raw, statistics.max_raw, *presence)

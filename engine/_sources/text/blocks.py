@@ -17,7 +17,7 @@ import pyarrow as pa
 from engine._arrow.arrays import buffer_of
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS
-from engine._sources.listing import STANDARD_INPUT, Location, reading
+from engine._sources.locations import STANDARD_INPUT, Location, reading
 
 BLOCK_BYTES = 2 << 20
 HEAD_BYTES = 64 << 10
@@ -25,6 +25,7 @@ MAX_ROW_BYTES = 16 << 20
 PIPE_PATIENCE = 1.0
 """Seconds to wait for a pipe to fill a block, before going on with the rows that have come."""
 ENCODING_CURE = "If the file is not UTF-8, set encoding (--encoding), for example to 'cp1252' or 'utf-16'."
+RECORDS_CURE = "If the rows are a list within the JSON document, give its path as records (--records)."
 
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
@@ -34,6 +35,8 @@ _COMPRESSIONS = {
 }
 _LINE_END = re.compile(rb"[\r\n]")
 
+Rewriter = Callable[[bytes, bool], bytes]
+"""Given each stretch of text, and whether it is the last: the text to go on with."""
 RowFinder = Callable[[bytes, int], tuple[int, bool]]
 """Given text and a position: where its last whole row ends, and whether the next row is damaged."""
 
@@ -45,6 +48,8 @@ class Block:
     """How many bytes of the file on disk were read for it."""
     damaged: bool = False
     """It is one line whose quote is never closed."""
+    too_long: bool = False
+    """It is the start of a line that is longer than MAX_ROW_BYTES."""
     waited: bool = False
     """It is short because a pipe had no more to give yet."""
 
@@ -88,8 +93,10 @@ class _Pipe:
 class TextStream:
     """One pass over a file's text."""
 
-    def __init__(self, location: Location, encoding: str | None, batch_rows: int) -> None:
-        self.name = location.name
+    def __init__(self, location: Location, encoding: str | None, batch_rows: int, ends: int | None = None) -> None:
+        """`ends` is from an earlier pass. By it, a log that is being appended to is told from one that is rewritten."""
+        self.name, self._location, self.ends = location.name, location, ends
+        self._rewrite: Rewriter | None = None
         self._block_bytes = BLOCK_BYTES * min(batch_rows, BATCH_ROWS) // BATCH_ROWS
         self._stack = ExitStack()
         self._decoder = None if encoding in (None, "utf-8") else codecs.getincrementaldecoder(encoding)()
@@ -118,11 +125,16 @@ class TextStream:
     def _open(self, location: Location) -> Any:
         if location.filesystem is None:
             is_input = location.path == STANDARD_INPUT
+            if is_input and sys.stdin is None:
+                raise InputError("Standard input is closed. Give the log's path, or pipe it in.")
             pipe = sys.stdin.buffer if is_input else self._stack.enter_context(open(location.path, "rb"))  # noqa: SIM115
             self._file: Any = _Pipe(pipe)
             start = self._file.start
         else:
             self._file = self._stack.enter_context(location.open())
+            if location.is_local:
+                location.check_unchanged(self._file, self.ends)
+                self.ends = location.checksum_of_ends(self._file) if self.ends is None else self.ends
             start = self._file.read(10)
             self._file.seek(0)
         if start.startswith((b"PAR1\x15", b"ARROW1\0")):
@@ -144,26 +156,47 @@ class TextStream:
         with self._reading():
             data = self._stream.read(size)
             self._ended = not data
-            self._text += data if self._decoder is None else self._decoder.decode(data, self._ended).encode()
+            if self._ended and not isinstance(self._file, _Pipe):
+                self._location.check_unchanged(self._file, self.ends)
+            if self._decoder is not None:
+                data = self._decoder.decode(data, self._ended).encode()
+            self._text += data if self._rewrite is None else self._rewrite(data, self._ended)
 
-    def _refuse_long_row(self) -> InputError:
-        return InputError(
-            f"{self.name} has a line of more than {MAX_ROW_BYTES >> 20} MiB. Check that it is CSV or JSON Lines."
-        )
-
-    def head(self) -> bytes:
-        """The first lines, whole, without using them up. Call it once, before `blocks`."""
+    def opening(self) -> bytes:
+        """The first bytes, without using them up. Call it first, and once."""
         self._read_more(HEAD_BYTES)
         self._text = self._text.removeprefix(codecs.BOM_UTF8)
+        while not self._ended and not self._text.strip() and len(self._text) <= MAX_ROW_BYTES:
+            self._read_more(self._block_bytes)
+        if b"\0" in self._text[:4] or self._text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{self.name} is not Parquet, Arrow IPC or UTF-8 text. {ENCODING_CURE}")
+        return self._text
+
+    def head(self, rewrite: Rewriter | None = None) -> bytes:
+        """The first lines, whole, without using them up. Call it once, between `opening` and `blocks`."""
+        if rewrite is not None:
+            self._rewrite, self._text = rewrite, rewrite(self._text, self._ended)
         while not self._ended and not _LINE_END.search(self._text.lstrip()):
             if len(self._text) > MAX_ROW_BYTES:
-                raise self._refuse_long_row()
+                cure = "Check that it is CSV or JSON." if rewrite is None else RECORDS_CURE
+                raise InputError(f"{self.name} begins with a line of more than {MAX_ROW_BYTES >> 20} MiB. {cure}")
             self._read_more(self._block_bytes)
         if not self._ended and len(self._text) < HEAD_BYTES and not self._waited():
             self._read_more(HEAD_BYTES)
-        if b"\0" in self._text[:4] or self._text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise InputError(f"{self.name} is not Parquet, Arrow IPC or UTF-8 text. {ENCODING_CURE}")
         return self._text if self._ended else self._text[: max(map(self._text.rfind, b"\r\n")) + 1]
+
+    def _whole_lines_at_end(self) -> bytes:
+        if self._ended and not self._text.endswith(b"\n"):
+            self._text += b"\n"
+        return self._text
+
+    def _after_line(self, text: bytes) -> bytes:
+        """Reads to the end of a line, and keeps none of it."""
+        self._text = text
+        while not (end := _LINE_END.search(self._whole_lines_at_end())):
+            self._text = b""
+            self._read_more(self._block_bytes)
+        return self._text[end.end() :]
 
     def _waited(self) -> bool:
         return isinstance(self._file, _Pipe) and self._file.waited
@@ -174,9 +207,7 @@ class TextStream:
         while True:
             if not self._ended and not self._waited():
                 self._read_more(self._block_bytes)
-            if self._ended and not self._text.endswith(b"\n"):
-                self._text += b"\n"
-            text = self._text
+            text = self._whole_lines_at_end()
             while start < len(text):
                 end, damaged = cut(text, start)
                 if end > start:
@@ -187,7 +218,9 @@ class TextStream:
                     break
                 line_end = _LINE_END.search(text, start, start + MAX_ROW_BYTES)
                 if line_end is None:
-                    raise self._refuse_long_row()
+                    yield Block(buffer_of(text[start : start + 80]), too_long=True)
+                    text, start = self._after_line(text[start:]), 0
+                    continue
                 yield Block(buffer_of(text)[start : line_end.start()], damaged=True)
                 start = line_end.end()
             if self._ended:

@@ -4,7 +4,10 @@ A column's type is only ever a guess from the rows seen so far, so converting al
 as these cells show it to be. No value is ever changed to fit a guess.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Context, Decimal
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -13,22 +16,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, python_values
-from engine._arrow.types import Array, is_number, is_text
+from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, text_buffers
+from engine._arrow.bad_cells import BadCells
+from engine._arrow.types import Array, duration_type, is_number, is_text, timestamp_type
 from engine._errors import InputError
-
-NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
-"""What stands for null among numbers and times. In other text, `NA` may well be Namibia."""
+from engine._kernels.text.times import DAY_FIRST_ANY_YEAR, MONTH_FIRST
+from engine._times.spelling import NULL_WORDS, Spelling
+from engine._times.text import parse_lengths
+from engine._times.ticks import Ticks
+from engine._times.values import bad_cells, count_durations, count_times, read_moments
 
 _SPACERS = " '\u00a0\u202f"
 _WHOLE = r"^-?[0-9]+$"
-_NUMBER = {
-    mark: (
-        rf"^[+-]?((([0-9]+|[1-9][0-9]{{0,2}}([{other}{_SPACERS}][0-9]{{3}})+)([{mark}][0-9]*)?|[{mark}][0-9]+)"
-        r"([eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))$"
-    )
+_SAMPLE_CELLS = 1024
+_DIGITS = {
+    mark: rf"[+-]?(([0-9]+|[1-9][0-9]{{0,2}}([{other}{_SPACERS}][0-9]{{3}})+)([{mark}][0-9]*)?|[{mark}][0-9]+)"
+    r"([eE][+-]?[0-9]+)?"
     for mark, other in (".,", ",.")
 }
+_NUMBER = {mark: f"^({digits}|[+-]?(?i:nan|inf|infinity))$" for mark, digits in _DIGITS.items()}
+_EXACT = Context(prec=400, Emax=400, Emin=-400)
 
 
 class ColumnUse(Enum):
@@ -37,6 +44,8 @@ class ColumnUse(Enum):
     TIME = auto()
     LABEL = auto()
     NUMBER = auto()
+    RANKED = auto()
+    """Text will do, unless numbers lie among it."""
     VALUE = auto()
     """Named by the job, which would take numbers or text."""
     CARRIED = auto()
@@ -53,20 +62,27 @@ class TextColumn:
     """The user gave the type."""
     decimal_mark: str | None = None
     null_words: tuple[str, ...] = NULL_WORDS
+    may_count: bool = False
+    """It is a column of times, and the job would also compute with them if they are numbers."""
+    holds_times: bool = False
+    """Its text is times or durations, which the job reads itself."""
+    code_digits: int = 0
+    """Its text is codes of this many digits, such as 00501, which are in the order of their numbers."""
 
     @property
     def settled(self) -> bool:
         """No later cell can change the type."""
         if self.use in (ColumnUse.LABEL, ColumnUse.CARRIED):
             return self.pinned or is_text(self.type)
+        if self.use is ColumnUse.RANKED and is_text(self.type):
+            return self.pinned or self.holds_times
         return self.pinned or self.type in (pa.string(), pa.float64())
 
 
 class Converted(NamedTuple):
     column: TextColumn
     values: Array
-    problems: dict[int, str]
-    """The rows whose cell cannot be read, with the reason."""
+    bad_cells: Sequence[BadCells] = ()
 
 
 def cells_array(offsets: NDArray[np.int32], characters: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Array:
@@ -84,26 +100,80 @@ def without_words(texts: Array, words: tuple[str, ...]) -> Array:
 
 def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -> Converted:
     """Reads cells as the column's type, or as a wider one. With `dots_may_group`, 1.234 could be a thousand."""
+    if column.use is ColumnUse.RANKED and is_text(column.type) and not column.settled:
+        if column.code_digits:
+            return _codes(column, texts)
+        if _count_numbers(texts):
+            column = replace(column, type=pa.null())
     if is_text(column.type):
-        return Converted(column, without_words(texts, column.null_words) if column.use is ColumnUse.TIME else texts, {})
+        has_words_for_null = column.use is ColumnUse.TIME or column.holds_times
+        return Converted(column, without_words(texts, column.null_words) if has_words_for_null else texts)
     if texts.null_count == len(texts):
-        return Converted(column, nulls_of(len(texts), column.type), {})
+        return Converted(column, nulls_of(len(texts), column.type))
     if column.use is ColumnUse.LABEL and not column.pinned and column.type != pa.float64():
         return _labels(column, texts)
     if (values := _plain_numbers(column, texts)) is not None:
-        return Converted(column, values, {})
+        return Converted(column, _without_sentinels(column, values))
     cells = without_words(pc.utf8_trim_whitespace(texts), column.null_words)
     if cells.null_count == len(cells):
-        return Converted(column, nulls_of(len(cells), column.type), {})
+        return Converted(column, nulls_of(len(cells), column.type))
     if column.pinned and not is_number(column.type):
-        return Converted(column, _cast_pinned(column, cells), {})
+        return _pinned(column, cells)
     if column.use is not ColumnUse.NUMBER and not is_number(column.type) and (flags := _booleans(cells)) is not None:
-        return Converted(replace(column, type=pa.bool_()), flags, {})
-    return _numbers(column, texts, cells, dots_may_group)
+        return Converted(replace(column, type=pa.bool_()), flags)
+    if column.use in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME) and pa.types.is_null(column.type):
+        if _are_times(cells) or (column.use is ColumnUse.TIME and not _count_numbers(cells)):
+            return convert(replace(column, type=pa.string(), holds_times=True), texts)
+        if column.use is ColumnUse.RANKED and (digits := _digits_of_codes(cells)):
+            return _codes(replace(column, type=pa.string(), code_digits=digits), texts)
+        if column.use is ColumnUse.RANKED and not _count_numbers(cells):
+            return _as_text(column, texts)
+    converted = _numbers(column, texts, cells, dots_may_group)
+    return converted._replace(values=_without_sentinels(converted.column, converted.values))
 
 
 def _as_text(column: TextColumn, texts: Array) -> Converted:
-    return Converted(replace(column, type=pa.string()), texts, {})
+    return Converted(replace(column, type=pa.string()), texts)
+
+
+def _count_numbers(texts: Array) -> int:
+    """Those that have a digit: Nan and Inf may be names."""
+    offsets, characters = text_buffers(texts)
+    firsts = characters[offsets[:-1][np.diff(offsets) > 0]]
+    if not (firsts <= ord("9")).any():
+        return 0
+    return _count(pc.match_substring_regex(texts, rf"^\s*({_DIGITS['.']}|{_DIGITS[',']})\s*$"))
+
+
+def _are_times(cells: Array) -> bool:
+    sample = cells.drop_null()[:_SAMPLE_CELLS]
+    times = max(count_times(sample, Spelling(order=order)) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST))
+    return max(times, count_durations(sample)) > _count_numbers(sample)
+
+
+def _digits_of_codes(cells: Array) -> int:
+    """Codes all have one length, and a zero in front or too many digits for an integer."""
+    lengths = np.diff(text_buffers(cells.drop_null())[0])
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    are_digits = shortest == longest > 1 and pc.all(pc.ascii_is_decimal(cells)).as_py()
+    return longest if are_digits and (_count(pc.starts_with(cells, "0")) or _try_cast(cells, pa.int64()) is None) else 0
+
+
+def _codes(column: TextColumn, texts: Array) -> Converted:
+    cells = without_words(pc.utf8_trim_whitespace(texts), column.null_words)
+    fits = pc.match_substring_regex(cells, f"^[0-9]{{{min(column.code_digits, 1000)}}}$")
+    why = f"which is not {column.code_digits} digits like the first. Say in column_types if it has numbers or text."
+    return Converted(column, pc.if_else(fits, cells, None), _bad_cells(column, cells, fits, why))
+
+
+def _without_sentinels(column: TextColumn, values: Array) -> Array:
+    """-200 also stands for -200.0."""
+    sentinels = []
+    for word in column.null_words if column.null_words != NULL_WORDS and is_number(values.type) else ():
+        with suppress(ArithmeticError, ValueError, pa.ArrowException):
+            number = Decimal(word.replace(",", ".") if column.decimal_mark == "," else word)
+            sentinels.append(pa.array([format(number.normalize(_EXACT), "f")]).cast(values.type))
+    return pc.if_else(pc.is_in(values, pa.concat_arrays(sentinels)), None, values) if sentinels else values
 
 
 def _count(mask: Any) -> int:
@@ -128,15 +198,15 @@ def _labels(column: TextColumn, texts: Array) -> Converted:
     """Labels are integers only if each is spelled as its integer would be, which keeps 007 apart from 7."""
     if column.type != pa.bool_() and (values := _try_cast(texts, pa.int64())) is not None:
         if values.cast(texts.type).equals(texts):
-            return Converted(replace(column, type=pa.int64()), values, {})
+            return Converted(replace(column, type=pa.int64()), values)
     elif column.type != pa.int64() and (flags := _booleans(texts)) is not None:
-        return Converted(replace(column, type=pa.bool_()), flags, {})
+        return Converted(replace(column, type=pa.bool_()), flags)
     return _as_text(column, texts)
 
 
 def _has_codes(column: TextColumn, texts: Array) -> bool:
     """Whether there are values such as a postal code, whose leading zero a number would lose."""
-    if column.pinned or column.use in (ColumnUse.NUMBER, ColumnUse.TIME):
+    if column.pinned or column.use in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME):
         return False
     return bool(_count(pc.match_substring_regex(texts.filter(pc.starts_with(texts, "0")), "^0[0-9]+$")))
 
@@ -146,7 +216,12 @@ def _plain_numbers(column: TextColumn, texts: Array) -> Array | None:
     if not is_number(column.type) or (column.decimal_mark != "." and not pa.types.is_integer(column.type)):
         return None
     values = _try_cast(texts, column.type)
-    return None if values is None or (column.type == pa.int64() and _has_codes(column, texts)) else values
+    if values is None or (column.type == pa.int64() and _has_codes(column, texts)):
+        return None
+    # Arrow also takes 0x1F and nan(1), which would then be numbers only among the right neighbours.
+    odd = ord("(") if pa.types.is_floating(column.type) else ord("x")
+    characters = text_buffers(texts)[1]
+    return None if ((characters | 32) == odd).any() else values
 
 
 def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: bool) -> Converted:
@@ -154,7 +229,7 @@ def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: boo
     fits = {mark: pc.match_substring_regex(cells, _NUMBER[mark]) for mark in marks}
     mark = max(marks, key=lambda each: _count(fits[each]))
     present, numbers = len(cells) - cells.null_count, _count(fits[mark])
-    if not column.pinned and column.use not in (ColumnUse.NUMBER, ColumnUse.TIME):
+    if not column.pinned and column.use not in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME):
         few_numbers = column.use is ColumnUse.VALUE and pa.types.is_null(column.type) and numbers * 2 <= present
         strict = column.use is not ColumnUse.VALUE and numbers < present
         if few_numbers or strict or column.type == pa.bool_():
@@ -173,13 +248,26 @@ def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: boo
         if _count(pc.match_substring_regex(written, "[.,]")):
             column = replace(column, decimal_mark=mark)
     digits = _bare_digits(written, mark)
-    problems = _problems(column, cells, pc.invert(fits[mark]), "a number")
+    why = "which is not a number. If it stands for no value, list it in null_values"
+    why += (
+        "." if column.use is ColumnUse.NUMBER or column.pinned else "; if the column is text, say so in column_types."
+    )
+    problems = _bad_cells(column, cells, fits[mark], why)
+    if not numbers:
+        return Converted(column, nulls_of(len(cells), column.type), problems)
     if column.pinned:
+        if pa.types.is_integer(column.type):  # pandas writes 7.0 in a column of integers that has a null.
+            digits = pc.replace_substring_regex(digits, r"\.0*$", "")
         return Converted(column, _cast_pinned(column, digits), problems)
     if column.type != pa.float64():
         if (values := _try_cast(digits, pa.int64())) is not None:
             return Converted(replace(column, type=pa.int64()), values, problems)
         if column.use is not ColumnUse.NUMBER and _count(pc.match_substring_regex(digits, _WHOLE)) == numbers:
+            if column.use is ColumnUse.RANKED:
+                raise InputError(
+                    f"The column {column.name!r} holds whole numbers that do not fit in 64 bits. "
+                    "Give it the type decimal(38,0) or string, in column_types."
+                )
             return _as_text(column, texts)  # Identifiers too long for an integer would lose digits as floats.
     return Converted(replace(column, type=pa.float64()), digits.cast(pa.float64()), problems)
 
@@ -202,15 +290,30 @@ def _bare_digits(numbers: Array, mark: str) -> Array:
     return pc.replace_substring(numbers, ",", ".") if mark == "," else numbers
 
 
-def _problems(column: TextColumn, cells: Array, bad: Array, expected: str) -> dict[int, str]:
-    rows = np.flatnonzero(bad.fill_null(False).to_numpy(zero_copy_only=False))
-    cure = "If it stands for no value, list it in null_values"
-    if column.use is not ColumnUse.NUMBER and not column.pinned:
-        cure += "; if the column is text, say so in column_types"
-    return {
-        row: f"The column {column.name!r} holds {text[:80]!r}, which is not {expected}. {cure}."
-        for row, text in zip(rows.tolist(), python_values(cells.take(rows)), strict=True)
-    }
+def _bad_cells(column: TextColumn, cells: Array, fits: Array, why: str) -> list[BadCells]:
+    if _count(fits) == len(cells) - cells.null_count:
+        return []
+    return [BadCells(column.name, pc.if_else(fits, None, cells), why)]
+
+
+def _pinned(column: TextColumn, cells: Array) -> Converted:
+    """Of a type that is no number."""
+    type, cure = column.type, "If it stands for no value, list it in null_values; or change column_types."
+    if pa.types.is_boolean(type):
+        fits = pc.match_substring_regex(cells, "^(?i:true|false|0|1)$")
+        bad = _bad_cells(column, cells, fits, f"which is not true or false. {cure}")
+        return Converted(column, pc.if_else(fits, cells, None).cast(type), bad)
+    if pa.types.is_duration(type) and _try_cast(cells, pa.int64()) is None:
+        ticks, unit = parse_lengths(cells), "us"
+    elif pa.types.is_timestamp(type) and _try_cast(cells, type) is None:
+        unit = "ns" if type.unit == "ns" else "us"
+        ticks, _, zoned = read_moments(cells, Spelling(zone=type.tz), unit)
+        ticks = Ticks(ticks.values, ticks.valid & (zoned == bool(type.tz)))
+    else:
+        return Converted(column, _cast_pinned(column, cells.cast(pa.int64()) if pa.types.is_duration(type) else cells))
+    read_as = duration_type(unit) if pa.types.is_duration(type) else timestamp_type(unit, type.tz)
+    bad = bad_cells(column.name, cells, ticks.valid, f"which is no {type}. {cure}")
+    return Converted(column, _cast_pinned(column, ticks.to_arrow().view(read_as)), bad)
 
 
 def _cast_pinned(column: TextColumn, cells: Array) -> Array:

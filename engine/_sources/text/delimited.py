@@ -1,9 +1,6 @@
 """CSV: finds the delimiter and the header, and turns blocks into columns."""
 
-import csv
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,61 +11,35 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import python_values, view_of
 from engine._arrow.types import Array
 from engine._errors import InputError
-from engine._kernels.text.csv import find_fields, gather_fields, whole_rows
+from engine._kernels.text.csv import BACKSLASH_QUOTE, NONE, find_fields, gather_fields, whole_rows
 from engine._sources.contract import Needs
 from engine._sources.description import Files
 from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert, without_words
+from engine._sources.text.headers import FIELDS_LINE, Header, find_header
 from engine._sources.text.layouts import TextLayout, folded, same_name
 
-DELIMITERS = ",;\t|"
-HEADER_SEARCH_ROWS = 50
-
-
-def _first_rows(lines: Sequence[bytes], delimiter: str) -> Iterator[tuple[list[str], int]]:
-    """Each row's fields, and the number of lines up to its end."""
-    reader = csv.reader(
-        (line.decode(errors="replace") for line in lines), delimiter=delimiter, skipinitialspace=delimiter != " "
-    )
-    try:
-        rows = ((row, reader.line_num) for row in reader if "".join(row).strip())
-        yield from itertools.islice(rows, HEADER_SEARCH_ROWS)
-    except csv.Error:
-        return
-
-
-def _find_header(lines: Sequence[bytes], delimiters: str, wanted: Sequence[str]) -> tuple[str, list[str], int]:
-    """The delimiter and row that show the most wanted names; among equals, the first row as wide as most."""
-    names = set(map(folded, wanted))
-    for delimiter in delimiters:  # Most files leave no doubt, and a folder may hold thousands.
-        match list(itertools.islice(_first_rows(lines, delimiter), 2)):
-            case [(first, end), (second, _)] if len(first) == len(second) > 1 and all(first):
-                if names and names <= set(map(folded, first)):
-                    return delimiter, first, end
-    best: tuple[tuple[int, ...], str, list[str], int] = ((), delimiters[0], [], len(lines))
-    for delimiter in delimiters:
-        rows = list(_first_rows(lines, delimiter))
-        widths = Counter(len(row) for row, _ in rows)
-        for row, end in rows:
-            filled = sum(bool(field.strip()) for field in row)
-            score = (len(names & set(map(folded, row))), filled > 1, widths[len(row)], -end, len(row))
-            if score > best[0]:
-                best = (score, delimiter, row, end)
-    return best[1:]
+_UNSET_IN_LOGS = "-"
 
 
 class Delimited(TextLayout):
     def __init__(self, name: str, head: bytes, files: Files, needs: Needs) -> None:
         lines = head.splitlines(keepends=True)
-        self._delimiter, header, end = _find_header(lines, files.delimiter or DELIMITERS, needs.columns)
-        self.start = sum(map(len, lines[:end]))
+        found = find_header(lines, files, needs)
+        header, self._delimiter = found.names, found.delimiter
+        self.start = sum(map(len, lines[: found.lines]))
         self.names = [field.strip() for field in header if field.strip()]
-        self._width = len(header)
-        self._null_values = files.null_values or ()
+        self._dialect, self._width = _dialect(found, files), len(header)
+        self._named_by = "the header" if files.column_names is None else "column_names"
+        self._fields_line = found.comment if found.comment and FIELDS_LINE.match(found.comment) else None
+        self._null_values = files.null_values or ((_UNSET_IN_LOGS,) if self._fields_line else ())
         # A file that pads its header with spaces pads its cells too.
-        self._padded = (
-            bool(header) and self._delimiter not in " \t" and f"{self._delimiter} ".encode() in lines[end - 1]
-        )
+        padded_line = found.comment or b"".join(lines[max(found.lines - 1, 0) :][:1])
+        self._padded = self._delimiter not in " \t" and f"{self._delimiter} ".encode() in padded_line
+        if files.column_names is not None:
+            self._padded &= padded_line.count(f"{self._delimiter} ".encode()) == self._width - 1
+        elif set(map(folded, needs.columns)).isdisjoint(map(folded, header)):
+            self.advice = "If the file has no header, give column_names (--column-names)."
         self._positions: dict[str, int] = {}
         for wanted in needs.columns:
             matches = same_name(wanted, header)
@@ -87,32 +58,50 @@ class Delimited(TextLayout):
         self.found = {wanted: (wanted,) for wanted in sorted(self._positions, key=self._positions.__getitem__)}
 
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:
-        return whole_rows(text, start, ord(self._delimiter))
+        return whole_rows(text, start, self._dialect)
 
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
-        if block.damaged:
-            return [], 1, {0: f"The line opens a quote and does not close it: {_shown(block.data)}."}
+        if block.damaged and not (self._dialect["loose_quotes"] and self._has_width(block.data)):
+            return [], 1, {0: f"The line opens a quote and does not close it: {self._shown(block.data)}"}
+        self._check_same_fields(block.data)
         text = view_of(block.data, np.uint8)
         positions = sorted(set(self._positions.values()))
         slots = np.full(self._width, -1, np.int32)
         slots[positions] = range(len(positions))
-        spans, misfits = find_fields(text, ord(self._delimiter), slots)
+        spans, misfits = find_fields(text, self._dialect, slots)
         converted = []
         for name, position in self._positions.items():
             column = columns[name]
-            if column.use is ColumnUse.TIME and pa.types.is_null(column.type):
+            if column.use is ColumnUse.TIME and pa.types.is_null(column.type) and not column.may_count:
                 column = replace(column, type=pa.string())
             cells = self._cells(text, spans[slots[position]])
             converted.append(convert(column, cells, dots_may_group=self._delimiter == ";"))
-        broken = {
-            row: f"The line has {width} field{'s' * (width != 1)}, and the header {self._width}: "
-            f"{_shown(block.data[start:end])}."
-            for row, width, start, end in misfits.tolist()
-        }
+        broken = {row: self._why_bad(width, block.data[start:end]) for row, width, start, end in misfits.tolist()}
         return converted, spans.shape[1], broken
 
+    def _has_width(self, line: pa.Buffer) -> bool:
+        return line.to_pybytes().count(self._delimiter.encode()) + 1 == self._width
+
+    def _check_same_fields(self, text: pa.Buffer) -> None:
+        for line in () if self._fields_line is None else FIELDS_LINE.findall(text.to_pybytes()):
+            if line != self._fields_line:
+                raise InputError(f"A later line names other fields: {line[:200]!r}. Split the file there.")
+
+    def _why_bad(self, width: int, line: pa.Buffer) -> str:
+        if width == BACKSLASH_QUOTE:
+            return f"The line has a backslash before a quote: {self._shown(line)}"
+        return (
+            f"The line has {width} field{'s' * (width != 1)}, and {self._named_by} {self._width}: {self._shown(line)}"
+        )
+
+    def _shown(self, line: pa.Buffer) -> str:
+        text = line.to_pybytes()
+        may_escape = b'\\"' in text and self._dialect["escape"] == NONE
+        cure = " If a backslash escapes quotes, as in Spark's files, set escape='\\\\' (--escape '\\')."
+        return f"{text[:80].decode(errors='replace')!r}.{cure * may_escape}"
+
     def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> Array:
-        offsets, characters, is_ascii = gather_fields(text, spans)
+        offsets, characters, is_ascii = gather_fields(text, self._dialect, spans)
         cells = cells_array(offsets, characters, offsets[1:] != offsets[:-1])
         if not is_ascii:
             try:
@@ -126,5 +115,15 @@ class Delimited(TextLayout):
         return without_words(cells, self._null_values) if self._null_values else cells
 
 
-def _shown(line: pa.Buffer) -> str:
-    return repr(line[:80].to_pybytes().decode(errors="replace"))
+def _dialect(header: Header, files: Files) -> dict[str, int]:
+    width, quote = len(header.names), '"' if files.quote is None else files.quote
+    return {
+        "delimiter": ord(header.delimiter),
+        "quote": ord(quote) if quote else NONE,
+        "escape": ord(files.escape) if files.escape else NONE,
+        "comment": ord("#") if header.comment else NONE,
+        "fewest": width - (width > 1 and not header.names[-1].strip()),
+        "width": width,
+        "most": width + header.spare_field,
+        "loose_quotes": header.delimiter == "\t" and files.quote is None and width > 1,
+    }

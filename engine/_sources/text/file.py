@@ -12,18 +12,21 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import buffer_of, nulls_of
+from engine._arrow.bad_cells import BadCells
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.rows import take_rows
-from engine._arrow.types import Array, is_text
+from engine._arrow.types import Array, is_number, is_text
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece
 from engine._sources.description import Files
-from engine._sources.listing import Location
-from engine._sources.text.blocks import Block, TextStream
-from engine._sources.text.cells import NULL_WORDS, ColumnUse, TextColumn
+from engine._sources.locations import Location
+from engine._sources.text.blocks import MAX_ROW_BYTES, Block, TextStream
+from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.delimited import Delimited
+from engine._sources.text.documents import AsLines, is_document
 from engine._sources.text.json_lines import JsonLines
 from engine._sources.text.layouts import FieldPath, TextLayout, same_name
+from engine._times.spelling import NULL_WORDS
 
 SURVEY_BYTES = 32 << 20
 """How much text is read ahead to settle types. The rows are kept, so nothing is parsed twice."""
@@ -38,22 +41,25 @@ class _ParsedBlock:
     values: dict[str, Array]
     count: int
     broken: dict[int, str]
+    bad_cells: Sequence[BadCells] = ()
 
     @classmethod
     def parse(cls, file: str, layout: TextLayout, block: Block, columns: Mapping[str, TextColumn]) -> "_ParsedBlock":
+        if block.too_long:
+            start = block.data.to_pybytes().decode(errors="replace")
+            return cls({}, {}, 1, {0: f"The line is longer than the limit of {MAX_ROW_BYTES >> 20} MiB: {start!r}."})
         try:
             converted, count, broken = layout.parse(block, columns)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
         except pa.ArrowException as error:
             raise InputError(f"{file} cannot be read: {error}. Check its format and delimiter.") from None
-        for each in converted:
-            broken = each.problems | broken
         return cls(
             {each.column.name: each.column for each in converted},
             {each.column.name: each.values for each in converted},
             count,
             broken,
+            [cells for each in converted for cells in each.bad_cells],
         )
 
     def misfit(self, columns: Mapping[str, TextColumn]) -> TextColumn | None:
@@ -71,29 +77,35 @@ class TextFile:
 
     def __init__(self, location: Location, files: Files, needs: Needs) -> None:
         self.location = location
-        self._open = partial(TextStream, location, files.encoding, needs.batch_rows)
-        stream = self._open()
+        stream = TextStream(location, files.encoding, needs.batch_rows)
+        self._open = partial(TextStream, location, files.encoding, needs.batch_rows, stream.ends)
         try:
-            head = stream.head()
+            opening = stream.opening()
+            is_json = _is_json(location, opening, files)
+            is_relined = is_json and bool(opening.strip()) and (files.records is not None or is_document(opening))
+            self._rewriter = partial(AsLines, location.name, files.records) if is_relined else None
+            head = self._head_of(stream)
             self.is_empty = not head.strip()
             self.layout: TextLayout = (
-                JsonLines(location.name, head, needs)
-                if _is_json(location, head, files.format)
-                else Delimited(location.name, head, files, needs)
+                JsonLines(location.name, head, needs) if is_json else Delimited(location.name, head, files, needs)
             )
         finally:
             if location.filesystem is not None:
                 stream.close()
-        self.names = self.layout.names
+        self.names, self.advice = self.layout.names, self.layout.advice
         end = self.layout.cut(head, self.layout.start)[0]
         self.first_rows = Block(buffer_of(head)[self.layout.start : end])
-        self.surveyed: dict[int, _ParsedBlock] = {}
+        self.surveyed: dict[tuple[int, int], _ParsedBlock] = {}
+        """By the number and the size of the block: the last may have grown by the next pass."""
         self._pipe = self._blocks_of(stream) if location.filesystem is None else None
         self._read_ahead: list[Block] = []
         self._used_up = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "surveyed": {}}
+
+    def _head_of(self, stream: TextStream) -> bytes:
+        return stream.head(None if self._rewriter is None else self._rewriter())
 
     def _blocks_of(self, stream: TextStream) -> Iterator[Block]:
         with closing(stream):
@@ -103,7 +115,8 @@ class TextFile:
         """The blocks, without using up those of a pipe."""
         if self._pipe is None:
             with closing(self._open()) as stream:
-                stream.head()
+                stream.opening()
+                self._head_of(stream)
                 yield from self._blocks_of(stream)
         else:
             for block in self._pipe:
@@ -117,7 +130,7 @@ class TextFile:
         self.schema = _assemble(
             {self._places[name]: nulls_of(0, self._columns[name].type) for name in self._columns}
         ).schema
-        self.surveyed = {index: rows for index, rows in self.surveyed.items() if not rows.misfit(columns)}
+        self.surveyed = {place: rows for place, rows in self.surveyed.items() if not rows.misfit(columns)}
 
     def pieces(self) -> Iterator[Piece]:
         if self._used_up:
@@ -125,17 +138,18 @@ class TextFile:
         self._used_up = self._pipe is not None
         blocks = self.preview() if self._pipe is None else itertools.chain(self._read_ahead, self._pipe)
         for index, block in enumerate(blocks):
-            piece = _TextPiece(self.layout, block, self._columns, self._places, self.surveyed.pop(index, None))
+            parsed = self.surveyed.pop((index, block.data.size), None)
+            piece = _TextPiece(self.layout, block, self._columns, self._places, parsed)
             piece.file, piece.size, piece.held = self.location.name, block.size, block.data.size
             yield piece
 
 
-def _is_json(location: Location, head: bytes, format: str | None) -> bool:
-    if format is not None:
-        return format == "jsonl"
+def _is_json(location: Location, head: bytes, files: Files) -> bool:
+    if files.format is not None or files.records is not None:
+        return files.format != "csv"
     if extension := re.search(r"\.(csv|tsv|jsonl|ndjson|json)(\.\w+)?$", location.path.lower()):
         return "json" in extension[1]
-    return bool(re.match(rb"\s*(\{|\[\s*\{)", head))
+    return bool(re.match(rb"[\s\x1e]*(\{|\[\s*[{\]])", head))
 
 
 def _assemble(values: Mapping[FieldPath, Array]) -> pa.RecordBatch:
@@ -161,7 +175,7 @@ class _TextPiece(Piece):
     def chunks(self) -> Iterator[Chunk]:
         rows = self.parsed or _ParsedBlock.parse(str(self.file), self.layout, self.block, self.columns)
         if wider := rows.misfit(self.columns):
-            wanted = "float64" if wider.type == pa.float64() else "string"
+            wanted = "float64" if is_number(wider.type) else "string"
             raise InputError(
                 f"The column {wider.name!r} of {self.file} began as {self.columns[wider.name].type}, and later holds "
                 f"values that need {wanted}. Say so from the start: --column-type '{wider.name}={wanted}', "
@@ -179,7 +193,8 @@ class _TextPiece(Piece):
             unreadable[list(rows.broken)] = True
             batch = take_rows(batch, pa.array(np.arange(rows.count), mask=unreadable))
         if batch.num_rows:
-            yield from Chunk(batch, self.file, dict(sorted(rows.broken.items()))).cut(2 * BATCH_ROWS)
+            broken = dict(sorted(rows.broken.items()))
+            yield from Chunk(batch, self.file, broken, bad_cells=rows.bad_cells).cut(2 * BATCH_ROWS)
 
 
 def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[TextFile]:
@@ -205,9 +220,7 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
             del columns[name]
             continue
         places.setdefault(name, tuple(name.split(".")))
-        columns[name] = (
-            _final(column, opened, seen_all, name in needs.ranked) if _settled_type(name, needs) is None else column
-        )
+        columns[name] = _final(column, opened, seen_all) if _settled_type(name, needs) is None else column
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
             places[name] = (name,)  # Its parent is wanted whole, as text.
@@ -219,20 +232,26 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
 def _new_column(name: str, files: Files, needs: Needs) -> TextColumn:
     if name in needs.times:
         use = ColumnUse.TIME
+    elif name in needs.numbers and name not in needs.labels:
+        use = ColumnUse.NUMBER
+    elif name in needs.ranked:
+        use = ColumnUse.RANKED
     elif name in needs.labels:
         use = ColumnUse.VALUE if name in needs.numbers else ColumnUse.LABEL
-    elif name in needs.numbers:
-        use = ColumnUse.NUMBER
     else:
         use = ColumnUse.VALUE if name in needs.columns else ColumnUse.CARRIED
     null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
-    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
+    computes = name in needs.numbers or name in needs.ranked
+    may_count = computes and use is ColumnUse.TIME
+    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words, may_count=may_count)
     given = dict(files.column_types)
     pinned = same_name(name, given)
     if pinned:
         return replace(column, type=given[pinned[0]], pinned=True)
-    settled = _settled_type(name, needs)
-    return column if settled is None else replace(column, type=settled)
+    if (settled := _settled_type(name, needs)) is not None:
+        return replace(column, type=settled)
+    is_worded = name in needs.worded and not computes and use is not ColumnUse.TIME
+    return replace(column, type=pa.string()) if is_worded else column
 
 
 def _settled_type(name: str, needs: Needs) -> pa.DataType | None:
@@ -250,20 +269,20 @@ def _survey(files: Sequence[TextFile], columns: dict[str, TextColumn]) -> bool:
         for index, block in enumerate(file.preview()):
             if budget <= 0 or all(column.settled for column in columns.values()):
                 return False
-            rows = file.surveyed[index] = _ParsedBlock.parse(file.location.name, file.layout, block, columns)
+            rows = _ParsedBlock.parse(file.location.name, file.layout, block, columns)
+            file.surveyed[index, block.data.size] = rows
             columns |= rows.columns
             budget -= block.data.size
-            if block.waited:
+            if block.waited or block.too_long:
                 return False
     return True
 
 
-def _final(column: TextColumn, files: Sequence[TextFile], seen_all: bool, is_ranked: bool) -> TextColumn:
+def _final(column: TextColumn, files: Sequence[TextFile], seen_all: bool) -> TextColumn:
     """The type to hold a column to. Where rows are yet unseen, it is the one least likely to prove too narrow."""
     if pa.types.is_null(column.type):
         # Text among numbers is reported, whereas numbers taken for text would be ranked wrongly in silence.
-        is_number = column.use is ColumnUse.NUMBER or (column.use is ColumnUse.VALUE and is_ranked)
-        return replace(column, type=pa.float64() if is_number else pa.string())
+        return replace(column, type=pa.float64() if column.use in (ColumnUse.NUMBER, ColumnUse.RANKED) else pa.string())
     if seen_all or column.settled:
         return column
     if column.use is ColumnUse.LABEL and any(isinstance(file.layout, Delimited) for file in files):

@@ -1,6 +1,7 @@
 """JSON Lines: finds the fields in the first lines, and turns blocks into columns."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,16 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import view_of
 from engine._errors import InputError
-from engine._kernels.text.json import ABSENT, BOOLEAN, CONTAINER, FRACTION, INTEGER, find_fields, gather_fields
+from engine._kernels.text.json import (
+    ABSENT,
+    BOOLEAN,
+    CONTAINER,
+    FRACTION,
+    INTEGER,
+    MAX_DEPTH,
+    find_fields,
+    gather_fields,
+)
 from engine._sources.contract import Needs
 from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert
@@ -54,16 +64,35 @@ def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath]
     return None
 
 
+def _lists_of_objects(record: Mapping[str, Any], depth: int = 0) -> Iterator[str]:
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            yield key
+        elif isinstance(value, dict) and depth < MAX_NESTING:
+            yield from (f"{key}.{path}" for path in _lists_of_objects(value, depth + 1))
+
+
+def _holds_columns(record: Mapping[str, Any], needs: Needs) -> bool:
+    if isinstance(record.get("columns"), list) and "data" in record and not needs.times <= record.keys():
+        return True
+    return any(name in record for name in needs.times) and all(
+        isinstance(each, dict | list) for each in record.values()
+    )
+
+
 class JsonLines(TextLayout):
     def __init__(self, name: str, head: bytes, needs: Needs) -> None:
-        first_line = b"".join(head.lstrip().splitlines()[:1]).strip()
-        if first_line.startswith(b"[") or first_line == b"{":
-            raise InputError(
-                f"{name} is one JSON document, not JSON Lines. Write one object on each line, as `jq -c '.[]'` does."
-            )
         shape: dict[str, Any] = {}
-        for record in _records(head):
+        records = list(_records(head))
+        for record in records:
             _merge_shape(shape, record)
+        if len(records) == 1 and _holds_columns(records[0], needs):
+            raise InputError(
+                f"{name} holds a JSON object of columns, and not one for each row. "
+                "Write it again as rows: in pandas, with to_json(orient='records', date_format='iso')."
+            )
+        if lists := [path for record in records[:1] for path in _lists_of_objects(record)]:
+            self.advice = f"If the rows are the list at {lists[0]!r}, set records={lists[0]!r} (--records)."
         leaves = list(_leaves(shape))
         self.names = [".".join(path) for path in leaves]
         self.found, self._paths = {}, {}
@@ -94,6 +123,9 @@ class JsonLines(TextLayout):
 
 
 def _why_bad(line: bytes) -> str:
+    brackets = np.frombuffer(re.sub(rb'"(?:[^"\\]|\\.)*+"?|[^][{}"]+', b"", line), np.uint8)
+    if np.cumsum(np.where(brackets & 2, 1, -1)).max(initial=0) > MAX_DEPTH:
+        return f"The line nests deeper than the limit of {MAX_DEPTH}: {line[:80]!r}."
     try:
         return f"The line is not a whole JSON object: {line.decode().strip()[:80]!r}."
     except UnicodeDecodeError:
@@ -105,7 +137,7 @@ def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int
     cells = cells_array(*gather_fields(text, fields), fields[:, 2] != ABSENT)
     present, numbers = len(cells) - kinds[ABSENT], kinds[INTEGER] + kinds[FRACTION]
     if present and pa.types.is_null(column.type):
-        column = replace(column, type=_first_type(column.use, kinds))
+        column = replace(column, type=_first_type(column, kinds))
     if numbers * 2 <= present:
         return convert(column, cells)
     # A decimal mark that the user gave is for numbers written as text.
@@ -113,11 +145,11 @@ def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int
     return converted._replace(column=replace(converted.column, decimal_mark=column.decimal_mark))
 
 
-def _first_type(use: ColumnUse, kinds: NDArray[np.intp]) -> pa.DataType:
+def _first_type(column: TextColumn, kinds: NDArray[np.intp]) -> pa.DataType:
     """Unlike CSV, JSON says which values are text. Null leaves the choice among numbers to the cells."""
-    present = kinds.sum() - kinds[ABSENT]
+    use, present = column.use, kinds.sum() - kinds[ABSENT]
     if (kinds[INTEGER] + kinds[FRACTION]) * 2 > present:
         return pa.float64() if use is ColumnUse.LABEL and kinds[FRACTION] else pa.null()
     if kinds[BOOLEAN] == present:
         return pa.string() if use is ColumnUse.TIME else pa.bool_()
-    return pa.null() if use is ColumnUse.NUMBER else pa.string()
+    return pa.null() if use in (ColumnUse.NUMBER, ColumnUse.RANKED) or column.may_count else pa.string()

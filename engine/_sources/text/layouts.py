@@ -28,6 +28,8 @@ class TextLayout(ABC):
     """The columns to read that the first lines show, each with its place among structs."""
     start = 0
     """Where the first row starts."""
+    advice = ""
+    """What to try if a column is missing."""
 
     @abstractmethod
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:

@@ -71,7 +71,7 @@ def _describe(evidence: Evidence, whose: str, offset: int) -> str:
 
 def _whole_log(evidence: Evidence, offset: int, arrivals: Int64s, offsets: Int64s) -> Finding:
     message = _describe(evidence, f"The times in {evidence.job.time!r}", offset)
-    has_zone = {role: reader.to_json()["instants"] for role, reader in evidence.timing.readers.items()}
+    has_zone = {role: reader.has_instants for role, reader in evidence.timing.readers.items()}
     zone = None if has_zone["time"] or not has_zone["arrival"] else _zone_with(evidence, arrivals, offsets)
     if zone is not None:
         advice = "If the source changes to summer time, name its city's zone, such as 'Europe/Paris'."

@@ -14,7 +14,7 @@ from engine._lab.doctor.evidence import Evidence
 from engine._lab.doctor.findings import Finding, finding
 from engine._lab.doctor.records import Era
 from engine._run.checks import BAD_ARRIVAL, BAD_TIME, FUTURE, NULL_TIME, OUT_OF_RANGE, REASONS, UNFIT, value_at
-from engine._times import TimeReader
+from engine._times import Spelling, TimeReader
 from engine._times.reader import likely_unit
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -87,7 +87,7 @@ def _formats_that_read(values: list[Any]) -> list[str]:
     texts = pa.array(values)
 
     def reads(format: str) -> bool:
-        reader = TimeReader("", texts.type, texts, time_unit=None, time_format=format, time_zone=None)
+        reader = TimeReader("", texts.type, texts, Spelling(format=format))
         return bool(reader.read(texts, reader.unit).null_count <= len(texts) // 20)
 
     return list(filter(reads, _FORMATS))

@@ -1,0 +1,33 @@
+"""What a run settles when it begins, and keeps through every snapshot, so that its results stay of one kind."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self, get_args
+
+from engine._kernels.text.times import DAY_FIRST, MONTH_FIRST, NO_ORDER
+from engine._plan.measures import SKETCH_HASH
+from engine._plan.text_values import Meaning
+
+
+@dataclass(frozen=True)
+class Conventions:
+    sketch_hash: int = SKETCH_HASH
+    narrows_decimals: bool = True
+    date_order: int = NO_ORDER
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)
+    """Of columns of text that aggregates take as times or durations."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        known = cls(**saved)
+        if not (
+            type(known.sketch_hash) is int
+            and 1 <= known.sketch_hash <= SKETCH_HASH
+            and known.date_order in (NO_ORDER, DAY_FIRST, MONTH_FIRST)
+            and set(known.meanings.values()) <= set(get_args(Meaning))
+        ):
+            raise ValueError("its conventions are unknown")
+        return known

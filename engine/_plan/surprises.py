@@ -1,0 +1,42 @@
+"""Warns of jobs that run, and whose answers are likely not the ones that were meant."""
+
+from statistics import median
+
+import pyarrow as pa
+
+from engine._arrow.arrays import python_values
+from engine._arrow.columns import find_column, read_column
+from engine._arrow.rows import plain
+from engine._errors import warn
+from engine._plan.plan import Plan
+from engine._spec.windows import Calendar
+from engine._times.reader import likely_unit
+from engine._times.text import NUMBER
+from engine._times.ticks import DIGITS
+from engine._times.zones import arrow_name
+
+_SAMPLE_ROWS = 64
+_YEAR = 31_556_952
+_FAR_YEAR = 3000
+
+
+def warn_of_surprises(plan: Plan, sample: pa.RecordBatch) -> None:
+    job, window, zone = plan.job, plan.job.window, plan.job.time_zone
+    if isinstance(window, Calendar) and window.tz is None and zone and plan.timing.zone != arrow_name(zone):
+        warn(
+            f"{window} follows the clocks of the column {job.time!r}, which is in {plan.timing.zone}: time_zone only "
+            f"places times that have no zone. For the clocks of {zone}, add tz=, as in "
+            f"{Calendar(window.unit, zone, window.offset)}."
+        )
+    if not (job.time_unit or pa.types.is_timestamp(plan.types[job.time])):
+        return
+    batch = plan.rules.computed(sample[:_SAMPLE_ROWS]).batch
+    times, unit = plain(read_column(batch, find_column(batch.schema, job.time))), job.time_unit or ""
+    if pa.types.is_timestamp(times.type):
+        times, unit = times.cast(pa.int64()), times.type.unit
+    texts = python_values(times.drop_null().cast(pa.large_string()))
+    middle = median([float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)] or [0])
+    if (year := 1970 + middle / 10 ** DIGITS[unit] / _YEAR) > _FAR_YEAR:
+        likely = likely_unit(middle)
+        cure = "Check the column." if likely is None else f"They seem to count in {likely}, and not in {unit}."
+        warn(f"The times in {job.time!r} lie around the year {int(year)}. {cure} For numbers, set time_unit.")

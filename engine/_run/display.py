@@ -1,0 +1,38 @@
+"""Tables for notebooks. Every value is escaped."""
+
+from collections.abc import Iterable, Mapping
+from html import escape
+
+import pyarrow as pa
+
+from engine._arrow.types import Scalar
+
+_ROWS_SHOWN = 10
+_LONGEST_CELL = 200
+
+
+def _row(cells: Iterable[object], tag: str) -> str:
+    texts = (escape(str(cell)[:_LONGEST_CELL]) for cell in cells)
+    return "<tr>" + "".join(f'<{tag} style="text-align: left">{text}</{tag}>' for text in texts) + "</tr>"
+
+
+def fields_html(title: str, fields: Mapping[str, object]) -> str:
+    return f"<p><b>{escape(title)}</b></p><table>{''.join(_row(pair, 'td') for pair in fields.items())}</table>"
+
+
+def table_html(title: str, table: pa.Table) -> str:
+    head = table.slice(0, _ROWS_SHOWN)
+    rows = "".join(_row(map(_cell, row), "td") for row in zip(*head.columns, strict=True))
+    shown = f", the first {len(head)} of {len(table):,}" if len(head) < len(table) else ""
+    return f"<p><b>{escape(title)}</b>{shown}</p><table>{_row(table.column_names, 'th')}{rows}</table>"
+
+
+def text_html(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"
+
+
+def _cell(value: Scalar) -> object:
+    try:
+        return value.as_py()
+    except (OverflowError, ValueError):  # A time that Python's own types cannot hold.
+        return getattr(value, "value", "...")

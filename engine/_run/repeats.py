@@ -1,0 +1,58 @@
+"""`ambiguous="infer"`: follows each partition's times through the local hours that clocks repeat."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._arrow.arrays import int64_array, is_true, nulls_of, numbers_of
+from engine._arrow.rows import empty_batch, with_large_offsets
+from engine._arrow.types import INT64, Array
+from engine._kernels.text.repeats import choose_passes
+from engine._plan.plan import Plan
+from engine._plan.timing import UNSET
+from engine._times.ticks import Ticks
+
+Courses: TypeAlias = pa.RecordBatch
+"""A row for each partition. It is replaced and never changed, so each batch can keep the one that it left."""
+
+_WORDS = ("highest", "pace", "rows", "rows before")
+
+
+def no_courses(plan: Plan) -> Courses | None:
+    """None for a job that does not infer."""
+    if plan.job.ambiguous != "infer":
+        return None
+    names = with_large_offsets(nulls_of(0, INT64 if plan.partition is None else plan.partition.stored))
+    words = [(f"{role} {word}", INT64) for role in plan.timing.readers for word in _WORDS]
+    return empty_batch(pa.schema([("partition", names.type), *words]))
+
+
+def infer_passes(
+    plan: Plan,
+    courses: Courses,
+    raw: Mapping[str, Array],
+    ticks: Mapping[str, Array],
+    partitions: Array | None,
+    wanted: Array | None,
+) -> tuple[dict[str, Array], Courses]:
+    """`ticks` has every repeated time in its first pass. Rows that `where` drops say nothing."""
+    known, count = courses.column(0), len(ticks["time"])
+    partitions = nulls_of(count, known.type) if partitions is None else with_large_offsets(partitions).cast(known.type)
+    names = pc.unique(pa.concat_arrays([known, partitions]))
+    codes = numbers_of(pc.index_in(partitions, names, skip_nulls=False), np.int32)
+    columns, inferred = [names], {}
+    for role, reader in plan.timing.readers.items():
+        state = np.full((len(names), len(_WORDS)), UNSET, np.int64)
+        state[: len(known)] = np.column_stack([numbers_of(courses[f"{role} {word}"], np.int64) for word in _WORDS])
+        first = Ticks.of_integers(ticks[role])
+        rows = np.flatnonzero(first.valid if wanted is None else first.valid & is_true(wanted))
+        shifts, changes = reader.repeats(raw[role], first, plan.timing.unit)
+        times, chosen = first.values.copy(), first.values[rows]
+        choose_passes(chosen, shifts[rows], changes[rows], codes[rows], state)
+        times[rows] = chosen
+        inferred[role] = Ticks(times, first.valid).to_arrow()
+        columns += map(int64_array, state.T)
+    return inferred, pa.RecordBatch.from_arrays(columns, schema=courses.schema)

@@ -1,0 +1,118 @@
+"""Where a job's columns lie in a Parquet file, and what they are called and typed as in the log."""
+
+import base64
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from engine._arrow.columns import column_names, column_type, names_along, search_fields
+from engine._arrow.types import Field, inner_fields, is_text, value_type
+from engine._sources.contract import Needs
+from engine._sources.files.statistics import has_bounds
+from engine._sources.schemas import needed_paths
+from engine._sources.tables.members import GONE, Member
+
+Names = tuple[str, ...]
+
+
+class Projection:
+    """For the files of one schema. Most logs have only one, and it is slow to work out."""
+
+    def __init__(self, parquet: pq.ParquetReader, needs: Needs, member: Member | None) -> None:
+        stored, paths = parquet.schema_arrow, [tuple(path) for path in parquet.column_paths]
+        self._table = None if member is None else Member(member.table, member.schema)
+        whole = stored if member is None else member.renamed(stored)
+        self.names, self.batch_rows = list(column_names(whole)), needs.batch_rows
+        needed = (path for path in needed_paths(whole, needs) if not whole.field(path[0]).name.startswith(GONE))
+        wanted = {names_along(stored, path) for path in needed}
+        roots = dict(zip(stored.names, whole.names, strict=True))
+        self.roots = {
+            leaf: roots[path[0]]
+            for leaf, path in enumerate(paths)
+            if any(path[: end + 1] in wanted for end in range(len(path)))
+        }
+        """The leaves to read, with the column that each is part of."""
+        self.int96 = [leaf for leaf in self.roots if parquet.metadata.schema.column(leaf).physical_type == "INT96"]
+        self._instants = {paths[leaf] for leaf in self.int96 if _is_instant(paths[leaf], parquet.metadata, needs)}
+        self.schema = self._as_in_log(parquet.read_row_groups([], list(self.roots), use_threads=False).schema)
+        self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
+        """pyarrow cannot read a batch of such columns across row groups."""
+        self.labels = [
+            leaf
+            for leaf, root in self.roots.items()
+            if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
+        ]
+        self.sifted: dict[Names, tuple[int, pa.DataType]] = {}
+        """The leaf and the type of each of the sieve's columns that can have bounds, by the names that lead to it."""
+        for name in needs.sieve.columns if needs.sieve else ():
+            path = search_fields(whole, name)
+            if path and names_along(stored, path) in paths and has_bounds(type := value_type(column_type(whole, path))):
+                self.sifted[names_along(whole, path)] = paths.index(names_along(stored, path)), type
+
+    def _as_in_log(self, stored: pa.Schema) -> pa.Schema:
+        if self._instants:
+            stored = pa.schema(self._with_zones(stored, ()))
+        return stored if self._table is None else self._table.renamed(stored)
+
+    def _with_zones(self, fields: Iterable[Field], above: Names) -> list[Field]:
+        zoned = []
+        for field in fields:
+            if (*above, field.name) in self._instants:
+                field = field.with_type(pa.timestamp("us", "UTC"))
+            elif pa.types.is_struct(field.type):
+                field = field.with_type(pa.struct(self._with_zones(field.type, (*above, field.name))))
+            zoned.append(field)
+        return zoned
+
+    def viewed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A batch of the file, with the log's names and zones."""
+        if (self._table is None and not self._instants) or not batch.num_columns:
+            return batch
+        schema = self._as_in_log(batch.schema)
+        columns = zip(batch.columns, schema.types, strict=True)
+        return pa.RecordBatch.from_arrays([a if a.type == type else a.view(type) for a, type in columns], schema.names)
+
+
+class Projections:
+    """Gives a file the projection of the one before, if their schemas are the same."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+        self._latest: tuple[object, pq.FileMetaData, Projection] | None = None
+
+    def of(self, parquet: pq.ParquetReader, member: Member | None) -> Projection:
+        metadata = parquet.metadata
+        # Schemas that are `equal` may differ in their structs' names, in their fields' ids, and in the zones that
+        # Arrow's writers keep in the key-value metadata.
+        details = parquet.column_paths, metadata.metadata, member and (member.table, _described(metadata))
+        if self._latest is None or self._latest[0] != details or not self._latest[1].schema.equals(metadata.schema):
+            self._latest = details, metadata, Projection(parquet, self._needs, member)
+        return self._latest[2]
+
+
+def _described(metadata: pq.FileMetaData) -> str:
+    """The first line has the object's address."""
+    return str(metadata.schema).partition("\n")[2]
+
+
+def _is_instant(names: Names, metadata: pq.FileMetaData, needs: Needs) -> bool:
+    """Spark, Hive and Trino write INT96 in UTC. Arrow says what it meant, and so does a run that goes on."""
+    given, known = metadata.metadata or {}, needs.schema
+    if known is None and b"ARROW:schema" in given and not any(key.startswith(b"org.apache.spark") for key in given):
+        known = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(given[b"ARROW:schema"])))
+    fields: Sequence[Field] = list(known or ())
+    type = None
+    for name in names:
+        type = next((field.type for field in fields if field.name == name), pa.null())
+        fields = inner_fields(type)
+    return type is None or not pa.types.is_timestamp(type) or type.tz is not None
+
+
+def _is_bytes(type: pa.DataType) -> bool:
+    return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def _nests_dictionaries(type: pa.DataType) -> bool:
+    inner = (type.field(index).type for index in range(type.num_fields))
+    return any(pa.types.is_dictionary(each) or _nests_dictionaries(each) for each in inner)

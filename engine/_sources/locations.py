@@ -1,0 +1,118 @@
+"""One file of a log: where it is, and whether it is still as it was listed."""
+
+import errno
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import pyarrow as pa
+from pyarrow import fs
+
+from engine._errors import InputError
+from engine._sources.contract import FileMark
+from engine._sources.tables.members import Member
+
+STANDARD_INPUT = "-"
+_END_BYTES = 4096
+"""Part of the format of checkpoints."""
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    """What the user calls it, without any credentials."""
+    path: str
+    filesystem: fs.FileSystem | None
+    """None for standard input and other pipes, which can be read only once."""
+    size: int = 0
+    modified_ns: int | None = None
+    member: Member | None = field(default=None, compare=False)
+    """For a file of a table. A table that has no files stands for itself, with a size of 0."""
+
+    @property
+    def mark(self) -> FileMark:
+        return FileMark(self.name, self.size, self.modified_ns)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def open(self) -> pa.NativeFile:
+        assert self.filesystem is not None
+        # Only an OSFile tells its descriptor.
+        return pa.OSFile(self.path, "r") if self.is_local else self.filesystem.open_input_file(self.path)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[pa.NativeFile]:
+        """The open file. A change since it was listed is an error, in place of any that the change has caused."""
+        with self.open() as file:
+            if self.is_local:
+                self.check_unchanged(file)
+            try:
+                yield file
+            except Exception:
+                self.check_unchanged(file)
+                raise
+            self.check_unchanged(file)
+
+    def check_unchanged(self, file: pa.NativeFile, ends: int | None = None) -> None:
+        """With `ends`, from `checksum_of_ends`, it may have been appended to."""
+        if self.is_local:
+            # The descriptor knows which file is being read, where the path may lead to another by now.
+            status = os.fstat(file.fileno())
+            same = (status.st_size, status.st_mtime_ns) == (self.size, self.modified_ns)
+            same = same or (ends is not None and status.st_size > self.size and self.checksum_of_ends(file) == ends)
+        else:
+            assert self.filesystem is not None
+            now = self.filesystem.get_file_info(self.path)
+            # An object store's listing gives a finer time than its answer about one object.
+            same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) < 10**9
+        if not same:
+            raise InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")
+
+    def checksum_of_ends(self, file: pa.NativeFile) -> int:
+        """Of its first and last bytes, by the size that it was listed with. The file's position stays."""
+        length, position = min(self.size, _END_BYTES), file.tell()
+        ends = file.read_at(length, 0) + file.read_at(length, self.size - length)  # type: ignore[call-arg]
+        file.seek(position)
+        return zlib.crc32(ends)
+
+    def hive_values(self) -> dict[str, str | None]:
+        """The `name=value` folders above the file or, as a table's log speaks for those within it, above its table."""
+        folders = self.path.split("/")[:-1] if self.member is None else self.member.table.split("/")
+        return {
+            unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for name, equals, value in (folder.partition("=") for folder in folders)
+            if name and equals
+        }
+
+
+@contextmanager
+def reading(name: str, cure: str = "Check that the file is whole and readable.") -> Iterator[None]:
+    """Turns a library's failure to read `name` into an InputError."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            cure = "Raise the limit with `ulimit -n`: align keeps open all the files that overlap in time."
+        elif "CRC checksum" in cause:
+            cure = "The file is damaged. Bring back a good copy."
+        raise InputError(f"{name} cannot be read: {cause}. {cure}") from error
+
+
+def local_path(given: str) -> Path | None:
+    """None for a URI of another file system."""
+    if given.startswith("file://"):
+        return Path(fs.FileSystem.from_uri(quote(given, safe=":/%?=&"))[1])
+    return None if "://" in given else Path(os.path.expanduser(given))
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))

@@ -1,0 +1,149 @@
+"""Finds a CSV file's delimiter and the names of its fields, from its first lines."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from engine._arrow.arrays import text_array
+from engine._kernels.text.times import DAY_FIRST_ANY_YEAR, MONTH_FIRST
+from engine._sources.contract import Needs
+from engine._sources.description import Files
+from engine._sources.text.layouts import folded
+from engine._times import Spelling
+from engine._times.values import count_times
+
+DELIMITERS = ",;\t|"
+SEARCH_ROWS = 50
+FIELDS_LINE = re.compile(rb"^#fields[:\s][^\r\n]*", re.IGNORECASE | re.MULTILINE)
+"""As Zeek and the W3C's extended log format write it."""
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    names: list[str]
+    """One for each field of a row. Some may be blank."""
+    lines: int
+    """How many come before the first row."""
+    comment: bytes | None = None
+    """The line that it stands in, if that is a comment. Then every line that begins with # is one."""
+    spare_field: bool = False
+    """Rows end with a delimiter."""
+
+
+def find_header(lines: Sequence[bytes], files: Files, needs: Needs) -> Header:
+    search = _Search(lines, files)
+    if files.column_names is not None:
+        header = search.given(list(files.column_names))
+    else:
+        wanted = set(map(folded, needs.columns))
+        header = search.fields_line() or search.plain(wanted)
+        if not wanted <= set(map(folded, header.names)):
+            header = search.in_comment(wanted) or header
+    return search.fitted_to_rows(header, needs)
+
+
+class _Search:
+    def __init__(self, lines: Sequence[bytes], files: Files) -> None:
+        self._lines, self._files, self._delimiters = lines, files, files.delimiter or DELIMITERS
+
+    def _split(self, lines: Sequence[bytes], delimiter: str) -> Iterator[tuple[list[str], int]]:
+        """The first rows' fields, and the number of lines up to the end of each."""
+        quote, escape = self._files.quote, self._files.escape
+        reader = csv.reader(
+            (line.decode(errors="replace") for line in lines),
+            delimiter=delimiter,
+            skipinitialspace=delimiter != " ",
+            quotechar=quote or '"',
+            quoting=csv.QUOTE_NONE if quote in ("", delimiter) else csv.QUOTE_MINIMAL,
+            escapechar=None if escape == delimiter else escape,
+        )
+        try:
+            rows = ((row, reader.line_num) for row in reader if "".join(row).strip())
+            yield from itertools.islice(rows, SEARCH_ROWS)
+        except csv.Error:
+            return
+
+    def _comments(self) -> list[bytes]:
+        return list(itertools.takewhile(lambda line: line.startswith(b"#") or not line.strip(), self._lines))
+
+    def _with_delimiter_of_rows(self, names: list[str], start: int, delimiters: str) -> Header:
+        def fitting(delimiter: str) -> int:
+            return sum(len(row) - len(names) in (0, not row[-1]) for row, _ in self._split(rows, delimiter))
+
+        rows = self._lines[start:]
+        return Header(max(delimiters, key=fitting), names, start)
+
+    def given(self, names: list[str]) -> Header:
+        header = self._with_delimiter_of_rows(names, 0, self._delimiters)
+        for first, end in itertools.islice(self._split(self._lines, header.delimiter), 1):
+            if list(map(folded, first)) == list(map(folded, names)):
+                return replace(header, lines=end)
+        return header
+
+    def fields_line(self) -> Header | None:
+        comments = self._comments()
+        if not (found := FIELDS_LINE.search(b"".join(comments))):
+            return None
+        listed = found[0][len("#fields:") :].decode(errors="replace").strip()
+        names = next((listed.split(each) for each in self._delimiters if each in listed), listed.split())
+        header = self._with_delimiter_of_rows(names, len(comments), self._files.delimiter or f"{DELIMITERS} ")
+        return replace(header, comment=found[0])
+
+    def plain(self, wanted: set[str]) -> Header:
+        """The delimiter and row that show the most wanted names; among equals, the first row as wide as most."""
+        for delimiter in self._delimiters:  # Most files leave no doubt, and a folder may hold thousands.
+            match list(itertools.islice(self._split(self._lines, delimiter), 2)):
+                case [(first, end), (second, _)] if len(first) == len(second) > 1 and all(first):
+                    if wanted and wanted <= set(map(folded, first)):
+                        return Header(delimiter, first, end)
+        best: tuple[tuple[int, ...], Header] = ((), Header(self._delimiters[0], [], len(self._lines)))
+        for delimiter in self._delimiters:
+            rows = list(self._split(self._lines, delimiter))
+            widths = Counter(len(row) for row, _ in rows)
+            for row, end in rows:
+                filled = sum(bool(field.strip()) for field in row)
+                score = (len(wanted & set(map(folded, row))), filled > 1, widths[len(row)], -end, len(row))
+                if score > best[0]:
+                    best = (score, Header(delimiter, row, end))
+        return best[1]
+
+    def in_comment(self, wanted: set[str]) -> Header | None:
+        comments = self._comments()
+        for line, delimiter in itertools.product(reversed(comments), self._files.delimiter or f"{DELIMITERS} "):
+            for names, _ in self._split([line.lstrip(b"#").strip()], delimiter):
+                if wanted <= set(map(folded, names)):
+                    header = self._with_delimiter_of_rows(names, len(comments), delimiter + self._delimiters)
+                    return replace(header, comment=line.rstrip(b"\r\n"))
+        return None
+
+    def fitted_to_rows(self, header: Header, needs: Needs) -> Header:
+        """Where most rows have one field more than the header, and they show which one that is."""
+        rows, width = self._split(self._lines[header.lines :], header.delimiter), len(header.names)
+        first = list(itertools.islice(rows, 2))
+        if all(len(row) != width + 1 for row, _ in first):
+            return header
+        listed = [row for row, _ in (*first, *rows) if not (header.comment and row[0].startswith("#"))]
+        longer = [row for row in listed if len(row) == width + 1]
+        if 2 * len(longer) <= len(listed):
+            return header
+        if self._begin_with_row_names(longer, header, needs):
+            return replace(header, names=["", *header.names])
+        return replace(header, spare_field=2 * sum(not row[-1] for row in longer) > len(listed))
+
+    def _begin_with_row_names(self, rows: list[list[str]], header: Header, needs: Needs) -> bool:
+        """R writes no name for them. It shows in times that stand one field late, or in numbers that it has quoted."""
+
+        def count(position: int) -> int:
+            texts = text_array(*(row[position] for row in rows))
+            return max(count_times(texts, Spelling(order=order)) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST))
+
+        times = set(map(folded, needs.times))
+        for position in (at for at, name in enumerate(header.names) if folded(name) in times):
+            if count(position) or count(position + 1):
+                return not count(position)
+        numbered = [row[0] for row in rows] == [str(number + 1) for number in range(len(rows))]
+        return numbered and self._lines[header.lines].startswith(b'"1"')

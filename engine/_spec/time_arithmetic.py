@@ -1,0 +1,122 @@
+"""Arithmetic on times and durations. Its types follow from those of the operands, as a plan is made from no rows."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._arrow.arrays import nulls_of
+from engine._arrow.types import INT64, duration_type, is_number, is_text, timestamp_type
+from engine._spec.operands import READING, Names, OperandError, Value, mismatch, report
+from engine._spec.quantities import read_instant
+from engine._spec.time_comparisons import (
+    as_durations,
+    duration_nanos,
+    in_one_unit,
+    is_moment,
+    is_time_literal,
+    literal_text,
+    needs_reading,
+)
+from engine._times.ticks import DIGITS
+from engine._times.values import NO_TIME, OTHER_KIND, bad_cells, read_moments, without_guessing
+from engine._times.zones import arrow_name
+
+OnNumbers = Callable[[str, Value, Value], Value]
+
+
+def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_numbers: OnNumbers) -> Value | None:
+    """None if neither operand is a time or a duration."""
+    types = (left.type, right.type)
+    if not any(is_text(type) or pa.types.is_temporal(type) for type in types):
+        return None
+    if symbol in "+-":
+        return _sum(symbol, left, right, names)
+    left, right = as_durations(left, names[0]), as_durations(right, names[1])
+    lengths = [each for each in (left, right) if pa.types.is_duration(each.type)]
+    scales = (symbol == "*" and len(lengths) == 1) or (symbol in ("/", "//") and is_number(right.type))
+    if not all(pa.types.is_duration(each.type) or is_number(each.type) for each in (left, right)) or not (
+        scales or (len(lengths) == 2 and symbol in ("/", "//", "%"))
+    ):
+        raise mismatch(f"combined with {symbol}", left, right)
+    is_exact = symbol != "/" and all(
+        pa.types.is_duration(each.type) or pa.types.is_integer(each.type) for each in (left, right)
+    )
+    units = [each.type.unit for each in lengths] + ["us"] * (scales and not (is_exact and symbol == "*"))
+    type = duration_type(max(units, key=DIGITS.__getitem__))
+    ticks = (each.cast(type).cast(INT64) if pa.types.is_duration(each.type) else each for each in (left, right))
+    result = on_numbers(symbol, *ticks)
+    if not scales and symbol != "%":
+        return result
+    return (result if is_exact else pc.round(result.cast(pa.float64(), safe=False))).cast(INT64).cast(type)
+
+
+def _is_length(value: Value) -> bool:
+    return pa.types.is_duration(value.type) or duration_nanos(literal_text(value)) is not None
+
+
+def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
+    spelling, function = READING.get().spelling, "add_checked" if symbol == "+" else "subtract_checked"
+    are_times = [
+        is_moment(each.type) or name in spelling.columns for each, name in zip((left, right), names, strict=True)
+    ]
+    if symbol == "+":
+        if is_text(left.type) and is_text(right.type):
+            is_shift = (are_times[0] and _is_length(right)) or (are_times[1] and _is_length(left))
+            if not is_shift:
+                return None
+        if not are_times[0] and (are_times[1] or _is_length(left)):
+            left, right, names, are_times = right, left, (names[1], names[0]), are_times[::-1]
+    if _is_length(left) and not is_number(right.type) and not is_moment(right.type):
+        return pc.call_function(function, [as_durations(left, names[0]), as_durations(right, names[1])])
+    if _is_length(right) or (symbol == "+" and is_moment(left.type) and is_text(right.type)):
+        start = left if is_moment(left.type) else _as_timestamps(left, right, names[0])
+        length = as_durations(right, names[1])
+        return start if pa.types.is_null(start.type) else pc.call_function(function, [start, length])
+    if symbol == "-" and needs_reading(left, right):
+        return _difference(left, right, names)
+    try:
+        return pc.call_function(function, [left, right])
+    except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+        raise mismatch(f"combined with {symbol}", left, right) from None
+
+
+def _as_timestamps(value: Value, other: Value, name: str) -> Value:
+    """Text that has shown no time cannot tell whether it has offsets, so it has no type yet."""
+    spelling = without_guessing(READING.get().spelling)
+    if not (is_text(value.type) or (is_number(value.type) and spelling.unit)):
+        raise mismatch("added", value, other)
+    if isinstance(value, pa.Scalar):
+        return _as_timestamps(pa.repeat(value, 1), other, name)[0]  # type: ignore[call-overload]
+    ticks, unit, zoned = read_moments(value, spelling)
+    report(bad_cells(name, value, ticks.valid, NO_TIME))
+    is_zoned = bool(spelling.zone or is_number(value.type) or zoned[ticks.valid][:1].any())
+    if not is_zoned and not ticks.valid.any():
+        return nulls_of(len(value))
+    report(bad_cells(name, value, ~ticks.valid | (zoned == is_zoned), OTHER_KIND))
+    return ticks.to_arrow().view(timestamp_type(unit, arrow_name(spelling.zone or "UTC") if is_zoned else None))
+
+
+def _difference(left: Value, right: Value, names: Names) -> Value:
+    spelling = without_guessing(READING.get().spelling)
+    rows = next((len(each) for each in (left, right) if isinstance(each, pa.Array)), None)
+    operands = []
+    for value, other in ((left, right), (right, left)):
+        if isinstance(value, pa.Scalar) and not is_moment(value.type):
+            value = _literal_beside(value, other)
+        operands.append(pa.repeat(value, 1 if rows is None else rows) if isinstance(value, pa.Scalar) else value)  # type: ignore[call-overload]
+    first, second, unit = in_one_unit(operands[0], operands[1], names, spelling, strict=True)
+    result = pc.subtract_checked(first.to_arrow(), second.to_arrow()).view(duration_type(unit))
+    return result[0] if rows is None else result
+
+
+def _literal_beside(literal: Value, other: Value) -> Value:
+    """A literal with no offset is wall time in `time_zone`, or else in the other's zone."""
+    instant = read_instant(literal.as_py()) if is_time_literal(literal) else None
+    if instant is None:
+        raise OperandError(f"{literal.as_py()!r:.80} is neither a time nor a duration, such as '90s'")
+    zone = READING.get().spelling.zone or getattr(other.type, "tz", None)
+    if zone is None and isinstance(other, pa.Array) and not is_moment(other.type):
+        moments = read_moments(other, READING.get().spelling)
+        zone = "UTC" if moments.zoned[moments.ticks.valid][:1].any() else None
+    return pa.scalar(instant.nanos_in(zone) // 1000, timestamp_type("us", "UTC" if zone or instant.zoned else None))

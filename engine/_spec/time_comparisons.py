@@ -1,0 +1,169 @@
+"""Compares times and durations, whether they come typed, as text or as epoch numbers."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._arrow.arrays import text_array
+from engine._arrow.types import INT64, Array, duration_type, is_number, is_text
+from engine._errors import JobError
+from engine._spec.operands import READING, Names, OperandError, Value, report
+from engine._spec.quantities import INT64_MAX, NANOS, parse_duration, read_instant
+from engine._times.spelling import Spelling
+from engine._times.text import NUMBER, parse_lengths
+from engine._times.ticks import DIGITS, Ticks
+from engine._times.values import NO_DURATION, NO_TIME, OTHER_KIND, bad_cells, read_moments
+
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
+_MIRRORED = {"less": "greater", "greater": "less", "less_equal": "greater_equal", "greater_equal": "less_equal"}
+"""Also the comparisons that put values in order."""
+
+
+def literal_text(value: Value) -> str | None:
+    return value.as_py() if isinstance(value, pa.Scalar) and is_text(value.type) else None
+
+
+def is_time_literal(value: Value) -> bool:
+    text = literal_text(value)
+    return text is not None and bool(_ISO_DATE.match(text) or (not NUMBER.fullmatch(text) and read_instant(text)))
+
+
+@lru_cache(maxsize=256)
+def duration_nanos(text: str | None) -> int | None:
+    """Of a literal that is spelled as an option or as a column would spell a duration."""
+    if text is None or NUMBER.fullmatch(text):
+        return None
+    with suppress(JobError):
+        return parse_duration(text).nanos
+    micros, valid = parse_lengths(text_array(text))
+    return int(micros[0]) * 1000 if valid[0] else None
+
+
+def is_moment(type: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(type) or pa.types.is_date(type))
+
+
+def compare_times(function: str, left: Value, right: Value, names: Names) -> Value | None:
+    """None if the comparison is not one of times or durations, or if Arrow can make it as it stands."""
+    if isinstance(left, pa.Scalar):
+        if isinstance(right, pa.Scalar):
+            return None
+        function, left, right, names = _MIRRORED.get(function, function), right, left, (names[1], names[0])
+    if isinstance(right, pa.Array):
+        return _of_columns(function, left, right, names)
+    if (text := literal_text(right)) is None:
+        return None
+    spelling, type = READING.get().spelling, left.type
+    is_time_column = names[0] in spelling.columns
+    if is_moment(type) or (
+        (is_text(type) or (is_number(type) and (spelling.unit or spelling.format)))
+        and (is_time_literal(right) or (is_time_column and read_instant(text)))
+    ):
+        return _with_instant(function, left, text, names[0])
+    if (nanos := duration_nanos(text)) is None:
+        return None
+    if pa.types.is_duration(type) or pa.types.is_time(type):
+        ticks = left.view(INT64 if type.bit_width == 64 else pa.int32())
+        return _against(function, ticks, nanos, type.unit)
+    if not is_text(type):
+        return None
+    lengths = parse_lengths(left)
+    if function in _MIRRORED and ":" not in text:  # Times of day may lack their seconds, and do well as text.
+        report(bad_cells(names[0], left, lengths.valid, NO_DURATION))
+        return _against(function, lengths.to_arrow(), nanos, "us")
+    return _or_as_text(function, _against(function, lengths.to_arrow(), nanos, "us"), left, right)
+
+
+def _against(function: str, ticks: Array, nanos: int, unit: str) -> Value:
+    """The literal may be finer than the column's unit, or lie outside its range."""
+    floor, rest = divmod(nanos, NANOS[unit])
+    bound = floor + (rest > 0 and function in ("less", "greater_equal"))
+    if abs(bound) > INT64_MAX or (rest and function not in _MIRRORED):
+        holds = function == "not_equal" or (function in _MIRRORED and function.startswith("less") == (bound > 0))
+        return pc.call_function("equal" if holds else "not_equal", [ticks, ticks])
+    return pc.call_function(function, [ticks, pa.scalar(bound, INT64)])
+
+
+def _or_as_text(function: str, by_value: Value, left: Value, right: Value) -> Value:
+    return pc.coalesce(by_value, pc.call_function(function, [left, right])) if by_value.null_count else by_value
+
+
+def _with_instant(function: str, column: Array, text: str, name: str) -> Value:
+    """As in `valid_range`, a literal with no offset is wall time in `time_zone`, or else in the column's zone."""
+    spelling, type, instant = READING.get().spelling, column.type, read_instant(text)
+    any_text_will_do = is_text(type) and function not in _MIRRORED
+    if instant is None:
+        if any_text_will_do:
+            return None
+        raise OperandError(f"{text[:80]!r} is not a time in ISO 8601, such as '2025-01-29T13:05:00Z'")
+    if pa.types.is_timestamp(type) and (type.tz or not (instant.zoned or spelling.zone)):
+        return _against(function, column.view(INT64), instant.nanos_in(spelling.zone or type.tz), type.unit)
+    ticks, unit, zoned = read_moments(column, spelling)
+    if instant.zoned and spelling.zone is None and (is_moment(type) or (ticks.valid & ~zoned).any()):
+        if not any_text_will_do:
+            raise OperandError(f"{text!r} has an offset from UTC, and the column has no zone. Leave the offset out")
+        ticks = Ticks(ticks.values, ticks.valid & zoned)
+    by_time = _against(function, ticks.to_arrow(), instant.nanos_in(spelling.zone), unit)
+    if any_text_will_do:
+        return _or_as_text(function, by_time, column, pa.scalar(text))
+    report(bad_cells(name, column, ticks.valid, NO_TIME))
+    return by_time
+
+
+def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value | None:
+    texts, types = is_text(left.type) + is_text(right.type), (left.type, right.type)
+    spelling = READING.get().spelling
+    if texts == 2 and spelling.columns.isdisjoint(names):
+        if function not in _MIRRORED:
+            return None
+        by_time = in_one_unit(left, right, names, replace(spelling, unit=None), strict=False)
+        by_length = map(parse_lengths, (left, right))
+        tests = (pc.call_function(function, [each.to_arrow() for each in pair]) for pair in (by_time[:2], by_length))
+        return _or_as_text(function, pc.coalesce(*tests), left, right)
+    if texts == 1 and any(map(pa.types.is_duration, types)):
+        return pc.call_function(function, [as_durations(*each) for each in zip((left, right), names, strict=True)])
+    if not needs_reading(left, right):
+        return None
+    first, second, _ = in_one_unit(left, right, names, spelling, strict=True)
+    return pc.call_function(function, [first.to_arrow(), second.to_arrow()])
+
+
+def needs_reading(left: Value, right: Value) -> bool:
+    """Whether both can be times, and one is text, an epoch number or a wall time that `time_zone` places."""
+    spelling, types = READING.get().spelling, (left.type, right.type)
+    if all(map(is_moment, types)):
+        return spelling.zone is not None and any(pa.types.is_timestamp(type) and not type.tz for type in types)
+    if any(map(is_number, types)):
+        return spelling.unit is not None and any(is_moment(type) or is_text(type) for type in types)
+    return all(is_moment(type) or is_text(type) for type in types)
+
+
+def as_durations(value: Value, name: str) -> Value:
+    if not is_text(value.type):
+        return value
+    if isinstance(value, pa.Array):
+        lengths = parse_lengths(value)
+        report(bad_cells(name, value, lengths.valid, NO_DURATION))
+        return lengths.to_arrow().view(pa.duration("us"))
+    if (nanos := duration_nanos(value.as_py())) is None:
+        raise OperandError(f"{name[:80]} is not a duration, such as '90s' or '1h30m'")
+    unit = next(unit for unit in DIGITS if nanos % NANOS[unit] == 0)
+    return pa.scalar(nanos // NANOS[unit], duration_type(unit))
+
+
+def in_one_unit(
+    left: Array, right: Array, names: Names, spelling: Spelling, *, strict: bool
+) -> tuple[Ticks, Ticks, str]:
+    """Two columns of times. A wall time beside an instant is invalid. If `strict`, what is invalid is reported."""
+    first, second = read_moments(left, spelling), read_moments(right, spelling)
+    unit = max(first.unit, second.unit, key=DIGITS.__getitem__)
+    one, other = (each.ticks.times(NANOS[each.unit] // NANOS[unit]) for each in (first, second))
+    alike = (first.zoned == second.zoned) | ~one.valid | ~other.valid
+    if strict:
+        report(bad_cells(names[0], left, one.valid, NO_TIME) + bad_cells(names[1], right, other.valid, NO_TIME))
+        report(bad_cells(names[0], left, alike, OTHER_KIND))
+    return Ticks(one.values, one.valid & alike), other, unit

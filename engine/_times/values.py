@@ -1,0 +1,86 @@
+"""Times and durations as the values of expressions and aggregates, where one that cannot be read is a bad cell."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import is_true, validity
+from engine._arrow.bad_cells import BadCells
+from engine._arrow.types import INT64, Array, is_text
+from engine._kernels.text.times import INSTANT, UNREADABLE
+from engine._times.spelling import NULL_WORDS, Spelling
+from engine._times.text import parse_lengths, parse_text
+from engine._times.ticks import DIGITS, Ticks
+from engine._times.zones import to_instants, zone_info
+
+NO_TIME = (
+    "which is not a time that can be read. Set time_format for another spelling, time_unit for epoch numbers, "
+    "or time_zone and ambiguous for local times. If the column is text, say so in column_types."
+)
+NO_DURATION = "which is not a duration, such as 0:01:30, PT90S or 1m30s. If the column is text, say so in column_types."
+OTHER_KIND = (
+    "and only some of the times that it meets have an offset from UTC. Set time_zone to the zone of the others."
+)
+
+
+class Moments(NamedTuple):
+    ticks: Ticks
+    unit: str
+    zoned: NDArray[np.bool_]
+    """Which are instants. The others are wall times, which `time_zone` leaves none of."""
+
+
+def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> Moments:
+    """Of timestamps, dates, text, or numbers that `spelling` gives a meaning to. `unit` is for text and floats."""
+    type = array.type
+    if pa.types.is_temporal(type):
+        array = array if pa.types.is_timestamp(type) else array.cast(pa.timestamp("s"), safe=False)
+        ticks, unit = Ticks.of_integers(array.view(INT64)), array.type.unit
+        zoned = np.full(len(array), array.type.tz is not None)
+    elif spelling.unit and pa.types.is_integer(type):
+        ticks, unit, zoned = Ticks.of_integers(array), spelling.unit, np.ones(len(array), np.bool_)
+    else:
+        unit = "ns" if spelling.unit == "ns" else unit
+        if spelling.unit and pa.types.is_floating(type):
+            ticks = Ticks.of_floats(array, 10 ** (DIGITS[unit] - DIGITS[spelling.unit]))
+            return Moments(ticks, unit, np.ones(len(array), np.bool_))
+        values, kinds = parse_text(array, spelling, unit)
+        if spelling.format is not None and not kinds.all():  # The format is that of the event time.
+            others, their_kinds = parse_text(array, replace(spelling, format=None), unit)
+            values, kinds = np.where(kinds, values, others), np.where(kinds, kinds, their_kinds)
+        ticks, zoned = Ticks(values, kinds != UNREADABLE), kinds == INSTANT
+    if spelling.zone is None or zoned.all():
+        return Moments(ticks, unit, zoned)
+    wall = Ticks(ticks.values, ticks.valid & ~zoned)
+    local = to_instants(wall, zone_info(spelling.zone), 10 ** DIGITS[unit], spelling.ambiguous)
+    ticks = Ticks(np.where(zoned, ticks.values, local.values), np.where(zoned, ticks.valid, local.valid))
+    return Moments(ticks, unit, np.ones(len(array), np.bool_))
+
+
+def without_guessing(spelling: Spelling) -> Spelling:
+    """The order of rows tells nothing of a repeated time that is only a value."""
+    return replace(spelling, ambiguous="invalid") if spelling.ambiguous == "infer" else spelling
+
+
+def bad_cells(name: str, array: Array, good: NDArray[np.bool_], why: str) -> list[BadCells]:
+    """The values that are neither `good`, null, nor a word for null."""
+    bad = ~good & validity(array)
+    if bad.any() and is_text(array.type):
+        bad &= ~is_true(pc.is_in(pc.utf8_trim_whitespace(array), pa.array(NULL_WORDS, array.type)))
+    if not bad.any():
+        return []
+    texts = array.cast(pa.timestamp(array.type.unit)) if pa.types.is_timestamp(array.type) else array
+    return [BadCells(name, pc.if_else(bad, texts.cast(pa.large_string()), None), why)]
+
+
+def count_times(texts: Array, spelling: Spelling) -> int:
+    """How many are times that are not mere numbers."""
+    return int(np.count_nonzero(parse_text(texts, replace(spelling, unit=None), "s")[1]))
+
+
+def count_durations(texts: Array) -> int:
+    return int(np.count_nonzero(parse_lengths(texts).valid))

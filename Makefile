@@ -1,6 +1,7 @@
 # Each target sets up all that it needs in .venv. It takes Python 3.11 or later, and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+ROWS ?= 20000000
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
@@ -40,9 +41,9 @@ lint: .venv/.lint
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
 bench: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders cliffs) --threads 1
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders) --threads 2
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory)
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders cliffs) --rows $(ROWS) --threads 1
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed folders) --rows $(ROWS) --threads 2
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory) --rows $(ROWS)
 	$(BIN)/python -m benchmarks.charts
 
 # The main table's 20 ratios, on a log a quarter as long.

@@ -68,7 +68,7 @@ def wrong_header(data, rng):
     _, header, sections = unpack(data)
     for _ in range(rng.choice([1, 1, 2])):
         owner = rng.choice([header, header.get("time"), header.get("time"), header.get("counts"), header.get("times")])
-        while isinstance(owner, dict) and isinstance(owner[name := rng.choice(list(owner))], dict):
+        while isinstance(owner, dict) and isinstance(owner[name := rng.choice(list(owner))], dict) and owner[name]:
             owner = owner[name]
         if isinstance(owner, dict):
             is_number = type(owner[name]) is int and rng.random() < 0.9

@@ -15,12 +15,15 @@ def needs(*others, time=None, label=None, number=None, everything=False):
 
 
 def read(source, *others, pickled=False, **roles):
-    """The source's rows as a table, and its broken rows by position."""
+    """The source's rows as a table, and its broken rows and bad cells by position."""
     opened = open_source(source, needs(*others, **roles))
     batches, broken, rows = [], {}, 0
     for piece in opened.pieces():
         for chunk in (pickle.loads(pickle.dumps(piece)) if pickled else piece).chunks():
             broken |= {rows + row: reason for row, reason in chunk.broken.items()}
+            for cells in chunk.bad_cells:
+                texts = enumerate(cells.texts.to_pylist(), rows)
+                broken |= {row: cells.reason(text) for row, text in texts if text is not None}
             rows += chunk.batch.num_rows
             batches.append(chunk.batch.cast(opened.schema))
     return pa.Table.from_batches(batches, opened.schema), broken

@@ -17,7 +17,7 @@ from engine._errors import InputError, suggest, warn
 from engine._sources.description import Files
 from engine._sources.locations import STANDARD_INPUT, Location, reading
 from engine._sources.tables.kinds import kind_of, live_files
-from engine._sources.tables.members import Store, TableFolder
+from engine._sources.tables.members import Storage, TableFolder
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+://)([^/?:]*:[^?]*@)?([^/?]*)([^?]*)(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
@@ -56,7 +56,7 @@ def list_files(files: Files) -> list[Location]:
 
 def _warn_of_files_in_tables(named: Sequence[Location]) -> None:
     """A shell turns a glob into such a list. Only the user knows whether it came from the table's log."""
-    search = _Search(Store(fs.LocalFileSystem()), None)
+    search = _Search(Storage(fs.LocalFileSystem()), None)
     for table, count in Counter(search.table_above(each.path) for each in named if len(named) > 1).items():
         if table is not None and count > 1:
             warn(
@@ -79,9 +79,9 @@ def _expand(given: str, version: int | str | None) -> list[Location]:
             cause = str(error).replace(escaped, shown).rstrip(".")
             raise InputError(f"{shown} cannot be opened: {cause}. Check the URI, or download the files.") from None
         # `%3A` is a colon in a URI, and also how Hive spells one in a folder's name.
-        store, spellings = Store(filesystem, escaped), [unquote(path), path]
+        store, spellings = Storage(filesystem, escaped), [unquote(path), path]
     else:
-        shown, store = given, Store(fs.LocalFileSystem())
+        shown, store = given, Storage(fs.LocalFileSystem())
         spellings = [Path(os.path.expanduser(given)).absolute().as_posix()]
         if _is_pipe(spellings[0]):
             return [Location(given, spellings[0], None)]
@@ -105,7 +105,7 @@ def _is_pipe(path: str) -> bool:
 
 
 class _Search:
-    def __init__(self, store: Store, version: int | str | None) -> None:
+    def __init__(self, store: Storage, version: int | str | None) -> None:
         self._store, self._version = store, version
         self._tables: dict[str, TableFolder | None] = {}
 

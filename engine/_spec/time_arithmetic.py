@@ -32,6 +32,8 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
         return None
     if symbol in "+-":
         return _sum(symbol, left, right, names)
+    if symbol == "**":
+        raise mismatch("combined with **", left, right)
     left, right = as_durations(left, names[0]), as_durations(right, names[1])
     lengths = [each for each in (left, right) if pa.types.is_duration(each.type)]
     scales = (symbol == "*" and len(lengths) == 1) or (symbol in ("/", "//") and is_number(right.type))

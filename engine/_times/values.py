@@ -27,14 +27,14 @@ OTHER_KIND = (
 )
 
 
-class Moments(NamedTuple):
+class TimeValues(NamedTuple):
     ticks: Ticks
     unit: str
     zoned: NDArray[np.bool_]
     """Which are instants. The others are wall times, which `time_zone` leaves none of."""
 
 
-def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> Moments:
+def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> TimeValues:
     """Of timestamps, dates, text, or numbers that `spelling` gives a meaning to. `unit` is for text and floats."""
     type = array.type
     if pa.types.is_temporal(type):
@@ -47,18 +47,18 @@ def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> Moments:
         unit = "ns" if spelling.unit == "ns" else unit
         if spelling.unit and pa.types.is_floating(type):
             ticks = Ticks.of_floats(array, 10 ** (DIGITS[unit] - DIGITS[spelling.unit]))
-            return Moments(ticks, unit, np.ones(len(array), np.bool_))
+            return TimeValues(ticks, unit, np.ones(len(array), np.bool_))
         values, kinds = parse_text(array, spelling, unit)
         if spelling.format is not None and not kinds.all():  # The format is that of the event time.
             others, their_kinds = parse_text(array, replace(spelling, format=None), unit)
             values, kinds = np.where(kinds, values, others), np.where(kinds, kinds, their_kinds)
         ticks, zoned = Ticks(values, kinds != UNREADABLE), kinds == INSTANT
     if spelling.zone is None or zoned.all():
-        return Moments(ticks, unit, zoned)
+        return TimeValues(ticks, unit, zoned)
     wall = Ticks(ticks.values, ticks.valid & ~zoned)
     local = to_instants(wall, zone_info(spelling.zone), 10 ** DIGITS[unit], spelling.ambiguous)
     ticks = Ticks(np.where(zoned, ticks.values, local.values), np.where(zoned, ticks.valid, local.valid))
-    return Moments(ticks, unit, np.ones(len(array), np.bool_))
+    return TimeValues(ticks, unit, np.ones(len(array), np.bool_))
 
 
 def without_guessing(spelling: Spelling) -> Spelling:

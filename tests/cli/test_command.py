@@ -15,6 +15,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -223,3 +224,45 @@ def test_a_live_pipe_gives_results_as_it_goes_and_can_be_interrupted():
         watchdog.cancel()
     assert lines[1].endswith(b",3\n")
     assert (process.returncode, errors) == (130, b"Error: Interrupted. The results are incomplete.\n")
+
+
+def floodmark(*arguments, redirect=""):
+    script = f'exec "$0" -m engine "$@" {redirect}'
+    return subprocess.run(["sh", "-c", script, sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_closed_standard_streams(tmp_path):
+    (tmp_path / "log.csv").write_text("2025-01-01\n")
+    job = ["--time", "ts", "--window", "tumbling(1d)", "--column-names", "ts"]
+    for log, redirect, cause in ((tmp_path / "log.csv", ">&-", "output is closed"), ("-", "<&-", "input is closed")):
+        done = floodmark("run", log, *job, redirect=redirect)
+        assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+    assert (
+        floodmark("run", tmp_path / "log.csv", *job, "--out", tmp_path / "out", redirect=">&- 2>&- <&-").returncode == 0
+    )
+
+
+def test_far_times_are_printed_rightly_with_a_warning_and_no_zone_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TZDIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONTZPATH", "")
+    documents = pa.array(['{"a": "b"}'], pa.json_())
+    pq.write_table(pa.table({"ts": [1_735_689_600_000_000], "j": documents}), tmp_path / "log.parquet")
+    job = ["--time", "ts", "--time-unit", "ms", "--time-zone", "Asia/Tokyo", "--window", "tumbling(1ms)", "--key", "j"]
+    done = floodmark("run", tmp_path / "log.parquet", *job, "--format", "jsonl")
+    row = json.loads(done.stdout)
+    assert row["window_start"] == f"{np.datetime64(1_735_689_600_000 + 9 * 3600, 's')}+09:00"
+    assert row["j"] == '{"a": "b"}' and "Warning: The times in 'ts' lie around the year 56971" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["sample", "doctor"])
+def test_a_failed_file_leaves_the_old_one(tmp_path, command):
+    (tmp_path / "log.csv").write_text("ts\n2025-01-01\n")
+    (tmp_path / "old.csv").write_text("old")
+    arguments = {"sample": "sample old.csv", "doctor": "doctor log.csv --time ts --report old.csv"}[command]
+    done = subprocess.run(
+        ["sh", "-c", f'ulimit -f 1; exec "$0" -B -m engine {arguments}', sys.executable],
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert done.returncode == 2 and (tmp_path / "old.csv").read_text() == "old"
+    assert {path.name for path in tmp_path.iterdir()} == {"log.csv", "old.csv"}

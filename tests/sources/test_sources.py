@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from datetime import datetime
+from datetime import UTC, datetime
 
 import duckdb
 import pandas as pd
@@ -53,7 +53,7 @@ def test_objects_in_memory(make, rereadable):
         columns(make(), "usr")
 
 
-@pytest.mark.parametrize("source", [None, 5, {"ts": [1]}, [{"ts": 1}], pa.array([1]), pd.Series([1]), b"log.csv"])
+@pytest.mark.parametrize("source", [None, 5, {"ts": 1}, [{"ts": 1}, 2], pa.array([1]), pd.Series([1]), b"log.csv"])
 def test_things_that_are_not_sources(source):
     with pytest.raises(InputError):
         columns(source, "ts")
@@ -123,7 +123,7 @@ def test_int96_times_never_wrap(tmp_path):
     times = pa.array([0, 253402214400, 400_000 * 365 * 86_400], pa.timestamp("s"))
     pq.write_table(pa.table({"ts": times}), path, use_deprecated_int96_timestamps=True, store_schema=False)
     table, broken = read(path, time="ts")
-    assert table["ts"].to_pylist() == [datetime(1970, 1, 1), datetime(9999, 12, 31), None]
+    assert table["ts"].to_pylist() == [datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC), None]
     assert list(broken) == [2]
 
 

@@ -70,7 +70,7 @@ def test_values(expression, expected):
 def test_it_knows_its_columns():
     parsed = parse_expression("meta.size > 1 and col('a b') == c and c != 'x'")
     assert parsed.columns == ("meta.size", "a b", "c")
-    assert parsed.numbers == {"meta.size"}
+    assert (parsed.uses.numbers, parsed.uses.worded) == ({"meta.size"}, {"c"})
 
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
@@ -108,9 +108,9 @@ def test_text_that_is_refused(text):
     [
         ("statu > 1", "Did you mean 'status'"),
         ("agent > 1", "text and int64 cannot be compared"),
-        ("agent * 2", "cannot be combined"),
+        ("agent ** 2", "cannot be combined"),
         ("status and True", "Write a comparison"),
-        ("local > '2025-01-01'", "valid_range"),
+        ("local > '2025-01-01'", "time_format"),
         ("ts > 'noon'", "ISO 8601"),
         (pc.field("absent") > 1, "absent"),
     ],

@@ -49,6 +49,7 @@ EVERYTHING = {
     "time_unit": "ms",
     "time_format": "%d/%m/%Y",
     "time_zone": "Europe/Paris",
+    "ambiguous": "latest",
     "keep": ["id"],
 }
 

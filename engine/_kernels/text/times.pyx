@@ -317,7 +317,11 @@ cdef bint read_short_form(Unread text, Civil* time) noexcept nogil:
     if text.at == text.end:
         return True
     rest = text = Unread(text.at + 1, text.end)
-    return (read_clock(&rest, time, False) and read_ending(&rest, time)) or (
+    skip_spaces(&rest)
+    if read_clock(&rest, time, False) and read_ending(&rest, time):
+        return True
+    time.minute = time.second = 0
+    return (
         read_digits(&text, 2, 2, &time.hour) and (text.at == text.end or read_offset(&text, time))
         and text.at == text.end
     )

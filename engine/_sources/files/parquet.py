@@ -16,7 +16,7 @@ from engine._arrow.rows import row_bytes
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Piece, rows_that_fit
 from engine._sources.files.int96 import Int96Check
-from engine._sources.files.projection import Names, Projection, Projections
+from engine._sources.files.projection import NamePath, Projection, Projections
 from engine._sources.files.statistics import Span, keeps_its_bounds, span_of
 from engine._sources.locations import Location, reading
 
@@ -57,7 +57,7 @@ class ParquetFile:
         self.group_rows = [group.num_rows for group in groups]
         self._excluded = [False] * len(groups)
 
-    def spans(self, name: Names, type: pa.DataType) -> list[Span]:
+    def spans(self, name: NamePath, type: pa.DataType) -> list[Span]:
         """Of one of the sieve's columns, which the log reads as `type`."""
         if name in self._spans and keeps_its_bounds(self._projection.sifted[name][1], type):
             return self._spans[name]

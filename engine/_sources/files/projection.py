@@ -13,7 +13,7 @@ from engine._sources.files.statistics import has_bounds
 from engine._sources.schemas import needed_paths
 from engine._sources.tables.members import GONE, Member
 
-Names = tuple[str, ...]
+NamePath = tuple[str, ...]
 
 
 class Projection:
@@ -43,7 +43,7 @@ class Projection:
             for leaf, root in self.roots.items()
             if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
         ]
-        self.sifted: dict[Names, tuple[int, pa.DataType]] = {}
+        self.sifted: dict[NamePath, tuple[int, pa.DataType]] = {}
         """The leaf and the type of each of the sieve's columns that can have bounds, by the names that lead to it."""
         for name in needs.sieve.columns if needs.sieve else ():
             path = search_fields(whole, name)
@@ -55,7 +55,7 @@ class Projection:
             stored = pa.schema(self._with_zones(stored, ()))
         return stored if self._table is None else self._table.renamed(stored)
 
-    def _with_zones(self, fields: Iterable[Field], above: Names) -> list[Field]:
+    def _with_zones(self, fields: Iterable[Field], above: NamePath) -> list[Field]:
         zoned = []
         for field in fields:
             if (*above, field.name) in self._instants:
@@ -96,7 +96,7 @@ def _described(metadata: pq.FileMetaData) -> str:
     return str(metadata.schema).partition("\n")[2]
 
 
-def _is_instant(names: Names, metadata: pq.FileMetaData, needs: Needs) -> bool:
+def _is_instant(names: NamePath, metadata: pq.FileMetaData, needs: Needs) -> bool:
     """Spark, Hive and Trino write INT96 in UTC. Arrow says what it meant, and so does a run that goes on."""
     given, known = metadata.metadata or {}, needs.schema
     if known is None and b"ARROW:schema" in given and not any(key.startswith(b"org.apache.spark") for key in given):

@@ -17,7 +17,7 @@ from engine._sources.description import Files
 from engine._sources.files.hive import hive_types
 from engine._sources.files.ipc import IpcFile
 from engine._sources.files.parquet import ParquetFile
-from engine._sources.files.projection import Names, Projections
+from engine._sources.files.projection import NamePath, Projections
 from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
 from engine._sources.listing import list_files
 from engine._sources.locations import Location, reading
@@ -137,7 +137,7 @@ class FileSource(Source):
         for file in files:
             file.exclude(list(islice(excluded, len(file.group_rows))))
 
-    def _spans(self, file: ParquetFile, names: Names, type: pa.DataType) -> list[Span]:
+    def _spans(self, file: ParquetFile, names: NamePath, type: pa.DataType) -> list[Span]:
         constant = None if names[1:] or names[0] in file.schema.names else self._constants(file).get(names[0])
         if constant is None:
             return file.spans(names, type)

@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from engine._arrow.arrays import Int64s, is_true, python_values
 from engine._arrow.types import Field, inner_fields, with_inner_fields
-from engine._sources.tables.members import FIELD_ID, STORED_NAMES, Contents, Member, Store, TableFolder
+from engine._sources.tables.members import FIELD_ID, STORED_NAMES, LiveFiles, Member, Storage, TableFolder
 
 _KNOWN_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"),
@@ -22,7 +22,7 @@ _KNOWN_FEATURES = {
 """The protocol forbids reading a table that asks for a feature which the reader does not know."""
 
 
-def read_log(table: TableFolder, store: Store, version: int | str | None) -> Contents:
+def read_log(table: TableFolder, store: Storage, version: int | str | None) -> LiveFiles:
     if isinstance(version, str):
         raise ValueError("the versions of a Delta table are numbers")
     uri, options = _address(table.path, store)
@@ -35,7 +35,7 @@ def read_log(table: TableFolder, store: Store, version: int | str | None) -> Con
     deleted = _deleted_rows(log, store) if "deletionVectors" in features else {}
     added = pa.table(log.get_add_actions(flatten=False))
     if not added.num_rows:
-        return Contents({}, Member(table.path, schema))
+        return LiveFiles({}, Member(table.path, schema))
     names, times = python_values(added["path"]), python_values(added["modification_time"].cast(pa.int64()))
     partitions: Any = added["partition"] if "partition" in added.column_names else [{}] * len(names)
     commits = _commits(table.path, store, log.version())
@@ -50,10 +50,10 @@ def read_log(table: TableFolder, store: Store, version: int | str | None) -> Con
         files[path] = Member(table.path, schema, dict(partitions[row].items()), gone)
     if deleted:
         raise ValueError(f"it deletes rows of {min(deleted)}, which it does not list")
-    return Contents(files, Member(table.path, schema))
+    return LiveFiles(files, Member(table.path, schema))
 
 
-def _address(path: str, store: Store) -> tuple[str, dict[str, str]]:
+def _address(path: str, store: Storage) -> tuple[str, dict[str, str]]:
     """The library has a client of its own, which is told what the URI told ours."""
     if store.uri is None or isinstance(store.filesystem, fs.LocalFileSystem):
         return Path(path).as_uri(), {}
@@ -69,7 +69,7 @@ def _address(path: str, store: Store) -> tuple[str, dict[str, str]]:
     return f"s3://{quote(path)}", options
 
 
-def _whole_path(uri: str, store: Store) -> str:
+def _whole_path(uri: str, store: Storage) -> str:
     """As our file system spells it. The library resolves links."""
     if isinstance(store.filesystem, fs.LocalFileSystem):
         return Path(re.sub(r"^file:/*", "/", uri)).resolve().as_posix()
@@ -86,7 +86,7 @@ def _mapped(field: Field, mapping: str) -> Field:
     return field.with_type(type).with_metadata(metadata)  # type: ignore[arg-type]
 
 
-def _deleted_rows(log: DeltaTable, store: Store) -> dict[str, Int64s]:
+def _deleted_rows(log: DeltaTable, store: Storage) -> dict[str, Int64s]:
     return {
         _whole_path(unquote(uri.as_py()), store): np.flatnonzero(~is_true(kept.values))
         for batch in pa.RecordBatchReader.from_stream(log.deletion_vectors())
@@ -94,7 +94,7 @@ def _deleted_rows(log: DeltaTable, store: Store) -> dict[str, Int64s]:
     }
 
 
-def _commits(folder: str, store: Store, version: int) -> dict[str, int]:
+def _commits(folder: str, store: Storage, version: int) -> dict[str, int]:
     """A rank for each file that a commit added. The library gives no order, and a delete adds its file again."""
     ranks: dict[str, int] = {}
     for path in sorted(each.path for each in store.children(f"{folder}/_delta_log")):

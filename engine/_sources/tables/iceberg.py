@@ -21,13 +21,13 @@ from pyiceberg.transforms import IdentityTransform
 
 from engine._arrow.arrays import Int64s, python_values
 from engine._arrow.types import Field, Scalar, inner_fields, with_inner_fields
-from engine._sources.tables.members import FIELD_ID, STORED_NAMES, Contents, Member, Store, TableFolder
+from engine._sources.tables.members import FIELD_ID, STORED_NAMES, LiveFiles, Member, Storage, TableFolder
 
 
-class _Files(FileIO):  # type: ignore[misc]
+class _MovedFiles(FileIO):  # type: ignore[misc]
     """Metadata has whole URIs. These are found through our file system, within the folder if the table has moved."""
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: Storage, folder: str) -> None:
         super().__init__()
         self._store, self._folder, self.written_at = store, folder, folder
 
@@ -45,8 +45,8 @@ class _Files(FileIO):  # type: ignore[misc]
         raise NotImplementedError
 
 
-def read_log(table: TableFolder, store: Store, version: int | str | None) -> Contents:
-    io, path = _Files(store, table.path), table.metadata or _latest_metadata(table.path, store)
+def read_log(table: TableFolder, store: Storage, version: int | str | None) -> LiveFiles:
+    io, path = _MovedFiles(store, table.path), table.metadata or _latest_metadata(table.path, store)
     metadata = FromInputFile.table_metadata(io.new_input(path))
     io.written_at = metadata.location
     log = StaticTable(("table",), metadata, path, io, NoopCatalog("none"))
@@ -63,7 +63,7 @@ def read_log(table: TableFolder, store: Store, version: int | str | None) -> Con
     names = _stored_names(log.name_mapping() or ())
     schema = pa.schema([_mapped(field, names) for field in schema_to_pyarrow(columns)])
     if snapshot is None:
-        return Contents({}, Member(table.path, schema))
+        return LiveFiles({}, Member(table.path, schema))
     committed = {
         entry.data_file.file_path: (entry.sequence_number or 0, _time_of(log, entry.snapshot_id))
         for manifest in snapshot.manifests(io)
@@ -77,13 +77,13 @@ def read_log(table: TableFolder, store: Store, version: int | str | None) -> Con
         gone = [rows for file in task.delete_files if (rows := deletes(file).get(uri)) is not None]
         constants = _constants(columns, schema, metadata.specs()[task.file.spec_id], task.file.partition)
         files[io.path(uri)] = Member(table.path, schema, constants, np.unique(np.concatenate([_NO_ROWS, *gone])))
-    return Contents(files, Member(table.path, schema))
+    return LiveFiles(files, Member(table.path, schema))
 
 
 _NO_ROWS = np.empty(0, np.int64)
 
 
-def _latest_metadata(folder: str, store: Store) -> str:
+def _latest_metadata(folder: str, store: Storage) -> str:
     """The one with the highest number. A `version-hint.text` is written after the commit, and may lag."""
     numbered: dict[int, list[str]] = {}
     for each in store.children(f"{folder}/metadata"):
@@ -132,7 +132,7 @@ def _constants(columns: Any, schema: pa.Schema, spec: Any, partition: Any) -> di
     }
 
 
-def _deleted_rows(file: Any, io: _Files, store: Store) -> dict[str, Int64s]:
+def _deleted_rows(file: Any, io: _MovedFiles, store: Storage) -> dict[str, Int64s]:
     """By the data file's URI."""
     data = store.read(io.path(file.file_path))
     if file.file_format == FileFormat.PUFFIN:

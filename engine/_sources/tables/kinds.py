@@ -4,7 +4,7 @@ import re
 from importlib import import_module
 
 from engine._errors import FloodmarkError, InputError
-from engine._sources.tables.members import Contents, Store, TableFolder
+from engine._sources.tables.members import LiveFiles, Storage, TableFolder
 
 _MARKS = re.compile(
     r"(?P<Delta>_delta_log)|(?P<Spark>_spark_metadata)|(?P<Hudi>\.hoodie)|(?P<Lance>_versions)"
@@ -14,7 +14,7 @@ _READERS = {"Delta": "delta", "Iceberg": "iceberg", "Spark": "spark"}
 """The name of each one's module, and of the extra that installs its library."""
 
 
-def kind_of(store: Store, folder: str) -> str | None:
+def kind_of(store: Storage, folder: str) -> str | None:
     names = {child.base_name for child in store.children(folder)}
     marks = {mark.lastgroup for mark in map(_MARKS.fullmatch, names) if mark}
     if "metadata" in names and any(".metadata.json" in each.base_name for each in store.children(f"{folder}/metadata")):
@@ -26,7 +26,7 @@ def kind_of(store: Store, folder: str) -> str | None:
     return next((kind for kind in kinds if kind in marks), None)
 
 
-def live_files(table: TableFolder, store: Store, version: int | str | None, shown: str) -> Contents:
+def live_files(table: TableFolder, store: Storage, version: int | str | None, shown: str) -> LiveFiles:
     if table.kind not in _READERS:
         raise InputError(
             f"{shown} is a {table.kind} table. Its files may hold rows that were replaced or never committed, and "
@@ -40,7 +40,7 @@ def live_files(table: TableFolder, store: Store, version: int | str | None, show
             f"In the project's folder, run: pip install '.[{_READERS[table.kind]}]'"
         ) from None
     try:
-        contents: Contents = reader.read_log(table, store, version)
+        contents: LiveFiles = reader.read_log(table, store, version)
     except (FloodmarkError, MemoryError):
         raise
     except Exception as error:  # Each library has errors of its own, and passes on those of its parsers.

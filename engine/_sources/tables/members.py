@@ -17,7 +17,7 @@ GONE = "\0"
 """Begins the name of a file's column that the table no longer has."""
 
 
-class Store:
+class Storage:
     """A file system, which lists each folder once."""
 
     def __init__(self, filesystem: fs.FileSystem, uri: str | None = None) -> None:
@@ -62,7 +62,7 @@ class Member:
         return pa.schema(_renamed(stored, list(self.schema)))
 
 
-class Contents(NamedTuple):
+class LiveFiles(NamedTuple):
     files: Mapping[str, Member | None]
     """By path, in commit order. None is a file that speaks for itself."""
     empty: Member | None

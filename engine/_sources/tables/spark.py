@@ -6,10 +6,10 @@ from urllib.parse import unquote, urlsplit
 
 from pyarrow import fs
 
-from engine._sources.tables.members import Contents, Store, TableFolder
+from engine._sources.tables.members import LiveFiles, Storage, TableFolder
 
 
-def read_log(table: TableFolder, store: Store, version: int | str | None) -> Contents:
+def read_log(table: TableFolder, store: Storage, version: int | str | None) -> LiveFiles:
     batches = {
         int(name[1]): each.path
         for each in store.children(f"{table.path}/_spark_metadata")
@@ -31,7 +31,7 @@ def read_log(table: TableFolder, store: Store, version: int | str | None) -> Con
                 files.pop(path, None)
             else:
                 files[path] = None
-    return Contents(files, None)
+    return LiveFiles(files, None)
 
 
 def _found_in(folder: str, uri: str, present: set[str]) -> str:

@@ -14,7 +14,9 @@ def is_document(opening: bytes) -> bool:
     """JSON Lines whose first lines are damaged, or are a program's chatter, is still JSON Lines."""
     if not re.match(rb"[\s\x1e]*(\{|\[\s*([{\]]|$))", opening):
         return False
-    lines = [line for line in opening.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line.strip()]
+    lines = [
+        line for line in re.split(rb"[\r\n]+", opening.lstrip(), maxsplit=_SAMPLE_LINES)[:_SAMPLE_LINES] if line.strip()
+    ]
     if _is_object(lines[0].lstrip()):
         return False
     return lines[0].lstrip().startswith(b"[") or 2 * sum(map(_is_object, lines)) < len(lines)

@@ -35,18 +35,18 @@ class Header:
 
 
 def find_header(lines: Sequence[bytes], files: Files, needs: Needs) -> Header:
-    search = _Search(lines, files)
+    first_lines = _FirstLines(lines, files)
     if files.column_names is not None:
-        header = search.given(list(files.column_names))
+        header = first_lines.given(list(files.column_names))
     else:
         wanted = set(map(folded, needs.columns))
-        header = search.fields_line() or search.plain(wanted)
+        header = first_lines.fields_line() or first_lines.plain(wanted)
         if not wanted <= set(map(folded, header.names)):
-            header = search.in_comment(wanted) or header
-    return search.fitted_to_rows(header, needs)
+            header = first_lines.in_comment(wanted) or header
+    return first_lines.fitted_to_rows(header, needs)
 
 
-class _Search:
+class _FirstLines:
     def __init__(self, lines: Sequence[bytes], files: Files) -> None:
         self._lines, self._files, self._delimiters = lines, files, files.delimiter or DELIMITERS
 

@@ -204,7 +204,7 @@ def test_a_bad_line_deep_in_a_json_block(save):
     records[5000], records[7000] = "{", '{"ts": 7000, "amount": "lots"}'
     table, broken = read(save("\n".join(records), "log.jsonl"), time="ts", number="amount")
     assert list(broken) == [5000, 7000]
-    assert table["ts"].to_pylist() == [None if row in broken else row for row in range(12_000)]
+    assert table["ts"].to_pylist() == [None if row == 5000 else row for row in range(12_000)]
     assert sum(table["amount"].drop_null().to_pylist()) == 11_998.5
 
 
@@ -268,7 +268,7 @@ def test_every_column_can_be_carried(save):
         ("Title\n\ntime;usr\n1;a\n2;b\n", "log.csv", "Did you mean 'usr'"),
         ('{"usr": 1}\n', "log.jsonl", "Did you mean 'usr'"),
         ("user,user\n1,2\n", "log.csv", "2 columns named"),
-        ('[{"user": 1}]', "log.json", "not JSON Lines"),
+        ('[{"user": 1}', "log.json", "cut short"),
     ],
 )
 def test_unusable_files_name_the_cause(save, content, name, message):
@@ -279,7 +279,7 @@ def test_unusable_files_name_the_cause(save, content, name, message):
 def test_an_endless_line_is_refused(save, monkeypatch):
     monkeypatch.setattr(blocks, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(InputError, match="more than 1 MiB"):
-        columns(save("ts\n1\n" + "x" * (5 << 20)), time="ts")
+        columns(save("x" * (5 << 20)), time="ts")
 
 
 def test_text_files_share_their_types(save, tmp_path):

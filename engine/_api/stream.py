@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -23,7 +24,7 @@ from engine._run.prepare import Prepared, Preparer
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
-from engine._snapshot.state import Advance, Snapshot, write_snapshot, write_untyped_snapshot
+from engine._snapshot.state import Advance, Provisional, Snapshot, write_snapshot, write_untyped_snapshot
 from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
 from engine._spec.options import Options
@@ -45,12 +46,12 @@ class Stream:
         self._early_advances = [] if snapshot is None else snapshot.advances
         self._runtime: Runtime | None = None
         self._stand_in: Runtime | None = None
-        self._types_are_from_no_rows = False
+        self._provisional: Provisional | None = None
         self._preparer: Preparer | None = None
         if snapshot is not None and snapshot.plan is not None:
-            self._runtime, self._types_are_from_no_rows = snapshot.restore(resources), snapshot.is_provisional
+            self._runtime, self._provisional = snapshot.restore(resources), snapshot.provisional
         elif schema is not None:
-            self._runtime = self._begin(Plan(job, _as_schema(schema)))
+            self._runtime, self._provisional = self._begin(Plan(job, _as_schema(schema))), "declared"
 
     def _begin(self, plan: Plan) -> Runtime:
         runtime = Runtime(plan, self._resources)
@@ -88,29 +89,31 @@ class Stream:
 
     def _take(self, batch: object) -> tuple[Runtime | None, list[Prepared]]:
         """No runtime for no rows."""
-        schema, batches = as_batches(batch, self._needs)
-        runtime = self._runtime
+        runtime, needs = self._runtime, self._needs
+        if runtime is not None and isinstance(batch, list | tuple):
+            needs = replace(needs, schema=runtime.plan.schema)
+        schema, batches = as_batches(batch, needs)
         if not batches or not batches[0].num_rows:
             if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
                 with suppress(InputError):
-                    self._runtime = self._begin(Plan(self._job, schema))
-                    self._types_are_from_no_rows = True
+                    self._runtime, self._provisional = self._begin(Plan(self._job, schema)), "guessed"
             return None, []
-        if runtime is None or (self._types_are_from_no_rows and _is_wrong_guess(runtime.plan, schema, batches[0])):
+        if runtime is None:
             runtime = self._begin(Plan(self._job, schema, batches[0]))
+        elif self._provisional and (plan := _better_plan(runtime.plan, self._provisional, schema, batches[0])):
+            runtime = self._begin(plan)
         began = perf_counter()
         try:
             parts = self._prepare_all(runtime, batches)
         except InputError:
-            if not self._types_are_from_no_rows:
+            if self._provisional != "guessed":
                 raise
             runtime = self._begin(Plan(self._job, schema, batches[0]))
             parts = self._prepare_all(runtime, batches)
         if not runtime.intake.rows:
             warn_of_surprises(runtime.plan, batches[0])
-        self._types_are_from_no_rows = False
         runtime.reading_seconds += perf_counter() - began
-        self._runtime = runtime
+        self._runtime, self._provisional = runtime, None
         return runtime, parts
 
     def _nothing(self) -> Result:
@@ -162,7 +165,7 @@ class Stream:
             raise JobError("advance needs a time to move to: advance(watermark=t) or advance(clock=t).")
         with self._lock:
             self._check_usable()
-            if self._runtime is None or self._types_are_from_no_rows:
+            if self._runtime is None or self._provisional:
                 self._early_advances += advances
             if self._runtime is None:
                 self._stand_in = None
@@ -177,8 +180,7 @@ class Stream:
             if self._runtime is None:
                 write_untyped_snapshot(file, self._job, self._early_advances)
             else:
-                guessed = self._early_advances if self._types_are_from_no_rows else None
-                write_snapshot(file, self._runtime.plan, self._runtime.dump(), guessed)
+                write_snapshot(file, self._runtime.plan, self._runtime.dump(), self._provisional, self._early_advances)
             return file.getvalue()
 
     def finish(self) -> Result:
@@ -216,13 +218,14 @@ class Stream:
             return explain(runtime, instant, self._job, runtime.time.watermark)
 
 
-def _is_wrong_guess(guess: Plan, schema: pa.Schema, rows: pa.RecordBatch) -> bool:
-    """The types of an empty frame are often its library's guess, and text shows what it holds only in rows."""
+def _better_plan(early: Plan, types: Provisional, schema: pa.Schema, rows: pa.RecordBatch) -> Plan | None:
+    """Text shows what it holds only in rows, and the types of an empty frame are often its library's guess."""
     with suppress(InputError):
-        plan = Plan(guess.job, schema, rows)
-        keys = zip(plan.keys, guess.keys, strict=True)
-        return plan.conventions != guess.conventions or any(own.type not in (key.type, pa.null()) for own, key in keys)
-    return False
+        plan = Plan(early.job, schema if types == "guessed" else early.schema, rows)
+        keys = zip(plan.keys, early.keys, strict=True)
+        if plan.conventions != early.conventions or any(own.type not in (key.type, pa.null()) for own, key in keys):
+            return plan
+    return None
 
 
 def _as_schema(schema: Any) -> pa.Schema:

@@ -1,12 +1,15 @@
 """What a run settles when it begins, and keeps through every snapshot, so that its results stay of one kind."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, get_args
 
 from engine._kernels.text.times import DAY_FIRST, MONTH_FIRST, NO_ORDER
+from engine._plan.inputs import spelling_of
 from engine._plan.measures import SKETCH_HASH
 from engine._plan.text_values import Meaning
+from engine._spec.options import Options
+from engine._times import Spelling
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,15 @@ class Conventions:
     date_order: int = NO_ORDER
     meanings: Mapping[str, Meaning] = field(default_factory=dict)
     """Of columns of text that aggregates take as times or durations."""
+    operands: Mapping[str, Meaning] = field(default_factory=dict)
+    """The same, of those that expressions add or subtract."""
+
+    def spelling(self, job: Options) -> Spelling:
+        instants, durations = (
+            frozenset(name for name, meaning in self.operands.items() if meaning == kind)
+            for kind in ("instant", "duration")
+        )
+        return replace(spelling_of(job), order=self.date_order, instants=instants, durations=durations)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -27,7 +39,7 @@ class Conventions:
             type(known.sketch_hash) is int
             and 1 <= known.sketch_hash <= SKETCH_HASH
             and known.date_order in (NO_ORDER, DAY_FIRST, MONTH_FIRST)
-            and set(known.meanings.values()) <= set(get_args(Meaning))
+            and {*known.meanings.values(), *known.operands.values()} <= set(get_args(Meaning))
         ):
             raise ValueError("its conventions are unknown")
         return known

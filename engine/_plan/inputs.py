@@ -12,7 +12,6 @@ from engine._arrow.rows import plain, take
 from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
 from engine._kernels.base.gather import gather
-from engine._kernels.text.times import NO_ORDER
 from engine._plan.measures import NUMERIC
 from engine._plan.timing import gap_column, time_columns
 from engine._plan.values import Values
@@ -63,6 +62,7 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
             "numbers", [gap_column(job), *(each.column for each in aggregates if isinstance(each, NUMERIC))]
         ),
         ranked=used_as("ranked", [each.column for each in aggregates if isinstance(each, Min | Max)]),
+        paired=used_as("ranked"),
         worded=used_as("worded"),
         threads=threads,
         side_by_side=job.align is not None,
@@ -78,9 +78,9 @@ def _sieve_of(job: Options) -> Sieve | None:
     return Sieve(job.where, spelling_of(job), stored)
 
 
-def spelling_of(job: Options, order: int = NO_ORDER) -> Spelling:
+def spelling_of(job: Options) -> Spelling:
     columns = frozenset(time_columns(job).values())
-    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, order, columns)
+    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, columns=columns)
 
 
 def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:

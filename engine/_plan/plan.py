@@ -1,7 +1,8 @@
 """A job fitted to the types of one log."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -12,11 +13,11 @@ from engine._arrow.types import FLOAT64, INT64, Array, ChunkedArray, logical_typ
 from engine._errors import InputError, JobError
 from engine._plan.conventions import Conventions
 from engine._plan.custom import is_custom, plan_custom
-from engine._plan.inputs import carried_fields, named_columns, needs_of, spelling_of, value_columns
+from engine._plan.inputs import carried_fields, named_columns, needs_of, value_columns
 from engine._plan.measures import NUMERIC, Measure, plan_measure
 from engine._plan.rows import RowRules
 from engine._plan.stores import Lanes
-from engine._plan.text_values import date_order, meanings_of, takes_values, type_of, value_name
+from engine._plan.text_values import date_order, meanings_of, operands_of, takes_values, type_of, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
@@ -42,7 +43,7 @@ class Learned(NamedTuple):
     @classmethod
     def from_json(cls, job: Options, saved: Mapping[str, Any]) -> Self:
         conventions, times = Conventions.from_json(saved["conventions"]), saved["times"]
-        spelling = spelling_of(job, conventions.date_order)
+        spelling = conventions.spelling(job)
         readers = {role: TimeReader.from_json(name, times[role], spelling) for role, name in time_columns(job).items()}
         return cls(readers, conventions)
 
@@ -66,11 +67,18 @@ class Plan:
         read = set(needed_positions(schema, needs_of(job)))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
-        sample = empty_batch(schema) if sample is None else sample
-        order = date_order(job, sample, whole) if learned is None else learned.conventions.date_order
-        self.spelling = spelling_of(job, order)
-        self.rules = RowRules(job, self.spelling)
-        sample = self.rules.computed(sample).batch
+        first = empty_batch(schema) if sample is None else sample
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            yield first
+            yield from () if whole is None else whole()
+
+        conventions = Conventions(date_order=date_order(job, batches)) if learned is None else learned.conventions
+        if learned is None:
+            conventions = replace(conventions, operands=operands_of(job, batches, conventions.spelling(job)))
+        self.spelling = conventions.spelling(job)
+        self.rules = RowRules(job, schema, self.spelling)
+        sample = self.rules.computed(first).batch
         summed = {each.column for each in job.aggregates.values() if isinstance(each, NUMERIC)}
         computed = sample.schema
         self.types = {name: self._type_of(name, computed, name in summed) for name in named_columns(job)}
@@ -78,8 +86,8 @@ class Plan:
             _check_condition("where", job.where, job.where.evaluate(sample[:0], self.spelling))
         if learned is None:
             readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
-            meanings = meanings_of(job, sample, self.spelling, declared_text)
-            learned = Learned(readers, Conventions(date_order=order, meanings=meanings))
+            meanings = meanings_of(job, batches, self.rules, declared_text)
+            learned = Learned(readers, replace(conventions, meanings=meanings))
         self.conventions = learned.conventions
         self.meanings = {name: each for name, each in self.conventions.meanings.items() if name in self.types}
         gap = gap_column(job) or ""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import is_true, python_values, validity
+from engine._arrow.arrays import int64_array, is_true, nulls_of, python_values, validity
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain, take_rows
@@ -31,8 +31,9 @@ class Computed(NamedTuple):
 
 
 class RowRules:
-    def __init__(self, job: Options, spelling: Spelling) -> None:
-        self._job, self._spelling, needs = job, spelling, needs_of(job)
+    def __init__(self, job: Options, schema: pa.Schema, spelling: Spelling) -> None:
+        self._schema = schema
+        self._job, self.spelling, needs = job, spelling, needs_of(job)
         self.mixed = sorted(needs.worded & (needs.numbers | needs.ranked) - needs.times)
         """Columns that the job takes for numbers and also compares with words, as in `v != 'open'`."""
         read = {name for each in job.columns.values() for name in each.columns or needs.columns}
@@ -41,6 +42,8 @@ class RowRules:
     def computed(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells] = ()) -> Computed:
         """Each of `columns` is computed from the row as it came, and replaces any column of its name."""
         job, unknown = self._job, _by_column(bad_cells)
+        if job.columns and pa.null() in batch.schema.types:
+            batch = self._with_planned_types(batch)
         for name in self.mixed:
             if is_number((values := plain(read_column(batch, find_column(batch.schema, name)))).type):
                 words = [each.texts.cast(pa.large_string()) for each in bad_cells if each.column == name]
@@ -58,6 +61,21 @@ class RowRules:
         dropped = ~self._outcomes(job.where, self._with(tested, given, batch)).true
         return self._with(job.columns, given, take_rows(batch, pa.array(np.arange(len(batch)), mask=dropped)))
 
+    def _with_planned_types(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A batch's column that has only nulls may have no type, and would change that of what is computed."""
+        for position, field in enumerate(batch.schema):
+            if pa.types.is_null(field.type) and self._schema.get_field_index(field.name) >= 0:
+                batch = batch.set_column(
+                    position, field.name, nulls_of(len(batch), self._schema.field(field.name).type)
+                )
+        return batch
+
+    def kept_rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """With the computed columns."""
+        rows = self.computed(batch)
+        wanted = self.wanted(rows)[0]
+        return rows.batch if wanted is None else take_rows(rows.batch, int64_array(np.flatnonzero(is_true(wanted))))
+
     def _with(self, columns: Mapping[str, Expression], given: Computed, kept_rows: pa.RecordBatch) -> Computed:
         batch, bad_cells, unknown = given.batch, list(given.bad_cells), dict(given.unknown)
         tested = (self._job.where and self._job.where.columns) or ()
@@ -66,7 +84,7 @@ class RowRules:
         fields, arrays = [*map(batch.field, kept)], [*map(batch.column, kept)]
         for name, expression in columns.items():
             met: list[BadCells] = []
-            arrays.append(expression.evaluate(batch if name in tested else kept_rows, self._spelling, met))
+            arrays.append(expression.evaluate(batch if name in tested else kept_rows, self.spelling, met))
             fields.append(pa.field(name, arrays[-1].type))
             if met or given.unknown:
                 unknown[name] = self._unknown_to(expression, given, met)
@@ -83,7 +101,7 @@ class RowRules:
     def _outcomes(self, condition: Expression, rows: Computed) -> Outcomes:
         def of_test(node: ast.expr) -> Outcomes:
             test, met = expression_of(node), list[BadCells]()
-            true, false = Outcomes.of(plain(test.evaluate(rows.batch, self._spelling, met)))
+            true, false = Outcomes.of(plain(test.evaluate(rows.batch, self.spelling, met)))
             unknown = self._unknown_to(test, rows, met)
             return Outcomes(true | unknown, false | unknown)
 
@@ -96,7 +114,7 @@ class RowRules:
     def wanted(self, rows: Computed, more: Sequence[BadCells] = ()) -> tuple[Array | None, dict[int, str]]:
         """The value of `where`; and the rows that it does not drop and that have a bad cell, with the reason."""
         where, met, count = self._job.where, list[BadCells](), len(rows.batch)
-        wanted = None if where is None else plain(where.evaluate(rows.batch, self._spelling, met))
+        wanted = None if where is None else plain(where.evaluate(rows.batch, self.spelling, met))
         if not (rows.bad_cells or more or met):
             return wanted, {}
         kept = undecided = np.ones(count, np.bool_)

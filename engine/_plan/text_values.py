@@ -7,34 +7,42 @@ from itertools import compress
 from typing import Literal, TypeAlias
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from engine._arrow.arrays import is_true, python_values
 from engine._arrow.bad_cells import BadCells
-from engine._arrow.columns import find_column, read_column
+from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, is_text, timestamp_type
+from engine._arrow.types import Array, is_text, logical_type, timestamp_type
+from engine._errors import warn
 from engine._kernels.text.times import DAY_FIRST, DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER
 from engine._plan.inputs import needs_of, spelling_of
 from engine._plan.measures import NUMERIC
+from engine._plan.rows import RowRules
 from engine._plan.timing import gap_column
-from engine._spec.aggregates import Aggregate, Max, Mean, Min
+from engine._spec.aggregates import Aggregate, Max, Min
 from engine._spec.options import Options
-from engine._spec.outcomes import Flags
 from engine._times import Spelling
-from engine._times.text import parse_lengths, parse_text
+from engine._times.spelling import NULL_WORDS
+from engine._times.text import parse_lengths
 from engine._times.ticks import Ticks
 from engine._times.values import (
     NO_DURATION,
     NO_TIME,
     OTHER_KIND,
+    are_numbered_dates,
     bad_cells,
     count_durations,
     count_times,
+    fit_order,
     read_moments,
     without_guessing,
 )
 from engine._times.zones import arrow_name
 
 Meaning: TypeAlias = Literal["time column", "instant", "wall time", "duration"]
+Batches: TypeAlias = Callable[[], Iterable[pa.RecordBatch]]
+"""Gives a sample of the log and then, if it can be read twice, all of it."""
 
 _SAMPLE_VALUES = 1024
 _ISO_DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -49,30 +57,60 @@ def value_name(column: str) -> str:
     return f"{column} as a value"
 
 
-def _first_texts(batch: pa.RecordBatch, name: str) -> Array | None:
-    column = read_column(batch, find_column(batch.schema, name))
-    return plain(column).drop_null()[:_SAMPLE_VALUES] if is_text(plain(column[:0]).type) else None
+def _is_text(batch: pa.RecordBatch, name: str) -> bool:
+    return is_text(logical_type(column_type(batch.schema, find_column(batch.schema, name))))
 
 
-def meanings_of(job: Options, sample: pa.RecordBatch, spelling: Spelling, skip: frozenset[str]) -> dict[str, Meaning]:
-    """Of the columns of text that hold something else, by their first values."""
-    meanings: dict[str, Meaning] = {}
-    readers = [(each.column or "", each) for each in job.aggregates.values() if takes_values(each)]
-    for name, aggregate in [*readers, *([(gap, None)] if (gap := gap_column(job)) else [])]:
-        if name in skip or name in meanings or (texts := _first_texts(sample, name)) is None:
-            continue
-        is_ranked = isinstance(aggregate, Min | Max)
-        if name in spelling.columns:
+def _first_texts(names: Iterable[str], batches: Iterable[pa.RecordBatch]) -> dict[str, Array]:
+    """Some values of each of these columns that has any. No more batches are read than that takes."""
+    found, wanted = {}, set(names)
+    for batch in batches if wanted else ():
+        for name in wanted:
+            if len(texts := plain(read_column(batch, find_column(batch.schema, name))).drop_null()[:_SAMPLE_VALUES]):
+                found[name] = texts
+        if not (wanted := wanted - found.keys()):
+            break
+    return found
+
+
+def _meaning(texts: Array, spelling: Spelling, *, may_be_words: bool) -> Meaning | None:
+    """Where words will do, a few that look like dates or durations, such as 3d, decide nothing."""
+    texts = texts.filter(~is_true(pc.is_in(texts, pa.array(NULL_WORDS, texts.type))))
+    least = len(texts) // 2 * may_be_words
+    counts = (count_times(texts, each) for each in (spelling, replace(spelling, format=None)))
+    if max(*counts, int(are_numbered_dates(texts).sum())) > least:
+        ticks, _, zoned = read_moments(texts, spelling)
+        return "instant" if spelling.zone or zoned[ticks.valid][:1].any() else "wall time"
+    return "duration" if count_durations(texts) > least else None
+
+
+def operands_of(job: Options, batches: Batches, spelling: Spelling) -> dict[str, Meaning]:
+    """Of the columns of text that expressions add or subtract, by their first values."""
+    added = {name for each in job.columns.values() for name in each.uses.added}
+    added |= job.where.uses.added - job.columns.keys() if job.where else set()
+    sample = next(iter(batches()))
+    found = _first_texts((name for name in added if _is_text(sample, name)), batches())
+    meanings = {name: _meaning(found[name], spelling, may_be_words=True) for name in sorted(found)}
+    return {name: meaning for name, meaning in meanings.items() if meaning in ("instant", "duration")}
+
+
+def meanings_of(job: Options, batches: Batches, rules: RowRules, declared_text: frozenset[str]) -> dict[str, Meaning]:
+    """Of the columns of text that aggregates read, by their first values in rows that `where` keeps."""
+    takers = [each for each in job.aggregates.values() if takes_values(each)]
+    summed = {each.column for each in takers if isinstance(each, NUMERIC)} | {gap_column(job)}
+    wanted = filter(None, summed | ({each.column for each in takers} - declared_text))
+    sample = rules.computed(next(iter(batches()))[:0]).batch if takers or gap_column(job) else None
+    names = sorted(name for name in wanted if sample is not None and _is_text(sample, name))
+    found = _first_texts(set(names) - rules.spelling.columns, map(rules.kept_rows, batches()))
+    meanings: dict[str, Meaning | None] = {}
+    for name in names:
+        if name in rules.spelling.columns:
             meanings[name] = "time column"
-        elif (is_ranked or isinstance(aggregate, Mean)) and (
-            count_times(texts, spelling) or count_times(texts, replace(spelling, format=None))
-        ):
-            if not (is_ranked and all(map(_ISO_DAY.fullmatch, texts.to_pylist()))):  # type: ignore[arg-type]
-                ticks, _, zoned = read_moments(texts, spelling)
-                meanings[name] = "instant" if spelling.zone or zoned[ticks.valid][:1].any() else "wall time"
-        elif count_durations(texts) > len(texts) // 2 * is_ranked:  # Some names, such as 3d, look like durations.
-            meanings[name] = "duration"
-    return meanings
+        elif name not in found:
+            meanings[name] = "duration" if name in summed else None
+        elif name in summed or not all(map(_ISO_DAY.fullmatch, python_values(found[name]))):
+            meanings[name] = _meaning(found[name], rules.spelling, may_be_words=name not in summed)
+    return {name: meaning for name, meaning in meanings.items() if meaning}
 
 
 def type_of(meaning: Meaning, spelling: Spelling) -> pa.DataType:
@@ -95,32 +133,33 @@ def read_values(name: str, texts: Array, meaning: Meaning, spelling: Spelling) -
     return ticks.to_arrow().view(type_of(meaning, spelling)), bad
 
 
-def date_order(job: Options, sample: pa.RecordBatch, whole: Callable[[], Iterable[pa.RecordBatch]] | None) -> int:
-    """If the sample has dates such as 29.01.2025: the one order that fits all of them in the `whole` log."""
+def date_order(job: Options, batches: Batches) -> int:
+    """If the first batch has dates such as 29.01.2025: the one order that fits all of them in every batch."""
     needs, spelling = needs_of(job), spelling_of(job)
-    names = needs.times | needs.numbers | needs.ranked | needs.worded
 
     def columns(batch: pa.RecordBatch) -> Iterator[Array]:
-        for name in names:
+        for name in needs.times | needs.numbers | needs.ranked | needs.worded:
             yield read_column(batch, find_column(batch.schema, name))
         for name in spelling.columns.intersection(job.columns):
             yield job.columns[name].evaluate(batch, spelling, [])
 
-    def fits(texts: Array, order: int) -> Flags:
-        return parse_text(texts, Spelling(order=order), "s")[1] != 0  # type: ignore[no-any-return]
-
     def is_numbered(column: Array) -> bool:
-        if not is_text(plain(column[:0]).type):
+        if not is_text(logical_type(column.type)):
             return False
-        texts = plain(column).drop_null()[:_SAMPLE_VALUES]
-        return bool(((fits(texts, MONTH_FIRST) | fits(texts, DAY_FIRST)) & ~fits(texts, NO_ORDER)).any())
+        present = plain(column).drop_null() if column.null_count else column
+        return bool(are_numbered_dates(plain(present[:_SAMPLE_VALUES])).any())
 
-    numbered = [] if job.time_format else list(map(is_numbered, columns(sample)))
-    orders = set[int]()
-    for batch in () if not any(numbered) else [sample] if whole is None else whole():
+    numbered = [] if job.time_format else list(map(is_numbered, columns(next(iter(batches())))))
+    if not any(numbered):
+        return NO_ORDER
+    fitting = {DAY_FIRST: True, MONTH_FIRST: True}
+    for batch in batches():
         for texts in map(plain, compress(columns(batch), numbered)):
-            day_first, month_first = fits(texts, DAY_FIRST_ANY_YEAR), fits(texts, MONTH_FIRST)
-            orders.update(
-                compress([DAY_FIRST, MONTH_FIRST], [(day_first > month_first).any(), (month_first > day_first).any()])
-            )
-    return orders.pop() if len(orders) == 1 else NO_ORDER
+            day_first, month_first = fit_order(texts, DAY_FIRST_ANY_YEAR), fit_order(texts, MONTH_FIRST)
+            fitting[DAY_FIRST] &= not (month_first > day_first).any()
+            fitting[MONTH_FIRST] &= not (day_first > month_first).any()
+    if sum(fitting.values()) == 1:
+        return next(filter(fitting.get, fitting))
+    if job.on_invalid != "raise":
+        warn("The log leaves the order of day and month in doubt, so its dates are invalid. Set time_format.")
+    return NO_ORDER

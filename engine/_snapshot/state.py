@@ -25,13 +25,17 @@ from engine._spec.quantities import Instant
 
 Advance: TypeAlias = tuple[Literal["clock", "watermark"], Instant]
 """A call of `Stream.advance`."""
+Provisional: TypeAlias = Literal["declared", "guessed"]
+"""Where the types of a plan that has seen no row came from: `start(schema=...)`, or an empty frame."""
 
 _KEY_GROUP = pa.field("key_group", pa.uint16())
 _MOST_NANOS = 2**63 * 10**9
 
 
-def write_snapshot(file: BinaryIO, plan: Plan, state: State, advances: Sequence[Advance] | None = None) -> None:
-    """With `advances`, the plan is provisional: it has seen no rows, and those moves may be made again on another."""
+def write_snapshot(
+    file: BinaryIO, plan: Plan, state: State, provisional: Provisional | None = None, advances: Sequence[Advance] = ()
+) -> None:
+    """A `provisional` plan may give way to another, on which the `advances` are made again."""
     sections = {
         "input": Section(plan.schema.remove_metadata(), []),
         "time": Section(state.time.partitions.schema, [state.time.partitions]),
@@ -50,7 +54,11 @@ def write_snapshot(file: BinaryIO, plan: Plan, state: State, advances: Sequence[
         "time": state.time.numbers,
         "counts": state.counts._asdict(),
     }
-    pack(file, header if advances is None else header | _moves(advances), sections.values())
+    pack(
+        file,
+        header if provisional is None else {**header, "provisional": provisional, **_moves(advances)},
+        sections.values(),
+    )
 
 
 def write_untyped_snapshot(file: BinaryIO, job: Options, advances: Sequence[Advance]) -> None:
@@ -95,8 +103,8 @@ class Snapshot:
             self._header, sections = up_to_date(*unpack(data))
             check_same_job(job, typed(self._header["job"], dict, "the job"), "snapshot")
             self._sections = dict(zip(self._header["sections"], sections, strict=True))
-            self.is_provisional = not sections or "moves" in self._header
-            if self.is_provisional:
+            self.provisional: Provisional | None = self._header.get("provisional")
+            if self.provisional or not sections:
                 self.advances = [_advance(*each) for each in self._header["moves"]]
             if not sections:
                 return

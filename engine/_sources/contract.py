@@ -41,6 +41,8 @@ class Needs:
     """Columns that the job does arithmetic on."""
     ranked: frozenset[str] = frozenset()
     """Columns whose values are put in order, or added, which text allows too. As text, 9 would beat 10."""
+    paired: frozenset[str] = frozenset()
+    """Those of `ranked` that meet another column."""
     worded: frozenset[str] = frozenset()
     """Columns that the job compares with text."""
     threads: int = 1

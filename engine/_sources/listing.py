@@ -118,6 +118,12 @@ class _Search:
             table = TableFolder("Iceberg", path.rsplit("/", 2)[0], path)
             return self._of_table(table, None, table.path, re.sub(r"([^/]*/)?[^/]*$", "", shown, count=1))
         if info.type == fs.FileType.Directory:
+            if (
+                self._store.uri is None
+                and (target := os.path.realpath(path)) != path
+                and self.table_above(f"{target}/")
+            ):
+                path = target  # A link into a table hides its log.
             root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
             if not found:
                 raise InputError(

@@ -4,16 +4,16 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import methodcaller
 from typing import Any
 
 import pyarrow as pa
 
-from engine._arrow.columns import missing_column, search_fields
+from engine._arrow.columns import search_fields
 from engine._arrow.rows import join_batches, row_bytes
 from engine._errors import InputError
 from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit
-from engine._sources.schemas import conform, merge_schemas, needed_positions, refuse_new_columns
+from engine._sources.python_data import from_python, is_python_table
+from engine._sources.schemas import conform, likely_columns, merge_schemas, needed_positions, refuse_new_columns
 
 _SMALL_BATCH = BATCH_ROWS // 32
 _SAMPLE_ROWS = 256
@@ -97,38 +97,17 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
         )
     with _converting(data):
         if not is_arrow(data):
-            return _from_python(data, needs)
+            return from_python(data, needs)
         if needs is not None and _is_empty_frame(data, needs):
             return pa.table({})
         if is_instance(data, "pandas", "DataFrame"):
             named_index = any(name is not None for name in data.index.names)
             if needs is not None:
-                data = data[_likely_columns(list(data.columns), needs, data.index.names)]
+                data = data[likely_columns(list(data.columns), needs, data.index.names)]
             return pa.Table.from_pandas(data, preserve_index=named_index, nthreads=1)
         if needs is not None and is_instance(data, "polars", "DataFrame"):
-            data = data.select(_likely_columns(data.columns, needs))
+            data = data.select(likely_columns(data.columns, needs))
         return pa.table(data)
-
-
-def is_python_table(data: object) -> bool:
-    """A dict of columns, or a list of dicts that are rows."""
-    if isinstance(data, Mapping):
-        return all(hasattr(each, "__len__") and not isinstance(each, str | bytes | Mapping) for each in data.values())
-    if not isinstance(data, list | tuple):
-        return False
-    return not data or (isinstance(data[0], Mapping) and not (data[0] and is_python_table(data[0])))
-
-
-def _from_python(data: Any, needs: Needs | None) -> pa.Table:
-    """A row may lack a key, as a JSON object may. Columns that the job does not read need not be of one type."""
-    if isinstance(data, Mapping):
-        names = list(data) if needs is None or not data else _likely_columns(list(data), needs)
-        return pa.table({name: data[name] for name in names})
-    if not all(map(isinstance, data, itertools.repeat(Mapping))):
-        raise TypeError("not all of its items are dicts")
-    names = list(dict.fromkeys(itertools.chain.from_iterable(data)))
-    names = names if needs is None or not data else _likely_columns(names, needs)
-    return pa.table({name: list(map(methodcaller("get", name), data)) for name in names})
 
 
 def _is_empty_frame(data: Any, needs: Needs) -> bool:
@@ -136,22 +115,6 @@ def _is_empty_frame(data: Any, needs: Needs) -> bool:
     if not any(is_instance(data, library, "DataFrame") for library in ("pandas", "polars")) or len(data):
         return False
     return not {name.partition(".")[0] for name in needs.columns} <= set(data.columns)
-
-
-def _likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
-    """The columns that could hold what is needed."""
-
-    def holders(name: str) -> set[str]:
-        return {name, *(name[:at] for at, letter in enumerate(name) if letter == ".")}
-
-    known = dict.fromkeys(str(column) for column in [*names, *others] if column is not None)
-    for name in needs.columns:
-        if not any(column in known for column in holders(name)):
-            raise missing_column(name, known)
-    if needs.everything or not needs.columns:
-        return names
-    wanted = set[str]().union(*map(holders, needs.columns))
-    return [column for column in dict.fromkeys(names) if str(column) in wanted]
 
 
 class TableSource(Source):
@@ -203,7 +166,7 @@ class BatchSource(Source):
 def open_stream(source: Any, needs: Needs) -> Source:
     """Any object with `__arrow_c_stream__`."""
     if is_instance(source, "duckdb", "DuckDBPyRelation"):
-        names = _likely_columns(source.columns, needs)
+        names = likely_columns(source.columns, needs)
         source = source.project(", ".join('"' + name.replace('"', '""') + '"' for name in names))
     with _converting(source):
         reader = source if isinstance(source, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(source)
@@ -232,7 +195,7 @@ def open_dataset(dataset: Any, needs: Needs) -> Source:
 def open_lazy_frame(frame: Any, needs: Needs) -> Source:
     def frames() -> Iterator[object]:
         try:
-            query = frame.select(_likely_columns(frame.collect_schema().names(), needs))
+            query = frame.select(likely_columns(frame.collect_schema().names(), needs))
             yield query.clear().collect()
             # Polars before 1.34 can only give the whole result.
             yield from query.collect_batches() if hasattr(query, "collect_batches") else [query.collect()]

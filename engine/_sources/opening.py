@@ -12,6 +12,7 @@ from engine._sources import memory
 from engine._sources.contract import BATCH_ROWS, Needs, Source
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
+from engine._sources.python_data import is_python_table, with_rows_gathered
 
 
 def open_source(source: object, needs: Needs) -> Source:
@@ -25,7 +26,7 @@ def open_source(source: object, needs: Needs) -> Source:
         return memory.open_lazy_frame(source, needs)
     if memory.is_instance(source, "pyarrow.dataset", "Dataset"):
         return memory.open_dataset(source, needs)
-    if _is_in_memory(source) or memory.is_python_table(source):
+    if _is_in_memory(source) or is_python_table(source):
         table = memory.as_table(source, needs)
         return memory.TableSource(table, needs) if table.num_columns or table.num_rows else memory.NoRows()
     if memory.is_arrow(source):
@@ -74,7 +75,7 @@ def _open_items(items: Iterable[object], needs: Needs) -> Source:
         tables = [memory.as_table(item, needs) for item in items]
         if all(table.schema == tables[0].schema for table in tables):
             return memory.TableSource(pa.concat_tables(tables), needs)
-    return memory.open_iterable(items, needs)
+    return memory.open_iterable(with_rows_gathered(items), needs)
 
 
 def as_batches(data: object, needs: Needs | None = None) -> tuple[pa.Schema, list[pa.RecordBatch]]:

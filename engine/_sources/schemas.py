@@ -1,12 +1,13 @@
 """Chooses the columns to read, and brings files whose columns differ to one schema."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import nulls_of
-from engine._arrow.columns import ColumnPath, column_names, find_column, search_fields
+from engine._arrow.columns import ColumnPath, column_names, find_column, missing_column, search_fields
 from engine._arrow.rows import plain
 from engine._arrow.types import Array, Field, Scalar, as_decimal, decimal_type, is_bytes, is_text, value_type
 from engine._errors import InputError
@@ -155,3 +156,19 @@ def refuse_new_columns(later: Iterable[Field], first: Iterable[Field]) -> None:
                 f"The column {name!r} was not in the first batch, so late and rejected rows cannot keep it. "
                 "Give every batch the same columns, or name those to keep."
             )
+
+
+def likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
+    """Of a frame that has not been converted: the columns that could hold what is needed."""
+
+    def holders(name: str) -> set[str]:
+        return {name, *(name[:at] for at, letter in enumerate(name) if letter == ".")}
+
+    known = dict.fromkeys(str(column) for column in [*names, *others] if column is not None)
+    for name in needs.columns:
+        if not any(column in known for column in holders(name)):
+            raise missing_column(name, known)
+    if needs.everything or not needs.columns:
+        return names
+    wanted = set[str]().union(*map(holders, needs.columns))
+    return [column for column in dict.fromkeys(names) if str(column) in wanted]

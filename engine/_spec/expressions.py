@@ -54,6 +54,8 @@ class Uses:
     numbers: set[str] = field(default_factory=set)
     ranked: set[str] = field(default_factory=set)
     worded: set[str] = field(default_factory=set)
+    added: set[str] = field(default_factory=set)
+    """The operands of + and -."""
     copied: set[str] = field(default_factory=set)
     """The column, if the expression is nothing else."""
 
@@ -224,6 +226,7 @@ class _Compiler:
                 symbol = _ARITHMETIC[type(node.op)]
                 left, right = self.compile(node.left, depth + 1), self.compile(node.right, depth + 1)
                 self.note_meeting([node.left, node.right], self.uses.ranked if symbol in "+-" else self.uses.numbers)
+                self.note(self.uses.added if symbol in "+-" else set(), node.left, node.right)
                 names = self.names(node.left, node.right)
                 return lambda batch: operators.calculate(symbol, left(batch), right(batch), names)
             case ast.BoolOp():

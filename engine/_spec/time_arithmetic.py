@@ -5,7 +5,6 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import nulls_of
 from engine._arrow.types import INT64, duration_type, is_number, is_text, timestamp_type
 from engine._spec.operands import READING, Names, OperandError, Value, mismatch, report
 from engine._spec.quantities import read_instant
@@ -53,28 +52,27 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
     return (result if is_exact else pc.round(result.cast(pa.float64(), safe=False))).cast(INT64).cast(type)
 
 
-def _is_length(value: Value) -> bool:
+def _is_length(value: Value, name: str) -> bool:
+    if isinstance(value, pa.Array) and is_text(value.type):
+        return name in READING.get().spelling.durations
     return pa.types.is_duration(value.type) or duration_nanos(literal_text(value)) is not None
 
 
 def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
     spelling, function = READING.get().spelling, "add_checked" if symbol == "+" else "subtract_checked"
-    are_times = [
-        is_moment(each.type) or name in spelling.columns for each, name in zip((left, right), names, strict=True)
-    ]
+    operands = list(zip((left, right), names, strict=True))
+    times = [is_moment(value.type) or name in spelling.columns for value, name in operands]
+    lengths = [_is_length(*each) for each in operands]
     if symbol == "+":
-        if is_text(left.type) and is_text(right.type):
-            is_shift = (are_times[0] and _is_length(right)) or (are_times[1] and _is_length(left))
-            if not is_shift:
-                return None
-        if not are_times[0] and (are_times[1] or _is_length(left)):
-            left, right, names, are_times = right, left, (names[1], names[0]), are_times[::-1]
-    if _is_length(left) and not is_number(right.type) and not is_moment(right.type):
+        if is_text(left.type) and is_text(right.type) and not (all(lengths) or (any(times) and any(lengths))):
+            return None
+        if not times[0] and (times[1] or lengths[0]):
+            left, right, names, lengths = right, left, (names[1], names[0]), lengths[::-1]
+    if lengths[0] and not is_number(right.type) and not is_moment(right.type):
         return pc.call_function(function, [as_durations(left, names[0]), as_durations(right, names[1])])
-    if _is_length(right) or (symbol == "+" and is_moment(left.type) and is_text(right.type)):
+    if lengths[1] or (symbol == "+" and is_moment(left.type) and is_text(right.type)):
         start = left if is_moment(left.type) else _as_timestamps(left, right, names[0])
-        length = as_durations(right, names[1])
-        return start if pa.types.is_null(start.type) else pc.call_function(function, [start, length])
+        return pc.call_function(function, [start, as_durations(right, names[1])])
     if symbol == "-" and needs_reading(left, right):
         return _difference(left, right, names)
     try:
@@ -84,17 +82,14 @@ def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
 
 
 def _as_timestamps(value: Value, other: Value, name: str) -> Value:
-    """Text that has shown no time cannot tell whether it has offsets, so it has no type yet."""
     spelling = without_guessing(READING.get().spelling)
     if not (is_text(value.type) or (is_number(value.type) and spelling.unit)):
         raise mismatch("added", value, other)
     if isinstance(value, pa.Scalar):
-        return _as_timestamps(pa.repeat(value, 1), other, name)[0]  # type: ignore[call-overload]
+        return _literal_beside(value, other)
     ticks, unit, zoned = read_moments(value, spelling)
     report(bad_cells(name, value, ticks.valid, NO_TIME))
-    is_zoned = bool(spelling.zone or is_number(value.type) or zoned[ticks.valid][:1].any())
-    if not is_zoned and not ticks.valid.any():
-        return nulls_of(len(value))
+    is_zoned = bool(spelling.zone or is_number(value.type) or name in spelling.instants)
     report(bad_cells(name, value, ~ticks.valid | (zoned == is_zoned), OTHER_KIND))
     return ticks.to_arrow().view(timestamp_type(unit, arrow_name(spelling.zone or "UTC") if is_zoned else None))
 
@@ -118,7 +113,7 @@ def _literal_beside(literal: Value, other: Value) -> Value:
     if instant is None:
         raise OperandError(f"{literal.as_py()!r:.80} is neither a time nor a duration, such as '90s'")
     zone = READING.get().spelling.zone or getattr(other.type, "tz", None)
-    if zone is None and isinstance(other, pa.Array) and not is_moment(other.type):
+    if zone is None and isinstance(other, pa.Array) and not pa.types.is_temporal(other.type):
         moments = read_moments(other, READING.get().spelling)
         zone = "UTC" if moments.zoned[moments.ticks.valid][:1].any() else None
     return pa.scalar(instant.nanos_in(zone) // 1000, timestamp_type("us", "UTC" if zone or instant.zoned else None))

@@ -8,7 +8,7 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import text_array
+from engine._arrow.arrays import text_array, validity
 from engine._arrow.types import INT64, Array, duration_type, is_number, is_text
 from engine._errors import JobError
 from engine._spec.operands import READING, Names, OperandError, Value, report
@@ -16,7 +16,7 @@ from engine._spec.quantities import INT64_MAX, NANOS, parse_duration, read_insta
 from engine._times.spelling import Spelling
 from engine._times.text import NUMBER, parse_lengths
 from engine._times.ticks import DIGITS, Ticks
-from engine._times.values import NO_DURATION, NO_TIME, OTHER_KIND, bad_cells, read_moments
+from engine._times.values import NO_DURATION, NO_TIME, OTHER_KIND, are_numbered_dates, bad_cells, read_moments
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 _MIRRORED = {"less": "greater", "greater": "less", "less_equal": "greater_equal", "greater_equal": "less_equal"}
@@ -69,10 +69,10 @@ def compare_times(function: str, left: Value, right: Value, names: Names) -> Val
     if pa.types.is_duration(type) or pa.types.is_time(type):
         ticks = left.view(INT64 if type.bit_width == 64 else pa.int32())
         return _against(function, ticks, nanos, type.unit)
-    if not is_text(type):
+    if not is_text(type) or function not in _MIRRORED:  # As labels, 1h and 60m differ.
         return None
     lengths = parse_lengths(left)
-    if function in _MIRRORED and ":" not in text:  # Times of day may lack their seconds, and do well as text.
+    if ":" not in text:  # Times of day may lack their seconds, and do well as text.
         report(bad_cells(names[0], left, lengths.valid, NO_DURATION))
         return _against(function, lengths.to_arrow(), nanos, "us")
     return _or_as_text(function, _against(function, lengths.to_arrow(), nanos, "us"), left, right)
@@ -123,7 +123,10 @@ def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value
         by_time = in_one_unit(left, right, names, replace(spelling, unit=None), strict=False)
         by_length = map(parse_lengths, (left, right))
         tests = (pc.call_function(function, [each.to_arrow() for each in pair]) for pair in (by_time[:2], by_length))
-        return _or_as_text(function, pc.coalesce(*tests), left, right)
+        by_value = pc.coalesce(*tests)
+        if (in_doubt := are_numbered_dates(left) & ~validity(by_value)).any():
+            report(bad_cells(names[0], left, ~(in_doubt & are_numbered_dates(right)), NO_TIME))
+        return _or_as_text(function, by_value, left, right)
     if texts == 1 and any(map(pa.types.is_duration, types)):
         return pc.call_function(function, [as_durations(*each) for each in zip((left, right), names, strict=True)])
     if not needs_reading(left, right):

@@ -21,3 +21,7 @@ class Spelling:
     """Of day and month, as the log has shown it."""
     columns: frozenset[str] = frozenset()
     """Those that are known to hold times."""
+    instants: frozenset[str] = frozenset()
+    """Columns of text whose times have offsets."""
+    durations: frozenset[str] = frozenset()
+    """Columns of text that hold durations."""

@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import is_true, validity
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.types import INT64, Array, is_text
-from engine._kernels.text.times import INSTANT, UNREADABLE
+from engine._kernels.text.times import DAY_FIRST_ANY_YEAR, INSTANT, MONTH_FIRST, NO_ORDER, UNREADABLE
 from engine._times.spelling import NULL_WORDS, Spelling
 from engine._times.text import parse_lengths, parse_text
 from engine._times.ticks import DIGITS, Ticks
 from engine._times.zones import to_instants, zone_info
 
 NO_TIME = (
-    "which is not a time that can be read. Set time_format for another spelling, time_unit for epoch numbers, "
-    "or time_zone and ambiguous for local times. If the column is text, say so in column_types."
+    "which is not a time that can be read. Set time_format for its spelling, time_unit for epoch numbers, "
+    "or time_zone and ambiguous for local times. For min and max, column_types can declare it text."
 )
-NO_DURATION = "which is not a duration, such as 0:01:30, PT90S or 1m30s. If the column is text, say so in column_types."
+NO_DURATION = (
+    "which is not a duration, such as 0:01:30, PT90S or 1m30s. For min and max, column_types can declare it text."
+)
 OTHER_KIND = (
     "and only some of the times that it meets have an offset from UTC. Set time_zone to the zone of the others."
 )
@@ -80,6 +82,16 @@ def bad_cells(name: str, array: Array, good: NDArray[np.bool_], why: str) -> lis
 def count_times(texts: Array, spelling: Spelling) -> int:
     """How many are times that are not mere numbers."""
     return int(np.count_nonzero(parse_text(texts, replace(spelling, unit=None), "s")[1]))
+
+
+def are_numbered_dates(texts: Array) -> NDArray[np.bool_]:
+    """Such as 01/02/2025, in either order."""
+    day_first, month_first, others = (fit_order(texts, order) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER))
+    return (day_first | month_first) & ~others
+
+
+def fit_order(texts: Array, order: int) -> NDArray[np.bool_]:
+    return np.not_equal(parse_text(texts, Spelling(order=order), "s")[1], UNREADABLE)
 
 
 def count_durations(texts: Array) -> int:

@@ -148,3 +148,16 @@ def test_the_doctor_owns_up_to_a_loss_within_the_limit(tmp_path):
         and "10 late rows" in str(diagnosis)
         and "10 late rows" in (tmp_path / "report.html").read_text()
     )
+
+
+def test_python_times_of_several_kinds():
+    job, ten = (
+        Job(time="ts", window="tumbling(1h)", time_zone="Europe/Paris", on_invalid="reject"),
+        datetime(2025, 1, 1, 10),
+    )
+    for other, hour in ((ten.date(), 0), (ten.replace(tzinfo=UTC), 11)):
+        windows = job.run({"ts": time} for time in (other, ten)).windows
+        assert {start.hour for start in windows["window_start"].to_pylist()} == {10, hour}
+    rows = pd.DataFrame({"ts": [ten, None, ten], "k": ["a", "a", None]}).to_dict("records")
+    result = job.replace(key="k").run(rows)
+    assert (set(result.windows["k"].to_pylist()), result.stats.rejected) == ({"a", None}, 1)

@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pyarrow as pa
 import pyarrow.csv
@@ -12,6 +14,7 @@ import pytest
 
 from benchmarks.workloads import JOBS, make_log
 from engine import InputError, Job, JobError
+from engine._lab.prometheus import serving
 from engine._ray import bundles, rounds
 from engine._ray.cluster import connected
 from engine._ray.staging import Staging
@@ -174,3 +177,22 @@ def test_the_command_starts_ray_on_loopback_with_no_dashboard_process(log, tmp_p
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     env["HOME"] = str(tmp_path)  # Ray keeps a token there.
     assert "node 127.0.0.1 False" in run_command(log, tmp_path, env, "--ray", "local", "--threads", "1")
+
+
+def test_a_task_that_runs_out_of_memory_is_given_up(log, tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    # Ray then takes the machine for full, and kills every task.
+    env |= {"HOME": str(tmp_path), "RAY_memory_usage_threshold": "0.001", "RAY_task_oom_retry_delay_base_ms": "10"}
+    env["RAY_memory_monitor_refresh_ms"] = "10"
+    flags = ["--time", "ts", "--window", "tumbling(10s)", "--out", tmp_path / "out", "--ray", "local", "--threads", "1"]
+    command = [sys.executable, "-m", "engine", "run", log, *flags]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=90)
+    assert done.returncode == 2 and "Ray gave up on a task" in done.stderr and "memory" in done.stderr
+
+
+def test_metrics_follow_a_run_on_ray(nodes, log, events, tmp_path):
+    with serving("127.0.0.1", 0) as port:
+        Job(time="ts", window="tumbling(10s)").write(log, tmp_path, ray=nodes[0].address)
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            assert f'input_rows_total{{stream="default"}} {len(events)}.0' in connection.getresponse().read().decode()

@@ -14,6 +14,7 @@ import pyarrow.csv
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 from pyarrow import fs
 
 from engine import Files, InputError, Job, JobError
@@ -267,3 +268,13 @@ def test_increments_from_s3(s3_address, tmp_path):
         JOB.write(source, tmp_path / "out", checkpoint=tmp_path / "saved", finish=False)
     assert pq.read_table(tmp_path / "out" / "windows")["count"].to_pylist() == [1, 2]
     assert "testing" not in (tmp_path / "saved" / "checkpoint.json").read_text()
+
+
+def test_a_delta_table_on_s3(s3_address, tmp_path):
+    options = f"?scheme=http&endpoint_override={s3_address}&region=us-east-1"
+    store, _ = fs.FileSystem.from_uri(f"s3://testing:testing@tables{options}&allow_bucket_creation=true")
+    store.create_dir("tables")
+    for times in ([1, 2], [3]):
+        write_deltalake(tmp_path, pa.table({"ts": times}), mode="overwrite")
+    fs.copy_files(str(tmp_path), "tables/my log", destination_filesystem=store)
+    assert counts(JOB.run(f"s3://testing:testing@tables/my log{options}")) == {0: 1}

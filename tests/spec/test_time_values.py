@@ -145,3 +145,45 @@ def test_json_and_uuid_columns_in_where():
 def test_advice_on_other_tools_aggregates(text, advice):
     with pytest.raises(JobError, match=advice):
         job_of(text)
+
+
+def test_text_is_told_by_the_first_values_that_count():
+    late = pa.table({"ts": [T1] * 300_002, "v": [None] * 300_000 + ["9s", "10s"]})
+    mixed = {"ts": [T1] * 5, "k": list("aaabb"), "v": ["x", "y", T1, "9s", "10s"]}
+    assert answer(late, "max(v)") == answer(mixed, "max(v)", where="k == 'b'") == 10 * SECOND
+    assert answer(mixed, "max(v)", where="k == 'a'") == "y"
+    job = job_of("max(v)")
+    stream = job.restore(job.start(late.schema).snapshot())
+    stream.push(late[-2:])
+    assert stream.finish().windows["value"].to_pylist() == [10 * SECOND]
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("a + b", 100 * SECOND),
+        ("a - b", 80 * SECOND),
+        ("a - '1s'", 89 * SECOND),
+        ("ts + a - ts", 90 * SECOND),
+        ("ts - (ts - b)", 10 * SECOND),
+    ],
+)
+@pytest.mark.parametrize("offset", ["", "Z"])
+def test_text_durations_in_arithmetic_through_a_restore(expression, expected, offset):
+    job, row = job_of("max(c)", columns={"c": expression}), {"ts": T1 + offset, "a": "0:01:30", "b": "10s"}
+    stream = job.start()
+    for rows in ([row], [{"ts": T1 + offset}], [row]):
+        stream.push(rows)
+        stream = job.restore(stream.snapshot())
+    assert stream.finish().windows["value"].to_pylist() == [expected]
+
+
+def test_labels_and_versions_stay_text():
+    assert answer({"ts": [T1] * 2, "v": ["1h", "60m"]}, "count()", where="v == '1h'") == 1
+    assert answer({"ts": [T1] * 2, "v": ["1.13.10", "1.14.10"]}, "max(v)") == "1.14.10"
+
+
+@pytest.mark.parametrize(("aggregate", "where"), [("max(v)", None), ("count()", "v < w")])
+def test_dates_in_doubt_never_compare_as_text(aggregate, where):
+    with pytest.raises(InputError, match="time_format"):
+        answer([{"ts": T1, "v": "12/01/2024", "w": "01/02/2025"}], aggregate, where=where)

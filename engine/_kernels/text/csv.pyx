@@ -24,6 +24,7 @@ cdef extern from *:
 
 cdef enum:
     COPY_STEP = 32
+    FRACTION_LENGTH = 10  # by which the times of one column may differ
 
 cpdef enum:
     NONE = 256  # No byte equals it.
@@ -35,6 +36,7 @@ cdef struct Dialect:
     # A row has from `fewest` to `most` fields, and those past `width` are empty.
     int fewest, width, most
     bint loose_quotes  # A quote that does not enclose a field is text, as most writers of tabs never quote.
+    int time_field  # or -1
 
 
 cdef inline bint is_line_end(uint8_t character) noexcept nogil:
@@ -128,10 +130,29 @@ cdef bint is_whole_line(const Dialect* dialect, const uint8_t* text, Py_ssize_t 
     return dialect.fewest <= fields <= dialect.most
 
 
+cdef Py_ssize_t time_length(const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
+    """Of the line's field where a row has its time, if its quotes are text. It is 0 unless the field has a digit."""
+    cdef Py_ssize_t position
+    end = line_end(text, at, end)
+    for _ in range(dialect.time_field):
+        at = min(field_end(dialect, text, at, end) + 1, end)
+    end = field_end(dialect, text, at, end)
+    for position in range(at, end):
+        if c'0' <= text[position] <= c'9':
+            return end - at
+    return 0
+
+
 cdef bint stands_alone(const Dialect* dialect, const uint8_t* text, Py_ssize_t row, Py_ssize_t end) noexcept nogil:
-    """Whether a line that leaves a quote open is a row all the same. A field's second line would not be one too."""
-    cdef Py_ssize_t following = skip_blank_rows(dialect, text, line_end(text, row, end), end)
-    return is_whole_line(dialect, text, row, end) and (following == end or is_whole_line(dialect, text, following, end))
+    """Whether a line that leaves a quote open is a row all the same. A field's second line would not look like one."""
+    cdef Py_ssize_t following = skip_blank_rows(dialect, text, line_end(text, row, end), end), own, other
+    if following == end or not is_whole_line(dialect, text, row, end):
+        return is_whole_line(dialect, text, row, end)
+    own = 0 if dialect.time_field < 0 else time_length(dialect, text, row, end)
+    other = time_length(dialect, text, following, end) if own else 0
+    if is_whole_line(dialect, text, following, end):
+        return not own or (other and max(own - other, other - own) <= FRACTION_LENGTH)
+    return own == other >= FRACTION_LENGTH
 
 
 cdef Py_ssize_t most_rows(const uint8_t* text, Py_ssize_t end) noexcept nogil:

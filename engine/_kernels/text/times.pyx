@@ -43,11 +43,11 @@ cdef const char* ORDINALS = b"st nd rd th "
 # Dates that cannot be mistaken: the year comes first, or the month is a word. A time of day may follow each.
 # %_ is the gap between two words of a date.
 cdef enum:
-    DATE_SPELLINGS = 12
+    DATE_SPELLINGS = 13
 cdef const char* DATES[DATE_SPELLINGS]
 DATES[:] = [
     b"%d/%b/%Y", b"%Y-%m-%d", b"%Y/%m/%d", b"%Y.%m.%d", b"%Y%m%dT", b"%d-%b-%Y", b"%d%_%b%_%Y", b"%b%_%d%_%Y",
-    b"%Y:%m:%d", b"%Y-%b-%d", b"%Y/%b/%d", b"%Y\xe5\xb9\xb4%m\xe6\x9c\x88%d\xe6\x97\xa5",
+    b"%Y:%m:%d", b"%Y-%b-%d", b"%Y/%b/%d", b"%Y\xe5\xb9\xb4%m\xe6\x9c\x88%d\xe6\x97\xa5", b"%d-%b-%y",
 ]
 
 
@@ -237,6 +237,7 @@ cdef bint read_year_last(Unread text, Civil* time) noexcept nogil:
 cdef bint read_numbered_date(Unread* text, int order, Civil* time) noexcept nogil:
     """29.01.2025, 1/29/25 and their like."""
     cdef int first, second
+    cdef const uint8_t* start = text.at
     memset(time, 0, sizeof(Civil))
     if not read_digits(text, 1, 2, &first) or text.at == text.end or text.at[0] not in b"./-":
         return False
@@ -251,7 +252,8 @@ cdef bint read_numbered_date(Unread* text, int order, Civil* time) noexcept nogi
     if read_directive(text, c'Y', time):
         return True
     text[0] = year
-    return order != DAY_FIRST and read_directive(text, c'y', time)
+    # 1.2.10 is a version.
+    return order != DAY_FIRST and (mark == c'/' or year.at - start == 6) and read_directive(text, c'y', time)
 
 
 cdef inline bint read_any_spelling(Unread whole, int order, Civil* time) noexcept nogil:

@@ -4,6 +4,7 @@ A column's type is only ever a guess from the rows seen so far, so converting al
 as these cells show it to be. No value is ever changed to fit a guess.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -62,6 +63,8 @@ class TextColumn:
     """The user gave the type."""
     decimal_mark: str | None = None
     null_words: tuple[str, ...] = NULL_WORDS
+    is_paired: bool = False
+    """It is added to another column or compared with one, so 09 is no code."""
     may_count: bool = False
     """It is a column of times, and the job would also compute with them if they are numbers."""
     holds_times: bool = False
@@ -106,8 +109,7 @@ def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -
         if _count_numbers(texts):
             column = replace(column, type=pa.null())
     if is_text(column.type):
-        has_words_for_null = column.use is ColumnUse.TIME or column.holds_times
-        return Converted(column, without_words(texts, column.null_words) if has_words_for_null else texts)
+        return Converted(column, _times(column, texts) if column.use is ColumnUse.TIME or column.holds_times else texts)
     if texts.null_count == len(texts):
         return Converted(column, nulls_of(len(texts), column.type))
     if column.use is ColumnUse.LABEL and not column.pinned and column.type != pa.float64():
@@ -122,14 +124,22 @@ def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -
     if column.use is not ColumnUse.NUMBER and not is_number(column.type) and (flags := _booleans(cells)) is not None:
         return Converted(replace(column, type=pa.bool_()), flags)
     if column.use in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME) and pa.types.is_null(column.type):
-        if _are_times(cells) or (column.use is ColumnUse.TIME and not _count_numbers(cells)):
+        if _are_times(cells) or (column.use is ColumnUse.TIME and 2 * _count_numbers(cells) <= len(cells.drop_null())):
             return convert(replace(column, type=pa.string(), holds_times=True), texts)
-        if column.use is ColumnUse.RANKED and (digits := _digits_of_codes(cells)):
+        if column.use is ColumnUse.RANKED and not column.is_paired and (digits := _digits_of_codes(cells)):
             return _codes(replace(column, type=pa.string(), code_digits=digits), texts)
         if column.use is ColumnUse.RANKED and not _count_numbers(cells):
             return _as_text(column, texts)
     converted = _numbers(column, texts, cells, dots_may_group)
     return converted._replace(values=_without_sentinels(converted.column, converted.values))
+
+
+def _times(column: TextColumn, texts: Array) -> Array:
+    """Epoch numbers stay text, so a whole number that stands for null is looked for with any zeros after its mark."""
+    wholes = [found[1] for word in column.null_words if (found := re.fullmatch(r"(-?[0-9]+)([.,]0*)?", word))]
+    if wholes:
+        texts = pc.if_else(pc.match_substring_regex(texts, f"^({'|'.join(wholes)})([.,]0*)?$"), None, texts)
+    return without_words(texts, column.null_words)
 
 
 def _as_text(column: TextColumn, texts: Array) -> Converted:
@@ -148,7 +158,7 @@ def _count_numbers(texts: Array) -> int:
 def _are_times(cells: Array) -> bool:
     sample = cells.drop_null()[:_SAMPLE_CELLS]
     times = max(count_times(sample, Spelling(order=order)) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST))
-    return max(times, count_durations(sample)) > _count_numbers(sample)
+    return max(times, count_durations(sample)) > 0 and not _count_numbers(without_words(cells, ("0",)))
 
 
 def _digits_of_codes(cells: Array) -> int:

@@ -29,7 +29,7 @@ class Delimited(TextLayout):
         header, self._delimiter = found.names, found.delimiter
         self.start = sum(map(len, lines[: found.lines]))
         self.names = [field.strip() for field in header if field.strip()]
-        self._dialect, self._width = _dialect(found, files), len(header)
+        self._dialect, self._width = _dialect(found, files, needs), len(header)
         self._named_by = "the header" if files.column_names is None else "column_names"
         self._fields_line = found.comment if found.comment and FIELDS_LINE.match(found.comment) else None
         self._null_values = files.null_values or ((_UNSET_IN_LOGS,) if self._fields_line else ())
@@ -115,9 +115,11 @@ class Delimited(TextLayout):
         return without_words(cells, self._null_values) if self._null_values else cells
 
 
-def _dialect(header: Header, files: Files) -> dict[str, int]:
+def _dialect(header: Header, files: Files, needs: Needs) -> dict[str, int]:
     width, quote = len(header.names), '"' if files.quote is None else files.quote
+    times = set(map(folded, needs.times))
     return {
+        "time_field": next((position for position, name in enumerate(header.names) if folded(name) in times), -1),
         "delimiter": ord(header.delimiter),
         "quote": ord(quote) if quote else NONE,
         "escape": ord(files.escape) if files.escape else NONE,

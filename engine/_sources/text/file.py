@@ -243,7 +243,8 @@ def _new_column(name: str, files: Files, needs: Needs) -> TextColumn:
     null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
     computes = name in needs.numbers or name in needs.ranked
     may_count = computes and use is ColumnUse.TIME
-    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words, may_count=may_count)
+    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
+    column = replace(column, is_paired=name in needs.paired, may_count=may_count)
     given = dict(files.column_types)
     pinned = same_name(name, given)
     if pinned:

@@ -42,7 +42,8 @@ def find_header(lines: Sequence[bytes], files: Files, needs: Needs) -> Header:
         wanted = set(map(folded, needs.columns))
         header = first_lines.fields_line() or first_lines.plain(wanted)
         if not wanted <= set(map(folded, header.names)):
-            header = first_lines.in_comment(wanted) or header
+            others = (first_lines.plain(wanted), first_lines.in_comment(wanted))
+            header = next((each for each in others if each and wanted <= set(map(folded, each.names))), header)
     return first_lines.fitted_to_rows(header, needs)
 
 
@@ -72,7 +73,8 @@ class _FirstLines:
 
     def _with_delimiter_of_rows(self, names: list[str], start: int, delimiters: str) -> Header:
         def fitting(delimiter: str) -> int:
-            return sum(len(row) - len(names) in (0, not row[-1]) for row, _ in self._split(rows, delimiter))
+            quoted = sum(len(row) - len(names) in (0, not row[-1]) for row, _ in self._split(rows, delimiter))
+            return max(quoted, sum(row.count(delimiter.encode()) + 1 == len(names) for row in rows[:SEARCH_ROWS]))
 
         rows = self._lines[start:]
         return Header(max(delimiters, key=fitting), names, start)
@@ -116,6 +118,8 @@ class _FirstLines:
         for line, delimiter in itertools.product(reversed(comments), self._files.delimiter or f"{DELIMITERS} "):
             for names, _ in self._split([line.lstrip(b"#").strip()], delimiter):
                 if wanted <= set(map(folded, names)):
+                    if line[1:2].isalnum():  # Under #id, a row may well begin with #1.
+                        return Header(delimiter, names, comments.index(line) + 1)
                     header = self._with_delimiter_of_rows(names, len(comments), delimiter + self._delimiters)
                     return replace(header, comment=line.rstrip(b"\r\n"))
         return None
@@ -135,7 +139,7 @@ class _FirstLines:
         return replace(header, spare_field=2 * sum(not row[-1] for row in longer) > len(listed))
 
     def _begin_with_row_names(self, rows: list[list[str]], header: Header, needs: Needs) -> bool:
-        """R writes no name for them. It shows in times that stand one field late, or in numbers that it has quoted."""
+        """R writes no name for them. It shows in times that stand one field late, or in a quoted number."""
 
         def count(position: int) -> int:
             texts = text_array(*(row[position] for row in rows))
@@ -145,5 +149,5 @@ class _FirstLines:
         for position in (at for at, name in enumerate(header.names) if folded(name) in times):
             if count(position) or count(position + 1):
                 return not count(position)
-        numbered = [row[0] for row in rows] == [str(number + 1) for number in range(len(rows))]
-        return numbered and self._lines[header.lines].startswith(b'"1"')
+        quoted_and_bare = rb'"[0-9]+".*' + re.escape(header.delimiter.encode()) + rb"[0-9]"
+        return all(row[0].isdigit() for row in rows) and bool(re.match(quoted_and_bare, self._lines[header.lines]))

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import view_of
+from engine._arrow.types import Array, is_number, is_text
 from engine._errors import InputError
 from engine._kernels.text.json import (
     ABSENT,
@@ -64,12 +66,13 @@ def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath]
     return None
 
 
-def _lists_of_objects(record: Mapping[str, Any], depth: int = 0) -> Iterator[str]:
+def _lists_of_objects(record: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The path to each, and its first object."""
     for key, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            yield key
+            yield key, value[0]
         elif isinstance(value, dict) and depth < MAX_NESTING:
-            yield from (f"{key}.{path}" for path in _lists_of_objects(value, depth + 1))
+            yield from ((f"{key}.{path}", first) for path, first in _lists_of_objects(value, depth + 1))
 
 
 def _holds_columns(record: Mapping[str, Any], needs: Needs) -> bool:
@@ -91,8 +94,9 @@ class JsonLines(TextLayout):
                 f"{name} holds a JSON object of columns, and not one for each row. "
                 "Write it again as rows: in pandas, with to_json(orient='records', date_format='iso')."
             )
-        if lists := [path for record in records[:1] for path in _lists_of_objects(record)]:
-            self.advice = f"If the rows are the list at {lists[0]!r}, set records={lists[0]!r} (--records)."
+        if lists := dict(found for record in records[:1] for found in _lists_of_objects(record)):
+            likely = max(lists, key=lambda path: sum(name in lists[path] for name in needs.columns))
+            self.advice = f"If the rows are the list at {likely!r}, set records={likely!r} (--records)."
         leaves = list(_leaves(shape))
         self.names = [".".join(path) for path in leaves]
         self.found, self._paths = {}, {}
@@ -138,11 +142,22 @@ def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int
     present, numbers = len(cells) - kinds[ABSENT], kinds[INTEGER] + kinds[FRACTION]
     if present and pa.types.is_null(column.type):
         column = replace(column, type=_first_type(column, kinds))
-    if numbers * 2 <= present:
+    if 0 < numbers < present and column.use is not ColumnUse.LABEL and not is_text(column.type):
+        cells = _with_decimal_points(column, cells, np.isin(fields[:, 2], (INTEGER, FRACTION)))
+    elif numbers * 2 <= present:
         return convert(column, cells)
     # A decimal mark that the user gave is for numbers written as text.
     converted = convert(replace(column, decimal_mark="."), cells)
     return converted._replace(column=replace(converted.column, decimal_mark=column.decimal_mark))
+
+
+def _with_decimal_points(column: TextColumn, cells: Array, are_numbers: NDArray[np.bool_]) -> Array:
+    """Numbers that are written as text may have another mark than JSON's own."""
+    if column.decimal_mark != "," and not pc.match_substring(cells, ",").true_count:
+        return cells
+    alone = TextColumn(column.name, ColumnUse.NUMBER, decimal_mark=column.decimal_mark)
+    values = convert(alone, pc.if_else(are_numbers, None, cells)).values
+    return pc.coalesce(values.cast(cells.type), cells) if is_number(values.type) else cells
 
 
 def _first_type(column: TextColumn, kinds: NDArray[np.intp]) -> pa.DataType:

@@ -73,7 +73,8 @@ def test_partition_values_have_the_type_and_spelling_of_the_table(tmp_path):
     )
     assert answer(tmp_path, where="p == '007'") == 1
     write_deltalake(tmp_path, rows(8, p=["007"]), mode="overwrite", predicate="p = '007'")
-    assert answer(tmp_path / "p=007") == 8
+    (tmp_path / "_link").symlink_to(tmp_path / "p=007")
+    assert answer(tmp_path / "p=007") == answer(tmp_path / "_link") == 8
 
 
 def test_columns_that_were_added_and_tables_with_no_rows(table):

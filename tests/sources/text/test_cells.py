@@ -115,3 +115,24 @@ def test_types_that_are_given(tmp_path):
     assert read(pa.timestamp("s", "UTC"), "29/Jan/2025:01:00:00 +0100") == [datetime(2025, 1, 29, tzinfo=UTC)]
     with pytest.raises(InputError, match=r"row 1 .*'maybe'"):
         read("bool", "TRUE", "maybe")
+
+
+def test_padded_numbers_that_meet_another_column_are_numbers(tmp_path):
+    files = saved(tmp_path, column("09,050", "10,090", header="ts,v,w"))
+    assert answer(files, "max(x)", columns={"x": "v + w"}, where="v < w") == 100
+
+
+@pytest.mark.parametrize("mark", [None, ","])
+def test_a_decimal_comma_in_json_text_leaves_its_numbers_alone(tmp_path, mark):
+    assert answer(saved(tmp_path, lines("1,5", 1.125), "log.jsonl", decimal_mark=mark)) == 2.625
+    assert answer(saved(tmp_path, lines("1,5", 1.125, 2), "log.jsonl", decimal_mark=mark)) == 4.625
+
+
+def test_times_in_dropped_rows_leave_numbers_numbers(tmp_path):
+    files = saved(tmp_path, column("t,900", "t,1000", "d,1m30s", f"d,{T1}", f"d,{T2}", f"d,{T3}", header="ts,k,v"))
+    assert (answer(files, where="k == 't'"), answer(files, "max(v)", where="k == 't'")) == (1900, 1000)
+
+
+def test_a_sentinel_among_epoch_times(tmp_path):
+    files = saved(tmp_path, "ts,v\n-1.0,1\n1738155907.0,2\n", null_values=["-1"])
+    assert job_of(time_unit="s", on_invalid="reject").run(files).rejected["_reason"].to_pylist() == ["null event time"]

@@ -187,3 +187,21 @@ def test_limits_are_named_with_their_rows(tmp_path):
 def test_wrong_arguments(options):
     with pytest.raises(JobError):
         Files("log.csv", **options)
+
+
+def test_quoted_lines_among_tabs_stay_one_field(tmp_path):
+    trace = "Exception\n\tat foo(A.java:1)\n\tat bar()"
+    assert answer(saved(tmp_path, f'ts\tv\n{T1}\t"{trace}"\n{T2}\tb\n'), "collect(v)") == [trace, "b"]
+
+
+def test_a_stray_quote_swallows_no_row(tmp_path):
+    text = f'ts\tk\tv\n{T1}\t"a\t1\n{T2}\tb\n{T3}\tc\t4\n{T4}\t12"\t8\n'
+    result = job_of(on_invalid="reject").run(saved(tmp_path, text))
+    assert (result.windows["value"].to_pylist(), result.stats.rejected) == ([13], 1)
+    assert answer(saved(tmp_path, f'#fields\tts\tk\tv\n{T1}\t"a\t3\n{T2}\tb\t4\n')) == 7
+
+
+def test_lines_that_only_look_like_comments_or_headers(tmp_path):
+    assert answer(saved(tmp_path, f"#id,ts,v\n#1,{T1},1\n#2,{T2},2\n3,{T3},4\n"), where="id != 'x'") == 7
+    assert answer(saved(tmp_path, f"#Fields: see the manual\nts,v\n{T1},1\n")) == 1
+    assert answer(saved(tmp_path, '"ts","v","c"\n"3",1738155907,10,\n"7",1738155908,20,\n'), time_unit="s") == 30

@@ -394,4 +394,4 @@ def test_any_bytes_give_rows_or_an_input_error(tmp_path_factory, first_line, par
     except InputError:
         return
     table.validate(full=True)
-    assert all(table["ts"][row].as_py() is None for row in broken)
+    assert all(table["ts"][row].as_py() is None for row, reason in broken.items() if reason.startswith("The line"))

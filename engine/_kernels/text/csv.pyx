@@ -174,10 +174,11 @@ cdef struct Row:
 
 
 cdef inline Row read_row(
-    const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, const int32_t* slots, int32_t* spans,
+    Dialect own, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, const int32_t* slots, int32_t* spans,
     Py_ssize_t stride,
 ) noexcept nogil:
     """The start of a field that is not to be copied as it stands is inverted."""
+    cdef const Dialect* dialect = &own  # A copy can stay in registers, as no store to `spans` can touch it.
     cdef Row row = Row(0, 0, False, False, False)
     cdef Py_ssize_t start, closed
     cdef bint is_coded
@@ -201,6 +202,24 @@ cdef inline Row read_row(
             row.end = at
             return row
         at += 1
+
+
+cdef inline Py_ssize_t read_bare_row(
+    const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t delimiter, int quote, const int32_t* slot,
+    const int32_t* last_slot, int32_t* spans, Py_ssize_t stride,
+) noexcept nogil:
+    """A shortcut for a row of the right width that has no quoted field. It gives the row's end, or else 0."""
+    cdef Py_ssize_t start, place
+    while at < end and text[at] != quote:
+        start, at, place = at, find(text, at, end, delimiter, c'\n', c'\r'), slot[0] * stride
+        if place >= 0:
+            spans[place], spans[place + 1] = start, at
+        if at == end or text[at] != delimiter:
+            return at if slot == last_slot else 0
+        if slot == last_slot:
+            break
+        at, slot = at + 1, slot + 1
+    return 0
 
 
 cdef inline bint fits(const Dialect* dialect, const Row* row) noexcept nogil:
@@ -228,7 +247,10 @@ def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slo
         raise ValueError("A block must hold from 1 byte to 1 GiB, and each field have a slot.")
     cdef const uint8_t* bytes_ = &text[0]
     cdef const int32_t* slot_of = &slots[0] if dialect.width else NULL
-    cdef Py_ssize_t at = 0, rows = 0, misfit_rows = 0, capacity, slot
+    cdef Py_ssize_t at = 0, rows = 0, misfit_rows = 0, capacity, slot, row_end
+    cdef const int32_t* last_slot = &slots[dialect.width - 1] if dialect.width else NULL
+    cdef bint may_be_bare = dialect.width and dialect.escape == NONE
+    cdef int delimiter = dialect.delimiter, quote = dialect.quote
     cdef Dialect unquoted = dialect
     cdef Row row
     unquoted.quote = NONE
@@ -243,9 +265,16 @@ def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slo
             at = skip_blank_rows(&dialect, bytes_, at, end)
             if at == end:
                 break
-            row = read_row(&dialect, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
+            if may_be_bare:
+                row_end = read_bare_row(
+                    bytes_, at, end, delimiter, quote, slot_of, last_slot, &spans[0, rows, 0], 2 * capacity
+                )
+                if row_end:
+                    at, rows = row_end, rows + 1
+                    continue
+            row = read_row(dialect, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
             if dialect.loose_quotes and has_stray_quote(&dialect, bytes_, at, end, &row):
-                row = read_row(&unquoted, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
+                row = read_row(unquoted, bytes_, at, end, slot_of, &spans[0, rows, 0], 2 * capacity)
             if row.after_backslash or not fits(&dialect, &row):
                 for slot in range(wanted):
                     spans[slot, rows, 0] = spans[slot, rows, 1] = 0

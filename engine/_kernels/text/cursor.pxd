@@ -70,7 +70,9 @@ cdef inline bint read_fraction(Unread* text, int* nanosecond) noexcept nogil:
     cdef const uint8_t* start = text.at
     if not read_digits(text, 1, 9, nanosecond):
         return False
-    for _ in range(9 - (text.at - start)):
+    cdef Py_ssize_t missing = 9 - (text.at - start)
+    nanosecond[0] *= (1_000_000 if missing >= 6 else 1_000 if missing >= 3 else 1)
+    for _ in range(missing % 3):
         nanosecond[0] *= 10
     while at_digit(text):
         text.at += 1

@@ -189,12 +189,17 @@ cdef inline bint read_clock(Unread* text, Civil* time, bint needs_seconds) noexc
     if not read_digits(text, 2, 2, &time.minute):
         return False
     if skip(text, mark) if mark else at_digit(text):
-        if not read_digits(text, 2, 2, &time.second):
-            return False
-        if (skip(text, c'.') or skip(text, c',')) and not read_fraction(text, &time.nanosecond):
-            return False
-    elif needs_seconds or (mark and mark != c':'):
+        return read_digits(text, 2, 2, &time.second) and read_after_seconds(text, time)
+    return not needs_seconds and (mark == 0 or mark == c':') and read_after_clock(text, time)
+
+
+cdef inline bint read_after_seconds(Unread* text, Civil* time) noexcept nogil:
+    if (skip(text, c'.') or skip(text, c',')) and not read_fraction(text, &time.nanosecond):
         return False
+    return text.at == text.end or read_after_clock(text, time)
+
+
+cdef inline bint read_after_clock(Unread* text, Civil* time) noexcept nogil:
     skip_spaces(text)
     if text.at < text.end and (text.at[0] | 32 == c'a' or text.at[0] | 32 == c'p') and read_half_day(text, time):
         skip_spaces(text)
@@ -414,6 +419,29 @@ cdef bint read_json_date(Unread text, int digits, int64_t* ticks) noexcept nogil
     return skip_text(&text, b")/") and text.at == text.end and read_number(number, digits - 3, ticks)
 
 
+cdef inline int two_digits(const uint8_t* at) noexcept nogil:
+    """Negative if they are none."""
+    return (at[0] - 48) * 10 + at[1] - 48 if (<uint8_t>(at[0] - 48) < 10) & (<uint8_t>(at[1] - 48) < 10) else -10_000
+
+
+cdef inline uint8_t read_usual(Unread text, int digits, int64_t* ticks) noexcept nogil:
+    """A shortcut for 2025-01-29T13:05:07, with or without a fraction and a Z. Its fields need not be looked for."""
+    cdef const uint8_t* at = text.at
+    cdef Civil time
+    if text.end - at < 19 or not (at[4] == at[7] == c'-' and at[13] == at[16] == c':' and at[10] in b"T "):
+        return UNREADABLE
+    time.year, time.month, time.day = two_digits(at) * 100 + two_digits(at + 2), two_digits(at + 5), two_digits(at + 8)
+    time.hour, time.minute, time.second = two_digits(at + 11), two_digits(at + 14), two_digits(at + 17)
+    time.day_of_year = time.days_after = time.nanosecond = time.half_day = time.offset = 0
+    text.at += 19
+    if (time.year | time.hour | time.minute | time.second) < 0:
+        return UNREADABLE
+    if skip(&text, c'.') and not read_fraction(&text, &time.nanosecond):
+        return UNREADABLE
+    cdef uint8_t kind = INSTANT if skip(&text, c'Z') else ZONELESS
+    return kind if text.at == text.end and to_ticks(&time, digits, ticks) else UNREADABLE
+
+
 cdef struct Rules:
     const char* pattern
     int digits, number_digits, order
@@ -458,6 +486,7 @@ def parse_times(
     cdef Rules rules = Rules(NULL, digits, number_digits, order)
     cdef Civil time
     cdef Unread value
+    cdef uint8_t kind
     cdef const uint8_t* start = &text[0] if text.shape[0] else NULL
     if pattern is not None:
         rules.pattern = pattern
@@ -465,8 +494,9 @@ def parse_times(
         for row in range(rows):
             if 0 <= offsets[row] < offsets[row + 1] <= text.shape[0]:
                 value = trimmed(start + offsets[row], start + offsets[row + 1])
-                kinds[row] = read_time(value, &rules, &time, &ticks[row])
-                if kinds[row] == NAMED:
+                kind = read_usual(value, digits, &ticks[row]) if rules.pattern == NULL else UNREADABLE
+                kinds[row] = kind = kind or read_time(value, &rules, &time, &ticks[row])
+                if kind == NAMED:
                     names[named, 0], names[named, 1] = time.zone.at - start, time.zone.end - start
                     named += 1
     return all_ticks, all_kinds, all_names[:named]

@@ -48,7 +48,7 @@ def write_files(folder, table, files=3, row_group_size=25):
 def visible(out, name):
     """The table as a reader finds it now. Every file must be whole."""
     tables = [pq.ParquetFile(path).read() for path in sorted((out / name).glob("[!._]*"))]
-    return pa.concat_tables(tables) if tables else None
+    return pa.concat_tables(tables, promote_options="permissive") if tables else None
 
 
 def assert_folder_holds(out, job, expected, stats=None, *, so_far=False):

@@ -12,6 +12,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from engine._arrow.types import narrowed
 from engine._ray.cluster import NO_ACCELERATORS, on_loopback
 from tests.compare import assert_same_windows, rows_of
 
@@ -138,7 +139,9 @@ def save_in_parts(table, folder, cuts, **options):
 
 def table_in(out, name):
     """Files in the order of their names, which is that of each key's firings."""
-    return pa.concat_tables([pq.read_table(path) for path in sorted((out / name).iterdir())])
+    return pa.concat_tables(
+        [pq.read_table(path) for path in sorted((out / name).iterdir())], promote_options="permissive"
+    )
 
 
 def assert_same_stats(actual, expected):
@@ -148,7 +151,7 @@ def assert_same_stats(actual, expected):
 def assert_same_folders(job, actual, expected):
     for name in ("windows", "late", "rejected"):
         got, wanted = table_in(actual, name), table_in(expected, name)
-        assert got.schema == wanted.schema
+        assert narrowed(got.schema) == narrowed(wanted.schema)
         if name == "windows":
             assert_same_windows(job, rows_of(got), rows_of(wanted))
         else:

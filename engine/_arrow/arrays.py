@@ -86,3 +86,8 @@ def repeated_text(text: str, count: int) -> Array:
     encoded = text.encode(errors="replace")
     offsets = np.arange(0, len(encoded) * count + 1, len(encoded), dtype=np.int32)
     return pa.Array.from_buffers(pa.string(), count, [None, buffer_of(offsets), buffer_of(encoded * count)])
+
+
+def python_texts(texts: Array) -> list[str]:
+    """For text from the input, which nothing has checked to be UTF-8. It has no nulls."""
+    return [value.decode(errors="replace") for value in python_values(texts.cast(pa.large_binary()))]

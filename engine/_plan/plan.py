@@ -87,7 +87,9 @@ class Plan:
         if learned is None:
             readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
             meanings = meanings_of(job, batches, self.rules, declared_text)
-            learned = Learned(readers, replace(conventions, meanings=meanings))
+            learned = Learned(
+                readers, replace(conventions, meanings=meanings, narrows_decimals=_fits_narrowed(sample, self.types))
+            )
         self.conventions = learned.conventions
         self.meanings = {name: each for name, each in self.conventions.meanings.items() if name in self.types}
         gap = gap_column(job) or ""
@@ -238,6 +240,17 @@ class Plan:
             pa.Table.from_batches([], schema)
             for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
         )
+
+
+def _fits_narrowed(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> bool:
+    """A log that begins with decimals of over 38 digits keeps its wide types, so that all its results are alike."""
+    wide = {name: type for name, type in types.items() if pa.types.is_decimal256(type)}
+    try:
+        for field in narrowed(pa.schema(wide), pa.decimal256):
+            plain(read_column(sample, find_column(sample.schema, field.name))).cast(field.type)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _check_condition(option: str, condition: Expression, values: Array) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import int64_array, is_true, nulls_of, python_values, validity
+from engine._arrow.arrays import int64_array, is_true, nulls_of, python_texts, validity
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain, take_rows
@@ -125,7 +125,7 @@ class RowRules:
         judged = [(each, undecided if each.column in self._only_tested else kept) for each in (*rows.bad_cells, *more)]
         for cells, matters in reversed([*judged, *((each, undecided) for each in met)]):
             at = np.flatnonzero(validity(cells.texts) & matters)
-            reasons |= dict(zip(at.tolist(), map(cells.reason, python_values(cells.texts.take(at))), strict=True))
+            reasons |= dict(zip(at.tolist(), map(cells.reason, python_texts(cells.texts.take(at))), strict=True))
         return wanted, reasons
 
 

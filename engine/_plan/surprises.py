@@ -4,7 +4,7 @@ from statistics import median
 
 import pyarrow as pa
 
-from engine._arrow.arrays import python_values
+from engine._arrow.arrays import python_texts
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain
 from engine._errors import warn
@@ -34,7 +34,7 @@ def warn_of_surprises(plan: Plan, sample: pa.RecordBatch) -> None:
     times, unit = plain(read_column(batch, find_column(batch.schema, job.time))), job.time_unit or ""
     if pa.types.is_timestamp(times.type):
         times, unit = times.cast(pa.int64()), times.type.unit
-    texts = python_values(times.drop_null().cast(pa.large_string()))
+    texts = python_texts(times.drop_null().cast(pa.large_string()))
     middle = median([float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)] or [0])
     if (year := 1970 + middle / 10 ** DIGITS[unit] / _YEAR) > _FAR_YEAR:
         likely = likely_unit(middle)

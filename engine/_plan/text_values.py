@@ -1,6 +1,5 @@
 """Text that aggregates take as times or durations, and the order of day and month."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
@@ -9,7 +8,7 @@ from typing import Literal, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import is_true, python_values
+from engine._arrow.arrays import is_true
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import plain
@@ -45,7 +44,7 @@ Batches: TypeAlias = Callable[[], Iterable[pa.RecordBatch]]
 """Gives a sample of the log and then, if it can be read twice, all of it."""
 
 _SAMPLE_VALUES = 1024
-_ISO_DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}$"
 
 
 def takes_values(aggregate: Aggregate) -> bool:
@@ -108,7 +107,7 @@ def meanings_of(job: Options, batches: Batches, rules: RowRules, declared_text: 
             meanings[name] = "time column"
         elif name not in found:
             meanings[name] = "duration" if name in summed else None
-        elif name in summed or not all(map(_ISO_DAY.fullmatch, python_values(found[name]))):
+        elif name in summed or pc.match_substring_regex(found[name], _ISO_DAY).false_count:
             meanings[name] = _meaning(found[name], rules.spelling, may_be_words=name not in summed)
     return {name: meaning for name, meaning in meanings.items() if meaning}
 

@@ -43,8 +43,7 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         assert self.filesystem is not None
-        # Only an OSFile tells its descriptor.
-        return pa.OSFile(self.path, "r") if self.is_local else self.filesystem.open_input_file(self.path)
+        return self.filesystem.open_input_file(self.path)
 
     @contextmanager
     def unchanged(self) -> Iterator[pa.NativeFile]:
@@ -61,16 +60,12 @@ class Location:
 
     def check_unchanged(self, file: pa.NativeFile, ends: int | None = None) -> None:
         """With `ends`, from `checksum_of_ends`, it may have been appended to."""
-        if self.is_local:
-            # The descriptor knows which file is being read, where the path may lead to another by now.
-            status = os.fstat(file.fileno())
-            same = (status.st_size, status.st_mtime_ns) == (self.size, self.modified_ns)
-            same = same or (ends is not None and status.st_size > self.size and self.checksum_of_ends(file) == ends)
-        else:
-            assert self.filesystem is not None
-            now = self.filesystem.get_file_info(self.path)
-            # An object store's listing gives a finer time than its answer about one object.
-            same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) < 10**9
+        assert self.filesystem is not None
+        now = self.filesystem.get_file_info(self.path)
+        # An object store's listing gives a finer time than its answer about one object.
+        slack = 0 if self.is_local else 10**9 - 1
+        same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) <= slack
+        same = same or (ends is not None and (now.size or 0) > self.size and self.checksum_of_ends(file) == ends)
         if not same:
             raise InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")
 

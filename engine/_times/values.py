@@ -72,7 +72,7 @@ def bad_cells(name: str, array: Array, good: NDArray[np.bool_], why: str) -> lis
     """The values that are neither `good`, null, nor a word for null."""
     bad = ~good & validity(array)
     if bad.any() and is_text(array.type):
-        bad &= ~is_true(pc.is_in(pc.utf8_trim_whitespace(array), pa.array(NULL_WORDS, array.type)))
+        bad &= ~is_true(pc.is_in(pc.ascii_trim_whitespace(array), pa.array(NULL_WORDS, array.type)))
     if not bad.any():
         return []
     texts = array.cast(pa.timestamp(array.type.unit)) if pa.types.is_timestamp(array.type) else array

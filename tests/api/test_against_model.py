@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import InputError, Job
+from engine._arrow.types import narrowed
 from tests.compare import (
     NANOS,
     assert_same_output,
@@ -64,13 +65,13 @@ def test_each_call_gives_what_the_model_gives(kind, data):
         assert counts_of(stats) == model.counts
         assert nanos_of(stats.watermark) == in_microseconds(model.watermark)
         assert nanos_of(stats.clock) == in_microseconds(model.clock)
-        schemas.add((result.windows.schema, result.late.schema, result.rejected.schema))
+        schemas.add((narrowed(result.windows.schema), result.late.schema, result.rejected.schema))
     model.finish()
     result = stream.finish()
     assert_same_output(case.job, output_of(result), model.take())
     assert counts_of(stream.stats) == model.counts
     assert stream.stats.open_windows == 0
-    assert schemas == {(result.windows.schema, result.late.schema, result.rejected.schema)}
+    assert schemas == {(narrowed(result.windows.schema), result.late.schema, result.rejected.schema)}
 
 
 @given(cases(whole_log=True), threads)

@@ -124,6 +124,9 @@ def test_wide_decimals():
     huge = pa.table({"ts": [T1, "2026-01-01"], "v": pa.array([2**128 + 1, 1], pa.decimal256(50, 0))})
     job = job_of(watermark="monotonic()")
     assert job.run(huge).windows["value"].to_pylist() == [2**128 + 1, 1]
+    assert len({result.windows.schema for result in job.replay(huge)}) == 1
+    later = [huge[1:], huge[:1].set_column(0, "ts", [["2027-01-01"]])]
+    assert job.run(iter(later)).windows["value"].to_pylist() == [1, 2**128 + 1]
 
 
 def test_json_and_uuid_columns_in_where():

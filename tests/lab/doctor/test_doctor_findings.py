@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from engine import Job, doctor
+from engine import FloodmarkWarning, Job, doctor
 from tests.doctoring import (
     HOUR,
     JOB,
@@ -104,9 +104,11 @@ def test_an_unreadable_time_is_traced_to_its_file(tmp_path):
     diagnosed(BARE, tmp_path, "bad-times", "row 3, which is row 1 of", "b.csv", "'soon'")
 
 
-def test_a_time_format_is_worked_out():
-    log = pa.table({"ts": [f"{day:02}/01/2024 12:00:00" for day in range(1, 29)]})
-    assert diagnosed(BARE, log, "bad-times").options == {"time_format": "%d/%m/%Y %H:%M:%S"}
+def test_time_formats_are_offered_for_dates_in_doubt():
+    log = pa.table({"ts": [f"{day:02}/01/2024 12:00:00" for day in range(1, 13)]})
+    with pytest.warns(FloodmarkWarning, match="in doubt"):
+        finding = diagnosed(BARE, log, "bad-times")
+    assert finding.options == {"time_format": "%d/%m/%Y %H:%M:%S"} and "also fit '%m/%d/%Y" in finding.fix
 
 
 @pytest.mark.parametrize(("value", "word"), [(0, "zero"), (-1, "negative"), (-62_135_596_800_000, "negative")])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from engine._arrow.columns import column_names
+from engine._arrow.rows import row_bytes
 from engine._sources.contract import Needs, Piece
 from engine._sources.locations import Location, reading
 from engine._sources.memory import BatchPiece, resized
@@ -41,7 +42,7 @@ class IpcFile:
         with reading(self.location.name, _CURE), self.location.unchanged() as file:
             left = self.location.size
             for batch in resized(map(_validated, _open(file, self._columns)[1])):
-                size = min(left, batch.nbytes)
+                size = min(left, row_bytes(batch) * batch.num_rows)
                 left -= size
                 yield BatchPiece(batch, size, self.location.name)
 

@@ -46,10 +46,10 @@ bench: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory) --rows $(ROWS)
 	$(BIN)/python -m benchmarks.charts
 
-# The main table's 20 ratios, on a log of 4 million rows.
+# The main table's 20 ratios, on a log of 2 million rows.
 bench-quick: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 4000000 --seconds 3 --threads 1
-	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 4000000 --seconds 3 --threads 2
+	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 1
+	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 2
 
 # Tuning, the doctor, checkpoints, text formats, Ray and, where they are installed, Flink and Bytewax.
 bench-features: .venv/.bench .venv/.built

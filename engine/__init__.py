@@ -12,6 +12,7 @@ from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._run.results import Result, Stats
 from engine._sources.description import Files
+from engine._spec.lookups import Lookup
 
 _pickles.keep_old_pickles_loading()
 
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "Job",
     "JobError",
+    "Lookup",
     "Result",
     "StateError",
     "Stats",

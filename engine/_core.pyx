@@ -32,7 +32,7 @@ cdef Column ticks_column(array, Py_ssize_t rows):
 
 
 cdef Column any_column(array, Py_ssize_t rows):
-    cdef Column column = None if array is None else Column(array)
+    cdef Column column = array if array is None or isinstance(array, Column) else Column(array)
     if column is not None and column.length != rows:
         raise TypeError("the columns of a batch must be of one length")
     return column
@@ -42,9 +42,10 @@ cdef Column any_column(array, Py_ssize_t rows):
 cdef class Batch:
     """Rows that have passed every check. Times, arrivals and gaps are int64 ticks with no nulls."""
     cdef readonly Py_ssize_t rows
-    cdef Column times, arrivals, partitions, gaps
-    cdef tuple keys, lanes
-    cdef object edges
+    cdef readonly Column times
+    cdef Column arrivals, partitions, gaps
+    cdef readonly tuple keys, lanes
+    cdef readonly object edges
     cdef Codebook key_codes, partition_codes
 
     def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, gaps=None, edges=None):

@@ -12,7 +12,7 @@ from engine._api.job import Job
 from engine._arrow.arrays import python_values
 from engine._arrow.types import Array, duration_type, timestamp_type
 from engine._errors import JobError
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._plan.timing import gap_column, time_columns
 from engine._run.results import Result, Stats
 from engine._spec.quantities import (

@@ -8,7 +8,9 @@ from itertools import groupby
 import pyarrow as pa
 
 from engine import aggregates
-from tests.model import COUNTS, Output, label
+from engine._spec.options import stages_after
+from tests.model import COUNTS, Output
+from tests.model_values import label
 
 NANOS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 FIRING_COLUMNS = ("_firing", "_watermark", "_fired_at")
@@ -84,7 +86,11 @@ def close(actual, expected, tolerance=1e-9):
 
 
 def assert_same_windows(job, actual, expected):
-    tolerances = {name: 0.0101 for name, kind in job.aggregates.items() if isinstance(kind, aggregates.ApproxQuantile)}
+    stages, rounding = [job, *stages_after(job)], aggregates.ApproxQuantile | aggregates.ApproxPercentile
+    tolerances = {
+        name: 0.0101 for each in stages for name, kind in each.aggregates.items() if isinstance(kind, rounding)
+    }
+    job = stages[-1]
     actual, expected = by_key(job, actual), by_key(job, expected)
     assert actual.keys() == expected.keys()
     for key, rows in expected.items():

@@ -54,3 +54,15 @@ class Trailing(Strategy):
 
     def on_clock(self, clock):
         return clock - 3 * self.delay
+
+
+class WeightedMean(Aggregate):
+    def lift(self, values, times):
+        prices, weights = (each.astype(np.float64) for each in values)
+        return prices * np.abs(weights), np.abs(weights)
+
+    def combine(self, states, starts):
+        return tuple(np.add.reduceat(part, starts) for part in states)
+
+    def lower(self, states):
+        return states[0] / np.maximum(states[1], 1)

@@ -5,28 +5,24 @@ It shares only the parsed options with the engine. A row is a dict, and all time
 
 import copy
 import math
-import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from fractions import Fraction
 from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from engine import aggregates, watermarks, windows
+from engine import watermarks, windows
+from engine._spec.options import STAGE_TIME, stages_after
+from engine.aggregates import Merge
+from tests.model_values import aggregates_of, evaluate, label, sort_key
 
 BELOW, ABOVE = -math.inf, math.inf
 SECOND = 10**9
 COUNTS = (
     *("rows", "accepted", "late", "rejected", "filtered", "unassigned"),
-    *("partly_late", "out_of_order", "arrival_backwards", "ignored_marks", "emitted"),
+    *("partly_late", "duplicates", "out_of_order", "arrival_backwards", "ignored_marks", "emitted"),
 )
-
-
-def label(value):
-    """What makes two keys, partitions or distinct values the same."""
-    return ("NaN",) if value != value else value
 
 
 @dataclass
@@ -44,6 +40,7 @@ class Pending:
     changed: bool = True
     shown: list = field(default_factory=list)
     """The emitted rows that its next firing replaces."""
+    filled_for: dict | None = None
 
 
 @dataclass
@@ -57,8 +54,16 @@ class Partition:
 class Model:
     """A stream. `output` gathers all that it has emitted; `take()` hands that over and starts afresh."""
 
-    def __init__(self, job, zone="UTC"):
-        self.job, self.zone = job, zone
+    def __init__(self, job, zone="UTC", tick=1, later=None, earlier=None):
+        """`tick` is the nanoseconds in one unit of the times."""
+        self.job, self.zone, self.tick = job, zone, tick
+        later = stages_after(job) if later is None else later
+        self.earlier = earlier
+        calls = {
+            name: earlier[kind.column] if isinstance(kind, Merge) else kind for name, kind in job.aggregates.items()
+        }
+        self.next = Model(later[0], zone, tick, later[1:], calls) if later else None
+        self.remembered, self.highest_accepted = {}, BELOW
         self.lateness = job.allowed_lateness.nanos
         self.watermark, self.clock, self.first_clock = BELOW, None, None
         self.highest_time = self.highest_arrival = BELOW
@@ -74,8 +79,8 @@ class Model:
         output, self.output = self.output, Output()
         return output
 
-    def run(self, rows, tick=1):
-        """Replay a whole log. `tick` is the nanoseconds in one unit of its times, which hindsight needs."""
+    def run(self, rows):
+        """Replay a whole log."""
         numbered = list(enumerate(rows))
         if self.job.order == "arrival":
             numbered.sort(key=lambda pair: pair[1][self.job.arrival] or 0)
@@ -87,7 +92,7 @@ class Model:
             self.row(row, position)
             if isinstance(self.job.watermark, watermarks.Hindsight) and usable and usable[0][0] == position:
                 del usable[0]
-                self.raise_to(min((later["_time"] for _, later in usable), default=ABOVE) - tick)
+                self.raise_to(min((later["_time"] for _, later in usable), default=ABOVE) - self.tick)
         self.finish()
         return self.take()
 
@@ -114,7 +119,12 @@ class Model:
     def admit(self, raw):
         """The row with its computed columns and its `_time`, or "filtered", or "rejected"."""
         job, row = self.job, dict(raw)
-        row.update({name: evaluate(expression, raw) for name, expression in job.columns.items()})
+        for name, expression in job.columns.items():
+            row[name] = evaluate(expression, row | raw)
+        for name, lookup in job.lookup.items():
+            entries = {label(entry[lookup.on or name]): entry for entry in lookup.source.to_pylist()}
+            entry = {} if row[name] is None else entries.get(label(row[name]), {})
+            row |= {f"{name}.{column}": entry.get(column) for column in lookup.source.column_names}
         if job.where is not None and evaluate(job.where, row) is not True:
             return "filtered"
         time = row[job.time]
@@ -156,7 +166,7 @@ class Model:
         seen = min(recent) if len(recent) == job.confirm_rows else None
 
         self.move_clock(row[job.arrival] if job.arrival else seen)
-        self.join_windows(row, position)
+        self.deduplicate(row, position)
         self.observe(self.partition(name), row, seen)
         if job.watermark_interval is None:
             self.publish()
@@ -179,6 +189,29 @@ class Model:
                 if window[2] > self.watermark and self.open[window].changed:
                     self.fire(window, "early")
 
+    def deduplicate(self, row, position):
+        job, time, late = self.job, row["_time"], self.counts["late"]
+        if not job.dedupe or any(row[name] is None for name in job.dedupe):
+            return self.join_windows(row, position)
+        identity = tuple(label(row[name]) for name in (*job.key, *job.dedupe))
+        span = self.lateness + (job.dedupe_for or job.window.size).nanos
+        if identity in self.remembered and self.watermark < self.remembered[identity] + span:
+            self.remembered[identity] = max(self.remembered[identity], time)
+            self.counts.update(["filtered", "duplicates"])
+            return
+        self.join_windows(row, position)
+        if self.counts["late"] == late:
+            self.remembered[identity] = time
+
+    def fill_after(self, key, row):
+        time = row["_time"]
+        self.highest_accepted = max(self.highest_accepted, time)
+        for start, end in windows_starting(self.job.window, time, time + self.job.fill.nanos, self.zone):
+            if (key, start, end) not in self.open:
+                self.open[key, start, end] = Pending(changed=False, filled_for=row)
+                if end <= self.watermark:
+                    self.fire((key, start, end), "late")
+
     def join_windows(self, row, position):
         time, key = row["_time"], tuple(label(row[name]) for name in self.job.key)
         if isinstance(self.job.window, windows.Session):
@@ -192,6 +225,8 @@ class Model:
             pending.changed = True
             if window[2] <= self.watermark:
                 self.fire(window, "late")
+        if joined and self.job.fill is not None:
+            self.fill_after(key, row)
         if joined:
             self.counts["accepted"] += 1
             self.counts["partly_late"] += len(joined) < len(candidates)
@@ -205,6 +240,10 @@ class Model:
         session = self.job.window
         start, end = time, time + (row[session.column] if session.column else session.gap.nanos)
         parts = [part for part in self.by_end() if part[0] == key and part[1] <= end and start <= part[2]]
+        if session.within:
+            period = time // session.within.nanos
+            end = min(end, (period + 1) * session.within.nanos)
+            parts = [part for part in parts if part[1] // session.within.nanos == period]
         merged = (key, min([start, *(part[1] for part in parts)]), max([end, *(part[2] for part in parts)]))
         if parts:
             old = [self.open.pop(part) for part in parts]
@@ -272,14 +311,23 @@ class Model:
     def raise_to(self, target):
         if target <= self.watermark:
             return
-        before, self.watermark = self.watermark, target
+        before, self.watermark, finals = self.watermark, target, []
         for window in self.by_end():
+            if target == ABOVE and not self.open[window].rows and window[1] > self.highest_accepted:
+                del self.open[window]
+                continue
             if before < window[2] <= target:
                 self.fire(window, "on_time")
             if self.expired(window):
-                if self.job.emit == "final":
-                    self.emit(self.result(window))
+                finals += [self.result(window)] if self.job.emit == "final" else []
                 del self.open[window]
+        for row in self.ranked([row for row in finals if self.passes(row)]):
+            self.hand_on(row)
+        if self.next is not None:
+            self.next.clock = self.clock
+            self.next.raise_to(target - self.lateness - self.tick * isinstance(self.next.job.window, windows.Session))
+            self.counts["emitted"] = self.next.counts["emitted"]
+            self.output.windows += self.next.take().windows
 
     # Output
 
@@ -304,24 +352,63 @@ class Model:
         self.emit(result | when | {"_diff": 1})
         pending.shown = [result]
 
+    def passes(self, row):
+        return self.job.having is None or evaluate(self.job.having, row)
+
     def emit(self, row):
-        if self.job.having is not None and not evaluate(self.job.having, row):
+        if self.passes(row):
+            self.hand_on(row)
+
+    def ranked(self, rows):
+        job, rank = self.job, self.job.rank
+        rows = sorted(rows, key=lambda row: (row["window_end"], *(sort_key(row[name]) for name in job.key)))
+        if rank is None:
+            return rows
+
+        def is_better(one, other):
+            if one is None or other is None:
+                return one is not None
+            return sort_key(one) > sort_key(other) if rank.highest else sort_key(one) < sort_key(other)
+
+        best = []
+        for place, row in enumerate(rows):
+            ahead = sum(
+                is_better(other[rank.by], row[rank.by])
+                or (not rank.ties and their_place < place and not is_better(row[rank.by], other[rank.by]))
+                for their_place, other in enumerate(rows)
+                if all(label(other[name]) == label(row[name]) for name in ("window_end", *rank.per))
+            )
+            best += [row | {"_rank": ahead + 1}] if ahead < rank.n else []
+        return best
+
+    def hand_on(self, row):
+        if self.next is None:
+            self.counts["emitted"] += 1
+            self.output.windows.append({name: value for name, value in row.items() if name != "_behind"})
             return
-        self.counts["emitted"] += 1
-        self.output.windows.append(row)
+        self.next.counts["rows"] += 1
+        if isinstance(row := self.next.admit(row | {STAGE_TIME: row["window_end"] - self.tick}), dict):
+            self.next.join_windows(row, None)
 
     def result(self, window):
-        rows = sorted(self.open[window].rows, key=lambda row: (row["_time"], row["_order"]))
-        result = {name: rows[0][name] for name in self.job.key} | {"window_start": window[1], "window_end": window[2]}
-        return result | {name: aggregate(kind, rows) for name, kind in self.job.aggregates.items()}
+        pending = self.open[window]
+        rows = sorted(pending.rows, key=lambda row: (row["_time"], row["_order"]))
+        result = {name: (rows or [pending.filled_for])[0][name] for name in self.job.key}
+        return aggregates_of(
+            self.job, rows, result | {"window_start": window[1], "window_end": window[2]}, self.earlier
+        )
 
 
-def evaluate(expression, row):
-    """Enough for the tests' expressions, in which any null operand makes the whole null."""
-    try:
-        return eval(str(expression), {}, dict(row))
-    except TypeError:
-        return None
+def windows_starting(window, after, until, zone):
+    """The (start, end) of each window that starts after one time and no later than another, by end."""
+    if isinstance(window, windows.Calendar):
+        found = windows_of(window, after, zone)
+        while found[-1][1] <= until:
+            found += windows_of(window, found[-1][1], zone)
+        return found[1:]
+    period = getattr(window, "slide", window.size).nanos
+    starts = range(after + period - (after - window.offset.nanos) % period, until + 1, period)
+    return [each for start in starts for each in windows_of(window, start, zone) if each[0] == start]
 
 
 def windows_of(window, time, zone):
@@ -384,43 +471,3 @@ def calendar_window(second, unit, zone, offset=0, step=900):
 
     today = wall(second).date()
     return edge(today + timedelta(days=1), -1), edge(today, 1)
-
-
-def aggregate(kind, rows):
-    """The exact answer, for the approximate kinds too. `rows` are in order of event time, then of arrival."""
-    if kind.column is None:
-        return len(rows)
-    rows = [row for row in rows if row[kind.column] is not None]
-    values = [row[kind.column] for row in rows]
-    ordered = sorted(values, key=lambda value: (True, 0) if value != value else (False, value))
-    finite = not any(isinstance(value, float) and not math.isfinite(value) for value in values)
-    match kind:
-        case aggregates.Count():
-            return len(values)
-        case aggregates.CountDistinct() | aggregates.ApproxDistinct():
-            return len(set(map(label, values)))
-        case _ if not values:
-            return None
-        case aggregates.Sum():
-            return sum(values)
-        case aggregates.Min():
-            return ordered[0]
-        case aggregates.Max():
-            return ordered[-1]
-        case aggregates.Mean():
-            return float(sum(map(Fraction, values)) / len(values)) if finite else sum(values)
-        case aggregates.Variance() | aggregates.Stddev():
-            if len(values) < 2:
-                return None
-            variance = float(statistics.variance(map(Fraction, values))) if finite else math.nan
-            return variance if isinstance(kind, aggregates.Variance) else math.sqrt(variance)
-        case aggregates.First():
-            return values[0]
-        case aggregates.Last():
-            return values[-1]
-        case aggregates.ApproxQuantile():
-            return float(ordered[math.floor(kind.q * (len(values) - 1))])
-        case aggregates.Collect():
-            return values
-    states = kind.lift(np.array(values), np.array([row["_time"] for row in rows], "datetime64[ns]"))
-    return np.asarray(kind.lower(kind.combine(states, np.array([0])))).tolist()[0]

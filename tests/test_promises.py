@@ -59,7 +59,7 @@ def test_a_stored_snapshot_goes_on_as_it_did_in_its_release(stored, name, again)
     then = SimpleNamespace(**{table: feather.read_table(stored / "rest" / table) for table in TABLES})
     assert_same_output(job, output_of(*results), output_of(then))
     assert [getattr(results[0], table).schema for table in TABLES] == [getattr(then, table).schema for table in TABLES]
-    assert counts_of(stream.stats) == json.loads((stored / "rest/counts.json").read_text())
+    assert counts_of(stream.stats) == {"duplicates": 0} | json.loads((stored / "rest/counts.json").read_text())
 
 
 @pytest.mark.parametrize("name", ARCHIVED)
@@ -85,7 +85,9 @@ def test_every_name_takes_the_arguments_that_it_took(release):
         assert now[name][: len(positional)] == positional, name
         known = {each[0] for each in then}
         assert [each for each in then if each not in now[name] and (name, each[0]) not in NEEDED_ALL_ALONG] == [], name
-        assert [each for each in now[name] if each[0] not in known and len(each) < 3] == [], f"{name} needs more"
+        assert [each for each in now[name] if each[0] not in known and len(each) < 3 and "VAR" not in each[1]] == [], (
+            f"{name} needs more"
+        )
 
 
 def test_every_flag_is_still_there(release):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from engine._api.explain import Explanation, explain
 from engine._errors import FloodmarkError, InputError, JobError, StateError, state_error, within_memory
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._plan.plan import Learned, Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import END
@@ -90,7 +90,9 @@ class Stream:
     def _take(self, batch: object) -> tuple[Runtime | None, list[Prepared]]:
         """No runtime for no rows."""
         runtime, needs = self._runtime, self._needs
-        if runtime is not None and isinstance(batch, list | tuple):
+        if runtime is not None and not self._provisional:
+            needs = runtime.plan.rules.needs
+        elif runtime is not None and isinstance(batch, list | tuple):
             needs = replace(needs, schema=runtime.plan.schema)
         schema, batches = as_batches(batch, needs)
         if not batches or not batches[0].num_rows:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import nulls_of, view_of
+from engine._arrow.arrays import is_true, nulls_of, view_of
 from engine._arrow.types import Array, is_bytes, is_text, narrowed
 
 
@@ -32,6 +33,19 @@ def take_rows(batch: pa.RecordBatch, indices: Array) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays([take(column, indices) for column in batch.columns], schema=batch.schema)
 
 
+def whole_column(table: pa.Table, name: str) -> Array:
+    chunks: list[Any] = table[name].chunks
+    whole: Array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(map(with_large_offsets, chunks))
+    return whole
+
+
+def take_table(table: pa.Table, indices: Array) -> pa.Table:
+    try:
+        return table.take(indices)
+    except pa.ArrowNotImplementedError:
+        return pa.Table.from_batches([take_rows(join_batches(table.to_batches()), indices)])
+
+
 def take(array: Array, indices: Array) -> Array:
     """`array.take`, also for the types that Arrow has no kernel for."""
     try:
@@ -50,6 +64,25 @@ def take(array: Array, indices: Array) -> Array:
     # What is left is rare (lists of views, runs), and slices work for every type.
     rows = [nulls_of(1, kind) if index is None else array.slice(index, 1) for index in indices.to_pylist()]
     return pa.concat_arrays(rows or [array.slice(0, 0)])
+
+
+def null_unless(array: Array, condition: Array) -> Array:
+    """The values where the condition is true. Those of the commonest layouts are not copied."""
+    type = array.type
+    if not (pa.types.is_primitive(type) or is_text(type) or pa.types.is_decimal(type)) or "view" in str(type):
+        return take(array, pa.array(np.arange(len(array)), mask=~is_true(condition)))
+    if pa.types.is_null(type) or not len(array):
+        return array
+    shown: Any = condition.cast(pa.bool_())
+    if shown.null_count or shown.offset or array.null_count:
+        shown = pc.and_(shown.fill_null(False), array.is_valid())
+    first, *rest = array.buffers()[1:]
+    assert first is not None
+    if pa.types.is_boolean(type):
+        first = pc.and_(array, shown).buffers()[1] if array.offset else first
+    else:
+        first = first.slice(array.offset * (4 if type == pa.string() else 8 if is_text(type) else type.byte_width))
+    return pa.Array.from_buffers(type, len(array), [shown.buffers()[1], first, *rest])
 
 
 def join_tables(tables: Sequence[pa.Table]) -> pa.Table:

@@ -6,6 +6,7 @@ A command asks for a group by a parameter of its type: ``def command(log: LogFla
 import functools
 import inspect
 import re
+import tomllib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ import typer
 
 from engine._errors import JobError
 from engine._sources.description import Files
+from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.options import read_toml
 
 _WHAT, _WHEN, _ROWS = "Job", "Watermarks and the clock", "Times and bad rows"
@@ -83,7 +85,18 @@ class JobFlags:
         Texts, flag(_WHAT, "NAME=EXPR", "Such as 'failed=status >= 500'. Repeatable.", "--column", "--columns")
     ] = None
     where: Annotated[Text, flag(_WHAT, "EXPR", "Keep only the rows for which this is true.")] = None
+    lookup: Annotated[Texts, flag(_WHAT, "COLUMN=FILE", "A table to look the column up in. Repeatable.")] = None
+    lookup_on: Annotated[Texts, flag(_WHAT, "COLUMN=KEY", "That table's key, if it has another name. Repeatable.")] = (
+        None
+    )
+    dedupe: Annotated[Texts, flag(_WHAT, "COLUMN", "Drop rows that repeat a key and these values. Repeatable.")] = None
+    dedupe_for: Annotated[Text, flag(_WHAT, "DURATION", "How long dedupe remembers a row.")] = None
+    fill: Annotated[Text, flag(_WHAT, "DURATION", "Emit empty windows for this long after a key's row.")] = None
     having: Annotated[Text, flag(_WHAT, "EXPR", "Emit only the results for which this is true.")] = None
+    rank: Annotated[Text, flag(_WHAT, "RANK", "Such as 'top(3, by=total)': the best keys of each window.")] = None
+    then: Annotated[
+        Texts, flag(_WHAT, "TOML", """A further stage, such as 'window="tumbling(1d)", key="item"'. Repeatable.""")
+    ] = None
     emit: Annotated[Text, flag(_WHAT, "MODE", "final (the default), updates or changelog.")] = None
     keep: Annotated[Texts, flag(_WHAT, "COLUMN", "Carry into the late and rejected rows; '*' is all. Repeatable.")] = (
         None
@@ -131,7 +144,29 @@ class JobFlags:
             given["known_partitions"] = _partitions(self.known_partitions)
         if self.valid_range is not None:
             given["valid_range"] = _range(self.valid_range)
-        return given if self.job is None else read_toml(self.job) | given
+        if self.lookup:
+            given["lookup"] = _named(self.lookup, "--lookup", "shop=shops.csv")
+        if self.then:
+            given["then"] = list(map(_stage, self.then))
+        options = given if self.job is None else read_toml(self.job) | given
+        for name, key in _named(options.pop("lookup_on", ()), "--lookup-on", "shop=id").items():
+            if not isinstance(options.get("lookup"), dict) or name not in options["lookup"]:
+                raise JobError(f"--lookup-on names the key of a lookup, and there is none of {name!r}. Add --lookup.")
+            options["lookup"][name] = Lookup(parse_lookup(options["lookup"][name]).source, key)
+        return options
+
+
+def _stage(text: str) -> dict[str, Any]:
+    try:
+        stage: dict[str, Any] = tomllib.loads("then = " + (text if text.lstrip().startswith("{") else f"{{{text}}}"))[
+            "then"
+        ]
+    except (ValueError, RecursionError):
+        raise JobError(
+            f"--then {text[:200]!r} is not a line of TOML. Write the stage's options with text in quotes, as in "
+            """--then 'window="tumbling(1d)", aggregates={total="sum(count)"}'."""
+        ) from None
+    return stage
 
 
 def _with_name(aggregate: str) -> str:

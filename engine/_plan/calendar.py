@@ -149,6 +149,16 @@ class CalendarEdges:
         self._cache = covering if len(self._cache[0]) > _MOST_CACHED else _merged(self._cache, found)
         return covering
 
+    def following(self, tick: int) -> tuple[Int64s, Int64s]:
+        """The starts and the ends of the first few windows that end after this tick."""
+        if (low := max(tick, self.lowest)) > self.highest:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        return self._windows_from(low)
+
+    def _windows_from(self, low: int) -> tuple[Int64s, Int64s]:
+        starts, ends = self.cover(np.array([low, min(low + self._few_windows, self.highest)]))
+        return starts, ends
+
     def _window(self, tick: int) -> tuple[int, int]:
         start, end = self._calendar.window(tick * self._tick)
         return -(-start // self._tick), -(-end // self._tick)
@@ -180,6 +190,12 @@ class CumulativeEdges(CalendarEdges):
         starts, ends = super().cover(ticks)
         runs = [run for period in zip(starts.tolist(), ends.tolist(), strict=True) for run in self._runs(*period)]
         return (np.array(runs, np.int64).reshape(-1, 5),)
+
+    def _windows_from(self, low: int) -> tuple[Int64s, Int64s]:
+        (runs,) = self.cover(np.array([low]))
+        ends = np.concatenate([np.arange(start + length, end + 1, length) for start, end, length, *_ in runs.tolist()])
+        ends = ends[ends > low]
+        return np.full(len(ends), runs[0, 3]), ends
 
     def _runs_of(self, period_start: int, period_end: int) -> list[list[int]]:
         runs, step = [], self._panes.shortest

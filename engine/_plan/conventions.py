@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, get_args
 
 from engine._kernels.text.times import DAY_FIRST, MONTH_FIRST, NO_ORDER
-from engine._plan.inputs import spelling_of
 from engine._plan.measures import SKETCH_HASH
+from engine._plan.needs import spelling_of
 from engine._plan.text_values import Meaning
 from engine._spec.options import Options
 from engine._times import Spelling

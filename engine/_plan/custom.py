@@ -1,5 +1,6 @@
 """Users' own aggregates. The kernels keep each window's states as a list of packed rows, and Python combines them."""
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,24 +17,23 @@ from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.measures import Measure, Present
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import TEXT, Values
-from engine._spec.aggregates import Aggregate
+from engine._spec.aggregates import Aggregate, arguments_of
 
 States: TypeAlias = tuple[NDArray[Any], ...]
 
 
-def is_custom(aggregate: Aggregate) -> bool:
-    return type(aggregate).lift is not Aggregate.lift
-
-
-def plan_custom(name: str, aggregate: Aggregate, values: Values, unit: str, lanes: Lanes) -> Measure:
-    if not values.supported:
-        raise InputError(
-            f"The aggregate {name!r} takes numbers, strings and times, but the column {aggregate.column!r} has the "
-            f"type {values.type}. Name another column, or a field of this one."
-        )
-    custom = _Custom(aggregate, values, unit)
+def plan_custom(
+    name: str, aggregate: Aggregate, columns: Sequence[tuple[str, Values]], unit: str, lanes: Lanes
+) -> Measure:
+    for argument, (_, values) in zip(arguments_of(aggregate), columns, strict=True):
+        if not values.supported:
+            raise InputError(
+                f"The aggregate {name!r} takes numbers, strings and times, but the column {argument!r} has the "
+                f"type {values.type}. Name another column, or a field of this one."
+            )
+    custom = _Custom(aggregate, [values for _, values in columns], unit)
     size = custom.packed.byte_width
-    lane = LanePlan(f"states({name})", str(aggregate.column), ReadAs.CELLS, custom.lift)
+    lane = LanePlan(f"states({name})", tuple(column for column, _ in columns), ReadAs.CELLS, custom.lift)
     store = Store("list", partial(Collection, size), items=Values(custom.packed), compact=custom.compact)
     return Measure(custom.type, custom.finish, *lanes.place(lane, store))
 
@@ -53,10 +53,10 @@ def _as_numpy(array: Array) -> NDArray[Any]:
 
 
 class _Custom:
-    def __init__(self, aggregate: Aggregate, values: Values, unit: str) -> None:
+    def __init__(self, aggregate: Aggregate, columns: Sequence[Values], unit: str) -> None:
         self._aggregate, self._name, self._time_type = aggregate, type(aggregate).__name__, f"datetime64[{unit}]"
         with np.errstate(all="ignore"):
-            states = aggregate.lift(_as_numpy(_sample(values)), np.zeros(1, self._time_type))
+            states = self._lift(map(_sample, columns), np.zeros(1, np.int64))
             if not (isinstance(states, tuple) and states and all(map(_is_state_part, states))):
                 raise JobError(
                     f"{self._name}.lift must return a tuple of NumPy arrays of numbers, booleans or times, each of "
@@ -96,14 +96,20 @@ class _Custom:
             raise JobError(f"{self._name}.lower returned {len(result)} results for {len(rows)} states.")
         return result if type is None else result.cast(type)
 
-    def lift(self, array: Array, ticks: Array) -> Array:
-        array = plain(array)
-        valid = validity(array)
-        rows = np.zeros(len(array), self._row)
+    def _lift(self, columns: Iterable[Array], times: NDArray[np.int64]) -> States:
+        values = tuple(map(_as_numpy, columns))
+        is_lone = isinstance(self._aggregate.column, str)
+        return self._aggregate.lift(values[0] if is_lone else values, times.view(self._time_type))
+
+    def lift(self, *columns_and_ticks: Array) -> Array:
+        *columns, ticks = map(plain, columns_and_ticks)
+        valid = np.logical_and.reduce([validity(each) for each in columns])
+        rows = np.zeros(len(ticks), self._row)
         if valid.any():
-            times = numbers_of(ticks, np.int64)[valid].view(self._time_type)
-            rows[valid] = self._pack(self._aggregate.lift(_as_numpy(array.drop_null()), times), len(times), "lift")
-        return self._packed_array(rows, bitmap_of(valid) if array.null_count else None)
+            times = numbers_of(ticks, np.int64)[valid]
+            columns = columns if valid.all() else [each.filter(valid) for each in columns]
+            rows[valid] = self._pack(self._lift(columns, times), len(times), "lift")
+        return self._packed_array(rows, None if valid.all() else bitmap_of(valid))
 
     def _packed_array(self, rows: NDArray[Any], bitmap: pa.Buffer | None = None) -> Array:
         return pa.Array.from_buffers(self.packed, len(rows), [bitmap, buffer_of(rows.view(np.uint8))])

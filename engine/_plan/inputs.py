@@ -1,6 +1,6 @@
-"""The columns that a job reads, and carries into `late` and `rejected`."""
+"""Reads a batch's columns in the types of the plan, and carries them into `late` and `rejected`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 
@@ -12,80 +12,16 @@ from engine._arrow.rows import plain, take
 from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
 from engine._kernels.base.gather import gather
-from engine._plan.measures import NUMERIC
-from engine._plan.timing import gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.contract import Needs
 from engine._sources.schemas import cast_column, refuse_new_columns, widen
-from engine._spec.aggregates import ApproxDistinct, CountDistinct, Max, Min
-from engine._spec.options import Options
-from engine._spec.sieve import Sieve
-from engine._times import Spelling
 
 Getter = Callable[[pa.RecordBatch], Array]
 ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
 
 
-def value_columns(job: Options) -> list[str]:
-    """The columns whose values the kernels read."""
-    names = [*job.key, job.partition, *(each.column for each in job.aggregates.values())]
-    return list(dict.fromkeys(name for name in names if name is not None))
-
-
-def named_columns(job: Options) -> list[str]:
-    """Every column that an option names, computed ones too."""
-    names = [*time_columns(job).values(), gap_column(job), *value_columns(job), *(() if job.keep is True else job.keep)]
-    return list(dict.fromkeys(name for name in names if name is not None))
-
-
-def needs_of(job: Options, threads: int = 1) -> Needs:
-    def inputs(names: Iterable[str | None]) -> list[str]:
-        return [name for name in names if name is not None and name not in job.columns]
-
-    def used_as(use: str, names: Iterable[str | None] = ()) -> frozenset[str]:
-        """What is asked of a computed column that only copies another is asked of that one."""
-        named = [*names, *(getattr(job.where.uses, use) if job.where else ())]
-        copied = (each.uses.copied for name, each in job.columns.items() if name in named)
-        return frozenset(inputs(named)).union(*copied, *(getattr(each.uses, use) for each in job.columns.values()))
-
-    expressions = [*job.columns.values(), *([job.where] if job.where else [])]
-    read = inputs([*named_columns(job), *((job.where and job.where.columns) or ())])
-    read += [name for each in job.columns.values() for name in each.columns or ()]
-    aggregates = job.aggregates.values()
-    distinct = [each.column for each in aggregates if isinstance(each, CountDistinct | ApproxDistinct)]
-    return Needs(
-        columns=tuple(dict.fromkeys(read)),
-        everything=job.keep is True or any(each.columns is None for each in expressions),
-        labels=frozenset(inputs([*job.key, job.partition, *distinct])),
-        times=frozenset(inputs(time_columns(job).values())),
-        numbers=used_as(
-            "numbers", [gap_column(job), *(each.column for each in aggregates if isinstance(each, NUMERIC))]
-        ),
-        ranked=used_as("ranked", [each.column for each in aggregates if isinstance(each, Min | Max)]),
-        paired=used_as("ranked"),
-        worded=used_as("worded"),
-        threads=threads,
-        side_by_side=job.align is not None,
-        sieve=_sieve_of(job),
-    )
-
-
-def _sieve_of(job: Options) -> Sieve | None:
-    if job.where is None or not job.where.columns:
-        return None
-    replaced = tuple(f"{name}." for name in job.columns)
-    stored = tuple(name for name in job.where.columns if not f"{name}.".startswith(replaced))
-    return Sieve(job.where, spelling_of(job), stored)
-
-
-def spelling_of(job: Options) -> Spelling:
-    columns = frozenset(time_columns(job).values())
-    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, columns=columns)
-
-
-def carried_fields(job: Options, schema: pa.Schema) -> pa.Schema:
+def carried_fields(needs: Needs, schema: pa.Schema) -> pa.Schema:
     """The input columns of `late` and `rejected`, in the input's order. A nested field becomes a column."""
-    needs = needs_of(job)
     if needs.everything:
         fields = list(schema)
     else:

@@ -1,20 +1,24 @@
 """Each built-in aggregate as accumulators, and the arithmetic that turns their words into its column."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, view_of, words_array
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, numbers_of, view_of, words_array
+from engine._arrow.rows import null_unless, plain
 from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray, duration_type, timestamp_type
 from engine._errors import InputError
 from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
 from engine._kernels.aggregates.bags import Chosen, Collection, DistinctCount
 from engine._kernels.aggregates.groups import ReadAs
+from engine._kernels.aggregates.orders import ChosenBy, ExactQuantiles, Ordering
 from engine._kernels.aggregates.sketches import HyperLogLog, Quantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
@@ -44,12 +48,14 @@ class Present:
 
 @dataclass(frozen=True)
 class Measure:
-    """One aggregate column of the output."""
+    """The column of one call."""
 
     type: pa.DataType
     finish: Finish
     lane: int | None = None
     store: int | None = None
+    is_count: bool = False
+    """With no values it is 0, and not null."""
 
 
 class SumOverflow(Exception):
@@ -57,39 +63,93 @@ class SumOverflow(Exception):
         self.position = int(fits.argmin())
 
 
-def _lane(column: str, read_as: ReadAs) -> LanePlan:
-    return LanePlan(f"{read_as.name.lower()}({column})", column, read_as)
+def lane_of(column: str, read_as: ReadAs) -> LanePlan:
+    return LanePlan(f"{read_as.name.lower()}({column})", (column,), read_as)
 
 
-def plan_measure(
-    aggregate: kinds.Aggregate, column: str, values: Values | None, lanes: Lanes, sketch_hash: int
-) -> Measure:
-    """`column` is the name under which its values are prepared."""
-    if values is None:
-        return Measure(INT64, _count)
-    if isinstance(aggregate, kinds.Count):
-        return Measure(INT64, _count, lanes.place(_lane(column, ReadAs.PRESENCE))[0])
+def ordered_by(aggregate: kinds.Aggregate, columns: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of a call's columns that it compares, if they need not be numbers."""
+    return columns[-1:] if isinstance(aggregate, kinds.Min | kinds.Max | kinds.MinBy | kinds.MaxBy) else ()
+
+
+def _check_type(aggregate: kinds.Aggregate, argument: str, values: Values) -> None:
     if isinstance(aggregate, NUMERIC):
         type = values.stored
         number = values.real or values.decimal or pa.types.is_integer(type) or pa.types.is_boolean(type)
         is_length = pa.types.is_duration(type) and not isinstance(aggregate, kinds.Variance)
-        if not (number or is_length or (pa.types.is_timestamp(type) and isinstance(aggregate, kinds.Mean))):
-            raise InputError(
-                f"{aggregate} needs numbers, but the column {aggregate.column!r} has the type {values.type}. "
-                "Name another column, or convert this one."
-            )
-    elif not values.supported:
-        raise InputError(
-            f"{aggregate} takes numbers, strings and times, but the column {column!r} has the type {values.type}. "
-            "Name another column, or a field of this one."
-        )
-    planners: dict[Any, Any] = {**_PLANNERS, kinds.ApproxDistinct: partial(_distinct, sketch_hash=sketch_hash)}
-    planner = next(planner for kind, planner in planners.items() if isinstance(aggregate, kind))
-    lane, store, type, finish = planner(aggregate, column, values)
-    return Measure(type, finish, *lanes.place(lane, store))
+        if number or is_length or (pa.types.is_timestamp(type) and isinstance(aggregate, kinds.Mean)):
+            return
+        cause, cure = "needs numbers", "convert this one"
+    elif values.supported:
+        return
+    else:
+        cause, cure = "takes numbers, strings and times", "a field of this one"
+    raise InputError(
+        f"{aggregate} {cause}, but the column {argument!r} has the type {values.type}. Name another column, or {cure}."
+    )
+
+
+class MeasurePlanner:
+    """Of the built-in aggregates. Calls that can share an accumulator do."""
+
+    def __init__(self, lanes: Lanes, sketch_hash: int) -> None:
+        self._lanes, self._shares = lanes, defaultdict[str, list[float]](list)
+        self._planners: dict[Any, Any] = {
+            **_PLANNERS,
+            DISTINCT: partial(_distinct, sketch_hash),
+            (kinds.Quantile, kinds.Median): self._exact_quantile,
+            (kinds.MinBy, kinds.MaxBy): self._chosen_by,
+        }
+
+    def plan(self, aggregate: kinds.Aggregate, columns: Sequence[tuple[str, Values]]) -> Measure:
+        """`columns` have the names under which their values are prepared."""
+        if isinstance(aggregate, kinds.Count):
+            lane = self._lanes.place(lane_of(columns[0][0], ReadAs.PRESENCE))[0] if columns else None
+            return Measure(INT64, _count, lane, is_count=True)
+        for argument, (_, values) in zip(kinds.arguments_of(aggregate), columns, strict=True):
+            _check_type(aggregate, argument, values)
+        planner = next(planner for kind, planner in self._planners.items() if isinstance(aggregate, kind))
+        lane, store, type, finish = planner(aggregate, *chain.from_iterable(columns))
+        return Measure(type, finish, *self._lanes.place(lane, store), is_count=isinstance(aggregate, DISTINCT))
+
+    def _exact_quantile(self, aggregate: Any, column: str, values: Values) -> "Planned":
+        shares = self._shares[column]
+        shares[:] = sorted({*shares, aggregate.q})
+
+        def finish(taken: list[Any], present: Present) -> Array:
+            results = view_of(taken[1], np.float64)[shares.index(aggregate.q) :: len(shares)]
+            return words_array(FLOAT64, buffer_of(np.ascontiguousarray(results)), present.bitmap)
+
+        store = Store("values", partial(ExactQuantiles, shares), items=Values(FLOAT64))
+        return _reals(column, values), store, *_in_units_of(values, finish)
+
+    def _chosen_by(self, aggregate: Any, column: str, values: Values, by: str, order: Values) -> "Planned":
+        def of_rows_with_both(keys: Array, chosen: Array, times: Array) -> Array:
+            return null_unless(order.adapt(keys), plain(chosen).is_valid()) if _may_have_nulls(chosen) else keys
+
+        partner, _ = self._lanes.place(lane_of(column, ReadAs.PRESENCE))
+        lane = LanePlan(f"pairs({by}, {column})", (by, column), ReadAs.IDENTITIES, of_rows_with_both, partner)
+        ordering = Ordering.AS_REAL if order.real else Ordering.AS_SIGNED if order.signed else Ordering.AS_UNSIGNED
+        if not order.word:
+            ordering = Ordering.AS_DECIMAL if order.decimal else Ordering.AS_TEXT
+        highest = isinstance(aggregate, kinds.MaxBy)
+        create = partial(ChosenBy, order.size, values.size, ordering, highest)
+        store = Store("max" if highest else "min", create, items=Values(pa.large_binary()))
+        return lane, store, values.type, lambda taken, _: values.from_cells(taken[3])
+
+
+def plan_latest(lanes: Lanes) -> Measure:
+    """The ticks of each window's latest row."""
+    store = Store("max", partial(Extreme, True, False, True), {"value": INT64})
+    lane = LanePlan("event times", (), ReadAs.WORDS, lambda times: times)
+    return Measure(INT64, partial(_first_word, INT64), *lanes.place(lane, store))
 
 
 Planned: TypeAlias = tuple[LanePlan, Store, pa.DataType, Finish]
+
+
+def _may_have_nulls(array: Array) -> bool:
+    return bool(array.null_count or (isinstance(array, pa.DictionaryArray) and array.dictionary.null_count))
 
 
 def _count(taken: list[Any], present: Present) -> Array:
@@ -102,10 +162,10 @@ def _first_word(type: pa.DataType, taken: list[Any], present: Present) -> Array:
 
 def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
     if values.real:
-        return _lane(column, ReadAs.WORDS), Store("sum", RealSum, {"total": FLOAT64})
+        return lane_of(column, ReadAs.WORDS), Store("sum", RealSum, {"total": FLOAT64})
     width = values.size // 8
     store = Store("sum", partial(ExactSum, width, values.signed), {f"word{n}": UINT64 for n in range(width + 1)})
-    return _lane(column, ReadAs.WORDS if values.word else ReadAs.CELLS), store
+    return lane_of(column, ReadAs.WORDS if values.word else ReadAs.CELLS), store
 
 
 def _sum(aggregate: Any, column: str, values: Values) -> Planned:
@@ -199,7 +259,7 @@ def _in_units_of(values: Values, finish: Finish) -> tuple[pa.DataType, Finish]:
 
 
 def _reals(column: str, values: Values) -> LanePlan:
-    lane = _lane(column, ReadAs.REALS)
+    lane = lane_of(column, ReadAs.REALS)
     if values.decimal:
         lane.convert = lambda array, times: values.adapt(array).cast(FLOAT64)
     elif pa.types.is_duration(values.stored):
@@ -220,7 +280,9 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
-    store = Store(f"quantile {aggregate.q}", partial(Quantile, aggregate.q), items=Values(FLOAT64))
+    rounds_up = isinstance(aggregate, kinds.ApproxPercentile)
+    name = f"{'percentile' if rounds_up else 'quantile'} {aggregate.q}"
+    store = Store(name, partial(Quantile, aggregate.q, rounds_up), items=Values(FLOAT64))
     return _reals(column, values), store, *_in_units_of(values, partial(_first_word, FLOAT64))
 
 
@@ -229,13 +291,13 @@ def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
     name = ("last" if highest else "first") if by_time else "max" if highest else "min"
     if not values.word:
         store = Store(name, partial(Chosen, values.size, highest, by_time, values.decimal), items=_items(values))
-        return _lane(column, ReadAs.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
+        return lane_of(column, ReadAs.CELLS), store, values.type, lambda taken, _: values.from_cells(taken[2])
     word = FLOAT64 if values.real else INT64 if values.signed else UINT64
     if by_time:
         store = Store(name, partial(Edge, highest), {"value": word, "time": INT64})
     else:
         store = Store(name, partial(Extreme, highest, values.real, values.signed), {"value": word})
-    lane = _lane(column, ReadAs.WORDS)
+    lane = lane_of(column, ReadAs.WORDS)
     return lane, store, values.type, lambda taken, present: values.from_words(taken[0], present.bitmap)
 
 
@@ -246,12 +308,12 @@ def _items(values: Values) -> Values:
     return Values(pa.large_binary() if "binary" in str(values.stored) else pa.large_string())
 
 
-def _distinct(aggregate: Any, column: str, values: Values, sketch_hash: int = SKETCH_HASH) -> Planned:
+def _distinct(sketch_hash: int, aggregate: Any, column: str, values: Values) -> Planned:
     if isinstance(aggregate, kinds.ApproxDistinct):
         store = Store("hashes", partial(HyperLogLog, sketch_hash), items=Values(UINT64))
     else:
         store = Store("set", partial(DistinctCount, values.size), items=_items(values))
-    return _lane(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
+    return lane_of(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
 def _collect(aggregate: Any, column: str, values: Values) -> Planned:
@@ -267,11 +329,50 @@ def _collect(aggregate: Any, column: str, values: Values) -> Planned:
     def finish(taken: list[Any], present: Present) -> ChunkedArray:
         return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
 
-    store = Store("list", partial(Collection, values.size), items=_items(values))
-    return _lane(column, ReadAs.CELLS), store, pa.list_(values.type), finish
+    return *_in_order_of_time(column, values), pa.list_(values.type), finish
 
 
-NUMERIC = (kinds.Sum, kinds.Mean, kinds.Variance, kinds.Stddev, kinds.ApproxQuantile)
+def _in_order_of_time(column: str, values: Values) -> tuple[LanePlan, Store]:
+    return lane_of(column, ReadAs.CELLS), Store("list", partial(Collection, values.size), items=_items(values))
+
+
+def _increase(aggregate: Any, column: str, values: Values) -> Planned:
+    """A row that comes out of order can fall between any two others, so every value is kept."""
+    stored = values.stored
+    type = (
+        FLOAT64
+        if values.real or values.decimal
+        else stored
+        if pa.types.is_duration(stored) or stored == UINT64
+        else INT64
+    )
+    number: Any = np.float64 if type == FLOAT64 else np.uint64 if type == UINT64 else np.int64
+
+    def finish(taken: list[Any], present: Present) -> Array:
+        readings = numbers_of(values.adapt(values.whole_from_cells(taken[2])).cast(type), number)
+        has_values = present.counts > 0
+        firsts, totals = offsets_of(taken[0])[:-1][has_values], np.zeros(len(has_values), number)
+
+        def growth(readings: NDArray[Any], falls: NDArray[np.bool_]) -> NDArray[Any]:
+            rises = np.where(falls, readings, readings - np.roll(readings, 1))
+            rises[firsts] = 0
+            return np.add.reduceat(rises, firsts)
+
+        with np.errstate(all="ignore"):
+            totals[has_values] = growth(readings, falls := readings < np.roll(readings, 1))
+            fits = np.ones(len(totals), np.bool_)
+            if type != FLOAT64:
+                fits[has_values] = np.abs(growth(readings.astype(np.float64), falls) - totals[has_values]) < 2.0**63
+        if not fits.all():
+            raise SumOverflow(fits)
+        return words_array(type, buffer_of(totals), present.bitmap)
+
+    return *_in_order_of_time(column, values), type, finish
+
+
+DISTINCT = (kinds.CountDistinct, kinds.ApproxDistinct)
+_QUANTILES = (kinds.ApproxQuantile, kinds.ApproxPercentile, kinds.Quantile, kinds.Median)
+NUMERIC = (kinds.Sum, kinds.Mean, kinds.Variance, kinds.Stddev, kinds.Increase, *_QUANTILES)
 _PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
     kinds.Sum: _sum,
     kinds.Mean: _mean,
@@ -282,6 +383,7 @@ _PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
     kinds.Max: _one_value,
     kinds.First: _one_value,
     kinds.Last: _one_value,
-    kinds.CountDistinct: _distinct,
+    kinds.ApproxPercentile: _quantile,
+    kinds.Increase: _increase,
     kinds.Collect: _collect,
 }

@@ -1,7 +1,7 @@
 """A job fitted to the types of one log."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -9,22 +9,30 @@ import pyarrow as pa
 
 from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import empty_batch, plain
-from engine._arrow.types import FLOAT64, INT64, Array, ChunkedArray, logical_type, narrowed, timestamp_type
+from engine._arrow.types import FLOAT64, INT64, logical_type, narrowed, timestamp_type
 from engine._errors import InputError, JobError
+from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.conventions import Conventions
-from engine._plan.custom import is_custom, plan_custom
-from engine._plan.inputs import carried_fields, named_columns, needs_of, value_columns
-from engine._plan.measures import NUMERIC, Measure, plan_measure
+from engine._plan.custom import plan_custom
+from engine._plan.derivation import Call, Step, state_name
+from engine._plan.inputs import carried_fields
+from engine._plan.lookups import with_tables_read
+from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, plan_latest
+from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
+from engine._plan.needs import needs_of, value_columns
+from engine._plan.outputs import LATEST, Outputs, check_condition
 from engine._plan.rows import RowRules
 from engine._plan.stores import Lanes
-from engine._plan.text_values import date_order, meanings_of, operands_of, takes_values, type_of, value_name
+from engine._plan.text_values import Batches, date_order, meanings_of, operands_of, taken_as_values, type_of, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
-from engine._spec.aggregates import Min
-from engine._spec.expressions import Expression
-from engine._spec.options import Options, windows_alone
-from engine._spec.windows import Cumulative, Sliding
+from engine._spec.aggregates import BuiltIn, Merge, Min
+from engine._spec.combinations import merged_names
+from engine._spec.formulas import is_custom
+from engine._spec.options import STAGE_TIME, Options, stages_after, windows_alone
+from engine._spec.ranks import RANK_COLUMN
+from engine._spec.windows import length_of, overlaps, stride_of
 from engine._times import TimeReader
 
 _CUSTOM_STATES_AT_ONCE = 1 << 22
@@ -48,8 +56,20 @@ class Learned(NamedTuple):
         return cls(readers, conventions)
 
 
+class Earlier(NamedTuple):
+    """What a stage of `then` takes over from the one before it."""
+
+    conventions: Conventions
+    calls: Mapping[str, Mergeable]
+    later: tuple[Options, ...]
+    """The stages after the one that is planned."""
+
+
 class Plan:
-    """It is shared by threads, and does not change once `timing.decided` is true."""
+    """It is shared by threads, and does not change once `timing.decided` is true.
+
+    A stage of `then` has a plan of its own, which is the `next` of the one before.
+    """
 
     def __init__(
         self,
@@ -61,10 +81,14 @@ class Plan:
         learned: Learned | None = None,
         declared_text: frozenset[str] = frozenset(),
         whole: Callable[[], Iterable[pa.RecordBatch]] | None = None,
+        earlier: Earlier | None = None,
     ) -> None:
         """What has not been `learned` already is learned from `sample` and, if that cannot tell, the `whole` log."""
-        self.job, self.schema, self.from_files = job, schema, from_files
-        read = set(needed_positions(schema, needs_of(job)))
+        self.job = job = with_tables_read(job)
+        self.schema, self.from_files, self._earlier = schema, from_files, earlier
+        self.later = stages_after(job) if earlier is None else earlier.later
+        self.rules = RowRules(job, schema)
+        read = set(needed_positions(schema, self.rules.needs))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
         first = empty_batch(schema) if sample is None else sample
@@ -73,118 +97,106 @@ class Plan:
             yield first
             yield from () if whole is None else whole()
 
-        conventions = Conventions(date_order=date_order(job, batches)) if learned is None else learned.conventions
-        if learned is None:
-            conventions = replace(conventions, operands=operands_of(job, batches, conventions.spelling(job)))
-        self.spelling = conventions.spelling(job)
-        self.rules = RowRules(job, schema, self.spelling)
-        sample = self.rules.computed(first).batch
-        summed = {each.column for each in job.aggregates.values() if isinstance(each, NUMERIC)}
-        computed = sample.schema
-        self.types = {name: self._type_of(name, computed, name in summed) for name in named_columns(job)}
+        conventions = self._conventions_of(batches) if learned is None else learned.conventions
+        self.spelling = self.rules.spelling = conventions.spelling(job)
+        sample, self.calls = self.rules.computed(first).batch, self.rules.arguments.calls
+        summed = {name for call in self.calls.values() if isinstance(call.aggregate, NUMERIC) for name in call.columns}
+        computed, inputs = sample.schema, set(self.rules.needs.columns) - job.columns.keys()
+        # The source's schema is the logical one: a sample may encode a column otherwise.
+        self.types = {name: _type_of(name, schema if name in inputs else computed, summed) for name in self.rules.named}
         if job.where is not None:
-            _check_condition("where", job.where, job.where.evaluate(sample[:0], self.spelling))
+            check_condition("where", job.where, job.where.evaluate(sample[:0], self.spelling))
         if learned is None:
             readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
             meanings = meanings_of(job, batches, self.rules, declared_text)
-            learned = Learned(
-                readers, replace(conventions, meanings=meanings, narrows_decimals=_fits_narrowed(sample, self.types))
-            )
+            narrows = _fits_narrowed(sample, self.types) if earlier is None else earlier.conventions.narrows_decimals
+            learned = Learned(readers, replace(conventions, meanings=meanings, narrows_decimals=narrows))
         self.conventions = learned.conventions
         self.meanings = {name: each for name, each in self.conventions.meanings.items() if name in self.types}
         gap = gap_column(job) or ""
         gap_type = type_of("duration", self.spelling) if self.meanings.get(gap) == "duration" else self.types.get(gap)
         self.timing = Timing(job, learned.readers, gap_type)
-        self.values = {name: Values(self.types[name]) for name in value_columns(job)}
-        for name in (*job.key, *([job.partition] if job.partition else [])):
+        self.values = {name: Values(self.types[name]) for name in value_columns(job, self.calls.values())}
+        for name in (*job.key, *job.dedupe, *([job.partition] if job.partition else [])):
             if not self.values[name].supported:
+                role = "tell duplicates apart" if name in job.dedupe else "be a key or a partition"
                 raise InputError(
-                    f"The column {name!r} has the type {self.types[name]}, which cannot be a key or a partition. "
+                    f"The column {name!r} has the type {self.types[name]}, which cannot {role}. "
                     "Name a column of numbers, strings or times, or a field of this one."
                 )
         self.keys = [self.values[name] for name in job.key]
         self.partition = Values(pa.string()) if job.align is not None else self.values.get(job.partition or "")
-        self._plan_measures()
-        self.carried = carried_fields(job, schema)
+        self.carried = carried_fields(self.rules.needs, schema)
         self.most_rows = self._most_rows()
+        self._settled_for: object = None
         self.settle()
-        if job.having is not None:
-            self._check_having(job.having)
+
+    def _conventions_of(self, batches: Batches) -> Conventions:
+        conventions = Conventions(date_order=date_order(self.job, batches, self.rules))
+        self.rules.spelling = conventions.spelling(self.job)
+        return replace(conventions, operands=operands_of(self.job, batches, self.rules))
 
     @classmethod
     def blank(cls, job: Options, *, zoned: bool = False) -> Self:
         """For a log that has shown no types. Its tables have the right names, and can hold no rows."""
-        types: dict[str, pa.DataType] = dict.fromkeys([*needs_of(job).columns, *job.columns], pa.null())
+        needs = needs_of(job).given(lambda name: False)
+        plain_job = _without_computing(job)
+        types: dict[str, pa.DataType] = dict.fromkeys([*needs.required, *needs_of(plain_job).columns], pa.null())
         if zoned:
             types[job.time] = pa.timestamp("us", "UTC")
         known = None
         if job.partition not in (None, job.time) and isinstance(job.known_partitions, tuple):
             with contextlib.suppress(pa.ArrowException, OverflowError):
                 types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
-        aggregates = {name: Min(str(each.column)) if is_custom(each) else each for name, each in job.aggregates.items()}
-        return cls(
-            windows_alone(job).replace(columns=None, where=None, known_partitions=known, aggregates=aggregates),
-            pa.schema(types),
-        )
+        plan, last = cls(plain_job.replace(known_partitions=known), pa.schema(types)), [job, *stages_after(job)][-1]
+        schema = plan.windows_schema if last is job else cls.blank(last, zoned=zoned).windows_schema
+        plan._show(schema.append(pa.field(RANK_COLUMN, INT64)) if last is job and job.rank else schema)
+        return plan
 
     @property
     def learned(self) -> Learned:
         return Learned(self.timing.readers, self.conventions)
 
+    @property
+    def shows_steps(self) -> bool:
+        """Whether the job's results say when they were emitted."""
+        return [self.job, *self.later][-1].emit != "final"
+
     def for_time_alone(self) -> "Plan":
         """Without keys and aggregates. It has the same watermarks, reads less, and shares the readers of times."""
-        job = self.job
-        if self.rules.mixed or (job.on_invalid != "raise" and (job.columns or job.where or self.meanings)):
+        job, rules = self.job, self.rules
+        if rules.mixed or (job.on_invalid != "raise" and (rules.computes or job.where or self.meanings)):
             return self  # Which rows count depends on the other columns.
-        filtered_by = () if job.where is None else job.where.columns
-        used = {*time_columns(job).values(), gap_column(job), job.partition}
-        used.update(job.columns if filtered_by is None else filtered_by)
-        columns = {name: expression for name, expression in job.columns.items() if name in used}
-        job = windows_alone(job).replace(key=None, aggregates=None, keep=None, columns=columns)
+        used = [*time_columns(job).values(), gap_column(job), job.partition]
+        if job.where is not None:
+            used += job.columns if job.where.columns is None else job.where.columns
+        steps = rules.derivation.behind(filter(None, used))
+        job = windows_alone(job).replace(
+            key=None,
+            aggregates=None,
+            keep=None,
+            dedupe=None,
+            dedupe_for=None,
+            columns={name: each for name, each in job.columns.items() if Step(name) in steps},
+            lookup={name: each for name, each in job.lookup.items() if Step(name, True) in steps},
+        )
         return Plan(job, self.schema, from_files=self.from_files, learned=self.learned)
-
-    def windows_table(self, columns: Sequence[Array | ChunkedArray]) -> pa.Table:
-        """With `windows_schema`, unless a decimal needs over 38 digits."""
-        table = pa.Table.from_arrays(columns, schema=self._wide_schema)
-        if self.windows_schema is not self._wide_schema:
-            with contextlib.suppress(pa.ArrowInvalid):
-                # Arrow checks the digits only after it has cut a value to the narrower width.
-                return table.cast(narrowed(self._wide_schema, pa.decimal256)).cast(self.windows_schema)
-        return table
-
-    def having(self, windows: pa.RecordBatch) -> Array:
-        """The condition's value for each result. It sees only what a withdrawal repeats."""
-        assert self.job.having is not None
-        repeated = windows.select(range(len(self.keys) + 2 + len(self.measures)))
-        return plain(self.job.having.evaluate(repeated, self.spelling))
-
-    def _check_having(self, condition: Expression) -> None:
-        schema, timing = self.windows_schema, self.timing
-        try:
-            _check_condition("having", condition, self.having(empty_batch(schema)))
-        except InputError:
-            if self.decided:
-                raise
-            # Text may yet show that its times have offsets.
-            for position in (len(self.keys), len(self.keys) + 1):
-                schema = schema.set(
-                    position, schema.field(position).with_type(timestamp_type(timing.bound_unit, "UTC"))
-                )
-            _check_condition("having", condition, self.having(empty_batch(schema)))
-
-    def _type_of(self, name: str, computed: pa.Schema, summed: bool) -> pa.DataType:
-        # The source's schema is the logical one: a sample may encode a column otherwise.
-        schema = computed if name in self.job.columns else self.schema
-        type = column_type(schema, find_column(schema, name))
-        return FLOAT64 if summed and pa.types.is_null(type) else type
 
     def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
         column = read_column(sample, find_column(sample.schema, name))
         return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, self.spelling)
 
     def _plan_measures(self) -> None:
+        """`measures` are the calls', and then those that only later stages read."""
         lanes = Lanes()
-        self.measures = {name: self._measure(name, lanes) for name in self.job.aggregates}
+        self.dedupe_lanes = [lanes.place(lane_of(name, ReadAs.PRESENCE))[0] for name in self.job.dedupe]
+        planner = MeasurePlanner(lanes, self.conventions.sketch_hash)
+        self.measures = {name: self._measure(name, call, planner, lanes) for name, call in self.calls.items()}
+        merged = merged_names(self.later[0].aggregates) if self.later else []
+        self._mergeable = {name: mergeable(self.measures[name], lanes) for name in merged}
+        self.measures |= {state_name(name): plan_state(each, lanes) for name, each in self._mergeable.items()}
+        if self.job.fill is not None:
+            self.measures[LATEST] = plan_latest(lanes)
         self.lanes = lanes.all
 
     def value_type(self, name: str) -> pa.DataType:
@@ -194,52 +206,84 @@ class Plan:
         reader = next(each for each in self.timing.readers.values() if each.name == name)
         return timestamp_type(self.timing.unit, reader.shown_zone)
 
-    def _measure(self, name: str, lanes: Lanes) -> Measure:
-        aggregate = self.job.aggregates[name]
-        column = aggregate.column or ""
-        values = self.values.get(column)
-        if column in self.meanings and takes_values(aggregate):
-            column, values = value_name(column), Values(self.value_type(column))
-        if values is not None and is_custom(aggregate):
-            return plan_custom(name, aggregate, values, self.timing.unit, lanes)
-        return plan_measure(aggregate, column, values, lanes, self.conventions.sketch_hash)
+    def _measure(self, name: str, call: Call, planner: MeasurePlanner, lanes: Lanes) -> Measure:
+        if isinstance(call.aggregate, Merge):
+            assert self._earlier is not None
+            return plan_merge(self._earlier.calls[call.aggregate.column], call.columns[0], lanes)
+        columns = [(column, self.values[column]) for column in call.columns]
+        if columns and (last := call.columns[-1]) in self.meanings and taken_as_values(call):
+            columns[-1] = value_name(last), Values(self.value_type(last))
+        if is_custom(call.aggregate):
+            return plan_custom(name, call.aggregate, columns, self.timing.unit, lanes)
+        return planner.plan(call.aggregate, columns)
 
     def _most_rows(self) -> int | None:
         """Users' states are combined between batches, and each window that fires before then copies its rows'."""
         window = self.job.window
         if not any(map(is_custom, self.job.aggregates.values())):
             return None
-        overlap = 1
-        if isinstance(window, Sliding | Cumulative):
-            overlap = window.size.nanos // (window.slide if isinstance(window, Sliding) else window.step).nanos
+        overlap = length_of(window) // stride_of(window) if overlaps(window) else 1
         if self.job.emit != "final":
             overlap += 1 << 11  # Every row may fire its window again.
         return max(_CUSTOM_STATES_AT_ONCE // max(overlap, 1), 256)
 
     def settle(self) -> None:
-        """Work out the schemas, which depend on the zone of the times."""
-        job, timing = self.job, self.timing
+        """Work out all that depends on the zone of the times."""
+        timing = self.timing
         timing.settle()
         self.decided = timing.decided
-        if "time column" in self.meanings.values():
-            self._plan_measures()
-        fields = [(name, values.type) for name, values in zip(job.key, self.keys, strict=True)]
-        fields += [("window_start", timing.bound_type), ("window_end", timing.bound_type)]
-        fields += [(name, measure.type) for name, measure in self.measures.items()]
-        if job.emit != "final":
-            fields += [("_firing", pa.string()), ("_watermark", timing.type), ("_fired_at", timing.type)]
-        if job.emit == "changelog":
-            fields.append(("_diff", pa.int8()))
+        zones = [(reader.shown_zone, reader.decided) for reader in timing.readers.values()]
+        if zones == self._settled_for:
+            return
+        try:
+            self._plan_results(timing.bound_type)
+        except (InputError, JobError):
+            if timing.readers["time"].decided:
+                raise
+            # Text may yet show that its times have offsets.
+            self._plan_results(timestamp_type(timing.bound_unit, "UTC"))
         origin = [*self.carried, pa.field("_row", INT64), *([pa.field("_file", pa.string())] * self.from_files)]
-        self.windows_schema = self._wide_schema = pa.schema(fields)
-        if self.conventions.narrows_decimals and (narrow := narrowed(self._wide_schema)) != self._wide_schema:
-            self.windows_schema = narrow
         self.late_schema = pa.schema([*origin, pa.field("_watermark", timing.type)])
         self.rejected_schema = pa.schema([*origin, pa.field("_reason", pa.string())])
-        self.no_windows, self.no_late, self.no_rejected = (
-            pa.Table.from_batches([], schema)
-            for schema in (self.windows_schema, self.late_schema, self.rejected_schema)
+        self.no_late, self.no_rejected = (
+            pa.Table.from_batches([], each) for each in (self.late_schema, self.rejected_schema)
         )
+        self._settled_for = zones
+
+    def _plan_results(self, bound_type: pa.DataType) -> None:
+        self._plan_measures()
+        self.outputs = Outputs(self.job, self.keys, self.measures, self.timing, bound_type, self.spelling)
+        schema = self.outputs.ranked
+        self.next: Plan | None = None
+        if self.later:
+            earlier = Earlier(self.conventions, self._mergeable, self.later[1:])
+            try:
+                self.next = Plan(self.later[0], schema.append(pa.field(STAGE_TIME, bound_type)), earlier=earlier)
+            except InputError as error:
+                raise InputError(f"In then: {error}".replace("The input has", "The stage before has", 1)) from None
+        self.narrows = self.next is None and self.conventions.narrows_decimals and narrowed(schema) != schema
+        """Whether its results are to lose their widest decimals."""
+        self._show(self.next.windows_schema if self.next else narrowed(schema) if self.narrows else schema)
+
+    def _show(self, schema: pa.Schema) -> None:
+        self.windows_schema, self.no_windows = schema, pa.Table.from_batches([], schema)
+        """Of the job's results, after all its stages."""
+
+
+def _type_of(name: str, schema: pa.Schema, summed: set[str]) -> pa.DataType:
+    type = column_type(schema, find_column(schema, name))
+    return FLOAT64 if name in summed and pa.types.is_null(type) else type
+
+
+def _without_computing(job: Options) -> Options:
+    """It can be planned on columns that have no types."""
+
+    def stand_in(aggregate: Any) -> Any:
+        is_simple = isinstance(aggregate, BuiltIn) and not isinstance(aggregate, Merge)
+        return replace(aggregate, where=None) if is_simple else Min(job.time)
+
+    aggregates = {name: stand_in(each) for name, each in job.aggregates.items()}
+    return windows_alone(job).replace(columns=None, where=None, lookup=None, aggregates=aggregates)
 
 
 def _fits_narrowed(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> bool:
@@ -251,9 +295,3 @@ def _fits_narrowed(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> 
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _check_condition(option: str, condition: Expression, values: Array) -> None:
-    type = logical_type(values.type)
-    if not pa.types.is_boolean(type) and not pa.types.is_null(type):
-        raise JobError(f"{option} must be true or false, but {str(condition)!r} gives {type}. Compare it.")

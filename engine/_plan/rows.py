@@ -1,7 +1,9 @@
-"""`columns` and `where`, and which bad cells matter: only those of rows that `where` may keep."""
+"""What is computed for each row, `where`, and which bad cells matter: only those of rows that `where` may keep."""
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +12,19 @@ import pyarrow.compute as pc
 
 from engine._arrow.arrays import int64_array, is_true, nulls_of, python_texts, validity
 from engine._arrow.bad_cells import BadCells
-from engine._arrow.columns import find_column, read_column
+from engine._arrow.columns import find_column, read_column, search_fields
 from engine._arrow.rows import plain, take_rows
 from engine._arrow.types import Array, is_number
 from engine._errors import InputError
-from engine._plan.inputs import named_columns, needs_of
-from engine._spec.expressions import Expression, as_written, syntax_of
+from engine._plan.derivation import Arguments, Derivation, Step
+from engine._plan.lookups import LookupTable
+from engine._plan.needs import named_columns, needs_of, spelling_of
+from engine._spec.compiler import as_written
+from engine._spec.expressions import Expression, syntax_of
+from engine._spec.lookups import lookup_of
 from engine._spec.options import Options
 from engine._spec.outcomes import Flags, Outcomes, expression_of, outcomes_of
-from engine._times import Spelling
+from engine._spec.places import Place
 
 
 class Computed(NamedTuple):
@@ -31,35 +37,73 @@ class Computed(NamedTuple):
 
 
 class RowRules:
-    def __init__(self, job: Options, schema: pa.Schema, spelling: Spelling) -> None:
-        self._schema = schema
-        self._job, self.spelling, needs = job, spelling, needs_of(job)
+    """The job's lookups hold their tables: see `with_tables_read`."""
+
+    def __init__(self, job: Options, schema: pa.Schema) -> None:
+        self._job, self._schema = job, schema
+        self.spelling = spelling_of(job)
+        """A plan replaces it as it learns from its log."""
+        self.needs = needs = replace(needs_of(job), schema=schema).given(bool)
+        self._tables = {name: LookupTable(name, each) for name, each in job.lookup.items()}
+        self.derivation, self.arguments = (
+            Derivation(job, partial(search_fields, schema)),
+            Arguments(job, self._is_column),
+        )
+        self.named = named_columns(job, self.arguments.calls.values())
+        self.derived = [*job.columns.values(), *self.arguments.computed.values()]
+        self._offer_columns([*self.derived, *filter(None, [job.where])])
+        self._shadowing = {name for name in job.columns if search_fields(schema, name)}
         self.mixed = sorted(needs.worded & (needs.numbers | needs.ranked) - needs.times)
         """Columns that the job takes for numbers and also compares with words, as in `v != 'open'`."""
-        read = {name for each in job.columns.values() for name in each.columns or needs.columns}
-        self._only_tested = set((job.where and job.where.columns) or ()) - read - set(named_columns(job))
+        tested, named = set((job.where and job.where.columns) or ()), {*self.named, *job.lookup}
+        read = {name for each in self.derived for name in (needs.columns if each.columns is None else each.columns)}
+        self._only_tested = tested - read - named
+        always = (needs.columns if each.columns is None else each.always_read for each in self.derived)
+        self._only_guarded = (read - tested - named).difference(*always)
+
+    @property
+    def computes(self) -> bool:
+        return bool(self.derived or self._tables)
+
+    def _is_column(self, name: str) -> bool:
+        if name not in self._job.columns and (table := lookup_of(name, self._tables)):
+            return self._tables[table].has(name)
+        return name in self._job.columns or search_fields(self._schema, name) is not None
+
+    def _offer_columns(self, expressions: Iterable[Expression]) -> None:
+        places: dict[str, Place] = {name: place for each in expressions for name, place in (each.columns or {}).items()}
+        own = {*self._job.columns, *self.arguments.computed}
+        names = [name for name in dict.fromkeys([*self.named, *self._tables, *places]) if name not in own]
+        for table in self._tables.values():
+            wanted = (name for name in names if lookup_of(name, self._tables) == table.name)
+            table.offer(wanted, replace(self.needs, places=places))
 
     def computed(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells] = ()) -> Computed:
-        """Each of `columns` is computed from the row as it came, and replaces any column of its name."""
-        job, unknown = self._job, _by_column(bad_cells)
-        if job.columns and pa.null() in batch.schema.types:
+        """A computed column replaces any column of its name."""
+        job = self._job
+        if self.computes and pa.null() in batch.schema.types:
             batch = self._with_planned_types(batch)
         for name in self.mixed:
             if is_number((values := plain(read_column(batch, find_column(batch.schema, name)))).type):
                 words = [each.texts.cast(pa.large_string()) for each in bad_cells if each.column == name]
                 batch = batch.append_column(as_written(name), pc.coalesce(*words, values.cast(pa.large_string())))
-        given = Computed(batch, bad_cells, unknown)
-        if not job.columns:
+        given = Computed(batch, bad_cells, _by_column(bad_cells))
+        if not self.computes:
             return given
         try:
-            return self._with(job.columns, given, batch)
+            return self._derive(given)
         except InputError:
             if job.where is None or job.where.columns is None:
                 raise
         # The row that cannot be computed, by an overflow for one, may be one that `where` drops.
-        tested = {name: each for name, each in job.columns.items() if name in job.where.columns}
-        dropped = ~self._outcomes(job.where, self._with(tested, given, batch)).true
-        return self._with(job.columns, given, take_rows(batch, pa.array(np.arange(len(batch)), mask=dropped)))
+        tested = self.derivation.behind(job.where.columns)
+        kept = self._outcomes(job.where, self._derive(given, tested)).true
+        return self._derive(given, tested, pa.array(kept))
+
+    def column(self, name: str, batch: pa.RecordBatch) -> Array:
+        """With no more computed than it takes."""
+        rows = self._derive(Computed(batch, (), {}), self.derivation.behind([name])).batch
+        return read_column(rows, find_column(rows.schema, name))
 
     def _with_planned_types(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A batch's column that has only nulls may have no type, and would change that of what is computed."""
@@ -76,20 +120,36 @@ class RowRules:
         wanted = self.wanted(rows)[0]
         return rows.batch if wanted is None else take_rows(rows.batch, int64_array(np.flatnonzero(is_true(wanted))))
 
-    def _with(self, columns: Mapping[str, Expression], given: Computed, kept_rows: pa.RecordBatch) -> Computed:
-        batch, bad_cells, unknown = given.batch, list(given.bad_cells), dict(given.unknown)
-        tested = (self._job.where and self._job.where.columns) or ()
-        replaced = {*columns, *map(as_written, columns)}
-        kept = [position for position, name in enumerate(batch.schema.names) if name not in replaced]
-        fields, arrays = [*map(batch.field, kept)], [*map(batch.column, kept)]
-        for name, expression in columns.items():
+    def _derive(self, given: Computed, some: Collection[Step] | None = None, kept: Array | None = None) -> Computed:
+        """With `some`, the other steps are taken only for the rows that are `kept`, if any."""
+        job, batch, results = self._job, given.batch, dict[str, Array]()
+        doubts = [each for each in given.bad_cells if each.column in self._only_guarded]
+        bad_cells = [each for each in given.bad_cells if each.column not in self._only_guarded]
+        unknown = dict(given.unknown)
+
+        def compute(name: str, expression: Expression, batch: pa.RecordBatch, only: Array | None) -> Array:
             met: list[BadCells] = []
-            arrays.append(expression.evaluate(batch if name in tested else kept_rows, self.spelling, met))
-            fields.append(pa.field(name, arrays[-1].type))
-            if met or given.unknown:
-                unknown[name] = self._unknown_to(expression, given, met)
-                bad_cells += met
-        return Computed(pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields)), bad_cells, unknown)
+            values = expression.evaluate(batch, self.spelling, met, doubts, only)
+            if met or unknown:
+                unknown[name] = self._unknown_to(expression, Computed(batch, (), unknown), met)
+                bad_cells.extend(met)
+            return values
+
+        for level in self.derivation.levels:
+            new: dict[str, Array] = {}
+            for name, is_lookup in (step for step in level if some is None or kept is not None or step in some):
+                if not is_lookup:
+                    new[name] = compute(name, job.columns[name], batch, None if Step(name) in (some or ()) else kept)
+                    continue
+                keys = results[name] if name in results else read_column(batch, find_column(batch.schema, name))
+                new |= (found := self._tables[name].columns_for(keys))
+                unknown |= dict.fromkeys(found, unknown[name]) if name in unknown else {}
+            results |= new
+            batch = _with_columns(batch, {name: each for name, each in new.items() if name not in self._shadowing})
+        batch = _with_columns(batch, {name: each for name, each in results.items() if name in self._shadowing})
+        arguments = self.arguments.computed if some is None or kept is not None else {}
+        batch = _with_columns(batch, {name: compute(name, each, batch, kept) for name, each in arguments.items()})
+        return Computed(batch, bad_cells, unknown)
 
     def _unknown_to(self, expression: Expression, rows: Computed, met: Iterable[BadCells]) -> Flags:
         read = set(rows.unknown if expression.columns is None else expression.columns)
@@ -127,6 +187,15 @@ class RowRules:
             at = np.flatnonzero(validity(cells.texts) & matters)
             reasons |= dict(zip(at.tolist(), map(cells.reason, python_texts(cells.texts.take(at))), strict=True))
         return wanted, reasons
+
+
+def _with_columns(batch: pa.RecordBatch, columns: Mapping[str, Array]) -> pa.RecordBatch:
+    if not columns:
+        return batch
+    replaced = {*columns, *map(as_written, columns)}
+    kept = [position for position, name in enumerate(batch.schema.names) if name not in replaced]
+    fields = [*map(batch.field, kept), *(pa.field(name, each.type) for name, each in columns.items())]
+    return pa.RecordBatch.from_arrays([*map(batch.column, kept), *columns.values()], schema=pa.schema(fields))
 
 
 def _any(masks: Sequence[Flags], count: int) -> Flags:

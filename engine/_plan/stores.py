@@ -29,10 +29,16 @@ class Store:
     compact: Callable[[Array], Array] | None = None
     """Turns states into smaller ones that mean the same."""
 
+    @property
+    def state_type(self) -> pa.DataType:
+        if self.items is None:
+            return pa.struct(self.words.items())
+        return pa.large_list(pa.struct([("value", self.items.type), ("word", INT64)]))
+
     def to_state(self, taken: list[Any]) -> Array:
         if self.items is None:
             return pa.StructArray.from_arrays(list(map(words_array, self.words.values(), taken)), list(self.words))
-        lengths, words, cells = taken
+        lengths, words, cells, *_ = taken
         values = self.items.whole_from_cells(cells)
         items = pa.StructArray.from_arrays([values, words_array(INT64, words)], ["value", "word"])
         return pa.LargeListArray.from_arrays(offsets_of(lengths), items)
@@ -52,13 +58,15 @@ def offsets_of(lengths: pa.Buffer) -> Any:
 
 @dataclass
 class LanePlan:
-    """One way to read one column, and the accumulators that it feeds."""
+    """One way to read some columns, and the accumulators that it feeds."""
 
     name: str
-    column: str
+    columns: tuple[str, ...]
     read_as: ReadAs
-    convert: Callable[[Array, Array], Array] | None = None
-    """Given the column and the ticks of its rows, what the kernels are to read."""
+    convert: Callable[..., Any] | None = None
+    """Given the columns and the ticks of their rows, what the kernels are to read. A lone column may need none."""
+    partner: int = -1
+    """The position of another lane, whose column the accumulators read too."""
     stores: list[Store] = field(default_factory=list)
 
 

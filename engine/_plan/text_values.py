@@ -15,11 +15,10 @@ from engine._arrow.rows import plain
 from engine._arrow.types import Array, is_text, logical_type, timestamp_type
 from engine._errors import warn
 from engine._kernels.text.times import DAY_FIRST, DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER
-from engine._plan.inputs import needs_of, spelling_of
-from engine._plan.measures import NUMERIC
+from engine._plan.derivation import Call
+from engine._plan.measures import NUMERIC, ordered_by
 from engine._plan.rows import RowRules
 from engine._plan.timing import gap_column
-from engine._spec.aggregates import Aggregate, Max, Min
 from engine._spec.options import Options
 from engine._times import Spelling
 from engine._times.spelling import NULL_WORDS
@@ -47,9 +46,9 @@ _SAMPLE_VALUES = 1024
 _ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}$"
 
 
-def takes_values(aggregate: Aggregate) -> bool:
-    """The others keep or count text as it is."""
-    return isinstance(aggregate, (Min, Max, *NUMERIC))
+def taken_as_values(call: Call) -> tuple[str, ...]:
+    """Its other columns keep or count text as it is."""
+    return call.columns if isinstance(call.aggregate, NUMERIC) else ordered_by(*call)
 
 
 def value_name(column: str) -> str:
@@ -83,32 +82,36 @@ def _meaning(texts: Array, spelling: Spelling, *, may_be_words: bool) -> Meaning
     return "duration" if count_durations(texts) > least else None
 
 
-def operands_of(job: Options, batches: Batches, spelling: Spelling) -> dict[str, Meaning]:
+def operands_of(job: Options, batches: Batches, rules: RowRules) -> dict[str, Meaning]:
     """Of the columns of text that expressions add or subtract, by their first values."""
-    added = {name for each in job.columns.values() for name in each.uses.added}
+    added = {name for each in rules.derived for name in each.uses.added}
     added |= job.where.uses.added - job.columns.keys() if job.where else set()
     sample = next(iter(batches()))
-    found = _first_texts((name for name in added if _is_text(sample, name)), batches())
-    meanings = {name: _meaning(found[name], spelling, may_be_words=True) for name in sorted(found)}
+    found = _first_texts((name for name in added if name in rules.needs.columns and _is_text(sample, name)), batches())
+    meanings = {name: _meaning(found[name], rules.spelling, may_be_words=True) for name in sorted(found)}
     return {name: meaning for name, meaning in meanings.items() if meaning in ("instant", "duration")}
 
 
 def meanings_of(job: Options, batches: Batches, rules: RowRules, declared_text: frozenset[str]) -> dict[str, Meaning]:
     """Of the columns of text that aggregates read, by their first values in rows that `where` keeps."""
-    takers = [each for each in job.aggregates.values() if takes_values(each)]
-    summed = {each.column for each in takers if isinstance(each, NUMERIC)} | {gap_column(job)}
-    wanted = filter(None, summed | ({each.column for each in takers} - declared_text))
-    sample = rules.computed(next(iter(batches()))[:0]).batch if takers or gap_column(job) else None
-    names = sorted(name for name in wanted if sample is not None and _is_text(sample, name))
-    found = _first_texts(set(names) - rules.spelling.columns, map(rules.kept_rows, batches()))
+    calls, sources = rules.arguments.calls.values(), rules.arguments.sources
+    summed = {name for call in calls if isinstance(call.aggregate, NUMERIC) for name in call.columns}
+    summed.update(filter(None, [gap_column(job)]))
+    taken = {name for call in calls for name in taken_as_values(call) if sources.get(name, name) not in declared_text}
+    sample = rules.computed(next(iter(batches()))[:0]).batch if summed or taken else None
+    names = sorted(name for name in summed | taken if sample is not None and _is_text(sample, name))
+    # The rows that a call's own `where` lets through may come much later.
+    stand_ins = {name: sources[name] if sources.get(name) in rules.spelling.columns else name for name in names}
+    wanted = (stand_ins[name] for name in names if name not in rules.spelling.columns)
+    found = _first_texts(wanted, map(rules.kept_rows, batches()))
     meanings: dict[str, Meaning | None] = {}
     for name in names:
         if name in rules.spelling.columns:
             meanings[name] = "time column"
-        elif name not in found:
+        elif (texts := found.get(stand_ins[name])) is None:
             meanings[name] = "duration" if name in summed else None
-        elif name in summed or pc.match_substring_regex(found[name], _ISO_DAY).false_count:
-            meanings[name] = _meaning(found[name], rules.spelling, may_be_words=name not in summed)
+        elif name in summed or pc.match_substring_regex(texts, _ISO_DAY).false_count:
+            meanings[name] = _meaning(texts, rules.spelling, may_be_words=name not in summed)
     return {name: meaning for name, meaning in meanings.items() if meaning}
 
 
@@ -132,15 +135,15 @@ def read_values(name: str, texts: Array, meaning: Meaning, spelling: Spelling) -
     return ticks.to_arrow().view(type_of(meaning, spelling)), bad
 
 
-def date_order(job: Options, batches: Batches) -> int:
+def date_order(job: Options, batches: Batches, rules: RowRules) -> int:
     """If the first batch has dates such as 29.01.2025: the one order that fits all of them in every batch."""
-    needs, spelling = needs_of(job), spelling_of(job)
+    needs, spelling = rules.needs, rules.spelling
 
     def columns(batch: pa.RecordBatch) -> Iterator[Array]:
         for name in needs.times | needs.numbers | needs.ranked | needs.worded:
             yield read_column(batch, find_column(batch.schema, name))
-        for name in spelling.columns.intersection(job.columns):
-            yield job.columns[name].evaluate(batch, spelling, [])
+        for name in spelling.columns - needs.times:
+            yield rules.column(name, batch)
 
     def is_numbered(column: Array) -> bool:
         if not is_text(logical_type(column.type)):

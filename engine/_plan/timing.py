@@ -15,17 +15,19 @@ from engine._arrow.types import INT64, Array, is_number, logical_type, timestamp
 from engine._errors import InputError, JobError
 from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, LocalCumulativeGrid, SlidingGrid
 from engine._plan.calendar import CalendarEdges, CumulativeEdges, Edges
-from engine._spec.options import Options
+from engine._spec.options import Options, stages_after
 from engine._spec.quantities import INT64_MAX, NANOS, Duration, Instant
 from engine._spec.watermarks import Punctuated, Strategy
-from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, is_local
+from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, is_local, length_of
 from engine._times import TimeReader, zone_info
 from engine._times.ticks import DIGITS, Ticks
+from engine._times.zones import greatest_change
 
 UNSET, END = -INT64_MAX - 1, INT64_MAX
 """Below and above every time."""
 
 _EPOCH = datetime(1970, 1, 1)
+_WINDOWS_AT_ONCE = 1024
 
 
 def time_columns(job: Options) -> dict[str, str]:
@@ -172,13 +174,33 @@ class Timing:
             return LocalCumulativeGrid(self.span(window.size), self.span(window.step), NANOS["s"] // self.tick)
         return ListedGrid()
 
+    def windows_after(self, time: int) -> tuple[Int64s, Int64s]:
+        """The starts and the ends of the first few windows of a grid that end after this time, if any fit."""
+        if self.calendar is not None:
+            return self.calendar.following(time)
+        kind, size, step, offset = self._grid_settings() or (None, 1, 1, 0)
+        time = max(time, self.lowest)
+        first = time + step - (time - offset - size) % step
+        last = min(first + _WINDOWS_AT_ONCE * step, self.highest + (1 if kind is CumulativeGrid else size), END - 1)
+        steps = np.arange(max((last - first) // step + 1, 0), dtype=np.uint64) * np.uint64(step)
+        ends = (steps + np.uint64(first % 2**64)).view(np.int64)
+        return ends - (((ends - 1) % size - offset) % size + 1 if kind is CumulativeGrid else size), ends
+
+    def dedupe_span(self) -> int:
+        """In ticks, rounded up, since a watermark is a whole number of them."""
+        job = self._job
+        nanos = length_of(job.window) if job.dedupe_for is None else job.dedupe_for.nanos
+        if job.dedupe_for is None and is_local(job.window) and (zone := job.window.tz or self.zone):
+            nanos += greatest_change(zone_info(zone)) * NANOS["s"]
+        return min(-(-nanos // self.tick), END)
+
     def grain(self) -> tuple[int, int] | None:
         """The spacing and the phase of lines on which every window ends and expires, if nothing else follows time.
 
         None also where the lines would be so close together that nothing is saved.
         """
         settings = self._grid_settings()
-        if settings is None or self._job.early is not None:
+        if settings is None or self._job.early is not None or self._job.dedupe or stages_after(self._job):
             return None
         _, size, step, offset = settings
         grain = math.gcd(step, self.lateness)

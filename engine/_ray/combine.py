@@ -14,8 +14,8 @@ from engine._arrow.arrays import numbers_of
 from engine._plan.plan import Plan
 from engine._run.counts import NOTHING
 from engine._run.prepare import Prepared
-from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps, Shard, keys_of, shared_out
+from engine._run.stages.contract import Dumps, KeyedRows
+from engine._run.stages.shard import Shard, keys_of, shared_out
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS
 from engine._spec.windows import Session
@@ -26,8 +26,8 @@ _LEAST_ROWS_PER_PANE = 3
 
 
 def can_combine(plan: Plan) -> bool:
-    """Which session a row joins, and what an early firing shows, depend on when the row comes."""
-    return not isinstance(plan.job.window, Session) and plan.job.early is None
+    """Which session a row joins, what an early firing shows, and what is a duplicate, depend on when a row comes."""
+    return not isinstance(plan.job.window, Session) and plan.job.early is None and not plan.job.dedupe
 
 
 class Combiner:

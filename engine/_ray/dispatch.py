@@ -25,11 +25,10 @@ from engine._run.intake import Intake, Scanned
 from engine._run.outlook import Stops
 from engine._run.prepare import Prepared
 from engine._run.set_aside import origins, rejected_rows
-from engine._run.stages.shard import Dumps
+from engine._run.stages.contract import Dumps
 from engine._run.steps import CLOCK, NO_STEPS, POSITION, WATERMARK, Steps
 from engine._run.time import Time
-from engine._spec.quantities import Duration
-from engine._spec.windows import Cumulative, Sliding, Tumbling
+from engine._spec.windows import Cumulative, Sliding, Tumbling, stride_of
 from engine._write.tables import Staged
 
 _UNSCANNED_ROW_BYTES = 24
@@ -83,7 +82,8 @@ class _Packer:
     """Sorts scanned rows into those that can be combined, and those that go to their owners as they are.
 
     Most steps need not travel. An owner must have those at which a window may fire, and the last one before each row
-    that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark.
+    that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark,
+    but for `dedupe`, to which every row counts as behind.
     """
 
     def __init__(self, plan: Plan, bound: int) -> None:
@@ -105,7 +105,7 @@ class _Packer:
         self._bound, lateness = int(watermarks[-1]), plan.timing.lateness
         lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
         horizons = np.repeat(_earlier(watermarks, lateness) if plan.job.emit == "final" else watermarks, lengths)
-        ahead = times > horizons
+        ahead = (times > horizons) & (not plan.job.dedupe)
         loose = None if self.combiner is None else np.flatnonzero(~self.combiner.take(prepared, ahead))
         behind = np.flatnonzero(~ahead)
         # 0 is the step that was in force when the batch began.
@@ -172,10 +172,10 @@ def _visible(plan: Plan, steps: Steps) -> NDArray[np.bool_]:
     """The steps of a batch that an owner needs even if it gets no rows. Final results do not show when they fired."""
     job, span = plan.job, plan.timing.span
     visible = np.zeros(len(steps), np.bool_)
-    if job.emit != "final":
+    if plan.shows_steps:
         marks, window = steps[:, WATERMARK], job.window
-        if isinstance(window, Tumbling | Sliding | Cumulative) and plan.timing.calendar is None:
-            marks = _periods(marks, span(_between_ends(window)), span(window.offset) + span(window.size))
+        if isinstance(window, Tumbling | Sliding | Cumulative) and plan.timing.calendar is None and not plan.later:
+            marks = _periods(marks, stride_of(window) // plan.timing.tick, span(window.offset) + span(window.size))
         visible[1:] = marks[1:] != marks[:-1]
         if job.early is not None:
             ticks = _periods(steps[:, CLOCK], span(job.early), 0)
@@ -183,12 +183,6 @@ def _visible(plan: Plan, steps: Steps) -> NDArray[np.bool_]:
         visible[:1] = True
     visible[-1:] = True
     return visible
-
-
-def _between_ends(window: Tumbling | Sliding | Cumulative) -> Duration:
-    if isinstance(window, Tumbling):
-        return window.size
-    return window.slide if isinstance(window, Sliding) else window.step
 
 
 def _periods(times: Int64s, period: int, offset: int) -> Int64s:

@@ -4,7 +4,7 @@ Between rounds their state rests in files, so an owner that dies costs that roun
 recovery there is.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,9 +21,9 @@ from engine._ray.staging import Staging, saved_batches
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
 from engine._run.driver import drive_one
 from engine._run.program import Program
-from engine._run.stages.contract import LateRows
-from engine._run.stages.shard import Dumps, Output, Shard, too_large
-from engine._run.steps import WATERMARK, step_to
+from engine._run.stages.contract import Dumps, LateRows
+from engine._run.stages.shard import Output, Shard, has_tail, too_large
+from engine._run.steps import WATERMARK, Steps, step_to
 from engine._write.tables import ResultWriter, Staged
 
 
@@ -47,6 +47,10 @@ class Answer:
     """What the round adds."""
     staged: Staged
     state: OwnerState
+    for_tail: Path | None
+    """A file of its results, if they have stages ahead of them that must see every key."""
+    steps: Steps
+    """Those that such stages need."""
 
 
 def own(
@@ -65,36 +69,53 @@ def own(
     with staging.writer() as writer:
         shard.load(state.dumps())
         owner = _Owner(plan, shard, writer, memory_limit)
-        counts = sum((added for portion in portions() for _, added, _ in drive_one(owner, portion, 1)), NOTHING)
-        files = staging.save(shard.dump())
-        return Answer(counts, writer.take(), OwnerState(*shard.reached, files, shard.size))
+        files = staging.save({"results": owner.results_for_tail(portions())})
+        state = OwnerState(*shard.reached, staging.save(shard.dump()), shard.size)
+        steps = np.concatenate([*owner.steps, step_to(*shard.reached)])
+        return Answer(owner.counts, writer.take(), state, files.get("results"), steps)
 
 
 @dataclass
-class _Owner(Program[Portion, Portion, Output, Counts]):
+class _Owner(Program[Portion, Portion, Output, pa.Table | None]):
     plan: Plan
     shard: Shard
     writer: ResultWriter
     memory_limit: int | None
+    counts: Counts = NOTHING
+    steps: list[Steps] = field(default_factory=list)
+
+    def results_for_tail(self, portions: Iterable[Portion]) -> Iterator[pa.RecordBatch]:
+        """Takes all the portions. With no tail, it writes the results itself."""
+        for portion in portions:
+            for _, windows, _ in drive_one(self, portion, 1):
+                if windows is not None and has_tail(self.plan):
+                    yield from windows.to_batches()
+                elif windows is not None:
+                    self.writer.add_table("windows", windows)
+                    self.counts += Counts(emitted=windows.num_rows)
 
     def scan(self, item: Portion) -> Portion:
         """A bundle was scanned with a watermark that may be too low: see `prefix`."""
         item.steps[:, WATERMARK] = np.maximum(item.steps[:, WATERMARK], self.shard.reached[0])
+        if has_tail(self.plan):
+            marks = item.steps[:, WATERMARK]
+            rising = item.steps[(marks > np.append(self.shard.reached[0], marks[:-1])) & (marks < END)]
+            self.steps = (
+                [*self.steps, rising] if self.plan.shows_steps else [np.concatenate([*self.steps, rising])[-1:]]
+            )
         return item
 
     def apply(self, work: Portion, branch: int) -> Output:
         return self.shard.apply(work.rows, work.steps)
 
-    def collect(self, work: Portion, applied: Sequence[Output]) -> Counts:
+    def collect(self, work: Portion, applied: Sequence[Output]) -> pa.Table | None:
         (output,) = applied
         if self.memory_limit is not None and output.size.state_bytes > self.memory_limit:
             raise too_large(output.size, self.memory_limit, [self.shard], {})
         if output.losses.late is not None:
             self.writer.add_table("late", _late(self.plan, work, output.losses.late))
-        if output.windows is None:
-            return output.losses.counts
-        self.writer.add_table("windows", output.windows)
-        return output.losses.counts + Counts(emitted=output.windows.num_rows)
+        self.counts += output.losses.counts
+        return output.windows
 
 
 def _late(plan: Plan, portion: Portion, late: LateRows) -> pa.Table:

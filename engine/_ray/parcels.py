@@ -13,8 +13,7 @@ from engine import _core
 from engine._arrow.rows import row_bytes, take, with_large_offsets
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
-from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps
+from engine._run.stages.contract import Dumps, KeyedRows
 from engine._run.steps import POSITION, Steps
 from engine._sources.contract import BATCH_ROWS, rows_that_fit
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
 
+import pyarrow as pa
+
 from engine._errors import StateError
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
@@ -16,13 +18,16 @@ from engine._ray.dispatch import Receipt, dispatch
 from engine._ray.owner import Answer, OwnerState, own
 from engine._ray.pool import Pool, Ref
 from engine._ray.prefix import BundleStart, fold, has_summary, look, raised, survey
-from engine._ray.staging import Staging
-from engine._run.counts import EMPTY, NOTHING, Counts
+from engine._ray.staging import Staging, saved_batches
+from engine._run.counts import NOTHING, Counts
 from engine._run.log import needs_outlook
 from engine._run.outlook import Outlook, Stops, changed_input
 from engine._run.results import Stats, stats_of
 from engine._run.runtime import State
-from engine._run.stages.shard import Dumps, joined_dumps, shared_out
+from engine._run.stages.contract import Dumps
+from engine._run.stages.gathering import Delivery
+from engine._run.stages.shard import joined_dumps, shared_out
+from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
 from engine._write.tables import Staged
 
@@ -53,14 +58,17 @@ class Done:
     receipts: list[Receipt]
     answers: list[Answer]
     last: bool
+    of_tail: Staged
 
     @property
     def staged(self) -> list[Staged]:
-        return [receipt.staged for receipt in self.receipts] + [answer.staged for answer in self.answers]
+        return (
+            [receipt.staged for receipt in self.receipts] + [answer.staged for answer in self.answers] + [self.of_tail]
+        )
 
 
 class Rounds:
-    """Holds the time and the counts, but never the stages' state."""
+    """Holds the time, the counts and the `Tail`, but never the state of the shards."""
 
     def __init__(
         self, pool: Pool, plan: Plan, staging: Staging, memory_limit: int | None, most_rows: int | None
@@ -70,6 +78,7 @@ class Rounds:
         self._blueprint = pool.put(Blueprint.of(plan))
         owners = min(pool.cores, MOST_OWNERS) if plan.keys else 1
         self._time, self._counts, self._owners = Time(plan), NOTHING, [OwnerState(UNSET, UNSET)] * owners
+        self._tail = Tail(plan)
         self.bundle_rows = max(BUNDLE_ROWS, owners * _PARCEL_ROWS)
         self._most_bundles = pool.cores * _MOST_BUNDLES_PER_CORE
         if most_rows is not None:
@@ -80,15 +89,21 @@ class Rounds:
     def load(self, time: Time, counts: Counts, dumps: Dumps) -> None:
         """Go on from a checkpoint, which may have had any number of owners."""
         self._time, self._counts = time, counts
+        self._tail = Tail(self._plan, time.watermark, time.clock)
+        self._tail.load(dumps)
         shares = shared_out(dumps, self._plan, len(self._owners))
         self._owners = [OwnerState(time.watermark, time.clock, self._staging.save(share)) for share in shares]
 
     def dump(self) -> State:
-        return State(self._time.dump(), self._counts, joined_dumps(owner.dumps() for owner in self._owners))
+        return State(
+            self._time.dump(),
+            self._counts,
+            joined_dumps([*(owner.dumps() for owner in self._owners), self._tail.dump()]),
+        )
 
     @property
     def stats(self) -> Stats:
-        return stats_of(self._counts, sum((owner.size for owner in self._owners), EMPTY), self._time.status())
+        return stats_of(self._counts, sum((owner.size for owner in self._owners), self._tail.size), self._time.status())
 
     def run(
         self, bundles: Callable[[], Iterator[Ref]], file_start: tuple[str | None, int], *, finish: bool
@@ -105,7 +120,8 @@ class Rounds:
             upcoming = self._begin(following, start) if following else None
             # In order, so that an error names the first bad row of the log.
             receipts = [pool.get(ref) for ref in current.receipts]
-            done = Done(receipts, [pool.get(ref) for ref in owners], upcoming is None)
+            answers = [pool.get(ref) for ref in owners]
+            done = Done(receipts, answers, upcoming is None, self._through_tail(answers))
             current = upcoming
             self._add_up(done, start)
             yield done
@@ -155,6 +171,23 @@ class Rounds:
             self._pool.spread(own, *settings, state, *(parcels[owner] for parcels in round.parcels))
             for owner, state in enumerate(self._owners)
         ]
+
+    def _through_tail(self, answers: list[Answer]) -> Staged:
+        """The round is one batch to it, of which each owner delivers a little at a time."""
+        files = [answer.for_tail for answer in answers]
+        queues = [[] if path is None else saved_batches(path) for path in files]
+        with self._staging.writer() as writer:
+            for turn in range(max(map(len, queues)) + 1):
+                deliveries = [
+                    Delivery(pa.Table.from_batches([each[turn]]), False) if turn < len(each) else Delivery(None, True)
+                    for each in queues
+                ]
+                for windows in self._tail.results(deliveries, answers[0].steps):
+                    writer.add_table("windows", windows)
+                    self._counts += Counts(emitted=windows.num_rows)
+            for path in filter(None, files):
+                path.unlink()
+            return writer.take()
 
     def _add_up(self, done: Done, end: BundleStart) -> None:
         for owner in self._owners:

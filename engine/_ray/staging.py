@@ -4,15 +4,15 @@ Every attempt at a task writes under names of its own. The driver publishes only
 answers that it has read, so a task that dies or runs twice leaves nothing in the output.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
 from engine._errors import JobError, StateError
-from engine._run.stages.shard import Dumps
 from engine._write.tables import ResultWriter, staged_path
 
 
@@ -41,14 +41,15 @@ class Staging:
         finally:
             writer.abandon()
 
-    def save(self, dumps: Dumps) -> dict[str, Path]:
+    def save(self, dumps: Mapping[str, Iterable[pa.RecordBatch]]) -> dict[str, Path]:
         """A file for each section that has rows."""
         files = {}
         for section, states in dumps.items():
-            if filled := [state for state in states if state.num_rows]:
+            filled = (state for state in states if state.num_rows)
+            if (first := next(filled, None)) is not None:
                 files[section] = staged_path(self.folder)
-                with pa.OSFile(str(files[section]), "wb") as file, pa.ipc.new_file(file, filled[0].schema) as writer:
-                    for state in filled:
+                with pa.OSFile(str(files[section]), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
+                    for state in chain([first], filled):
                         writer.write_batch(state)
         return files
 

@@ -17,6 +17,7 @@ class Counts(NamedTuple):
     unassigned: int = 0
     partly_late: int = 0
     emitted: int = 0
+    duplicates: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":  # type: ignore[override]
         return self if other is NOTHING else tuple.__new__(Counts, map(add, self, other))

@@ -18,6 +18,8 @@ def deadlines(plan: Plan, rows: Times, edges: Edges | None) -> Int64s:
     if isinstance(window, Session):
         gaps = rows.gaps
         np.add(times, timing.span(window.gap) if gaps is None else numbers_of(gaps, np.int64), out=ends)
+        if within := timing.span(window.within):
+            ends = times + np.minimum(ends - times, within - times % within)
     else:
         timing.grid().last_ends(times, ends, edges)
     if timing.lateness:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work
+from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work, collected
 from engine._run.schedule import InFlight, Schedule
 
 _ROWS_WORTH_A_THREAD = 1 << 12
@@ -43,10 +43,10 @@ def drive_one(
         return
     latest = [program.apply(work, branch) for branch in range(branches)]
     while unfinished := [branch for branch, each in enumerate(latest) if not each.last]:
-        yield work, program.collect(work, [latest[branch] for branch in unfinished]), Phase.MIDWAY
+        yield from collected(program, work, latest, end)
         for branch in unfinished:
             latest[branch] = program.apply(work, branch)
-    yield work, program.collect(work, latest), end
+    yield from collected(program, work, latest, end)
 
 
 class _Reader(Program[Item, Item, Any, None]):

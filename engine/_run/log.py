@@ -10,7 +10,7 @@ import pyarrow as pa
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
 from engine._errors import JobError
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import time_columns

@@ -108,7 +108,11 @@ class Preparer:
         plan, job = self.plan, self.plan.job
         rows = plan.rules.computed(chunk.batch, chunk.bad_cells)
         batch, binding, schema = rows.batch, self._binding, chunk.batch.schema
-        if binding is None or not schema.equals(binding.raw) or (job.columns and batch.schema != binding.computed):
+        if (
+            binding is None
+            or not schema.equals(binding.raw)
+            or (plan.rules.computes and batch.schema != binding.computed)
+        ):
             binding = self._binding = _Binding(plan, schema, batch.schema)
         raw = {role: get(batch) for role, get in binding.times.items()}
         ticks = {role: plan.timing.readers[role].read(array, plan.timing.unit) for role, array in raw.items()}
@@ -146,7 +150,9 @@ class Preparer:
             times,
             [columns[name] for name in job.key],
             [
-                columns[lane.column] if lane.convert is None else lane.convert(columns[lane.column], times.events)
+                lane.convert(*map(columns.get, lane.columns), times.events)
+                if lane.convert
+                else columns[lane.columns[0]]
                 for lane in plan.lanes
             ],
             partitions,

@@ -5,7 +5,7 @@ any       serial    serial within a branch      serial, on the caller's thread
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
@@ -43,6 +43,10 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
     def apply(self, work: Work, branch: int) -> Applied:
         """A bounded share of the work. It is called again until what it gives is the `last`."""
 
+    def lead_up(self, work: Work, latest: Sequence[Applied]) -> Iterable[Collected]:
+        """Any number of results to give before each call of `collect`. It sees the latest of every branch."""
+        return ()
+
     @abstractmethod
     def collect(self, work: Work, applied: Sequence[Applied]) -> Collected:
         """Of some branches that are not through, and in the end of the `last` of every branch, in order."""
@@ -66,3 +70,13 @@ class Phase(Enum):
     DONE = auto()
     PAUSED = auto()
     """Done, and nothing later is begun until the caller asks for more: the state can be saved."""
+
+
+def collected(
+    program: Program[Item, Work, Applied, Collected], work: Work, latest: Sequence[Applied], end: Phase
+) -> Iterator[tuple[Work, Collected, Phase]]:
+    """`end` is the phase once every branch is through."""
+    for each in program.lead_up(work, latest):
+        yield work, each, Phase.MIDWAY
+    unfinished = [each for each in latest if not each.last]
+    yield work, program.collect(work, unfinished or latest), Phase.MIDWAY if unfinished else end

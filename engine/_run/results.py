@@ -25,6 +25,8 @@ class Stats:
     late: int = 0
     rejected: int = 0
     filtered: int = 0
+    duplicates: int = 0
+    """They are among the `filtered`."""
     unassigned: int = 0
     partly_late: int = 0
     out_of_order: int = 0

@@ -1,6 +1,6 @@
 """A running job: its time, its shards and its counts, as a program for the driver."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add
 from time import perf_counter
@@ -18,8 +18,10 @@ from engine._run.repeats import Courses, no_courses
 from engine._run.resources import Resources
 from engine._run.results import Result, stats_of
 from engine._run.set_aside import late_rows, rejected_rows
-from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Dumps, Output, Shard, joined_dumps, joined_losses, shared_out, too_large
+from engine._run.stages.contract import Chain, Dumps, KeyedRows, joined_losses
+from engine._run.stages.gathering import Delivery
+from engine._run.stages.shard import Output, Shard, has_tail, joined_dumps, shared_out, too_large
+from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
 
 SPLIT_AT_GROUPS = 1 << 15
@@ -46,6 +48,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         self.intake = Intake(plan, self.time, counts.rows)
         self.courses = no_courses(plan)
         self.shards = [Shard(plan, self.time.watermark, self.time.clock)]
+        self._tail = Tail(plan, self.time.watermark, self.time.clock) if has_tail(plan) else None
         self.reading_seconds = self.computing_seconds = 0.0
         """Wall time, summed over threads. It is for metrics alone: no result may depend on it."""
         self._codebooks, self._counts = Codebooks(plan.job), counts
@@ -89,6 +92,18 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         self.computing_seconds += spent
         return output
 
+    def lead_up(self, work: Scanned, latest: Sequence[Output]) -> Iterable[Result]:
+        return () if self._tail is None else self._through(self._tail, work, latest)
+
+    def _through(self, tail: Tail, work: Scanned, latest: Sequence[Output]) -> Iterator[Result]:
+        deliveries = [Delivery(output.windows, output.last) for output in latest]
+        for output in latest:
+            output.windows = None
+        for windows in tail.results(deliveries, work.steps):
+            self._counts += Counts(emitted=windows.num_rows)
+            self._update_stats(self._status, self._size)
+            yield Result(windows, self.plan.no_late, self.plan.no_rejected, self.stats)
+
     def collect(self, work: Scanned, applied: Sequence[Output]) -> Result:
         """A batch's rows are counted, and handed back, with the last of its results."""
         plan = self.plan
@@ -106,11 +121,15 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def _update_stats(self, status: dict[str, Any], size: Size) -> None:
         self._status, self._size, limit = status, size, self.resources.memory_limit
-        self.stats = stats = stats_of(self._counts, size, status)
+        self.stats = stats = stats_of(self._counts, size if self._tail is None else size + self._tail.size, status)
         if limit is not None and stats.state_bytes > limit:
             partitions = f"{self.time.partition_count:,} partitions. Partition by a coarser column"
             whole = Size(stats.open_windows, stats.state_bytes)
-            raise too_large(whole, limit, self.shards, {partitions: status["state_bytes"]})
+            raise too_large(whole, limit, self._chains, {partitions: status["state_bytes"]})
+
+    @property
+    def _chains(self) -> list[Chain]:
+        return [*self.shards, *filter(None, [self._tail])]
 
     def rows_in(self, work: Scanned) -> int:
         return self.stats.open_windows if work.prepared is None else work.prepared.batch.rows
@@ -135,15 +154,17 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def dump(self) -> State:
         """Nothing may be under way."""
-        return State(self.time.dump(), self._counts, joined_dumps(shard.dump() for shard in self.shards), self.courses)
+        return State(self.time.dump(), self._counts, joined_dumps(each.dump() for each in self._chains), self.courses)
 
     def load(self, dumps: Dumps) -> None:
         """Take up the stages' state. Splitting first saves moving a large one."""
         if self._can_split and sum(len(state) for states in dumps.values() for state in states) >= SPLIT_AT_GROUPS:
             self.split()
         self._share_out(dumps)
+        if self._tail is not None:
+            self._tail.load(dumps)
         self._update_stats(self._status, reduce(add, [shard.size for shard in self.shards]))
 
     def close(self) -> None:
         """Let go of the stages' state. Time and the stats can still be read."""
-        self.shards = []
+        self.shards, self._tail = [], None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
 
-from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work
+from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work, collected
 
 AHEAD_BYTES = 48 << 20
 """How much may have been read and not yet collected."""
@@ -67,7 +67,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 worker.start()
             while ready := self._next_to_collect():
                 work, applied, phase = ready
-                yield work, self._program.collect(work, applied), phase
+                yield from collected(self._program, work, applied, phase)
                 with self._changed:
                     self._paused &= phase is not Phase.PAUSED
                     self._changed.notify_all()
@@ -104,13 +104,14 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
 
     def _take_oldest(self) -> tuple[Work, list[Applied], Phase]:
         oldest = self._in_flight[0]
-        if unfinished := [each.popleft() for each in oldest.applied if not each[0].last]:
+        latest = [each[0] if each[0].last else each.popleft() for each in oldest.applied]
+        if not all(each.last for each in latest):
             self._changed.notify_all()
-            return oldest.work, unfinished, Phase.MIDWAY
+            return oldest.work, latest, Phase.MIDWAY
         self._in_flight.popleft()
         self._bytes_ahead -= oldest.nbytes
         self._through = [count - 1 for count in self._through]
-        return oldest.work, [each[0] for each in oldest.applied], oldest.end
+        return oldest.work, latest, oldest.end
 
     def _serve(self) -> None:
         try:

@@ -59,7 +59,7 @@ class Time:
             # What hindsight proposes for one partition holds for all.
             0 if isinstance(strategy, Hindsight) else span(job.max_hold, END),
             job.confirm_rows,
-            job.emit != "final",
+            plan.shows_steps,
             10**9 // plan.timing.tick,
         )
         self._last_named: tuple[int, Any] = (-1, None)

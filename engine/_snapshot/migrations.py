@@ -14,6 +14,7 @@ def _from_1(header: Any, sections: list[Section]) -> Contents:
         return header | {"sections": []}, sections
     time = {name.replace("_lap_", "_sample_"): value for name, value in header["time"].items()}
     counts = header["counts"] | {name: time.pop(name) for name in ("out_of_order", "arrival_backwards")}
+    counts["duplicates"] = 0
     sketch_hash = 1 if any(batch.num_rows for batch in sections[2].batches) else 2
     conventions = {"sketch_hash": sketch_hash, "narrows_decimals": False}
     added = {"sections": ["input", "time", "windows"], "conventions": conventions}

@@ -10,12 +10,14 @@ import pyarrow as pa
 from engine import _core
 from engine._arrow.arrays import buffer_of, int64_array, numbers_of
 from engine._errors import FloodmarkError, StateError
+from engine._plan.lookups import with_tables_read
 from engine._plan.plan import Learned, Plan
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, State
 from engine._run.stages.shard import Shard, keys_of
+from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
 from engine._snapshot.checks import MOST_COUNT, check_batch, check_same_job, integers, typed
 from engine._snapshot.container import Section, damaged, pack, unpack
@@ -43,6 +45,8 @@ def write_snapshot(
     for name, (empty,) in Shard(plan).dump().items():
         batches = (_by_key_group(dump, plan) for dump in state.stages[name] if dump.num_rows)
         sections[name] = Section(empty.schema.append(_KEY_GROUP), batches)
+    for name, (empty,) in Tail(plan).dump().items():
+        sections[name] = Section(empty.schema, [dump for dump in state.stages[name] if dump.num_rows])
     if state.courses is not None:
         sections["courses"] = Section(state.courses.schema, [state.courses])
     header = {
@@ -106,8 +110,10 @@ class Snapshot:
             self.provisional: Provisional | None = self._header.get("provisional")
             if self.provisional or not sections:
                 self.advances = [_advance(*each) for each in self._header["moves"]]
-            if not sections:
-                return
+        if not sections:
+            return
+        job = with_tables_read(job)  # What is wrong with a table is no damage to the snapshot.
+        with _reading():
             self.plan = _plan(job, self._sections["input"].schema, self._header)
             self.counts = Counts(**integers(self._header["counts"], Counts._fields))
             if self.counts.accepted < 0:
@@ -144,6 +150,10 @@ class Snapshot:
                 for batch in batches:
                     check_batch(batch, empty.schema.append(_KEY_GROUP), empty.schema.names[: len(self.plan.keys)])
                 dumps[name] = [batch.drop_columns(_KEY_GROUP.name) for batch in batches]
+            for name, (empty,) in Tail(self.plan).dump().items():
+                dumps[name] = list(self._sections[name].batches)
+                for batch in dumps[name]:
+                    check_batch(batch, empty.schema, [each for each in empty.schema.names if each.startswith("key")])
         return dumps
 
 

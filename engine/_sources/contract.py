@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,11 @@ import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, int64_array, nulls_of
 from engine._arrow.bad_cells import BadCells
+from engine._arrow.columns import missing_column, search_fields
 from engine._arrow.rows import join_batches, take_rows
 from engine._arrow.types import Array
+from engine._errors import InputError
+from engine._spec.places import Place
 from engine._spec.sieve import Sieve
 
 BATCH_ROWS = 1 << 17
@@ -54,6 +59,45 @@ class Needs:
     """The types that earlier files of the same log have settled, to which these files are held."""
     sieve: Sieve | None = None
     """The job drops every row that it excludes."""
+    fallbacks: Mapping[str, "Needs"] = field(default_factory=dict)
+    """For those of `columns` that the log may lack: what the job needs in their stead."""
+    optional: frozenset[str] = frozenset()
+    """Those of `columns` that the job can do without."""
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """Where in the job's texts columns are named."""
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.columns if name not in self.optional]
+
+    def given(self, has: Callable[[str], object]) -> "Needs":
+        """For a log that is known to have some columns. Where there is a `schema`, that has made the choice."""
+        if not self.fallbacks:
+            return self
+        if (schema := self.schema) is not None:
+            has = partial(search_fields, schema)
+        chosen = [self, *(each for name, each in self.fallbacks.items() if not has(name))]
+        columns = tuple(dict.fromkeys(name for each in chosen for name in each.columns))
+        hints: Any = {use: frozenset().union(*(getattr(each, use) for each in chosen)) for use in HINTS}
+        optional = frozenset(columns).difference(*(each.required for each in chosen))
+        places = {name: place for each in reversed(chosen) for name, place in each.places.items()}
+        needs = replace(self, columns=columns, fallbacks={}, optional=optional, places=places, **hints)
+        return needs if schema is None else needs.without(name for name in optional if not has(name))
+
+    def without(self, names: Iterable[str]) -> "Needs":
+        gone = frozenset(names)
+        hints: Any = {use: getattr(self, use) - gone for use in (*HINTS, "optional")}
+        return replace(self, columns=tuple(name for name in self.columns if name not in gone), **hints)
+
+    def missing(self, name: str, choices: Iterable[str], where: str = "The input", cure: str = "") -> InputError:
+        """A text that was read as an expression may have been meant for a name."""
+        place, known = self.places.get(name), list(choices)
+        if place is not None and any(near not in place.text for near in get_close_matches(place.text, known, 1, 0.8)):
+            name, place = place.text, None
+        return InputError(f"{missing_column(name, known, where)} {cure}".rstrip() + (place.pointer() if place else ""))
+
+
+HINTS = ("labels", "times", "numbers", "ranked", "paired", "worded")
 
 
 @dataclass(slots=True)

@@ -4,6 +4,8 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -114,7 +116,7 @@ def _is_empty_frame(data: Any, needs: Needs) -> bool:
     """One that has no rows, and so need not have the job's columns."""
     if not any(is_instance(data, library, "DataFrame") for library in ("pandas", "polars")) or len(data):
         return False
-    return not {name.partition(".")[0] for name in needs.columns} <= set(data.columns)
+    return not {name.partition(".")[0] for name in needs.given(data.columns.__contains__).required} <= set(data.columns)
 
 
 class TableSource(Source):
@@ -142,7 +144,7 @@ class BatchSource(Source):
 
     def __init__(self, schema: pa.Schema | None, batches: Iterator[pa.RecordBatch], needs: Needs) -> None:
         self._batches: Iterator[pa.RecordBatch] | None = batches
-        self._needs, self._whole = needs, schema
+        self._needs, self._whole = replace(needs, schema=schema).given(bool) if schema else needs, schema
         self._columns = [] if schema is None else needed_positions(schema, needs)
         self.schema = None if schema is None else pa.schema([schema.field(index) for index in self._columns])
 
@@ -210,7 +212,8 @@ def open_iterable(items: Iterable[object], needs: Needs) -> Source:
     tables = (as_table(item, needs) for item in items)
     first = None
     for table in tables:
-        if table.num_rows or all(search_fields(table.schema, name) for name in needs.columns):
+        has = partial(search_fields, table.schema)
+        if table.num_rows or all(map(has, needs.given(has).required)):
             first = table
         if table.num_rows:
             break

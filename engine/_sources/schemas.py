@@ -1,13 +1,14 @@
 """Chooses the columns to read, and brings files whose columns differ to one schema."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import nulls_of
-from engine._arrow.columns import ColumnPath, column_names, find_column, missing_column, search_fields
+from engine._arrow.columns import ColumnPath, column_names, search_fields
 from engine._arrow.rows import plain
 from engine._arrow.types import Array, Field, Scalar, as_decimal, decimal_type, is_bytes, is_text, value_type
 from engine._errors import InputError
@@ -16,12 +17,15 @@ from engine._sources.contract import Needs
 
 def needed_positions(schema: pa.Schema, needs: Needs) -> list[int]:
     """The top-level columns to read. Raises InputError if one is missing."""
-    named = {find_column(schema, name)[0] for name in needs.columns}
-    return list(range(len(schema))) if needs.everything else sorted(named)
+    needs = needs.given(partial(search_fields, schema))
+    for name in (name for name in needs.required if search_fields(schema, name) is None):
+        raise needs.missing(name, column_names(schema))
+    return sorted({path[0] for path in needed_paths(schema, needs)})
 
 
 def needed_paths(schema: pa.Schema, needs: Needs) -> list[ColumnPath]:
     """The columns and nested fields to read from one of several files, which may lack some."""
+    needs = needs.given(partial(search_fields, schema))
     named = {path for name in needs.columns if (path := search_fields(schema, name)) is not None}
     return [(index,) for index in range(len(schema))] if needs.everything else sorted(named)
 
@@ -165,9 +169,11 @@ def likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -
         return {name, *(name[:at] for at, letter in enumerate(name) if letter == ".")}
 
     known = dict.fromkeys(str(column) for column in [*names, *others] if column is not None)
-    for name in needs.columns:
-        if not any(column in known for column in holders(name)):
-            raise missing_column(name, known)
+    # What a struct holds does not show yet, so a name that reaches into one may still give way to its fallback.
+    likely = needs.given(lambda name: not holders(name).isdisjoint(known))
+    for name in (name for name in likely.required if holders(name).isdisjoint(known)):
+        raise likely.missing(name, known)
+    needs = needs.given(known.__contains__)
     if needs.everything or not needs.columns:
         return names
     wanted = set[str]().union(*map(holders, needs.columns))

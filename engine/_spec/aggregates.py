@@ -1,6 +1,7 @@
-"""The classes behind `engine.aggregates`, and the reading of their text."""
+"""The classes behind `engine.aggregates`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._spec.attributes import set_attributes, stable_text
-from engine._spec.grammar import call_text, column_name, parse_call, quote
+from engine._spec.expressions import parse_expression
+from engine._spec.grammar import call_text, column_name, quote
 from engine._spec.quantities import number_text, parse_share, show
 
 
@@ -23,11 +25,15 @@ class Aggregate:
 
     column: str | None
 
-    def __init__(self, column: str) -> None:
-        self.column = column
+    def __init__(self, column: str | Sequence[str], *more: str, where: str | None = None) -> None:
+        """With several columns, `self.column` is a tuple of them, and `lift` is given a tuple of arrays."""
+        columns: Any = (column, *more) if more else tuple(column) if isinstance(column, list) else column
+        self.column = columns
+        if where is not None:
+            self._only_where = _condition(where)
 
-    def lift(self, values: NDArray[Any], times: NDArray[np.datetime64]) -> tuple[NDArray[Any], ...]:
-        """One state for each row, given the column's values that are not null and their event times."""
+    def lift(self, values: Any, times: NDArray[np.datetime64]) -> tuple[NDArray[Any], ...]:
+        """One state for each row, given the values and the event times of the rows in which none is null."""
         raise NotImplementedError
 
     def combine(self, states: tuple[NDArray[Any], ...], starts: NDArray[np.intp]) -> tuple[NDArray[Any], ...]:
@@ -49,31 +55,43 @@ class Aggregate:
         return f"<{self}>"
 
 
+def _condition(where: object) -> str:
+    if not isinstance(where, str):
+        raise JobError(f"An aggregate's where must be the text of a condition, not {show(where)}.")
+    return str(parse_expression(where))
+
+
 @dataclass(frozen=True, repr=False)
-class Count(Aggregate):
+class BuiltIn(Aggregate):
+    _name: ClassVar[str]
+    where: str | None = field(default=None, kw_only=True)
+    """It takes only the rows for which this is true."""
+
+    def __post_init__(self) -> None:
+        for argument in () if isinstance(self, Count) and self.column is None else self._columns():
+            column_name(argument, f"The argument of {self._name}()")
+        if self.where is not None:
+            set_attributes(self, where=_condition(self.where))
+
+    def _columns(self) -> list[Any]:
+        return [self.column]
+
+    def __str__(self) -> str:
+        share = number_text(self.q) if isinstance(self, _OfShare) else None
+        return call_text(self._name, *map(quote, arguments_of(self)), share, where=self.where)
+
+
+@dataclass(frozen=True, repr=False)
+class Count(BuiltIn):
     """The number of rows or, given a column, of its values that are not null."""
 
-    _name: ClassVar[str] = "count"
+    _name = "count"
     column: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.column is not None:
-            column_name(self.column, "The argument of count()")
-
-    def __str__(self) -> str:
-        return call_text(self._name, self.column and quote(self.column))
 
 
 @dataclass(frozen=True, repr=False)
-class _OfColumn(Aggregate):
-    _name: ClassVar[str]
+class _OfColumn(BuiltIn):
     column: str
-
-    def __post_init__(self) -> None:
-        column_name(self.column, f"The argument of {self._name}()")
-
-    def __str__(self) -> str:
-        return call_text(self._name, quote(self.column))
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,18 +165,77 @@ class ApproxDistinct(_OfColumn):
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class ApproxQuantile(_OfColumn):
-    """Within 1 % of the value at rank `floor(q * (n - 1))` among the n sorted values."""
-
-    _name = "approx_quantile"
+class _OfShare(_OfColumn):
     q: float
 
-    def __init__(self, column: str, q: float | str) -> None:
-        set_attributes(self, column=column, q=parse_share(q, "The q of approx_quantile()"))
+    def __init__(self, column: str, q: float | str, *, where: str | None = None) -> None:
+        set_attributes(self, column=column, q=parse_share(q, f"The q of {self._name}()"), where=where)
         self.__post_init__()
 
-    def __str__(self) -> str:
-        return call_text(self._name, quote(self.column), number_text(self.q))
+
+@dataclass(frozen=True, init=False, repr=False)
+class ApproxQuantile(_OfShare):
+    """Within 1 % of the value at rank `floor(q * (n - 1))` among the n sorted values, counted from 0."""
+
+    _name = "approx_quantile"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ApproxPercentile(_OfShare):
+    """Within 1 % of the value at rank `ceil(q * n)` among the n sorted values, counted from 1."""
+
+    _name = "approx_percentile"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Quantile(_OfShare):
+    """The exact quantile, interpolated linearly between two values."""
+
+    _name = "quantile"
+
+
+@dataclass(frozen=True, repr=False)
+class Median(_OfColumn):
+    """The exact quantile 0.5."""
+
+    _name = "median"
+    q: ClassVar[float] = 0.5
+
+
+@dataclass(frozen=True, repr=False)
+class _OfPair(_OfColumn):
+    by: str
+
+    def _columns(self) -> list[Any]:
+        return [self.column, self.by]
+
+
+@dataclass(frozen=True, repr=False)
+class MinBy(_OfPair):
+    """The value in the row with the lowest `by`. Ties go to the earlier event time, then to the earlier arrival."""
+
+    _name = "min_by"
+
+
+@dataclass(frozen=True, repr=False)
+class MaxBy(_OfPair):
+    """The value in the row with the highest `by`. Ties go to the earlier event time, then to the earlier arrival."""
+
+    _name = "max_by"
+
+
+@dataclass(frozen=True, repr=False)
+class Increase(_OfColumn):
+    """A counter's growth within the window, in the order of event time. A fall is a restart from 0."""
+
+    _name = "increase"
+
+
+@dataclass(frozen=True, repr=False)
+class Merge(_OfColumn):
+    """In `then`: the earlier stage's aggregate of this name, over all the rows behind the windows that reach it."""
+
+    _name = "merge"
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,7 +245,7 @@ class Collect(_OfColumn):
     _name = "collect"
 
 
-_KINDS: dict[str, type[Aggregate]] = {
+KINDS: dict[str, type[Aggregate]] = {
     "count": Count,
     "sum": Sum,
     "min": Min,
@@ -181,37 +258,25 @@ _KINDS: dict[str, type[Aggregate]] = {
     "count_distinct": CountDistinct,
     "approx_distinct": ApproxDistinct,
     "approx_quantile": ApproxQuantile,
+    "approx_percentile": ApproxPercentile,
+    "quantile": Quantile,
+    "median": Median,
+    "min_by": MinBy,
+    "max_by": MaxBy,
+    "increase": Increase,
+    "merge": Merge,
     "collect": Collect,
 }
 
 
-_ELSEWHERE = {
-    name: advice
-    for names, advice in {
-        "avg average": "the average is called mean, as in mean(amount)",
-        "median approx_median": "for the median, use approx_quantile(amount, 0.5)",
-        "quantile percentile approx_percentile": "use approx_quantile, with a share: approx_quantile(amount, 0.99)",
-        "count_if countif sum_if sumif": "compute the condition in columns, as in failed='status >= 500', and sum that",
-        "n_unique nunique distinct": "use count_distinct, as in count_distinct(user)",
-        "min_by max_by arg_min arg_max": "first and last give a column's value at the earliest and the latest time",
-    }.items()
-    for name in names.split()
-}
-"""Other tools' names, whose nearest in spelling here would give another answer."""
+def condition_of(aggregate: Aggregate) -> str | None:
+    """Its `where`. A user's own aggregate may have an attribute of that name, with a meaning of its own."""
+    return aggregate.where if isinstance(aggregate, BuiltIn) else getattr(aggregate, "_only_where", None)
 
 
-def parse_aggregate(value: object) -> Aggregate:
-    if isinstance(value, str):
-        if advice := _ELSEWHERE.get(value.partition("(")[0].strip().lower()):
-            raise JobError(f"Cannot read the aggregate {show(value)}: {advice}.")
-        return parse_call(value, "aggregate", _KINDS, "sum(amount)")
-    if not isinstance(value, Aggregate):
-        raise JobError(f"{show(value)} is not an aggregate. Give text such as 'sum(amount)', or an Aggregate instance.")
-    kind = type(value)
-    own = [getattr(kind, method) is not getattr(Aggregate, method) for method in ("lift", "combine", "lower")]
-    built_in = isinstance(value, tuple(_KINDS.values()))
-    if any(own) if built_in else not all(own):
-        raise JobError(f"{kind.__name__} must subclass Aggregate itself, and override lift, combine and lower.")
-    if not built_in:
-        column_name(getattr(value, "column", None), f"{kind.__name__}.column")
-    return value
+def arguments_of(aggregate: Aggregate) -> tuple[str, ...]:
+    """The columns, or the expressions, that it takes."""
+    if isinstance(aggregate, MinBy | MaxBy):
+        return aggregate.column, aggregate.by
+    column: Any = aggregate.column
+    return () if column is None else (column,) if isinstance(column, str) else tuple(column)

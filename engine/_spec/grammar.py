@@ -1,12 +1,12 @@
 """The one text form of windows, strategies and aggregates: `name(argument, keyword=argument)`.
 
-An argument is bare or in quotes. Inside quotes, a backslash escapes a quote or another backslash.
+An argument is bare, with its brackets closed, or in quotes. Inside those, a backslash escapes a quote or a backslash.
 Every argument reaches its constructor as text, so Python, TOML and flags share the same checks.
 """
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from engine._errors import JobError, suggest
@@ -17,12 +17,9 @@ T = TypeVar("T")
 LONGEST_TEXT = 10_000
 
 _CALL = re.compile(r"(\w+)\s*(?:\((.*)\))?", re.DOTALL)
-_ARGUMENT = re.compile(
-    r"""\s*+(?:(?P<keyword>\w++)\s*+=\s*+)?
-        (?:(?P<quoted>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*+|(?P<bare>[^,()="']++))
-        (?:,\s*+|\Z)""",
-    re.VERBOSE | re.DOTALL,
-)
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+_TOKEN = re.compile(rf"{_QUOTED}|[\w.]++|.", re.DOTALL)
+_KEYWORD = re.compile(r"(\w++)\s*+=(?!=)\s*+")
 
 
 def quote(name: str) -> str:
@@ -46,24 +43,44 @@ def column_name(value: object, name: str) -> str:
     return str(value)
 
 
+def tokens(text: str) -> Iterator[re.Match[str]]:
+    """Quoted texts, words with their dots, and single characters."""
+    return _TOKEN.finditer(text)
+
+
+def items_of(inside: str, wrong: str) -> list[str]:
+    """What commas separate, outside quotes and round brackets, and outside square ones that are closed."""
+    items, start, depth = [], 0, 0
+    brackets = "([" if inside.count("[") == inside.count("]") else "("
+    for token in tokens(inside + ","):
+        depth += (token[0] in brackets) - (token[0] in brackets.translate({40: ")", 91: "]"}))
+        if token[0] == "," and not depth:
+            items.append(inside[start : token.start()].strip())
+            start = token.end()
+        if depth < 0 or token[0] in "\"'":
+            break
+    if start <= len(inside) or "" in items[:-1]:
+        raise JobError(
+            f"{wrong} at {show(inside[start:].strip() or inside)}. Separate arguments with commas, "
+            'and put a name that holds brackets, commas or quotes in quotes, as in sum("price (net)").'
+        )
+    return items if items[-1] else items[:-1]
+
+
+def unquoted(item: str) -> str:
+    return re.sub(r"""\\(["'\\])""", r"\1", item[1:-1]) if re.fullmatch(_QUOTED, item, re.DOTALL) else item
+
+
 def _split(inside: str, wrong: str) -> tuple[list[str], dict[str, str]]:
     arguments: list[str] = []
     keywords: dict[str, str] = {}
-    position = 0
-    while position < len(inside):
-        match = _ARGUMENT.match(inside, position)
-        if not match:
-            raise JobError(
-                f"{wrong} at {show(inside[position:].strip())}. Separate arguments with commas, "
-                'and put a name that holds brackets, commas or quotes in quotes, as in sum("price (net)").'
-            )
-        position = match.end()
-        value = re.sub(r"""\\(["'\\])""", r"\1", match["quoted"][1:-1]) if match["quoted"] else match["bare"].strip()
-        keyword = match["keyword"]
-        if keyword in keywords:
-            raise JobError(f"{wrong}: {keyword} is given twice. Remove one.")
-        if keyword:
-            keywords[keyword] = value
+    for item in items_of(inside, wrong):
+        named = _KEYWORD.match(item)
+        value = unquoted(item[named.end() :] if named else item)
+        if named and named[1] in keywords:
+            raise JobError(f"{wrong}: {named[1]} is given twice. Remove one.")
+        if named:
+            keywords[named[1]] = value
         elif keywords:
             raise JobError(f"{wrong}: {show(value)} follows a named argument. Name it too, or move it forward.")
         else:
@@ -82,7 +99,7 @@ def parse_call(text: str, kind: str, makers: Mapping[str, Callable[..., T]], exa
     name, inside = match[1].lower(), (match[2] or "").strip()
     if name not in makers:
         raise JobError(f"{wrong}: there is no {kind} called {show(match[1])}. {suggest(name, makers)}")
-    arguments, keywords = _split("" if (name, inside) == ("count", "*") else inside, wrong)
+    arguments, keywords = _split(re.sub(r"^\*\s*(,|$)", "", inside) if name == "count" else inside, wrong)
     signature = inspect.signature(makers[name])
     form = f"The form is {call_text(name, *signature.parameters)}."
     for keyword in keywords.keys() - signature.parameters.keys():

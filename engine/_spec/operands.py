@@ -1,10 +1,12 @@
 """What the operators of an expression share."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 from engine._arrow.bad_cells import BadCells
-from engine._arrow.types import is_text
+from engine._arrow.rows import null_unless
+from engine._arrow.types import Array, is_text
 from engine._times.spelling import Spelling
 
 Value: TypeAlias = Any
@@ -19,6 +21,10 @@ class Reading(NamedTuple):
     spelling: Spelling
     bad_cells: list[BadCells] | None
     """Takes the cells that an operator could not read. Without it, the first is an error."""
+    doubts: Sequence[BadCells] = ()
+    """Bad cells of the input that matter only in the rows where they are read."""
+    guards: tuple[Array, ...] = ()
+    """The conditions under which the part in hand counts."""
 
 
 READING: ContextVar[Reading] = ContextVar("reading")
@@ -29,7 +35,10 @@ class OperandError(Exception):
 
 
 def report(found: list[BadCells]) -> None:
-    known = READING.get().bad_cells
+    _, known, _, guards = READING.get()
+    for guard in guards if found else ():
+        found = [each._replace(texts=null_unless(each.texts, guard)) for each in found]
+        found = [each for each in found if each.texts.null_count < len(each.texts)]
     if known is not None:
         known += found
     elif found:

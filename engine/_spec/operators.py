@@ -20,14 +20,14 @@ _CHECKED = {"+": "add_checked", "-": "subtract_checked", "*": "multiply_checked"
 _MOST_DIGITS = 76
 
 
-def _widened(value: Value) -> Value:
+def widened(value: Value) -> Value:
     """Narrow integers must not overflow, nor narrow floats round, where Python's would not."""
     if pa.types.is_integer(value.type) or pa.types.is_boolean(value.type):
         return value.cast(pa.int64())
     return value.cast(pa.float64()) if pa.types.is_floating(value.type) else value
 
 
-def _as_float(value: Value) -> Value:
+def as_float(value: Value) -> Value:
     return value.cast(pa.float64(), safe=False) if is_number(value.type) else value
 
 
@@ -49,8 +49,8 @@ def calculate(symbol: str, left: Value, right: Value, names: Names = ("", "")) -
     types = (left.type, right.type)
     inexact = any(map(pa.types.is_floating, types)) or (any(map(pa.types.is_decimal, types)) and symbol not in "+-*")
     if inexact or symbol == "/":
-        left, right = _as_float(left), _as_float(right)
-    left, right = _widened(left), _widened(right)
+        left, right = as_float(left), as_float(right)
+    left, right = widened(left), widened(right)
     if symbol in "+-*" and any(map(pa.types.is_decimal, types)) and not inexact:
         left, right = _roomy_decimal(left), _roomy_decimal(right)
         if all(map(is_number, types)) and _digits_of_result(symbol, left.type, right.type)[0] > _MOST_DIGITS:
@@ -118,7 +118,7 @@ def _comparable(value: Value, other: Value) -> Value:
     elif pa.types.is_timestamp(value.type) and value.type.tz:
         return value.cast(pa.timestamp(value.type.unit, "UTC"))
     elif pa.types.is_floating(other.type) and pa.types.is_integer(value.type):
-        return _as_float(value)
+        return as_float(value)
     elif pa.types.is_integer(value.type) and other.type != value.type and pa.uint64() in (value.type, other.type):
         return value.cast(pa.decimal128(20, 0))
     elif isinstance(value, pa.Scalar) and pa.types.is_floating(value.type) and value.is_valid:
@@ -151,7 +151,7 @@ def compare(function: str, left: Value, right: Value, names: Names = ("", "")) -
 
 def condition(value: Value) -> Value:
     if not (pa.types.is_boolean(value.type) or pa.types.is_null(value.type)):
-        raise OperandError(f"and, or and not take true or false, not {describe(value)}. Write a comparison")
+        raise OperandError(f"and, or, not and if take true or false, not {describe(value)}. Write a comparison")
     return value.cast(pa.bool_())
 
 
@@ -165,7 +165,7 @@ def is_among(value: Value, choices: Sequence[Scalar], name: str) -> Value:
     all_text = is_text(value.type) and all(is_text(each.type) and not is_time_literal(each) for each in present)
     all_integers = pa.types.is_signed_integer(value.type) and all(choice.type == pa.int64() for choice in present)
     if all_text or all_integers:
-        value = _widened(value)
+        value = widened(value)
         return pc.is_in(value, pa.array([choice.as_py() for choice in choices], value.type))
     tests = [pc.fill_null(compare("equal", value, choice, (name, "")), False) for choice in present]  # type: ignore[type-var]
     return connect("or_kleene", [pc.and_(pc.is_null(value), len(present) < len(choices)), *tests])  # type: ignore[call-overload]

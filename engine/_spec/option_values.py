@@ -12,6 +12,7 @@ from engine._spec.attributes import stable_text
 from engine._spec.expressions import ExpressionLike
 from engine._spec.grammar import column_name
 from engine._spec.quantities import Duration, DurationLike, Instant, InstantLike, parse_instant, parse_span, show
+from engine._spec.ranks import Ranking
 from engine._spec.watermarks import Strategy
 from engine._spec.windows import Window
 from engine._times.spelling import Ambiguous
@@ -47,6 +48,12 @@ class Changes(TypedDict, total=False):
     columns: Mapping[str, ExpressionLike] | None
     where: ExpressionLike | None
     having: ExpressionLike | None
+    lookup: Mapping[str, object] | None
+    dedupe: str | Sequence[str] | None
+    dedupe_for: DurationLike | None
+    fill: DurationLike | None
+    rank: Ranking | str | None
+    then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
     confirm_rows: int
     max_future: DurationLike | None
     valid_range: Sequence[InstantLike | None] | None
@@ -56,6 +63,20 @@ class Changes(TypedDict, total=False):
     time_zone: str | None
     ambiguous: Ambiguous
     keep: str | Sequence[str] | bool | None
+
+
+class StageOptions(TypedDict, total=False):
+    """The arguments of `Job.then`."""
+
+    window: Window | str
+    key: str | Sequence[str] | None
+    aggregates: Mapping[str, Aggregate | str] | None
+    columns: Mapping[str, ExpressionLike] | None
+    where: ExpressionLike | None
+    fill: DurationLike | None
+    having: ExpressionLike | None
+    rank: Ranking | str | None
+    emit: EmitMode
 
 
 class FrozenMapping(Mapping[str, T]):
@@ -108,7 +129,8 @@ def named(value: object, name: str, parse: Callable[[Any], T], example: str) -> 
             misplaced = (
                 f" If you mean the option {label}, put it above [{name}]." if label in Changes.__annotations__ else ""
             )
-            raise JobError(f"In {name}, {show(label)}: {error}{misplaced}") from None
+            cause, *pointer = str(error).partition("\n")
+            raise JobError(f"In {name}, {show(label)}: {cause}{misplaced}{''.join(pointer)}") from None
     return FrozenMapping(parsed)
 
 

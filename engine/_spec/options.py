@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, Self, Unpack, get_args
 
 from engine._errors import JobError, suggest
-from engine._spec.aggregates import Aggregate, parse_aggregate
+from engine._spec.aggregates import Aggregate
 from engine._spec.attributes import functions_within, set_attributes, stable_text
+from engine._spec.combinations import check_job
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
+from engine._spec.formulas import is_custom, parse_aggregate
 from engine._spec.grammar import column_name
+from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.option_values import (
     Changes,
     EmitMode,
     OnInvalid,
     Order,
+    StageOptions,
     choice,
     name_list,
     named,
@@ -35,7 +39,8 @@ from engine._spec.quantities import (
     parse_count,
     show,
 )
-from engine._spec.watermarks import BehindClock, Strategy, parse_strategy
+from engine._spec.ranks import Ranking, parse_ranking
+from engine._spec.watermarks import Strategy, parse_strategy
 from engine._spec.windows import Window, parse_window
 from engine._times.spelling import Ambiguous
 from engine._times.ticks import TimeUnit
@@ -43,9 +48,10 @@ from engine._times.ticks import TimeUnit
 Arguments = ParamSpec("Arguments")
 
 MOST_CONFIRM_ROWS = 100_000
-
-_FIRING_COLUMNS = ("_firing", "_watermark", "_fired_at")
-_EMIT_COLUMNS = {"final": (), "updates": _FIRING_COLUMNS, "changelog": (*_FIRING_COLUMNS, "_diff")}
+MOST_STAGES = 16
+STAGE_TIME = "window_end - 1 tick"
+"""The event time of the rows that a stage of `then` takes."""
+STAGE_OPTION_NAMES = tuple(StageOptions.__annotations__)
 
 
 def _checking_names(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
@@ -97,6 +103,11 @@ class Options:
     time_zone: str | None
     ambiguous: Ambiguous
     keep: tuple[str, ...] | Literal[True]
+    lookup: Mapping[str, Lookup]
+    dedupe: tuple[str, ...]
+    dedupe_for: Duration | None
+    fill: Duration | None
+    rank: Ranking | None
 
     @_checking_names
     def __init__(
@@ -130,6 +141,12 @@ class Options:
         time_zone: str | None = None,
         ambiguous: Ambiguous = "earliest",
         keep: str | Sequence[str] | bool | None = None,
+        lookup: Mapping[str, object] | None = None,
+        dedupe: str | Sequence[str] | None = None,
+        dedupe_for: DurationLike | None = None,
+        fill: DurationLike | None = None,
+        rank: Ranking | str | None = None,
+        then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
     ) -> None:
         if aggregates is None:
             aggregates = {"count": "count()"}
@@ -141,7 +158,7 @@ class Options:
             aggregates=named(aggregates, "aggregates", parse_aggregate, "{'total': 'sum(amount)'}"),
             watermark=parse_strategy("never()" if watermark is None else watermark),
             allowed_lateness=optional_span(allowed_lateness, "allowed_lateness", zero=True) or Duration(0),
-            emit=choice(emit, "emit", tuple(_EMIT_COLUMNS)),
+            emit=choice(emit, "emit", get_args(EmitMode)),
             early=optional_span(early, "early", zero=False),
             arrival=None if arrival is None else column_name(arrival, "arrival"),
             partition=None if partition is None else column_name(partition, "partition"),
@@ -165,17 +182,25 @@ class Options:
             time_zone=parse_time_zone(time_zone),
             ambiguous=choice(ambiguous, "ambiguous", get_args(Ambiguous)),
             keep=True if keep is True else tuple(dict.fromkeys(name_list(None if keep is False else keep, "keep"))),
+            lookup=named({} if lookup is None else lookup, "lookup", parse_lookup, "{'shop': 'shops.csv'}"),
+            dedupe=tuple(dict.fromkeys(name_list(dedupe, "dedupe"))),
+            dedupe_for=optional_span(dedupe_for, "dedupe_for", zero=True),
+            fill=optional_span(fill, "fill", zero=True),
+            rank=parse_ranking(rank),
+            _later=_later_stages(then),
         )
-        _check_combination(self)
-        _check_output_names(self)
-        _check_having(self)
+        check_job(self, stages_after(self), is_stage=time == STAGE_TIME)
         # Taken now, so that the job stays the same job when a user's own aggregate changes its attributes.
-        set_attributes(self, _texts={name: _text(getattr(self, name)) for name in OPTION_NAMES})
+        set_attributes(self, _texts={name: _text(value) for name, value in _values(self).items()})
 
     def replace(self, **options: Unpack[Changes]) -> Self:
         """A copy with these options changed."""
-        changed: dict[str, Any] = {**{name: getattr(self, name) for name in OPTION_NAMES}, **options}
-        return type(self)(**changed)
+        return type(self)(**{**_values(self), **options})
+
+    def then(self, **options: Unpack[StageOptions]) -> Self:
+        """A job that feeds this one's windows, as rows, into another window."""
+        stages: Any = [*stages_after(self), options]
+        return self.replace(then=stages)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
@@ -194,7 +219,7 @@ class Options:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Options):
             return NotImplemented
-        return describe(self) == describe(other) and _functions_of(self) == _functions_of(other)
+        return describe(self) == describe(other) and _undescribed(self) == _undescribed(other)
 
     def __hash__(self) -> int:
         return hash(tuple(describe(self).values()))
@@ -203,7 +228,11 @@ class Options:
         return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in given_options(self).items())})"
 
 
-OPTION_NAMES = tuple(field.name for field in fields(Options))
+OPTION_NAMES = (*(field.name for field in fields(Options)), "then")
+
+
+def _values(options: Options) -> dict[str, Any]:
+    return {name: stages_after(options) if name == "then" else getattr(options, name) for name in OPTION_NAMES}
 
 
 def describe(options: Options) -> dict[str, str]:
@@ -217,9 +246,10 @@ def given_options(options: Options) -> dict[str, str]:
     return {name: text for name, text in describe(options).items() if text != defaults[name]}
 
 
-def _functions_of(options: Options) -> list[object]:
-    """The text has only their names, and every lambda has the same one."""
-    return functions_within([options.watermark, *options.aggregates.values()])
+def _undescribed(options: Options) -> list[object]:
+    """The text has no lookup's table. Of functions it has only the names, and every lambda has the same one."""
+    own = [each for stage in (options, *stages_after(options)) for each in stage.aggregates.values() if is_custom(each)]
+    return [*functions_within([options.watermark, *own]), *options.lookup.values()]
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -245,7 +275,12 @@ def _text(value: object) -> str:
     """A Python literal, where there is one, that the option accepts."""
     if isinstance(value, Expression):
         return repr(value.whole_text)
-    if isinstance(value, Window | Strategy | Aggregate | Duration | Instant):
+    if isinstance(value, Lookup):  # Its table may move or change while the job stays the same.
+        return f"Lookup(..., on={value.on!r})"
+    if isinstance(value, Options):
+        given = given_options(value).items()
+        return "{" + ", ".join(f"{name!r}: {text}" for name, text in given if name != "time") + "}"
+    if isinstance(value, Window | Strategy | Aggregate | Ranking | Duration | Instant):
         return repr(str(value))
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {_text(item)}" for name, item in value.items()) + "}"
@@ -254,65 +289,36 @@ def _text(value: object) -> str:
     return stable_text(value)
 
 
-def _check_combination(job: Options) -> None:
-    if job.early is not None and job.emit == "final":
-        raise JobError("early gives provisional results, which emit='final' never shows. Set emit='updates'.")
-    if job.arrival is None:
-        users = {
-            "max_future": job.max_future is not None,
-            "behind_clock()": isinstance(job.watermark, BehindClock),
-            "order='arrival'": job.order == "arrival",
-            "on_invalid='arrival'": job.on_invalid == "arrival",
-        }
-        for name in filter(users.get, users):
-            raise JobError(f"{name} needs arrival times. Set arrival to the column that says when each row arrived.")
-    if job.ambiguous == "infer" and job.time_zone is None:
-        raise JobError("ambiguous='infer' is for the local times that clocks repeat. Set time_zone to their zone.")
-    if job.ambiguous == "infer" and job.order == "arrival":
-        raise JobError("ambiguous='infer' reads the order of the rows, which order='arrival' changes. Remove one.")
-    if job.align is not None:
-        rivals = {
-            "partition": job.partition is not None,
-            "known_partitions": job.known_partitions is not None,
-            "order='arrival'": job.order == "arrival",
-        }
-        for name in filter(rivals.get, rivals):
-            raise JobError(
-                f"align cannot be used with {name}: it makes each file a partition, and sets the order in which "
-                "they are read. Remove one of the two."
-            )
-    for name in () if job.keep is True else job.keep:
-        if name in job.columns:
-            raise JobError(
-                f"keep carries columns as they came, and {name!r} is computed. Remove it: "
-                "the columns that it is computed from are kept."
-            )
-    if job.known_partitions and job.partition is None:
-        raise JobError("known_partitions lists the values of a partition column. Set partition to that column.")
+def _later_stages(value: object) -> tuple[Options, ...]:
+    """Each is a job of its own, on the windows of the one before."""
+    given = [value] if isinstance(value, Mapping) else () if value is None else value
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        raise JobError(f"then cannot be {show(value)}. Call job.then(window=...), or write [[then]] in a job file.")
+    if len(given) > MOST_STAGES:
+        raise JobError(f"A job can have {MOST_STAGES} stages of then, and this one has {len(given):,}.")
+    stages = []
+    for options in given:
+        if isinstance(options, Options) and options.time == STAGE_TIME:
+            stages.append(options)
+            continue
+        if not isinstance(options, Mapping):
+            raise JobError("Each stage of then is a table of options, such as {'window': 'tumbling(1d)'}.")
+        for name in (name for name in options if name not in STAGE_OPTION_NAMES):
+            cure = "It belongs to the first stage." if name in OPTION_NAMES else suggest(str(name), STAGE_OPTION_NAMES)
+            raise JobError(f"then has no option called {show(name)}. {cure}")
+        try:
+            stages.append(Options(time=STAGE_TIME, **options))
+        except JobError as error:
+            raise JobError(f"In then: {error}") from None
+    return tuple(stages)
 
 
-def _check_output_names(job: Options) -> None:
-    owners = dict.fromkeys(("window_start", "window_end", *_EMIT_COLUMNS[job.emit]), "a column that Floodmark adds")
-    for owner, names in (("a key", job.key), ("an aggregate", job.aggregates)):
-        for name in names:
-            if name in owners:
-                cure = "Rename the aggregate" if names is job.aggregates else "Remove the key, or copy it with columns"
-                raise JobError(
-                    f"The output would have two columns called {name!r}: {owners[name]} and {owner}. {cure}."
-                )
-            owners[name] = owner
-
-
-def _check_having(job: Options) -> None:
-    known = [*job.key, "window_start", "window_end", *job.aggregates]
-    for name in (job.having and job.having.columns) or ():
-        if name not in known and not any(name.startswith(f"{aggregate}.") for aggregate in job.aggregates):
-            raise JobError(
-                f"having reads keys, window_start, window_end and aggregates by name, and {name!r} is none of those. "
-                f"{suggest(name, known)} To choose among the input's rows, use where."
-            )
+def stages_after(job: Options) -> tuple[Options, ...]:
+    """The option `then`, whose name is that of a method."""
+    stages: tuple[Options, ...] = vars(job)["_later"]
+    return stages
 
 
 def windows_alone(job: Options) -> Options:
     """Without the stages after the windows, for whoever changes the aggregates or must see every window."""
-    return job.replace(having=None)
+    return job.replace(fill=None, having=None, rank=None, then=None)

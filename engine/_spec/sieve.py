@@ -14,7 +14,8 @@ from engine._arrow.arrays import is_true, validity
 from engine._arrow.types import Array, is_number, is_text
 from engine._errors import InputError, JobError
 from engine._spec import operators
-from engine._spec.expressions import COMPARISONS, Expression, is_column, syntax_of
+from engine._spec.compiler import COMPARISONS, is_column
+from engine._spec.expressions import Expression, syntax_of
 from engine._spec.operands import OperandError, Value
 from engine._spec.outcomes import Flags, Outcomes, expression_of, outcomes_of
 from engine._spec.quantities import read_instant
@@ -93,7 +94,7 @@ class _Judge:
             left, kind, right = right, _MIRRORED.get(kind, kind), left
         if not is_column(left) or (kind in COMPARISONS and expression_of(right).columns):
             return None
-        bounds = self._bounds[(expression_of(left).columns or ())[0]]
+        bounds = self._bounds[next(iter(expression_of(left).columns or ()))]
         if kind in (ast.Is, ast.IsNot):
             outcomes = Outcomes(bounds.may_have_nulls, bounds.may_have_values)
         elif kind in (ast.In, ast.NotIn):

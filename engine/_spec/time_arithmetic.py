@@ -71,7 +71,7 @@ def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
     if lengths[0] and not is_number(right.type) and not is_moment(right.type):
         return pc.call_function(function, [as_durations(left, names[0]), as_durations(right, names[1])])
     if lengths[1] or (symbol == "+" and is_moment(left.type) and is_text(right.type)):
-        start = left if is_moment(left.type) else _as_timestamps(left, right, names[0])
+        start = left if is_moment(left.type) else as_timestamps(left, right, names[0])
         return pc.call_function(function, [start, as_durations(right, names[1])])
     if symbol == "-" and needs_reading(left, right):
         return _difference(left, right, names)
@@ -81,12 +81,12 @@ def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
         raise mismatch(f"combined with {symbol}", left, right) from None
 
 
-def _as_timestamps(value: Value, other: Value, name: str) -> Value:
+def as_timestamps(value: Value, other: Value, name: str) -> Value:
     spelling = without_guessing(READING.get().spelling)
     if not (is_text(value.type) or (is_number(value.type) and spelling.unit)):
         raise mismatch("added", value, other)
     if isinstance(value, pa.Scalar):
-        return _literal_beside(value, other)
+        return literal_beside(value, other)
     ticks, unit, zoned = read_moments(value, spelling)
     report(bad_cells(name, value, ticks.valid, NO_TIME))
     is_zoned = bool(spelling.zone or is_number(value.type) or name in spelling.instants)
@@ -100,14 +100,14 @@ def _difference(left: Value, right: Value, names: Names) -> Value:
     operands = []
     for value, other in ((left, right), (right, left)):
         if isinstance(value, pa.Scalar) and not is_moment(value.type):
-            value = _literal_beside(value, other)
+            value = literal_beside(value, other)
         operands.append(pa.repeat(value, 1 if rows is None else rows) if isinstance(value, pa.Scalar) else value)  # type: ignore[call-overload]
     first, second, unit = in_one_unit(operands[0], operands[1], names, spelling, strict=True)
     result = pc.subtract_checked(first.to_arrow(), second.to_arrow()).view(duration_type(unit))
     return result[0] if rows is None else result
 
 
-def _literal_beside(literal: Value, other: Value) -> Value:
+def literal_beside(literal: Value, other: Value) -> Value:
     """A literal with no offset is wall time in `time_zone`, or else in the other's zone."""
     instant = read_instant(literal.as_py()) if is_time_literal(literal) else None
     if instant is None:

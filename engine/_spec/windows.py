@@ -9,7 +9,8 @@ from engine._spec.grammar import call_text, column_name, parse_call, quote
 from engine._spec.quantities import NANOS, Duration, DurationLike, parse_duration, parse_span, show
 from engine._times import zone_info
 
-_MOST_WINDOWS_PER_ROW = 1_000_000
+MOST_WINDOWS_PER_ROW = 1_000_000
+_DAYS = {"week": (7, 7), "month": (28, 31), "quarter": (89, 92), "year": (365, 366)}
 _CALENDAR_UNITS = ("hour", "day", "week", "month", "quarter", "year")
 
 
@@ -56,9 +57,9 @@ def _calendar_unit(unit: object) -> str:
 
 def _check_overlap(window: Window, size: Duration, stride: Duration, stride_name: str) -> None:
     count = -(-size.nanos // stride.nanos)
-    if count > _MOST_WINDOWS_PER_ROW:
+    if count > MOST_WINDOWS_PER_ROW:
         raise JobError(
-            f"{window} puts a row in up to {count:,} windows, and the limit is {_MOST_WINDOWS_PER_ROW:,}. "
+            f"{window} puts a row in up to {count:,} windows, and the limit is {MOST_WINDOWS_PER_ROW:,}. "
             f"Use a longer {stride_name} or a shorter size."
         )
 
@@ -138,22 +139,30 @@ class Cumulative(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Session(Window):
-    """A key's burst of rows, which ends after a silence of `gap`, or of each row's own gap in `column`."""
+    """A key's burst of rows, which ends after a silence of `gap`, or of each row's own gap in `column`.
+
+    With `within`, it also ends with the tumbling period of that length in which it lies.
+    """
 
     gap: Duration | None
     column: str | None
+    within: Duration | None = None
+    """The default serves pickles from before this argument."""
 
-    def __init__(self, gap: DurationLike | None = None, column: str | None = None) -> None:
+    def __init__(
+        self, gap: DurationLike | None = None, column: str | None = None, within: DurationLike | None = None
+    ) -> None:
         if (gap is None) == (column is None):
             raise JobError("A session takes either a gap or a column of gaps: session(30m) or session(column=timeout).")
         set_attributes(
             self,
             gap=None if gap is None else parse_span(gap, "A session's gap"),
             column=None if column is None else column_name(column, "A session's column"),
+            within=None if within is None else parse_span(within, "A session's within"),
         )
 
     def __str__(self) -> str:
-        return call_text("session", self.gap, column=self.column and quote(self.column))
+        return call_text("session", self.gap, column=self.column and quote(self.column), within=self.within)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -202,3 +211,24 @@ def local_step(window: Calendar) -> Duration | None:
 def is_local(window: Window) -> TypeGuard[Calendar | Cumulative]:
     """Whether its bounds follow a zone's clocks."""
     return isinstance(window, Calendar) or (isinstance(window, Cumulative) and window.tz is not None)
+
+
+def stride_of(window: Window) -> int:
+    """The least nanoseconds between the ends of two windows of a grid, if no clock is changed."""
+    if isinstance(window, Calendar):
+        return step.nanos if (step := local_step(window)) else _DAYS[window.unit][0] * NANOS["d"]
+    assert isinstance(window, Tumbling | Sliding | Cumulative)
+    return (window.slide if isinstance(window, Sliding) else getattr(window, "step", window.size)).nanos
+
+
+def length_of(window: Window) -> int:
+    """The nanoseconds in the longest window of a grid, if no clock is changed."""
+    if isinstance(window, Calendar):
+        return step.nanos if (step := local_step(window)) else _DAYS[window.unit][1] * NANOS["d"]
+    assert isinstance(window, Tumbling | Sliding | Cumulative)
+    return window.size.nanos
+
+
+def overlaps(window: Window) -> bool:
+    """Whether a row can be in several windows."""
+    return isinstance(window, Sliding | Cumulative) and length_of(window) > stride_of(window)

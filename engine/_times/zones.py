@@ -127,3 +127,9 @@ def abbreviations(zone: tzinfo) -> dict[str, set[int]]:
         name = (EPOCH + timedelta(seconds=second)).astimezone(zone).tzname()
         named.setdefault(name or "", set()).add(_offset_at(zone, second))
     return named
+
+
+@lru_cache(maxsize=64)
+def greatest_change(zone: tzinfo) -> int:
+    """The most seconds by which the zone has set its clocks back since 1970."""
+    return int(-np.diff(_timeline(zone, 0, 70 * 365 * DAY // SPAN)[1]).min(initial=0))

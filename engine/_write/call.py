@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from engine._errors import JobError
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.resources import Resources
 from engine._run.results import Stats

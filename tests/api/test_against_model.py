@@ -37,7 +37,7 @@ def paths_of_large_logs():
 
 
 def model_of(case, job=None):
-    return Model(job or case.job, zone=case.time_type.tz or "UTC")
+    return Model(job or case.job, zone=case.time_type.tz or "UTC", tick=NANOS[case.time_type.unit])
 
 
 def tell(model, step):
@@ -101,7 +101,7 @@ def test_hindsight_closes_windows_as_soon_as_it_can_and_loses_nothing(case, data
     job = case.job.replace(watermark="hindsight()", watermark_interval=None, confirm_rows=1)
     source = pa.concat_tables(pa.table(part) for part in data.draw(splits(case.table)))
     result = job.run(source, threads=data.draw(threads))
-    expected = model_of(case, job).run(rows_of(case.table), tick=NANOS[case.time_type.unit])
+    expected = model_of(case, job).run(rows_of(case.table))
     assert_same_output(job, output_of(result), expected)
     assert result.stats.late == result.stats.partly_late == 0
 

@@ -21,6 +21,7 @@ from engine import InputError, Job, JobError, StateError
 from engine._run.progress import observing
 from tests.flink.recorded import load_cases, table_of
 from tests.generators import WINDOW_KINDS, cases
+from tests.pipelines import pipelines
 from tests.pools import InProcess, assert_same_folders, assert_same_stats, save_in_parts, standing_in, table_in
 
 fewer = settings(max_examples=settings().max_examples // 4)
@@ -60,6 +61,11 @@ def test_any_job_gives_the_local_answer(kind, data):
     check_case(data, data.draw(cases(windows=[kind], sizes=SIZES, whole_log=True)))
 
 
+@given(st.data())
+def test_pipelines_give_the_local_answer(data):
+    check_case(data, data.draw(pipelines(sizes=SIZES, whole_log=True)))
+
+
 @fewer
 @given(st.data())
 def test_strategies_that_estimate_give_the_local_answer(data):
@@ -70,7 +76,7 @@ def test_strategies_that_estimate_give_the_local_answer(data):
 @given(st.data())
 def test_a_checkpoint_goes_on_anywhere(data):
     """Each file is one more call, here or on some number of cores."""
-    case = data.draw(cases(sizes=SIZES) | cases(estimating=True, sizes=SIZES))
+    case = data.draw(cases(sizes=SIZES) | cases(estimating=True, sizes=SIZES) | pipelines(sizes=SIZES))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         files = sorted(map(str, draw_log(data, case, folder).iterdir()))

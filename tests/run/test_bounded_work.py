@@ -13,7 +13,7 @@ import pytest
 
 from engine import Job
 from engine._arrow.rows import row_bytes
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._run.log import Log
 from engine._run.prepare import Preparer

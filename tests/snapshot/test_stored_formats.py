@@ -14,7 +14,7 @@ from tests.compare import assert_same_output, counts_of, output_of, rows_of
 from tests.folders import JOB, assert_folder_holds
 from tests.fuzz import fuzz
 from tests.stored import VERSIONS
-from tests.stored.jobs import JOBS, MODIFIED, SAVED_AFTER, snapshot_of
+from tests.stored.jobs import JOBS, MODIFIED, PIPELINES, SAVED_AFTER, snapshot_of
 
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 
@@ -23,10 +23,12 @@ def log_of(stored):
     return pa.ipc.open_file(stored / "log.arrow").read_all()
 
 
-@each_version
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [(stored, name) for stored in VERSIONS for name in (JOBS if stored.name == "v1" else JOBS | PIPELINES)],
+)
 def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
-    job, log = JOBS[name], log_of(stored)
+    job, log = (JOBS | PIPELINES)[name], log_of(stored)
     restored, steady = job.restore((stored / f"{name}.snapshot").read_bytes()), job.start()
     steady.push(log[:SAVED_AFTER])
     assert restored.stats.open_windows == steady.stats.open_windows > 0

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import InputError, Job, doctor, tune
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._sources.opening import open_source
 from tests.pools import InProcess, assert_same_folders, assert_same_stats, standing_in
 

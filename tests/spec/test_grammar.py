@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from engine import JobError
 from engine._spec import aggregates, watermarks, windows
+from engine._spec.formulas import parse_aggregate
 from engine._spec.quantities import Duration
 
-PARSERS = {windows: windows.parse_window, watermarks: watermarks.parse_strategy, aggregates: aggregates.parse_aggregate}
+PARSERS = {windows: windows.parse_window, watermarks: watermarks.parse_strategy, aggregates: parse_aggregate}
 names = st.text(min_size=1) | st.text("a\"'\\(),= *\n", min_size=1)
 spans = st.integers(1, 2**62).map(Duration)
 offsets = st.just(0) | st.integers(-(10**16), 10**16).map(Duration)
@@ -46,10 +47,16 @@ any_strategy = st.one_of(
     st.builds(watermarks.ByRate, numbers, spans, spans),
     st.builds(watermarks.Adaptive, shares),
 )
+SECOND_ARGUMENTS = dict.fromkeys(["approx_quantile", "approx_percentile", "quantile"], (shares,))
+SECOND_ARGUMENTS |= dict.fromkeys(["min_by", "max_by"], (names,))
 any_aggregate = st.one_of(
     st.just(aggregates.Count()),
-    st.builds(aggregates.ApproxQuantile, names, shares),
-    *(st.builds(kind, names) for kind in aggregates._KINDS.values() if kind is not aggregates.ApproxQuantile),
+    *(
+        st.builds(
+            kind, names, *SECOND_ARGUMENTS.get(name, ()), where=st.sampled_from([None, "a in (1, 2)", "b == ')'"])
+        )
+        for name, kind in aggregates.KINDS.items()
+    ),
 )
 
 

@@ -44,6 +44,27 @@ JOBS = {
         "own": {"watermark": custom.Trailing(10**9), "aggregates": {"spread": custom.Spread("real")}, **PARTITIONED},
     }.items()
 }
+PIPELINES = {
+    "pipeline": JOB.replace(
+        window="tumbling(10s)",
+        emit="final",
+        early=None,
+        dedupe="flag",
+        dedupe_for="3s",
+        fill="1m",
+        aggregates={
+            **each(["median", "increase", "approx_distinct"], "amount"),
+            "dearest": "max_by(text, price)",
+            "high": "approx_percentile(real, 90%)",
+            "share": "sum(amount * real, where=flag) / count()",
+        },
+    ).then(
+        window="session(1m, within=10m)",
+        aggregates={"median": "merge(median_amount)", "n": "merge(approx_distinct_amount)"},
+    ),
+    "filled": JOB.replace(window="tumbling(2s)", emit="changelog", allowed_lateness="20s", fill="10s"),
+}
+"""From version 2 on."""
 
 
 def wide_log():

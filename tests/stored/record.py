@@ -15,7 +15,7 @@ from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
 from tests.stored import interface
 from tests.stored.archive import record_archive
-from tests.stored.jobs import JOBS, MODIFIED, snapshot_of, wide_log
+from tests.stored.jobs import JOBS, MODIFIED, PIPELINES, snapshot_of, wide_log
 
 
 def stop_midway(progress):
@@ -27,7 +27,7 @@ def record():
     log = wide_log()
     with pa.ipc.new_file("log.arrow", log.schema) as writer:
         writer.write_table(log)
-    for name, job in JOBS.items():
+    for name, job in (JOBS | PIPELINES).items():
         Path(f"{name}.snapshot").write_bytes(snapshot_of(job, log))
     stream = JOB.start()
     stream.advance(watermark="1970-01-01T00:02:00")

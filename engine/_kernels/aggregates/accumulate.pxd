@@ -14,6 +14,7 @@ cdef struct Feed:
     const int64_t* times
     const uint64_t* words       # set for columns read as numbers
     const Cell* cells           # set for columns read as cells
+    const Cell* partners        # set for lanes that have a partner
 
 
 cdef class Accumulator:

@@ -25,6 +25,7 @@ cdef class BagAccumulator(Accumulator):
     cdef uint64_t salt
     cdef CellWriter cells
     cdef Spool words
+    cdef public bint gives_states   # in place of results, for a later stage to merge
 
     cdef inline Bag** place(self, uint32_t group) noexcept nogil:
         return <Bag**>self.states + group
@@ -45,5 +46,7 @@ cdef class Distinct(BagAccumulator):
     cdef BagItem* find(self, Bag** place, const Cell* cell) except NULL nogil
 
 
+cdef int compare_text(const Cell* a, const Cell* b) noexcept nogil
+cdef int compare_decimals(const Cell* a, const Cell* b) noexcept nogil
 # Orders by word, keeping the order of ties.
 cdef void sort_items(BagItem* items, BagItem* spare, size_t count) noexcept nogil

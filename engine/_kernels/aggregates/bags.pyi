@@ -1,5 +1,8 @@
 from engine._kernels.aggregates.accumulate import Accumulator
 
+class BagAccumulator(Accumulator):
+    gives_states: bool
+
 class DistinctCount(Accumulator):
     def __init__(self, size: int) -> None: ...
 

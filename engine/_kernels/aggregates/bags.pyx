@@ -121,7 +121,7 @@ cdef class BagAccumulator(Accumulator):
         cdef Py_ssize_t i
         for i in range(count):
             ensure(0 < groups[i] < self.capacity)
-            if whole:
+            if whole or self.gives_states:
                 self.write_state(self.place(groups[i])[0])
             else:
                 effort += self.write_result(self.place(groups[i])[0])

@@ -15,6 +15,12 @@ cpdef enum ReadAs:
     REALS       # any number as a double
     CELLS
     IDENTITIES  # cells in which NaNs are one value, as are 0.0 and -0.0
+    STATES      # see `SavedStates`
+
+
+# A column of how many values lie behind each row, with what the lane's accumulators made of them.
+cdef class SavedStates(Column):
+    cdef public list states     # as `Accumulator.load` takes them
 
 
 # One input column, read one way, and the accumulators that it feeds.
@@ -24,6 +30,8 @@ cdef class Lane:
     cdef void** borrowed
     cdef Py_ssize_t width
     cdef Column column
+    cdef Py_ssize_t partner     # the lane whose column it reads too, as cells; -1 for none
+    cdef Column partner_column
     cdef RowCount nulls
     cdef bint counts_nulls      # off until a null may have been seen: most columns have none
     cdef Usage usage
@@ -76,6 +84,7 @@ cdef class Groups:
     cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1
 
+    cdef int merge_states(self, Lane lane, Selection rows, const uint32_t* groups) except -1
     cdef int bind(self, tuple columns) except -1
     cdef int share_rows(self) except -1
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil

@@ -3,6 +3,7 @@ from enum import IntEnum
 from typing import Any
 
 from engine._kernels.aggregates.accumulate import Accumulator
+from engine._kernels.base.columns import Column
 
 class ReadAs(IntEnum):
     PRESENCE = 0
@@ -10,9 +11,13 @@ class ReadAs(IntEnum):
     REALS = 2
     CELLS = 3
     IDENTITIES = 4
+    STATES = 5
+
+class SavedStates(Column):
+    states: list[Any]
 
 class Lane:
-    def __init__(self, read_as: ReadAs, accumulators: Iterable[Accumulator]) -> None: ...
+    def __init__(self, read_as: ReadAs, accumulators: Iterable[Accumulator], partner: int = -1) -> None: ...
 
 class Groups:
     def __init__(self, key_sizes: Iterable[int], lanes: Iterable[Lane]) -> None: ...

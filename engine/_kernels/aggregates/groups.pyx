@@ -9,7 +9,7 @@ from engine._kernels.aggregates.bags cimport BagAccumulator
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch
 from engine._kernels.base.columns cimport SIGNED, REAL, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.keys.cells cimport disown, encode_column
+from engine._kernels.keys.cells cimport disown, encode_column, null_cell
 
 
 cdef enum:
@@ -28,9 +28,14 @@ cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups
 
 
 @cython.final
+cdef class SavedStates(Column):
+    pass
+
+
+@cython.final
 cdef class Lane:
-    def __cinit__(self, ReadAs read_as, accumulators):
-        self.read_as = read_as
+    def __cinit__(self, ReadAs read_as, accumulators, Py_ssize_t partner=-1):
+        self.read_as, self.partner = read_as, partner
         self.accumulators = tuple(accumulators)
         self.width = len(self.accumulators)
         self.borrowed = <void**>resize(&self.usage, NULL, 0, self.width, sizeof(void*))
@@ -46,6 +51,7 @@ cdef class Lane:
         cdef uint8_t[CHUNK] valid
         cdef uint64_t[CHUNK] words
         cdef Cell[CHUNK] cells
+        cdef Cell[CHUNK] partners
         cdef int32_t[CHUNK] present_rows
         cdef uint32_t[CHUNK] present_groups
         cdef int64_t[CHUNK] present_times
@@ -54,17 +60,23 @@ cdef class Lane:
         cdef Py_ssize_t i, kept = 0
         if self.column.nullable:
             self.column.locate(rows, positions, valid)
+            if self.read_as == PRESENCE:
+                for i in range(rows.count):
+                    nulls[groups[i]] += not valid[i]
+                return 0
             for i in range(rows.count):
                 present_rows[kept], present_groups[kept], present_times[kept] = rows.rows[i], groups[i], times[i]
                 kept += valid[i]
                 nulls[groups[i]] += not valid[i]
             rows, groups, times = Selection(rows.base, &present_rows[0], kept), &present_groups[0], &present_times[0]
         # Given a bare array, a struct constructor would copy it to wherever the field points.
-        cdef Feed feed = Feed(rows.count, groups, times, &words[0], &cells[0])
+        cdef Feed feed = Feed(rows.count, groups, times, &words[0], &cells[0], &partners[0])
         if self.read_as == PRESENCE or rows.count == 0:
             return 0
         if self.read_as >= CELLS:
             encode_column(self.column, rows, self.read_as == IDENTITIES, cells)
+            if self.partner >= 0:
+                encode_column(self.partner_column, rows, False, partners)
         else:
             at = self.column.locate(rows, positions, valid)
             if self.read_as == REALS and self.column.values.layout != REAL:
@@ -141,7 +153,8 @@ cdef class Groups:
         cdef Lane lane
         for i, lane in enumerate(self.lanes):
             lane.column = None if columns is None else <Column?>columns[i]
-            if columns is not None and lane.column.nullable:
+            lane.partner_column = None if columns is None or lane.partner < 0 else <Column?>columns[lane.partner]
+            if columns is not None and (lane.column.nullable or lane.read_as == STATES):
                 self.count_nulls(lane)
         return 0
 
@@ -176,7 +189,7 @@ cdef class Groups:
         return 0
 
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
-        cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL)
+        cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL, NULL)
         cdef Py_ssize_t i
         if self.capacity > CACHED_GROUPS:
             for i in range(self.accumulator_count):
@@ -184,7 +197,39 @@ cdef class Groups:
                     prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
         self.rows.update(&feed)
         for i in range(self.lane_count):
-            (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
+            if unlikely((<Lane>self.borrowed_lanes[i]).read_as == STATES):
+                with gil:
+                    self.merge_states(<Lane>self.borrowed_lanes[i], rows, groups)
+            else:
+                (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
+        return 0
+
+    cdef int merge_states(self, Lane lane, Selection rows, const uint32_t* groups) except -1:
+        """Each row's state is loaded into a group of its own, and merged from there. The rows are consecutive."""
+        cdef int32_t[CHUNK] positions
+        cdef uint8_t[CHUNK] valid
+        cdef uint64_t[CHUNK] counts
+        cdef uint32_t[CHUNK] loaded
+        cdef uint32_t[CHUNK] targets
+        cdef uint32_t[CHUNK] sources
+        cdef Cell key = null_cell()
+        cdef Accumulator accumulator
+        cdef Py_ssize_t i, kept = 0
+        ensure(rows.rows == consecutive())
+        load_words(&lane.column.values, lane.column.locate(rows, positions, valid), counts)
+        for i in range(rows.count):
+            loaded[i] = self.create(&key)
+            if lane.column.nullable and not valid[i]:
+                counts[i] = 0
+            # The values of a group are its rows less its nulls, and this wraps around to make that so.
+            lane.nulls.states[groups[i]] += 1 - counts[i]
+            targets[kept], sources[kept] = groups[i], loaded[i]
+            kept += groups[i] != 0 and counts[i] != 0
+        for accumulator, states in zip(lane.accumulators, (<SavedStates?>lane.column).states, strict=True):
+            accumulator.load(loaded, rows.count, states, rows.base)
+            with nogil:
+                accumulator.merge(targets, sources, kept)
+        self.destroy(loaded, rows.count)
         return 0
 
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:

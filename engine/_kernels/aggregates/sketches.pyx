@@ -1,6 +1,7 @@
 """Approximate aggregates. Neither depends on the order of rows or merges, so both give one answer."""
 cimport cython
-from libc.math cimport INFINITY, llround, log, sqrt
+from libc.float cimport DBL_EPSILON
+from libc.math cimport INFINITY, ceil, llround, log, sqrt
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
@@ -178,10 +179,12 @@ cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
 cdef class Quantile(Distinct):
     """Counts of rounded values: at most 64 items for each doubling of the values' range."""
     cdef double q
+    cdef bint rounds_up
 
-    def __init__(self, double q):
+    def __init__(self, double q, bint rounds_up):
+        """The rank is ceil(q * n), counted from 1, or else floor(q * (n - 1)), counted from 0."""
         Distinct.__init__(self, 8)
-        self.q = q
+        self.q, self.rounds_up = q, rounds_up
 
     cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
         self.find(place, cell).word += word
@@ -212,6 +215,9 @@ cdef class Quantile(Distinct):
                 at += 1
         sort_items(ranked, ranked + bag.count, bag.count)
         cdef double wanted = self.q * <double>(total - 1)
+        if self.rounds_up:
+            # In floats, 0.07 * 100 is a little over 7.
+            wanted = ceil(self.q * <double>total * (1 - 2 * DBL_EPSILON)) - 1
         for at in range(bag.count):
             passed += ranked[at].cell.low
             if passed > wanted:

@@ -2,4 +2,6 @@ from engine._kernels.aggregates.groups import Groups
 from engine._kernels.windows.operator import Emit, Operator
 
 class SessionOperator(Operator):
-    def __init__(self, gap: int, groups: Groups, key_width: int, mode: Emit, lateness: int, early: int) -> None: ...
+    def __init__(
+        self, gap: int, within: int, groups: Groups, key_width: int, mode: Emit, lateness: int, early: int
+    ) -> None: ...

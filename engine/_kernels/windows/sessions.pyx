@@ -1,7 +1,8 @@
 """Session windows.
 
-A session is one group. A key's sessions never overlap or touch, and form a splay tree by time, whose root
-is the group that the key's slot names: most keys have one session, and the one last used is at the root.
+A session is one group. A key's sessions never overlap, and touch only where a period of `within` ends. They form a
+splay tree by time, whose root is the group that the key's slot names: most keys have one session, and the one last used
+is at the root.
 Each session has a timer at or before its next firing or expiry; growing a session leaves the timer alone.
 
 Final results do not say when they fired, so their timers wait for the end of a chunk, or until a row meets a session
@@ -10,7 +11,7 @@ that has expired. Sessions then fire by the hundred, and their cache misses over
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, later, likely, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, later, likely, next_multiple, prefetch, unlikely
 from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push
 from engine._kernels.base.memory cimport refuse, release, resize
 from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
@@ -38,8 +39,11 @@ cdef struct SessionState:
     char changed        # since it last fired; kept only for early firings
 
 
-cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time) noexcept nogil:
-    """Bring to the root the session that holds `time`, or else one next to it. Group 0 is scratch."""
+cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time, int64_t reach) noexcept nogil:
+    """Bring to the root the session that holds `time` and ends at `reach` or later, or else one next to that place.
+
+    Group 0 is scratch.
+    """
     cdef uint32_t lower = 0, higher = 0, child
     sessions[0].left = sessions[0].right = 0
     while True:
@@ -50,9 +54,9 @@ cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time) noexcep
                 root = child
             sessions[higher].left = root
             higher, root = root, sessions[root].left
-        elif time > sessions[root].end and sessions[root].right:
+        elif reach > sessions[root].end and sessions[root].right:
             child = sessions[root].right
-            if time > sessions[child].end and sessions[child].right:
+            if reach > sessions[child].end and sessions[child].right:
                 sessions[root].right, sessions[child].left = sessions[child].left, root
                 root = child
             sessions[lower].right = root
@@ -66,14 +70,14 @@ cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time) noexcep
 
 
 cdef inline void split(
-    SessionState* sessions, uint32_t root, int64_t time, uint32_t* before, uint32_t* rest
+    SessionState* sessions, uint32_t root, int64_t time, int64_t reach, uint32_t* before, uint32_t* rest
 ) noexcept nogil:
-    """Into the sessions that end before `time`, and the rest, whose root is then their earliest."""
+    """Into the sessions that end before `reach`, and the rest, whose root is then their earliest."""
     before[0] = rest[0] = 0
     if root == 0:
         return
-    root = splay(sessions, root, time)
-    if sessions[root].end < time:
+    root = splay(sessions, root, time, reach)
+    if sessions[root].end < reach:
         before[0], rest[0] = root, earliest(sessions, sessions[root].right)
         sessions[root].right = 0
     else:
@@ -82,7 +86,7 @@ cdef inline void split(
 
 
 cdef inline uint32_t earliest(SessionState* sessions, uint32_t root) noexcept nogil:
-    return splay(sessions, root, UNSET) if root and sessions[root].left else root
+    return splay(sessions, root, UNSET, UNSET) if root and sessions[root].left else root
 
 
 cdef inline uint32_t join(SessionState* sessions, uint32_t before, uint32_t after) noexcept nogil:
@@ -96,6 +100,7 @@ cdef inline uint32_t join(SessionState* sessions, uint32_t before, uint32_t afte
 @cython.final
 cdef class SessionOperator(Operator):
     cdef int64_t gap            # 0 when each row brings its own
+    cdef int64_t within         # 0 for none
     cdef SessionState* sessions      # by group
     cdef Py_ssize_t capacity
     cdef readonly Py_ssize_t open_windows
@@ -104,9 +109,9 @@ cdef class SessionOperator(Operator):
     cdef Heap changes           # sessions marked `changed`, and leftovers likewise
     cdef bint midway_early      # `changes` holds the rest of an early firing, in order
 
-    def __init__(self, int64_t gap, *settings):
+    def __init__(self, int64_t gap, int64_t within, *settings):
         Operator.__init__(self, *settings)
-        self.gap = gap
+        self.gap, self.within = gap, within
         grow_table(&self.usage, &self.roots)
         self.follow_pool()
 
@@ -145,6 +150,10 @@ cdef class SessionOperator(Operator):
             self.follow_pool()
         self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
         return group
+
+    cdef inline bint is_edge(self, int64_t time) noexcept nogil:
+        """Whether sessions that touch at this time stay apart."""
+        return unlikely(self.within != 0) and time % self.within == 0
 
     cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
         if unlikely(self.roots.count == self.roots.room):
@@ -188,6 +197,8 @@ cdef class SessionOperator(Operator):
             prefetch(&self.sessions[guess])
             self.catch_up(i)
             end = self.times[i] + (self.gap if self.gap else self.gaps[i])
+            if unlikely(self.within != 0):
+                end = min(end, next_multiple(self.times[i], self.within))
             while unlikely(self.place_row(i, self.times[i], end) == MET_EXPIRED):
                 self.flush(i)
                 self.start_firing()
@@ -201,17 +212,18 @@ cdef class SessionOperator(Operator):
         cdef uint64_t* slot = self.slot_of(&self.keys[i], self.hashes[i])
         cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0, part
         cdef SessionState* session = &self.sessions[group]
-        if group and session.start <= start <= session.end and session.right == 0:
+        cdef int64_t reach = start + self.is_edge(start)
+        if group and session.start <= start and reach <= session.end and session.right == 0:
             if unlikely(session.end <= self.expiry()):
                 return MET_EXPIRED
             session.end = max(session.end, end)
         else:
-            split(self.sessions, group, start, &before, &rest)
+            split(self.sessions, group, start, reach, &before, &rest)
             if unlikely(rest and self.sessions[rest].end <= self.expiry()):
                 self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
                 return MET_EXPIRED
             group = 0
-            while rest and self.sessions[rest].start <= end:
+            while rest and self.sessions[rest].start <= end - self.is_edge(end):
                 part, rest = rest, earliest(self.sessions, self.sessions[rest].right)
                 start, end = min(start, self.sessions[part].start), max(end, self.sessions[part].end)
                 group = self.unite(i, group, part) if group else part
@@ -309,6 +321,7 @@ cdef class SessionOperator(Operator):
         cdef uint32_t[CHUNK] hashes
         cdef uint64_t* slot
         cdef uint32_t root
+        cdef int64_t start
         cdef Py_ssize_t i
         for i in range(count):
             hashes[i] = slot_hash(&self.groups.keys[groups[i]], self.salt)
@@ -318,7 +331,8 @@ cdef class SessionOperator(Operator):
             slot = find_slot(&self.roots, self.groups.keys, &self.groups.keys[groups[i]], hashes[i])
             root = <uint32_t>slot[0]
             if root != groups[i]:
-                root = splay(self.sessions, root, self.sessions[groups[i]].start)
+                start = self.sessions[groups[i]].start
+                root = splay(self.sessions, root, start, start + self.is_edge(start))
             ensure(root == groups[i])
             root = join(self.sessions, self.sessions[root].left, self.sessions[root].right)
             if root:
@@ -425,8 +439,9 @@ cdef class SessionOperator(Operator):
         self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
         if not UNSET < start < end or (role != REPLACED and end <= self.expiry()):
             refuse("a session is empty or has expired")
-        split(self.sessions, <uint32_t>slot[0], start, &before, &rest)
-        if slot[0] and (role == REPLACED or (rest and self.sessions[rest].start <= end)):
+        split(self.sessions, <uint32_t>slot[0], start, start + self.is_edge(start), &before, &rest)
+        cdef bint meets = rest != 0 and self.sessions[rest].start <= end - self.is_edge(end)
+        if slot[0] and (role == REPLACED or meets):
             self.set_root(slot, hashed, join(self.sessions, before, rest))
         if role == REPLACED:
             if self.mode != CHANGELOG or rest == 0 or self.sessions[rest].start > start:
@@ -436,7 +451,7 @@ cdef class SessionOperator(Operator):
                 tail = &self.sessions[tail[0]].shown
             tail[0] = group
             return 0
-        if rest and self.sessions[rest].start <= end:
+        if meets:
             refuse("two sessions of one key overlap")
         self.sessions[group].left, self.sessions[group].right = before, rest
         self.sessions[group].fired = self.mode != FINAL and end <= self.watermark

@@ -31,8 +31,8 @@ from engine._run.replay import Replay
 from engine._run.resources import Resources
 from engine._run.results import Result
 from engine._run.runtime import Runtime
-from engine._run.stages.contract import LateRows, Losses
-from engine._run.stages.shard import Output, Shard, joined_losses
+from engine._run.stages.contract import LateRows, Losses, joined_losses
+from engine._run.stages.shard import Output, Shard
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time

@@ -14,7 +14,7 @@ _DELAYS_A_PASS = 7
 
 
 class BoundSearch:
-    def __init__(self, survey: Survey, measure: LateAt, *, sessions: bool) -> None:
+    def __init__(self, survey: Survey, measure: LateAt, *, rows_may_be_saved: bool) -> None:
         self._measure = measure
         self._longest = END // survey.timing.tick
         delays, late = losses(survey.delays)
@@ -23,8 +23,8 @@ class BoundSearch:
         self._late_in_first_half: dict[int, int] = {}
         self.first_half = survey.half.bound
         enough = self.within(self.allowed)
-        if sessions and len(delays) > 1:
-            # A session that it merges with can save a row, so the survey only tells what is enough.
+        if rows_may_be_saved and len(delays) > 1:
+            # A row is not late if it merges with a session, or is a duplicate, so the survey only tells what is enough.
             self.late = {int(delays[-1]): 0}
             spread = np.geomspace(1, float(delays[-1]), _DELAYS_A_PASS + 1)[:-1].astype(np.int64).tolist()
             self._run([0, enough, *spread])

@@ -81,7 +81,9 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
         self._timelines = [Timeline(each, self._baseline) for each in strategies]
         sessions = isinstance(job.window, Session)
         self._scorer = Scorer(len(strategies), sessions=sessions) if judged else None
-        self._can_thin = not sessions and all(isinstance(each, _OF_FIXED_SIZE) for each in job.aggregates.values())
+        self._can_thin = not (sessions or job.dedupe) and all(
+            isinstance(each, _OF_FIXED_SIZE) for each in job.aggregates.values()
+        )
         self._unthinned = 0
         self.clocks: list[Int64s] = []
         self.delays: list[NDArray[np.float64]] = []

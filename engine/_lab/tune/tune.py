@@ -19,7 +19,7 @@ from engine._lab.tune.settings import settings_for
 from engine._lab.tune.survey import Survey, most_late
 from engine._lab.tune.trial import Trial
 from engine._lab.tune.tuning import Tuning
-from engine._plan.inputs import needs_of
+from engine._plan.needs import needs_of
 from engine._plan.timing import END, UNSET
 from engine._run.log import Log
 from engine._run.resources import Resources
@@ -95,7 +95,9 @@ class _Lab:
         )
         self._log = Log(self._counting, source, threads)
         self._survey = Survey(self._log, self._log.plan.for_time_alone(), max_loss)
-        self._bounds = BoundSearch(self._survey, self._late_at, sessions=isinstance(job.window, Session))
+        self._bounds = BoundSearch(
+            self._survey, self._late_at, rows_may_be_saved=isinstance(job.window, Session) or bool(job.dedupe)
+        )
 
     def _bounded(self, delay: int) -> Bounded | None:
         """None if no duration is that long."""

@@ -1,9 +1,12 @@
 """What every stage offers, and all that threads, snapshots and Ray know of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from functools import reduce
+from itertools import chain
+from operator import add
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,8 @@ from engine._run.steps import Steps
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+Dumps: TypeAlias = Mapping[str, Sequence[pa.RecordBatch]]
+"""Stages' state, by section. Each key's rows lie within one batch."""
 
 OUTPUT_BYTES = 4 << 20
 """About how much a stage gives, or works through, before it yields."""
@@ -23,7 +28,10 @@ OUTPUT_BYTES = 4 << 20
 
 @dataclass(slots=True)
 class Flow(Generic[In]):
-    """Rows on their way from one stage to the next, with the steps among them."""
+    """Rows on their way from one stage to the next, with the steps among them.
+
+    After the windows, rows are results, and the positions of steps mean nothing: see `Gathering`.
+    """
 
     rows: In | None
     steps: Steps
@@ -56,6 +64,19 @@ class Losses(NamedTuple):
 NO_LOSSES = Losses()
 
 
+def joined_losses(parts: Iterable[Losses]) -> Losses:
+    """Of stages or of shards."""
+    some = [each for each in parts if each is not NO_LOSSES]
+    if len(some) < 2:
+        return some[0] if some else NO_LOSSES
+    counts, late = sum((each.counts for each in some), NOTHING), [each.late for each in some if each.late is not None]
+    if not late:
+        return Losses(counts)
+    positions, watermarks = map(np.concatenate, zip(*late, strict=True))
+    order = np.argsort(positions, kind="stable")
+    return Losses(counts, LateRows(positions[order], watermarks[order]))
+
+
 class Stage(ABC, Generic[In, Out]):
     """One link in the chain, for the keys of one shard. One thread calls it at a time.
 
@@ -72,6 +93,10 @@ class Stage(ABC, Generic[In, Out]):
         Nothing else is called until the final one has been taken.
         """
 
+    def parts(self) -> dict[str, "Stage[Any, Any]"]:
+        """The stages that hold its state, by section."""
+        return {} if self.section is None else {self.section: self}
+
     def take_losses(self) -> Losses:
         """Since the last call."""
         return NO_LOSSES
@@ -85,9 +110,41 @@ class Stage(ABC, Generic[In, Out]):
         return {}
 
     def dump(self) -> pa.RecordBatch:
-        """The whole state, which goes on as it was. The key comes first, so that rows can be shared out by it."""
+        """The whole state, which goes on as it was. The key comes first, as key0, key1 and so on."""
         raise NotImplementedError
 
     def load(self, state: pa.RecordBatch) -> None:
         """Merge in some keys' rows of a `dump`, in their order. Raises ValueError for what no run can have left."""
         raise NotImplementedError
+
+
+class Chain:
+    """Stages in a row."""
+
+    def __init__(self, stages: Sequence[Stage[Any, Any]]) -> None:
+        self._stages = stages
+
+    def flows(self, flow: Flow[Any]) -> Iterator[Flow[Any]]:
+        flows = iter([flow])
+        for stage in self._stages:
+            flows = chain.from_iterable(map(stage.process, flows))
+        return flows
+
+    @property
+    def size(self) -> Size:
+        return reduce(add, [stage.size for stage in self._stages]) if self._stages else EMPTY
+
+    def parts(self) -> dict[str, Stage[Any, Any]]:
+        return {section: part for stage in self._stages for section, part in stage.parts().items()}
+
+    def dump(self) -> dict[str, list[pa.RecordBatch]]:
+        return {section: [stage.dump()] for section, stage in self.parts().items()}
+
+    def load(self, dumps: Dumps) -> None:
+        """Its own sections, of those that there are."""
+        for section, stage in self.parts().items():
+            for state in dumps.get(section, ()):
+                stage.load(state)
+
+    def causes_of_size(self, open_windows: int) -> dict[str, int]:
+        return {text: size for stage in self._stages for text, size in stage.causes_of_size(open_windows).items()}

@@ -6,13 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from engine import _core
-from engine._arrow.arrays import buffer_of, numbers_of, text_array, view_of, words_array
+from engine._arrow.arrays import buffer_of, numbers_of, view_of, words_array
 from engine._arrow.types import INT64, UINT64, Array, ChunkedArray
 from engine._errors import StateError
 from engine._kernels.aggregates.groups import Groups, Lane
 from engine._kernels.base.columns import Column
-from engine._kernels.base.gather import gather
-from engine._kernels.windows.operator import Emit, Firing, Operator
+from engine._kernels.windows.operator import Emit, Operator
 from engine._kernels.windows.panes import PaneOperator
 from engine._kernels.windows.sessions import SessionOperator
 from engine._plan.measures import Present, SumOverflow
@@ -21,10 +20,10 @@ from engine._plan.timing import UNSET
 from engine._run.counts import Counts, Size
 from engine._run.stages import contract
 from engine._run.stages.contract import NO_LOSSES, Flow, KeyedRows, LateRows, Losses, Stage
-from engine._run.steps import NO_STEPS, POSITION
+from engine._run.steps import NO_STEPS
+from engine._spec.formulas import owner_of
 from engine._spec.windows import Session
 
-_FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 _LEAST_ROWS_BETWEEN_COMPACTIONS = 256
 
 
@@ -35,13 +34,15 @@ class Windows(Stage[KeyedRows, pa.Table]):
         job, timing = plan.job, plan.timing
         self._plan = plan
         self._accumulators = [[store.create() for store in lane.stores] for lane in plan.lanes]
-        lanes = [Lane(lane.read_as, each) for lane, each in zip(plan.lanes, self._accumulators, strict=True)]
+        lanes = [
+            Lane(lane.read_as, each, lane.partner) for lane, each in zip(plan.lanes, self._accumulators, strict=True)
+        ]
         self._groups = Groups([key.size for key in plan.keys], lanes)
         settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness, timing.span(job.early)
         self._operator: Operator
         self._grid = timing.grid()
         if isinstance(job.window, Session):
-            self._operator = SessionOperator(timing.span(job.window.gap), *settings)
+            self._operator = SessionOperator(timing.span(job.window.gap), timing.span(job.window.within), *settings)
         else:
             self._operator = PaneOperator(self._grid, *settings)
         self._operator.start_at(watermark, clock)
@@ -58,17 +59,13 @@ class Windows(Stage[KeyedRows, pa.Table]):
     def process(self, flow: Flow[KeyedRows]) -> Iterator[Flow[pa.Table]]:
         operator, (batch, positions) = self._operator, flow.rows or (None, None)
         while not _core.apply(operator, batch, flow.steps, positions):
-            # In the midst of a firing, the next stage must not yet take the watermark for reached.
             yield Flow(self._take_windows(), NO_STEPS, False)
         windows = self._take_windows() if operator.spooled else None
         if self._compactable:
             self._rows_since_compaction += 0 if batch is None else batch.rows if positions is None else len(positions)
             if self._rows_since_compaction >= max(self._groups.live, _LEAST_ROWS_BETWEEN_COMPACTIONS):
                 self._compact()
-        reached = flow.steps[-1:].copy()
-        if len(reached):
-            reached[0, POSITION] = 0 if windows is None else windows.num_rows
-        yield Flow(windows, reached, flow.last)
+        yield Flow(windows, NO_STEPS, flow.last)
 
     def take_losses(self) -> Losses:
         late, unassigned, partly_late, positions, watermarks = self._operator.take_losses()
@@ -96,12 +93,12 @@ class Windows(Stage[KeyedRows, pa.Table]):
             f"{open_windows:,} open windows. A watermark that moves closes them: try bounded(...) or "
             "hindsight(), a shorter allowed_lateness, or idle_after for silent partitions": self.size.state_bytes
         }
-        for name, measure in plan.measures.items():
-            lane, store = measure.lane, measure.store
+        for name, call in plan.calls.items():
+            lane, store = plan.measures[name].lane, plan.measures[name].store
             if lane is not None and store is not None and plan.lanes[lane].stores[store].items is not None:
                 # It is named when it is more than half of the whole.
                 causes[
-                    f"the values that {name!r}, {plan.job.aggregates[name]}, keeps for {open_windows:,} open windows. "
+                    f"the values that {owner_of(name)!r}, {call.aggregate}, keeps for {open_windows:,} open windows. "
                     "Use shorter windows, a watermark that moves, or an approximate aggregate"
                 ] = 2 * self._accumulators[lane][store].state_bytes
         return causes
@@ -115,7 +112,7 @@ class Windows(Stage[KeyedRows, pa.Table]):
 
     def _take_windows(self) -> pa.Table | None:
         plan, timing = self._plan, self._plan.timing
-        count, (starts, ends), (firings, watermarks, clocks, diffs), (keys, rows, lanes) = self._operator.take_output()
+        count, (starts, ends), marks, (keys, rows, lanes) = self._operator.take_output()
         if not count:
             return None
         columns = [values.from_cells(key) for values, key in zip(plan.keys, keys, strict=True)]
@@ -123,28 +120,23 @@ class Windows(Stage[KeyedRows, pa.Table]):
         present = [Present(rows, nulls) for nulls, _ in lanes]
         for name, measure in plan.measures.items():
             if measure.lane is None:
-                columns.append(words_array(INT64, rows))
+                columns.append(measure.finish([], Present(rows, None)))
                 continue
             taken = [] if measure.store is None else lanes[measure.lane][1][measure.store]
             try:
                 columns.append(measure.finish(taken, present[measure.lane]))
             except SumOverflow as overflow:
                 raise self._overflow(name, columns, overflow.position) from None
-        if plan.job.emit != "final":
-            columns.append(gather(_FIRINGS, view_of(firings, np.int64)) or _FIRINGS[:0])
-            columns += (timing.timestamps(view_of(ticks, np.int64)) for ticks in (watermarks, clocks))
-        if plan.job.emit == "changelog":
-            columns.append(words_array(INT64, diffs).cast(pa.int8()))
-        return plan.windows_table(columns)
+        return plan.outputs.table(columns, marks)
 
     def _overflow(self, name: str, columns: Sequence[Array | ChunkedArray], position: int) -> StateError:
         job = self._plan.job
         *key, start, end = (column[position] for column in columns[: len(job.key) + 2])
         of_key = f" of the key {', '.join(map(str, key))}" if key else ""
-        column = job.aggregates[name].column
+        column = self._plan.calls[name].aggregate.column
         return StateError(
-            f"The sum {name!r} does not fit in {self._plan.measures[name].type} in the window [{start}, {end})"
-            f"{of_key}. Cast the column to a wider decimal, or sum floats with "
+            f"The sum {owner_of(name)!r} does not fit in {self._plan.measures[name].type} in the window "
+            f"[{start}, {end}){of_key}. Cast the column to a wider decimal, or sum floats with "
             f"columns={{'x': 'col({column!r}) * 1.0'}}."
         )
 

@@ -71,6 +71,7 @@ class FileSource(Source):
 
         given = dict(files.column_types)
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
+        needs = needs.given(lambda name: any(_has(file, name) for file in self._files))
         self._hive = hive_types(locations, needs)
         schemas = [(file.location.name, _retyped(self._schema_of(file, needs), given)) for file in self._files]
         self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
@@ -101,21 +102,21 @@ class FileSource(Source):
         names = dict.fromkeys(name for file in self._files for name in [*_names_of(file), *file.location.hive_values()])
         advice = next((file.advice for file in self._files if file.advice), "")
         where = self._files[0].location.name if len(self._files) == 1 else "The input"
-        for name in needs.columns:
+        for name in needs.required:
             if search_fields(self.schema, name) is None:
                 if not names:
                     raise InputError(
                         f"{where} shows no columns: no header or JSON object opens it. {advice or 'Check its format.'}"
                     )
                 later = "" if self.rereadable else " If it is a JSON field that comes later, list it in column_types."
-                raise InputError(f"{missing_column(name, names, where)}{later} {advice}".rstrip())
+                raise needs.missing(name, names, where, f"{later} {advice}".strip())
         folded = {name.strip().casefold() for name in names}
         for name in given:
             if name.strip().casefold() not in folded and name not in needs.columns:
                 raise InputError(f"column_types is wrong. {missing_column(name, names, where)}")
         for file in self._files:
             has_some = len(file.schema) or file.location.member is not None
-            if needs.columns and not has_some and not all(name in self._hive for name in needs.columns):
+            if needs.columns and not has_some and not all(name in self._hive for name in needs.required):
                 raise InputError(
                     f"{file.location.name} has none of the columns that the job reads. "
                     "If it is no part of the log, move it, or choose the files with a glob."
@@ -161,6 +162,10 @@ class FileSource(Source):
             constants = self._constants(file)
             for piece in file.pieces():
                 yield _Conformed(piece, self.schema, constants)
+
+
+def _has(file: OpenFile, name: str) -> bool:
+    return bool(search_fields(file.schema, name)) or name in _names_of(file) or name in file.location.hive_values()
 
 
 def _names_of(file: OpenFile) -> Iterable[str]:

@@ -27,6 +27,7 @@ class Delimited(TextLayout):
         lines = head.splitlines(keepends=True)
         found = find_header(lines, files, needs)
         header, self._delimiter = found.names, found.delimiter
+        needs = needs.given(lambda name: same_name(name, header))
         self.start = sum(map(len, lines[: found.lines]))
         self.names = [field.strip() for field in header if field.strip()]
         self._dialect, self._width = _dialect(found, files, needs), len(header)

@@ -200,12 +200,15 @@ class _TextPiece(Piece):
 def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[TextFile]:
     """Opens those that are not empty, with one type for each column."""
     opened: list[TextFile] = []
-    columns = {name: _new_column(name, files, needs) for name in needs.columns}
+    columns: dict[str, TextColumn] = {}
     places: dict[str, FieldPath] = {}
     for location in locations:
         file = TextFile(location, files, needs)
         if file.is_empty:
             continue
+        if not opened:
+            needs = needs.given(file.layout.found.__contains__)
+            columns = {name: _new_column(name, files, needs) for name in needs.columns}
         opened.append(file)
         for name, place in file.layout.found.items():
             places.setdefault(name, place)

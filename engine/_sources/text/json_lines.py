@@ -89,6 +89,7 @@ class JsonLines(TextLayout):
         records = list(_records(head))
         for record in records:
             _merge_shape(shape, record)
+        needs = needs.given(lambda name: _resolve(name, shape))
         if len(records) == 1 and _holds_columns(records[0], needs):
             raise InputError(
                 f"{name} holds a JSON object of columns, and not one for each row. "

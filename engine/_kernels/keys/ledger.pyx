@@ -1,0 +1,122 @@
+"""A map from cells to words, and the numbering of rows by it."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport INT32_MAX, int32_t
+from libc.string cimport memset
+
+from engine._kernels.base.arithmetic cimport CHUNK
+from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.memory cimport duplicate, refuse, release, resize
+from engine._kernels.keys.cells cimport KeyEncoder, disown, process_salt, slot_hash
+from engine._kernels.keys.table cimport free_table, grow_table, larger_table, prefetch_slot, table_bytes
+
+
+cdef enum:
+    AHEAD = 16
+
+
+@cython.final
+cdef class Ledger:
+    def __cinit__(self):
+        self.salt, self.highest_survivor = process_salt(), UNSET
+        self.make_room(1)
+
+    def __dealloc__(self):
+        cdef Py_ssize_t i
+        for i in range(1, self.table.count + 1):
+            disown(&self.usage, &self.keys[i])
+        release(&self.usage, self.keys, 0)
+        release(&self.usage, self.words, 0)
+        free_table(&self.usage, &self.table)
+
+    cdef int make_room(self, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t capacity
+        if count > INT32_MAX // 2:
+            refuse("more than a billion keys are remembered on one thread")
+        while self.table.room < count:
+            capacity = larger_table(&self.table).room + 1
+            if capacity > self.capacity:
+                self.keys = <Cell*>resize(&self.usage, self.keys, self.capacity, capacity, sizeof(Cell))
+                self.words = <int64_t*>resize(&self.usage, self.words, self.capacity, capacity, 8)
+                self.capacity = capacity
+            grow_table(&self.usage, &self.table)
+        return 0
+
+    cdef int forget_up_to(self, int64_t word) except -1 nogil:
+        cdef uint32_t[CHUNK] hashes
+        cdef Py_ssize_t i, first, count, kept = 0
+        cdef uint64_t* slot
+        self.highest_survivor = UNSET
+        for i in range(1, self.table.count + 1):
+            if self.words[i] > word:
+                kept += 1
+                self.keys[kept], self.words[kept] = self.keys[i], self.words[i]
+                self.highest_survivor = max(self.highest_survivor, self.words[i])
+            else:
+                disown(&self.usage, &self.keys[i])
+        self.survivors = kept
+        if kept == self.table.count:
+            return 0
+        if self.table.room > 8 * kept + 64:
+            self.shrink(kept)
+        else:
+            memset(self.table.slots, 0, table_bytes(&self.table))
+            self.table.count = 0
+        for first from 1 <= first <= kept by CHUNK:
+            count = min(CHUNK, kept + 1 - first)
+            for i in range(count):
+                hashes[i] = slot_hash(&self.keys[first + i], self.salt)
+            for i in range(count):
+                prefetch_slot(&self.table, hashes[min(i + AHEAD, count - 1)])
+                slot = find_slot(&self.table, self.keys, &self.keys[first + i], hashes[i])
+                fill_slot(&self.table, slot, hashes[i], first + i)
+        return 0
+
+    cdef int shrink(self, Py_ssize_t kept) except -1 nogil:
+        """Leaves an empty table, and the first keys in place."""
+        cdef Py_ssize_t capacity = kept + 1
+        cdef Cell* keys = self.keys
+        cdef int64_t* words = self.words
+        self.table.count = 0
+        self.keys = <Cell*>duplicate(&self.usage, keys, capacity * sizeof(Cell))
+        release(&self.usage, keys, self.capacity * sizeof(Cell))
+        self.words = <int64_t*>duplicate(&self.usage, words, capacity * 8)
+        release(&self.usage, words, self.capacity * 8)
+        self.capacity = capacity
+        free_table(&self.usage, &self.table)
+        return self.make_room(2 * kept + 1)
+
+    cdef int tidy(self, int64_t word) except -1 nogil:
+        if self.table.count and (word >= self.highest_survivor or self.table.count > 2 * self.survivors + 64):
+            self.forget_up_to(word)
+        return 0
+
+    cdef object write(self, CellWriter keys, int64_t word):
+        self.forget_up_to(word)
+        cdef Py_ssize_t i, count = self.table.count
+        cdef int64_t[::1] words = np.empty(count, np.int64)
+        for i in range(count):
+            words[i] = self.words[i + 1]
+        for i in range(0, count, CHUNK):
+            keys.write(self.keys + 1 + i, NULL, min(CHUNK, count - i))
+        return np.asarray(words)
+
+
+def number_rows(columns):
+    """Rows that are equal in all of these columns get one number. Numbers count from 0, in the order of coming."""
+    cdef Py_ssize_t i, total = len(columns[0])
+    cdef int32_t[::1] numbers = np.empty(total, np.int32)
+    cdef Ledger ledger = Ledger()
+    cdef KeyEncoder encoder = KeyEncoder(len(columns))
+    cdef Selection rows = Selection(0, consecutive(), 0)
+    cdef Cell[CHUNK] cells
+    encoder.bind(tuple([Column(column) for column in columns]))
+    with nogil:
+        while rows.base < total:
+            rows.count = min(CHUNK, total - rows.base)
+            encoder.encode(rows, cells)
+            for i in range(rows.count):
+                numbers[rows.base + i] = ledger.enter(&cells[i], slot_hash(&cells[i], ledger.salt)) - 1
+            rows.base += CHUNK
+    return np.asarray(numbers)

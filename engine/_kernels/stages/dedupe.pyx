@@ -1,0 +1,193 @@
+"""Remembers rows by their key and values, each with the highest time of it and its duplicates."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+from libc.string cimport memset
+
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later, likely, unlikely
+from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.steps cimport TimeStep
+from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder, slot_hash
+from engine._kernels.keys.ledger cimport Ledger
+from engine._kernels.keys.table cimport prefetch_slot
+from engine._kernels.windows.grids cimport Grid, Pane
+
+
+cdef enum:
+    AHEAD = 16
+
+
+@cython.final
+cdef class Remembered:
+    """A late row is not remembered. A grid tells which those are, but only its sessions can tell that of a row.
+
+    So a row that may be late for a session is remembered in doubt, and `sift` stops before any row that might repeat
+    one, until `settle` has been told which were late.
+    """
+    cdef Ledger rows
+    cdef KeyEncoder encoder
+    cdef list sizes
+    cdef Py_ssize_t key_width
+    cdef Grid grid                  # None for sessions
+    cdef int64_t least_gap, lateness, span
+    cdef int64_t expiry             # of windows
+    cdef int64_t highest_doubted    # UNSET when no row is in doubt
+
+    def __cinit__(
+        self, key_sizes, value_sizes, Grid grid, int64_t least_gap, int64_t lateness, int64_t span, int64_t watermark
+    ):
+        self.sizes, self.key_width = [*key_sizes, *value_sizes], len(key_sizes)
+        self.rows, self.encoder = Ledger(), KeyEncoder(len(self.sizes))
+        self.grid, self.least_gap, self.lateness, self.span = grid, least_gap, lateness, span
+        self.highest_doubted = UNSET
+        self.reach(watermark)
+
+    @property
+    def state_bytes(self):
+        return self.rows.usage.bytes
+
+    @property
+    def in_doubt(self):
+        return self.highest_doubted != UNSET
+
+    cdef inline void reach(self, int64_t watermark) noexcept nogil:
+        self.expiry = END if watermark == END else earlier(watermark, self.lateness)
+
+    cdef inline int64_t forgotten(self) noexcept nogil:
+        """A row whose time is at or before this is forgotten."""
+        return END if self.expiry == END else earlier(self.expiry, self.span)
+
+    def sift(
+        self, tuple columns, Column times not None, edges, const int32_t[::1] positions,
+        const int64_t[:, ::1] steps not None, Py_ssize_t first
+    ):
+        """Of the rows at `positions` (None for all), from the `first` of them on: the positions of those that are no
+        duplicates, and the number of the one that it stopped before. `columns` are the keys and then the values.
+        """
+        cdef Py_ssize_t taken, total = times.length if positions is None else positions.shape[0]
+        cdef int32_t[::1] kept = np.empty(total - first + 1, np.int32)
+        cdef const TimeStep* next_step = <const TimeStep*>&steps[0, 0] if steps.shape[0] else NULL
+        cdef const TimeStep* no_step = next_step + steps.shape[0]
+        cdef int32_t* next_kept = &kept[0]
+        cdef bint picked = positions is not None
+        cdef Selection rows
+        self.encoder.bind(columns)
+        if self.grid is not None and edges is not None:
+            self.grid.forget_before(END)
+            self.grid.bind(edges)
+        with nogil:
+            while first < total:
+                rows = Selection(0, &positions[first], 0) if picked else Selection(first, consecutive(), 0)
+                rows.count = min(CHUNK, total - first)
+                taken = self.sift_chunk(rows, times, &next_step, no_step, &next_kept)
+                first += taken
+                if taken < rows.count:
+                    break
+        self.encoder.bind(None)
+        return np.asarray(kept)[:next_kept - &kept[0]], first
+
+    cdef Py_ssize_t sift_chunk(
+        self, Selection rows, Column times, const TimeStep** next_step, const TimeStep* no_step, int32_t** kept
+    ) except -1 nogil:
+        cdef Cell[CHUNK] cells
+        cdef uint32_t[CHUNK + AHEAD] hashes
+        cdef uint8_t[CHUNK] whole
+        cdef const int64_t* ticks = <const int64_t*>times.values.values + times.values.offset
+        cdef const TimeStep* step = next_step[0]
+        cdef int64_t row, time, forgotten = self.forgotten()
+        cdef int64_t* remembered
+        cdef uint32_t entry
+        cdef Py_ssize_t i
+        self.rows.tidy(forgotten)
+        self.encoder.encode(rows, cells)
+        self.find_whole(rows, whole)
+        for i in range(rows.count + AHEAD):
+            hashes[i] = slot_hash(&cells[i], self.rows.salt) if i < rows.count else 0
+        for i in range(rows.count):
+            prefetch_slot(&self.rows.table, hashes[i + AHEAD])
+            row = rows.base + rows.rows[i]
+            time = ticks[row]
+            if step != no_step and step.row <= row:
+                while step != no_step and step.row <= row:
+                    step += 1
+                self.reach((step - 1).watermark)
+                forgotten = self.forgotten()
+            if likely(whole[i]):
+                entry = self.rows.enter(&cells[i], hashes[i])
+                remembered = &self.rows.words[entry]
+                if unlikely(remembered[0] > forgotten):
+                    if remembered[0] <= self.highest_doubted:
+                        return i
+                    remembered[0] = max(remembered[0], time)
+                    continue
+                if likely(time >= self.expiry) or time > forgotten and not self.is_surely_late(time):
+                    remembered[0] = time
+            kept[0][0] = row
+            kept[0] += 1
+        next_step[0] = step
+        return rows.count
+
+    cdef void find_whole(self, Selection rows, uint8_t* whole) noexcept nogil:
+        """Which rows have no null among their values."""
+        cdef int32_t[CHUNK] scratch
+        cdef uint8_t[CHUNK] valid
+        cdef Py_ssize_t i, position
+        memset(whole, 1, rows.count)
+        for position in range(self.key_width, self.encoder.width):
+            if (<Column>self.encoder.borrowed[position]).nullable:
+                (<Column>self.encoder.borrowed[position]).locate(rows, scratch, valid)
+                for i in range(rows.count):
+                    whole[i] &= valid[i] != 0
+
+    cdef bint is_surely_late(self, int64_t time) noexcept nogil:
+        """Of a time before the expiry."""
+        cdef Pane pane
+        if self.grid is not None:
+            return not self.grid.locate(time, &pane) or pane.last_end <= self.expiry
+        if later(time, self.least_gap) <= self.expiry:
+            self.highest_doubted = max(self.highest_doubted, time)
+        return False
+
+    def settle(self, tuple columns, Column times not None, const int64_t[::1] late not None):
+        """Forget the rows in doubt that are at these positions, and keep the rest."""
+        cdef const int64_t* ticks = <const int64_t*>times.values.values + times.values.offset
+        cdef Cell cell
+        cdef uint32_t entry
+        cdef Py_ssize_t i
+        self.encoder.bind(columns)
+        with nogil:
+            for i in range(late.shape[0]):
+                self.encoder.encode(Selection(late[i], consecutive(), 1), &cell)
+                entry = self.rows.find(&cell, slot_hash(&cell, self.rows.salt))
+                if entry and self.rows.words[entry] == ticks[late[i]]:
+                    self.rows.words[entry] = UNSET
+        self.encoder.bind(None)
+        self.highest_doubted = UNSET
+
+    def advance(self, int64_t watermark):
+        self.reach(watermark)
+        with nogil:
+            self.rows.tidy(self.forgotten())
+
+    def dump(self):
+        """The keys and the values, as `CellWriter.take` gives them, and the times."""
+        cdef CellWriter writer = CellWriter(self.sizes)
+        times = self.rows.write(writer, self.forgotten())
+        return writer.take(), times
+
+    def load(self, tuple columns, const int64_t[::1] times not None):
+        cdef Selection rows = Selection(0, consecutive(), 0)
+        cdef Cell[CHUNK] cells
+        cdef Py_ssize_t i
+        cdef uint32_t entry
+        self.encoder.bind(columns)
+        with nogil:
+            while rows.base < times.shape[0]:
+                rows.count = min(CHUNK, times.shape[0] - rows.base)
+                self.encoder.encode(rows, cells)
+                for i in range(rows.count):
+                    entry = self.rows.enter(&cells[i], slot_hash(&cells[i], self.rows.salt))
+                    self.rows.words[entry] = times[rows.base + i]
+                rows.base += CHUNK
+        self.encoder.bind(None)

@@ -1,0 +1,108 @@
+"""Finds the row of a table that has each key."""
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, prefetch
+from engine._kernels.base.columns cimport SIGNED, UNSIGNED, Column, Selection, consecutive, load_words
+from engine._kernels.keys.cells cimport Cell, encode_column, is_null, slot_hash
+from engine._kernels.keys.ledger cimport Ledger
+from engine._kernels.keys.table cimport likely_id, prefetch_slot
+
+
+cdef enum:
+    AHEAD = 16
+    PLACES_PER_KEY = 8
+
+
+@cython.final
+cdef class KeyIndex:
+    """It does not change once it is made, so threads may share it."""
+    cdef Ledger rows
+    cdef readonly int64_t repeated      # the first row whose key an earlier one has, or -1
+    # For integers that lie close together: the row of each from `lowest` on, and then -1.
+    cdef int32_t[::1] by_value
+    cdef int64_t lowest
+
+    def __cinit__(self, keys):
+        cdef Column column = Column(keys)
+        cdef Selection rows = Selection(0, consecutive(), 0)
+        cdef Cell[CHUNK] cells
+        cdef Py_ssize_t i
+        cdef uint32_t entry
+        self.rows, self.repeated, self.by_value = Ledger(), -1, None
+        with nogil:
+            self.rows.make_room(column.length)
+            while rows.base < column.length and self.repeated < 0:
+                rows.count = min(CHUNK, column.length - rows.base)
+                encode_column(column, rows, True, cells)
+                for i in range(rows.count):
+                    if not is_null(&cells[i]):
+                        entry = self.rows.enter(&cells[i], slot_hash(&cells[i], self.rows.salt))
+                        if self.rows.words[entry] != UNSET and self.repeated < 0:
+                            self.repeated = rows.base + i
+                        self.rows.words[entry] = rows.base + i
+                rows.base += CHUNK
+        self.rows.words[0] = -1
+        if column.values.layout in (SIGNED, UNSIGNED) and self.rows.table.count:
+            self.list_by_value()
+
+    cdef int list_by_value(self) except -1:
+        cdef int64_t highest = UNSET
+        cdef Py_ssize_t i, count = self.rows.table.count
+        self.lowest = END
+        for i in range(1, count + 1):
+            self.lowest = min(self.lowest, <int64_t>self.rows.keys[i].low)
+            highest = max(highest, <int64_t>self.rows.keys[i].low)
+        if <uint64_t>highest - <uint64_t>self.lowest < <uint64_t>(PLACES_PER_KEY * count + CHUNK):
+            self.by_value = np.full(highest - self.lowest + 2, -1, np.int32)
+            for i in range(1, count + 1):
+                self.by_value[<int64_t>self.rows.keys[i].low - self.lowest] = self.rows.words[i]
+        return 0
+
+    def find(self, keys):
+        """Each key's row, or -1; and whether there is any of those. The keys have the type of the table's."""
+        cdef Column column = Column(keys)
+        cdef int32_t[::1] found = np.empty(column.length, np.int32)
+        cdef Selection rows = Selection(0, consecutive(), 0)
+        cdef bint is_listed = self.by_value is not None and not column.nullable
+        cdef int32_t signs = 0
+        cdef Py_ssize_t i
+        with nogil:
+            while rows.base < column.length:
+                rows.count = min(CHUNK, column.length - rows.base)
+                if is_listed:
+                    self.find_by_value(column, rows, &found[rows.base])
+                else:
+                    self.find_by_hash(column, rows, &found[rows.base])
+                for i in range(rows.base, rows.base + rows.count):
+                    signs |= found[i]
+                rows.base += CHUNK
+        return np.asarray(found), signs < 0
+
+    cdef void find_by_value(self, Column column, Selection rows, int32_t* found) noexcept nogil:
+        cdef int32_t[CHUNK] scratch
+        cdef uint8_t[CHUNK] valid
+        cdef uint64_t[CHUNK] words
+        cdef const int32_t* listed = &self.by_value[0]
+        cdef uint64_t lowest = self.lowest, beyond = self.by_value.shape[0] - 1
+        cdef Py_ssize_t i
+        load_words(&column.values, column.locate(rows, scratch, valid), words)
+        for i in range(rows.count):
+            found[i] = listed[min(words[i] - lowest, beyond)]
+
+    cdef void find_by_hash(self, Column column, Selection rows, int32_t* found) noexcept nogil:
+        cdef Cell[CHUNK] cells
+        cdef uint32_t[CHUNK + 2 * AHEAD] hashes
+        cdef uint32_t guess
+        cdef Py_ssize_t i
+        encode_column(column, rows, True, cells)
+        for i in range(rows.count + 2 * AHEAD):
+            hashes[i] = slot_hash(&cells[i], self.rows.salt) if i < rows.count else 0
+        for i in range(rows.count):
+            prefetch_slot(&self.rows.table, hashes[i + 2 * AHEAD])
+            guess = likely_id(&self.rows.table, hashes[i + AHEAD])
+            prefetch(&self.rows.keys[guess])
+            prefetch(&self.rows.words[guess])
+            found[i] = self.rows.words[self.rows.find(&cells[i], hashes[i])]

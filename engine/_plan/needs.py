@@ -1,0 +1,154 @@
+"""The columns that a job names, and what it asks of its source and of its lookups' tables."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine._plan.derivation import Arguments, Call, as_expression, holder_of
+from engine._plan.measures import DISTINCT, NUMERIC, ordered_by
+from engine._plan.timing import gap_column, time_columns
+from engine._sources.contract import HINTS, Needs
+from engine._spec.expressions import Expression
+from engine._spec.lookups import lookup_of
+from engine._spec.options import Options
+from engine._spec.places import Place
+from engine._spec.sieve import Sieve
+from engine._times import Spelling
+
+
+def value_columns(job: Options, calls: Iterable[Call]) -> list[str]:
+    """The columns whose values the kernels read."""
+    names = [*job.key, job.partition, *job.dedupe, *(name for call in calls for name in call.columns)]
+    return list(dict.fromkeys(name for name in names if name is not None))
+
+
+def named_columns(job: Options, calls: Iterable[Call]) -> list[str]:
+    """Every column that an option names, computed ones too."""
+    kept = () if job.keep is True else job.keep
+    names = [*time_columns(job).values(), gap_column(job), *value_columns(job, calls), *kept]
+    return list(dict.fromkeys(name for name in names if name is not None))
+
+
+def spelling_of(job: Options) -> Spelling:
+    columns = frozenset(time_columns(job).values())
+    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, columns=columns)
+
+
+def needs_of(job: Options, threads: int = 1) -> Needs:
+    def is_input(name: str) -> bool:
+        return name not in job.columns and not lookup_of(name, job.lookup)
+
+    named, computed = _Wishes(job).all()
+    inputs = _only(named, is_input)
+    # One of `columns` reads the input's column of a name, and another of `columns` only if there is no such.
+    own = {name for name, expression in job.columns.items() if name in (expression.columns or ())}
+    needs = _joined([inputs, _only(computed, lambda name: not lookup_of(name, job.lookup))])
+    doubtful = [name for name in needs.columns if holder_of(name, job.columns) and name not in own]
+    fallbacks = dict.fromkeys(doubtful, Needs(()))
+    for text, fallback in named.fallbacks.items():
+        fallback = _only(fallback, is_input)
+        # A table's column may have that name.
+        fallbacks[text] = replace(fallback, optional=frozenset(() if is_input(text) else fallback.columns))
+    expressions = [*job.columns.values(), *([job.where] if job.where else [])]
+    return replace(
+        needs,
+        everything=job.keep is True or any(each.columns is None for each in expressions),
+        threads=threads,
+        side_by_side=job.align is not None,
+        sieve=_sieve_of(job),
+        fallbacks=fallbacks,
+        optional=frozenset(fallbacks),
+    )
+
+
+def needs_of_tables(job: Options) -> dict[str, Needs]:
+    """By lookup. Its table is read whole, and these tell how."""
+    named, computed = _Wishes(job).all()
+    wishes, tables = _joined([named, computed, *named.fallbacks.values()]), {}
+    for name, lookup in job.lookup.items():
+        key, start = lookup.on or name, len(name) + 1
+        own = _only(wishes, lambda each, name=name: lookup_of(each, job.lookup) == name)  # type: ignore[misc]
+        hints: Any = {use: frozenset(each[start:] for each in getattr(own, use)) for use in HINTS}
+        optional = frozenset(each[start:] for each in own.columns) - {key}
+        needs = Needs((key, *sorted(optional)), everything=True, optional=optional, **hints)
+        tables[name] = replace(needs, labels=needs.labels | {key})
+    return tables
+
+
+class _Wishes:
+    """What the job asks of every column, whether that is read, computed or looked up."""
+
+    def __init__(self, job: Options) -> None:
+        self._job, self._arguments = job, Arguments(job, lambda name: True)
+        self._copies = {name: each.uses.copied for name, each in {**job.columns, **self._arguments.computed}.items()}
+
+    def all(self) -> tuple[Needs, Needs]:
+        """Of the rows as the job's options see them, and of those that `columns` is computed from."""
+        job, calls, hidden = self._job, self._arguments.calls.values(), self._arguments.computed
+        asked: dict[str, Sequence[str | None]] = {
+            "labels": [*job.key, job.partition, *job.dedupe, *job.lookup, *_taken(calls, DISTINCT)],
+            "times": list(time_columns(job).values()),
+            "numbers": [gap_column(job), *_taken(calls, NUMERIC)],
+            "ranked": [name for call in calls for name in ordered_by(call.aggregate, call.columns)],
+        }
+        expressions = [*([job.where] if job.where else []), *hidden.values()]
+        direct = self._of([*named_columns(job, calls), *job.lookup], expressions, asked, through=hidden)
+        fallbacks = {}
+        for text in (name for call in calls for name in call.columns):
+            text = self._arguments.sources.get(text, text)
+            if text not in hidden and text not in job.columns and (expression := as_expression(text)):
+                own = {use: expression.uses.copied for use in HINTS if text in getattr(direct, use)}
+                fallbacks[text] = self._of([], [expression], own, through=self._copies)
+        # What is asked of a computed column that only copies another is asked of that one.
+        passed_on = {
+            use: [copied for name in getattr(direct, use) if name in job.columns for copied in self._copies[name]]
+            for use in ("numbers", "ranked", "paired", "worded")
+        }
+        computed = self._of([], list(job.columns.values()), passed_on, through=job.columns)
+        return replace(_only(direct, lambda name: name not in hidden), fallbacks=fallbacks), computed
+
+    def _of(
+        self,
+        names: Sequence[str],
+        expressions: Sequence[Expression],
+        asked: Mapping[str, Iterable[str | None]],
+        through: Mapping[str, object],
+    ) -> Needs:
+        places: dict[str, Place] = {}
+        for expression in expressions:
+            places |= {name: place for name, place in (expression.columns or {}).items() if name not in places}
+        hints: Any = {}
+        for use in HINTS:
+            within = (getattr(each.uses, "ranked" if use == "paired" else use, ()) for each in expressions)
+            found = set(filter(None, asked.get(use, ()))).union(*within)
+            waiting = set(found)
+            while waiting:
+                name = waiting.pop()
+                waiting |= (copied := self._copies[name] - found if name in through else set())
+                found |= copied
+            hints[use] = frozenset(found)
+        return Needs(tuple(dict.fromkeys([*names, *places])), places=places, **hints)
+
+
+def _taken(calls: Iterable[Call], kinds: Any) -> list[str]:
+    return [call.columns[0] for call in calls if isinstance(call.aggregate, kinds)]
+
+
+def _only(needs: Needs, wanted: Callable[[str], object]) -> Needs:
+    names = set(needs.columns).union(*(getattr(needs, use) for use in HINTS))
+    return needs.without(name for name in names if not wanted(name))
+
+
+def _joined(parts: Sequence[Needs]) -> Needs:
+    hints: Any = {use: frozenset().union(*(getattr(each, use) for each in parts)) for use in HINTS}
+    places = {name: place for each in reversed(parts) for name, place in each.places.items()}
+    return Needs(tuple(dict.fromkeys(name for each in parts for name in each.columns)), places=places, **hints)
+
+
+def _sieve_of(job: Options) -> Sieve | None:
+    if job.where is None or not job.where.columns:
+        return None
+    stored = (
+        name for name in job.where.columns if not holder_of(name, job.columns) and not lookup_of(name, job.lookup)
+    )
+    return Sieve(job.where, spelling_of(job), tuple(stored))

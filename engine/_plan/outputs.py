@@ -1,0 +1,111 @@
+"""The columns of a stage's results, from those that its windows give to those that it hands on."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.arrays import text_array, view_of, words_array
+from engine._arrow.rows import empty_batch, plain
+from engine._arrow.types import INT64, Array, ChunkedArray, logical_type, narrowed
+from engine._errors import InputError, JobError
+from engine._kernels.base.gather import gather
+from engine._kernels.windows.operator import Firing
+from engine._plan.measures import Measure
+from engine._plan.timing import Timing
+from engine._plan.values import Values
+from engine._spec.combinations import BOUNDS, EMIT_COLUMNS
+from engine._spec.expressions import Expression
+from engine._spec.formulas import Formula, part_name
+from engine._spec.options import Options
+from engine._spec.ranks import RANK_COLUMN
+from engine._times import Spelling
+
+LATEST = "\0latest"
+"""For `fill`: the ticks of the latest row in each window."""
+FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
+
+
+class Outputs:
+    """Until the very end, decimals keep their widest types."""
+
+    def __init__(
+        self,
+        job: Options,
+        keys: Sequence[Values],
+        measures: Mapping[str, Measure],
+        timing: Timing,
+        bound_type: pa.DataType,
+        spelling: Spelling,
+    ) -> None:
+        self._job, self._timing, self._spelling = job, timing, spelling
+        self._frame = [*job.key, *BOUNDS]
+        self._formulas = {name: each for name, each in job.aggregates.items() if isinstance(each, Formula)}
+        types = [*(values.type for values in keys), bound_type, bound_type, *(each.type for each in measures.values())]
+        types += [pa.string(), timing.type, timing.type, pa.int8()][: len(EMIT_COLUMNS[job.emit])]
+        self.of_calls = pa.schema(zip([*self._frame, *measures, *EMIT_COLUMNS[job.emit]], types, strict=True))
+        """A column for each call."""
+        self._states = [name for name in measures if "\0" not in name and name not in job.aggregates]
+        self.needs_formulas = bool(self._formulas) or LATEST in measures
+        self.of_aggregates = self._computed(empty_batch(self.of_calls)).schema
+        self.ranked = self.of_aggregates.append(pa.field(RANK_COLUMN, INT64)) if job.rank else self.of_aggregates
+        if job.having is not None:
+            check_condition("having", job.having, self.having(empty_batch(self.of_aggregates)))
+        if job.rank is not None and not Values(type := self.of_aggregates.field(job.rank.by).type).supported:
+            raise JobError(f"{job.rank} needs values that have an order, and {job.rank.by!r} has the type {type}.")
+
+    def table(self, columns: Sequence[Array | ChunkedArray], marks: Sequence[pa.Buffer]) -> pa.Table:
+        """With `of_calls`, given the columns of the keys, the bounds and the calls.
+
+        `marks` are the firings, watermarks, clocks and diffs as words, as far as the job's `emit` shows them.
+        """
+        if self._job.emit != "final":
+            firings, watermarks, clocks = (view_of(each, np.int64) for each in marks[:3])
+            columns = [
+                *columns,
+                gather(FIRINGS, firings) or FIRINGS[:0],
+                *map(self._timing.timestamps, (watermarks, clocks)),
+            ]
+        if self._job.emit == "changelog":
+            columns = [*columns, words_array(INT64, marks[3]).cast(pa.int8())]
+        return pa.Table.from_arrays(columns, schema=self.of_calls)
+
+    def with_formulas(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """From `of_calls` to `of_aggregates`."""
+        made = self._computed(batch)
+        return made if made.schema == self.of_aggregates else made.cast(self.of_aggregates)
+
+    def _computed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = {name: batch[name] for name in self._frame}
+        for name in self._job.aggregates:
+            if (formula := self._formulas.get(name)) is None:
+                columns[name] = batch[name]
+                continue
+            calls = {stand_in: batch[part_name(name, stand_in)] for stand_in in formula.calls}
+            try:
+                columns[name] = formula.expression.evaluate(pa.record_batch(columns | calls), self._spelling)
+            except InputError as error:
+                raise InputError(f"In aggregates, {name!r}: {error}") from None
+        columns |= {name: batch[name] for name in (*self._states, *EMIT_COLUMNS[self._job.emit])}
+        return pa.record_batch(columns)
+
+    def having(self, windows: pa.RecordBatch) -> Array:
+        """The condition's value for each result. It sees only what a withdrawal repeats."""
+        assert self._job.having is not None
+        repeated = windows.select(range(len(self._frame) + len(self._job.aggregates)))
+        return plain(self._job.having.evaluate(repeated, self._spelling))
+
+
+def with_narrow_decimals(table: pa.Table) -> pa.Table:
+    """Unless one needs over 38 digits."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        # Arrow checks the digits only after it has cut a value to the narrower width.
+        return table.cast(narrowed(table.schema, pa.decimal256)).cast(narrowed(table.schema))
+    return table
+
+
+def check_condition(option: str, condition: Expression, values: Array) -> None:
+    type = logical_type(values.type)
+    if not pa.types.is_boolean(type) and not pa.types.is_null(type):
+        raise JobError(f"{option} must be true or false, but {str(condition)!r} gives {type}. Compare it.")

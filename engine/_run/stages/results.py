@@ -1,0 +1,121 @@
+"""The stages that change results and keep no state: formulas, `having` and `rank`."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import int64_array, is_true, numbers_of
+from engine._arrow.rows import take_rows, take_table, whole_column
+from engine._arrow.types import Array
+from engine._kernels.keys.ledger import number_rows
+from engine._kernels.stages.rank import contenders
+from engine._plan.outputs import with_narrow_decimals
+from engine._plan.plan import Plan
+from engine._plan.values import Values
+from engine._run.stages.contract import Flow, Stage
+from engine._spec.ranks import RANK_COLUMN, Ranking
+
+
+class OfResults(Stage[pa.Table, pa.Table]):
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    @abstractmethod
+    def change(self, results: pa.Table) -> pa.Table: ...
+
+    def process(self, flow: Flow[pa.Table]) -> Iterator[Flow[pa.Table]]:
+        changed = None if flow.rows is None else self.change(flow.rows)
+        yield Flow(changed if changed is not None and changed.num_rows else None, flow.steps, flow.last)
+
+
+class Formulas(OfResults):
+    def change(self, results: pa.Table) -> pa.Table:
+        return pa.Table.from_batches([self._plan.outputs.with_formulas(batch) for batch in results.to_batches()])
+
+
+class Having(OfResults):
+    """It needs no state, even for a changelog: a withdrawal repeats its row exactly, so it passes just if that did."""
+
+    def change(self, results: pa.Table) -> pa.Table:
+        return pa.Table.from_batches(map(self._passing, results.to_batches()), results.schema)
+
+    def _passing(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        passed = is_true(self._plan.outputs.having(batch))
+        return batch if passed.all() else take_rows(batch, int64_array(np.flatnonzero(passed)))
+
+
+class Narrowing(OfResults):
+    def change(self, results: pa.Table) -> pa.Table:
+        return with_narrow_decimals(results)
+
+
+def comparable(results: pa.Table, name: str) -> Array:
+    """The column in a type that both Arrow and the kernels can compare."""
+    column = whole_column(results, name)
+    return Values(column.type).adapt(column)
+
+
+def order_of(columns: list[Array], descending: int = -1) -> Array:
+    """The positions of the rows by these columns, of which one may be descending. Nulls are last, and NaN highest."""
+    keys: list[tuple[Array, Any]] = []
+    for position, column in enumerate(columns):
+        if position == descending and pa.types.is_floating(column.type):
+            keys.append((pc.is_nan(column), "descending"))
+        keys.append((column, "descending" if position == descending else "ascending"))
+    batch = pa.record_batch({str(number): column for number, (column, _) in enumerate(keys)})
+    return pc.sort_indices(batch, [(str(number), way) for number, (_, way) in enumerate(keys)])
+
+
+class Contenders(OfResults):
+    """Drops what cannot be among the best. That holds for any part of a window, so each shard can do it."""
+
+    def __init__(self, plan: Plan, rank: Ranking) -> None:
+        super().__init__(plan)
+        self._rank = rank
+
+    def change(self, results: pa.Table) -> pa.Table:
+        rank = self._rank
+        if results.num_rows <= rank.n or not Values(results.schema.field(rank.by).type).word:
+            return results
+        ends, groups = numbers_of(whole_column(results, "window_end"), np.int64), None
+        if rank.per:
+            groups = number_rows([comparable(results, name) for name in ("window_end", *rank.per)])
+        elif ends[0] != ends[-1]:
+            groups = np.cumsum(_changes(ends), dtype=np.int32) - np.int32(1)
+        count = 1 if groups is None else int(groups.max()) + 1
+        kept = contenders(comparable(results, rank.by), groups, count, rank.n, rank.highest)
+        return results if len(kept) == results.num_rows else take_table(results, int64_array(kept))
+
+
+class Rank(Contenders):
+    """Each of its flows holds whole windows."""
+
+    def change(self, results: pa.Table) -> pa.Table:
+        rank, results = self._rank, super().change(results)
+        within = [comparable(results, name) for name in ("window_end", *rank.per)]
+        values = comparable(results, rank.by)
+        keys = [comparable(results, name) for name in self._plan.job.key if name not in rank.per]
+        order = numbers_of(order_of([*within, values, *keys], len(within) if rank.highest else -1), np.int64)
+        places, firsts = np.arange(len(order)), _changes(number_rows(within)[order])
+        leaders = (
+            np.maximum.accumulate(places * (firsts | _changes(number_rows([values])[order]))) if rank.ties else places
+        )
+        ranks = leaders - np.maximum.accumulate(places * firsts) + 1
+        best = take_table(results, int64_array(order[ranks <= rank.n]))
+        return best.append_column(RANK_COLUMN, int64_array(ranks[ranks <= rank.n]))
+
+
+def _changes(numbers: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which differ from the one before, as the first does."""
+    return np.append(True, numbers[1:] != numbers[:-1])
+
+
+def finishing(plan: Plan) -> list[Stage[pa.Table, pa.Table]]:
+    """Those that can take any results, in any order."""
+    stages: list[Stage[pa.Table, pa.Table]] = [Formulas(plan)] * plan.outputs.needs_formulas
+    return stages + [Having(plan)] * (plan.job.having is not None)

@@ -1,0 +1,56 @@
+"""The tables of the option `lookup`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from engine._errors import JobError
+from engine._spec.grammar import column_name
+from engine._spec.quantities import show
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A table to look a column's values up in: any source that can be read twice.
+
+    `on` is the table's key. By default that is its column of the same name.
+    """
+
+    source: object
+    on: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.on is not None:
+            column_name(self.on, "A lookup's on")
+        if isinstance(self.source, Iterator | pa.RecordBatchReader):
+            raise JobError(
+                "A lookup's table is read at every run, and this one can be read only once. Collect it first."
+            )
+        if self.source is None or isinstance(self.source, int | float | bytes):
+            raise JobError(f"A lookup's table cannot be {show(self.source)}. Give a path or a table.")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Lookup):
+            return NotImplemented
+        mine, theirs = self.source, other.source
+        if mine is theirs or type(mine) is not type(theirs):
+            return mine is theirs and self.on == other.on
+        return self.on == other.on and (mine.equals(theirs) if hasattr(mine, "equals") else mine == theirs) is True
+
+    def __hash__(self) -> int:
+        return hash(self.on)
+
+
+def parse_lookup(value: object) -> Lookup:
+    """TOML gives a table of `source` and `on`."""
+    if isinstance(value, Mapping) and isinstance(value.get("source"), str):
+        for name in value.keys() - {"source", "on"}:
+            raise JobError(f"A lookup has a source and an on, and no {show(name)}.")
+        return Lookup(**value)
+    return value if isinstance(value, Lookup) else Lookup(value)
+
+
+def lookup_of(name: str, lookups: Iterable[str]) -> str | None:
+    """The lookup whose table holds the column of this name, such as `shop` for `shop.region`."""
+    return max((each for each in lookups if name.startswith(f"{each}.")), key=len, default=None)

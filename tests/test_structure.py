@@ -25,7 +25,7 @@ LAYERS = {
         *zip(("_cli", "_lab", "_api", "_ray", "_write", "_snapshot", "_run", "_plan", "_sources", "_spec")),
         *zip(("_times", "_arrow", "_core", "_kernels", "_errors")),
     ],
-    "engine._kernels": [("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
+    "engine._kernels": [("stages",), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
     "engine._lab": [("tune", "doctor", "samples", "prometheus"), ("report",)],
 }
 """From the top down. Those side by side do not import each other."""

@@ -17,7 +17,7 @@ from engine._spec.options import Options
 _parsed = lru_cache(maxsize=4096)(parse_expression)
 
 
-class Call(NamedTuple):
+class ColumnCall(NamedTuple):
     aggregate: Aggregate
     columns: tuple[str, ...]
     """Those that it takes, which are null in the rows that its `where` leaves out."""
@@ -42,7 +42,7 @@ def holder_of(name: str, columns: Mapping[str, object]) -> str | None:
     return name if name in columns else lookup_of(name, columns) if "." in name else None
 
 
-class Arguments:
+class CallColumns:
     """A job's calls, each on columns. What is not a column already becomes one, once however it is spaced."""
 
     def __init__(self, job: Options, is_column: Callable[[str], object]) -> None:
@@ -50,7 +50,7 @@ class Arguments:
         self._names: dict[Expression, str] = {}
         self.sources: dict[str, str] = {}
         """For a column that is another with some rows left out, that one."""
-        self.calls = {name: Call(call, self._columns_of(call)) for name, call in calls_of(job.aggregates).items()}
+        self.calls = {name: ColumnCall(call, self._columns_of(call)) for name, call in calls_of(job.aggregates).items()}
         self.computed = {name: expression for expression, name in self._names.items()}
 
     def _columns_of(self, call: Aggregate) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Arguments:
         return self._names.setdefault(expression, name or str(expression))
 
 
-class Step(NamedTuple):
+class Addition(NamedTuple):
     """One of `columns`, or else one of `lookup`."""
 
     name: str
@@ -85,35 +85,35 @@ class Derivation:
 
     def __init__(self, job: Options, has: Callable[[str], object]) -> None:
         self._job = job
-        self._reads = {Step(name, True): self._sources([name], Step(name, True)) for name in job.lookup}
+        self._reads = {Addition(name, True): self._sources([name], Addition(name, True)) for name in job.lookup}
         for name, expression in job.columns.items():
             names = [each for each in expression.columns or () if lookup_of(each, job.lookup) or not has(each)]
-            self._reads[Step(name)] = self._sources(names, Step(name))
-        self.levels: list[list[Step]] = []
-        """The steps of a level need only those of earlier ones."""
+            self._reads[Addition(name)] = self._sources(names, Addition(name))
+        self.levels: list[list[Addition]] = []
+        """The additions of a level need only those of earlier ones."""
         sorter = TopologicalSorter(self._reads)
         try:
             sorter.prepare()
         except CycleError as error:
-            raise cycle_error([step.name for step in error.args[1]]) from None
+            raise cycle_error([addition.name for addition in error.args[1]]) from None
         while sorter.is_active():
             self.levels.append(list(sorter.get_ready()))
             sorter.done(*self.levels[-1])
 
-    def _sources(self, names: Iterable[str], reader: Step | None = None) -> list[Step]:
-        steps = []
+    def _sources(self, names: Iterable[str], reader: Addition | None = None) -> list[Addition]:
+        additions = []
         for name in names:
             if name not in self._job.columns and (table := lookup_of(name, self._job.lookup)):
-                steps.append(Step(table, True))
-            elif (column := holder_of(name, self._job.columns)) and Step(column) != reader:
-                steps.append(Step(column))
-        return steps
+                additions.append(Addition(table, True))
+            elif (column := holder_of(name, self._job.columns)) and Addition(column) != reader:
+                additions.append(Addition(column))
+        return additions
 
-    def behind(self, names: Iterable[str]) -> set[Step]:
-        """The steps that it takes to have these columns."""
+    def behind(self, names: Iterable[str]) -> set[Addition]:
+        """The additions that it takes to have these columns."""
         found, waiting = set(), self._sources(names)
         while waiting:
-            if (step := waiting.pop()) not in found:
-                found.add(step)
-                waiting += self._reads[step]
+            if (addition := waiting.pop()) not in found:
+                found.add(addition)
+                waiting += self._reads[addition]
         return found

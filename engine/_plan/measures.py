@@ -19,7 +19,7 @@ from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Momen
 from engine._kernels.aggregates.bags import Chosen, Collection, DistinctCount
 from engine._kernels.aggregates.groups import ReadAs
 from engine._kernels.aggregates.orders import ChosenBy, ExactQuantiles, Ordering
-from engine._kernels.aggregates.sketches import HyperLogLog, Quantile
+from engine._kernels.aggregates.sketches import HyperLogLog, RoundedQuantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
 from engine._spec import aggregates as kinds
@@ -282,7 +282,7 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
     rounds_up = isinstance(aggregate, kinds.ApproxPercentile)
     name = f"{'percentile' if rounds_up else 'quantile'} {aggregate.q}"
-    store = Store(name, partial(Quantile, aggregate.q, rounds_up), items=Values(FLOAT64))
+    store = Store(name, partial(RoundedQuantile, aggregate.q, rounds_up), items=Values(FLOAT64))
     return _reals(column, values), store, *_in_units_of(values, partial(_first_word, FLOAT64))
 
 

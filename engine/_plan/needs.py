@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine._plan.derivation import Arguments, Call, as_expression, holder_of
+from engine._plan.derivation import CallColumns, ColumnCall, as_expression, holder_of
 from engine._plan.measures import DISTINCT, NUMERIC, ordered_by
 from engine._plan.timing import gap_column, time_columns
 from engine._sources.contract import HINTS, Needs
@@ -16,13 +16,13 @@ from engine._spec.sieve import Sieve
 from engine._times import Spelling
 
 
-def value_columns(job: Options, calls: Iterable[Call]) -> list[str]:
+def value_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
     """The columns whose values the kernels read."""
     names = [*job.key, job.partition, *job.dedupe, *(name for call in calls for name in call.columns)]
     return list(dict.fromkeys(name for name in names if name is not None))
 
 
-def named_columns(job: Options, calls: Iterable[Call]) -> list[str]:
+def named_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
     """Every column that an option names, computed ones too."""
     kept = () if job.keep is True else job.keep
     names = [*time_columns(job).values(), gap_column(job), *value_columns(job, calls), *kept]
@@ -79,7 +79,7 @@ class _Wishes:
     """What the job asks of every column, whether that is read, computed or looked up."""
 
     def __init__(self, job: Options) -> None:
-        self._job, self._arguments = job, Arguments(job, lambda name: True)
+        self._job, self._arguments = job, CallColumns(job, lambda name: True)
         self._copies = {name: each.uses.copied for name, each in {**job.columns, **self._arguments.computed}.items()}
 
     def all(self) -> tuple[Needs, Needs]:
@@ -130,7 +130,7 @@ class _Wishes:
         return Needs(tuple(dict.fromkeys([*names, *places])), places=places, **hints)
 
 
-def _taken(calls: Iterable[Call], kinds: Any) -> list[str]:
+def _taken(calls: Iterable[ColumnCall], kinds: Any) -> list[str]:
     return [call.columns[0] for call in calls if isinstance(call.aggregate, kinds)]
 
 

@@ -14,7 +14,7 @@ from engine._errors import InputError, JobError
 from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.conventions import Conventions
 from engine._plan.custom import plan_custom
-from engine._plan.derivation import Call, Step, state_name
+from engine._plan.derivation import Addition, ColumnCall, state_name
 from engine._plan.inputs import carried_fields
 from engine._plan.lookups import with_tables_read
 from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, plan_latest
@@ -170,15 +170,15 @@ class Plan:
         used = [*time_columns(job).values(), gap_column(job), job.partition]
         if job.where is not None:
             used += job.columns if job.where.columns is None else job.where.columns
-        steps = rules.derivation.behind(filter(None, used))
+        additions = rules.derivation.behind(filter(None, used))
         job = windows_alone(job).replace(
             key=None,
             aggregates=None,
             keep=None,
             dedupe=None,
             dedupe_for=None,
-            columns={name: each for name, each in job.columns.items() if Step(name) in steps},
-            lookup={name: each for name, each in job.lookup.items() if Step(name, True) in steps},
+            columns={name: each for name, each in job.columns.items() if Addition(name) in additions},
+            lookup={name: each for name, each in job.lookup.items() if Addition(name, True) in additions},
         )
         return Plan(job, self.schema, from_files=self.from_files, learned=self.learned)
 
@@ -206,7 +206,7 @@ class Plan:
         reader = next(each for each in self.timing.readers.values() if each.name == name)
         return timestamp_type(self.timing.unit, reader.shown_zone)
 
-    def _measure(self, name: str, call: Call, planner: MeasurePlanner, lanes: Lanes) -> Measure:
+    def _measure(self, name: str, call: ColumnCall, planner: MeasurePlanner, lanes: Lanes) -> Measure:
         if isinstance(call.aggregate, Merge):
             assert self._earlier is not None
             return plan_merge(self._earlier.calls[call.aggregate.column], call.columns[0], lanes)

@@ -16,7 +16,7 @@ from engine._arrow.columns import find_column, read_column, search_fields
 from engine._arrow.rows import plain, take_rows
 from engine._arrow.types import Array, is_number
 from engine._errors import InputError
-from engine._plan.derivation import Arguments, Derivation, Step
+from engine._plan.derivation import Addition, CallColumns, Derivation
 from engine._plan.lookups import LookupTable
 from engine._plan.needs import named_columns, needs_of, spelling_of
 from engine._spec.compiler import as_written
@@ -47,7 +47,7 @@ class RowRules:
         self._tables = {name: LookupTable(name, each) for name, each in job.lookup.items()}
         self.derivation, self.arguments = (
             Derivation(job, partial(search_fields, schema)),
-            Arguments(job, self._is_column),
+            CallColumns(job, self._is_column),
         )
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
@@ -120,8 +120,8 @@ class RowRules:
         wanted = self.wanted(rows)[0]
         return rows.batch if wanted is None else take_rows(rows.batch, int64_array(np.flatnonzero(is_true(wanted))))
 
-    def _derive(self, given: Computed, some: Collection[Step] | None = None, kept: Array | None = None) -> Computed:
-        """With `some`, the other steps are taken only for the rows that are `kept`, if any."""
+    def _derive(self, given: Computed, some: Collection[Addition] | None = None, kept: Array | None = None) -> Computed:
+        """With `some`, the other additions are taken only for the rows that are `kept`, if any."""
         job, batch, results = self._job, given.batch, dict[str, Array]()
         doubts = [each for each in given.bad_cells if each.column in self._only_guarded]
         bad_cells = [each for each in given.bad_cells if each.column not in self._only_guarded]
@@ -137,9 +137,13 @@ class RowRules:
 
         for level in self.derivation.levels:
             new: dict[str, Array] = {}
-            for name, is_lookup in (step for step in level if some is None or kept is not None or step in some):
+            for name, is_lookup in (
+                addition for addition in level if some is None or kept is not None or addition in some
+            ):
                 if not is_lookup:
-                    new[name] = compute(name, job.columns[name], batch, None if Step(name) in (some or ()) else kept)
+                    new[name] = compute(
+                        name, job.columns[name], batch, None if Addition(name) in (some or ()) else kept
+                    )
                     continue
                 keys = results[name] if name in results else read_column(batch, find_column(batch.schema, name))
                 new |= (found := self._tables[name].columns_for(keys))

@@ -15,7 +15,7 @@ from engine._arrow.rows import plain
 from engine._arrow.types import Array, is_text, logical_type, timestamp_type
 from engine._errors import warn
 from engine._kernels.text.times import DAY_FIRST, DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER
-from engine._plan.derivation import Call
+from engine._plan.derivation import ColumnCall
 from engine._plan.measures import NUMERIC, ordered_by
 from engine._plan.rows import RowRules
 from engine._plan.timing import gap_column
@@ -46,7 +46,7 @@ _SAMPLE_VALUES = 1024
 _ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}$"
 
 
-def taken_as_values(call: Call) -> tuple[str, ...]:
+def taken_as_values(call: ColumnCall) -> tuple[str, ...]:
     """Its other columns keep or count text as it is."""
     return call.columns if isinstance(call.aggregate, NUMERIC) else ordered_by(*call)
 

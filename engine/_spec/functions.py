@@ -35,9 +35,9 @@ from engine._times.zones import offsets_at, zone_info
 pc: Any = pyarrow.compute
 """Its stubs take no Python numbers, and cannot follow types that are known only at run time."""
 
-Applied: TypeAlias = Callable[[Sequence[Value], Sequence[str]], Value]
+OfOperands: TypeAlias = Callable[[Sequence[Value], Sequence[str]], Value]
 """Given the operands and their names."""
-OfColumn: TypeAlias = Callable[[Value, str], Value]
+OfOneOperand: TypeAlias = Callable[[Value, str], Value]
 Setting = TypeVar("Setting")
 
 _WHOLE = r"^[+-]?0*[0-9]{1,19}(\.[0-9]*)?$"
@@ -49,7 +49,7 @@ _GROUP = re.compile(r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|(\(
 class Function:
     form: str
     """Its arguments. Those after the first are literals, unless it `chooses`. One with `=` may be left out."""
-    given: Callable[..., Applied]
+    given: Callable[..., OfOperands]
     """Takes those literals, and checks them."""
     uses: tuple[str, ...] = ()
     """The fields of `Uses` that its operands belong in."""
@@ -61,10 +61,10 @@ class Function:
         return arguments > 0 if self.chooses else most - self.form.count("=") <= arguments <= most
 
 
-def _of_one(form: str, make: Callable[..., OfColumn], stand_in: pa.DataType, *uses: str) -> Function:
+def _of_one(form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType, *uses: str) -> Function:
     """A column with no type is taken for one of `stand_in`."""
 
-    def given(*settings: object) -> Applied:
+    def given(*settings: object) -> OfOperands:
         compute = make(*settings)
 
         def apply(values: Sequence[Value], names: Sequence[str]) -> Value:
@@ -106,7 +106,7 @@ def _abs(value: Value, name: str) -> Value:
     return pc.abs_checked(_number(value))
 
 
-def _rounding(mode: Any, digits: object = 0) -> OfColumn:
+def _rounding(mode: Any, digits: object = 0) -> OfOneOperand:
     places = _setting(digits, int)
     if abs(places) > 300:
         raise OperandError("The digits must lie between -300 and 300")
@@ -128,7 +128,7 @@ def _sqrt(value: Value, name: str) -> Value:
     return null_unless(pc.sqrt(reals), pc.invert(pc.less(reals, 0)))
 
 
-def _log(base: Any = None) -> OfColumn:
+def _log(base: Any = None) -> OfOneOperand:
     if base is not None and not (type(base) in (int, float) and base > 0 and base != 1):
         raise OperandError("The base must be a positive number other than 1")
 
@@ -144,17 +144,17 @@ def _log(base: Any = None) -> OfColumn:
     return compute
 
 
-def _of_text(function: str, *settings: object) -> OfColumn:
+def _of_text(function: str, *settings: object) -> OfOneOperand:
     texts = [_setting(each, str) for each in settings]
     getattr(pc, function)(pa.array([""]), *texts)
     return lambda value, name: getattr(pc, function)(_text(value), *texts)
 
 
-def _strip(characters: object = None) -> OfColumn:
+def _strip(characters: object = None) -> OfOneOperand:
     return _of_text("utf8_trim_whitespace") if characters is None else _of_text("utf8_trim", characters)
 
 
-def _replace(old: object, new: object) -> OfColumn:
+def _replace(old: object, new: object) -> OfOneOperand:
     if old == "":  # Arrow would never come to an end.
         raise OperandError("The text to replace cannot be empty")
     return _of_text("replace_substring", old, new)
@@ -165,7 +165,7 @@ def _length(value: Value, name: str) -> Value:
     return pc.call_function(function or "utf8_length", [value if function else _text(value)]).cast(INT64)
 
 
-def _split_part(separator: object, number: object) -> OfColumn:
+def _split_part(separator: object, number: object) -> OfOneOperand:
     """As in SQL, parts count from 1 or back from -1, and one that is not there is empty."""
     between, wanted = _setting(separator, str), _setting(number, int)
     if not between or not 0 < abs(wanted) < 2**31:
@@ -181,7 +181,7 @@ def _split_part(separator: object, number: object) -> OfColumn:
     return compute
 
 
-def _extract(pattern: object, group: object = None) -> OfColumn:
+def _extract(pattern: object, group: object = None) -> OfOneOperand:
     """Arrow takes only groups that have names, so each is given one."""
     _of_text("match_substring_regex", pattern)
     numbers = count(1)
@@ -234,7 +234,7 @@ def _str(value: Value, name: str) -> Value:
     return value if is_text(value.type) else value.cast(pa.string())
 
 
-def _time(spelled: object = None) -> OfColumn:
+def _time(spelled: object = None) -> OfOneOperand:
     if spelled is not None and spelled not in DIGITS and "%" not in _setting(spelled, str):
         raise OperandError("Give a unit, such as 'ms', or a strptime format, such as '%d/%m/%Y'")
     changes: Any = (
@@ -288,11 +288,11 @@ def _seconds(value: Value, name: str) -> Value:
     return pc.divide(as_float(value.view(INT64)), 10.0 ** DIGITS[value.type.unit])
 
 
-def _numeric(form: str, make: Callable[..., OfColumn]) -> Function:
+def _numeric(form: str, make: Callable[..., OfOneOperand]) -> Function:
     return _of_one(form, make, FLOAT64, "numbers")
 
 
-def _textual(form: str, make: Callable[..., OfColumn]) -> Function:
+def _textual(form: str, make: Callable[..., OfOneOperand]) -> Function:
     return _of_one(form, make, pa.string(), "worded")
 
 

@@ -48,12 +48,6 @@ class Changes(TypedDict, total=False):
     columns: Mapping[str, ExpressionLike] | None
     where: ExpressionLike | None
     having: ExpressionLike | None
-    lookup: Mapping[str, object] | None
-    dedupe: str | Sequence[str] | None
-    dedupe_for: DurationLike | None
-    fill: DurationLike | None
-    rank: Ranking | str | None
-    then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
     confirm_rows: int
     max_future: DurationLike | None
     valid_range: Sequence[InstantLike | None] | None
@@ -63,6 +57,12 @@ class Changes(TypedDict, total=False):
     time_zone: str | None
     ambiguous: Ambiguous
     keep: str | Sequence[str] | bool | None
+    lookup: Mapping[str, object] | None
+    dedupe: str | Sequence[str] | None
+    dedupe_for: DurationLike | None
+    fill: DurationLike | None
+    rank: Ranking | str | None
+    then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
 
 
 class StageOptions(TypedDict, total=False):

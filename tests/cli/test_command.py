@@ -49,7 +49,7 @@ def rows(result):
 
 
 def test_every_job_option_has_a_flag():
-    assert {field.name for field in fields(JobFlags)} == {"job", *OPTION_NAMES}
+    assert {field.name for field in fields(JobFlags)} == {"job", "lookup_on", *OPTION_NAMES}
 
 
 def test_results_go_to_standard_output_and_the_account_to_standard_error(log):

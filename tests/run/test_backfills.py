@@ -98,8 +98,8 @@ def test_sorting_scanning_and_hindsight_combine(tmp_path_factory, log, options, 
         job = job.replace(partition="key", known_partitions="scan")
     with small_batches(batch):
         result = job.run(folder, threads=3 if threaded else 1)
-    model = Model(job)
-    expected = model.run([row | {"_file": None} for row in rows], tick=NANOS["us"])
+    model = Model(job, tick=NANOS["us"])
+    expected = model.run([row | {"_file": None} for row in rows])
     assert_as_the_model(job, result, model, expected, rows)
 
 
@@ -132,9 +132,9 @@ def test_aligned_files_with_bad_rows(tmp_path_factory, log, options, slack, batc
     with small_batches(batch):
         result = job.run(folder, threads=3 if threaded else 1)
 
-    model = Model(job)
+    model = Model(job, tick=NANOS["us"])
     if options["watermark"] == "hindsight()":
-        expected = model.run(rows, tick=NANOS["us"])
+        expected = model.run(rows)
     else:
         for path in {row["_file"] for row in rows}:
             model.partition(path)

@@ -14,14 +14,10 @@ import pytest
 from engine import Job
 from engine._arrow.rows import row_bytes
 from engine._plan.needs import needs_of
-from engine._plan.plan import Plan
 from engine._run.log import Log
-from engine._run.prepare import Preparer
 from engine._run.progress import observing
-from engine._run.stages.contract import OUTPUT_BYTES, Flow, KeyedRows
-from engine._run.stages.shard import stages_of
-from engine._run.steps import step_to
-from engine._sources.contract import BATCH_BYTES, Chunk
+from engine._run.stages.contract import OUTPUT_BYTES
+from engine._sources.contract import BATCH_BYTES
 from engine._sources.opening import open_source
 from tests.compare import counts_of
 
@@ -56,16 +52,13 @@ def test_late_rows_that_fire_many_windows_come_in_pieces():
     assert max(sizes) < sum(sizes) / 2
 
 
-def test_a_stage_passes_a_watermark_on_only_after_the_rows_that_it_fired(monkeypatch):
-    monkeypatch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 1)
-    log = log_of(3000).combine_chunks()
-    plan = Plan(Job(time="ts", key="id", window="tumbling(1h)", having="id >= 2500"), log.schema)
-    windows, having = stages_of(plan, 0, 0)
-    (prepared,) = Preparer(plan).prepare(Chunk(log.to_batches()[0]))
-    fired = windows.process(Flow(KeyedRows(prepared.batch, None), step_to(3600, 7, position=3000)))
-    *midway, last = (flow for each in fired for flow in having.process(each))
-    assert [len(flow.rows or ()) for flow in midway if not flow.last and not len(flow.steps)] == [0, 0, 500]
-    assert (last.last, last.steps.tolist()) == (True, [[0, 3600, 7]])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_filled_and_ranked_windows_come_in_pieces(threads):
+    log = pa.table({"ts": pa.array([0] * 40 + [21_600], pa.timestamp("s")), "id": range(41)})
+    job = Job(time="ts", key="id", window="tumbling(1s)", fill="6h", rank="top(30, by=count)")
+    sizes = [len(each.windows) for each in job.replay(log, threads=threads)]
+    assert sum(sizes) == 30 * 21_601
+    assert max(sizes) < sum(sizes) / 4
 
 
 WIDE = {

@@ -69,7 +69,7 @@ def test_values(expression, expected):
 
 def test_it_knows_its_columns():
     parsed = parse_expression("meta.size > 1 and col('a b') == c and c != 'x'")
-    assert parsed.columns == ("meta.size", "a b", "c")
+    assert list(parsed.columns) == ["meta.size", "a b", "c"]
     assert (parsed.uses.numbers, parsed.uses.worded) == ({"meta.size"}, {"c"})
 
 

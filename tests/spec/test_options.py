@@ -51,7 +51,11 @@ EVERYTHING = {
     "time_zone": "Europe/Paris",
     "ambiguous": "latest",
     "keep": ["id"],
+    "dedupe": "id",
+    "dedupe_for": "2h",
+    "fill": "1d",
 }
+FINAL_ONLY = {"key": "user", "rank": "top(3, by=count, per=user)", "then": [{"window": "session(1h)", "key": "user"}]}
 
 
 def test_defaults():
@@ -63,7 +67,7 @@ def test_defaults():
 
 def test_every_argument_is_an_attribute():
     assert list(OPTION_NAMES) == list(inspect.signature(Options).parameters) == list(Changes.__annotations__)
-    assert set(OPTION_NAMES) == {*EVERYTHING, "align"}
+    assert set(OPTION_NAMES) == {*EVERYTHING, *FINAL_ONLY, "align", "lookup"}
 
 
 def test_objects_and_text_make_the_same_job():
@@ -80,8 +84,9 @@ def test_objects_and_text_make_the_same_job():
     assert hash(text) == hash(objects)
 
 
-def test_copies_are_equal():
-    job = Options(**EVERYTHING)
+@pytest.mark.parametrize("options", [EVERYTHING, BASE | FINAL_ONLY])
+def test_copies_are_equal(options):
+    job = Options(**options)
     for other in (job.replace(), pickle.loads(pickle.dumps(job)), copy.deepcopy(job), eval(repr(job))):
         assert other == job
 
@@ -105,8 +110,9 @@ def test_a_job_cannot_be_changed():
 
 
 def test_the_description_tells_each_option_apart():
-    full, bare = describe(Options(**EVERYTHING)), describe(Options(**BASE))
-    assert [name for name in OPTION_NAMES if full[name] == bare[name]] == ["align"]
+    rest = BASE | FINAL_ONLY | {"align": "1s", "lookup": {"user": "users.csv"}}
+    full, others, bare = (describe(Options(**options)) for options in (EVERYTHING, rest, BASE))
+    assert [name for name in OPTION_NAMES if full[name] == others[name] == bare[name]] == []
 
 
 def test_the_description_keeps_its_form():

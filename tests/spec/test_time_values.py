@@ -143,7 +143,7 @@ def test_json_and_uuid_columns_in_where():
 
 
 @pytest.mark.parametrize(
-    ("text", "advice"), [("median(v)", r"approx_quantile\(amount, 0.5"), ("count_if(v > 1)", "and sum that")]
+    ("text", "advice"), [("arg_max(v, w)", "use min_by or max_by"), ("count_if(v > 1)", r"count\(where=")]
 )
 def test_advice_on_other_tools_aggregates(text, advice):
     with pytest.raises(JobError, match=advice):

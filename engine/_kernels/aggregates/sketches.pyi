@@ -3,5 +3,5 @@ from engine._kernels.aggregates.accumulate import Accumulator
 class HyperLogLog(Accumulator):
     def __init__(self, hash_version: int) -> None: ...
 
-class Quantile(Accumulator):
+class RoundedQuantile(Accumulator):
     def __init__(self, q: float, rounds_up: bool) -> None: ...

@@ -176,7 +176,7 @@ cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
 
 
 @cython.final
-cdef class Quantile(Distinct):
+cdef class RoundedQuantile(Distinct):
     """Counts of rounded values: at most 64 items for each doubling of the values' range."""
     cdef double q
     cdef bint rounds_up

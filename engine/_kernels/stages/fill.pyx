@@ -26,7 +26,7 @@ cdef enum:
     NAME_HEAD = 9
 
 
-cdef struct Fired:
+cdef struct WithRows:
     int64_t end
     int64_t latest
     int64_t firing
@@ -132,7 +132,7 @@ cdef class Filler:
         self.latest.words[entry] = max(self.latest.words[entry], time)
         return 0
 
-    cdef int emit(self, const Cell* key, int firing, const Fired* cause, int diff) except -1 nogil:
+    cdef int emit(self, const Cell* key, int firing, const WithRows* cause, int diff) except -1 nogil:
         """The window in hand."""
         cdef int64_t start = self.starts[self.listed], end = self.ends[self.listed]
         self.keys.write(key, NULL, 1)
@@ -143,7 +143,7 @@ cdef class Filler:
             self.note(self.filled, key, end)
         return 0
 
-    cdef bint close_until(self, int64_t limit, const Fired* cause) except -1 nogil:
+    cdef bint close_until(self, int64_t limit, const WithRows* cause) except -1 nogil:
         """Gives whether it got there. It stops only between windows."""
         cdef int64_t start, too_old, time
         cdef Py_ssize_t entry, live
@@ -165,7 +165,7 @@ cdef class Filler:
         self.closed_to = max(self.closed_to, limit)
         return True
 
-    cdef int take_late(self, const Cell* key, const Fired* result) except -1 nogil:
+    cdef int take_late(self, const Cell* key, const WithRows* result) except -1 nogil:
         cdef int64_t end = result.end
         if self.mode == CHANGELOG and self.has(self.filled, key, end) and not self.has(self.real, key, end):
             self.find_window_after(end - 1)
@@ -182,7 +182,7 @@ cdef class Filler:
 
     cdef bint take_step(self, int64_t watermark, int64_t clock) except -1 nogil:
         """At the end of the input, no window is filled after the last that has a row."""
-        cdef Fired step = Fired(0, 0, ON_TIME, watermark, clock)
+        cdef WithRows step = WithRows(0, 0, ON_TIME, watermark, clock)
         cdef int64_t expiry = END if watermark == END else earlier(watermark, self.lateness)
         if watermark == END:
             self.latest.forget_up_to(END)
@@ -192,7 +192,7 @@ cdef class Filler:
         self.filled.tidy(expiry)
         return True
 
-    cdef int take_result(self, const Cell* key, const Fired* result, const Fired* following) except -1 nogil:
+    cdef int take_result(self, const Cell* key, const WithRows* result, const WithRows* following) except -1 nogil:
         """Moves on to the next, unless it is full first."""
         if result.firing == LATE:
             self.take_late(key, result)
@@ -213,11 +213,11 @@ cdef class Filler:
     def follow(self, tuple keys, const int64_t[:, ::1] results, const int64_t[:, ::1] steps, row, Py_ssize_t step):
         """Go through results and steps from these on, and give where it has got to. Then `take` the output.
 
-        `results` are rows of `Fired`, in order, with each window's on-time ones together.
+        `results` are rows of `WithRows`, in order, with each window's on-time ones together.
         """
         cdef Py_ssize_t total = results.shape[0]
-        cdef const Fired* fired = <const Fired*>&results[0, 0] if total else NULL
-        cdef const Fired* following
+        cdef const WithRows* fired = <const WithRows*>&results[0, 0] if total else NULL
+        cdef const WithRows* following
         cdef Selection rows = Selection(row, consecutive(), 0)
         cdef Cell[CHUNK] cells
         self.row = row

@@ -122,20 +122,20 @@ class Chain:
     """Stages in a row."""
 
     def __init__(self, stages: Sequence[Stage[Any, Any]]) -> None:
-        self._stages = stages
+        self.stages = stages
 
     def flows(self, flow: Flow[Any]) -> Iterator[Flow[Any]]:
         flows = iter([flow])
-        for stage in self._stages:
+        for stage in self.stages:
             flows = chain.from_iterable(map(stage.process, flows))
         return flows
 
     @property
     def size(self) -> Size:
-        return reduce(add, [stage.size for stage in self._stages]) if self._stages else EMPTY
+        return reduce(add, [stage.size for stage in self.stages]) if self.stages else EMPTY
 
     def parts(self) -> dict[str, Stage[Any, Any]]:
-        return {section: part for stage in self._stages for section, part in stage.parts().items()}
+        return {section: part for stage in self.stages for section, part in stage.parts().items()}
 
     def dump(self) -> dict[str, list[pa.RecordBatch]]:
         return {section: [stage.dump()] for section, stage in self.parts().items()}
@@ -147,4 +147,4 @@ class Chain:
                 stage.load(state)
 
     def causes_of_size(self, open_windows: int) -> dict[str, int]:
-        return {text: size for stage in self._stages for text, size in stage.causes_of_size(open_windows).items()}
+        return {text: size for stage in self.stages for text, size in stage.causes_of_size(open_windows).items()}

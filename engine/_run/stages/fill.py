@@ -17,7 +17,7 @@ from engine._plan.timing import END, UNSET
 from engine._run.counts import Size
 from engine._run.stages import contract
 from engine._run.stages.contract import Flow, Stage
-from engine._run.stages.gathering import turns_of
+from engine._run.stages.gathering import emit_order
 from engine._run.stages.results import comparable
 from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
 from engine._spec.quantities import NANOS
@@ -65,7 +65,7 @@ class Fill(Stage[pa.Table, pa.Table]):
         steps[:, POSITION] = 0 if results is None else results.num_rows
         if results is None:
             return _NO_RESULTS, steps
-        watermarks, _, firings = turns_of(results, final=final)
+        watermarks, _, firings = emit_order(results, final=final)
         clocks = watermarks
         if not final:
             shown = whole_column(results, "_fired_at")

@@ -25,7 +25,7 @@ class Delivery(NamedTuple):
     """No more come of this batch."""
 
 
-class Turns(NamedTuple):
+class EmitOrder(NamedTuple):
     """Every shard emits in the order of these two. Final results all have the same first, and are on time."""
 
     watermarks: Int64s
@@ -34,14 +34,14 @@ class Turns(NamedTuple):
     firings: Int64s
 
 
-def turns_of(results: pa.Table, *, final: bool) -> Turns:
+def emit_order(results: pa.Table, *, final: bool) -> EmitOrder:
     ends = numbers_of(whole_column(results, "window_end"), np.int64)
     if final:
-        return Turns(np.full(len(ends), UNSET), ends, np.full(len(ends), Firing.ON_TIME))
+        return EmitOrder(np.full(len(ends), UNSET), ends, np.full(len(ends), Firing.ON_TIME))
     firings = numbers_of(pc.index_in(whole_column(results, "_firing").cast(pa.string()), FIRINGS).cast(INT64), np.int64)
     on_time, shown = firings == Firing.ON_TIME, whole_column(results, "_watermark")
     watermarks = np.where(validity(shown), numbers_of(shown, np.int64), np.where(on_time, END, UNSET))
-    return Turns(watermarks, np.where(on_time, ends, END), firings)
+    return EmitOrder(watermarks, np.where(on_time, ends, END), firings)
 
 
 class Gathering:
@@ -67,7 +67,7 @@ class Gathering:
             elif windows is None:
                 self._reached.setdefault(shard, (UNSET, UNSET))
             else:
-                watermarks, ends, _ = turns_of(windows[-1:], final=self._final)
+                watermarks, ends, _ = emit_order(windows[-1:], final=self._final)
                 self._reached[shard] = int(watermarks[0]), int(ends[0])
         given = self._steps_given
         if not self._reached:
@@ -88,7 +88,7 @@ class Gathering:
         if not held or (len(held) == 1 and frontier is None):
             return held[0] if held else None
         results = pa.concat_tables(held)
-        watermarks, ends, _ = turns_of(results, final=self._final)
+        watermarks, ends, _ = emit_order(results, final=self._final)
         if (np.diff(watermarks) != 0).any() or (ends[1:] < ends[:-1]).any():
             order = np.argsort(ends, kind="stable") if self._final else np.lexsort((ends, watermarks))
             results, watermarks, ends = take_table(results, int64_array(order)), watermarks[order], ends[order]

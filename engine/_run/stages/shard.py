@@ -65,7 +65,7 @@ class Shard(Chain):
         self._flows = None
         if len(steps):
             self._latest_steps = steps
-        return Output(flow.rows, True, joined_losses([stage.take_losses() for stage in self._stages]), self.size)
+        return Output(flow.rows, True, joined_losses([stage.take_losses() for stage in self.stages]), self.size)
 
     def apply_whole(self, rows: KeyedRows, steps: Steps) -> Losses:
         """For a caller that has no use for the output."""
@@ -79,7 +79,7 @@ class Shard(Chain):
         return int(self._latest_steps[-1, WATERMARK]), int(self._latest_steps[-1, CLOCK])
 
     def stage(self, kind: type[SomeStage]) -> SomeStage:
-        return next(stage for stage in self._stages if isinstance(stage, kind))
+        return next(stage for stage in self.stages if isinstance(stage, kind))
 
 
 def keys_of(state: pa.RecordBatch, plan: Plan) -> _core.Batch:

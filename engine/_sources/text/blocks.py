@@ -33,6 +33,7 @@ _COMPRESSIONS = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
+_SIGNATURE_BYTES, _LONGEST_WAIT = 10, 0.2
 _LINE_END = re.compile(rb"[\r\n]")
 
 Rewriter = Callable[[bytes, bool], bytes]
@@ -60,13 +61,15 @@ class _Pipe:
     closed = False
 
     def __init__(self, file: Any) -> None:
-        self._file = file
-        self.start = file.read(10)
-        self._unread = self.start
+        # `read1` leaves nothing in the file's own buffer, where `select` would not see it.
+        self._file, self._unread = file, b""
+        while len(self._unread) < _SIGNATURE_BYTES and (more := file.read1(BLOCK_BYTES)):
+            self._unread += more
+        self.start = self._unread[:_SIGNATURE_BYTES]
         self.waited = False
 
     def read(self, size: int) -> bytes:
-        parts, self._unread = [self._unread], b""
+        parts, self._unread = [self._unread[:size]], self._unread[size:]
         size -= len(parts[0])
         deadline = time.monotonic() + PIPE_PATIENCE
         self.waited = False
@@ -74,6 +77,9 @@ class _Pipe:
             if any(parts) and not self._is_ready(deadline):
                 self.waited = True
                 break
+            # A Ctrl-C that comes just before a wait is not noticed until that wait ends.
+            while not self._is_ready(time.monotonic() + _LONGEST_WAIT):
+                pass
             parts.append(self._file.read1(size))
             if not parts[-1]:
                 break

@@ -46,10 +46,10 @@ def take_table(table: pa.Table, indices: Array) -> pa.Table:
         return pa.Table.from_batches([take_rows(join_batches(table.to_batches()), indices)])
 
 
-def take(array: Array, indices: Array) -> Array:
+def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
     """`array.take`, also for the types that Arrow has no kernel for."""
     try:
-        return array.take(indices)
+        return pc.take(array, indices, boundscheck=checked)  # type: ignore[no-any-return]
     except pa.ArrowNotImplementedError:
         pass
     kind = array.type

@@ -23,7 +23,9 @@ def percent(share: float) -> str:
 
 def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str | None) -> None:
     fates = [f"{stats.accepted:,} accepted", f"{stats.late:,} late", f"{stats.rejected:,} rejected"]
-    fates += [f"{number:,} {fate}" for fate in ("filtered", "unassigned") if (number := getattr(stats, fate))]
+    copies = f" ({count(stats.duplicates, 'duplicate')})" if getattr(stats, "duplicates", 0) else ""
+    fates += [f"{stats.filtered:,} filtered{copies}"] if stats.filtered else []
+    fates += [f"{stats.unassigned:,} unassigned"] if stats.unassigned else []
     say(f"{count(stats.rows, 'row')}: {', '.join(fates)}.")
     notes = [f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}"]
     for number, note in (

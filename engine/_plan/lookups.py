@@ -89,7 +89,7 @@ class LookupTable:
         rows, some_missed = index.find(keys if values.reads_in_place(keys.type) else values.adapt(keys))
         bitmap = bitmap_of(rows >= 0) if some_missed else None
         picks = pa.Array.from_buffers(pa.int32(), len(rows), [bitmap, buffer_of(rows)])
-        return {name: take(column, picks) for name, column in self._columns.items()}
+        return {name: take(column, picks, checked=False) for name, column in self._columns.items()}
 
     def _index_for(self, type: pa.DataType) -> tuple[Values, KeyIndex]:
         if type not in self._indices:

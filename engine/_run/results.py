@@ -43,7 +43,7 @@ class Stats:
     watermark_rate: float | None = None
     """Seconds that the watermark gained for each second of the clock, over the last minute or two."""
     late_share: float = 0.0
-    """Of the rows that `where` let through."""
+    """Of the rows that were not filtered."""
     partition_spread: float | None = None
     """Seconds between the lowest watermark of an active partition and the highest of any."""
 

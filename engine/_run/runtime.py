@@ -26,7 +26,7 @@ from engine._run.time import SavedTime, Time
 
 SPLIT_AT_GROUPS = 1 << 15
 """Routing rows to shards pays once the state has outgrown the cache, or when there are threads to spare."""
-_SPLIT_AT_ROWS, _SPARE_THREADS = 1 << 20, 4
+_SPLIT_AT_BYTES, _SPLIT_AT_ROWS, _SPARE_THREADS = 4 << 20, 1 << 20, 4
 
 
 class State(NamedTuple):
@@ -136,7 +136,8 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def wants_split(self) -> bool:
         busy = self.resources.threads >= _SPARE_THREADS and self.stats.rows >= _SPLIT_AT_ROWS
-        return self._can_split and (busy or self.stats.open_windows >= SPLIT_AT_GROUPS)
+        large = self.stats.open_windows >= SPLIT_AT_GROUPS or self._size.state_bytes >= _SPLIT_AT_BYTES
+        return self._can_split and (busy or large)
 
     @property
     def _can_split(self) -> bool:

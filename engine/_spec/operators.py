@@ -61,7 +61,9 @@ def calculate(symbol: str, left: Value, right: Value, names: Names = ("", "")) -
             return pc.call_function(_CHECKED[symbol], [left, right]).cast(widest)
     try:
         if symbol in _CHECKED:
-            return pc.call_function(_CHECKED[symbol], [left, right])
+            # Floats do not overflow, and the kernels that check are slower.
+            unchecked = inexact and symbol != "**"
+            return pc.call_function(_CHECKED[symbol].removesuffix("_checked" * unchecked), [left, right])
         if symbol == "/":
             return pc.divide(left, _without_zeros(right))
     except pa.ArrowNotImplementedError:

@@ -3,9 +3,9 @@ import pyarrow as pa
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int8_t, int16_t, uint16_t, uint32_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure
+from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, load_word
 
 
 cdef struct ArrowSchema:
@@ -85,10 +85,21 @@ cdef inline bint bit(const uint8_t* bits, int64_t position) noexcept nogil:
 
 
 cdef void load_validity(const Buffers* buffers, Selection at, uint8_t* valid) noexcept nogil:
-    cdef Py_ssize_t i
-    if buffers.validity != NULL:
-        for i in range(at.count):
-            valid[i] &= bit(buffers.validity, buffers.offset + at.base + at.rows[i])
+    cdef int64_t first = buffers.offset + at.base
+    cdef Py_ssize_t i = 0
+    cdef uint64_t spread
+    if buffers.validity == NULL:
+        return
+    while i < at.count:
+        if at.rows == CONSECUTIVE and (first + i) & 7 == 0 and i + 8 <= at.count:
+            # Each byte gets a copy of the eight bits, keeps its own, and carries that up to its top.
+            spread = buffers.validity[(first + i) >> 3] * 0x0101010101010101ULL & 0x8040201008040201ULL
+            spread = (spread + 0x7F7F7F7F7F7F7F7FULL) >> 7 & 0x0101010101010101ULL & load_word(valid + i)
+            memcpy(valid + i, &spread, 8)
+            i += 8
+        else:
+            valid[i] &= bit(buffers.validity, first + at.rows[i])
+            i += 1
 
 
 cdef inline void widen(const Integer* values, int64_t offset, Selection at, uint64_t* words) noexcept nogil:

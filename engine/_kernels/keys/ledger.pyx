@@ -3,12 +3,12 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t
-from libc.string cimport memset
+from libc.string cimport memmove, memset
 
 from engine._kernels.base.arithmetic cimport CHUNK
 from engine._kernels.base.columns cimport Column, Selection, consecutive
-from engine._kernels.base.memory cimport duplicate, refuse, release, resize
-from engine._kernels.keys.cells cimport KeyEncoder, disown, process_salt, slot_hash
+from engine._kernels.base.memory cimport allocate, duplicate, refuse, release, resize
+from engine._kernels.keys.cells cimport KeyEncoder, process_salt, slot_hash
 from engine._kernels.keys.table cimport free_table, grow_table, larger_table, prefetch_slot, table_bytes
 
 
@@ -23,12 +23,21 @@ cdef class Ledger:
         self.make_room(1)
 
     def __dealloc__(self):
-        cdef Py_ssize_t i
-        for i in range(1, self.table.count + 1):
-            disown(&self.usage, &self.keys[i])
+        release(&self.usage, self.text, 0)
         release(&self.usage, self.keys, 0)
         release(&self.usage, self.words, 0)
         free_table(&self.usage, &self.table)
+
+    cdef int move_text(self, size_t capacity) except -1 nogil:
+        cdef uint8_t* moved = <uint8_t*>allocate(&self.usage, capacity)
+        cdef Py_ssize_t i
+        if self.text_size:
+            memcpy(moved, self.text, self.text_size)
+        for i in range(1, self.table.count + 1):
+            self.keys[i].low += <uint64_t>moved - <uint64_t>self.text if is_long(&self.keys[i]) else 0
+        release(&self.usage, self.text, self.text_capacity)
+        self.text, self.text_capacity = moved, capacity
+        return 0
 
     cdef int make_room(self, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t capacity
@@ -47,14 +56,16 @@ cdef class Ledger:
         cdef uint32_t[CHUNK] hashes
         cdef Py_ssize_t i, first, count, kept = 0
         cdef uint64_t* slot
-        self.highest_survivor = UNSET
+        cdef Cell* key
+        self.highest_survivor, self.text_size = UNSET, 0
         for i in range(1, self.table.count + 1):
             if self.words[i] > word:
                 kept += 1
                 self.keys[kept], self.words[kept] = self.keys[i], self.words[i]
-                self.highest_survivor = max(self.highest_survivor, self.words[i])
-            else:
-                disown(&self.usage, &self.keys[i])
+                self.highest_survivor, key = max(self.highest_survivor, self.words[i]), &self.keys[kept]
+                if is_long(key):
+                    key.low = <uint64_t>memmove(self.text + self.text_size, bytes_of(key), length_of(key))
+                    self.text_size += length_of(key)
         self.survivors = kept
         if kept == self.table.count:
             return 0
@@ -71,7 +82,7 @@ cdef class Ledger:
                 prefetch_slot(&self.table, hashes[min(i + AHEAD, count - 1)])
                 slot = find_slot(&self.table, self.keys, &self.keys[first + i], hashes[i])
                 fill_slot(&self.table, slot, hashes[i], first + i)
-        return 0
+        return self.move_text(2 * self.text_size) if self.text_capacity > 8 * self.text_size else 0
 
     cdef int shrink(self, Py_ssize_t kept) except -1 nogil:
         """Leaves an empty table, and the first keys in place."""

@@ -2,17 +2,18 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, prefetch
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET
 from engine._kernels.base.columns cimport SIGNED, UNSIGNED, Column, Selection, consecutive, load_words
 from engine._kernels.keys.cells cimport Cell, encode_column, is_null, slot_hash
 from engine._kernels.keys.ledger cimport Ledger
-from engine._kernels.keys.table cimport likely_id, prefetch_slot
+from engine._kernels.keys.table cimport Table, likely_id
 
 
 cdef enum:
-    AHEAD = 16
+    # A table of up to this many keys is kept sparse, so that nearly all of them are in their home slots.
+    SPARSE_UP_TO = 1 << 15
     PLACES_PER_KEY = 8
 
 
@@ -33,7 +34,7 @@ cdef class KeyIndex:
         cdef uint32_t entry
         self.rows, self.repeated, self.by_value = Ledger(), -1, None
         with nogil:
-            self.rows.make_room(column.length)
+            self.rows.make_room(max(column.length, min(3 * column.length, SPARSE_UP_TO)))
             while rows.base < column.length and self.repeated < 0:
                 rows.count = min(CHUNK, column.length - rows.base)
                 encode_column(column, rows, True, cells)
@@ -93,16 +94,22 @@ cdef class KeyIndex:
             found[i] = listed[min(words[i] - lowest, beyond)]
 
     cdef void find_by_hash(self, Column column, Selection rows, int32_t* found) noexcept nogil:
+        """The first loops take the keys that are in their home slots, with no branch, and list the others."""
         cdef Cell[CHUNK] cells
-        cdef uint32_t[CHUNK + 2 * AHEAD] hashes
-        cdef uint32_t guess
-        cdef Py_ssize_t i
+        cdef uint32_t[CHUNK] hashes
+        cdef uint32_t[CHUNK] guesses
+        cdef uint16_t[CHUNK] others
+        cdef Table table = self.rows.table
+        cdef const Cell* keys = self.rows.keys
+        cdef const int64_t* words = self.rows.words
+        cdef uint64_t salt = self.rows.salt
+        cdef Py_ssize_t i, count = 0
         encode_column(column, rows, True, cells)
-        for i in range(rows.count + 2 * AHEAD):
-            hashes[i] = slot_hash(&cells[i], self.rows.salt) if i < rows.count else 0
         for i in range(rows.count):
-            prefetch_slot(&self.rows.table, hashes[i + 2 * AHEAD])
-            guess = likely_id(&self.rows.table, hashes[i + AHEAD])
-            prefetch(&self.rows.keys[guess])
-            prefetch(&self.rows.words[guess])
-            found[i] = self.rows.words[self.rows.find(&cells[i], hashes[i])]
+            hashes[i] = slot_hash(&cells[i], salt)
+            guesses[i] = likely_id(&table, hashes[i])
+        for i in range(rows.count):
+            found[i], others[count] = words[guesses[i]], i
+            count += ((keys[guesses[i]].low ^ cells[i].low) | (keys[guesses[i]].high ^ cells[i].high)) != 0
+        for i in range(count):
+            found[others[i]] = words[self.rows.find(&cells[others[i]], hashes[others[i]])]

@@ -18,14 +18,10 @@ LAYERS = {
     "engine": [
         ("__main__", "__init__"),
         PUBLIC,
-        *(
-            (name,)
-            for name in ["_cli", "_lab", "_api", "_ray", "_write", "_snapshot", "_run", "_plan", "_sources", "_spec"]
-        ),
-        *zip(("_cli", "_lab", "_api", "_ray", "_write", "_snapshot", "_run", "_plan", "_sources", "_spec")),
+        *zip(("_cli", "_lab", "_api", "_join", "_ray", "_write", "_snapshot", "_run", "_plan", "_sources", "_spec")),
         *zip(("_times", "_arrow", "_core", "_kernels", "_errors")),
     ],
-    "engine._kernels": [("stages",), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
+    "engine._kernels": [("stages", "joins"), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
     "engine._lab": [("tune", "doctor", "samples", "prometheus"), ("report",)],
 }
 """From the top down. Those side by side do not import each other."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from engine._run.runtime import Runtime
 from engine._run.stages.contract import Flow, KeyedRows
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS
+from engine._run.time import Time
 from engine._spec.options import Options
 from engine._spec.quantities import Instant, show
 from engine._spec.watermarks import BehindClock, Bounded, Monotonic, Never, Punctuated
@@ -40,6 +41,8 @@ class Explanation:
     fired: bool = False
     fired_at: datetime | None = None
     """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
+    side: str | None = None
+    """Of a join: "left" or "right", for the one that holds the output back."""
 
     def __str__(self) -> str:
         return self.message
@@ -63,7 +66,17 @@ def spelled(value: Any) -> str:
     return "null" if value is None else show(value) if isinstance(value, str | bytes | tuple) else str(value)
 
 
-def partition_phrase(runtime: Runtime, number: int) -> str:
+class Timed(Protocol):
+    """A running job, or a side of a join."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def time(self) -> Time: ...
+
+
+def partition_phrase(runtime: Timed, number: int) -> str:
     if runtime.plan.partition is None:
         return "the log"
     name = runtime.time.name(number)
@@ -153,7 +166,7 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
         state = "There is no watermark yet."
         if watermark != UNSET:
             state = f"The watermark is {moment(timing, watermark)}, {length(timing, needed - watermark)} short."
-        state += " " + _obstacle(runtime, needed)
+        state += " " + obstacle(runtime, needed)
     waiting = watermark < needed and not isinstance(job.watermark, Never)
     return Explanation(
         message=f"{window_phrase(job, timing, bounds)} {state}",
@@ -166,7 +179,7 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
     )
 
 
-def _obstacle(runtime: Runtime, needed: int) -> str:
+def obstacle(runtime: Timed, needed: int) -> str:
     job, timing, time = runtime.plan.job, runtime.plan.timing, runtime.time
     (marks, rows, last_clocks, _), holder = time.partitions(), time.holder
     ready = int(np.count_nonzero(marks >= needed))

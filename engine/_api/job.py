@@ -11,7 +11,7 @@ from engine._run.replay import replay
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._spec.options import Options, given_options
-from engine._write.call import Call, Request
+from engine._write.call import JobCall, Request
 from engine._write.checkpoints import carry_out
 from engine._write.local import LocalWriter
 
@@ -56,13 +56,13 @@ class Job(Options):
             finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
-        request = Request.parse(self, out, overwrite, checkpoint, checkpoint_every, finish)
+        request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
         resources = Resources.parse(threads, memory_limit)
         if ray is not None:
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 
             return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
-        with within_memory(memory_advice(self, resources)), Call(self, source, request, resources) as call:
+        with within_memory(memory_advice(self, resources)), JobCall(self, source, request, resources) as call:
             return call.saved_stats() if call.is_done else carry_out(call, LocalWriter(call))
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:

@@ -16,15 +16,14 @@ from engine._errors import FloodmarkError, InputError, JobError, StateError, sta
 from engine._plan.needs import needs_of
 from engine._plan.plan import Learned, Plan
 from engine._plan.surprises import warn_of_surprises
-from engine._plan.timing import END
 from engine._run.driver import drive_one
-from engine._run.intake import FINISH, Move
+from engine._run.intake import FINISH, Move, advances_of, move_of
 from engine._run.log import options_that_look_ahead
 from engine._run.prepare import Prepared, Preparer
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
-from engine._snapshot.state import Advance, Provisional, Snapshot, write_snapshot, write_untyped_snapshot
+from engine._snapshot.state import Provisional, Snapshot, write_snapshot, write_untyped_snapshot
 from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
 from engine._spec.options import Options
@@ -37,7 +36,7 @@ class Stream:
     def __init__(
         self, job: Options, resources: Resources, schema: Any = None, snapshot: Snapshot | None = None
     ) -> None:
-        _refuse_looking_ahead(job)
+        refuse_looking_ahead(job)
         self._job, self._resources = job, resources
         self._needs, self._memory_advice = needs_of(job), memory_advice(job, resources)
         self._lock = threading.RLock()
@@ -51,12 +50,12 @@ class Stream:
         if snapshot is not None and snapshot.plan is not None:
             self._runtime, self._provisional = snapshot.restore(resources), snapshot.provisional
         elif schema is not None:
-            self._runtime, self._provisional = self._begin(Plan(job, _as_schema(schema))), "declared"
+            self._runtime, self._provisional = self._begin(Plan(job, as_schema(schema))), "declared"
 
     def _begin(self, plan: Plan) -> Runtime:
         runtime = Runtime(plan, self._resources)
         for advance in self._early_advances:
-            deque(drive_one(runtime, _move_of(plan, advance), 1), maxlen=0)
+            deque(drive_one(runtime, move_of(plan, advance), 1), maxlen=0)
         return runtime
 
     def _current(self) -> Runtime:
@@ -158,13 +157,7 @@ class Stream:
 
     def advance(self, *, watermark: InstantLike | None = None, clock: InstantLike | None = None) -> Result:
         """Let time pass with no rows: move the clock, or raise the watermark, or both in that order."""
-        advances: list[Advance] = []
-        if clock is not None:
-            advances.append(("clock", parse_instant(clock, "clock")))
-        if watermark is not None:
-            advances.append(("watermark", parse_instant(watermark, "watermark")))
-        if not advances:
-            raise JobError("advance needs a time to move to: advance(watermark=t) or advance(clock=t).")
+        advances = advances_of(watermark, clock)
         with self._lock:
             self._check_usable()
             if self._runtime is None or self._provisional:
@@ -172,7 +165,7 @@ class Stream:
             if self._runtime is None:
                 self._stand_in = None
                 return self._nothing()
-            return self._change(self._runtime, [_move_of(self._runtime.plan, each) for each in advances])
+            return self._change(self._runtime, [move_of(self._runtime.plan, each) for each in advances])
 
     def snapshot(self) -> bytes:
         """The whole state, for `Job.restore`. The stream goes on as it was."""
@@ -230,7 +223,7 @@ def _better_plan(early: Plan, types: Provisional, schema: pa.Schema, rows: pa.Re
     return None
 
 
-def _as_schema(schema: Any) -> pa.Schema:
+def as_schema(schema: Any) -> pa.Schema:
     try:
         return pa.schema(schema)
     except (TypeError, ValueError, pa.ArrowException) as error:
@@ -238,13 +231,17 @@ def _as_schema(schema: Any) -> pa.Schema:
 
 
 def restored_stream(job: Options, resources: Resources, saved: object) -> Stream:
-    _refuse_looking_ahead(job)
+    refuse_looking_ahead(job)
+    return Stream(job, resources, snapshot=Snapshot(job, saved_bytes(saved)))
+
+
+def saved_bytes(saved: object) -> bytes:
     if not isinstance(saved, bytes | bytearray | memoryview | pa.Buffer):
         raise StateError(
             f"restore takes the bytes that snapshot() gave, not a {type(saved).__name__}. "
             "For a file, use Path(name).read_bytes()."
         )
-    return Stream(job, resources, snapshot=Snapshot(job, bytes(saved)))
+    return bytes(saved)
 
 
 def runtime_of(stream: Stream) -> Runtime | None:
@@ -252,10 +249,6 @@ def runtime_of(stream: Stream) -> Runtime | None:
     return stream._runtime
 
 
-def _refuse_looking_ahead(job: Options) -> None:
+def refuse_looking_ahead(job: Options) -> None:
     for name in options_that_look_ahead(job):
         raise JobError(f"{name} looks ahead in the log, which a stream cannot. Use run, replay or write.")
-
-
-def _move_of(plan: Plan, advance: Advance) -> Move:
-    return Move(advance[0], min(plan.timing.instant(advance[1]), END - 1))

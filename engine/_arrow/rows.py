@@ -49,7 +49,7 @@ def take_table(table: pa.Table, indices: Array) -> pa.Table:
 def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
     """`array.take`, also for the types that Arrow has no kernel for."""
     try:
-        return pc.take(array, indices, boundscheck=checked)  # type: ignore[no-any-return]
+        return pc.take(array, indices, boundscheck=checked)
     except pa.ArrowNotImplementedError:
         pass
     kind = array.type

@@ -149,6 +149,11 @@ class CalendarEdges:
         self._cache = covering if len(self._cache[0]) > _MOST_CACHED else _merged(self._cache, found)
         return covering
 
+    def starts_holding(self, ticks: Int64s) -> Int64s:
+        """The start of each tick's window or, for cumulative windows, of its period."""
+        starts, ends = CalendarEdges.cover(self, ticks)
+        return starts[np.searchsorted(ends, ticks, "right")]
+
     def following(self, tick: int) -> tuple[Int64s, Int64s]:
         """The starts and the ends of the first few windows that end after this tick."""
         if (low := max(tick, self.lowest)) > self.highest:

@@ -48,7 +48,7 @@ def _durations(job: Options) -> list[Duration]:
     return [value for value in values if isinstance(value, Duration)]
 
 
-def _finest(units: Iterable[str]) -> str:
+def finest(units: Iterable[str]) -> str:
     return max(units, key=DIGITS.__getitem__)
 
 
@@ -64,7 +64,7 @@ def _gap_unit(job: Options, type: pa.DataType) -> str:
             f"The gap column {gap_column(job)!r} holds numbers, and their unit is not given. "
             "Set time_unit to 's', 'ms', 'us' or 'ns'."
         )
-    return job.time_unit if pa.types.is_integer(type) else _finest([job.time_unit, "us"])
+    return job.time_unit if pa.types.is_integer(type) else finest([job.time_unit, "us"])
 
 
 class Timing:
@@ -78,8 +78,8 @@ class Timing:
             units.append(_gap_unit(job, logical_type(gap_type)))
         if job.on_invalid == "arrival":
             units.append(readers["arrival"].unit)
-        self.bound_unit = _finest(units)
-        self.unit = _finest([self.bound_unit, *(reader.unit for reader in readers.values())])
+        self.bound_unit = finest(units)
+        self.unit = finest([self.bound_unit, *(reader.unit for reader in readers.values())])
         self.tick = NANOS[self.unit]
         self.lateness = self.span(job.allowed_lateness)
         self.settle()
@@ -184,7 +184,14 @@ class Timing:
         last = min(first + _WINDOWS_AT_ONCE * step, self.highest + (1 if kind is CumulativeGrid else size), END - 1)
         steps = np.arange(max((last - first) // step + 1, 0), dtype=np.uint64) * np.uint64(step)
         ends = (steps + np.uint64(first % 2**64)).view(np.int64)
-        return ends - (((ends - 1) % size - offset) % size + 1 if kind is CumulativeGrid else size), ends
+        return self.starts_of(ends), ends
+
+    def starts_of(self, ends: Int64s) -> Int64s:
+        """Of the windows of a grid that have these ends."""
+        if self.calendar is not None:
+            return self.calendar.starts_holding(ends - 1)
+        kind, size, _, offset = self._grid_settings() or (None, 1, 1, 0)
+        return ends - (((ends - 1) % size - offset) % size + 1 if kind is CumulativeGrid else size)
 
     def dedupe_span(self) -> int:
         """In ticks, rounded up, since a watermark is a whole number of them."""

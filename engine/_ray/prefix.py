@@ -74,16 +74,18 @@ def has_summary(plan: Plan) -> bool:
     return isinstance(plan.job.watermark, maxima) and plan.job.confirm_rows == 1
 
 
-def survey(blueprint: Blueprint, bundle: Bundle, stops: Stops | None) -> Summary:
+def survey(blueprint: Blueprint, bundle: Bundle, stops: Stops | None, exact: bool = False) -> Summary:
+    """With `exact`, the fold is to give the true watermark, and not one that may be too low."""
     plan = blueprint.plan().for_time_alone()
     time, files, unscanned = Time(plan), Counter[str | None](), []
+    is_summed_up = has_summary(plan) and not exact
     for prepared in bundle.batches(plan, stops):
         files[prepared.chunk.file] += prepared.chunk.batch.num_rows
-        if has_summary(plan):
+        if is_summed_up:
             time.scan(prepared, time.given(prepared))
         else:
             unscanned.append(_Unscanned(prepared.times, prepared.partitions, prepared.lowest_after))
-    return Summary(files, time.dump() if has_summary(plan) else unscanned)
+    return Summary(files, time.dump() if is_summed_up else unscanned)
 
 
 def fold(blueprint: Blueprint, start: BundleStart, *summaries: Summary) -> list[BundleStart]:

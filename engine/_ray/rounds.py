@@ -109,7 +109,7 @@ class Rounds:
         self, bundles: Callable[[], Iterator[Ref]], file_start: tuple[str | None, int], *, finish: bool
     ) -> Iterator[Done]:
         """There is at least one round. At each, `stats` and `dump` are those after it."""
-        pool, stops = self._pool, self._look_ahead(bundles)
+        pool, stops = self._pool, look_ahead(self._pool, self._blueprint, self._time, self._plan, bundles)
         todo = zip(bundles(), stops, strict=False)
         start = BundleStart(self._time.dump(), self._time.watermark, self._counts.rows, file_start)
         current: _Round | None = self._begin(list(islice(todo, self._round_size())), start)
@@ -125,21 +125,6 @@ class Rounds:
             current = upcoming
             self._add_up(done, start)
             yield done
-
-    def _look_ahead(self, bundles: Callable[[], Iterator[Ref]]) -> Iterator[Stops | None]:
-        """Declares the partitions that the job wants scanned, and gives each bundle's stops."""
-        if not needs_outlook(self._plan.job):
-            return repeat(None)
-        pool, whole = self._pool, Outlook(self._plan)
-        refs = (pool.submit(look, self._blueprint, bundle, part) for part, bundle in enumerate(bundles()))
-        under_way = list(islice(refs, 2 * pool.cores))
-        while under_way:
-            outlook: Outlook = pool.get(under_way.pop(0))
-            under_way += islice(refs, 1)
-            whole.add(outlook)
-            self._time.declare(outlook.partitions)
-        after = whole.lowest_after(self._plan.timing.tick)
-        return (after.get(part, {}) for part in itertools.count())
 
     def _round_size(self) -> int:
         """Each round saves and loads the whole state, so rounds grow with it, as far as the pool has room."""
@@ -211,3 +196,21 @@ class Rounds:
                 f"{limit:,}. It is {stats.open_windows:,} open windows. A watermark that moves closes them: try "
                 "bounded(...) or hindsight(), or a shorter allowed_lateness; or raise the limit."
             )
+
+
+def look_ahead(
+    pool: Pool, blueprint: Ref, time: Time, plan: Plan, bundles: Callable[[], Iterator[Ref]]
+) -> Iterator[Stops | None]:
+    """Declares the partitions that the job wants scanned, and gives each bundle's stops."""
+    if not needs_outlook(plan.job):
+        return repeat(None)
+    whole = Outlook(plan)
+    refs = (pool.submit(look, blueprint, bundle, part) for part, bundle in enumerate(bundles()))
+    under_way = list(islice(refs, 2 * pool.cores))
+    while under_way:
+        outlook: Outlook = pool.get(under_way.pop(0))
+        under_way += islice(refs, 1)
+        whole.add(outlook)
+        time.declare(outlook.partitions)
+    after = whole.lowest_after(plan.timing.tick)
+    return (after.get(part, {}) for part in itertools.count())

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from engine._errors import JobError
 from engine._ray.bundles import bundles_of
@@ -18,18 +20,30 @@ from engine._run.progress import report
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._run.runtime import State
+from engine._sources.description import Files
 from engine._sources.files.source import FileSource
 from engine._sources.opening import named_files
 from engine._spec.options import Options
-from engine._write.call import Call, Request
+from engine._write.call import Call, JobCall, Request
 from engine._write.checkpoints import carry_out
-from engine._write.tables import TABLES, Staged
+from engine._write.inputs import Input
+from engine._write.tables import Staged
 
 
 def write_on_ray(
     job: Options, source: object, request: Request, resources: Resources, address: object, *, every_core: bool
 ) -> Stats:
     """Without `every_core`, `resources.threads` is the number of the cluster's cores to use."""
+    files = files_for_ray(job, source, address)
+    with JobCall(job, files, request, resources) as call:
+        if call.is_done:
+            return call.saved_stats()
+        with cluster_for(call, address, every_core=every_core) as cluster:
+            return carry_out(call, RayWriter(cluster, call))
+
+
+def files_for_ray(job: Options, source: object, address: object) -> Files:
+    """Refuses what cannot run there, before any folder is made."""
     if not isinstance(address, str) or not address:
         raise JobError(f"ray cannot be {address!r}. Give a cluster's address, 'auto' or 'local'.")
     if "://" in address:
@@ -51,13 +65,15 @@ def write_on_ray(
     if files is None:
         raise _not_files()
     import_ray()
-    with Call(job, files, request, resources) as call:
-        if call.is_done:
-            return call.saved_stats()
-        if not call.log.source.rereadable:
-            raise _not_files()
-        with connected(address, None if every_core else resources.threads) as cluster:
-            return carry_out(call, RayWriter(cluster, call))
+    return files
+
+
+def cluster_for(call: Call[Any, Any], address: object, *, every_core: bool) -> AbstractContextManager[Pool]:
+    if not all(each.log.source.rereadable for each in call.inputs):
+        raise _not_files()
+    for each in call.inputs:
+        _decide_zones(each)
+    return connected(str(address), None if every_core else call.resources.threads)
 
 
 def _not_files() -> JobError:
@@ -67,11 +83,10 @@ def _not_files() -> JobError:
 class RayWriter:
     """The `Writer` of a call that runs on a pool. It can pause between rounds."""
 
-    def __init__(self, pool: Pool, call: Call) -> None:
-        _decide_zones(call)
+    def __init__(self, pool: Pool, call: JobCall) -> None:
         self._pool, self._call, self._staged = pool, call, defaultdict[str, list[Path]](list)
         limits = call.resources.memory_limit, call.request.checkpoint_every
-        self._rounds = Rounds(pool, call.log.plan, Staging(call.folder.staging), *limits)
+        self._rounds = Rounds(pool, call.input.log.plan, Staging(call.folder.staging), *limits)
         if (snapshot := call.snapshot) is not None:
             with call.folder.writing():
                 self._rounds.load(snapshot.time(), snapshot.counts, snapshot.dumps())
@@ -81,23 +96,24 @@ class RayWriter:
         return self._rounds.stats
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        call, source, taken, size = self._call, self._call.log.source, self._call.rows_to_skip, 0
+        call, source, taken, size = self._call, self._call.input.log.source, self._call.input.rows_to_skip, 0
         assert isinstance(source, FileSource)
         bundles = partial(bundles_of, self._pool, source, taken, self._rounds.bundle_rows)
-        for done in self._rounds.run(bundles, call.file_start, finish=call.request.finish):
+        for done in self._rounds.run(bundles, call.input.file_start, finish=call.request.finish):
             for each in done.staged:
                 for table, paths in each.items():
                     self._staged[table] += paths
             for receipt in done.receipts:
                 size += receipt.size
-                if call.cursor is not None:
+                if call.input.cursor is not None:
                     for file, rows in receipt.files.items():
-                        call.cursor.advance(file, rows)
+                        call.input.cursor.advance(file, rows)
             report(1.0 if done.last or not source.size else min(size / source.size, 1), self.stats)
             yield Phase.PAUSED if not done.last and is_due(self.stats.rows) else Phase.DONE
 
     def take_staged(self) -> Staged:
-        return {table: self._staged.pop(table, []) for table in TABLES}
+        staged, self._staged = dict(self._staged), defaultdict(list)
+        return staged
 
     def dump(self) -> State:
         return self._rounds.dump()
@@ -106,8 +122,8 @@ class RayWriter:
         pass
 
 
-def _decide_zones(call: Call) -> None:
+def _decide_zones(read: Input) -> None:
     """Text tells by its first readable time whether times have offsets. Every worker must start from that."""
-    plan = call.log.plan
+    plan = read.log.plan
     if not plan.decided:
-        any(plan.decided for _ in prepared_batches(call.pieces(), Preparer(plan)))
+        any(plan.decided for _ in prepared_batches(read.pieces(), Preparer(plan)))

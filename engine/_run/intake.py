@@ -1,15 +1,16 @@
 """The serial part of a run: gives rows their numbers, stops at an invalid one, and takes the rest through time."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from engine._errors import InputError
+from engine._errors import InputError, JobError
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import NOTHING, Counts
 from engine._run.prepare import Prepared
 from engine._run.steps import Steps
 from engine._run.time import Time
+from engine._spec.quantities import Instant, InstantLike, parse_instant
 
 
 class Move(NamedTuple):
@@ -21,6 +22,23 @@ class Move(NamedTuple):
 
 
 FINISH = Move("watermark", END)
+Advance: TypeAlias = tuple[Literal["clock", "watermark"], Instant]
+"""A call of `Stream.advance`."""
+
+
+def advances_of(watermark: InstantLike | None, clock: InstantLike | None) -> list[Advance]:
+    advances: list[Advance] = []
+    if clock is not None:
+        advances.append(("clock", parse_instant(clock, "clock")))
+    if watermark is not None:
+        advances.append(("watermark", parse_instant(watermark, "watermark")))
+    if not advances:
+        raise JobError("advance needs a time to move to: advance(watermark=t) or advance(clock=t).")
+    return advances
+
+
+def move_of(plan: Plan, advance: Advance) -> Move:
+    return Move(advance[0], min(plan.timing.instant(advance[1]), END - 1))
 
 
 @dataclass(slots=True)

@@ -43,6 +43,8 @@ class Prepared:
     """None when every row passed."""
     courses: Courses | None = None
     """As these rows leave them."""
+    rows: pa.RecordBatch | None = None
+    """All of the chunk's, with the computed columns."""
     batch: _core.Batch = field(init=False)
     # The rest is filled in on the way to the scan, by whoever has a use for it.
     part: int = 0
@@ -159,4 +161,5 @@ class Preparer:
             plan.timing.edges(times.events),
             verdict,
             self.courses,
+            batch,
         )

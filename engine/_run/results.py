@@ -54,7 +54,7 @@ class Stats:
 
     def __repr__(self) -> str:
         shown = {name: str(value) if isinstance(value, datetime) else value for name, value in self._notable().items()}
-        return f"Stats({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def _repr_html_(self) -> str:
         return fields_html("Stats", self._notable())
@@ -90,15 +90,23 @@ class Result:
 
     def to_polars(self) -> Any:
         """The windows as a Polars DataFrame."""
-        return _library("polars").from_arrow(self.windows)
+        return as_polars(self.windows)
 
     def to_pandas(self) -> Any:
         """The windows as a pandas DataFrame. Integers stay integers where some are null."""
-        pandas, frame = _library("pandas"), self.windows.to_pandas()
-        for name, column in zip(self.windows.column_names, self.windows.columns, strict=True):
-            if pa.types.is_integer(column.type) and column.null_count:
-                frame[name] = pandas.arrays.ArrowExtensionArray(column)
-        return frame
+        return as_pandas(self.windows)
+
+
+def as_polars(table: pa.Table) -> Any:
+    return _library("polars").from_arrow(table)
+
+
+def as_pandas(table: pa.Table) -> Any:
+    pandas, frame = _library("pandas"), table.to_pandas()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and column.null_count:
+            frame[name] = pandas.arrays.ArrowExtensionArray(column)
+    return frame
 
 
 def _library(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from engine._errors import StateError
-from engine._spec.options import OPTION_NAMES, Options, describe
+from engine._spec.options import Options, describe
 
 MOST_COUNT = 1 << 62
 Kind = TypeVar("Kind")
@@ -25,13 +25,17 @@ def integers(saved: Any, names: Collection[str], low: int = 0, high: int = MOST_
     return {name: saved[name] for name in names}
 
 
-def check_same_job(job: Options, saved: Mapping[str, str], what: str) -> None:
-    """An option that was added since the state was saved had its default."""
-    now, defaults = describe(job), describe(Options(time="time", window="tumbling(1s)"))
+def check_same_job(now: Mapping[str, str], saved: Mapping[str, str], what: str) -> None:
+    """Of two descriptions. An option that was added since the state was saved had its default."""
+    if ("match" in now) != ("match" in saved):
+        kinds = ("a join", "a job") if "match" in saved else ("a job", "a join")
+        raise StateError(f"The {what} is of {kinds[0]}, and this is {kinds[1]}. Start afresh without this {what}.")
+    defaults = describe(Options(time="time", window="tumbling(1s)"))
+    before = {name: defaults.get(name.rpartition(".")[2]) for name in now} | dict(saved)
     differences = [
-        f"{name} was {saved.get(name, defaults.get(name))}, and is {now.get(name, 'unknown to this release')}"
-        for name in dict.fromkeys([*OPTION_NAMES, *saved])
-        if saved.get(name, defaults.get(name)) != now.get(name)
+        f"{name} was {text}, and is {now.get(name, 'unknown to this release')}"
+        for name, text in before.items()
+        if text != now.get(name)
     ]
     if differences:
         raise StateError(

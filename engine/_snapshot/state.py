@@ -14,6 +14,8 @@ from engine._plan.lookups import with_tables_read
 from engine._plan.plan import Learned, Plan
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts
+from engine._run.intake import Advance
+from engine._run.repeats import Courses, no_courses
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, State
 from engine._run.stages.shard import Shard, keys_of
@@ -25,8 +27,6 @@ from engine._snapshot.migrations import up_to_date
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Instant
 
-Advance: TypeAlias = tuple[Literal["clock", "watermark"], Instant]
-"""A call of `Stream.advance`."""
 Provisional: TypeAlias = Literal["declared", "guessed"]
 """Where the types of a plan that has seen no row came from: `start(schema=...)`, or an empty frame."""
 
@@ -82,7 +82,7 @@ def _by_key_group(dump: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading_snapshot() -> Iterator[None]:
     try:
         yield
     except StateError:
@@ -103,9 +103,9 @@ class Snapshot:
     def __init__(self, job: Options, data: bytes) -> None:
         self.plan: Plan | None = None
         self.advances: list[Advance] = []
-        with _reading():
+        with reading_snapshot():
             self._header, sections = up_to_date(*unpack(data))
-            check_same_job(job, typed(self._header["job"], dict, "the job"), "snapshot")
+            check_same_job(describe(job), typed(self._header["job"], dict, "the job"), "snapshot")
             self._sections = dict(zip(self._header["sections"], sections, strict=True))
             self.provisional: Provisional | None = self._header.get("provisional")
             if self.provisional or not sections:
@@ -113,7 +113,7 @@ class Snapshot:
         if not sections:
             return
         job = with_tables_read(job)  # What is wrong with a table is no damage to the snapshot.
-        with _reading():
+        with reading_snapshot():
             self.plan = _plan(job, self._sections["input"].schema, self._header)
             self.counts = Counts(**integers(self._header["counts"], Counts._fields))
             if self.counts.accepted < 0:
@@ -122,17 +122,23 @@ class Snapshot:
     def restore(self, resources: Resources) -> Runtime:
         assert self.plan is not None
         runtime, dumps = Runtime(self.plan, resources, self.time(), self.counts), self.dumps()
-        with _reading():
+        with reading_snapshot():
             runtime.load(dumps)
-            if runtime.courses is not None:
-                (courses,) = self._sections["courses"].batches
-                check_batch(courses, runtime.courses.schema, ["partition"])
-                runtime.courses = courses
+        runtime.courses = self.courses()
         return runtime
+
+    def courses(self) -> Courses | None:
+        assert self.plan is not None
+        if (blank := no_courses(self.plan)) is None:
+            return None
+        with reading_snapshot():
+            (courses,) = self._sections["courses"].batches
+            check_batch(courses, blank.schema, ["partition"])
+        return courses
 
     def time(self) -> Time:
         assert self.plan is not None
-        with _reading():
+        with reading_snapshot():
             time, (partitions,) = Time(self.plan), self._sections["time"].batches
             blank = time.dump()
             check_batch(partitions, blank.partitions.schema, ("name", "strategy"))
@@ -144,7 +150,7 @@ class Snapshot:
     def dumps(self) -> dict[str, list[pa.RecordBatch]]:
         assert self.plan is not None
         dumps = {}
-        with _reading():
+        with reading_snapshot():
             for name, (empty,) in Shard(self.plan).dump().items():
                 batches = self._sections[name].batches
                 for batch in batches:

@@ -247,6 +247,8 @@ class Source(ABC):
     """In reading order. Empty for sources that are not files."""
     size: int | None = None
     """The whole, in any unit, for showing progress."""
+    guesses_types: bool = False
+    """Some of it is text, whose columns are numbers or not by the look of their values."""
     declared_text: frozenset[str] = frozenset()
     """Columns that the user has said are text, whatever they look like."""
 

@@ -187,11 +187,11 @@ class Options:
             dedupe_for=optional_span(dedupe_for, "dedupe_for", zero=True),
             fill=optional_span(fill, "fill", zero=True),
             rank=parse_ranking(rank),
-            _later=_later_stages(then),
+            _later=parse_stages(then),
         )
         check_job(self, stages_after(self), is_stage=time == STAGE_TIME)
         # Taken now, so that the job stays the same job when a user's own aggregate changes its attributes.
-        set_attributes(self, _texts={name: _text(value) for name, value in _values(self).items()})
+        set_attributes(self, _texts={name: option_text(value) for name, value in _values(self).items()})
 
     def replace(self, **options: Unpack[Changes]) -> Self:
         """A copy with these options changed."""
@@ -252,7 +252,7 @@ def _undescribed(options: Options) -> list[object]:
     return [*functions_within([options.watermark, *own]), *options.lookup.values()]
 
 
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES, owner: str = "job") -> dict[str, Any]:
     """The options in a job file. Only their names are checked, since flags may add to them."""
     try:
         options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -263,15 +263,12 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"The job file {os.fspath(path)} is not TOML in UTF-8: {error}. "
             'Write one option a line, with text in quotes: window = "tumbling(1m)".'
         ) from None
-    for name in options:
-        if name not in OPTION_NAMES:
-            raise JobError(
-                f"In {os.fspath(path)}: a job has no option called {show(name)}. {suggest(name, OPTION_NAMES)}"
-            )
+    for name in (name for name in options if name not in names):
+        raise JobError(f"In {os.fspath(path)}: a {owner} has no option called {show(name)}. {suggest(name, names)}")
     return options
 
 
-def _text(value: object) -> str:
+def option_text(value: object) -> str:
     """A Python literal, where there is one, that the option accepts."""
     if isinstance(value, Expression):
         return repr(value.whole_text)
@@ -283,13 +280,13 @@ def _text(value: object) -> str:
     if isinstance(value, Window | Strategy | Aggregate | Ranking | Duration | Instant):
         return repr(str(value))
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name!r}: {_text(item)}" for name, item in value.items()) + "}"
+        return "{" + ", ".join(f"{name!r}: {option_text(item)}" for name, item in value.items()) + "}"
     if isinstance(value, tuple):
-        return "[" + ", ".join(repr(item) if type(item) in (int, str) else _text(item) for item in value) + "]"
+        return "[" + ", ".join(repr(item) if type(item) in (int, str) else option_text(item) for item in value) + "]"
     return stable_text(value)
 
 
-def _later_stages(value: object) -> tuple[Options, ...]:
+def parse_stages(value: object) -> tuple[Options, ...]:
     """Each is a job of its own, on the windows of the one before."""
     given = [value] if isinstance(value, Mapping) else () if value is None else value
     if isinstance(given, str) or not isinstance(given, Sequence):

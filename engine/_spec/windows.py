@@ -184,7 +184,7 @@ class Calendar(Window):
         return call_text("calendar", self.unit, tz=self.tz and quote(self.tz), offset=_unless_zero(self.offset))
 
 
-_KINDS: dict[str, type[Window]] = {
+WINDOW_KINDS: dict[str, type[Window]] = {
     "tumbling": Tumbling,
     "sliding": Sliding,
     "cumulative": Cumulative,
@@ -195,8 +195,8 @@ _KINDS: dict[str, type[Window]] = {
 
 def parse_window(value: object) -> Window:
     if isinstance(value, str):
-        return parse_call(value, "window", _KINDS, "tumbling(1m)")
-    if isinstance(value, Window) and isinstance(value, tuple(_KINDS.values())):
+        return parse_call(value, "window", WINDOW_KINDS, "tumbling(1m)")
+    if isinstance(value, Window) and isinstance(value, tuple(WINDOW_KINDS.values())):
         return value
     raise JobError(f"window cannot be {show(value)}. Give text such as 'tumbling(1m)', or Tumbling('1m').")
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from engine._run.program import Phase
-from engine._run.results import Stats
-from engine._run.runtime import State
 from engine._write.call import Call
 from engine._write.signals import HeldSignals
 from engine._write.tables import Staged
@@ -14,24 +12,36 @@ from engine._write.tables import Staged
 DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
 
 
-class Writer(Protocol):
+class _Progressing(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def open_windows(self) -> int: ...
+
+
+Dumped = TypeVar("Dumped", covariant=True)
+Tallied = TypeVar("Tallied", bound=_Progressing, covariant=True)
+
+
+class Writer(Protocol[Dumped, Tallied]):
     """Works through what a `Call` has left to read, and stages the output."""
 
     @property
-    def stats(self) -> Stats: ...
+    def stats(self) -> Tallied: ...
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        """Wherever it could pause it asks `is_due`, with the rows so far. It tells `Call.cursor` of the rows taken."""
+        """Wherever it could pause it asks `is_due`, with the rows so far. It tells the cursors of the rows taken."""
 
     def take_staged(self) -> Staged: ...
 
-    def dump(self) -> State:
+    def dump(self) -> Dumped:
         """When paused, or at the end."""
 
     def close(self) -> None: ...
 
 
-def carry_out(call: Call, writer: Writer) -> Stats:
+def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:
     checkpointing, rows_at_commit = call.request.checkpoint is not None, writer.stats.rows
 
     def is_due(rows: int) -> bool:
@@ -52,7 +62,7 @@ def carry_out(call: Call, writer: Writer) -> Stats:
     return writer.stats
 
 
-def commit(call: Call, writer: Writer, *, end: bool) -> None:
+def commit(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied], *, end: bool) -> None:
     with call.folder.writing():
         staged, state = writer.take_staged(), None if call.request.checkpoint is None else writer.dump()
     call.commit(staged, writer.stats, state, end=end)

@@ -19,9 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from engine._errors import AFRESH, JobError, StateError
-from engine._run.results import Stats
 from engine._snapshot.checks import check_same_job
-from engine._spec.options import Options, describe
 from engine._write.disk import locked, make_folder, names_in, sync
 from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
 from engine._write.tables import TABLES, staged_path
@@ -32,7 +30,8 @@ STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
 class Folder:
     """Entering takes the locks, and completes the last commit. `last` is then that commit, if there is one."""
 
-    def __init__(self, job: Options, out: Path, checkpoint: Path | None, *, overwrite: bool) -> None:
+    def __init__(self, job: dict[str, str], out: Path, checkpoint: Path | None, *, overwrite: bool) -> None:
+        """`job` is the description of a job or a join."""
         self.out, self.checkpoint, self.staging = out, checkpoint, out / STAGING
         self.last: Manifest | None = None
         self._job, self._overwrite = job, overwrite
@@ -126,7 +125,7 @@ class Folder:
     def commit(
         self,
         staged: Mapping[str, Sequence[Path]],
-        stats: Stats,
+        stats: Any,
         status: Status = "finished",
         save_state: Callable[[BinaryIO], None] | None = None,
         input: dict[str, Any] | None = None,
@@ -150,7 +149,7 @@ class Folder:
             self._prune()
 
     def _next_manifest(
-        self, staged: Mapping[str, Sequence[Path]], stats: Stats, status: Status, input: dict[str, Any]
+        self, staged: Mapping[str, Sequence[Path]], stats: Any, status: Status, input: dict[str, Any]
     ) -> Manifest:
         last = self.last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {})
         output, added = dict(last.output), {}
@@ -161,7 +160,7 @@ class Folder:
                 name = f"{table}/part-{number:06}{suffix}.parquet"
                 output[name], added[name] = path.stat().st_size, path.name
         account = json.loads(json.dumps(asdict(stats), default=_text), parse_constant=str)
-        return Manifest(last.run, last.number + 1, status, describe(self._job), input, account, output, added)
+        return Manifest(last.run, last.number + 1, status, self._job, input, account, output, added)
 
     def _save(self, checkpoint: Path, manifest: Manifest, save_state: Callable[[BinaryIO], None]) -> None:
         with (checkpoint / manifest.snapshot).open("wb") as file:
@@ -188,11 +187,12 @@ class Folder:
             sync(self.out)
         for name in replaced:
             (self.out / name).unlink()
-        for table in TABLES:
+        tables = dict.fromkeys(name.partition("/")[0] for name in (*manifest.output, *replaced))
+        for table in tables:
             make_folder(self.out / table)
         for name, staged in waiting.items():
             os.replace(self.staging / staged, self.out / name)
-        for table in TABLES:
+        for table in tables:
             sync(self.out / table)
         if manifest.status != "running" and not stats.exists():
             draft = staged_path(self.staging)

@@ -9,15 +9,15 @@ from engine._run.replay import Replay, Turns
 from engine._run.results import Stats
 from engine._run.runtime import Runtime, State
 from engine._sources.skipping import for_checkpoints
-from engine._write.call import Call
+from engine._write.call import JobCall
 from engine._write.tables import ResultWriter, Staged
 
 
 class LocalWriter:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: JobCall) -> None:
         snapshot, resources = call.snapshot, call.resources
-        self._runtime = Runtime(call.log.plan, resources) if snapshot is None else snapshot.restore(resources)
-        self._runtime.intake.file_start = call.file_start
+        self._runtime = Runtime(call.input.log.plan, resources) if snapshot is None else snapshot.restore(resources)
+        self._runtime.intake.file_start = call.input.file_start
         self._call, self._files = call, ResultWriter(call.folder.staging)
 
     @property
@@ -25,20 +25,19 @@ class LocalWriter:
         return self._runtime.stats
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        call, replay = self._call, Replay(self._call.log, self._runtime)
+        call, read = self._call, self._call.input
+        replay = Replay(read.log, self._runtime)
 
         def pause(work: Scanned) -> bool:
-            assert work.prepared is not None and call.cursor is not None
-            chunk = work.prepared.chunk
-            if chunk.file is not None:
-                call.cursor.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)
+            assert work.prepared is not None
+            read.note(work.prepared)
             return is_due(work.stop_row)
 
-        if call.cursor is None:
+        if read.cursor is None:
             yield from self._write(replay.read())
         else:
             every = call.request.checkpoint_every
-            yield from self._write(replay.read(lambda: for_checkpoints(call.pieces(), every), pause))
+            yield from self._write(replay.read(lambda: for_checkpoints(read.pieces(), every), pause))
         if call.request.finish:
             yield from self._write(replay.finish())
 
@@ -46,7 +45,7 @@ class LocalWriter:
         with closing(turns):
             for _, result, phase in turns:
                 with self._call.folder.writing():
-                    self._files.add(result)
+                    self._files.add({"windows": result.windows, "late": result.late, "rejected": result.rejected})
                 yield phase
 
     def take_staged(self) -> Staged:

@@ -1,6 +1,8 @@
 """Streams results to Parquet files that wait, under hidden names, for a commit."""
 
 import uuid
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,10 +14,9 @@ from engine._arrow.arrays import nulls_of
 from engine._arrow.rows import join_tables, plain
 from engine._arrow.types import Array, logical_type, mapped_types
 from engine._errors import InputError
-from engine._plan.plan import Plan
-from engine._run.results import Result
 
-TABLES = ("windows", "late", "rejected")
+TABLES = ("windows", "late", "rejected", "joined", "left_late", "left_rejected", "right_late", "right_rejected")
+"""All that any job or join writes."""
 Staged: TypeAlias = dict[str, list[Path]]
 """Closed Parquet files, by table and in order."""
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_PARTS = 1 << 18, 32 << 20, 256
@@ -62,8 +63,8 @@ def _rebuilt(array: Any, type: pa.DataType) -> Array:
     return pa.Array.from_buffers(type, len(array), array.buffers()[: type.num_buffers], -1, array.offset, [values])
 
 
-def check_writable(plan: Plan) -> None:
-    for field in (*plan.windows_schema, *plan.carried):
+def check_writable(tables: Mapping[str, pa.Table]) -> None:
+    for field in dict.fromkeys(field for table in tables.values() for field in table.schema):
         try:
             pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field.with_type(logical_type(field.type))])).close()
         except pa.ArrowException:
@@ -123,11 +124,11 @@ class ResultWriter:
     """Raises OSError. It needs nothing but the staging folder, so any process that sees that folder can use one."""
 
     def __init__(self, staging: Path) -> None:
-        self._tables = {name: _TableWriter(staging) for name in TABLES}
+        self._tables = defaultdict[str, _TableWriter](lambda: _TableWriter(staging))
 
-    def add(self, result: Result) -> None:
-        for name in TABLES:
-            self.add_table(name, getattr(result, name))
+    def add(self, tables: Mapping[str, pa.Table]) -> None:
+        for name, table in tables.items():
+            self.add_table(name, table)
 
     def add_table(self, name: str, table: pa.Table) -> None:
         if table.num_rows:
@@ -143,7 +144,7 @@ class ResultWriter:
                 writer.close_file()
 
 
-def write_empty(staging: Path, plan: Plan, name: str) -> Path:
+def write_empty(staging: Path, table: pa.Table) -> Path:
     writer = _TableWriter(staging)
-    writer.add(getattr(plan, f"no_{name}"))
+    writer.add(table)
     return writer.take()[0]

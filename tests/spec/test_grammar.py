@@ -155,7 +155,11 @@ def test_any_text_is_read_or_refused_with_a_job_error(module, data):
     pieces = st.sampled_from(
         ["1s", "0", "5%", "day", "a", ",", ", ", "=", "offset=", "tz=", "(", ")", '"', "\\", "1e999"]
     )
-    name = data.draw(st.sampled_from(list(module.KINDS if module is aggregates else module._KINDS)))
+    name = data.draw(
+        st.sampled_from(
+            list({aggregates: aggregates.KINDS, windows: windows.WINDOW_KINDS}.get(module) or module._KINDS)
+        )
+    )
     text = f"{name}({''.join(data.draw(st.lists(pieces, max_size=6)))})"
     try:
         parsed = PARSERS[module](text)

@@ -8,6 +8,9 @@ class Grid:
         ends: NDArray[np.int64],
         edges: tuple[NDArray[np.int64], ...] | None,
     ) -> None: ...
+    def windows_of(
+        self, times: NDArray[np.int64], positions: NDArray[np.int32], edges: tuple[NDArray[np.int64], ...] | None
+    ) -> tuple[NDArray[np.int32], NDArray[np.int64], int]: ...
     def bind(self, edges: tuple[NDArray[np.int64], ...]) -> int: ...
 
 class SlidingGrid(Grid):

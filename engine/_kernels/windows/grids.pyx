@@ -2,8 +2,10 @@
 import numpy as np
 
 cimport cython
+from libc.stdint cimport int32_t
 
-from engine._kernels.base.arithmetic cimport UNSET, earlier, ensure, floor_divide, later
+from engine._kernels.base.arithmetic cimport END, UNSET, earlier, ensure, floor_divide, later
+from engine._kernels.base.memory cimport Spool
 
 
 cdef inline int64_t cell_of(int64_t time, int64_t period, int64_t offset, int64_t* into) noexcept nogil:
@@ -59,6 +61,30 @@ cdef class Grid:
                     remember(&recent, &pane)
                 else:
                     ends[i] = later(times[i], 1)
+
+    def windows_of(self, const int64_t[::1] times, const int32_t[::1] positions, edges):
+        """For each window of the times at these positions: the position, and its end. Also how many have none."""
+        cdef Spool rows = Spool(), ends = Spool()
+        cdef Pane pane = Pane(0, 0, 0, 0, 0)
+        cdef Py_ssize_t i, in_gaps = 0
+        cdef int64_t end
+        cdef bint has_windows = False
+        if edges is not None:
+            self.forget_before(END)
+            self.bind(edges)
+        with nogil:
+            for i in range(positions.shape[0]):
+                if not (has_windows and pane.start <= times[positions[i]] < pane.end):
+                    has_windows = self.locate(times[positions[i]], &pane)
+                in_gaps += not has_windows
+                end = pane.first_end
+                while has_windows:
+                    (<int32_t*>rows.claim(4))[0] = positions[i]
+                    ends.repeat(end, 1)
+                    if end >= pane.last_end:
+                        break
+                    end = self.end_after(&pane, end)
+        return np.frombuffer(rows.take(), np.int32), np.frombuffer(ends.take(), np.int64), in_gaps
 
 
 @cython.final

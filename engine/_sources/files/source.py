@@ -69,6 +69,7 @@ class FileSource(Source):
         self.files = [location.mark for location in locations if location.filesystem is not None]
         self.size = sum(location.size for location in locations) if self.rereadable else None
 
+        self.guesses_types = not all(isinstance(file, ParquetFile | IpcFile | _EmptyTable) for file in self._files)
         given = dict(files.column_types)
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
         needs = needs.given(lambda name: any(_has(file, name) for file in self._files))

@@ -1,0 +1,92 @@
+"""Says which side of a join its output waits for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine._api.explain import Explanation, Timed, length, moment, obstacle
+from engine._errors import JobError
+from engine._join.plan import JoinPlan
+from engine._join.runtime import JoinRuntime
+from engine._plan.timing import END, UNSET
+from engine._spec.joins import LEFT, RIGHT, SIDES
+from engine._spec.matches import Asof
+from engine._spec.quantities import Instant
+from engine._spec.watermarks import Never
+
+
+class _Wait(NamedTuple):
+    """A row, and what it needs of the other side. Times are in the join's ticks."""
+
+    side: int
+    time: int
+    needs: int
+
+
+def _wait_of(plan: JoinPlan, side: int, time: int) -> _Wait:
+    """`time` is that of a held row."""
+    match = plan.join.match
+    if isinstance(match, Asof):
+        return _Wait(side, time, time + 1)
+    return _Wait(side, time, min(time + (plan.high if side == LEFT else -plan.low) + 1, END - 1))
+
+
+def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
+    for side in runtime.sides:
+        if not side.is_settled:
+            message = f"The {SIDES[side.side]} side holds the output back: it has sent no row with a time."
+            return Explanation(message=message, side=SIDES[side.side])
+    plan, watermarks = runtime.draft(), runtime.watermarks
+    if min(watermarks) == END:
+        return Explanation(message="The input has ended, and every row has been joined.", fired=True)
+    if time is not None:
+        if not plan.timing.lowest <= (ticks := plan.timing.instant(time)) <= plan.timing.highest:
+            raise JobError(f"{time} lies outside the times that this join can count. Give a time within the logs.")
+        ticks = ticks if plan.window is None else int(plan.timing.windows_after(ticks)[1][0]) - 1
+        return explain_wait(plan, runtime.sides, watermarks, _wait_of(plan, LEFT, ticks))
+    earliest = [min((shard.earliest(side) for shard in runtime.shards), default=END) for side in (LEFT, RIGHT)]
+    waits = [_wait_of(plan, side, time) for side, time in enumerate(earliest) if time != END]
+    waits = [wait for wait in waits if wait.needs > watermarks[1 - wait.side]]
+    if not waits:
+        return Explanation(message="No row is waiting.")
+    # Rows that may yet be emitted alone come first, and then the side that is further behind.
+    shows = (plan.shows_unmatched[LEFT] or isinstance(plan.join.match, Asof), plan.shows_unmatched[RIGHT])
+    wait = min(waits, key=lambda wait: (not shows[wait.side], watermarks[1 - wait.side]))
+    return explain_wait(plan, runtime.sides, watermarks, wait)
+
+
+def explain_wait(plan: JoinPlan, sides: Sequence[Timed], watermarks: tuple[int, int], wait: _Wait) -> Explanation:
+    timing, other = plan.timing, 1 - wait.side
+    name, holder, watermark, needs = SIDES[other], sides[other], watermarks[other], wait.needs
+    row = f"A {SIDES[wait.side]} row at {moment(timing, wait.time)}"
+    start = end = None
+    if plan.window is not None:
+        first = int(timing.windows_after(wait.time)[0][0])
+        start, end = timing.datetime(first), timing.datetime(needs)
+        row = f"A {SIDES[wait.side]} row in the window [{moment(timing, first)}, {moment(timing, needs)})"
+    if isinstance(match := plan.join.match, Asof) and match.forward and wait.side == LEFT:
+        needs = max(needs, min(watermark, END - 2) + 1)
+        message = f"{row} waits for the right watermark to reach the next right row of its key."
+    else:
+        message = f"{row} has all its matches once the {name} watermark is {moment(timing, needs)}."
+    if watermark >= needs:
+        message += " It has got there."
+    elif isinstance(holder.plan.job.watermark, Never):
+        message += f" The {name} side holds the output back: its watermark is never()."
+        message += " Set one that moves, such as 'bounded(5s)'."
+    else:
+        state = "has no watermark yet"
+        if watermark != UNSET:
+            state = f"is at {moment(timing, watermark)}, {length(timing, needs - watermark)} short"
+        own = -(-needs * timing.tick // holder.plan.timing.tick)
+        message += f" The {name} side holds the output back: it {state}. {obstacle(holder, own)}"
+    waiting = watermark < needs
+    return Explanation(
+        message=message,
+        window_start=start,
+        window_end=end,
+        needs=timing.datetime(needs),
+        watermark=timing.datetime(watermark),
+        held_by=holder.time.held_by() if waiting else None,
+        fired=not waiting,
+        side=name if waiting else None,
+    )

@@ -1,0 +1,230 @@
+"""A join fitted to the types of its two logs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from engine._arrow.arrays import int64_array, nulls_of
+from engine._arrow.rows import empty_batch, plain
+from engine._arrow.types import INT64, Array, is_number, is_text, timestamp_type
+from engine._errors import InputError, suggest
+from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
+from engine._plan.needs import needs_of
+from engine._plan.outputs import check_condition
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET, finest
+from engine._plan.values import Values
+from engine._sources.schemas import widen
+from engine._spec.combinations import BOUNDS
+from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_after
+from engine._spec.matches import Asof, Interval, durations_of
+from engine._spec.options import STAGE_TIME, Options
+from engine._spec.quantities import NANOS, Duration
+from engine._spec.windows import Tumbling, Window, length_of, overlaps, stride_of
+
+ORDER = (STAGE_TIME, f"{ROW} left", f"{ROW} right")
+"""The last columns of joined rows on their way to `then`. The second and third are there if `follows_order`."""
+_ENTRIES_AT_ONCE = 1 << 18
+
+
+class Origin(NamedTuple):
+    """Where a column of the joined rows comes from."""
+
+    kind: str
+    """ "key", "side" or "bound"."""
+    position: int
+    side: int = LEFT
+
+
+class JoinPlan:
+    """Threads share it. Times are in its own ticks, which are as fine as those of either side."""
+
+    def __init__(self, join: JoinOptions, sides: Sequence[SideRun]) -> None:
+        self.join, self.carriages = join, [side.carriage for side in sides]
+        self.keys = [Values(_key_type(sides, position)) for position in range(len(join.left.key))]
+        self._plan_times(sides)
+        self._keeps_times = self.window is not None and job_after(join) is not None
+        """A held row has the time of its window, and `then` needs its own."""
+        self.stored = [self._stored_schema(carriage) for carriage in self.carriages]
+        self.shows_right = join.how not in ("semi", "anti")
+        self.shows_unmatched = join.how in ("left", "full", "anti"), join.how in ("right", "full")
+        named = self._names()
+        self.columns = {name: at for name, at in named.items() if self.shows_right or at.side == LEFT}
+        self.schema = pa.schema([(name, self.type_of(origin)) for name, origin in self.columns.items()])
+        is_whole = all(side.typed for side in sides)
+        spelling, right_time = sides[LEFT].plan.spelling, join.right.time
+        self.spelling = replace(spelling, columns=spelling.columns | {right_time, right_time + SUFFIX})
+        self.tested = self._plan_condition(named) if is_whole else {}
+        self.is_ordered = follows_order(join)
+        self.later = None if (job := job_after(join)) is None else self._plan_later(job, is_whole=is_whole)
+        self.used_later = [name for name in self.columns if self.later and name not in self.later.unused]
+
+    def _plan_times(self, sides: Sequence[SideRun]) -> None:
+        match, timed = self.join.match, [side.plan.timing for side in sides if side.has_times]
+        if len({timing.zone is None for timing in timed}) > 1:
+            left, right = (_times_phrase(side) for side in sides)
+            raise InputError(
+                f"The left side's {left}, and the right side's {right}, so the two cannot be compared. "
+                "Set time_zone on the side that has none, to the zone in which its times were written."
+            )
+        unit = finest(["s", *(timing.unit for timing in timed)])
+        zone = next((timing.zone for timing in timed), "UTC")
+        finest_duration = min(
+            (each.nanos for each in durations_of(match) if each.nanos), key=_coarseness, default=10**9
+        )
+        self.window = match if isinstance(match, Window) else None
+        # A job on one column of times works out the tick, and the windows.
+        clock = Options(time="time", window=self.window or Tumbling(Duration(_coarseness(finest_duration))))
+        self.timing = timing = Plan(clock, pa.schema({"time": timestamp_type(unit, zone)})).timing
+        self._ticks = [side.plan.timing.tick for side in sides]
+        self.low, self.high = (
+            (timing.span(match.low), timing.span(match.high)) if isinstance(match, Interval) else (0, 0)
+        )
+        overlap = length_of(self.window) // stride_of(self.window) + 1 if self.window and overlaps(self.window) else 1
+        self.rows_at_once = max(_ENTRIES_AT_ONCE // overlap, 1) if self.window else END
+
+    def _stored_schema(self, carriage: Carriage) -> pa.Schema:
+        keys = [plain(nulls_of(0, key.type)).type for key in self.keys]
+        types = [*keys, *carriage.stored.types[len(keys) :]]
+        types[len(carriage.schema) : len(carriage.schema)] = [INT64] * self._keeps_times
+        return pa.schema([(f"key{n}" if n < len(keys) else f"column{n}", type) for n, type in enumerate(types)])
+
+    def _names(self) -> dict[str, Origin]:
+        left, right = self.carriages
+        named = {name: Origin("key", position) for position, name in enumerate(self.join.left.key)}
+        named |= {name: Origin("side", left.schema.get_field_index(name)) for name in left.shown}
+        bounds = {name: Origin("bound", position) for position, name in enumerate(BOUNDS)} if self.window else {}
+        for name in (name for name in bounds if name in named):
+            raise InputError(f"The join adds {name}, which the left side has too. Leave that one out of its keep.")
+        for name in right.shown:
+            free = name
+            while free in named or free in bounds or (free != name and free in right.shown):
+                free += SUFFIX
+            named[free] = Origin("side", right.schema.get_field_index(name), RIGHT)
+        return named | bounds
+
+    def type_of(self, origin: Origin) -> pa.DataType:
+        if origin.kind == "side":
+            return self.carriages[origin.side].schema.types[origin.position]
+        return self.keys[origin.position].type if origin.kind == "key" else self.timing.type
+
+    def _plan_condition(self, named: dict[str, Origin]) -> dict[str, Origin]:
+        """It reads the joined rows' names, then those of columns that are not kept, and `left.x` and `right.x`."""
+        if (condition := self.join.condition) is None:
+            return {}
+        known = dict(named)
+        for side, carriage in enumerate(self.carriages):
+            for position, name in enumerate(carriage.schema.names):
+                origin = Origin("key", position) if position < len(self.keys) else Origin("side", position, side)
+                for spelled in (name, f"{SIDES[side]}.{name}", name + SUFFIX * side):
+                    known.setdefault(spelled, origin)
+        for name, place in (condition.columns or {}).items():
+            if name not in known:
+                raise InputError(
+                    f"The condition reads {name!r}, which neither side has. {suggest(name, named)}{place.pointer()}"
+                )
+        tested = {name: known[name] for name in (named if condition.columns is None else condition.columns)}
+        rows = empty_batch(pa.schema([(name, self.type_of(origin)) for name, origin in tested.items()]))
+        check_condition("condition", condition, condition.evaluate(rows, self.spelling))
+        return tested
+
+    def _plan_later(self, job: Options, *, is_whole: bool) -> Plan:
+        schema = self.schema.append(pa.field(STAGE_TIME, self.timing.type))
+        if not is_whole:  # The columns of a side that never came are null.
+            needs = needs_of(job).given(schema.names.__contains__)
+            schema = pa.schema([*schema, *((name, pa.null()) for name in needs.required if name not in schema.names)])
+        try:
+            return Plan(job, schema)
+        except InputError as error:
+            if not is_whole:
+                return Plan.blank(job, zoned=self.timing.zone is not None)
+            raise InputError(f"In then: {error}".replace("The input has", "The joined rows have", 1)) from None
+
+    @property
+    def no_results(self) -> pa.Table:
+        return pa.Table.from_batches([], self.schema) if self.later is None else self.later.no_windows
+
+    def in_ticks(self, side: int, time: int) -> int:
+        """A side's watermark."""
+        return time if time in (UNSET, END) else min(max(time * self._ticks[side] // self.timing.tick, UNSET), END - 1)
+
+    def admitted(self, side: int, cargo: Cargo) -> Cargo:
+        """With the keys and the ticks that both sides share."""
+        columns, times, factor = cargo.columns.columns, cargo.times, self._ticks[side] // self.timing.tick
+        if (factor > 1 or self.window) and len(times):
+            if int(times.min()) * factor < self.timing.lowest or int(times.max()) * factor > self.timing.highest:
+                raise InputError(
+                    f"The {SIDES[side]} side has a time that the join cannot count in {self.timing.unit}, as it must. "
+                    "Check the unit of its times, or set such rows aside with valid_range."
+                )
+            times = times * factor if factor > 1 else times
+        for position, type in enumerate(self.stored[side].types[: len(self.keys)]):
+            columns[position] = self._widened(side, position, columns[position], type)
+        if self._keeps_times:
+            columns.insert(self.time_position(side), int64_array(times))
+        names = self.stored[side].names[: len(columns)]
+        return Cargo(pa.record_batch(columns, names=names) if columns else cargo.columns, times)
+
+    def time_position(self, side: int) -> int:
+        """Of a window join's own times among the stored columns."""
+        return len(self.carriages[side].schema)
+
+    def _widened(self, side: int, position: int, keys: Array, type: pa.DataType) -> Array:
+        try:
+            return keys if keys.type == type else keys.cast(type)
+        except pa.ArrowException as error:
+            names = self.join.left.key[position], self.join.right.key[position]
+            raise InputError(
+                f"The left key {names[LEFT]!r} and the right key {names[RIGHT]!r} are compared as {type}, which cannot "
+                f"hold a value of the {SIDES[side]} side: {error}. Give both one type, in columns."
+            ) from None
+
+    def key_arrays(self, columns: pa.RecordBatch) -> list[Array]:
+        """As the kernels take them."""
+        return [values.adapt(columns.column(position)) for position, values in enumerate(self.keys)]
+
+    def complete_to(self, left: int, right: int, earliest_left: int) -> int:
+        """No joined row with a time before this is yet to come. `earliest_left` is that of the left rows that wait."""
+        match, both = self.join.match, min(left, right)
+        if both in (UNSET, END):
+            return both
+        if isinstance(match, Asof):
+            return min(left, earliest_left) if match.forward else both
+        if self.window is not None:
+            starts: Any = self.timing.windows_after(both)[0]
+            return min(both, int(starts[0])) if len(starts) else both
+        time = min(left, END if right == END else right - self.high)
+        if self.shows_unmatched[RIGHT]:
+            time = min(time, right, END if left == END else left + self.low)
+        return min(max(time, UNSET), END - 1)
+
+
+def _coarseness(nanos: int) -> int:
+    """The longest tick, in nanoseconds, of which this is a whole number."""
+    return next(NANOS[unit] for unit in ("s", "ms", "us", "ns") if nanos % NANOS[unit] == 0)
+
+
+def _times_phrase(side: SideRun) -> str:
+    return f"times in {side.plan.job.time!r} {'have no zone' if side.plan.timing.zone is None else 'are instants'}"
+
+
+def _key_type(sides: Sequence[SideRun], position: int) -> pa.DataType:
+    """One that holds the values of both. Floats hold only some integers, which is checked for each."""
+    both = left, right = [side.carriage.schema.types[position] for side in sides]
+    if left == right or pa.null() in both:
+        return right if left == pa.null() else left
+    if all(map(pa.types.is_integer, both)) and pa.uint64() in both and any(map(pa.types.is_signed_integer, both)):
+        return pa.decimal128(20, 0)
+    if all(map(is_number, both)) and any(map(pa.types.is_floating, both)) and not any(map(pa.types.is_decimal, both)):
+        return pa.float64()
+    if any(side.guesses_types for side in sides) and any(map(is_text, both)) and any(map(pa.types.is_integer, both)):
+        return left if is_text(left) else right
+    if (wider := widen(left, right)) is None or any(map(is_text, both)) != all(map(is_text, both)):
+        names = [side.plan.job.key[position] for side in sides]
+        raise InputError(
+            f"The left key {names[LEFT]!r} has the type {left}, and the right key {names[RIGHT]!r} has {right}, so the "
+            "two cannot be compared. Convert one in its side's columns, with int(), str() or time()."
+        )
+    return wider

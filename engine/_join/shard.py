@@ -1,0 +1,273 @@
+"""The rows of both sides for a range of key groups, and the joined rows that come of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from engine import _core
+from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of, numbers_of
+from engine._arrow.rows import plain
+from engine._arrow.types import Array
+from engine._join.plan import ORDER, JoinPlan, Origin
+from engine._join.sides import Cargo
+from engine._join.store import Chunks, Stored, rows_at
+from engine._kernels.base.columns import Column
+from engine._kernels.joins.matchers import BackwardMatcher, ForwardMatcher, IntervalMatcher, Matcher
+from engine._plan.timing import END, UNSET
+from engine._run.stages import contract
+from engine._spec.joins import LEFT, RIGHT
+from engine._spec.matches import Asof
+
+Pairs: TypeAlias = NDArray[np.int32]
+"""Two rows: the numbers of held left rows and of right ones, or -1."""
+HeldRows: TypeAlias = Sequence[Sequence[pa.RecordBatch]]
+"""For each side, what `Chunks.dump` gives. Each key's rows are in order."""
+_MOST_PAIRS = 1 << 17
+
+
+class Load(NamedTuple):
+    """Rows of one side, none of them late."""
+
+    side: int
+    cargo: Cargo
+    positions: NDArray[np.int32] | None
+    """None for all."""
+
+
+@dataclass(slots=True)
+class Matched:
+    """Part of what one shard made of one batch. Only the `last` tells more than the rows."""
+
+    joined: pa.Table | None
+    last: bool
+    unmatched: tuple[int, int] = (0, 0)
+    unassigned: tuple[int, int] = (0, 0)
+    waiting: tuple[int, int] = (0, 0)
+    state_bytes: int = 0
+    earliest_left: int = END
+    """See `JoinPlan.complete_to`."""
+
+
+class _Run(NamedTuple):
+    """Pairs whose rows lie in one chunk of each side, or in none."""
+
+    pairs: Pairs
+    chunks: tuple[Stored | None, ...]
+    positions: tuple[Int64s, ...]
+    times: tuple[Int64s, ...]
+
+    def part(self, picks: slice | NDArray[np.intp]) -> "_Run":
+        positions, times = (tuple(each[picks] for each in both) for both in (self.positions, self.times))
+        return _Run(np.ascontiguousarray(self.pairs[:, picks]), self.chunks, positions, times)
+
+
+class JoinShard:
+    """A row of a window join is held once for each of its windows, at the window's last tick."""
+
+    def __init__(self, plan: JoinPlan, watermarks: tuple[int, int] = (UNSET, UNSET)) -> None:
+        self._plan, self.watermarks, match = plan, watermarks, plan.join.match
+        self._matcher: Matcher
+        if isinstance(match, Asof):
+            kind = ForwardMatcher if match.forward else BackwardMatcher
+            self._matcher = kind(len(plan.keys), plan.shows_unmatched, plan.timing.span(match.within, END))
+        else:
+            self._matcher = IntervalMatcher(len(plan.keys), plan.shows_unmatched, plan.low, plan.high)
+        self._sides = Chunks(self._matcher.left, plan.stored[LEFT]), Chunks(self._matcher.right, plan.stored[RIGHT])
+        self._grid = None if plan.window is None else plan.timing.grid()
+        self._unassigned = [0, 0]
+        self._outputs: Iterator[Matched] | None = None
+
+    def apply(self, loads: Sequence[Load], watermarks: tuple[int, int]) -> Matched:
+        """The watermarks are those after the rows. Call it again, likewise, until what it gives is the `last`."""
+        if self._outputs is None:
+            self._outputs = self._in_pieces(loads, watermarks)
+        output = next(self._outputs)
+        self._outputs = None if output.last else self._outputs
+        return output
+
+    def _in_pieces(self, loads: Sequence[Load], watermarks: tuple[int, int]) -> Iterator[Matched]:
+        batches, effort = list[pa.RecordBatch](), 0
+        for batch, spent in self._joined(loads, watermarks):
+            if effort >= 2 * contract.OUTPUT_BYTES:
+                yield Matched(pa.Table.from_batches(batches) if batches else None, False)
+                batches, effort = [], 0
+            batches += () if batch is None else [batch]
+            effort += spent
+        for side, chunks in enumerate(self._sides):
+            if chunks.wants_sweep:
+                self._matcher.sweep(side)
+                chunks.repack()
+        last = self.summary()
+        last.joined = pa.Table.from_batches(batches) if batches else None
+        yield last
+
+    def summary(self) -> Matched:
+        left, right = (each.held.count - each.held.done for each in self._sides)
+        unassigned, self._unassigned = (self._unassigned[LEFT], self._unassigned[RIGHT]), [0, 0]
+        state_bytes = self._matcher.state_bytes + sum(each.nbytes for each in self._sides)
+        waits_forward = self._plan.later is not None and isinstance(self._matcher, ForwardMatcher)
+        earliest = self.earliest(LEFT) if waits_forward else END
+        return Matched(None, True, self._matcher.take_unmatched(), unassigned, (left, right), state_bytes, earliest)
+
+    def earliest(self, side: int) -> int:
+        return self._sides[side].held.earliest()
+
+    def _joined(
+        self, loads: Sequence[Load], watermarks: tuple[int, int]
+    ) -> Iterator[tuple[pa.RecordBatch | None, int]]:
+        """Batches, each with about the bytes that it took to make it."""
+        matcher, how = self._matcher, self._plan.join.how
+        for load in loads:
+            for _ in self._added(load):
+                if isinstance(matcher, IntervalMatcher):
+                    yield from self._new_matches(matcher)
+        self.watermarks = watermarks
+        matcher.advance(*watermarks)
+        pairs = matcher.take()
+        yield from self._rows_of(np.ascontiguousarray(pairs[:, pairs[RIGHT] < 0]) if how == "anti" else pairs)
+
+    def _added(self, load: Load, matched: Int64s | None = None) -> Iterator[None]:
+        """Yields after each part."""
+        side, (columns, times), positions = load
+        if positions is not None and 2 * len(positions) < len(times):
+            picks = positions.astype(np.int64)
+            columns, times, positions = rows_at(columns, picks), times[picks], None
+        places = np.arange(len(times), dtype=np.int32) if positions is None else positions
+        if not len(places):
+            return
+        plan, chunk = self._plan, self._sides[side].add(columns)
+        keys = tuple(map(Column, plan.key_arrays(columns)))
+        if self._grid is None or matched is not None:
+            self._matcher.add(side, keys, places, times if positions is None else times[positions], chunk, matched)
+            yield
+            return
+        edges = plan.timing.edges(int64_array(times))
+        for first in range(0, len(places), plan.rows_at_once):
+            rows, ends, in_gaps = self._grid.windows_of(times, places[first : first + plan.rows_at_once], edges)
+            self._unassigned[side] += in_gaps
+            self._matcher.add(side, keys, rows, ends - 1, chunk)
+            yield
+
+    def _new_matches(self, matcher: IntervalMatcher) -> Iterator[tuple[pa.RecordBatch | None, int]]:
+        plan = self._plan
+        condition = plan.join.condition
+        if condition is None and not plan.shows_right:
+            matcher.confirm_all()
+        while (condition is not None or plan.shows_right) and (
+            pairs := matcher.search(_MOST_PAIRS, condition is None)
+        ).size:
+            for run, spent in self._runs(pairs):
+                if condition is not None:
+                    tested = self._batch(run, plan.tested)
+                    run = run.part(np.flatnonzero(is_true(plain(condition.evaluate(tested, plan.spelling)))))
+                    matcher.confirm(run.pairs)
+                yield self._output(run) if plan.shows_right and run.pairs.size else None, spent
+        first_matches = matcher.take()
+        if plan.join.how == "semi":
+            yield from self._rows_of(first_matches)
+
+    def _rows_of(self, pairs: Pairs) -> Iterator[tuple[pa.RecordBatch, int]]:
+        for first in range(0, pairs.shape[1], _MOST_PAIRS):
+            for run, spent in self._runs(np.ascontiguousarray(pairs[:, first : first + _MOST_PAIRS])):
+                yield self._output(run), spent
+
+    def _runs(self, pairs: Pairs) -> Iterator[tuple[_Run, int]]:
+        """With their bytes, which are bounded."""
+        left, right = self._sides
+        by_left, starts = left.held.by_chunk(pairs, LEFT, len(left.all))
+        for left_chunk in np.flatnonzero(np.diff(starts)).tolist():
+            some = np.ascontiguousarray(by_left[:, starts[left_chunk] : starts[left_chunk + 1]])
+            by_right, own = right.held.by_chunk(some, RIGHT, len(right.all))
+            for right_chunk in np.flatnonzero(np.diff(own)).tolist():
+                part = np.ascontiguousarray(by_right[:, own[right_chunk] : own[right_chunk + 1]])
+                yield from _bounded(self._run_of(part, (left_chunk - 1, right_chunk - 1)))
+
+    def _run_of(self, pairs: Pairs, numbers: tuple[int, int]) -> _Run:
+        chunks = tuple(
+            None if number < 0 else side.all[number] for side, number in zip(self._sides, numbers, strict=True)
+        )
+        found = {side: self._sides[side].held.look_up(pairs[side]) for side in (LEFT, RIGHT) if chunks[side]}
+        both = [found.get(side, found.get(1 - side)) for side in (LEFT, RIGHT)]
+        return _Run(pairs, chunks, *(tuple(each[row] for each in both if each is not None) for row in range(2)))
+
+    def _column(self, run: _Run, origin: Origin) -> Array:
+        plan, type = self._plan, self._plan.type_of(origin)
+        if origin.kind == "bound":
+            ends = run.times[LEFT] + 1
+            return int64_array(ends if origin.position else plan.timing.starts_of(ends), type)
+        side = RIGHT if origin.kind == "key" and run.chunks[LEFT] is None else origin.side
+        if (chunk := run.chunks[side]) is None:
+            return nulls_of(run.pairs.shape[1], type)
+        values = chunk.take(origin.position, run.positions[side])
+        return values if values.type == type else values.cast(type)
+
+    def _batch(self, run: _Run, columns: Mapping[str, Origin]) -> pa.RecordBatch:
+        arrays = [self._column(run, origin) for origin in columns.values()]
+        return pa.record_batch(arrays, names=list(columns)) if arrays else rows_at(pa.record_batch({}), run.times[LEFT])
+
+    def _output(self, run: _Run) -> pa.RecordBatch:
+        plan = self._plan
+        if plan.later is None:
+            return self._batch(run, plan.columns)
+        columns = {name: self._column(run, plan.columns[name]) for name in plan.used_later}
+        first = RIGHT if run.chunks[LEFT] is None else LEFT
+        hidden = [self._own_times(run, first)]
+        for side in (LEFT, RIGHT) if plan.is_ordered else ():
+            chunk = run.chunks[side] if plan.shows_right or side == LEFT else None
+            last = np.full(run.pairs.shape[1], END)
+            hidden.append(
+                int64_array(last) if chunk is None else chunk.take(len(plan.stored[side]) - 1, run.positions[side])
+            )
+        return pa.record_batch(columns | dict(zip(ORDER, hidden, strict=False)))
+
+    def _own_times(self, run: _Run, side: int) -> Array:
+        chunk, plan = run.chunks[side], self._plan
+        if plan.window is None or chunk is None:
+            return int64_array(run.times[side], plan.timing.type)
+        return chunk.take(plan.time_position(side), run.positions[side]).view(plan.timing.type)
+
+    def dump(self) -> HeldRows:
+        return [list(side.dump()) for side in self._sides]
+
+    def load(self, saved: HeldRows) -> None:
+        """Into one that has seen nothing."""
+        for side, batches in enumerate(saved):
+            for batch in batches:
+                times, matched = (numbers_of(batch[name], np.int64) for name in ("time", "matched"))
+                columns = batch.select(range(batch.num_columns - 2))
+                for _ in self._added(Load(side, Cargo(columns, times), None), matched):
+                    pass
+
+
+def _bounded(run: _Run) -> Iterator[tuple[_Run, int]]:
+    count, most = run.pairs.shape[1], 2 * contract.OUTPUT_BYTES
+    present = [(chunk, positions) for chunk, positions in zip(run.chunks, run.positions, strict=True) if chunk]
+    each = 16 + sum(chunk.row_bytes for chunk, _ in present)
+    extras = [chunk.extra[positions] for chunk, positions in present if chunk.extra is not None]
+    if not extras and count * each <= most:
+        yield run, count * each
+        return
+    totals = np.cumsum(np.full(count, each) + sum(extras))
+    cuts = np.flatnonzero(np.diff(totals // most)) + 1
+    for first, stop in pairwise([0, *cuts.tolist(), count]):
+        yield run.part(slice(first, stop)), int(totals[stop - 1] - (totals[first - 1] if first else 0))
+
+
+def routes_of(plan: JoinPlan, columns: pa.RecordBatch, shards: int) -> list[NDArray[np.int32]]:
+    times = int64_array(np.empty(columns.num_rows, np.int64))
+    return _core.route(_core.Batch(times, plan.key_arrays(columns)), shards)
+
+
+def shares_of(plan: JoinPlan, saved: HeldRows, shards: int) -> list[HeldRows]:
+    if shards == 1:
+        return [saved]
+    routed = [[(batch, routes_of(plan, batch, shards)) for batch in batches] for batches in saved]
+    return [
+        [[rows_at(batch, routes[shard].astype(np.int64)) for batch, routes in side] for side in routed]
+        for shard in range(shards)
+    ]

@@ -1,0 +1,106 @@
+"""A call of `Join.write`, and its `Writer` in this process."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from engine._join.replay import JoinReplay, begun_side
+from engine._join.results import JoinStats, tables_of
+from engine._join.runtime import JoinRuntime, JoinWork
+from engine._join.sides import on_side, reading_job, side_needs
+from engine._join.snapshot import JoinState, read_join_snapshot, write_join_snapshot
+from engine._run.program import Phase
+from engine._run.resources import Resources
+from engine._sources.skipping import for_checkpoints
+from engine._spec.joins import SIDES, JoinOptions, describe_join
+from engine._write.call import Call, Request
+from engine._write.inputs import Input
+from engine._write.tables import ResultWriter, Staged
+
+
+class JoinCall(Call[JoinState, JoinStats]):
+    state: JoinState
+    """To go on from. The runtime's shards are empty."""
+
+    def __init__(self, join: JoinOptions, sources: Sequence[object], request: Request, resources: Resources) -> None:
+        self._join, inputs = join, []
+        for side, source in enumerate(sources):
+            with on_side(side):
+                inputs.append(Input(reading_job(join, side), source, side_needs(join, side, resources.threads)))
+        super().__init__(describe_join(join), inputs, request, resources)
+
+    def open(self, saved: bytes | None, places: Any) -> None:
+        state, snapshots = (None, None) if saved is None else read_join_snapshot(self._join, saved, self.resources)
+        for side, (name, each) in enumerate(zip(SIDES, self.inputs, strict=True)):
+            with on_side(side):
+                bookmark = self.bookmark(None if places is None else places.get(name))
+                each.open(bookmark, None if snapshots is None else snapshots[side], growing=not self.request.finish)
+        if state is None:
+            sides = [begun_side(self._join, side, each.log) for side, each in enumerate(self.inputs)]
+            state = JoinState(JoinRuntime(self._join, sides, self.resources), [[], []])
+        for run, each in zip(state.runtime.sides, self.inputs, strict=True):
+            run.intake.file_start = each.file_start
+        self.state = state
+
+    def places(self) -> dict[str, Any]:
+        return {name: each.cursor.to_json() for name, each in zip(SIDES, self.inputs, strict=True) if each.cursor}
+
+    def no_results(self) -> Mapping[str, pa.Table]:
+        return tables_of(self.state.runtime.result())
+
+    def save(self, file: BinaryIO, state: JoinState) -> None:
+        write_join_snapshot(file, state)
+
+    def saved_stats(self) -> JoinStats:
+        assert self.folder.last is not None
+        with closing(self.state.runtime) as runtime:
+            runtime.load(self.state.held)
+            return replace(runtime.stats, state_bytes=self.folder.last.stats.get("state_bytes", 0))
+
+
+class LocalJoinWriter:
+    def __init__(self, call: JoinCall) -> None:
+        self._call, self._runtime, self._files = call, call.state.runtime, ResultWriter(call.folder.staging)
+        self._runtime.load(call.state.held)
+        call.state = call.state._replace(held=[[], []])
+
+    @property
+    def stats(self) -> JoinStats:
+        return self._runtime.stats
+
+    def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
+        call, runtime = self._call, self._runtime
+
+        def pause(work: JoinWork) -> bool:
+            if work.scanned.prepared is None:
+                return False
+            call.inputs[work.side].note(work.scanned.prepared)
+            return is_due(sum(side.intake.rows for side in runtime.sides))
+
+        def pieces_of(read: Input) -> Any:
+            return (
+                read.pieces() if read.cursor is None else for_checkpoints(read.pieces(), call.request.checkpoint_every)
+            )
+
+        replay = JoinReplay([each.log for each in call.inputs], runtime)
+        with closing(
+            replay.read([partial(pieces_of, each) for each in call.inputs], pause, finish=call.request.finish)
+        ) as turns:
+            for _, result, phase in turns:
+                with call.folder.writing():
+                    self._files.add(tables_of(result))
+                yield phase
+
+    def take_staged(self) -> Staged:
+        return self._files.take()
+
+    def dump(self) -> JoinState:
+        return JoinState(self._runtime, self._runtime.held())
+
+    def close(self) -> None:
+        self._files.abandon()
+        self._runtime.close()

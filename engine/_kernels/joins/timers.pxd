@@ -1,0 +1,71 @@
+# A time for each of some rows, which are numbered from 0 and come roughly in the order of those times.
+#
+# Only blocks of rows stand in the heap, each by its soonest time. So a row costs no more than a few looks at it,
+# and in the worst order one pass over its block.
+from libc.stdint cimport int64_t, uint32_t
+
+from engine._kernels.base.arithmetic cimport END, unlikely
+from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest
+from engine._kernels.base.memory cimport Usage, release, resize
+
+
+cdef enum:
+    BLOCK_ROWS = 64
+
+
+cdef struct RowTimers:
+    int64_t* times          # END for none
+    int64_t* soonest        # of each block; an entry of the heap that disagrees with it is left over
+    Py_ssize_t blocks
+    Heap heap
+
+
+cdef inline int grow_timers(Usage* usage, RowTimers* timers, Py_ssize_t blocks) except -1 nogil:
+    cdef Py_ssize_t i
+    timers.times = <int64_t*>resize(usage, timers.times, timers.blocks, blocks, 8 * BLOCK_ROWS)
+    timers.soonest = <int64_t*>resize(usage, timers.soonest, timers.blocks, blocks, 8)
+    for i in range(timers.blocks, blocks):
+        timers.soonest[i] = END
+    for i in range(timers.blocks * BLOCK_ROWS, blocks * BLOCK_ROWS):
+        timers.times[i] = END
+    timers.blocks = blocks
+    return 0
+
+
+cdef inline int set_timer(Usage* usage, RowTimers* timers, uint32_t row, int64_t time) except -1 nogil:
+    cdef Py_ssize_t block = row // BLOCK_ROWS
+    if unlikely(block >= timers.blocks):
+        grow_timers(usage, timers, block + block // 2 + 1)
+    timers.times[row] = time
+    if unlikely(time < timers.soonest[block]):
+        timers.soonest[block] = time
+        push(usage, &timers.heap, time, block)
+    return 0
+
+
+cdef inline Py_ssize_t take_due(Usage* usage, RowTimers* timers, int64_t limit, uint32_t* rows) except -1 nogil:
+    """Some of the rows, at most BLOCK_ROWS, whose times are at or before a limit below END. They then have none."""
+    cdef Py_ssize_t row, block, count = 0
+    cdef int64_t time, rest
+    cdef bint is_due
+    while count == 0 and soonest(&timers.heap) <= limit:
+        time = soonest(&timers.heap)
+        block, rest = pop(&timers.heap), END
+        if time != timers.soonest[block]:
+            continue
+        for row in range(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS):
+            is_due, rows[count] = timers.times[row] <= limit, row
+            timers.times[row] = END if is_due else timers.times[row]
+            count, rest = count + is_due, min(rest, timers.times[row])
+        timers.soonest[block] = rest
+        if rest != END:
+            push(usage, &timers.heap, rest, block)
+    return count
+
+
+cdef inline void free_timers(Usage* usage, RowTimers* timers) noexcept nogil:
+    release(usage, timers.times, 8 * BLOCK_ROWS * timers.blocks)
+    release(usage, timers.soonest, 8 * timers.blocks)
+    free_heap(usage, &timers.heap)
+    timers.times = timers.soonest = NULL
+    timers.blocks = 0

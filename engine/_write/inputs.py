@@ -1,0 +1,56 @@
+"""One log of a call of `write`: where its checkpoint left it, and what is yet to be read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from engine._run.log import Log, options_that_look_ahead
+from engine._run.prepare import Prepared
+from engine._snapshot.state import Snapshot
+from engine._sources.contract import Cursor, Needs, Piece
+from engine._sources.files.source import FileSource
+from engine._sources.listing import list_files
+from engine._sources.opening import named_files, open_source
+from engine._sources.resuming import Bookmark, resume
+from engine._sources.skipping import skipping
+from engine._spec.options import Options
+
+
+class Input:
+    log: Log
+    """Once it is open. With a checkpoint of files, it holds only those that are not finished."""
+    cursor: Cursor | None = None
+    """With a checkpoint. Tell it of the rows taken."""
+
+    def __init__(self, job: Options, source: object, needs: Needs) -> None:
+        self._job, self._needs = job, needs
+        self.files, self._source = named_files(source)
+        self.locations = [] if self.files is None else list_files(self.files)
+
+    def open(self, bookmark: Bookmark | None, snapshot: Snapshot | None, *, growing: bool) -> None:
+        plan = None if snapshot is None else snapshot.plan
+        needs, source = replace(self._needs, schema=None if plan is None else plan.schema), self.files or self._source
+        if bookmark is not None:
+            fixed = bool(options_that_look_ahead(self._job))
+            self.cursor = resume(source, self.locations, needs, bookmark, fixed=fixed, growing=growing)
+            source = self.cursor.source
+        elif self.files is not None:
+            source = FileSource(self.files, needs, self.locations)
+        self.log = Log(self._job, open_source(source, needs), needs.threads, plan)
+        self._taken = taken = 0 if snapshot is None or plan is None else snapshot.counts.rows
+        self.rows_to_skip = taken if self.cursor is None or self.log.reordered else self.cursor.rows_to_skip(taken)
+
+    @property
+    def file_start(self) -> tuple[str | None, int]:
+        """The file in whose middle the call goes on, with the number of its first row in the whole log."""
+        if not self.rows_to_skip or not self.log.source.files or self.log.reordered:
+            return None, 0
+        return self.log.source.files[0].path, self._taken - self.rows_to_skip
+
+    def pieces(self) -> Iterator[Piece]:
+        """What is left to read."""
+        return skipping(self.log.pieces(), self.rows_to_skip)
+
+    def note(self, prepared: Prepared) -> None:
+        """These rows have been taken."""
+        if self.cursor is not None and (chunk := prepared.chunk).file is not None:
+            self.cursor.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)

@@ -9,8 +9,10 @@ from engine._api.join_stream import JoinStream
 from engine._api.stream import Stream
 from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
-from engine._lab.doctor.diagnosis import Diagnosis, doctor
+from engine._lab.doctor.diagnosis import Diagnosis
 from engine._lab.doctor.findings import Finding
+from engine._lab.doctor.joins import JoinDiagnosis
+from engine._lab.doctor.visit import doctor
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._run.results import Result, Stats
@@ -31,6 +33,7 @@ __all__ = [
     "Job",
     "JobError",
     "Join",
+    "JoinDiagnosis",
     "JoinResult",
     "JoinStats",
     "JoinStream",

@@ -14,7 +14,7 @@ from engine._spec.quantities import Instant
 from engine._spec.watermarks import Never
 
 
-class _Wait(NamedTuple):
+class Wait(NamedTuple):
     """A row, and what it needs of the other side. Times are in the join's ticks."""
 
     side: int
@@ -22,12 +22,15 @@ class _Wait(NamedTuple):
     needs: int
 
 
-def _wait_of(plan: JoinPlan, side: int, time: int) -> _Wait:
-    """`time` is that of a held row."""
+def wait_of(plan: JoinPlan, side: int, time: int) -> Wait:
     match = plan.join.match
+    if not plan.timing.lowest <= time < END - 1:
+        raise JobError("That time lies outside those that this join can count. Give a time within the logs.")
+    if plan.window is not None:
+        time = int(next(iter(plan.timing.windows_after(time)[1]), END)) - 1
     if isinstance(match, Asof):
-        return _Wait(side, time, time + 1)
-    return _Wait(side, time, min(time + (plan.high if side == LEFT else -plan.low) + 1, END - 1))
+        return Wait(side, time, time + 1)
+    return Wait(side, time, min(time + (plan.high if side == LEFT else -plan.low) + 1, END - 1))
 
 
 def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
@@ -39,12 +42,9 @@ def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
     if min(watermarks) == END:
         return Explanation(message="The input has ended, and every row has been joined.", fired=True)
     if time is not None:
-        if not plan.timing.lowest <= (ticks := plan.timing.instant(time)) <= plan.timing.highest:
-            raise JobError(f"{time} lies outside the times that this join can count. Give a time within the logs.")
-        ticks = ticks if plan.window is None else int(plan.timing.windows_after(ticks)[1][0]) - 1
-        return explain_wait(plan, runtime.sides, watermarks, _wait_of(plan, LEFT, ticks))
+        return explain_wait(plan, runtime.sides, watermarks, wait_of(plan, LEFT, plan.timing.instant(time)))
     earliest = [min((shard.earliest(side) for shard in runtime.shards), default=END) for side in (LEFT, RIGHT)]
-    waits = [_wait_of(plan, side, time) for side, time in enumerate(earliest) if time != END]
+    waits = [wait_of(plan, side, time) for side, time in enumerate(earliest) if time != END]
     waits = [wait for wait in waits if wait.needs > watermarks[1 - wait.side]]
     if not waits:
         return Explanation(message="No row is waiting.")
@@ -54,7 +54,7 @@ def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
     return explain_wait(plan, runtime.sides, watermarks, wait)
 
 
-def explain_wait(plan: JoinPlan, sides: Sequence[Timed], watermarks: tuple[int, int], wait: _Wait) -> Explanation:
+def explain_wait(plan: JoinPlan, sides: Sequence[Timed], watermarks: tuple[int, int], wait: Wait) -> Explanation:
     timing, other = plan.timing, 1 - wait.side
     name, holder, watermark, needs = SIDES[other], sides[other], watermarks[other], wait.needs
     row = f"A {SIDES[wait.side]} row at {moment(timing, wait.time)}"

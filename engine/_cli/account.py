@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pyarrow as pa
+
 from engine._api.job import Job
 from engine._cli.terminal import say, warn
 
@@ -21,12 +23,20 @@ def percent(share: float) -> str:
     return f"{share * 100:.3g}%" if share >= 1e-6 or not share else "under 0.0001%"
 
 
-def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str | None) -> None:
+def first_rejection_in(rejected: pa.Table) -> str | None:
+    return f"row {rejected['_row'][0]}, {rejected['_reason'][0]}" if rejected.num_rows else None
+
+
+def fates_of(stats: Any) -> str:
     fates = [f"{stats.accepted:,} accepted", f"{stats.late:,} late", f"{stats.rejected:,} rejected"]
     copies = f" ({count(stats.duplicates, 'duplicate')})" if getattr(stats, "duplicates", 0) else ""
     fates += [f"{stats.filtered:,} filtered{copies}"] if stats.filtered else []
     fates += [f"{stats.unassigned:,} unassigned"] if stats.unassigned else []
-    say(f"{count(stats.rows, 'row')}: {', '.join(fates)}.")
+    return f"{count(stats.rows, 'row')}: {', '.join(fates)}"
+
+
+def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str | None) -> None:
+    say(f"{fates_of(stats)}.")
     notes = [f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}"]
     for number, note in (
         (stats.open_windows, f"{count(stats.open_windows, 'window')} left open"),

@@ -10,10 +10,11 @@ import typer
 from engine._api.job import Job
 from engine._arrow.arrays import python_values
 from engine._cli.cells import json_cells
-from engine._cli.flags import JobFlags, LogFlags, Text, flag
+from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
-from engine._lab.doctor.diagnosis import Diagnosis, doctor
+from engine._lab.doctor.diagnosis import Diagnosis
+from engine._lab.doctor.visit import doctor
 from engine._lab.report import require_extra
 
 _DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"
@@ -21,7 +22,8 @@ _DEFAULT_WINDOW = "tumbling(1m)"
 
 
 def command(
-    log: LogFlags,
+    logs: Logs,
+    file_flags: FileFlags,
     job_flags: JobFlags,
     why: Annotated[Text, flag(_DOCTOR, "TIME", "Explain the window that holds this time.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.", rich_help_panel=_DOCTOR)] = False,
@@ -45,7 +47,9 @@ def command(
     given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit}
     given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
     with progress_bar():
-        diagnosis = doctor(job, log.files(), **{name: value for name, value in given.items() if value is not None})
+        diagnosis = doctor(
+            job, file_flags.files(logs), **{name: value for name, value in given.items() if value is not None}
+        )
     if "window" not in options:
         say(f"No --window was given, so the doctor took {_DEFAULT_WINDOW}.")
     text = json.dumps(_as_json(diagnosis), default=_as_text) if as_json else printable(str(diagnosis), keep="\n")

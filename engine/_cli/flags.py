@@ -1,15 +1,15 @@
 """The flags that describe a job and its input, shared by the commands.
 
-A command asks for a group by a parameter of its type: ``def command(log: LogFlags, job: JobFlags, ...)``.
+A command asks for a group by a parameter of its type: ``def command(logs: Logs, job: JobFlags, ...)``.
 """
 
 import functools
 import inspect
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, make_dataclass
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -30,14 +30,14 @@ def flag(panel: str, value: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=value, help=help, rich_help_panel=panel, show_default=False)
 
 
+Logs = Annotated[
+    list[str],
+    typer.Argument(metavar="LOG...", help="Files, folders, globs or URIs; - is standard input.", show_default=False),
+]
+
+
 @dataclass(frozen=True)
-class LogFlags:
-    logs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="LOG...", help="Files, folders, globs or URIs; - is standard input.", show_default=False
-        ),
-    ]
+class FileFlags:
     input_format: Annotated[Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl.")] = None
     delimiter: Annotated[Text, flag(_INPUT, "CHAR", "What separates CSV fields, such as ';' or tab.")] = None
     encoding: Annotated[Text, flag(_INPUT, "NAME", "The encoding of text, if not UTF-8.")] = None
@@ -54,10 +54,10 @@ class LogFlags:
     records: Annotated[Text, flag(_INPUT, "PATH", "Where a JSON document has its list of rows.")] = None
     version: Annotated[Text, flag(_INPUT, "VERSION", "Of a Delta or Iceberg table. The default is the latest.")] = None
 
-    def files(self) -> Files:
+    def files(self, logs: Sequence[str]) -> Files:
         types = [part for given in self.column_types or () for part in re.split(r",(?=[^,()]*=)", given)]
         return Files(
-            self.logs,
+            logs,
             format=self.input_format,
             delimiter=self.delimiter,
             encoding=self.encoding,
@@ -131,8 +131,8 @@ class JobFlags:
     ] = None
     max_future: Annotated[Text, flag(_ROWS, "DURATION", "Reject event times this far past their arrival.")] = None
 
-    def options(self) -> dict[str, Any]:
-        """The keyword arguments of `Job`: those of the job file, overridden by the flags that were given."""
+    def given(self) -> dict[str, Any]:
+        """The flags that were given, as options."""
         given = {name: value for name, value in asdict(self).items() if value not in (None, []) and name != "job"}
         if self.aggregates:
             given["aggregates"] = _named(map(_with_name, self.aggregates), "--agg", "total=sum(amount)")
@@ -148,12 +148,20 @@ class JobFlags:
             given["lookup"] = _named(self.lookup, "--lookup", "shop=shops.csv")
         if self.then:
             given["then"] = list(map(_stage, self.then))
-        options = given if self.job is None else read_toml(self.job) | given
-        for name, key in _named(options.pop("lookup_on", ()), "--lookup-on", "shop=id").items():
-            if not isinstance(options.get("lookup"), dict) or name not in options["lookup"]:
-                raise JobError(f"--lookup-on names the key of a lookup, and there is none of {name!r}. Add --lookup.")
-            options["lookup"][name] = Lookup(parse_lookup(options["lookup"][name]).source, key)
-        return options
+        return given
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `Job`: those of the job file, overridden by the flags that were given."""
+        return with_lookup_keys(self.given() if self.job is None else read_toml(self.job) | self.given())
+
+
+def with_lookup_keys(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes `lookup_on` out."""
+    for name, key in _named(options.pop("lookup_on", ()), "--lookup-on", "shop=id").items():
+        if not isinstance(options.get("lookup"), dict) or name not in options["lookup"]:
+            raise JobError(f"--lookup-on names the key of a lookup, and there is none of {name!r}. Add --lookup.")
+        options["lookup"][name] = Lookup(parse_lookup(options["lookup"][name]).source, key)
+    return options
 
 
 def _stage(text: str) -> dict[str, Any]:
@@ -203,6 +211,18 @@ def _range(given: str) -> list[str]:
     return [bound.strip() for bound in bounds]
 
 
+def prefixed(group: Any, prefix: str, names: Collection[str], panel: str) -> Any:
+    """A group with some of another's flags, each under a longer name, such as --right-time."""
+    members = []
+    for each in (each for each in fields(group) if each.name in names):
+        kind, own = get_args(each.type)
+        spelled = next(iter(own.param_decls or ()), None) if own.default is ... else own.default
+        name = spelled or f"--{each.name.replace('_', '-')}"
+        member = Annotated[kind, flag(panel, own.metavar, f"As {name}.", f"--{prefix}-{name[2:]}")]  # type: ignore[valid-type]
+        members.append((f"{prefix}_{each.name}", member, field(default=None)))
+    return make_dataclass(f"{prefix}_{group.__name__}", members, frozen=True)
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
     own = inspect.signature(command, eval_str=True).parameters
@@ -216,7 +236,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def grouped(**values: Any) -> None:
-        built = {name: group(**{field: values.pop(field) for field in members[name]}) for name, group in groups.items()}
+        built = {name: group(**{each: values.pop(each) for each in members[name]}) for name, group in groups.items()}
         command(**built, **values)
 
     grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from engine._api.job import Job
-from engine._cli.flags import JobFlags, LogFlags, Text, Texts, flag
+from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag
 from engine._cli.terminal import progress_bar, say
 from engine._lab.report import require_extra
 from engine._lab.tune.summary import print_summary
@@ -21,7 +21,8 @@ _TUNING = "Tuning"
 
 
 def command(
-    log: LogFlags,
+    logs: Logs,
+    file_flags: FileFlags,
     job_flags: JobFlags,
     strategies: Annotated[
         Texts, flag(_TUNING, "STRATEGY", "Such as 'bounded(5s)'. Repeatable. The default is a spread.", "--try")
@@ -44,7 +45,7 @@ def command(
     if report is not None:
         require_extra()
     with progress_bar():
-        tuning = tune(job, log.files(), strategies, loss, threads=threads)
+        tuning = tune(job, file_flags.files(logs), strategies, loss, threads=threads)
     if as_json:
         print(json.dumps(_as_json(tuning)))
     elif sys.stdout.isatty():

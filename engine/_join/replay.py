@@ -31,6 +31,8 @@ MEMORY_ADVICE = (
     "write (--out) lets go of them."
 )
 _THREADS_TO_SPARE = 4
+BATCH_ROWS = 1 << 16
+"""A side is held for about a batch of the other, so shorter ones keep less in memory and more in the caches."""
 
 
 def begun_side(join: JoinOptions, side: int, log: Log) -> SideRun:
@@ -107,7 +109,7 @@ class JoinReplay:
             if needs_outlook(log.plan.job):
                 outlook = log.look_ahead(pieces())
                 run.time.declare(outlook.partitions)
-        return log.parts(log.plan, pieces(), outlook)
+        return log.parts(log.plan, pieces(), outlook, BATCH_ROWS)
 
     def _interleaved(self, batches: Sequence[Iterator[Prepared]], *, finish: bool) -> Iterator[Arrival]:
         """A side stands at the median of its latest times, which no stray row moves and which needs no scan."""

@@ -53,7 +53,7 @@ class Matched:
     """See `JoinPlan.complete_to`."""
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Pairs whose rows lie in one chunk of each side, or in none."""
 
     pairs: Pairs
@@ -61,9 +61,9 @@ class _Run(NamedTuple):
     positions: tuple[Int64s, ...]
     times: tuple[Int64s, ...]
 
-    def part(self, picks: slice | NDArray[np.intp]) -> "_Run":
+    def part(self, picks: slice | NDArray[np.intp]) -> "_Stretch":
         positions, times = (tuple(each[picks] for each in both) for both in (self.positions, self.times))
-        return _Run(np.ascontiguousarray(self.pairs[:, picks]), self.chunks, positions, times)
+        return _Stretch(np.ascontiguousarray(self.pairs[:, picks]), self.chunks, positions, times)
 
 
 class JoinShard:
@@ -176,7 +176,7 @@ class JoinShard:
             for run, spent in self._runs(np.ascontiguousarray(pairs[:, first : first + _MOST_PAIRS])):
                 yield self._output(run), spent
 
-    def _runs(self, pairs: Pairs) -> Iterator[tuple[_Run, int]]:
+    def _runs(self, pairs: Pairs) -> Iterator[tuple[_Stretch, int]]:
         """With their bytes, which are bounded."""
         left, right = self._sides
         by_left, starts = left.held.by_chunk(pairs, LEFT, len(left.all))
@@ -187,15 +187,15 @@ class JoinShard:
                 part = np.ascontiguousarray(by_right[:, own[right_chunk] : own[right_chunk + 1]])
                 yield from _bounded(self._run_of(part, (left_chunk - 1, right_chunk - 1)))
 
-    def _run_of(self, pairs: Pairs, numbers: tuple[int, int]) -> _Run:
+    def _run_of(self, pairs: Pairs, numbers: tuple[int, int]) -> _Stretch:
         chunks = tuple(
             None if number < 0 else side.all[number] for side, number in zip(self._sides, numbers, strict=True)
         )
         found = {side: self._sides[side].held.look_up(pairs[side]) for side in (LEFT, RIGHT) if chunks[side]}
         both = [found.get(side, found.get(1 - side)) for side in (LEFT, RIGHT)]
-        return _Run(pairs, chunks, *(tuple(each[row] for each in both if each is not None) for row in range(2)))
+        return _Stretch(pairs, chunks, *(tuple(each[row] for each in both if each is not None) for row in range(2)))
 
-    def _column(self, run: _Run, origin: Origin) -> Array:
+    def _column(self, run: _Stretch, origin: Origin) -> Array:
         plan, type = self._plan, self._plan.type_of(origin)
         if origin.kind == "bound":
             ends = run.times[LEFT] + 1
@@ -206,11 +206,11 @@ class JoinShard:
         values = chunk.take(origin.position, run.positions[side])
         return values if values.type == type else values.cast(type)
 
-    def _batch(self, run: _Run, columns: Mapping[str, Origin]) -> pa.RecordBatch:
+    def _batch(self, run: _Stretch, columns: Mapping[str, Origin]) -> pa.RecordBatch:
         arrays = [self._column(run, origin) for origin in columns.values()]
         return pa.record_batch(arrays, names=list(columns)) if arrays else rows_at(pa.record_batch({}), run.times[LEFT])
 
-    def _output(self, run: _Run) -> pa.RecordBatch:
+    def _output(self, run: _Stretch) -> pa.RecordBatch:
         plan = self._plan
         if plan.later is None:
             return self._batch(run, plan.columns)
@@ -225,7 +225,7 @@ class JoinShard:
             )
         return pa.record_batch(columns | dict(zip(ORDER, hidden, strict=False)))
 
-    def _own_times(self, run: _Run, side: int) -> Array:
+    def _own_times(self, run: _Stretch, side: int) -> Array:
         chunk, plan = run.chunks[side], self._plan
         if plan.window is None or chunk is None:
             return int64_array(run.times[side], plan.timing.type)
@@ -244,7 +244,7 @@ class JoinShard:
                     pass
 
 
-def _bounded(run: _Run) -> Iterator[tuple[_Run, int]]:
+def _bounded(run: _Stretch) -> Iterator[tuple[_Stretch, int]]:
     count, most = run.pairs.shape[1], 2 * contract.OUTPUT_BYTES
     present = [(chunk, positions) for chunk, positions in zip(run.chunks, run.positions, strict=True) if chunk]
     each = 16 + sum(chunk.row_bytes for chunk, _ in present)

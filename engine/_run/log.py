@@ -128,9 +128,11 @@ class Log:
     def file_partitions(self) -> Array | None:
         return self.reordered.files if isinstance(self.reordered, Aligned) else None
 
-    def parts(self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None) -> Iterator[Part[Prepared]]:
+    def parts(
+        self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None, most_rows: int | None = None
+    ) -> Iterator[Part[Prepared]]:
         """A part for each piece. Nothing is read until its batches are asked for."""
-        preparer, before = Preparer(plan, self.courses), 0
+        preparer, before = Preparer(plan, self.courses, most_rows), 0
         size = None if isinstance(self.reordered, Aligned) else self.source.size
         after = None if outlook is None else outlook.lowest_after(plan.timing.tick)
         for number, piece in enumerate(pieces):

@@ -89,7 +89,8 @@ class _Binding:
 
 
 class Preparer:
-    def __init__(self, plan: Plan, courses: Courses | None = None) -> None:
+    def __init__(self, plan: Plan, courses: Courses | None = None, most_rows: int | None = None) -> None:
+        self._most_rows = most_rows or plan.most_rows
         self.plan, self.courses = plan, no_courses(plan) if courses is None else courses
         self._binding: _Binding | None = None
         self._no_rows: Prepared | None = None
@@ -97,7 +98,7 @@ class Preparer:
     def prepare(self, chunk: Chunk) -> list[Prepared]:
         if chunk.unread is not None:
             return [self._all_filtered(chunk, chunk.unread)]
-        return [self._prepare(each) for each in chunk.cut(self.plan.most_rows)]
+        return [self._prepare(each) for each in chunk.cut(self._most_rows)]
 
     def _all_filtered(self, chunk: Chunk, schema: pa.Schema) -> Prepared:
         if self._no_rows is None:

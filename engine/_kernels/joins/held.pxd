@@ -9,6 +9,10 @@ from engine._kernels.base.memory cimport Usage
 from engine._kernels.keys.ledger cimport Ledger
 
 
+cdef enum:
+    NEAR = 32
+
+
 cdef struct HeldRow:
     int64_t time
     uint32_t key            # its id in `keys`; 0 for a row that no later one can match
@@ -47,15 +51,20 @@ cdef class Held:
 
 
 cdef inline Py_ssize_t first_from(Listing listing, int64_t time) noexcept nogil:
-    """The place of the first entry at or after this time. It is usually near the end."""
-    cdef Py_ssize_t half, stride = 1, high = listing.count
-    while stride <= high and listing.entries[high - stride].time >= time:
-        high, stride = high - stride, 4 * stride
-    cdef Py_ssize_t low = max(high - stride + 1, 0), count = high - low
-    while count:
-        half = count // 2
-        if listing.entries[low + half].time < time:
-            low, count = low + half + 1, count - half - 1
-        else:
-            count = half
-    return low
+    """The place of the first entry at or after this time, with no branch to mispredict."""
+    cdef const Entry* low = listing.entries
+    cdef Py_ssize_t half, count = listing.count
+    if count == 0:
+        return 0
+    while count > 1:
+        half = count >> 1
+        low += half & -<Py_ssize_t>(low[half - 1].time < time)
+        count -= half
+    return low - listing.entries + (low.time < time)
+
+
+cdef inline Py_ssize_t first_near(Listing listing, int64_t time, Py_ssize_t guess) noexcept nogil:
+    """`first_from`, which looks only at a few entries if the place is near the guess."""
+    cdef Py_ssize_t first = min(max(guess - NEAR // 2, 0), listing.count - NEAR)
+    cdef Py_ssize_t before = 0 if first < 0 else first_from(Listing(listing.entries + first, NEAR), time)
+    return first + before if 0 < before < NEAR else first_from(listing, time)

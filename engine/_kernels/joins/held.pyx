@@ -198,13 +198,29 @@ cdef class Held:
         cdef int64_t[::1] starts = np.zeros(chunks + 3, np.int64)
         cdef int32_t[::1] places = np.empty(total, np.int32)
         cdef int32_t[:, ::1] ordered = np.empty((2, total), np.int32)
+        cdef const int32_t* numbers = &pairs[side, 0]
+        cdef int32_t* lefts = &ordered[0, 0]
+        cdef int32_t* rights = &ordered[1, 0]
+        cdef int64_t at = 0, run = 0
+        cdef int32_t place = 0
+        # Neighbours mostly share a chunk, so its count stays in a register.
         with nogil:
             for i in range(total):
-                places[i] = 0 if pairs[side, i] < 0 else self.rows[pairs[side, i]].chunk + 1
-                starts[places[i] + 2] += 1
+                places[i] = 0 if numbers[i] < 0 else self.rows[numbers[i]].chunk + 1
+            for i in range(total):
+                if unlikely(places[i] != place):
+                    starts[place + 2] += run
+                    place, run = places[i], 0
+                run += 1
+            starts[place + 2] += run
             for chunk in range(chunks + 2):
                 starts[chunk + 1] += starts[chunk]
+            at = starts[place + 1]
             for i in range(total):
-                ordered[0, starts[places[i] + 1]], ordered[1, starts[places[i] + 1]] = pairs[0, i], pairs[1, i]
-                starts[places[i] + 1] += 1
+                if unlikely(places[i] != place):
+                    starts[place + 1], place = at, places[i]
+                    at = starts[place + 1]
+                lefts[at], rights[at] = pairs[0, i], pairs[1, i]
+                at += 1
+            starts[place + 1] = at
         return np.asarray(ordered), np.asarray(starts)[:chunks + 2]

@@ -13,7 +13,7 @@ from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later, 
 from engine._kernels.base.columns cimport Column, Selection
 from engine._kernels.base.memory cimport Spool, Usage, release, resize
 from engine._kernels.base.steps cimport TimeStep
-from engine._kernels.joins.held cimport Held, HeldRow, Listing, first_from
+from engine._kernels.joins.held cimport Held, HeldRow, Listing, first_from, first_near
 from engine._kernels.joins.timers cimport BLOCK_ROWS, RowTimers, free_timers, set_timer, take_due
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, slot_hash
 from engine._kernels.keys.table cimport likely_id, prefetch_slot
@@ -305,15 +305,20 @@ cdef class AsofMatcher(Matcher):
         Matcher.__init__(self, key_width, shows_unmatched)
         self.within = within
 
-    cdef inline Listing listing_in(self, Held other, Held own, uint32_t row) noexcept nogil:
-        """The other side's rows of this row's key."""
+    cdef inline uint32_t key_in(self, Held other, Held own, uint32_t row) noexcept nogil:
+        """The other side's id of this row's key."""
         cdef const Cell* key = &own.keys.keys[own.rows[row].key]
-        return other.listing(other.keys.find(key, slot_hash(key, own.keys.salt)) if own.rows[row].key else 0)
+        return other.keys.find(key, slot_hash(key, own.keys.salt)) if own.rows[row].key else 0
 
     cdef inline int pair(self, uint32_t left, uint32_t right) except -1 nogil:
         self.left.rows[left].matched = self.right.rows[right].matched = True
         self.emit(left, right)
         return self.let_go(self.left, LEFT, left)
+
+
+cdef struct KeyNotes:
+    uint32_t standing       # its row + 1
+    uint32_t place          # in its list, where the last search ended
 
 
 @cython.final
@@ -322,11 +327,11 @@ cdef class BackwardMatcher(AsofMatcher):
 
     Of a key's right rows that both watermarks have passed, only the latest can still be a match: it *stands*.
     """
-    cdef uint32_t* standing         # by key: its row + 1
-    cdef Py_ssize_t standing_capacity
+    cdef KeyNotes* notes            # by the right side's key
+    cdef Py_ssize_t noted_keys
 
     def __dealloc__(self):
-        release(&self.usage, self.standing, 0)
+        release(&self.usage, self.notes, 0)
 
     cdef int take_in(self, int side, Py_ssize_t first) except -1 nogil:
         cdef void* held = <void*>self.right if side else <void*>self.left
@@ -337,26 +342,30 @@ cdef class BackwardMatcher(AsofMatcher):
         if side == LEFT:
             return 0
         if first == 0:
-            release(&self.usage, self.standing, 4 * self.standing_capacity)
-            self.standing, self.standing_capacity = NULL, 0
-        if keys > self.standing_capacity:
-            self.standing = <uint32_t*>resize(&self.usage, self.standing, self.standing_capacity, 2 * keys, 4)
-            self.standing_capacity = 2 * keys
+            release(&self.usage, self.notes, sizeof(KeyNotes) * self.noted_keys)
+            self.notes, self.noted_keys = NULL, 0
+        if keys > self.noted_keys:
+            self.notes = <KeyNotes*>resize(&self.usage, self.notes, self.noted_keys, 2 * keys, sizeof(KeyNotes))
+            self.noted_keys = 2 * keys
         return self.right.enlist(first)
 
     cdef int settle(self) except -1 nogil:
         cdef uint32_t[BLOCK_ROWS + 1] rows
-        cdef Listing[BLOCK_ROWS] listings
+        cdef uint32_t[BLOCK_ROWS] keys
+        cdef Listing listing
         cdef Py_ssize_t i, count, place
         cdef int64_t time
         while count := self.due_before(&self.timers[LEFT], self.watermarks[RIGHT], rows):
             for i in range(count):
-                listings[i] = self.listing_in(self.right, self.left, rows[i])
+                keys[i] = self.key_in(self.right, self.left, rows[i])
+                if keys[i]:
+                    prefetch(self.right.listing(keys[i]).entries + self.notes[keys[i]].place + 1)
             for i in range(count):
-                time = self.left.rows[rows[i]].time
-                place = first_from(listings[i], time + 1) - 1
-                if place >= 0 and listings[i].entries[place].time >= self.earliest_for(time):
-                    self.pair(rows[i], listings[i].entries[place].item)
+                listing, time, place = self.right.listing(keys[i]), self.left.rows[rows[i]].time, 0
+                if keys[i]:
+                    place = self.notes[keys[i]].place = first_near(listing, time + 1, self.notes[keys[i]].place)
+                if place and listing.entries[place - 1].time >= self.earliest_for(time):
+                    self.pair(rows[i], listing.entries[place - 1].item)
                 else:
                     self.let_go(self.left, LEFT, rows[i])
         while count := self.due_before(&self.timers[RIGHT], min(self.watermarks[LEFT], self.watermarks[RIGHT]), rows):
@@ -371,7 +380,7 @@ cdef class BackwardMatcher(AsofMatcher):
     cdef int pass_by(self, uint32_t row) except -1 nogil:
         """A row that stands already has come to the end of `within`. One that has got there stands on, done with."""
         cdef const HeldRow* rows = self.right.rows
-        cdef uint32_t* standing = &self.standing[rows[row].key]
+        cdef uint32_t* standing = &self.notes[rows[row].key].standing
         cdef uint32_t rival = standing[0] - 1
         if rows[row].key == 0 or rival == row:
             return self.let_go(self.right, RIGHT, row)
@@ -412,7 +421,7 @@ cdef class ForwardMatcher(AsofMatcher):
         while count := self.due_before(&self.reached, self.watermarks[RIGHT], rows):
             for i in range(count):
                 # The rows before a settled one are settled too, or are new and have their own turn below.
-                listing = self.listing_in(self.left, self.right, rows[i])
+                listing = self.left.listing(self.key_in(self.left, self.right, rows[i]))
                 place = first_from(listing, self.right.rows[rows[i]].time + 1) - 1
                 while place >= 0 and not self.left.rows[listing.entries[place].item].done:
                     self.try_to_settle(listing.entries[place].item)
@@ -429,7 +438,7 @@ cdef class ForwardMatcher(AsofMatcher):
     cdef int try_to_settle(self, uint32_t row) except -1 nogil:
         cdef int64_t time = self.left.rows[row].time, watermark = self.watermarks[RIGHT]
         cdef int64_t latest = END - 1 if self.within == END else shifted(time, self.within)
-        cdef Listing listing = self.listing_in(self.right, self.left, row)
+        cdef Listing listing = self.right.listing(self.key_in(self.right, self.left, row))
         cdef Py_ssize_t place = first_from(listing, time)
         if place < listing.count and listing.entries[place].time <= min(latest, watermark):
             return self.pair(row, listing.entries[place].item)

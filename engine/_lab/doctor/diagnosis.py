@@ -1,15 +1,12 @@
-"""`doctor`, and what it gives back."""
+"""What the doctor gives back for a job."""
 
 import os
-from contextlib import closing
 from dataclasses import dataclass
 
 from engine._api.explain import Explanation
-from engine._api.job import Job
-from engine._errors import JobError
 from engine._lab.doctor.checks import findings_of
 from engine._lab.doctor.evidence import Evidence
-from engine._lab.doctor.examination import examine
+from engine._lab.doctor.examination import Examination
 from engine._lab.doctor.findings import Finding
 from engine._lab.doctor.history import History, history_of
 from engine._lab.doctor.limits import Limits
@@ -19,9 +16,8 @@ from engine._lab.doctor.vitals import Vital, vitals_of
 from engine._lab.doctor.why import oldest_at_the_end
 from engine._lab.report import require_extra
 from engine._run.display import text_html
-from engine._run.resources import Resources
 from engine._run.results import Stats
-from engine._spec.quantities import DurationLike, InstantLike, parse_instant
+from engine._spec.options import Options
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -57,38 +53,17 @@ class Diagnosis:
         write_report(path, self.findings, self.profile, self.vitals, self.explanation, self._history)
 
 
-def doctor(
-    job: Job,
-    source: object,
-    *,
-    why: InstantLike | None = None,
-    max_lag: DurationLike = "30s",
-    min_rate: float = 0.9,
-    max_late: float | str = "0.1%",
-    max_spread: DurationLike = "5s",
-    threads: int | None = None,
-    memory_limit: int | str = "1GiB",
-) -> Diagnosis:
-    """Replay a log once, and say what keeps the job's windows from firing, or from being right.
-
-    `why` is a time whose window to explain. The next four are the thresholds of the vital signs. State that grows
-    past `memory_limit` is dropped and reported, and the replay goes on.
-    """
-    if not isinstance(job, Job):
-        raise JobError(f"doctor takes a Job and then a source, not a {type(job).__name__} first.")
-    limits = Limits.parse(max_lag, min_rate, max_late, max_spread)
-    time = None if why is None else parse_instant(why, "why")
-    with closing(examine(job, source, Resources.parse(threads, memory_limit), limits, time)) as seen:
-        evidence = Evidence(seen, limits)
-        if seen.firing is None:
-            explanation = oldest_at_the_end(seen, job, evidence.watermark, seen.forgotten)
-        else:
-            explanation = seen.firing.explanation(seen, evidence.watermark)
-        return Diagnosis(
-            findings=findings_of(evidence),
-            profile=profile_of(evidence),
-            vitals=vitals_of(evidence),
-            explanation=explanation,
-            stats=evidence.stats,
-            _history=history_of(evidence),
-        )
+def diagnosis_of(job: Options, seen: Examination, limits: Limits) -> Diagnosis:
+    evidence = Evidence(seen, limits)
+    if seen.firing is None:
+        explanation = oldest_at_the_end(seen, job, evidence.watermark, seen.forgotten)
+    else:
+        explanation = seen.firing.explanation(seen, evidence.watermark)
+    return Diagnosis(
+        findings=findings_of(evidence),
+        profile=profile_of(evidence),
+        vitals=vitals_of(evidence),
+        explanation=explanation,
+        stats=evidence.stats,
+        _history=history_of(evidence),
+    )

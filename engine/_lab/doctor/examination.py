@@ -39,16 +39,19 @@ from engine._run.time import Time
 from engine._sources.contract import BATCH_ROWS, Altered, Chunk, Piece
 from engine._spec.aggregates import Count
 from engine._spec.options import Options, windows_alone
-from engine._spec.quantities import NANOS, Instant
+from engine._spec.quantities import NANOS, Duration, Instant
 from engine._spec.watermarks import Monotonic, Never
-from engine._spec.windows import Session
+from engine._spec.windows import Session, Tumbling
 from engine._times.reader import MissingUnit
 
 _ROWS_IN_WINDOW = " rows in window"
 _FIRST_BATCH_ROWS = 1 << 11
 
 
-def examine(job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None) -> "Examination":
+def examine(
+    job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None, *, by_row: bool = False
+) -> "Examination":
+    """`by_row` makes every window one tick long, so that a row is late as in a join: once the watermark is past it."""
     changes: dict[str, Any] = {"on_invalid": "reject" if job.on_invalid == "raise" else job.on_invalid}
     if not isinstance(job.window, Session):
         # Each window then comes once, with its number of rows.
@@ -66,7 +69,15 @@ def examine(job: Options, source: object, resources: Resources, limits: Limits, 
             missing_units.append(error)
             return Plan(job.replace(time_unit=error.likely), *arguments, **options)
 
-    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources.threads, planner=with_the_likely_unit)
+    def planner(job: Options, *arguments: Any, **options: Any) -> Plan:
+        plan = with_the_likely_unit(job, *arguments, **options)
+        return (
+            Plan(plan.job.replace(window=Tumbling(Duration(plan.timing.tick))), *arguments, **options)
+            if by_row
+            else plan
+        )
+
+    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources.threads, planner=planner)
     examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
     try:
         deque(Replay(log, examination).read(lambda: _small_at_first(log.pieces())), maxlen=0)

@@ -1,0 +1,102 @@
+"""The flags that say how a job or a join runs and where its results go, and the printing of those."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow as pa
+import typer
+
+from engine._cli.account import late_share, percent
+from engine._cli.flags import Text, flag
+from engine._cli.printers import Format, print_text, render_table, stream_lines
+from engine._cli.terminal import fail, progress_bar
+from engine._errors import JobError
+from engine._run.results import Stats
+from engine._sources.contract import Needs
+from engine._sources.opening import open_source
+from engine._spec.quantities import parse_share
+
+_OUTPUT, _RUNNING = "Output", "Running"
+_FOR_WRITE = ("overwrite", "checkpoint", "checkpoint_every", "no_finish", "ray")
+_OPEN_FILES = 10_240
+"""The most that macOS grants."""
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    out: Annotated[Text, flag(_OUTPUT, "DIR", "Write results, and late and rejected rows as Parquet.")] = None
+    format: Annotated[
+        Format | None, flag(_OUTPUT, "table|csv|jsonl", "The default is a table on a terminal, and CSV otherwise.")
+    ] = None
+    max_late: Annotated[Text, flag(_OUTPUT, "SHARE", "Exit with 1 if more rows are late than, say, 1%.")] = None
+    threads: Annotated[int | None, flag(_RUNNING, "N", "The default is one for each core.")] = None
+    memory_limit: Annotated[Text, flag(_RUNNING, "SIZE", "Stop if state grows past a size, such as 4GiB.")] = None
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace earlier output in --out.", rich_help_panel=_OUTPUT)
+    ] = False
+    checkpoint: Annotated[Text, flag(_RUNNING, "DIR", "Save progress here, and resume from it.")] = None
+    checkpoint_every: Annotated[int | None, flag(_RUNNING, "ROWS", "The rows between checkpoints.")] = None
+    no_finish: Annotated[
+        bool,
+        typer.Option("--no-finish", help="Leave windows open, to go on with new files.", rich_help_panel=_RUNNING),
+    ] = False
+    ray: Annotated[Text, flag(_RUNNING, "ADDRESS", "Run on a Ray cluster; 'local' starts one.")] = None
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        return {"threads": self.threads, "memory_limit": self.memory_limit}
+
+    def for_write(self) -> dict[str, Any]:
+        """The arguments that only `write` takes."""
+        given = {
+            name: value for name in _FOR_WRITE if (value := getattr(self, name)) is not None and value is not False
+        }
+        for name in given if self.out is None else ():
+            raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
+        return {"finish": not given.pop("no_finish", False), **given}
+
+    def late_limit(self) -> float | None:
+        return None if self.max_late is None else parse_share(self.max_late, "--max-late")
+
+    def print_written(self, table: str) -> None:
+        if self.out is not None and self.format is not None:
+            print_tables(_written(Path(self.out) / table), self.format)
+
+
+def check_late(stats: Stats, limit: float | None, rows: str = "rows") -> None:
+    if limit is not None and late_share(stats) > limit:
+        fail(f"{percent(late_share(stats))} of the {rows} were late, and --max-late allows {percent(limit)}.", 1)
+
+
+def allow_many_open_files() -> None:
+    """Shells set a low limit, 256 on macOS, which a process may raise."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource  # Windows has none.
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def print_tables(tables: Iterable[pa.Table], format: Format | None) -> None:
+    on_terminal = sys.stdout.isatty()
+    if format is Format.table or (format is None and on_terminal):
+        with progress_bar():
+            text = render_table(tables, shorten=format is None)
+        print_text(text)
+    else:
+        with progress_bar(hidden=on_terminal):
+            stream_lines(tables, format or Format.csv)
+
+
+def _written(folder: Path) -> Iterator[pa.Table]:
+    source = open_source(folder, Needs((), everything=True))
+    assert source.schema is not None
+    yield source.schema.empty_table()
+    for piece in source.pieces():
+        yield from (pa.table(chunk.batch) for chunk in piece.chunks())

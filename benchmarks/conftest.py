@@ -1,6 +1,8 @@
 """`--threads N` sets the threads of every contender, and the ratios are printed at the end."""
 
+import importlib.metadata
 import os
+import shutil
 
 import pytest
 
@@ -47,3 +49,16 @@ def reference_file(reference_log, tmp_path_factory):
     pyarrow.parquet.write_table(reference_log, path)
     yield path
     path.unlink()
+
+
+@pytest.fixture(scope="session")
+def flink_jars(tmp_path_factory):
+    """Flink's version, a class path, and the folder at its end for compiled classes."""
+    try:
+        package = importlib.metadata.distribution("apache-flink-libraries")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("Flink's jars are absent: pip install --no-deps apache-flink-libraries")
+    if not (shutil.which("java") and shutil.which("javac")):
+        pytest.skip("Flink needs java and javac, 17 or later")
+    classes = tmp_path_factory.mktemp("classes")
+    return package.version, f"{package.locate_file('pyflink/lib/*')}{os.pathsep}{classes}", classes

@@ -8,8 +8,6 @@ best of ROUNDS. The logs are short, so that the peers finish in seconds.
 """
 
 import importlib.metadata
-import os
-import shutil
 import subprocess
 import time
 from datetime import UTC, datetime, timedelta
@@ -82,19 +80,12 @@ def compare(capsys, record_property):
 
 
 @pytest.fixture(scope="module")
-def flink(tmp_path_factory):
+def flink(flink_jars):
     """Its version, and the class path of the compiled workload."""
-    try:
-        package = importlib.metadata.distribution("apache-flink-libraries")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("Flink's jars are absent: pip install --no-deps apache-flink-libraries")
-    if not (shutil.which("java") and shutil.which("javac")):
-        pytest.skip("Flink needs java and javac, 17 or later")
-    classes = tmp_path_factory.mktemp("classes")
-    classpath = f"{package.locate_file('pyflink/lib/*')}{os.pathsep}{classes}"
+    version, classpath, classes = flink_jars
     source = Path(__file__).with_name("FlinkWorkload.java")
     subprocess.run(["javac", "-nowarn", "-proc:none", "-cp", classpath, "-d", classes, source], check=True)
-    return package.version, classpath
+    return version, classpath
 
 
 @pytest.mark.parametrize("name", FLINK_ROWS)

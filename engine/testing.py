@@ -15,6 +15,7 @@ from engine._errors import JobError
 from engine._plan.needs import needs_of
 from engine._plan.timing import gap_column, time_columns
 from engine._run.results import Result, Stats
+from engine._spec.options import stages_after
 from engine._spec.quantities import (
     NANOS,
     Duration,
@@ -162,7 +163,7 @@ def _outcome(job: Job, result: Result, times: _ScriptTimes) -> Outcome:
     windows = times.rows(result.windows)
     ends = python_values(result.windows["window_end"].cast(pa.int64()))
     # Across keys, the engine promises no order. Within a key, a withdrawal may end later than what follows it.
-    keys = [str([row[name] for name in job.key]) for row in windows]
+    keys = [str([row[name] for name in [job, *stages_after(job)][-1].key]) for row in windows]
     reached: dict[str, int] = {}
     places = []
     for key, end in zip(keys, ends, strict=True):

@@ -1,10 +1,12 @@
 import sys
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
+from polars.testing import assert_frame_equal
 
-from examples import flights
+from examples import flight_weather, flights
 
 HOUR = 3600
 
@@ -44,3 +46,14 @@ def test_the_example_tunes_and_writes_a_report(log, capsys, monkeypatch, tmp_pat
     flights.show_tuning(tmp_path / "new" / "flights.html")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Recommended: "))
     assert line in (tmp_path / "new" / "flights.html").read_text("utf-8")
+
+
+def test_each_flight_gets_the_weather_that_polars_gives_it(log, capsys):
+    weather = flight_weather.load_weather()
+    result = flight_weather.JOIN.run(log, weather)
+    assert result.left.stats.late == result.right.stats.late == 0
+    left, right = pl.from_arrow(log).sort("scheduled"), pl.from_arrow(weather)
+    expected = left.join_asof(right, left_on="scheduled", right_on="observed", by="origin", check_sortedness=False)
+    assert_frame_equal(result.to_polars(), expected, check_row_order=False, check_column_order=False)
+    flight_weather.main()
+    assert f"under a mile, {len(expected.filter(pl.col('visib') < 1)):,} flights" in capsys.readouterr().out

@@ -21,6 +21,10 @@ class Conventions:
     """Of columns of text that aggregates take as times or durations."""
     operands: Mapping[str, Meaning] = field(default_factory=dict)
     """The same, of those that expressions add or subtract."""
+    guesses_types: bool = False
+    """See `Source.guesses_types`."""
+    looked_up: Mapping[str, str] = field(default_factory=dict)
+    """The type of each column that the job takes from a lookup's table."""
 
     def spelling(self, job: Options) -> Spelling:
         instants, durations = (

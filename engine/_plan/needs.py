@@ -10,7 +10,7 @@ from engine._plan.timing import gap_column, time_columns
 from engine._sources.contract import HINTS, Needs
 from engine._spec.expressions import Expression
 from engine._spec.lookups import lookup_of
-from engine._spec.options import Options
+from engine._spec.options import Options, stages_after
 from engine._spec.places import Place
 from engine._spec.sieve import Sieve
 from engine._times import Spelling
@@ -70,7 +70,7 @@ def needs_of_tables(job: Options) -> dict[str, Needs]:
         own = _only(wishes, lambda each, name=name: lookup_of(each, job.lookup) == name)  # type: ignore[misc]
         hints: Any = {use: frozenset(each[start:] for each in getattr(own, use)) for use in HINTS}
         optional = frozenset(each[start:] for each in own.columns) - {key}
-        needs = Needs((key, *sorted(optional)), everything=True, optional=optional, **hints)
+        needs = Needs((key, *sorted(optional)), optional=optional, **hints)
         tables[name] = replace(needs, labels=needs.labels | {key})
     return tables
 
@@ -88,7 +88,7 @@ class _Wishes:
         asked: dict[str, Sequence[str | None]] = {
             "labels": [*job.key, job.partition, *job.dedupe, *job.lookup, *_taken(calls, DISTINCT)],
             "times": list(time_columns(job).values()),
-            "numbers": [gap_column(job), *_taken(calls, NUMERIC)],
+            "numbers": [gap_column(job), *_taken(calls, NUMERIC), *_keys_taken_as_numbers(job)],
             "ranked": [name for call in calls for name in ordered_by(call.aggregate, call.columns)],
         }
         expressions = [*([job.where] if job.where else []), *hidden.values()]
@@ -104,6 +104,8 @@ class _Wishes:
             use: [copied for name in getattr(direct, use) if name in job.columns for copied in self._copies[name]]
             for use in ("numbers", "ranked", "paired", "worded")
         }
+        copies = (self._copies[name] for name in direct.labels if name in job.columns)
+        passed_on["labels"] = [name for copied in copies if len(copied) == 1 for name in copied]
         computed = self._of([], list(job.columns.values()), passed_on, through=job.columns)
         return replace(_only(direct, lambda name: name not in hidden), fallbacks=fallbacks), computed
 
@@ -132,6 +134,17 @@ class _Wishes:
 
 def _taken(calls: Iterable[ColumnCall], kinds: Any) -> list[str]:
     return [call.columns[0] for call in calls if isinstance(call.aggregate, kinds)]
+
+
+def _keys_taken_as_numbers(job: Options) -> list[str]:
+    """By the expressions that follow the windows."""
+    keys, found = set(job.key), set[str]()
+    for stage in (job, *stages_after(job)):
+        before = [] if stage is job else [stage.where, *stage.columns.values()]
+        found.update(*(each.uses.numbers & keys for each in before if each))
+        keys &= set(stage.key)
+        found |= stage.having.uses.numbers & keys if stage.having else set()
+    return sorted(found)
 
 
 def _only(needs: Needs, wanted: Callable[[str], object]) -> Needs:

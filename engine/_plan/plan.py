@@ -16,7 +16,7 @@ from engine._plan.conventions import Conventions
 from engine._plan.custom import plan_custom
 from engine._plan.derivation import Addition, ColumnCall, state_name
 from engine._plan.inputs import carried_fields
-from engine._plan.lookups import with_tables_read
+from engine._plan.lookups import check_same_types, with_tables_read
 from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, plan_latest
 from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
 from engine._plan.needs import needs_of, value_columns
@@ -80,6 +80,7 @@ class Plan:
         from_files: bool = False,
         learned: Learned | None = None,
         declared_text: frozenset[str] = frozenset(),
+        guesses_types: bool = False,
         whole: Callable[[], Iterable[pa.RecordBatch]] | None = None,
         earlier: Earlier | None = None,
     ) -> None:
@@ -87,7 +88,9 @@ class Plan:
         self.job = job = with_tables_read(job)
         self.schema, self.from_files, self._earlier = schema, from_files, earlier
         self.later = stages_after(job) if earlier is None else earlier.later
-        self.rules = RowRules(job, schema)
+        known = Conventions(guesses_types=guesses_types) if learned is None else learned.conventions
+        self.rules = RowRules(job, schema, known.guesses_types)
+        check_same_types(known.looked_up, self.rules.looked_up)
         read = set(needed_positions(schema, self.rules.needs))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
@@ -97,7 +100,7 @@ class Plan:
             yield first
             yield from () if whole is None else whole()
 
-        conventions = self._conventions_of(batches) if learned is None else learned.conventions
+        conventions = self._conventions_of(batches, known) if learned is None else known
         self.spelling = self.rules.spelling = conventions.spelling(job)
         sample, self.calls = self.rules.computed(first).batch, self.rules.arguments.calls
         summed = {name for call in self.calls.values() if isinstance(call.aggregate, NUMERIC) for name in call.columns}
@@ -131,8 +134,10 @@ class Plan:
         self._settled_for: object = None
         self.settle()
 
-    def _conventions_of(self, batches: Batches) -> Conventions:
-        conventions = Conventions(date_order=date_order(self.job, batches, self.rules))
+    def _conventions_of(self, batches: Batches, known: Conventions) -> Conventions:
+        conventions = replace(
+            known, date_order=date_order(self.job, batches, self.rules), looked_up=self.rules.looked_up
+        )
         self.rules.spelling = conventions.spelling(self.job)
         return replace(conventions, operands=operands_of(self.job, batches, self.rules))
 

@@ -39,12 +39,13 @@ class Computed(NamedTuple):
 class RowRules:
     """The job's lookups hold their tables: see `with_tables_read`."""
 
-    def __init__(self, job: Options, schema: pa.Schema) -> None:
+    def __init__(self, job: Options, schema: pa.Schema, guesses_types: bool) -> None:
         self._job, self._schema = job, schema
         self.spelling = spelling_of(job)
         """A plan replaces it as it learns from its log."""
         self.needs = needs = replace(needs_of(job), schema=schema).given(bool)
-        self._tables = {name: LookupTable(name, each) for name, each in job.lookup.items()}
+        guessed = needs.labels - job.columns.keys() if guesses_types else frozenset()
+        self._tables = {name: LookupTable(name, each, name in guessed) for name, each in job.lookup.items()}
         self.derivation, self.arguments = (
             Derivation(job, partial(search_fields, schema)),
             CallColumns(job, self._is_column),
@@ -52,6 +53,7 @@ class RowRules:
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
         self._offer_columns([*self.derived, *filter(None, [job.where])])
+        self.looked_up = {name: type for table in self._tables.values() for name, type in table.types.items()}
         self._shadowing = {name for name in job.columns if search_fields(schema, name)}
         self.mixed = sorted(needs.worded & (needs.numbers | needs.ranked) - needs.times)
         """Columns that the job takes for numbers and also compares with words, as in `v != 'open'`."""

@@ -114,7 +114,11 @@ class Log:
         if self.source.schema is None:
             return Plan.blank(job)
         source = self.source
-        facts = {"declared_text": source.declared_text, "whole": self._batches if source.rereadable else None}
+        facts: dict[str, object] = {
+            "declared_text": source.declared_text,
+            "whole": self._batches if source.rereadable else None,
+        }
+        facts |= {"guesses_types": source.guesses_types}
         return planner(job, source.schema, self._sample, from_files=bool(source.files), **facts)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:

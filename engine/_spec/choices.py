@@ -1,4 +1,4 @@
-"""The parts of an expression that choose among values: `if`, `coalesce`, `least` and `greatest`."""
+"""The parts of an expression that choose among values: `if`, `and`, `or`, `coalesce`, `least` and `greatest`."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -52,6 +52,17 @@ def either(test: Evaluator, if_true: Evaluator, otherwise: Evaluator, batch: pa.
     if pa.types.is_null(second.type):
         return null_unless(broadcast(first, len(batch)), chosen)
     return pc.if_else(chosen, *alike([first, second]))
+
+
+def connected(all_must_hold: bool, parts: Sequence[Evaluator], batch: pa.RecordBatch) -> Value:
+    """`and`, or else `or`. A part counts only in the rows that those before it leave open."""
+    outcome = operators.condition(parts[0](batch))
+    for part in parts[1:]:
+        undecided: Value = broadcast(outcome if all_must_hold else pc.invert(outcome), len(batch))
+        undecided = undecided.fill_null(True) if undecided.null_count else undecided
+        value = under(undecided, part, batch)
+        outcome = operators.connect("and_kleene" if all_must_hold else "or_kleene", [outcome, value])
+    return outcome
 
 
 def coalesce(values: Sequence[Value]) -> Value:

@@ -12,7 +12,7 @@ from engine._arrow.rows import plain
 from engine._arrow.types import Scalar
 from engine._errors import InputError, JobError, suggest
 from engine._spec import operators
-from engine._spec.choices import Evaluator, either
+from engine._spec.choices import Evaluator, connected, either
 from engine._spec.functions import FUNCTIONS
 from engine._spec.operands import READING, Names, OperandError, Value, report
 from engine._spec.places import Place
@@ -195,9 +195,8 @@ class Compiler:
                 names = self.names(node.left, node.right)
                 return lambda batch: operators.calculate(symbol, left(batch), right(batch), names)
             case ast.BoolOp():
-                function = "and_kleene" if isinstance(node.op, ast.And) else "or_kleene"
                 parts = [self.compile(part, depth + 1) for part in node.values]
-                return lambda batch: operators.connect(function, (part(batch) for part in parts))
+                return partial(connected, isinstance(node.op, ast.And), parts)
             case ast.Compare():
                 links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
                 tests = [self.comparison(*link, depth + 1) for link in links]

@@ -3,6 +3,7 @@
 import json
 import pickle
 from datetime import datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from engine import InputError, Job, JobError, Lookup, doctor, tune
+from engine import InputError, Job, JobError, Lookup, StateError, doctor, testing, tune
 from tests.cli.test_command import run
 from tests.spec.test_functions import pointed_at
 
@@ -137,6 +138,9 @@ def test_durations_and_times_as_text():
             [2, 0, None],
         ),
         (pa.array([1, 2, 3]), pa.nulls(3), [None] * 3),
+        (pa.array([1, 1000, 2]), pa.array([2, 0, 1], pa.decimal128(3, 1)), [2, None, 0]),
+        (pa.array([3, 1, 2], pa.decimal128(3, 1)), pa.array([2, 0, 1]), [2, None, 1]),
+        (pa.array([0, 86_401, 86_400], pa.timestamp("s")), pa.array([1, 0, 2], pa.date32()), [2, 0, None]),
     ],
 )
 def test_keys_match_by_value(keys, logged, found):
@@ -252,3 +256,64 @@ def test_the_command_takes_every_stage(tmp_path):
     flags += ["--rank", "top(1, by=count)", "--format", "jsonl"]
     flags += ["--then", 'window="tumbling(1h)", aggregates={tops="collect(shop.region)"}']
     assert json.loads(run(tmp_path / "log.csv", *flags).stdout)["tops"] == ["south", "north", "north"]
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (pa.array([1], pa.duration("s")), pa.array([1], pa.duration("ms"))),
+        (pa.array([Decimal("1.5")]), pa.array([Decimal("1.50")])),
+    ],
+)
+def test_a_looked_up_column_must_keep_its_type(first, then):
+    def job(costs):
+        return Job(**BASE, lookup={"k": pa.table({"k": [1], "cost": costs})}, aggregates={"due": "sum(k.cost)"})
+
+    stream = job(first).start()
+    stream.push(pa.table({"ts": [1], "k": [1]}))
+    with pytest.raises(StateError, match=r"^The looked-up column 'k.cost' had the type"):
+        job(then).restore(stream.snapshot())
+
+
+@pytest.mark.parametrize("with_a_word", [False, True])
+@pytest.mark.parametrize(
+    ("table", "logged", "found"),
+    [(["007", "8.0", "9"], ["7", "8", "9"], [None, 1, 2]), (["7", "8", "9"], ["7.0", "8.0", "09"], [0, 1, None])],
+)
+def test_a_key_in_a_text_file_matches_the_same_whatever_its_neighbours(table, logged, found, with_a_word, tmp_path):
+    (tmp_path / "table.csv").write_text("k,n\n" + "".join(f"{key},{n}\n" for n, key in enumerate(table)))
+    rows = [*logged, *["word"] * with_a_word]
+    (tmp_path / "log.csv").write_text("ts,k\n" + "".join(f"{60 * n},{key}\n" for n, key in enumerate(rows)))
+    job = Job(**BASE, lookup={"k": tmp_path / "table.csv"}, aggregates={"n": "max(k.n)"})
+    assert job.run(tmp_path / "log.csv").windows["n"].to_pylist()[:3] == found
+
+
+def test_a_lookup_reads_only_the_columns_that_it_needs():
+    table = pd.DataFrame({"k": [1, 2], "n": [5, 6], "notes": [1, "mixed"]})
+    job = Job(**BASE, lookup={"k": table}, aggregates={"n": "sum(k.n)"})
+    assert values(job.run(pa.table({"ts": [1, 2], "k": [1, 2]})), "n") == [(11,)]
+
+
+def test_a_copy_of_a_text_column_keeps_its_spellings_apart(tmp_path):
+    (tmp_path / "log.csv").write_text("ts,version\n1,1.10\n2,1.1\n")
+    job = Job(**BASE, columns={"v": "version"}, key="v", dedupe="v")
+    assert values(job.run(tmp_path / "log.csv"), "v", "count") == [("1.1", 1), ("1.10", 1)]
+
+
+def test_a_key_that_having_compares_with_a_number_is_one(tmp_path):
+    (tmp_path / "log.csv").write_text("ts,level\n1,9.5\n2,10.5\n")
+    assert values(Job(**BASE, key="level", having="level > 10").run(tmp_path / "log.csv"), "level") == [(10.5,)]
+
+
+@pytest.mark.parametrize("condition", ["v != 'x' and int(v) > 1", "not (v == 'x' or int(v) <= 1)"])
+def test_and_and_or_guard_what_follows_them(condition):
+    job = Job(**BASE, aggregates={"n": f"count(where={condition})"})
+    assert values(job.run(pa.table({"ts": [1, 2, 3], "v": ["x", "1", "2"]})), "n") == [(1,)]
+
+
+def test_a_script_shows_the_last_stage():
+    job = Job(time="ts", key="k", window="tumbling(1m)").then(window="tumbling(1h)")
+    assert [
+        row["count"]
+        for row in testing.play(job, testing.event("1s", k=1), testing.event("2s", k=2), testing.finish())[-1].windows
+    ] == [2]

@@ -30,6 +30,7 @@ def state_growth(evidence: Evidence) -> Iterator[Finding]:
             yield finding("state-growth", False, message, "That loses no row.", watermark="hindsight()")
         else:
             advice = "Mend whatever holds the watermark back, or use shorter windows, fewer keys or lighter aggregates."
+            advice += " dedupe keeps each row's values too, for dedupe_for." if evidence.job.dedupe else ""
             yield finding("state-growth", False, message, advice)
 
 

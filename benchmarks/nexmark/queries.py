@@ -1,0 +1,192 @@
+"""Each query as a job or a join, and as DuckDB's SQL, which gives the expected answer."""
+
+from typing import NamedTuple
+
+import polars as pl
+from polars.testing import assert_frame_equal
+
+from benchmarks.nexmark.generator import SIDE_KEYS
+from engine import Job, Join, Side
+
+TIME = {"time": "ts", "watermark": "bounded(4s)"}
+BANDS = {"low": "price < 10000", "middle": "price >= 10000 and price < 1000000", "high": "price >= 1000000"}
+COUNTS = {"bids": "count()"} | {f"{band}_bids": f"count(where={test})" for band, test in BANDS.items()}
+DISTINCT = {
+    f"{band}_{column}s": f"count_distinct({column}{f', where={test}' if test else ''})"
+    for column in ("bidder", "auction")
+    for band, test in {"all": None, **BANDS}.items()
+}
+PRICES = {name: f"{name}(price)" for name in ("min", "max", "mean", "sum")}
+SQL_COUNTS = ", ".join(["count(*)", *(f"count(*) filter (where {test})" for test in BANDS.values())])
+SQL_DISTINCT = ", ".join(
+    f"count(distinct {column}){f' filter (where {test})' if test else ''}"
+    for column in ("bidder", "auction")
+    for test in (None, *BANDS.values())
+)
+OPEN_BIDS = "auction a join bid b on a.id = b.auction and b.ts between a.ts and a.expires"
+DAY, TEN_SECONDS = "time_bucket(interval 1 day, {})", "time_bucket(interval 10 second, {})"
+
+
+class Query(NamedTuple):
+    job: Job | Join
+    tables: str
+    columns: str
+    """Of the job's results, in the order of the SQL's."""
+    sql: str
+
+    def run(self, tables, threads):
+        result = self.job.run(*(tables[name] for name in self.tables.split()), threads=threads)
+        return getattr(result, "joined" if hasattr(result, "joined") else "windows").select(self.columns.split())
+
+
+def side(key, keep, **options):
+    return Side(**TIME, key=key, keep=keep.split(), **options)
+
+
+def daily(key, aggregates, **options):
+    return Job(**TIME, key=key, window="tumbling(1d)", aggregates=aggregates, **options)
+
+
+open_bids = Join(
+    side("id", "category"), side("auction", "bidder price"), "interval(0s, 1s)", condition="right.ts <= expires"
+)
+QUERIES = {
+    "q3": Query(
+        Join(
+            side("seller", "id", where="category == 10"),
+            side("id", "name city state", where="state in ('OR', 'ID', 'CA')"),
+            "interval(-10s, 10s)",
+        ),
+        "auction person",
+        "name city state id",
+        """select name, city, state, a.id from auction a join person p on a.seller = p.id
+        and p.ts between a.ts - interval 10 second and a.ts + interval 10 second
+        where category = 10 and state in ('OR', 'ID', 'CA')""",
+    ),
+    "q4": Query(
+        open_bids.then(key=["id", "category"], window="tumbling(10s)", aggregates={"final": "max(price)"}).then(
+            key="category", window="tumbling(1d)", aggregates={"mean": "mean(final)"}
+        ),
+        "auction bid",
+        "category mean",
+        f"select category, avg(final) from (select id, category, max(price) as final from {OPEN_BIDS} group by all) "
+        "group by all",
+    ),
+    "q5": Query(
+        Job(**TIME, key="auction", window="sliding(10s, 2s)", rank="top(1, by=count, ties=true)"),
+        "bid",
+        "window_start auction count",
+        """with panes as (select time_bucket(interval 2 second, ts) pane, auction, count(*) n from bid group by all)
+        select pane - to_seconds(back) w, auction, sum(n)::bigint total from panes, range(0, 10, 2) t(back)
+        group by 1, 2 qualify total = max(total) over (partition by w)""",
+    ),
+    "q7": Query(
+        Job(
+            **TIME,
+            window="tumbling(10s)",
+            aggregates={"top": "max(price)", "lot": "max_by(auction, price)", "winner": "max_by(bidder, price)"},
+        ),
+        "bid",
+        "window_start top lot winner",
+        f"select {TEN_SECONDS.format('ts')}, max(price), arg_max(auction, price), arg_max(bidder, price) "
+        "from bid group by all",
+    ),
+    "q8": Query(
+        Join(side("id", "name"), side("seller", ""), "tumbling(10s)", how="semi"),
+        "person auction",
+        "id name window_start",
+        f"select p.id, name, {TEN_SECONDS.format('p.ts')} from person p semi join auction a "
+        f"on p.id = a.seller and {TEN_SECONDS.format('p.ts')} = {TEN_SECONDS.format('a.ts')}",
+    ),
+    "q9": Query(
+        open_bids.then(
+            key="id", window="tumbling(10s)", aggregates={"top": "max(price)", "winner": "max_by(bidder, price)"}
+        ),
+        "auction bid",
+        "id top winner",
+        f"select id, max(price), arg_max(bidder, price * 1000000000 - event) from {OPEN_BIDS} group by all",
+    ),
+    "q11": Query(
+        Job(**TIME, key="bidder", window="session(10s)"),
+        "bid",
+        "bidder count window_start window_end",
+        """with marked as (select bidder, ts, coalesce(ts - lag(ts) over w > interval 10 second, true)::int opens
+            from bid window w as (partition by bidder order by ts)),
+        numbered as (select *, sum(opens) over (partition by bidder order by ts) number from marked)
+        select bidder, count(*), min(ts), max(ts) + interval 10 second from numbered group by bidder, number""",
+    ),
+    "q12": Query(
+        Job(time="seen", watermark="monotonic()", key="bidder", window="tumbling(10s)"),
+        "bid",
+        "bidder count window_start",
+        f"select bidder, count(*), {TEN_SECONDS.format('seen')} from bid group by all",
+    ),
+    "q13": Query(
+        Join(
+            side("slot", "auction bidder price ts", columns={"slot": f"auction % {SIDE_KEYS}"}),
+            side("slot", "label"),
+            "asof()",
+        ),
+        "bid side",
+        "auction bidder price ts label",
+        f"select auction, bidder, price, bid.ts, label from bid join side on auction % {SIDE_KEYS} = slot",
+    ),
+    "q15": Query(
+        daily(None, COUNTS | DISTINCT),
+        "bid",
+        " ".join(["window_start", *COUNTS, *DISTINCT]),
+        f"select {DAY.format('ts')}, {SQL_COUNTS}, {SQL_DISTINCT} from bid group by all",
+    ),
+    "q16": Query(
+        daily("channel", {"latest": "max(ts)"} | COUNTS | DISTINCT),
+        "bid",
+        " ".join(["channel window_start latest", *COUNTS, *DISTINCT]),
+        f"select channel, {DAY.format('ts')}, max(ts), {SQL_COUNTS}, {SQL_DISTINCT} from bid group by all",
+    ),
+    "q17": Query(
+        daily("auction", COUNTS | PRICES),
+        "bid",
+        " ".join(["auction window_start", *COUNTS, *PRICES]),
+        f"select auction, {DAY.format('ts')}, {SQL_COUNTS}, min(price), max(price), avg(price), sum(price)::bigint "
+        "from bid group by all",
+    ),
+    "q18": Query(
+        daily(["bidder", "auction"], {"latest": "last(price)"}),
+        "bid",
+        "bidder auction latest",
+        "select bidder, auction, arg_max(price, event) from bid group by all",
+    ),
+    "q19": Query(
+        daily(["auction", "event"], {"offer": "max(price)"}, rank="top(10, by=offer, per=auction)"),
+        "bid",
+        "auction event offer _rank",
+        "select auction, event, price, row_number() over (partition by auction order by price desc, event) place "
+        "from bid qualify place <= 10",
+    ),
+    "q20": Query(
+        Join(
+            side("auction", "bidder price ts"), side("id", "item seller", where="category == 10"), "interval(-10s, 10s)"
+        ),
+        "bid auction",
+        "auction bidder price ts item seller",
+        """select auction, bidder, price, b.ts, item, seller from bid b join auction a on b.auction = a.id
+        and a.ts between b.ts - interval 10 second and b.ts + interval 10 second where category = 10""",
+    ),
+}
+
+
+def assert_same_rows(table, expected):
+    """Columns go by position, and times by their milliseconds."""
+
+    def comparable(rows):
+        rows = (
+            rows
+            if isinstance(rows, pl.DataFrame)
+            else pl.from_arrow(rows.rename_columns([*map(str, range(rows.shape[1]))]))
+        )
+        rows = rows.with_columns(pl.selectors.datetime().dt.epoch("ms"), pl.selectors.decimal().cast(pl.Int64))
+        rows.columns = [f"c{number}" for number in range(rows.width)]
+        return rows.sort(rows.columns)
+
+    assert len(expected) > 0
+    assert_frame_equal(comparable(table), comparable(expected), check_dtypes=False)

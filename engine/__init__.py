@@ -17,6 +17,7 @@ from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._run.results import Result, Stats
 from engine._sources.description import Files
+from engine._sources.kafka.description import Kafka
 from engine._spec.joins import Side
 from engine._spec.lookups import Lookup
 
@@ -37,6 +38,7 @@ __all__ = [
     "JoinResult",
     "JoinStats",
     "JoinStream",
+    "Kafka",
     "Lookup",
     "Result",
     "Side",

@@ -26,8 +26,12 @@ class FloodmarkWarning(UserWarning):
     """The job runs, but its answer may not be the one that was meant."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, FloodmarkWarning, stacklevel=2)
+def warn(message: str, *, again: bool = False) -> None:
+    """With `again`, it shows even if the same has shown before."""
+    if again:
+        warnings.warn_explicit(message, FloodmarkWarning, __file__, 0)
+    else:
+        warnings.warn(message, FloodmarkWarning, stacklevel=2)
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -55,7 +55,8 @@ SQL = {
     "q15": f"select window_start, {SQL_COUNTS}, {SQL_DISTINCT} from {DAYS} group by {BOUNDS}",
     "q16": f"""select channel, window_start, max(cast(ts as timestamp(3))), {SQL_COUNTS}, {SQL_DISTINCT}
         from {DAYS} group by channel, {BOUNDS}""",
-    "q17": f"""select auction, window_start, {SQL_COUNTS}, min(price), max(price), avg(cast(price as double)), sum(price)
+    "q17": f"""select auction, window_start, {SQL_COUNTS},
+        min(price), max(price), avg(cast(price as double)), sum(price)
         from {DAYS} group by auction, {BOUNDS}""",
     "q18": best("bidder, auction, price", DAYS, ", bidder, auction", "event desc"),
     "q19": best("auction, event, price, place", DAYS, ", auction", "price desc, event", 10),

@@ -7,10 +7,13 @@ from typing import Any
 from engine._api.stream import Stream, restored_stream
 from engine._errors import within_memory
 from engine._run.display import fields_html
+from engine._run.log import fitted_to
 from engine._run.replay import replay
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
+from engine._sources.opening import require_end
 from engine._spec.options import Options, given_options
+from engine._spec.quantities import DurationLike
 from engine._write.call import JobCall, Request
 from engine._write.checkpoints import carry_out
 from engine._write.local import LocalWriter
@@ -25,6 +28,7 @@ class Job(Options):
 
     def run(self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None) -> Result:
         """Replay a whole log, and give all that came of it."""
+        require_end("run", source)
         with within_memory(memory_advice(self, Resources.parse(threads, memory_limit))):
             return join_results(list(self.replay(source, threads=threads, memory_limit=memory_limit)))
 
@@ -32,7 +36,7 @@ class Job(Options):
         self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
     ) -> Iterator[Result]:
         """As `run`, a result at a time. A large firing, as at the end of the input, comes as several results."""
-        return replay(self, source, Resources.parse(threads, memory_limit))
+        return replay(fitted_to(self, source), source, Resources.parse(threads, memory_limit))
 
     def write(
         self,
@@ -41,7 +45,7 @@ class Job(Options):
         *,
         overwrite: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
-        checkpoint_every: int | None = None,
+        checkpoint_every: int | DurationLike | None = None,
         finish: bool = True,
         ray: str | None = None,
         threads: int | None = None,
@@ -52,8 +56,9 @@ class Job(Options):
         Args:
             overwrite: Replace the output of another run, and nothing else, once this one has output to show.
             checkpoint: A folder for progress. The same call then goes on after a crash, and writes each row once.
-            checkpoint_every: The rows between checkpoints. The default is 25 million, or more for a large state.
-            finish: With False, windows stay open in the checkpoint, and the next call reads only new files.
+            checkpoint_every: The rows, or the duration, between checkpoints. The default is 25 million rows, or more
+                for a large state; for a source that is followed, it is whenever there are results.
+            finish: With False, windows stay open in the checkpoint, and the next call reads only what is new.
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
@@ -62,8 +67,11 @@ class Job(Options):
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 
             return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
-        with within_memory(memory_advice(self, resources)), JobCall(self, source, request, resources) as call:
-            return call.saved_stats() if call.is_done else carry_out(call, LocalWriter(call))
+        with (
+            within_memory(memory_advice(self, resources)),
+            JobCall(fitted_to(self, source), source, request, resources) as call,
+        ):
+            return call.idle_stats() if call.is_done else carry_out(call, LocalWriter(call))
 
     def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
         """A stream to push batches into. Without `schema`, the first batch sets the types."""

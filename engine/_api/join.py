@@ -7,12 +7,14 @@ from typing import Any
 from engine._api.join_stream import JoinStream
 from engine._api.stream import saved_bytes
 from engine._errors import within_memory
-from engine._join.replay import MEMORY_ADVICE, replay_join
+from engine._join.replay import MEMORY_ADVICE, join_fitted_to, replay_join
 from engine._join.results import JoinResult, JoinStats, all_together
 from engine._join.sides import reading_job
 from engine._join.write import JoinCall, LocalJoinWriter
 from engine._run.resources import Resources
+from engine._sources.opening import require_end
 from engine._spec.joins import LEFT, RIGHT, JoinOptions
+from engine._spec.quantities import DurationLike
 from engine._write.call import Request
 from engine._write.checkpoints import carry_out
 
@@ -27,6 +29,7 @@ class Join(JoinOptions):
         self, left: object, right: object, *, threads: int | None = None, memory_limit: int | str | None = None
     ) -> JoinResult:
         """Replay two whole logs, and give all that came of them."""
+        require_end("run", left, right)
         with within_memory(MEMORY_ADVICE):
             return all_together(list(self.replay(left, right, threads=threads, memory_limit=memory_limit)))
 
@@ -34,7 +37,7 @@ class Join(JoinOptions):
         self, left: object, right: object, *, threads: int | None = None, memory_limit: int | str | None = None
     ) -> Iterator[JoinResult]:
         """As `run`, a result at a time. A row with very many matches comes as several results."""
-        return replay_join(self, (left, right), Resources.parse(threads, memory_limit))
+        return replay_join(join_fitted_to(self, left, right), (left, right), Resources.parse(threads, memory_limit))
 
     def write(
         self,
@@ -44,7 +47,7 @@ class Join(JoinOptions):
         *,
         overwrite: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
-        checkpoint_every: int | None = None,
+        checkpoint_every: int | DurationLike | None = None,
         finish: bool = True,
         ray: str | None = None,
         threads: int | None = None,
@@ -61,8 +64,9 @@ class Join(JoinOptions):
             from engine._join.ray import write_join_on_ray  # Local runs need not wait for these imports.
 
             return write_join_on_ray(self, (left, right), request, resources, ray, every_core=threads is None)
-        with within_memory(MEMORY_ADVICE), JoinCall(self, (left, right), request, resources) as call:
-            return call.saved_stats() if call.is_done else carry_out(call, LocalJoinWriter(call))
+        join = join_fitted_to(self, left, right)
+        with within_memory(MEMORY_ADVICE), JoinCall(join, (left, right), request, resources) as call:
+            return call.idle_stats() if call.is_done else carry_out(call, LocalJoinWriter(call))
 
     def start(
         self, left: Any = None, right: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None

@@ -14,9 +14,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def late_share(stats: Any) -> float:
+def share_of(stats: Any, fate: str) -> float:
     """Of the rows that `where` let through."""
-    return float(stats.late / max(1, stats.rows - stats.filtered))
+    return float(getattr(stats, fate) / max(1, stats.rows - stats.filtered))
+
+
+def late_share(stats: Any) -> float:
+    return share_of(stats, "late")
 
 
 def percent(share: float) -> str:
@@ -35,7 +39,13 @@ def fates_of(stats: Any) -> str:
     return f"{count(stats.rows, 'row')}: {', '.join(fates)}"
 
 
-def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str | None) -> None:
+def say_whole_run(stats: Any, where: str = "") -> None:
+    if stats.this_call is not None and stats.this_call.rows != stats.rows:
+        say(f"With the earlier calls{where}, {fates_of(stats)}.")
+
+
+def print_account(job: Job, whole: Any, *, first_rejection: str | None, out: str | None) -> None:
+    stats = whole.this_call or whole
     say(f"{fates_of(stats)}.")
     notes = [f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}"]
     for number, note in (
@@ -46,6 +56,7 @@ def print_account(job: Job, stats: Any, *, first_rejection: str | None, out: str
     ):
         notes += [note] if number else []
     say("; ".join(notes) + ".")
+    say_whole_run(whole)
 
     if stats.arrival_backwards:
         warn(

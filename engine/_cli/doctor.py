@@ -48,7 +48,7 @@ def command(
     given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
     with progress_bar():
         diagnosis = doctor(
-            job, file_flags.files(logs), **{name: value for name, value in given.items() if value is not None}
+            job, file_flags.source(logs), **{name: value for name, value in given.items() if value is not None}
         )
     if "window" not in options:
         say(f"No --window was given, so the doctor took {_DEFAULT_WINDOW}.")

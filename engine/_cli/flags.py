@@ -13,13 +13,15 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from engine._cli.topics import is_topic, topic_of
 from engine._errors import JobError
 from engine._sources.description import Files
+from engine._sources.kafka.description import Kafka
 from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.options import read_toml
 
 _WHAT, _WHEN, _ROWS = "Job", "Watermarks and the clock", "Times and bad rows"
-_INPUT = "Input files"
+_INPUT, _KAFKA = "Input files", "Kafka"
 _NAMED = re.compile(r"""\s*(?:"([^"]+)"|([^=!<>()]+?))\s*=(?!=)(.*)""", re.DOTALL)
 
 Text = str | None
@@ -32,13 +34,19 @@ def flag(panel: str, value: str, help: str, *names: str) -> Any:
 
 Logs = Annotated[
     list[str],
-    typer.Argument(metavar="LOG...", help="Files, folders, globs or URIs; - is standard input.", show_default=False),
+    typer.Argument(
+        metavar="LOG...",
+        help="Files, folders, globs, URIs or kafka://HOST:PORT/TOPIC; - is standard input.",
+        show_default=False,
+    ),
 ]
 
 
 @dataclass(frozen=True)
 class FileFlags:
-    input_format: Annotated[Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl.")] = None
+    input_format: Annotated[
+        Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl; for a topic, json or avro.")
+    ] = None
     delimiter: Annotated[Text, flag(_INPUT, "CHAR", "What separates CSV fields, such as ';' or tab.")] = None
     encoding: Annotated[Text, flag(_INPUT, "NAME", "The encoding of text, if not UTF-8.")] = None
     null_values: Annotated[
@@ -53,23 +61,28 @@ class FileFlags:
     escape: Annotated[Text, flag(_INPUT, "CHAR", "What escapes a quote in CSV, such as a backslash.")] = None
     records: Annotated[Text, flag(_INPUT, "PATH", "Where a JSON document has its list of rows.")] = None
     version: Annotated[Text, flag(_INPUT, "VERSION", "Of a Delta or Iceberg table. The default is the latest.")] = None
+    exclude: Annotated[Texts, flag(_INPUT, "GLOB", "Leave out the files or folders of this name. Repeatable.")] = None
+    min_age: Annotated[Text, flag(_INPUT, "DURATION", "Leave out a file until it is this old.")] = None
+    follow: Annotated[
+        bool | None,
+        typer.Option("--follow", help="Go on with new files or messages, for ever.", rich_help_panel=_INPUT),
+    ] = None
+    start: Annotated[Text, flag(_KAFKA, "WHERE", "earliest (the default), latest, a time, or offsets: 0=17,1=40.")] = (
+        None
+    )
+    end: Annotated[Text, flag(_KAFKA, "WHERE", "now (the default), a time, or offsets.")] = None
+    kafka_config: Annotated[Text, flag(_KAFKA, "FILE", "librdkafka's settings, as a properties file.")] = None
 
-    def files(self, logs: Sequence[str]) -> Files:
+    def source(self, logs: Sequence[str]) -> Files | Kafka:
         types = [part for given in self.column_types or () for part in re.split(r",(?=[^,()]*=)", given)]
-        return Files(
-            logs,
-            format=self.input_format,
-            delimiter=self.delimiter,
-            encoding=self.encoding,
-            null_values=self.null_values or None,
-            column_types=_named(types, "--column-type", "user=string"),
-            decimal_mark=self.decimal_mark,
-            column_names=self.column_names,
-            quote=self.quote,
-            escape=self.escape,
-            records=self.records,
-            version=self.version,
-        )
+        given = {name: value for name, value in asdict(self).items() if value not in (None, [])}
+        given["column_types"] = _named(types, "--column-type", "user=string")
+        given |= {"format": given.pop("input_format")} if "input_format" in given else {}
+        if any(map(is_topic, logs)):
+            return topic_of(logs, given)
+        for name in given.keys() & {"start", "end", "kafka_config"}:
+            raise JobError(f"--{name.replace('_', '-')} is for a topic, such as kafka://localhost:9092/events.")
+        return Files(logs, **given)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,17 @@ import pyarrow as pa
 import typer
 
 from engine._api.join import Join
-from engine._cli.account import WORRYING_LATE_SHARE, count, fates_of, first_rejection_in, late_share, percent
+from engine._cli.account import (
+    WORRYING_LATE_SHARE,
+    count,
+    fates_of,
+    first_rejection_in,
+    late_share,
+    percent,
+    say_whole_run,
+)
 from engine._cli.flags import FileFlags, JobFlags, Text, flag, prefixed, with_lookup_keys
-from engine._cli.output import RunFlags, allow_many_open_files, check_late, print_tables
+from engine._cli.output import RunFlags, allow_many_open_files, check_limits, print_tables
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say, warn
 from engine._join.results import JoinResult, JoinStats, tables_of
@@ -19,7 +27,7 @@ from engine._spec.joins import SIDE_OPTION_NAMES, SIDES, job_after, read_join_to
 
 _JOIN = "Join"
 _OF_A_SIDE = {*SIDE_OPTION_NAMES, "lookup_on"}
-_OF_FILES = {each.name for each in fields(FileFlags)}
+_OF_FILES = {each.name for each in fields(FileFlags)} - {"follow"}
 
 SharedFlags: Any = make_dataclass(
     "SharedFlags",
@@ -87,7 +95,9 @@ def command(
         if isinstance(options.setdefault(name, {}), dict):
             options[name] = with_lookup_keys(options[name] | both | JobFlags(**_own(own)).given())
     join = Join(**options)
-    sources = [replace(file_flags, **_own(own)).files([log]) for own, log in ((left_files, left), (right_files, right))]
+    sources = [
+        replace(file_flags, **_own(own)).source([log]) for own, log in ((left_files, left), (right_files, right))
+    ]
     if join.left.align is not None or join.right.align is not None:
         allow_many_open_files()
     if diagnose:
@@ -95,25 +105,28 @@ def command(
             diagnosis = doctor(join, sources[0], sources[1], threads=run.threads)
         print_text(printable(str(diagnosis), keep="\n") + "\n")
         raise typer.Exit(int(any(each.severity == "error" for each in diagnosis.findings)))
-    limit, arguments = run.late_limit(), run.for_write()
+    limits, arguments, format = run.limits(), run.for_write(), run.format_for(*sources)
     if run.out is None:
         replay = _RowsOf(join.replay(sources[0], sources[1], **run.resources))
-        print_tables(replay, run.format)
+        print_tables(replay, format)
         stats, rejections = replay.stats, replay.first_rejections
     else:
         with progress_bar():
             stats, rejections = join.write(sources[0], sources[1], run.out, **arguments, **run.resources), {}
-        run.print_written("joined" if job_after(join) is None else "windows")
+        run.print_written("joined" if job_after(join) is None else "windows", stats)
     _print_account(stats, rejections, run.out)
     for name in SIDES:
-        check_late(getattr(stats, name), limit, f"{name} rows")
+        check_limits(getattr(stats, name), limits, f"{name} rows")
 
 
-def _print_account(stats: JoinStats, rejections: dict[str, str | None], out: str | None) -> None:
+def _print_account(whole: JoinStats, rejections: dict[str, str | None], out: str | None) -> None:
+    stats = whole.this_call or whole
     for name, side in zip(SIDES, (stats.left, stats.right), strict=True):
         waiting = f"; {side.waiting:,} waiting" if side.waiting else ""
         say(f"{name.capitalize()}, {fates_of(side)}; {side.unmatched:,} with no match{waiting}.")
     say(f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}.")
+    for name in SIDES:
+        say_whole_run(getattr(whole, name), f" on the {name}")
     for name, side in zip(SIDES, (stats.left, stats.right), strict=True):
         if late_share(side) > WORRYING_LATE_SHARE:
             warn(

@@ -1,7 +1,7 @@
 """The flags that say how a job or a join runs and where its results go, and the printing of those."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,16 @@ from typing import Annotated, Any
 import pyarrow as pa
 import typer
 
-from engine._cli.account import late_share, percent
+from engine._cli.account import percent, share_of
 from engine._cli.flags import Text, flag
 from engine._cli.printers import Format, print_text, render_table, stream_lines
-from engine._cli.terminal import fail, progress_bar
+from engine._cli.terminal import LogFormat, fail, progress_bar
 from engine._errors import JobError
+from engine._join.results import JoinStats
 from engine._run.results import Stats
 from engine._sources.contract import Needs
-from engine._sources.opening import open_source
+from engine._sources.opening import is_followed, open_source
+from engine._sources.skipping import skipping
 from engine._spec.quantities import parse_share
 
 _OUTPUT, _RUNNING = "Output", "Running"
@@ -33,16 +35,22 @@ class RunFlags:
         Format | None, flag(_OUTPUT, "table|csv|jsonl", "The default is a table on a terminal, and CSV otherwise.")
     ] = None
     max_late: Annotated[Text, flag(_OUTPUT, "SHARE", "Exit with 1 if more rows are late than, say, 1%.")] = None
+    max_rejected: Annotated[Text, flag(_OUTPUT, "SHARE", "Exit with 1 if more rows are rejected than this.")] = None
+    log_format: Annotated[
+        LogFormat | None, flag(_OUTPUT, "text|json", "With json, each message and checkpoint is one line of JSON.")
+    ] = None
     threads: Annotated[int | None, flag(_RUNNING, "N", "The default is one for each core.")] = None
     memory_limit: Annotated[Text, flag(_RUNNING, "SIZE", "Stop if state grows past a size, such as 4GiB.")] = None
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace earlier output in --out.", rich_help_panel=_OUTPUT)
     ] = False
     checkpoint: Annotated[Text, flag(_RUNNING, "DIR", "Save progress here, and resume from it.")] = None
-    checkpoint_every: Annotated[int | None, flag(_RUNNING, "ROWS", "The rows between checkpoints.")] = None
+    checkpoint_every: Annotated[
+        Text, flag(_RUNNING, "ROWS|DURATION", "The rows, or the time, between checkpoints.")
+    ] = None
     no_finish: Annotated[
         bool,
-        typer.Option("--no-finish", help="Leave windows open, to go on with new files.", rich_help_panel=_RUNNING),
+        typer.Option("--no-finish", help="Leave windows open, to go on with new rows.", rich_help_panel=_RUNNING),
     ] = False
     ray: Annotated[Text, flag(_RUNNING, "ADDRESS", "Run on a Ray cluster; 'local' starts one.")] = None
 
@@ -59,17 +67,31 @@ class RunFlags:
             raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
         return {"finish": not given.pop("no_finish", False), **given}
 
-    def late_limit(self) -> float | None:
-        return None if self.max_late is None else parse_share(self.max_late, "--max-late")
+    def limits(self) -> dict[str, float]:
+        """By fate, the share of the rows that may meet it."""
+        given = {"late": self.max_late, "rejected": self.max_rejected}
+        return {fate: parse_share(share, f"--max-{fate}") for fate, share in given.items() if share is not None}
 
-    def print_written(self, table: str) -> None:
+    def format_for(self, *sources: object) -> Format | None:
+        if not any(map(is_followed, sources)):
+            return self.format
+        if self.limits():
+            raise JobError("--max-late and --max-rejected judge a run at its end, and --follow has none. Use metrics.")
+        if self.format is Format.table or (self.format is not None and self.out is not None):
+            raise JobError("That --format prints at the end, and --follow has none. Use csv or jsonl, without --out.")
+        return self.format or Format.csv
+
+    def print_written(self, table: str, stats: Stats | JoinStats) -> None:
+        """The results of this call."""
         if self.out is not None and self.format is not None:
-            print_tables(_written(Path(self.out) / table), self.format)
+            earlier = stats.emitted - (stats.this_call or stats).emitted
+            print_tables(_written(Path(self.out) / table, earlier), self.format)
 
 
-def check_late(stats: Stats, limit: float | None, rows: str = "rows") -> None:
-    if limit is not None and late_share(stats) > limit:
-        fail(f"{percent(late_share(stats))} of the {rows} were late, and --max-late allows {percent(limit)}.", 1)
+def check_limits(stats: Stats, limits: Mapping[str, float], rows: str = "rows") -> None:
+    for fate, limit in limits.items():
+        if (share := share_of(stats.this_call or stats, fate)) > limit:
+            fail(f"{percent(share)} of the {rows} were {fate}, and --max-{fate} allows {percent(limit)}.", 1)
 
 
 def allow_many_open_files() -> None:
@@ -94,9 +116,9 @@ def print_tables(tables: Iterable[pa.Table], format: Format | None) -> None:
             stream_lines(tables, format or Format.csv)
 
 
-def _written(folder: Path) -> Iterator[pa.Table]:
+def _written(folder: Path, earlier: int) -> Iterator[pa.Table]:
     source = open_source(folder, Needs((), everything=True))
     assert source.schema is not None
     yield source.schema.empty_table()
-    for piece in source.pieces():
+    for piece in skipping(source.pieces(), earlier):
         yield from (pa.table(chunk.batch) for chunk in piece.chunks())

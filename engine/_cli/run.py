@@ -9,7 +9,7 @@ from engine._api.job import Job
 from engine._cli.account import first_rejection_in, print_account
 from engine._cli.flags import FileFlags, JobFlags, Logs
 from engine._cli.metrics import MetricsFlags
-from engine._cli.output import RunFlags, allow_many_open_files, check_late, print_tables
+from engine._cli.output import RunFlags, allow_many_open_files, check_limits, print_tables
 from engine._cli.terminal import progress_bar
 
 
@@ -32,18 +32,18 @@ def command(logs: Logs, file_flags: FileFlags, job_flags: JobFlags, run: RunFlag
 
     For example: floodmark run events.parquet --time ts --key user --window 'tumbling(1m)'
     """
-    job, files = Job(**job_flags.options()), file_flags.files(logs)
+    job, files = Job(**job_flags.options()), file_flags.source(logs)
     if job.align is not None:
         allow_many_open_files()
-    limit, arguments, out = run.late_limit(), run.for_write(), run.out
+    limits, arguments, out, format = run.limits(), run.for_write(), run.out, run.format_for(files)
     with metrics.serving():
         if out is None:
             replay = _WindowsOf(job.replay(files, **run.resources))
-            print_tables(replay, run.format)
+            print_tables(replay, format)
             stats, first_rejection = replay.stats, replay.first_rejection
         else:
             with progress_bar():
                 stats, first_rejection = job.write(files, out, **arguments, **run.resources), None
-            run.print_written("windows")
+            run.print_written("windows", stats)
     print_account(job, stats, first_rejection=first_rejection, out=out and (out.rstrip("/") or out))
-    check_late(stats, limit)
+    check_limits(stats, limits)

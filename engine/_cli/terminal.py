@@ -2,12 +2,17 @@
 
 import errno
 import functools
+import json
+import logging
 import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from enum import StrEnum
 from typing import Any, NoReturn
 
 import typer
@@ -16,6 +21,7 @@ from rich.text import Text
 
 from engine._errors import FloodmarkError, FloodmarkWarning
 from engine._run.progress import observing
+from engine._write.checkpoints import LOGGER
 
 CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 """What a terminal acts on instead of showing, including the marks that reorder text."""
@@ -28,8 +34,43 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+_log_format = ContextVar("log format", default=LogFormat.text)
+
+
+def _log(event: str, message: str, **facts: object) -> None:
+    line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, "message": message}
+    print(json.dumps(line | facts), file=sys.stderr, flush=True)
+
+
+class _CheckpointLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _log("checkpoint", record.getMessage(), **getattr(record, "checkpoint", {}))
+
+
+@contextmanager
+def _logging_as(format: LogFormat) -> Iterator[None]:
+    token, handler, level = _log_format.set(format), _CheckpointLog(), LOGGER.level
+    if format is LogFormat.json:
+        LOGGER.addHandler(handler)
+        LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(level)
+        _log_format.reset(token)
+
+
 def say(message: str, label: str = "", style: str = "") -> None:
     """Prints to standard error. The message may hold anything: it is never read as markup."""
+    if _log_format.get() is LogFormat.json:
+        _log(label.lower() or "info", message)
+        return
     line = Text.assemble((f"{label}: ", style) if label else "", printable(message, keep="\n"))
     Console(stderr=True, highlight=False).print(line, soft_wrap=True)
 
@@ -47,6 +88,10 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
     """Ends a command with one message and an exit code where Python would print a traceback."""
 
     @functools.wraps(command)
+    def logged(**values: Any) -> None:
+        with _logging_as(LogFormat(values.get("log_format") or LogFormat.text)):
+            guarded(**values)
+
     def guarded(**values: Any) -> None:
         _stand_in_for_closed_streams()
         try:
@@ -70,7 +115,7 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt as interrupt:
             fail(" ".join(["Interrupted. The results are incomplete.", *getattr(interrupt, "__notes__", ())]), 130)
 
-    return guarded
+    return logged
 
 
 def _stand_in_for_closed_streams() -> None:
@@ -92,7 +137,7 @@ def _discard_output() -> None:
 @contextmanager
 def progress_bar(*, hidden: bool = False) -> Iterator[None]:
     """Shows the progress of every replay in the block, if standard error is a terminal."""
-    if hidden or not sys.stderr.isatty():
+    if hidden or _log_format.get() is LogFormat.json or not sys.stderr.isatty():
         yield
         return
     from rich import progress  # Slow to import, and pipelines do without it.
@@ -108,6 +153,7 @@ def progress_bar(*, hidden: bool = False) -> Iterator[None]:
 
         def show(state: Any) -> None:
             account = f"{state.stats.rows:,} rows, {state.stats.late:,} late"
+            account += f", {sum(state.lag.values()):,} behind" if state.lag else ""
             total = None if state.fraction is None else 1.0
             bar.update(task, description=account, completed=state.fraction, total=total)
 

@@ -45,7 +45,7 @@ def command(
     if report is not None:
         require_extra()
     with progress_bar():
-        tuning = tune(job, file_flags.files(logs), strategies, loss, threads=threads)
+        tuning = tune(job, file_flags.source(logs), strategies, loss, threads=threads)
     if as_json:
         print(json.dumps(_as_json(tuning)))
     elif sys.stdout.isatty():

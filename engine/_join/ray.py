@@ -62,7 +62,7 @@ def write_join_on_ray(
     files = [files_for_ray(reading_job(join, side), source, address) for side, source in enumerate(sources)]
     with JoinCall(join, files, request, resources) as call:
         if call.is_done:
-            return call.saved_stats()
+            return call.idle_stats()
         with cluster_for(call, address, every_core=every_core) as cluster:
             return carry_out(call, _RayJoinWriter(cluster, call))
 

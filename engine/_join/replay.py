@@ -1,9 +1,10 @@
 """Takes two whole logs through a join, reading next from the one that is behind."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,17 +15,19 @@ from engine._join.runtime import Arrival, JoinRuntime, JoinWork
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
 from engine._run.driver import drive, prefetched
 from engine._run.intake import FINISH
-from engine._run.log import Log, needs_outlook
+from engine._run.log import Log, needs_outlook, partition_for
 from engine._run.prepare import Prepared
 from engine._run.program import Part, Phase
 from engine._run.progress import report
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._sources.contract import Piece
+from engine._sources.kafka.description import Kafka
 from engine._sources.opening import open_source
-from engine._spec.joins import LEFT, RIGHT, JoinOptions
+from engine._spec.joins import LEFT, RIGHT, JoinOptions, job_of
 from engine._spec.matches import Interval
 
+AnyJoin = TypeVar("AnyJoin", bound=JoinOptions)
 JoinTurns: TypeAlias = Generator[tuple[JoinWork, JoinResult, Phase], None, None]
 MEMORY_ADVICE = (
     "Give both sides a watermark that moves, and keep fewer columns. Results that are held take memory too: "
@@ -33,6 +36,15 @@ MEMORY_ADVICE = (
 _THREADS_TO_SPARE = 4
 BATCH_ROWS = 1 << 16
 """A side is held for about a batch of the other, so shorter ones keep less in memory and more in the caches."""
+
+
+def join_fitted_to(join: AnyJoin, *sources: object) -> AnyJoin:
+    """See `fitted_to`."""
+    left, right = (
+        side.replace(partition=partition_for(job_of(side), source)) if isinstance(source, Kafka) else side
+        for side, source in zip((join.left, join.right), sources, strict=True)
+    )
+    return join if left is join.left and right is join.right else join.replace(left=left, right=right)
 
 
 def begun_side(join: JoinOptions, side: int, log: Log) -> SideRun:
@@ -98,13 +110,16 @@ class JoinReplay:
                 prepared = work.scanned.prepared
                 fractions[work.side] = 1.0 if prepared is None else prepared.fraction or 0.0
                 late = result.stats.left.late + result.stats.right.late
-                report(sum(fractions) / 2, Stats(rows=result.stats.rows, late=late, emitted=result.stats.emitted))
+                stats, lag = Stats(rows=result.stats.rows, late=late, emitted=result.stats.emitted), Counter[int]()
+                for log in self.logs:
+                    lag.update(log.source.lag)
+                report(sum(fractions) / 2, stats, lag=lag)
                 yield work, result, phase
 
     def _parts(self, side: int, pieces: Callable[[], Iterator[Piece]]) -> Iterator[Part[Prepared]]:
         log, run, outlook = self.logs[side], self.runtime.sides[side], None
         with on_side(side):
-            run.time.declare(log.file_partitions)
+            run.time.declare(log.known_partitions)
             log.courses = run.courses
             if needs_outlook(log.plan.job):
                 outlook = log.look_ahead(pieces())
@@ -112,10 +127,14 @@ class JoinReplay:
         return log.parts(log.plan, pieces(), outlook, BATCH_ROWS)
 
     def _interleaved(self, batches: Sequence[Iterator[Prepared]], *, finish: bool) -> Iterator[Arrival]:
-        """A side stands at the median of its latest times, which no stray row moves and which needs no scan."""
+        """A side stands at the median of its latest times, which no stray row moves and which needs no scan.
+
+        One that is followed, and has caught up, gives the other a turn.
+        """
         runtime, reached = self.runtime, {LEFT: -np.inf, RIGHT: -np.inf}
+        caught_up = None
         while reached:
-            side = min(reached, key=lambda side: reached[side] - side * lead_of(runtime.join))
+            side = min(reached, key=lambda side: (side == caught_up, reached[side] - side * lead_of(runtime.join)))
             with on_side(side):
                 prepared = next(batches[side], None)
                 arrival = None if prepared is None else runtime.ready(runtime.sides[side], prepared)
@@ -123,6 +142,8 @@ class JoinReplay:
                 del reached[side]
                 yield from [Arrival(side, FINISH)] * finish
                 continue
+            news = prepared.chunk.news
+            caught_up = side if news is not None and news.waited is not None else None
             if len(latest := numbers_of(prepared.times.events, np.int64)[-255:]):
                 reached[side] = float(np.sort(latest)[len(latest) // 2]) * runtime.sides[side].plan.timing.tick
             yield arrival

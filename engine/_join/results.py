@@ -1,7 +1,7 @@
 """What a join gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +29,8 @@ class JoinStats:
     """Rows of `joined`, or of `windows`."""
     open_windows: int = 0
     state_bytes: int = 0
+    this_call: "JoinStats | None" = field(default=None, compare=False, repr=False)
+    """As in `Stats`."""
 
     @property
     def rows(self) -> int:

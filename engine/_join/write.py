@@ -78,7 +78,7 @@ class LocalJoinWriter:
         def pause(work: JoinWork) -> bool:
             if work.scanned.prepared is None:
                 return False
-            call.inputs[work.side].note(work.scanned.prepared)
+            call.inputs[work.side].note(work.scanned.prepared, runtime.sides[work.side].time.watermark)
             return is_due(sum(side.intake.rows for side in runtime.sides))
 
         def pieces_of(read: Input) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC
+from types import MappingProxyType
 
 import numpy as np
 import pyarrow as pa
@@ -128,12 +129,20 @@ def _labels(names: list[object]) -> list[str]:
 
 class _OfReplay(registry.Collector):
     runtime: Runtime | Stats = Stats()
+    lag: Mapping[int, int] = MappingProxyType({})
 
     def follow(self, progress: Progress) -> None:
         self.runtime = progress.runtime or progress.stats
+        self.lag = progress.lag or {}
 
     def collect(self) -> Iterator[Metric]:
-        return families({"default": self.runtime}, MOST_PARTITIONS)
+        yield from families({"default": self.runtime}, MOST_PARTITIONS)
+        if lag := self.lag:
+            text, labels = "Offsets of a topic that are yet to be read.", ["stream", "partition"]
+            family = GaugeMetricFamily("floodmark_consumer_lag_messages", text, labels=labels)
+            for partition, behind in lag.items():
+                family.add_metric(["default", str(partition)], behind)
+            yield family
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from engine._run.results import Stats
 from engine._run.runtime import State
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
-from engine._sources.opening import named_files
+from engine._sources.opening import named_files, require_end
 from engine._spec.options import Options
 from engine._write.call import Call, JobCall, Request
 from engine._write.checkpoints import carry_out
@@ -37,7 +37,7 @@ def write_on_ray(
     files = files_for_ray(job, source, address)
     with JobCall(job, files, request, resources) as call:
         if call.is_done:
-            return call.saved_stats()
+            return call.idle_stats()
         with cluster_for(call, address, every_core=every_core) as cluster:
             return carry_out(call, RayWriter(cluster, call))
 
@@ -61,6 +61,7 @@ def files_for_ray(job: Options, source: object, address: object) -> Files:
                 f"{name} cannot run on Ray, because one reader has to put the whole log in order. "
                 "Remove one of the two, or store the log in that order first."
             )
+    require_end("ray", source)
     files, source = named_files(source)
     if files is None:
         raise _not_files()
@@ -77,7 +78,7 @@ def cluster_for(call: Call[Any, Any], address: object, *, every_core: bool) -> A
 
 
 def _not_files() -> JobError:
-    return JobError("ray needs files that every node can read, and this source is in this process. Save it to files.")
+    return JobError("ray needs files that every node can read, and this source is not files. Save it to files.")
 
 
 class RayWriter:

@@ -10,6 +10,7 @@ from engine._run.counts import NOTHING, Counts
 from engine._run.prepare import Prepared
 from engine._run.steps import Steps
 from engine._run.time import Time
+from engine._sources.contract import OFFSET, PARTITION
 from engine._spec.quantities import Instant, InstantLike, parse_instant
 
 
@@ -73,8 +74,11 @@ class Intake:
             in_file = row - self.file_start[1] if file == self.file_start[0] else position
             within = "" if in_file == row else f", which is row {in_file}"
         place = f"row {row}" if file is None else f"row {row}{within} of {file}"
+        place += " (counting from 0)"
+        if file is None and {PARTITION, OFFSET} <= set(chunk.batch.schema.names):
+            place += f", at offset {chunk.batch[OFFSET][position]} of partition {chunk.batch[PARTITION][position]}"
         raise InputError(
-            f"In {place} (counting from 0), {cause.rstrip('.')}. "
+            f"In {place}, {cause.rstrip('.')}. "
             "To set such rows aside and go on, use on_invalid='reject' (--on-invalid reject)."
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -20,13 +20,28 @@ from engine._run.prepare import Prepared, Preparer
 from engine._run.program import Part
 from engine._run.reorder import Aligned, ByArrival
 from engine._run.repeats import Courses
-from engine._sources.contract import Begun, Piece
+from engine._run.time import follows_topic
+from engine._sources.contract import OFFSET, PARTITION, Begun, Piece
+from engine._sources.kafka.description import Kafka
 from engine._sources.opening import open_source
 from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight
 
+AnyJob = TypeVar("AnyJob", bound=Options)
 Planner: TypeAlias = Callable[..., Plan]
 """Takes the arguments of `Plan`."""
+
+
+def fitted_to(job: AnyJob, source: object) -> AnyJob:
+    """A topic's partitions are the job's, unless it has others, and rows that are set aside say where they were."""
+    if not isinstance(source, Kafka):
+        return job
+    keep = job.keep is True or list(dict.fromkeys([*job.keep, PARTITION, OFFSET]))
+    return job.replace(partition=partition_for(job, source), keep=keep)
+
+
+def partition_for(job: Options, source: object) -> str | None:
+    return PARTITION if isinstance(source, Kafka) and job.partition is None and job.align is None else job.partition
 
 
 def options_that_look_ahead(job: Options) -> list[str]:
@@ -51,7 +66,7 @@ def prepared_batches(
     for piece in pieces:
         # Even rows that `where` drops can show whether text times have offsets.
         for chunk in piece.without(plan.unused, sifted=plan.decided).chunks():
-            for prepared in preparer.prepare(chunk) if chunk.batch.num_rows else ():
+            for prepared in preparer.prepare(chunk) if chunk.batch.num_rows or chunk.news else ():
                 prepared.part, prepared.fraction = part, fraction
                 yield prepared
 
@@ -77,7 +92,7 @@ class Log:
             if not self.source.rereadable:
                 raise JobError(
                     f"{name} reads the source twice, and this one can be read only once. "
-                    "Save it to a file, or collect it into a table."
+                    "Save it to a file, collect it into a table, or give it an end."
                 )
         self._begun: Iterator[Piece] | None = None
         self._sample: pa.RecordBatch | None = None
@@ -129,8 +144,11 @@ class Log:
         return self.reordered.pieces() if self.reordered else begun or self.source.pieces()
 
     @property
-    def file_partitions(self) -> Array | None:
-        return self.reordered.files if isinstance(self.reordered, Aligned) else None
+    def known_partitions(self) -> Array | None:
+        if isinstance(self.reordered, Aligned):
+            return self.reordered.files
+        job = self.plan.job
+        return self.source.partitions if follows_topic(job) and job.known_partitions is None else None
 
     def parts(
         self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None, most_rows: int | None = None
@@ -148,7 +166,9 @@ class Log:
 
     def may_read_ahead(self, plan: Plan) -> Callable[[], bool]:
         """Waiting for a live source would hold results back, and text must show its zone to one reader first."""
-        return lambda: self.source.rereadable and plan.decided and plan.job.ambiguous != "infer"
+        return lambda: (
+            self.source.rereadable and not self.source.waits and plan.decided and plan.job.ambiguous != "infer"
+        )
 
     def prefetched(self, plan: Plan, pieces: Iterable[Piece]) -> AbstractContextManager[Iterator[Prepared]]:
         return prefetched(self.parts(plan, pieces), self._threads, self.may_read_ahead(plan))

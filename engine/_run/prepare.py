@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, int64_array
+from engine._arrow.arrays import Int64s, int64_array, is_true
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import empty_batch, row_bytes, take
 from engine._arrow.types import Array
@@ -24,7 +24,7 @@ from engine._plan.text_values import read_values, value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
 from engine._run.repeats import Courses, infer_passes, no_courses
-from engine._sources.contract import Chunk
+from engine._sources.contract import TOMBSTONE, Chunk
 
 
 @dataclass(slots=True)
@@ -88,6 +88,15 @@ class _Binding:
         self.carrier = Carrier(raw, plan.carried, everything=job.keep is True)
 
 
+def _without_tombstones(rows: int, wanted: Array | None, broken: dict[int, str]) -> tuple[Array | None, dict[int, str]]:
+    """They are filtered, as if by `where`."""
+    if TOMBSTONE not in broken.values():
+        return wanted, broken
+    kept = np.ones(rows, np.bool_) if wanted is None else is_true(wanted).copy()
+    kept[[row for row, reason in broken.items() if reason == TOMBSTONE]] = False
+    return pa.array(kept), {row: reason for row, reason in broken.items() if reason != TOMBSTONE}
+
+
 class Preparer:
     def __init__(self, plan: Plan, courses: Courses | None = None, most_rows: int | None = None) -> None:
         self._most_rows = most_rows or plan.most_rows
@@ -131,18 +140,20 @@ class Preparer:
                 columns[value_name(name)], bad = read_values(name, binding.texts[name](batch), meaning, plan.spelling)
                 bad_cells += bad
         wanted, broken = plan.rules.wanted(rows, bad_cells)
+        if chunk.broken:
+            wanted, broken = _without_tombstones(len(batch), wanted, {**broken, **chunk.broken})
         if self.courses is not None:
             ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
         for role, name in time_columns(job).items() if plan.meanings else ():
             columns[value_name(name)] = ticks[role]
         verdict = None
-        if wanted is None and binding.gap is None and not (chunk.broken or broken) and all_pass(plan, ticks):
+        if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):
             times = Times(ticks["time"], ticks.get("arrival"))
         else:
             if binding.gap is not None:
                 as_read = columns.get(value_name(gap_column(job) or ""))
                 raw["gap"] = binding.gap(batch) if as_read is None else as_read
-            times, verdict = judge(plan, raw, ticks, wanted, {**broken, **chunk.broken})
+            times, verdict = judge(plan, raw, ticks, wanted, broken)
             if verdict.passed is not None:
                 passed = int64_array(verdict.passed)
                 columns = {name: take(array, passed) for name, array in columns.items()}

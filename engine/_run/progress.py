@@ -1,6 +1,6 @@
 """Lets a progress bar or a metrics server follow a replay, with no argument for it in the public interface."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ class Progress:
     """How much of the source has been read, where its size is known."""
     stats: Stats
     runtime: Runtime | None = None
+    lag: Mapping[int, int] | None = None
+    """See `Source.lag`."""
 
 
 Observer = Callable[[Progress], None]
@@ -31,6 +33,8 @@ def observing(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
-def report(fraction: float | None, stats: Stats, runtime: Runtime | None = None) -> None:
+def report(
+    fraction: float | None, stats: Stats, runtime: Runtime | None = None, lag: Mapping[int, int] | None = None
+) -> None:
     for observer in _observers.get():
-        observer(Progress(fraction, stats, runtime))
+        observer(Progress(fraction, stats, runtime, lag))

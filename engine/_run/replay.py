@@ -16,7 +16,9 @@ from engine._run.progress import report
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result
 from engine._run.runtime import Runtime
+from engine._run.unattended import warn_if_nothing_fires
 from engine._sources.contract import Piece
+from engine._sources.opening import is_followed
 from engine._spec.options import Options
 
 Turns: TypeAlias = Generator[tuple[Scanned, Result, Phase], None, None]
@@ -24,6 +26,8 @@ Turns: TypeAlias = Generator[tuple[Scanned, Result, Phase], None, None]
 
 def replay(job: Options, source: object, resources: Resources) -> Iterator[Result]:
     """What `Job.replay` gives. A source that cannot be opened fails here, and not at the first result."""
+    if is_followed(source):
+        warn_if_nothing_fires(job)
     with within_memory(memory_advice(job, resources)):
         log = Log(job, source, resources.threads)
         return _results(Replay(log, Runtime(log.plan, resources)))
@@ -50,7 +54,7 @@ class Replay:
     ) -> Turns:
         """Every row of the log, or of `pieces`, which is called once for each pass."""
         log, runtime, pieces = self.log, self.runtime, pieces or self.log.pieces
-        runtime.time.declare(log.file_partitions)
+        runtime.time.declare(log.known_partitions)
         log.courses, outlook = runtime.courses, None
         if needs_outlook(log.plan.job):
             outlook = log.look_ahead(pieces())
@@ -58,7 +62,7 @@ class Replay:
         parts = map(self._made_ready, log.parts(log.plan, pieces(), outlook))
         with closing(drive(runtime, parts, runtime.resources.threads, log.may_read_ahead(log.plan), pause)) as turns:
             for work, result, phase in turns:
-                report(None if work.prepared is None else work.prepared.fraction, result.stats, runtime)
+                report(None if work.prepared is None else work.prepared.fraction, result.stats, runtime, log.source.lag)
                 yield work, result, phase
 
     def _made_ready(self, part: Part[Prepared]) -> Part[Prepared | Move]:

@@ -1,10 +1,10 @@
 """What a run gives back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -13,6 +13,8 @@ from engine._errors import JobError
 from engine._run.counts import Counts, Size
 from engine._run.display import fields_html, table_html
 
+Accounted = TypeVar("Accounted")
+_COUNTED = (*Counts._fields, "accepted", "unmatched")
 _ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 
@@ -46,10 +48,12 @@ class Stats:
     """Of the rows that were not filtered."""
     partition_spread: float | None = None
     """Seconds between the lowest watermark of an active partition and the highest of any."""
+    this_call: "Stats | None" = field(default=None, compare=False)
+    """From `write` with a checkpoint: the same, counted from the end of the last call that completed."""
 
     def _notable(self) -> dict[str, Any]:
         """The fates of rows, and whatever else is not as at the start."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
+        values = ((each, getattr(self, each.name)) for each in fields(self) if each.compare)
         return {each.name: value for each, value in values if each.name in _ALWAYS_SHOWN or value != each.default}
 
     def __repr__(self) -> str:
@@ -69,6 +73,21 @@ def stats_of(counts: Counts, size: Size, status: Mapping[str, Any]) -> Stats:
     stats = object.__new__(Stats)
     object.__setattr__(stats, "__dict__", values)
     return stats
+
+
+def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
+    """Of a job or a join. `before` is an earlier account of it, as JSON."""
+    whole: Any = stats
+    changes = {
+        name: with_this_call(each, before.get(name, {}))
+        for name, each in vars(whole).items()
+        if isinstance(each, Stats)
+    }
+    since = {name: value - before.get(name, 0) for name, value in vars(whole).items() if name in _COUNTED}
+    if "late" in since:
+        since["late_share"] = since["late"] / max(since["rows"] - since["filtered"], 1)
+    this_call = replace(whole, **since, **{name: each.this_call for name, each in changes.items()})
+    return replace(whole, **changes, this_call=this_call)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, repr=False)

@@ -21,9 +21,16 @@ from engine._plan.timing import END, UNSET
 from engine._run.generators import create_generator, given_to
 from engine._run.prepare import Prepared
 from engine._run.steps import Steps
+from engine._sources.contract import PARTITION, News
+from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight, Strategy
 
 _WORDS = ("proposal", "rows", "last_clock", "retired")
+
+
+def follows_topic(job: Options) -> bool:
+    """Whether its partitions are those that a topic tells of."""
+    return job.partition == PARTITION and PARTITION not in job.columns
 
 
 class SavedTime(NamedTuple):
@@ -62,6 +69,8 @@ class Time:
             plan.shows_steps,
             10**9 // plan.timing.tick,
         )
+        self._waited = 0
+        """The nanoseconds of waiting that do not yet make a tick."""
         self._last_named: tuple[int, Any] = (-1, None)
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:
             self.declare(self._known(job.known_partitions, plan.partition.type))
@@ -104,11 +113,28 @@ class Time:
 
     def scan(self, prepared: Prepared, given: Array | None) -> Steps:
         with self.lock:
+            before = None if prepared.chunk.news is None else self._hear(prepared.chunk.news)
             steps = _core.scan(self._scanner, prepared.batch, given)
+            steps = steps if before is None else np.concatenate([*before, steps])
             if prepared.chunk.finished is None:
                 return steps
             after = self._scanner.retire(prepared.chunk.finished)
         return np.concatenate([steps, after + np.array([prepared.batch.rows, 0, 0])])
+
+    def _hear(self, news: News) -> list[Steps]:
+        job, steps = self._plan.job, list[Steps]()
+        if follows_topic(job) and job.known_partitions is None:
+            self.declare(pa.array(news.begun, pa.int32()))
+        steps += map(self._scanner.retire, self.numbers_ended(news))
+        if news.waited and self.clock != UNSET:
+            ticks, self._waited = divmod(self._waited + news.waited, self._plan.timing.tick)
+            steps.append(self.advance_clock(self.clock + ticks))
+        return steps
+
+    def numbers_ended(self, news: News | None) -> list[int]:
+        if news is None or not news.ended or not follows_topic(self._plan.job):
+            return []
+        return [number for number, name in enumerate(self.names().to_pylist()) if name in news.ended]
 
     def take_disorder(self) -> tuple[int, int]:
         """`out_of_order` and `arrival_backwards`, since the last call."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from time import monotonic_ns
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow as pa
 from engine._arrow.arrays import Int64s, int64_array, nulls_of
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.columns import missing_column, search_fields
-from engine._arrow.rows import join_batches, take_rows
+from engine._arrow.rows import empty_batch, join_batches, take_rows
 from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._spec.places import Place
@@ -100,6 +101,25 @@ class Needs:
 HINTS = ("labels", "times", "numbers", "ranked", "paired", "worded")
 
 
+PARTITION, OFFSET = "_partition", "_offset"
+"""The columns that say where a message stands in its topic."""
+TOMBSTONE = "The message has no value."
+"""The reason in `Chunk.broken` for a row that is filtered, and is no fault."""
+
+
+class News(NamedTuple):
+    """What a source has learned besides rows. It takes effect before the rows of its chunk."""
+
+    begun: Sequence[int] = ()
+    """Values of PARTITION that are new."""
+    ended: Sequence[int] = ()
+    """Those that have no more rows."""
+    waited: int | None = None
+    """The source has caught up, and has been so for this many more nanoseconds."""
+    passed: Mapping[int, int] = {}
+    """By partition, an offset before which all has been given."""
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive rows of one piece."""
@@ -120,6 +140,8 @@ class Chunk:
     """For rows that were only counted: the columns that they would have had. `batch` gives their number alone."""
     bad_cells: Sequence[BadCells] = ()
     """They are null in `batch`, and matter only in rows that the job keeps."""
+    news: News | None = None
+    """A chunk that has some is passed on even if it has no rows."""
 
     def slice(self, start: int, stop: int) -> "Chunk":
         to_the_end = stop >= self.batch.num_rows
@@ -133,6 +155,7 @@ class Chunk:
             self.ends_file and to_the_end,
             self.unread,
             [each._replace(texts=each.texts[start:stop]) for each in self.bad_cells],
+            None if start else self.news,
         )
 
     def take(self, rows: Int64s) -> "Chunk":
@@ -237,6 +260,25 @@ class Begun(Piece):
         return iter(self._chunks)
 
 
+def piece_of_news(schema: pa.Schema, news: News) -> Piece:
+    return Begun([Chunk(empty_batch(schema), news=news)])
+
+
+class Waiting:
+    """Measures how long a source stays caught up. Nothing else in a run reads the wall clock into its results."""
+
+    def __init__(self) -> None:
+        self._since: int | None = None
+
+    def goes_on(self) -> int:
+        """The nanoseconds since the last call, unless it was interrupted."""
+        before, self._since = self._since, monotonic_ns()
+        return 0 if before is None else self._since - before
+
+    def interrupt(self) -> None:
+        self._since = None
+
+
 class Source(ABC):
     """An opened log."""
 
@@ -251,6 +293,15 @@ class Source(ABC):
     """Some of it is text, whose columns are numbers or not by the look of their values."""
     declared_text: frozenset[str] = frozenset()
     """Columns that the user has said are text, whatever they look like."""
+    waits: bool = False
+    """Listing its pieces may take any time, so that is left to the caller's thread, which Ctrl-C can reach."""
+    partitions: Array | None = None
+    """The values of PARTITION that are known from the start."""
+
+    @property
+    def lag(self) -> Mapping[int, int]:
+        """By partition, the messages that the latest reading has yet to give."""
+        return {}
 
     @abstractmethod
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
@@ -265,12 +316,20 @@ class Cursor(ABC):
     has_more: bool = False
     """Whether the source has rows that no earlier call knew of or took."""
 
+    has_decided: bool = False
+    """Whether it has made a choice that a retry must repeat, such as where the log ends."""
+
     def rows_to_skip(self, rows_taken: int) -> int:
         """Given the rows of all earlier calls. Ask before `advance`."""
         return rows_taken
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:  # noqa: B027
         """The next rows were taken."""
+
+    def take(self, chunk: Chunk) -> None:
+        """The same, for a reader that has the rows at hand."""
+        if chunk.file is not None:
+            self.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)
 
     def reach_end(self) -> None:  # noqa: B027
         """All the rows were taken."""

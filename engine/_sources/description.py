@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from engine._errors import JobError, suggest
-from engine._spec.quantities import show
+from engine._spec.quantities import Duration, DurationLike, parse_span, show
 
 FORMATS = ("parquet", "arrow", "csv", "jsonl")
 _OTHER_NAMES = {"ipc": "arrow", "feather": "arrow", "json": "jsonl", "ndjson": "jsonl"}
@@ -38,6 +38,9 @@ class Files:
         escape: The character before a quote or a delimiter that is part of a CSV field, such as a backslash.
         records: The path to the list of rows in a JSON document, such as ``"Records"``.
         version: Of a Delta table; or a snapshot's id, a branch or a tag of an Iceberg table.
+        follow: Go on with new files as they appear, for ever.
+        exclude: Globs for the names or the paths of files to leave out, such as ``"*.partial"``.
+        min_age: Leave out a file until it has been unchanged for this long.
     """
 
     paths: tuple[str, ...]
@@ -53,6 +56,9 @@ class Files:
     escape: str | None = None
     records: str | None = None
     version: int | str | None = None
+    follow: bool = False
+    exclude: tuple[str, ...] = ()
+    min_age: Duration | None = None
 
     def __init__(
         self,
@@ -69,28 +75,30 @@ class Files:
         escape: str | None = None,
         records: str | None = None,
         version: int | str | None = None,
+        follow: bool = False,
+        exclude: str | Iterable[str] | None = None,
+        min_age: DurationLike | None = None,
     ) -> None:
         if decimal_mark not in (None, ".", ","):
             raise JobError(f"decimal_mark is '.' or ',', not {decimal_mark!r}.")
         if records is not None and not (isinstance(records, str) and 0 < len(records) <= 200):
             raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
-        try:
-            types = dict(column_types or {})
-        except (TypeError, ValueError):
-            raise JobError("column_types maps names to types, as in {'user': 'string'}.") from None
         checked = {
             "paths": _texts(paths, "paths"),
             "format": None if format is None else _format(format),
             "delimiter": None if delimiter is None else _delimiter(delimiter),
             "encoding": None if encoding is None else _encoding(encoding),
             "null_values": None if null_values is None else _texts(null_values, "null_values", Real),
-            "column_types": tuple((name, _type(name, type)) for name, type in types.items()),
+            "column_types": parse_column_types(column_types),
             "decimal_mark": decimal_mark,
             "column_names": None if column_names is None else _column_names(column_names),
             "quote": _character(quote, "quote"),
             "escape": None if escape in ("", quote or '"') else _character(escape, "escape"),
             "records": records,
             "version": None if version is None else _version(version),
+            "follow": bool(follow),
+            "exclude": () if exclude is None else _texts(exclude, "exclude"),
+            "min_age": None if min_age is None else parse_span(min_age, "min_age", zero=True),
         }
         if checked["delimiter"] is not None and checked["delimiter"] in (checked["quote"], checked["escape"]):
             raise JobError("The delimiter must differ from quote and from escape.")
@@ -98,6 +106,14 @@ class Files:
             raise JobError("Files needs at least one path.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+def parse_column_types(given: Any) -> tuple[tuple[str, pa.DataType], ...]:
+    try:
+        types = dict(given or {})
+    except (TypeError, ValueError):
+        raise JobError("column_types maps names to types, as in {'user': 'string'}.") from None
+    return tuple((name, _type(name, type)) for name, type in types.items())
 
 
 def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:

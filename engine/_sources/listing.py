@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 import stat
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -39,14 +40,45 @@ def _is_hidden_file(name: str) -> bool:
     return name.startswith(("_", ".")) or bool(_NO_DATA.search(name))
 
 
+class _NoFiles(InputError):
+    """A folder or a glob has none as yet."""
+
+
+def is_young(location: Location, files: Files) -> bool:
+    """Whether it may still be being written."""
+    if files.min_age is None or location.modified_ns is None or location.member is not None:
+        return False
+    return time.time_ns() - location.modified_ns < files.min_age.nanos
+
+
+def _is_excluded(location: Location, patterns: Sequence[str]) -> bool:
+    """A pattern is tried on every run of whole parts of the name."""
+    name = f"/{location.name}/"
+    return any(fnmatch.fnmatchcase(name, f"*/{pattern.strip('/')}/*") for pattern in patterns)
+
+
+def _chosen(path: str, files: Files) -> list[Location]:
+    """Files that are followed may be none, and whoever follows them knows which are too young to begin."""
+    try:
+        found = _expand(path, files.version)
+    except _NoFiles as error:
+        if files.follow:
+            return []
+        raise InputError(str(error)) from None
+    kept = (each for each in found if not _is_excluded(each, files.exclude))
+    return [each for each in kept if files.follow or not is_young(each, files)]
+
+
 def list_files(files: Files) -> list[Location]:
     """The files in reading order."""
     found: dict[str, Location] = {}
     for path in files.paths:
-        for location in _expand(path, files.version):
+        for location in _chosen(path, files):
             if location.path in found:
                 raise InputError(f"{location.name} is named twice, so its rows would count twice. Name it once.")
             found[location.path] = location
+    if not found and not files.follow:
+        raise InputError(f"exclude and min_age leave no file of {files.paths[0]} to read.")
     if files.version is not None and not any(location.member for location in found.values()):
         raise InputError(f"version is for Delta and Iceberg tables, and {files.paths[0]} is neither. Remove it.")
     named = set(files.paths)
@@ -91,7 +123,7 @@ def _expand(given: str, version: int | str | None) -> list[Location]:
             if found := search.locations(path.rstrip("/") or "/", shown):
                 return found
         if _WILDCARD.search(shown):
-            raise InputError(f"No file matches {shown}. Check the pattern.")
+            raise _NoFiles(f"No file matches {shown}. Check the pattern.")
         folder, _, name = path.rstrip("/").rpartition("/")
         hint = suggest(name, (sibling.base_name for sibling in store.children(folder or "/")))
         raise InputError(f"{shown} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
@@ -126,7 +158,7 @@ class _Search:
                 path = target  # A link into a table hides its log.
             root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
             if not found:
-                raise InputError(
+                raise _NoFiles(
                     f"The folder {shown} holds no files, apart from any that are hidden or half written, "
                     "such as _SUCCESS and part.tmp."
                 )

@@ -7,11 +7,13 @@ from typing import TypeGuard
 
 import pyarrow as pa
 
-from engine._errors import InputError
+from engine._errors import InputError, JobError
 from engine._sources import memory
 from engine._sources.contract import BATCH_ROWS, Needs, Source
 from engine._sources.description import Files
+from engine._sources.files.following import FollowedFiles
 from engine._sources.files.source import FileSource
+from engine._sources.kafka.description import Kafka
 from engine._sources.python_data import is_python_table, with_rows_gathered
 
 
@@ -19,9 +21,13 @@ def open_source(source: object, needs: Needs) -> Source:
     """Checks that the source has the columns needed, reading no more of it than that takes."""
     if isinstance(source, Source):
         return source
+    if isinstance(source, Kafka):
+        from engine._sources.kafka.source import KafkaSource  # Other jobs need not wait for these imports.
+
+        return KafkaSource(source, needs)
     files, source = named_files(source)
     if files is not None:
-        return FileSource(files, needs)
+        return FollowedFiles(files, needs) if files.follow else FileSource(files, needs)
     if memory.is_instance(source, "polars", "LazyFrame"):
         return memory.open_lazy_frame(source, needs)
     if memory.is_instance(source, "pyarrow.dataset", "Dataset"):
@@ -37,6 +43,18 @@ def open_source(source: object, needs: Needs) -> Source:
         f"A {type(source).__name__} is not a source of rows. Give a path, a list of paths, "
         "a pyarrow, Polars, pandas or DuckDB table, a list of dicts, or an iterable of batches."
     )
+
+
+def is_followed(source: object) -> bool:
+    return (isinstance(source, Kafka) and source.end is None) or (isinstance(source, Files) and source.follow)
+
+
+def require_end(caller: str, *sources: object) -> None:
+    if any(map(is_followed, sources)):
+        raise JobError(
+            f"{caller} needs a log that ends, and this one is followed. Give it an end; or follow it with replay, or "
+            "with write and a checkpoint (--out DIR --checkpoint DIR)."
+        )
 
 
 def named_files(source: object) -> tuple[Files | None, object]:

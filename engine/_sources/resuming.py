@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from engine._arrow.rows import plain
-from engine._errors import AFRESH, InputError, JobError
+from engine._errors import AFRESH, InputError, JobError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
 from engine._sources.files.cursor import FileCursor
+from engine._sources.files.following import FollowedFiles
+from engine._sources.kafka.description import Kafka
 from engine._sources.locations import Location
 from engine._sources.memory import TableSource
-from engine._sources.opening import open_source
+from engine._sources.opening import is_followed, open_source
 
 _CHECKSUM_ROWS = 1 << 17
 """Part of the format of checkpoints."""
@@ -34,10 +36,20 @@ def resume(
 ) -> Cursor:
     """`locations` are those of `Files`. The log is `fixed` if it may not change, and `growing` if more is to come."""
     folder, saved, status = bookmark
-    if saved is not None and ("files" in saved) != isinstance(source, Files):
-        was = "files" if "files" in saved else "a table"
+    kind = "files" if isinstance(source, Files) else "a topic" if isinstance(source, Kafka) else "a table"
+    if saved is not None and kind != (
+        was := "files" if "files" in saved else "a topic" if "topic" in saved else "a table"
+    ):
         raise InputError(f"The checkpoint in {folder} was made from {was}. Give the same source, or {AFRESH}.")
+    if is_followed(source) and status == "finished":
+        raise StateError(f"The run in {folder} has finished, and its windows are closed. To follow its log, {AFRESH}.")
+    if isinstance(source, Kafka):
+        from engine._sources.kafka.source import KafkaCursor  # Other jobs need not wait for these imports.
+
+        return KafkaCursor(source, needs, saved, status=status, fixed=fixed, growing=growing)
     if isinstance(source, Files):
+        if source.follow:
+            return FollowedFiles(source, needs, folder, saved, status)
         if all(location.filesystem is not None for location in locations):
             return FileCursor(source, locations, needs, folder, saved, status=status, fixed=fixed)
     elif growing:

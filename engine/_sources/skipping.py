@@ -46,9 +46,9 @@ def _with_next(items: Iterable[Element]) -> Iterator[tuple[Element, Element | No
 
 def for_checkpoints(pieces: Iterable[Piece], most: int | None) -> Iterator[Piece]:
     """The same rows in chunks of at most `most`, after any of which a checkpoint can fall, and with `ends_file`."""
-    for piece, following in _with_next(pieces):
-        last = piece.file is not None and (following is None or following.file != piece.file)
-        yield Altered(piece, partial(_cut, most, last))
+    for is_of_files, run in itertools.groupby(pieces, lambda piece: piece.file is not None):
+        for piece, following in _with_next(run) if is_of_files else ((piece, piece) for piece in run):
+            yield Altered(piece, partial(_cut, most, following is None or following.file != piece.file))
 
 
 def _cut(most: int | None, ends_file: bool, chunks: Iterator[Chunk]) -> Iterator[Chunk]:

@@ -3,24 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from engine._errors import JobError
 from engine._plan.needs import needs_of
 from engine._run.log import options_that_look_ahead
 from engine._run.resources import Resources
-from engine._run.results import Stats
+from engine._run.results import Stats, with_this_call
 from engine._run.runtime import State
 from engine._snapshot.checks import MOST_COUNT
 from engine._snapshot.state import Snapshot, write_snapshot
 from engine._sources.resuming import Bookmark
 from engine._spec.options import Options, describe
-from engine._spec.quantities import parse_count
+from engine._spec.quantities import Duration, parse_count, parse_span
 from engine._write.folder import Folder
 from engine._write.inputs import Input
 from engine._write.manifest import Status
@@ -37,7 +39,9 @@ class Request:
     overwrite: bool
     checkpoint: Path | None
     checkpoint_every: int | None
+    """In rows."""
     finish: bool
+    checkpoint_seconds: float | None = None
 
     @classmethod
     def parse(
@@ -51,12 +55,16 @@ class Request:
                 f"{name} looks ahead through the whole log, and with finish=False some of the log is yet to come. "
                 "Remove one of the two."
             )
+        is_time = isinstance(every, timedelta | np.timedelta64 | Duration) or (
+            isinstance(every, str) and every.strip()[-1:].isalpha()
+        )
         return cls(
             parse_folder(out, "out"),
             overwrite,
             None if checkpoint is None else parse_folder(checkpoint, "checkpoint"),
-            None if every is None else parse_count(every, "checkpoint_every", MOST_COUNT),
+            None if every is None or is_time else parse_count(every, "checkpoint_every", MOST_COUNT),
             finish,
+            parse_span(every, "checkpoint_every").nanos / 1e9 if is_time else None,
         )
 
 
@@ -65,7 +73,10 @@ class Call(ABC, Generic[Kept, Account]):
 
     def __init__(self, job: dict[str, str], inputs: Sequence[Input], request: Request, resources: Resources) -> None:
         self.inputs, self.request, self.resources = inputs, request, resources
-        self.folder = Folder(job, request.out, request.checkpoint, overwrite=request.overwrite)
+        self.follows = any(each.follows for each in inputs)
+        if self.follows and request.checkpoint is None:
+            raise JobError("A log that is followed has no end at which to publish. Add checkpoint=DIR (--checkpoint).")
+        self.folder = Folder(job, request.out, request.checkpoint, overwrite=request.overwrite, endless=self.follows)
         for each in inputs:
             check_apart(request.out, request.checkpoint, each.files, each.locations)
 
@@ -86,6 +97,13 @@ class Call(ABC, Generic[Kept, Account]):
 
     @abstractmethod
     def saved_stats(self) -> Account: ...
+
+    def account(self, stats: Account) -> Account:
+        return stats if self.request.checkpoint is None else with_this_call(stats, self.folder.before)
+
+    def idle_stats(self) -> Account:
+        """Of a call that `is_done`."""
+        return self.account(self.saved_stats())
 
     def bookmark(self, place: dict[str, Any] | None) -> Bookmark | None:
         folder, last = self.request.checkpoint, self.folder.last
@@ -125,9 +143,11 @@ class Call(ABC, Generic[Kept, Account]):
     def commit(self, staged: Staged, stats: Account, state: Kept | None, *, end: bool) -> None:
         """With `end`, all the input has been read and, if `request.finish`, all windows have fired."""
         status: Status = "running" if not end else "finished" if self.request.finish else "waiting"
+        stats = self.account(stats)
         if end:
             # A table with no files gets an empty one, so that its readers find the columns.
-            written = {name.partition("/")[0] for name in (self.folder.last.output if self.folder.last else ())}
+            last = self.folder.last
+            written = {name.partition("/")[0] for name in ([*last.output, *last.unlisted] if last else ())}
             with self.folder.writing():
                 for name, table in self.no_results().items():
                     if name not in written and not staged.get(name):

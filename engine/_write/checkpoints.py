@@ -1,8 +1,10 @@
 """The one loop that decides when to commit, wherever the rows are worked on."""
 
+import logging
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Protocol, TypeVar
+from time import monotonic
+from typing import Any, Protocol, TypeVar
 
 from engine._run.program import Phase
 from engine._write.call import Call
@@ -10,11 +12,17 @@ from engine._write.signals import HeldSignals
 from engine._write.tables import Staged
 
 DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
+_RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.3, 10.0, 3
+"""While following: how long results wait to be published, and rows to be saved, unless checkpoints are slow."""
+LOGGER = logging.getLogger("floodmark")
 
 
 class _Progressing(Protocol):
     @property
     def rows(self) -> int: ...
+
+    @property
+    def emitted(self) -> int: ...
 
     @property
     def open_windows(self) -> int: ...
@@ -41,28 +49,60 @@ class Writer(Protocol[Dumped, Tallied]):
     def close(self) -> None: ...
 
 
+class _Pace:
+    """When the next checkpoint is due."""
+
+    def __init__(self, call: Call[Any, Any], writer: Writer[Any, _Progressing]) -> None:
+        self._call, self._writer = call, writer
+        self.restart(0)
+
+    def restart(self, seconds_spent: float) -> None:
+        self._last, self._since, self._cost = self._writer.stats, monotonic(), seconds_spent
+
+    def is_due(self, rows: int) -> bool:
+        request, stats, seconds = self._call.request, self._writer.stats, monotonic() - self._since
+        has_rows, has_results = rows > self._last.rows, stats.emitted > self._last.emitted
+        if request.checkpoint_seconds is not None:
+            return (has_rows or has_results) and seconds >= request.checkpoint_seconds
+        is_wanted = (has_results and seconds >= _RESULTS_SECONDS) or (has_rows and seconds >= _ROWS_SECONDS)
+        if self._call.follows and is_wanted and seconds >= _COSTS_BETWEEN * self._cost:
+            return True
+        # A checkpoint's cost follows the size of the state, and so does the default spacing.
+        every = request.checkpoint_every or max(DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW * stats.open_windows)
+        return rows - self._last.rows >= every
+
+
 def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:
-    checkpointing, rows_at_commit = call.request.checkpoint is not None, writer.stats.rows
+    checkpointing, pace = call.request.checkpoint is not None, _Pace(call, writer)
 
     def is_due(rows: int) -> bool:
-        # A checkpoint's cost follows the size of the state, and so does the default spacing.
-        every = call.request.checkpoint_every or max(DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW * writer.stats.open_windows)
-        return checkpointing and (signals.pending is not None or rows - rows_at_commit >= every)
+        return checkpointing and (signals.pending is not None or pace.is_due(rows))
 
     with HeldSignals(active=checkpointing) as signals, closing(writer), closing(writer.run(is_due)) as phases:
+        if any(each.cursor is not None and each.cursor.has_decided for each in call.inputs):
+            commit(call, writer, end=False)
         for phase in phases:
             if phase is Phase.PAUSED:
+                began = monotonic()
                 commit(call, writer, end=False)
-                rows_at_commit = writer.stats.rows
+                pace.restart(monotonic() - began)
                 signals.deliver()
             elif phase is Phase.MIDWAY:
                 signals.stop_holding_ctrl_c()
         commit(call, writer, end=True)
         signals.deliver()
-    return writer.stats
+    return call.account(writer.stats)
 
 
 def commit(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied], *, end: bool) -> None:
     with call.folder.writing():
         staged, state = writer.take_staged(), None if call.request.checkpoint is None else writer.dump()
     call.commit(staged, writer.stats, state, end=end)
+    if state is not None and (last := call.folder.last) is not None:
+        facts = {
+            "number": last.number,
+            "status": last.status,
+            "rows": writer.stats.rows,
+            "emitted": writer.stats.emitted,
+        }
+        LOGGER.info("Checkpoint %d is committed.", last.number, extra={"checkpoint": facts})

@@ -25,13 +25,19 @@ from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
 from engine._write.tables import TABLES, staged_path
 
 STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
+_MOST_LISTED = 16
 
 
 class Folder:
     """Entering takes the locks, and completes the last commit. `last` is then that commit, if there is one."""
 
-    def __init__(self, job: dict[str, str], out: Path, checkpoint: Path | None, *, overwrite: bool) -> None:
-        """`job` is the description of a job or a join."""
+    def __init__(
+        self, job: dict[str, str], out: Path, checkpoint: Path | None, *, overwrite: bool, endless: bool
+    ) -> None:
+        """`job` is the description of a job or a join. An `endless` run lists only its latest files."""
+        self._endless, self._has_cleared = endless, False
+        self.before: dict[str, Any] = {}
+        """See `Manifest.before`."""
         self.out, self.checkpoint, self.staging = out, checkpoint, out / STAGING
         self.last: Manifest | None = None
         self._job, self._overwrite = job, overwrite
@@ -65,6 +71,8 @@ class Folder:
                 self.last = Manifest.read(self.checkpoint / MANIFEST)
                 check_same_job(self._job, self.last.job, "checkpoint")
                 self._check_committed(self.last)
+                is_complete = self.last.status != "running" and (self.out / STATS).exists()
+                self.before = _without_this_call(self.last.stats) if is_complete else self.last.before
             self.check_vacant()
             make_folder(self.staging)
             if self.last is not None:
@@ -82,13 +90,14 @@ class Folder:
                 self._clear_staging()
                 self.staging.rmdir()
 
-    def _others(self, own: Mapping[str, int]) -> list[str]:
+    def _others(self, own: Manifest | None) -> list[str]:
         """What the tables' folders hold besides this run's files. Readers skip names that start with _ or a dot."""
         names = ((table, name) for table in TABLES for name in names_in(self.out / table))
-        return [f"{table}/{name}" for table, name in names if name[0] not in "._" and f"{table}/{name}" not in own]
+        shown = (f"{table}/{name}" for table, name in names if name[0] not in "._")
+        return [name for name in shown if own is None or not own.owns(name)]
 
     def check_vacant(self) -> None:
-        others = self._others(self.last.output if self.last else {})
+        others = self._others(self.last)
         if self.last is None and os.path.lexists(self.out / STATS):
             others.append(STATS)
         if others and not self._overwrite and (self.last is None or any(map(_is_parquet, others))):
@@ -153,14 +162,21 @@ class Folder:
     ) -> Manifest:
         last = self.last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {})
         output, added = dict(last.output), {}
-        counts = Counter(name.partition("/")[0] for name in output)
+        counts = Counter(name.partition("/")[0] for name in output) + Counter(last.unlisted)
         suffix = "" if self.checkpoint is None else f"-{last.run}"
         for table, paths in staged.items():
             for number, path in enumerate(paths, counts[table]):
                 name = f"{table}/part-{number:06}{suffix}.parquet"
                 output[name], added[name] = path.stat().st_size, path.name
-        account = json.loads(json.dumps(asdict(stats), default=_text), parse_constant=str)
-        return Manifest(last.run, last.number + 1, status, self._job, input, account, output, added)
+        dropped = list(last.output)[:-_MOST_LISTED] if self._endless else []
+        unlisted = Counter(last.unlisted) + Counter(name.partition("/")[0] for name in dropped)
+        for name in dropped:
+            del output[name]
+        fields = asdict(stats, dict_factory=lambda pairs: {k: v for k, v in pairs if (k, v) != ("this_call", None)})
+        account = json.loads(json.dumps(fields, default=_text), parse_constant=str)
+        return Manifest(
+            last.run, last.number + 1, status, self._job, input, account, output, added, self.before, dict(unlisted)
+        )
 
     def _save(self, checkpoint: Path, manifest: Manifest, save_state: Callable[[BinaryIO], None]) -> None:
         with (checkpoint / manifest.snapshot).open("wb") as file:
@@ -179,8 +195,9 @@ class Folder:
             sync(self.checkpoint)
         waiting = {name: staged for name, staged in manifest.staged.items() if (self.staging / staged).exists()}
         # Without a checkpoint, earlier output has the same names as ours.
-        others = self._others({} if self.checkpoint is None else manifest.output)
-        replaced = [name for name in others if self._overwrite and _is_part(name)]
+        must_clear, self._has_cleared = self._overwrite and not self._has_cleared, True
+        others = self._others(None if self.checkpoint is None else manifest) if must_clear else []
+        replaced = list(filter(_is_part, others))
         stats, account = self.out / STATS, json.dumps(manifest.stats, indent=2).encode() + b"\n"
         if stats.exists() and (waiting or replaced or manifest.status == "running" or stats.read_bytes() != account):
             stats.unlink()
@@ -212,6 +229,14 @@ class Folder:
     def _clear_staging(self) -> None:
         for name in filter(STAGED.fullmatch, names_in(self.staging)):
             (self.staging / name).unlink()
+
+
+def _without_this_call(stats: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_this_call(each) if isinstance(each, dict) else each
+        for name, each in stats.items()
+        if name != "this_call"
+    }
 
 
 def _is_part(name: str) -> bool:

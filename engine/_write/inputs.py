@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.prepare import Prepared
+from engine._run.unattended import LeapWatch, warn_if_nothing_fires
 from engine._snapshot.state import Snapshot
 from engine._sources.contract import Cursor, Needs, Piece
 from engine._sources.files.source import FileSource
 from engine._sources.listing import list_files
-from engine._sources.opening import named_files, open_source
+from engine._sources.opening import is_followed, named_files, open_source
 from engine._sources.resuming import Bookmark, resume
 from engine._sources.skipping import skipping
 from engine._spec.options import Options
@@ -25,6 +26,8 @@ class Input:
         self._job, self._needs = job, needs
         self.files, self._source = named_files(source)
         self.locations = [] if self.files is None else list_files(self.files)
+        self.follows = is_followed(source)
+        self._leaps: LeapWatch | None = None
 
     def open(self, bookmark: Bookmark | None, snapshot: Snapshot | None, *, growing: bool) -> None:
         plan = None if snapshot is None else snapshot.plan
@@ -36,6 +39,9 @@ class Input:
         elif self.files is not None:
             source = FileSource(self.files, needs, self.locations)
         self.log = Log(self._job, open_source(source, needs), needs.threads, plan)
+        if growing or self.follows:
+            warn_if_nothing_fires(self._job)
+            self._leaps = LeapWatch(self.log.plan)
         self._taken = taken = 0 if snapshot is None or plan is None else snapshot.counts.rows
         self.rows_to_skip = taken if self.cursor is None or self.log.reordered else self.cursor.rows_to_skip(taken)
 
@@ -50,7 +56,9 @@ class Input:
         """What is left to read."""
         return skipping(self.log.pieces(), self.rows_to_skip)
 
-    def note(self, prepared: Prepared) -> None:
-        """These rows have been taken."""
-        if self.cursor is not None and (chunk := prepared.chunk).file is not None:
-            self.cursor.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)
+    def note(self, prepared: Prepared, watermark: int) -> None:
+        """These rows have been taken, and have brought the log's watermark there."""
+        if self.cursor is not None:
+            self.cursor.take(prepared.chunk)
+        if self._leaps is not None:
+            self._leaps.see(prepared, watermark)

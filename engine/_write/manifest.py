@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -11,7 +11,7 @@ from engine._errors import StateError
 from engine._snapshot.checks import typed
 from engine._write.tables import TABLES
 
-VERSION = 1
+VERSION = 2
 Status: TypeAlias = Literal["running", "waiting", "finished"]
 """A call is under way, or was cut short; it ended with `finish=False`; or it ended the log."""
 
@@ -33,6 +33,16 @@ class Manifest:
     """Every committed file's path within the output folder, with its size."""
     staged: dict[str, str]
     """The files that this commit added, with the names under which they wait to be published."""
+    # Version 1 lacks these two.
+    before: dict[str, Any] = field(default_factory=dict)
+    """The `stats` at the end of the last call that had completed when this one began."""
+    unlisted: dict[str, int] = field(default_factory=dict)
+    """By table, how many of its first files `output` has dropped."""
+
+    def owns(self, name: str) -> bool:
+        table, _, file = name.partition("/")
+        part = re.fullmatch(rf"part-([0-9]+)-{self.run}\.parquet", file)
+        return name in self.output or (part is not None and int(part[1]) < self.unlisted.get(table, 0))
 
     @property
     def snapshot(self) -> str:
@@ -64,11 +74,12 @@ class Manifest:
 
     def _check(self) -> None:
         """Its names become paths that are renamed and removed."""
-        for name in ("job", "input", "stats", "output", "staged"):
+        for name in ("job", "input", "stats", "output", "staged", "before", "unlisted"):
             typed(getattr(self, name), dict, name)
         parts = [name.partition("/") for name in self.output]
         if not (
             SNAPSHOT.fullmatch(self.snapshot)
+            and all(type(count) is int and count >= 0 for count in self.unlisted.values())
             and self.status in get_args(Status)
             and all(table in TABLES and PART.fullmatch(name) for table, _, name in parts)
             and all(name in self.output and STAGED.fullmatch(staged) for name, staged in self.staged.items())

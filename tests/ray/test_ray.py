@@ -13,7 +13,7 @@ import pyarrow.csv
 import pytest
 
 from benchmarks.workloads import JOBS, make_log
-from engine import InputError, Job, JobError
+from engine import InputError, Job, JobError, Join, Side
 from engine._lab.prometheus import serving
 from engine._ray import bundles, rounds
 from engine._ray.cluster import connected
@@ -196,3 +196,19 @@ def test_metrics_follow_a_run_on_ray(nodes, log, events, tmp_path):
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", "/metrics")
             assert f'input_rows_total{{stream="default"}} {len(events)}.0' in connection.getresponse().read().decode()
+
+
+def test_a_join_gives_the_local_answer(nodes, log, tmp_path):
+    side = Side(time="ts", key="campaign", keep=["ts", "amount"], watermark="bounded(1s)")
+    join = Join(side, side, "interval(1ms, 2s)", how="full")
+    with bundled(1):
+        stats = join.write(log, log, tmp_path / "ray", ray=nodes[0].address)
+    local = join.write(log, log, tmp_path / "local")
+    assert (stats.emitted, stats.left.late, stats.right.unmatched) == (
+        local.emitted,
+        local.left.late,
+        local.right.unmatched,
+    )
+    there, here = (table_in(tmp_path / name, "joined") for name in ("ray", "local"))
+    order = [(name, "ascending") for name in here.column_names]
+    assert there.sort_by(order) == here.sort_by(order) and len(here) > 0

@@ -13,7 +13,7 @@ CONTAINER: int
 MAX_DEPTH: int
 
 def find_fields(
-    text: NDArray[np.uint8], paths: Sequence[tuple[bytes, ...]]
+    text: NDArray[np.uint8], paths: Sequence[tuple[bytes, ...]], one_row_a_line: bool
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
 def gather_fields(
     text: NDArray[np.uint8], fields: NDArray[np.int32]

@@ -259,11 +259,12 @@ def _tree_of(paths):
     return np.array(keys, np.int32), bytes(names)
 
 
-def find_fields(const uint8_t[::1] text, paths, bint is_crowded=False):
+def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_crowded=False):
     """The start, end and kind of each path's value, as [path, row, 3]; and the lines that are no JSON object.
 
     The paths are distinct tuples of bytes. A bad line is a row with no values, and is listed as its number, its start
     and its end. Blank lines are left out. A line may hold several objects, and then `is_crowded` makes room for them.
+    With `one_row_a_line`, both are bad lines.
     """
     cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, capacity
     if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
@@ -283,12 +284,12 @@ def find_fields(const uint8_t[::1] text, paths, bint is_crowded=False):
         while at < last:
             start = skip_word(at, b"\xef\xbb\xbf")  # Files joined end to end keep their byte order marks.
             at = start = skip_spaces(start if start else at)
-            if not is_line_end(at[0]):
+            if one_row_a_line or not is_line_end(at[0]):
                 clear_row(&scan, slots)
                 at = scan_container(&scan, at, scan.keys, 1) if at[0] == c'{' else NULL
                 if at:
                     at = skip_spaces(at)
-                if at and at[0] == c'{':
+                if at and at[0] == c'{' and not one_row_a_line:
                     if not is_crowded:
                         break
                     at -= 1
@@ -303,7 +304,7 @@ def find_fields(const uint8_t[::1] text, paths, bint is_crowded=False):
                 scan.fields += 1
             at += 1
     if at < last:
-        return find_fields(text, paths, True)
+        return find_fields(text, paths, False, True)
     return all_fields[:slots, :rows], all_bad[:bad_rows]
 
 

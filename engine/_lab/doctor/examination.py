@@ -208,6 +208,8 @@ class Examination(Runtime):
         holding, series, seen, chunk = self.holding, self.series, rows.seen, rows.prepared.chunk
         assert holding is not None
         before = holding.rows
+        for number in self.time.numbers_ended(chunk.news):
+            holding.retire(number)
         series.widen(before + len(rows.times))
         holders, moments, marks = holding.follow(
             seen.numbers,

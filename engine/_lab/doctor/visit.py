@@ -6,11 +6,14 @@ from typing import TypedDict, Unpack, overload
 from engine._api.job import Job
 from engine._api.join import Join
 from engine._errors import JobError
+from engine._join.replay import join_fitted_to
 from engine._lab.doctor.diagnosis import Diagnosis, diagnosis_of
 from engine._lab.doctor.examination import examine
 from engine._lab.doctor.joins import JoinDiagnosis, diagnose_join
 from engine._lab.doctor.limits import Limits
+from engine._run.log import fitted_to
 from engine._run.resources import Resources
+from engine._sources.opening import require_end
 from engine._spec.quantities import DurationLike, InstantLike, parse_instant
 
 
@@ -54,9 +57,11 @@ def doctor(
         raise JobError(f"doctor takes a Job and then a source, not a {type(job).__name__} first.")
     if isinstance(job, Join) == (right is None):
         raise JobError("doctor takes a Job and one source, or a Join and two: doctor(join, left, right).")
+    require_end("doctor", source, right)
     limits, resources = Limits.parse(max_lag, min_rate, max_late, max_spread), Resources.parse(threads, memory_limit)
     time = None if why is None else parse_instant(why, "why")
     if isinstance(job, Join):
-        return diagnose_join(job, (source, right), resources, limits, time)
+        return diagnose_join(join_fitted_to(job, source, right), (source, right), resources, limits, time)
+    job = fitted_to(job, source)
     with closing(examine(job, source, resources, limits, time)) as seen:
         return diagnosis_of(job, seen, limits)

@@ -47,7 +47,7 @@ class Split:
 class Survey:
     def __init__(self, log: Log, plan: Plan, max_loss: float) -> None:
         self.max_loss, self.delays, self.outlook = max_loss, Tally(), Outlook(plan)
-        self.partitions = log.file_partitions
+        self.partitions = log.known_partitions
         if plan.job.known_partitions == "scan":
             self.partitions = log.look_ahead(log.pieces()).partitions
         self.rows = self.counted = 0

@@ -21,8 +21,9 @@ from engine._lab.tune.trial import Trial
 from engine._lab.tune.tuning import Tuning
 from engine._plan.needs import needs_of
 from engine._plan.timing import END, UNSET
-from engine._run.log import Log
+from engine._run.log import Log, fitted_to
 from engine._run.resources import Resources
+from engine._sources.opening import require_end
 from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS, Duration, parse_share, show
 from engine._spec.watermarks import (
@@ -55,6 +56,8 @@ def tune(
     """
     if not isinstance(job, Options):
         raise JobError(f"tune needs a Job and then a source, but was first given {show(job)}.")
+    require_end("tune", source)
+    job = fitted_to(job, source)
     loss = DEFAULT_MAX_LOSS if max_loss is None else parse_share(max_loss, "max_loss")
     if strategies is not None and (isinstance(strategies, str) or not isinstance(strategies, Iterable)):
         strategies = [strategies]

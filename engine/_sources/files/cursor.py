@@ -11,6 +11,7 @@ from engine._errors import AFRESH, InputError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
+from engine._sources.listing import is_young
 from engine._sources.locations import Location, local_path, reading, real
 
 
@@ -59,12 +60,15 @@ class FileCursor(Cursor):
             raise InputError("Two of the source's files have the same name. Name each by a path of its own.")
         self._entries = {each.name: _FileRecord.of(self._path_of(each), each) for each in locations}
         self._retired: list[_FileRecord] = []
+        self._follows = files.follow
         try:
             if saved is not None:
                 self._recall(saved, status == "running")
         except (LookupError, TypeError) as error:
             raise StateError(f"The list of input in {checkpoint} is damaged. Bring it back, or {AFRESH}.") from error
-        unread = [each for each in locations if self._entries[each.name].status != "read"]
+        if files.follow:
+            self._leave_unripe(files)
+        unread = [each for each in self._locations.values() if self._entries[each.name].status != "read"]
         self.unread = sorted(unread, key=lambda each: self._entries[each.name].status != "begun")
         if status == "finished" and self.unread:
             raise StateError(
@@ -73,6 +77,19 @@ class FileCursor(Cursor):
             )
         self._passed, self.has_more = 0, bool(self.unread)
         self.source = FileSource(files, needs, self.unread)
+
+    def _leave_unripe(self, files: Files) -> None:
+        """Any other may be moved or removed as soon as it has been read, so its ends are noted now."""
+        for name, location in list(self._locations.items()):
+            if self._entries[name].status == "unread" and (not location.size or is_young(location, files)):
+                del self._entries[name], self._locations[name]
+            else:
+                self._ends_of(name)
+
+    @property
+    def names(self) -> set[str]:
+        """Of all the files that it has taken on."""
+        return set(self._entries)
 
     def _source_path(self, given: str) -> str:
         path = local_path(given)
@@ -98,12 +115,14 @@ class FileCursor(Cursor):
         new_paths = {entry.path for entry in new.values()}
         for entry in absent:
             if entry.path in new_paths:
-                if entry.rows or self._fixed:
+                if entry.rows or self._fixed or (self._follows and entry.status == "read"):
                     raise InputError(
                         f"{self._shown(entry)} has changed since the checkpoint read it: its size, its time of "
                         "modification or its deleted rows differ. Put new rows in new files. "
                         f"Bring this one back as it was, or {AFRESH}."
                     )
+            elif entry.status in ("read", "retired") and (self._follows or saved.get("follows")):
+                continue
             elif same_source and entry.size and entry.status != "retired":
                 hint = (
                     "The last call was interrupted, and must be repeated with all its files."
@@ -192,4 +211,6 @@ class FileCursor(Cursor):
 
     def to_json(self) -> dict[str, Any]:
         entries = [*self._retired, *self._entries.values()]
-        return {"sources": self._sources, "files": [dict(vars(entry)) for entry in entries]}
+        return {"sources": self._sources, "files": [dict(vars(entry)) for entry in entries]} | (
+            {"follows": True} if self._follows else {}
+        )

@@ -84,6 +84,9 @@ def _holds_columns(record: Mapping[str, Any], needs: Needs) -> bool:
 
 
 class JsonLines(TextLayout):
+    one_row_a_line = False
+    """A line that is blank, or holds several objects, is then a bad row."""
+
     def __init__(self, name: str, head: bytes, needs: Needs) -> None:
         shape: dict[str, Any] = {}
         records = list(_records(head))
@@ -121,7 +124,7 @@ class JsonLines(TextLayout):
         text = view_of(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
         paths = {name: self._path(name) for name in columns}
         slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
-        fields, bad_lines = find_fields(text, list(slots))
+        fields, bad_lines = find_fields(text, list(slots), self.one_row_a_line)
         converted = [_convert(column, text, fields[slots[paths[name]]]) for name, column in columns.items()]
         broken = {row: _why_bad(text[start:end].tobytes()) for row, start, end in bad_lines.tolist()}
         return converted, fields.shape[1], broken

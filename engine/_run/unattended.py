@@ -1,0 +1,48 @@
+"""Warnings for a log that is to go on, where nobody may be watching the output."""
+
+import numpy as np
+
+from engine._arrow.arrays import numbers_of
+from engine._errors import AFRESH, warn
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET
+from engine._run.prepare import Prepared
+from engine._spec.options import Options
+from engine._spec.watermarks import Never
+
+_RECENT_ROWS, _LEAST_ROWS = 1000, 10
+_LEAP_IN_SPREADS, _LEAST_LEAP_NANOS = 10, 86_400 * 10**9
+
+
+def warn_if_nothing_fires(job: Options) -> None:
+    if isinstance(job.watermark, Never) and job.early is None:
+        warn(
+            "Under the watermark never(), results come only when the log ends, so a run with finish=False "
+            "(--no-finish) or --follow writes none. Set a watermark such as 'bounded(5m)'; "
+            "floodmark tune compares them."
+        )
+
+
+class LeapWatch:
+    """Warns once if the watermark passes nine in ten of the latest rows by a day, and by ten times their spread."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._timing, self._recent, self._has_warned = plan.timing, np.empty(0, np.int64), False
+
+    def see(self, prepared: Prepared, watermark: int) -> None:
+        times = numbers_of(prepared.times.events, np.int64)[-_RECENT_ROWS:]
+        if self._has_warned or not len(times):
+            return
+        self._recent = np.concatenate([self._recent, times])[-_RECENT_ROWS:]
+        if len(self._recent) < _LEAST_ROWS or watermark in (UNSET, END):
+            return
+        ordered = np.sort(self._recent)
+        low, high = int(ordered[len(ordered) // 10]), int(ordered[-1 - len(ordered) // 10])
+        if watermark - high > max(_LEAP_IN_SPREADS * (high - low), _LEAST_LEAP_NANOS // self._timing.tick):
+            self._has_warned = True
+            shown = [self._timing.datetime(each) or "a time past the year 9999" for each in (watermark, high)]
+            warn(
+                f"The watermark has leapt to {shown[0]}, far past the rest of the log, which is at {shown[1]}. Rows "
+                "before it will be late. If a wrong time moved it, guard the job with valid_range, max_future or "
+                f"confirm_rows and, with a checkpoint, {AFRESH}."
+            )

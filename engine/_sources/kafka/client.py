@@ -1,0 +1,180 @@
+"""One consumer of one topic: what it asks of the brokers, and what their errors mean."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from engine._errors import InputError, JobError
+from engine._sources.contract import OFFSET, PARTITION
+from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets
+
+TIMESTAMP, KEY, VALUE = "_timestamp", "_key", "value"
+_TYPES: list[pa.DataType] = [pa.int32(), pa.int64(), pa.int64(), pa.large_binary(), pa.large_binary()]
+MESSAGES = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY, VALUE), _TYPES, strict=True))
+PATIENCE = 10.0
+"""The seconds that the brokers have to answer at first."""
+_POLL_SECONDS, _POLL_MESSAGES, _CHECK_SECONDS = 0.1, 1 << 13, 2.0
+_EARLIEST, _LATEST = -2, -1
+_DEFAULTS = {
+    "group.id": "floodmark",
+    "client.id": "floodmark",
+    "check.crcs": True,
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 10,  # By default, a full queue stops the fetching for a second.
+    "reconnect.backoff.max.ms": 2000,
+}
+_FIXED = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "allow.auto.create.topics": False,
+}
+"""No row may be lost or read twice, whatever a shared file of settings says."""
+_OUT_OF_RANGE = {"_AUTO_OFFSET_RESET", "OFFSET_OUT_OF_RANGE", "_LOG_TRUNCATION"}
+_MISSING = {"UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC", "_UNKNOWN_PARTITION", "UNKNOWN_TOPIC_ID"}
+_PASSING = {
+    *("_TRANSPORT", "_ALL_BROKERS_DOWN", "_RESOLVE", "_TIMED_OUT", "_TIMED_OUT_QUEUE", "_WAIT_COORD", "_WAIT_CACHE"),
+    *("LEADER_NOT_AVAILABLE", "NOT_LEADER_FOR_PARTITION", "REQUEST_TIMED_OUT", "BROKER_NOT_AVAILABLE"),
+    *("REPLICA_NOT_AVAILABLE", "OFFSET_NOT_AVAILABLE", "FENCED_LEADER_EPOCH", "UNKNOWN_LEADER_EPOCH"),
+    *("NETWORK_EXCEPTION", "KAFKA_STORAGE_ERROR", "_DESTROY_BROKER"),
+}
+_OF_THE_GROUP = {"GROUP_AUTHORIZATION_FAILED", "COORDINATOR_NOT_AVAILABLE", "NOT_COORDINATOR"}
+"""Partitions are assigned by hand and no offset is committed, so the group does not matter."""
+_SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
+"""Its lines may quote settings."""
+
+
+class Unreachable(Exception):
+    """The brokers may answer later."""
+
+
+class Extent(NamedTuple):
+    """Of a partition: its first offset, and the one after its last committed message."""
+
+    low: int
+    high: int
+
+
+class Polled(NamedTuple):
+    messages: pa.RecordBatch
+    """Of MESSAGES."""
+    ends: Mapping[int, int]
+    """The partitions that had no more to give, each with the offset at which that was so."""
+    is_full: bool
+    """More may be at hand."""
+
+
+def library() -> Any:
+    try:
+        import confluent_kafka
+    except ImportError:
+        raise JobError("Kafka needs confluent-kafka. In the project's folder, run: pip install '.[kafka]'") from None
+    return confluent_kafka
+
+
+class Client:
+    def __init__(self, kafka: Kafka) -> None:
+        self._kafka, self._library = kafka, library()
+        self._complaints = complaints = list[Any]()
+        self.is_in_doubt = False
+        """Something has gone wrong since the extents were last asked for."""
+        own = {key: value for key, value in kafka.config.items() if not key.startswith((REGISTRY, "basic.auth."))}
+        hooks = {"bootstrap.servers": kafka.servers, "error_cb": complaints.append, "logger": _SILENT}
+        try:
+            self._consumer = self._library.Consumer(_DEFAULTS | own | _FIXED | hooks)
+        except (self._library.KafkaException, TypeError, ValueError) as error:
+            raise JobError(f"The settings for Kafka are wrong: {self._text(error)}.") from None
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _text(self, error: Any) -> str:
+        cause = error.args[0] if isinstance(error, self._library.KafkaException) else error
+        return without_secrets(cause.str() if hasattr(cause, "str") else cause, self._kafka)
+
+    def _failure(self, error: Any) -> Exception:
+        topic = self._kafka.topic
+        if error.name() in _PASSING or error.retriable():
+            return Unreachable(self._text(error))
+        if error.name() in _MISSING:
+            return InputError(f"The topic {topic!r} does not exist at {self._kafka.servers}. Check its name.")
+        return InputError(f"The topic {topic!r} cannot be read: {self._text(error)}. Check config (--kafka-config).")
+
+    def _places(self, offsets: Mapping[int, int]) -> list[Any]:
+        return [self._library.TopicPartition(self._kafka.topic, *each) for each in offsets.items()]
+
+    def offsets_at(self, partitions: Iterable[int], millis: int, seconds: float = PATIENCE) -> dict[int, int]:
+        """Of the first message of each at or after that time, or -1."""
+        try:
+            found = self._consumer.offsets_for_times(self._places(dict.fromkeys(partitions, millis)), seconds)
+        except self._library.KafkaException as error:
+            raise self._failure(error.args[0]) from None
+        for failed in (each for each in found if each.error is not None):
+            raise self._failure(failed.error)
+        return {each.partition: each.offset for each in found}
+
+    def extents(self, seconds: float = _CHECK_SECONDS) -> dict[int, Extent]:
+        self.is_in_doubt, deadline = False, monotonic() + seconds
+        try:
+            topic = self._consumer.list_topics(self._kafka.topic, seconds).topics[self._kafka.topic]
+        except self._library.KafkaException as error:
+            raise self._failure(error.args[0]) from None
+        if topic.error is not None:
+            raise self._failure(topic.error)
+        partitions = sorted(topic.partitions)
+        lows, highs = (
+            self.offsets_at(partitions, end, max(deadline - monotonic(), _CHECK_SECONDS))
+            for end in (_EARLIEST, _LATEST)
+        )
+        return {partition: Extent(lows[partition], highs[partition]) for partition in partitions}
+
+    def no_answer(self, cause: Unreachable) -> InputError:
+        """The first complaint tells a refused password or certificate from a closed port."""
+        self._consumer.poll(0)
+        detail = next((self._text(each) for each in self._complaints if each.name() != "_ALL_BROKERS_DOWN"), cause)
+        return InputError(
+            f"No broker answers at {self._kafka.servers}: {detail}. "
+            "Check the address, and the settings of TLS and SASL in config (--kafka-config)."
+        )
+
+    def assign(self, offsets: Mapping[int, int]) -> None:
+        if offsets:
+            self._consumer.incremental_assign(self._places(offsets))
+
+    def unassign(self, partitions: Iterable[int]) -> None:
+        if places := self._places(dict.fromkeys(partitions, 0)):
+            self._consumer.incremental_unassign(places)
+
+    def poll(self, *, with_keys: bool) -> Polled:
+        """The loops over the messages run in C."""
+        given, ends = self._consumer.consume(_POLL_MESSAGES, _POLL_SECONDS), dict[int, int]()
+        self.is_in_doubt |= any(each.name() not in _OF_THE_GROUP for each in self._complaints)
+        self._complaints.clear()
+        kind: Any = type(given[0]) if given else self._library.Message
+        errors = list(map(kind.error, given))
+        for position in np.flatnonzero(np.fromiter(map(bool, errors), np.bool_))[::-1] if any(errors) else ():
+            event, name = given.pop(position), errors[position].name()
+            if name == "_PARTITION_EOF":
+                ends.setdefault(event.partition(), event.offset())
+            elif name in _OUT_OF_RANGE | _MISSING or isinstance(self._failure(event.error()), Unreachable):
+                self.is_in_doubt = True
+            elif name not in _OF_THE_GROUP:
+                raise self._failure(event.error())
+        count = len(given)
+        columns = [
+            np.fromiter(map(kind.partition, given), np.int32, count),
+            np.fromiter(map(kind.offset, given), np.int64, count),
+            np.fromiter(map(itemgetter(1), map(kind.timestamp, given)), np.int64, count),
+            pa.array(list(map(kind.key, given)), pa.large_binary())
+            if with_keys
+            else pa.nulls(count, pa.large_binary()),
+            pa.array(list(map(kind.value, given)), pa.large_binary()),
+        ]
+        return Polled(pa.record_batch(columns, schema=MESSAGES), ends, len(errors) == _POLL_MESSAGES)

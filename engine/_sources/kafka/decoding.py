@@ -1,0 +1,194 @@
+"""From messages to rows, a batch at a time. Each message is one row, whether it can be read or not."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import buffer_of
+from engine._arrow.columns import column_names
+from engine._arrow.rows import plain, take_rows
+from engine._arrow.types import Array, logical_type
+from engine._errors import FloodmarkError, InputError, JobError
+from engine._sources.contract import Chunk, Needs
+from engine._sources.description import Files
+from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets
+from engine._sources.memory import as_table
+from engine._sources.schemas import conform, merge_schemas, needed_positions
+from engine._sources.text.blocks import Block
+from engine._sources.text.json_lines import JsonLines
+from engine._sources.text.rows import ParsedBlock, TextPiece, new_column, schema_of, settle_columns
+
+_HEAD_MESSAGES = 1024
+
+
+class Decoder(ABC):
+    """It is made from the first messages that have values. `needs.schema` is that of a run that goes on."""
+
+    schema: pa.Schema
+
+    @abstractmethod
+    def rows(self, values: Array) -> Chunk:
+        """`values` has no nulls."""
+
+
+def decoder_for(kafka: Kafka, needs: Needs, sample: Array, *, seen_all: bool) -> Decoder:
+    if kafka.decode is not None:
+        return _ByFunction(kafka, needs, sample, kafka.decode)
+    if kafka.format == "avro":
+        return _ByFunction(kafka, needs, sample, _Avro(kafka, needs))
+    return _Json(kafka, needs, sample, seen_all)
+
+
+def _lines(values: Any) -> Block:
+    """A line end within a message becomes a tab, which JSON allows in the same places."""
+    lines: Any = pc.binary_join_element_wise(values, pa.scalar(b"", values.type), pa.scalar(b"\n", values.type))
+    ends = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1)
+    text = np.frombuffer(lines.buffers()[2], np.uint8, ends[-1])
+    if np.count_nonzero(text <= ord("\r")) != len(lines):
+        text = np.where((text == ord("\n")) | (text == ord("\r")), np.uint8(ord("\t")), text)
+        text[ends[1:] - 1] = ord("\n")
+    return Block(buffer_of(text))
+
+
+class _Json(Decoder):
+    def __init__(self, kafka: Kafka, needs: Needs, sample: Array, seen_all: bool) -> None:
+        self._name, options = f"the topic {kafka.topic!r}", Files(kafka.topic, column_types=kafka.column_types)
+        if needs.schema is not None:
+            names = list(column_names(needs.schema))
+            leaves = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+            needs = replace(needs.given(bool), columns=tuple(leaves), everything=False)
+        self._layout = layout = JsonLines(self._name, _lines(sample[:_HEAD_MESSAGES]).data.to_pybytes(), needs)
+        layout.one_row_a_line = True
+        needs = needs.given(layout.found.__contains__)
+        columns = {name: new_column(name, options, needs) for name in (*needs.columns, *layout.found)}
+        columns |= ParsedBlock.parse(self._name, layout, _lines(sample), columns).columns
+        # With no readable message to go by, each one will say what is wrong with it.
+        is_trusted = needs.schema is not None or not layout.names
+        places = {name: tuple(name.split(".")) for name in needs.required if is_trusted} | layout.found
+        settle_columns(columns, places, needs, seen_all=seen_all, has_csv=False, read_once=kafka.end is None)
+        for name in (name for name in needs.required if name not in columns):
+            raise needs.missing(
+                name, layout.names, self._name.capitalize(), "If it comes later, list it in column_types."
+            )
+        self._columns, self._places, self.schema = columns, places, schema_of(columns, places)
+
+    def rows(self, values: Array) -> Chunk:
+        piece = TextPiece(self._layout, _lines(values), self._columns, self._places, None)
+        piece.file = self._name
+        (chunk,) = piece.chunks()
+        broken = {row: reason.replace("The line", "The message", 1) for row, reason in chunk.broken.items()}
+        return replace(chunk, file=None, broken=broken)
+
+
+class _ByFunction(Decoder):
+    """A batch on which the function fails is halved, until the messages that are at fault stand alone."""
+
+    def __init__(self, kafka: Kafka, needs: Needs, sample: Array, decode: Callable[[Any], Any]) -> None:
+        self._kafka, self._decode = kafka, decode
+        if needs.schema is not None:
+            self.schema = needs.schema
+            return
+        broken: dict[int, str] = {}
+        tables = self._tables(sample, 0, broken)
+        if not tables:
+            raise InputError(f"None of the first messages of the topic {kafka.topic!r} can be read. {broken[0]}")
+        found, given = merge_schemas(("a message", each.schema) for each in tables), dict(kafka.column_types)
+        fields = map(found.field, needed_positions(found, needs))
+        self.schema = pa.schema([(each.name, given.get(each.name, logical_type(each.type))) for each in fields])
+
+    def _tables(self, values: Array, first: int, broken: dict[int, str]) -> list[pa.Table]:
+        try:
+            decoded = self._decode(values.cast(pa.binary()))
+        except (FloodmarkError, MemoryError):
+            raise
+        except Exception as error:
+            if len(values) > 1:
+                half = len(values) // 2
+                return self._tables(values[:half], first, broken) + self._tables(values[half:], first + half, broken)
+            cause = without_secrets(error, self._kafka)[:200]
+            broken[first] = f"The message cannot be decoded: {type(error).__name__}: {cause}."
+            return []
+        if len(table := as_table(decoded)) != len(values):
+            raise JobError(f"decode gave {len(table):,} rows for {len(values):,} messages. It must give one for each.")
+        return [table]
+
+    def rows(self, values: Array) -> Chunk:
+        broken: dict[int, str] = {}
+        name, parts = f"the topic {self._kafka.topic!r}", self._tables(values, 0, broken)
+        batches = [conform(batch, self.schema, {}, name) for table in parts for batch in table.to_batches()]
+        if not self.schema.names:
+            return Chunk(pa.record_batch({"": pa.nulls(len(values))}).select([]), None, broken)
+        columns = [
+            pa.concat_arrays(
+                [pa.nulls(0, field.type), *(plain(batch[field.name]).cast(field.type) for batch in batches)]
+            )
+            for field in self.schema
+        ]
+        is_read = np.ones(len(values), np.bool_)
+        is_read[list(broken)] = False
+        batch = pa.record_batch(columns, schema=self.schema)
+        return Chunk(take_rows(batch, spread(is_read)) if broken else batch, None, broken)
+
+
+def spread(is_there: NDArray[np.bool_]) -> Array:
+    """Indices that give the rows that are there their places, with nulls between."""
+    indices: Array = pa.array(np.cumsum(is_there) - 1, mask=~is_there)
+    return indices
+
+
+class _Avro:
+    """The registry's framing. The library decodes one message at a time."""
+
+    def __init__(self, kafka: Kafka, needs: Needs) -> None:
+        try:
+            from confluent_kafka.schema_registry import SchemaRegistryClient
+            from confluent_kafka.schema_registry.avro import AvroDeserializer
+        except ImportError:
+            raise JobError("Avro needs more packages. In the project's folder, run: pip install '.[kafka]'") from None
+        own = {key.removeprefix(REGISTRY): value for key, value in kafka.config.items() if key.startswith(REGISTRY)}
+        own |= {key: value for key, value in kafka.config.items() if key == "basic.auth.user.info"}
+        own = {key: int(value) if str(value).isdecimal() else value for key, value in own.items()}
+        own.pop("basic.auth.credentials.source", None)
+        try:
+            self._registry: Any = SchemaRegistryClient(own)
+        except (TypeError, ValueError) as error:
+            raise JobError(
+                f"The settings for the schema registry are wrong: {without_secrets(error, kafka)}."
+            ) from None
+        self._kafka, self._deserializer = kafka, AvroDeserializer
+        self._roots = (
+            None if needs.everything else {name.partition(".")[0] for name in needs.given(lambda name: False).columns}
+        )
+        self._readers: dict[bytes, Any] = {}
+
+    def _reader(self, header: bytes) -> Any:
+        """A registry that fails is no fault of the message."""
+        if len(header) < 5 or header[0]:
+            raise ValueError("it does not start with a zero byte and a schema's id")
+        if header not in self._readers:
+            try:
+                self._registry.get_schema(int.from_bytes(header[1:]))
+                self._readers[header] = self._deserializer(self._registry)
+            except Exception as error:
+                if getattr(error, "error_code", None) != 40403:  # The registry's code for an unknown schema.
+                    cause = without_secrets(error, self._kafka)
+                    raise InputError(f"The schema registry cannot be read: {cause}. Check {REGISTRY}url.") from None
+                self._readers[header] = None
+        if self._readers[header] is None:
+            raise ValueError(f"the registry has no schema {int.from_bytes(header[1:])}")
+        return self._readers[header]
+
+    def __call__(self, values: Array) -> pa.Table:
+        records = [self._reader(value[:5])(value, None) for value in values.to_pylist() if value is not None]
+        names = dict.fromkeys(name for record in records for name in record)
+        # A field that the job does not read need not have one type. Its name serves messages.
+        read = names.keys() & (names if self._roots is None else self._roots)
+        return pa.table(
+            {name: [each.get(name) for each in records] if name in read else pa.nulls(len(records)) for name in names}
+        )

@@ -1,0 +1,103 @@
+"""The public description of a topic to read."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from engine._errors import JobError, suggest
+from engine._sources.description import parse_column_types
+from engine._spec.attributes import set_attributes
+from engine._spec.quantities import Instant, InstantLike, parse_instant, show
+
+FORMATS = ("json", "avro")
+REGISTRY = "schema.registry."
+Bound: TypeAlias = str | Instant | Mapping[int, int]
+"""A word, a time, or offsets by partition."""
+_SECRET = re.compile(r"password|secret|token|jaas|user\.info|credentials$|\.pem$|\.key$|ssl_key|oauthbearer\.config")
+
+
+@dataclass(frozen=True, init=False)
+class Kafka:
+    """A topic to read. Its rows gain `_partition`, `_offset`, `_timestamp` and `_key`.
+
+    Args:
+        servers: `host:port`, or several.
+        format: ``"json"``, or ``"avro"`` with `schema.registry.url` in `config`.
+        start: ``"earliest"``, ``"latest"``, an instant, or offsets by partition. A checkpoint's offsets come first.
+        end: ``"now"``, an instant, or offsets by partition, all exclusive. None follows the topic for ever.
+        config: librdkafka's settings, such as those of TLS and SASL.
+        decode: Takes an Arrow binary array of messages, and gives a table with a row for each. It replaces `format`.
+        column_types: As in `Files`.
+    """
+
+    servers: str
+    topic: str
+    format: str
+    start: Bound
+    end: Bound | None
+    config: Mapping[str, Any] = field(repr=False, hash=False)
+    decode: Callable[[Any], Any] | None
+    column_types: tuple[tuple[str, pa.DataType], ...]
+
+    def __init__(
+        self,
+        servers: str | Iterable[str],
+        topic: str,
+        format: str = "json",
+        start: InstantLike | Mapping[int, int] = "earliest",
+        end: InstantLike | Mapping[int, int] | None = "now",
+        config: Mapping[str, Any] | None = None,
+        decode: Callable[[Any], Any] | None = None,
+        column_types: Mapping[str, pa.DataType | str] | None = None,
+    ) -> None:
+        listed = ",".join(map(str, servers)) if isinstance(servers, list | tuple) else servers
+        if not isinstance(listed, str) or not listed.strip() or "@" in listed:
+            raise JobError("servers is host:port, such as 'localhost:9092'. A user and a password go in config.")
+        if not isinstance(topic, str) or not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
+            raise JobError(f"A topic's name has up to 249 letters, digits, dots, _ and -, unlike {show(topic)}.")
+        if (kind := str(format).lower().removesuffix("l")) not in FORMATS:
+            raise JobError(f"The format {show(format)} is unknown for a topic. {suggest(kind, FORMATS)}")
+        if config is not None and not (isinstance(config, Mapping) and all(isinstance(key, str) for key in config)):
+            raise JobError("config maps librdkafka's settings to their values, as in {'security.protocol': 'ssl'}.")
+        if decode is not None and (not callable(decode) or kind != "json"):
+            raise JobError("decode is a function from an Arrow binary array to a table, and replaces format.")
+        if kind == "avro" and f"{REGISTRY}url" not in (config or {}):
+            raise JobError(f"Avro needs a schema registry. Set {REGISTRY}url in config (--kafka-config).")
+        set_attributes(
+            self,
+            servers=listed,
+            topic=topic,
+            format=kind,
+            start=_bound(start, "start", ("earliest", "latest")),
+            end=None if end is None else _bound(end, "end", ("now",)),
+            config=dict(config or {}),
+            decode=decode,
+            column_types=parse_column_types(column_types),
+        )
+
+
+def _bound(given: object, name: str, words: tuple[str, ...]) -> Bound:
+    if isinstance(given, str) and given.lower() in words:
+        return given.lower()
+    if not isinstance(given, Mapping):
+        try:
+            return parse_instant(given, name)
+        except JobError as error:
+            raise JobError(
+                f"{error} It may also be {' or '.join(map(repr, words))}, or offsets by partition."
+            ) from None
+    if not all(isinstance(each, Integral) and 0 <= int(each) < 2**63 for pair in given.items() for each in pair):
+        raise JobError(f"{name} maps partitions to offsets, both whole numbers from 0 up, unlike {show(given)}.")
+    return {int(partition): int(offset) for partition, offset in given.items()}
+
+
+def without_secrets(text: object, kafka: Kafka) -> str:
+    """For whatever a library says, which may quote its settings."""
+    shown = re.sub(r"(?<=://)[^/\s]*@", "***@", str(text))
+    for secret in sorted((str(value) for key, value in kafka.config.items() if _SECRET.search(key)), key=len)[::-1]:
+        shown = shown.replace(secret, "***") if secret else shown
+    return shown.rstrip(".")

@@ -1,0 +1,60 @@
+"""Puts the partitions' messages in one order: next is the head with the lowest timestamp, then the lowest partition.
+
+That is the order of each partition's running maximum of timestamps, so a whole stretch can be sorted at once. A reading
+that starts in the middle goes on in the same order.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.rows import empty_batch, join_batches
+from engine._sources.kafka.client import MESSAGES, TIMESTAMP
+
+
+@dataclass
+class Queue:
+    """The messages of one partition that have been fetched, and not yet given."""
+
+    parts: list[tuple[pa.RecordBatch, Int64s]] = field(default_factory=list)
+    """Each with its running maxima."""
+    nbytes: int = 0
+
+    def add(self, messages: pa.RecordBatch) -> None:
+        highest = np.maximum.accumulate(numbers_of(messages[TIMESTAMP], np.int64))
+        self.parts.append((messages, np.maximum(highest, self.highest) if self.parts else highest))
+        self.nbytes += messages.nbytes
+
+    @property
+    def highest(self) -> int:
+        return int(self.parts[-1][1][-1])
+
+    def take_below(self, limit: int) -> list[tuple[pa.RecordBatch, Int64s]]:
+        taken = []
+        while self.parts and self.parts[0][1][0] < limit:
+            messages, highest = self.parts.pop(0)
+            count = int(highest.searchsorted(limit))
+            taken.append((messages[:count], highest[:count]))
+            self.nbytes -= messages.nbytes
+            if count < len(messages):
+                self.parts.insert(0, (rest := messages[count:], highest[count:]))
+                self.nbytes += rest.nbytes
+        return taken
+
+
+def merged(queues: Iterable[tuple[int, Queue]]) -> tuple[pa.RecordBatch, int]:
+    """The messages up to the last of the partition that runs dry first, and that partition. No queue is empty."""
+    listed = sorted(queues, key=lambda each: each[0])
+    limit, dry = min((queue.highest, partition) for partition, queue in listed)
+    taken = [part for partition, queue in listed for part in queue.take_below(limit + (partition <= dry))]
+    if len(taken) == 1:
+        return taken[0][0], dry
+    order = np.argsort(np.concatenate([highest for _, highest in taken]), kind="stable")
+    return joined([messages for messages, _ in taken]).take(order), dry
+
+
+def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return batches[0] if len(batches) == 1 else join_batches(batches) if batches else empty_batch(MESSAGES)

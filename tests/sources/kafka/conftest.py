@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from tests.brokers import Topic
+
+
+@pytest.fixture
+def topic():
+    with closing(Topic()) as made:
+        yield made

@@ -44,7 +44,15 @@ def bytewax():
 
 def quix():
     from quixstreams import Application
+    from quixstreams.models.topics import TopicAdmin, TopicConfig
 
+    # The mock broker cannot describe a topic's settings.
+    TopicAdmin.inspect_topics = lambda self, topic_names, timeout=None: {
+        name: TopicConfig(
+            len(self.list_topics(10)[name].partitions), 1, {"retention.ms": "-1", "retention.bytes": "-1"}
+        )
+        for name in topic_names
+    }
     app = Application(
         SERVERS,
         consumer_group=str(os.getpid()),

@@ -65,7 +65,7 @@ def message(number, campaign, cents):
 @pytest.mark.skipif(sys.platform != "linux", reason="taskset holds a process to one core")
 def test_messages_a_second(tmp_path):
     def seconds(*command):
-        return float(subprocess.check_output(["taskset", "-c", "0", *command], cwd=tmp_path, timeout=300).split()[-1])
+        return float(subprocess.check_output(["taskset", "-c", "0", *command], cwd=tmp_path, timeout=90).split()[-1])
 
     rng = np.random.default_rng(0)
     with closing(Topic(PARTITIONS)) as topic:

@@ -1,5 +1,6 @@
 """One consumer of one topic: what it asks of the brokers, and what their errors mean."""
 
+from engine._arrow.rows import join_batches
 import logging
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
@@ -18,7 +19,8 @@ _TYPES: list[pa.DataType] = [pa.int32(), pa.int64(), pa.int64(), pa.large_binary
 MESSAGES = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY, VALUE), _TYPES, strict=True))
 PATIENCE = 10.0
 """The seconds that the brokers have to answer at first."""
-_POLL_SECONDS, _POLL_MESSAGES, _CHECK_SECONDS = 0.1, 1 << 13, 2.0
+_POLL_SECONDS, _CHECK_SECONDS = 0.1, 2.0
+_POLL_MESSAGES, _POLL_BYTES, _CONSUMED_AT_ONCE = 1 << 16, 16 << 20, 1 << 11
 _EARLIEST, _LATEST = -2, -1
 _DEFAULTS = {
     "group.id": "floodmark",
@@ -68,7 +70,7 @@ class Polled(NamedTuple):
     ends: Mapping[int, int]
     """The partitions that had no more to give, each with the offset at which that was so."""
     is_full: bool
-    """More may be at hand."""
+    """It ended for its size, and not for the time."""
 
 
 def library() -> Any:
@@ -153,8 +155,18 @@ class Client:
             self._consumer.incremental_unassign(places)
 
     def poll(self, *, with_keys: bool) -> Polled:
-        """The loops over the messages run in C."""
-        given, ends = self._consumer.consume(_POLL_MESSAGES, _POLL_SECONDS), dict[int, int]()
+        """Few messages are objects at once, and many share what each partition costs from here on."""
+        parts, nbytes, ends, is_full = list[pa.RecordBatch](), 0, dict[int, int](), True
+        most, deadline = min(_CONSUMED_AT_ONCE, _POLL_MESSAGES), monotonic() + _POLL_SECONDS
+        while is_full and len(parts) * most < _POLL_MESSAGES and nbytes < _POLL_BYTES:
+            given = self._consumer.consume(most, max(deadline - monotonic(), _POLL_SECONDS / 4))
+            is_full = len(given) == most and monotonic() < deadline + _POLL_SECONDS
+            parts.append(self._as_batch(given, ends, with_keys))
+            nbytes += parts[-1].get_total_buffer_size()
+        return Polled(join_batches(parts), ends, is_full)
+
+    def _as_batch(self, given: list[Any], ends: dict[int, int], with_keys: bool) -> pa.RecordBatch:
+        """Takes the events out. The loops over the messages run in C."""
         self.is_in_doubt |= any(each.name() not in _OF_THE_GROUP for each in self._complaints)
         self._complaints.clear()
         kind: Any = type(given[0]) if given else self._library.Message
@@ -162,7 +174,7 @@ class Client:
         for position in np.flatnonzero(np.fromiter(map(bool, errors), np.bool_))[::-1] if any(errors) else ():
             event, name = given.pop(position), errors[position].name()
             if name == "_PARTITION_EOF":
-                ends.setdefault(event.partition(), event.offset())
+                ends[event.partition()] = max(event.offset(), ends.get(event.partition(), 0))
             elif name in _OUT_OF_RANGE | _MISSING or isinstance(self._failure(event.error()), Unreachable):
                 self.is_in_doubt = True
             elif name not in _OF_THE_GROUP:
@@ -177,4 +189,4 @@ class Client:
             else pa.nulls(count, pa.large_binary()),
             pa.array(list(map(kind.value, given)), pa.large_binary()),
         ]
-        return Polled(pa.record_batch(columns, schema=MESSAGES), ends, len(errors) == _POLL_MESSAGES)
+        return pa.record_batch(columns, schema=MESSAGES)

@@ -22,11 +22,12 @@ class Queue:
     parts: list[tuple[pa.RecordBatch, Int64s]] = field(default_factory=list)
     """Each with its running maxima."""
     nbytes: int = 0
+    """A part counts until all of it is gone, as it stays in memory for as long."""
 
     def add(self, messages: pa.RecordBatch) -> None:
         highest = np.maximum.accumulate(numbers_of(messages[TIMESTAMP], np.int64))
         self.parts.append((messages, np.maximum(highest, self.highest) if self.parts else highest))
-        self.nbytes += messages.nbytes
+        self.nbytes += messages.get_total_buffer_size()
 
     @property
     def highest(self) -> int:
@@ -37,11 +38,11 @@ class Queue:
         while self.parts and self.parts[0][1][0] < limit:
             messages, highest = self.parts.pop(0)
             count = int(highest.searchsorted(limit))
-            taken.append((messages[:count], highest[:count]))
-            self.nbytes -= messages.nbytes
+            taken.append((messages.slice(0, count), highest[:count]))
             if count < len(messages):
-                self.parts.insert(0, (rest := messages[count:], highest[count:]))
-                self.nbytes += rest.nbytes
+                self.parts.insert(0, (messages.slice(count), highest[count:]))
+            else:
+                self.nbytes -= messages.get_total_buffer_size()
         return taken
 
 

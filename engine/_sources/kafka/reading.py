@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import numbers_of
+from engine._arrow.arrays import int64_array, numbers_of
 from engine._errors import AFRESH, InputError, warn
 from engine._sources.contract import OFFSET, PARTITION, News, Waiting
 from engine._sources.kafka.client import TIMESTAMP, Client, Extent, Polled, Unreachable
@@ -119,9 +119,10 @@ class Reading:
         """Gives the partitions that have turned out to have no more, and have none queued."""
         wanting = [number for number, each in self._fetches.items() if each.end not in (None, each.mark.offset)]
         partitions = numbers_of(polled.messages[PARTITION], np.int32)
-        for number in np.unique(partitions).tolist():
-            if self._fetches[number].is_assigned:
-                self._queue(number, polled.messages.filter(partitions == number))
+        order, counts = int64_array(np.argsort(partitions, kind="stable")), np.bincount(partitions)
+        for number, (count, stop) in enumerate(zip(counts.tolist(), counts.cumsum().tolist(), strict=True)):
+            if count and self._fetches[number].is_assigned:
+                self._queue(number, polled.messages.take(order[stop - count : stop]))
         for number, offset in polled.ends.items():
             if (fetch := self._fetches[number]).is_assigned and offset >= fetch.reached:
                 fetch.reached, fetch.is_caught_up = offset, self._follows

@@ -266,9 +266,10 @@ def test_a_broker_that_goes_away_is_waited_for(topic, monkeypatch, end):
         topic.send(events(0, 30))
 
     topic.mock.call("broker_set_down", 1)
-    with warnings.catch_warnings(action="always"), closing(JOB.replay(opened)) as results:
+    with warnings.catch_warnings(action="always"):
         warnings.showwarning = come_back
-        stats = next(each.stats for each in results if each.stats.emitted == 3)
+        with closing(JOB.replay(opened)) as results:
+            stats = next(each.stats for each in results if each.stats.emitted == 3)
     assert (stats.rows, stats.late) == (30 if end else 31, 0)
     assert "Trying again" in messages[0]
 

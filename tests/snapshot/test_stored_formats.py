@@ -8,13 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from engine._join.results import tables_of
 from engine._snapshot import container
 from engine._write import manifest
 from tests.compare import assert_same_output, counts_of, output_of, rows_of
 from tests.folders import JOB, assert_folder_holds
 from tests.fuzz import fuzz
 from tests.stored import VERSIONS
-from tests.stored.jobs import JOBS, MODIFIED, PIPELINES, SAVED_AFTER, snapshot_of
+from tests.stored.jobs import JOBS, JOINS, MODIFIED, PIPELINES, SAVED_AFTER, join_stream_of, snapshot_of
 
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 
@@ -36,6 +37,19 @@ def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
     got, wanted = (output_of(each.push(log[SAVED_AFTER:]), each.finish()) for each in (restored, steady))
     assert_same_output(job, got, wanted)
     assert counts_of(restored.stats) == counts_of(steady.stats)
+
+
+@pytest.mark.parametrize("stored", VERSIONS[1:], ids=lambda path: path.name)
+@pytest.mark.parametrize("name", JOINS)
+def test_a_stored_join_goes_on_as_if_it_had_never_stopped(stored, name):
+    def rest_of(stream):
+        results = stream.push(left=log[SAVED_AFTER:], right=log[SAVED_AFTER:]), stream.finish()
+        return sorted(repr(row) for each in results for row in next(iter(tables_of(each).values())).to_pylist())
+
+    join, log = JOINS[name], log_of(stored)
+    restored = join.restore((stored / f"{name}.snapshot").read_bytes())
+    assert restored.stats.right.waiting > 0
+    assert rest_of(restored) == rest_of(join_stream_of(join, log)) != []
 
 
 @each_version

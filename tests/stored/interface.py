@@ -34,7 +34,7 @@ def _members(kind):
 
 
 def _class(name, kind):
-    made_by_users = not issubclass(kind, BaseException) and kind.__name__ != "Stream"
+    made_by_users = not issubclass(kind, BaseException) and kind.__name__ not in ("Stream", "JoinStream")
     found = {name: _parameters(kind) if made_by_users else None}
     return found | {f"{name}.{member}": signature for member, signature in _members(kind).items()}
 

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 
+from engine import Join, Side
 from tests import custom
 from tests.folders import JOB, make_log
 
@@ -85,3 +86,18 @@ def snapshot_of(job, log):
     stream = job.start(threads=1)
     stream.push(log[:SAVED_AFTER])
     return stream.snapshot()
+
+
+_SIDE = Side(time="ts", key="flag", keep=["amount", "text"], watermark="bounded(5s)")
+JOINS = {
+    "interval-join": Join(_SIDE, _SIDE, "interval(1s, 9s)", how="full"),
+    "asof-join": Join(_SIDE, _SIDE, "asof()").then(window="tumbling(1m)", aggregates={"text": "last(text_right)"}),
+    "window-join": Join(_SIDE, _SIDE, "sliding(20s, 10s)", how="anti", condition="amount_right > amount"),
+}
+"""From version 2 on."""
+
+
+def join_stream_of(join, log):
+    stream = join.start(threads=1)
+    stream.push(left=log[:SAVED_AFTER], right=log[:SAVED_AFTER])
+    return stream

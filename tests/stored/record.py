@@ -15,7 +15,7 @@ from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
 from tests.stored import interface
 from tests.stored.archive import record_archive
-from tests.stored.jobs import JOBS, MODIFIED, PIPELINES, snapshot_of, wide_log
+from tests.stored.jobs import JOBS, JOINS, MODIFIED, PIPELINES, join_stream_of, snapshot_of, wide_log
 
 
 def stop_midway(progress):
@@ -29,6 +29,8 @@ def record():
         writer.write_table(log)
     for name, job in (JOBS | PIPELINES).items():
         Path(f"{name}.snapshot").write_bytes(snapshot_of(job, log))
+    for name, join in JOINS.items():
+        Path(f"{name}.snapshot").write_bytes(join_stream_of(join, log).snapshot())
     stream = JOB.start()
     stream.advance(watermark="1970-01-01T00:02:00")
     Path("untyped.snapshot").write_bytes(stream.snapshot())

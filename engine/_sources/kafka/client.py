@@ -1,6 +1,5 @@
 """One consumer of one topic: what it asks of the brokers, and what their errors mean."""
 
-from engine._arrow.rows import join_batches
 import logging
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from engine._arrow.rows import join_batches
 from engine._errors import InputError, JobError
 from engine._sources.contract import OFFSET, PARTITION
 from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets

@@ -56,7 +56,7 @@ class Topic:
         else:
             self.mock.call("topic_create", self.name.encode(), self._partitions, 1)
         settings = {"bootstrap.servers": self.servers, "log_level": 0, "queue.buffering.max.messages": 0}
-        self._producer = confluent_kafka.Producer(settings)
+        self._producer = confluent_kafka.Producer(settings | {"linger.ms": 2000})  # The mock is slow with many batches.
 
     def make_again(self):
         self.mock.call("topic_delete", self.name.encode())

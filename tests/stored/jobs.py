@@ -88,7 +88,7 @@ def snapshot_of(job, log):
     return stream.snapshot()
 
 
-_SIDE = Side(time="ts", key="flag", keep=["amount", "text"], watermark="bounded(5s)")
+_SIDE = Side(time="ts", key="flag", keep=["amount", "text"], watermark="bounded(5s)", on_invalid="reject")
 JOINS = {
     "interval-join": Join(_SIDE, _SIDE, "interval(1s, 9s)", how="full"),
     "asof-join": Join(_SIDE, _SIDE, "asof()").then(window="tumbling(1m)", aggregates={"text": "last(text_right)"}),

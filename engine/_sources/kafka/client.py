@@ -20,7 +20,9 @@ MESSAGES = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY, VALUE), _TYPES, str
 PATIENCE = 10.0
 """The seconds that the brokers have to answer at first."""
 _POLL_SECONDS, _CHECK_SECONDS = 0.1, 2.0
-_POLL_MESSAGES, _POLL_BYTES, _CONSUMED_AT_ONCE = 1 << 16, 16 << 20, 1 << 11
+_POLL_MESSAGES, _POLL_BYTES = 1 << 16, 16 << 20
+_CONSUMED_AT_ONCE = 600
+"""Fewer objects than set off Python's garbage collector."""
 _EARLIEST, _LATEST = -2, -1
 _DEFAULTS = {
     "group.id": "floodmark",

@@ -23,6 +23,7 @@ _POLL_SECONDS, _CHECK_SECONDS = 0.1, 2.0
 _POLL_MESSAGES, _POLL_BYTES = 1 << 16, 16 << 20
 _CONSUMED_AT_ONCE = 600
 """Fewer objects than set off Python's garbage collector."""
+_ROUND_BYTES = 32 << 20
 _EARLIEST, _LATEST = -2, -1
 _DEFAULTS = {
     "group.id": "floodmark",
@@ -84,7 +85,9 @@ def library() -> Any:
 
 
 class Client:
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Kafka, partitions: int = 1) -> None:
+        """The merge needs some of every partition at once, so the more they are, the less is fetched of each."""
+        each = {"max.partition.fetch.bytes": min(max(_ROUND_BYTES // partitions, 16 << 10), 1 << 20)}
         self._kafka, self._library = kafka, library()
         self._complaints = complaints = list[Any]()
         self.is_in_doubt = False
@@ -92,7 +95,7 @@ class Client:
         own = {key: value for key, value in kafka.config.items() if not key.startswith((REGISTRY, "basic.auth."))}
         hooks = {"bootstrap.servers": kafka.servers, "error_cb": complaints.append, "logger": _SILENT}
         try:
-            self._consumer = self._library.Consumer(_DEFAULTS | own | _FIXED | hooks)
+            self._consumer = self._library.Consumer(_DEFAULTS | each | own | _FIXED | hooks)
         except (self._library.KafkaException, TypeError, ValueError) as error:
             raise JobError(f"The settings for Kafka are wrong: {self._text(error)}.") from None
 

@@ -16,7 +16,7 @@ from engine._sources.kafka.client import TIMESTAMP, Client, Extent, Polled, Unre
 from engine._sources.kafka.description import Kafka
 from engine._sources.kafka.merging import Queue, merged
 
-QUEUED_BYTES = 64 << 20
+QUEUED_BYTES = 256 << 20
 """Past this, the partitions that are furthest ahead are not fetched."""
 CHECK_SECONDS, REMINDER_SECONDS = 3.0, 60.0
 GIVE_UP_SECONDS = 600.0
@@ -73,7 +73,7 @@ class Reading:
     def __iter__(self) -> Iterator[pa.RecordBatch | News]:
         """Empty news says only that no more is at hand."""
         waiting = Waiting()
-        with closing(Client(self._kafka)) as client:
+        with closing(Client(self._kafka, len(self._fetches))) as client:
             self._check(client)
             yield News(ended=[number for number, each in self._fetches.items() if each.end == each.mark.offset])
             while not all(each.is_done and not each.queue.parts for each in self._fetches.values()):

@@ -41,7 +41,7 @@ lint: .venv/.lint
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
 bench: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins nexmark folders cliffs) --rows $(ROWS) --threads 1
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders cliffs) --rows $(ROWS) --threads 1
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders) --rows $(ROWS) --threads 2
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory) --rows $(ROWS)
 	$(BIN)/python -m benchmarks.charts
@@ -51,9 +51,10 @@ bench-quick: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 1
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 2
 
-# Tuning, the doctor, checkpoints, text formats, Kafka, Ray and, where they are installed, Flink and Bytewax.
+# Tuning, the doctor, checkpoints, text formats, Kafka, Ray, Nexmark and, where they are installed, Flink and Bytewax.
 bench-features: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats kafka ray stream_engines)
+	$(BIN)/python -m pytest benchmarks/test_nexmark.py --rows 5000000 --threads 1 --seconds 1
 	$(BIN)/python -m benchmarks.tune_chart
 
 sanitize: .venv/.test

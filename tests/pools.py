@@ -4,7 +4,7 @@ import os
 import pickle
 import signal
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -145,7 +145,7 @@ def table_in(out, name):
 
 
 def assert_same_stats(actual, expected):
-    assert asdict(actual) | {"state_bytes": 0} == asdict(expected) | {"state_bytes": 0}
+    assert replace(actual, state_bytes=0) == replace(expected, state_bytes=0)
 
 
 def assert_same_folders(job, actual, expected):

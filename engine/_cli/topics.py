@@ -1,6 +1,5 @@
 """`kafka://HOST:PORT/TOPIC`, with the flags that go with it."""
 
-import configparser
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from engine._errors import JobError
 from engine._sources.kafka.description import Kafka
 
 _SCHEME = "kafka://"
+_SETTING = re.compile(r"([a-z0-9_-]+(?:\.[a-z0-9_-]+)+|debug|log_level|acks|retries)\s*[=:\s]\s*(.*)")
 
 
 def is_topic(log: str) -> bool:
@@ -37,10 +37,13 @@ def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
 
 
 def _properties(path: str) -> dict[str, str]:
-    parser = configparser.ConfigParser(interpolation=None, comment_prefixes=("#", "!"), strict=False)
-    try:
-        lines = Path(path).read_text("utf-8-sig").replace("\\\n", "").splitlines()
-        parser.read_file(["[kafka]", *map(str.strip, lines)])
-    except (configparser.Error, UnicodeError):  # Their messages quote the line, which may be a secret.
-        raise JobError(f"{path} must be UTF-8, with a setting on each line, as in security.protocol=ssl.") from None
-    return dict(parser["kafka"])
+    """No message quotes a line, which may be a secret."""
+    settings = {}
+    for number, line in enumerate(Path(path).read_text("utf-8-sig", "replace").splitlines(), 1):
+        if setting := _SETTING.fullmatch(line.strip()):
+            settings[setting[1]] = setting[2]
+        elif line.strip()[:1] not in ("", "#", "!"):
+            raise JobError(
+                f"{path} must have a setting on each line, as in security.protocol=ssl. Line {number} is none."
+            )
+    return settings

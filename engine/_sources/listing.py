@@ -40,7 +40,7 @@ def _is_hidden_file(name: str) -> bool:
     return name.startswith(("_", ".")) or bool(_NO_DATA.search(name))
 
 
-class _NoFiles(InputError):
+class NoFiles(InputError):
     """A folder or a glob has none as yet."""
 
 
@@ -61,10 +61,10 @@ def _chosen(path: str, files: Files) -> list[Location]:
     """Files that are followed may be none, and whoever follows them knows which are too young to begin."""
     try:
         found = _expand(path, files.version)
-    except _NoFiles as error:
+    except NoFiles:
         if files.follow:
             return []
-        raise InputError(str(error)) from None
+        raise
     kept = (each for each in found if not _is_excluded(each, files.exclude))
     return [each for each in kept if files.follow or not is_young(each, files)]
 
@@ -123,7 +123,7 @@ def _expand(given: str, version: int | str | None) -> list[Location]:
             if found := search.locations(path.rstrip("/") or "/", shown):
                 return found
         if _WILDCARD.search(shown):
-            raise _NoFiles(f"No file matches {shown}. Check the pattern.")
+            raise NoFiles(f"No file matches {shown}. Check the pattern.")
         folder, _, name = path.rstrip("/").rpartition("/")
         hint = suggest(name, (sibling.base_name for sibling in store.children(folder or "/")))
         raise InputError(f"{shown} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
@@ -158,7 +158,7 @@ class _Search:
                 path = target  # A link into a table hides its log.
             root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
             if not found:
-                raise _NoFiles(
+                raise NoFiles(
                     f"The folder {shown} holds no files, apart from any that are hidden or half written, "
                     "such as _SUCCESS and part.tmp."
                 )

@@ -44,7 +44,7 @@ def resume(
     if is_followed(source) and status == "finished":
         raise StateError(f"The run in {folder} has finished, and its windows are closed. To follow its log, {AFRESH}.")
     if isinstance(source, Kafka):
-        from engine._sources.kafka.source import KafkaCursor  # Other jobs need not wait for these imports.
+        from engine._sources.kafka.cursor import KafkaCursor  # Other jobs need not wait for these imports.
 
         return KafkaCursor(source, needs, saved, status=status, fixed=fixed, growing=growing)
     if isinstance(source, Files):

@@ -49,7 +49,7 @@ class Writer(Protocol[Dumped, Tallied]):
     def close(self) -> None: ...
 
 
-class _Pace:
+class _Spacing:
     """When the next checkpoint is due."""
 
     def __init__(self, call: Call[Any, Any], writer: Writer[Any, _Progressing]) -> None:
@@ -73,10 +73,10 @@ class _Pace:
 
 
 def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:
-    checkpointing, pace = call.request.checkpoint is not None, _Pace(call, writer)
+    checkpointing, spacing = call.request.checkpoint is not None, _Spacing(call, writer)
 
     def is_due(rows: int) -> bool:
-        return checkpointing and (signals.pending is not None or pace.is_due(rows))
+        return checkpointing and (signals.pending is not None or spacing.is_due(rows))
 
     with HeldSignals(active=checkpointing) as signals, closing(writer), closing(writer.run(is_due)) as phases:
         if any(each.cursor is not None and each.cursor.has_decided for each in call.inputs):
@@ -85,7 +85,7 @@ def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> T
             if phase is Phase.PAUSED:
                 began = monotonic()
                 commit(call, writer, end=False)
-                pace.restart(monotonic() - began)
+                spacing.restart(monotonic() - began)
                 signals.deliver()
             elif phase is Phase.MIDWAY:
                 signals.stop_holding_ctrl_c()

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from engine._errors import InputError
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.prepare import Prepared
 from engine._run.unattended import LeapWatch, warn_if_nothing_fires
 from engine._snapshot.state import Snapshot
 from engine._sources.contract import Cursor, Needs, Piece
 from engine._sources.files.source import FileSource
-from engine._sources.listing import list_files
+from engine._sources.listing import NoFiles, list_files
 from engine._sources.opening import is_followed, named_files, open_source
 from engine._sources.resuming import Bookmark, resume
 from engine._sources.skipping import skipping
@@ -25,11 +26,18 @@ class Input:
     def __init__(self, job: Options, source: object, needs: Needs) -> None:
         self._job, self._needs = job, needs
         self.files, self._source = named_files(source)
-        self.locations = [] if self.files is None else list_files(self.files)
+        self._emptiness: NoFiles | None = None
+        try:
+            self.locations = [] if self.files is None else list_files(self.files)
+        except NoFiles as error:
+            self.locations, self._emptiness = [], error
         self.follows = is_followed(source)
         self._leaps: LeapWatch | None = None
 
     def open(self, bookmark: Bookmark | None, snapshot: Snapshot | None, *, growing: bool) -> None:
+        # The files of a folder that was followed may all have been removed.
+        if self._emptiness and not (bookmark and bookmark.saved and bookmark.saved.get("follows")):
+            raise InputError(str(self._emptiness))
         plan = None if snapshot is None else snapshot.plan
         needs, source = replace(self._needs, schema=None if plan is None else plan.schema), self.files or self._source
         if bookmark is not None:

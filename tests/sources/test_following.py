@@ -191,3 +191,44 @@ def test_a_job_that_is_killed_gives_the_output_of_one_that_is_not(log, kills, tm
     assert (stats.rows, stats.late) == (len(times), expected.stats.late)
     assert pq.read_table(tmp_path / "out/windows").to_pylist() == expected.windows.to_pylist()
     assert pq.read_table(tmp_path / "out/late")["_row"] == expected.late["_row"]
+
+
+def test_a_trickle_of_tombstones_does_not_stop_the_clock():
+    with closing(Topic(partitions=1)) as topic:
+        topic.send(events(0, 9))
+        job = JOB.replace(arrival="ts", watermark="behind_clock(0s)")
+        with closing(job.replay(topic.source(end=None))) as results:
+            assert until(results, lambda each: topic.send([(0, 0, None)]) or each.stats.emitted).stats.emitted == 1
+
+
+@pytest.mark.parametrize("listed", [[], [0, 1]], ids=["under neither name", "under both"])
+def test_a_file_that_is_listed_while_it_moves_is_read_once(folder, monkeypatch, listed):
+    path = folder.send(events(0, 1))
+    with closing(JOB.replay(folder.source(None))) as results, monkeypatch.context() as patch:
+        next(results)
+        names = following.list_files(folder.source(None))
+        path.rename(folder.path / "done.jsonl")
+        names += following.list_files(folder.source(None))
+        patch.setattr(following, "list_files", lambda _: [names[each] for each in listed])
+        list(islice(results, 3))
+        patch.undo()
+        assert list(islice(results, 3))[-1].stats.rows == 1
+
+
+def test_a_file_is_forgotten_only_once_it_is_gone(folder, tmp_path):
+    def follow(glob):
+        def stop(_):
+            if next(reports) == 4:
+                raise KeyboardInterrupt
+
+        reports = iter(range(5))
+        with pytest.raises(KeyboardInterrupt), observing(stop):
+            JOB.write(Files(folder.path / glob, follow=True), **out, checkpoint_every=1)
+
+    out = {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
+    for number, glob in enumerate(["*", "2*", "3*", "*"]):
+        folder.send(events(0, number))
+        follow(glob)
+    for path in folder.path.iterdir():
+        path.unlink()
+    assert JOB.write(folder.path, **out).rows == 4

@@ -206,7 +206,9 @@ cdef class Filler:
         self.note_latest(key, result.latest)
         if self.refires and result.watermark != END:
             self.note(self.real, key, result.end)
-        if result.firing == ON_TIME and (following == NULL or following.end != result.end or following.firing != ON_TIME):
+        if result.firing == ON_TIME and (
+            following == NULL or following.end != result.end or following.firing != ON_TIME
+        ):
             self.close_until(result.end, result)
         return 0
 

@@ -1,7 +1,7 @@
 """Which input a checkpoint has read, and whether that is still the input at hand."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +38,16 @@ class _FileRecord:
         return self.size, self.modified_ns, self.deleted
 
 
+def _without_old_names(locations: Sequence[Location]) -> list[Location]:
+    """A listing can show a file that is being moved under both its names."""
+    stamps = Counter((each.size, each.modified_ns) for each in locations)
+    return [
+        each
+        for each in locations
+        if stamps[each.size, each.modified_ns] == 1 or not each.is_local or os.path.lexists(each.path)
+    ]
+
+
 class FileCursor(Cursor):
     """`unread` are the files that this call must read, in order. Only the first may have been begun."""
 
@@ -54,6 +64,7 @@ class FileCursor(Cursor):
     ) -> None:
         """`status` is the checkpoint's. A job that looks ahead has seen every file, so for it they are `fixed`."""
         self._checkpoint, self._fixed = real(checkpoint), fixed
+        locations = _without_old_names(locations) if files.follow else locations
         self._sources = [self._source_path(given) for given in files.paths]
         self._locations = {location.name: location for location in locations}
         if len(self._locations) < len(locations):
@@ -61,6 +72,7 @@ class FileCursor(Cursor):
         self._entries = {each.name: _FileRecord.of(self._path_of(each), each) for each in locations}
         self._retired: list[_FileRecord] = []
         self._follows = files.follow
+        self._has_followed = files.follow or bool(saved and saved.get("follows"))
         try:
             if saved is not None:
                 self._recall(saved, status == "running")
@@ -115,14 +127,16 @@ class FileCursor(Cursor):
         new_paths = {entry.path for entry in new.values()}
         for entry in absent:
             if entry.path in new_paths:
-                if entry.rows or self._fixed or (self._follows and entry.status == "read"):
+                if (entry.status in ("read", "begun")) if self._follows else (entry.rows or self._fixed):
                     raise InputError(
                         f"{self._shown(entry)} has changed since the checkpoint read it: its size, its time of "
                         "modification or its deleted rows differ. Put new rows in new files. "
                         f"Bring this one back as it was, or {AFRESH}."
                     )
-            elif entry.status in ("read", "retired") and (self._follows or saved.get("follows")):
-                continue
+            elif entry.status in ("read", "retired") and self._has_followed:
+                # A listing can miss a file that is being moved, so it is forgotten only at the second.
+                if entry.status == "read" or self._may_exist(entry, saved["sources"]):
+                    self._retired.append(replace(entry, status="retired"))
             elif same_source and entry.size and entry.status != "retired":
                 hint = (
                     "The last call was interrupted, and must be repeated with all its files."
@@ -140,7 +154,12 @@ class FileCursor(Cursor):
                 f"{name} is new since the checkpoint, whose job has looked ahead through the whole log. "
                 f"Leave it out, or {AFRESH}."
             )
-        self._check_copies(new)
+        if not self._follows:
+            self._check_copies(new)
+
+    def _may_exist(self, entry: _FileRecord, earlier_sources: list[str]) -> bool:
+        """Of one that is not listed. A later call may name it again."""
+        return earlier_sources != self._sources if "://" in entry.path else os.path.lexists(self._shown(entry))
 
     def _take_unchanged(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
         """Takes the files that `entries` describe out of `new`, and gives the entries that are left."""
@@ -212,5 +231,5 @@ class FileCursor(Cursor):
     def to_json(self) -> dict[str, Any]:
         entries = [*self._retired, *self._entries.values()]
         return {"sources": self._sources, "files": [dict(vars(entry)) for entry in entries]} | (
-            {"follows": True} if self._follows else {}
+            {"follows": True} if self._has_followed else {}
         )

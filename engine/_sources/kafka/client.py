@@ -151,6 +151,10 @@ class Client:
             "Check the address, and the settings of TLS and SASL in config (--kafka-config)."
         )
 
+    def last_known_high(self, partition: int) -> int:
+        """As of the latest fetch. It is negative before the first."""
+        return int(self._consumer.get_watermark_offsets(*self._places({partition: 0}), cached=True)[1])
+
     def assign(self, offsets: Mapping[int, int]) -> None:
         if offsets:
             self._consumer.incremental_assign(self._places(offsets))

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import buffer_of
+from engine._arrow.arrays import buffer_of, is_true, python_texts, validity
 from engine._arrow.columns import column_names
-from engine._arrow.rows import plain, take_rows
+from engine._arrow.rows import empty_batch, join_batches, plain, take_rows
 from engine._arrow.types import Array, logical_type
 from engine._errors import FloodmarkError, InputError, JobError
 from engine._sources.contract import Chunk, Needs
@@ -21,10 +21,13 @@ from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets
 from engine._sources.memory import as_table
 from engine._sources.schemas import conform, merge_schemas, needed_positions
 from engine._sources.text.blocks import Block
+from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.json_lines import JsonLines
 from engine._sources.text.rows import ParsedBlock, TextPiece, new_column, schema_of, settle_columns
 
 _HEAD_MESSAGES = 1024
+_SPELLINGS: dict[pa.DataType, str] = {pa.int64(): "^(0|-?[1-9][0-9]{0,18})$", pa.bool_(): "^(?i:true|false)$"}
+_WIDER_CURE = "Give a type that holds both in column_types (--column-type); with a checkpoint, start afresh."
 
 
 class Decoder(ABC):
@@ -79,18 +82,36 @@ class _Json(Decoder):
         self._columns, self._places, self.schema = columns, places, schema_of(columns, places)
 
     def rows(self, values: Array) -> Chunk:
-        piece = TextPiece(self._layout, _lines(values), self._columns, self._places, None)
+        misfits: dict[int, str] = {}
+        parsed = ParsedBlock.parse(self._name, self._layout, block := _lines(values), self._columns)
+        while (wider := parsed.misfit(self._columns)) and (found := self._misfits(block, self._columns[wider.name])):
+            misfits |= found
+            is_misfit = pa.array(np.isin(np.arange(len(values)), list(misfits)))
+            block = _lines(pc.if_else(is_misfit, pa.scalar(b"{}", values.type), values))
+            parsed = ParsedBlock.parse(self._name, self._layout, block, self._columns)
+        piece = TextPiece(self._layout, block, self._columns, self._places, parsed)
         piece.file = self._name
         (chunk,) = piece.chunks()
         broken = {row: reason.replace("The line", "The message", 1) for row, reason in chunk.broken.items()}
-        return replace(chunk, file=None, broken=broken)
+        return replace(chunk, file=None, broken=dict(sorted((broken | misfits).items())))
+
+    def _misfits(self, block: Block, column: TextColumn) -> dict[int, str]:
+        """A file can be mended, but a message that needs a wider type would stop its topic for good."""
+        as_text = {column.name: TextColumn(column.name, ColumnUse.CARRIED, pa.string())}
+        texts: Any = ParsedBlock.parse(self._name, self._layout, block, as_text).values[column.name]
+        fits = pc.match_substring_regex(texts, _SPELLINGS.get(column.type, ""))
+        rows = np.flatnonzero(validity(texts) & ~is_true(fits))
+        return {
+            row: f"The column {column.name!r} began as {column.type}, and here holds {text[:80]!r}. {_WIDER_CURE}"
+            for row, text in zip(rows.tolist(), python_texts(texts.take(rows)), strict=True)
+        }
 
 
 class _ByFunction(Decoder):
     """A batch on which the function fails is halved, until the messages that are at fault stand alone."""
 
     def __init__(self, kafka: Kafka, needs: Needs, sample: Array, decode: Callable[[Any], Any]) -> None:
-        self._kafka, self._decode = kafka, decode
+        self._kafka, self._decode, self._is_typed = kafka, decode, needs.schema is not None
         if needs.schema is not None:
             self.schema = needs.schema
             return
@@ -100,11 +121,24 @@ class _ByFunction(Decoder):
             raise InputError(f"None of the first messages of the topic {kafka.topic!r} can be read. {broken[0]}")
         found, given = merge_schemas(("a message", each.schema) for each in tables), dict(kafka.column_types)
         fields = map(found.field, needed_positions(found, needs))
-        self.schema = pa.schema([(each.name, given.get(each.name, logical_type(each.type))) for each in fields])
+        types = {each.name: given.get(each.name, logical_type(each.type)) for each in fields}
+        for name in (name for name, type in types.items() if pa.types.is_null(type)):
+            types[name] = pa.float64() if name in needs.numbers | needs.ranked else pa.string()
+        self.schema, self._is_typed = pa.schema(types), True
+
+    def _conformed(self, table: pa.Table) -> pa.Table:
+        """A value that does not fit is a fault of its message."""
+        try:
+            batch = join_batches(table.to_batches() or [empty_batch(table.schema)])
+            return pa.Table.from_batches([conform(batch, self.schema, {}, "the message")])
+        except InputError as error:
+            raise ValueError(error) from None
 
     def _tables(self, values: Array, first: int, broken: dict[int, str]) -> list[pa.Table]:
         try:
-            decoded = self._decode(values.cast(pa.binary()))
+            table = as_table(self._decode(values.cast(pa.binary())))
+            if self._is_typed and self.schema.names:
+                table = self._conformed(table)
         except (FloodmarkError, MemoryError):
             raise
         except Exception as error:
@@ -114,14 +148,13 @@ class _ByFunction(Decoder):
             cause = without_secrets(error, self._kafka)[:200]
             broken[first] = f"The message cannot be decoded: {type(error).__name__}: {cause}."
             return []
-        if len(table := as_table(decoded)) != len(values):
+        if len(table) != len(values):
             raise JobError(f"decode gave {len(table):,} rows for {len(values):,} messages. It must give one for each.")
         return [table]
 
     def rows(self, values: Array) -> Chunk:
         broken: dict[int, str] = {}
-        name, parts = f"the topic {self._kafka.topic!r}", self._tables(values, 0, broken)
-        batches = [conform(batch, self.schema, {}, name) for table in parts for batch in table.to_batches()]
+        batches = [batch for table in self._tables(values, 0, broken) for batch in table.to_batches()]
         if not self.schema.names:
             return Chunk(pa.record_batch({"": pa.nulls(len(values))}).select([]), None, broken)
         columns = [

@@ -16,7 +16,7 @@ from engine._sources.kafka.client import MESSAGES, TIMESTAMP
 
 
 @dataclass
-class Queue:
+class PartitionQueue:
     """The messages of one partition that have been fetched, and not yet given."""
 
     parts: list[tuple[pa.RecordBatch, Int64s]] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Queue:
         return taken
 
 
-def merged(queues: Iterable[tuple[int, Queue]]) -> tuple[pa.RecordBatch, int]:
+def merged(queues: Iterable[tuple[int, PartitionQueue]]) -> tuple[pa.RecordBatch, int]:
     """The messages up to the last of the partition that runs dry first, and that partition. No queue is empty."""
     listed = sorted(queues, key=lambda each: each[0])
     limit, dry = min((queue.highest, partition) for partition, queue in listed)

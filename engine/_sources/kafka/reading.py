@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from time import monotonic, sleep
+from time import monotonic, monotonic_ns, sleep
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from engine._errors import AFRESH, InputError, warn
 from engine._sources.contract import OFFSET, PARTITION, News, Waiting
 from engine._sources.kafka.client import TIMESTAMP, Client, Extent, Polled, Unreachable
 from engine._sources.kafka.description import Kafka
-from engine._sources.kafka.merging import Queue, merged
+from engine._sources.kafka.merging import PartitionQueue, merged
 
 QUEUED_BYTES = 256 << 20
 """Past this, the partitions that are furthest ahead are not fetched."""
@@ -43,14 +43,14 @@ class _Fetch:
     high: int = 0
     is_assigned: bool = False
     is_caught_up: bool = False
-    queue: Queue = field(default_factory=Queue)
+    queue: PartitionQueue = field(default_factory=PartitionQueue)
 
     @property
     def is_done(self) -> bool:
         return self.end is not None and self.reached >= self.end
 
 
-class Reading:
+class TopicReading:
     def __init__(
         self, kafka: Kafka, marks: Mapping[int, Mark], ends: Mapping[int, int] | None, with_keys: bool
     ) -> None:
@@ -70,6 +70,10 @@ class Reading:
         fetches = self._fetches.items()
         return {number: max((each.high if each.end is None else each.end) - each.given, 0) for number, each in fetches}
 
+    @property
+    def _is_caught_up(self) -> bool:
+        return all(each.is_caught_up for each in self._fetches.values())
+
     def __iter__(self) -> Iterator[pa.RecordBatch | News]:
         """Empty news says only that no more is at hand."""
         waiting = Waiting()
@@ -88,13 +92,16 @@ class Reading:
                     yield News()
                     continue
                 self._assign(client)
+                was_caught_up, began = self._is_caught_up, monotonic_ns()
                 polled = client.poll(with_keys=self._with_keys)
-                ended = self._take_in(polled)
+                if was_caught_up and len(polled.messages) and not polled.is_full:
+                    yield News(waited=monotonic_ns() - began)
+                ended = self._take_in(client, polled)
                 yield from [News(ended=ended)] if ended else ()
                 yield from self._in_order()
                 if len(polled.messages) or client.is_in_doubt:
                     waiting.interrupt()
-                if self._follows and all(each.is_caught_up for each in self._fetches.values()):
+                if self._is_caught_up:
                     passed = {number: each.given for number, each in self._fetches.items()}
                     yield News(waited=waiting.goes_on(), passed=passed)
                 elif not (polled.is_full if self._follows else len(polled.messages)):
@@ -115,7 +122,7 @@ class Reading:
             yield messages
             yield from [News(ended=[dry])] if fetches[dry].is_done else ()
 
-    def _take_in(self, polled: Polled) -> list[int]:
+    def _take_in(self, client: Client, polled: Polled) -> list[int]:
         """Gives the partitions that have turned out to have no more, and have none queued."""
         wanting = [number for number, each in self._fetches.items() if each.end not in (None, each.mark.offset)]
         partitions = numbers_of(polled.messages[PARTITION], np.int32)
@@ -123,6 +130,9 @@ class Reading:
         for number, (count, stop) in enumerate(zip(counts.tolist(), counts.cumsum().tolist(), strict=True)):
             if count and self._fetches[number].is_assigned:
                 self._queue(number, polled.messages.take(order[stop - count : stop]))
+                if self._follows:  # Under a steady trickle, no fetch comes back empty to say so.
+                    fetch, high = self._fetches[number], client.last_known_high(number)
+                    fetch.high, fetch.is_caught_up = max(fetch.high, high), 0 <= high <= fetch.reached
         for number, offset in polled.ends.items():
             if (fetch := self._fetches[number]).is_assigned and offset >= fetch.reached:
                 fetch.reached, fetch.is_caught_up = offset, self._follows

@@ -78,6 +78,7 @@ class Cluster:
             incremental_unassign=lambda given: [
                 (places.pop(each.partition), told.pop(each.partition, 0)) for each in given
             ],
+            get_watermark_offsets=lambda asked, cached: (0, len(self.partitions[asked.partition])),
             consume=consume,
             close=places.clear,
         )
@@ -116,7 +117,7 @@ def test_a_partition_that_is_far_ahead_is_not_fetched(cluster, monkeypatch):
     monkeypatch.setattr(client, "_POLL_MESSAGES", 100)
     cluster.partitions = {0: list(range(10_000, 20_000)), 1: list(range(10_000))}
     marks, given = dict.fromkeys(cluster.partitions, reading.Mark(0)), 0
-    for item in reading.Reading(Kafka("stand-in", "t"), marks, dict.fromkeys(marks, 10_000), False):
+    for item in reading.TopicReading(Kafka("stand-in", "t"), marks, dict.fromkeys(marks, 10_000), False):
         given += getattr(item, "num_rows", 0)
         assert cluster.fetched - given < 1000
     assert given == 20_000

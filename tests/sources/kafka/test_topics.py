@@ -242,6 +242,8 @@ def test_no_secret_reaches_a_message_or_a_checkpoint(topic, tmp_path, monkeypatc
     for text, cause in [
         ("sasl.password=hush", "No broker answers at 127.0.0.1"),
         ("hush", "a setting on each line"),
+        ("[client]\nsecurity.protocol=ssl", "Line 1 is none"),
+        ("sasl.password hush==", "No broker answers"),
         ("sasl.password=hush\nsecurity.protocol=hush", "settings for Kafka are wrong"),
     ]:
         (tmp_path / "client.properties").write_text(text)
@@ -290,3 +292,15 @@ def test_a_broker_that_goes_away_is_waited_for(topic, monkeypatch, end):
 def test_flags_that_do_not_go_together(arguments, cause):
     result = CliRunner().invoke(app, ["run", *arguments, *FLAGS])
     assert result.exit_code == 2 and cause in result.stderr and "hush" not in result.stderr
+
+
+@pytest.mark.parametrize("decode", [None, lambda values: [json.loads(each) for each in values.to_pylist()]])
+def test_a_message_that_needs_a_wider_type_is_a_bad_row(topic, tmp_path, decode):
+    job = JOB.replace(key="k", aggregates={"v": "sum(v)"}, on_invalid="reject")
+    folders = {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
+    topic.send(events(0, 1, k=1, v=None))
+    job.write(topic.source(decode=decode), **folders, finish=False)
+    topic.send(events(0, 2.5, k=1, v=1) + events(0, 3, k="x", v=1) + events(0, 4, k=1, v=1.5))
+    job.write(topic.source(decode=decode), **folders)
+    assert pq.read_table(tmp_path / "out/rejected")["_offset"].to_pylist() == [1, 2]
+    assert pq.read_table(tmp_path / "out/windows")["v"].to_pylist() == [1.5]

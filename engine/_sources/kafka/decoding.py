@@ -70,7 +70,8 @@ class _Json(Decoder):
         layout.one_row_a_line = True
         needs = needs.given(layout.found.__contains__)
         columns = {name: new_column(name, options, needs) for name in (*needs.columns, *layout.found)}
-        columns |= ParsedBlock.parse(self._name, layout, _lines(sample), columns).columns
+        if needs.schema is None:
+            columns |= ParsedBlock.parse(self._name, layout, _lines(sample), columns).columns
         # With no readable message to go by, each one will say what is wrong with it.
         is_trusted = needs.schema is not None or not layout.names
         places = {name: tuple(name.split(".")) for name in needs.required if is_trusted} | layout.found
@@ -126,9 +127,12 @@ class _ByFunction(Decoder):
             types[name] = pa.float64() if name in needs.numbers | needs.ranked else pa.string()
         self.schema, self._is_typed = pa.schema(types), True
 
-    def _conformed(self, table: pa.Table) -> pa.Table:
+    def _as_table(self, decoded: object) -> pa.Table:
         """A value that does not fit is a fault of its message."""
         try:
+            table = as_table(decoded)
+            if not (self._is_typed and self.schema.names):
+                return table
             batch = join_batches(table.to_batches() or [empty_batch(table.schema)])
             return pa.Table.from_batches([conform(batch, self.schema, {}, "the message")])
         except InputError as error:
@@ -136,9 +140,7 @@ class _ByFunction(Decoder):
 
     def _tables(self, values: Array, first: int, broken: dict[int, str]) -> list[pa.Table]:
         try:
-            table = as_table(self._decode(values.cast(pa.binary())))
-            if self._is_typed and self.schema.names:
-                table = self._conformed(table)
+            table = self._as_table(self._decode(values.cast(pa.binary())))
         except (FloodmarkError, MemoryError):
             raise
         except Exception as error:

@@ -20,7 +20,7 @@ from engine._cli import app
 from engine._plan.needs import needs_of
 from engine._run.progress import observing
 from engine._sources.contract import Needs
-from engine._sources.kafka import client, reading, source
+from engine._sources.kafka import client, reading, source, spans
 from engine._sources.opening import open_source
 from tests.brokers import START, events, needs_the_mock
 
@@ -238,7 +238,7 @@ def test_no_secret_reaches_a_message_or_a_checkpoint(topic, tmp_path, monkeypatc
     assert said[0].exit_code == 0
     assert not any(b"hush" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     topic.mock.call("broker_set_down", 1)
-    monkeypatch.setattr(source, "PATIENCE", 0.5)
+    monkeypatch.setattr(spans, "PATIENCE", 0.5)
     for text, cause in [
         ("sasl.password=hush", "No broker answers at 127.0.0.1"),
         ("hush", "a setting on each line"),

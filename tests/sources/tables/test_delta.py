@@ -15,7 +15,7 @@ from pyroaring import BitMap
 from engine import Files, FloodmarkWarning, InputError, Job
 from tests.answers import answer, job_of
 
-pytestmark = pytest.mark.filterwarnings("error::engine.FloodmarkWarning")
+pytestmark = pytest.mark.filterwarnings("error::engine.FloodmarkWarning", "ignore:Under the watermark never")
 
 
 def rows(*values, start=0, **others):
@@ -115,7 +115,6 @@ def delete_by_vector(table, positions):
     commit(table, protocol("deletionVectors"), {"remove": {"path": added["path"], "dataChange": True}}, {"add": again})
 
 
-@pytest.mark.filterwarnings("ignore:Under the watermark never")
 def test_deletion_vectors(tmp_path):
     table, gone = tmp_path / "a table", [0, 5, *range(131_000, 270_000), 299_999]
     write_deltalake(table, rows(*range(300_000)))
@@ -129,7 +128,6 @@ def test_deletion_vectors(tmp_path):
         job.write(table, **places)
 
 
-@pytest.mark.filterwarnings("ignore:Under the watermark never")
 def test_a_checkpoint_takes_later_commits(tmp_path):
     table, places = tmp_path / "table", {"out": tmp_path / "out", "checkpoint": tmp_path / "state"}
     DeltaTable.create(table, rows().schema)

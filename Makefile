@@ -53,7 +53,7 @@ bench-quick: .venv/.bench .venv/.built
 
 # Tuning, the doctor, checkpoints, text formats, Kafka, Ray, Nexmark and, where they are installed, Flink and Bytewax.
 bench-features: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats kafka ray stream_engines)
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats kafka following ray stream_engines)
 	$(BIN)/python -m pytest benchmarks/test_nexmark.py --rows 5000000 --threads 1 --seconds 1
 	$(BIN)/python -m benchmarks.tune_chart
 

@@ -3,10 +3,12 @@
 import io
 import json
 import random
+import re
 import threading
 import warnings
 from contextlib import closing
 from datetime import UTC, datetime
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fastavro
@@ -17,6 +19,7 @@ from typer.testing import CliRunner
 
 from engine import FloodmarkWarning, InputError, Job, JobError, Join, Kafka, Side, doctor, tune
 from engine._cli import app
+from engine._lab.prometheus import serving
 from engine._plan.needs import needs_of
 from engine._run.progress import observing
 from engine._sources.contract import Needs
@@ -304,3 +307,16 @@ def test_a_message_that_needs_a_wider_type_is_a_bad_row(topic, tmp_path, decode)
     job.write(topic.source(decode=decode), **folders)
     assert pq.read_table(tmp_path / "out/rejected")["_offset"].to_pylist() == [1, 2]
     assert pq.read_table(tmp_path / "out/windows")["v"].to_pylist() == [1.5]
+
+
+def test_the_lag_is_among_the_metrics(topic, monkeypatch):
+    topic.send(events(0, *range(30)))
+    for name, value in {"BATCH_MESSAGES": 5, "SAMPLE_MESSAGES": 1}.items():
+        monkeypatch.setattr(source, name, value)
+    monkeypatch.setattr(client, "_POLL_MESSAGES", 10)
+    with serving("127.0.0.1", 0) as port, closing(HTTPConnection("127.0.0.1", port)) as connection:
+        lags = []
+        for _ in JOB.replay(topic.source()):
+            connection.request("GET", "/metrics")
+            lags += re.findall(r'lag_messages\{partition="0".* (.*)', connection.getresponse().read().decode())
+    assert lags[-1] == "0.0" and all(0 <= float(each) <= 25 for each in lags)

@@ -8,7 +8,7 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, widen_extent
 from engine._kernels.base.columns cimport Column, Selection, consecutive
@@ -118,6 +118,24 @@ def key_groups(Batch batch not None):
                 groups[rows.base + i] = key_group(&cells[i])
             rows.base += CHUNK
     return np.asarray(groups)
+
+
+def key_hashes(tuple columns, Py_ssize_t count):
+    """64 bits for the values of each row, which are the same in every process."""
+    cdef uint64_t[::1] hashes = np.empty(count, np.uint64)
+    cdef KeyEncoder encoder = KeyEncoder(len(columns))
+    cdef Selection rows = Selection(0, consecutive(), 0)
+    cdef Cell[CHUNK] cells
+    cdef Py_ssize_t i
+    encoder.bind(tuple([any_column(column, count) for column in columns]))
+    with nogil:
+        while rows.base < count:
+            rows.count = min(CHUNK, count - rows.base)
+            encoder.encode(rows, cells)
+            for i in range(rows.count):
+                hashes[rows.base + i] = stable_hash(&cells[i])
+            rows.base += CHUNK
+    return np.asarray(hashes)
 
 
 def route(Batch batch not None, Py_ssize_t shards):

@@ -101,7 +101,7 @@ def first_window_holding(plan: Plan, time: int) -> Bounds | None:
 def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
     """Of several keys' sessions, the first to end."""
     found = []
-    for shard in runtime.shards:
+    for shard in runtime.each_shard():
         state = shard.stage(Windows).dump()
         found.append(first_holding(numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64), time))
     return first_to_end(found)
@@ -119,7 +119,7 @@ def first_to_end(candidates: Iterable[Bounds | None]) -> Bounds | None:
 
 
 def oldest_open(runtime: Runtime) -> Bounds | None:
-    return first_to_end(shard.stage(Windows).oldest_open() for shard in runtime.shards)
+    return first_to_end(shard.stage(Windows).oldest_open() for shard in runtime.each_shard())
 
 
 def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:

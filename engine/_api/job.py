@@ -1,7 +1,7 @@
 """The ways to run a job."""
 
-import os
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from engine._api.stream import Stream, restored_stream
@@ -11,6 +11,7 @@ from engine._run.log import fitted_to
 from engine._run.replay import replay
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
+from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
 from engine._spec.options import Options, given_options
 from engine._spec.quantities import DurationLike
@@ -23,33 +24,48 @@ class Job(Options):
     """What to compute from a log. It is immutable, picklable and checked when built.
 
     Every way to run it takes `threads` (by default, the cores that the process may use) and `memory_limit`
-    (a size of state, such as "4GiB", past which the run stops with a `StateError`).
+    (a size of state, such as "4GiB", past which the run stops with a `StateError`). With `spill`, a folder, state past
+    the limit goes there instead.
     """
 
-    def run(self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None) -> Result:
+    def run(
+        self,
+        source: object,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
+    ) -> Result:
         """Replay a whole log, and give all that came of it."""
         require_end("run", source)
-        with within_memory(memory_advice(self, Resources.parse(threads, memory_limit))):
-            return join_results(list(self.replay(source, threads=threads, memory_limit=memory_limit)))
+        resources = Resources.parse(threads, memory_limit, spill)
+        with within_memory(memory_advice(self, resources)):
+            return join_results(list(replay(fitted_to(self, source), source, resources)))
 
     def replay(
-        self, source: object, *, threads: int | None = None, memory_limit: int | str | None = None
+        self,
+        source: object,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> Iterator[Result]:
         """As `run`, a result at a time. A large firing, as at the end of the input, comes as several results."""
-        return replay(fitted_to(self, source), source, Resources.parse(threads, memory_limit))
+        return replay(fitted_to(self, source), source, Resources.parse(threads, memory_limit, spill))
 
     def write(
         self,
         source: object,
-        out: str | os.PathLike[str],
+        out: FolderLike,
         *,
         overwrite: bool = False,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FolderLike | None = None,
         checkpoint_every: int | DurationLike | None = None,
         finish: bool = True,
         ray: str | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> Stats:
         """As `run`, streamed to Parquet in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
 
@@ -62,24 +78,39 @@ class Job(Options):
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
-        resources = Resources.parse(threads, memory_limit)
+        resources = Resources.parse(threads, memory_limit, spill)
         if ray is not None:
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 
             return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
         with (
+            closing(resources),
             within_memory(memory_advice(self, resources)),
             JobCall(fitted_to(self, source), source, request, resources) as call,
         ):
             return call.idle_stats() if call.is_done else carry_out(call, LocalWriter(call))
 
-    def start(self, schema: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
+    def start(
+        self,
+        schema: Any = None,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
+    ) -> Stream:
         """A stream to push batches into. Without `schema`, the first batch sets the types."""
-        return Stream(self, Resources.parse(threads, memory_limit), schema)
+        return Stream(self, Resources.parse(threads, memory_limit, spill), schema)
 
-    def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> Stream:
+    def restore(
+        self,
+        saved: bytes,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
+    ) -> Stream:
         """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
-        return restored_stream(self, Resources.parse(threads, memory_limit), saved)
+        return restored_stream(self, Resources.parse(threads, memory_limit, spill), saved)
 
     def _repr_html_(self) -> str:
         return fields_html("Job", given_options(self))

@@ -23,6 +23,7 @@ from engine._run.prepare import Prepared, Preparer
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
+from engine._run.spill.runtime import runtime_for
 from engine._snapshot.state import Provisional, Snapshot, write_snapshot, write_untyped_snapshot
 from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
@@ -53,7 +54,7 @@ class Stream:
             self._runtime, self._provisional = self._begin(Plan(job, as_schema(schema))), "declared"
 
     def _begin(self, plan: Plan) -> Runtime:
-        runtime = Runtime(plan, self._resources)
+        runtime = runtime_for(plan, self._resources)
         for advance in self._early_advances:
             deque(drive_one(runtime, move_of(plan, advance), 1), maxlen=0)
         return runtime
@@ -147,10 +148,13 @@ class Stream:
     def _change(self, runtime: Runtime, items: Sequence[Prepared | Move]) -> Result:
         threads = self._resources.threads
         try:
-            return join_results([result for item in items for _, result, _ in drive_one(runtime, item, threads)])
+            results = [result for item in items for _, result, _ in drive_one(runtime, item, threads)]
+            results += runtime.catch_up(counts_too=False)
+            return join_results(results)
         except BaseException as error:
             failure = error if isinstance(error, StateError) else state_error(error, self._memory_advice)
             self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
+            self._resources.close()
             if failure is error or not isinstance(error, Exception):
                 raise
             raise failure from error
@@ -186,6 +190,7 @@ class Stream:
             result = self._change(runtime, [FINISH])
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             runtime.close()
+            self._resources.close()
             return result
 
     @property
@@ -208,7 +213,7 @@ class Stream:
         instant = None if time is None else parse_instant(time, "time")
         with self._lock:
             runtime = self._current()
-            if runtime.shards:  # A finished stream has none, and can still say so.
+            if not runtime.is_closed:  # A finished stream can still say so.
                 self._check_usable()
             return explain(runtime, instant, self._job, runtime.time.watermark)
 

@@ -60,7 +60,7 @@ def replay_join(join: JoinOptions, sources: Sequence[object], resources: Resourc
         for side, source in enumerate(sources):
             with on_side(side):
                 opened = open_source(source, side_needs(join, side, resources.threads))
-                logs.append(Log(reading_job(join, side), opened, resources.threads))
+                logs.append(Log(reading_job(join, side), opened, resources))
         runtime = JoinRuntime(join, [begun_side(join, side, log) for side, log in enumerate(logs)], resources)
         runtime.draft()
     return _results(JoinReplay(logs, runtime))

@@ -25,28 +25,19 @@ from engine._run.repeats import no_courses
 from engine._run.stages.contract import LateRows
 from engine._run.time import Time
 from engine._sources.contract import Needs
-from engine._spec import aggregates
-from engine._spec.formulas import calls_of
+from engine._spec.formulas import follow_arrival
 from engine._spec.joins import SIDES, JoinOptions, job_after, job_of
 from engine._spec.options import Options
 
 ROW = "\0row"
 """Each row's position in its log, which is carried if `follows_order`."""
 SUFFIX = "_right"
-_BY_ARRIVAL = (
-    aggregates.First,
-    aggregates.Last,
-    aggregates.Collect,
-    aggregates.Increase,
-    aggregates.MinBy,
-    aggregates.MaxBy,
-)
 
 
 def follows_order(join: JoinOptions) -> bool:
     """Whether the windows after it can tell the order of rows that have one time."""
     later = job_after(join)
-    return later is not None and any(isinstance(each, _BY_ARRIVAL) for each in calls_of(later.aggregates).values())
+    return later is not None and follow_arrival(later.aggregates)
 
 
 @contextmanager

@@ -30,7 +30,9 @@ class JoinCall(Call[JoinState, JoinStats]):
         self._join, inputs = join, []
         for side, source in enumerate(sources):
             with on_side(side):
-                inputs.append(Input(reading_job(join, side), source, side_needs(join, side, resources.threads)))
+                inputs.append(
+                    Input(reading_job(join, side), source, side_needs(join, side, resources.threads), resources)
+                )
         super().__init__(describe_join(join), inputs, request, resources)
 
     def open(self, saved: bytes | None, places: Any) -> None:

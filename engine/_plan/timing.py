@@ -82,6 +82,8 @@ class Timing:
         self.unit = finest([self.bound_unit, *(reader.unit for reader in readers.values())])
         self.tick = NANOS[self.unit]
         self.lateness = self.span(job.allowed_lateness)
+        self.lateness_rule = {"span": self.lateness, "since": UNSET, "floor": UNSET}
+        """A `Lateness` of the kernels."""
         self.settle()
 
     @property
@@ -111,6 +113,20 @@ class Timing:
 
     def span(self, duration: Duration | None, absent: int = 0) -> int:
         return absent if duration is None else duration.nanos // self.tick
+
+    def expiry(self, watermarks: Any) -> Any:
+        """Windows that end at or before this have expired. Of one watermark, or of an array of them."""
+        span, since, floor = self.lateness_rule.values()
+        trailing = np.maximum(np.maximum(watermarks, UNSET + span) - span, floor)
+        return np.where(watermarks <= since, floor, np.where(watermarks == END, END, trailing))
+
+    def expires_at(self, end: int) -> int:
+        """The watermark at which a window expires that has yet to."""
+        return min(max(end + self.lateness, self.lateness_rule["since"] + 1), END)
+
+    def horizon(self, watermarks: Any) -> Any:
+        """Windows that end at or before this have given their result."""
+        return self.expiry(watermarks) if self._job.emit == "final" else watermarks
 
     def instant(self, instant: Instant, *, round_up: bool = False) -> int:
         """An instant with no zone is wall time in `time_zone`, or else in the column's zone. It saturates."""

@@ -9,26 +9,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.arrays import numbers_of
 from engine._arrow.rows import join_batches, plain, take_rows
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
 from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle
 from engine._ray.combine import Combiner, can_combine
-from engine._ray.parcels import Parcel, batch_of, columns_of
+from engine._ray.parcels import Parcel
 from engine._ray.prefix import BundleStart, has_summary
 from engine._ray.staging import Staging
 from engine._run.codebooks import Codebooks
 from engine._run.counts import NOTHING, Counts
 from engine._run.intake import Intake, Scanned
 from engine._run.outlook import Stops
+from engine._run.portable import batch_of, columns_of, visible_steps
 from engine._run.prepare import Prepared
 from engine._run.set_aside import origins, rejected_rows
 from engine._run.stages.contract import Dumps
-from engine._run.steps import CLOCK, NO_STEPS, POSITION, WATERMARK, Steps
+from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
 from engine._run.time import Time
-from engine._spec.windows import Cumulative, Sliding, Tumbling, stride_of
 from engine._write.tables import Staged
 
 _UNSCANNED_ROW_BYTES = 24
@@ -102,17 +102,17 @@ class _Packer:
         plan, steps = self._plan, scanned.steps
         times = numbers_of(prepared.times.events, np.int64)
         watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
-        self._bound, lateness = int(watermarks[-1]), plan.timing.lateness
+        self._bound = int(watermarks[-1])
         lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
-        horizons = np.repeat(_earlier(watermarks, lateness) if plan.job.emit == "final" else watermarks, lengths)
+        horizons = np.repeat(plan.timing.horizon(watermarks), lengths)
         ahead = (times > horizons) & (not plan.job.dedupe)
         loose = None if self.combiner is None else np.flatnonzero(~self.combiner.take(prepared, ahead))
         behind = np.flatnonzero(~ahead)
         # 0 is the step that was in force when the batch began.
         in_force = np.searchsorted(steps[:, POSITION], behind, "right")
-        suspects = times[behind] < _earlier(watermarks[in_force], lateness)
+        suspects = times[behind] < plan.timing.expiry(watermarks[in_force])
 
-        for_all = _visible(plan, steps)
+        for_all = visible_steps(plan, steps)
         needed = for_all.copy()
         needed[in_force[in_force > 0] - 1] = True
         kept = np.flatnonzero(needed)
@@ -162,31 +162,3 @@ class _Packer:
                 parcel = replace(parcel, suspects=suspects, origins=take_rows(suspect_rows, pa.array(picks)))
             parcels.append(parcel)
         return parcels
-
-
-def _earlier(times: Int64s, span: int) -> Int64s:
-    return np.maximum(times, UNSET + span) - span if span else times
-
-
-def _visible(plan: Plan, steps: Steps) -> NDArray[np.bool_]:
-    """The steps of a batch that an owner needs even if it gets no rows. Final results do not show when they fired."""
-    job, span = plan.job, plan.timing.span
-    visible = np.zeros(len(steps), np.bool_)
-    if plan.shows_steps:
-        marks, window = steps[:, WATERMARK], job.window
-        if isinstance(window, Tumbling | Sliding | Cumulative) and plan.timing.calendar is None and not plan.later:
-            marks = _periods(marks, stride_of(window) // plan.timing.tick, span(window.offset) + span(window.size))
-        visible[1:] = marks[1:] != marks[:-1]
-        if job.early is not None:
-            ticks = _periods(steps[:, CLOCK], span(job.early), 0)
-            visible[1:] |= ticks[1:] != ticks[:-1]
-        visible[:1] = True
-    visible[-1:] = True
-    return visible
-
-
-def _periods(times: Int64s, period: int, offset: int) -> Int64s:
-    """Numbers that change where the times reach `offset` plus a multiple of `period`. Nothing overflows."""
-    whole, rest = np.divmod(times, period)
-    numbers: Int64s = whole - (rest < offset % period)
-    return numbers

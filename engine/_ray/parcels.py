@@ -9,13 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine import _core
-from engine._arrow.rows import row_bytes, take, with_large_offsets
 from engine._plan.plan import Plan
-from engine._run.prepare import Prepared
+from engine._run.portable import batch_of, in_batches
 from engine._run.stages.contract import Dumps, KeyedRows
-from engine._run.steps import POSITION, Steps
-from engine._sources.contract import BATCH_ROWS, rows_that_fit
+from engine._run.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -37,15 +34,8 @@ class Parcel:
         return sum(part.nbytes for part in parts if part is not None)
 
     def portions(self, plan: Plan) -> Iterator["Portion"]:
-        if self.rows is None:
-            yield Portion(self, 0, None, self.steps.copy())
-            return
-        most = rows_that_fit(row_bytes(self.rows), min(plan.most_rows or BATCH_ROWS, BATCH_ROWS))
-        starts = range(0, self.rows.num_rows, most)
-        shares = np.split(self.steps, np.searchsorted(self.steps[:, POSITION], starts[1:]))
-        for start, steps in zip(starts, shares, strict=True):
-            rows = KeyedRows(batch_of(plan, self.rows.slice(start, most)), None)
-            yield Portion(self, start, rows, steps - np.array([start, 0, 0]))
+        for start, rows, steps in in_batches(plan, self.rows, self.steps):
+            yield Portion(self, start, None if rows is None else KeyedRows(batch_of(plan, rows), None), steps)
 
 
 class Portion(NamedTuple):
@@ -56,20 +46,3 @@ class Portion(NamedTuple):
     rows: KeyedRows | None
     steps: Steps
     nbytes: int = 0
-
-
-def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.RecordBatch:
-    """What the windows read of some rows, or of all, in types that are the same for every batch."""
-    times = prepared.times
-    columns = [times.events, *prepared.keys, *prepared.lanes, *([] if times.gaps is None else [times.gaps])]
-    if positions is not None:
-        picks = pa.array(positions)
-        columns = [take(column, picks) for column in columns]
-    return pa.record_batch({str(number): with_large_offsets(column) for number, column in enumerate(columns)})
-
-
-def batch_of(plan: Plan, rows: pa.RecordBatch) -> _core.Batch:
-    times, *rest = rows.columns
-    keys, lanes = rest[: len(plan.keys)], rest[len(plan.keys) :]
-    gaps = lanes.pop() if len(lanes) > len(plan.lanes) else None
-    return _core.Batch(times, keys, lanes, gaps=gaps, edges=plan.timing.edges(times))

@@ -3,6 +3,8 @@
 from operator import add
 from typing import NamedTuple
 
+from engine._errors import StateError
+
 
 class Counts(NamedTuple):
     """Counts add, so those of batches, shards, workers and calls combine with `+`. `Stats` explains each."""
@@ -41,3 +43,12 @@ class Size(NamedTuple):
 
 
 EMPTY = Size()
+
+
+def past_limit(state_bytes: int, limit: int, cause: str, *, spills: bool) -> StateError:
+    """`cause` ends in a cure."""
+    what = "The state that cannot go to disk" if spills else "The state"
+    return StateError(
+        f"{what} has grown to {state_bytes:,} bytes, past the memory_limit of {limit:,}. "
+        f"Most of it is {cause}; or raise the limit."
+    )

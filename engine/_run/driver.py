@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
+from engine._errors import InputError
 from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work, collected
 from engine._run.schedule import InFlight, Schedule
 
@@ -32,9 +34,9 @@ def drive_one(
     item: Item,
     threads: int,
     pause: Callable[[Work], bool] | None = None,
-) -> Iterator[tuple[Work, Collected, Phase]]:
+) -> Generator[tuple[Work, Collected, Phase], None, None]:
     """One item, now. Threads help with its branches if there is enough to do."""
-    if threads > 1 and program.wants_split():
+    if program.wants_split():
         program.split()
     work, branches = program.scan(item), program.branches
     end = Phase.PAUSED if pause is not None and pause(work) else Phase.DONE
@@ -47,6 +49,29 @@ def drive_one(
         for branch in unfinished:
             latest[branch] = program.apply(work, branch)
     yield from collected(program, work, latest, end)
+
+
+def caught_up(
+    turns: Iterator[tuple[Work, Collected, Phase]], catch_up: Callable[[], Iterator[Collected]]
+) -> Iterator[tuple[Work, Collected, Phase]]:
+    """For a program that puts work off: its results come before each pause, the end, and a fault in the input."""
+
+    def rest(work: Work) -> Iterator[tuple[Work, Collected, Phase]]:
+        return ((work, each, Phase.MIDWAY) for each in catch_up())
+
+    latest, is_whole = list[Work](), True
+    try:
+        for work, result, phase in turns:
+            latest, is_whole = [work], phase is not Phase.MIDWAY
+            if phase is Phase.PAUSED and (first := next(more := catch_up(), None)) is not None:
+                for following in chain([first], more):
+                    yield work, result, Phase.MIDWAY
+                    result = following
+            yield work, result, phase
+    except InputError:
+        yield from chain.from_iterable(map(rest, latest if is_whole else ()))
+        raise
+    yield from chain.from_iterable(map(rest, latest))
 
 
 class _Reader(Program[Item, Item, Any, None]):

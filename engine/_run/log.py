@@ -14,12 +14,14 @@ from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import time_columns
+from engine._run.aligned import Aligned
+from engine._run.by_arrival import ByArrival
 from engine._run.driver import prefetched
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
 from engine._run.program import Part
-from engine._run.reorder import Aligned, ByArrival
 from engine._run.repeats import Courses
+from engine._run.resources import Resources
 from engine._run.time import follows_topic
 from engine._sources.contract import OFFSET, PARTITION, Begun, Piece
 from engine._sources.kafka.description import Kafka
@@ -82,10 +84,10 @@ def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
 
 class Log:
     def __init__(
-        self, job: Options, source: object, threads: int, plan: Plan | None = None, planner: Planner = Plan
+        self, job: Options, source: object, resources: Resources, plan: Plan | None = None, planner: Planner = Plan
     ) -> None:
         """A `plan` is that of a run that goes on. Otherwise the first rows are read to make one."""
-        self.source, self._threads = open_source(source, needs_of(job, threads)), threads
+        self.source, self._resources = open_source(source, needs_of(job, resources.threads)), resources
         for name in options_that_look_ahead(job):
             if name == "align" and not (self.source.files and self.source.rereadable):
                 raise JobError("align reads files side by side, and this source is not files. Remove align.")
@@ -107,7 +109,7 @@ class Log:
         if job.align is not None:
             self.reordered = Aligned(self.plan, self.source)
         elif job.order == "arrival":
-            self.reordered = ByArrival(self.plan, self.source)
+            self.reordered = ByArrival(self.plan, self.source, resources)
 
     def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
         """Gives all the pieces, empty ones too: every reading must give the same."""
@@ -171,9 +173,9 @@ class Log:
         )
 
     def prefetched(self, plan: Plan, pieces: Iterable[Piece]) -> AbstractContextManager[Iterator[Prepared]]:
-        return prefetched(self.parts(plan, pieces), self._threads, self.may_read_ahead(plan))
+        return prefetched(self.parts(plan, pieces), self._resources.threads, self.may_read_ahead(plan))
 
     def look_ahead(self, pieces: Iterable[Piece]) -> Outlook:
         plan = self.plan.for_time_alone()
         with self.prefetched(plan, pieces) as batches:
-            return Outlook.of(plan, batches)
+            return Outlook.of(plan, batches, None if self._resources.spill is None else self._resources.spill_limit)

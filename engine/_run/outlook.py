@@ -30,8 +30,11 @@ class Outlook:
         """By part, in order: the lowest time in each batch."""
 
     @classmethod
-    def of(cls, plan: Plan, batches: Iterable[Prepared]) -> Self:
+    def of(cls, plan: Plan, batches: Iterable[Prepared], limit: int | None = None) -> Self:
+        """`limit` is on the bytes of the partitions."""
         outlook, time = cls(plan), Time(plan) if plan.job.known_partitions == "scan" and plan.partition else None
+        if time is not None and limit is not None:
+            time.keep_within(limit)
         for prepared in batches:
             outlook.note(prepared)
             if time is not None:

@@ -59,7 +59,7 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
         return False
 
     def split(self) -> None:
-        """Change the number of branches. Nothing is under way."""
+        """Share the state out anew, which may change the number of branches. Nothing is under way."""
         raise NotImplementedError
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import TypeAlias
 
 from engine._errors import changing_state, within_memory
-from engine._run.driver import drive, drive_one
+from engine._run.driver import caught_up, drive, drive_one
 from engine._run.intake import FINISH, Move, Scanned
 from engine._run.log import Log, needs_outlook
 from engine._run.prepare import Prepared
@@ -16,6 +16,7 @@ from engine._run.progress import report
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result
 from engine._run.runtime import Runtime
+from engine._run.spill.runtime import runtime_for
 from engine._run.unattended import warn_if_nothing_fires
 from engine._sources.contract import Piece
 from engine._sources.opening import is_followed
@@ -28,13 +29,13 @@ def replay(job: Options, source: object, resources: Resources) -> Iterator[Resul
     """What `Job.replay` gives. A source that cannot be opened fails here, and not at the first result."""
     if is_followed(source):
         warn_if_nothing_fires(job)
-    with within_memory(memory_advice(job, resources)):
-        log = Log(job, source, resources.threads)
-        return _results(Replay(log, Runtime(log.plan, resources)))
+    with within_memory(memory_advice(job, resources)), resources.closed_on_failure():
+        log = Log(job, source, resources)
+        return _results(Replay(log, runtime_for(log.plan, resources)))
 
 
 def _results(run: "Replay") -> Iterator[Result]:
-    with closing(run.runtime), within_memory(run.memory_advice):
+    with closing(run.runtime.resources), closing(run.runtime), within_memory(run.memory_advice):
         for turns in (run.read(), run.finish()):
             with closing(turns):
                 yield from (result for _, result, _ in turns)
@@ -61,7 +62,7 @@ class Replay:
             runtime.time.declare(outlook.partitions)
         parts = map(self._made_ready, log.parts(log.plan, pieces(), outlook))
         with closing(drive(runtime, parts, runtime.resources.threads, log.may_read_ahead(log.plan), pause)) as turns:
-            for work, result, phase in turns:
+            for work, result, phase in caught_up(turns, runtime.catch_up):
                 report(None if work.prepared is None else work.prepared.fraction, result.stats, runtime, log.source.lag)
                 yield work, result, phase
 

@@ -1,9 +1,14 @@
 """What a run may use."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from engine._errors import JobError
+from engine._run.spill.folder import SpillFolder
+from engine._sources.locations import parse_folder
 from engine._spec.options import Options
 from engine._spec.quantities import parse_count, parse_size
 from engine._spec.watermarks import Never
@@ -11,17 +16,47 @@ from engine._spec.watermarks import Never
 MOST_THREADS = 1024
 
 
+LEAST_LIMIT = 1 << 20
+"""With `spill`, what cannot go to disk may take this much under any limit."""
+
+
 @dataclass(frozen=True)
 class Resources:
     threads: int = 1
     memory_limit: int | None = None
+    spill: SpillFolder | None = None
 
     @classmethod
-    def parse(cls, threads: int | None, memory_limit: int | str | None) -> Self:
+    def parse(cls, threads: int | None, memory_limit: int | str | None, spill: object = None) -> Self:
+        if spill is not None and memory_limit is None:
+            raise JobError("spill needs a size past which state goes to disk. Add memory_limit (--memory-limit).")
         return cls(
             _usable_cores() if threads is None else parse_count(threads, "threads", MOST_THREADS),
             None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
+            None if spill is None else SpillFolder(parse_folder(spill, "spill")),
         )
+
+    @property
+    def spill_limit(self) -> int:
+        """On the state that cannot go to disk."""
+        return max(self.memory_limit or 0, LEAST_LIMIT)
+
+    def room_beside(self, fixed: int) -> int:
+        """For the state that can go to disk, beside so many bytes that cannot. To dump it is to copy it."""
+        assert self.memory_limit is not None
+        return max((self.memory_limit - fixed) // 2, self.memory_limit // 16)
+
+    @contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self.spill is not None:
+            self.spill.close()
 
 
 def _usable_cores() -> int:
@@ -34,8 +69,10 @@ def memory_advice(job: Options, resources: Resources) -> str:
     cures = {
         "Set a watermark, so that windows close.": isinstance(job.watermark, Never),
         "Set memory_limit, to learn what grows.": resources.memory_limit is None,
+        "Set spill, so that state goes to disk.": resources.spill is None,
         "Use fewer threads.": resources.threads > 1,
-        "Store the log in order of arrival, as order='arrival' holds all of it.": job.order == "arrival",
+        "Store the log in order of arrival, as order='arrival' holds all of it.": job.order == "arrival"
+        and resources.spill is None,
     }
     last = "Results that are held take memory too: write (--out) lets go of them. Otherwise use a larger machine."
     return " ".join([*filter(cures.get, cures), last])

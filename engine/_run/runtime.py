@@ -39,7 +39,7 @@ class State(NamedTuple):
 
 
 class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
-    sees_every_step = False
+    sees_every_step = is_closed = False
 
     def __init__(self, plan: Plan, resources: Resources, time: Time | None = None, counts: Counts = NOTHING) -> None:
         self.plan, self.resources, self.time = plan, resources, time or Time(plan)
@@ -123,9 +123,8 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         self._status, self._size, limit = status, size, self.resources.memory_limit
         self.stats = stats = stats_of(self._counts, size if self._tail is None else size + self._tail.size, status)
         if limit is not None and stats.state_bytes > limit:
-            partitions = f"{self.time.partition_count:,} partitions. Partition by a coarser column"
             whole = Size(stats.open_windows, stats.state_bytes)
-            raise too_large(whole, limit, self._chains, {partitions: status["state_bytes"]})
+            raise too_large(whole, limit, self._chains, {self.time.cause_of_size: status["state_bytes"]})
 
     @property
     def _chains(self) -> list[Chain]:
@@ -135,9 +134,11 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         return self.stats.open_windows if work.prepared is None else work.prepared.batch.rows
 
     def wants_split(self) -> bool:
+        if not self._can_split:
+            return False
         busy = self.resources.threads >= _SPARE_THREADS and self.stats.rows >= _SPLIT_AT_ROWS
         large = self.stats.open_windows >= SPLIT_AT_GROUPS or self._size.state_bytes >= _SPLIT_AT_BYTES
-        return self._can_split and (busy or large)
+        return busy or large
 
     @property
     def _can_split(self) -> bool:
@@ -153,12 +154,26 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         for shard, share in zip(self.shards, shared_out(dumps, self.plan, len(self.shards)), strict=True):
             shard.load(share)
 
+    def catch_up(self, *, counts_too: bool = True) -> Iterator[Result]:
+        """What comes of the rows that were put off. Without `counts_too`, only if a window or a late row may."""
+        return iter(())
+
+    def count_all(self) -> None:
+        """For a caller that has had all the results."""
+        for result in self.catch_up():
+            assert not result.windows.num_rows and not result.late.num_rows
+
+    def each_shard(self) -> Iterator[Shard]:
+        """To look at, one at a time."""
+        return iter(self.shards)
+
     def dump(self) -> State:
         """Nothing may be under way."""
         return State(self.time.dump(), self._counts, joined_dumps(each.dump() for each in self._chains), self.courses)
 
     def load(self, dumps: Dumps) -> None:
         """Take up the stages' state. Splitting first saves moving a large one."""
+        dumps = {section: list(states) for section, states in dumps.items()}
         if self._can_split and sum(len(state) for states in dumps.values() for state in states) >= SPLIT_AT_GROUPS:
             self.split()
         self._share_out(dumps)
@@ -168,4 +183,4 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def close(self) -> None:
         """Let go of the stages' state. Time and the stats can still be read."""
-        self.shards, self._tail = [], None
+        self.shards, self._tail, self.is_closed = [], None, True

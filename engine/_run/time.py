@@ -18,10 +18,11 @@ from engine._kernels.watermarks.partitions import Partitions
 from engine._kernels.watermarks.scanner import Scanner
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
+from engine._run.counts import past_limit
 from engine._run.generators import create_generator, given_to
 from engine._run.prepare import Prepared
 from engine._run.steps import Steps
-from engine._sources.contract import PARTITION, News
+from engine._sources.contract import BATCH_ROWS, PARTITION, News
 from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight, Strategy
 
@@ -98,9 +99,34 @@ class Time:
         """Let these partitions hold the watermark back before their first row."""
         values = self._plan.partition
         if names is not None and values is not None and len(names):
-            self._scanner.partitions.declare(
-                Column(names if values.reads_in_place(names.type) else values.adapt(names))
-            )
+            for start in range(0, len(names), BATCH_ROWS):
+                some = names[start : start + BATCH_ROWS]
+                self._scanner.partitions.declare(
+                    Column(some if values.reads_in_place(some.type) else values.adapt(some))
+                )
+                self._make_room()
+
+    def keep_within(self, limit: int) -> None:
+        """Refuse a partition that would take its state past this many bytes, before the memory is taken."""
+        self._scanner.most_bytes = limit
+        self._make_room()
+
+    def _make_room(self) -> None:
+        try:
+            if self._scanner.most_bytes != END:
+                self._scanner.make_room()
+        except OverflowError as error:
+            raise self._past_limit(error) from None
+
+    def _past_limit(self, error: OverflowError) -> Exception:
+        if self._scanner.most_bytes == END or type(needed := error.args[0]) is not int:
+            return error
+        return past_limit(needed, self._scanner.most_bytes, self.cause_of_size, spills=True)
+
+    @property
+    def cause_of_size(self) -> str:
+        fewer = ", or lower confirm_rows" if self._plan.job.confirm_rows > 1 else ""
+        return f"{self.partition_count:,} partitions. Partition by a coarser column{fewer}"
 
     def leave_out_unseen_steps(self) -> None:
         """For a reader of steps that is only the job's stages. Their results stay the same."""
@@ -114,7 +140,10 @@ class Time:
     def scan(self, prepared: Prepared, given: Array | None) -> Steps:
         with self.lock:
             before = None if prepared.chunk.news is None else self._hear(prepared.chunk.news)
-            steps = _core.scan(self._scanner, prepared.batch, given)
+            try:
+                steps = _core.scan(self._scanner, prepared.batch, given)
+            except OverflowError as error:
+                raise self._past_limit(error) from None
             steps = steps if before is None else np.concatenate([*before, steps])
             if prepared.chunk.finished is None:
                 return steps

@@ -18,6 +18,7 @@ from engine._run.intake import Advance
 from engine._run.repeats import Courses, no_courses
 from engine._run.resources import Resources
 from engine._run.runtime import Runtime, State
+from engine._run.spill.runtime import runtime_for
 from engine._run.stages.shard import Shard, keys_of
 from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
@@ -121,7 +122,7 @@ class Snapshot:
 
     def restore(self, resources: Resources) -> Runtime:
         assert self.plan is not None
-        runtime, dumps = Runtime(self.plan, resources, self.time(), self.counts), self.dumps()
+        runtime, dumps = runtime_for(self.plan, resources, self.time(), self.counts), self.dumps()
         with reading_snapshot():
             runtime.load(dumps)
         runtime.courses = self.courses()

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from engine._errors import InputError
+from engine._errors import InputError, JobError
 from engine._sources.contract import FileMark
 from engine._sources.tables.members import Member
 
@@ -111,3 +112,24 @@ def local_path(given: str) -> Path | None:
 
 def real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+FolderLike: TypeAlias = str | os.PathLike[str]
+
+
+def parse_folder(given: object, option: str) -> Path:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise JobError(f"{option} cannot be {given!r}. Give the path of a folder.")
+    try:
+        path = local_path(text)
+    except ValueError as error:
+        raise JobError(f"{option} is not a valid URI: {error}. Give the path of a folder.") from None
+    if path is None:
+        raise JobError(
+            f"{option} cannot be a {text.partition(':')[0]}:// URI, because it needs locks and atomic renames. "
+            "Write to a local or mounted folder, and copy that."
+        )
+    if os.path.lexists(path) and not os.path.isdir(path):
+        raise JobError(f"{option} must be a folder, and {path} is not one. Name another.")
+    return path.absolute()

@@ -5,7 +5,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from engine._errors import JobError, suggest
-from engine._spec.aggregates import KINDS, Aggregate, BuiltIn, arguments_of
+from engine._spec.aggregates import (
+    KINDS,
+    Aggregate,
+    BuiltIn,
+    Collect,
+    First,
+    Increase,
+    Last,
+    MaxBy,
+    Merge,
+    MinBy,
+    arguments_of,
+)
 from engine._spec.expressions import Expression, compiled
 from engine._spec.functions import FUNCTIONS
 from engine._spec.grammar import LONGEST_TEXT, column_name, parse_call, tokens
@@ -149,3 +161,9 @@ def part_name(formula: str, stand_in: str) -> str:
 def owner_of(call_name: str) -> str:
     """The name of the aggregate that a call is, or is part of."""
     return call_name.partition("\0")[0]
+
+
+def follow_arrival(aggregates: Mapping[str, Aggregate]) -> bool:
+    """Whether any of them can tell the order of rows that have one time. A `merge` may be of one that can."""
+    kinds = (First, Last, Collect, Increase, MinBy, MaxBy, Merge)
+    return any(isinstance(each, kinds) for each in calls_of(aggregates).values())

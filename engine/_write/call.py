@@ -20,13 +20,14 @@ from engine._run.results import Stats, with_this_call
 from engine._run.runtime import State
 from engine._snapshot.checks import MOST_COUNT
 from engine._snapshot.state import Snapshot, write_snapshot
+from engine._sources.locations import parse_folder
 from engine._sources.resuming import Bookmark
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Duration, parse_count, parse_span
 from engine._write.folder import Folder
 from engine._write.inputs import Input
 from engine._write.manifest import Status
-from engine._write.places import check_apart, parse_folder
+from engine._write.places import check_apart
 from engine._write.tables import Staged, check_writable, write_empty
 
 Kept = TypeVar("Kept")
@@ -165,7 +166,7 @@ class JobCall(Call[State, Stats]):
     """The state to go on from."""
 
     def __init__(self, job: Options, source: object, request: Request, resources: Resources) -> None:
-        self._job, self.input = job, Input(job, source, needs_of(job, resources.threads))
+        self._job, self.input = job, Input(job, source, needs_of(job, resources.threads), resources)
         super().__init__(describe(job), [self.input], request, resources)
 
     def open(self, saved: bytes | None, places: Any) -> None:

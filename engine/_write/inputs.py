@@ -6,6 +6,7 @@ from dataclasses import replace
 from engine._errors import InputError
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.prepare import Prepared
+from engine._run.resources import Resources
 from engine._run.unattended import LeapWatch, warn_if_nothing_fires
 from engine._snapshot.state import Snapshot
 from engine._sources.contract import Cursor, Needs, Piece
@@ -23,8 +24,8 @@ class Input:
     cursor: Cursor | None = None
     """With a checkpoint. Tell it of the rows taken."""
 
-    def __init__(self, job: Options, source: object, needs: Needs) -> None:
-        self._job, self._needs = job, needs
+    def __init__(self, job: Options, source: object, needs: Needs, resources: Resources) -> None:
+        self._job, self._needs, self._resources = job, needs, resources
         self.files, self._source = named_files(source)
         self._emptiness: NoFiles | None = None
         try:
@@ -46,7 +47,7 @@ class Input:
             source = self.cursor.source
         elif self.files is not None:
             source = FileSource(self.files, needs, self.locations)
-        self.log = Log(self._job, open_source(source, needs), needs.threads, plan)
+        self.log = Log(self._job, open_source(source, needs), self._resources, plan)
         if growing or self.follows:
             warn_if_nothing_fires(self._job)
             self._leaps = LeapWatch(self.log.plan)

@@ -7,7 +7,8 @@ from engine._run.intake import Scanned
 from engine._run.program import Phase
 from engine._run.replay import Replay, Turns
 from engine._run.results import Stats
-from engine._run.runtime import Runtime, State
+from engine._run.runtime import State
+from engine._run.spill.runtime import runtime_for
 from engine._sources.skipping import for_checkpoints
 from engine._write.call import JobCall
 from engine._write.tables import ResultWriter, Staged
@@ -16,7 +17,7 @@ from engine._write.tables import ResultWriter, Staged
 class LocalWriter:
     def __init__(self, call: JobCall) -> None:
         snapshot, resources = call.snapshot, call.resources
-        self._runtime = Runtime(call.input.log.plan, resources) if snapshot is None else snapshot.restore(resources)
+        self._runtime = runtime_for(call.input.log.plan, resources) if snapshot is None else snapshot.restore(resources)
         self._runtime.intake.file_start = call.input.file_start
         self._call, self._files = call, ResultWriter(call.folder.staging)
 

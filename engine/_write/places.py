@@ -11,24 +11,6 @@ from engine._sources.locations import Location, local_path, real
 from engine._write.tables import TABLES
 
 
-def parse_folder(given: object, option: str) -> Path:
-    text = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise JobError(f"{option} cannot be {given!r}. Give the path of a folder.")
-    try:
-        path = local_path(text)
-    except ValueError as error:
-        raise JobError(f"{option} is not a valid URI: {error}. Give the path of a folder.") from None
-    if path is None:
-        raise JobError(
-            f"{option} cannot be a {text.partition(':')[0]}:// URI, because publishing needs locks and atomic renames. "
-            "Write to a local or mounted folder, and copy that."
-        )
-    if os.path.lexists(path) and not os.path.isdir(path):
-        raise JobError(f"{option} must be a folder, and {path} is not one. Name another.")
-    return path.absolute()
-
-
 def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locations: Sequence[Location]) -> None:
     """What a run writes must never be read back as its input, and its input never be replaced."""
     tables = [real(out / table) for table in TABLES]

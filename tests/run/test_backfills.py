@@ -73,7 +73,7 @@ def save(folder, log):
 @contextmanager
 def small_batches(size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine._run.reorder.BATCH_ROWS", size)
+        patch.setattr("engine._run.aligned.BATCH_ROWS", size)
         patch.setattr("engine._sources.files.parquet.BATCH_ROWS", 4)
         patch.setattr("engine._sources.text.blocks.HEAD_BYTES", 20)
         patch.setattr("engine._sources.text.blocks.BLOCK_BYTES", 100)
@@ -183,7 +183,7 @@ def room_for_open_files(count):
 
 @pytest.mark.parametrize(("overlapping", "small"), [(True, True), (False, False), (True, False)])
 def test_only_large_files_that_overlap_are_open_at_once(tmp_path, monkeypatch, overlapping, small):
-    monkeypatch.setattr("engine._run.reorder._SMALL_FILE_BYTES", 1 << 20 if small else 0)
+    monkeypatch.setattr("engine._run.aligned._SMALL_FILE_BYTES", 1 << 20 if small else 0)
     job = Job(time="ts", time_unit="s", window="tumbling(10s)", watermark="monotonic()", align="1s", where="ts > 0")
     with room_for_open_files(20) as limit:
         for index in range(limit + 10):

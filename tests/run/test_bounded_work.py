@@ -16,6 +16,7 @@ from engine._arrow.rows import row_bytes
 from engine._plan.needs import needs_of
 from engine._run.log import Log
 from engine._run.progress import observing
+from engine._run.resources import Resources
 from engine._run.stages.contract import OUTPUT_BYTES
 from engine._sources.contract import BATCH_BYTES
 from engine._sources.opening import open_source
@@ -79,7 +80,7 @@ def test_wide_rows_come_in_batches_of_bounded_bytes(kind, form, tmp_path):
         **{"by arrival": {"arrival": "ts", "order": "arrival"}, "aligned": {"align": "1s"}}.get(form, {})
     )
     source = open_source({"table": table, "dataset": ds.dataset(path)}.get(form, path), needs_of(job))
-    batches = [chunk.batch for piece in Log(job, source, 1).pieces() for chunk in piece.chunks()]
+    batches = [chunk.batch for piece in Log(job, source, Resources()).pieces() for chunk in piece.chunks()]
     assert sum(map(len, batches)) == 5000
     assert max(map(len, batches)) * 10_000 < 3.1 * BATCH_BYTES
 

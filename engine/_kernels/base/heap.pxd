@@ -1,5 +1,6 @@
 # A binary min-heap of (time, item). Ties go to the lower item.
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport qsort
 
 from engine._kernels.base.arithmetic cimport END, ensure, prefetch, unlikely
 from engine._kernels.base.memory cimport Usage, release, resize
@@ -68,6 +69,16 @@ cdef inline uint64_t pop(Heap* heap) noexcept nogil:
     if heap.count:
         replace_top(heap, heap.entries[heap.count])
     return item
+
+
+cdef inline int compare_entries(const void* a, const void* b) noexcept nogil:
+    return precedes((<Entry*>b)[0], (<Entry*>a)[0]) - precedes((<Entry*>a)[0], (<Entry*>b)[0])
+
+
+cdef inline void sort_heap(Heap* heap) noexcept nogil:
+    """Entries in order are still a heap."""
+    if heap.count:
+        qsort(heap.entries, heap.count, sizeof(Entry), compare_entries)
 
 
 cdef inline void free_heap(Usage* usage, Heap* heap) noexcept nogil:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ class Remembered:
         value_sizes: Sequence[int],
         grid: Grid | None,
         least_gap: int,
-        lateness: int,
+        lateness: Mapping[str, int],
         span: int,
         watermark: int,
     ) -> None: ...

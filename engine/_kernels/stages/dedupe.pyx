@@ -7,6 +7,7 @@ from libc.string cimport memset
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later, likely, unlikely
 from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.lateness cimport Lateness, expiry_at
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder, slot_hash
 from engine._kernels.keys.ledger cimport Ledger
@@ -30,12 +31,13 @@ cdef class Remembered:
     cdef list sizes
     cdef Py_ssize_t key_width
     cdef Grid grid                  # None for sessions
-    cdef int64_t least_gap, lateness, span
+    cdef Lateness lateness
+    cdef int64_t least_gap, span
     cdef int64_t expiry             # of windows
     cdef int64_t highest_doubted    # UNSET when no row is in doubt
 
     def __cinit__(
-        self, key_sizes, value_sizes, Grid grid, int64_t least_gap, int64_t lateness, int64_t span, int64_t watermark
+        self, key_sizes, value_sizes, Grid grid, int64_t least_gap, Lateness lateness, int64_t span, int64_t watermark
     ):
         self.sizes, self.key_width = [*key_sizes, *value_sizes], len(key_sizes)
         self.rows, self.encoder = Ledger(), KeyEncoder(len(self.sizes))
@@ -52,7 +54,7 @@ cdef class Remembered:
         return self.highest_doubted != UNSET
 
     cdef inline void reach(self, int64_t watermark) noexcept nogil:
-        self.expiry = END if watermark == END else earlier(watermark, self.lateness)
+        self.expiry = expiry_at(&self.lateness, watermark)
 
     cdef inline int64_t forgotten(self) noexcept nogil:
         """A row whose time is at or before this is forgotten."""
@@ -188,6 +190,6 @@ cdef class Remembered:
                 self.encoder.encode(rows, cells)
                 for i in range(rows.count):
                     entry = self.rows.enter(&cells[i], slot_hash(&cells[i], self.rows.salt))
-                    self.rows.words[entry] = times[rows.base + i]
+                    self.rows.words[entry] = max(self.rows.words[entry], times[rows.base + i])
                 rows.base += CHUNK
         self.encoder.bind(None)

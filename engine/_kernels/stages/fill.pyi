@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ class Filler:
         sizes: Sequence[int],
         mode: Emit,
         span: int,
-        lateness: int,
+        lateness: Mapping[str, int],
         windows_after: Callable[[int], tuple[NDArray[np.int64], NDArray[np.int64]]],
         watermark: int,
         most_effort: int,

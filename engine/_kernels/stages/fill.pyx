@@ -13,6 +13,7 @@ from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later
 from engine._kernels.base.columns cimport Selection, consecutive
+from engine._kernels.base.lateness cimport Lateness, expiry_at
 from engine._kernels.base.memory cimport Spool, Usage, release, resize
 from engine._kernels.keys.cells cimport (
     Cell, CellWriter, KeyEncoder, bytes_of, is_null, length_of, null_cell, slot_hash, text_cell,
@@ -49,7 +50,8 @@ cdef class Filler:
     cdef KeyEncoder encoder
     cdef list sizes
     cdef Emit mode
-    cdef int64_t span, lateness, most_effort
+    cdef Lateness lateness
+    cdef int64_t span, most_effort
     cdef bint refires
     cdef Ledger latest              # by key
     cdef Ledger real, filled        # the ends of closed windows, by name
@@ -67,10 +69,11 @@ cdef class Filler:
     cdef Py_ssize_t row             # the result in hand
 
     def __cinit__(
-        self, sizes, Emit mode, int64_t span, int64_t lateness, windows_after, int64_t watermark, int64_t most_effort
+        self, sizes, Emit mode, int64_t span, Lateness lateness, windows_after, int64_t watermark, int64_t most_effort
     ):
         self.sizes, self.mode, self.span, self.lateness = list(sizes), mode, span, lateness
-        self.refires, self.most_effort = mode != FINAL and lateness > 0, most_effort
+        self.refires = mode != FINAL and (lateness.span > 0 or lateness.floor < lateness.since)
+        self.most_effort = most_effort
         self.encoder, self.keys, self.output = KeyEncoder(len(self.sizes)), CellWriter(self.sizes), Spool()
         self.latest, self.real, self.filled = Ledger(), Ledger(), Ledger()
         self.closed_to = self.horizon(watermark)
@@ -85,7 +88,7 @@ cdef class Filler:
         return self.latest.usage.bytes + self.real.usage.bytes + self.filled.usage.bytes
 
     cdef inline int64_t horizon(self, int64_t watermark) noexcept nogil:
-        return earlier(watermark, self.lateness) if self.mode == FINAL and watermark != END else watermark
+        return expiry_at(&self.lateness, watermark) if self.mode == FINAL else watermark
 
     cdef inline bint is_full(self) noexcept nogil:
         return self.output.size + self.keys.size() >= self.most_effort
@@ -139,7 +142,7 @@ cdef class Filler:
         (<Filled*>self.output.claim(sizeof(Filled)))[0] = Filled(
             self.row, start, end, firing, cause.watermark, cause.clock, diff
         )
-        if self.refires and end > earlier(cause.watermark, self.lateness):
+        if self.refires and end > expiry_at(&self.lateness, cause.watermark):
             self.note(self.filled, key, end)
         return 0
 
@@ -183,7 +186,7 @@ cdef class Filler:
     cdef bint take_step(self, int64_t watermark, int64_t clock) except -1 nogil:
         """At the end of the input, no window is filled after the last that has a row."""
         cdef WithRows step = WithRows(0, 0, ON_TIME, watermark, clock)
-        cdef int64_t expiry = END if watermark == END else earlier(watermark, self.lateness)
+        cdef int64_t expiry = expiry_at(&self.lateness, watermark)
         if watermark == END:
             self.latest.forget_up_to(END)
         if not self.close_until(self.horizon(watermark), &step):

@@ -18,6 +18,7 @@ cdef class Scanner:
     cdef readonly Generator generator
     cdef readonly Partitions partitions
     cdef Usage usage
+    cdef public int64_t most_bytes  # of state: it raises OverflowError as soon as it would need more
     cdef int64_t interval       # 0: publish after every row
     cdef int64_t max_hold       # END for none
     cdef bint records_clock     # whether a move of the clock alone is a step

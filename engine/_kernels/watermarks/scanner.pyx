@@ -93,7 +93,7 @@ cdef class Scanner:
         self.interval, self.max_hold = interval, max_hold
         self.confirm_rows, self.records_clock = confirm_rows, records_clock
         self.watermark = self.clock = self.highest_time = self.highest_arrival = UNSET
-        self.steps = Spool()
+        self.steps, self.most_bytes = Spool(), END
         self.second, self.next_sample = second, UNSET
         self.older = self.newer = RateSample(UNSET, UNSET)
 
@@ -146,8 +146,18 @@ cdef class Scanner:
             spread = distance(lowest, highest) / self.second
         return lag, rate, spread
 
+    def make_room(self):
+        """For the partitions that have been declared."""
+        self.reserve()
+
     cdef int reserve(self) except -1 nogil:
         cdef Py_ssize_t capacity = self.partitions.capacity
+        cdef int64_t needed = self.usage.bytes + self.partitions.usage.bytes + self.generator.usage.bytes
+        if self.confirm_rows > 1:
+            needed += 8 * (self.confirm_rows + 2) * (capacity - self.reserved)
+        if unlikely(needed > self.most_bytes):
+            with gil:
+                raise OverflowError(needed)
         if capacity > self.reserved:
             self.generator.reserve(capacity)
             if self.confirm_rows > 1:

@@ -8,8 +8,9 @@
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.groups cimport Groups
-from engine._kernels.base.arithmetic cimport CHUNK, END, earlier
+from engine._kernels.base.arithmetic cimport CHUNK
 from engine._kernels.base.columns cimport Column, Selection
+from engine._kernels.base.lateness cimport Lateness, expiry_at
 from engine._kernels.base.memory cimport Usage, Spool
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.keys.cells cimport Cell, KeyEncoder
@@ -46,12 +47,13 @@ cdef class Operator:
     cdef Usage usage
     cdef uint64_t salt
     cdef Emit mode
-    cdef int64_t lateness
+    cdef Lateness lateness
     cdef int64_t early              # the period; 0 for none
     cdef public int64_t most_effort     # see `Groups.effort`
 
     cdef readonly int64_t watermark
     cdef readonly int64_t clock
+    cdef int64_t expiry             # windows that end at or before this have expired
     cdef int64_t due                # nothing fires or expires until the watermark reaches this
     cdef int64_t early_due          # likewise, of early firings and the clock
     cdef const TimeStep* steps
@@ -77,9 +79,8 @@ cdef class Operator:
     cdef bint dumping
     cdef Spool starts, ends, firings, diffs, watermarks, clocks, late_rows, late_watermarks
 
-    cdef inline int64_t expiry(self) noexcept nogil:
-        """Windows that end at or before this have expired."""
-        return END if self.watermark == END else earlier(self.watermark, self.lateness)
+    cdef inline void reach(self, int64_t watermark, int64_t clock) noexcept nogil:
+        self.watermark, self.clock, self.expiry = watermark, clock, expiry_at(&self.lateness, watermark)
 
     cdef inline bint is_full(self) noexcept nogil:
         return self.groups.effort >= self.most_effort

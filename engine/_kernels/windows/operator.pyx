@@ -1,5 +1,5 @@
 """Follows the timeline through a batch, stopping only where a window fires or expires."""
-from engine._kernels.base.arithmetic cimport UNSET, ensure, next_multiple
+from engine._kernels.base.arithmetic cimport END, UNSET, ensure, next_multiple
 from engine._kernels.base.columns cimport consecutive, load_words, part_of
 from engine._kernels.base.memory cimport refuse
 from engine._kernels.keys.cells cimport process_salt, slot_hash
@@ -38,7 +38,7 @@ cdef inline Py_ssize_t rows_before(Selection rows, Py_ssize_t low, int64_t row) 
 cdef class Operator:
     """The windows of some keys."""
 
-    def __init__(self, Groups groups not None, Py_ssize_t key_width, Emit mode, int64_t lateness, int64_t early):
+    def __init__(self, Groups groups not None, Py_ssize_t key_width, Emit mode, Lateness lateness, int64_t early):
         self.groups = groups
         self.encoder = KeyEncoder(key_width)
         self.salt = process_salt()
@@ -50,7 +50,7 @@ cdef class Operator:
 
     def start_at(self, int64_t watermark, int64_t clock):
         """Set the time of an operator that is still empty."""
-        self.watermark, self.clock = watermark, clock
+        self.reach(watermark, clock)
         self.early_due = END if not self.early else UNSET + 1 if clock == UNSET else next_multiple(clock, self.early)
 
     @property
@@ -108,7 +108,7 @@ cdef class Operator:
 
     cdef void skip_to(self, int64_t row) noexcept nogil:
         self.next_step = first_step(self.steps, self.next_step, self.step_count, row, END, END)
-        self.watermark, self.clock = self.steps[self.next_step - 1].watermark, self.steps[self.next_step - 1].clock
+        self.reach(self.steps[self.next_step - 1].watermark, self.steps[self.next_step - 1].clock)
         ensure(self.watermark < self.due and self.clock < self.early_due)
 
     cdef int64_t act_until(self, int64_t row, Py_ssize_t placed) except -1 nogil:
@@ -123,7 +123,7 @@ cdef class Operator:
                 return END if found == self.step_count else self.steps[found].row
             self.flush(placed)
             had_clock = self.clock != UNSET
-            self.watermark, self.clock = self.steps[found].watermark, self.steps[found].clock
+            self.reach(self.steps[found].watermark, self.steps[found].clock)
             self.next_step = found + 1
             if self.watermark >= self.due:
                 self.start_firing()

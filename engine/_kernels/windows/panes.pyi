@@ -1,6 +1,10 @@
+from collections.abc import Mapping
+
 from engine._kernels.aggregates.groups import Groups
 from engine._kernels.windows.grids import Grid
 from engine._kernels.windows.operator import Emit, Operator
 
 class PaneOperator(Operator):
-    def __init__(self, grid: Grid, groups: Groups, key_width: int, mode: Emit, lateness: int, early: int) -> None: ...
+    def __init__(
+        self, grid: Grid, groups: Groups, key_width: int, mode: Emit, lateness: Mapping[str, int], early: int
+    ) -> None: ...

@@ -10,9 +10,10 @@ cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, later, leading_zeros, likely, prefetch, trailing_zeros
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, leading_zeros, likely, prefetch, trailing_zeros
 from engine._kernels.base.columns cimport consecutive
-from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest
+from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest, sort_heap
+from engine._kernels.base.lateness cimport expires_at
 from engine._kernels.base.memory cimport allocate, refuse, release
 from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
@@ -113,7 +114,7 @@ cdef class PaneOperator(Operator):
 
     cdef inline int64_t horizon(self) noexcept nogil:
         """Windows that end at or before this are to be closed."""
-        return self.expiry() if self.mode == FINAL else self.watermark
+        return self.expiry if self.mode == FINAL else self.watermark
 
     cdef inline int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil:
         """The first end of the pane's windows that is past `time`, which must be before its last."""
@@ -125,10 +126,11 @@ cdef class PaneOperator(Operator):
         return min(soonest(&self.unclosed), self.end_after(&top(&self.panes).span, self.closed_to))
 
     cdef void set_due(self) noexcept nogil:
-        self.due = min(
-            later(self.next_to_close(), self.lateness if self.mode == FINAL else 0),
-            later(soonest(&self.closed), self.lateness),
-        )
+        cdef int64_t end = self.next_to_close()
+        if self.mode == FINAL:
+            self.due = expires_at(&self.lateness, end)
+        else:
+            self.due = min(end, expires_at(&self.lateness, soonest(&self.closed)))
 
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due
@@ -282,14 +284,14 @@ cdef class PaneOperator(Operator):
     cdef int place_nowhere(self, Py_ssize_t i) except -1 nogil:
         self.catch_up(i)
         self.placed[i] = 0
-        if self.times[i] < self.expiry():
+        if self.times[i] < self.expiry:
             return self.drop_late(i)
         self.unassigned += 1
         return 0
 
     cdef int place_behind(self, Py_ssize_t i, const Pane* pane) except -1 nogil:
         """Place a row of which at least one window is closed."""
-        cdef int64_t end = self.expiry()
+        cdef int64_t end = self.expiry
         cdef Node* node
         cdef uint32_t group
         cdef int level
@@ -439,7 +441,7 @@ cdef class PaneOperator(Operator):
             self.withdrawing = False
             return self.take_in_fresh()
         self.showing = NULL
-        if window.span.end > self.expiry():
+        if window.span.end > self.expiry:
             return push(&self.usage, &self.closed, window.span.end, <uint64_t>window)
         self.nodes.remove(window)
         return 0
@@ -447,7 +449,7 @@ cdef class PaneOperator(Operator):
     cdef bint fire_due(self) except -1 nogil:
         self.hot = self.warm = NULL
         close_shortcuts(&self.shortcuts, self.horizon())
-        while self.closed.count and soonest(&self.closed) <= self.expiry():
+        while self.closed.count and soonest(&self.closed) <= self.expiry:
             self.nodes.remove(<Node*>pop(&self.closed))
         while self.showing != NULL or self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
             if self.is_full():
@@ -493,7 +495,11 @@ cdef class PaneOperator(Operator):
         return True
 
     cdef int emit_state(self) except -1 nogil:
+        """In order of time, so that one checkpoint differs little from the last."""
         cdef Py_ssize_t i
+        sort_heap(&self.panes)
+        sort_heap(&self.unclosed)
+        sort_heap(&self.closed)
         for i in range(self.panes.count):
             self.show_all(<Node*>self.panes.entries[i].item, CHANGED, 1)
         for i in range(self.unclosed.count):
@@ -513,7 +519,7 @@ cdef class PaneOperator(Operator):
             for level in range(1, self.levels + 1):
                 self.block_groups -= self.nodes.find(level, pane.index >> level).members.table.count
                 self.nodes.empty(&self.nodes.find(level, pane.index >> level).members)
-        elif role == SHOWN and self.mode != FINAL and self.grid.is_window(start, end) and end > self.expiry():
+        elif role == SHOWN and self.mode != FINAL and self.grid.is_window(start, end) and end > self.expiry:
             node = self.open_window(start, end, &self.closed if end <= self.closed_to else &self.unclosed)
         else:
             return refuse("a window does not fit the job's grid or the watermark")

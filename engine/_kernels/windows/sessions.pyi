@@ -1,7 +1,9 @@
+from collections.abc import Mapping
+
 from engine._kernels.aggregates.groups import Groups
 from engine._kernels.windows.operator import Emit, Operator
 
 class SessionOperator(Operator):
     def __init__(
-        self, gap: int, within: int, groups: Groups, key_width: int, mode: Emit, lateness: int, early: int
+        self, gap: int, within: int, groups: Groups, key_width: int, mode: Emit, lateness: Mapping[str, int], early: int
     ) -> None: ...

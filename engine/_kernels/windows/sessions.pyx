@@ -11,8 +11,9 @@ that has expired. Sessions then fire by the hundred, and their cache misses over
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, later, likely, next_multiple, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, likely, next_multiple, prefetch, unlikely
 from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push
+from engine._kernels.base.lateness cimport expires_at
 from engine._kernels.base.memory cimport refuse, release, resize
 from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
 from engine._kernels.keys.cells cimport Cell, slot_hash
@@ -168,7 +169,7 @@ cdef class SessionOperator(Operator):
 
     cdef inline int64_t next_event(self, const SessionState* session) noexcept nogil:
         """Final results count their timers against the expiry: a sum that saturates would lose their order."""
-        return later(session.end, self.lateness) if session.fired else session.end
+        return expires_at(&self.lateness, session.end) if session.fired else session.end
 
     cdef inline int schedule(self, uint32_t group) except -1 nogil:
         cdef SessionState* session = &self.sessions[group]
@@ -214,12 +215,12 @@ cdef class SessionOperator(Operator):
         cdef SessionState* session = &self.sessions[group]
         cdef int64_t reach = start + self.is_edge(start)
         if group and session.start <= start and reach <= session.end and session.right == 0:
-            if unlikely(session.end <= self.expiry()):
+            if unlikely(session.end <= self.expiry):
                 return MET_EXPIRED
             session.end = max(session.end, end)
         else:
             split(self.sessions, group, start, reach, &before, &rest)
-            if unlikely(rest and self.sessions[rest].end <= self.expiry()):
+            if unlikely(rest and self.sessions[rest].end <= self.expiry):
                 self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
                 return MET_EXPIRED
             group = 0
@@ -228,7 +229,7 @@ cdef class SessionOperator(Operator):
                 start, end = min(start, self.sessions[part].start), max(end, self.sessions[part].end)
                 group = self.unite(i, group, part) if group else part
             if group == 0:
-                if unlikely(end <= self.expiry()):
+                if unlikely(end <= self.expiry):
                     if slot[0]:
                         self.set_root(slot, self.hashes[i], join(self.sessions, before, rest))
                     self.placed[i] = 0
@@ -299,7 +300,7 @@ cdef class SessionOperator(Operator):
             group = groups[i]
             self.forget_shown(group, firing)
             self.show(&group, 1, firing, 1)
-            if self.sessions[group].end > self.expiry():
+            if self.sessions[group].end > self.expiry:
                 key = self.groups.keys[group]
                 copy = self.create(&key, self.sessions[group].start, self.sessions[group].end)
                 self.groups.copy_result(copy, group)
@@ -349,7 +350,7 @@ cdef class SessionOperator(Operator):
         cdef Py_ssize_t fired = 0, expired = 0
         cdef SessionState* session
         cdef Entry timer
-        cdef int64_t limit = self.expiry() if self.mode == FINAL else self.watermark
+        cdef int64_t limit = self.expiry if self.mode == FINAL else self.watermark
         if self.is_full():
             return False
         while take_timer(&self.usage, &self.timers, limit, &timer, <char*>self.sessions, sizeof(SessionState)):
@@ -361,7 +362,7 @@ cdef class SessionOperator(Operator):
                     session.fired = True
                     firing[fired] = timer.item
                     fired += 1
-                if session.end <= self.expiry():
+                if session.end <= self.expiry:
                     session.timer = UNSET
                     expiring[expired] = timer.item
                     expired += 1
@@ -437,11 +438,12 @@ cdef class SessionOperator(Operator):
         if group >= self.capacity:
             self.follow_pool()
         self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
-        if not UNSET < start < end or (role != REPLACED and end <= self.expiry()):
+        if not UNSET < start < end or (role != REPLACED and end <= self.expiry):
             refuse("a session is empty or has expired")
         split(self.sessions, <uint32_t>slot[0], start, start + self.is_edge(start), &before, &rest)
         cdef bint meets = rest != 0 and self.sessions[rest].start <= end - self.is_edge(end)
-        if slot[0] and (role == REPLACED or meets):
+        cdef bint is_part = meets and role == CHANGED and not self.early
+        if slot[0] and (role == REPLACED or meets) and not is_part:
             self.set_root(slot, hashed, join(self.sessions, before, rest))
         if role == REPLACED:
             if self.mode != CHANGELOG or rest == 0 or self.sessions[rest].start > start:
@@ -451,7 +453,10 @@ cdef class SessionOperator(Operator):
                 tail = &self.sessions[tail[0]].shown
             tail[0] = group
             return 0
-        if meets:
+        if is_part:
+            group = self.absorb(group, &rest)
+            end = self.sessions[group].end
+        elif meets:
             refuse("two sessions of one key overlap")
         self.sessions[group].left, self.sessions[group].right = before, rest
         self.sessions[group].fired = self.mode != FINAL and end <= self.watermark
@@ -460,3 +465,18 @@ cdef class SessionOperator(Operator):
         if role == CHANGED and not self.sessions[group].fired:
             self.mark_changed(group)
         return self.schedule(group)
+
+    cdef uint32_t absorb(self, uint32_t part, uint32_t* rest) except 0 nogil:
+        """A session that was spilled comes back in parts, oldest first. Unites one with the sessions that it meets."""
+        cdef int64_t start = self.sessions[part].start, end = self.sessions[part].end
+        cdef uint32_t whole = 0, met
+        while rest[0] and self.sessions[rest[0]].start <= end - self.is_edge(end):
+            met = rest[0]
+            rest[0] = earliest(self.sessions, self.sessions[met].right)
+            start, end = min(start, self.sessions[met].start), max(end, self.sessions[met].end)
+            whole = self.unite(0, whole, met) if whole else met
+        self.groups.merge(&whole, &part, 1)
+        self.groups.destroy(&part, 1)
+        self.sessions[whole].start, self.sessions[whole].end = start, end
+        self.open_windows -= 1
+        return whole

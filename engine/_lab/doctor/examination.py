@@ -77,7 +77,7 @@ def examine(
             else plan
         )
 
-    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources.threads, planner=planner)
+    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources, planner=planner)
     examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
     try:
         deque(Replay(log, examination).read(lambda: _small_at_first(log.pieces())), maxlen=0)

@@ -96,7 +96,7 @@ class _Lab:
         self._counting = windows_alone(job).replace(
             aggregates=None, watermark=None, emit="updates", early=None, keep=None
         )
-        self._log = Log(self._counting, source, threads)
+        self._log = Log(self._counting, source, Resources(threads))
         self._survey = Survey(self._log, self._log.plan.for_time_alone(), max_loss)
         self._bounds = BoundSearch(
             self._survey, self._late_at, rows_may_be_saved=isinstance(job.window, Session) or bool(job.dedupe)

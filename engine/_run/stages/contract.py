@@ -1,7 +1,7 @@
 """What every stage offers, and all that threads, snapshots and Ray know of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
@@ -19,11 +19,21 @@ from engine._run.steps import Steps
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-Dumps: TypeAlias = Mapping[str, Sequence[pa.RecordBatch]]
-"""Stages' state, by section. Each key's rows lie within one batch."""
+Dumps: TypeAlias = Mapping[str, Iterable[pa.RecordBatch]]
+"""Stages' state, by section, in the order in which it is to be loaded."""
 
 OUTPUT_BYTES = 4 << 20
 """About how much a stage gives, or works through, before it yields."""
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """Batches that are read as they are asked for, mostly in the order of key groups. They may not fit in memory."""
+
+    read: Callable[[], Iterator[pa.RecordBatch]]
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return self.read()
 
 
 @dataclass(slots=True)

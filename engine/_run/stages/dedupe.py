@@ -35,7 +35,7 @@ class Dedupe(Stage[KeyedRows, KeyedRows]):
         elif window.within is None:
             least_gap = timing.span(window.gap, 1)
         sizes = [each.size for each in self._saved]
-        settings = grid, least_gap, timing.lateness, timing.dedupe_span(), self._watermark
+        settings = grid, least_gap, timing.lateness_rule, timing.dedupe_span(), self._watermark
         self._remembered = Remembered(sizes[:width], sizes[width:], *settings)
 
     def process(self, flow: Flow[KeyedRows]) -> Iterator[Flow[KeyedRows]]:

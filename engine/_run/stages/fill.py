@@ -38,7 +38,7 @@ class Fill(Stage[pa.Table, pa.Table]):
             [key.size for key in plan.keys],
             Emit[job.emit.upper()],
             timing.span(job.fill),
-            timing.lateness,
+            timing.lateness_rule,
             timing.windows_after,
             watermark,
             contract.OUTPUT_BYTES,

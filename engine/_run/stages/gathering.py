@@ -58,8 +58,15 @@ class Gathering:
         self._released = (UNSET, UNSET)
         self._steps_given = 0
 
-    def take(self, deliveries: Sequence[Delivery], steps: Steps) -> Flow[pa.Table]:
-        """Given the next delivery of every shard, and all the steps of the batch."""
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.nbytes for each in self._held)
+
+    def take(self, deliveries: Sequence[Delivery], steps: Steps, *, in_parts: bool = False) -> Flow[pa.Table]:
+        """Given the next delivery of every shard, and all the steps of the batch.
+
+        With `in_parts`, the final results of one window may come in several flows.
+        """
         for shard, (windows, last) in enumerate(deliveries):
             self._held += () if windows is None else [windows]
             if last:
@@ -73,7 +80,10 @@ class Gathering:
         if not self._reached:
             self._released, self._steps_given = (UNSET, UNSET), 0
             return Flow(self._release(None), steps[given:])
-        if (frontier := min(self._reached.values())) == self._released:
+        frontier = min(self._reached.values())
+        if in_parts and self._final:
+            return Flow(self._release((frontier[0], frontier[1] + 1)), NO_STEPS, False)
+        if frontier == self._released:
             return Flow(None, NO_STEPS, False)
         self._released = frontier
         if not self._final:

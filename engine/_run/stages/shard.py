@@ -14,7 +14,7 @@ from engine._arrow.arrays import int64_array
 from engine._errors import StateError
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
-from engine._run.counts import EMPTY, Size
+from engine._run.counts import EMPTY, Size, past_limit
 from engine._run.stages.contract import NO_LOSSES, Chain, Dumps, Flow, KeyedRows, Losses, Stage, joined_losses
 from engine._run.stages.dedupe import Dedupe
 from engine._run.stages.results import Contenders, Narrowing, finishing
@@ -107,12 +107,11 @@ def joined_dumps(dumps: Iterable[Dumps]) -> Dumps:
     return joined
 
 
-def too_large(size: Size, limit: int, chains: Iterable[Chain], others: Mapping[str, int]) -> StateError:
+def too_large(
+    size: Size, limit: int, chains: Iterable[Chain], others: Mapping[str, int], *, spills: bool = False
+) -> StateError:
     """`others` are causes besides the stages."""
     causes = Counter(others)
     for each in chains:
         causes.update(each.causes_of_size(size.open_windows))
-    return StateError(
-        f"The state has grown to {size.state_bytes:,} bytes, past the memory_limit of {limit:,}. "
-        f"Most of it is {causes.most_common(1)[0][0]}; or raise the limit."
-    )
+    return past_limit(size.state_bytes, limit, causes.most_common(1)[0][0], spills=spills)

@@ -21,6 +21,7 @@ from engine._run.stages.results import Narrowing, Rank, comparable, finishing, o
 from engine._run.stages.shard import Shard, has_tail
 from engine._run.steps import NO_STEPS, WATERMARK, Steps, step_to
 from engine._sources.contract import Chunk
+from engine._spec.formulas import follow_arrival
 from engine._spec.options import STAGE_TIME
 from engine._spec.quantities import NANOS
 from engine._spec.windows import Session
@@ -45,12 +46,24 @@ class Tail(Chain):
             stages.append(Narrowing(plan))
         super().__init__(stages)
         self._gathering = Gathering(final=job.emit == "final") if has_tail(plan) else None
+        sees_order = plan.next is not None and follow_arrival(plan.next.job.aggregates)
+        self._needs_whole_windows = job.fill is not None or job.rank is not None or sees_order
 
-    def results(self, deliveries: Sequence[Delivery], steps: Steps) -> Iterator[pa.Table]:
-        """See `Gathering.take`."""
+    def results(self, deliveries: Sequence[Delivery], steps: Steps, *, in_parts: bool = False) -> Iterator[pa.Table]:
+        """See `Gathering.take`. It takes windows `in_parts` only if no stage could tell."""
         if self._gathering is None:
             return (each.windows for each in deliveries if each.windows is not None)
-        return (flow.rows for flow in self.flows(self._gathering.take(deliveries, steps)) if flow.rows is not None)
+        flow = self._gathering.take(deliveries, steps, in_parts=in_parts and not self._needs_whole_windows)
+        return (flow.rows for flow in self.flows(flow) if flow.rows is not None)
+
+    @property
+    def held_bytes(self) -> int:
+        """Of results that wait for the rest of their window."""
+        return 0 if self._gathering is None else self._gathering.held_bytes
+
+    def causes_of_size(self, open_windows: int) -> dict[str, int]:
+        held = "the results of one window, which fill, rank or then take together. Use shorter windows, or having"
+        return super().causes_of_size(open_windows) | {held: self.held_bytes}
 
 
 class Then(Stage[pa.Table, pa.Table]):
@@ -78,7 +91,7 @@ class Then(Stage[pa.Table, pa.Table]):
         """In the ticks of the next stage, whose watermark trails so that no later result is late."""
         timing, times = self._plan.timing, steps[:, WATERMARK:].copy()
         unset, ended = times == UNSET, times == END
-        times[:, 0] = np.maximum(times[:, 0], UNSET + timing.lateness) - timing.lateness
+        times[:, 0] = timing.expiry(times[:, 0])
         times //= NANOS[timing.bound_unit] // timing.tick
         factor = NANOS[timing.bound_unit] // self._next.timing.tick
         times = times.clip(-(END // factor), (END - 1) // factor) * factor
@@ -91,7 +104,7 @@ class Then(Stage[pa.Table, pa.Table]):
         if later.next is not None or isinstance(later.job.window, Session):
             return UNSET
         ends = later.timing.windows_after(watermark)[1]
-        return min(int(ends[0]) * later.timing.tick // timing.tick + timing.lateness, END) if len(ends) else END
+        return timing.expires_at(int(ends[0]) * later.timing.tick // timing.tick) if len(ends) else END
 
     def process(self, flow: Flow[pa.Table]) -> Iterator[Flow[pa.Table]]:
         if self._next is not self._plan.next and self._plan.next and self._next.schema != self._plan.next.schema:

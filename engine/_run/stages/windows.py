@@ -38,7 +38,7 @@ class Windows(Stage[KeyedRows, pa.Table]):
             Lane(lane.read_as, each, lane.partner) for lane, each in zip(plan.lanes, self._accumulators, strict=True)
         ]
         self._groups = Groups([key.size for key in plan.keys], lanes)
-        settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness, timing.span(job.early)
+        settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness_rule, timing.span(job.early)
         self._operator: Operator
         self._grid = timing.grid()
         if isinstance(job.window, Session):

@@ -1,4 +1,4 @@
-"""Reads a log in another order than it is stored in: `order="arrival"` and `align`."""
+"""`align`: reads files side by side, in the order of their times."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,63 +10,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, numbers_of
-from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import row_bytes, with_large_offsets
 from engine._kernels.watermarks.align import Interleaver
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer
-from engine._sources.contract import BATCH_ROWS, BYTES_PER_ROW, Begun, Chunk, Piece, Source, rows_that_fit
-from engine._times.ticks import Ticks
+from engine._sources.contract import BATCH_ROWS, Begun, Chunk, Piece, Source, rows_that_fit
 
 _SMALL_FILE_BYTES = 256 << 10
 
 
-def _chunks(source: Source, files: Sequence[str] | None = None) -> Iterator[Chunk]:
+def chunks_of(source: Source, files: Sequence[str] | None = None) -> Iterator[Chunk]:
     return (chunk for piece in source.pieces(files) for chunk in piece.chunks() if chunk.batch.num_rows)
 
 
-def _joinable(chunk: Chunk) -> Chunk:
+def joinable(chunk: Chunk) -> Chunk:
     columns = list(map(with_large_offsets, chunk.batch.columns))
     return replace(chunk, batch=pa.RecordBatch.from_arrays(columns, chunk.batch.schema.names))
-
-
-class ByArrival:
-    """Holds the needed columns of the whole log in memory. Rows with no arrival time come first."""
-
-    def __init__(self, plan: Plan, source: Source) -> None:
-        assert plan.job.arrival is not None
-        self._chunks, self._size, self._from_files = list(_chunks(source)), source.size or 0, plan.from_files
-        self._starts = np.cumsum([0, *(chunk.batch.num_rows for chunk in self._chunks)])
-        arrivals = np.empty(self._starts[-1], np.int64)
-        for chunk, start in zip(self._chunks, self._starts, strict=False):
-            batch = plan.rules.computed(chunk.batch).batch
-            column = read_column(batch, find_column(batch.schema, plan.job.arrival))
-            ticks = Ticks.of_integers(plan.timing.readers["arrival"].read(column, plan.timing.unit))
-            arrivals[start : start + len(batch)] = np.where(ticks.valid, ticks.values, UNSET)
-        self._order = np.argsort(arrivals, kind="stable")
-        self._files = pa.array([chunk.file for chunk in self._chunks], pa.string())
-        self._batch_rows = rows_that_fit(max((row_bytes(chunk.batch) for chunk in self._chunks), default=0), BATCH_ROWS)
-
-    def pieces(self) -> Iterator[Piece]:
-        starts = range(0, len(self._order), self._batch_rows)
-        for start in starts:
-            piece = Begun(map(self._read, [self._order[start : start + self._batch_rows]]))
-            piece.size, piece.held = self._size // len(starts), self._batch_rows * BYTES_PER_ROW
-            yield piece
-
-    def _read(self, numbers: NDArray[np.intp]) -> Chunk:
-        by_number = np.argsort(numbers)
-        ascending, picks = numbers[by_number], np.empty_like(by_number)
-        picks[by_number] = np.arange(len(numbers))
-        edges = np.searchsorted(ascending, self._starts)
-        parts = [
-            _joinable(self._chunks[owner].take(ascending[edges[owner] : edges[owner + 1]] - self._starts[owner]))
-            for owner in np.flatnonzero(np.diff(edges))
-        ]
-        owners = np.repeat(np.arange(len(self._chunks)), np.diff(edges))[picks]
-        files = pa.DictionaryArray.from_arrays(owners, self._files) if self._from_files else None
-        return replace(Chunk.joined(parts).take(picks), files=files, numbers=numbers)
 
 
 def _times_of(chunk: Chunk, preparer: Preparer) -> Int64s:
@@ -101,7 +61,7 @@ class _Queue:
 
     @staticmethod
     def _read(source: Source, path: str, is_small: bool) -> Iterator[Chunk]:
-        chunks = _chunks(source, [path])
+        chunks = chunks_of(source, [path])
         # Reading to its end closes a file, and small ones come in numbers past the limit on open files.
         yield from list(chunks) if is_small else chunks
 
@@ -110,7 +70,7 @@ class _Queue:
         chunk = next(self._unread, None)
         if chunk is None:
             return np.empty(0, np.int64)
-        self._loaded.append(_joinable(chunk))
+        self._loaded.append(joinable(chunk))
         self.row_bytes = row_bytes(self._loaded[-1].batch)
         return _times_of(chunk, self._preparer)
 
@@ -134,7 +94,7 @@ class Aligned:
     def __init__(self, plan: Plan, source: Source) -> None:
         self._plan, self._source = plan, source
         self._sizes = {file.path: file.size for file in source.files}
-        firsts = ((path, _first_time(_chunks(source, [path]), Preparer(plan))) for path in sorted(self._sizes))
+        firsts = ((path, _first_time(chunks_of(source, [path]), Preparer(plan))) for path in sorted(self._sizes))
         self._first_times = {path: time for path, time in firsts if time is not None}
         self.files = pa.array(list(self._first_times), pa.string())
 

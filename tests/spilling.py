@@ -1,0 +1,22 @@
+"""Set-ups under which the smallest logs spill."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import strategies as st
+
+rooms = st.sampled_from([1, 3000, 1 << 20])
+"""For a bucket: it is always too large, sometimes, or never."""
+
+
+@contextmanager
+def spilling(room=1, limit=1):
+    """Gives the arguments for a run, which must leave nothing behind."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.multiple("engine._run.spill.buckets", FIRST_BUCKETS=4, LEAST_ROOM=room, _SPLIT_INTO=16),
+    ):
+        yield {"memory_limit": limit, "spill": folder}
+        assert not list(Path(folder).iterdir())

@@ -43,7 +43,7 @@ def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
         return Explanation(message="The input has ended, and every row has been joined.", fired=True)
     if time is not None:
         return explain_wait(plan, runtime.sides, watermarks, wait_of(plan, LEFT, plan.timing.instant(time)))
-    earliest = [min((shard.earliest(side) for shard in runtime.shards), default=END) for side in (LEFT, RIGHT)]
+    earliest = [runtime.earliest(side) for side in (LEFT, RIGHT)]
     waits = [wait_of(plan, side, time) for side, time in enumerate(earliest) if time != END]
     waits = [wait for wait in waits if wait.needs > watermarks[1 - wait.side]]
     if not waits:

@@ -62,6 +62,9 @@ class Job(Options):
         checkpoint: FolderLike | None = None,
         checkpoint_every: int | DurationLike | None = None,
         finish: bool = True,
+        upgrade: bool = False,
+        keep_checkpoints: int | None = None,
+        rewind_to: int | None = None,
         ray: str | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
@@ -75,14 +78,19 @@ class Job(Options):
             checkpoint_every: The rows, or the duration, between checkpoints. The default is 25 million rows, or more
                 for a large state; for a source that is followed, it is whenever there are results.
             finish: With False, windows stay open in the checkpoint, and the next call reads only what is new.
+            upgrade: Go on from the checkpoint of a job that has changed since.
+            keep_checkpoints: Keep the state at the end of so many of the latest calls. It holds for later calls too.
+            rewind_to: First go back to the end of that call, counting from 1, and remove the later output.
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
+        request = request.going_on(upgrade, keep_checkpoints, rewind_to)
         resources = Resources.parse(threads, memory_limit, spill)
         if ray is not None:
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 
-            return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
+            with closing(resources):
+                return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
         with (
             closing(resources),
             within_memory(memory_advice(self, resources)),
@@ -105,12 +113,16 @@ class Job(Options):
         self,
         saved: bytes,
         *,
+        upgrade: bool = False,
         threads: int | None = None,
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Stream:
-        """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads."""
-        return restored_stream(self, Resources.parse(threads, memory_limit, spill), saved)
+        """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads.
+
+        With `upgrade`, the job may have changed: docs/checkpoints.md says how.
+        """
+        return restored_stream(self, Resources.parse(threads, memory_limit, spill), saved, upgrade=upgrade)
 
     def _repr_html_(self) -> str:
         return fields_html("Job", given_options(self))

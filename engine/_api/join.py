@@ -1,7 +1,7 @@
 """The ways to run a join."""
 
-import os
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from engine._api.join_stream import JoinStream
@@ -12,6 +12,7 @@ from engine._join.results import JoinResult, JoinStats, all_together
 from engine._join.sides import reading_job
 from engine._join.write import JoinCall, LocalJoinWriter
 from engine._run.resources import Resources
+from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
 from engine._spec.joins import LEFT, RIGHT, JoinOptions
 from engine._spec.quantities import DurationLike
@@ -26,32 +27,50 @@ class Join(JoinOptions):
     """
 
     def run(
-        self, left: object, right: object, *, threads: int | None = None, memory_limit: int | str | None = None
+        self,
+        left: object,
+        right: object,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> JoinResult:
         """Replay two whole logs, and give all that came of them."""
         require_end("run", left, right)
         with within_memory(MEMORY_ADVICE):
-            return all_together(list(self.replay(left, right, threads=threads, memory_limit=memory_limit)))
+            return all_together(list(self.replay(left, right, threads=threads, memory_limit=memory_limit, spill=spill)))
 
     def replay(
-        self, left: object, right: object, *, threads: int | None = None, memory_limit: int | str | None = None
+        self,
+        left: object,
+        right: object,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> Iterator[JoinResult]:
         """As `run`, a result at a time. A row with very many matches comes as several results."""
-        return replay_join(join_fitted_to(self, left, right), (left, right), Resources.parse(threads, memory_limit))
+        return replay_join(
+            join_fitted_to(self, left, right), (left, right), Resources.parse(threads, memory_limit, spill)
+        )
 
     def write(
         self,
         left: object,
         right: object,
-        out: str | os.PathLike[str],
+        out: FolderLike,
         *,
         overwrite: bool = False,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FolderLike | None = None,
         checkpoint_every: int | DurationLike | None = None,
         finish: bool = True,
+        upgrade: bool = False,
+        keep_checkpoints: int | None = None,
+        rewind_to: int | None = None,
         ray: str | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> JoinStats:
         """As `run`, streamed to Parquet in `out/joined` (or `out/windows`), `out/left_late` and so on.
 
@@ -59,21 +78,43 @@ class Join(JoinOptions):
         """
         jobs = [reading_job(self, side) for side in (LEFT, RIGHT)]
         request = Request.parse(jobs, out, overwrite, checkpoint, checkpoint_every, finish)
-        resources = Resources.parse(threads, memory_limit)
+        request = request.going_on(upgrade, keep_checkpoints, rewind_to)
+        resources = Resources.parse(threads, memory_limit, spill)
         if ray is not None:
             from engine._join.ray import write_join_on_ray  # Local runs need not wait for these imports.
 
-            return write_join_on_ray(self, (left, right), request, resources, ray, every_core=threads is None)
+            with closing(resources):
+                return write_join_on_ray(self, (left, right), request, resources, ray, every_core=threads is None)
         join = join_fitted_to(self, left, right)
-        with within_memory(MEMORY_ADVICE), JoinCall(join, (left, right), request, resources) as call:
+        with (
+            closing(resources),
+            within_memory(MEMORY_ADVICE),
+            JoinCall(join, (left, right), request, resources) as call,
+        ):
             return call.idle_stats() if call.is_done else carry_out(call, LocalJoinWriter(call))
 
     def start(
-        self, left: Any = None, right: Any = None, *, threads: int | None = None, memory_limit: int | str | None = None
+        self,
+        left: Any = None,
+        right: Any = None,
+        *,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
     ) -> JoinStream:
         """A stream to push batches into. `left` and `right` are schemas; without one, a side's first batch sets it."""
-        return JoinStream(self, Resources.parse(threads, memory_limit), (left, right))
+        return JoinStream(self, Resources.parse(threads, memory_limit, spill), (left, right))
 
-    def restore(self, saved: bytes, *, threads: int | None = None, memory_limit: int | str | None = None) -> JoinStream:
+    def restore(
+        self,
+        saved: bytes,
+        *,
+        upgrade: bool = False,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        spill: FolderLike | None = None,
+    ) -> JoinStream:
         """A stream that goes on from `JoinStream.snapshot()` of the same join, with any number of threads."""
-        return JoinStream(self, Resources.parse(threads, memory_limit), saved=saved_bytes(saved))
+        return JoinStream(
+            self, Resources.parse(threads, memory_limit, spill), saved=saved_bytes(saved), upgrade=upgrade
+        )

@@ -1,5 +1,6 @@
 """A join that is running, fed by its caller."""
 
+from functools import partial
 import io
 import threading
 from collections.abc import Sequence
@@ -14,9 +15,10 @@ from engine._api.stream import as_schema, refuse_looking_ahead
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._join.replay import MEMORY_ADVICE
 from engine._join.results import JoinResult, JoinStats, all_together
-from engine._join.runtime import Arrival, JoinRuntime
+from engine._join.runtime import Arrival
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
-from engine._join.snapshot import JoinState, read_join_snapshot, write_join_snapshot
+from engine._join.snapshot import JoinState, read_join_snapshot, settled_side, write_join_snapshot
+from engine._join.spilling import join_runtime_for
 from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import UNSET
@@ -38,7 +40,13 @@ class JoinStream:
     """
 
     def __init__(
-        self, join: JoinOptions, resources: Resources, schemas: Sequence[Any] = (None, None), saved: bytes | None = None
+        self,
+        join: JoinOptions,
+        resources: Resources,
+        schemas: Sequence[Any] = (None, None),
+        saved: bytes | None = None,
+        *,
+        upgrade: bool = False,
     ) -> None:
         self._jobs = [reading_job(join, side) for side in (LEFT, RIGHT)]
         for job in self._jobs:
@@ -49,7 +57,7 @@ class JoinStream:
         self._preparers: dict[int, Preparer] = {}
         self._advances: list[list[Advance]] = [[], []]
         if saved is not None:
-            state, _ = read_join_snapshot(join, saved, resources)
+            state, _ = read_join_snapshot(join, saved, resources, upgrade=upgrade)
             self._runtime, self._advances = state.runtime, [list(each) for each in state.advances]
             self._runtime.load(state.held)
             return
@@ -59,7 +67,7 @@ class JoinStream:
                 sides.append(
                     SideRun.advanced(join, side, None if schema is None else Plan(self._jobs[side], as_schema(schema)))
                 )
-        self._runtime = JoinRuntime(join, sides, resources)
+        self._runtime = join_runtime_for(join, sides, resources)
         self._runtime.draft()
 
     def __repr__(self) -> str:
@@ -99,9 +107,12 @@ class JoinStream:
 
     def _take(self, run: SideRun, rows: object) -> tuple[SideRun, list[Prepared]]:
         """The side may be planned afresh, for as long as it has had no row and the join has no plan."""
-        side = run.side
-        schema, batches = as_batches(rows, replace(self._needs[side], schema=run.plan.schema if run.typed else None))
+        side, is_unsettled = run.side, run.plan.conventions.unsettled_at == run.intake.rows
+        known = run.plan.schema if run.typed and not is_unsettled else None
+        schema, batches = as_batches(rows, replace(self._needs[side], schema=known))
         batches = [batch for batch in batches if batch.num_rows]
+        if is_unsettled and batches:
+            run = settled_side(run, partial(Plan, self._jobs[side], schema, batches[0]))
         shows_types = isinstance(rows, pa.Table | pa.RecordBatch) and schema.names and pa.null() not in schema.types
         if not run.intake.rows and self._runtime.plan is None and (batches or (shows_types and not run.typed)):
             plan = Plan(self._jobs[side], run.plan.schema if run.typed else schema, batches[0] if batches else None)
@@ -125,12 +136,14 @@ class JoinStream:
     def _change(self, arrivals: Sequence[Arrival]) -> JoinResult:
         runtime = self._runtime
         try:
-            return all_together(
-                [result for each in arrivals for _, result, _ in drive_one(runtime, each, runtime.resources.threads)]
-            )
+            threads = runtime.resources.threads
+            results = [result for each in arrivals for _, result, _ in drive_one(runtime, each, threads)]
+            results += runtime.catch_up(counts_too=False)
+            return all_together(results)
         except BaseException as error:
             failure = error if isinstance(error, StateError) else state_error(error, MEMORY_ADVICE)
             self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
+            runtime.resources.close()
             if failure is error or not isinstance(error, Exception):
                 raise
             raise failure from error
@@ -162,6 +175,7 @@ class JoinStream:
             result = self._change([Arrival(LEFT, FINISH), Arrival(RIGHT, FINISH)])
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             self._runtime.close()
+            self._runtime.resources.close()
             return result
 
     @property
@@ -174,6 +188,6 @@ class JoinStream:
         """Which side holds the output back, and why. With `time`, what a left row at that time waits for."""
         instant = None if time is None else parse_instant(time, "time")
         with self._lock:
-            if self._runtime.shards or self._runtime.plan is None:  # A finished stream can still say so.
+            if not self._runtime.is_closed:  # A finished stream can still say so.
                 self._check_usable()
             return explain_join(self._runtime, instant)

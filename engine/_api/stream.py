@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -25,8 +26,10 @@ from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
 from engine._run.spill.runtime import runtime_for
 from engine._snapshot.state import Provisional, Snapshot, write_snapshot, write_untyped_snapshot
+from engine._snapshot.upgrade import Probe
 from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
+from engine._spec.changes import note_upgrade
 from engine._spec.options import Options
 from engine._spec.quantities import InstantLike, parse_instant
 
@@ -85,14 +88,18 @@ class Stream:
                 runtime, parts = self._take(batch)
             except MemoryError as error:
                 raise state_error(error, self._memory_advice) from error
+            except InputError as error:
+                note_upgrade(error, "snapshot")
+                raise
             return self._nothing() if runtime is None else self._change(runtime, parts)
 
     def _take(self, batch: object) -> tuple[Runtime | None, list[Prepared]]:
         """No runtime for no rows."""
         runtime, needs = self._runtime, self._needs
-        if runtime is not None and not self._provisional:
+        is_unsettled = runtime is not None and runtime.plan.conventions.unsettled_at == runtime.intake.rows
+        if runtime is not None and not self._provisional and not is_unsettled:
             needs = runtime.plan.rules.needs
-        elif runtime is not None and isinstance(batch, list | tuple):
+        elif runtime is not None and not is_unsettled and isinstance(batch, list | tuple):
             needs = replace(needs, schema=runtime.plan.schema)
         schema, batches = as_batches(batch, needs)
         if not batches or not batches[0].num_rows:
@@ -102,6 +109,8 @@ class Stream:
             return None, []
         if runtime is None:
             runtime = self._begin(Plan(self._job, schema, batches[0]))
+        elif is_unsettled:
+            runtime = self._settled(partial(Plan, self._job, schema, batches[0]))
         elif self._provisional and (plan := _better_plan(runtime.plan, self._provisional, schema, batches[0])):
             runtime = self._begin(plan)
         began = perf_counter()
@@ -117,6 +126,10 @@ class Stream:
         runtime.reading_seconds += perf_counter() - began
         self._runtime, self._provisional = runtime, None
         return runtime, parts
+
+    def _settled(self, probe: Probe) -> Runtime:
+        """After an upgrade, the first rows show what the columns hold that the job has begun to read."""
+        return Snapshot(self._job, self.snapshot(), probe=probe).restore(self._resources)
 
     def _nothing(self) -> Result:
         runtime = self._current()
@@ -235,9 +248,9 @@ def as_schema(schema: Any) -> pa.Schema:
         raise JobError(f"schema must be a pyarrow Schema, or what pyarrow.schema takes: {error}") from None
 
 
-def restored_stream(job: Options, resources: Resources, saved: object) -> Stream:
+def restored_stream(job: Options, resources: Resources, saved: object, *, upgrade: bool) -> Stream:
     refuse_looking_ahead(job)
-    return Stream(job, resources, snapshot=Snapshot(job, saved_bytes(saved)))
+    return Stream(job, resources, snapshot=Snapshot(job, saved_bytes(saved), upgrade=upgrade))
 
 
 def saved_bytes(saved: object) -> bytes:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from engine._cli import doctor, join, run, sample, tune
+from engine._cli import doctor, join, run, sample, state, tune
 from engine._cli.flags import with_flag_groups
 from engine._cli.terminal import with_clean_exits
 
@@ -36,7 +36,7 @@ def _options(
     pass
 
 
-for _module in (run, join, tune, doctor, sample):
+for _module in (run, join, tune, doctor, state, sample):
     app.command(_module.__name__.rpartition(".")[2])(with_clean_exits(with_flag_groups(_module.command)))
 
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from engine._api.job import Job
 from engine._cli.terminal import say, warn
+from engine._spec.changes import upgrade_note
 
 WORRYING_LATE_SHARE = 0.01
 
@@ -44,8 +45,9 @@ def say_whole_run(stats: Any, where: str = "") -> None:
         say(f"With the earlier calls{where}, {fates_of(stats)}.")
 
 
-def print_account(job: Job, whole: Any, *, first_rejection: str | None, out: str | None) -> None:
-    stats = whole.this_call or whole
+def print_account(job: Job, whole: Any, *, first_rejection: str | None, out: str | None, looks_ahead: bool) -> None:
+    """`looks_ahead` if the call could take the options that read the whole log first."""
+    stats, is_saved = whole.this_call or whole, whole.this_call is not None
     say(f"{fates_of(stats)}.")
     notes = [f"{count(stats.emitted, 'result')}{'' if out is None else f' in {out}'}"]
     for number, note in (
@@ -59,27 +61,34 @@ def print_account(job: Job, whole: Any, *, first_rejection: str | None, out: str
     say_whole_run(whole)
 
     if stats.arrival_backwards:
+        cure = "Add --order arrival to replay it in that order." + f" {upgrade_note(['order'])}" * is_saved
         warn(
             f"Arrival times run backwards at {count(stats.arrival_backwards, 'row')}, so the log is not in the order "
-            "in which it arrived. Add --order arrival to replay it in that order."
+            f"in which it arrived. {cure if looks_ahead else 'Store it in that order.'}"
         )
     if late_share(stats) > WORRYING_LATE_SHARE:
-        warn(f"{percent(late_share(stats))} of the rows came too late to count. {late_cure(job)}")
+        warn(
+            f"{percent(late_share(stats))} of the rows came too late to count. {late_cure(job, is_saved, looks_ahead)}"
+        )
     if stats.rejected:
         example = "" if first_rejection is None else f" The first: {first_rejection.rstrip('.')}."
         where = "--out DIR keeps them, with reasons." if out is None else f"The reasons are in {out}/rejected."
         if stats.rejected == stats.rows - stats.filtered and job.on_invalid != "raise":
             where += " No row was usable: --on-invalid raise tells what is wrong with the first, and the cure."
+            where += f" {upgrade_note(['on_invalid'])}" * is_saved
         warn(f"{count(stats.rejected, 'row')} rejected.{example} {where}")
 
 
-def late_cure(job: Job) -> str:
+def late_cure(job: Job, is_saved: bool, looks_ahead: bool) -> str:
     cures = [
-        "Wait longer with --watermark 'bounded(DELAY)' or --allowed-lateness (floodmark tune compares delays), "
-        "or lose none with --watermark 'hindsight()'."
+        "Wait longer with --watermark 'bounded(DELAY)' or --allowed-lateness (floodmark tune compares delays)"
+        + ", or lose none with --watermark 'hindsight()'" * looks_ahead
+        + ".",
+        *[upgrade_note(["watermark"])] * is_saved,
     ]
-    if job.order == "input":
-        cures.append("If the log is not in arrival order, add --arrival COLUMN --order arrival.")
-    if job.align is None and job.partition is None:
-        cures.append("If its files overlap in time, add --align DURATION.")
-    return " ".join(cures)
+    orders = {}
+    if looks_ahead and job.order == "input":
+        orders["order"] = "If the log is not in arrival order, add --arrival COLUMN --order arrival."
+    if looks_ahead and job.align is None and job.partition is None:
+        orders["align"] = "If its files overlap in time, add --align DURATION."
+    return " ".join([*cures, *orders.values(), *([upgrade_note(list(orders))] if is_saved and orders else ())])

@@ -23,6 +23,7 @@ from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say, warn
 from engine._join.results import JoinResult, JoinStats, tables_of
 from engine._lab.doctor.visit import doctor
+from engine._spec.changes import upgrade_note
 from engine._spec.joins import SIDE_OPTION_NAMES, SIDES, job_after, read_join_toml
 
 _JOIN = "Join"
@@ -114,12 +115,12 @@ def command(
         with progress_bar():
             stats, rejections = join.write(sources[0], sources[1], run.out, **arguments, **run.resources), {}
         run.print_written("joined" if job_after(join) is None else "windows", stats)
-    _print_account(stats, rejections, run.out)
+    _print_account(stats, rejections, run.out, run.may_look_ahead(*sources))
     for name in SIDES:
         check_limits(getattr(stats, name), limits, f"{name} rows")
 
 
-def _print_account(whole: JoinStats, rejections: dict[str, str | None], out: str | None) -> None:
+def _print_account(whole: JoinStats, rejections: dict[str, str | None], out: str | None, looks_ahead: bool) -> None:
     stats = whole.this_call or whole
     for name, side in zip(SIDES, (stats.left, stats.right), strict=True):
         waiting = f"; {side.waiting:,} waiting" if side.waiting else ""
@@ -131,7 +132,10 @@ def _print_account(whole: JoinStats, rejections: dict[str, str | None], out: str
         if late_share(side) > WORRYING_LATE_SHARE:
             warn(
                 f"{percent(late_share(side))} of the {name} rows came too late to be joined. Wait longer with "
-                f"--{name}-watermark 'bounded(DELAY)', or lose none with --{name}-watermark 'hindsight()'."
+                f"--{name}-watermark 'bounded(DELAY)'"
+                + f", or lose none with --{name}-watermark 'hindsight()'" * looks_ahead
+                + "."
+                + f" {upgrade_note(['watermark'])}" * (whole.this_call is not None)
             )
         if side.rejected:
             example = f" The first: {first.rstrip('.')}." if (first := rejections.get(name)) else ""

@@ -18,12 +18,22 @@ from engine._errors import JobError
 from engine._join.results import JoinStats
 from engine._run.results import Stats
 from engine._sources.contract import Needs
+from engine._sources.description import Files
 from engine._sources.opening import is_followed, open_source
 from engine._sources.skipping import skipping
 from engine._spec.quantities import parse_share
 
 _OUTPUT, _RUNNING = "Output", "Running"
-_FOR_WRITE = ("overwrite", "checkpoint", "checkpoint_every", "no_finish", "ray")
+_FOR_WRITE = (
+    "overwrite",
+    "checkpoint",
+    "checkpoint_every",
+    "no_finish",
+    "upgrade",
+    "keep_checkpoints",
+    "rewind_to",
+    "ray",
+)
 _OPEN_FILES = 10_240
 """The most that macOS grants."""
 
@@ -41,6 +51,7 @@ class RunFlags:
     ] = None
     threads: Annotated[int | None, flag(_RUNNING, "N", "The default is one for each core.")] = None
     memory_limit: Annotated[Text, flag(_RUNNING, "SIZE", "Stop if state grows past a size, such as 4GiB.")] = None
+    spill: Annotated[Text, flag(_RUNNING, "DIR", "Keep the state that is past --memory-limit here, and go on.")] = None
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace earlier output in --out.", rich_help_panel=_OUTPUT)
     ] = False
@@ -52,11 +63,23 @@ class RunFlags:
         bool,
         typer.Option("--no-finish", help="Leave windows open, to go on with new rows.", rich_help_panel=_RUNNING),
     ] = False
+    upgrade: Annotated[
+        bool,
+        typer.Option(
+            "--upgrade", help="Go on from the checkpoint of a job that has changed.", rich_help_panel=_RUNNING
+        ),
+    ] = False
+    keep_checkpoints: Annotated[int | None, flag(_RUNNING, "K", "Keep the state at the end of the last K calls.")] = (
+        None
+    )
+    rewind_to: Annotated[
+        int | None, flag(_RUNNING, "N", "First go back to the end of call N, and remove later output.")
+    ] = None
     ray: Annotated[Text, flag(_RUNNING, "ADDRESS", "Run on a Ray cluster; 'local' starts one.")] = None
 
     @property
     def resources(self) -> dict[str, Any]:
-        return {"threads": self.threads, "memory_limit": self.memory_limit}
+        return {"threads": self.threads, "memory_limit": self.memory_limit, "spill": self.spill}
 
     def for_write(self) -> dict[str, Any]:
         """The arguments that only `write` takes."""
@@ -66,6 +89,11 @@ class RunFlags:
         for name in given if self.out is None else ():
             raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
         return {"finish": not given.pop("no_finish", False), **given}
+
+    def may_look_ahead(self, *sources: object) -> bool:
+        """Whether the whole log is there, and can be read twice by one reader."""
+        is_once = any(is_followed(each) or (isinstance(each, Files) and "-" in each.paths) for each in sources)
+        return not (self.no_finish or self.ray or is_once)
 
     def limits(self) -> dict[str, float]:
         """By fate, the share of the rows that may meet it."""

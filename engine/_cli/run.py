@@ -45,5 +45,6 @@ def command(logs: Logs, file_flags: FileFlags, job_flags: JobFlags, run: RunFlag
             with progress_bar():
                 stats, first_rejection = job.write(files, out, **arguments, **run.resources), None
             run.print_written("windows", stats)
-    print_account(job, stats, first_rejection=first_rejection, out=out and (out.rstrip("/") or out))
+    shown = out and (out.rstrip("/") or out)
+    print_account(job, stats, first_rejection=first_rejection, out=shown, looks_ahead=run.may_look_ahead(files))
     check_limits(stats, limits)

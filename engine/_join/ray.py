@@ -6,7 +6,7 @@ state rests in files between rounds.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -17,13 +17,15 @@ import numpy as np
 import pyarrow as pa
 
 from engine._errors import InputError
+from engine._join.backlog import JoinBacklog, Watermarks, added_up
 from engine._join.plan import JoinPlan
 from engine._join.replay import lead_of
 from engine._join.results import JoinStats
-from engine._join.shard import HeldRows, JoinShard, Load, Matched, routes_of, shares_of
+from engine._join.shard import JoinShard, Load, Matched, routes_of
 from engine._join.sides import Cargo, SideRun, on_side, reading_job
 from engine._join.snapshot import JoinState
 from engine._join.store import rows_at
+from engine._join.windowing import Windowing
 from engine._join.write import JoinCall
 from engine._plan.timing import END
 from engine._ray import rounds
@@ -32,7 +34,7 @@ from engine._ray.bundles import Bundle, bundles_of
 from engine._ray.pool import Pool, Ref
 from engine._ray.prefix import BundleStart, fold, survey
 from engine._ray.rounds import MOST_OWNERS, look_ahead
-from engine._ray.staging import Staging, saved_batches
+from engine._ray.staging import Allowance, Staging, discard, saved_batches
 from engine._ray.write import cluster_for, files_for_ray
 from engine._run.counts import NOTHING, Counts
 from engine._run.intake import FINISH
@@ -42,6 +44,7 @@ from engine._run.progress import report
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._run.set_aside import late_rows, rejected_rows
+from engine._run.spill.buckets import Bucket, sections_of, state_in
 from engine._run.time import Time
 from engine._sources.files.source import FileSource
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions
@@ -105,7 +108,7 @@ class _Owned(NamedTuple):
     summary: Matched
     emitted: int
     staged: Staged
-    state: dict[str, Path]
+    state: Sequence[Bucket]
     for_windows: Path | None
 
 
@@ -140,49 +143,53 @@ def _dispatch(
         return [_Dispatched(counts, files, sum(piece.size for piece in bundle.pieces), writer.take()), *shipments]
 
 
-def _held_in(files: Mapping[str, Path]) -> HeldRows:
-    return [saved_batches(files[name]) if name in files else [] for name in SIDES]
-
-
 def _own(
     blueprint: _JoinBlueprint,
     staging: Staging,
-    state: Mapping[str, Path],
-    before: tuple[int, int],
-    after: tuple[int, int],
+    allowance: Allowance,
+    state: Sequence[Bucket],
+    before: Watermarks,
+    after: Watermarks,
     *shipments: _Shipment,
 ) -> _Owned:
-    plan = JoinPlan(blueprint.join, blueprint.runs())
-    shard, summaries, emitted = JoinShard(plan, before), list[Matched](), 0
-    shard.load(_held_in(state))
+    plan, emitted, summary = JoinPlan(blueprint.join, blueprint.runs()), 0, Matched(None, True)
 
-    def joined() -> Iterator[pa.Table]:
-        turns = [
-            ([Load(side, cargo, None)], side, watermark) for side, batches in shipments for cargo, watermark in batches
-        ]
-        for loads, side, watermark in [*turns, ([], LEFT, after[LEFT]), ([], RIGHT, after[RIGHT])]:
-            watermarks = (watermark, shard.watermarks[RIGHT]) if side == LEFT else (shard.watermarks[LEFT], watermark)
-            while True:
-                output = shard.apply(loads, watermarks)
-                yield from () if output.joined is None else [output.joined]
-                if output.last:
-                    summaries.append(replace(output, joined=None))
-                    break
+    def turns() -> Iterator[tuple[list[Load], Watermarks]]:
+        left, right = before
+        for side, batches in shipments:
+            for cargo, watermark in batches:
+                left, right = (watermark, right) if side == LEFT else (left, watermark)
+                yield [Load(side, cargo, None)], (left, right)
+        yield [], after
+
+    def in_memory() -> Iterator[pa.Table | None]:
+        nonlocal state, summary
+        shard = JoinShard(plan, before)
+        shard.load(list(state_in(state, SIDES).values()))
+        for loads, watermarks in turns():
+            while not (output := shard.apply(loads, watermarks)).last:
+                yield output.joined
+            yield output.joined
+            summary = added_up(summary, Matched(None, True, output.unmatched, output.unassigned))
+        state = [staging.store(sections_of(dict(zip(SIDES, shard.dump(), strict=True))))]
+        summary = added_up(summary, shard.summary())
+
+    def on_disk(limit: int, room: int) -> Iterator[pa.Table | None]:
+        nonlocal state, summary
+        backlog = JoinBacklog(plan, before, staging.scratch, limit, state)
+        for loads, watermarks in turns():
+            backlog.add(loads, watermarks, room)
+        yield from backlog.settle(room, 1)
+        state, summary = backlog.buckets.all, backlog.summary or summary
 
     with staging.writer() as writer:
-        for table in joined() if plan.later is None else ():
+        given = in_memory() if allowance.room is None else on_disk(allowance.limit or 0, allowance.room)
+        tables = (table for table in given if table is not None)
+        for table in tables if plan.later is None else ():
             writer.add_table("joined", table)
             emitted += table.num_rows
-        rows = () if plan.later is None else (batch for table in joined() for batch in table.to_batches())
-        for_windows = staging.save({"rows": rows}).get("rows")
-        totals = {
-            name: tuple(map(sum, zip(*(getattr(each, name) for each in summaries), strict=True)))
-            for name in ("unmatched", "unassigned")
-        }
-        summary = replace(summaries[-1], **totals)  # type: ignore[arg-type]
-        return _Owned(
-            summary, emitted, writer.take(), staging.save(dict(zip(SIDES, shard.dump(), strict=True))), for_windows
-        )
+        for_windows = staging.save(batch for table in tables for batch in table.to_batches())
+        return _Owned(summary, emitted, writer.take(), state, for_windows)
 
 
 class _Surveyed:
@@ -222,9 +229,14 @@ class _RayJoinWriter:
         owners = min(pool.cores, MOST_OWNERS) if plan.keys else 1
         self._early = [(side, plan.admitted(side, cargo)) for side, some in enumerate(runtime.early) for cargo in some]
         runtime.early = [[], []]
-        with call.folder.writing():
-            shares = shares_of(plan, call.state.held, owners)
-            self._states = [self._staging.save(dict(zip(SIDES, share, strict=True))) for share in shares]
+        self._allowance, buckets = (
+            Allowance.of(call.resources, owners),
+            [self._staging.store(()) for _ in range(owners)],
+        )
+        for name, rows in sections_of(dict(zip(SIDES, call.state.held, strict=True))):
+            for bucket, route in zip(buckets, routes_of(plan, rows, owners), strict=True):
+                self._staging.store([(name, rows_at(rows, route.astype(np.int64)))], bucket)
+        self._states: list[Sequence[Bucket]] = [[bucket] for bucket in buckets]
         call.state = call.state._replace(held=[[], []])
 
     @property
@@ -281,9 +293,8 @@ class _RayJoinWriter:
                 for side, cargo, at in picks
             ]
             shipments = *first, *(each[1 + owner] for _, each in sent)
-            refs.append(
-                pool.spread(_own, self._blueprint, self._staging, state, before, runtime.watermarks, *shipments)
-            )
+            settings = self._blueprint, self._staging, self._allowance
+            refs.append(pool.spread(_own, *settings, state, before, runtime.watermarks, *shipments))
         # In order, so that an error names the first bad row of its log.
         receipts = [(side, pool.get(each[0])) for side, each in sent]
         self._add_up(receipts, [pool.get(ref) for ref in refs])
@@ -299,18 +310,12 @@ class _RayJoinWriter:
             if (cursor := self._call.inputs[side].cursor) is not None:
                 for file, rows in receipt.files.items():
                     cursor.advance(file, rows)
-        for path in (path for state in self._states for path in state.values()):
-            path.unlink(missing_ok=True)
-        self._states = [each.state for each in answers]
+        earlier, self._states = self._buckets, [each.state for each in answers]
+        discard(earlier, self._buckets)
         runtime.emitted += sum(each.emitted for each in answers)
         if (windowing := runtime.windowing) is not None:
             with self._staging.writer() as writer:
-                for path in filter(None, (each.for_windows for each in answers)):
-                    for batch in saved_batches(path):
-                        windowing.take(pa.Table.from_batches([batch]))
-                    path.unlink()
-                earliest = min(each.summary.earliest_left for each in answers)
-                for windows in windowing.advance(self._plan.complete_to(*runtime.watermarks, earliest)):
+                for windows in self._windows(windowing, answers):
                     writer.add_table("windows", windows)
                     runtime.emitted += windows.num_rows
                 staged.append(writer.take())
@@ -318,13 +323,25 @@ class _RayJoinWriter:
             self._staged[table] += paths
         runtime.add_up([each.summary for each in answers])
 
+    def _windows(self, windowing: Windowing, answers: Sequence[_Owned]) -> Iterator[pa.Table]:
+        for path in filter(None, (each.for_windows for each in answers)):
+            for batch in saved_batches(path):
+                yield from windowing.take(pa.Table.from_batches([batch]))
+            path.unlink()
+        earliest = min(each.summary.earliest_left for each in answers)
+        yield from windowing.advance(self._plan.complete_to(*self._runtime.watermarks, earliest))
+        yield from windowing.catch_up(counts_too=True)
+
+    @property
+    def _buckets(self) -> list[Bucket]:
+        return [bucket for state in self._states for bucket in state]
+
     def take_staged(self) -> Staged:
         staged, self._staged = dict(self._staged), defaultdict(list)
         return staged
 
     def dump(self) -> JoinState:
-        held = [_held_in(state) for state in self._states]
-        return JoinState(self._runtime, [[batch for each in held for batch in each[side]] for side in (LEFT, RIGHT)])
+        return JoinState(self._runtime, list(state_in(self._buckets, SIDES).values()))
 
     def close(self) -> None:
         self._runtime.close()

@@ -13,7 +13,8 @@ from engine._errors import within_memory
 from engine._join.results import JoinResult
 from engine._join.runtime import Arrival, JoinRuntime, JoinWork
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
-from engine._run.driver import drive, prefetched
+from engine._join.spilling import join_runtime_for
+from engine._run.driver import caught_up, drive, prefetched
 from engine._run.intake import FINISH
 from engine._run.log import Log, needs_outlook, partition_for
 from engine._run.prepare import Prepared
@@ -55,19 +56,24 @@ def begun_side(join: JoinOptions, side: int, log: Log) -> SideRun:
 
 def replay_join(join: JoinOptions, sources: Sequence[object], resources: Resources) -> Iterator[JoinResult]:
     """A source that cannot be opened, or sides that do not go together, fail here and not at the first result."""
-    with within_memory(MEMORY_ADVICE):
+    with within_memory(MEMORY_ADVICE), resources.closed_on_failure():
         logs = []
         for side, source in enumerate(sources):
             with on_side(side):
                 opened = open_source(source, side_needs(join, side, resources.threads))
                 logs.append(Log(reading_job(join, side), opened, resources))
-        runtime = JoinRuntime(join, [begun_side(join, side, log) for side, log in enumerate(logs)], resources)
+        runtime = join_runtime_for(join, [begun_side(join, side, log) for side, log in enumerate(logs)], resources)
         runtime.draft()
     return _results(JoinReplay(logs, runtime))
 
 
 def _results(run: "JoinReplay") -> Iterator[JoinResult]:
-    with closing(run.runtime), within_memory(MEMORY_ADVICE), closing(run.read()) as turns:
+    with (
+        closing(run.runtime.resources),
+        closing(run.runtime),
+        within_memory(MEMORY_ADVICE),
+        closing(run.read()) as turns,
+    ):
         yield from (result for _, result, _ in turns)
 
 
@@ -104,9 +110,8 @@ class JoinReplay:
                 for parts, test in zip(readers, tests, strict=True)
             ]
             parts = (iter([arrival]) for arrival in self._interleaved(batches, finish=finish))
-            for work, result, phase in stack.enter_context(
-                closing(drive(runtime, parts, threads, may_read_ahead, pause))
-            ):
+            turns = stack.enter_context(closing(drive(runtime, parts, threads, may_read_ahead, pause)))
+            for work, result, phase in caught_up(turns, runtime.catch_up):
                 prepared = work.scanned.prepared
                 fractions[work.side] = 1.0 if prepared is None else prepared.fraction or 0.0
                 late = result.stats.left.late + result.stats.right.late

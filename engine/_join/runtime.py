@@ -17,7 +17,7 @@ from engine._join.shard import HeldRows, JoinShard, Load, Matched, routes_of, sh
 from engine._join.sides import Cargo, SideRun
 from engine._join.store import rows_at
 from engine._join.windowing import Windowing
-from engine._plan.timing import UNSET
+from engine._plan.timing import END, UNSET
 from engine._run.counts import EMPTY, Counts
 from engine._run.intake import Move, Scanned
 from engine._run.prepare import Prepared
@@ -46,7 +46,7 @@ class Arrival:
         return self.item.nbytes
 
 
-class _Routed(NamedTuple):
+class Routed(NamedTuple):
     side: int
     cargo: Cargo
     routes: list[NDArray[np.int32]] | None
@@ -70,12 +70,14 @@ class JoinWork:
     late: LateRows | None
     watermarks: tuple[int, int] = (UNSET, UNSET)
     """After it, in the join's ticks."""
-    rows: list[_Routed] = field(default_factory=list)
+    rows: list[Routed] = field(default_factory=list)
     loads: dict[int, list[Load]] = field(default_factory=dict)
 
 
 class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
     """Until both sides are settled there is no `plan`, and rows are put by as they are."""
+
+    is_closed = False
 
     def __init__(self, join: JoinOptions, sides: Sequence[SideRun], resources: Resources, emitted: int = 0) -> None:
         self.join, self.sides, self.resources, self.emitted = join, list(sides), resources, emitted
@@ -99,14 +101,14 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
     def begin(self, windowing: Windowing | None = None) -> JoinPlan:
         """Both sides are settled."""
         self.plan = plan = self.draft()
-        self.windowing = windowing or (None if plan.later is None else Windowing(plan))
+        self.windowing = windowing or (None if plan.later is None else Windowing(plan, self.resources))
         self._share_out(plan, ((), ()), 1, self.watermarks)
         return plan
 
     def load(self, held: HeldRows) -> None:
         """Of a saved state."""
         if self.plan is not None:
-            self._share_out(self.plan, held, self._most_shards if self.wants_split() else 1, self.watermarks)
+            self._share_out(self.plan, held, self._most_shards if JoinRuntime.wants_split(self) else 1, self.watermarks)
 
     @property
     def _most_shards(self) -> int:
@@ -122,6 +124,14 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
     def watermarks(self) -> tuple[int, int]:
         left, right = (self.draft().in_ticks(side.side, side.time.watermark) for side in self.sides)
         return left, right
+
+    def earliest(self, side: int) -> int:
+        """Of the rows that wait."""
+        return min((shard.earliest(side) for shard in self.shards), default=END)
+
+    def catch_up(self, *, counts_too: bool = True) -> Iterator[JoinResult]:
+        """What comes of the rows that were put off."""
+        return iter(())
 
     def held(self) -> HeldRows:
         dumps = [shard.dump() for shard in self.shards]
@@ -164,10 +174,12 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
 
     def _routed(
         self, side: int, cargo: Cargo, routes: list[NDArray[np.int32]] | None, punctual: NDArray[np.bool_] | None
-    ) -> _Routed:
-        if len(self.shards) > 1 and len(routes or ()) != len(self.shards):
+    ) -> Routed:
+        if len(self.shards) <= 1:
+            routes = None
+        elif len(routes or ()) != len(self.shards):
             routes = routes_of(self.draft(), cargo.columns, len(self.shards))
-        return _Routed(side, cargo, routes, punctual)
+        return Routed(side, cargo, routes, punctual)
 
     def apply(self, work: JoinWork, branch: int) -> Matched:
         if not self.shards:
@@ -184,7 +196,7 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
     ) -> Iterator[JoinResult]:
         for output in latest:
             if output.joined is not None:
-                windowing.take(output.joined)
+                yield from map(self.result, windowing.take(output.joined))
                 output.joined = None
         if all(output.last for output in latest):
             earliest = min(output.earliest_left for output in latest)
@@ -208,6 +220,9 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
         for number, side in enumerate(self.sides):
             side.unmatched += sum(each.unmatched[number] for each in summaries)
             side.counts += Counts(unassigned=sum(each.unassigned[number] for each in summaries))
+        self._check_size()
+
+    def _check_size(self) -> None:
         stats, limit = self.stats, self.resources.memory_limit
         if limit is not None and stats.state_bytes > limit:
             fuller = RIGHT if stats.right.waiting > stats.left.waiting else LEFT
@@ -215,7 +230,7 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
                 f"The state has grown to {stats.state_bytes:,} bytes, past the memory_limit of {limit:,}. It holds "
                 f"{stats.left.waiting:,} left rows and {stats.right.waiting:,} right rows. The {SIDES[fuller]} ones go "
                 f"as the {SIDES[1 - fuller]} watermark moves: try bounded(...), idle_after for silent partitions, a "
-                "narrower match, or fewer columns in keep; or raise the limit."
+                "narrower match, or fewer columns in keep; or raise the limit, or set spill (--spill)."
             )
 
     @property
@@ -263,6 +278,6 @@ class JoinRuntime(Program[Arrival, JoinWork, Matched, JoinResult]):
 
     def close(self) -> None:
         """Let go of the rows. The stats can still be read."""
-        self.shards = []
+        self.shards, self.is_closed = [], True
         if self.windowing is not None:
             self.windowing.runtime.close()

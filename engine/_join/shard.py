@@ -1,6 +1,6 @@
 """The rows of both sides for a range of key groups, and the joined rows that come of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -25,7 +25,7 @@ from engine._spec.matches import Asof
 
 Pairs: TypeAlias = NDArray[np.int32]
 """Two rows: the numbers of held left rows and of right ones, or -1."""
-HeldRows: TypeAlias = Sequence[Sequence[pa.RecordBatch]]
+HeldRows: TypeAlias = Sequence[Iterable[pa.RecordBatch]]
 """For each side, what `Chunks.dump` gives. Each key's rows are in order."""
 _MOST_PAIRS = 1 << 17
 
@@ -106,13 +106,18 @@ class JoinShard:
         last.joined = pa.Table.from_batches(batches) if batches else None
         yield last
 
+    @property
+    def state_bytes(self) -> int:
+        return self._matcher.state_bytes + sum(each.nbytes for each in self._sides)
+
     def summary(self) -> Matched:
         left, right = (each.held.count - each.held.done for each in self._sides)
         unassigned, self._unassigned = (self._unassigned[LEFT], self._unassigned[RIGHT]), [0, 0]
-        state_bytes = self._matcher.state_bytes + sum(each.nbytes for each in self._sides)
         waits_forward = self._plan.later is not None and isinstance(self._matcher, ForwardMatcher)
         earliest = self.earliest(LEFT) if waits_forward else END
-        return Matched(None, True, self._matcher.take_unmatched(), unassigned, (left, right), state_bytes, earliest)
+        return Matched(
+            None, True, self._matcher.take_unmatched(), unassigned, (left, right), self.state_bytes, earliest
+        )
 
     def earliest(self, side: int) -> int:
         return self._sides[side].held.earliest()
@@ -235,7 +240,7 @@ class JoinShard:
         return [list(side.dump()) for side in self._sides]
 
     def load(self, saved: HeldRows) -> None:
-        """Into one that has seen nothing."""
+        """Into one that has taken no new row."""
         for side, batches in enumerate(saved):
             for batch in batches:
                 times, matched = (numbers_of(batch[name], np.int64) for name in ("time", "matched"))
@@ -258,9 +263,16 @@ def _bounded(run: _Stretch) -> Iterator[tuple[_Stretch, int]]:
         yield run.part(slice(first, stop)), int(totals[stop - 1] - (totals[first - 1] if first else 0))
 
 
+def _keys_of(plan: JoinPlan, columns: pa.RecordBatch) -> _core.Batch:
+    return _core.Batch(int64_array(np.empty(columns.num_rows, np.int64)), plan.key_arrays(columns))
+
+
+def key_groups_of(plan: JoinPlan, columns: pa.RecordBatch) -> NDArray[np.uint16]:
+    return _core.key_groups(_keys_of(plan, columns))
+
+
 def routes_of(plan: JoinPlan, columns: pa.RecordBatch, shards: int) -> list[NDArray[np.int32]]:
-    times = int64_array(np.empty(columns.num_rows, np.int64))
-    return _core.route(_core.Batch(times, plan.key_arrays(columns)), shards)
+    return _core.route(_keys_of(plan, columns), shards)
 
 
 def shares_of(plan: JoinPlan, saved: HeldRows, shards: int) -> list[HeldRows]:

@@ -1,7 +1,8 @@
 """From a running join to a snapshot, and back. Each side, and what follows the join, has a snapshot within it."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -10,21 +11,27 @@ import pyarrow as pa
 from engine._arrow.arrays import int64_array, numbers_of, python_values
 from engine._join.plan import ORDER, JoinPlan
 from engine._join.runtime import JoinRuntime
-from engine._join.shard import HeldRows
+from engine._join.shard import HeldRows, key_groups_of
 from engine._join.sides import Cargo, SideRun, reading_job
+from engine._join.spilling import join_runtime_for
 from engine._join.store import saved_schema
-from engine._join.windowing import Windowing
+from engine._join.windowing import Windowing, share_of_windows
 from engine._plan.timing import END, UNSET
 from engine._run.intake import Advance
 from engine._run.resources import Resources
 from engine._run.runtime import State
+from engine._run.stages.contract import mapped
 from engine._run.stages.shard import Shard
-from engine._snapshot.checks import check_batch, check_same_job, integers, typed
-from engine._snapshot.container import Section, pack, unpack
-from engine._snapshot.state import Snapshot, reading_snapshot, write_snapshot, write_untyped_snapshot
+from engine._snapshot.checks import check_same_job, checked, integers, reading_snapshot, typed
+from engine._snapshot.container import Section, damaged, unpack
+from engine._snapshot.pages import Pages, PageWriter
+from engine._snapshot.state import Snapshot, pack_with, sections_with, write_snapshot, write_untyped_snapshot
+from engine._snapshot.upgrade import Probe, not_upgradable
 from engine._spec.joins import SIDES, JoinOptions, describe_join, job_after
 
 _PARTS = pa.schema({"snapshot": pa.large_binary()})
+_LATER = "then "
+_OTHER_COLUMNS = "the rows that the join holds would have other columns"
 
 
 class JoinState(NamedTuple):
@@ -40,11 +47,12 @@ def _bytes_of(write: Callable[[BinaryIO], None]) -> bytes:
     return file.getvalue()
 
 
-def _side_snapshot(side: SideRun, advances: Sequence[Advance]) -> bytes:
+def _side_snapshot(side: SideRun, advances: Sequence[Advance], pages: PageWriter | None) -> bytes:
     if not side.typed:
         return _bytes_of(lambda file: write_untyped_snapshot(file, reading_job(side.join, side.side), advances))
     state = State(side.time.dump(), side.counts, Shard(side.plan).dump(), side.courses)
-    return _bytes_of(lambda file: write_snapshot(file, side.plan, state, "declared" if advances else None, advances))
+    write = partial(write_snapshot, plan=side.plan, state=state, pages=pages, prefix=f"{SIDES[side.side]} ")
+    return _bytes_of(partial(write, provisional="declared" if advances else None, advances=advances))
 
 
 def _early_rows(cargo: Cargo, schema: pa.Schema) -> pa.RecordBatch:
@@ -64,62 +72,81 @@ def _rows_schema(runtime: JoinRuntime, side: int, plan: JoinPlan | None) -> pa.S
     )
 
 
-def write_join_snapshot(file: BinaryIO, state: JoinState) -> None:
+def write_join_snapshot(file: BinaryIO, state: JoinState, pages: PageWriter | None = None) -> None:
     runtime, plan, later = state.runtime, state.runtime.plan, state.runtime.windowing
-    parts = [_side_snapshot(*each) for each in zip(runtime.sides, state.advances, strict=True)]
+    parts = [_side_snapshot(*each, pages) for each in zip(runtime.sides, state.advances, strict=True)]
     if later is not None:
-        parts.append(_bytes_of(lambda file: write_snapshot(file, later.runtime.plan, later.runtime.dump())))
+        windows = partial(write_snapshot, plan=later.runtime.plan, state=later.runtime.dump())
+        parts.append(_bytes_of(partial(windows, pages=pages, prefix=_LATER)))
     sections = {"parts": Section(_PARTS, [pa.record_batch([parts], schema=_PARTS)])}
     for side, name in enumerate(SIDES):
         schema = _rows_schema(runtime, side, plan)
-        sections[name] = Section(
-            schema, [*state.held[side], *(_early_rows(each, schema) for each in runtime.early[side])]
-        )
+        held, early = state.held[side], [_early_rows(each, schema) for each in runtime.early[side]]
+        groups = None if plan is None else partial(key_groups_of, plan)
+        sections[name] = Section(schema, [*held, *early] if early else held, groups)
     if plan is not None and later is not None:
         sections["waiting"] = Section(_waiting_schema(plan), later.waiting)
     header = {
         "job": describe_join(runtime.join),
-        "sections": list(sections),
         "settled": plan is not None,
         "guesses_types": [side.guesses_types for side in runtime.sides],
         "ended": [side.time.watermark == END for side in runtime.sides],
         "counts": {"emitted": runtime.emitted}
         | {name: side.unmatched for name, side in zip(SIDES, runtime.sides, strict=True)},
     }
-    pack(file, header, sections.values())
+    pack_with(pages, "", file, header, sections)
 
 
-def read_join_snapshot(join: JoinOptions, data: bytes, resources: Resources) -> tuple[JoinState, list[Snapshot]]:
+def read_join_snapshot(
+    join: JoinOptions,
+    data: bytes,
+    resources: Resources,
+    pages: Pages | None = None,
+    *,
+    upgrade: bool = False,
+    probes: Sequence[Probe] = (lambda: None,) * 2,
+) -> tuple[JoinState, list[Snapshot]]:
     """The runtime's shards are empty. With it come the snapshots of the sides."""
     with reading_snapshot():
         _, header, listed = unpack(data)
-        check_same_job(describe_join(join), typed(header["job"], dict, "the job"), "snapshot")
-        sections = dict(zip(header["sections"], listed, strict=True))
+        changed = check_same_job(
+            describe_join(join), typed(header["job"], dict, "the job"), "snapshot", upgrade=upgrade
+        )
+        sections = sections_with(pages, header, listed)
         counts = integers(header["counts"], ("emitted", *SIDES))
-        (batch,) = sections["parts"].batches
-        check_batch(batch, _PARTS, ())
-        left, right, *rest = python_values(batch.column(0))
-    snapshots = [Snapshot(reading_job(join, side), part) for side, part in enumerate((left, right))]
+        left, right, *rest = (part for batch in _checked(sections["parts"], _PARTS) for part in python_values(batch[0]))
+    snapshots = [
+        Snapshot(
+            reading_job(join, side),
+            part,
+            pages and pages.within(f"{SIDES[side]} "),
+            upgrade=upgrade,
+            probe=probes[side],
+        )
+        for side, part in enumerate((left, right))
+    ]
     with reading_snapshot():
         sides = [_side_of(join, side, snapshot) for side, snapshot in enumerate(snapshots)]
         for side, name, guesses, ended in zip(sides, SIDES, header["guesses_types"], header["ended"], strict=True):
             side.unmatched, side.guesses_types = counts[name], typed(guesses, bool, "guesses_types")
             if ended:
                 side.time.advance_watermark(END)
-        runtime = JoinRuntime(join, sides, resources, counts["emitted"])
+        runtime = join_runtime_for(join, sides, resources, counts["emitted"])
         plan = runtime.draft() if header["settled"] else None
-        held = [_checked(sections[name], _rows_schema(runtime, side, plan)) for side, name in enumerate(SIDES)]
-        for times in (numbers_of(batch["time"], np.int64) for batches in held for batch in batches):
-            if ((times == UNSET) | (times == END)).any():
-                raise ValueError("a row's time is out of range")
+        schemas = [_rows_schema(runtime, side, plan) for side in range(len(SIDES))]
+        if changed and schemas != [sections[name].schema for name in SIDES]:
+            raise not_upgradable(_OTHER_COLUMNS)
+        held = [_checked(sections[name], schema) for name, schema in zip(SIDES, schemas, strict=True)]
+        held = [mapped(_with_valid_times, batches) for batches in held]
         if plan is None:
             runtime.early = [[_cargo_of(batch) for batch in batches] for batches in held]
             held = [[], []]
         elif (job := job_after(join)) is None:
             runtime.begin()
         else:
-            later = Snapshot(job if plan.later is None else plan.later.job, rest[0]).restore(Resources())
-            runtime.begin(windowing=Windowing(plan, later, _checked(sections["waiting"], _waiting_schema(plan))))
+            saved = Snapshot(job if plan.later is None else plan.later.job, rest[0], pages and pages.within(_LATER))
+            waiting = _checked(sections["waiting"], _waiting_schema(plan))
+            runtime.begin(windowing=Windowing(plan, resources, saved.restore(share_of_windows(resources)), waiting))
     return JoinState(runtime, held, [each.advances for each in snapshots]), snapshots
 
 
@@ -131,10 +158,26 @@ def _side_of(join: JoinOptions, side: int, snapshot: Snapshot) -> SideRun:
     return run
 
 
-def _checked(section: Section, schema: pa.Schema) -> list[pa.RecordBatch]:
-    for batch in section.batches:
-        check_batch(batch, schema, [name for name in schema.names if name not in ("time", "matched", *ORDER)])
-    return list(section.batches)
+def settled_side(run: SideRun, probe: Probe) -> SideRun:
+    """After an upgrade, a side's first rows show what the columns hold that it has begun to read."""
+    saved = Snapshot(reading_job(run.join, run.side), _side_snapshot(run, (), None), probe=probe)
+    settled = _side_of(run.join, run.side, saved)
+    settled.unmatched, settled.guesses_types = run.unmatched, run.guesses_types
+    if settled.carriage.stored != run.carriage.stored:
+        raise not_upgradable(_OTHER_COLUMNS)
+    return settled
+
+
+def _checked(section: Section, schema: pa.Schema) -> Iterable[pa.RecordBatch]:
+    nullable = [name for name in schema.names if name not in ("time", "matched", "snapshot", *ORDER)]
+    return mapped(partial(checked, schema, nullable), section.batches)
+
+
+def _with_valid_times(batch: pa.RecordBatch) -> pa.RecordBatch:
+    times = numbers_of(batch["time"], np.int64)
+    if ((times == UNSET) | (times == END)).any():
+        raise damaged("a row's time is out of range")
+    return batch
 
 
 def _cargo_of(batch: pa.RecordBatch) -> Cargo:

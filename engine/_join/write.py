@@ -10,11 +10,13 @@ import pyarrow as pa
 
 from engine._join.replay import JoinReplay, begun_side
 from engine._join.results import JoinStats, tables_of
-from engine._join.runtime import JoinRuntime, JoinWork
+from engine._join.runtime import JoinWork
 from engine._join.sides import on_side, reading_job, side_needs
 from engine._join.snapshot import JoinState, read_join_snapshot, write_join_snapshot
+from engine._join.spilling import join_runtime_for
 from engine._run.program import Phase
 from engine._run.resources import Resources
+from engine._snapshot.pages import Pages, PageWriter
 from engine._sources.skipping import for_checkpoints
 from engine._spec.joins import SIDES, JoinOptions, describe_join
 from engine._write.call import Call, Request
@@ -35,15 +37,20 @@ class JoinCall(Call[JoinState, JoinStats]):
                 )
         super().__init__(describe_join(join), inputs, request, resources)
 
-    def open(self, saved: bytes | None, places: Any) -> None:
-        state, snapshots = (None, None) if saved is None else read_join_snapshot(self._join, saved, self.resources)
+    def open(self, saved: tuple[bytes, Pages] | None, places: Any) -> None:
+        state = snapshots = None
+        if saved is not None:
+            upgrade, probes = self.request.wishes.upgrade, [each.probe for each in self.inputs]
+            state, snapshots = read_join_snapshot(
+                self._join, saved[0], self.resources, saved[1], upgrade=upgrade, probes=probes
+            )
         for side, (name, each) in enumerate(zip(SIDES, self.inputs, strict=True)):
             with on_side(side):
                 bookmark = self.bookmark(None if places is None else places.get(name))
                 each.open(bookmark, None if snapshots is None else snapshots[side], growing=not self.request.finish)
         if state is None:
             sides = [begun_side(self._join, side, each.log) for side, each in enumerate(self.inputs)]
-            state = JoinState(JoinRuntime(self._join, sides, self.resources), [[], []])
+            state = JoinState(join_runtime_for(self._join, sides, self.resources), [[], []])
         for run, each in zip(state.runtime.sides, self.inputs, strict=True):
             run.intake.file_start = each.file_start
         self.state = state
@@ -54,8 +61,8 @@ class JoinCall(Call[JoinState, JoinStats]):
     def no_results(self) -> Mapping[str, pa.Table]:
         return tables_of(self.state.runtime.result())
 
-    def save(self, file: BinaryIO, state: JoinState) -> None:
-        write_join_snapshot(file, state)
+    def save(self, file: BinaryIO, pages: PageWriter, state: JoinState) -> None:
+        write_join_snapshot(file, state, pages)
 
     def saved_stats(self) -> JoinStats:
         assert self.folder.last is not None
@@ -80,7 +87,7 @@ class LocalJoinWriter:
         def pause(work: JoinWork) -> bool:
             if work.scanned.prepared is None:
                 return False
-            call.inputs[work.side].note(work.scanned.prepared, runtime.sides[work.side].time.watermark)
+            call.take(call.inputs[work.side], work.scanned.prepared, runtime.sides[work.side].time.watermark)
             return is_due(sum(side.intake.rows for side in runtime.sides))
 
         def pieces_of(read: Input) -> Any:

@@ -1,5 +1,6 @@
 """The columns that a job computes, and their order: `columns`, `lookup`, and what its aggregates take."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from engine._errors import JobError
 from engine._spec.aggregates import Aggregate, Merge, arguments_of, condition_of
+from engine._spec.changes import meaning_of
 from engine._spec.combinations import cycle_error
 from engine._spec.expressions import Expression, column_expression, parse_expression
 from engine._spec.formulas import calls_of
@@ -35,6 +37,11 @@ def as_expression(argument: str) -> Expression | None:
         if argument not in (expression.columns or ()):
             return expression
     return None
+
+
+def without_spacing(name: str) -> tuple[object, ...]:
+    """The same for all spellings of the columns that a call computes."""
+    return tuple(meaning_of(part) for part in re.split(r" where | as a value$|, (?![^()]*\))", name))
 
 
 def holder_of(name: str, columns: Mapping[str, object]) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, numbers_of, view_of, words_array
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, numbers_of, view_of, words_array
 from engine._arrow.rows import null_unless, plain
 from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray, duration_type, timestamp_type
 from engine._errors import InputError
@@ -35,7 +35,7 @@ class Present:
     """How many values each emitted window had in one lane."""
 
     def __init__(self, rows: pa.Buffer, nulls: pa.Buffer | None) -> None:
-        self.words, self.bitmap = rows, None
+        self.rows, self.words, self.bitmap = rows, rows, None
         if nulls is not None:
             counts = view_of(rows, np.int64) - view_of(nulls, np.int64)
             self.words = buffer_of(counts)
@@ -143,6 +143,16 @@ def plan_latest(lanes: Lanes) -> Measure:
     store = Store("max", partial(Extreme, True, False, True), {"value": INT64})
     lane = LanePlan("event times", (), ReadAs.WORDS, lambda times: times)
     return Measure(INT64, partial(_first_word, INT64), *lanes.place(lane, store))
+
+
+def plan_unseen(lanes: Lanes) -> Measure:
+    """How many of each window's rows an added aggregate has not seen. An upgrade counts those as the lane's nulls."""
+
+    def finish(taken: list[Any], present: Present) -> Array:
+        return int64_array(view_of(present.rows, np.int64) - present.counts)
+
+    lane = LanePlan("rows seen", (), ReadAs.PRESENCE, lambda times: times)
+    return Measure(INT64, finish, lanes.place(lane)[0], is_count=True)
 
 
 Planned: TypeAlias = tuple[LanePlan, Store, pa.DataType, Finish]

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from engine._arrow.arrays import text_array, view_of, words_array
-from engine._arrow.rows import empty_batch, plain
+from engine._arrow.rows import empty_batch, null_unless, plain
 from engine._arrow.types import INT64, Array, ChunkedArray, logical_type, narrowed
 from engine._errors import InputError, JobError
 from engine._kernels.base.gather import gather
@@ -25,6 +26,11 @@ from engine._times import Spelling
 LATEST = "\0latest"
 """For `fill`: the ticks of the latest row in each window."""
 FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
+
+
+def unseen_name(aggregate: str) -> str:
+    """See `plan_unseen`."""
+    return part_name(aggregate, "unseen")
 
 
 class Outputs:
@@ -47,7 +53,8 @@ class Outputs:
         self.of_calls = pa.schema(zip([*self._frame, *measures, *EMIT_COLUMNS[job.emit]], types, strict=True))
         """A column for each call."""
         self._states = [name for name in measures if "\0" not in name and name not in job.aggregates]
-        self.needs_formulas = bool(self._formulas) or LATEST in measures
+        self._added = {name for name in job.aggregates if unseen_name(name) in measures}
+        self.needs_formulas = bool(self._formulas or self._added) or LATEST in measures
         self.of_aggregates = self._computed(empty_batch(self.of_calls)).schema
         self.ranked = self.of_aggregates.append(pa.field(RANK_COLUMN, INT64)) if job.rank else self.of_aggregates
         if job.having is not None:
@@ -79,16 +86,19 @@ class Outputs:
     def _computed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = {name: batch[name] for name in self._frame}
         for name in self._job.aggregates:
-            if (formula := self._formulas.get(name)) is None:
-                columns[name] = batch[name]
-                continue
-            calls = {stand_in: batch[part_name(name, stand_in)] for stand_in in formula.calls}
-            try:
-                columns[name] = formula.expression.evaluate(pa.record_batch(columns | calls), self._spelling)
-            except InputError as error:
-                raise InputError(f"In aggregates, {name!r}: {error}") from None
+            columns[name] = self._value_of(name, batch, columns) if name in self._formulas else batch[name]
+            if name in self._added:
+                columns[name] = null_unless(columns[name], pc.equal(batch[unseen_name(name)], pa.scalar(0)))
         columns |= {name: batch[name] for name in (*self._states, *EMIT_COLUMNS[self._job.emit])}
         return pa.record_batch(columns)
+
+    def _value_of(self, name: str, batch: pa.RecordBatch, earlier: dict[str, Array]) -> Array:
+        formula = self._formulas[name]
+        calls = {stand_in: batch[part_name(name, stand_in)] for stand_in in formula.calls}
+        try:
+            return formula.expression.evaluate(pa.record_batch(earlier | calls), self._spelling)
+        except InputError as error:
+            raise InputError(f"In aggregates, {name!r}: {error}") from None
 
     def having(self, windows: pa.RecordBatch) -> Array:
         """The condition's value for each result. It sees only what a withdrawal repeats."""

@@ -14,13 +14,13 @@ from engine._errors import InputError, JobError
 from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.conventions import Conventions
 from engine._plan.custom import plan_custom
-from engine._plan.derivation import Addition, ColumnCall, state_name
+from engine._plan.derivation import Addition, ColumnCall, state_name, without_spacing
 from engine._plan.inputs import carried_fields
 from engine._plan.lookups import check_same_types, with_tables_read
-from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, plan_latest
+from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, plan_latest, plan_unseen
 from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
 from engine._plan.needs import needs_of, value_columns
-from engine._plan.outputs import LATEST, Outputs, check_condition
+from engine._plan.outputs import LATEST, Outputs, check_condition, unseen_name
 from engine._plan.rows import RowRules
 from engine._plan.stores import Lanes
 from engine._plan.text_values import Batches, date_order, meanings_of, operands_of, taken_as_values, type_of, value_name
@@ -29,7 +29,7 @@ from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
 from engine._spec.aggregates import BuiltIn, Merge, Min
 from engine._spec.combinations import merged_names
-from engine._spec.formulas import is_custom
+from engine._spec.formulas import is_custom, owner_of
 from engine._spec.options import STAGE_TIME, Options, stages_after, windows_alone
 from engine._spec.ranks import RANK_COLUMN
 from engine._spec.windows import length_of, overlaps, stride_of
@@ -115,10 +115,15 @@ class Plan:
             narrows = _fits_narrowed(sample, self.types) if earlier is None else earlier.conventions.narrows_decimals
             learned = Learned(readers, replace(conventions, meanings=meanings, narrows_decimals=narrows))
         self.conventions = learned.conventions
-        self.meanings = {name: each for name, each in self.conventions.meanings.items() if name in self.types}
+        spelled = {without_spacing(name): name for name in self.rules.arguments.computed if self.conventions.meanings}
+        names = (
+            (name if name in self.types else spelled.get(without_spacing(name)), name)
+            for name in self.conventions.meanings
+        )
+        self.meanings = {own: self.conventions.meanings[name] for own, name in names if own is not None}
         gap = gap_column(job) or ""
         gap_type = type_of("duration", self.spelling) if self.meanings.get(gap) == "duration" else self.types.get(gap)
-        self.timing = Timing(job, learned.readers, gap_type)
+        self.timing = Timing(job, learned.readers, gap_type, self.conventions.units, self.conventions.expired)
         self.values = {name: Values(self.types[name]) for name in value_columns(job, self.calls.values())}
         for name in (*job.key, *job.dedupe, *([job.partition] if job.partition else [])):
             if not self.values[name].supported:
@@ -195,8 +200,14 @@ class Plan:
         """`measures` are the calls', and then those that only later stages read."""
         lanes = Lanes()
         self.dedupe_lanes = [lanes.place(lane_of(name, ReadAs.PRESENCE))[0] for name in self.job.dedupe]
-        planner = MeasurePlanner(lanes, self.conventions.sketch_hash)
-        self.measures = {name: self._measure(name, call, planner, lanes) for name, call in self.calls.items()}
+        added = [name for name in self.conventions.added if name in self.job.aggregates]
+        views = {None: lanes} | {name: lanes.apart(name) for name in added}
+        planners = {name: MeasurePlanner(view, self.conventions.sketch_hash) for name, view in views.items()}
+        self.measures = {}
+        for name, call in self.calls.items():
+            owner = owner_of(name) if owner_of(name) in added else None
+            self.measures[name] = self._measure(name, call, planners[owner], views[owner])
+        self.measures |= {unseen_name(name): plan_unseen(views[name]) for name in added}
         merged = merged_names(self.later[0].aggregates) if self.later else []
         self._mergeable = {name: mergeable(self.measures[name], lanes) for name in merged}
         self.measures |= {state_name(name): plan_state(each, lanes) for name, each in self._mergeable.items()}

@@ -48,7 +48,7 @@ class RowRules:
         self._tables = {name: LookupTable(name, each, name in guessed) for name, each in job.lookup.items()}
         self.derivation, self.arguments = (
             Derivation(job, partial(search_fields, schema)),
-            CallColumns(job, self._is_column),
+            CallColumns(job, self.is_column),
         )
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
@@ -67,7 +67,7 @@ class RowRules:
     def computes(self) -> bool:
         return bool(self.derived or self._tables)
 
-    def _is_column(self, name: str) -> bool:
+    def is_column(self, name: str) -> bool:
         if name not in self._job.columns and (table := lookup_of(name, self._tables)):
             return self._tables[table].has(name)
         return name in self._job.columns or search_fields(self._schema, name) is not None

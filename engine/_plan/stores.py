@@ -1,7 +1,8 @@
 """The accumulators that a job's aggregates share, and their state as Arrow arrays."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -70,15 +71,27 @@ class LanePlan:
     stores: list[Store] = field(default_factory=list)
 
 
+def own_prefix(aggregate: str) -> str:
+    return f"for {aggregate!r}: "
+
+
 class Lanes:
     """Collects the lanes of a job, so that `sum(x)` and `mean(x)` keep one sum."""
 
     def __init__(self) -> None:
         self.all: list[LanePlan] = []
         self._positions: dict[str, int] = {}
+        self._prefix = ""
+
+    def apart(self, aggregate: str) -> "Lanes":
+        """The same lanes, for one that shares none, as it has not seen the rows that the others have."""
+        view = copy.copy(self)
+        view._prefix = own_prefix(aggregate)
+        return view
 
     def place(self, lane: LanePlan, store: Store | None = None) -> tuple[int, int]:
         """The position of the lane, and of the store within it. What has the name of an earlier one is that one."""
+        lane = replace(lane, name=self._prefix + lane.name)
         position = self._positions.setdefault(lane.name, len(self.all))
         if position == len(self.all):
             self.all.append(lane)

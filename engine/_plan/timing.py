@@ -1,7 +1,7 @@
 """The tick in which a run counts time, and the job's durations and instants in that tick."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -67,22 +67,40 @@ def _gap_unit(job: Options, type: pa.DataType) -> str:
     return job.time_unit if pa.types.is_integer(type) else finest([job.time_unit, "us"])
 
 
+def expiry_at(watermarks: Any, lateness: int, since: int = UNSET, floor: int = UNSET) -> Any:
+    """Windows that end at or before this have expired. Of one watermark, or of an array of them."""
+    trailing = np.maximum(np.maximum(watermarks, UNSET + lateness) - lateness, floor)
+    return np.where(watermarks <= since, floor, np.where(watermarks == END, END, trailing))
+
+
 class Timing:
     """Every time in a run is an int64 count of `unit` since the epoch."""
 
-    def __init__(self, job: Options, readers: dict[str, TimeReader], gap_type: pa.DataType | None) -> None:
+    def __init__(
+        self,
+        job: Options,
+        readers: dict[str, TimeReader],
+        gap_type: pa.DataType | None,
+        kept_units: Sequence[str] | None = None,
+        expired: Sequence[int] | None = None,
+    ) -> None:
+        """The last two are as in `Conventions`."""
         self._job, self.readers = job, readers
         units = [readers["time"].unit]
-        units += [next(unit for unit in DIGITS if each.nanos % NANOS[unit] == 0) for each in _durations(job)]
+        self._rounded_up = _durations(job)
+        if kept_units is None:
+            units += [next(unit for unit in DIGITS if each.nanos % NANOS[unit] == 0) for each in self._rounded_up]
         if gap_type is not None:
             units.append(_gap_unit(job, logical_type(gap_type)))
         if job.on_invalid == "arrival":
             units.append(readers["arrival"].unit)
-        self.bound_unit = finest(units)
-        self.unit = finest([self.bound_unit, *(reader.unit for reader in readers.values())])
+        self.bound_unit = finest([*units, *(kept_units or ())[:1]])
+        self.unit = finest([self.bound_unit, *(kept_units or ()), *(reader.unit for reader in readers.values())])
         self.tick = NANOS[self.unit]
         self.lateness = self.span(job.allowed_lateness)
-        self.lateness_rule = {"span": self.lateness, "since": UNSET, "floor": UNSET}
+        self.lateness_rule = dict(
+            zip(("span", "since", "floor"), (self.lateness, *(expired or (UNSET, UNSET))), strict=True)
+        )
         """A `Lateness` of the kernels."""
         self.settle()
 
@@ -112,13 +130,14 @@ class Timing:
         self.valid_until = END if end is None else self.instant(end, round_up=True)
 
     def span(self, duration: Duration | None, absent: int = 0) -> int:
-        return absent if duration is None else duration.nanos // self.tick
+        """Only after an upgrade can one of `_durations` fall between two ticks."""
+        if duration is None:
+            return absent
+        ticks, rest = divmod(duration.nanos, self.tick)
+        return ticks + bool(rest and duration in self._rounded_up)
 
     def expiry(self, watermarks: Any) -> Any:
-        """Windows that end at or before this have expired. Of one watermark, or of an array of them."""
-        span, since, floor = self.lateness_rule.values()
-        trailing = np.maximum(np.maximum(watermarks, UNSET + span) - span, floor)
-        return np.where(watermarks <= since, floor, np.where(watermarks == END, END, trailing))
+        return expiry_at(watermarks, *self.lateness_rule.values())
 
     def expires_at(self, end: int) -> int:
         """The watermark at which a window expires that has yet to."""

@@ -54,12 +54,18 @@ class Receipt:
 
 
 def dispatch(
-    blueprint: Blueprint, staging: Staging, owners: int, bundle: Bundle, stops: Stops | None, start: BundleStart
+    blueprint: Blueprint,
+    staging: Staging,
+    owners: int,
+    bundle: Bundle,
+    stops: Stops | None,
+    start: BundleStart,
+    combines: bool,
 ) -> list[Receipt | Parcel]:
     """A receipt for the driver, and then the parcels."""
     plan = blueprint.plan()
     intake, codebooks = Intake(plan, Time(plan).load(start.time), start.rows, start.file_start), Codebooks(plan.job)
-    packer, files, counts = _Packer(plan, start.bound), Counter[str](), NOTHING
+    packer, files, counts = _Packer(plan, start.bound, combines), Counter[str](), NOTHING
     with staging.writer() as writer:
         for prepared in bundle.batches(plan, stops):
             prepared.given = intake.time.given(prepared)
@@ -86,9 +92,9 @@ class _Packer:
     but for `dedupe`, to which every row counts as behind.
     """
 
-    def __init__(self, plan: Plan, bound: int) -> None:
+    def __init__(self, plan: Plan, bound: int, combines: bool) -> None:
         self._plan, self._bound = plan, bound
-        self.combiner = Combiner(self._plan) if can_combine(self._plan) else None
+        self.combiner = Combiner(self._plan) if combines and can_combine(self._plan) else None
         self._rows: list[pa.RecordBatch] = []
         self._origins: list[pa.RecordBatch] = []
         self._suspects: list[NDArray[np.bool_]] = []

@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._plan.plan import Plan
-from engine._run.portable import batch_of, in_batches
-from engine._run.stages.contract import Dumps, KeyedRows
+from engine._run.portable import in_batches
+from engine._run.stages.contract import Dumps
 from engine._run.steps import Steps
 
 
@@ -35,7 +35,7 @@ class Parcel:
 
     def portions(self, plan: Plan) -> Iterator["Portion"]:
         for start, rows, steps in in_batches(plan, self.rows, self.steps):
-            yield Portion(self, start, None if rows is None else KeyedRows(batch_of(plan, rows), None), steps)
+            yield Portion(self, start, rows, steps)
 
 
 class Portion(NamedTuple):
@@ -43,6 +43,5 @@ class Portion(NamedTuple):
 
     parcel: Parcel
     start: int
-    rows: KeyedRows | None
+    rows: pa.RecordBatch | None
     steps: Steps
-    nbytes: int = 0

@@ -18,15 +18,17 @@ from engine._ray.dispatch import Receipt, dispatch
 from engine._ray.owner import Answer, OwnerState, own
 from engine._ray.pool import Pool, Ref
 from engine._ray.prefix import BundleStart, fold, has_summary, look, raised, survey
-from engine._ray.staging import Staging, saved_batches
+from engine._ray.staging import Allowance, Staging, discard, saved_batches
 from engine._run.counts import NOTHING, Counts
 from engine._run.log import needs_outlook
 from engine._run.outlook import Outlook, Stops, changed_input
+from engine._run.resources import Resources
 from engine._run.results import Stats, stats_of
 from engine._run.runtime import State
+from engine._run.spill.buckets import Bucket, bytes_in, sections_of, state_in
 from engine._run.stages.contract import Dumps
 from engine._run.stages.gathering import Delivery
-from engine._run.stages.shard import joined_dumps, shared_out
+from engine._run.stages.shard import Shard, shared_out
 from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
 from engine._write.tables import Staged
@@ -70,15 +72,13 @@ class Done:
 class Rounds:
     """Holds the time, the counts and the `Tail`, but never the state of the shards."""
 
-    def __init__(
-        self, pool: Pool, plan: Plan, staging: Staging, memory_limit: int | None, most_rows: int | None
-    ) -> None:
+    def __init__(self, pool: Pool, plan: Plan, staging: Staging, resources: Resources, most_rows: int | None) -> None:
         """A round has about `most_rows` at most."""
-        self._pool, self._plan, self._staging, self._memory_limit = pool, plan, staging, memory_limit
+        self._pool, self._plan, self._staging = pool, plan, staging
         self._blueprint = pool.put(Blueprint.of(plan))
         owners = min(pool.cores, MOST_OWNERS) if plan.keys else 1
         self._time, self._counts, self._owners = Time(plan), NOTHING, [OwnerState(UNSET, UNSET)] * owners
-        self._tail = Tail(plan)
+        self._tail, self._allowance = Tail(plan), Allowance.of(resources, owners)
         self.bundle_rows = max(BUNDLE_ROWS, owners * _PARCEL_ROWS)
         self._most_bundles = pool.cores * _MOST_BUNDLES_PER_CORE
         if most_rows is not None:
@@ -91,15 +91,19 @@ class Rounds:
         self._time, self._counts = time, counts
         self._tail = Tail(self._plan, time.watermark, time.clock)
         self._tail.load(dumps)
-        shares = shared_out(dumps, self._plan, len(self._owners))
-        self._owners = [OwnerState(time.watermark, time.clock, self._staging.save(share)) for share in shares]
+        buckets = [self._staging.store(()) for _ in self._owners]
+        for section, state in sections_of({name: dumps[name] for name in Shard(self._plan).parts()}):
+            for bucket, share in zip(buckets, shared_out({section: [state]}, self._plan, len(buckets)), strict=True):
+                self._staging.store(sections_of(share), bucket)
+        self._owners = [OwnerState(time.watermark, time.clock, [bucket]) for bucket in buckets]
+
+    @property
+    def _buckets(self) -> list[Bucket]:
+        return [bucket for owner in self._owners for bucket in owner.buckets]
 
     def dump(self) -> State:
-        return State(
-            self._time.dump(),
-            self._counts,
-            joined_dumps([*(owner.dumps() for owner in self._owners), self._tail.dump()]),
-        )
+        stages: Dumps = {**state_in(self._buckets, Shard(self._plan).parts()), **self._tail.dump()}
+        return State(self._time.dump(), self._counts, stages)
 
     @property
     def stats(self) -> Stats:
@@ -130,7 +134,7 @@ class Rounds:
         """Each round saves and loads the whole state, so rounds grow with it, as far as the pool has room."""
         pool, bundles = self._pool, self._pool.cores
         if self._bundle_bytes:
-            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 2 * sum(each.size.state_bytes for each in self._owners))
+            wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 3 * bytes_in(self._buckets))
             bundles *= max(min(wanted, pool.room // 4) // (self._bundle_bytes * pool.cores), 1)
         return min(bundles, self._most_bundles)
 
@@ -144,14 +148,16 @@ class Rounds:
             some = summaries[first : first + at_once]
             starts += pool.scatter(len(some) + 1, fold, blueprint, starts[-1], *some)[1:]
         sent = [
-            pool.scatter(owners + 1, dispatch, blueprint, self._staging, owners, *each, before)
+            pool.scatter(
+                owners + 1, dispatch, blueprint, self._staging, owners, *each, before, self._allowance.room is None
+            )
             for each, before in zip(bundles, starts, strict=False)
         ]
         inputs = [starts[0], *(bundle for bundle, _ in bundles)]
         return _Round([refs[0] for refs in sent], [refs[1:] for refs in sent], starts[-1], inputs)
 
     def _hand_over(self, round: _Round, *, finish: bool) -> list[Ref]:
-        settings = self._blueprint, self._staging, self._memory_limit, finish
+        settings = self._blueprint, self._staging, self._allowance, finish
         return [
             self._pool.spread(own, *settings, state, *(parcels[owner] for parcels in round.parcels))
             for owner, state in enumerate(self._owners)
@@ -167,7 +173,9 @@ class Rounds:
                     Delivery(pa.Table.from_batches([each[turn]]), False) if turn < len(each) else Delivery(None, True)
                     for each in queues
                 ]
-                for windows in self._tail.results(deliveries, answers[0].steps):
+                for windows in self._tail.results(
+                    deliveries, answers[0].steps, in_parts=self._allowance.room is not None
+                ):
                     writer.add_table("windows", windows)
                     self._counts += Counts(emitted=windows.num_rows)
             for path in filter(None, files):
@@ -175,10 +183,8 @@ class Rounds:
             return writer.take()
 
     def _add_up(self, done: Done, end: BundleStart) -> None:
-        for owner in self._owners:
-            for path in owner.files.values():
-                path.unlink(missing_ok=True)
-        self._owners = [answer.state for answer in done.answers]
+        earlier, self._owners = self._buckets, [answer.state for answer in done.answers]
+        discard(earlier, self._buckets)
         self._bundle_bytes = max((receipt.held for receipt in done.receipts), default=0)
         self._counts = sum((each.counts for each in done.receipts), self._counts)
         self._counts = sum((each.counts for each in done.answers), self._counts)
@@ -189,12 +195,12 @@ class Rounds:
             numbers = raised(numbers, receipt.time)
         numbers["watermark"] = self._owners[0].watermark
         self._time = Time(self._plan).load(SavedTime(numbers, end.time.partitions))
-        stats, limit = self.stats, self._memory_limit
+        stats, limit = self.stats, self._allowance.limit
         if limit is not None and stats.state_bytes > limit:
             raise StateError(
                 f"The state has grown to {stats.state_bytes:,} bytes on all nodes together, past the memory_limit of "
                 f"{limit:,}. It is {stats.open_windows:,} open windows. A watermark that moves closes them: try "
-                "bounded(...) or hindsight(), or a shorter allowed_lateness; or raise the limit."
+                "bounded(...), or a shorter allowed_lateness; or raise the limit, or set spill (--spill)."
             )
 
 

@@ -4,15 +4,21 @@ Every attempt at a task writes under names of its own. The driver publishes only
 answers that it has read, so a task that dies or runs twice leaves nothing in the output.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
+from engine import _core
 from engine._errors import JobError, StateError
+from engine._run.resources import Resources
+from engine._run.spill.buckets import Bucket, SectionRows, paths_of
+from engine._run.spill.folder import Scratch
 from engine._write.tables import ResultWriter, staged_path
 
 
@@ -41,17 +47,49 @@ class Staging:
         finally:
             writer.abandon()
 
-    def save(self, dumps: Mapping[str, Iterable[pa.RecordBatch]]) -> dict[str, Path]:
-        """A file for each section that has rows."""
-        files = {}
-        for section, states in dumps.items():
-            filled = (state for state in states if state.num_rows)
-            if (first := next(filled, None)) is not None:
-                files[section] = staged_path(self.folder)
-                with pa.OSFile(str(files[section]), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
-                    for state in chain([first], filled):
-                        writer.write_batch(state)
-        return files
+    def save(self, batches: Iterable[pa.RecordBatch]) -> Path | None:
+        """A file for `saved_batches`, if there are rows."""
+        filled = (batch for batch in batches if batch.num_rows)
+        if (first := next(filled, None)) is None:
+            return None
+        path = staged_path(self.folder)
+        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
+            for batch in chain([first], filled):
+                writer.write_batch(batch)
+        return path
+
+    @property
+    def scratch(self) -> Scratch:
+        """It removes only files that it made itself, so a task that runs again finds all that it was given."""
+        return Scratch(partial(staged_path, self.folder))
+
+    def store(self, state: Iterable[SectionRows], bucket: Bucket | None = None) -> Bucket:
+        """Add to a bucket of all key groups."""
+        bucket, filled = bucket or Bucket(0, _core.KEY_GROUPS), (each for each in state if each[1].num_rows)
+        if (first := next(filled, None)) is not None:
+            with self.scratch.writer() as writer:
+                bucket.saved += ((section, writer.add(rows)) for section, rows in chain([first], filled))
+        return bucket
+
+
+def discard(old: Iterable[Bucket], new: Iterable[Bucket]) -> None:
+    for path in paths_of(old) - paths_of(new):
+        Path(path).unlink(missing_ok=True)
+
+
+class Allowance(NamedTuple):
+    """Of one owner."""
+
+    limit: int | None = None
+    """On its state in memory."""
+    room: int | None = None
+    """With `spill`: see `Resources.room_beside`."""
+
+    @classmethod
+    def of(cls, resources: Resources, owners: int) -> Self:
+        if resources.spill is None:
+            return cls(resources.memory_limit)
+        return cls(resources.spill_limit, resources.room_beside(0) // owners)
 
 
 def saved_batches(path: Path) -> list[pa.RecordBatch]:

@@ -86,7 +86,7 @@ class RayWriter:
 
     def __init__(self, pool: Pool, call: JobCall) -> None:
         self._pool, self._call, self._staged = pool, call, defaultdict[str, list[Path]](list)
-        limits = call.resources.memory_limit, call.request.checkpoint_every
+        limits = call.resources, call.request.checkpoint_every
         self._rounds = Rounds(pool, call.input.log.plan, Staging(call.folder.staging), *limits)
         if (snapshot := call.snapshot) is not None:
             with call.folder.writing():

@@ -50,5 +50,5 @@ def past_limit(state_bytes: int, limit: int, cause: str, *, spills: bool) -> Sta
     what = "The state that cannot go to disk" if spills else "The state"
     return StateError(
         f"{what} has grown to {state_bytes:,} bytes, past the memory_limit of {limit:,}. "
-        f"Most of it is {cause}; or raise the limit."
+        f"Most of it is {cause}; or raise the limit{'' if spills else ', or set spill (--spill)'}."
     )

@@ -63,7 +63,9 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
 
     def _route(self, prepared: Prepared) -> None:
         shards = len(self.shards)
-        if shards > 1 and (prepared.routes is None or len(prepared.routes) != shards):
+        if shards <= 1:
+            prepared.routes = None
+        elif prepared.routes is None or len(prepared.routes) != shards:
             prepared.routes = _core.route(prepared.batch, shards)
 
     @property
@@ -75,7 +77,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
         work = self.intake.scan(item)
         if work.prepared is not None:
             self.courses = work.prepared.courses
-            self._route(work.prepared)  # The shards may have been split since it was made ready.
+            self._route(work.prepared)  # The state may have been shared out anew since it was made ready.
         spent = perf_counter() - began
         self.computing_seconds += spent
         return work

@@ -108,8 +108,9 @@ class Time:
 
     def keep_within(self, limit: int) -> None:
         """Refuse a partition that would take its state past this many bytes, before the memory is taken."""
-        self._scanner.most_bytes = limit
-        self._make_room()
+        with self.lock:
+            self._scanner.most_bytes = limit
+            self._make_room()
 
     def _make_room(self) -> None:
         try:
@@ -261,11 +262,14 @@ class Time:
             columns["strategy"] = strategy
         return SavedTime(numbers, pa.record_batch(columns))
 
+    def declare_saved(self, partitions: pa.RecordBatch) -> None:
+        if "name" in partitions.schema.names and partitions.num_rows:
+            self._scanner.partitions.declare(Column(partitions["name"]))
+
     def load(self, saved: SavedTime) -> Self:
         """Into one that has seen nothing. Raises ValueError for what no run can have left."""
         scanner, table, names = self._scanner, saved.partitions, saved.partitions.schema.names
-        if "name" in names and table.num_rows:
-            scanner.partitions.declare(Column(table["name"]))
+        self.declare_saved(table)
         scanner.partitions.load(np.stack([numbers_of(table[name], np.int64) for name in _WORDS], axis=1))
         recent = None
         if "recent" in names:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine._arrow.arrays import numbers_of
-from engine._errors import AFRESH, warn
+from engine._errors import warn
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Prepared
@@ -24,25 +24,25 @@ def warn_if_nothing_fires(job: Options) -> None:
 
 
 class LeapWatch:
-    """Warns once if the watermark passes nine in ten of the latest rows by a day, and by ten times their spread."""
+    """Tells once if the watermark passes nine in ten of the latest rows by a day, and by ten times their spread."""
 
     def __init__(self, plan: Plan) -> None:
         self._timing, self._recent, self._has_warned = plan.timing, np.empty(0, np.int64), False
 
-    def see(self, prepared: Prepared, watermark: int) -> None:
+    def see(self, prepared: Prepared, watermark: int) -> str | None:
         times = numbers_of(prepared.times.events, np.int64)[-_RECENT_ROWS:]
         if self._has_warned or not len(times):
-            return
+            return None
         self._recent = np.concatenate([self._recent, times])[-_RECENT_ROWS:]
         if len(self._recent) < _LEAST_ROWS or watermark in (UNSET, END):
-            return
+            return None
         ordered = np.sort(self._recent)
         low, high = int(ordered[len(ordered) // 10]), int(ordered[-1 - len(ordered) // 10])
         if watermark - high > max(_LEAP_IN_SPREADS * (high - low), _LEAST_LEAP_NANOS // self._timing.tick):
             self._has_warned = True
             shown = [self._timing.datetime(each) or "a time past the year 9999" for each in (watermark, high)]
-            warn(
+            return (
                 f"The watermark has leapt to {shown[0]}, far past the rest of the log, which is at {shown[1]}. Rows "
-                "before it will be late. If a wrong time moved it, guard the job with valid_range, max_future or "
-                f"confirm_rows and, with a checkpoint, {AFRESH}."
+                "before it will be late."
             )
+        return None

@@ -1,12 +1,14 @@
 """Checks on what was read from storage. A valid checksum does not show that a run wrote it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from engine._errors import StateError
-from engine._spec.options import Options, describe
+from engine._errors import FloodmarkError, StateError
+from engine._snapshot.container import damaged
+from engine._spec.changes import Change, changes_between, with_defaults
 
 MOST_COUNT = 1 << 62
 Kind = TypeVar("Kind")
@@ -25,23 +27,34 @@ def integers(saved: Any, names: Collection[str], low: int = 0, high: int = MOST_
     return {name: saved[name] for name in names}
 
 
-def check_same_job(now: Mapping[str, str], saved: Mapping[str, str], what: str) -> None:
-    """Of two descriptions. An option that was added since the state was saved had its default."""
+def check_same_job(now: Mapping[str, str], saved: Mapping[str, str], what: str, *, upgrade: bool = False) -> set[str]:
+    """Of two descriptions. Gives the options that an upgrade changes."""
     if ("match" in now) != ("match" in saved):
         kinds = ("a join", "a job") if "match" in saved else ("a job", "a join")
         raise StateError(f"The {what} is of {kinds[0]}, and this is {kinds[1]}. Start afresh without this {what}.")
-    defaults = describe(Options(time="time", window="tumbling(1s)"))
-    before = {name: defaults.get(name.rpartition(".")[2]) for name in now} | dict(saved)
-    differences = [
-        f"{name} was {text}, and is {now.get(name, 'unknown to this release')}"
-        for name, text in before.items()
-        if text != now.get(name)
+    changes, before = changes_between(now, saved), with_defaults(now, saved)
+    refused = {name: kind for name, kind in changes.items() if not upgrade or kind is not Change.UPGRADE}
+    if not refused:
+        return set(changes)
+    differences = [f"{name} was {before[name]}, and is {now.get(name, 'unknown to this release')}" for name in refused]
+    verdicts = {
+        Change.FIXED: "No upgrade can change {}.",
+        Change.MEANING: "No upgrade can take this change to {}: it alters the meaning of the time, key or partition.",
+    }
+    reasons = [
+        text.format(" or ".join(names))
+        for kind, text in verdicts.items()
+        if (names := [name for name in refused if refused[name] is kind])
     ]
-    if differences:
-        raise StateError(
-            f"The {what} is of another job: {'; '.join(differences)}. "
-            f"Go on with the job as it was, or start afresh without this {what}."
-        )
+    cure = f"{' '.join(reasons)} Go on with the job as it was, or start afresh without this {what}."
+    if not reasons:
+        raise needs_upgrade("; ".join(differences), what)
+    raise StateError(f"The {what} is of another job: {'; '.join(differences)}. {cure}")
+
+
+def needs_upgrade(differences: str, what: str) -> StateError:
+    cure = "To go on with the changed job, add upgrade=True (--upgrade)."
+    return StateError(f"The {what} is of another job: {differences}. {cure}")
 
 
 def check_batch(batch: pa.RecordBatch, schema: pa.Schema, nullable: Collection[str]) -> None:
@@ -67,3 +80,25 @@ def _unconstrained(type: pa.DataType) -> pa.DataType:
     if pa.types.is_decimal(type) or pa.types.is_temporal(type):
         return pa.binary(type.byte_width)
     return type
+
+
+@contextmanager
+def reading_snapshot() -> Iterator[None]:
+    try:
+        yield
+    except StateError:
+        raise
+    except MemoryError:
+        raise StateError(
+            "The snapshot does not fit in memory, or is damaged. Restore it on a larger machine."
+        ) from None
+    except (FloodmarkError, ValueError) as error:
+        raise damaged(error) from error
+    except Exception as error:
+        raise damaged(f"{type(error).__name__}: {error}") from error
+
+
+def checked(schema: pa.Schema, nullable: Collection[str], batch: pa.RecordBatch) -> pa.RecordBatch:
+    with reading_snapshot():
+        check_batch(batch, schema, nullable)
+    return batch

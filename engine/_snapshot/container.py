@@ -3,12 +3,15 @@
 import json
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from engine._arrow.arrays import buffer_of
+from engine._arrow.arrays import buffer_of, int64_array
+from engine._arrow.rows import take_rows
 from engine._errors import StateError
 
 VERSION = 2
@@ -22,6 +25,8 @@ _TAIL = struct.Struct("<QI")
 class Section(NamedTuple):
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
+    key_groups: Callable[[pa.RecordBatch], NDArray[np.uint16]] | None = None
+    """With it, rows are written in the order of their key groups."""
 
 
 class _Summing:
@@ -44,10 +49,14 @@ def pack(file: BinaryIO, header: dict[str, Any], sections: Iterable[Section]) ->
     text += b" " * (-len(text) % 8)  # Arrow's buffers are read in place, so they must be aligned.
     summing = _Summing(file)
     summing.write(_HEAD.pack(MAGIC, VERSION, len(text)) + text)
-    for schema, batches in sections:
+    for schema, batches, key_groups in sections:
         with pa.ipc.new_stream(summing, schema, options=pa.ipc.IpcWriteOptions(use_threads=False)) as writer:  # type: ignore[arg-type]
             for batch in batches:
-                writer.write_batch(batch)
+                if key_groups is None:
+                    writer.write_batch(batch)
+                elif batch.num_rows:
+                    # The sort is stable, because a key's rows must be loaded in the order in which they were dumped.
+                    writer.write_batch(take_rows(batch, int64_array(np.argsort(key_groups(batch), kind="stable"))))
     file.write(_TAIL.pack(summing.size, summing.checksum))
 
 

@@ -50,6 +50,11 @@ class Expression:
         """Unlike `str`, it tells apart the long lists that Arrow shortens."""
         return self._identity[1] if self._identity[0] == "arrow" else str(self)
 
+    @property
+    def meaning(self) -> str:
+        """The same however it is spaced, quoted or bracketed."""
+        return self._identity[1]
+
     def evaluate(
         self,
         batch: pa.RecordBatch,

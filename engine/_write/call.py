@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import chain
@@ -12,19 +12,23 @@ from typing import Any, BinaryIO, Generic, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from engine._errors import JobError
+from engine._errors import AFRESH, FloodmarkError, JobError, warn
 from engine._plan.needs import needs_of
 from engine._run.log import options_that_look_ahead
+from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.results import Stats, with_this_call
 from engine._run.runtime import State
 from engine._snapshot.checks import MOST_COUNT
+from engine._snapshot.pages import Pages, PageWriter
 from engine._snapshot.state import Snapshot, write_snapshot
 from engine._sources.locations import parse_folder
 from engine._sources.resuming import Bookmark
+from engine._spec.changes import note_upgrade
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Duration, parse_count, parse_span
 from engine._write.folder import Folder
+from engine._write.history import GoingOn, call_before_leap, rewound
 from engine._write.inputs import Input
 from engine._write.manifest import Status
 from engine._write.places import check_apart
@@ -43,6 +47,18 @@ class Request:
     """In rows."""
     finish: bool
     checkpoint_seconds: float | None = None
+    wishes: GoingOn = field(default_factory=GoingOn)
+
+    def going_on(self, upgrade: bool, keep: object, rewind_to: object) -> Self:
+        given = {"upgrade": upgrade or None, "keep_checkpoints": keep, "rewind_to": rewind_to}
+        for name in (name for name, value in given.items() if value is not None and self.checkpoint is None):
+            raise JobError(
+                f"{name} (--{name.replace('_', '-')}) applies to a checkpoint. Add checkpoint=DIR (--checkpoint)."
+            )
+        counts = (
+            None if given[name] is None else parse_count(given[name], name, MOST_COUNT) for name in list(given)[1:]
+        )
+        return replace(self, wishes=GoingOn(upgrade, *counts))
 
     @classmethod
     def parse(
@@ -77,12 +93,14 @@ class Call(ABC, Generic[Kept, Account]):
         self.follows = any(each.follows for each in inputs)
         if self.follows and request.checkpoint is None:
             raise JobError("A log that is followed has no end at which to publish. Add checkpoint=DIR (--checkpoint).")
-        self.folder = Folder(job, request.out, request.checkpoint, overwrite=request.overwrite, endless=self.follows)
+        self.folder = Folder(
+            job, request.out, request.checkpoint, request.wishes, overwrite=request.overwrite, endless=self.follows
+        )
         for each in inputs:
             check_apart(request.out, request.checkpoint, each.files, each.locations)
 
     @abstractmethod
-    def open(self, saved: bytes | None, places: Any) -> None:
+    def open(self, saved: tuple[bytes, Pages] | None, places: Any) -> None:
         """Open the inputs, from the last checkpoint's snapshot and what `places` gave for it."""
 
     @abstractmethod
@@ -94,7 +112,7 @@ class Call(ABC, Generic[Kept, Account]):
         """Each table of the output, empty."""
 
     @abstractmethod
-    def save(self, file: BinaryIO, state: Kept) -> None: ...
+    def save(self, file: BinaryIO, pages: PageWriter, state: Kept) -> None: ...
 
     @abstractmethod
     def saved_stats(self) -> Account: ...
@@ -113,6 +131,8 @@ class Call(ABC, Generic[Kept, Account]):
     def __enter__(self) -> Self:
         # A mistake in a new run leaves no folder behind.
         fresh = not self.folder.has_checkpoint
+        if fresh and self.request.checkpoint is not None and (call := self.request.wishes.rewind_to) is not None:
+            rewound(self.request.checkpoint, None, call)
         if fresh:
             with self.folder.writing():
                 self.folder.check_vacant()
@@ -121,13 +141,32 @@ class Call(ABC, Generic[Kept, Account]):
         try:
             if self.folder.last is not None or not fresh:
                 self._open()
-        except BaseException:
-            self.folder.__exit__()
+            self.folder.begin()
+        except BaseException as error:
+            self.__exit__(None, error)
             raise
         return self
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *trace: object) -> None:
+        if isinstance(error, FloodmarkError) and self.folder.last is not None and self.request.checkpoint is not None:
+            note_upgrade(error)
         self.folder.__exit__()
+
+    def take(self, read: Input, prepared: Prepared, watermark: int) -> None:
+        """These rows have been taken, and have brought the log's watermark there."""
+        if (leap := read.note(prepared, watermark)) is None:
+            return
+        self.folder.has_leapt, call = True, call_before_leap(self.folder.last)
+        if watermark == read.first_watermark and self.folder.last and self.folder.last.before_leap is None:
+            call = 0  # An earlier call leapt, and did not notice.
+            self.folder.has_leapt = False
+        back = f"go back to before it with rewind_to={call} and upgrade=True (--rewind-to {call} --upgrade)"
+        afresh = f"rewind to a call before it with upgrade=True (--upgrade), if floodmark state shows one, or {AFRESH}"
+        warn(
+            f"{leap} If a wrong time moved it, guard the job with valid_range, max_future or confirm_rows, "
+            f"and {back if call else afresh}.",
+            again=True,
+        )
 
     def _open(self) -> None:
         last = self.folder.last
@@ -139,7 +178,7 @@ class Call(ABC, Generic[Kept, Account]):
         """Whether an earlier call has left this one nothing to do."""
         status = None if self.folder.last is None else self.folder.last.status
         more = self.request.finish or any(each.cursor is not None and each.cursor.has_more for each in self.inputs)
-        return status == "finished" or (status == "waiting" and not more)
+        return status == "finished" or (status == "waiting" and not more and not self.folder.has_changed)
 
     def commit(self, staged: Staged, stats: Account, state: Kept | None, *, end: bool) -> None:
         """With `end`, all the input has been read and, if `request.finish`, all windows have fired."""
@@ -169,8 +208,9 @@ class JobCall(Call[State, Stats]):
         self._job, self.input = job, Input(job, source, needs_of(job, resources.threads), resources)
         super().__init__(describe(job), [self.input], request, resources)
 
-    def open(self, saved: bytes | None, places: Any) -> None:
-        self.snapshot = None if saved is None else Snapshot(self._job, saved)
+    def open(self, saved: tuple[bytes, Pages] | None, places: Any) -> None:
+        upgrade = self.request.wishes.upgrade
+        self.snapshot = None if saved is None else Snapshot(self._job, *saved, upgrade=upgrade, probe=self.input.probe)
         self.input.open(self.bookmark(places), self.snapshot, growing=not self.request.finish)
 
     def places(self) -> dict[str, Any]:
@@ -181,11 +221,11 @@ class JobCall(Call[State, Stats]):
         plan = self.input.log.plan
         return {"windows": plan.no_windows, "late": plan.no_late, "rejected": plan.no_rejected}
 
-    def save(self, file: BinaryIO, state: State) -> None:
-        write_snapshot(file, self.input.log.plan, state)
+    def save(self, file: BinaryIO, pages: PageWriter, state: State) -> None:
+        write_snapshot(file, self.input.log.plan, state, pages=pages)
 
     def saved_stats(self) -> Stats:
         assert self.snapshot is not None and self.folder.last is not None
-        runtime = self.snapshot.restore(Resources())
+        runtime = self.snapshot.restore(Resources() if self.resources.spill is None else self.resources)
         runtime.close()
         return replace(runtime.stats, state_bytes=self.folder.last.stats.get("state_bytes", 0))

@@ -14,6 +14,8 @@ from engine._write.tables import Staged
 DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
 _RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.3, 10.0, 3
 """While following: how long results wait to be published, and rows to be saved, unless checkpoints are slow."""
+_COSTS_BY_DEFAULT = 50
+"""Otherwise a run goes on for this many times as long as its last checkpoint took."""
 LOGGER = logging.getLogger("floodmark")
 
 
@@ -69,7 +71,8 @@ class _Spacing:
             return True
         # A checkpoint's cost follows the size of the state, and so does the default spacing.
         every = request.checkpoint_every or max(DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW * stats.open_windows)
-        return rows - self._last.rows >= every
+        is_affordable = request.checkpoint_every is not None or seconds >= _COSTS_BY_DEFAULT * self._cost
+        return rows - self._last.rows >= every and is_affordable
 
 
 def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:

@@ -12,27 +12,38 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeAlias
 
 from engine._errors import AFRESH, JobError, StateError
 from engine._snapshot.checks import check_same_job
+from engine._snapshot.pages import Pages, PageWriter
 from engine._write.disk import locked, make_folder, names_in, sync
-from engine._write.manifest import PART, SNAPSHOT, STAGED, Manifest, Status
+from engine._write.history import GoingOn, rewound, with_history
+from engine._write.manifest import PART, STAGED, STATE, Manifest, Status
 from engine._write.tables import TABLES, staged_path
 
 STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
 _MOST_LISTED = 16
+SaveState: TypeAlias = Callable[[BinaryIO, PageWriter], None]
 
 
 class Folder:
     """Entering takes the locks, and completes the last commit. `last` is then that commit, if there is one."""
 
     def __init__(
-        self, job: dict[str, str], out: Path, checkpoint: Path | None, *, overwrite: bool, endless: bool
+        self,
+        job: dict[str, str],
+        out: Path,
+        checkpoint: Path | None,
+        going_on: GoingOn,
+        *,
+        overwrite: bool,
+        endless: bool,
     ) -> None:
         """`job` is the description of a job or a join. An `endless` run lists only its latest files."""
         self._endless, self._has_cleared = endless, False
@@ -40,6 +51,9 @@ class Folder:
         """See `Manifest.before`."""
         self.out, self.checkpoint, self.staging = out, checkpoint, out / STAGING
         self.last: Manifest | None = None
+        self._committed: Manifest | None = None
+        """It differs from `last` only before `begin`."""
+        self._going_on, self.has_leapt, self.has_changed = going_on, False, False
         self._job, self._overwrite = job, overwrite
         self._locks = ExitStack()
         # While it is set, staged files may have been committed, and must outlive this process.
@@ -68,19 +82,34 @@ class Folder:
                 locks.enter_context(locked(self.checkpoint, ".checkpoint.lock"))
             locks.enter_context(locked(self.out, ".output.lock"))
             if self.checkpoint is not None and self.has_checkpoint:
-                self.last = Manifest.read(self.checkpoint / MANIFEST)
-                check_same_job(self._job, self.last.job, "checkpoint")
-                self._check_committed(self.last)
-                is_complete = self.last.status != "running" and (self.out / STATS).exists()
-                self.before = _without_this_call(self.last.stats) if is_complete else self.last.before
+                self._committed = Manifest.read(self.checkpoint / MANIFEST)
+            self._take_up(self._committed)
             self.check_vacant()
             make_folder(self.staging)
-            if self.last is not None:
-                self._publish(self.last)
+            if self._committed is not None:
+                self._publish(self._committed)
             self._prune()
             self._clear_staging()
             self._locks = locks.pop_all()
         return self
+
+    def _take_up(self, last: Manifest | None) -> None:
+        call = self._going_on.rewind_to
+        if call is not None and self.checkpoint is not None:
+            last = rewound(self.checkpoint, last, call)
+        if last is not None:
+            self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._going_on.upgrade))
+            self._check_committed(last)
+            is_complete = last.has_ended and (last.is_rewound or (self.out / STATS).exists())
+            self.before = _without_this_call(last.stats) if is_complete else last.before
+        self.last = last
+
+    def begin(self) -> None:
+        """The inputs and the state have been found good, so a rewind can take effect."""
+        if self.checkpoint is not None and self.last is not None and self.last is not self._committed:
+            with self.writing():
+                self._replace_manifest(self.checkpoint, self.last)
+                self._take_effect(self.last)
 
     def __exit__(self, *failure: object) -> None:
         # Whatever cannot be removed now, the next call removes.
@@ -97,10 +126,11 @@ class Folder:
         return [name for name in shown if own is None or not own.owns(name)]
 
     def check_vacant(self) -> None:
-        others = self._others(self.last)
-        if self.last is None and os.path.lexists(self.out / STATS):
+        last = self._committed
+        others = [name for name in self._others(last) if not (last and last.is_rewound and last.is_of_run(name))]
+        if last is None and os.path.lexists(self.out / STATS):
             others.append(STATS)
-        if others and not self._overwrite and (self.last is None or any(map(_is_parquet, others))):
+        if others and not self._overwrite and (last is None or any(map(_is_parquet, others))):
             raise JobError(
                 f"{self.out} holds other output already ({others[0]}). "
                 "Name another folder, or use overwrite=True (--overwrite)."
@@ -123,11 +153,11 @@ class Folder:
                     f"changed. Name the output folder that goes with it, or {AFRESH}."
                 )
 
-    def read_snapshot(self) -> bytes:
+    def read_snapshot(self) -> tuple[bytes, Pages]:
         assert self.checkpoint is not None and self.last is not None
         path = self.checkpoint / self.last.snapshot
         try:
-            return path.read_bytes()
+            return path.read_bytes(), Pages(self.checkpoint, self.last.pages)
         except OSError as error:
             raise StateError(f"Cannot read {path}: {error.strerror}. Bring it back, or {AFRESH}.") from error
 
@@ -136,7 +166,7 @@ class Folder:
         staged: Mapping[str, Sequence[Path]],
         stats: Any,
         status: Status = "finished",
-        save_state: Callable[[BinaryIO], None] | None = None,
+        save_state: SaveState | None = None,
         input: dict[str, Any] | None = None,
     ) -> None:
         """Publish closed files, by table and in order, that `staged_path(self.staging)` named.
@@ -151,11 +181,15 @@ class Folder:
             sync(self.staging)
             if self.checkpoint is not None:
                 assert save_state is not None
-                self._save(self.checkpoint, manifest, save_state)
-            self.last = manifest
-            self._publish(manifest)
-            self._publishing = False
-            self._prune()
+                manifest = with_history(manifest, self.last, self._going_on, has_leapt=self.has_leapt)
+                manifest = self._save(self.checkpoint, manifest, save_state)
+            self._take_effect(manifest)
+
+    def _take_effect(self, manifest: Manifest) -> None:
+        self.last = self._committed = manifest
+        self._publish(manifest)
+        self._publishing = False
+        self._prune()
 
     def _next_manifest(
         self, staged: Mapping[str, Sequence[Path]], stats: Any, status: Status, input: dict[str, Any]
@@ -178,10 +212,21 @@ class Folder:
             last.run, last.number + 1, status, self._job, input, account, output, added, self.before, dict(unlisted)
         )
 
-    def _save(self, checkpoint: Path, manifest: Manifest, save_state: Callable[[BinaryIO], None]) -> None:
-        with (checkpoint / manifest.snapshot).open("wb") as file:
-            save_state(file)
-        sync(checkpoint / manifest.snapshot)
+    def _save(self, checkpoint: Path, manifest: Manifest, save_state: SaveState) -> Manifest:
+        last, path = self.last, checkpoint / manifest.snapshot
+        pages = PageWriter(path.with_suffix(".pages"), Pages(checkpoint, {} if last is None else last.pages))
+        with path.open("wb") as file, closing(pages):
+            save_state(file, pages)
+        written = [path, *filter(Path.exists, [path.with_suffix(".pages")])]
+        if last is not None and last.has_ended and str(last.calls) in manifest.kept:
+            written.append(checkpoint / last.name_for(last.calls))
+            written[-1].write_bytes(last.to_bytes())
+        for each in written:
+            sync(each)
+        self._replace_manifest(checkpoint, manifest := replace(manifest, pages=pages.table))
+        return manifest
+
+    def _replace_manifest(self, checkpoint: Path, manifest: Manifest) -> None:
         draft = staged_path(checkpoint)
         draft.write_bytes(manifest.to_bytes())
         sync(draft)
@@ -197,6 +242,7 @@ class Folder:
         # Without a checkpoint, earlier output has the same names as ours.
         must_clear, self._has_cleared = self._overwrite and not self._has_cleared, True
         others = self._others(None if self.checkpoint is None else manifest) if must_clear else []
+        others += filter(manifest.is_of_run, self._others(manifest)) if manifest.is_rewound and not must_clear else ()
         replaced = list(filter(_is_part, others))
         stats, account = self.out / STATS, json.dumps(manifest.stats, indent=2).encode() + b"\n"
         if stats.exists() and (waiting or replaced or manifest.status == "running" or stats.read_bytes() != account):
@@ -219,11 +265,12 @@ class Folder:
             sync(self.out)
 
     def _prune(self) -> None:
-        """An older snapshot is of no use: going on from it would repeat output that has been published."""
         if self.checkpoint is None:
             return
+        last = self._committed
+        needed = set() if last is None else set(chain(last.files, map(last.name_for, last.kept), *last.kept.values()))
         for name in names_in(self.checkpoint):
-            if STAGED.fullmatch(name) or (SNAPSHOT.fullmatch(name) and name != (self.last and self.last.snapshot)):
+            if STAGED.fullmatch(name) or (STATE.fullmatch(name) and name not in needed):
                 (self.checkpoint / name).unlink()
 
     def _clear_staging(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from engine._errors import InputError
+from engine._plan.plan import Plan
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
@@ -50,7 +51,9 @@ class Input:
         self.log = Log(self._job, open_source(source, needs), self._resources, plan)
         if growing or self.follows:
             warn_if_nothing_fires(self._job)
+        if growing or self.follows or snapshot is not None:
             self._leaps = LeapWatch(self.log.plan)
+        self.first_watermark = None if snapshot is None or plan is None else snapshot.watermark
         self._taken = taken = 0 if snapshot is None or plan is None else snapshot.counts.rows
         self.rows_to_skip = taken if self.cursor is None or self.log.reordered else self.cursor.rows_to_skip(taken)
 
@@ -65,9 +68,16 @@ class Input:
         """What is left to read."""
         return skipping(self.log.pieces(), self.rows_to_skip)
 
-    def note(self, prepared: Prepared, watermark: int) -> None:
-        """These rows have been taken, and have brought the log's watermark there."""
+    def note(self, prepared: Prepared, watermark: int) -> str | None:
+        """Of rows that have been taken. See `LeapWatch.see`."""
         if self.cursor is not None:
             self.cursor.take(prepared.chunk)
-        if self._leaps is not None:
-            self._leaps.see(prepared, watermark)
+        return None if self._leaps is None else self._leaps.see(prepared, watermark)
+
+    def probe(self) -> Plan | None:
+        """See `Probe`."""
+        if self._emptiness:
+            return None
+        source = self._source if self.files is None else FileSource(self.files, self._needs, self.locations)
+        log = Log(self._job.replace(order="input", align=None), open_source(source, self._needs), Resources())
+        return None if log.source.schema is None else log.plan

@@ -31,7 +31,7 @@ class LocalWriter:
 
         def pause(work: Scanned) -> bool:
             assert work.prepared is not None
-            read.note(work.prepared, self._runtime.time.watermark)
+            call.take(read, work.prepared, self._runtime.time.watermark)
             return is_due(work.stop_row)
 
         if read.cursor is None:

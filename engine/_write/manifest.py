@@ -3,12 +3,14 @@
 import json
 import re
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from engine._errors import StateError
 from engine._snapshot.checks import typed
+from engine._snapshot.pages import PageTable, files_of
 from engine._write.tables import TABLES
 
 VERSION = 2
@@ -17,7 +19,7 @@ Status: TypeAlias = Literal["running", "waiting", "finished"]
 
 PART = re.compile(r"part-[0-9]{6,}(-[0-9a-f]{8})?\.parquet")
 STAGED = re.compile(r"[0-9a-f]{32}\.staged")
-SNAPSHOT = re.compile(r"state-[0-9]{6,}-[0-9a-f]{8}\.snapshot")
+STATE = re.compile(r"(state|call)-[0-9]{6,}-[0-9a-f]{8}\.(snapshot|pages|json)")
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,42 @@ class Manifest:
     """Every committed file's path within the output folder, with its size."""
     staged: dict[str, str]
     """The files that this commit added, with the names under which they wait to be published."""
-    # Version 1 lacks these two.
+    # Version 1 lacks the rest.
     before: dict[str, Any] = field(default_factory=dict)
     """The `stats` at the end of the last call that had completed when this one began."""
     unlisted: dict[str, int] = field(default_factory=dict)
     """By table, how many of its first files `output` has dropped."""
+    pages: PageTable = field(default_factory=dict)
+    calls: int = 0
+    """How many have completed."""
+    keeps: int = 1
+    """For how many of the latest of them the state is kept."""
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    """By the number of an earlier call, the files of its state."""
+    before_leap: int | None = None
+    """The last call before the watermark leapt. It is kept for as long as the watermark is far ahead of the log."""
+    is_rewound: bool = False
+    """Output that this run wrote later may still have to be removed."""
+
+    @property
+    def files(self) -> list[str]:
+        """Those in the checkpoint folder that hold its state."""
+        return [self.snapshot, *sorted(files_of(self.pages))]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status != "running"
+
+    def name_for(self, call: int | str) -> str:
+        """Of the copy of the manifest with which that call ended."""
+        return f"call-{int(call):06}-{self.run}.json"
+
+    @property
+    def calls_kept(self) -> list[int]:
+        return sorted({*map(int, self.kept), *([self.calls] if self.has_ended else ())})
+
+    def is_of_run(self, name: str) -> bool:
+        return re.fullmatch(rf"\w+/part-[0-9]+-{self.run}\.parquet", name) is not None
 
     def owns(self, name: str) -> bool:
         table, _, file = name.partition("/")
@@ -49,8 +82,13 @@ class Manifest:
         return f"state-{self.number:06}-{self.run}.snapshot"
 
     def to_bytes(self) -> bytes:
-        body = asdict(self)
-        return json.dumps({"version": VERSION, "crc32": _checksum(body), "checkpoint": body}, indent=1).encode() + b"\n"
+        body = vars(self)
+        return (
+            json.dumps(
+                {"version": VERSION, "crc32": _checksum(body), "checkpoint": body}, indent=None if self.pages else 1
+            ).encode()
+            + b"\n"
+        )
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -64,6 +102,8 @@ class Manifest:
             if saved["version"] < 1 or saved["crc32"] != _checksum(saved["checkpoint"]):
                 raise ValueError("its checksum does not match")
             manifest = cls(**saved["checkpoint"])
+            if saved["version"] == 1:
+                manifest = replace(manifest, calls=int(manifest.has_ended))
             manifest._check()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(
@@ -74,12 +114,13 @@ class Manifest:
 
     def _check(self) -> None:
         """Its names become paths that are renamed and removed."""
-        for name in ("job", "input", "stats", "output", "staged", "before", "unlisted"):
+        for name in ("job", "input", "stats", "output", "staged", "before", "unlisted", "pages", "kept"):
             typed(getattr(self, name), dict, name)
+        counts = *self.unlisted.values(), self.calls, self.keeps, self.before_leap or 0
         parts = [name.partition("/") for name in self.output]
         if not (
-            SNAPSHOT.fullmatch(self.snapshot)
-            and all(type(count) is int and count >= 0 for count in self.unlisted.values())
+            all(type(count) is int and count >= 0 for count in counts)
+            and all(map(STATE.fullmatch, chain(self.files, *self.kept.values(), map(self.name_for, self.kept))))
             and self.status in get_args(Status)
             and all(table in TABLES and PART.fullmatch(name) for table, _, name in parts)
             and all(name in self.output and STAGED.fullmatch(staged) for name, staged in self.staged.items())

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine._spec.changes import upgrade_note
+
 CODES = (
     "unit-mismatch",
     "bad-times",
@@ -42,7 +44,9 @@ def finding(code: str, is_error: object, message: str, advice: str = "", **optio
     """The fix is to set the `options`, if there are any, and goes on with `advice`."""
     assert code in CODES
     options = {name: value if isinstance(value, int | tuple | None) else str(value) for name, value in options.items()}
-    fix = f"Set {setting(options)}. {advice}".strip() if options else advice
+    fix = (
+        " ".join(filter(None, [f"Set {setting(options)}.", advice, upgrade_note(list(options))])) if options else advice
+    )
     severity: Any = "error" if is_error else "warning"
     return Finding(code=code, severity=severity, message=message[0].upper() + message[1:], fix=fix, options=options)
 

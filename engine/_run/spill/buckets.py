@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -24,6 +25,7 @@ from engine._errors import StateError
 from engine._run.driver import drive_one
 from engine._run.program import Program
 from engine._run.spill.folder import Scratch
+from engine._run.stages.contract import Dumps, OnDisk
 
 Passage = TypeVar("Passage")
 Yield = TypeVar("Yield")
@@ -82,6 +84,25 @@ class Bucket:
     """By section, in the order in which they are to be loaded."""
 
 
+def sections_of(dumps: Dumps) -> Iterator[SectionRows]:
+    return ((section, state) for section, states in dumps.items() for state in states)
+
+
+def state_in(buckets: Sequence[Bucket], sections: Iterable[str]) -> dict[str, OnDisk]:
+    def read(section: str) -> Iterator[pa.RecordBatch]:
+        return (block.batch() for bucket in buckets for name, block in bucket.saved if name == section)
+
+    return {section: OnDisk(partial(read, section)) for section in sections}
+
+
+def paths_of(buckets: Iterable[Bucket]) -> set[str]:
+    return {block.path for bucket in buckets for _, block in bucket.saved}
+
+
+def bytes_in(buckets: Iterable[Bucket]) -> int:
+    return sum(block.size for bucket in buckets for _, block in bucket.saved)
+
+
 class _Task(NamedTuple):
     bucket: Bucket
     origin: int
@@ -94,17 +115,19 @@ class Buckets(Generic[Passage, Yield]):
     def __init__(self, keyed: Keyed[Passage, Yield], scratch: Scratch, saved: Sequence[Bucket] = ()) -> None:
         self._keyed, self._scratch = keyed, scratch
         edges = range(0, _core.KEY_GROUPS + 1, _core.KEY_GROUPS // FIRST_BUCKETS)
-        self.all = list(saved) or [Bucket(low, high) for low, high in pairwise(edges)]
+        self.all = list(saved) if len(saved) > 1 else [Bucket(low, high) for low, high in pairwise(edges)]
         self._backlog: list[tuple[Passage, dict[int, dict[str, Block]]]] = []
         self.backlog_bytes = 0
+        if len(saved) == 1:
+            self.add_state((section, block.batch()) for section, block in saved[0].saved)
 
     @property
     def saved_bytes(self) -> int:
-        return sum(block.size for bucket in self.all for _, block in bucket.saved)
+        return bytes_in(self.all)
 
     @property
     def paths(self) -> set[str]:
-        return {block.path for bucket in self.all for _, block in bucket.saved}
+        return paths_of(self.all)
 
     def is_overdue(self, room: int, *, quiet: bool) -> bool:
         """While it is `quiet`, no result waits, and only the disk gains by settling."""
@@ -112,9 +135,8 @@ class Buckets(Generic[Passage, Yield]):
             (4 if quiet else 2) * self.saved_bytes, _LEAST_QUIET_BACKLOG if quiet else room
         )
 
-    def state(self, section: str) -> Iterator[pa.RecordBatch]:
-        """In the order of key groups."""
-        return (block.batch() for bucket in self.all for name, block in bucket.saved if name == section)
+    def state(self, sections: Iterable[str]) -> dict[str, OnDisk]:
+        return state_in(self.all, sections)
 
     def add_state(self, state: Iterable[SectionRows]) -> None:
         self._spread(state, self.all)
@@ -172,7 +194,7 @@ class Buckets(Generic[Passage, Yield]):
         if not bucket.saved and not any(origin in blocks for _, blocks in backlog[done:]):
             settled.append(bucket)
             return
-        if can_split and 2 * sum(block.size for _, block in bucket.saved) > room:
+        if can_split and 2 * bytes_in([bucket]) > room:
             more += self._split(task, ((section, block.batch()) for section, block in bucket.saved))
             yield None
             return

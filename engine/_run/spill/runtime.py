@@ -1,6 +1,5 @@
 """A running job that moves its state to disk when it must, and back when it can."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -10,8 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._arrow.rows import take_rows
 from engine._arrow.types import Array
 from engine._kernels.windows.operator import Role
 from engine._plan.plan import Plan
@@ -24,20 +25,21 @@ from engine._run.results import Result, stats_of
 from engine._run.runtime import Runtime, State
 from engine._run.set_aside import origins
 from engine._run.spill.backlog import Backlog
-from engine._run.spill.buckets import SectionRows
+from engine._run.spill.buckets import SectionRows, sections_of
 from engine._run.spill.folder import Scratch
-from engine._run.spill.tenant import sections_of
-from engine._run.stages.contract import Dumps, OnDisk
+from engine._run.stages.contract import Dumps
 from engine._run.stages.gathering import Delivery
 from engine._run.stages.shard import Output, Shard, too_large
 from engine._run.steps import Steps
 from engine._run.time import Time
 
-LOGGER = logging.getLogger("floodmark")
-
 
 def runtime_for(plan: Plan, resources: Resources, time: Time | None = None, counts: Counts = NOTHING) -> Runtime:
     return (Runtime if resources.spill is None else SpillingRuntime)(plan, resources, time, counts)
+
+
+def _is_open(windows: pa.RecordBatch) -> NDArray[np.bool_]:
+    return np.not_equal(numbers_of(windows["role"], np.int64), Role.REPLACED)
 
 
 class Pacing:
@@ -144,7 +146,6 @@ class SpillingRuntime(Runtime):
             super().split()
 
     def _spill(self, more: Iterable[SectionRows] = ()) -> None:
-        LOGGER.info("The state has outgrown memory, and goes to disk.")
         self._backlog = Backlog(self.plan, self.shards[0].reached, self._scratch, self.resources.spill_limit)
         self._open_windows = 0
         shards = (self.shards.pop(0) for _ in range(len(self.shards)))
@@ -154,12 +155,12 @@ class SpillingRuntime(Runtime):
 
     def _counted(self, state: SectionRows) -> SectionRows:
         if state[0] == "windows":
-            self._open_windows += int(np.count_nonzero(numbers_of(state[1]["role"], np.int64) != Role.REPLACED))
+            self._open_windows += int(np.count_nonzero(_is_open(state[1])))
         return state
 
     def _return(self, backlog: Backlog) -> None:
         self._backlog, self.shards = None, [Shard(self.plan, *backlog.reached)]
-        self.shards[0].load({section: backlog.buckets.state(section) for section in self.shards[0].parts()})
+        self.shards[0].load(backlog.buckets.state(self.shards[0].parts()))
         self._scratch.keep_only(())
         self._update_stats(self._status, self.shards[0].size)
 
@@ -168,9 +169,9 @@ class SpillingRuntime(Runtime):
             yield from self.shards
             return
         self.count_all()
-        for state in backlog.buckets.state("windows"):
+        for state in backlog.buckets.state(["windows"])["windows"]:
             shard = Shard(self.plan, *backlog.reached)
-            shard.load({"windows": [state]})
+            shard.load({"windows": [take_rows(state, int64_array(np.flatnonzero(_is_open(state))))]})
             yield shard
 
     def dump(self) -> State:
@@ -178,8 +179,7 @@ class SpillingRuntime(Runtime):
         state, backlog = super().dump(), self._backlog
         if backlog is None:
             return state
-        on_disk = {section: OnDisk(partial(backlog.buckets.state, section)) for section in Shard(self.plan).parts()}
-        return state._replace(stages={**state.stages, **on_disk})
+        return state._replace(stages={**state.stages, **backlog.buckets.state(Shard(self.plan).parts())})
 
     def load(self, dumps: Dumps) -> None:
         (shard,) = self.shards

@@ -14,7 +14,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
 from engine._run.portable import batch_of, in_batches
-from engine._run.spill.buckets import SectionRows, Tenant
+from engine._run.spill.buckets import SectionRows, Tenant, sections_of
 from engine._run.spill.folder import Scratch
 from engine._run.spill.shelves import DedupeShelf, WindowShelf
 from engine._run.stages.contract import NO_LOSSES, Dumps, KeyedRows
@@ -101,18 +101,13 @@ class ShardTenant(Tenant[Stretch, Settled]):
             if (passing := int(np.searchsorted(timing.horizon(steps[:, WATERMARK]), needed_at))) == len(steps):
                 break
             position, watermark, clock = steps[passing].tolist()
-            yield from self._applied(rows_up_to(position), steps[:passing])
+            yield from self._shard.outputs(rows_up_to(position), steps[:passing])
             steps, done = steps[passing:], position
             short = min(needed_at - 1 + timing.lateness * (self._plan.job.emit == "final"), END - 1)
             if short > self._shard.reached[0]:
-                yield from (self._as_of(watermark, each) for each in self._applied(None, step_to(short, clock)))
+                yield from (self._as_of(watermark, each) for each in self._shard.outputs(None, step_to(short, clock)))
             self._rebuild(self._shard.dump(), self._windows.recall())
-        yield from self._applied(rows_up_to(0 if batch is None else batch.rows), steps)
-
-    def _applied(self, rows: KeyedRows | None, steps: Steps) -> Iterator[Output]:
-        while not (output := self._shard.apply(rows, steps)).last:
-            yield output
-        yield output
+        yield from self._shard.outputs(rows_up_to(0 if batch is None else batch.rows), steps)
 
     def _as_of(self, watermark: int, output: Output) -> Output:
         if (windows := output.windows) is not None and self._plan.job.emit != "final":
@@ -150,10 +145,6 @@ class ShardTenant(Tenant[Stretch, Settled]):
     def summary(self) -> Settled:
         size = self._shard.size + Size(self._shelved_windows, 0)
         return Settled(self._number, size=size)
-
-
-def sections_of(dumps: Dumps) -> Iterator[SectionRows]:
-    return ((section, state) for section, states in dumps.items() for state in states)
 
 
 def _steps_for(rows: pa.RecordBatch | None, shared: Steps) -> Steps:

@@ -36,6 +36,13 @@ class OnDisk:
         return self.read()
 
 
+def mapped(
+    change: Callable[[pa.RecordBatch], pa.RecordBatch], batches: Iterable[pa.RecordBatch]
+) -> Iterable[pa.RecordBatch]:
+    """What is on disk stays there."""
+    return OnDisk(lambda: map(change, batches)) if isinstance(batches, OnDisk) else list(map(change, batches))
+
+
 @dataclass(slots=True)
 class Flow(Generic[In]):
     """Rows on their way from one stage to the next, with the steps among them.

@@ -76,8 +76,8 @@ class Dedupe(Stage[KeyedRows, KeyedRows]):
 
     def causes_of_size(self, open_windows: int) -> dict[str, int]:
         return {
-            "the rows that dedupe remembers. A watermark that moves lets it forget them: try bounded(...) or "
-            "hindsight(), or a shorter dedupe_for": self.size.state_bytes
+            "the rows that dedupe remembers. A watermark that moves lets it forget them: try bounded(...), "
+            "or a shorter dedupe_for": self.size.state_bytes
         }
 
     def dump(self) -> pa.RecordBatch:

@@ -1,6 +1,6 @@
 """A shard is the chain of stages for a range of key groups."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -67,11 +67,14 @@ class Shard(Chain):
             self._latest_steps = steps
         return Output(flow.rows, True, joined_losses([stage.take_losses() for stage in self.stages]), self.size)
 
+    def outputs(self, rows: KeyedRows | None, steps: Steps) -> Iterator[Output]:
+        while not (output := self.apply(rows, steps)).last:
+            yield output
+        yield output
+
     def apply_whole(self, rows: KeyedRows, steps: Steps) -> Losses:
         """For a caller that has no use for the output."""
-        while not (output := self.apply(rows, steps)).last:
-            pass
-        return output.losses
+        return deque(self.outputs(rows, steps), maxlen=1)[0].losses
 
     @property
     def reached(self) -> tuple[int, int]:

@@ -119,12 +119,9 @@ class Then(Stage[pa.Table, pa.Table]):
             steps = self._translated(flow.steps if self._next.shows_steps else flow.steps[-2:])
             if (watermark := int(steps[-1, WATERMARK])) > UNSET:
                 self._due = self._next_due(watermark)
-            while True:
-                output = self._shard.apply(None, steps)
+            for output in self._shard.outputs(None, steps):
                 for results in self._tail.results([Delivery(output.windows, output.last)], steps):
                     yield Flow(results, NO_STEPS, False)
-                if output.last:
-                    break
         elif self._waiting_bytes >= contract.OUTPUT_BYTES:
             self._feed()
         yield Flow(None, NO_STEPS, flow.last)

@@ -90,8 +90,8 @@ class Windows(Stage[KeyedRows, pa.Table]):
     def causes_of_size(self, open_windows: int) -> dict[str, int]:
         plan = self._plan
         causes = {
-            f"{open_windows:,} open windows. A watermark that moves closes them: try bounded(...) or "
-            "hindsight(), a shorter allowed_lateness, or idle_after for silent partitions": self.size.state_bytes
+            f"{open_windows:,} open windows. A watermark that moves closes them: try bounded(...), "
+            "a shorter allowed_lateness, or idle_after for silent partitions": self.size.state_bytes
         }
         for name, call in plan.calls.items():
             lane, store = plan.measures[name].lane, plan.measures[name].store

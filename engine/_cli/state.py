@@ -1,0 +1,61 @@
+"""`floodmark state`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from engine._cli.account import count
+from engine._cli.output import print_tables
+from engine._cli.printers import Format, print_text
+from engine._cli.terminal import printable
+from engine._sources.locations import parse_folder
+from engine._spec.changes import with_defaults
+from engine._spec.joins import SIDES
+from engine._write.inspection import Checkpoint
+
+_STATUSES = {
+    "running": "a call is under way, or was interrupted",
+    "waiting": "waiting for more input",
+    "finished": "finished, with every window closed",
+}
+
+
+def command(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that was given as --checkpoint.")],
+    windows: Annotated[
+        bool, typer.Option("--windows", help="Print the open windows, with their values so far.")
+    ] = False,
+    format: Annotated[Format | None, typer.Option(metavar="table|csv|jsonl", help="For --windows.")] = None,
+) -> None:
+    """Show what a checkpoint holds, and the calls that it can go back to."""
+    checkpoint = Checkpoint(parse_folder(folder, "DIR"))
+    if windows:
+        print_tables(checkpoint.open_windows(), format)
+    else:
+        print_text("".join(f"{printable(line)}\n" for line in _summary(checkpoint)))
+
+
+def _summary(checkpoint: Checkpoint) -> Iterator[str]:
+    manifest = checkpoint.manifest
+    defaults = with_defaults(manifest.job, {}) | {"time": "", "window": ""}
+    yield "Join" if "match" in manifest.job else "Job"
+    yield from (f"  {name} = {text}" for name, text in manifest.job.items() if text != defaults[name])
+    yield f"Status: {_STATUSES[manifest.status]}"
+    yield f"So far: {_account(manifest.stats)}"
+    yield f"State: {count(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
+    kept = "these" if manifest.calls_kept else "none"
+    yield f"Calls: {manifest.calls:,} completed; --rewind-to can go back to the end of {kept}"
+    for number, call in checkpoint.calls().items():
+        leap = ", the last before the watermark leapt" if number == manifest.before_leap else ""
+        yield f"  call {number}{leap}: {_account(call.stats)}"
+
+
+def _account(stats: Mapping[str, Any]) -> str:
+    def of_log(own: Mapping[str, Any]) -> str:
+        waiting = f"{own['waiting']:,} waiting, " if "waiting" in own else ""
+        fates = f"{count(own['rows'], 'row')}, {own['late']:,} late, {own['rejected']:,} rejected"
+        return f"{fates}, {waiting}watermark {own['watermark'] or 'none'}"
+
+    logs = [f"{side}: {of_log(stats[side])}" for side in SIDES if side in stats] or [of_log(stats)]
+    return "; ".join([*logs, count(stats["emitted"], "result")])

@@ -1,0 +1,92 @@
+"""Finds each column of a job's windows among those that were saved, whatever their order and spacing."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from engine._arrow.arrays import int64_array, nulls_of
+from engine._arrow.types import Array
+from engine._plan.derivation import without_spacing
+from engine._plan.plan import Plan
+from engine._plan.stores import own_prefix
+from engine._run.stages.contract import mapped
+from engine._snapshot.checks import checked
+from engine._snapshot.container import Section
+from engine._spec.formulas import owner_of
+
+
+def value_types(plan: Plan) -> dict[str, str]:
+    """By lane. A sum does not show the scale of its decimals, nor a word whether it is a time."""
+    return {
+        lane.name: ", ".join(str(plan.values[name].stored) for name in lane.columns if name in plan.values)
+        for lane in plan.lanes
+    }
+
+
+def _meaning(name: str, is_column: Callable[[str], object]) -> object:
+    """Of a lane, or of one of its columns."""
+    head, _, rest = name.partition("(")
+    inner, _, tail = rest.rpartition(")")
+    if not inner or is_column(inner):
+        return name
+    return head, without_spacing(inner), tail
+
+
+def matching(wanted: Collection[str], saved: Collection[str], is_column: Callable[[str], object]) -> dict[str, str]:
+    """For each wanted name that was saved, its spelling there."""
+    found = {name: name for name in wanted if name in saved}
+    if len(found) < len(wanted):
+        spellings = {_meaning(name, is_column): name for name in saved}
+        others = ((name, spellings.get(_meaning(name, is_column))) for name in wanted if name not in found)
+        found |= {name: spelling for name, spelling in others if spelling is not None}
+    return found
+
+
+def without_state(plan: Plan, wanted: pa.Schema, saved: pa.Schema, types: Mapping[str, str]) -> set[str]:
+    """The aggregates for which nothing of the right type was saved."""
+    columns, own = matching(wanted.names, set(saved.names), plan.rules.is_column), value_types(plan)
+    lanes, lacking = matching(own, types, plan.rules.is_column), set()
+    for name, measure in plan.measures.items():
+        if measure.lane is None or owner_of(name) not in plan.job.aggregates:
+            continue
+        lane = plan.lanes[measure.lane]
+        stores = ["nulls", *(store.name for store in lane.stores[measure.store or 0 :][: measure.store is not None])]
+        for column in (f"{lane.name} {store}" for store in stores):
+            is_kept = column in columns and saved.field(columns[column]).type == wanted.field(column).type
+            if not is_kept or (lane.stores and types.get(lanes.get(lane.name, ""), own[lane.name]) != own[lane.name]):
+                lacking.add(owner_of(name))
+    return lacking
+
+
+def realigned(
+    section: Section, wanted: pa.Schema, is_column: Callable[[str], object], new: Collection[str] = ()
+) -> Section:
+    """With the columns of `new` aggregates as if all their rows had been null. Raises KeyError if another lacks one."""
+    if section.schema == wanted and not new:
+        return section
+    found, prefixes = matching(wanted.names, set(section.schema.names), is_column), tuple(map(own_prefix, new))
+    sources = [None if name.startswith(prefixes) else found[name] for name in wanted.names]
+    if any(name and section.schema.field(name).type != type for name, type in zip(sources, wanted.types, strict=True)):
+        raise KeyError("a column has another type")
+
+    def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = [
+            _blank(batch, field) if name is None else batch[name] for name, field in zip(sources, wanted, strict=True)
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=wanted)
+
+    valid = mapped(partial(checked, section.schema, section.schema.names), section.batches)
+    return Section(wanted, mapped(convert, valid))
+
+
+def _blank(batch: pa.RecordBatch, field: "pa.Field[pa.DataType]") -> Array:
+    type, count = field.type, batch.num_rows
+    if pa.types.is_struct(type):
+        return pa.StructArray.from_arrays(
+            [int64_array(np.zeros(count, np.int64)).view(each.type) for each in type], fields=list(type)
+        )
+    if pa.types.is_large_list(type):
+        return pa.LargeListArray.from_arrays(np.zeros(count + 1, np.int64), nulls_of(0, type.value_type))  # type: ignore[call-overload, no-any-return]
+    return batch["rows"]

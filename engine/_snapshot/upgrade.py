@@ -1,0 +1,108 @@
+"""Brings what one job saved to a job that has changed."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine._arrow.arrays import int64_array, numbers_of
+from engine._arrow.columns import search_fields
+from engine._errors import StateError
+from engine._plan.needs import needs_of
+from engine._plan.plan import Plan
+from engine._plan.timing import END, UNSET, expiry_at, finest, time_columns
+from engine._run.time import SavedTime, Time
+from engine._spec.changes import value_of
+from engine._spec.formulas import owner_of
+from engine._spec.options import Options
+from engine._spec.quantities import NANOS, parse_span
+
+Probe: TypeAlias = Callable[[], Plan | None]
+"""Plans the changed job afresh on the log, if there is one to look at."""
+READS_MORE = frozenset(("columns", "where", "keep", "aggregates", "watermark", "time_format"))
+"""The options by which a job may come to read other columns, or in another way."""
+
+
+def not_upgradable(cause: str) -> StateError:
+    return StateError(f"No upgrade can take this change: {cause}. Go on with the job as it was, or start afresh.")
+
+
+def is_unsettled(header: Any) -> bool:
+    return bool(header["conventions"].get("unsettled_at") == header["counts"]["rows"])
+
+
+def _with_new_fields(saved: Any, found: Any) -> list["pa.Field[Any]"]:
+    """Of two schemas or structs. What was settled stays so."""
+    fields = {field.name: field for field in saved}
+    for field in found:
+        known = fields.setdefault(field.name, field)
+        if pa.types.is_null(known.type):
+            fields[field.name] = field
+        elif pa.types.is_struct(known.type) and pa.types.is_struct(field.type):
+            fields[field.name] = known.with_type(pa.struct(_with_new_fields(known.type, field.type)))
+    return list(fields.values())
+
+
+def upgraded_schema(job: Options, saved: pa.Schema, fresh: Plan | None) -> pa.Schema:
+    if fresh is not None:
+        # A column that only stood in may turn out to be a field, or an expression.
+        settled = [field for field in saved if not pa.types.is_null(field.type)]
+        return pa.schema(_with_new_fields(settled, fresh.schema))
+    has = partial(search_fields, saved)
+    return pa.schema([*saved, *((name, pa.null()) for name in needs_of(job).given(has).required if has(name) is None)])
+
+
+def upgraded_header(
+    job: Options, header: Any, changed: Collection[str], new: Collection[str], fresh: Plan | None
+) -> dict[str, Any]:
+    """`new` are the aggregates that the saved job did not have."""
+    conventions, times, tick = dict(header["conventions"]), dict(header["times"]), header["tick"]
+    learned = {"times": {}, "conventions": {}} if fresh is None else fresh.learned.to_json()
+    if "mark" in time_columns(job) and ("watermark" in changed or is_unsettled(header)):
+        times["mark"] = learned["times"].get("mark", times["time"])
+    for name in ("operands", "looked_up"):
+        conventions[name] = learned["conventions"].get(name, {}) | conventions.get(name, {})
+    if fresh is not None:
+        young = {*new, *(conventions["added"] if is_unsettled(header) else ())}
+        settled = {each for name, call in fresh.calls.items() if owner_of(name) not in young for each in call.columns}
+        meanings = {name: each for name, each in fresh.meanings.items() if name not in settled}
+        conventions["meanings"] = meanings | conventions.get("meanings", {})
+    conventions["date_order"] = conventions.get("date_order") or learned["conventions"].get("date_order", 0)
+    if READS_MORE.intersection(changed):
+        conventions["unsettled_at"] = header["counts"]["rows"]
+    # Version 1 did not save it. A tick that no column of times asks for was asked for by a duration.
+    is_of_duration = finest(each["unit"] for each in header["times"].values()) != tick
+    conventions["units"] = [header.get("bound_tick", tick if is_of_duration else times["time"]["unit"]), tick]
+    watermark = header["time"]["watermark"]
+    if "allowed_lateness" in changed and UNSET < watermark < END:
+        nanos = parse_span(value_of(header["job"]["allowed_lateness"]), "allowed_lateness", zero=True).nanos
+        expiry = expiry_at(watermark, -(-nanos // NANOS[tick]), *(conventions.get("expired") or ()))
+        conventions["expired"] = [watermark, int(expiry)]
+    return {**header, "conventions": conventions, "times": times}
+
+
+def upgraded_time(plan: Plan, saved: SavedTime, changed: Collection[str]) -> SavedTime:
+    """A new strategy starts afresh in every partition, and what the old one proposed counts no further than W."""
+    time, old = Time(plan), saved.partitions
+    is_named = "name" in old.schema.names
+    time.declare_saved(old)
+    blank = time.dump().partitions
+    places = (
+        numbers_of(pc.index_in(blank["name"], old["name"]).cast(pa.int64()).fill_null(-1), np.int64)
+        if is_named
+        else np.zeros(1, np.int64)
+    )
+    picks = int64_array(np.where(places < 0, old.num_rows + np.arange(blank.num_rows), places))
+    afresh = {"strategy": "watermark", "recent": "confirm_rows"}
+    columns = {
+        name: column if afresh.get(name) in changed else pa.concat_arrays([old[name], column]).take(picks)
+        for name, column in zip(blank.schema.names, blank.columns, strict=True)
+    }
+    if "watermark" in changed:
+        columns["proposal"] = int64_array(
+            np.minimum(numbers_of(columns["proposal"], np.int64), saved.numbers["watermark"])
+        )
+    return SavedTime(saved.numbers, pa.record_batch(columns))

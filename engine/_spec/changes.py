@@ -1,0 +1,152 @@
+"""How a job differs from the one that saved some state, and which differences an upgrade can take.
+
+Both are given as their descriptions: see `describe`.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any
+
+from engine._errors import JobError
+from engine._spec.aggregates import Aggregate, BuiltIn, arguments_of, condition_of
+from engine._spec.expressions import parse_expression
+from engine._spec.formulas import Formula, parse_aggregate
+from engine._spec.options import Options, describe
+from engine._spec.windows import parse_window
+
+UPGRADABLE = (
+    *("watermark", "allowed_lateness", "idle_after", "max_hold", "watermark_interval", "known_partitions"),
+    *("confirm_rows", "max_future", "valid_range", "on_invalid", "time_format", "ambiguous"),
+    *("columns", "where", "keep", "having", "rank", "aggregates"),
+)
+_OF_TIME = ("time_unit", "time_zone")
+
+
+class Change(Enum):
+    UPGRADE = auto()
+    MEANING = auto()
+    """Of the time, the key or the partition."""
+    FIXED = auto()
+
+
+def value_of(text: str | None) -> Any:
+    """Of an option's text, which is itself the value where it is no literal."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text or "None")
+    return text
+
+
+def meaning_of(text: Any) -> Any:
+    with suppress(JobError):
+        return parse_expression(text).meaning
+    return text
+
+
+def _call_meaning(call: Aggregate) -> object:
+    arguments = [meaning_of(each) for each in (*arguments_of(call), condition_of(call))]
+    return type(call).__name__, arguments, getattr(call, "q", None)
+
+
+def _aggregate_meaning(text: str) -> object:
+    with suppress(JobError):
+        aggregate = parse_aggregate(text)
+        if isinstance(aggregate, BuiltIn):
+            return _call_meaning(aggregate)
+        if isinstance(aggregate, Formula):
+            shape = re.sub(r"'(_[0-9]+_)_*'", r"'\1'", aggregate.expression.meaning)
+            return shape, [_call_meaning(call) for call in aggregate.calls.values()]
+    return text
+
+
+def _option_meaning(option: str, value: Any) -> object:
+    if option in ("where", "having", "condition"):
+        return meaning_of(value)
+    if option in ("columns", "aggregates") and isinstance(value, dict):
+        return {name: (meaning_of if option == "columns" else _aggregate_meaning)(each) for name, each in value.items()}
+    if option == "then" and isinstance(value, list):
+        return [{name: _option_meaning(name, each) for name, each in stage.items()} for stage in value]
+    return value
+
+
+def with_defaults(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, str]:
+    """An option that was added since the state was saved had its default."""
+    defaults = describe(Options(time="time", window="tumbling(1s)"))
+    return {name: defaults.get(name.rpartition(".")[2], "None") for name in now} | dict(saved)
+
+
+def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, Change]:
+    """By option. Those of a join's sides have `left.` or `right.` before their names."""
+    before, changes = with_defaults(now, saved), {}
+    for name in (name for name, text in before.items() if text != now.get(name)):
+        side, dot, option = name.rpartition(".")
+        if name in now and _option_meaning(option, value_of(before[name])) == _option_meaning(
+            option, value_of(now[name])
+        ):
+            continue
+        if option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
+            changes[name] = Change.MEANING
+        elif option in UPGRADABLE and not (side and _changes_held_columns(option, now[name], before[name])):
+            changes[name] = Change.UPGRADE
+        else:
+            changes[name] = Change.FIXED
+    return changes
+
+
+def _changes_held_columns(option: str, now: str, before: str) -> bool:
+    """A join holds its rows as they were carried."""
+    return option == "keep" or (option == "columns" and list(value_of(now)) != list(value_of(before)))
+
+
+def _identity_columns(job: Mapping[str, str], prefix: str) -> Iterator[str]:
+    for option in ("time", "arrival", "partition", "key", "dedupe"):
+        value = value_of(job.get(prefix + option))
+        yield from filter(None, value if isinstance(value, list) else [value])
+    if "window" in job:
+        yield from filter(None, [getattr(parse_window(value_of(job["window"])), "column", None)])
+
+
+def _redefines_identity(now: Mapping[str, str], before: Mapping[str, str], prefix: str) -> bool:
+    new, old = (value_of(each[prefix + "columns"]) for each in (now, before))
+    waiting, seen = list(_identity_columns(now, prefix)), set()
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        if meaning_of(new.get(name)) != meaning_of(old.get(name)):
+            return True
+        # A field comes of its struct, and a looked-up column of the one that its table is named after.
+        waiting += [name[:at] for at, letter in enumerate(name) if letter == "."]
+        with suppress(JobError):
+            waiting += parse_expression(new.get(name)).columns or ()
+    return False
+
+
+def new_aggregates(now: Mapping[str, str], saved: Mapping[str, str]) -> set[str]:
+    """Those whose name did not stand for the same."""
+    new, old = (value_of(each["aggregates"]) for each in (now, saved))
+    return {name for name in new if name not in old or _aggregate_meaning(new[name]) != _aggregate_meaning(old[name])}
+
+
+def upgrade_note(options: list[str], what: str = "checkpoint") -> str:
+    """For advice that would change these options."""
+    if fixed := [name for name in options if name not in UPGRADABLE]:
+        return f"Not even upgrade=True (--upgrade) can change {' or '.join(fixed)} under a {what}, so start afresh."
+    return f"To go on from a {what} with that change, add upgrade=True (--upgrade)."
+
+
+def note_upgrade(error: Exception, what: str = "checkpoint") -> None:
+    """Add to an error whose cure is another value of some option. Ordinary words, such as `where`, are not taken."""
+    message = str(error)
+    named = [name for name in describe(Options(time="time", window="tumbling(1s)")) if "_" in name and name in message]
+    named += ["watermark"] * ("bounded(" in message)
+    if named and "upgrade" not in message:
+        first, newline, rest = message.partition("\n")
+        notes = [
+            upgrade_note(some, what)
+            for some in ([each for each in named if (each in UPGRADABLE) == can] for can in (True, False))
+            if some
+        ]
+        error.args = (f"{first} {' '.join(notes)}{newline}{rest}",)

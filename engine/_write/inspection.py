@@ -1,0 +1,110 @@
+"""Reads a checkpoint without its job, and without taking its lock."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine import _core
+from engine._arrow.rows import empty_batch
+from engine._errors import FloodmarkError, JobError, StateError
+from engine._kernels.windows.operator import Role
+from engine._plan.timing import END
+from engine._run.stages.contract import Chain, Flow
+from engine._run.stages.results import Formulas, Narrowing
+from engine._run.stages.shard import keys_of
+from engine._run.stages.windows import Windows
+from engine._run.steps import step_to
+from engine._snapshot.checks import checked, reading_snapshot
+from engine._snapshot.container import unpack
+from engine._snapshot.migrations import up_to_date
+from engine._snapshot.pages import GROUPS_IN_RANGE, Pages
+from engine._snapshot.state import Snapshot, sections_with
+from engine._spec.changes import value_of
+from engine._spec.formulas import parse_aggregate
+from engine._spec.options import Options
+from engine._write.folder import MANIFEST
+from engine._write.history import manifest_of_call
+from engine._write.manifest import Manifest
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / MANIFEST).is_file():
+            raise StateError(f"{folder} holds no checkpoint. Name the folder that was given as --checkpoint.")
+        self._folder, self.manifest = folder, Manifest.read(folder / MANIFEST)
+
+    @property
+    def state_bytes(self) -> int:
+        """On disk."""
+        return sum((self._folder / name).stat().st_size for name in self.manifest.files)
+
+    def calls(self) -> dict[int, Manifest]:
+        """Those that it can go back to."""
+        return {call: manifest_of_call(self._folder, self.manifest, call) for call in self.manifest.calls_kept}
+
+    def open_windows(self) -> Iterator[pa.Table]:
+        """With their values so far where the job can be built from its texts, and otherwise their counts of rows."""
+        if "match" in self.manifest.job:
+            raise JobError("--windows shows the windows of a job, and this checkpoint is of a join. Remove it.")
+        saved = (self._folder / self.manifest.snapshot).read_bytes(), Pages(self._folder, self.manifest.pages)
+        try:
+            snapshot = Snapshot(_job_of(self.manifest.job), *saved, upgrade=True)
+        except FloodmarkError:
+            return _as_stored(*saved)
+        return _with_values(snapshot)
+
+
+def _job_of(texts: dict[str, str]) -> Options:
+    """Without what only Python could build, and what no window's value depends on."""
+    options: dict[str, Any] = {name: value_of(text) for name, text in texts.items()}
+    aggregates = {}
+    for name, text in options["aggregates"].items():
+        with suppress(JobError):
+            aggregates[name] = parse_aggregate(text)
+    unused = dict.fromkeys(("watermark", "where", "having", "rank", "known_partitions", "valid_range"))
+    options.update(unused, aggregates=aggregates)
+    return Options(**options)
+
+
+def _with_values(snapshot: Snapshot) -> Iterator[pa.Table]:
+    """A range of key groups at a time, as the whole may not fit in memory."""
+    plan = snapshot.plan
+    assert plan is not None
+    shown = plan.outputs.of_aggregates.names[: len(plan.job.key) + 2 + len(plan.job.aggregates)]
+    yield plan.outputs.of_aggregates.empty_table().select(shown)
+
+    def range_of(state: pa.RecordBatch) -> int:
+        return int(_core.key_groups(keys_of(state[:1], plan))[0]) // GROUPS_IN_RANGE
+
+    for _, states in groupby((each for each in snapshot.dumps()["windows"] if each.num_rows), range_of):
+        stages = Chain([Windows(plan, snapshot.watermark, snapshot.clock), Formulas(plan), Narrowing(plan)])
+        with reading_snapshot():
+            stages.load({"windows": states})
+        for flow in stages.flows(Flow(None, step_to(END, snapshot.clock))):
+            if (windows := flow.rows) is not None:
+                yield (windows.filter(pc.field("_diff") > 0) if plan.job.emit == "changelog" else windows).select(shown)
+
+
+def _as_stored(data: bytes, pages: Pages) -> Iterator[pa.Table]:
+    """Windows that overlap are stored as the panes between their edges."""
+    with reading_snapshot():
+        header, listed = up_to_date(*unpack(data))
+        schema, batches, _ = sections_with(pages, header, listed)["windows"]
+        keys, time = value_of(header["job"]["key"]), pa.timestamp(header["tick"], header["times"]["time"]["zone"])
+    for batch in chain([empty_batch(schema)], batches):
+        state = checked(schema, schema.names, batch)
+        state = state.filter(pc.not_equal(state["role"], pa.scalar(int(Role.REPLACED))))
+        columns = [*map(_as_text, state.columns[: len(keys)]), state["start"].view(time), state["end"].view(time)]
+        yield pa.table([*columns, state["rows"]], [*keys, "window_start", "window_end", "rows"])
+
+
+def _as_text(key: Any) -> Any:
+    """Text is saved as bytes."""
+    with suppress(pa.ArrowInvalid):
+        return key.cast(pa.large_string()) if pa.types.is_large_binary(key.type) else key
+    return key

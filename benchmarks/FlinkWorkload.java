@@ -14,7 +14,7 @@ import org.apache.flink.streaming.api.windowing.windows.TimeWindow;
 import org.apache.flink.util.Collector;
 
 /**
- * Times one workload on Apache Flink's DataStream API, at parallelism 1, with state on the heap and no checkpoints.
+ * Times one workload on Apache Flink's DataStream API, at parallelism 1, with no checkpoints.
  * The clock runs from the first row to the last result, so starting the cluster and reading the log are free.
  *
  * <p>Usage: FlinkWorkload LOG RESULTS with the settings below as system properties; test_stream_engines.py calls it.
@@ -106,6 +106,7 @@ public class FlinkWorkload {
                 "rest.bind-address", "127.0.0.1",
                 "jobmanager.bind-host", "127.0.0.1",
                 "taskmanager.bind-host", "127.0.0.1",
+                "state.backend.type", System.getProperty("backend"),
                 "pipeline.object-reuse", "true",
                 "pipeline.generic-types", "false"));
         StreamExecutionEnvironment env = StreamExecutionEnvironment.createLocalEnvironment(1, settings);

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
+from benchmarks import scores
 from benchmarks.workloads import JOBS, make_log
 from engine import Job, windows
 
@@ -88,8 +89,10 @@ def flink(flink_jars):
     return version, classpath
 
 
-@pytest.mark.parametrize("name", FLINK_ROWS)
-def test_against_flink(flink, compare, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "hashmap") for name in JOBS), ("many-keys", "rocksdb"), ("session", "rocksdb")]
+)
+def test_against_flink(flink, compare, tmp_path, name, backend):
     """Flink runs a thread for the source and one for the windows. It must give every firing that Floodmark gives."""
     (version, classpath), job, log = flink, Job(**JOBS[name]), make_log(FLINK_ROWS[name])
     keys, parts = log[job.key[0]], log[job.partition] if job.partition else np.zeros(len(log), np.int32)
@@ -106,6 +109,7 @@ def test_against_flink(flink, compare, tmp_path, name):
         "textKeys": pa.types.is_string(keys.type),
         "extremes": "low" in job.aggregates,
         "rounds": ROUNDS,
+        "backend": backend,
     }
     java = ["java", "-Xms4g", "-Xmx4g", "-XX:+UseParallelGC", "-cp", classpath]
     java += [f"-D{setting}={value}" for setting, value in settings.items()]
@@ -114,7 +118,13 @@ def test_against_flink(flink, compare, tmp_path, name):
 
     theirs = pyarrow.csv.read_csv(files[1], pyarrow.csv.ReadOptions(autogenerate_column_names=True))
     assert_same_windows(job, job.run(log).windows, theirs)
-    compare(f"Flink {version}", name, job, log, min(map(float, printed.split()[-ROUNDS:])))
+    seconds = min(map(float, printed.split()[-ROUNDS:]))
+    if backend == "hashmap":
+        compare(f"Flink {version}", name, job, log, seconds)
+        return
+    limit = max(each.stats.state_bytes for each in job.replay(log)) // 10
+    ours = min(scores.seconds(lambda: job.run(log, threads=1, memory_limit=limit, spill=tmp_path)) for _ in range(3))
+    scores.record("flink on disk", workload=name, rows=len(log), Flink=seconds, Floodmark=ours, ratio=seconds / ours)
 
 
 def bytewax_flow(job, events, results, dropped):

@@ -9,15 +9,23 @@ import faulthandler
 import gc
 import io
 import random
+import shutil
 import struct
+import tempfile
 import zlib
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from engine import FloodmarkError, StateError
 from engine._snapshot.container import Section, pack, unpack
+from engine._write.manifest import Manifest
+from tests.folders import JOB, make_log, write_files
 from tests.stored.jobs import JOBS, SAVED_AFTER, snapshot_of, wide_log
 
 WORDS = [0, 1, 2, 3, -1, 64, 255, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1, -(2**63), 1 - 2**63]
@@ -91,7 +99,7 @@ def wrong_rows(data, rng):
     """Repeats, drops and reorders rows, in all columns or in some."""
     _, header, sections = unpack(data)
     number = rng.choice([1, 2, 2])
-    schema, (batch,) = sections[number]
+    schema, (batch,), _ = sections[number]
     rows, whole = range(len(batch)), rng.random() < 0.5
     picks = pa.array(rng.choices(rows, k=rng.randrange(2 * len(rows)) if whole else len(rows)), pa.int64())
     columns = [column.take(picks) if whole or rng.random() < 0.2 else column for column in batch.columns]
@@ -137,12 +145,71 @@ def fuzz(cases, seed, before_each=lambda: None):
     return outcomes
 
 
+def wrong_table(table, rng):
+    """Changes a block's numbers, or gives a page the blocks or the picks of another."""
+    every = [page for pages in table.values() for page in pages]
+    page, other = rng.choice(every), rng.choice(every)
+    block, harm = rng.choice([*page["blocks"], *filter(None, [page["picks"]])]), rng.randrange(4)
+    if harm == 0:
+        at = rng.randrange(1, 4)
+        block[at] = other_word(block[at], rng)
+    else:
+        name = rng.choice(list(page))
+        page[name] = rng.choice(ODD_JSON) if harm == 1 else other[name] if harm == 2 else other["blocks"][0]
+
+
+def wrong_block(table, folder, rng):
+    """Changes a block's bytes, and its checksum to match."""
+    page = rng.choice([page for pages in table.values() for page in pages])
+    block = rng.choice([*page["blocks"], *filter(None, [page["picks"]])])
+    name, start, size, _ = block
+    data = (folder / name).read_bytes()
+    changed = rng.choice([flipped, with_other_words])(data[start : start + size], rng)
+    (folder / name).write_bytes(data[:start] + changed + data[start + size :])
+    block[3] = zlib.crc32(changed)
+
+
+def fuzz_pages(cases, seed, root, before_each=lambda: None):
+    """The same for a checkpoint whose state is in pages, going on in memory or on disk."""
+    log, outcomes = make_log(900, users=300), Counter()
+    days = write_files(root / "logs", log, 3)
+    jobs = [
+        JOB.replace(window=window, aggregates={"all": "collect(user)"}) for window in ("tumbling(1h)", "session(1h)")
+    ]
+    with mock.patch.multiple("engine._snapshot.pages", LEAST_BYTES=1, GROUPS_IN_RANGE=512):
+        for number, job in enumerate(jobs):
+            pq.write_table(log[300:320], days[1])
+            for day in days[:2]:
+                job.write(day, root / f"{number}/out", checkpoint=root / f"{number}/saved", finish=False)
+    for case in range(cases):
+        before_each()
+        rng, folder = random.Random(f"{seed} {case}"), root / "case"
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(root / str(number := rng.randrange(len(jobs))), folder)
+        manifest = Manifest.read(path := folder / "saved/checkpoint.json")
+        wrong_table(manifest.pages, rng) if rng.random() < 0.3 else wrong_block(manifest.pages, path.parent, rng)
+        path.write_bytes(manifest.to_bytes())
+        spill = rng.choice([{}, {}, {"memory_limit": 1, "spill": folder / "spill"}])
+        try:
+            jobs[number].write(days[2], folder / "out", checkpoint=path.parent, threads=1, **spill)
+            outcomes["wrong_pages", "ran"] += 1
+        except FloodmarkError:
+            outcomes["wrong_pages", "refused"] += 1
+        except Exception as error:
+            error.add_note(f"Case {case} of seed {seed} in pages")
+            raise
+    return outcomes
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    counts = fuzz(arguments.cases, arguments.seed, lambda: faulthandler.dump_traceback_later(60, exit=True))
+    watch = partial(faulthandler.dump_traceback_later, 60, exit=True)
+    counts = fuzz(arguments.cases, arguments.seed, watch)
+    with tempfile.TemporaryDirectory() as root:
+        counts += fuzz_pages(arguments.cases // 10, arguments.seed, Path(root), watch)
     faulthandler.cancel_dump_traceback_later()
     for (harm, outcome), count in sorted(counts.items()):
         print(f"{harm:14}{outcome:8}{count:8,}")

@@ -1,12 +1,15 @@
 """Kills a checkpointed `write` at random moments: `python -m tests.soak --kills 200`.
 
 Each run is started again until it finishes. What a reader finds after a kill must be whole and stay as it is, and
-the finished folder must equal that of a run that nothing disturbed.
+the finished folder must equal that of a run that nothing disturbed. With `--spill`, the state is ten times the
+memory_limit, checkpoints are compacted often, and the system refuses the process more memory than it is promised.
 """
 
 import argparse
 import multiprocessing
+import os
 import random
+import resource
 import shutil
 import tempfile
 import time
@@ -15,6 +18,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from engine._run.spill import buckets
+from engine._snapshot import pages
 from tests.folders import JOB, TABLES, make_log, visible, write_files
 
 JOBS = [
@@ -24,9 +29,24 @@ JOBS = [
 ]
 
 
-def work(job, days, folder, threads, nights_left, started):
+LIMIT, CONSTANT = 4_000_000, 300_000_000
+SPILLING_JOBS = [
+    JOB.replace(window="tumbling(1h)", watermark="bounded(20s)", emit="final", dedupe="amount", dedupe_for="1h"),
+    JOB.replace(window="session(5m)", watermark="bounded(20s)", emit="final"),
+    JOB.replace(window="sliding(4m, 2m)", watermark="bounded(20s)"),
+]
+
+
+def spilling(folder):
+    resource.setrlimit(resource.RLIMIT_DATA, (LIMIT + CONSTANT,) * 2)
+    pages.MOST_FILES, buckets.FIRST_BUCKETS = 3, 16
+    return {"memory_limit": LIMIT, "spill": folder / "spill", "checkpoint_every": 50_000}
+
+
+def work(job, days, folder, threads, nights_left, started, spills):
     started.set()
     arguments = {"checkpoint": folder / "saved", "checkpoint_every": 10_000, "threads": threads}
+    arguments |= spilling(folder) if spills else {}
     while nights_left.value:
         job.write(days[-nights_left.value], folder / "out", finish=False, **arguments)
         nights_left.value -= 1
@@ -43,26 +63,32 @@ def published(out):
     return {path: path.read_bytes() for path in out.glob("*/*.parquet")}
 
 
-def soak(kills, seed, root):
+def has_stray_pages(saved):
+    manifest = (saved / "checkpoint.json").read_text() if (saved / "checkpoint.json").exists() else ""
+    return any(path.name not in manifest for path in saved.glob("*.pages"))
+
+
+def soak(kills, seed, root, spills=False):
     rng, context, outcomes = random.Random(seed), multiprocessing.get_context("forkserver"), Counter()
     context.set_forkserver_preload(["tests.folders"])
-    days = write_files(root / "logs", make_log(120_000, users=20_000, rows_per_second=2000), 4, 7000)
+    log = make_log(*((400_000, 10**9) if spills else (120_000, 20_000)), rows_per_second=2000)
+    days, jobs = write_files(root / "logs", log, 4, 7000), SPILLING_JOBS if spills else JOBS
     seconds = []
-    for number, job in enumerate(JOBS):
+    for number, job in enumerate(jobs):
         began = time.monotonic()
         job.write(days, root / f"steady-{number}")
         seconds.append(time.monotonic() - began)
     while outcomes["kills"] < kills:
-        number, folder, seen = rng.randrange(len(JOBS)), root / "run", {}
+        number, folder, seen = rng.randrange(len(jobs)), root / "run", {}
         nights_left = context.RawValue("i", rng.choice([0, 0, len(days)]))
         while True:
             started = context.Event()
             process = context.Process(
-                target=work, args=(JOBS[number], days, folder, rng.randint(1, 3), nights_left, started)
+                target=work, args=(jobs[number], days, folder, rng.randint(1, 3), nights_left, started, spills)
             )
             process.start()
             started.wait()
-            process.join(rng.uniform(0, 1.5 * seconds[number]))
+            process.join(rng.uniform(0, (6 if spills else 1.5) * seconds[number]))
             process.kill()
             process.join()
             files = published(folder / "out")
@@ -75,9 +101,12 @@ def soak(kills, seed, root):
             assert process.exitcode == -9
             outcomes["kills"] += 1
             outcomes["kills that left staged files"] += any(folder.rglob("*.staged"))
+            if spills:
+                outcomes["kills that left spilled files"] += any(folder.rglob("*.spill"))
+                outcomes["kills while pages were written or pruned"] += has_stray_pages(folder / "saved")
         for name in TABLES:
             assert in_order(folder / "out", name) == in_order(root / f"steady-{number}", name), name
-        assert not any(folder.rglob("*.staged"))
+        assert not any(folder.rglob("*.staged")) and not any(folder.rglob("*.spill"))
         outcomes["runs that equal the undisturbed one"] += 1
         shutil.rmtree(folder)
     return outcomes
@@ -87,7 +116,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--spill", action="store_true")
     arguments = parser.parse_args()
+    if arguments.spill:
+        # The cap counts what is reserved, and Arrow's own allocator and OpenBLAS reserve far more than they use.
+        os.environ.update(ARROW_DEFAULT_MEMORY_POOL="system", OPENBLAS_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as root:
-        for outcome, count in soak(arguments.kills, arguments.seed, Path(root)).items():
+        for outcome, count in soak(arguments.kills, arguments.seed, Path(root), arguments.spill).items():
             print(f"{count:6} {outcome}")

@@ -17,6 +17,7 @@ def spilling(room=1, limit=1):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.multiple("engine._run.spill.buckets", FIRST_BUCKETS=4, LEAST_ROOM=room, _SPLIT_INTO=16),
+        mock.patch("engine._snapshot.pages.LEAST_BYTES", 1),
     ):
         yield {"memory_limit": limit, "spill": folder}
         assert not list(Path(folder).iterdir())

@@ -85,7 +85,7 @@ class Job(Options):
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.going_on(upgrade, keep_checkpoints, rewind_to)
-        resources = Resources.parse(threads, memory_limit, spill)
+        resources = Resources.parse(threads, memory_limit, spill, on_ray=ray is not None)
         if ray is not None:
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
 

@@ -79,7 +79,7 @@ class Join(JoinOptions):
         jobs = [reading_job(self, side) for side in (LEFT, RIGHT)]
         request = Request.parse(jobs, out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.going_on(upgrade, keep_checkpoints, rewind_to)
-        resources = Resources.parse(threads, memory_limit, spill)
+        resources = Resources.parse(threads, memory_limit, spill, on_ray=ray is not None)
         if ray is not None:
             from engine._join.ray import write_join_on_ray  # Local runs need not wait for these imports.
 

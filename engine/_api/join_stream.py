@@ -1,10 +1,10 @@
 """A join that is running, fed by its caller."""
 
-from functools import partial
 import io
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa

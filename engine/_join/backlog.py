@@ -89,6 +89,9 @@ class JoinBacklog(Keyed[Watermarks, Matched]):
         if self._gathered_bytes >= buffer_bytes(room) or sum(map(len, self._gathered.values())) >= _MOST_PARTS:
             self._flush()
 
+    def is_overdue(self, room: int) -> bool:
+        return self.buckets.is_overdue(room, quiet=self.watermarks == self._settled_at)
+
     def _flush(self) -> None:
         self.buckets.put_off(self.watermarks, self._gathered)
         self._gathered, self._gathered_bytes = {name: [] for name in SIDES}, 0

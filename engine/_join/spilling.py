@@ -34,6 +34,8 @@ def _by_section(held: HeldRows) -> Iterator[SectionRows]:
 class SpillingJoinRuntime(JoinRuntime):
     """See `SpillingRuntime`."""
 
+    is_frugal = True
+
     def __init__(self, join: JoinOptions, sides: Sequence[SideRun], resources: Resources, emitted: int = 0) -> None:
         assert resources.spill is not None
         super().__init__(join, sides, resources, emitted)
@@ -70,7 +72,7 @@ class SpillingJoinRuntime(JoinRuntime):
     def _put_off(self, backlog: JoinBacklog, work: JoinWork) -> Iterator[JoinResult]:
         backlog.add([each._replace(routes=None).load(0) for each in work.rows], work.watermarks, self._room)
         yield super().collect(work, [Matched(None, True, waiting=self._summaries[0].waiting)])
-        if min(backlog.watermarks) == END or backlog.buckets.is_overdue(self._room, quiet=False):
+        if min(backlog.watermarks) == END or backlog.is_overdue(self._room):
             yield from self.catch_up()
 
     def collect(self, work: JoinWork, applied: Sequence[Matched]) -> JoinResult:

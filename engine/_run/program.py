@@ -31,6 +31,9 @@ class _Partial(Protocol):
 class Program(ABC, Generic[Item, Work, Applied, Collected]):
     """What is done with each item. Its three steps, and its branches, may run on different threads at once."""
 
+    is_frugal = False
+    """It must see its state grow soon after it has, so less is read and scanned ahead."""
+
     @property
     def branches(self) -> int:
         """Each branch, such as a shard, goes through every item apart from the others."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from engine._errors import JobError
@@ -16,6 +16,7 @@ from engine._spec.watermarks import Never
 MOST_THREADS = 1024
 
 
+_FREE_THREADS, _BYTES_PER_THREAD = 2, 64 << 20
 LEAST_LIMIT = 1 << 20
 """With `spill`, what cannot go to disk may take this much under any limit."""
 
@@ -25,26 +26,38 @@ class Resources:
     threads: int = 1
     memory_limit: int | None = None
     spill: SpillFolder | None = None
+    reserved: int = 0
+    """Of the limit, for threads."""
 
     @classmethod
-    def parse(cls, threads: int | None, memory_limit: int | str | None, spill: object = None) -> Self:
+    def parse(
+        cls, threads: int | None, memory_limit: int | str | None, spill: object = None, *, on_ray: bool = False
+    ) -> Self:
         if spill is not None and memory_limit is None:
             raise JobError("spill needs a size past which state goes to disk. Add memory_limit (--memory-limit).")
-        return cls(
+        given = cls(
             _usable_cores() if threads is None else parse_count(threads, "threads", MOST_THREADS),
             None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
             None if spill is None else SpillFolder(parse_folder(spill, "spill")),
         )
+        return given if on_ray else given._in_one_process()
 
     @property
     def spill_limit(self) -> int:
         """On the state that cannot go to disk."""
         return max(self.memory_limit or 0, LEAST_LIMIT)
 
+    def _in_one_process(self) -> Self:
+        """With `spill`, threads past the first two take their memory from the limit, and at most a quarter of it."""
+        if self.spill is None or self.memory_limit is None:
+            return self
+        more = min(max(self.threads - _FREE_THREADS, 0), self.memory_limit // (4 * _BYTES_PER_THREAD))
+        return replace(self, threads=min(self.threads, _FREE_THREADS + more), reserved=more * _BYTES_PER_THREAD)
+
     def room_beside(self, fixed: int) -> int:
         """For the state that can go to disk, beside so many bytes that cannot. To dump it is to copy it."""
         assert self.memory_limit is not None
-        return max((self.memory_limit - fixed) // 2, self.memory_limit // 16)
+        return max((self.memory_limit - self.reserved - fixed) // 2, self.memory_limit // 16)
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:

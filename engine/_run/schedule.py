@@ -43,6 +43,9 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         pause: Callable[[Work], bool] | None,
     ) -> None:
         self._program, self._parts, self._threads, self._pause = program, parts, threads, pause
+        self._most_bytes, self._most_scanned = (
+            (AHEAD_BYTES // 2, 2) if program.is_frugal else (AHEAD_BYTES, _MOST_SCANNED)
+        )
         self._changed = threading.Condition(threading.Lock())
         self._open: deque[_OpenPart] = deque()
         self._in_flight: deque[InFlight] = deque()
@@ -146,14 +149,14 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
             parts.popleft()
         if self._input_failure is not None:
             return None
-        blocked = self._scanning or self._paused or len(self._in_flight) >= _MOST_SCANNED
+        blocked = self._scanning or self._paused or len(self._in_flight) >= self._most_scanned
         if parts and parts[0].ready and not blocked and not self._program.wants_split():
             self._scanning = True
             self._items_ahead -= 1
             return partial(self._scan, *parts[0].ready.popleft())
         room = (
             self._items_ahead < _AHEAD_PER_THREAD * self._threads
-            and self._bytes_ahead + self._readers * self._item_bytes < AHEAD_BYTES
+            and self._bytes_ahead + self._readers * self._item_bytes < self._most_bytes
         )
         # The next item in order is read even with no room, unless collecting will make some.
         starved = len(self._in_flight) < 2

@@ -15,6 +15,7 @@ from engine._spec.matches import Asof, Interval
 from tests.compare import assert_same_windows, rows_of
 from tests.joins.oracle import JoinCase, actual, assert_accounts, expected, join_cases, late_ids, watermarks_of
 from tests.pools import InProcess, standing_in
+from tests.spilling import rooms, spilling
 
 threads = st.sampled_from([1, 3])
 fewer = settings(max_examples=settings().max_examples // 2)
@@ -42,12 +43,16 @@ def interleaved(data, case):
     return [(name, parts[name].pop(0)) for name in order]
 
 
-def streamed(data, case, join):
-    stream = join.start(threads=data.draw(threads))
+def streamed(data, case, join, **spill):
+    stream = join.start(threads=data.draw(threads), **spill)
     for name, rows in interleaved(data, case):
         yield name, len(rows), stream.push(**{name: rows})
         if data.draw(st.integers(0, 3)) == 3:
-            stream = join.restore(stream.snapshot(), threads=data.draw(threads))
+            saved = stream.snapshot()
+            if spill:
+                assert stream.explain() == join.restore(saved).explain()
+                stream.finish()
+            stream = join.restore(saved, threads=data.draw(threads), **spill)
     yield None, 0, stream.finish()
 
 
@@ -151,7 +156,7 @@ def test_then_gives_the_windows_of_the_joined_rows(case, data):
 def test_increments_go_on_here_or_on_a_pool(case, data):
     options = later_options(data, case.join) if data.draw(st.booleans()) else None
     join = case.join if options is None else case.join.then(**options)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, spilling(data.draw(rooms)) as spill:
         folder, pushes = Path(name), interleaved(data, case)
         for number, (side, rows) in enumerate(pushes):
             (folder / side).mkdir(exist_ok=True)
@@ -166,6 +171,7 @@ def test_increments_go_on_here_or_on_a_pool(case, data):
                     "checkpoint_every": 30,
                     "finish": finish,
                     "threads": data.draw(threads),
+                    **data.draw(st.sampled_from([{}, spill])),
                 }
                 with standing_in(InProcess(3)):
                     ray = data.draw(st.sampled_from([None, "auto"]))
@@ -177,3 +183,21 @@ def test_increments_go_on_here_or_on_a_pool(case, data):
         else:
             job, wanted = windows_of_batch(case, options)
             assert_same_windows(job, rows_of(pq.read_table(folder / "out/windows")), wanted)
+
+
+@fewer
+@given(join_cases(sizes=(2, 10, 40, 150)), st.data())
+def test_rows_on_disk_change_nothing(case, data):
+    options = later_options(data, case.join) if data.draw(st.booleans()) else None
+    join = case.join if options is None else case.join.then(**options)
+    with spilling(data.draw(rooms), data.draw(st.sampled_from([1, 20_000]))) as spill:
+        if data.draw(st.booleans()):
+            results = [result for *_, result in streamed(data, case, join, **spill)]
+        else:
+            results = list(join.replay(*(iter(slices(data, log)) for log in case.logs), **spill))
+    assert_accounts(case, results[-1].stats)
+    if options is None:
+        assert actual(case, *(each.joined for each in results)) == expected(case)
+    else:
+        job, wanted = windows_of_batch(case, options)
+        assert_same_windows(job, [row for each in results for row in rows_of(each.windows)], wanted)

@@ -1,5 +1,8 @@
 """State on disk changes no result."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +11,8 @@ from tests.api.test_against_model import model_of, paths_of_large_logs, tell, th
 from tests.compare import assert_same_output, counts_of, output_of, rows_of
 from tests.generators import WINDOW_KINDS, cases, steps
 from tests.pipelines import pipelines
+from tests.pools import InProcess, assert_same_folders, assert_same_stats, standing_in
+from tests.ray.test_ray_path import SIZES, draw_log
 from tests.spilling import rooms, spilling
 
 fewer = settings(max_examples=settings().max_examples // 5)
@@ -50,3 +55,27 @@ def test_run_gives_what_the_model_gives(kind, data):
         result = case.job.run(case.table, threads=data.draw(threads), **spill)
     assert_same_output(case.job, output_of(result), model.run(rows_of(case.table)))
     assert counts_of(result.stats) == model.counts
+
+
+@fewer
+@given(st.data())
+def test_a_checkpoint_goes_on_in_memory_on_disk_or_on_a_pool(data):
+    case = data.draw(cases(sizes=SIZES) | pipelines(sizes=SIZES))
+    with (
+        spilling(data.draw(rooms), data.draw(limits)) as spill,
+        tempfile.TemporaryDirectory() as name,
+        standing_in(InProcess(3, twice=data.draw(st.booleans()))),
+    ):
+        folder = Path(name)
+        files = sorted(draw_log(data, case, folder).iterdir())
+        expected = case.job.write(files, folder / "plain")
+        for count in [*range(1, len(files), 2), len(files)]:
+            ways = [spill, spill | {"ray": "auto"}, spill | {"checkpoint_every": 20}, {}]
+            arguments = {
+                "checkpoint": folder / "saved",
+                "finish": count == len(files),
+                **data.draw(st.sampled_from(ways)),
+            }
+            stats = case.job.write(files[:count], folder / "out", **arguments)
+        assert_same_stats(stats, expected)
+        assert_same_folders(case.job, folder / "out", folder / "plain")

@@ -15,7 +15,7 @@ from tests.compare import assert_same_output, counts_of, output_of, rows_of
 from tests.folders import JOB, assert_folder_holds
 from tests.fuzz import fuzz
 from tests.stored import VERSIONS
-from tests.stored.jobs import JOBS, JOINS, MODIFIED, PIPELINES, SAVED_AFTER, join_stream_of, snapshot_of
+from tests.stored.jobs import JOBS, JOINS, KEEPING, MODIFIED, PIPELINES, SAVED_AFTER, join_stream_of, snapshot_of
 
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 
@@ -65,6 +65,29 @@ def test_a_stored_checkpoint_resumes(stored, status, tmp_path):
             os.utime(day, (MODIFIED, MODIFIED))
         stats = JOB.write("logs", f"{status}/out", checkpoint=f"{status}/saved")
         assert_folder_holds(Path(status, "out"), JOB, JOB.run("logs"), stats)
+
+
+@pytest.mark.parametrize("stored", VERSIONS[1:], ids=lambda path: path.name)
+@pytest.mark.parametrize("rewind_to", [None, 1])
+def test_a_stored_checkpoint_in_pages_resumes_and_rewinds(stored, rewind_to, tmp_path):
+    with chdir(shutil.copytree(stored, tmp_path / "copy")):
+        for day in Path("logs").iterdir():
+            os.utime(day, (MODIFIED, MODIFIED))
+        assert '"picks": ["state' in Path("paged/saved/checkpoint.json").read_text()
+        stats = KEEPING.write("logs", "paged/out", checkpoint="paged/saved", rewind_to=rewind_to)
+        assert_folder_holds(Path("paged/out"), KEEPING, KEEPING.run("logs"), stats)
+
+
+@each_version
+def test_a_stored_checkpoint_is_upgraded_and_rewound(stored, tmp_path):
+    job = JOB.replace(aggregates={**JOB.aggregates, "high": "max(amount)"}, allowed_lateness="9s", where="amount > 0")
+    with chdir(shutil.copytree(stored, tmp_path / "copy")):
+        for day in Path("logs").iterdir():
+            os.utime(day, (MODIFIED, MODIFIED))
+        arguments = {"checkpoint": "waiting/saved", "keep_checkpoints": 2}
+        assert job.write("logs", "waiting/out", upgrade=True, **arguments).late < JOB.run("logs").stats.late
+        stats = JOB.write("logs", "waiting/out", rewind_to=1, **arguments)
+        assert_folder_holds(Path("waiting/out"), JOB, JOB.run("logs"), stats)
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -101,3 +101,7 @@ def join_stream_of(join, log):
     stream = join.start(threads=1)
     stream.push(left=log[:SAVED_AFTER], right=log[:SAVED_AFTER])
     return stream
+
+
+KEEPING = JOB.replace(window="tumbling(1s)", allowed_lateness="1h")
+"""Most of its windows stay as they are from one call to the next."""

@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import chdir, suppress
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 
@@ -15,7 +16,7 @@ from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
 from tests.stored import interface
 from tests.stored.archive import record_archive
-from tests.stored.jobs import JOBS, JOINS, MODIFIED, PIPELINES, join_stream_of, snapshot_of, wide_log
+from tests.stored.jobs import JOBS, JOINS, KEEPING, MODIFIED, PIPELINES, join_stream_of, snapshot_of, wide_log
 
 
 def stop_midway(progress):
@@ -41,6 +42,9 @@ def record():
     JOB.write(days[0], "waiting/out", checkpoint="waiting/saved", finish=False)
     with suppress(KeyboardInterrupt), observing(stop_midway):
         JOB.write("logs", "running/out", checkpoint="running/saved", checkpoint_every=50)
+    with mock.patch.multiple("engine._snapshot.pages", LEAST_BYTES=1, GROUPS_IN_RANGE=512):
+        for day in days[:2]:
+            KEEPING.write(day, "paged/out", checkpoint="paged/saved", finish=False, keep_checkpoints=2)
     for lock in Path().rglob("*.lock"):
         lock.unlink()
     # As if the crash had come between the last commit and its publication.

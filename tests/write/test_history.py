@@ -18,6 +18,7 @@ from engine import FloodmarkWarning, InputError, Job, JobError, Join, Side, Stat
 from engine._cli import app
 from tests.custom import Spread
 from tests.folders import JOB, assert_folder_holds, contents, make_log, visible, write_files
+from tests.fuzz import fuzz_pages
 from tests.write.test_checkpoints import Crash, break_disk, in_tmp_path, manifest, quick_disk  # noqa: F401
 
 OUT, SAVED, LOGS = Path("out"), Path("saved"), Path("logs")
@@ -256,3 +257,8 @@ def test_a_damaged_page_is_an_error_and_nothing_is_published(damage):
     with pytest.raises(StateError, match="part of a checkpoint"):
         job.restore(next(SAVED.glob("*.snapshot")).read_bytes())
     assert json.loads((SAVED / "checkpoint.json").read_text())["checkpoint"]["calls"] == 1
+
+
+def test_wrong_pages_under_a_valid_checksum_are_refused_or_harmless(tmp_path):
+    outcomes = fuzz_pages(150, 0, tmp_path)
+    assert outcomes["wrong_pages", "refused"] > 30 and outcomes["wrong_pages", "ran"] > 10

@@ -35,7 +35,7 @@ SectionRows: TypeAlias = tuple[str, pa.RecordBatch]
 FIRST_BUCKETS, LEAST_ROOM = 64, 1 << 20
 _MOST_WORKERS, _SPLIT_INTO = 8, 4
 _MOST_BUFFERED = 16 << 20
-_LEAST_QUIET_BACKLOG = 1 << 30
+_QUIET_BACKLOG = 4 << 30
 
 
 class Tenant(ABC, Generic[Passage, Yield]):
@@ -131,15 +131,16 @@ class Buckets(Generic[Passage, Yield]):
 
     def is_overdue(self, room: int, *, quiet: bool) -> bool:
         """While it is `quiet`, no result waits, and only the disk gains by settling."""
-        return self.backlog_bytes >= max(
-            (4 if quiet else 2) * self.saved_bytes, _LEAST_QUIET_BACKLOG if quiet else room
-        )
+        if quiet:
+            return self.backlog_bytes >= max(8 * self.saved_bytes, min(128 * max(room, LEAST_ROOM), _QUIET_BACKLOG))
+        return self.backlog_bytes >= max(2 * self.saved_bytes, room)
 
     def state(self, sections: Iterable[str]) -> dict[str, OnDisk]:
         return state_in(self.all, sections)
 
     def add_state(self, state: Iterable[SectionRows]) -> None:
         self._spread(state, self.all)
+        give_back_memory()
 
     def _spread(self, state: Iterable[SectionRows], buckets: Sequence[Bucket]) -> None:
         with self._scratch.writer() as writer:
@@ -167,6 +168,7 @@ class Buckets(Generic[Passage, Yield]):
                     blocks[number][section] = block = writer.add(share)
                     self.backlog_bytes += block.size
         self._backlog.append((passage, blocks))
+        give_back_memory()
 
     def settle(self, room: int, threads: int) -> Generator[Yield | None, None, None]:
         """What the tenants give, and None now and then. Files that are of no more use are for the caller to remove."""
@@ -187,6 +189,7 @@ class Buckets(Generic[Passage, Yield]):
                 return
             while own:
                 yield from self._settle_one(own.pop(), own, settled, room)
+                give_back_memory()
 
     def _settle_one(self, task: _Task, more: list[_Task], settled: list[Bucket], room: int) -> Iterator[Yield | None]:
         (bucket, origin, done), backlog = task, self._backlog
@@ -233,6 +236,12 @@ class Buckets(Generic[Passage, Yield]):
         parts = [Bucket(*edges) for edges in pairwise(range(low, high + 1, max((high - low) // _SPLIT_INTO, 1)))]
         self._spread(state, parts)
         return [task._replace(bucket=part) for part in parts]
+
+
+def give_back_memory() -> None:
+    """Allocators keep what was freed for a while, and for each thread. The limit is on the process."""
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
 
 
 def buffer_bytes(room: int) -> int:

@@ -59,6 +59,7 @@ class Pacing:
 class SpillingRuntime(Runtime):
     """While there is a `_backlog` there are no shards, and all but the scan happens as results are collected."""
 
+    is_frugal = True
     _backlog: Backlog | None = None
     _room = 0
 

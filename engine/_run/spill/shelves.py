@@ -115,7 +115,7 @@ class DedupeShelf:
         self._shelved = [each for each in self._shelved if each[2] > forgotten]
         if not self._shelved:
             return
-        wanted = np.unique(_core.key_hashes(columns, count))
+        wanted = np.sort(_core.key_hashes(columns, count))
         for index, block, _ in self._shelved:
             hashes = view_of(index.read(), np.uint64)
             near = wanted[np.searchsorted(wanted, hashes[0]) : np.searchsorted(wanted, hashes[-1], "right")]

@@ -14,7 +14,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
 from engine._run.portable import batch_of, in_batches
-from engine._run.spill.buckets import SectionRows, Tenant, sections_of
+from engine._run.spill.buckets import SectionRows, Tenant, give_back_memory, sections_of
 from engine._run.spill.folder import Scratch
 from engine._run.spill.shelves import DedupeShelf, WindowShelf
 from engine._run.stages.contract import NO_LOSSES, Dumps, KeyedRows
@@ -59,20 +59,24 @@ class ShardTenant(Tenant[Stretch, Settled]):
         self._shard = Shard(plan, *reached)
         self._windows, self._remembered = WindowShelf(scratch, room), DedupeShelf(scratch, room)
         self._shelved_windows = self._unshelved_bytes = 0
+        self._is_crowded = False
 
     @property
     def state_bytes(self) -> int:
         return self._shard.size.state_bytes
 
     def load(self, section: str, state: pa.RecordBatch) -> None:
-        self._shard.load({section: [state]})
+        if section == "dedupe" and self._is_crowded:
+            self._remembered.shelve(state)
+        else:
+            self._shard.load({section: [state]})
 
     def take(self, passage: Stretch, rows: Mapping[str, pa.RecordBatch]) -> Iterator[Settled]:
         noted, own = rows.get(ROWS), None
         if noted is not None:
             own = noted.drop_columns([name for name in NOTES if name in noted.schema.names])
+        self._recall_duplicates(own)
         for start, some, steps in in_batches(self._plan, own, _steps_for(noted, passage.steps)):
-            self._recall_duplicates(some)
             for output in self._outputs(some, steps):
                 if (late := output.losses.late) is not None:
                     assert noted is not None
@@ -117,6 +121,7 @@ class ShardTenant(Tenant[Stretch, Settled]):
 
     def _rebuild(self, state: Dumps, older: Iterable[pa.RecordBatch] = ()) -> None:
         self._shard = Shard(self._plan, *self._shard.reached)
+        give_back_memory()
         self._shard.load({"windows": older})
         self._shard.load(state)
 
@@ -129,7 +134,7 @@ class ShardTenant(Tenant[Stretch, Settled]):
         if self._plan.job.early is None:
             state["windows"] = [self._windows.shelve(each, horizon) for each in state["windows"]]
         self._rebuild(state)
-        size = self._shard.size
+        self._is_crowded, size = True, self._shard.size
         self._unshelved_bytes = size.state_bytes
         if size.state_bytes > self._limit and size.open_windows > _FEW_WINDOWS:
             cause = "the windows of one key, which early or late firings may change. Fire less, or use a finer key"

@@ -1,4 +1,4 @@
-"""`adaptive` against the best fixed bound, as the table in docs/tuning.md.
+"""`adaptive` and published methods against the best fixed bound, as the tables in docs/tuning.md.
 
     python -m benchmarks.adaptive [FOLDER]
 
@@ -6,42 +6,94 @@ FOLDER holds d-1.csv to d-5.csv from github.com/JR-DIGITAL/ooo-dataset. The figu
 """
 
 import sys
+import warnings
 from pathlib import Path
 
-from engine import Job, tune
-from engine._lab.samples import SCENARIOS
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from benchmarks import disorder
+from benchmarks.baselines import Adwin, MPKSlack, QuantileTracking
+from engine import FloodmarkWarning, Job
+from engine.watermarks import Adaptive
 from examples import flights
 from tests.samples import sample_table
 
-LOSSES = (0.001, 0.01)
-SEED = 11
-SAMPLES = Job(time="ts", arrival="arrival", window="tumbling(10s)")
-PHONES = Job(
-    time="S.Client.Detection.Time", arrival="S.Message.received.time.ms", time_unit="ms", window="tumbling(1s)"
-)
+LOSSES, SEED = (0.001, 0.01, 0.05), 11
+LEAST_ALLOWED = 100
+"""Where the target allows fewer rows, one stall decides the loss."""
+BASELINES = {"MP-K-slack": lambda loss: MPKSlack(), "ADWIN": Adwin, "Quantile tracking": QuantileTracking}
 
 
-def against_fixed_bound(job, log, loss):
-    """Its loss over the target, and its wait over that of the least bound that loses no more."""
-    (adaptive,) = tune(job, log, f"adaptive({loss})").table.to_pylist()
-    bound = tune(job, log, "monotonic()", max_loss=adaptive["late_share"] * (1 + 1e-9)).smallest_bound
-    (fixed,) = tune(job, log, bound).table.to_pylist()
-    return adaptive["late_share"] / loss, adaptive["wait_mean"] / fixed["wait_mean"]
+def ticks(column):
+    return column.cast(pa.timestamp("ms", column.type.tz)).cast(pa.int64()).to_numpy()
 
 
-def logs(phones):
-    for scenario in SCENARIOS:
-        log = sample_table(scenario, seed=SEED)
-        yield scenario, SAMPLES, log
-        if scenario == "slow-partition":
-            yield "the same, partitions declared", SAMPLES.replace(partition="partition", known_partitions="scan"), log
-    for path in sorted(Path(phones).glob("d-*.csv")) if phones else ():
-        yield f"phones, {path.stem}", PHONES, path
-    yield "flights", flights.JOB, flights.load_flights()
+def late_and_wait(log, window, strategy):
+    """As in `tune`, a window that has ended but not fired when the log ends counts with its wait until then."""
+    job = Job(time="ts", arrival="arrival", window=window, watermark=strategy, emit="updates")
+    with warnings.catch_warnings(action="ignore", category=FloodmarkWarning):
+        result = job.run(log)
+    ends, fired = (ticks(result.windows[name]) for name in ("window_end", "_fired_at"))
+    counted = result.windows["_watermark"].is_valid().to_numpy() | (ends <= fired)
+    return result.stats.late, (fired - ends)[counted].mean()
+
+
+def against_fixed_bound(log, window, strategy, loss):
+    """Its loss over the target, and its wait over that of the least bound that loses no more. Windows tumble."""
+    late, wait = late_and_wait(log, window, strategy)
+    times, size = ticks(log["ts"]), Job(time="ts", window=window).window.size.nanos // 10**6
+    needed = np.sort(np.maximum.accumulate(times) - (times // size + 1) * size + 1)[::-1]
+    _, fixed = late_and_wait(log, window, f"bounded({max(needed[late], 0)}ms)")
+    return late / loss / len(log), wait / fixed
+
+
+def phones(folder, numbers):
+    for number in numbers if folder else ():
+        table = csv.read_csv(Path(folder, f"d-{number}.csv"), parse_options=csv.ParseOptions(delimiter=";"))
+        times = (
+            table[name].cast(pa.timestamp("ms")) for name in ("S.Client.Detection.Time", "S.Message.received.time.ms")
+        )
+        yield f"phones, d-{number}", pa.table(list(times), ["ts", "arrival"]), "tumbling(1s)"
+
+
+def generated(makers):
+    return ((make.__name__, *make(np.random.default_rng(SEED))) for make in makers)
+
+
+def fitted(folder):
+    for scenario in ("jitter", "heavy-tail", "drift", "bursts", "offline"):
+        yield scenario, sample_table(scenario, seed=SEED), "tumbling(10s)"
+    yield from generated(disorder.FITTED)
+    yield from phones(folder, range(1, 6))
+    yield "departures", pa.table(flights.load_flights().columns[:2], ["ts", "arrival"]), "tumbling(1h)"
+
+
+def held_out():
+    yield from generated(disorder.HELD_OUT)
+    flown = flights.load_flights().drop_null()
+    landed = ticks(flown["departed"]) + flown["air_time"].to_numpy() * disorder.MINUTE
+    log = pa.table({"ts": ticks(flown["departed"]).view("M8[ms]"), "arrival": landed.view("M8[ms]")})
+    yield "landings", log.sort_by("arrival"), "tumbling(1h)"
+
+
+def cell(log, window, strategy, loss):
+    loss_ratio, wait = against_fixed_bound(log, window, strategy(loss), loss)
+    return f"{loss_ratio:.2f}, {wait:.2f}{' *' * (loss * len(log) < LEAST_ALLOWED)}"
+
+
+def print_table(logs, baselines):
+    headings = [*(f"At {loss:.1%}" for loss in LOSSES), *(f"{name} at 1%" for name in baselines)]
+    print("| Log |", *(f"{each} |" for each in headings))
+    print("|---|" + "--:|" * len(headings))
+    for name, log, window in logs:
+        cells = [cell(log, window, Adaptive, loss) for loss in LOSSES]
+        cells += [cell(log, window, strategy, 0.01) for strategy in baselines.values()]
+        print(f"| {name} |", *(f"{each} |" for each in cells), flush=True)
 
 
 if __name__ == "__main__":
-    print("| Log |", *(f"Loss at {loss:.1%} | Wait at {loss:.1%} |" for loss in LOSSES))
-    print("|---|" + "--:|--:|" * len(LOSSES))
-    for name, job, log in logs(sys.argv[1] if len(sys.argv) > 1 else None):
-        print(f"| {name} |", *(f"{ratio:.2f} |" for loss in LOSSES for ratio in against_fixed_bound(job, log, loss)))
+    print_table(held_out(), BASELINES)
+    print()
+    print_table(fitted(sys.argv[1] if len(sys.argv) > 1 else None), {})

@@ -53,7 +53,9 @@ def backlog(rng):
 def retries(rng):
     """One sending in ten fails, and is tried again after 1, 2, 4... seconds."""
     times = np.cumsum(rng.exponential(8, 250_000))
-    return _log(times, rng.gamma(2, 40, len(times)) + SECOND * (2.0 ** (rng.geometric(0.9, len(times)) - 1) - 1)), "tumbling(5s)"
+    return _log(
+        times, rng.gamma(2, 40, len(times)) + SECOND * (2.0 ** (rng.geometric(0.9, len(times)) - 1) - 1)
+    ), "tumbling(5s)"
 
 
 def uploads(rng):
@@ -74,7 +76,9 @@ def pauses(rng):
     """Each of 16 senders stops for 1 to 8 s now and then."""
     times = np.arange(300_000) * 10.0
     sender, delays = rng.integers(0, 16, len(times)), rng.lognormal(np.log(60), 0.6, len(times))
-    for start, length, stopped in zip(*rng.uniform((0, SECOND, 0), (times[-1], 8 * SECOND, 16), (200, 3)).T, strict=True):
+    for start, length, stopped in zip(
+        *rng.uniform((0, SECOND, 0), (times[-1], 8 * SECOND, 16), (200, 3)).T, strict=True
+    ):
         held = (sender == int(stopped)) & (times >= start) & (times < start + length)
         delays[held] += start + length - times[held]
     return _log(times, delays), "tumbling(5s)"
@@ -83,7 +87,9 @@ def pauses(rng):
 def parcels(rng):
     """Orders by when they were placed, in the order of delivery, which is in the daytime, days later."""
     times = _daily(rng, 120_000, 200)
-    delivered = (times // DAY + 1 + rng.negative_binomial(2, 0.5, len(times))) * DAY + rng.uniform(8, 18, len(times)) * HOUR
+    delivered = (times // DAY + 1 + rng.negative_binomial(2, 0.5, len(times))) * DAY + rng.uniform(
+        8, 18, len(times)
+    ) * HOUR
     return _log(times, delivered - times), "tumbling(1d)"
 
 

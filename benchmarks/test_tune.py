@@ -9,7 +9,8 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from benchmarks.workloads import JOBS
+from benchmarks import scores
+from benchmarks.workloads import JOBS, make_log
 from engine import Job, tune
 
 ESTIMATORS = ["percentile(99%)", "lag_stddev(4)", "by_rate(100)", "adaptive(0.1%)", "hindsight()"]
@@ -72,3 +73,22 @@ def test_memory_does_not_follow_the_log(reference_log, reference_file, tmp_path,
     with capsys.disabled():
         print(f"\npeak memory: {short} MiB for a quarter of the log, {long} MiB for all")
     assert long < 1.5 * short
+
+
+@pytest.mark.parametrize("options", [{}, {"idle_after": "1m", "partition": "part"}], ids=["plain", "idle"])
+def test_the_line_for_flink_compiles(flink_jars, tmp_path, options):
+    line = tune(Job(time="ts", window="tumbling(1m)", **options), make_log(50_000)).settings["flink"]
+    (tmp_path / "Pasted.java").write_text(
+        "import java.time.Duration; import org.apache.flink.api.common.eventtime.WatermarkStrategy;\n"
+        f"class Pasted {{ static class Event {{ long ts; }} WatermarkStrategy<Event> strategy = {line}; }}"
+    )
+    subprocess.run(["javac", "-proc:none", "-cp", flink_jars[1], tmp_path / "Pasted.java"], check=True)
+    assert (tmp_path / "Pasted.class").exists()
+
+
+def test_a_watermark_for_each_key(benchmark, reference_log, peer_threads):
+    plain = Job(**JOBS["many-keys"])
+    by_key = plain.replace(watermark_per="key", max_hold="2m")
+    peers = {"plain": lambda: plain.run(reference_log, threads=peer_threads)}
+    ours, theirs = scores.race(benchmark, lambda: by_key.run(reference_log, threads=peer_threads), peers)
+    scores.record("by key", threads=peer_threads, seconds=ours, speed=theirs["plain"] / ours)

@@ -47,6 +47,9 @@ cdef class Batch:
     cdef readonly tuple keys, lanes
     cdef readonly object edges
     cdef Codebook key_codes, partition_codes
+    # With a watermark for each key: a row for each of these, with its key's own watermark before it and after.
+    # A duplicate still moves that watermark, so `dedupe` hands it on with END in place of the first.
+    cdef public object marks
 
     def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, gaps=None, edges=None):
         self.rows = len(times)
@@ -70,6 +73,13 @@ cdef class Batch:
         return self.partition_codes is not None
 
 
+cdef const int64_t* marks_of(Batch batch) except? NULL:
+    cdef const int64_t[:, ::1] marks = batch.marks
+    if marks is not None and (marks.shape[0], marks.shape[1]) != (batch.rows, 2):
+        raise TypeError("the columns of a batch must be of one length")
+    return NULL if marks is None or not batch.rows else &marks[0, 0]
+
+
 def extent(ticks):
     """The lowest and highest of an int64 array with no nulls."""
     cdef Column column = ticks_column(ticks, len(ticks))
@@ -80,13 +90,20 @@ def extent(ticks):
     return lowest, highest
 
 
-def scan(Scanner scanner not None, Batch batch not None, given):
+def scan(Scanner scanner not None, Batch batch not None, given, Py_ssize_t start=0, stop=None):
     """The batch's steps: a row of (position, watermark, clock) for each move of either.
 
-    `given` is the ticks that the strategy is told for each row, if it needs any.
+    `given` is the ticks that the strategy is told for each row, if it needs any. A scan by key fills in the
+    batch's `marks`, and can be held to some of its rows.
     """
     cdef Column given_ticks = ticks_column(given, batch.rows)
-    return scanner.scan(batch.times, batch.arrivals, batch.partitions, batch.partition_codes, given_ticks)
+    cdef Py_ssize_t last = batch.rows if stop is None else min(stop, batch.rows)
+    cdef Codebook codebook = batch.key_codes if scanner.by_key else batch.partition_codes
+    scanner.marks = <int64_t*>marks_of(batch)
+    if not 0 <= start <= last or (scanner.by_key and batch.marks is None):
+        raise TypeError("the batch lacks those rows, or room for its marks")
+    names = batch.keys if scanner.by_key else (batch.partitions,)
+    return scanner.scan(batch.times, batch.arrivals, names, codebook if stop is None else None, given_ticks, start, last)
 
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
@@ -172,7 +189,7 @@ def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps n
         operator.begin(None, None, None, None, steps)
     else:
         operator.begin(batch.keys, batch.key_codes, batch.lanes, batch.edges, steps)
-        times, gaps = batch.times, batch.gaps
+        times, gaps, operator.marks = batch.times, batch.gaps, marks_of(batch)
     try:
         with nogil:
             while not finished and not operator.is_full():

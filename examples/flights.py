@@ -56,7 +56,10 @@ def load_flights() -> pa.Table:
         {
             "scheduled": scheduled,
             "departed": pc.add(scheduled, minutes("dep_delay")),
-            **{name: flights[name] for name in ("origin", "dest", "carrier", "flight", "distance", "dep_delay")},
+            **{
+                name: flights[name]
+                for name in ("origin", "dest", "carrier", "flight", "distance", "dep_delay", "air_time")
+            },
         }
     ).sort_by("departed")
 

@@ -399,6 +399,53 @@ class Model:
         )
 
 
+class ModelByKey:
+    """`watermark_per="key"`: a model for each key. They share the clock, and a floor under their watermarks."""
+
+    def __init__(self, job, zone, tick):
+        self.job, self.settings = job, (job.replace(watermark_per=None, max_hold=None), zone, tick)
+        self.shared, self.models, self.rows = Model(*self.settings), {}, 0
+        self.output = Output()
+
+    @property
+    def counts(self):
+        return {name: sum(each.counts[name] for each in self.everyone()) for name in COUNTS}
+
+    def everyone(self):
+        return [self.shared, *self.models.values()]
+
+    take = Model.take
+
+    def gather(self):
+        for output in (each.take() for each in self.everyone()):
+            self.output.windows += output.windows
+            self.output.late += output.late
+            self.output.rejected += output.rejected
+
+    def model_of(self, row):
+        key = tuple(label(row[name]) for name in self.job.key)
+        if key not in self.models:
+            self.models[key] = Model(*self.settings)
+            self.models[key].advance(self.shared.watermark, self.shared.clock)
+        return self.models[key]
+
+    def push(self, rows):
+        for raw in rows:
+            model = self.shared if isinstance(row := self.shared.admit(raw), str) else self.model_of(row)
+            model.row(raw, self.rows)
+            self.rows += 1
+            highest = max((each.watermark for each in model.partitions.values()), default=BELOW)
+            self.advance(None if self.job.max_hold is None else highest - self.job.max_hold.nanos, model.clock)
+
+    def advance(self, watermark=None, clock=None):
+        for model in self.everyone():
+            model.advance(watermark, clock)
+        self.gather()
+
+    def finish(self):
+        self.advance(ABOVE)
+
+
 def windows_starting(window, after, until, zone):
     """The (start, end) of each window that starts after one time and no later than another, by end."""
     if isinstance(window, windows.Calendar):

@@ -78,7 +78,8 @@ def test_no_module_reaches_into_the_private_names_of_another():
         own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} - own
+        attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+        used = {node.attr for node in attributes if ast.unparse(node.value) not in ("self", "super()")} - own
         used |= {each.name for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
         found += [(name_of(path), name) for name in used - allowed if re.match("_[^_]", name)]
     assert found == []

@@ -157,6 +157,9 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
     needed = needed_by(job, timing, bounds[1])
     if watermark >= needed:
         state = f"The watermark is {moment(timing, watermark)}, so the window has fired, if it had any rows."
+    elif job.watermark_per is not None and not isinstance(job.watermark, Never):
+        state = "Each key has its own, and the window waits only for the keys that are short of it. "
+        state += _floor(job, timing, watermark)
     elif isinstance(job.watermark, Never):
         state = (
             "The job's watermark is never(), so nothing fires before the input ends. "
@@ -176,6 +179,16 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
         watermark=timing.datetime(watermark),
         held_by=runtime.time.held_by() if waiting else None,
         fired=watermark >= needed,
+    )
+
+
+def _floor(job: Options, timing: Timing, watermark: int) -> str:
+    if job.max_hold is None:
+        return "A key that sends no more rows keeps its windows open until the input ends; max_hold closes them."
+    return (
+        f"max_hold keeps every key's at {moment(timing, watermark)} or later."
+        if watermark != UNSET
+        else "None has one yet."
     )
 
 

@@ -14,7 +14,7 @@ from engine._api.explain_join import explain_join
 from engine._api.stream import as_schema, refuse_looking_ahead
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._join.replay import MEMORY_ADVICE
-from engine._join.results import JoinResult, JoinStats, all_together
+from engine._join.results import JoinResult, JoinStats, all_together, warn_of_missed_losses
 from engine._join.runtime import Arrival
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
 from engine._join.snapshot import JoinState, read_join_snapshot, settled_side, write_join_snapshot
@@ -176,6 +176,7 @@ class JoinStream:
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             self._runtime.close()
             self._runtime.resources.close()
+            warn_of_missed_losses(self._runtime.join, result.stats)
             return result
 
     @property

@@ -25,6 +25,7 @@ from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
 from engine._run.spill.runtime import runtime_for
+from engine._run.unattended import warn_if_loss_is_missed
 from engine._snapshot.state import Provisional, Snapshot, write_snapshot, write_untyped_snapshot
 from engine._snapshot.upgrade import Probe
 from engine._sources.contract import Chunk
@@ -204,6 +205,7 @@ class Stream:
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             runtime.close()
             self._resources.close()
+            warn_if_loss_is_missed(self._job.watermark, result.stats)
             return result
 
     @property

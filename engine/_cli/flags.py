@@ -126,6 +126,7 @@ class JobFlags:
         Texts, flag(_WHEN, "A,B|scan", "The partitions that hold the watermark back from the start.")
     ] = None
     idle_after: Annotated[Text, flag(_WHEN, "DURATION", "Stop waiting for a partition silent for this long.")] = None
+    watermark_per: Annotated[Text, flag(_WHEN, "key", "Give each key a watermark of its own.")] = None
     max_hold: Annotated[Text, flag(_WHEN, "DURATION", "The most that a slow partition holds back.")] = None
     watermark_interval: Annotated[Text, flag(_WHEN, "DURATION", "Publish the watermark on this period.")] = None
     confirm_rows: Annotated[int | None, flag(_WHEN, "N", "Believe a jump in time after this many rows.")] = None

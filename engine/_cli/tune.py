@@ -30,6 +30,10 @@ def command(
     max_loss: Annotated[
         Text, flag(_TUNING, "SHARE", "The share of rows that may be late. The default is 0.1%.")
     ] = None,
+    max_wrong_windows: Annotated[
+        Text, flag(_TUNING, "N|SHARE", "How many windows may lack a row, such as 10 or 1%.")
+    ] = None,
+    max_wait: Annotated[Text, flag(_TUNING, "DURATION", "The longest mean wait.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print all results as JSON.", rich_help_panel=_TUNING)
     ] = False,
@@ -45,7 +49,15 @@ def command(
     if report is not None:
         require_extra()
     with progress_bar():
-        tuning = tune(job, file_flags.source(logs), strategies, loss, threads=threads)
+        tuning = tune(
+            job,
+            file_flags.source(logs),
+            strategies,
+            loss,
+            max_wrong_windows=max_wrong_windows,
+            max_wait=max_wait,
+            threads=threads,
+        )
     if as_json:
         print(json.dumps(_as_json(tuning)))
     elif sys.stdout.isatty():
@@ -61,8 +73,8 @@ def _as_json(tuning: Tuning) -> dict[str, Any]:
     delays = tuning.curve["delay"]
     seconds = delays.cast(pa.int64()).to_numpy() / (NANOS["s"] // NANOS[delays.type.unit])
     return {
-        **{name: getattr(tuning, name) for name in ("rows", "windows", "clock", "max_loss", "settings")},
-        "recommended": str(tuning.recommended),
+        **{name: getattr(tuning, name) for name in ("rows", "windows", "clock", "max_loss", "settings", "per_key")},
+        "recommended": None if tuning.recommended is None else str(tuning.recommended),
         "smallest_bound": tuning.smallest_bound and str(tuning.smallest_bound),
         "table": tuning.table.to_pylist(),
         "holdout": tuning.holdout.to_pylist(),

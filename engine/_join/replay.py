@@ -10,7 +10,7 @@ import numpy as np
 
 from engine._arrow.arrays import numbers_of
 from engine._errors import within_memory
-from engine._join.results import JoinResult
+from engine._join.results import JoinResult, warn_of_missed_losses
 from engine._join.runtime import Arrival, JoinRuntime, JoinWork
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
 from engine._join.spilling import join_runtime_for
@@ -75,6 +75,7 @@ def _results(run: "JoinReplay") -> Iterator[JoinResult]:
         closing(run.read()) as turns,
     ):
         yield from (result for _, result, _ in turns)
+    warn_of_missed_losses(run.runtime.join, run.runtime.stats)
 
 
 def lead_of(join: JoinOptions) -> int:

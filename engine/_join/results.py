@@ -9,6 +9,8 @@ import pyarrow as pa
 from engine._arrow.rows import join_tables
 from engine._run.display import table_html
 from engine._run.results import Stats, as_pandas, as_polars
+from engine._run.unattended import warn_if_loss_is_missed
+from engine._spec.joins import SIDES, JoinOptions
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -113,3 +115,8 @@ def all_together(results: Sequence[JoinResult]) -> JoinResult:
         SideResult(right_late, right_rejected, last.right.stats),
     )
     return JoinResult(last._name, rows, left, right, last.stats)
+
+
+def warn_of_missed_losses(join: JoinOptions, stats: JoinStats) -> None:
+    for name in SIDES:
+        warn_if_loss_is_missed(getattr(join, name).watermark, getattr(stats, name), f"{name} rows")

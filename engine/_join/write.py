@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from engine._join.replay import JoinReplay, begun_side
-from engine._join.results import JoinStats, tables_of
+from engine._join.results import JoinStats, tables_of, warn_of_missed_losses
 from engine._join.runtime import JoinWork
 from engine._join.sides import on_side, reading_job, side_needs
 from engine._join.snapshot import JoinState, read_join_snapshot, write_join_snapshot
@@ -63,6 +63,9 @@ class JoinCall(Call[JoinState, JoinStats]):
 
     def save(self, file: BinaryIO, pages: PageWriter, state: JoinState) -> None:
         write_join_snapshot(file, state, pages)
+
+    def judge(self, stats: JoinStats) -> None:
+        warn_of_missed_losses(self._join, stats)
 
     def saved_stats(self) -> JoinStats:
         assert self.folder.last is not None

@@ -132,7 +132,7 @@ class Plan:
                     f"The column {name!r} has the type {self.types[name]}, which cannot {role}. "
                     "Name a column of numbers, strings or times, or a field of this one."
                 )
-        self.keys = [self.values[name] for name in job.key]
+        self.keys, self.is_by_key = [self.values[name] for name in job.key], job.watermark_per == "key"
         self.partition = Values(pa.string()) if job.align is not None else self.values.get(job.partition or "")
         self.carried = carried_fields(self.rules.needs, schema)
         self.most_rows = self._most_rows()
@@ -177,13 +177,13 @@ class Plan:
         job, rules = self.job, self.rules
         if rules.mixed or (job.on_invalid != "raise" and (rules.computes or job.where or self.meanings)):
             return self  # Which rows count depends on the other columns.
-        used = [*time_columns(job).values(), gap_column(job), job.partition]
+        used = [*time_columns(job).values(), gap_column(job), job.partition, *(job.key if self.is_by_key else ())]
         if job.where is not None:
             used += job.columns if job.where.columns is None else job.where.columns
         additions = rules.derivation.behind(filter(None, used))
         job = windows_alone(job).replace(
-            key=None,
-            aggregates=None,
+            key=job.key if self.is_by_key else None,
+            aggregates=None if job.aggregates else {},
             keep=None,
             dedupe=None,
             dedupe_for=None,

@@ -242,7 +242,13 @@ class Timing:
         None also where the lines would be so close together that nothing is saved.
         """
         settings = self._grid_settings()
-        if settings is None or self._job.early is not None or self._job.dedupe or stages_after(self._job):
+        if (
+            settings is None
+            or self._job.early is not None
+            or self._job.dedupe
+            or stages_after(self._job)
+            or self._job.watermark_per
+        ):
             return None
         _, size, step, offset = settings
         grain = math.gcd(step, self.lateness)

@@ -27,7 +27,7 @@ _LEAST_ROWS_PER_PANE = 3
 
 def can_combine(plan: Plan) -> bool:
     """Which session a row joins, what an early firing shows, and what is a duplicate, depend on when a row comes."""
-    return not isinstance(plan.job.window, Session) and plan.job.early is None and not plan.job.dedupe
+    return not (isinstance(plan.job.window, Session) or plan.job.early is not None or plan.job.dedupe or plan.is_by_key)
 
 
 class Combiner:

@@ -28,7 +28,7 @@ from engine._run.prepare import Prepared
 from engine._run.set_aside import origins, rejected_rows
 from engine._run.stages.contract import Dumps
 from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
-from engine._run.time import Time
+from engine._run.time_by_key import time_of
 from engine._write.tables import Staged
 
 _UNSCANNED_ROW_BYTES = 24
@@ -64,7 +64,7 @@ def dispatch(
 ) -> list[Receipt | Parcel]:
     """A receipt for the driver, and then the parcels."""
     plan = blueprint.plan()
-    intake, codebooks = Intake(plan, Time(plan).load(start.time), start.rows, start.file_start), Codebooks(plan.job)
+    intake, codebooks = Intake(plan, time_of(plan).load(start.time), start.rows, start.file_start), Codebooks(plan.job)
     packer, files, counts = _Packer(plan, start.bound, combines), Counter[str](), NOTHING
     with staging.writer() as writer:
         for prepared in bundle.batches(plan, stops):
@@ -89,7 +89,7 @@ class _Packer:
 
     Most steps need not travel. An owner must have those at which a window may fire, and the last one before each row
     that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark,
-    but for `dedupe`, to which every row counts as behind.
+    but for `dedupe` and a watermark for each key, to which every row counts as behind.
     """
 
     def __init__(self, plan: Plan, bound: int, combines: bool) -> None:
@@ -111,12 +111,13 @@ class _Packer:
         self._bound = int(watermarks[-1])
         lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
         horizons = np.repeat(plan.timing.horizon(watermarks), lengths)
-        ahead = (times > horizons) & (not plan.job.dedupe)
+        ahead = (times > horizons) & (not (plan.job.dedupe or plan.is_by_key))
         loose = None if self.combiner is None else np.flatnonzero(~self.combiner.take(prepared, ahead))
         behind = np.flatnonzero(~ahead)
         # 0 is the step that was in force when the batch began.
         in_force = np.searchsorted(steps[:, POSITION], behind, "right")
-        suspects = times[behind] < plan.timing.expiry(watermarks[in_force])
+        own = UNSET if prepared.batch.marks is None else prepared.batch.marks[:, 0]
+        suspects = times[behind] < plan.timing.expiry(np.maximum(watermarks[in_force], own))
 
         for_all = visible_steps(plan, steps)
         needed = for_all.copy()

@@ -59,7 +59,7 @@ def own(
 ) -> Answer:
     plan = blueprint.plan()
     with staging.writer() as writer:
-        owner = (_InMemory if allowance.room is None else _OnDisk)(plan, staging, writer, allowance, state)
+        owner = (_PlainOwner if allowance.room is None else _SpillingOwner)(plan, staging, writer, allowance, state)
         for_tail = staging.save(owner.results_for_tail(parcels, finish=finish))
         state = owner.state()
         steps = np.concatenate([*owner.steps, step_to(state.watermark, state.clock)])
@@ -117,7 +117,7 @@ class _Owner(ABC):
         return take_carried(parcel.origins, picks, schema.remove(len(schema) - 1))
 
 
-class _InMemory(_Owner):
+class _PlainOwner(_Owner):
     def _results(self, portions: Iterable[Portion]) -> Iterator[Caught]:
         plan, limit = self._plan, self._allowance.limit
         self._shard = shard = Shard(plan, *self._reached)
@@ -139,7 +139,7 @@ class _InMemory(_Owner):
         return OwnerState(*self._reached, [self._staging.store(sections_of(self._shard.dump()))], self._shard.size)
 
 
-class _OnDisk(_Owner):
+class _SpillingOwner(_Owner):
     """Its parcels have nothing `combined`."""
 
     def _results(self, portions: Iterable[Portion]) -> Iterator[Caught]:

@@ -26,7 +26,8 @@ from engine._ray.bundles import Bundle
 from engine._run.checks import Times
 from engine._run.outlook import Outlook, Stops
 from engine._run.prepare import Prepared
-from engine._run.time import SavedTime, Time
+from engine._run.time import SavedTime
+from engine._run.time_by_key import time_of
 from engine._sources.contract import Chunk
 from engine._spec.watermarks import BehindClock, Bounded, Hindsight, Monotonic, Never, Punctuated
 
@@ -52,6 +53,7 @@ class _Unscanned(NamedTuple):
     """All that the scan needs of a batch."""
 
     times: Times
+    keys: list[Array]
     partitions: Array | None
     lowest_after: int
 
@@ -71,20 +73,20 @@ def look(blueprint: Blueprint, bundle: Bundle, part: int) -> Outlook:
 
 def has_summary(plan: Plan) -> bool:
     maxima = Never | Monotonic | Bounded | BehindClock | Punctuated | Hindsight
-    return isinstance(plan.job.watermark, maxima) and plan.job.confirm_rows == 1
+    return isinstance(plan.job.watermark, maxima) and plan.job.confirm_rows == 1 and not plan.is_by_key
 
 
 def survey(blueprint: Blueprint, bundle: Bundle, stops: Stops | None, exact: bool = False) -> Summary:
     """With `exact`, the fold is to give the true watermark, and not one that may be too low."""
     plan = blueprint.plan().for_time_alone()
-    time, files, unscanned = Time(plan), Counter[str | None](), []
+    time, files, unscanned = time_of(plan), Counter[str | None](), []
     is_summed_up = has_summary(plan) and not exact
     for prepared in bundle.batches(plan, stops):
         files[prepared.chunk.file] += prepared.chunk.batch.num_rows
         if is_summed_up:
             time.scan(prepared, time.given(prepared))
         else:
-            unscanned.append(_Unscanned(prepared.times, prepared.partitions, prepared.lowest_after))
+            unscanned.append(_Unscanned(prepared.times, prepared.keys, prepared.partitions, prepared.lowest_after))
     return Summary(files, time.dump() if is_summed_up else unscanned)
 
 
@@ -107,10 +109,10 @@ def fold(blueprint: Blueprint, start: BundleStart, *summaries: Summary) -> list[
 
 
 def _scanned(plan: Plan, before: SavedTime, batches: list[_Unscanned]) -> SavedTime:
-    time = Time(plan).load(before)
-    for times, partitions, lowest_after in batches:
+    time = time_of(plan).load(before)
+    for times, keys, partitions, lowest_after in batches:
         edges = plan.timing.edges(times.events)
-        prepared = Prepared(_NO_ROWS, None, times, [], [], partitions, edges, None, lowest_after=lowest_after)
+        prepared = Prepared(_NO_ROWS, None, times, keys, [], partitions, edges, None, lowest_after=lowest_after)
         time.scan(prepared, time.given(prepared))
     return time.dump()
 

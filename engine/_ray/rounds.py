@@ -31,6 +31,7 @@ from engine._run.stages.gathering import Delivery
 from engine._run.stages.shard import Shard, shared_out
 from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
+from engine._run.time_by_key import time_of
 from engine._write.tables import Staged
 
 BUNDLE_ROWS = 1 << 21
@@ -77,7 +78,7 @@ class Rounds:
         self._pool, self._plan, self._staging = pool, plan, staging
         self._blueprint = pool.put(Blueprint.of(plan))
         owners = min(pool.cores, MOST_OWNERS) if plan.keys else 1
-        self._time, self._counts, self._owners = Time(plan), NOTHING, [OwnerState(UNSET, UNSET)] * owners
+        self._time, self._counts, self._owners = time_of(plan), NOTHING, [OwnerState(UNSET, UNSET)] * owners
         self._tail, self._allowance = Tail(plan), Allowance.of(resources, owners)
         self.bundle_rows = max(BUNDLE_ROWS, owners * _PARCEL_ROWS)
         self._most_bundles = pool.cores * _MOST_BUNDLES_PER_CORE
@@ -194,7 +195,7 @@ class Rounds:
         for receipt in done.receipts:
             numbers = raised(numbers, receipt.time)
         numbers["watermark"] = self._owners[0].watermark
-        self._time = Time(self._plan).load(SavedTime(numbers, end.time.partitions))
+        self._time = time_of(self._plan).load(SavedTime(numbers, end.time.partitions))
         stats, limit = self.stats, self._allowance.limit
         if limit is not None and stats.state_bytes > limit:
             raise StateError(

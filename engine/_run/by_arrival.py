@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s
-from engine._arrow.blocks import Block
+from engine._arrow.blocks import Extent
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import row_bytes
 from engine._plan.plan import Plan
@@ -64,10 +64,10 @@ class _Sorted:
         return (self.read(start, start + rows) for start in range(0, len(self.order), rows))
 
 
-class _Stored(NamedTuple):
+class _RunPart(NamedTuple):
     first_arrival: int
     run: int
-    block: Block
+    block: Extent
 
 
 class ByArrival:
@@ -76,7 +76,7 @@ class ByArrival:
     def __init__(self, plan: Plan, source: Source, resources: Resources) -> None:
         self._plan, self._size, self._rows, self._row_bytes = plan, source.size or 0, 0, 0
         self._file_starts: list[tuple[int, str | None]] = []
-        self._runs: list[list[_Stored]] = []
+        self._runs: list[list[_RunPart]] = []
         self._scratch = None if resources.spill is None else Scratch(resources.spill.new_path)
         room = END if self._scratch is None else max(resources.room_beside(0), buckets.LEAST_ROOM)
         held, size = list[_Arrived](), 0
@@ -116,7 +116,7 @@ class ByArrival:
         self._runs.append(self._stored(len(self._runs), [_Sorted(held)]))
         held.clear()
 
-    def _stored(self, number: int, stretches: Iterable[_Sorted]) -> list[_Stored]:
+    def _stored(self, number: int, stretches: Iterable[_Sorted]) -> list[_RunPart]:
         """Pickle is safe here: the file is private, and its checksums never leave this process."""
         assert self._scratch is not None
         rows, run = max(_MERGING_BYTES // _MOST_RUNS // (self._row_bytes + 16), 1), []
@@ -124,10 +124,10 @@ class ByArrival:
             for batch in (batch for each in stretches for batch in each.in_parts(self._batch_rows)):
                 for start in range(0, len(batch.arrivals), rows):
                     part = batch.take(np.arange(start, min(start + rows, len(batch.arrivals))))
-                    run.append(_Stored(int(part.arrivals[0]), number, writer.add(pickle.dumps(part))))
+                    run.append(_RunPart(int(part.arrivals[0]), number, writer.add(pickle.dumps(part))))
         return run
 
-    def _merged(self, runs: Sequence[Sequence[_Stored]]) -> Iterator[_Sorted]:
+    def _merged(self, runs: Sequence[Sequence[_RunPart]]) -> Iterator[_Sorted]:
         """Blocks are read in the order of their first rows, so all rows before the next block's first are at hand."""
         held, size = list[tuple[int, _Arrived]](), 0
         for first_arrival, run, block in sorted(chain.from_iterable(runs), key=lambda each: each[:2]):

@@ -43,7 +43,8 @@ def fitted_to(job: AnyJob, source: object) -> AnyJob:
 
 
 def partition_for(job: Options, source: object) -> str | None:
-    return PARTITION if isinstance(source, Kafka) and job.partition is None and job.align is None else job.partition
+    has_its_own = any(each is not None for each in (job.partition, job.align, job.watermark_per))
+    return PARTITION if isinstance(source, Kafka) and not has_its_own else job.partition
 
 
 def options_that_look_ahead(job: Options) -> list[str]:

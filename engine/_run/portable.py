@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import row_bytes, take, with_large_offsets
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
@@ -20,6 +20,8 @@ def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.Rec
     """What the windows read of some rows, or of all, in types that are the same for every batch."""
     times = prepared.times
     columns = [times.events, *prepared.keys, *prepared.lanes, *([] if times.gaps is None else [times.gaps])]
+    if (marks := prepared.batch.marks) is not None:
+        columns += (int64_array(np.ascontiguousarray(each)) for each in marks.T)
     if positions is not None:
         picks = pa.array(positions)
         columns = [take(column, picks) for column in columns]
@@ -28,9 +30,14 @@ def columns_of(prepared: Prepared, positions: NDArray[np.intp] | None) -> pa.Rec
 
 def batch_of(plan: Plan, rows: pa.RecordBatch) -> _core.Batch:
     times, *rest = rows.columns
+    marks = None
+    if plan.is_by_key:
+        rest, marks = rest[:-2], np.column_stack([numbers_of(each, np.int64) for each in rest[-2:]])
     keys, lanes = rest[: len(plan.keys)], rest[len(plan.keys) :]
     gaps = lanes.pop() if len(lanes) > len(plan.lanes) else None
-    return _core.Batch(times, keys, lanes, gaps=gaps, edges=plan.timing.edges(times))
+    batch = _core.Batch(times, keys, lanes, gaps=gaps, edges=plan.timing.edges(times))
+    batch.marks = marks
+    return batch
 
 
 def in_batches(

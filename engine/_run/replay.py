@@ -17,7 +17,7 @@ from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result
 from engine._run.runtime import Runtime
 from engine._run.spill.runtime import runtime_for
-from engine._run.unattended import warn_if_nothing_fires
+from engine._run.unattended import warn_if_loss_is_missed, warn_if_nothing_fires
 from engine._sources.contract import Piece
 from engine._sources.opening import is_followed
 from engine._spec.options import Options
@@ -39,6 +39,7 @@ def _results(run: "Replay") -> Iterator[Result]:
         for turns in (run.read(), run.finish()):
             with closing(turns):
                 yield from (result for _, result, _ in turns)
+    warn_if_loss_is_missed(run.log.plan.job.watermark, run.runtime.stats)
 
 
 @dataclass(frozen=True)

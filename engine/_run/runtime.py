@@ -23,6 +23,7 @@ from engine._run.stages.gathering import Delivery
 from engine._run.stages.shard import Output, Shard, has_tail, joined_dumps, shared_out, too_large
 from engine._run.stages.tail import Tail
 from engine._run.time import SavedTime, Time
+from engine._run.time_by_key import time_of
 
 SPLIT_AT_GROUPS = 1 << 15
 """Routing rows to shards pays once the state has outgrown the cache, or when there are threads to spare."""
@@ -42,7 +43,7 @@ class Runtime(Program[Prepared | Move, Scanned, Output, Result]):
     sees_every_step = is_closed = False
 
     def __init__(self, plan: Plan, resources: Resources, time: Time | None = None, counts: Counts = NOTHING) -> None:
-        self.plan, self.resources, self.time = plan, resources, time or Time(plan)
+        self.plan, self.resources, self.time = plan, resources, time or time_of(plan)
         if not self.sees_every_step:
             self.time.leave_out_unseen_steps()
         self.intake = Intake(plan, self.time, counts.rows)

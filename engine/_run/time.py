@@ -18,6 +18,7 @@ from engine._kernels.watermarks.partitions import Partitions
 from engine._kernels.watermarks.scanner import Scanner
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
+from engine._plan.values import Values
 from engine._run.counts import past_limit
 from engine._run.generators import create_generator, given_to
 from engine._run.prepare import Prepared
@@ -55,26 +56,37 @@ class Time:
     def __init__(
         self, plan: Plan, strategy: Strategy | None = None, wrap: Callable[[Generator], Generator] = lambda same: same
     ) -> None:
-        job, span = plan.job, plan.timing.span
-        strategy = strategy or job.watermark
-        self._plan, self._strategy = plan, strategy
+        job = plan.job
+        self._plan, self._strategy, self._wrap = plan, strategy or job.watermark, wrap
         self.lock = threading.RLock()
         """Held by a scan, which may move the partitions in memory. Another thread holds it to read a whole state."""
-        self._scanner = Scanner(
-            wrap(create_generator(strategy, plan)),
-            Partitions(None if plan.partition is None else plan.partition.size, span(job.idle_after, END)),
-            span(job.watermark_interval),
-            # What hindsight proposes for one partition holds for all.
-            0 if isinstance(strategy, Hindsight) else span(job.max_hold, END),
-            job.confirm_rows,
-            plan.shows_steps,
-            10**9 // plan.timing.tick,
-        )
+        self._scanner = self._new_scanner()
         self._waited = 0
         """The nanoseconds of waiting that do not yet make a tick."""
         self._last_named: tuple[int, Any] = (-1, None)
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:
             self.declare(self._known(job.known_partitions, plan.partition.type))
+
+    @property
+    def _named_by(self) -> list[Values]:
+        return [] if self._plan.partition is None else [self._plan.partition]
+
+    @property
+    def _max_hold(self) -> int:
+        """What hindsight proposes for one partition holds for all."""
+        return 0 if isinstance(self._strategy, Hindsight) else self._plan.timing.span(self._plan.job.max_hold, END)
+
+    def _new_scanner(self) -> Scanner:
+        plan, job, span = self._plan, self._plan.job, self._plan.timing.span
+        return Scanner(
+            self._wrap(create_generator(self._strategy, plan)),
+            Partitions([each.size for each in self._named_by] or None, span(job.idle_after, END)),
+            span(job.watermark_interval),
+            self._max_hold,
+            job.confirm_rows,
+            plan.shows_steps,
+            10**9 // plan.timing.tick,
+        )
 
     def _known(self, values: tuple[Any, ...], type: pa.DataType) -> Array:
         """Flags and TOML give text and numbers, whatever the column's type."""
@@ -102,7 +114,7 @@ class Time:
             for start in range(0, len(names), BATCH_ROWS):
                 some = names[start : start + BATCH_ROWS]
                 self._scanner.partitions.declare(
-                    Column(some if values.reads_in_place(some.type) else values.adapt(some))
+                    (Column(some if values.reads_in_place(some.type) else values.adapt(some)),)
                 )
                 self._make_room()
 
@@ -142,7 +154,7 @@ class Time:
         with self.lock:
             before = None if prepared.chunk.news is None else self._hear(prepared.chunk.news)
             try:
-                steps = _core.scan(self._scanner, prepared.batch, given)
+                steps = self._scan_rows(prepared.batch, given)
             except OverflowError as error:
                 raise self._past_limit(error) from None
             steps = steps if before is None else np.concatenate([*before, steps])
@@ -150,6 +162,9 @@ class Time:
                 return steps
             after = self._scanner.retire(prepared.chunk.finished)
         return np.concatenate([steps, after + np.array([prepared.batch.rows, 0, 0])])
+
+    def _scan_rows(self, batch: _core.Batch, given: Array | None) -> Steps:
+        return _core.scan(self._scanner, batch, given)
 
     def _hear(self, news: News) -> list[Steps]:
         job, steps = self._plan.job, list[Steps]()
@@ -212,14 +227,17 @@ class Time:
         }
 
     def names(self, start: int = 0, stop: int | None = None) -> Array:
-        partitions, values = self._scanner.partitions, self._plan.partition
-        stop = partitions.count if stop is None else stop
+        stop = self.partition_count if stop is None else stop
         with self.lock:
-            return (
-                nulls_of(stop - start)
-                if values is None
-                else values.whole_from_cells(partitions.take_names(start, stop))
-            )
+            return self._names_as(self._named_by, start, stop) if self._named_by else nulls_of(stop - start)
+
+    def _names_as(self, types: list[Values], start: int, stop: int) -> Array:
+        cells = self._scanner.partitions.take_names(start, stop)
+        columns = [values.whole_from_cells(each) for values, each in zip(types, cells, strict=True)]
+        return columns[0] if len(columns) == 1 else pa.StructArray.from_arrays(columns, list(self._plan.job.key))
+
+    def _unpacked(self, names: Any) -> list[Array]:
+        return [names] if len(self._named_by) == 1 else list(names.flatten())
 
     def name(self, number: int) -> Any:
         name = self.names(number, number + 1)[0]
@@ -250,11 +268,11 @@ class Time:
         return pa.table(dict(zip(("partition", "watermark", "rows", "last_arrival", "idle"), columns, strict=True)))
 
     def dump(self) -> SavedTime:
-        scanner, values = self._scanner, self._plan.partition
+        scanner = self._scanner
         numbers, recent = scanner.save()
         columns: dict[str, Any] = {}
-        if values is not None:
-            columns["name"] = values.as_saved().from_cells(scanner.partitions.take_names(0, self.partition_count))
+        if self._named_by:
+            columns["name"] = self._names_as([each.as_saved() for each in self._named_by], 0, self.partition_count)
         columns.update(zip(_WORDS, map(int64_array, scanner.partitions.save().T), strict=True))
         if recent is not None:
             columns["recent"] = pa.FixedSizeListArray.from_arrays(int64_array(recent.ravel()), recent.shape[1])
@@ -264,7 +282,7 @@ class Time:
 
     def declare_saved(self, partitions: pa.RecordBatch) -> None:
         if "name" in partitions.schema.names and partitions.num_rows:
-            self._scanner.partitions.declare(Column(partitions["name"]))
+            self._scanner.partitions.declare(tuple(map(Column, self._unpacked(partitions["name"]))))
 
     def load(self, saved: SavedTime) -> Self:
         """Into one that has seen nothing. Raises ValueError for what no run can have left."""

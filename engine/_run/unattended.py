@@ -1,4 +1,4 @@
-"""Warnings for a log that is to go on, where nobody may be watching the output."""
+"""Warnings for a run whose output nobody may be watching."""
 
 import numpy as np
 
@@ -7,9 +7,12 @@ from engine._errors import warn
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Prepared
+from engine._run.results import Stats
+from engine._spec.changes import upgrade_note
 from engine._spec.options import Options
-from engine._spec.watermarks import Never
+from engine._spec.watermarks import Adaptive, Never, Strategy
 
+_LOSS_TOLERANCE, _FEW_ROWS = 1.25, 10
 _RECENT_ROWS, _LEAST_ROWS = 1000, 10
 _LEAP_IN_SPREADS, _LEAST_LEAP_NANOS = 10, 86_400 * 10**9
 
@@ -20,6 +23,18 @@ def warn_if_nothing_fires(job: Options) -> None:
             "Under the watermark never(), results come only when the log ends, so a run with finish=False "
             "(--no-finish) or --follow writes none. Set a watermark such as 'bounded(5m)'; "
             "floodmark tune compares them."
+        )
+
+
+def warn_if_loss_is_missed(strategy: Strategy, stats: Stats, rows: str = "rows") -> None:
+    """A watermark never falls, so no strategy can keep such a promise on every log."""
+    counted = stats.rows - stats.filtered
+    if isinstance(strategy, Adaptive) and stats.late > max(_LOSS_TOLERANCE * strategy.loss * counted, _FEW_ROWS):
+        warn(
+            f"{strategy} has missed its target: {stats.late:,} of {counted:,} {rows} ({stats.late_share:.2%}) were "
+            "late. Their delays grew faster than it could learn; floodmark tune finds a bound that holds for this "
+            f"log. {upgrade_note(['watermark'])}",
+            again=True,
         )
 
 

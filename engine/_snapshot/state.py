@@ -27,6 +27,7 @@ from engine._run.stages.shard import Shard, keys_of
 from engine._run.stages.tail import Tail
 from engine._run.stages.windows import Windows
 from engine._run.time import SavedTime, Time
+from engine._run.time_by_key import time_of
 from engine._snapshot.checks import (
     MOST_COUNT,
     check_same_job,
@@ -235,7 +236,7 @@ class Snapshot:
     def time(self) -> Time:
         assert self.plan is not None
         with reading_snapshot():
-            time = Time(self.plan)
+            time = time_of(self.plan)
             blank = time.dump()
             schema = self._sections["time"].schema if self._changed else blank.partitions.schema
             partitions = self._whole("time", schema, ("name", "strategy"))

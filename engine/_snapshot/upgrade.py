@@ -14,7 +14,8 @@ from engine._errors import StateError
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, expiry_at, finest, time_columns
-from engine._run.time import SavedTime, Time
+from engine._run.time import SavedTime
+from engine._run.time_by_key import time_of
 from engine._spec.changes import value_of
 from engine._spec.formulas import owner_of
 from engine._spec.options import Options
@@ -86,14 +87,14 @@ def upgraded_header(
 
 def upgraded_time(plan: Plan, saved: SavedTime, changed: Collection[str]) -> SavedTime:
     """A new strategy starts afresh in every partition, and what the old one proposed counts no further than W."""
-    time, old = Time(plan), saved.partitions
-    is_named = "name" in old.schema.names
+    time, old = time_of(plan), saved.partitions
+    is_named = "name" in old.schema.names and not plan.is_by_key
     time.declare_saved(old)
     blank = time.dump().partitions
     places = (
         numbers_of(pc.index_in(blank["name"], old["name"]).cast(pa.int64()).fill_null(-1), np.int64)
         if is_named
-        else np.zeros(1, np.int64)
+        else np.arange(old.num_rows)
     )
     picks = int64_array(np.where(places < 0, old.num_rows + np.arange(blank.num_rows), places))
     afresh = {"strategy": "watermark", "recent": "confirm_rows"}
@@ -101,7 +102,7 @@ def upgraded_time(plan: Plan, saved: SavedTime, changed: Collection[str]) -> Sav
         name: column if afresh.get(name) in changed else pa.concat_arrays([old[name], column]).take(picks)
         for name, column in zip(blank.schema.names, blank.columns, strict=True)
     }
-    if "watermark" in changed:
+    if "watermark" in changed and not plan.is_by_key:
         columns["proposal"] = int64_array(
             np.minimum(numbers_of(columns["proposal"], np.int64), saved.numbers["watermark"])
         )

@@ -88,6 +88,8 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
             continue
         if option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
             changes[name] = Change.MEANING
+        elif option == "allowed_lateness" and value_of(now.get("watermark_per")) is not None:
+            changes[name] = Change.FIXED  # What has expired differs from key to key.
         elif option in UPGRADABLE and not (side and _changes_held_columns(option, now[name], before[name])):
             changes[name] = Change.UPGRADE
         else:

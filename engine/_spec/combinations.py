@@ -27,6 +27,7 @@ def check_job(job: Any, later: Sequence[Any], *, is_stage: bool) -> None:
     _check_dedupe_and_fill(job)
     _check_rank(job)
     _check_lookups(job)
+    _check_watermark_per(job, later)
     if not is_stage:
         for name in merged_names(job.aggregates):
             raise JobError(f"merge({name}) takes up an aggregate of the stage before, so it belongs in then.")
@@ -69,6 +70,20 @@ def _check_combination(job: Any) -> None:
             )
     if job.known_partitions and job.partition is None:
         raise JobError("known_partitions lists the values of a partition column. Set partition to that column.")
+
+
+def rivals_of_watermark_per(job: Any, later: Sequence[Any]) -> list[str]:
+    """The job's options that need one watermark for all keys."""
+    names = ("partition", "align", "idle_after", "watermark_interval", "fill", "rank")
+    return [name for name in names if getattr(job, name) is not None] + ["then"] * bool(later)
+
+
+def _check_watermark_per(job: Any, later: Sequence[Any]) -> None:
+    if job.watermark_per is not None and not job.key:
+        raise JobError("watermark_per='key' needs a key. Set key, or remove it.")
+    for name in () if job.watermark_per is None else rivals_of_watermark_per(job, later):
+        cure = " max_hold closes the windows of quiet keys." * (name == "idle_after")
+        raise JobError(f"watermark_per='key' cannot be used with {name}, which needs one watermark for all keys.{cure}")
 
 
 def _check_output_names(job: Any) -> None:

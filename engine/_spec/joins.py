@@ -13,6 +13,7 @@ from engine._spec.lookups import lookup_of
 from engine._spec.matches import Asof, Match, parse_match
 from engine._spec.option_values import OnInvalid, Order, StageOptions, choice, name_list
 from engine._spec.options import (
+    NO_WINDOW,
     OPTION_NAMES,
     Options,
     describe,
@@ -31,9 +32,6 @@ SideName: TypeAlias = Literal["left", "right"]
 SIDES: tuple[SideName, SideName] = ("left", "right")
 LEFT, RIGHT = range(2)
 JOIN_OPTION_NAMES = (*SIDES, "match", "how", "condition", "then")
-
-_NO_WINDOW = "tumbling(1s)"
-"""A side is read as a job is, and a job has a window. No row ever joins this one."""
 
 
 class SideOptions(TypedDict, total=False):
@@ -83,7 +81,7 @@ class Side:
         given = options.get("keep")
         keep: Any = True if given is None or given is True else name_list(None if given is False else given, "keep")
         rest: dict[str, Any] = {**options, "keep": None, "aggregates": {}}
-        job = Options(window=_NO_WINDOW, **rest)
+        job = Options(window=NO_WINDOW, **rest)
         for name in (name for name in (() if keep is True else keep) if lookup_of(name, job.lookup)):
             raise JobError(f"keep cannot name {name!r}, of a lookup. Give it a name in columns, and keep that.")
         read = keep is True or [name for name in keep if name not in job.columns]

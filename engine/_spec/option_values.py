@@ -42,6 +42,7 @@ class Changes(TypedDict, total=False):
     known_partitions: Iterable[object] | Literal["scan"] | None
     idle_after: DurationLike | None
     max_hold: DurationLike | None
+    watermark_per: Literal["key"] | None
     watermark_interval: DurationLike | None
     align: DurationLike | None
     order: Order

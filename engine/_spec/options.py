@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec, Self, Unpack, get_args
 from engine._errors import JobError, suggest
 from engine._spec.aggregates import Aggregate
 from engine._spec.attributes import functions_within, set_attributes, stable_text
-from engine._spec.combinations import check_job
+from engine._spec.combinations import check_job, rivals_of_watermark_per
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
 from engine._spec.formulas import is_custom, parse_aggregate
 from engine._spec.grammar import column_name
@@ -51,6 +51,8 @@ MOST_CONFIRM_ROWS = 100_000
 MOST_STAGES = 16
 STAGE_TIME = "window_end - 1 tick"
 """The event time of the rows that a stage of `then` takes."""
+NO_WINDOW = "tumbling(1s)"
+"""A side of a join is read as a job is, and a job has a window. No row ever joins this one."""
 STAGE_OPTION_NAMES = tuple(StageOptions.__annotations__)
 
 
@@ -108,6 +110,7 @@ class Options:
     dedupe_for: Duration | None
     fill: Duration | None
     rank: Ranking | None
+    watermark_per: Literal["key"] | None
 
     @_checking_names
     def __init__(
@@ -147,6 +150,7 @@ class Options:
         fill: DurationLike | None = None,
         rank: Ranking | str | None = None,
         then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        watermark_per: Literal["key"] | None = None,
     ) -> None:
         if aggregates is None:
             aggregates = {"count": "count()"}
@@ -187,6 +191,7 @@ class Options:
             dedupe_for=optional_span(dedupe_for, "dedupe_for", zero=True),
             fill=optional_span(fill, "fill", zero=True),
             rank=parse_ranking(rank),
+            watermark_per=None if watermark_per is None else choice(watermark_per, "watermark_per", ("key",)),
             _later=parse_stages(then),
         )
         check_job(self, stages_after(self), is_stage=time == STAGE_TIME)
@@ -314,6 +319,17 @@ def stages_after(job: Options) -> tuple[Options, ...]:
     """The option `then`, whose name is that of a method."""
     stages: tuple[Options, ...] = vars(job)["_later"]
     return stages
+
+
+def is_side(job: Options) -> bool:
+    """Of a join, or else a job that is just like one."""
+    return not job.aggregates and str(job.window) == NO_WINDOW
+
+
+def could_go_by_key(job: Options) -> bool:
+    """Whether it could take `watermark_per`, in place of any partitions, and give the same results."""
+    rivals = set(rivals_of_watermark_per(job, stages_after(job))) - {"partition", "idle_after"}
+    return bool(job.key) and job.watermark_per is None and not rivals
 
 
 def windows_alone(job: Options) -> Options:

@@ -19,6 +19,7 @@ from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.results import Stats, with_this_call
 from engine._run.runtime import State
+from engine._run.unattended import warn_if_loss_is_missed
 from engine._snapshot.checks import MOST_COUNT
 from engine._snapshot.pages import Pages, PageWriter
 from engine._snapshot.state import Snapshot, write_snapshot
@@ -116,6 +117,10 @@ class Call(ABC, Generic[Kept, Account]):
 
     @abstractmethod
     def saved_stats(self) -> Account: ...
+
+    @abstractmethod
+    def judge(self, stats: Account) -> None:
+        """Warn of what the call's last account shows."""
 
     def account(self, stats: Account) -> Account:
         return stats if self.request.checkpoint is None else with_this_call(stats, self.folder.before)
@@ -223,6 +228,9 @@ class JobCall(Call[State, Stats]):
 
     def save(self, file: BinaryIO, pages: PageWriter, state: State) -> None:
         write_snapshot(file, self.input.log.plan, state, pages=pages)
+
+    def judge(self, stats: Stats) -> None:
+        warn_if_loss_is_missed(self._job.watermark, stats)
 
     def saved_stats(self) -> Stats:
         assert self.snapshot is not None and self.folder.last is not None

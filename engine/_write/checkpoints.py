@@ -94,6 +94,7 @@ def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> T
                 signals.stop_holding_ctrl_c()
         commit(call, writer, end=True)
         signals.deliver()
+    call.judge(writer.stats)
     return call.account(writer.stats)
 
 

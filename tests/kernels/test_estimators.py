@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import disorder
 from benchmarks.adaptive import against_fixed_bound
-from engine import Job
+from engine import FloodmarkWarning, Job, Join, Side
 from engine._api.stream import runtime_of
 from engine._lab.samples import SCENARIOS
 from tests.samples import sample_table
@@ -166,10 +167,29 @@ def test_adaptive_believes_a_leap_only_when_rows_agree():
 def test_adaptive_stays_cautious_while_it_is_in_debt():
     """500 rows of the slow partition are in windows that closed before its first row came."""
     job = JOB.replace(window="tumbling(10s)", watermark="adaptive()")
-    assert 450 < job.run(sample_table("slow-partition", seed=11)).stats.late < 550
+    with pytest.warns(FloodmarkWarning, match="has missed its target"):
+        assert 450 < job.run(sample_table("slow-partition", seed=11)).stats.late < 550
+
+
+def test_adaptive_keeps_its_loss_where_lags_grow_with_the_age_of_the_log():
+    log, window = disorder.catalogue(np.random.default_rng(5))
+    for loss in (0.01, 0.05):
+        assert against_fixed_bound(log, window, f"adaptive({loss})", loss)[0] <= 1.25
+
+
+def test_adaptive_stands_still_while_the_log_is_young():
+    times = np.arange(3000) * 10
+    marks = marks_after_each("adaptive(1%)", log_of(np.where(np.arange(3000) % 2, np.maximum(times - 5000, 0), times)))
+    assert marks[1400] is None and 24_000 < marks[-1] <= 25_000
+
+
+def test_adaptive_in_a_join_counts_the_rows_that_the_join_loses():
+    side = Side(time="ts", key="user", watermark="adaptive(1%)", keep=False)
+    log = sample_table("jitter", 100_000)
+    assert 500 < Join(side, side, "interval(0s, 0s)").run(log, log).stats.left.late < 1250
 
 
 def test_adaptive_waits_less_than_a_fixed_bound_when_delays_drift():
-    loss, wait = against_fixed_bound(JOB.replace(window="tumbling(10s)"), sample_table("drift", seed=11), 0.001)
+    loss, wait = against_fixed_bound(sample_table("drift", seed=11), "tumbling(10s)", "adaptive()", 0.001)
     assert loss <= 1.25
     assert wait <= 0.6

@@ -80,7 +80,7 @@ def test_a_stored_checkpoint_in_pages_resumes_and_rewinds(stored, rewind_to, tmp
 
 @each_version
 def test_a_stored_checkpoint_is_upgraded_and_rewound(stored, tmp_path):
-    job = JOB.replace(aggregates={**JOB.aggregates, "high": "max(amount)"}, allowed_lateness="9s", where="amount > 0")
+    job = JOB.replace(aggregates={**JOB.aggregates, "high": "max(amount)"}, allowed_lateness="1m", where="amount > 0")
     with chdir(shutil.copytree(stored, tmp_path / "copy")):
         for day in Path("logs").iterdir():
             os.utime(day, (MODIFIED, MODIFIED))

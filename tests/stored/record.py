@@ -43,8 +43,8 @@ def record():
     with suppress(KeyboardInterrupt), observing(stop_midway):
         JOB.write("logs", "running/out", checkpoint="running/saved", checkpoint_every=50)
     with mock.patch.multiple("engine._snapshot.pages", LEAST_BYTES=1, GROUPS_IN_RANGE=512):
-        for day in days[:2]:
-            KEEPING.write(day, "paged/out", checkpoint="paged/saved", finish=False, keep_checkpoints=2)
+        for count in (2, 3):
+            KEEPING.write(days[:count], "paged/out", checkpoint="paged/saved", finish=False, keep_checkpoints=2)
     for lock in Path().rglob("*.lock"):
         lock.unlink()
     # As if the crash had come between the last commit and its publication.

@@ -15,7 +15,7 @@ cdef enum:
     KEPT_CAPACITY = 16      # an emptied bucket keeps an array of up to this size
 
 
-cdef struct Bucket:
+cdef struct Spoke:
     Entry* entries
     uint32_t count
     uint32_t capacity
@@ -26,7 +26,7 @@ cdef struct Wheel:
     Py_ssize_t count
     uint64_t filled_words   # a bit for each word of `filled` that is not 0
     uint64_t filled[32]
-    Bucket buckets[BUCKETS]
+    Spoke buckets[BUCKETS]
 
 
 cdef inline uint64_t rank_of(int64_t time) noexcept nogil:
@@ -37,7 +37,7 @@ cdef inline int add_timer(Usage* usage, Wheel* wheel, Entry entry) except -1 nog
     cdef uint64_t rank = max(rank_of(entry.time), wheel.now)
     cdef int level = (63 - leading_zeros(rank ^ wheel.now | 1)) >> 3
     cdef size_t index = 256 * level + (rank >> 8 * level & 255)
-    cdef Bucket* bucket = &wheel.buckets[index]
+    cdef Spoke* bucket = &wheel.buckets[index]
     cdef size_t capacity = 2 * <size_t>bucket.capacity + 4
     if unlikely(bucket.count == bucket.capacity):
         capacity = min(capacity, <size_t>0xFFFFFFFFU)
@@ -66,12 +66,12 @@ cdef inline int64_t no_timer_before(const Wheel* wheel) noexcept nogil:
 
 
 cdef inline void empty_bucket(Usage* usage, Wheel* wheel, size_t index) noexcept nogil:
-    cdef Bucket* bucket = &wheel.buckets[index]
+    cdef Spoke* bucket = &wheel.buckets[index]
     wheel.count -= bucket.count
     bucket.count = 0
     if bucket.capacity > KEPT_CAPACITY:
         release(usage, bucket.entries, bucket.capacity * sizeof(Entry))
-        bucket[0] = Bucket(NULL, 0, 0)
+        bucket[0] = Spoke(NULL, 0, 0)
     wheel.filled[index >> 6] &= ~(1ULL << (index & 63))
     wheel.filled_words &= ~(<uint64_t>(wheel.filled[index >> 6] == 0) << (index >> 6))
 
@@ -81,7 +81,7 @@ cdef inline bint take_timer(
 ) except -1 nogil:
     """Take the soonest timer, if it is due by `limit`. Each timer's item is prefetched as its time draws near."""
     cdef size_t index, i
-    cdef Bucket* bucket
+    cdef Spoke* bucket
     cdef int64_t soonest
     while wheel.count:
         index = first_bucket(wheel)
@@ -113,4 +113,4 @@ cdef inline void clear_wheel(Usage* usage, Wheel* wheel) noexcept nogil:
     for index in range(BUCKETS):
         empty_bucket(usage, wheel, index)
         release(usage, wheel.buckets[index].entries, wheel.buckets[index].capacity * sizeof(Entry))
-        wheel.buckets[index] = Bucket(NULL, 0, 0)
+        wheel.buckets[index] = Spoke(NULL, 0, 0)

@@ -8,6 +8,7 @@ from engine._kernels.base.columns import Column
 from engine._kernels.windows.grids import Grid
 
 class Remembered:
+    duplicates: int
     def __init__(
         self,
         key_sizes: Sequence[int],
@@ -30,6 +31,7 @@ class Remembered:
         positions: NDArray[np.int32] | None,
         steps: NDArray[np.int64],
         first: int,
+        marks: NDArray[np.int64] | None,
     ) -> tuple[NDArray[np.int32], int]: ...
     def settle(self, columns: tuple[Column, ...], times: Column, late: NDArray[np.int64]) -> None: ...
     def advance(self, watermark: int) -> None: ...

@@ -34,6 +34,9 @@ cdef class Remembered:
     cdef Lateness lateness
     cdef int64_t least_gap, span
     cdef int64_t expiry             # of windows
+    cdef int64_t least_expiry       # with a watermark for each key, that of the floor
+    cdef int64_t* marks             # see `Batch.marks`
+    cdef public int64_t duplicates
     cdef int64_t highest_doubted    # UNSET when no row is in doubt
 
     def __cinit__(
@@ -54,7 +57,7 @@ cdef class Remembered:
         return self.highest_doubted != UNSET
 
     cdef inline void reach(self, int64_t watermark) noexcept nogil:
-        self.expiry = expiry_at(&self.lateness, watermark)
+        self.expiry = self.least_expiry = expiry_at(&self.lateness, watermark)
 
     cdef inline int64_t forgotten(self) noexcept nogil:
         """A row whose time is at or before this is forgotten."""
@@ -62,7 +65,7 @@ cdef class Remembered:
 
     def sift(
         self, tuple columns, Column times not None, edges, const int32_t[::1] positions,
-        const int64_t[:, ::1] steps not None, Py_ssize_t first
+        const int64_t[:, ::1] steps not None, Py_ssize_t first, int64_t[:, ::1] marks,
     ):
         """Of the rows at `positions` (None for all), from the `first` of them on: the positions of those that are no
         duplicates, and the number of the one that it stopped before. `columns` are the keys and then the values.
@@ -74,6 +77,7 @@ cdef class Remembered:
         cdef int32_t* next_kept = &kept[0]
         cdef bint picked = positions is not None
         cdef Selection rows
+        self.marks = NULL if marks is None or not total else &marks[0, 0]
         self.encoder.bind(columns)
         if self.grid is not None and edges is not None:
             self.grid.forget_before(END)
@@ -83,6 +87,7 @@ cdef class Remembered:
                 rows = Selection(0, &positions[first], 0) if picked else Selection(first, consecutive(), 0)
                 rows.count = min(CHUNK, total - first)
                 taken = self.sift_chunk(rows, times, &next_step, no_step, &next_kept)
+                self.expiry = self.least_expiry
                 first += taken
                 if taken < rows.count:
                     break
@@ -115,6 +120,9 @@ cdef class Remembered:
                     step += 1
                 self.reach((step - 1).watermark)
                 forgotten = self.forgotten()
+            if unlikely(self.marks != NULL):
+                self.expiry = max(self.least_expiry, expiry_at(&self.lateness, self.marks[2 * row]))
+                forgotten = self.forgotten()
             if likely(whole[i]):
                 entry = self.rows.enter(&cells[i], hashes[i])
                 remembered = &self.rows.words[entry]
@@ -122,8 +130,11 @@ cdef class Remembered:
                     if remembered[0] <= self.highest_doubted:
                         return i
                     remembered[0] = max(remembered[0], time)
-                    continue
-                if likely(time >= self.expiry) or time > forgotten and not self.is_surely_late(time):
+                    self.duplicates += 1
+                    if self.marks == NULL:
+                        continue
+                    self.marks[2 * row] = END
+                elif likely(time >= self.expiry) or time > forgotten and not self.is_surely_late(time):
                     remembered[0] = time
             kept[0][0] = row
             kept[0] += 1

@@ -7,14 +7,17 @@ For a given loss, the mean wait is least when every window closes as its straggl
 - An outer loop moves `tail` until rows are lost at the wanted rate. A lag beyond the delay is often harmless, since
   the row's window may still be open: `Observation.given` holds the watermark at which each row is really late.
 - A partition that has lost more than its due is in debt, and waits longer until it is not.
+- A young log cannot show a lag longer than its age, so the watermark stands still while the delay is a large part of
+  that age. Steps are large at first, and calm down as the lags beyond the delay add up.
 
 A watermark cannot be taken back, so a sudden leap of event time is believed only when several rows in a row agree.
 Only + - * / are used, which give the same answer on every processor.
 """
 cimport cython
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
-from engine._kernels.base.arithmetic cimport END, UNSET, earlier, unlikely
+from engine._kernels.base.arithmetic cimport END, UNSET, earlier, likely, unlikely
 from engine._kernels.watermarks.estimator cimport Estimator, distance, whole_ticks
 from engine._kernels.watermarks.generators cimport Observation
 
@@ -26,10 +29,12 @@ cdef enum:
     WITNESSES = 8           # rows in a row that confirm a leap
     LEAP_PACES = 32         # a leap goes further than the delay and this many rows' worth of time
     PACE_ROWS = 1024
+    WORDS_OF_VERSION_1 = 17
 
 cdef double AIM = 0.9           # losses come in lumps, so a little of the allowance is kept back
-cdef double STEP = 0.03
-cdef double HEADROOM = 1.25     # the delay stays within this of the longest recent lag
+cdef double STEP = 0.02, FIRST_STEP = 0.3, STEPS_TO_CALM = 10
+cdef double DELAYS_TO_TRUST = 3
+cdef double HEADROOM = 1.1      # the delay stays within this of the longest recent lag
 cdef double PEAK_LOSSES = 4     # "recent" is as many rows as may lose this many
 # The outer loop calms down as the allowance grows, but only so far, or an old stream would no longer react.
 cdef double MOST_ALLOWANCE = 10_000
@@ -48,6 +53,7 @@ cdef struct Controller:
     double tail
     double credit           # rows that might have been lost and were not
     double pace             # how far the front moves for each row
+    int64_t first           # the first row's time
 
 
 @cython.final
@@ -72,7 +78,7 @@ cdef class AdaptiveGenerator(Estimator):
                 proposals[i] = UNSET
                 continue
             if unlikely(control.rows == 0):
-                control.front = control.round_front = time
+                control.front = control.round_front = control.first = time
                 control.watermark, control.delay, control.leap = UNSET, END, END
             control.rows += 1
             front = max(control.front, time)
@@ -91,7 +97,9 @@ cdef class AdaptiveGenerator(Estimator):
                     continue
             elif unlikely(control.rows & (ROUND - 1) == 0):
                 self.steer(control)
-            proposals[i] = control.watermark = max(control.watermark, earlier(front, control.delay))
+            if likely(distance(front, control.first) >= DELAYS_TO_TRUST * control.level):
+                control.watermark = max(control.watermark, earlier(front, control.delay))
+            proposals[i] = control.watermark
         return 0
 
     cdef int64_t doubt(self, Controller* control, int64_t time) noexcept nogil:
@@ -101,7 +109,7 @@ cdef class AdaptiveGenerator(Estimator):
         return control.front if control.witnesses else control.lowest_witness
 
     cdef void open(self, Controller* control) noexcept nogil:
-        control.level, control.tail = 2.0 * control.peak, min(4 * self.loss, 0.5)
+        control.level, control.tail = 2.0 * control.peak, min(2 * self.loss, 0.5)
         control.delay = whole_ticks(control.level)
         control.pace += (distance(control.front, control.round_front) - control.pace) / control.rows
         if control.rows > SILENT_ROWS:
@@ -115,29 +123,39 @@ cdef class AdaptiveGenerator(Estimator):
         cdef double change = saved / (10 + allowance / 20)
         cdef double pace = distance(control.front, control.round_front) / <double>ROUND
         cdef double ceiling = HEADROOM * max(control.peak, control.peak_before)
-        cdef double elapsed, debt
+        cdef double elapsed, debt, step
         cdef int64_t _row
         control.credit += saved
         if change < 0:
             control.tail /= 1 - change
-        elif control.credit >= 0:
+        elif control.credit >= 0 and distance(control.front, control.first) >= DELAYS_TO_TRUST * control.level:
             control.tail *= 1 + change
         control.tail = min(max(control.tail, self.loss / 64), max(self.loss, 0.5))
         control.pace += (pace - control.pace) * ROUND / min(control.rows, <int64_t>PACE_ROWS)
 
         # Half of the shrinking goes by rows and half by time, so that a lull shortens the delay too.
         elapsed = ROUND * (1 + min(pace / control.pace, 16.0)) / 2 if control.pace > 0 else ROUND
+        step = STEP + FIRST_STEP / (1 + control.tail * control.rows / STEPS_TO_CALM)
         for _row in range(control.round_beyond):
-            control.level += STEP * (control.level + control.pace / 4 + 1)
-        control.level = min(control.level / (1 + STEP * control.tail * elapsed), ceiling)
+            control.level += step * (control.level + control.pace / 4 + 1)
+        control.level = min(control.level / (1 + step * control.tail * elapsed), ceiling)
         debt = max(-control.credit, 0.0) / (1 + allowance / 4)
-        control.delay = whole_ticks(min(control.level * (1 + 3 * debt), ceiling))
+        control.delay = whole_ticks(min(control.level * (1 + 2 * debt), ceiling))
         control.leap = whole_ticks(control.level + LEAP_PACES * control.pace + 1)
 
         if control.rows >= control.peak_until and control.credit >= 0:
             control.peak_before, control.peak = control.peak, 0
             control.peak_until = control.rows + min(whole_ticks(PEAK_LOSSES / self.loss), control.rows)
         control.round_front, control.round_late, control.round_beyond = control.front, 0, 0
+
+    cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
+        """Version 1 did not save a partition's age, so each counts as old."""
+        cdef Controller whole
+        if count != WORDS_OF_VERSION_1:
+            return Estimator.read(self, record, words, count)
+        memcpy(&whole, words, 8 * count)
+        whole.first = UNSET
+        return Estimator.read(self, record, <const int64_t*>&whole, count + 1)
 
     cdef bint check(self, const void* record) noexcept:
         cdef const Controller* control = <const Controller*>record
@@ -149,7 +167,7 @@ cdef class AdaptiveGenerator(Estimator):
             and max(control.round_late, control.round_beyond) <= ROUND
             and 0 <= control.witnesses < WITNESSES
             and (control.witnesses == 0 or control.front <= control.lowest_witness)
-            and control.round_front <= control.front
+            and max(control.round_front, control.first) <= control.front
             and 0 <= control.level < 1e20
             and 0 <= control.tail <= 1
             and -1e19 < control.credit < 1e19

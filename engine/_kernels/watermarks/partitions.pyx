@@ -16,19 +16,19 @@ from engine._kernels.keys.table cimport (
 
 @cython.final
 cdef class Partitions:
-    """Names are `name_size` bytes wide (-1 for text). With None, the log is one partition, known from the start."""
+    """Names have columns so many bytes wide (-1 for text). With None, the log is one partition, known from the start."""
 
-    def __cinit__(self, name_size, int64_t idle_after):
+    def __cinit__(self, name_sizes, int64_t idle_after):
         self.idle_after = idle_after
         self.highest = self.first_clock = UNSET
         self.reserve(1)
         push(&self.usage, &self.active, UNSET, 0)  # the scan reads the top even of an empty heap
         self.active.count = 0
-        if name_size is None:
+        if name_sizes is None:
             self.count = 1
             self.activate(0)
         else:
-            self.encoder, self.writer = KeyEncoder(1), CellWriter([name_size])
+            self.encoder, self.writer = KeyEncoder(len(name_sizes)), CellWriter(name_sizes)
             grow_table(&self.usage, &self.numbers)
 
     def __dealloc__(self):
@@ -92,14 +92,14 @@ cdef class Partitions:
             numbers[i] = <uint32_t>slot[0] - 1
         return 0
 
-    def declare(self, Column names not None):
+    def declare(self, tuple names not None):
         """Number these partitions, and let those that are new hold the watermark back."""
         cdef uint32_t[CHUNK] numbers
         cdef Selection rows = Selection(0, consecutive(), 0)
-        cdef Py_ssize_t number, known = self.count
-        self.encoder.bind((names,))
-        while rows.base < names.length:
-            rows.count = min(CHUNK, names.length - rows.base)
+        cdef Py_ssize_t number, known = self.count, total = min([(<Column?>each).length for each in names])
+        self.encoder.bind(names)
+        while rows.base < total:
+            rows.count = min(CHUNK, total - rows.base)
             self.identify(rows, numbers)
             rows.base += CHUNK
         self.encoder.bind(None)
@@ -107,11 +107,11 @@ cdef class Partitions:
             self.activate(number)
 
     def take_names(self, Py_ssize_t start, Py_ssize_t stop):
-        """The names of a range of partitions, as `CellWriter.take` gives a column."""
+        """The names of a range of partitions, as `CellWriter.take` gives them."""
         cdef Py_ssize_t first
         for first in range(max(start, 0), min(stop, self.count), CHUNK):
             self.writer.write(self.names + 1 + first, NULL, min(CHUNK, min(stop, self.count) - first))
-        return self.writer.take()[0]
+        return self.writer.take()
 
     def save(self):
         """A row for each partition: its highest proposal, its rows, the clock at its last row, and 1 if retired."""

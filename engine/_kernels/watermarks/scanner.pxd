@@ -23,6 +23,10 @@ cdef class Scanner:
     cdef int64_t max_hold       # END for none
     cdef bint records_clock     # whether a move of the clock alone is a step
 
+    # Partitions are keys, each with a watermark of its own. Steps are of the floor that `max_hold` lays under them.
+    cdef public bint by_key
+    cdef int64_t* marks         # see `Batch.marks`
+
     # With a grain, steps are left out where no window could tell: see `pass_rows_within_grain`.
     cdef int64_t grain, phase
     cdef bint unpublished       # rows have been passed over since the last step
@@ -71,5 +75,9 @@ cdef class Scanner:
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
         int64_t* scratch,
     ) except -1 nogil
-    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given)
+    cdef int follow_keys(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil
+    cdef object scan(
+        self, Column times, Column arrivals, tuple names, Codebook codebook, Column given, Py_ssize_t base,
+        Py_ssize_t total,
+    )
     cdef object take_steps(self)

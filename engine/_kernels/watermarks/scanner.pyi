@@ -17,6 +17,7 @@ class Scanner:
     holder: int
     state_bytes: int
     most_bytes: int
+    by_key: bool
     def __init__(
         self,
         generator: Generator,

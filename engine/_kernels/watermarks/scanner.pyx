@@ -116,7 +116,7 @@ cdef class Scanner:
     @property
     def holder(self):
         """The number of the partition that holds the watermark back, or -1."""
-        return self.partitions.holder(self.clock)
+        return -1 if self.by_key else self.partitions.holder(self.clock)
 
     def set_grain(self, int64_t grain, int64_t phase):
         """Promise that the watermark matters only at `phase` plus multiples of `grain`, and to rows before those."""
@@ -132,7 +132,7 @@ cdef class Scanner:
     def vitals(self):
         """The watermark's lag and rate, and the spread of the partitions, in seconds. Each may be None."""
         cdef RateSample sample = self.newer if min(self.older.watermark, self.older.clock) == UNSET else self.older
-        cdef int64_t holder = self.partitions.holder(self.clock), ceiling = self.generator.ceiling(self.clock)
+        cdef int64_t holder = self.holder, ceiling = self.generator.ceiling(self.clock)
         cdef int64_t highest = min(self.partitions.highest, ceiling)
         cdef int64_t lowest = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
         lag = rate = spread = None
@@ -142,7 +142,7 @@ cdef class Scanner:
             lag = distance(self.watermark, self.clock) / self.second
         if sample.watermark != UNSET and sample.clock != UNSET and sample.clock < self.clock:
             rate = distance(sample.watermark, self.watermark) / distance(sample.clock, self.clock)
-        if lowest != UNSET:
+        if lowest != UNSET and not self.by_key:
             spread = distance(lowest, highest) / self.second
         return lag, rate, spread
 
@@ -196,10 +196,12 @@ cdef class Scanner:
 
     cdef int publish(self, int64_t row) except -1 nogil:
         """Gives whether the watermark rose, which is then recorded."""
-        cdef int64_t holder = self.partitions.holder(self.clock)
+        cdef int64_t holder = -1 if self.by_key else self.partitions.holder(self.clock)
         cdef int64_t ceiling = min(self.generator.ceiling(self.clock), END - 1)
         cdef int64_t highest = min(self.partitions.highest, ceiling)
         cdef int64_t watermark = highest if holder < 0 else min(self.partitions.all[holder].proposal, ceiling)
+        if self.by_key:
+            watermark = UNSET
         if self.max_hold != END:
             watermark = max(watermark, earlier(highest, self.max_hold))
         if watermark <= self.watermark:
@@ -248,6 +250,23 @@ cdef class Scanner:
         if not partition.waiting:
             self.partitions.activate(number)
         return self.publish(row + 1) if moved and not self.interval else 0
+
+    cdef int follow_keys(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
+        """What follows the clock is the same for every key, and is left to the floor."""
+        cdef int64_t most = END - 1 if self.generator.ceiling(observation.clocks[0]) == END else UNSET
+        cdef Partition* key
+        cdef Py_ssize_t i
+        for i in range(observation.count):
+            key = self.partitions.all + observation.partitions[i]
+            if observation.clocks[i] > self.clock:
+                self.move_clock(base + i, observation.clocks[i])
+            self.marks[2 * (base + i)] = min(key.proposal, most)
+            take_row(key, self.clock, proposals[i])
+            self.marks[2 * (base + i) + 1] = min(key.proposal, most)
+            if proposals[i] > self.partitions.highest:
+                self.partitions.highest = proposals[i]
+                self.publish(base + i + 1)
+        return 0
 
     cdef int follow_coarsely(
         self, int64_t base, const Observation* observation, const int64_t* proposals, const int64_t* times
@@ -455,19 +474,23 @@ cdef class Scanner:
         elif self.confirm_rows > 1 or not clock_is_highest_time:
             running_highest(observation.times, count, self.clock, clocks)
         self.generator.observe(&observation, proposals)
+        if self.by_key:
+            return self.follow_keys(base, &observation, proposals)
         if alone and observation.clocks[count - 1] < self.next_sample:
             return self.follow_alone(Selection(base, consecutive(), count), &observation, proposals)
         if self.grain and self.generator.ceiling(self.clock) == END:
             return self.follow_coarsely(base, &observation, proposals, times + base)
         return self.follow(base, &observation, proposals)
 
-    cdef object scan(self, Column times, Column arrivals, Column names, Codebook codebook, Column given):
-        """The steps of one batch. Every column but `names` is int64 with no nulls."""
+    cdef object scan(
+        self, Column times, Column arrivals, tuple names, Codebook codebook, Column given, Py_ssize_t base,
+        Py_ssize_t total,
+    ):
+        """The steps of a batch's rows from `base` to `total`. Every column but `names` is int64 with no nulls."""
         cdef const int64_t* time_ticks = ticks_of(times)
         cdef const int64_t* arrival_ticks = ticks_of(arrivals)
         cdef const int64_t* given_ticks = ticks_of(given)
-        cdef Py_ssize_t base = 0, total = times.length
-        cdef Py_ssize_t span = total if self.generator.whole_batches else CHUNK
+        cdef Py_ssize_t span = total - base if self.generator.whole_batches else CHUNK
         cdef int64_t[4 * CHUNK] small
         cdef int64_t[::1] large
         cdef int64_t* scratch = small
@@ -481,7 +504,7 @@ cdef class Scanner:
             self.partitions.identify_codes(codebook, &coded_partitions[0])
             self.codes, self.coded_partitions = codebook.codes, &coded_partitions[0]
         if self.partitions.encoder is not None:
-            self.partitions.encoder.bind((names,))
+            self.partitions.encoder.bind(names)
         with nogil:
             while base < total:
                 self.scan_span(base, min(span, total - base), time_ticks, arrival_ticks, given_ticks, scratch)

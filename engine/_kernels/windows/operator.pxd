@@ -60,6 +60,8 @@ cdef class Operator:
     cdef Py_ssize_t step_count
     cdef Py_ssize_t next_step
     cdef Py_ssize_t rows_taken      # of the batch in hand
+    cdef const int64_t* marks       # see `Batch.marks`
+    cdef int64_t saved_mark         # the key's watermark, for `adopt`
     cdef bint owes_due, owes_early  # firings that the last step called for, and that have not finished
 
     # The chunk in hand.

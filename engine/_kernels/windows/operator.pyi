@@ -50,4 +50,5 @@ class Operator:
         ends: NDArray[np.int64],
         roles: NDArray[np.int64],
         saved: tuple[Any, Any],
+        marks: NDArray[np.int64] | None = None,
     ) -> None: ...

@@ -72,7 +72,7 @@ cdef class Operator:
         self.encoder.bind(None)
         self.groups.bind(None)
         self.codebook = None
-        self.steps, self.step_count = NULL, 0
+        self.steps, self.step_count, self.marks = NULL, 0, NULL
         return 0
 
     cdef Py_ssize_t run(self, Selection rows, Column times, Column gaps) except -1 nogil:
@@ -206,12 +206,14 @@ cdef class Operator:
         return state
 
     def load(
-        self, tuple keys, const int64_t[::1] starts, const int64_t[::1] ends, const int64_t[::1] roles, tuple saved
+        self, tuple keys, const int64_t[::1] starts, const int64_t[::1] ends, const int64_t[::1] roles, tuple saved,
+        const int64_t[::1] marks=None,
     ):
         """Merge dumped groups into the state. Raises ValueError for what no run can have left."""
         cdef Selection rows = Selection(0, consecutive(), 0)
         cdef Py_ssize_t i, total = starts.shape[0]
         cdef Column key
+        cdef bint has_marks = marks is not None
         if ends.shape[0] != total or roles.shape[0] != total or any([key.length != total for key in keys]):
             raise ValueError("the state's columns differ in length")
         self.encoder.bind(keys)
@@ -227,6 +229,7 @@ cdef class Operator:
                         refuse("a window holds no rows")
                     if not CHANGED <= roles[rows.base + i] <= REPLACED:
                         refuse("a window has an unknown role")
+                    self.saved_mark = marks[rows.base + i] if has_marks else UNSET
                     self.adopt(self.placed[i], starts[rows.base + i], ends[rows.base + i], roles[rows.base + i])
             rows.base += CHUNK
         self.encoder.bind(None)

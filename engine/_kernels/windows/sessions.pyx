@@ -11,105 +11,23 @@ that has expired. Sessions then fire by the hundred, and their cache misses over
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, likely, next_multiple, prefetch, unlikely
-from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push
-from engine._kernels.base.lateness cimport expires_at
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, likely, prefetch, unlikely
+from engine._kernels.base.heap cimport Entry, free_heap, pop, push
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.base.wheel cimport Wheel, add_timer, clear_wheel, no_timer_before, take_timer
+from engine._kernels.base.wheel cimport add_timer, clear_wheel, no_timer_before, take_timer
 from engine._kernels.keys.cells cimport Cell, slot_hash
-from engine._kernels.keys.table cimport (
-    Table, clear_slot, fill_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot,
-)
+from engine._kernels.keys.table cimport clear_slot, find_slot, free_table, grow_table, likely_id, prefetch_slot
 from engine._kernels.windows.operator cimport (
     CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, REPLACED, SHOWN, Operator,
 )
+from engine._kernels.windows.trees cimport SessionState, earliest, join, splay, split
 
 
 cdef enum:
     MET_EXPIRED = 1
 
 
-cdef struct SessionState:
-    int64_t start
-    int64_t end
-    int64_t timer       # the time of its one valid timer; UNSET for a group that is no session
-    uint32_t left
-    uint32_t right
-    uint32_t shown      # in a changelog: a chain of copies of the firings that its next one withdraws
-    char fired          # on time or late, with its present end
-    char changed        # since it last fired; kept only for early firings
-
-
-cdef uint32_t splay(SessionState* sessions, uint32_t root, int64_t time, int64_t reach) noexcept nogil:
-    """Bring to the root the session that holds `time` and ends at `reach` or later, or else one next to that place.
-
-    Group 0 is scratch.
-    """
-    cdef uint32_t lower = 0, higher = 0, child
-    sessions[0].left = sessions[0].right = 0
-    while True:
-        if time < sessions[root].start and sessions[root].left:
-            child = sessions[root].left
-            if time < sessions[child].start and sessions[child].left:
-                sessions[root].left, sessions[child].right = sessions[child].right, root
-                root = child
-            sessions[higher].left = root
-            higher, root = root, sessions[root].left
-        elif reach > sessions[root].end and sessions[root].right:
-            child = sessions[root].right
-            if reach > sessions[child].end and sessions[child].right:
-                sessions[root].right, sessions[child].left = sessions[child].left, root
-                root = child
-            sessions[lower].right = root
-            lower, root = root, sessions[root].right
-        else:
-            break
-    sessions[lower].right = sessions[root].left
-    sessions[higher].left = sessions[root].right
-    sessions[root].left, sessions[root].right = sessions[0].right, sessions[0].left
-    return root
-
-
-cdef inline void split(
-    SessionState* sessions, uint32_t root, int64_t time, int64_t reach, uint32_t* before, uint32_t* rest
-) noexcept nogil:
-    """Into the sessions that end before `reach`, and the rest, whose root is then their earliest."""
-    before[0] = rest[0] = 0
-    if root == 0:
-        return
-    root = splay(sessions, root, time, reach)
-    if sessions[root].end < reach:
-        before[0], rest[0] = root, earliest(sessions, sessions[root].right)
-        sessions[root].right = 0
-    else:
-        before[0], rest[0] = sessions[root].left, root
-        sessions[root].left = 0
-
-
-cdef inline uint32_t earliest(SessionState* sessions, uint32_t root) noexcept nogil:
-    return splay(sessions, root, UNSET, UNSET) if root and sessions[root].left else root
-
-
-cdef inline uint32_t join(SessionState* sessions, uint32_t before, uint32_t after) noexcept nogil:
-    if before == 0 or after == 0:
-        return before | after
-    after = earliest(sessions, after)
-    sessions[after].left = before
-    return after
-
-
-@cython.final
 cdef class SessionOperator(Operator):
-    cdef int64_t gap            # 0 when each row brings its own
-    cdef int64_t within         # 0 for none
-    cdef SessionState* sessions      # by group
-    cdef Py_ssize_t capacity
-    cdef readonly Py_ssize_t open_windows
-    cdef Table roots
-    cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
-    cdef Heap changes           # sessions marked `changed`, and leftovers likewise
-    cdef bint midway_early      # `changes` holds the rest of an early firing, in order
-
     def __init__(self, int64_t gap, int64_t within, *settings):
         Operator.__init__(self, *settings)
         self.gap, self.within = gap, within
@@ -145,48 +63,6 @@ cdef class SessionOperator(Operator):
         self.capacity = capacity
         return 0
 
-    cdef inline uint32_t create(self, const Cell* key, int64_t start, int64_t end) except 0 nogil:
-        cdef uint32_t group = self.groups.create(key)
-        if unlikely(group >= self.capacity):
-            self.follow_pool()
-        self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
-        return group
-
-    cdef inline bint is_edge(self, int64_t time) noexcept nogil:
-        """Whether sessions that touch at this time stay apart."""
-        return unlikely(self.within != 0) and time % self.within == 0
-
-    cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
-        if unlikely(self.roots.count == self.roots.room):
-            grow_table(&self.usage, &self.roots)
-        return find_slot(&self.roots, self.groups.keys, key, hashed)
-
-    cdef inline void set_root(self, uint64_t* slot, uint32_t hashed, uint32_t root) noexcept nogil:
-        if slot[0] == 0:
-            fill_slot(&self.roots, slot, hashed, root)
-        else:
-            slot[0] = <uint64_t>hashed << 32 | root
-
-    cdef inline int64_t next_event(self, const SessionState* session) noexcept nogil:
-        """Final results count their timers against the expiry: a sum that saturates would lose their order."""
-        return expires_at(&self.lateness, session.end) if session.fired else session.end
-
-    cdef inline int schedule(self, uint32_t group) except -1 nogil:
-        cdef SessionState* session = &self.sessions[group]
-        cdef int64_t time = self.next_event(session)
-        if session.timer == UNSET or time < session.timer:
-            session.timer = time
-            if self.mode != FINAL:
-                self.due = min(self.due, time)
-            add_timer(&self.usage, &self.timers, Entry(time, group))
-        return 0
-
-    cdef inline int mark_changed(self, uint32_t group) except -1 nogil:
-        if self.early and not self.sessions[group].changed:
-            self.sessions[group].changed = True
-            push(&self.usage, &self.changes, 0, group)
-        return 0
-
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due, end
         cdef uint32_t guess
@@ -197,9 +73,7 @@ cdef class SessionOperator(Operator):
             prefetch(&self.groups.keys[guess])
             prefetch(&self.sessions[guess])
             self.catch_up(i)
-            end = self.times[i] + (self.gap if self.gap else self.gaps[i])
-            if unlikely(self.within != 0):
-                end = min(end, next_multiple(self.times[i], self.within))
+            end = self.end_of(i)
             while unlikely(self.place_row(i, self.times[i], end) == MET_EXPIRED):
                 self.flush(i)
                 self.start_firing()
@@ -209,7 +83,11 @@ cdef class SessionOperator(Operator):
                 return i + 1
         return stop
 
-    cdef inline int place_row(self, Py_ssize_t i, int64_t start, int64_t end) except -1 nogil:
+    cdef int place_one(self, Py_ssize_t i) except -1 nogil:
+        return self.place_row(i, self.times[i], self.end_of(i))
+
+    @cython.final
+    cdef int place_row(self, Py_ssize_t i, int64_t start, int64_t end) except -1 nogil:
         cdef uint64_t* slot = self.slot_of(&self.keys[i], self.hashes[i])
         cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0, part
         cdef SessionState* session = &self.sessions[group]
@@ -427,9 +305,6 @@ cdef class SessionOperator(Operator):
                 self.show(&copy, 1, REPLACED, 1)
                 copy = self.sessions[copy].shown
         return 0
-
-    cdef inline int role_of(self, const SessionState* session) noexcept nogil:
-        return SHOWN if session.fired or (self.early and not session.changed) else CHANGED
 
     cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
         cdef uint32_t hashed = slot_hash(&self.groups.keys[group], self.salt), before = 0, rest = 0

@@ -43,6 +43,9 @@ def counted(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
+_LEAST_TO_BLAME = 5
+
+
 class Evidence:
     def __init__(self, seen: Examination, limits: Limits) -> None:
         self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.stats
@@ -184,6 +187,16 @@ class Evidence:
             if theirs >= 0.8 and usual <= 0.7 * theirs:
                 found.append((usual, " and ".join(names)))
         return min(found)[1] if found else None
+
+    def is_of_few_keys(self, rows: Sample) -> bool:
+        """Whether most of these rows are of keys that have a small share of all, and not just by chance."""
+        if not self.job.key or rows.total < _LEAST_TO_BLAME:
+            return False
+        everyone = dict(self.key_counts(self.seen.sample))
+        worst = [(values, count) for values, count in self.key_counts(rows) if count >= 5][: len(everyone) // 4 + 1]
+        usual = sum(everyone.get(values, 0) for values, _ in worst) / len(self.seen.sample.table)
+        theirs = sum(count for _, count in worst) / len(rows.table)
+        return theirs >= 0.8 and usual <= 0.7 * theirs
 
     def _by_key(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
         if self.job.key:

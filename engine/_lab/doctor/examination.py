@@ -36,6 +36,7 @@ from engine._run.stages.shard import Output, Shard
 from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time
+from engine._run.time_by_key import TimeByKey
 from engine._sources.contract import BATCH_ROWS, Altered, Chunk, Piece
 from engine._spec.aggregates import Count
 from engine._spec.options import Options, windows_alone
@@ -118,7 +119,8 @@ def _counting_aggregate(job: Options) -> str | None:
 
 class Examination(Runtime):
     """A job whose watermark is never() is scanned with monotonic(), of which its windows are told nothing: so the
-    doctor still sees what would hold a watermark back.
+    doctor still sees what would hold a watermark back. With a watermark for each key, it looks on at one for the whole
+    log, while the windows follow their keys'.
     """
 
     sees_every_step = True
@@ -140,6 +142,7 @@ class Examination(Runtime):
         self.forgot = False
         self._seen: deque[_Tapped] = deque()
         time = Time(plan, Monotonic() if self.shadowed else None, self._tap_into)
+        self._by_key = TimeByKey(plan) if plan.is_by_key else None
         super().__init__(plan, Resources(resources.threads), time)
         self.holding: Holding | None = None
         second = 10**9 // timing.tick
@@ -166,6 +169,8 @@ class Examination(Runtime):
         arrays = self._tap.expect(item.batch.rows)
         work = super().scan(item)
         self._seen.append(_Tapped(*arrays, work.steps, self.time.partition_count))
+        if self._by_key is not None:
+            work.steps = self._by_key.scan(item, item.given)
         if self.shadowed:
             work.steps = NO_STEPS
         return work

@@ -45,7 +45,7 @@ def finding(code: str, is_error: object, message: str, advice: str = "", **optio
     assert code in CODES
     options = {name: value if isinstance(value, int | tuple | None) else str(value) for name, value in options.items()}
     fix = (
-        " ".join(filter(None, [f"Set {setting(options)}.", advice, upgrade_note(list(options))])) if options else advice
+        " ".join(filter(None, [f"Set {setting(options)}.", upgrade_note(list(options)), advice])) if options else advice
     )
     severity: Any = "error" if is_error else "warning"
     return Finding(code=code, severity=severity, message=message[0].upper() + message[1:], fix=fix, options=options)

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import nulls_of
+from engine._arrow.arrays import Int64s, nulls_of
 from engine._arrow.types import Array
+from engine._lab.tune.loops import step_at
 from engine._plan.plan import Plan
 from engine._run.intake import Intake
 from engine._run.prepare import Prepared
-from engine._run.steps import Steps
+from engine._run.steps import CLOCK, WATERMARK, Steps
 from engine._run.time import Time
+from engine._run.time_by_key import time_of
 from engine._sources.contract import Needs, Source
 from engine._sources.opening import open_source
 from engine._spec.watermarks import Monotonic, Strategy
@@ -32,6 +34,17 @@ class Baseline:
     steps: Steps
     before: Steps
     """One step, with the watermark and the clock that the batch met."""
+    marks: Int64s | None
+    """See `Batch.marks`."""
+    out_of_order: int
+
+    def steps_of_rows(self) -> Steps:
+        """With a watermark for each key, a step for each row. These may fall."""
+        if self.marks is None:
+            return self.steps
+        rows = np.arange(len(self.marks))
+        steps = step_at(self.before, self.steps, rows)
+        return np.column_stack([rows, np.maximum(steps[:, WATERMARK], self.marks[:, 0]), steps[:, CLOCK]])
 
     def passed_before(self, rows: Any) -> Any:
         """How many of the batch's rows before each of these positions in the input reach the windows."""
@@ -50,14 +63,15 @@ class BaselineScan:
         self._intake = Intake(plan, self.time)
 
     def time_under(self, strategy: Strategy) -> Time:
-        time = Time(self.plan, strategy)
+        time = time_of(self.plan, strategy)
         time.declare(self._partitions)
         return time
 
     def scan(self, prepared: Prepared) -> Baseline:
         before = np.array([0, self.time.watermark, self.time.clock])
         scanned = self._intake.scan(prepared)
-        return Baseline(prepared, scanned.first_row, scanned.stop_row, scanned.steps, before)
+        rows, marks = (scanned.first_row, scanned.stop_row), prepared.batch.marks
+        return Baseline(prepared, *rows, scanned.steps, before, marks, scanned.counts.out_of_order)
 
 
 @contextmanager

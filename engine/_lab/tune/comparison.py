@@ -45,10 +45,27 @@ class Traces:
     bound_waits: dict[float, float]
     """The mean wait at each delay of `bounded` that was run."""
     clocks: NDArray[np.float64]
-    watermarks: list[NDArray[np.float64]]
-    """At each of `clocks`, for each row of the table."""
+    watermarks: list[tuple[Strategy, NDArray[np.float64]]]
+    """At each of `clocks`, for each row of the table and then the recommendation and its bound."""
     delays: NDArray[np.float64]
     """Of a sample of the rows."""
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """What the summary needs in order to give reasons."""
+
+    closest: Strategy
+    """The recommendation or, if there is none, what comes closest."""
+    bound: Strategy
+    """The one that is given for other engines."""
+    right: Strategy | None
+    """A bound that gets 99% of the windows right."""
+    most_wrong: int | None
+    most_wait: float | None
+    has_tried_keys: bool
+    holdups: NDArray[np.float64]
+    """The seconds by which partitions held the watermark back, at some rows."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -61,10 +78,12 @@ class Comparison:
     """The rows that `bounded(delay)` loses. The count holds up to the next delay listed."""
     smallest_bound: Bounded | None
     """The least delay that loses at most `max_loss`; None if that is past the longest duration, 292 years."""
-    recommended: Strategy
-    """Of the table's strategies and `smallest_bound`, the one with the least mean wait within `max_loss`."""
+    recommended: Strategy | None
+    """What waits least and keeps the limits, `max_loss` on each half of the log. None if the others cannot be kept."""
+    per_key: Mapping[str, Any] | None
+    """If a watermark for each key needs a far shorter delay: its `options`, `late_share` and `wait_mean`."""
     settings: Mapping[str, str]
-    """Lines to paste: `floodmark` for the recommendation, and `flink` and `spark` for the bound."""
+    """Lines to paste: `floodmark` for the recommendation, and `flink` and `spark` for a bound, where they apply."""
     holdout: pa.Table
     """What the first half of the log recommends, and its smallest bound, on each half."""
     max_loss: float
@@ -75,7 +94,12 @@ class Comparison:
     clock: str
     """What waits are measured on: "arrival", or "event time" when the job has no `arrival`."""
     _traces: Traces
+    _grounds: Grounds
 
 
 def traces_of(comparison: Comparison) -> Traces:
     return comparison._traces
+
+
+def grounds_of(comparison: Comparison) -> Grounds:
+    return comparison._grounds

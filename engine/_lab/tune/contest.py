@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class _TrialWork(NamedTuple):
     """What every trial is to do with one batch, or with the end of the log."""
 
     scanned: Baseline | None
-    rows: KeyedRows | None
+    rows: Sequence[KeyedRows | None]
     steps: list[Steps]
     complete_to: int
     """The lowest of the trials' watermarks after it."""
@@ -81,7 +82,7 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
         self._timelines = [Timeline(each, self._baseline) for each in strategies]
         sessions = isinstance(job.window, Session)
         self._scorer = Scorer(len(strategies), sessions=sessions) if judged else None
-        self._can_thin = not (sessions or job.dedupe) and all(
+        self._can_thin = not (sessions or job.dedupe or plan.is_by_key) and all(
             isinstance(each, _OF_FIXED_SIZE) for each in job.aggregates.values()
         )
         self._unthinned = 0
@@ -110,20 +111,26 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
 
     def scan(self, item: Prepared | Move) -> _TrialWork:
         if isinstance(item, Move):
-            return _TrialWork(None, None, [step_to(END, self._baseline.time.clock)] * len(self.trials), END)
+            count = len(self.trials)
+            return _TrialWork(None, [None] * count, [step_to(END, self._baseline.time.clock)] * count, END)
         scanned = self._baseline.scan(item)
         steps = [timeline.scan(scanned) for timeline in self._timelines]
         positions, weights = self._thin(item, self._sample(scanned, steps))
         for timeline, its_steps in zip(self._timelines, steps, strict=True):
             timeline.before = its_steps[-1].copy() if len(its_steps) else timeline.before
         lanes = [*item.lanes, int64_array(weights)]
-        batch = _core.Batch(item.times.events, item.keys, lanes, gaps=item.times.gaps, edges=item.edges)
+        rows = list[KeyedRows]()
+        for timeline in self._timelines:
+            if not rows or timeline.marks is not None:
+                batch = _core.Batch(item.times.events, item.keys, lanes, gaps=item.times.gaps, edges=item.edges)
+                batch.marks = timeline.marks
+            rows.append(KeyedRows(batch, positions))
         complete_to = min(int(timeline.before[WATERMARK]) for timeline in self._timelines)
-        return _TrialWork(scanned, KeyedRows(batch, positions), steps, complete_to)
+        return _TrialWork(scanned, rows, steps, complete_to)
 
     def apply(self, work: _TrialWork, branch: int) -> Fired:
         first_half = 0 if work.scanned is None else int(work.scanned.passed_before(self._survey.half.row))
-        return Fired(branch, *self.trials[branch].apply(work.rows, work.steps[branch], first_half))
+        return Fired(branch, *self.trials[branch].apply(work.rows[branch], work.steps[branch], first_half))
 
     def collect(self, work: _TrialWork, applied: Sequence[Fired]) -> None:
         scanned, last = work.scanned, applied[0].last
@@ -173,7 +180,8 @@ class Contest(Program[Prepared | Move, _TrialWork, Fired, None]):
 
     def _time(self, scanned: Baseline) -> None:
         """The trials share work, so their speed is that of a run of their own over one batch."""
-        batch = scanned.prepared.batch
+        prepared = replace(scanned.prepared)  # A scan by key leaves its marks on the batch.
+        batch, scanned = prepared.batch, replace(scanned, prepared=prepared)
         for trial in self.trials:
             timeline = Timeline(trial.strategy, self._baseline, shortcut=False)
             shard, start = Shard(self._plan), time.thread_time()

@@ -12,12 +12,12 @@ from matplotlib.axes import Axes
 from engine._api import wording
 from engine._lab.report import charts
 from engine._lab.report.page import write_page
-from engine._lab.tune import summary
-from engine._lab.tune.comparison import Comparison, traces_of
+from engine._lab.tune import advice, summary
+from engine._lab.tune.comparison import Comparison, grounds_of, traces_of
 from engine._spec.quantities import NANOS
-from engine._spec.watermarks import Hindsight
+from engine._spec.watermarks import Bounded, Hindsight, Monotonic
 
-_MOST_CURVE_POINTS = 400
+_MOST_CURVE_POINTS, _MOST_LINE_POINTS = 400, 50
 _MARKERS = "osD^vP"
 _DATES_THAT_PLOT = (-6e10, 2.5e11)  # in seconds: the years 1 to 9999, with a margin
 
@@ -30,6 +30,7 @@ def write_report(tuning: Comparison, path: str | os.PathLike[str]) -> None:
         "tuning.html.j2",
         tuning=tuning,
         summary=summary,
+        advice=advice,
         job=traces_of(tuning).job,
         trade_off=trade_off_image,
         delays=_delays(tuning),
@@ -73,7 +74,7 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
             tuning.max_loss, color=charts.ALARM, linestyle=":", label=f"limit: {wording.share(tuning.max_loss)}"
         )
         rows, best = tuning.table.to_pylist(), str(tuning.recommended)
-        if best not in (row["strategy"] for row in rows):
+        if tuning.recommended is not None and best not in (row["strategy"] for row in rows):
             rows.append(traces_of(tuning).rows[best])
         for number, row in enumerate(rows):
             if row["wait_mean"] is not None:
@@ -84,8 +85,10 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
                     row["late_share"],
                     "*" if chosen else _MARKERS[number % len(_MARKERS)],
                     color=_colour(number),
-                    markersize=15 if chosen else 8,
-                    markeredgecolor="white",
+                    # Rings of several sizes all show where they coincide.
+                    markersize=13 if chosen else 7 + 3.5 * (number % 4),
+                    markerfacecolor=_colour(number) if chosen else "none",
+                    markeredgewidth=0 if chosen else 1.5,
                     zorder=4 if chosen else 3,
                     clip_on=False,
                     label=charts.label(row["strategy"]) + ": recommended" * chosen,
@@ -124,22 +127,22 @@ def _watermarks(tuning: Comparison) -> Markup:
     traces, lags = traces_of(tuning), []
     shown = (traces.clocks > _DATES_THAT_PLOT[0]) & (traces.clocks < _DATES_THAT_PLOT[1])
     clocks = (traces.clocks[shown] * 1e6).astype("datetime64[us]")
+    grounds = grounds_of(tuning)
     with charts.chart("The clock (UTC)", "Watermark behind the clock", height=4) as axes:
-        for number, (name, marks) in enumerate(
-            zip(tuning.table["strategy"].to_pylist(), traces.watermarks, strict=True)
-        ):
+        for number, (strategy, marks) in enumerate(traces.watermarks):
+            chosen, is_fixed = strategy == grounds.closest, isinstance(strategy, Monotonic | Bounded | Hindsight)
             lag = (traces.clocks - marks)[shown] if len(marks) == len(shown) else np.empty(0)
-            if np.isfinite(lag).any():
-                lags += np.nanquantile(lag, [0.02, 1]).tolist()
-                chosen = name == str(tuning.recommended)
+            known = np.flatnonzero(np.isfinite(lag))
+            if len(known) and (chosen or strategy == grounds.bound or not is_fixed):
+                parts = np.array_split(known, min(len(known), _MOST_LINE_POINTS))
+                lags += (medians := [float(np.median(lag[part])) for part in parts])
                 axes.plot(
-                    clocks,
-                    lag,
+                    clocks[[part[len(part) // 2] for part in parts]],
+                    medians,
                     color=_colour(number),
-                    linewidth=1.8 if chosen else 0.8,
-                    alpha=1 if chosen else 0.4 if name == str(Hindsight()) else 0.7,
+                    linewidth=2.2 if chosen else 1.2,
                     zorder=3 if chosen else 2,
-                    label=charts.label(name),
+                    label=charts.label(str(strategy)),
                 )
         if lags:
             charts.date_ticks(axes.xaxis)

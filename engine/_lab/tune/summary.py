@@ -1,4 +1,4 @@
-"""A tuning in words, for the terminal and the report."""
+"""A tuning's tables, and its summary on a terminal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engine._api.wording import count, share, size, span
+from engine._lab.tune import advice
 from engine._lab.tune.comparison import Comparison, traces_of
 
 
@@ -46,40 +47,6 @@ def clock_note(tuning: Comparison) -> str:
     if tuning.clock == "arrival":
         return "A wait runs from a window's end to its on-time firing, on the arrival clock."
     return "A wait runs from a window's end to its on-time firing. The job has no arrival, so waits are in event time."
-
-
-def _outcome(late_share: float, wait: float | None) -> str:
-    return f"loses {share(late_share)}" + ("" if wait is None else f" and waits {span(wait)}")
-
-
-def verdict(tuning: Comparison) -> str:
-    row = traces_of(tuning).rows[str(tuning.recommended)]
-    return (
-        f"It {_outcome(row['late_share'], row['wait_mean'])}: "
-        f"no strategy tried waits less on average within a loss of {share(tuning.max_loss)}."
-    )
-
-
-def bound_note(tuning: Comparison) -> str:
-    if tuning.smallest_bound is None:
-        return "No fixed bound is long enough: some rows are centuries old. Reject them with valid_range."
-    row, job = traces_of(tuning).rows[str(tuning.smallest_bound)], traces_of(tuning).job
-    note = (
-        f"The smallest fixed bound is {tuning.smallest_bound}, which {_outcome(row['late_share'], row['wait_mean'])}."
-    )
-    if job.partition is not None or job.align is not None:
-        note += " Spark has no watermark for each partition, so tune again without partitions for it."
-    return note
-
-
-def holdout_notes(tuning: Comparison) -> list[str]:
-    rows = tuning.holdout.to_pylist()
-    return [
-        f"{opening} {row['strategy']}, which {_outcome(row['first_late_share'], row['first_wait_mean'])} there. "
-        f"On the second half it {_outcome(row['second_late_share'], row['second_wait_mean'])}"
-        + (", which is over the limit." if row["second_late_share"] > tuning.max_loss else ".")
-        for opening, row in zip(("The first half of the log picks", "Its smallest bound is"), rows, strict=False)
-    ]
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -128,12 +95,11 @@ def print_summary(tuning: Comparison, console: Console) -> None:
         say()
         console.print(table)
     say()
-    say(f"Recommended: {tuning.recommended}", "bold green")
-    say(verdict(tuning))
+    say(advice.headline(tuning), "bold green" if tuning.recommended is not None else "bold yellow")
+    say(advice.verdict(tuning))
+    say(advice.bound_note(tuning))
     for engine, line in tuning.settings.items():
         say(f"  {ENGINES[engine]:<10} {line}")
-        if engine == "floodmark":
-            say(bound_note(tuning))
     say()
-    for note in holdout_notes(tuning):
+    for note in [*advice.other_notes(tuning), *advice.holdout_notes(tuning)]:
         say(note)

@@ -5,9 +5,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, numbers_of
 from engine._lab.tune.baseline import Baseline, BaselineScan
 from engine._lab.tune.loops import saving_delays, step_at
+from engine._lab.tune.rounding import HEADROOM, round_delays
 from engine._lab.tune.tally import Tally
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
@@ -18,6 +19,7 @@ from engine._run.progress import report
 from engine._run.results import Stats
 from engine._run.steps import CLOCK, WATERMARK
 
+_HOLDUP_SAMPLES = 1000
 _SPLIT_SPACING = 25
 """The log's length is not known yet, so a place to halve it is noted each time that it grows by a 25th."""
 
@@ -42,6 +44,8 @@ class Split:
     """The rows that `where` let through."""
     bound: int
     """A delay that keeps them within the loss: the least one, unless sessions merge or the tally has rounded."""
+    late: Int64s
+    """At most, under each round delay without its headroom."""
 
 
 class Survey:
@@ -50,8 +54,9 @@ class Survey:
         self.partitions = log.known_partitions
         if plan.job.known_partitions == "scan":
             self.partitions = log.look_ahead(log.pieces()).partitions
-        self.rows = self.counted = 0
-        self._splits, baseline = [Split(0, UNSET, 0, 0)], BaselineScan(plan, self.partitions)
+        self.rows, self.counted, self._highest = 0, 0, UNSET
+        self.ladder, self.out_of_order, self.holdups = round_delays(plan.timing.tick), 0, [np.empty(0)]
+        self._splits, baseline = [Split(0, UNSET, 0, 0, 0 * self.ladder)], BaselineScan(plan, self.partitions)
         with log.prefetched(plan, log.pieces()) as batches:
             for prepared in batches:
                 self.outlook.note(prepared)
@@ -60,10 +65,36 @@ class Survey:
         self.timing, self.first_clock, self.last_clock = plan.timing, baseline.time.first_clock, baseline.time.clock
         self.half = min(self._splits, key=lambda split: abs(2 * split.row - self.rows))
 
+    def _without_headroom(self, bounds: Int64s, late: Int64s) -> Int64s:
+        return late[np.searchsorted(bounds, self.ladder / HEADROOM, "right") - 1]
+
+    def safe_delay(self) -> int | None:
+        """The least round one that keeps the loss on each half, with headroom."""
+        first, second = self.half.late, self._without_headroom(*losses(self.delays)) - self.half.late
+        enough = self.ladder[(first <= self.allowed_by_half[0]) & (second <= self.allowed_by_half[1])]
+        return int(enough[0]) if len(enough) else None
+
+    @property
+    def allowed_by_half(self) -> tuple[int, int]:
+        return most_late(self.max_loss, self.half.counted), most_late(self.max_loss, self.counted - self.half.counted)
+
+    def _note_holdups(self, scanned: Baseline) -> None:
+        """How far the slowest partition keeps the watermark behind the highest time, at some rows."""
+        times = numbers_of(scanned.prepared.times.events, np.int64)
+        if len(times):
+            rows = np.arange(0, len(times), max(self.rows // _HOLDUP_SAMPLES, len(times) // _HOLDUP_SAMPLES) + 1)
+            highest = np.maximum(np.maximum.accumulate(np.maximum.reduceat(times, rows)), self._highest)
+            marks = step_at(scanned.before, scanned.steps, np.append(rows[1:], len(times)))[:, WATERMARK]
+            self.holdups.append((highest.astype(float) - marks)[marks > UNSET])
+            self._highest = int(highest[-1])
+
     def _note(self, plan: Plan, scanned: Baseline) -> None:
         prepared, size = scanned.prepared, scanned.stop_row - scanned.first_row
         due = deadlines(plan, prepared.times, prepared.edges)
-        rows, delays = saving_delays(due, scanned.steps, scanned.before[WATERMARK])
+        rows, delays = saving_delays(due, scanned.steps_of_rows(), scanned.before[WATERMARK])
+        self.out_of_order += scanned.out_of_order
+        if plan.partition is not None:
+            self._note_holdups(scanned)
         counted, taken = size - (prepared.verdict.filtered if prepared.verdict else 0), 0
         while (row := self._splits[-1].row * (_SPLIT_SPACING + 1) // _SPLIT_SPACING + 1) <= scanned.stop_row:
             passed = int(scanned.passed_before(row))
@@ -75,7 +106,7 @@ class Survey:
             bounds, late = losses(self.delays)
             bound = bounds[np.argmax(late <= most_late(self.max_loss, so_far))]
             clock = step_at(scanned.before, scanned.steps, np.array([passed - 1]))[0, CLOCK]
-            self._splits.append(Split(row, int(clock), so_far, int(bound)))
+            self._splits.append(Split(row, int(clock), so_far, int(bound), self._without_headroom(bounds, late)))
         self.delays.add(delays[taken:])
         self.counted += counted
         self.rows = scanned.stop_row

@@ -28,6 +28,8 @@ class Timeline:
         self.time, self._delay = baseline.time, None
         self.before = np.array([0, UNSET, UNSET])
         """The latest step so far."""
+        self.marks: Int64s | None = None
+        """Of the latest batch: see `Batch.marks`."""
         if shortcut and isinstance(strategy, Monotonic | Bounded):
             self._delay = baseline.plan.timing.span(getattr(strategy, "delay", None))
         else:
@@ -35,7 +37,11 @@ class Timeline:
 
     def scan(self, scanned: Baseline) -> Steps:
         if self._delay is None:
-            return self.time.scan(scanned.prepared, self.time.given(scanned.prepared))
+            steps = self.time.scan(scanned.prepared, self.time.given(scanned.prepared))
+            self.marks = scanned.prepared.batch.marks
+            return steps
+        if scanned.marks is not None:
+            self.marks = np.maximum(scanned.marks, UNSET + self._delay) - self._delay
         return lowered(scanned.steps, self._delay) if self._delay else scanned.steps
 
 
@@ -101,6 +107,11 @@ class Trial:
         for half, part in enumerate(np.split(waits, [np.searchsorted(clocks, self._half_clock, "right")])):
             self.wait_totals[half] += float(part.sum(dtype=np.float64))
             self.wait_counts[half] += len(part)
+
+    @property
+    def not_right(self) -> int:
+        """Windows."""
+        return self.score.wrong + self.score.missing
 
     def seconds(self, ticks: float | None) -> float | None:
         return None if ticks is None else ticks * self.tick / 1e9

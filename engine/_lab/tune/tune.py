@@ -13,10 +13,13 @@ from engine._arrow.types import duration_type
 from engine._errors import JobError, changing_state
 from engine._lab.tune.baseline import rereadable
 from engine._lab.tune.bounds import BoundSearch
-from engine._lab.tune.comparison import HOLDOUT_SCHEMA, TABLE_SCHEMA, Traces
+from engine._lab.tune.by_key import try_by_key
+from engine._lab.tune.comparison import HOLDOUT_SCHEMA, TABLE_SCHEMA, Grounds, Traces
 from engine._lab.tune.contest import Contest
+from engine._lab.tune.demands import Demands, keeps_loss
+from engine._lab.tune.rounding import HEADROOM, rounded_up
 from engine._lab.tune.settings import settings_for
-from engine._lab.tune.survey import Survey, most_late
+from engine._lab.tune.survey import Survey
 from engine._lab.tune.trial import Trial
 from engine._lab.tune.tuning import Tuning
 from engine._plan.needs import needs_of
@@ -24,8 +27,8 @@ from engine._plan.timing import END, UNSET
 from engine._run.log import Log, fitted_to
 from engine._run.resources import Resources
 from engine._sources.opening import require_end
-from engine._spec.options import Options, windows_alone
-from engine._spec.quantities import NANOS, Duration, parse_share, show
+from engine._spec.options import Options, could_go_by_key, windows_alone
+from engine._spec.quantities import NANOS, Duration, DurationLike, show
 from engine._spec.watermarks import (
     Adaptive,
     Bounded,
@@ -37,9 +40,11 @@ from engine._spec.watermarks import (
     Punctuated,
     Strategy,
 )
-from engine._spec.windows import Session
+from engine._spec.windows import Session, length_of, stride_of
 
-DEFAULT_MAX_LOSS = 0.001
+_RIGHT_SHARE, _BOUNDS_A_PASS = 0.99, 3
+_WORTH_AN_ESTIMATE = 0.8
+"""A bound is easier to reason about and to paste elsewhere, so another strategy must wait this much less."""
 
 
 def tune(
@@ -48,17 +53,20 @@ def tune(
     strategies: Iterable[Strategy | str] | Strategy | str | None = None,
     max_loss: float | str | None = None,
     *,
+    max_wrong_windows: int | float | str | None = None,
+    max_wait: DurationLike | None = None,
     threads: int | None = None,
 ) -> Tuning:
     """Replay a log under each strategy in place of the job's own, and say which waits least within `max_loss`.
 
     With no strategies, it tries a spread that suits the log. `max_loss` is a share of the rows, 0.001 by default.
+    `max_wrong_windows` is a number of windows or a share of them, and `max_wait` limits the mean wait.
     """
     if not isinstance(job, Options):
         raise JobError(f"tune needs a Job and then a source, but was first given {show(job)}.")
     require_end("tune", source)
     job = fitted_to(job, source)
-    loss = DEFAULT_MAX_LOSS if max_loss is None else parse_share(max_loss, "max_loss")
+    demands = Demands.parse(max_loss, max_wrong_windows, max_wait)
     if strategies is not None and (isinstance(strategies, str) or not isinstance(strategies, Iterable)):
         strategies = [strategies]
     threads = Resources.parse(threads, None).threads
@@ -67,7 +75,7 @@ def tune(
     needs = needs_of(job.replace(watermark=None, keep=None), threads)
     needs = dataclasses.replace(needs, columns=(*dict.fromkeys(needs.columns + marks),), times=needs.times | {*marks})
     with rereadable(source, needs) as log, changing_state():
-        return _Lab(job, log, loss, threads).tuning(given)
+        return _Lab(job, log, demands, threads).tuning(given)
 
 
 def _mark_columns(job: Options, strategy: Strategy) -> list[str]:
@@ -83,29 +91,74 @@ def _distinct(strategies: Iterable[Strategy]) -> list[Strategy]:
     return list({_identity(each): each for each in strategies}.values())
 
 
-def _best(trials: Sequence[Trial], allowed: int, halves: slice) -> Trial | None:
+def _quickest(trials: Iterable[Trial], halves: slice = slice(2)) -> Trial | None:
     """Of equals, the first. `hindsight()` cannot run live, so it is only the limit."""
-    fit = [each for each in trials if sum(each.late[halves]) <= allowed and not isinstance(each.strategy, Hindsight)]
+    fit = [each for each in trials if not isinstance(each.strategy, Hindsight)]
     waits = [math.inf if (wait := each.mean_wait(halves)) is None else wait for each in fit]
     return fit[waits.index(min(waits))] if fit else None
 
 
 class _Lab:
-    def __init__(self, job: Options, source: object, max_loss: float, threads: int) -> None:
-        self._job, self._threads = job, threads
+    def __init__(self, job: Options, source: object, demands: Demands, threads: int) -> None:
+        self._job, self._demands, self._threads = job, demands, threads
+        self._trials: dict[object, Trial] = {}
         self._counting = windows_alone(job).replace(
             aggregates=None, watermark=None, emit="updates", early=None, keep=None
         )
         self._log = Log(self._counting, source, Resources(threads))
-        self._survey = Survey(self._log, self._log.plan.for_time_alone(), max_loss)
-        self._bounds = BoundSearch(
-            self._survey, self._late_at, rows_may_be_saved=isinstance(job.window, Session) or bool(job.dedupe)
-        )
+        self._survey = Survey(self._log, self._log.plan.for_time_alone(), demands.loss)
+        self._rows_may_be_saved = isinstance(job.window, Session) or bool(job.dedupe)
+        self._bounds = BoundSearch(self._survey, self._late_at, rows_may_be_saved=self._rows_may_be_saved)
 
     def _bounded(self, delay: int) -> Bounded | None:
         """None if no duration is that long."""
         nanos = delay * self._survey.timing.tick
         return Bounded(Duration(nanos)) if nanos <= END and delay < END else None
+
+    def _round_bounds(self) -> list[Strategy]:
+        """The last keeps the loss. Where merges save rows, a shorter one may. Disorder always gets some delay."""
+        survey, window = self._survey, self._job.window
+        if (safe := survey.safe_delay()) is None:
+            return [Never()]
+        least = 0.0
+        if survey.out_of_order:
+            scale = (window.gap or Duration(NANOS["m"])).nanos if isinstance(window, Session) else stride_of(window)
+            least = max(min(scale / 100, NANOS["s"]) / survey.timing.tick, 1)
+        wanted = (min(HEADROOM * self._bounds.within(self._bounds.allowed), safe), safe)
+        delays = [rounded_up(max(each, least), survey.ladder) or 0 for each in wanted[not self._rows_may_be_saved :]]
+        return _distinct(self._bounded(delay) or Never() if delay else Monotonic() for delay in delays)
+
+    def _judge(self, strategies: Iterable[Strategy]) -> Contest:
+        contest = Contest(self._job, self._log, list(strategies), self._survey, self._threads, judged=True)
+        self._trials = {_identity(trial.strategy): trial for trial in contest.trials} | self._trials
+        return contest
+
+    def _fixed(self) -> dict[int, Trial]:
+        """The bounds that have been tried, by their delays."""
+        span = self._survey.timing.span
+        fixed = (each for each in self._trials.values() if isinstance(each.strategy, Monotonic | Bounded))
+        return {span(getattr(each.strategy, "delay", None)): each for each in fixed}
+
+    def _bound_with(self, most_wrong: int, passes: int) -> Trial | None:
+        """A round one, and the least if there are enough passes to find it. A longer delay spoils no window."""
+        survey, window = self._survey, self._job.window
+        # No row lags further than the one that needs the longest delay, and a window more.
+        reach = (window.gap or Duration(NANOS["d"])).nanos if isinstance(window, Session) else length_of(window)
+        sure = self._bounds.within(0) + survey.timing.lateness + reach // survey.timing.tick
+        ladder = survey.ladder[: np.searchsorted(survey.ladder, sure) + 1].tolist()
+        while True:
+            fixed = self._fixed()
+            low = max((delay for delay, each in fixed.items() if each.not_right > most_wrong), default=-1)
+            enough = [delay for delay in fixed if delay > low]
+            best = min((delay for delay in ladder if delay in enough), default=None)
+            top = rounded_up(min(enough), survey.ladder) if enough else None
+            between = [delay for delay in ladder if low < delay <= (top or sure * 2) and delay not in fixed]
+            between = [delay for delay in between if best is None or delay < best]
+            if not between or (best is not None and passes <= 0):
+                return None if best is None else fixed[best]
+            picks = np.unique(np.linspace(len(between) - 1, 0, _BOUNDS_A_PASS + 1)[:-1].astype(int))
+            self._judge(Bounded(Duration(between[at] * survey.timing.tick)) for at in picks)
+            passes -= 1
 
     def _late_at(self, delays: Sequence[int]) -> list[list[int]]:
         strategies = [Bounded(Duration(delay * self._survey.timing.tick)) for delay in delays]
@@ -127,26 +180,45 @@ class _Lab:
         return [*spread, Hindsight()]
 
     def tuning(self, given: list[Strategy]) -> Tuning:
-        survey, bounds, half = self._survey, self._bounds, self._survey.half
+        survey, bounds = self._survey, self._bounds
         smallest = self._bounded(bounds.within(bounds.allowed))
         first_half_bound = self._bounded(bounds.first_half)
         shown = given or _distinct(self._spread())
-        tried = _distinct([smallest or Never(), *shown, first_half_bound or Never(), Monotonic()])
+        rounds = self._round_bounds()
+        tried = _distinct([smallest or Never(), *shown, *rounds, first_half_bound or Never(), Monotonic()])
         # A plan reads one column of marks, in a unit of its own.
-        groups = [[each for each in tried if not isinstance(each, Punctuated)]]
-        groups += [[each] for each in tried if isinstance(each, Punctuated)]
-        contests = [Contest(self._job, self._log, group, survey, self._threads, judged=True) for group in groups]
-        trials = {_identity(trial.strategy): trial for contest in contests[::-1] for trial in contest.trials}
+        contest = self._judge(each for each in tried if not isinstance(each, Punctuated))
+        for each in (each for each in tried if isinstance(each, Punctuated)):
+            self._judge([each])
+        windows, demands = contest.exact_windows, self._demands
 
         def trials_of(strategies: Iterable[Strategy]) -> list[Trial]:
-            return [trials[_identity(each)] for each in strategies]
+            return [self._trials[_identity(each)] for each in strategies]
 
-        best = _best(trials_of([smallest or Never(), *shown]), bounds.allowed, slice(2))
-        assert best is not None
-        # The spread's bounds come from the whole log, which the first half must not know.
+        # The spread's bounds come from the whole log, with no headroom, and the first half must not know them.
         blind = given or [each for each in shown if not isinstance(each, Bounded) or each == self._job.watermark]
+        bound = next((each for each in trials_of(rounds) if keeps_loss(each, survey)), trials_of(rounds)[-1])
+        offered = [bound, *trials_of(each for each in blind if given or not isinstance(each, Monotonic))]
+        if bound.not_right > demands.most_wrong(windows):
+            offered += filter(None, [self._bound_with(demands.most_wrong(windows), passes=len(survey.ladder))])
+        safe = [each for each in offered if keeps_loss(each, survey) and not isinstance(each.strategy, Hindsight)]
+        safe = safe or [bound]
+        fit = [each for each in safe if demands.excess(each, windows) <= 1]
+        best, simple = _quickest(fit), _quickest(each for each in fit if each in self._fixed().values())
+        if best and simple and not given and (best.mean_wait() or 0) > _WORTH_AN_ESTIMATE * (simple.mean_wait() or 0):
+            best = simple
+        closest = best or min(safe, key=lambda each: (demands.excess(each, windows), each.not_right))
+        few = int((1 - _RIGHT_SHARE) * windows + 1e-9)
+        right = bound if bound.not_right <= few else self._bound_with(few, passes=1)
+
         candidates = trials_of([first_half_bound or Never(), *blind])
-        choice = _best(candidates, most_late(survey.max_loss, half.counted), slice(1)) or candidates[0]
+        choice = _quickest((each for each in candidates if each.late[0] <= survey.allowed_by_half[0]), slice(1))
+        choice = choice or candidates[0]
+        pasted = closest.strategy if isinstance(closest.strategy, Bounded | Monotonic) else bound.strategy
+        charted = _distinct([*shown, closest.strategy, pasted])
+        per_key, tries_keys = None, not given and could_go_by_key(self._job) and isinstance(bound.strategy, Bounded)
+        if tries_keys and isinstance(bound.strategy, Bounded):
+            per_key = try_by_key(self._counting, self._log, survey, bound.strategy, self._threads)
         delays = sorted(bounds.late)
         late = np.array([bounds.late[delay] for delay in delays], np.int64)
         return Tuning(
@@ -159,16 +231,26 @@ class _Lab:
                 }
             ),
             smallest_bound=smallest,
-            recommended=best.strategy,
-            settings=settings_for(self._job, best.strategy, smallest),
+            recommended=None if best is None else best.strategy,
+            per_key=per_key,
+            settings={} if best is None else settings_for(self._job, best.strategy, pasted),
             holdout=pa.Table.from_pylist(
                 [self._holdout_row(trial) for trial in dict.fromkeys([choice, candidates[0]])], HOLDOUT_SCHEMA
             ),
             max_loss=survey.max_loss,
             rows=survey.counted,
-            windows=contests[0].exact_windows,
+            windows=windows,
             clock="event time" if self._job.arrival is None else "arrival",
-            _traces=self._traces(contests[0], list(trials.values()), trials_of(shown)),
+            _traces=self._traces(contest, list(self._trials.values()), trials_of(charted)),
+            _grounds=Grounds(
+                closest.strategy,
+                pasted,
+                None if right is None else right.strategy,
+                demands.most_wrong(windows) if demands.wrong_windows is not None else None,
+                demands.wait,
+                tries_keys,
+                np.concatenate(survey.holdups) * (survey.timing.tick / 1e9),
+            ),
         )
 
     def _row(self, trial: Trial) -> dict[str, object]:
@@ -213,6 +295,6 @@ class _Lab:
                 if (wait := each.mean_wait()) is not None
             },
             clocks=seconds(contest.clocks, contest.tick),
-            watermarks=[seconds(each.watermarks, each.tick) for each in shown],
+            watermarks=[(each.strategy, seconds(each.watermarks, each.tick)) for each in shown],
             delays=np.concatenate([np.empty(0), *contest.delays]) * (contest.tick / 1e9),
         )

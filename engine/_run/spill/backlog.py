@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.blocks import Block
+from engine._arrow.blocks import Extent
 from engine._arrow.rows import join_batches, plain
 from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
@@ -21,7 +21,7 @@ from engine._run.portable import visible_steps
 from engine._run.spill.buckets import Bucket, Buckets, Keyed, KeyGroups, buffer_bytes
 from engine._run.spill.folder import Scratch
 from engine._run.spill.merging import Queues
-from engine._run.spill.tenant import ROWS, Settled, ShardTenant, Stretch
+from engine._run.spill.tenant import ROWS, Episode, Settled, ShardTenant
 from engine._run.stages.shard import has_tail, keys_of
 from engine._run.steps import CLOCK, NO_STEPS, POSITION, WATERMARK, Steps, step_to
 from engine._spec.windows import Session, Sliding
@@ -44,7 +44,7 @@ class _Gathered(NamedTuple):
     late: pa.RecordBatch | None
 
 
-class Backlog(Keyed[Stretch, Settled]):
+class Backlog(Keyed[Episode, Settled]):
     def __init__(
         self, plan: Plan, reached: tuple[int, int], scratch: Scratch, limit: int, saved: Sequence[Bucket] = ()
     ) -> None:
@@ -55,7 +55,7 @@ class Backlog(Keyed[Stretch, Settled]):
         self.reached = self._settled_at = self._flushed_at = reached
         self._gathered: list[_Gathered] = []
         self._steps: list[Steps] = []
-        self._stretches: list[Stretch] = []
+        self._episodes: list[Episode] = []
         self._gathered_rows = self._gathered_bytes = self._held_bytes = 0
         self._lowest_time, self._has_rows_behind = END, False
         self._tenants, self._has_settled = count(), False
@@ -65,7 +65,7 @@ class Backlog(Keyed[Stretch, Settled]):
             keys_of(rows.select(range(1, rows.num_columns)) if section == ROWS else rows, self._plan)
         )
 
-    def tenant(self, after: Stretch | None, room: int) -> ShardTenant:
+    def tenant(self, after: Episode | None, room: int) -> ShardTenant:
         watermark, clock = self._settled_at if after is None else after.steps[-1, WATERMARK:].tolist()
         return ShardTenant(next(self._tenants), self._plan, (watermark, clock), self._scratch, room, self._limit)
 
@@ -87,8 +87,10 @@ class Backlog(Keyed[Stretch, Settled]):
         timing, times = self._plan.timing, numbers_of(rows.column(0), np.int64)
         lowest, marks = int(times.min()), np.append(self.reached[0], steps[:, WATERMARK])
         self._lowest_time, suspects, late = min(self._lowest_time, lowest), NO_STEPS[:, 0], None
-        if lowest < marks[-1]:
+        if lowest < marks[-1] or self._plan.is_by_key:
             watermarks = np.repeat(marks, np.diff(steps[:, POSITION], prepend=0, append=len(times)))
+            if self._plan.is_by_key:
+                watermarks = np.maximum(watermarks, numbers_of(rows.column(rows.num_columns - 2), np.int64))
             behind = np.flatnonzero(times < watermarks)
             self._has_rows_behind |= len(behind) > 0
             suspects = behind[times[behind] < timing.expiry(watermarks[behind])]
@@ -122,14 +124,14 @@ class Backlog(Keyed[Stretch, Settled]):
         is_visible = visible_steps(self._plan, steps)
         is_visible[-2:] = True  # `fill` needs the step before the end of the input.
         visible = steps[is_visible]
-        stretch = Stretch(visible[-1:] if is_final else visible, block, np.zeros(len(suspects), np.bool_), visible)
-        self.buckets.put_off(stretch, {ROWS: rows})
-        self._stretches.append(stretch)
+        episode = Episode(visible[-1:] if is_final else visible, block, np.zeros(len(suspects), np.bool_), visible)
+        self.buckets.put_off(episode, {ROWS: rows})
+        self._episodes.append(episode)
         self._flushed_at, self._held_bytes = self.reached, self._held_bytes + visible.nbytes + len(suspects)
 
     @property
     def is_empty(self) -> bool:
-        return not (self._stretches or self._gathered or self._steps)
+        return not (self._episodes or self._gathered or self._steps)
 
     @property
     def has_just_settled(self) -> bool:
@@ -140,7 +142,11 @@ class Backlog(Keyed[Stretch, Settled]):
         """If not, a settling changes only the counts."""
         job, timing, window = self._plan.job, self._plan.timing, self._plan.job.window
         has_moved = self.reached[0] != self._settled_at[0]
-        if self.reached[0] == END or (job.early is not None and self.reached[1] != self._settled_at[1]):
+        if (
+            self.reached[0] == END
+            or self._plan.is_by_key
+            or (job.early is not None and self.reached[1] != self._settled_at[1])
+        ):
             return not self.is_empty
         if not (has_moved or self._has_rows_behind):
             return False
@@ -159,7 +165,7 @@ class Backlog(Keyed[Stretch, Settled]):
     def steps_for_tail(self) -> Steps:
         """Of the next settling."""
         self._flush()
-        steps = np.concatenate([NO_STEPS, *(each.for_tail for each in self._stretches)])
+        steps = np.concatenate([NO_STEPS, *(each.for_tail for each in self._episodes)])
         is_new = np.diff(steps[:, WATERMARK:], axis=0, prepend=[self._settled_at]).any(axis=1)
         return steps[is_new] if self._plan.shows_steps else steps[is_new][-2:]
 
@@ -176,13 +182,13 @@ class Backlog(Keyed[Stretch, Settled]):
                 size += own
                 yield Caught(windows if queues is None else None, None, counts)
             yield from () if queues is None else map(Caught, queues.merged())
-        for stretch in self._stretches:
-            if stretch.suspects is not None and stretch.is_late.any():
-                yield Caught(late=self._late_rows(stretch.suspects, np.flatnonzero(stretch.is_late)))
-        self.size, self._stretches, self._settled_at, self._held_bytes = size, [], self.reached, 0
+        for episode in self._episodes:
+            if episode.suspects is not None and episode.is_late.any():
+                yield Caught(late=self._late_rows(episode.suspects, np.flatnonzero(episode.is_late)))
+        self.size, self._episodes, self._settled_at, self._held_bytes = size, [], self.reached, 0
         self._lowest_time, self._has_rows_behind, self._has_settled = END, False, True
         self._scratch.keep_only(self.buckets.paths)
 
-    def _late_rows(self, suspects: Block, positions: Int64s) -> pa.Table:
+    def _late_rows(self, suspects: Extent, positions: Int64s) -> pa.Table:
         schema = self._plan.late_schema
         return pa.Table.from_arrays(take_carried(suspects.batch(), positions, schema), schema=schema)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import numbers_of
-from engine._arrow.blocks import Block
+from engine._arrow.blocks import Extent
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
@@ -23,12 +23,12 @@ from engine._run.steps import CLOCK, POSITION, WATERMARK, Steps, step_to
 
 ROWS = "rows"
 NOTES = ("position", "watermark", "clock", "suspect")
-"""The columns that a row may have besides those of `columns_of`: see `Stretch`."""
+"""The columns that a row may have besides those of `columns_of`: see `Episode`."""
 _FEW_WINDOWS = 1 << 10
 
 
 @dataclass
-class Stretch:
+class Episode:
     """Consecutive rows of the log, which were put off together.
 
     A bucket needs few of their steps. Each row notes the one in force, and `steps` are those that all must see.
@@ -36,7 +36,7 @@ class Stretch:
 
     steps: Steps
     """The last is that at its end."""
-    suspects: Block | None
+    suspects: Extent | None
     """The rows that may be late, as `late` would show them. Each notes its number there."""
     is_late: NDArray[np.bool_]
     for_tail: Steps
@@ -51,7 +51,7 @@ class Settled(NamedTuple):
     size: Size = EMPTY
 
 
-class ShardTenant(Tenant[Stretch, Settled]):
+class ShardTenant(Tenant[Episode, Settled]):
     def __init__(
         self, number: int, plan: Plan, reached: tuple[int, int], scratch: Scratch, room: int, limit: int
     ) -> None:
@@ -71,7 +71,7 @@ class ShardTenant(Tenant[Stretch, Settled]):
         else:
             self._shard.load({section: [state]})
 
-    def take(self, passage: Stretch, rows: Mapping[str, pa.RecordBatch]) -> Iterator[Settled]:
+    def take(self, passage: Episode, rows: Mapping[str, pa.RecordBatch]) -> Iterator[Settled]:
         noted, own = rows.get(ROWS), None
         if noted is not None:
             own = noted.drop_columns([name for name in NOTES if name in noted.schema.names])
@@ -131,7 +131,7 @@ class ShardTenant(Tenant[Stretch, Settled]):
         state, horizon = self._shard.dump(), int(self._plan.timing.horizon(self._shard.reached[0]))
         for remembered in state.pop("dedupe", ()):
             self._remembered.shelve(remembered)
-        if self._plan.job.early is None:
+        if self._plan.job.early is None and not self._plan.is_by_key:
             state["windows"] = [self._windows.shelve(each, horizon) for each in state["windows"]]
         self._rebuild(state)
         self._is_crowded, size = True, self._shard.size

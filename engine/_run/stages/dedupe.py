@@ -47,8 +47,9 @@ class Dedupe(Stage[KeyedRows, KeyedRows]):
             columns = (*batch.keys, *(batch.lanes[lane] for lane in self._plan.dedupe_lanes))
             done, total = 0, batch.rows if positions is None else len(positions)
             while done < total:
-                kept, stop = remembered.sift(columns, batch.times, batch.edges, positions, steps, done)
-                if duplicates := stop - done - len(kept):
+                kept, stop = remembered.sift(columns, batch.times, batch.edges, positions, steps, done, batch.marks)
+                duplicates, remembered.duplicates = remembered.duplicates, 0
+                if duplicates:
                     self._losses.append(Losses(Counts(filtered=duplicates, duplicates=duplicates)))
                 done = stop
                 if not remembered.in_doubt:

@@ -11,6 +11,7 @@ from engine._arrow.types import INT64, UINT64, Array, ChunkedArray
 from engine._errors import StateError
 from engine._kernels.aggregates.groups import Groups, Lane
 from engine._kernels.base.columns import Column
+from engine._kernels.windows.by_key import ByKeyOperator
 from engine._kernels.windows.operator import Emit, Operator
 from engine._kernels.windows.panes import PaneOperator
 from engine._kernels.windows.sessions import SessionOperator
@@ -41,8 +42,12 @@ class Windows(Stage[KeyedRows, pa.Table]):
         settings = self._groups, len(plan.keys), Emit[job.emit.upper()], timing.lateness_rule, timing.span(job.early)
         self._operator: Operator
         self._grid = timing.grid()
-        if isinstance(job.window, Session):
-            self._operator = SessionOperator(timing.span(job.window.gap), timing.span(job.window.within), *settings)
+        gaps = [timing.span(getattr(job.window, name, None)) for name in ("gap", "within")]
+        if plan.is_by_key:
+            grid = None if isinstance(job.window, Session) else self._grid
+            self._operator = ByKeyOperator(grid, gaps[0], gaps[1], *settings)
+        elif isinstance(job.window, Session):
+            self._operator = SessionOperator(gaps[0], gaps[1], *settings)
         else:
             self._operator = PaneOperator(self._grid, *settings)
         self._operator.start_at(watermark, clock)
@@ -142,10 +147,12 @@ class Windows(Stage[KeyedRows, pa.Table]):
 
     def dump(self) -> pa.RecordBatch:
         """A row for each pane, session or window."""
-        count, (starts, ends), (roles, *_), (keys, rows, lanes) = self._operator.dump()
+        count, (starts, ends), (roles, marks, *_), (keys, rows, lanes) = self._operator.dump()
         columns = {f"key{n}": each.from_cells(keys[n]) for n, each in enumerate(self._saved_keys)}
         for name, words in (("start", starts), ("end", ends), ("role", roles)):
             columns[name] = words_array(INT64, words)
+        if self._plan.is_by_key and self._plan.job.early is not None:
+            columns["watermark"] = words_array(INT64, marks)
         columns["rows"] = words_array(UINT64, rows)
         for lane, (nulls, taken) in zip(self._plan.lanes, lanes, strict=True):
             zeros = buffer_of(np.zeros(count, np.uint64))
@@ -167,4 +174,5 @@ class Windows(Stage[KeyedRows, pa.Table]):
         starts, ends, roles = (numbers_of(state[name], np.int64) for name in ("start", "end", "role"))
         if (edges := self._plan.timing.edges(state["start"])) is not None:
             self._grid.bind(edges)
-        self._operator.load(keys, starts, ends, roles, (numbers_of(state["rows"], np.uint64), lanes))
+        marks = numbers_of(state["watermark"], np.int64) if "watermark" in state.schema.names else None
+        self._operator.load(keys, starts, ends, roles, (numbers_of(state["rows"], np.uint64), lanes), marks)

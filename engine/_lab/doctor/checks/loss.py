@@ -9,6 +9,8 @@ from engine._api.explain import fixed_delay
 from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.evidence import Evidence
 from engine._lab.doctor.findings import Finding, finding
+from engine._spec.changes import upgrade_note
+from engine._spec.options import could_go_by_key
 from engine._spec.quantities import INT64_MAX
 from engine._spec.watermarks import BehindClock
 from engine._spec.windows import Calendar, Tumbling
@@ -28,12 +30,19 @@ def late_share(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
     )
     cause = next((each for each in causes if each.options), None)
     if cause is not None:
-        yield finding("late-share", True, message, f"That mends {cause.code}, the likely cause.", **cause.options)
+        yield finding(
+            "late-share",
+            True,
+            message,
+            f"That mends {cause.code}, the likely cause.{_own_watermarks(evidence)}",
+            **cause.options,
+        )
         return
     # Waiting longer by some time saves exactly the rows that missed their deadline by less.
     spare = int(evidence.limits.late * (stats.rows - stats.filtered) / 2)
     wait = quantile(seen.overdue, 1 - spare / stats.late) + 1
     advice = "Results then come that much later. floodmark tune weighs delay against loss."
+    advice += _own_watermarks(evidence)
     delay = fixed_delay(job, evidence.timing)
     if wait * evidence.timing.tick > INT64_MAX // 4:
         yield finding("late-share", True, message, "No delay is long enough.", watermark="hindsight()")
@@ -46,6 +55,15 @@ def late_share(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
         if job.partition is not None and job.known_partitions is None and blamed and blamed.startswith("partition"):
             advice += " If that partition merely began late, known_partitions makes the watermark wait for it."
         yield finding("late-share", True, message, advice, watermark=f"{strategy}({evidence.rounded(delay + wait)})")
+
+
+def _own_watermarks(evidence: Evidence) -> str:
+    if not could_go_by_key(evidence.job) or not evidence.is_of_few_keys(evidence.seen.late):
+        return ""
+    return (
+        " A few keys lose most of the rows: with watermark_per='key' (--watermark-per key) and no partition, the others"
+        f" need not wait for them. {upgrade_note(['watermark_per'])}"
+    )
 
 
 def _worst_windows(evidence: Evidence) -> str:

@@ -1,0 +1,238 @@
+"""Windows of any kind, where each key has a watermark of its own.
+
+A key's windows are a tree, as its sessions are. One of a grid stands there as the tick before its end, and merges with
+no other. Each row brings its key's watermark from before it and after, and what that passes is fired from the front of
+the tree. Steps bring the floor, which is the least watermark of every key, and which the timers follow.
+"""
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, likely, prefetch, unlikely
+from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.keys.cells cimport Cell, slot_hash
+from engine._kernels.keys.codebook cimport Codebook
+from engine._kernels.keys.table cimport clear_slot, find_slot, likely_id, prefetch_slot
+from engine._kernels.windows.grids cimport Grid, Pane
+from engine._kernels.windows.operator cimport EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, SHOWN
+from engine._kernels.windows.sessions cimport SessionOperator
+from engine._kernels.windows.trees cimport SessionState, earliest, splay, split
+
+
+cdef inline uint32_t first_unfired(const SessionState* windows, uint32_t node) noexcept nogil:
+    cdef uint32_t found = 0
+    while node:
+        if windows[node].fired:
+            node = windows[node].right
+        else:
+            found, node = node, windows[node].left
+    return found
+
+
+@cython.final
+cdef class ByKeyOperator(SessionOperator):
+    cdef Grid grid              # None for sessions
+    cdef Pane pane              # of a recent row
+    cdef int64_t* key_marks     # for early firings to show: a key's watermark, by the group of its earliest window
+    cdef uint32_t closed[CHUNK]     # final results that have left their trees, and wait for their rows to be flushed
+    cdef Py_ssize_t closed_count
+
+    def __init__(self, Grid grid, int64_t gap, int64_t within, *settings):
+        self.grid = grid
+        SessionOperator.__init__(self, gap, within if grid is None else 1, *settings)
+
+    def __dealloc__(self):
+        release(&self.usage, self.key_marks, 0)
+
+    def oldest_open(self):
+        bounds = SessionOperator.oldest_open(self)
+        return None if bounds is None else (self.start_of(bounds[0], bounds[1]), bounds[1])
+
+    cdef int follow_pool(self) except -1 nogil:
+        if self.early:
+            self.key_marks = <int64_t*>resize(&self.usage, self.key_marks, self.capacity, self.groups.capacity, 8)
+        return SessionOperator.follow_pool(self)
+
+    cdef int bind(self, Codebook codebook, object edges) except -1:
+        return 0 if self.grid is None or edges is None else self.grid.bind(edges)
+
+    cdef int64_t start_of(self, int64_t start, int64_t end) noexcept nogil:
+        cdef Pane last
+        if self.grid is None:
+            return start
+        self.grid.locate(end - 1, &last)
+        return self.grid.start_of(end, &last)
+
+    cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
+        cdef int64_t due = self.due, floor
+        cdef const int64_t* marks
+        cdef uint32_t guess
+        cdef Py_ssize_t i
+        if self.marks == NULL:
+            refuse("the rows lack their keys' watermarks")
+        for i in range(start, stop):
+            prefetch_slot(&self.roots, self.hashes[i + LOOKAHEAD])
+            guess = likely_id(&self.roots, self.hashes[i + LOOKAHEAD // 2])
+            prefetch(&self.groups.keys[guess])
+            prefetch(&self.sessions[guess])
+            self.catch_up(i)
+            floor, marks = self.watermark, self.marks + 2 * (self.rows.base + self.rows.rows[i])
+            self.placed[i] = 0
+            if likely(marks[0] != END):
+                self.reach(max(marks[0], floor), self.clock)
+                self.place_by_key(i)
+            self.reach(max(marks[1], floor), self.clock)
+            self.pass_windows(i, i + 1)
+            self.reach(floor, self.clock)
+            if unlikely(self.due != due or self.is_full()):
+                return i + 1
+        return stop
+
+    cdef inline int place_by_key(self, Py_ssize_t i) except -1 nogil:
+        self.pass_windows(i, i)
+        if self.grid is not None:
+            return self.place_on_grid(i)
+        self.place_one(i)
+        if self.early:
+            self.key_marks[self.placed[i]] = self.watermark
+        return 0
+
+    cdef int place_on_grid(self, Py_ssize_t i) except -1 nogil:
+        cdef int64_t time = self.times[i], end
+        cdef Pane* pane = &self.pane
+        if not likely(pane.start <= time < pane.end) and not self.grid.locate(time, pane):
+            pane.end = pane.start
+            if time < self.expiry:
+                return self.drop_late(i)
+            self.unassigned += 1
+            return 0
+        if pane.last_end <= self.expiry:
+            return self.drop_late(i)
+        self.partly_late += pane.first_end <= self.expiry
+        end = pane.first_end if pane.first_end > self.expiry else self.grid.end_after(pane, self.expiry)
+        while True:
+            self.place_in_window(i, end, pane.first_end == pane.last_end)
+            if end == pane.last_end:
+                return 0
+            end = self.grid.end_after(pane, end)
+
+    cdef inline int place_in_window(self, Py_ssize_t i, int64_t end, bint is_only) except -1 nogil:
+        cdef uint64_t* slot = self.slot_of(&self.keys[i], self.hashes[i])
+        cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0
+        if not group or self.sessions[group].end != end:
+            split(self.sessions, group, end - 1, end, &before, &rest)
+            if rest and self.sessions[rest].end == end:
+                group, rest = rest, self.sessions[rest].right
+            else:
+                group = self.create(&self.keys[i], end - 1, end)
+                self.open_windows += 1
+                self.sessions[group].fired = self.mode != FINAL and end <= self.watermark
+                self.schedule(group)
+                if self.early:
+                    self.key_marks[group] = self.watermark
+            self.sessions[group].left, self.sessions[group].right = before, rest
+            self.set_root(slot, self.hashes[i], group)
+        if likely(is_only and not self.sessions[group].fired):
+            self.placed[i] = group
+            return self.mark_changed(group)
+        self.flush(i)
+        self.update_one(i, group)
+        return self.fire(&group, 1, LATE) if self.sessions[group].fired else self.mark_changed(group)
+
+    cdef inline int pass_windows(self, Py_ssize_t i, Py_ssize_t placed) except -1 nogil:
+        """Fires and frees what the watermark has reached of row i's key. So many rows of the chunk have been placed."""
+        cdef uint64_t* slot = find_slot(&self.roots, self.groups.keys, &self.keys[i], self.hashes[i])
+        cdef uint32_t group, root = earliest(self.sessions, <uint32_t>slot[0])
+        if not root:
+            return 0
+        if self.mode != FINAL and self.sessions[root].end <= self.watermark:
+            root = self.fire_passed(root, placed)
+        while root and self.sessions[root].end <= self.expiry:
+            group, root = root, earliest(self.sessions, self.sessions[root].right)
+            self.close(group, placed)
+        if not root:
+            clear_slot(&self.roots, slot)
+            return 0
+        self.set_root(slot, self.hashes[i], root)
+        if self.early:
+            self.key_marks[root] = self.watermark
+        return 0
+
+    cdef uint32_t fire_passed(self, uint32_t root, Py_ssize_t placed) except 0 nogil:
+        """Gives the new root, which is the earliest."""
+        cdef uint32_t group = first_unfired(self.sessions, root)
+        cdef int64_t start
+        while group and self.sessions[group].end <= self.watermark:
+            start = self.sessions[group].start
+            root = splay(self.sessions, root, start, start + self.is_edge(start))
+            self.flush(placed)
+            self.sessions[group].fired = True
+            self.fire(&group, 1, ON_TIME)
+            group = first_unfired(self.sessions, root)
+        return earliest(self.sessions, root)
+
+    cdef int close(self, uint32_t group, Py_ssize_t placed) except -1 nogil:
+        self.sessions[group].timer = UNSET
+        self.closed[self.closed_count] = group
+        self.closed_count += 1
+        if self.closed_count < CHUNK:
+            return 0
+        self.flush(placed)
+        return self.free_closed()
+
+    cdef int free_closed(self) except -1 nogil:
+        cdef Py_ssize_t at, count = self.closed_count
+        if self.mode == FINAL and count:
+            self.show(self.closed, count, ON_TIME, 1)
+        for at in range(count):
+            self.forget_shown(self.closed[at], -1)
+        self.groups.destroy(self.closed, count)
+        self.open_windows, self.closed_count = self.open_windows - count, 0
+        return self.rebuild_timers() if count and self.timers.count > 2 * self.capacity else 0
+
+    cdef int end_chunk(self) except -1 nogil:
+        self.free_closed()
+        return SessionOperator.end_chunk(self)
+
+    cdef bint fire_due(self) except -1 nogil:
+        self.free_closed()
+        return SessionOperator.fire_due(self)
+
+    cdef int64_t mark_of(self, uint32_t group) noexcept nogil:
+        """If the floor has taken a key's earliest window, the floor is past that key's own watermark."""
+        cdef Cell* key = &self.groups.keys[group]
+        cdef uint32_t node = <uint32_t>find_slot(&self.roots, self.groups.keys, key, slot_hash(key, self.salt))[0]
+        while self.sessions[node].left:
+            node = self.sessions[node].left
+        return self.key_marks[node]
+
+    cdef int fire(self, const uint32_t* groups, Py_ssize_t count, int firing) except -1 nogil:
+        cdef int64_t floor = self.watermark
+        if firing == EARLY:
+            self.reach(max(floor, self.mark_of(groups[0])), self.clock)
+        SessionOperator.fire(self, groups, count, firing)
+        self.reach(floor, self.clock)
+        return 0
+
+    cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil:
+        cdef int64_t* starts = <int64_t*>self.starts.claim(8 * count)
+        cdef int64_t* ends = <int64_t*>self.ends.claim(8 * count)
+        cdef Py_ssize_t i
+        for i in range(count):
+            ends[i] = self.sessions[groups[i]].end
+            starts[i] = self.start_of(self.sessions[groups[i]].start, ends[i])
+        for i in range(count if self.dumping and self.early else 0):
+            self.watermarks.repeat(self.mark_of(groups[i]), 1)
+        return self.emit(groups, count, firing, diff)
+
+    cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
+        """Without early firings, a window has been shown just if its key's watermark has passed it."""
+        cdef int64_t floor = self.watermark
+        cdef int64_t mark = self.saved_mark if self.early else end if role == SHOWN else UNSET
+        if self.grid is not None and not self.grid.is_window(start, end):
+            refuse("a window does not fit the job's grid")
+        self.watermark = max(floor, mark)
+        SessionOperator.adopt(self, group, start if self.grid is None else end - 1, end, role)
+        self.watermark = floor
+        if self.early:
+            self.key_marks[group] = mark
+        return 0

@@ -1,0 +1,88 @@
+# See sessions.pyx.
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from engine._kernels.base.arithmetic cimport UNSET, next_multiple, unlikely
+from engine._kernels.base.heap cimport Entry, Heap, push
+from engine._kernels.base.lateness cimport expires_at
+from engine._kernels.base.wheel cimport Wheel, add_timer
+from engine._kernels.keys.cells cimport Cell
+from engine._kernels.keys.table cimport Table, fill_slot, find_slot, grow_table
+from engine._kernels.windows.operator cimport CHANGED, FINAL, SHOWN, Operator
+from engine._kernels.windows.trees cimport SessionState
+
+
+cdef class SessionOperator(Operator):
+    cdef int64_t gap            # 0 when each row brings its own
+    cdef int64_t within         # 0 for none
+    cdef SessionState* sessions      # by group
+    cdef Py_ssize_t capacity
+    cdef readonly Py_ssize_t open_windows
+    cdef Table roots
+    cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
+    cdef Heap changes           # sessions marked `changed`, and leftovers likewise
+    cdef bint midway_early      # `changes` holds the rest of an early firing, in order
+
+    cdef int follow_pool(self) except -1 nogil
+    cdef int place_one(self, Py_ssize_t i) except -1 nogil
+    cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil
+    cdef uint32_t absorb(self, uint32_t part, uint32_t* rest) except 0 nogil
+    cdef int rebuild_timers(self) except -1 nogil
+    cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil
+    cdef int fire(self, const uint32_t* groups, Py_ssize_t count, int firing) except -1 nogil
+    cdef int forget_shown(self, uint32_t group, int firing) except -1 nogil
+    cdef int expire(self, const uint32_t* groups, Py_ssize_t count) except -1 nogil
+    cdef int sort_changes(self) except -1 nogil
+
+    @cython.final
+    cdef int place_row(self, Py_ssize_t i, int64_t start, int64_t end) except -1 nogil
+
+    cdef inline uint32_t create(self, const Cell* key, int64_t start, int64_t end) except 0 nogil:
+        cdef uint32_t group = self.groups.create(key)
+        if unlikely(group >= self.capacity):
+            self.follow_pool()
+        self.sessions[group] = SessionState(start, end, UNSET, 0, 0, 0, False, False)
+        return group
+
+    cdef inline bint is_edge(self, int64_t time) noexcept nogil:
+        """Whether sessions that touch at this time stay apart."""
+        return unlikely(self.within != 0) and time % self.within == 0
+
+    cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
+        if unlikely(self.roots.count == self.roots.room):
+            grow_table(&self.usage, &self.roots)
+        return find_slot(&self.roots, self.groups.keys, key, hashed)
+
+    cdef inline void set_root(self, uint64_t* slot, uint32_t hashed, uint32_t root) noexcept nogil:
+        if slot[0] == 0:
+            fill_slot(&self.roots, slot, hashed, root)
+        else:
+            slot[0] = <uint64_t>hashed << 32 | root
+
+    cdef inline int64_t next_event(self, const SessionState* session) noexcept nogil:
+        """Final results count their timers against the expiry: a sum that saturates would lose their order."""
+        return expires_at(&self.lateness, session.end) if session.fired else session.end
+
+    cdef inline int schedule(self, uint32_t group) except -1 nogil:
+        cdef SessionState* session = &self.sessions[group]
+        cdef int64_t time = self.next_event(session)
+        if session.timer == UNSET or time < session.timer:
+            session.timer = time
+            if self.mode != FINAL:
+                self.due = min(self.due, time)
+            add_timer(&self.usage, &self.timers, Entry(time, group))
+        return 0
+
+    cdef inline int mark_changed(self, uint32_t group) except -1 nogil:
+        if self.early and not self.sessions[group].changed:
+            self.sessions[group].changed = True
+            push(&self.usage, &self.changes, 0, group)
+        return 0
+
+    cdef inline int64_t end_of(self, Py_ssize_t i) noexcept nogil:
+        """Of a row's own session."""
+        cdef int64_t end = self.times[i] + (self.gap if self.gap else self.gaps[i])
+        return min(end, next_multiple(self.times[i], self.within)) if unlikely(self.within != 0) else end
+
+    cdef inline int role_of(self, const SessionState* session) noexcept nogil:
+        return SHOWN if session.fired or (self.early and not session.changed) else CHANGED

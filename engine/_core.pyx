@@ -103,7 +103,8 @@ def scan(Scanner scanner not None, Batch batch not None, given, Py_ssize_t start
     if not 0 <= start <= last or (scanner.by_key and batch.marks is None):
         raise TypeError("the batch lacks those rows, or room for its marks")
     names = batch.keys if scanner.by_key else (batch.partitions,)
-    return scanner.scan(batch.times, batch.arrivals, names, codebook if stop is None else None, given_ticks, start, last)
+    codebook = codebook if stop is None else None
+    return scanner.scan(batch.times, batch.arrivals, names, codebook, given_ticks, start, last)
 
 
 cdef inline uint16_t key_group(const Cell* key) noexcept nogil:

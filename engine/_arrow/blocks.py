@@ -12,7 +12,7 @@ import pyarrow as pa
 from engine._errors import StateError
 
 
-class Extent(NamedTuple):
+class SavedBlock(NamedTuple):
     """Where a block lies."""
 
     path: str
@@ -83,7 +83,7 @@ class BlockWriter:
         self._size += len(data)
         self._checksum = zlib.crc32(data, self._checksum)
 
-    def add(self, content: pa.RecordBatch | bytes, *, compressed: bool = False) -> Extent:
+    def add(self, content: pa.RecordBatch | bytes, *, compressed: bool = False) -> SavedBlock:
         start, self._checksum = self._size, 0
         with storing_state(self._path.parent):
             if isinstance(content, bytes):
@@ -93,4 +93,4 @@ class BlockWriter:
                 with pa.ipc.new_stream(self, content.schema, options=options) as writer:  # type: ignore[arg-type]
                     writer.write_batch(content)
             self._file.flush()
-        return Extent(str(self._path), start, self._size - start, self._checksum)
+        return SavedBlock(str(self._path), start, self._size - start, self._checksum)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import row_bytes
 from engine._plan.plan import Plan
@@ -67,7 +67,7 @@ class _Sorted:
 class _RunPart(NamedTuple):
     first_arrival: int
     run: int
-    block: Extent
+    block: SavedBlock
 
 
 class ByArrival:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.blocks import BlockWriter, Extent
+from engine._arrow.blocks import BlockWriter, SavedBlock
 from engine._arrow.rows import join_batches, row_bytes, take_rows
 from engine._errors import StateError
 from engine._run.spill.buckets import grouped
@@ -75,7 +75,7 @@ class Pages(NamedTuple):
             yield rows
 
     def _block(self, name: str, *numbers: int) -> pa.RecordBatch:
-        return Extent(str(self.folder / name), *numbers).batch()
+        return SavedBlock(str(self.folder / name), *numbers).batch()
 
     def rows_of(self, page: Mapping[str, Any], schema: pa.Schema) -> pa.RecordBatch:
         """All that its blocks hold."""

@@ -180,7 +180,7 @@ def test_adaptive_keeps_its_loss_where_lags_grow_with_the_age_of_the_log():
 def test_adaptive_stands_still_while_the_log_is_young():
     times = np.arange(3000) * 10
     marks = marks_after_each("adaptive(1%)", log_of(np.where(np.arange(3000) % 2, np.maximum(times - 5000, 0), times)))
-    assert marks[1400] is None and 24_000 < marks[-1] <= 25_000
+    assert marks[1400] is None and marks[-1] == pytest.approx(times[-1] - 5000, abs=100)
 
 
 def test_adaptive_in_a_join_counts_the_rows_that_the_join_loses():

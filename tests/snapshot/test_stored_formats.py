@@ -26,7 +26,12 @@ def log_of(stored):
 
 @pytest.mark.parametrize(
     ("stored", "name"),
-    [(stored, name) for stored in VERSIONS for name in (JOBS if stored.name == "v1" else JOBS | PIPELINES)],
+    [
+        (stored, name)
+        for stored in VERSIONS
+        for name in (JOBS if stored.name == "v1" else JOBS | PIPELINES)
+        if (stored.name, name) != ("v1", "adaptive")
+    ],
 )
 def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
     job, log = (JOBS | PIPELINES)[name], log_of(stored)
@@ -37,6 +42,18 @@ def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
     got, wanted = (output_of(each.push(log[SAVED_AFTER:]), each.finish()) for each in (restored, steady))
     assert_same_output(job, got, wanted)
     assert counts_of(restored.stats) == counts_of(steady.stats)
+
+
+def test_an_adaptive_watermark_of_version_1_goes_on_from_where_it_stood():
+    """That version trusted a young log, so its watermarks are ahead of a new stream's."""
+    job, log = JOBS["adaptive"], log_of(VERSIONS[0])
+    restored = job.restore((VERSIONS[0] / "adaptive.snapshot").read_bytes())
+    before = {row["partition"]: row["watermark"] for row in rows_of(restored.partitions)}
+    assert before["user-3"] == 60 * 10**9
+    restored.push(log[SAVED_AFTER:])
+    assert all(row["watermark"] >= (before.get(row["partition"]) or 0) for row in rows_of(restored.partitions))
+    restored.finish()
+    assert (restored.stats.rows, restored.stats.open_windows) == (len(log), 0)
 
 
 @pytest.mark.parametrize("stored", VERSIONS[1:], ids=lambda path: path.name)

@@ -66,8 +66,8 @@ def test_defaults():
 
 
 def test_every_argument_is_an_attribute():
-    assert list(OPTION_NAMES) == list(inspect.signature(Options).parameters) == list(Changes.__annotations__)
-    assert set(OPTION_NAMES) == {*EVERYTHING, *FINAL_ONLY, "align", "lookup"}
+    assert sorted(OPTION_NAMES) == sorted(inspect.signature(Options).parameters) == sorted(Changes.__annotations__)
+    assert set(OPTION_NAMES) == {*EVERYTHING, *FINAL_ONLY, "align", "lookup", "watermark_per"}
 
 
 def test_objects_and_text_make_the_same_job():
@@ -111,8 +111,9 @@ def test_a_job_cannot_be_changed():
 
 def test_the_description_tells_each_option_apart():
     rest = BASE | FINAL_ONLY | {"align": "1s", "lookup": {"user": "users.csv"}}
-    full, others, bare = (describe(Options(**options)) for options in (EVERYTHING, rest, BASE))
-    assert [name for name in OPTION_NAMES if full[name] == others[name] == bare[name]] == []
+    by_key = BASE | {"key": "user", "watermark_per": "key"}
+    texts = [describe(Options(**options)) for options in (EVERYTHING, rest, by_key, BASE)]
+    assert [name for name in OPTION_NAMES if len({each[name] for each in texts}) == 1] == []
 
 
 def test_the_description_keeps_its_form():

@@ -42,7 +42,7 @@ def record():
     JOB.write(days[0], "waiting/out", checkpoint="waiting/saved", finish=False)
     with suppress(KeyboardInterrupt), observing(stop_midway):
         JOB.write("logs", "running/out", checkpoint="running/saved", checkpoint_every=50)
-    with mock.patch.multiple("engine._snapshot.pages", LEAST_BYTES=1, GROUPS_IN_RANGE=512):
+    with mock.patch.multiple("engine._snapshot.pages", LEAST_BYTES=2000, GROUPS_IN_RANGE=512):
         for count in (2, 3):
             KEEPING.write(days[:count], "paged/out", checkpoint="paged/saved", finish=False, keep_checkpoints=2)
     for lock in Path().rglob("*.lock"):

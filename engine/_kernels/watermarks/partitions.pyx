@@ -16,7 +16,7 @@ from engine._kernels.keys.table cimport (
 
 @cython.final
 cdef class Partitions:
-    """Names have columns so many bytes wide (-1 for text). With None, the log is one partition, known from the start."""
+    """Names have columns so many bytes wide (-1 for text). With None, the log is one partition, known at once."""
 
     def __cinit__(self, name_sizes, int64_t idle_after):
         self.idle_after = idle_after

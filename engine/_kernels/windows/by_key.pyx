@@ -1,6 +1,6 @@
 """Windows of any kind, where each key has a watermark of its own.
 
-A key's windows are a tree, as its sessions are. One of a grid stands there as the tick before its end, and merges with
+A key's windows are a tree, as its sessions are. One of a grid stands there as its last pane, and merges with
 no other. Each row brings its key's watermark from before it and after, and what that passes is fired from the front of
 the tree. Steps bring the floor, which is the least watermark of every key, and which the timers follow.
 """
@@ -59,8 +59,14 @@ cdef class ByKeyOperator(SessionOperator):
         cdef Pane last
         if self.grid is None:
             return start
-        self.grid.locate(end - 1, &last)
+        self.grid.recall(start, end, &last)
         return self.grid.start_of(end, &last)
+
+    cdef inline int64_t last_pane_start(self, int64_t end) noexcept nogil:
+        """Only for a window of the batch at hand: a calendar's grid knows no other."""
+        cdef Pane last
+        self.grid.locate(end - 1, &last)
+        return last.start
 
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due, floor
@@ -123,7 +129,7 @@ cdef class ByKeyOperator(SessionOperator):
             if rest and self.sessions[rest].end == end:
                 group, rest = rest, self.sessions[rest].right
             else:
-                group = self.create(&self.keys[i], end - 1, end)
+                group = self.create(&self.keys[i], self.last_pane_start(end), end)
                 self.open_windows += 1
                 self.sessions[group].fired = self.mode != FINAL and end <= self.watermark
                 self.schedule(group)
@@ -231,7 +237,7 @@ cdef class ByKeyOperator(SessionOperator):
         if self.grid is not None and not self.grid.is_window(start, end):
             refuse("a window does not fit the job's grid")
         self.watermark = max(floor, mark)
-        SessionOperator.adopt(self, group, start if self.grid is None else end - 1, end, role)
+        SessionOperator.adopt(self, group, start if self.grid is None else self.last_pane_start(end), end, role)
         self.watermark = floor
         if self.early:
             self.key_marks[group] = mark

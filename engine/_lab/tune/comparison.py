@@ -80,7 +80,7 @@ class Comparison:
     """The least delay that loses at most `max_loss`; None if that is past the longest duration, 292 years."""
     recommended: Strategy | None
     """What waits least and keeps the limits, `max_loss` on each half of the log. None if the others cannot be kept."""
-    per_key: Mapping[str, Any] | None
+    per_key: Mapping[str, Any] | None = None
     """If a watermark for each key needs a far shorter delay: its `options`, `late_share` and `wait_mean`."""
     settings: Mapping[str, str]
     """Lines to paste: `floodmark` for the recommendation, and `flink` and `spark` for a bound, where they apply."""

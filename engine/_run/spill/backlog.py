@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._arrow.rows import join_batches, plain
 from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
@@ -189,6 +189,6 @@ class Backlog(Keyed[Episode, Settled]):
         self._lowest_time, self._has_rows_behind, self._has_settled = END, False, True
         self._scratch.keep_only(self.buckets.paths)
 
-    def _late_rows(self, suspects: Extent, positions: Int64s) -> pa.Table:
+    def _late_rows(self, suspects: SavedBlock, positions: Int64s) -> pa.Table:
         schema = self._plan.late_schema
         return pa.Table.from_arrays(take_carried(suspects.batch(), positions, schema), schema=schema)

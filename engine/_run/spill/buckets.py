@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import int64_array
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._arrow.rows import join_batches, take_rows
 from engine._errors import StateError
 from engine._run.driver import drive_one
@@ -80,7 +80,7 @@ class Keyed(ABC, Generic[Passage, Yield]):
 class Bucket:
     low: int
     high: int
-    saved: list[tuple[str, Extent]] = field(default_factory=list)
+    saved: list[tuple[str, SavedBlock]] = field(default_factory=list)
     """By section, in the order in which they are to be loaded."""
 
 
@@ -116,7 +116,7 @@ class Buckets(Generic[Passage, Yield]):
         self._keyed, self._scratch = keyed, scratch
         edges = range(0, _core.KEY_GROUPS + 1, _core.KEY_GROUPS // FIRST_BUCKETS)
         self.all = list(saved) if len(saved) > 1 else [Bucket(low, high) for low, high in pairwise(edges)]
-        self._backlog: list[tuple[Passage, dict[int, dict[str, Extent]]]] = []
+        self._backlog: list[tuple[Passage, dict[int, dict[str, SavedBlock]]]] = []
         self.backlog_bytes = 0
         if len(saved) == 1:
             self.add_state((section, block.batch()) for section, block in saved[0].saved)
@@ -161,7 +161,7 @@ class Buckets(Generic[Passage, Yield]):
             yield number, rows if len(positions) == rows.num_rows else take_rows(rows, int64_array(positions))
 
     def put_off(self, passage: Passage, rows: Mapping[str, Sequence[pa.RecordBatch]]) -> None:
-        blocks = defaultdict[int, dict[str, Extent]](dict)
+        blocks = defaultdict[int, dict[str, SavedBlock]](dict)
         with self._scratch.writer() as writer:
             for section, batches in rows.items():
                 for number, share in self._shares(section, _whole(batches), self.all) if batches else ():

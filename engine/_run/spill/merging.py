@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import int64_array
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._arrow.rows import take_table
 from engine._plan.plan import Plan
 from engine._plan.timing import END
@@ -25,7 +25,7 @@ class Queues:
 
     def __init__(self, plan: Plan, scratch: Scratch) -> None:
         self._final, self._writer = plan.job.emit == "final", scratch.writer()
-        self._queues = defaultdict[int, list[tuple[tuple[int, int], int, Extent]]](list)
+        self._queues = defaultdict[int, list[tuple[tuple[int, int], int, SavedBlock]]](list)
 
     def add(self, queue: int, results: pa.Table) -> None:
         rows = max(results.num_rows * contract.OUTPUT_BYTES // _BLOCKS_IN_OUTPUT // max(results.nbytes, 1), 1)

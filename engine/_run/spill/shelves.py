@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of, view_of
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._arrow.rows import row_bytes, take_rows
 from engine._arrow.types import Array
 from engine._kernels.windows.operator import Role
@@ -26,7 +26,7 @@ def _in_blocks(state: pa.RecordBatch, order: Int64s, room: int) -> Iterator[tupl
 
 
 class _Shelved(NamedTuple):
-    block: Extent
+    block: SavedBlock
     first_start: int
     """Any of its rows before this have been taken back."""
     last_start: int
@@ -99,7 +99,7 @@ class DedupeShelf:
 
     def __init__(self, scratch: Scratch, room: int) -> None:
         self._scratch, self._room = scratch, room
-        self._shelved: list[tuple[Extent, Extent, int]] = []
+        self._shelved: list[tuple[SavedBlock, SavedBlock, int]] = []
         """The hashes, the rows and their highest time."""
 
     def shelve(self, state: pa.RecordBatch) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import numbers_of
-from engine._arrow.blocks import Extent
+from engine._arrow.blocks import SavedBlock
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
@@ -36,7 +36,7 @@ class Episode:
 
     steps: Steps
     """The last is that at its end."""
-    suspects: Extent | None
+    suspects: SavedBlock | None
     """The rows that may be late, as `late` would show them. Each notes its number there."""
     is_late: NDArray[np.bool_]
     for_tail: Steps

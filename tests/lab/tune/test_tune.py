@@ -176,10 +176,10 @@ def test_settings_for_other_engines():
     log = pa.table({'the "time"': pa.array([0, 2_500_001, 1], pa.timestamp("us"))})
     job = Job(time='the "time"', window="tumbling(1s)", allowed_lateness="1s", idle_after="1m")
     assert engine.tune(job, log, "bounded(1h)").settings == {
-        "floodmark": 'watermark = "bounded(500ms2us)"',
-        "flink": "WatermarkStrategy.forBoundedOutOfOrderness(Duration.ofMillis(501))"
-        ".withIdleness(Duration.ofMillis(60000))",
-        "spark": r'.withWatermark("the \"time\"", "1501 milliseconds")',
+        "floodmark": 'watermark = "bounded(600ms)"',
+        "flink": "WatermarkStrategy.<Event>forBoundedOutOfOrderness(Duration.ofMillis(600))"
+        ".withTimestampAssigner((event, timestamp) -> event.the__time_).withIdleness(Duration.ofMillis(60000))",
+        "spark": r'.withWatermark("the \"time\"", "1600 milliseconds")',
     }
 
 
@@ -202,11 +202,11 @@ def test_files_that_are_read_in_another_order(options, log, tmp_path):
     assert late == [job.replace(watermark=each).run(tmp_path).stats.late for each in strategies]
 
 
-def test_a_file_is_read_twice_and_threads_do_not_matter(path, monkeypatch):
+def test_a_file_is_read_three_times_and_threads_do_not_matter(path, monkeypatch):
     readings, pieces = [], FileSource.pieces
     monkeypatch.setattr(FileSource, "pieces", lambda *arguments: readings.append(1) or pieces(*arguments))
     one, four = (engine.tune(JOB, path, threads=threads).table for threads in (1, 4))
-    assert len(readings) == 2 * 2
+    assert len(readings) == 2 * 3
     assert one.drop(["rows_per_second", "peak_state_bytes"]) == four.drop(["rows_per_second", "peak_state_bytes"])
 
 

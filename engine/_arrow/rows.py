@@ -100,6 +100,15 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([nulls_of(0, type) for type in schema.types], schema=schema)
 
 
+def bytes_of(rows: pa.RecordBatch | pa.Table) -> int:
+    """As `nbytes`, which not every version of Arrow has for views."""
+    try:
+        return rows.nbytes
+    except pa.ArrowException:
+        batches = rows.to_batches() if isinstance(rows, pa.Table) else [rows]
+        return sum(row_bytes(batch) * batch.num_rows for batch in batches)
+
+
 def row_bytes(batch: pa.RecordBatch) -> int:
     """About what a row takes on average, once any dictionary has been looked up."""
     return math.ceil(sum(map(_value_bytes, batch.columns)))

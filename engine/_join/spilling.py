@@ -7,6 +7,7 @@ from itertools import chain
 from time import monotonic
 
 from engine import _core
+from engine._arrow.rows import bytes_of
 from engine._join.backlog import JoinBacklog
 from engine._join.results import JoinResult
 from engine._join.runtime import Arrival, JoinRuntime, JoinWork
@@ -128,7 +129,7 @@ class SpillingJoinRuntime(JoinRuntime):
 
     def load(self, held: HeldRows) -> None:
         for section, rows in (state := _by_section(held)) if self.plan is not None else ():
-            if self.shards[0].state_bytes + 2 * rows.nbytes > self._room:
+            if self.shards[0].state_bytes + 2 * bytes_of(rows) > self._room:
                 self._spill(chain([(section, rows)], state))
                 return
             self.shards[0].load([[rows] if name == section else [] for name in SIDES])

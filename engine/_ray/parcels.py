@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from engine._arrow.rows import bytes_of
 from engine._plan.plan import Plan
 from engine._run.portable import in_batches
 from engine._run.stages.contract import Dumps
@@ -31,7 +32,10 @@ class Parcel:
     @property
     def nbytes(self) -> int:
         parts = [self.steps, self.rows, self.suspects, self.origins, *chain.from_iterable(self.combined.values())]
-        return sum(part.nbytes for part in parts if part is not None)
+        sizes = (
+            bytes_of(each) if isinstance(each, pa.RecordBatch) else each.nbytes for each in parts if each is not None
+        )
+        return sum(sizes)
 
     def portions(self, plan: Plan) -> Iterator["Portion"]:
         for start, rows, steps in in_batches(plan, self.rows, self.steps):

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.blocks import BlockWriter, SavedBlock
-from engine._arrow.rows import join_batches, row_bytes, take_rows
+from engine._arrow.rows import bytes_of, join_batches, row_bytes, take_rows
 from engine._errors import StateError
 from engine._run.spill.buckets import grouped
 from engine._run.stages.contract import OnDisk
@@ -181,7 +181,7 @@ def _in_ranges(section: Section) -> Iterator[tuple[int, pa.RecordBatch]]:
     for batch in section.batches:
         ranges = dict(grouped(groups_of(batch) // np.uint16(GROUPS_IN_RANGE)))
         for number in sorted(waiting) if isinstance(section.batches, OnDisk) else ():
-            if number not in ranges or sum(each.nbytes for each, _ in waiting[number]) >= _MOST_PAGE_BYTES:
+            if number not in ranges or sum(bytes_of(each) for each, _ in waiting[number]) >= _MOST_PAGE_BYTES:
                 yield whole(number)
         for number, positions in ranges.items():
             waiting[number].append((batch, positions))

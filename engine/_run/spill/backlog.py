@@ -11,7 +11,7 @@ import pyarrow as pa
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.blocks import SavedBlock
-from engine._arrow.rows import join_batches, plain
+from engine._arrow.rows import bytes_of, join_batches, plain
 from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
@@ -99,7 +99,7 @@ class Backlog(Keyed[Episode, Settled]):
             late = pa.record_batch(columns, names=self._plan.late_schema.names)
             self._gathered_bytes += late.get_total_buffer_size()
         self._gathered.append(_Gathered(rows, suspects + self._gathered_rows, late))
-        self._gathered_bytes += rows.nbytes
+        self._gathered_bytes += bytes_of(rows)
 
     def _flush(self) -> None:
         if not self._gathered and not self._steps:

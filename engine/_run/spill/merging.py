@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import int64_array
 from engine._arrow.blocks import SavedBlock
-from engine._arrow.rows import take_table
+from engine._arrow.rows import bytes_of, take_table
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.spill.folder import Scratch
@@ -28,7 +28,7 @@ class Queues:
         self._queues = defaultdict[int, list[tuple[tuple[int, int], int, SavedBlock]]](list)
 
     def add(self, queue: int, results: pa.Table) -> None:
-        rows = max(results.num_rows * contract.OUTPUT_BYTES // _BLOCKS_IN_OUTPUT // max(results.nbytes, 1), 1)
+        rows = max(results.num_rows * contract.OUTPUT_BYTES // _BLOCKS_IN_OUTPUT // max(bytes_of(results), 1), 1)
         for batch in results.combine_chunks().to_batches(rows):
             watermarks, ends, _ = emit_order(pa.Table.from_batches([batch[:1]]), final=self._final)
             self._queues[queue].append(((int(watermarks[0]), int(ends[0])), queue, self._writer.add(batch)))

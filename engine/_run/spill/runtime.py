@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.rows import take_rows
+from engine._arrow.rows import bytes_of, take_rows
 from engine._arrow.types import Array
 from engine._kernels.windows.operator import Role
 from engine._plan.plan import Plan
@@ -189,7 +189,7 @@ class SpillingRuntime(Runtime):
         self._update_stats(self._status, shard.size)
         state = sections_of({section: dumps.get(section, ()) for section in shard.parts()})
         for section, rows in state:
-            if shard.size.state_bytes + 2 * rows.nbytes > self._room and rows.num_rows:
+            if shard.size.state_bytes + 2 * bytes_of(rows) > self._room and rows.num_rows:
                 del shard
                 self._spill(chain([(section, rows)], state))
                 return

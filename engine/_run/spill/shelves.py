@@ -120,7 +120,7 @@ class DedupeShelf:
             hashes = view_of(index.read(), np.uint64)
             near = wanted[np.searchsorted(wanted, hashes[0]) : np.searchsorted(wanted, hashes[-1], "right")]
             if len(found := near[hashes[np.searchsorted(hashes, near)] == near]):
-                yield take_rows(block.batch(), int64_array(np.flatnonzero(np.isin(hashes, found))))
+                yield take_rows(block.batch(), int64_array(np.flatnonzero(np.isin(hashes, found, kind="sort"))))
 
     def dump(self) -> Iterator[pa.RecordBatch]:
         return (block.batch() for _, block, _ in self._shelved)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import Int64s, int64_array, numbers_of, validity
-from engine._arrow.rows import take_table, whole_column
+from engine._arrow.rows import bytes_of, take_table, whole_column
 from engine._arrow.types import INT64
 from engine._kernels.windows.operator import Firing
 from engine._plan.outputs import FIRINGS
@@ -60,7 +60,7 @@ class Gathering:
 
     @property
     def held_bytes(self) -> int:
-        return sum(each.nbytes for each in self._held)
+        return sum(map(bytes_of, self._held))
 
     def take(self, deliveries: Sequence[Delivery], steps: Steps, *, in_parts: bool = False) -> Flow[pa.Table]:
         """Given the next delivery of every shard, and all the steps of the batch.

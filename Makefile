@@ -51,9 +51,9 @@ bench-quick: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 1
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 2
 
-# Tuning, the doctor, checkpoints, text formats, Kafka, Ray, Nexmark and, where they are installed, Flink and Bytewax.
+# Tuning, the doctor, checkpoints, spilling, text formats, Kafka, Ray, Nexmark and, where they are installed, Flink and Bytewax.
 bench-features: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints text_formats kafka following ray stream_engines)
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints spill text_formats kafka following ray stream_engines)
 	$(BIN)/python -m pytest benchmarks/test_nexmark.py --rows 5000000 --threads 1 --seconds 1
 	$(BIN)/python -m benchmarks.tune_chart
 

@@ -30,7 +30,7 @@ def log_of(stored):
         (stored, name)
         for stored in VERSIONS
         for name in (JOBS if stored.name == "v1" else JOBS | PIPELINES)
-        if name != "adaptive"
+        if (stored.name, name) != ("v1", "adaptive")
     ],
 )
 def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
@@ -44,9 +44,9 @@ def test_a_stored_snapshot_goes_on_as_if_it_had_never_stopped(stored, name):
     assert counts_of(restored.stats) == counts_of(steady.stats)
 
 
-@pytest.mark.parametrize(("stored", "known"), [(VERSIONS[0], {"user-3": 60 * 10**9}), (VERSIONS[1], {"user-1": None})])
-def test_an_earlier_adaptive_estimate_goes_on_from_where_it_stood(stored, known):
-    """It gave other watermarks than a new stream's."""
+def test_an_earlier_adaptive_estimate_goes_on_from_where_it_stood():
+    """Version 1 gave other watermarks than a new stream's."""
+    stored, known = VERSIONS[0], {"user-3": 60 * 10**9}
     job, log = JOBS["adaptive"], log_of(stored)
     restored = job.restore((stored / "adaptive.snapshot").read_bytes())
     before = {row["partition"]: row["watermark"] for row in rows_of(restored.partitions)}

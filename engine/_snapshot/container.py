@@ -14,7 +14,7 @@ from engine._arrow.arrays import buffer_of, int64_array
 from engine._arrow.rows import take_rows
 from engine._errors import StateError
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"FLOODMRK"
 _HEAD = struct.Struct("<8sII")
 """The magic, the version, and the header's length."""

@@ -21,7 +21,11 @@ def _from_1(header: Any, sections: list[Section]) -> Contents:
     return header | added | {"time": time, "counts": counts}, sections
 
 
-_MIGRATIONS = {1: _from_1}
+def _from_2(header: Any, sections: list[Section]) -> Contents:
+    return header, sections
+
+
+_MIGRATIONS = {1: _from_1, 2: _from_2}
 
 
 def up_to_date(version: int, header: Any, sections: list[Section]) -> Contents:

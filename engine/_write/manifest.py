@@ -13,7 +13,7 @@ from engine._snapshot.checks import typed
 from engine._snapshot.pages import PageTable, files_of
 from engine._write.tables import TABLES
 
-VERSION = 2
+VERSION = 3
 Status: TypeAlias = Literal["running", "waiting", "finished"]
 """A call is under way, or was cut short; it ended with `finish=False`; or it ended the log."""
 

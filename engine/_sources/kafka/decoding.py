@@ -23,7 +23,8 @@ from engine._sources.schemas import conform, merge_schemas, needed_positions
 from engine._sources.text.blocks import Block
 from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.json_lines import JsonLines
-from engine._sources.text.rows import ParsedBlock, TextPiece, new_column, schema_of, settle_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns
+from engine._sources.text.uses import new_column
 
 _HEAD_MESSAGES = 1024
 _SPELLINGS: dict[pa.DataType, str] = {pa.int64(): "^(0|-?[1-9][0-9]{0,18})$", pa.bool_(): "^(?i:true|false)$"}

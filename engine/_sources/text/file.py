@@ -20,7 +20,8 @@ from engine._sources.text.delimited import Delimited
 from engine._sources.text.documents import AsLines, is_document
 from engine._sources.text.json_lines import JsonLines
 from engine._sources.text.layouts import FieldPath, TextLayout
-from engine._sources.text.rows import ParsedBlock, TextPiece, new_column, schema_of, settle_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns
+from engine._sources.text.uses import new_column
 
 SURVEY_BYTES = 32 << 20
 """How much text is read ahead to settle types. The rows are kept, so nothing is parsed twice."""

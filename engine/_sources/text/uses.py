@@ -1,0 +1,47 @@
+"""Chooses how to read a column of a text file, from what the job does with it."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from engine._arrow.columns import column_type, search_fields
+from engine._arrow.types import is_text
+from engine._sources.contract import Needs
+from engine._sources.description import Files
+from engine._sources.text.cells import ColumnUse, TextColumn
+from engine._sources.text.layouts import same_name
+from engine._times.spelling import NULL_WORDS
+
+
+def new_column(name: str, files: Files, needs: Needs) -> TextColumn:
+    if name in needs.times:
+        use = ColumnUse.TIME
+    elif name in needs.numbers and name not in needs.labels:
+        use = ColumnUse.NUMBER
+    elif name in needs.ranked:
+        use = ColumnUse.RANKED
+    elif name in needs.labels:
+        use = ColumnUse.VALUE if name in needs.numbers else ColumnUse.LABEL
+    else:
+        use = ColumnUse.VALUE if name in needs.columns else ColumnUse.CARRIED
+    null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
+    computes = name in needs.numbers or name in needs.ranked
+    may_count = computes and use is ColumnUse.TIME
+    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
+    column = replace(column, is_paired=name in needs.paired, may_count=may_count)
+    given = dict(files.column_types)
+    pinned = same_name(name, given)
+    if pinned:
+        return replace(column, type=given[pinned[0]], pinned=True)
+    if (settled := settled_type(name, needs)) is not None:
+        return replace(column, type=settled)
+    is_worded = name in needs.worded and not computes and use is not ColumnUse.TIME
+    return replace(column, type=pa.string()) if is_worded else column
+
+
+def settled_type(name: str, needs: Needs) -> pa.DataType | None:
+    """The type that earlier files gave the column, if it is one that text is read as."""
+    if needs.schema is None or (path := search_fields(needs.schema, name)) is None:
+        return None
+    type = column_type(needs.schema, path)
+    return pa.string() if is_text(type) else type if type in (pa.bool_(), pa.int64(), pa.float64()) else None

@@ -59,6 +59,7 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
         return 0
 
     def wants_split(self) -> bool:
+        """The driver calls `split` at most once between two scans, so this may still be true afterwards."""
         return False
 
     def split(self) -> None:

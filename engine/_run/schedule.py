@@ -53,6 +53,8 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         self._item_bytes = AHEAD_BYTES // 4
         """What a read that is under way is expected to bring. One small item says little of the next."""
         self._listing = self._listed = self._scanning = self._paused = self._stopping = False
+        self._has_split = False
+        """Whether the state has been split since the last scan."""
         self._count_branches()
         self._input_failure: BaseException | None = None
         self._failure: BaseException | None = None
@@ -93,8 +95,9 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 quiet = not self._in_flight and not self._scanning
                 if quiet and self._input_failure is not None:
                     raise self._input_failure
-                if quiet and self._program.wants_split():
+                if quiet and self._split_is_due():
                     self._program.split()
+                    self._has_split = True
                     self._count_branches()
                     self._changed.notify_all()
                 task = self._claim_task(0)
@@ -104,6 +107,13 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                     self._changed.wait()
                     continue
             task()
+
+    def _split_is_due(self) -> bool:
+        """A split holds back the next scan, and one split is all that a scan waits for.
+
+        The program may want another at once, as when state that has come back from disk is large enough for shards.
+        """
+        return not self._has_split and self._program.wants_split()
 
     def _take_oldest(self) -> tuple[Work, list[Applied], Phase]:
         oldest = self._in_flight[0]
@@ -150,8 +160,8 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         if self._input_failure is not None:
             return None
         blocked = self._scanning or self._paused or len(self._in_flight) >= self._most_scanned
-        if parts and parts[0].ready and not blocked and not self._program.wants_split():
-            self._scanning = True
+        if parts and parts[0].ready and not blocked and not self._split_is_due():
+            self._scanning, self._has_split = True, False
             self._items_ahead -= 1
             return partial(self._scan, *parts[0].ready.popleft())
         room = (

@@ -8,9 +8,10 @@ import pyarrow as pa
 from engine._errors import JobError
 from engine._spec.grammar import column_name
 from engine._spec.quantities import show
+from engine._spec.redaction import redacted_repr
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Lookup:
     """A table to look a column's values up in: any source that can be read twice.
 
@@ -41,12 +42,15 @@ class Lookup:
     def __hash__(self) -> int:
         return hash(self.on)
 
+    def __repr__(self) -> str:
+        return f"Lookup(source={redacted_repr(self.source)}, on={self.on!r})"
+
 
 def parse_lookup(value: object) -> Lookup:
     """TOML gives a table of `source` and `on`."""
     if isinstance(value, Mapping) and isinstance(value.get("source"), str):
-        for name in value.keys() - {"source", "on"}:
-            raise JobError(f"A lookup has a source and an on, and no {show(name)}.")
+        if unknown := [name for name in value if name not in ("source", "on")]:
+            raise JobError(f"A lookup has a source and an on, and no {show(unknown[0])}.")
         return Lookup(**value)
     return value if isinstance(value, Lookup) else Lookup(value)
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import re
 import reprlib
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import numpy as np
 
 from engine._errors import JobError
 from engine._kernels.text.times import parse_literal
+from engine._spec.redaction import redacted, redacted_repr
 from engine._times.zone_names import named_zone
 from engine._times.zones import zone_info
 
@@ -55,7 +57,18 @@ _EPOCH = datetime(1970, 1, 1)
 _LAST_SECOND = (datetime.max - _EPOCH) // timedelta(seconds=1)
 _MICROSECOND = timedelta(microseconds=1)
 
-_brief = reprlib.Repr()
+
+class _BriefRepr(reprlib.Repr):
+    """Masks credentials before it cuts a value short, as a cut URI can no longer be told apart."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redacted(text), level)
+
+    def repr_instance(self, value: object, level: int) -> str:
+        return redacted_repr(value) if isinstance(value, os.PathLike) else super().repr_instance(value, level)
+
+
+_brief = _BriefRepr()
 _brief.maxstring = _brief.maxother = 80
 
 

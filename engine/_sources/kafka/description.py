@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from engine._errors import JobError, suggest
 from engine._sources.description import parse_column_types
+from engine._spec import redaction
 from engine._spec.attributes import set_attributes
 from engine._spec.quantities import Instant, InstantLike, parse_instant, show
 
@@ -96,8 +97,10 @@ def _bound(given: object, name: str, words: tuple[str, ...]) -> Bound:
 
 
 def without_secrets(text: object, kafka: Kafka) -> str:
-    """For whatever a library says, which may quote its settings."""
-    shown = re.sub(r"(?<=://)[^/\s]*@", "***@", str(text))
-    for secret in sorted((str(value) for key, value in kafka.config.items() if _SECRET.search(key)), key=len)[::-1]:
-        shown = shown.replace(secret, "***") if secret else shown
-    return shown.rstrip(".")
+    """Masks the secrets of the topic's settings in a library's message, which may quote them."""
+    settings = {key: str(value) for key, value in kafka.config.items()}
+    urls = [value for key, value in settings.items() if key.endswith(("url", "proxy"))]
+    addresses = [address for listed in urls for address in re.split(r",\s*(?=https?://)", listed)]
+    secrets = [value for key, value in settings.items() if _SECRET.search(key)]
+    secrets += [value.partition(":")[2] for key, value in settings.items() if key.endswith("user.info")]
+    return redaction.without_secrets(text, addresses, secrets).rstrip(".")

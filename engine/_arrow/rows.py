@@ -9,20 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import is_true, nulls_of, view_of
+from engine._arrow.layouts import laid_out, plain_type, takeable_type
 from engine._arrow.types import Array, is_bytes, is_text, narrowed
+
+_SAMPLES, _SAMPLE_ROWS = 4, 64
+_PLAIN_IDS = {each.id for each in (pa.int64(), pa.int32(), pa.float64(), pa.bool_(), pa.string(), pa.timestamp("s"))}
+"""Most columns have one of these types, and are known to be plain at once."""
 
 
 def plain(array: Array) -> Array:
-    """The same values in a layout that Arrow's compute functions all take: no dictionary, runs or views."""
-    if isinstance(array, pa.DictionaryArray):
-        return plain(array.dictionary).take(array.indices)
-    if pa.types.is_run_end_encoded(array.type):
-        return plain(pc.run_end_decode(array))  # type: ignore[attr-defined]
-    if pa.types.is_string_view(array.type):
-        return array.cast(pa.large_string())
-    if pa.types.is_binary_view(array.type):
-        return array.cast(pa.large_binary())
-    return array
+    """The same values in a layout that Arrow's compute functions all take: see `plain_type`."""
+    type = array.type
+    return array if type.id in _PLAIN_IDS else laid_out(array, plain_type(type))
 
 
 def take_rows(batch: pa.RecordBatch, indices: Array) -> pa.RecordBatch:
@@ -43,7 +41,9 @@ def take_table(table: pa.Table, indices: Array) -> pa.Table:
     try:
         return table.take(indices)
     except pa.ArrowNotImplementedError:
-        return pa.Table.from_batches([take_rows(join_batches(table.to_batches()), indices)])
+        return pa.Table.from_batches(
+            [take_rows(join_batches(table.to_batches() or [empty_batch(table.schema)]), indices)]
+        )
 
 
 def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
@@ -51,19 +51,7 @@ def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
     try:
         return pc.take(array, indices, boundscheck=checked)
     except pa.ArrowNotImplementedError:
-        pass
-    kind = array.type
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return plain(array).take(indices).cast(kind)
-    if isinstance(array, pa.ExtensionArray):
-        return pa.ExtensionArray.from_storage(array.type, take(array.storage, indices))
-    if isinstance(array, pa.StructArray):
-        children = [take(array.field(index), indices) for index in range(kind.num_fields)]
-        absent = array.is_null().take(indices).fill_null(True)
-        return pa.StructArray.from_arrays(children, fields=list(kind), mask=absent)
-    # What is left is rare (lists of views, runs), and slices work for every type.
-    rows = [nulls_of(1, kind) if index is None else array.slice(index, 1) for index in indices.to_pylist()]
-    return pa.concat_arrays(rows or [array.slice(0, 0)])
+        return laid_out(pc.take(laid_out(array, takeable_type(array.type)), indices), array.type)
 
 
 def null_unless(array: Array, condition: Array) -> Array:
@@ -121,6 +109,11 @@ def _value_bytes(array: Array) -> float:
         return 0
     if isinstance(array, pa.StructArray):
         return sum(map(_value_bytes, array.flatten()))
+    if array.type.num_fields and plain_type(array.type) != array.type:
+        # Arrow would count the buffers that the items share with other rows, and not what they refer to.
+        starts = range(0, len(array), max(len(array) // _SAMPLES, _SAMPLE_ROWS))
+        samples = [plain(array.slice(start, _SAMPLE_ROWS)) for start in starts]
+        return sum(_value_bytes(each) * len(each) for each in samples) / sum(map(len, samples))
     if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
         # A slice keeps all of its parent's characters, so the lengths in some of its views are asked.
         lengths = view_of(array.buffers()[1], np.uint8)[16 * array.offset :][: 16 * len(array)].view(np.int32)[::4]
@@ -142,8 +135,16 @@ def with_large_offsets(array: Array) -> Array:
 
 def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     """A copy, which holds no more of any buffer than its rows."""
-    joined: pa.RecordBatch = pa.concat_batches(batches)  # type: ignore[attr-defined]
-    return joined
+    schema = batches[0].schema
+    types = {at: takeable_type(type) for at, type in enumerate(schema.types) if type.id not in _PLAIN_IDS}
+    if all(type == schema.field(at).type for at, type in types.items()):
+        return pa.concat_batches(batches)  # type: ignore[attr-defined, no-any-return]
+    # Views that Arrow joins keep every buffer of every batch.
+    columns = [
+        laid_out(pa.concat_arrays([laid_out(each.column(at), types.get(at, type)) for each in batches]), type)
+        for at, type in enumerate(schema.types)
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def one_batch(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

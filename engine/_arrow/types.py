@@ -33,7 +33,11 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def logical_type(type: pa.DataType) -> pa.DataType:
-    """The type of a column's values, whatever their encoding."""
+    """The type of a column's values, with no dictionary or runs at any depth."""
+    return mapped_types(type, _decoded_type)
+
+
+def _decoded_type(type: pa.DataType) -> pa.DataType:
     while pa.types.is_dictionary(type) or pa.types.is_run_end_encoded(type):
         type = type.value_type
     return type
@@ -52,24 +56,36 @@ def duration_type(unit: str) -> pa.DataType:
 
 
 def inner_fields(type: pa.DataType) -> list[Field]:
-    """Those of a struct, the item of a list, or the key and the item of a map."""
+    """The fields of a struct or a union, the item of a list, or the key and the item of a map."""
+    if not type.num_fields or pa.types.is_run_end_encoded(type):
+        return []
     if pa.types.is_map(type):
         return [type.key_field, type.item_field]
-    return [type.field(index) for index in range(type.num_fields)] if pa.types.is_struct(type) or is_list(type) else []
+    return [type.field(index) for index in range(type.num_fields)]
 
 
 def with_inner_fields(type: pa.DataType, fields: list[Field]) -> pa.DataType:
+    if not fields:
+        return type
     if pa.types.is_struct(type):
         return pa.struct(fields)
     if pa.types.is_map(type):
-        return cast(Callable[..., pa.DataType], pa.map_)(*fields)
+        return cast(Callable[..., pa.DataType], pa.map_)(*fields, keys_sorted=type.keys_sorted)
+    if isinstance(type, pa.UnionType):
+        return cast(Callable[..., pa.DataType], pa.union)(fields, type.mode, type.type_codes)
     if pa.types.is_fixed_size_list(type):
         return cast(pa.DataType, pa.list_(fields[0], type.list_size))
-    return pa.large_list(fields[0]) if pa.types.is_large_list(type) else pa.list_(fields[0]) if fields else type
+    if is_list_view(type):
+        return pa.list_view(fields[0]) if pa.types.is_list_view(type) else pa.large_list_view(fields[0])
+    return pa.large_list(fields[0]) if pa.types.is_large_list(type) else pa.list_(fields[0])
 
 
 def is_list(type: pa.DataType) -> bool:
     return bool(pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type))
+
+
+def is_list_view(type: pa.DataType) -> bool:
+    return bool(pa.types.is_list_view(type) or pa.types.is_large_list_view(type))
 
 
 def decimal_type(precision: int, scale: int) -> pa.DataType:
@@ -86,7 +102,8 @@ def as_decimal(type: pa.DataType) -> Any:
 def mapped_types(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """`change` is applied at every depth, from the outside in."""
     type = change(type)
-    inner = inner_fields(type)
+    if not (inner := inner_fields(type)):
+        return type
     changed = [field.with_type(mapped_types(field.type, change)) for field in inner]
     return type if changed == inner else with_inner_fields(type, changed)
 

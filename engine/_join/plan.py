@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import int64_array, nulls_of
+from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
+from engine._arrow.layouts import plain_type
 from engine._arrow.rows import empty_batch, plain
 from engine._arrow.types import INT64, Array, is_number, is_text, timestamp_type
 from engine._errors import InputError, suggest
 from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
+from engine._join.store import saved_schema
 from engine._plan.needs import needs_of
 from engine._plan.outputs import check_condition
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, finest
 from engine._plan.values import Values
-from engine._sources.schemas import widen
+from engine._sources.schemas import cast_column, widen
 from engine._spec.combinations import BOUNDS
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_after
 from engine._spec.matches import Asof, Interval, durations_of
@@ -48,6 +51,7 @@ class JoinPlan:
         self._keeps_times = self.window is not None and job_after(join) is not None
         """A held row has the time of its window, and `then` needs its own."""
         self.stored = [self._stored_schema(carriage) for carriage in self.carriages]
+        self._types = [carriage.schema.types for carriage in self.carriages]
         self.shows_right = join.how not in ("semi", "anti")
         self.shows_unmatched = join.how in ("left", "full", "anti"), join.how in ("right", "full")
         named = self._names()
@@ -86,7 +90,7 @@ class JoinPlan:
         self.rows_at_once = max(_ENTRIES_AT_ONCE // overlap, 1) if self.window else END
 
     def _stored_schema(self, carriage: Carriage) -> pa.Schema:
-        keys = [plain(nulls_of(0, key.type)).type for key in self.keys]
+        keys = [plain_type(key.type) for key in self.keys]
         types = [*keys, *carriage.stored.types[len(keys) :]]
         types[len(carriage.schema) : len(carriage.schema)] = [INT64] * self._keeps_times
         return pa.schema([(f"key{n}" if n < len(keys) else f"column{n}", type) for n, type in enumerate(types)])
@@ -107,7 +111,7 @@ class JoinPlan:
 
     def type_of(self, origin: Origin) -> pa.DataType:
         if origin.kind == "side":
-            return self.carriages[origin.side].schema.types[origin.position]
+            return self._types[origin.side][origin.position]
         return self.keys[origin.position].type if origin.kind == "key" else self.timing.type
 
     def _plan_condition(self, named: dict[str, Origin]) -> dict[str, Origin]:
@@ -152,20 +156,46 @@ class JoinPlan:
 
     def admitted(self, side: int, cargo: Cargo) -> Cargo:
         """With the keys and the ticks that both sides share."""
-        columns, times, factor = cargo.columns.columns, cargo.times, self._ticks[side] // self.timing.tick
-        if (factor > 1 or self.window) and len(times):
-            if int(times.min()) * factor < self.timing.lowest or int(times.max()) * factor > self.timing.highest:
-                raise InputError(
-                    f"The {SIDES[side]} side has a time that the join cannot count in {self.timing.unit}, as it must. "
-                    "Check the unit of its times, or set such rows aside with valid_range."
-                )
-            times = times * factor if factor > 1 else times
+        columns = cargo.columns.columns
+        times = self._scaled(side, cargo.times, self._ticks[side] // self.timing.tick)
         for position, type in enumerate(self.stored[side].types[: len(self.keys)]):
             columns[position] = self._widened(side, position, columns[position], type)
         if self._keeps_times:
             columns.insert(self.time_position(side), int64_array(times))
         names = self.stored[side].names[: len(columns)]
         return Cargo(pa.record_batch(columns, names=names) if columns else cargo.columns, times)
+
+    def readmitted(self, side: int, held: pa.RecordBatch, earlier: "JoinPlan") -> pa.RecordBatch:
+        """Bring dumped rows of an earlier plan to this plan's columns, key types and ticks. New columns are null."""
+        *before, times, matched = held.columns
+        factor, types = earlier.timing.tick // self.timing.tick, self.stored[side].types
+        keys, names = len(self.keys), self.carriages[side].schema.names
+        carried = dict(zip(earlier.carriages[side].schema.names[keys:], before[keys:], strict=False))
+        columns = [self._widened(side, position, before[position], types[position]) for position in range(keys)]
+        columns += (
+            plain(cast_column(carried[name], type)) if name in carried else nulls_of(len(held), type)
+            for name, type in zip(names[keys:], types[keys:], strict=False)
+        )
+        hidden = before[earlier.time_position(side) :]
+        if self._keeps_times:
+            hidden[0] = int64_array(self._scaled(side, numbers_of(hidden[0], np.int64), factor))
+        ticks = numbers_of(times, np.int64)
+        if self.window is None:
+            ticks = self._scaled(side, ticks, factor)
+        elif factor > 1:  # A window join holds a row at the last tick of its window.
+            ticks = self._scaled(side, ticks + 1, factor) - 1
+        columns += [*hidden, int64_array(ticks), matched]
+        return pa.RecordBatch.from_arrays(columns, schema=saved_schema(self.stored[side]))
+
+    def _scaled(self, side: int, times: Int64s, factor: int) -> Int64s:
+        if not (factor > 1 or self.window) or not len(times):
+            return times
+        if int(times.min()) * factor < self.timing.lowest or int(times.max()) * factor > self.timing.highest:
+            raise InputError(
+                f"The {SIDES[side]} side has a time that the join cannot count in {self.timing.unit}, as it must. "
+                "Check the unit of its times, or set such rows aside with valid_range."
+            )
+        return times * factor if factor > 1 else times
 
     def time_position(self, side: int) -> int:
         """Of a window join's own times among the stored columns."""

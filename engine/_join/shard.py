@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of, numbers_of
+from engine._arrow.layouts import laid_out
 from engine._arrow.rows import plain
 from engine._arrow.types import Array
 from engine._join.plan import ORDER, JoinPlan, Origin
@@ -208,8 +209,7 @@ class JoinShard:
         side = RIGHT if origin.kind == "key" and run.chunks[LEFT] is None else origin.side
         if (chunk := run.chunks[side]) is None:
             return nulls_of(run.pairs.shape[1], type)
-        values = chunk.take(origin.position, run.positions[side])
-        return values if values.type == type else values.cast(type)
+        return laid_out(chunk.take(origin.position, run.positions[side]), type)
 
     def _batch(self, run: _Stretch, columns: Mapping[str, Origin]) -> pa.RecordBatch:
         arrays = [self._column(run, origin) for origin in columns.values()]

@@ -31,7 +31,7 @@ def named_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
 
 def spelling_of(job: Options) -> Spelling:
     columns = frozenset(time_columns(job).values())
-    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous, columns=columns)
+    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous or "invalid", columns=columns)
 
 
 def needs_of(job: Options, threads: int = 1) -> Needs:

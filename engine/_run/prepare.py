@@ -85,7 +85,7 @@ class _Binding:
         self.gap = None if gap is None else typed_getter(schema, gap, plan.types[gap])
         self.texts = {name: raw_getter(schema, name) for name in plan.meanings}
         self.values = {name: value_getter(schema, name, values) for name, values in plan.values.items()}
-        self.carrier = Carrier(raw, plan.carried, everything=job.keep is True)
+        self.carrier = Carrier(raw, plan.carried)
 
 
 def _without_tombstones(rows: int, wanted: Array | None, broken: dict[int, str]) -> tuple[Array | None, dict[int, str]]:

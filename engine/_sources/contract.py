@@ -57,7 +57,7 @@ class Needs:
     batch_rows: int = 2 * BATCH_ROWS
     """The most rows of a file to decode at a time."""
     schema: pa.Schema | None = None
-    """The types that earlier files of the same log have settled, to which these files are held."""
+    """The types that earlier rows of the same log have had. These rows start from them, and may widen them."""
     sieve: Sieve | None = None
     """The job drops every row that it excludes."""
     fallbacks: Mapping[str, "Needs"] = field(default_factory=dict)
@@ -66,6 +66,10 @@ class Needs:
     """Those of `columns` that the job can do without."""
     places: Mapping[str, Place] = field(default_factory=dict)
     """Where in the job's texts columns are named."""
+    awaited: frozenset[str] = frozenset()
+    """Those of `columns` that are null, and no mistake, if the log lacks them so far and may still get them."""
+    is_growing: bool = False
+    """Whether later calls will bring more rows."""
 
     @property
     def required(self) -> list[str]:
@@ -283,7 +287,10 @@ class Source(ABC):
     """An opened log."""
 
     schema: pa.Schema | None
-    """The logical schema of every chunk; a chunk may dictionary-encode any column. None when there are no batches."""
+    """The logical schema of the first chunks, or None when there are no batches.
+
+    A later chunk may have wider types or more columns, and any chunk may dictionary-encode a column.
+    """
     rereadable: bool = False
     files: Sequence[FileMark] = ()
     """In reading order. Empty for sources that are not files."""
@@ -302,6 +309,10 @@ class Source(ABC):
     def lag(self) -> Mapping[int, int]:
         """By partition, the messages that the latest reading has yet to give."""
         return {}
+
+    def widen(self, schema: pa.Schema) -> None:
+        """Read the rows that are yet to come in at least these types, which hold those of `self.schema`."""
+        self.schema = schema
 
     @abstractmethod
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:

@@ -5,6 +5,7 @@ seed has categories of its own, and a hundred of them: the dictionaries of two s
 """
 
 import random
+from contextlib import suppress
 from functools import cache, lru_cache
 
 import duckdb
@@ -38,9 +39,14 @@ _DUCKDB = {
     "duckdb json": "to_json(words)",
     "duckdb union": "CASE WHEN n > 4 THEN n::UNION(n BIGINT, w VARCHAR) ELSE word::UNION(n BIGINT, w VARCHAR) END",
 }
-_DUCKDB_VIEWS = "arrow_output_version = '1.4'", "produce_arrow_string_view = true", "arrow_output_list_view = true"
+_SETTINGS = {
+    "": (),
+    " as views": ("arrow_output_version = '1.4'", "produce_arrow_string_view = true", "arrow_output_list_view = true"),
+    " as extensions": ("arrow_lossless_conversion = true",),
+}
 _PANDAS = ("pandas categorical", "pandas list", "pandas struct of categoricals", "pandas list of categoricals")
-KINDS = (*_POLARS, *_PANDAS, *_DUCKDB, *(f"{name}, as views" for name in _DUCKDB), "runs of lists")
+KINDS = (*_POLARS, *_PANDAS, *_DUCKDB, *(f"{name} as views" for name in _DUCKDB))
+KINDS += ("duckdb uuid as extensions", "duckdb json as extensions", "runs of lists")
 WRITABLE = tuple(kind for kind in KINDS if "union" not in kind)
 """Parquet has no unions."""
 kinds, writable_kinds = st.sampled_from(KINDS), st.sampled_from(WRITABLE)
@@ -79,12 +85,11 @@ def _from_pandas(kind, rows):
 
 
 @cache
-def _from_duckdb(seed, as_views):
+def _from_duckdb(seed, settings):
     with duckdb.connect(config={"threads": 1}) as connection:
         connection.execute(f"CREATE TYPE kind AS ENUM {tuple(_words(seed))}")
-        known = {name for (name,) in connection.sql("SELECT name FROM duckdb_settings()").fetchall()}
-        for setting in (*_DUCKDB_VIEWS, "arrow_lossless_conversion = true") if as_views else ():
-            if setting.split()[0] in known:
+        for setting in settings:
+            with suppress(duckdb.CatalogException):  # Older versions lack some.
                 connection.execute(f"SET {setting}")
         columns = ", ".join(f'{sql} AS "{name}"' for name, sql in _DUCKDB.items())
         return pa.table(connection.from_arrow(_values(seed)).project(columns))
@@ -100,8 +105,8 @@ def pool(kind, seed=0):
         return _from_pandas(kind, rows)
     if kind == "runs of lists":
         return pa.RunEndEncodedArray.from_arrays(range(2, POOL + 1, 2), rows["words"].chunk(0)[: POOL // 2])
-    name, as_views, _ = kind.partition(", as views")
-    return _from_duckdb(seed, bool(as_views))[name].chunk(0)
+    name = kind.partition(" as ")[0]
+    return _from_duckdb(seed, _SETTINGS[kind.removeprefix(name)])[name].chunk(0)
 
 
 def exported(kind, rows, seed=0):

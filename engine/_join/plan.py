@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of, validity
 from engine._arrow.layouts import plain_type
 from engine._arrow.rows import empty_batch, plain
-from engine._arrow.types import INT64, Array, is_number, is_text, timestamp_type
+from engine._arrow.types import INT64, Array, timestamp_type
 from engine._errors import InputError, suggest
 from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
 from engine._join.store import saved_schema
+from engine._plan.keys import IncomparableError, KeyMatch
 from engine._plan.needs import needs_of
 from engine._plan.outputs import check_condition
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, finest
-from engine._plan.values import Values
-from engine._sources.schemas import cast_column, widen
+from engine._sources.schemas import cast_column
 from engine._spec.combinations import BOUNDS
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_after
 from engine._spec.matches import Asof, Interval, durations_of
@@ -46,7 +46,7 @@ class JoinPlan:
 
     def __init__(self, join: JoinOptions, sides: Sequence[SideRun]) -> None:
         self.join, self.carriages = join, [side.carriage for side in sides]
-        self.keys = [Values(_key_type(sides, position)) for position in range(len(join.left.key))]
+        self.keys = [_key_match(sides, position) for position in range(len(join.left.key))]
         self._plan_times(sides)
         self._keeps_times = self.window is not None and job_after(join) is not None
         """A held row has the time of its window, and `then` needs its own."""
@@ -158,8 +158,8 @@ class JoinPlan:
         """With the keys and the ticks that both sides share."""
         columns = cargo.columns.columns
         times = self._scaled(side, cargo.times, self._ticks[side] // self.timing.tick)
-        for position, type in enumerate(self.stored[side].types[: len(self.keys)]):
-            columns[position] = self._widened(side, position, columns[position], type)
+        for position in range(len(self.keys)):
+            columns[position] = self._widened(side, position, columns[position])
         if self._keeps_times:
             columns.insert(self.time_position(side), int64_array(times))
         names = self.stored[side].names[: len(columns)]
@@ -171,7 +171,7 @@ class JoinPlan:
         factor, types = earlier.timing.tick // self.timing.tick, self.stored[side].types
         keys, names = len(self.keys), self.carriages[side].schema.names
         carried = dict(zip(earlier.carriages[side].schema.names[keys:], before[keys:], strict=False))
-        columns = [self._widened(side, position, before[position], types[position]) for position in range(keys)]
+        columns = [self._widened(side, position, before[position]) for position in range(keys)]
         columns += (
             plain(cast_column(carried[name], type)) if name in carried else nulls_of(len(held), type)
             for name, type in zip(names[keys:], types[keys:], strict=False)
@@ -201,19 +201,27 @@ class JoinPlan:
         """Of a window join's own times among the stored columns."""
         return len(self.carriages[side].schema)
 
-    def _widened(self, side: int, position: int, keys: Array, type: pa.DataType) -> Array:
+    def _widened(self, side: int, position: int, keys: Array) -> Array:
+        """A key is held as it is shown, so both sides' keys must fit one type."""
+        match = self.keys[position]
         try:
-            return keys if keys.type == type else keys.cast(type)
+            widened = match.widened(keys)
+            if widened.null_count > keys.null_count:
+                lost = np.flatnonzero(validity(keys) & ~validity(widened))[0]
+                raise pa.ArrowInvalid(f"{keys[int(lost)].as_py()!r:.80}")
+            if pa.types.is_temporal(match.compared):  # Text may turn out to be times of the other kind.
+                match.comparable(keys)
         except pa.ArrowException as error:
             names = self.join.left.key[position], self.join.right.key[position]
             raise InputError(
-                f"The left key {names[LEFT]!r} and the right key {names[RIGHT]!r} are compared as {type}, which cannot "
-                f"hold a value of the {SIDES[side]} side: {error}. Give both one type, in columns."
+                f"The left key {names[LEFT]!r} and the right key {names[RIGHT]!r} are compared as {match.compared}, "
+                f"which cannot hold a value of the {SIDES[side]} side: {error}. Give both one type, in columns."
             ) from None
+        return widened
 
     def key_arrays(self, columns: pa.RecordBatch) -> list[Array]:
         """As the kernels take them."""
-        return [values.adapt(columns.column(position)) for position, values in enumerate(self.keys)]
+        return [match.comparable(columns.column(position)) for position, match in enumerate(self.keys)]
 
     def complete_to(self, left: int, right: int, earliest_left: int) -> int:
         """No joined row with a time before this is yet to come. `earliest_left` is that of the left rows that wait."""
@@ -240,21 +248,16 @@ def _times_phrase(side: SideRun) -> str:
     return f"times in {side.plan.job.time!r} {'have no zone' if side.plan.timing.zone is None else 'are instants'}"
 
 
-def _key_type(sides: Sequence[SideRun], position: int) -> pa.DataType:
-    """One that holds the values of both. Floats hold only some integers, which is checked for each."""
-    both = left, right = [side.carriage.schema.types[position] for side in sides]
-    if left == right or pa.null() in both:
-        return right if left == pa.null() else left
-    if all(map(pa.types.is_integer, both)) and pa.uint64() in both and any(map(pa.types.is_signed_integer, both)):
-        return pa.decimal128(20, 0)
-    if all(map(is_number, both)) and any(map(pa.types.is_floating, both)) and not any(map(pa.types.is_decimal, both)):
-        return pa.float64()
-    if any(side.guesses_types for side in sides) and any(map(is_text, both)) and any(map(pa.types.is_integer, both)):
-        return left if is_text(left) else right
-    if (wider := widen(left, right)) is None or any(map(is_text, both)) != all(map(is_text, both)):
-        names = [side.plan.job.key[position] for side in sides]
+def _key_match(sides: Sequence[SideRun], position: int) -> KeyMatch:
+    left, right = (side.carriage.schema.field(position) for side in sides)
+    guessed = any(
+        side.guesses_types and key.name not in side.plan.job.columns
+        for side, key in zip(sides, (left, right), strict=True)
+    )
+    try:
+        return KeyMatch(left.type, right.type, guessed=guessed)
+    except IncomparableError:
         raise InputError(
-            f"The left key {names[LEFT]!r} has the type {left}, and the right key {names[RIGHT]!r} has {right}, so the "
-            "two cannot be compared. Convert one in its side's columns, with int(), str() or time()."
-        )
-    return wider
+            f"The left key {left.name!r} has the type {left.type}, and the right key {right.name!r} has {right.type}, "
+            "so the two cannot be compared. Convert one in its side's columns, with int(), str() or time()."
+        ) from None

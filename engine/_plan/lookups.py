@@ -2,28 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from engine._arrow.arrays import bitmap_of, buffer_of, is_true, nulls_of, python_texts
+from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, python_texts
 from engine._arrow.columns import column_names, find_column, read_column, search_fields
-from engine._arrow.rows import null_unless, plain, take, with_large_offsets
-from engine._arrow.types import Array, is_bytes, is_number, is_text, logical_type
+from engine._arrow.rows import null_unless, plain, take
+from engine._arrow.types import Array, is_number, is_text, logical_type
 from engine._errors import InputError, JobError, StateError
 from engine._kernels.stages.lookup import KeyIndex
+from engine._plan.key_values import without_leading_zeros
+from engine._plan.keys import IncomparableError, KeyMatch
 from engine._plan.needs import needs_of_tables
 from engine._plan.values import Values
 from engine._sources.contract import Needs
 from engine._sources.opening import open_source
 from engine._spec.lookups import Lookup
-from engine._spec.operators import as_float
 from engine._spec.options import Options
-
-_WHOLE = r"^-?0*[0-9]{1,20}(\.0+)?$"
-_AS_INTEGERS_ARE = "^(0|-?[1-9][0-9]{0,19})$"
 
 
 def with_tables_read(job: Options) -> Options:
@@ -84,9 +82,8 @@ class LookupTable:
         if search_fields(self._rows.schema, self._on) is None:
             raise Needs(()).missing(self._on, column_names(self._rows.schema), f"The table of the lookup {name!r}")
         self._columns: dict[str, Array] = {}
-        self._indices: dict[pa.DataType, tuple[Values, KeyIndex]] = {}
-        self._column_type = self._column(self._on).type
-        self._index_for(self._column_type)
+        self._indices: dict[pa.DataType, _Index] = {}
+        self._index_for(self._column(self._on).type)
 
     @property
     def types(self) -> dict[str, str]:
@@ -110,89 +107,71 @@ class LookupTable:
             self._columns[name] = column.dictionary_encode() if is_text(column.type) and len(column) else column
 
     def columns_for(self, keys: Array) -> dict[str, Array]:
-        values, index = self._index_for(logical_type(keys.type))
-        rows, some_missed = index.find(keys if values.reads_in_place(keys.type) else values.adapt(keys))
-        bitmap = bitmap_of(rows >= 0) if some_missed else None
-        rows = rows >> 1 if self._has_twins(values.stored) else rows
-        picks = pa.Array.from_buffers(pa.int32(), len(rows), [bitmap, buffer_of(rows)])
+        try:
+            rows, some_missed = self._index_for(logical_type(keys.type)).find(keys)
+        except pa.ArrowInvalid as error:
+            raise self._cannot_match(keys.type, error) from None
+        picks = pa.Array.from_buffers(
+            pa.int32(), len(rows), [bitmap_of(rows >= 0) if some_missed else None, buffer_of(rows)]
+        )
         return {name: take(column, picks, checked=False) for name, column in self._columns.items()}
 
-    def _index_for(self, type: pa.DataType) -> tuple[Values, KeyIndex]:
-        if type not in self._indices:
-            keys, values = self._column(self._on), Values(type)
-            if not values.supported:
-                raise InputError(
-                    f"The lookup {self.name!r} has a key of the type {type}. Use numbers, strings or times."
-                )
-            keys = _with_twins(keys) if (twins := self._has_twins(values.stored)) else keys
-            index = KeyIndex(self._keys_as(keys, values))
-            if index.repeated >= 0:
-                raise InputError(
-                    f"The table of the lookup {self.name!r} has the key {keys[index.repeated].as_py()!r:.80} twice in "
-                    f"its column {self._on!r}, the second time in row {index.repeated >> twins} (counting from 0). "
-                    "Keep one."
-                )
-            self._indices[type] = values, index
-        return self._indices[type]
-
-    def _has_twins(self, type: pa.DataType) -> bool:
-        """pandas writes 7.0 for 7 in a column that has a null."""
-        kinds = type, self._column_type
-        return (
-            self._guesses_types
-            and all(is_text(each) or pa.types.is_integer(each) for each in kinds)
-            and any(map(is_text, kinds))
-        )
-
-    def _keys_as(self, keys: Any, values: Values) -> Array:
-        """A key that the log's type cannot hold is null, and so matches nothing."""
-        own, type = keys.type, values.stored
-        if pa.types.is_null(values.type) or keys.null_count == len(keys):
-            return nulls_of(len(keys), pa.int64())
-        if own == values.type or any(kind(own) and kind(type) for kind in (is_text, is_bytes)):
-            return values.adapt(keys)
+    def _index_for(self, type: pa.DataType) -> "_Index":
+        """`type` is that of the log's keys."""
+        if type in self._indices:
+            return self._indices[type]
+        if not Values(type).supported:
+            raise InputError(f"The lookup {self.name!r} has a key of the type {type}. Use numbers, strings or times.")
+        given = keys = self._column(self._on)
+        if pa.types.is_null(type) or keys.null_count == len(keys):
+            keys = plain(nulls_of(len(keys), type))
+        elif is_text(keys.type) and is_number(type) and not self._guesses_types:
+            keys = without_leading_zeros(keys)  # A log with types of its own has no other way to write 007.
         try:
-            if is_text(own) and pa.types.is_integer(type) and pc.match_substring_regex(keys, _WHOLE).true_count:
-                digits = pc.match_substring_regex(keys, _AS_INTEGERS_ARE if self._guesses_types else _WHOLE)
-                keys = pc.if_else(digits, keys, None).cast(pa.decimal128(20, 0))
-            if is_number(keys.type) and is_number(type):
-                cast = _cut_to(keys, type)
-                same = is_true(pc.call_function("equal", [_cut_to(cast, keys.type), keys]))
-                signs = [
-                    is_true(pc.call_function("less", [each, pa.scalar(0)])) for each in (as_float(cast), as_float(keys))
-                ]
-                return null_unless(cast, pa.array(same & (signs[0] == signs[1])))
-            are_alike = pa.types.is_temporal(own) and pa.types.is_temporal(type)
-            if are_alike and _is_zoned(own) == _is_zoned(type):
-                cast = _cut_to(keys, type)
-                return null_unless(cast, pc.call_function("equal", [_cut_to(cast, own), keys]))
-            if is_text(own):
-                return keys.cast(type)  # type: ignore[no-any-return]
-            if is_text(type) and (pa.types.is_integer(own) or pa.types.is_date(own)):
-                return with_large_offsets(keys.cast(pa.string()))
-        except pa.ArrowException:
-            pass
-        raise InputError(
-            f"The lookup {self.name!r} cannot match the log's {values.type} with the {own} in its table's column "
-            f"{self._on!r}. Convert the log's column in columns, with int(), str() or time()."
+            index = _Index(KeyMatch(type, keys.type, guessed=self._guesses_types, in_first=True), keys)
+        except (IncomparableError, pa.ArrowException) as error:
+            raise self._cannot_match(type, error) from None
+        if index.is_empty and is_text(keys.type) and keys.null_count < len(keys) and not _has_numbers(keys):
+            raise self._cannot_match(type)
+        if (row := index.repeated) >= 0:
+            raise InputError(
+                f"The table of the lookup {self.name!r} has the key {given[row].as_py()!r:.80} twice in its column "
+                f"{self._on!r}, the second time in row {row} (counting from 0). Keep one."
+            )
+        self._indices[type] = index
+        return index
+
+    def _cannot_match(self, type: pa.DataType, cause: object = "") -> InputError:
+        return InputError(
+            f"The lookup {self.name!r} cannot match the log's {logical_type(type)} with the "
+            f"{self._column(self._on).type} in its table's column {self._on!r}{f': {cause}' if str(cause) else ''}. "
+            "Convert the log's column in columns, with int(), str() or time()."
         )
 
 
-def _cut_to(values: Any, type: Any) -> Any:
-    """Arrow casts integers only to decimals that could hold any integer."""
-    if pa.types.is_decimal(type) and pa.types.is_integer(values.type):
-        values = values.cast(pa.decimal128(20, 0))
-    return values.cast(type, safe=False)
+def _has_numbers(texts: Array) -> bool:
+    """A table with numbers that the log's type cannot hold is no mistake, though it matches nothing."""
+    return bool(pc.call_function("match_substring_regex", [texts], pc.MatchSubstringOptions("^-?[0-9.]+$")).true_count)
 
 
-def _with_twins(keys: Any) -> Array:
-    """As text, each followed by its other spelling, 7.0 for 7 or 7 for 7.0, unless the table has that too."""
-    texts: Any = keys.cast(pa.large_string())
-    twins: Any = pc.replace_substring_regex(texts, r"^(-?[0-9]+)$", r"\1.0")
-    twins = pc.if_else(pc.equal(twins, texts), pc.replace_substring_regex(texts, r"^(-?[0-9]+)\.0$", r"\1"), twins)
-    both = pa.concat_arrays([texts, null_unless(twins, pc.invert(pc.is_in(twins, texts)))])
-    return both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
+class _Index:
+    """Finds the table's row for each key of one type. If the table has both `7` and `7.0`, each finds its own row."""
 
+    def __init__(self, match: KeyMatch, keys: Array) -> None:
+        self._match, exact = match, match.comparable(keys, exact=True)
+        self._exact, self._by_value = KeyIndex(exact), None
+        self.repeated, self.is_empty = self._exact.repeated, exact.null_count == len(exact)
+        if match.strips_fractions:
+            self._by_value = self._exact
+            if (stripped := match.comparable(keys)) is not keys:
+                firsts = pc.index_in(stripped, stripped).fill_null(-1).to_numpy()
+                self._by_value = KeyIndex(null_unless(stripped, pa.array(firsts == np.arange(len(keys)))))
 
-def _is_zoned(type: pa.DataType) -> bool:
-    return getattr(type, "tz", None) is not None
+    def find(self, keys: Array) -> tuple[NDArray[np.int32], bool]:
+        """The rows, with a negative number where there is none, and whether there may be such a number."""
+        rows, some_missed = self._exact.find(self._match.comparable(keys, exact=True))
+        if some_missed and self._by_value is not None:
+            stripped = self._match.comparable(keys)
+            if stripped is not keys or self._by_value is not self._exact:
+                rows = np.where(rows >= 0, rows, self._by_value.find(stripped)[0])
+        return rows, some_missed

@@ -60,7 +60,7 @@ def test_keys_are_widened(left, right, key):
 @pytest.mark.parametrize(
     ("right", "cause"),
     [
-        (log([1], k=["1"]), "left key 'k' has the type int64, and the right key 'k' has string"),
+        (log([1], k=[b"1"]), "left key 'k' has the type int64, and the right key 'k' has binary"),
         (log([1], k=[True]), "cannot be compared"),
         (log([1], k=[1.0]), "cannot hold a value of the left side"),
         (

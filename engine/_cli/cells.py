@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import string
 from collections.abc import Callable
 from datetime import timedelta, timezone
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +21,8 @@ from engine._times.zones import offsets_at, zone_info
 
 TEXT = pa.large_string()
 
+_WHOLE = {4: pa.decimal32(9, 0), 8: pa.decimal64(18, 0), 16: pa.decimal128(38, 0), 32: pa.decimal256(76, 0)}
+"""The decimal types with no fraction, by their width in bytes."""
 _HAS_CONTROL = f"[{CONTROL_CHARACTERS}]"
 _FORMULA = r"^[\s\pZ]*[-=+@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
@@ -72,6 +76,18 @@ def _offset_text(seconds: int, zone: str | None) -> str:
     return timezone(timedelta(seconds=seconds)).tzname(None).removeprefix("UTC") or "+00:00"
 
 
+def _decimals(array: Array) -> Array:
+    """Arrow writes zeros and small decimals with an exponent, as in `0E-10`, so the point is placed here."""
+    type = array.type
+    unscaled = pa.Array.from_buffers(_WHOLE[type.byte_width], len(array), array.buffers(), offset=array.offset)
+    texts = unscaled.cast(TEXT)
+    if type.scale <= 0:
+        return pc.replace_substring_regex(texts, "^(-?[1-9][0-9]*)$", r"\1" + "0" * -type.scale)
+    digits = pc.utf8_lpad(pc.utf8_ltrim(texts, "-"), type.scale + 1, "0")
+    whole, fraction = pc.utf8_slice_codeunits(digits, 0, -type.scale), pc.utf8_slice_codeunits(digits, -type.scale)
+    return joined(pc.utf8_rtrim(texts, string.digits), whole, ".", fraction)
+
+
 def _is_json(type: pa.DataType) -> bool:
     return isinstance(type, pa.BaseExtensionType) and type.extension_name == "arrow.json"
 
@@ -79,7 +95,11 @@ def _is_json(type: pa.DataType) -> bool:
 def _python_json(value: object) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f'"{value}"'
-    return json.dumps(value, default=str)
+    return json.dumps(value, default=_python_text)
+
+
+def _python_text(value: object) -> str:
+    return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 
 def _spelled(array: Array, between: str = " ") -> Array:
@@ -89,6 +109,8 @@ def _spelled(array: Array, between: str = " ") -> Array:
         return array.storage.cast(TEXT)  # type: ignore[attr-defined, no-any-return]
     if pa.types.is_timestamp(type):
         return _timestamps(array, between)
+    if pa.types.is_decimal(type):
+        return _decimals(array)
     if _is_list(type):
         items = pa.LargeListArray.from_arrays(array.offsets.cast(pa.int64()), json_cells(array.values))  # type: ignore[attr-defined]
         return pc.if_else(array.is_valid(), joined("[", pc.binary_join(items, pa.scalar(",", TEXT)), "]"), None)  # type: ignore[arg-type, no-any-return]
@@ -99,7 +121,7 @@ def _spelled(array: Array, between: str = " ") -> Array:
     if pa.types.is_nested(type):
         return pa.array([None if value is None else _python_json(value) for value in array.to_pylist()], TEXT)
     if isinstance(type, pa.BaseExtensionType) or pa.types.is_duration(type):
-        return pa.array([None if value is None else str(value) for value in array.to_pylist()], TEXT)
+        return pa.array([None if value is None else _python_text(value) for value in array.to_pylist()], TEXT)
     return array.cast(TEXT)
 
 

@@ -94,9 +94,7 @@ def aggregate(kind, rows):
             return values[0]
         case aggregates.Last():
             return values[-1]
-        case aggregates.ApproxQuantile():
-            return float(ordered[math.floor(kind.q * (len(values) - 1))])
-        case aggregates.ApproxPercentile():
+        case aggregates.ApproxQuantile() | aggregates.ApproxPercentile():
             return float(ordered[max(math.ceil(Fraction(str(kind.q)) * len(values)), 1) - 1])
         case aggregates.Quantile() | aggregates.Median():
             at = kind.q * (len(values) - 1)

@@ -15,10 +15,12 @@ from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, numb
 from engine._arrow.rows import null_unless, plain
 from engine._arrow.types import FLOAT64, INT64, UINT64, Array, ChunkedArray, duration_type, timestamp_type
 from engine._errors import InputError
-from engine._kernels.aggregates.accumulate import Edge, ExactSum, Extreme, Moments, RealSum
+from engine._kernels.aggregates.accumulate import Accumulator, Edge, ExactSum, Extreme, Moments, RealSum
 from engine._kernels.aggregates.bags import Chosen, Collection, DistinctCount
+from engine._kernels.aggregates.counters import CounterReadings
 from engine._kernels.aggregates.groups import ReadAs
-from engine._kernels.aggregates.orders import ChosenBy, ExactQuantiles, Ordering
+from engine._kernels.aggregates.orders import ChosenBy, Ordering
+from engine._kernels.aggregates.quantiles import ExactQuantiles
 from engine._kernels.aggregates.sketches import HyperLogLog, RoundedQuantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
@@ -92,13 +94,15 @@ def _check_type(aggregate: kinds.Aggregate, argument: str, values: Values) -> No
 class MeasurePlanner:
     """Of the built-in aggregates. Calls that can share an accumulator do."""
 
-    def __init__(self, lanes: Lanes, sketch_hash: int) -> None:
+    def __init__(self, lanes: Lanes, sketch_hash: int, *, is_changelog: bool = True) -> None:
+        self._is_changelog, self._collected = is_changelog, set[str]()
         self._lanes, self._shares = lanes, defaultdict[str, list[float]](list)
         self._planners: dict[Any, Any] = {
             **_PLANNERS,
             DISTINCT: partial(_distinct, sketch_hash),
             (kinds.Quantile, kinds.Median): self._exact_quantile,
             (kinds.MinBy, kinds.MaxBy): self._chosen_by,
+            (kinds.Collect, kinds.Increase): self._in_order_of_time,
         }
 
     def plan(self, aggregate: kinds.Aggregate, columns: Sequence[tuple[str, Values]]) -> Measure:
@@ -122,6 +126,19 @@ class MeasurePlanner:
 
         store = Store("values", partial(ExactQuantiles, shares), items=Values(FLOAT64))
         return _reals(column, values), store, *_in_units_of(values, finish)
+
+    def _in_order_of_time(self, aggregate: Any, column: str, values: Values) -> "Planned":
+        """`collect` and `increase` share a store, which may shorten its results only if `collect` does not read it."""
+        if isinstance(aggregate, kinds.Collect):
+            self._collected.add(column)
+
+        def create() -> Accumulator:
+            if column in self._collected or not values.word:
+                return Collection(values.size)
+            return CounterReadings(values.real, values.stored.bit_width == 64, not self._is_changelog)
+
+        column_of = _collect if isinstance(aggregate, kinds.Collect) else _increase
+        return lane_of(column, ReadAs.CELLS), Store("list", create, items=_items(values)), *column_of(values)
 
     def _chosen_by(self, aggregate: Any, column: str, values: Values, by: str, order: Values) -> "Planned":
         def of_rows_with_both(keys: Array, chosen: Array, times: Array) -> Array:
@@ -290,9 +307,9 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
-    rounds_up = isinstance(aggregate, kinds.ApproxPercentile)
-    name = f"{'percentile' if rounds_up else 'quantile'} {aggregate.q}"
-    store = Store(name, partial(RoundedQuantile, aggregate.q, rounds_up), items=Values(FLOAT64))
+    """The two names mean the same, but snapshots know their stores by different names."""
+    name = f"{'percentile' if isinstance(aggregate, kinds.ApproxPercentile) else 'quantile'} {aggregate.q}"
+    store = Store(name, partial(RoundedQuantile, aggregate.q), items=Values(FLOAT64))
     return _reals(column, values), store, *_in_units_of(values, partial(_first_word, FLOAT64))
 
 
@@ -326,7 +343,7 @@ def _distinct(sketch_hash: int, aggregate: Any, column: str, values: Values) -> 
     return lane_of(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
-def _collect(aggregate: Any, column: str, values: Values) -> Planned:
+def _collect(values: Values) -> tuple[pa.DataType, Finish]:
     def lists(offsets: Int64s, items: Any, absent: NDArray[np.bool_]) -> list[Array]:
         part = items[offsets[0] : offsets[-1]]
         if isinstance(part, pa.ChunkedArray):
@@ -339,14 +356,10 @@ def _collect(aggregate: Any, column: str, values: Values) -> Planned:
     def finish(taken: list[Any], present: Present) -> ChunkedArray:
         return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
 
-    return *_in_order_of_time(column, values), pa.list_(values.type), finish
+    return pa.list_(values.type), finish
 
 
-def _in_order_of_time(column: str, values: Values) -> tuple[LanePlan, Store]:
-    return lane_of(column, ReadAs.CELLS), Store("list", partial(Collection, values.size), items=_items(values))
-
-
-def _increase(aggregate: Any, column: str, values: Values) -> Planned:
+def _increase(values: Values) -> tuple[pa.DataType, Finish]:
     """A row that comes out of order can fall between any two others, so every value is kept."""
     stored = values.stored
     type = (
@@ -359,7 +372,10 @@ def _increase(aggregate: Any, column: str, values: Values) -> Planned:
     number: Any = np.float64 if type == FLOAT64 else np.uint64 if type == UINT64 else np.int64
 
     def finish(taken: list[Any], present: Present) -> Array:
-        readings = numbers_of(values.adapt(values.whole_from_cells(taken[2])).cast(type), number)
+        if values.word:  # A shortened list holds an increase, which may be past the column's own type.
+            readings = view_of(taken[2][2], number)
+        else:
+            readings = numbers_of(values.adapt(values.whole_from_cells(taken[2])).cast(type), number)
         has_values = present.counts > 0
         firsts, totals = offsets_of(taken[0])[:-1][has_values], np.zeros(len(has_values), number)
 
@@ -377,7 +393,7 @@ def _increase(aggregate: Any, column: str, values: Values) -> Planned:
             raise SumOverflow(fits)
         return words_array(type, buffer_of(totals), present.bitmap)
 
-    return *_in_order_of_time(column, values), type, finish
+    return type, finish
 
 
 DISTINCT = (kinds.CountDistinct, kinds.ApproxDistinct)
@@ -394,6 +410,4 @@ _PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
     kinds.First: _one_value,
     kinds.Last: _one_value,
     kinds.ApproxPercentile: _quantile,
-    kinds.Increase: _increase,
-    kinds.Collect: _collect,
 }

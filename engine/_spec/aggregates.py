@@ -175,7 +175,7 @@ class _OfShare(_OfColumn):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ApproxQuantile(_OfShare):
-    """Within 1 % of the value at rank `floor(q * (n - 1))` among the n sorted values, counted from 0."""
+    """Another name for `ApproxPercentile`: within 1 % of the value at rank `ceil(q * n)`, counted from 1."""
 
     _name = "approx_quantile"
 

@@ -187,5 +187,5 @@ def test_approx_quantile_is_within_one_percent(shape, q):
         "wide": 10.0 ** rng.uniform(-30, 30, 20_001),
         "mostly zero": rng.normal(0, 1, 20_001) * (rng.random(20_001) < 0.1),
     }[shape]
-    exact = np.sort(values)[int(q * (len(values) - 1))]
+    exact = np.quantile(values, q, method="inverted_cdf")
     assert one_window(f"approx_quantile(v, {q})", values, batches=3) == pytest.approx(exact, rel=0.010001, abs=0)

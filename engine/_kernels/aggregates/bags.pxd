@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.accumulate cimport Accumulator
+from engine._kernels.base.arithmetic cimport leading_zeros
 from engine._kernels.base.memory cimport Spool
 from engine._kernels.keys.cells cimport Cell, CellWriter
 
@@ -19,6 +20,21 @@ cdef struct Bag:
 
 cdef inline BagItem* items_of(const Bag* bag) noexcept nogil:
     return <BagItem*>(bag + 1)
+
+
+# A window that fires again and again keeps its values in order, so that a result need not read them all.
+# Ordering them costs about as much as this many results, so it waits until it has given those.
+cdef enum:
+    RESULTS_BEFORE_INDEX = 24
+    FEWEST_TO_INDEX = 64
+
+
+cdef inline size_t first_run(size_t count) noexcept nogil:
+    """Values in order lie in two sorted runs. This is the length of the first, which leaves about sqrt(count).
+
+    A new value then moves only part of the short run, and the runs are merged whenever this length changes.
+    """
+    return count & -(<size_t>1 << (64 - leading_zeros(count | 1)) // 2 + 1)
 
 
 cdef class BagAccumulator(Accumulator):

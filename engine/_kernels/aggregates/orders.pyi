@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from enum import IntEnum
 
 from engine._kernels.aggregates.accumulate import Accumulator
@@ -9,9 +8,6 @@ class Ordering(IntEnum):
     AS_REAL = 2
     AS_DECIMAL = 3
     AS_TEXT = 4
-
-class ExactQuantiles(Accumulator):
-    def __init__(self, shares: Sequence[float]) -> None: ...
 
 class ChosenBy(Accumulator):
     def __init__(self, by_size: int, size: int, ordering: Ordering, highest: bool) -> None: ...

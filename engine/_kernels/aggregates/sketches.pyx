@@ -23,6 +23,8 @@ cdef enum:
 
 cdef uint64_t SIGN = 1ULL << 63
 cdef uint64_t INFINITE = 0x7FF0000000000000ULL
+# The value of a pinned result's item is this NaN, which `rounded` never gives, plus the number of values.
+cdef uint64_t PINNED = 0xFFF8000000000000ULL
 
 
 cdef inline uint64_t first_release_hash(const Cell* cell) noexcept nogil:
@@ -177,14 +179,16 @@ cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
 
 @cython.final
 cdef class RoundedQuantile(Distinct):
-    """Counts of rounded values: at most 64 items for each doubling of the values' range."""
-    cdef double q
-    cdef bint rounds_up
+    """Counts of rounded values: at most 64 items for each doubling of the values' range.
 
-    def __init__(self, double q, bint rounds_up):
-        """The rank is ceil(q * n), counted from 1, or else floor(q * (n - 1)), counted from 0."""
+    The result is the value at rank ceil(q * n), counted from 1. A restored sketch may also hold a pinned result, which
+    stands for as long as it has the same number of values: see `_snapshot/withdrawals.py`.
+    """
+    cdef double q
+
+    def __init__(self, double q):
         Distinct.__init__(self, 8)
-        self.q, self.rounds_up = q, rounds_up
+        self.q = q
 
     cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
         self.find(place, cell).word += word
@@ -205,24 +209,27 @@ cdef class RoundedQuantile(Distinct):
         # In `ranked`, a word is the value's place in the order, and a cell holds its count.
         cdef BagItem* ranked = <BagItem*>resize(&self.usage, NULL, 0, 2 * <size_t>bag.count, sizeof(BagItem))
         cdef BagItem* item
-        cdef uint64_t total = 0, passed = 0
-        cdef uint32_t i, at = 0
+        cdef BagItem* pin = NULL
+        cdef uint64_t total = 0, passed = 0, result = 0
+        cdef uint32_t i, count = 0
         for i in range(bag.capacity):
             item = items_of(bag) + i
-            if item.cell.high:
-                ranked[at] = BagItem(word_cell(item.word), real_to_rank(item.cell.low) ^ SIGN)
+            if item.cell.high and item.cell.low >= PINNED:
+                pin = item
+            elif item.cell.high:
+                ranked[count] = BagItem(word_cell(item.word), real_to_rank(item.cell.low) ^ SIGN)
                 total += item.word
-                at += 1
-        sort_items(ranked, ranked + bag.count, bag.count)
-        cdef double wanted = self.q * <double>(total - 1)
-        if self.rounds_up:
-            # In floats, 0.07 * 100 is a little over 7.
-            wanted = ceil(self.q * <double>total * (1 - 2 * DBL_EPSILON)) - 1
-        for at in range(bag.count):
-            passed += ranked[at].cell.low
-            if passed > wanted:
+                count += 1
+        sort_items(ranked, ranked + count, count)
+        # In floats, 0.07 * 100 is a little over 7.
+        cdef double wanted = ceil(self.q * <double>total * (1 - 2 * DBL_EPSILON))
+        for i in range(count):
+            passed += ranked[i].cell.low
+            result = rank_to_real(<uint64_t>ranked[i].word ^ SIGN)
+            if passed >= wanted:
                 break
-        cdef uint64_t result = rank_to_real(<uint64_t>ranked[at].word ^ SIGN)
+        if pin != NULL and pin.cell.low == PINNED + total:
+            result = pin.word
         release(&self.usage, ranked, 2 * <size_t>bag.count * sizeof(BagItem))
         (<Spool>self.borrowed[0]).repeat(result, 1)
         return bag.capacity * sizeof(BagItem)

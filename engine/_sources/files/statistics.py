@@ -1,9 +1,11 @@
 """What footers and folder names say of the values in each row group."""
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,9 @@ import pyarrow.parquet as pq
 from engine._arrow.types import Array, is_bytes, is_text
 from engine._spec.sieve import Ranges
 
+_Column = TypeVar("_Column")
+_NEXT_FIELD_IS_A_LIST = b"\x19"
+
 
 class Span(NamedTuple):
     """One column of one row group. The default says nothing."""
@@ -21,6 +26,38 @@ class Span(NamedTuple):
     high: Any = None
     may_have_nulls: bool = True
     may_have_values: bool = True
+
+
+def spans_of(footer: pq.FileMetaData, leaves: Mapping[_Column, tuple[int, pa.DataType]]) -> dict[_Column, list[Span]]:
+    """Gives a span for each row group of each column, which `leaves` maps to its position in the file and its type."""
+    groups, spans = list(map(footer.row_group, range(footer.num_row_groups))), {}
+    has_defined_order = cache(partial(_has_defined_order, footer))
+    for name, (leaf, type) in leaves.items():
+        spans[name] = [span_of(group.column(leaf), type) for group in groups]
+        as_bytes = "BYTE_ARRAY" in footer.schema.column(leaf).physical_type
+        if (as_bytes or pa.types.is_unsigned_integer(type)) and not has_defined_order(pa.types.is_decimal(type)):
+            spans[name] = [span._replace(low=None, high=None) for span in spans[name]]
+    return spans
+
+
+def _has_defined_order(footer: pq.FileMetaData, of_decimals: bool) -> bool:
+    """Whether the file's bounds of byte arrays and unsigned integers are in the order of their values.
+
+    Parquet's first statistics compared bytes and integers as signed. A footer whose bounds follow each type's own
+    order says so in its field `column_orders`. Arrow passes on the old bounds of decimals, and all old bounds of a
+    writer that it does not know.
+    """
+    try:
+        writer = footer.created_by or ""
+    except UnicodeError:
+        return False
+    if known := re.match(r"(parquet-mr|parquet-cpp(?:-arrow)?) version ([0-9]{1,9})\.([0-9]{1,9})", writer):
+        first_right = (1, 10) if known[1] == "parquet-mr" else (4, 0) if of_decimals else (1, 3)
+        if (int(known[2]), int(known[3])) < first_right:
+            return False
+    # pyarrow does not show `column_orders`. In Thrift's encoding, it directly follows the writer's name.
+    footer.write_metadata_file(encoded := pa.BufferOutputStream())
+    return bool(writer) and encoded.getvalue().to_pybytes().rfind(writer.encode() + _NEXT_FIELD_IS_A_LIST) >= 0
 
 
 def span_of(chunk: pq.ColumnChunkMetaData, type: pa.DataType) -> Span:

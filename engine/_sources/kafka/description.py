@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -18,6 +19,9 @@ FORMATS = ("json", "avro")
 REGISTRY = "schema.registry."
 Bound: TypeAlias = str | Instant | Mapping[int, int]
 """A word, a time, or offsets by partition."""
+_USER_INFO = "basic.auth.user.info"
+_NEXT_URL = re.compile(r",\s*(?=https?://)")
+_REGISTRY_URL = re.compile(r"\A([a-z]+://)?(?:(.*)@)?(.*)", re.DOTALL)
 _SECRET = re.compile(r"password|secret|token|jaas|user\.info|credentials$|\.pem$|\.key$|ssl_key|oauthbearer\.config")
 
 
@@ -96,11 +100,26 @@ def _bound(given: object, name: str, words: tuple[str, ...]) -> Bound:
     return {int(partition): int(offset) for partition, offset in given.items()}
 
 
+def registry_settings(kafka: Kafka) -> dict[str, Any]:
+    """The settings for the registry's client. Credentials move out of its URL, which the HTTP library logs."""
+    own = {key.removeprefix(REGISTRY): value for key, value in kafka.config.items() if key.startswith(REGISTRY)}
+    if _USER_INFO in kafka.config:
+        own[_USER_INFO] = kafka.config[_USER_INFO]
+    own = {key: int(value) if str(value).isdecimal() else value for key, value in own.items()}
+    own.pop("basic.auth.credentials.source", None)
+    if isinstance(own["url"], str) and "@" in own["url"] and _USER_INFO not in own:
+        urls = [_REGISTRY_URL.split(each.strip())[1:4] for each in _NEXT_URL.split(own["url"])]
+        user, _, password = next(credentials for _, credentials, _ in urls if credentials is not None).partition(":")
+        own[_USER_INFO] = f"{unquote(user)}:{unquote(password)}"
+        own["url"] = ",".join((scheme or "") + place for scheme, _, place in urls)
+    return own
+
+
 def without_secrets(text: object, kafka: Kafka) -> str:
     """Masks the secrets of the topic's settings in a library's message, which may quote them."""
     settings = {key: str(value) for key, value in kafka.config.items()}
     urls = [value for key, value in settings.items() if key.endswith(("url", "proxy"))]
-    addresses = [address for listed in urls for address in re.split(r",\s*(?=https?://)", listed)]
+    addresses = [address for listed in urls for address in _NEXT_URL.split(listed)]
     secrets = [value for key, value in settings.items() if _SECRET.search(key)]
     secrets += [value.partition(":")[2] for key, value in settings.items() if key.endswith("user.info")]
     return redaction.without_secrets(text, addresses, secrets).rstrip(".")

@@ -70,7 +70,7 @@ def without_leading_zeros(texts: Array) -> Array:
 
 
 def with_uuids_as_bytes(values: Array) -> Array:
-    """Text or bytes, as bytes. Polars gives a UUID as 16 bytes with nothing to mark it, so a UUID's text becomes those."""
+    """Text or bytes, as bytes. A UUID's text becomes its 16 bytes, which Polars gives with nothing to mark them."""
     values = values.cast(BYTES)
     is_uuid = _matches(values, _HYPHENATED_UUID)
     return _call("if_else", is_uuid, _uuids_of(values).cast(BYTES), values) if is_uuid.true_count else values  # type: ignore[no-any-return]

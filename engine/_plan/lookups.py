@@ -20,6 +20,7 @@ from engine._plan.needs import needs_of_tables
 from engine._plan.values import Values
 from engine._sources.contract import Needs
 from engine._sources.opening import open_source
+from engine._sources.relations import is_relation
 from engine._spec.lookups import Lookup
 from engine._spec.options import Options
 
@@ -37,7 +38,7 @@ def with_tables_read(job: Options) -> Options:
 def _read(name: str, given: object, needs: Needs) -> pa.RecordBatch:
     try:
         source = open_source(given, needs)
-        if not source.rereadable:
+        if not (source.rereadable or is_relation(given)):  # A relation runs again each time it is opened.
             raise JobError(f"The table of the lookup {name!r} can be read only once. Save it to a file, or collect it.")
         if source.schema is not None and not all(search_fields(source.schema, each) for each in needs.columns):
             source = open_source(given, replace(needs, everything=True))  # A message may have to list its columns.
@@ -64,7 +65,7 @@ def _read(name: str, given: object, needs: Needs) -> pa.RecordBatch:
 
 def check_same_types(then: Mapping[str, str], now: Mapping[str, str]) -> None:
     """Saved sums count in the units of their columns."""
-    for name in (name for name in then if now.get(name, then[name]) != then[name]):
+    if name := next((name for name in then if now.get(name, then[name]) != then[name]), None):
         raise StateError(
             f"The looked-up column {name!r} had the type {then[name]} when this run began, and now has {now[name]}. "
             "Give its table the earlier type again: for a text file, with Files(..., column_types=...)."

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from engine._arrow.types import Array, is_bytes, is_text
 from engine._spec.sieve import Ranges
 
-_Column = TypeVar("_Column")
+_ColumnName = TypeVar("_ColumnName")
 _NEXT_FIELD_IS_A_LIST = b"\x19"
 
 
@@ -28,7 +28,9 @@ class Span(NamedTuple):
     may_have_values: bool = True
 
 
-def spans_of(footer: pq.FileMetaData, leaves: Mapping[_Column, tuple[int, pa.DataType]]) -> dict[_Column, list[Span]]:
+def spans_of(
+    footer: pq.FileMetaData, leaves: Mapping[_ColumnName, tuple[int, pa.DataType]]
+) -> dict[_ColumnName, list[Span]]:
     """Gives a span for each row group of each column, which `leaves` maps to its position in the file and its type."""
     groups, spans = list(map(footer.row_group, range(footer.num_row_groups))), {}
     has_defined_order = cache(partial(_has_defined_order, footer))

@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import int64_array, numbers_of, python_values
+from engine._arrow.layouts import laid_out, plain_type
 from engine._join.plan import ORDER, JoinPlan
 from engine._join.runtime import JoinRuntime
 from engine._join.shard import HeldRows, key_groups_of
 from engine._join.sides import Cargo, SideRun, reading_job
 from engine._join.spilling import join_runtime_for
 from engine._join.store import saved_schema
-from engine._join.windowing import Windowing, share_of_windows
+from engine._join.windowing import Windowing, share_of_windows, waiting_schema
 from engine._plan.timing import END, UNSET
 from engine._run.intake import Advance
 from engine._run.resources import Resources
@@ -60,11 +61,6 @@ def _early_rows(cargo: Cargo, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([*cargo.columns.columns, *words], schema=schema)
 
 
-def _waiting_schema(plan: JoinPlan) -> pa.Schema:
-    hidden = zip(ORDER, (plan.timing.type, pa.int64(), pa.int64()), strict=True)
-    return pa.schema([*((name, plan.schema.field(name).type) for name in plan.used_later), *hidden])
-
-
 def _rows_schema(runtime: JoinRuntime, side: int, plan: JoinPlan | None) -> pa.Schema:
     own = runtime.sides[side].carriage.stored.types
     return saved_schema(
@@ -85,7 +81,7 @@ def write_join_snapshot(file: BinaryIO, state: JoinState, pages: PageWriter | No
         groups = None if plan is None else partial(key_groups_of, plan)
         sections[name] = Section(schema, [*held, *early] if early else held, groups)
     if plan is not None and later is not None:
-        sections["waiting"] = Section(_waiting_schema(plan), later.waiting)
+        sections["waiting"] = Section(waiting_schema(plan), later.waiting)
     header = {
         "job": describe_join(runtime.join),
         "settled": plan is not None,
@@ -134,7 +130,7 @@ def read_join_snapshot(
         runtime = join_runtime_for(join, sides, resources, counts["emitted"])
         plan = runtime.draft() if header["settled"] else None
         schemas = [_rows_schema(runtime, side, plan) for side in range(len(SIDES))]
-        if changed and schemas != [sections[name].schema for name in SIDES]:
+        if changed and list(map(_plain, schemas)) != [_plain(sections[name].schema) for name in SIDES]:
             raise not_upgradable(_OTHER_COLUMNS)
         held = [_checked(sections[name], schema) for name, schema in zip(SIDES, schemas, strict=True)]
         held = [mapped(_with_valid_times, batches) for batches in held]
@@ -145,7 +141,7 @@ def read_join_snapshot(
             runtime.begin()
         else:
             saved = Snapshot(job if plan.later is None else plan.later.job, rest[0], pages and pages.within(_LATER))
-            waiting = _checked(sections["waiting"], _waiting_schema(plan))
+            waiting = _checked(sections["waiting"], waiting_schema(plan))
             runtime.begin(windowing=Windowing(plan, resources, saved.restore(share_of_windows(resources)), waiting))
     return JoinState(runtime, held, [each.advances for each in snapshots]), snapshots
 
@@ -170,7 +166,19 @@ def settled_side(run: SideRun, probe: Probe) -> SideRun:
 
 def _checked(section: Section, schema: pa.Schema) -> Iterable[pa.RecordBatch]:
     nullable = [name for name in schema.names if name not in ("time", "matched", "snapshot", *ORDER)]
-    return mapped(partial(checked, schema, nullable), section.batches)
+    if section.schema == schema or _plain(section.schema) != _plain(schema):
+        return mapped(partial(checked, schema, nullable), section.batches)
+
+    # Version 2 kept views and dictionaries within nested columns as they came.
+    def in_todays_layout(batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = checked(section.schema, nullable, batch).columns
+        return pa.RecordBatch.from_arrays(list(map(laid_out, columns, schema.types)), schema=schema)
+
+    return mapped(in_todays_layout, section.batches)
+
+
+def _plain(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([(field.name, plain_type(field.type)) for field in schema])
 
 
 def _with_valid_times(batch: pa.RecordBatch) -> pa.RecordBatch:

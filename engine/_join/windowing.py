@@ -86,6 +86,12 @@ class Windowing:
                 yield from _windows_of(each for _, each, _ in drive_one(self.runtime, self.runtime.ready(prepared), 1))
 
 
+def waiting_schema(plan: JoinPlan) -> pa.Schema:
+    """Return the schema of the joined rows that wait to be put in order."""
+    hidden = zip(ORDER, (plan.timing.type, pa.int64(), pa.int64()), strict=True)
+    return pa.schema([*((name, plan.schema.field(name).type) for name in plan.used_later), *hidden])
+
+
 def share_of_windows(resources: Resources) -> Resources:
     """The join judges the whole state, but windows that spill must know when to."""
     return Resources() if resources.spill is None else Resources(1, (resources.memory_limit or 0) // 2, resources.spill)

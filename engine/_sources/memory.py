@@ -15,6 +15,7 @@ from engine._arrow.rows import join_batches, row_bytes
 from engine._errors import InputError
 from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit
 from engine._sources.python_data import from_python, is_python_table
+from engine._sources.relations import RelationReader, is_relation
 from engine._sources.schemas import conform, likely_columns, merge_schemas, needed_positions, refuse_new_columns
 
 _SMALL_BATCH = BATCH_ROWS // 32
@@ -167,9 +168,9 @@ class BatchSource(Source):
 
 def open_stream(source: Any, needs: Needs) -> Source:
     """Any object with `__arrow_c_stream__`."""
-    if is_instance(source, "duckdb", "DuckDBPyRelation"):
-        names = likely_columns(source.columns, needs)
-        source = source.project(", ".join('"' + name.replace('"', '""') + '"' for name in names))
+    if is_relation(source):
+        relation = RelationReader(source, needs)
+        return BatchSource(relation.schema, iter(relation), needs)
     with _converting(source):
         reader = source if isinstance(source, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(source)
 

@@ -1,6 +1,7 @@
 """Chooses the columns to read, and brings files whose columns differ to one schema."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,21 @@ import pyarrow.compute as pc
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import ColumnPath, column_names, search_fields
+from engine._arrow.layouts import laid_out, plain_type
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, Field, Scalar, as_decimal, decimal_type, is_bytes, is_text, value_type
-from engine._errors import InputError
+from engine._arrow.types import (
+    Array,
+    Field,
+    Scalar,
+    as_decimal,
+    decimal_type,
+    is_bytes,
+    is_number,
+    is_text,
+    logical_type,
+    value_type,
+)
+from engine._errors import InputError, warn
 from engine._sources.contract import Needs
 
 
@@ -39,7 +52,7 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if len(schema.get_all_field_indices(field.name)) > 1:
                 raise InputError(f"{file} has several columns named {field.name!r}. Rename all but one.")
             known = types.get(field.name, pa.null())
-            wider = widen(known, value_type(field.type))
+            wider = widen(known, logical_type(field.type))
             if wider is None:
                 raise InputError(
                     f"The column {field.name!r} is {known} in {origins[field.name]} and {field.type} in {file}, "
@@ -51,42 +64,44 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return pa.schema(types.items())
 
 
-def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
-    checked_kinds = (
-        is_text,
-        is_bytes,
-        pa.types.is_integer,
-        pa.types.is_timestamp,
-        pa.types.is_decimal,
-        pa.types.is_struct,
-    )
-    types = dict(zip(settled.names, settled.types, strict=True))
-    for file, schema in schemas:
-        for field in merge_schemas([(file, schema)]):
-            known = types.get(field.name, field.type)
-            wider = widen(known, field.type)
-            if wider is None or not (wider == known or any(kind(known) and kind(wider) for kind in checked_kinds)):
-                raise InputError(
-                    f"The column {field.name!r} is {field.type} in {file}, but the checkpoint began with {known}. "
-                    "Rewrite the file, or start afresh with a type that holds both, given in column_types."
-                )
-    return settled
+def widened_schema(first: pa.Schema, second: pa.Schema, file: str, *, to_text: bool = False) -> pa.Schema:
+    """Return a schema with the columns of the rows so far and then those that `file` adds, in types that hold both."""
+    types = dict(zip(first.names, first.types, strict=True))
+    for field in merge_schemas([(file, second)]):
+        known = types.get(field.name, pa.null())
+        wider = widen(logical_type(known), field.type, to_text=to_text)
+        if wider is None:
+            raise InputError(
+                f"The column {field.name!r} is {field.type} in {file}, but has been {known} so far, and neither type "
+                "holds the other. Convert it there, or start afresh with one type, given in column_types."
+            )
+        types[field.name] = known if wider == logical_type(known) else wider
+    return pa.schema(types.items())
 
 
-def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def widen(first: pa.DataType, second: pa.DataType, *, to_text: bool = False) -> pa.DataType | None:
+    """Return a type that holds the values of both, if there is one.
+
+    With `to_text`, text also holds numbers and booleans. That suits columns whose types were told from their text.
+    """
     if first == second or pa.types.is_null(second):
         return first
     if pa.types.is_null(first):
         return second
+    first, second = plain_type(first), plain_type(second)
+    if first == second:
+        return first
     if is_text(first) and is_text(second):
         return pa.large_string()
+    for text, other in ((first, second), (second, first)):
+        if to_text and is_text(text) and (is_number(other) or pa.types.is_boolean(other)):
+            return text
     if is_bytes(first) and is_bytes(second):
         return pa.large_binary()
     if pa.types.is_struct(first) and pa.types.is_struct(second):
         fields = {field.name: field.type for field in first}
         for field in second:
-            fields[field.name] = widen(fields.get(field.name, pa.null()), field.type)
+            fields[field.name] = widen(fields.get(field.name, pa.null()), field.type, to_text=to_text)
         return None if any(type is None for type in fields.values()) else pa.struct(fields.items())
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
@@ -137,18 +152,54 @@ def cast_column(array: Array, type: pa.DataType) -> Array:
         children = [
             nulls_of(len(array), field.type)
             if array.type.get_field_index(field.name) < 0
-            else cast_column(pc.struct_field(array, [field.name]), field.type).cast(field.type)
+            else laid_out(cast_column(pc.struct_field(array, [field.name]), field.type), field.type)
             for field in type
         ]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
     array = plain(array)
     if pa.types.is_decimal(type):
         array = array.cast(as_decimal(array.type))  # From a decimal, Arrow judges the values and not just the types.
-    converted = array.cast(type)
+    converted = laid_out(array, type)
     narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
     if narrowed and pc.any(pc.and_not(pc.not_equal(converted.cast(array.type), array), pc.is_nan(array))).as_py():
         raise pa.ArrowInvalid("digits would be lost")
     return converted
+
+
+def awaited_columns(needs: Needs, has: Callable[[str], object], names: Iterable[str]) -> list[str]:
+    """Return the columns that the log lacks so far and that count as null until they come, with a warning for each.
+
+    A name that is close to one of the log's `names` is taken for a mistake, and is not among them.
+    """
+    others = [name.casefold() for name in names if name not in needs.columns]
+    absent = (name for name in needs.required if name in needs.awaited and not has(name))
+    awaited = [name for name in absent if not get_close_matches(name.casefold(), others, 1, 0.8)]
+    for name in awaited:
+        warn(f"No row has the column {name!r} so far, so it is null until one does. Check its name.")
+    return awaited
+
+
+def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
+    checked_kinds = (
+        is_text,
+        is_bytes,
+        pa.types.is_integer,
+        pa.types.is_timestamp,
+        pa.types.is_decimal,
+        pa.types.is_struct,
+    )
+    types = dict(zip(settled.names, settled.types, strict=True))
+    for file, schema in schemas:
+        for field in merge_schemas([(file, schema)]):
+            known = types.get(field.name, field.type)
+            wider = widen(known, field.type)
+            if wider is None or not (wider == known or any(kind(known) and kind(wider) for kind in checked_kinds)):
+                raise InputError(
+                    f"The column {field.name!r} is {field.type} in {file}, but the checkpoint began with {known}. "
+                    "Rewrite the file, or start afresh with a type that holds both, given in column_types."
+                )
+    return settled
 
 
 def refuse_new_columns(later: Iterable[Field], first: Iterable[Field]) -> None:

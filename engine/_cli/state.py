@@ -13,6 +13,7 @@ from engine._sources.locations import parse_folder
 from engine._spec.changes import with_defaults
 from engine._spec.joins import SIDES
 from engine._write.inspection import Checkpoint
+from engine._write.manifest import Manifest
 
 _STATUSES = {
     "running": "a call is under way, or was interrupted",
@@ -41,14 +42,22 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     defaults = with_defaults(manifest.job, {}) | {"time": "", "window": ""}
     yield "Join" if "match" in manifest.job else "Job"
     yield from (f"  {name} = {text}" for name, text in manifest.job.items() if text != defaults[name])
-    yield f"Status: {_STATUSES[manifest.status]}"
+    yield f"Status: {'following its log, or stopped' if manifest.follows else _STATUSES[manifest.status]}"
     yield f"So far: {_account(manifest.stats)}"
     yield f"State: {count(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
     kept = "these" if manifest.calls_kept else "none"
     yield f"Calls: {manifest.calls:,} completed; --rewind-to can go back to the end of {kept}"
     for number, call in checkpoint.calls().items():
-        leap = ", the last before the watermark leapt" if number == manifest.before_leap else ""
-        yield f"  call {number}{leap}: {_account(call.stats)}"
+        made = "" if call.time is None else f"; saved at {call.time}"
+        yield f"  call {number}{_remark(manifest, number)}: {_account(call.stats)}{made}"
+
+
+def _remark(manifest: Manifest, call: int) -> str:
+    if call == manifest.before_leap:
+        return ", the last before the watermark leapt"
+    if call == manifest.before_jump:
+        return ", the last before the watermark rose by over a day"
+    return ", so far" if call > manifest.calls else ""
 
 
 def _account(stats: Mapping[str, Any]) -> str:

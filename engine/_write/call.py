@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from engine._errors import AFRESH, FloodmarkError, JobError, warn
 from engine._plan.needs import needs_of
+from engine._plan.timing import END, UNSET
 from engine._run.log import options_that_look_ahead
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
@@ -29,10 +30,11 @@ from engine._spec.changes import note_upgrade
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Duration, parse_count, parse_span
 from engine._write.folder import Folder
-from engine._write.history import GoingOn, call_before_leap, rewound
+from engine._write.history import GoingOn
 from engine._write.inputs import Input
 from engine._write.manifest import Status
 from engine._write.places import check_apart
+from engine._write.removed_input import check_rereadable
 from engine._write.tables import Staged, check_writable, write_empty
 
 Kept = TypeVar("Kept")
@@ -52,7 +54,8 @@ class Request:
 
     def going_on(self, upgrade: bool, keep: object, rewind_to: object) -> Self:
         given = {"upgrade": upgrade or None, "keep_checkpoints": keep, "rewind_to": rewind_to}
-        for name in (name for name, value in given.items() if value is not None and self.checkpoint is None):
+        name = next((name for name, value in given.items() if value is not None), None)
+        if name is not None and self.checkpoint is None:
             raise JobError(
                 f"{name} (--{name.replace('_', '-')}) applies to a checkpoint. Add checkpoint=DIR (--checkpoint)."
             )
@@ -68,7 +71,7 @@ class Request:
         if checkpoint is None and (every is not None or not finish):
             name = "checkpoint_every" if finish else "finish=False (--no-finish)"
             raise JobError(f"{name} needs a folder to keep the open windows in. Add checkpoint=DIR (--checkpoint).")
-        for name in () if finish else chain.from_iterable(map(options_that_look_ahead, jobs)):
+        if not finish and (name := next(chain.from_iterable(map(options_that_look_ahead, jobs)), "")):
             raise JobError(
                 f"{name} looks ahead through the whole log, and with finish=False some of the log is yet to come. "
                 "Remove one of the two."
@@ -95,7 +98,7 @@ class Call(ABC, Generic[Kept, Account]):
         if self.follows and request.checkpoint is None:
             raise JobError("A log that is followed has no end at which to publish. Add checkpoint=DIR (--checkpoint).")
         self.folder = Folder(
-            job, request.out, request.checkpoint, request.wishes, overwrite=request.overwrite, endless=self.follows
+            job, request.out, request.checkpoint, request.wishes, overwrite=request.overwrite, follows=self.follows
         )
         for each in inputs:
             check_apart(request.out, request.checkpoint, each.files, each.locations)
@@ -126,8 +129,11 @@ class Call(ABC, Generic[Kept, Account]):
         return stats if self.request.checkpoint is None else with_this_call(stats, self.folder.before)
 
     def idle_stats(self) -> Account:
-        """Of a call that `is_done`."""
-        return self.account(self.saved_stats())
+        """Carry out a call that `is_done`. Its rewind takes effect only once the saved state has been loaded."""
+        declared = {name: table.schema for name, table in self.no_results().items()}
+        stats = self.account(self.saved_stats())
+        self.folder.commit_without_rows(declared)
+        return stats
 
     def bookmark(self, place: dict[str, Any] | None) -> Bookmark | None:
         folder, last = self.request.checkpoint, self.folder.last
@@ -136,11 +142,8 @@ class Call(ABC, Generic[Kept, Account]):
     def __enter__(self) -> Self:
         # A mistake in a new run leaves no folder behind.
         fresh = not self.folder.has_checkpoint
-        if fresh and self.request.checkpoint is not None and (call := self.request.wishes.rewind_to) is not None:
-            rewound(self.request.checkpoint, None, call)
         if fresh:
-            with self.folder.writing():
-                self.folder.check_vacant()
+            self.folder.check()
             self._open()
         self.folder.__enter__()
         try:
@@ -159,12 +162,11 @@ class Call(ABC, Generic[Kept, Account]):
 
     def take(self, read: Input, prepared: Prepared, watermark: int) -> None:
         """These rows have been taken, and have brought the log's watermark there."""
+        number, history = self.inputs.index(read), self.folder.history
+        history.see(number, len(prepared.times.events), _in_nanos(read, watermark))
         if (leap := read.note(prepared, watermark)) is None:
             return
-        self.folder.has_leapt, call = True, call_before_leap(self.folder.last)
-        if watermark == read.first_watermark and self.folder.last and self.folder.last.before_leap is None:
-            call = 0  # An earlier call leapt, and did not notice.
-            self.folder.has_leapt = False
+        call = history.note_leap(number, self.folder.last)
         back = f"go back to before it with rewind_to={call} and upgrade=True (--rewind-to {call} --upgrade)"
         afresh = f"rewind to a call before it with upgrade=True (--upgrade), if floodmark state shows one, or {AFRESH}"
         warn(
@@ -177,6 +179,13 @@ class Call(ABC, Generic[Kept, Account]):
         last = self.folder.last
         self.open(None if last is None else self.folder.read_snapshot(), None if last is None else last.input)
         check_writable(self.no_results())
+        for number, each in enumerate(self.inputs):
+            self.folder.history.see(number, 0, _in_nanos(each, each.first_watermark))
+        if self.folder.is_rewinding:
+            checkpoint, committed = self.request.checkpoint, self.folder.committed
+            assert checkpoint is not None and committed is not None and last is not None
+            for side, each in zip(last.places, self.inputs, strict=True):
+                check_rereadable(checkpoint, committed, last, side, each)
 
     @property
     def is_done(self) -> bool:
@@ -189,20 +198,23 @@ class Call(ABC, Generic[Kept, Account]):
         """With `end`, all the input has been read and, if `request.finish`, all windows have fired."""
         status: Status = "running" if not end else "finished" if self.request.finish else "waiting"
         stats = self.account(stats)
-        if end:
-            # A table with no files gets an empty one, so that its readers find the columns.
-            last = self.folder.last
-            written = {name.partition("/")[0] for name in ([*last.output, *last.unlisted] if last else ())}
-            with self.folder.writing():
-                for name, table in self.no_results().items():
-                    if name not in written and not staged.get(name):
-                        staged[name] = [write_empty(self.folder.staging, table)]
+        tables, last = self.no_results() if end else {}, self.folder.last
+        with self.folder.writing():
+            for name, table in tables.items():
+                # A table with no files gets an empty one, so that its readers find the columns.
+                if not staged.get(name) and not (last and last.counts[name]):
+                    staged[name] = [write_empty(self.folder.staging, table)]
+        declared = {name: table.schema for name, table in tables.items()}
         if state is None:
-            self.folder.commit(staged, stats)
+            self.folder.commit(staged, declared, stats)
             return
         for cursor in (each.cursor for each in self.inputs if end and each.cursor is not None):
             cursor.reach_end()
-        self.folder.commit(staged, stats, status, partial(self.save, state=state), self.places())
+        self.folder.commit(staged, declared, stats, status, partial(self.save, state=state), self.places())
+
+
+def _in_nanos(read: Input, watermark: int | None) -> int | None:
+    return None if watermark is None or watermark in (UNSET, END) else watermark * read.log.plan.timing.tick
 
 
 class JobCall(Call[State, Stats]):

@@ -14,6 +14,7 @@ from engine._write.tables import Staged
 DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
 _RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.3, 10.0, 3
 """While following: how long results wait to be published, and rows to be saved, unless checkpoints are slow."""
+_QUIET_SECONDS = 1.0
 _COSTS_BY_DEFAULT = 50
 """Otherwise a run goes on for this many times as long as its last checkpoint took."""
 LOGGER = logging.getLogger("floodmark")
@@ -56,13 +57,24 @@ class _Spacing:
 
     def __init__(self, call: Call[Any, Any], writer: Writer[Any, _Progressing]) -> None:
         self._call, self._writer = call, writer
+        self._rows_seen, self._quiet_since = -1, 0.0
         self.restart(0)
 
     def restart(self, seconds_spent: float) -> None:
         self._last, self._since, self._cost = self._writer.stats, monotonic(), seconds_spent
 
+    def _has_caught_up(self, rows: int) -> bool:
+        """Whether a run that follows has read as many rows as its rewind discards, or all that the source has."""
+        if rows != self._rows_seen:
+            self._rows_seen, self._quiet_since = rows, monotonic()
+        discarded = self._call.folder.committed
+        assert discarded is not None
+        return rows >= sum(map(discarded.rows_of, discarded.places)) or monotonic() - self._quiet_since >= _QUIET_SECONDS
+
     def is_due(self, rows: int) -> bool:
         request, stats, seconds = self._call.request, self._writer.stats, monotonic() - self._since
+        if self._call.folder.is_rewinding:
+            return self._has_caught_up(rows)
         has_rows, has_results = rows > self._last.rows, stats.emitted > self._last.emitted
         if request.checkpoint_seconds is not None:
             return (has_rows or has_results) and seconds >= request.checkpoint_seconds
@@ -76,13 +88,18 @@ class _Spacing:
 
 
 def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:
-    checkpointing, spacing = call.request.checkpoint is not None, _Spacing(call, writer)
+    # A rewind discards state and output, so it waits until its call has succeeded, unless that call has no end.
+    # Checkpoints on the way would save nothing: the same call goes back to the same place.
+    checkpointing = call.request.checkpoint is not None and (call.follows or not call.folder.is_rewinding)
+    spacing = _Spacing(call, writer)
 
     def is_due(rows: int) -> bool:
         return checkpointing and (signals.pending is not None or spacing.is_due(rows))
 
     with HeldSignals(active=checkpointing) as signals, closing(writer), closing(writer.run(is_due)) as phases:
-        if any(each.cursor is not None and each.cursor.has_decided for each in call.inputs):
+        has_decided = any(each.cursor is not None and each.cursor.has_decided for each in call.inputs)
+        # An upgrade or a rewind must not take effect before the call has read a row.
+        if has_decided and not (call.folder.is_rewinding or call.folder.has_changed):
             commit(call, writer, end=False)
         for phase in phases:
             if phase is Phase.PAUSED:

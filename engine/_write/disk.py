@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,7 +35,11 @@ def names_in(folder: Path) -> list[str]:
 
 @contextmanager
 def locked(folder: Path, name: str) -> Iterator[None]:
-    """The system lets go of the lock when the process dies, however it dies."""
+    """The system lets go of the lock when the process dies, however it dies.
+
+    The folders that this makes are removed again if nothing was put in them.
+    """
+    made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
     make_folder(folder)
     lock = FileLock(folder / name)
     try:
@@ -45,7 +49,14 @@ def locked(folder: Path, name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()
+        try:
+            with suppress(OSError):
+                if made and names_in(folder) == [name]:
+                    (folder / name).unlink()
+                    for each in made:
+                        each.rmdir()
+        finally:
+            lock.release()
 
 
 @contextmanager

@@ -1,39 +1,40 @@
-"""An output folder and its checkpoint folder, changed only by commits.
+"""The protocol by which an output folder and its checkpoint folder change together.
 
-    stage  ->  sync  ->  replace the manifest  ->  publish  ->  prune
+    stage  ->  unify  ->  sync  ->  replace the manifest  ->  publish  ->  prune
 
-Until the manifest is replaced, nothing that a reader or a later call can see has changed. After it, every step can
-be repeated, and the next call repeats those that a crash cut off. With no checkpoint there is no manifest, and one
-commit at the end.
+Until the manifest is replaced, nothing that a reader or a later call can see has changed. That holds for a rewind, an
+upgrade and an overwrite too. After it, every step can be repeated, and the next call repeats those that a crash cut
+off. With no checkpoint there is no manifest, and one commit at the end.
 """
 
 import json
-import os
 import secrets
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import datetime
-from itertools import chain
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeAlias
+from typing import Any, Self
 
-from engine._errors import AFRESH, JobError, StateError
+import pyarrow as pa
+
+from engine._errors import AFRESH, StateError
 from engine._snapshot.checks import check_same_job
-from engine._snapshot.pages import Pages, PageWriter
-from engine._write.disk import locked, make_folder, names_in, sync
-from engine._write.history import GoingOn, rewound, with_history
-from engine._write.manifest import PART, STAGED, STATE, Manifest, Status
-from engine._write.tables import TABLES, staged_path
+from engine._snapshot.pages import Pages
+from engine._write.disk import locked, make_folder, sync
+from engine._write.history import GoingOn, History, rewound
+from engine._write.manifest import Manifest, Status
+from engine._write.output import OutputFolder
+from engine._write.removed_input import ForgottenFiles
+from engine._write.store import CheckpointFolder, SaveState
+from engine._write.tables import Staged
 
-STATS, MANIFEST, STAGING = "stats.json", "checkpoint.json", ".staging"
 _MOST_LISTED = 16
-SaveState: TypeAlias = Callable[[BinaryIO, PageWriter], None]
+"""A run that follows lists only so many of its latest files."""
 
 
 class Folder:
-    """Entering takes the locks, and completes the last commit. `last` is then that commit, if there is one."""
+    """Entering takes the locks and checks the last commit. Nothing in the folders changes before `begin`."""
 
     def __init__(
         self,
@@ -43,21 +44,25 @@ class Folder:
         going_on: GoingOn,
         *,
         overwrite: bool,
-        endless: bool,
+        follows: bool,
     ) -> None:
-        """`job` is the description of a job or a join. An `endless` run lists only its latest files."""
-        self._endless, self._has_cleared = endless, False
+        """`job` is the description of a job or a join."""
+        self._job, self._going_on, self._follows = job, going_on, follows
+        self._output = OutputFolder(out, overwrite=overwrite, is_checkpointed=checkpoint is not None)
+        self._store = None if checkpoint is None else CheckpointFolder(checkpoint)
+        self._forgotten = None if self._store is None else ForgottenFiles(self._store)
+        self.staging, self.history = self._output.staging, History(going_on, follows=follows)
+        self.committed: Manifest | None = None
+        """The manifest on disk."""
+        self.last: Manifest | None = None
+        """The commit from which the call goes on. It differs from `committed` until a rewind has taken effect."""
         self.before: dict[str, Any] = {}
         """See `Manifest.before`."""
-        self.out, self.checkpoint, self.staging = out, checkpoint, out / STAGING
-        self.last: Manifest | None = None
-        self._committed: Manifest | None = None
-        """It differs from `last` only before `begin`."""
-        self._going_on, self.has_leapt, self.has_changed = going_on, False, False
-        self._job, self._overwrite = job, overwrite
+        self.has_changed = False
+        """Whether the job differs from that of `last`."""
         self._locks = ExitStack()
         # While it is set, staged files may have been committed, and must outlive this process.
-        self._publishing = False
+        self._publishing = True
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -65,8 +70,8 @@ class Folder:
         try:
             yield
         except OSError as error:
-            where = self.out if self.checkpoint is None else f"{self.out} or {self.checkpoint}"
-            resume = "" if self.checkpoint is None else " The same call then goes on from the last checkpoint."
+            where = self._output.path if self._store is None else f"{self._output.path} or {self._store.path}"
+            resume = "" if self._store is None else " The same call then goes on from the last checkpoint."
             raise StateError(
                 f"Cannot write to {where}: {str(error).rstrip('.')}. "
                 f"Check the free space, the path and its permissions.{resume}"
@@ -74,208 +79,160 @@ class Folder:
 
     @property
     def has_checkpoint(self) -> bool:
-        return self.checkpoint is not None and os.path.lexists(self.checkpoint / MANIFEST)
+        return self._store is not None and self._store.exists
+
+    @property
+    def is_rewinding(self) -> bool:
+        """Whether a rewind has yet to take effect."""
+        return self.last is not self.committed
+
+    def check(self) -> None:
+        """Find the commit to go on from, and refuse folders that do not go with it."""
+        with self.writing():
+            if self._store is not None:
+                self.last = self.committed = self._store.read_manifest() if self._store.exists else None
+                if self._going_on.rewind_to is not None:
+                    self.last = rewound(self._store, self.committed, self._going_on.rewind_to)
+                if self.last is not None:
+                    self._take_up(self._store, self.last)
+            self._output.check_vacant(self.committed)
+
+    def _take_up(self, store: CheckpointFolder, last: Manifest) -> None:
+        self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._going_on.upgrade))
+        if (missing := self._output.first_missing(last)) is not None:
+            raise StateError(
+                f"The checkpoint in {store.path} has written {missing}, which is missing or has changed. "
+                f"Name the output folder that goes with it, or {AFRESH}."
+            )
+        is_complete = last.has_ended if self.is_rewinding else self._output.is_complete(last)
+        self.before = _without_this_call(last.stats) if is_complete else last.before
 
     def __enter__(self) -> Self:
         with self.writing(), ExitStack() as locks:
-            if self.checkpoint is not None:
-                locks.enter_context(locked(self.checkpoint, ".checkpoint.lock"))
-            locks.enter_context(locked(self.out, ".output.lock"))
-            if self.checkpoint is not None and self.has_checkpoint:
-                self._committed = Manifest.read(self.checkpoint / MANIFEST)
-            self._take_up(self._committed)
-            self.check_vacant()
-            make_folder(self.staging)
-            if self._committed is not None:
-                self._publish(self._committed)
-            self._prune()
-            self._clear_staging()
+            if self._store is not None:
+                locks.enter_context(locked(self._store.path, ".checkpoint.lock"))
+            locks.enter_context(locked(self._output.path, ".output.lock"))
+            self.check()
             self._locks = locks.pop_all()
         return self
 
-    def _take_up(self, last: Manifest | None) -> None:
-        call = self._going_on.rewind_to
-        if call is not None and self.checkpoint is not None:
-            last = rewound(self.checkpoint, last, call)
-        if last is not None:
-            self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._going_on.upgrade))
-            self._check_committed(last)
-            is_complete = last.has_ended and (last.is_rewound or (self.out / STATS).exists())
-            self.before = _without_this_call(last.stats) if is_complete else last.before
-        self.last = last
-
     def begin(self) -> None:
-        """The inputs and the state have been found good, so a rewind can take effect."""
-        if self.checkpoint is not None and self.last is not None and self.last is not self._committed:
-            with self.writing():
-                self._replace_manifest(self.checkpoint, self.last)
-                self._take_effect(self.last)
+        """Complete the last commit, and remove what a crash left behind."""
+        with self.writing():
+            make_folder(self.staging)
+            if self.committed is not None:
+                self._publish(self.committed)
+            self._publishing = False
+            self._tidy()
 
     def __exit__(self, *failure: object) -> None:
         # Whatever cannot be removed now, the next call removes.
         with self._locks, suppress(OSError):
             if not self._publishing:
-                self._prune()
-                self._clear_staging()
+                self._tidy()
                 self.staging.rmdir()
 
-    def _others(self, own: Manifest | None) -> list[str]:
-        """What the tables' folders hold besides this run's files. Readers skip names that start with _ or a dot."""
-        names = ((table, name) for table in TABLES for name in names_in(self.out / table))
-        shown = (f"{table}/{name}" for table, name in names if name[0] not in "._")
-        return [name for name in shown if own is None or not own.owns(name)]
-
-    def check_vacant(self) -> None:
-        last = self._committed
-        others = [name for name in self._others(last) if not (last and last.is_rewound and last.is_of_run(name))]
-        if last is None and os.path.lexists(self.out / STATS):
-            others.append(STATS)
-        if others and not self._overwrite and (last is None or any(map(_is_parquet, others))):
-            raise JobError(
-                f"{self.out} holds other output already ({others[0]}). "
-                "Name another folder, or use overwrite=True (--overwrite)."
-            )
-        blocked = [name for name in TABLES if os.path.lexists(self.out / name) and not (self.out / name).is_dir()]
-        for name in (*blocked, *(name for name in others if _is_parquet(name) and not _is_part(name))):
-            raise JobError(
-                f"{self.out / name} is in the way of the output, and Floodmark removes only what it wrote. "
-                "Move it, or name another folder."
-            )
-
-    def _check_committed(self, manifest: Manifest) -> None:
-        for name, size in manifest.output.items():
-            path = self.out / name
-            if name in manifest.staged and not path.exists():
-                path = self.staging / manifest.staged[name]
-            if not path.exists() or path.stat().st_size != size:
-                raise StateError(
-                    f"The checkpoint in {self.checkpoint} has written {self.out / name}, which is missing or has "
-                    f"changed. Name the output folder that goes with it, or {AFRESH}."
-                )
+    def _tidy(self) -> None:
+        if self._store is not None:
+            self._store.prune(self.committed)
+        self._output.clear_staging()
 
     def read_snapshot(self) -> tuple[bytes, Pages]:
-        assert self.checkpoint is not None and self.last is not None
-        path = self.checkpoint / self.last.snapshot
-        try:
-            return path.read_bytes(), Pages(self.checkpoint, self.last.pages)
-        except OSError as error:
-            raise StateError(f"Cannot read {path}: {error.strerror}. Bring it back, or {AFRESH}.") from error
+        assert self._store is not None and self.last is not None
+        return self._store.read_state(self.last)
 
     def commit(
         self,
-        staged: Mapping[str, Sequence[Path]],
+        staged: Staged,
+        declared: Mapping[str, pa.Schema],
         stats: Any,
         status: Status = "finished",
         save_state: SaveState | None = None,
         input: dict[str, Any] | None = None,
     ) -> None:
-        """Publish closed files, by table and in order, that `staged_path(self.staging)` named.
+        """Publish closed files that `staged_path(self.staging)` named, in tables that have the `declared` columns.
 
         A checkpoint needs the state and the `input` that go with exactly the output so far. After a failure, the
         folder must be left.
         """
+        last, committed = self.last, self.committed
         with self.writing():
-            manifest = self._next_manifest(staged, stats, status, input or {})
-            for name in manifest.staged.values():
-                sync(self.staging / name)
-            sync(self.staging)
-            if self.checkpoint is not None:
-                assert save_state is not None
-                manifest = with_history(manifest, self.last, self._going_on, has_leapt=self.has_leapt)
-                manifest = self._save(self.checkpoint, manifest, save_state)
+            manifest = replace(
+                self._with_output(staged, declared),
+                # After a rewind, the numbers that follow the last one's still name files of later state.
+                number=1 if committed is None else committed.number + 1,
+                status=status,
+                job=self._job,
+                input=input or {},
+                stats=_as_json(stats),
+                before=self.before,
+                follows=self._follows,
+                time=datetime.now(UTC).isoformat(timespec="seconds"),
+            )
+            if self._store is not None:
+                assert save_state is not None and self._forgotten is not None
+                manifest = self.history.added_to(manifest, last)
+                manifest = replace(manifest, forgotten=self._forgotten.after(manifest, last))
+                manifest = self._store.save_state(manifest, last, save_state)
+                if committed is not None and str(committed.call) in manifest.kept:
+                    self._store.keep_call(committed)
             self._take_effect(manifest)
 
-    def _take_effect(self, manifest: Manifest) -> None:
-        self.last = self._committed = manifest
-        self._publish(manifest)
-        self._publishing = False
-        self._prune()
+    def commit_without_rows(self, declared: Mapping[str, pa.Schema]) -> None:
+        """For a call with nothing to read: let its rewind take effect, and unify the files of an earlier version."""
+        if self.last is not None and not self.last.is_uniform:
+            with self.writing():
+                manifest = self._with_output({}, declared)
+                if self.is_rewinding or manifest.staged:
+                    self._take_effect(manifest)
 
-    def _next_manifest(
-        self, staged: Mapping[str, Sequence[Path]], stats: Any, status: Status, input: dict[str, Any]
-    ) -> Manifest:
+    def _with_output(self, staged: Staged, declared: Mapping[str, pa.Schema]) -> Manifest:
+        """Return the last manifest with the files that are to be added or replaced, once those are durable."""
         last = self.last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {})
-        output, added = dict(last.output), {}
-        counts = Counter(name.partition("/")[0] for name in output) + Counter(last.unlisted)
-        suffix = "" if self.checkpoint is None else f"-{last.run}"
+        staged, files = self._output.unified(self.last, staged, declared)
+        output = {name: files[name].stat().st_size if name in files else size for name, size in last.output.items()}
+        suffix, counts, unlisted = "" if self._store is None else f"-{last.run}", last.counts, dict(last.unlisted)
         for table, paths in staged.items():
             for number, path in enumerate(paths, counts[table]):
                 name = f"{table}/part-{number:06}{suffix}.parquet"
-                output[name], added[name] = path.stat().st_size, path.name
-        dropped = list(last.output)[:-_MOST_LISTED] if self._endless else []
-        unlisted = Counter(last.unlisted) + Counter(name.partition("/")[0] for name in dropped)
-        for name in dropped:
-            del output[name]
-        fields = asdict(stats, dict_factory=lambda pairs: {k: v for k, v in pairs if (k, v) != ("this_call", None)})
-        account = json.loads(json.dumps(fields, default=_text), parse_constant=str)
-        return Manifest(
-            last.run, last.number + 1, status, self._job, input, account, output, added, self.before, dict(unlisted)
+                output[name], files[name] = path.stat().st_size, path
+        if self._follows:
+            # A new file stays listed until it has been published, however many there are.
+            for name in list(last.output)[: max(len(output) - _MOST_LISTED, 0)]:
+                table = name.partition("/")[0]
+                unlisted[table] = unlisted.get(table, 0) + 1
+                del output[name]
+        for path in (*files.values(), self.staging):
+            sync(path)
+        waiting = {name: path.name for name, path in files.items()}
+        return replace(
+            last, output=output, staged=waiting, unlisted=unlisted, is_uniform=True, is_rewound=self.is_rewinding
         )
 
-    def _save(self, checkpoint: Path, manifest: Manifest, save_state: SaveState) -> Manifest:
-        last, path = self.last, checkpoint / manifest.snapshot
-        pages = PageWriter(path.with_suffix(".pages"), Pages(checkpoint, {} if last is None else last.pages))
-        with path.open("wb") as file, closing(pages):
-            save_state(file, pages)
-        written = [path, *filter(Path.exists, [path.with_suffix(".pages")])]
-        if last is not None and last.has_ended and str(last.calls) in manifest.kept:
-            written.append(checkpoint / last.name_for(last.calls))
-            written[-1].write_bytes(last.to_bytes())
-        for each in written:
-            sync(each)
-        self._replace_manifest(checkpoint, manifest := replace(manifest, pages=pages.table))
-        return manifest
-
-    def _replace_manifest(self, checkpoint: Path, manifest: Manifest) -> None:
-        draft = staged_path(checkpoint)
-        draft.write_bytes(manifest.to_bytes())
-        sync(draft)
-        sync(checkpoint)
-        self._publishing = True
-        os.replace(draft, checkpoint / MANIFEST)
+    def _take_effect(self, manifest: Manifest) -> None:
+        if self._store is not None:
+            draft = self._store.draft(manifest)
+            self._publishing = True
+            self._store.commit(draft)
+        self.last = self.committed = manifest
+        self._publish(manifest)
+        self._publishing = False
+        if self._store is not None:
+            self._store.prune(manifest)
 
     def _publish(self, manifest: Manifest) -> None:
-        """`stats.json` goes first and comes last, so it marks a folder whose files are all there."""
-        if self.checkpoint is not None:
-            sync(self.checkpoint)
-        waiting = {name: staged for name, staged in manifest.staged.items() if (self.staging / staged).exists()}
-        # Without a checkpoint, earlier output has the same names as ours.
-        must_clear, self._has_cleared = self._overwrite and not self._has_cleared, True
-        others = self._others(None if self.checkpoint is None else manifest) if must_clear else []
-        others += filter(manifest.is_of_run, self._others(manifest)) if manifest.is_rewound and not must_clear else ()
-        replaced = list(filter(_is_part, others))
-        stats, account = self.out / STATS, json.dumps(manifest.stats, indent=2).encode() + b"\n"
-        if stats.exists() and (waiting or replaced or manifest.status == "running" or stats.read_bytes() != account):
-            stats.unlink()
-            sync(self.out)
-        for name in replaced:
-            (self.out / name).unlink()
-        tables = dict.fromkeys(name.partition("/")[0] for name in (*manifest.output, *replaced))
-        for table in tables:
-            make_folder(self.out / table)
-        for name, staged in waiting.items():
-            os.replace(self.staging / staged, self.out / name)
-        for table in tables:
-            sync(self.out / table)
-        if manifest.status != "running" and not stats.exists():
-            draft = staged_path(self.staging)
-            draft.write_bytes(account)
-            sync(draft)
-            os.replace(draft, stats)
-            sync(self.out)
+        if self._store is not None:
+            sync(self._store.path)
+        self._output.publish(manifest)
 
-    def _prune(self) -> None:
-        if self.checkpoint is None:
-            return
-        last = self._committed
-        needed = set() if last is None else set(chain(last.files, map(last.name_for, last.kept), *last.kept.values()))
-        for name in names_in(self.checkpoint):
-            if STAGED.fullmatch(name) or (STATE.fullmatch(name) and name not in needed):
-                (self.checkpoint / name).unlink()
 
-    def _clear_staging(self) -> None:
-        for name in filter(STAGED.fullmatch, names_in(self.staging)):
-            (self.staging / name).unlink()
+def _as_json(stats: Any) -> dict[str, Any]:
+    fields = asdict(stats, dict_factory=lambda pairs: {k: v for k, v in pairs if (k, v) != ("this_call", None)})
+    return json.loads(json.dumps(fields, default=_text), parse_constant=str)  # type: ignore[no-any-return]
+
+
+def _text(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
 def _without_this_call(stats: Mapping[str, Any]) -> dict[str, Any]:
@@ -284,15 +241,3 @@ def _without_this_call(stats: Mapping[str, Any]) -> dict[str, Any]:
         for name, each in stats.items()
         if name != "this_call"
     }
-
-
-def _is_part(name: str) -> bool:
-    return PART.fullmatch(name.partition("/")[2]) is not None
-
-
-def _is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
-
-
-def _text(value: object) -> str:
-    return value.isoformat() if isinstance(value, datetime) else str(value)

@@ -1,10 +1,21 @@
-"""Which earlier calls a checkpoint folder keeps, and going back to one."""
+"""Which earlier calls a checkpoint folder keeps, and going back to one.
+
+A run that follows its log never completes a call. Its last checkpoint therefore counts as the end of a call whenever
+the run is started again, once an hour, and whenever the watermark jumps after it.
+"""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
+from time import monotonic
 
 from engine._errors import StateError
 from engine._write.manifest import Manifest
+from engine._write.store import CheckpointFolder
+
+_FOLLOWED_CALL_SECONDS, _FOLLOWED_CALLS_KEPT = 3600.0, 3
+_JUMP_NANOS = 86_400 * 10**9
+"""No smaller rise of the watermark can be the leap that a run warns of."""
+_ROWS_TO_JUDGE = 10
+"""A call that has taken fewer rows cannot tell whether the watermark is far ahead of them."""
 
 
 @dataclass(frozen=True)
@@ -16,40 +27,90 @@ class GoingOn:
     rewind_to: int | None = None
 
 
-def with_history(manifest: Manifest, last: Manifest | None, wishes: GoingOn, *, has_leapt: bool) -> Manifest:
-    """`has_leapt` if this call has seen the watermark far ahead of the log."""
-    if last is None:
-        first = int(manifest.has_ended)
-        return replace(manifest, calls=first, keeps=wishes.keep or 1, before_leap=0 if has_leapt else None)
-    calls, keeps = last.calls + manifest.has_ended, wishes.keep or last.keeps
-    before_leap = call_before_leap(last) if has_leapt else None if manifest.has_ended else last.before_leap
-    known = last.kept | ({str(last.calls): last.files} if last.has_ended else {})
-    kept = {
-        call: files
-        for call, files in known.items()
-        if int(call) > calls - keeps or int(call) in (before_leap, wishes.rewind_to)
-    }
-    return replace(manifest, calls=calls, keeps=keeps, kept=kept, before_leap=before_leap)
+class History:
+    """Numbers the calls of a run, and chooses those that each commit keeps."""
+
+    def __init__(self, wishes: GoingOn, *, follows: bool) -> None:
+        self._wishes, self._follows = wishes, follows
+        self._call_began: float | None = None
+        """None until this process has committed."""
+        self._rows = 0
+        # Each input's watermark in nanoseconds, at the last commit and now.
+        self._committed: dict[int, int | None] = {}
+        self._watermarks: dict[int, int | None] = {}
+        self._before_leap: int | None = None
+
+    def see(self, input: int, rows: int, watermark: int | None) -> None:
+        """Note rows that were taken. The first watermark that is given for an input is that of the last commit."""
+        self._rows += rows
+        self._watermarks[input] = watermark
+        self._committed.setdefault(input, watermark)
+
+    def _has_jumped(self, input: int) -> bool:
+        before, now = self._committed[input], self._watermarks[input]
+        return before is not None and now is not None and now - before > _JUMP_NANOS
+
+    def note_leap(self, input: int, last: Manifest | None) -> int:
+        """An input's watermark is far ahead of its log. Keep the call before the leap, and return it, or else 0."""
+        if last is None:
+            call = 0
+        elif last.before_leap is not None:
+            call = last.before_leap
+        elif self._has_jumped(input) or self._committed[input] is None:
+            call = last.call or last.calls
+        elif last.follows or self._follows:
+            call = last.before_jump or 0
+        else:
+            # A call that finds the watermark unmoved has inherited the leap from an earlier one.
+            is_inherited = self._call_began is None and self._watermarks[input] == self._committed[input]
+            call = 0 if is_inherited else last.calls
+        if self._before_leap is None:
+            self._before_leap = call if last is not None and call in last.calls_kept else 0
+        return self._before_leap
+
+    def added_to(self, manifest: Manifest, last: Manifest | None) -> Manifest:
+        """Return the next commit's manifest with its count of calls, and with the calls that it keeps."""
+        has_jumped, began = any(map(self._has_jumped, self._watermarks)), self._call_began
+        self._committed = dict(self._watermarks)
+        if last is None:
+            self._call_began, keeps = monotonic(), self._wishes.keep or (_FOLLOWED_CALLS_KEPT if self._follows else 1)
+            return replace(manifest, calls=int(manifest.has_ended), keeps=keeps, before_leap=self._before_leap)
+        is_new_leap = self._before_leap == last.call != last.before_leap
+        calls, known, before_jump = last.calls, dict(last.kept), last.before_jump
+        if began is None or has_jumped or is_new_leap or monotonic() - began >= _FOLLOWED_CALL_SECONDS:
+            self._call_began = monotonic()
+            if last.call is not None:
+                calls, known[str(last.call)] = last.call, last.files
+                before_jump = last.call if has_jumped else before_jump
+        has_call_ended = manifest.has_ended or (began is not None and calls > last.calls)
+        calls, keeps = calls + manifest.has_ended, self._wishes.keep or last.keeps
+        before_leap = self._before_leap
+        if before_leap is None and not (has_call_ended and self._rows >= _ROWS_TO_JUDGE):
+            before_leap = last.before_leap
+        before_jump = before_jump if self._follows else None
+        pinned = before_leap, before_jump, self._wishes.rewind_to
+        kept = {call: files for call, files in known.items() if int(call) > calls - keeps or int(call) in pinned}
+        return replace(manifest, calls=calls, keeps=keeps, kept=kept, before_leap=before_leap, before_jump=before_jump)
 
 
-def call_before_leap(last: Manifest | None) -> int:
-    """The one to go back to, for a call that finds the watermark far ahead; 0 if it is not kept."""
-    if last is None:
-        return 0
-    call = last.calls if last.before_leap is None else last.before_leap
-    return call if call in last.calls_kept else 0
-
-
-def manifest_of_call(folder: Path, last: Manifest, call: int) -> Manifest:
-    return last if last.has_ended and call == last.calls else Manifest.read(folder / last.name_for(call))
-
-
-def rewound(folder: Path, last: Manifest | None, call: int) -> Manifest:
+def rewound(store: CheckpointFolder, last: Manifest | None, call: int) -> Manifest:
+    """Return the manifest of the end of a call, with its files of output as they are now."""
     if last is None or call not in last.calls_kept:
         kept = ", ".join(map(str, last.calls_kept)) if last else ""
         raise StateError(
-            f"The checkpoint in {folder} cannot go back to call {call}: it keeps the end of "
+            f"The checkpoint in {store.path} cannot go back to call {call}: it keeps the end of "
             f"{f'these calls: {kept}' if kept else 'no call'}. keep_checkpoints (--keep-checkpoints) keeps more."
         )
-    kept_before = {each: files for each, files in last.kept.items() if int(each) < call}
-    return replace(manifest_of_call(folder, last, call), staged={}, keeps=last.keeps, kept=kept_before, is_rewound=True)
+    then = store.manifest_of_call(last, call)
+    # Since that call, its files may have been rewritten, or dropped from the list by a run that follows.
+    output = {name: last.output[name] for name in then.output if name in last.output}
+    unlisted = {table: min(count, then.counts[table]) for table, count in last.unlisted.items()}
+    return replace(
+        then,
+        output=output,
+        unlisted=unlisted,
+        staged={name: staged for name, staged in last.staged.items() if name in output},
+        keeps=last.keeps,
+        kept={each: files for each, files in last.kept.items() if int(each) < call},
+        is_uniform=False,
+    )

@@ -27,31 +27,31 @@ from engine._snapshot.state import Snapshot, sections_with
 from engine._spec.changes import value_of
 from engine._spec.formulas import parse_aggregate
 from engine._spec.options import Options
-from engine._write.folder import MANIFEST
-from engine._write.history import manifest_of_call
 from engine._write.manifest import Manifest
+from engine._write.store import MANIFEST, CheckpointFolder
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         if not (folder / MANIFEST).is_file():
             raise StateError(f"{folder} holds no checkpoint. Name the folder that was given as --checkpoint.")
-        self._folder, self.manifest = folder, Manifest.read(folder / MANIFEST)
+        self._store = CheckpointFolder(folder)
+        self.manifest = self._store.read_manifest()
 
     @property
     def state_bytes(self) -> int:
         """On disk."""
-        return sum((self._folder / name).stat().st_size for name in self.manifest.files)
+        return sum((self._store.path / name).stat().st_size for name in self.manifest.files)
 
     def calls(self) -> dict[int, Manifest]:
         """Those that it can go back to."""
-        return {call: manifest_of_call(self._folder, self.manifest, call) for call in self.manifest.calls_kept}
+        return {call: self._store.manifest_of_call(self.manifest, call) for call in self.manifest.calls_kept}
 
     def open_windows(self) -> Iterator[pa.Table]:
         """With their values so far where the job can be built from its texts, and otherwise their counts of rows."""
         if "match" in self.manifest.job:
             raise JobError("--windows shows the windows of a job, and this checkpoint is of a join. Remove it.")
-        saved = (self._folder / self.manifest.snapshot).read_bytes(), Pages(self._folder, self.manifest.pages)
+        saved = self._store.read_state(self.manifest)
         try:
             snapshot = Snapshot(_job_of(self.manifest.job), *saved, upgrade=True)
         except FloodmarkError:

@@ -2,17 +2,18 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from engine._arrow.arrays import nulls_of
-from engine._arrow.rows import join_tables, plain
-from engine._arrow.types import Array, logical_type, mapped_types
+from engine._arrow.layouts import plain_type
+from engine._arrow.rows import plain
 from engine._errors import InputError
 
 TABLES = ("windows", "late", "rejected", "joined", "left_late", "left_rejected", "right_late", "right_rejected")
@@ -32,41 +33,46 @@ def staged_path(folder: Path) -> Path:
 
 
 def _decoded(table: pa.Table) -> pa.Table:
-    """Parquet takes neither runs nor dictionaries that hold a null, and has a dictionary of its own."""
+    """Parquet takes neither runs, views nor dictionaries that hold a null, and has a dictionary of its own."""
     for position, column in enumerate(table.columns):
-        if logical_type(column.type) != column.type:
-            chunks = [plain(chunk) for chunk in column.chunks or [nulls_of(0, column.type)]]
-            column = pa.chunked_array(chunks)
-            table = table.set_column(position, table.schema.names[position], column)
-        if pa.types.is_nested(column.type) and (type := mapped_types(column.type, _plain_type)) != column.type:
-            chunks = [_rebuilt(chunk, type) for chunk in column.chunks] or [nulls_of(0, type)]
-            table = table.set_column(position, table.schema.names[position], pa.chunked_array(chunks))
-    return table
+        if (type := plain_type(column.type)) != column.type:
+            chunks = pa.chunked_array([plain(chunk) for chunk in column.chunks], type)
+            table = table.set_column(position, table.schema.names[position], chunks)
+    # A log that is another run's output must not hand on that run's notes about its files.
+    return table.replace_schema_metadata() if table.schema.metadata else table
 
 
-def _plain_type(type: pa.DataType) -> pa.DataType:
-    type = logical_type(type)
-    if pa.types.is_string_view(type):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(type) else type
+def stored_schema(schema: pa.Schema) -> pa.Schema:
+    """Return the schema that is read back from a file of such rows."""
+    buffer = pa.BufferOutputStream()
+    pq.ParquetWriter(buffer, pa.schema([field.with_type(plain_type(field.type)) for field in schema])).close()
+    return pq.ParquetFile(buffer.getvalue()).schema_arrow
 
 
-def _rebuilt(array: Any, type: pa.DataType) -> Array:
-    """Parquet's writer cannot slice views within a struct, and Arrow cannot cast a dictionary of them."""
-    array = plain(array)
-    if array.type == type:
-        return array  # type: ignore[no-any-return]
-    if pa.types.is_struct(type):
-        children = [_rebuilt(array.field(index), field.type) for index, field in enumerate(type)]
-        return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
-    values = _rebuilt(array.values, type.field(0).type)
-    return pa.Array.from_buffers(type, len(array), array.buffers()[: type.num_buffers], -1, array.offset, [values])
+def _opened(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(path, schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
+
+
+def _close(file: pq.ParquetWriter) -> None:
+    try:
+        file.close()
+    finally:
+        file.is_open = False  # Or its destructor would try again, and print the failure.
+
+
+@contextmanager
+def parquet_writer(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+    file = _opened(path, schema)
+    try:
+        yield file
+    finally:
+        _close(file)
 
 
 def check_writable(tables: Mapping[str, pa.Table]) -> None:
     for field in dict.fromkeys(field for table in tables.values() for field in table.schema):
         try:
-            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field.with_type(logical_type(field.type))])).close()
+            stored_schema(pa.schema([field]))
         except pa.ArrowException:
             raise InputError(
                 f"The column {field.name!r} has the type {field.type}, which Parquet cannot hold. "
@@ -75,7 +81,7 @@ def check_writable(tables: Mapping[str, pa.Table]) -> None:
 
 
 class _TableWriter:
-    """Writes one table as a series of files, in row groups of a good size."""
+    """Writes one table as a series of files, in row groups of a good size. Rows of another schema begin a new file."""
 
     def __init__(self, staging: Path) -> None:
         self._staging = staging
@@ -86,20 +92,23 @@ class _TableWriter:
         self._paths: list[Path] = []
 
     def add(self, table: pa.Table) -> None:
-        self._waiting.append(table)
+        self._waiting.append(table := _decoded(table))
         self._rows += table.num_rows
         self._bytes += table.get_total_buffer_size()
         if self._rows >= _GROUP_ROWS or self._bytes >= _GROUP_BYTES or len(self._waiting) >= _GROUP_PARTS:
             self._flush()
 
     def _flush(self) -> None:
-        table = _decoded(join_tables(self._waiting))
-        self._waiting, self._rows, self._bytes = [], 0, 0
+        waiting, self._waiting, self._rows, self._bytes = self._waiting, [], 0, 0
+        for _, alike in groupby(waiting, attrgetter("schema")):
+            self._write(pa.concat_tables(alike))
+
+    def _write(self, table: pa.Table) -> None:
         if self._file is not None and (self._groups >= _FILE_GROUPS or self._schema != table.schema):
             self.close_file()
         if self._file is None:
             self._paths.append(staged_path(self._staging))
-            self._file = pq.ParquetWriter(self._paths[-1], table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
+            self._file = _opened(self._paths[-1], table.schema)
             self._groups, self._schema = 0, table.schema
         self._file.write_table(table, 2 * _GROUP_ROWS)
         self._groups += 1
@@ -107,10 +116,7 @@ class _TableWriter:
     def close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            try:
-                file.close()
-            finally:
-                file.is_open = False  # Or its destructor would try again, and print the failure.
+            _close(file)
 
     def take(self) -> list[Path]:
         if self._waiting:

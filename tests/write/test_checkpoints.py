@@ -347,7 +347,7 @@ def edit(path, old, new):
         (lambda: next(SAVED.glob("*.snapshot")).unlink(), "Cannot read"),
         (lambda: spoil(next(SAVED.glob("*.snapshot")), 900, 901), "snapshot is damaged"),
         (lambda: edit(SAVED / "checkpoint.json", b'"rows": 50', b'"rows": 51'), "checksum"),
-        (lambda: edit(SAVED / "checkpoint.json", b'"version": 2', b'"version": 3'), "newer"),
+        (lambda: edit(SAVED / "checkpoint.json", b'"version": 3', b'"version": 4'), "newer"),
         (lambda: (SAVED / "checkpoint.json").write_text("[]"), "damaged"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from engine._arrow.layouts import plain_type
 from engine._arrow.rows import empty_batch, plain
 from engine._arrow.types import INT64, Array, timestamp_type
 from engine._errors import InputError, suggest
+from engine._join.conjuncts import Conjuncts, conjuncts_of
 from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
 from engine._join.store import saved_schema
 from engine._plan.keys import IncomparableError, KeyMatch
@@ -100,11 +102,12 @@ class JoinPlan:
         named = {name: Origin("key", position) for position, name in enumerate(self.join.left.key)}
         named |= {name: Origin("side", left.schema.get_field_index(name)) for name in left.shown}
         bounds = {name: Origin("bound", position) for position, name in enumerate(BOUNDS)} if self.window else {}
-        for name in (name for name in bounds if name in named):
-            raise InputError(f"The join adds {name}, which the left side has too. Leave that one out of its keep.")
+        if taken := [name for name in bounds if name in named]:
+            raise InputError(f"The join adds {taken[0]}, which the left side has too. Leave that one out of its keep.")
+        own = set(right.shown)
         for name in right.shown:
             free = name
-            while free in named or free in bounds or (free != name and free in right.shown):
+            while free in named or free in bounds or (free != name and free in own):
                 free += SUFFIX
             named[free] = Origin("side", right.schema.get_field_index(name), RIGHT)
         return named | bounds
@@ -145,6 +148,11 @@ class JoinPlan:
             if not is_whole:
                 return Plan.blank(job, zoned=self.timing.zone is not None)
             raise InputError(f"In then: {error}".replace("The input has", "The joined rows have", 1)) from None
+
+    @cached_property
+    def conjuncts(self) -> Conjuncts:
+        assert self.join.condition is not None
+        return conjuncts_of(self.join.condition, {name: origin.side for name, origin in self.tested.items()})
 
     @property
     def no_results(self) -> pa.Table:

@@ -13,22 +13,26 @@ from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of, numbers_of
 from engine._arrow.layouts import laid_out
 from engine._arrow.rows import plain
-from engine._arrow.types import Array
+from engine._arrow.types import Array, is_text
+from engine._errors import InputError
+from engine._join.candidates import RowNumbers
 from engine._join.plan import ORDER, JoinPlan, Origin
+from engine._join.probing import Pairs, Prober
 from engine._join.sides import Cargo
 from engine._join.store import Chunks, Stored, rows_at
 from engine._kernels.base.columns import Column
 from engine._kernels.joins.matchers import BackwardMatcher, ForwardMatcher, IntervalMatcher, Matcher
 from engine._plan.timing import END, UNSET
 from engine._run.stages import contract
+from engine._spec.expressions import Expression
 from engine._spec.joins import LEFT, RIGHT
 from engine._spec.matches import Asof
 
-Pairs: TypeAlias = NDArray[np.int32]
-"""Two rows: the numbers of held left rows and of right ones, or -1."""
 HeldRows: TypeAlias = Sequence[Iterable[pa.RecordBatch]]
 """For each side, what `Chunks.dump` gives. Each key's rows are in order."""
 _MOST_PAIRS = 1 << 17
+_FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 4
+"""Up to so many, a semi or anti join tests every pair, which costs less than choosing among them."""
 
 
 class Load(NamedTuple):
@@ -129,16 +133,16 @@ class JoinShard:
         """Batches, each with about the bytes that it took to make it."""
         matcher, how = self._matcher, self._plan.join.how
         for load in loads:
-            for _ in self._added(load):
+            for count in self._added(load):
                 if isinstance(matcher, IntervalMatcher):
-                    yield from self._new_matches(matcher)
+                    yield from self._new_matches(matcher, load.side, count)
         self.watermarks = watermarks
         matcher.advance(*watermarks)
         pairs = matcher.take()
         yield from self._rows_of(np.ascontiguousarray(pairs[:, pairs[RIGHT] < 0]) if how == "anti" else pairs)
 
-    def _added(self, load: Load, matched: Int64s | None = None) -> Iterator[None]:
-        """Yields after each part."""
+    def _added(self, load: Load, matched: Int64s | None = None) -> Iterator[int]:
+        """Add the rows in parts, and yield the size of each."""
         side, (columns, times), positions = load
         if positions is not None and 2 * len(positions) < len(times):
             picks = positions.astype(np.int64)
@@ -150,23 +154,56 @@ class JoinShard:
         keys = tuple(map(Column, plan.key_arrays(columns)))
         if self._grid is None or matched is not None:
             self._matcher.add(side, keys, places, times if positions is None else times[positions], chunk, matched)
-            yield
+            yield len(places)
             return
         edges = plan.timing.edges(int64_array(times))
         for first in range(0, len(places), plan.rows_at_once):
             rows, ends, in_gaps = self._grid.windows_of(times, places[first : first + plan.rows_at_once], edges)
             self._unassigned[side] += in_gaps
             self._matcher.add(side, keys, rows, ends - 1, chunk)
-            yield
+            yield len(rows)
 
-    def _new_matches(self, matcher: IntervalMatcher) -> Iterator[tuple[pa.RecordBatch | None, int]]:
+    def _new_pairs(self, matcher: IntervalMatcher, side: int, rows: int) -> Iterator[Pairs]:
+        """The pairs to emit or to test, for the rows that were just added."""
+        plan = self._plan
+        if plan.shows_right:
+            while (pairs := matcher.search(_MOST_PAIRS, plan.join.condition is None)).size:
+                yield pairs
+        elif plan.join.condition is None:
+            matcher.confirm_all()
+        else:
+            allowed = _FEW_PAIRS + _FEW_PAIRS_PER_ROW * rows
+            while allowed and (pairs := matcher.search(min(allowed, _MOST_PAIRS), False)).size:
+                allowed -= pairs.shape[1]
+                yield pairs
+            if not allowed:
+                yield from Prober(matcher, plan.conjuncts, self._values_of, _MOST_PAIRS).pairs(side)
+
+    def _values_of(self, expression: Expression, side: int, rows: RowNumbers) -> Array | None:
+        """Evaluate a part of the condition that reads one side, for these rows of that side."""
+        plan, pairs = self._plan, np.full((2, len(rows)), -1, np.int32)
+        columns = {name: plan.tested[name] for name in expression.columns or ()}
+        pairs[side], numbers, parts = rows, [], []
+        try:
+            for run, _ in self._runs(pairs):
+                numbers.append(run.pairs[side])
+                parts.append(plain(expression.evaluate(self._batch(run, columns), plan.spelling)))
+            values = pa.concat_arrays(parts)
+        except (InputError, pa.ArrowException):  # The rest of the condition may guard against this fault.
+            return None
+        is_time_text = is_text(values.type) and not plan.spelling.columns.isdisjoint(columns)
+        if is_time_text or (plan.spelling.zone and pa.types.is_timestamp(values.type) and not values.type.tz):
+            return None  # The condition reads these as instants before it compares them.
+        places = np.empty(len(rows), np.int64)
+        places[np.argsort(rows)] = np.argsort(np.concatenate(numbers))
+        return values.take(int64_array(places))
+
+    def _new_matches(
+        self, matcher: IntervalMatcher, side: int, rows: int
+    ) -> Iterator[tuple[pa.RecordBatch | None, int]]:
         plan = self._plan
         condition = plan.join.condition
-        if condition is None and not plan.shows_right:
-            matcher.confirm_all()
-        while (condition is not None or plan.shows_right) and (
-            pairs := matcher.search(_MOST_PAIRS, condition is None)
-        ).size:
+        for pairs in self._new_pairs(matcher, side, rows):
             for run, spent in self._runs(pairs):
                 if condition is not None:
                     tested = self._batch(run, plan.tested)

@@ -26,6 +26,9 @@ def paths_of_large_logs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine._join.runtime.SPLIT_AT_ROWS", 12)
         patch.setattr("engine._join.shard._MOST_PAIRS", 23)
+        patch.setattr("engine._join.shard._FEW_PAIRS", 2)
+        patch.setattr("engine._join.shard._FEW_PAIRS_PER_ROW", 0)
+        patch.setattr("engine._join.probing._LEAST_PAIRS", 4)
         patch.setattr("engine._join.store._SMALL_ROWS", 6)
         patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 600)
         yield

@@ -20,8 +20,8 @@ SIDE = Side(time="ts", time_unit="s", key="k")
 JOIN = Join(SIDE, SIDE, "interval(-1h, 1h)")
 
 
-def as_text(spell, type=pa.string()):
-    return lambda values: pa.array([None if each is None else spell(each) for each in values], type)
+def as_text(spell, type=None):
+    return lambda values: pa.array([None if each is None else spell(each) for each in values], type or pa.string())
 
 
 def as_type(type, convert=lambda value: value, holds=lambda value: True):
@@ -76,11 +76,12 @@ INSTANTS = {
     "Tokyo": as_type(pa.timestamp("ns", "Asia/Tokyo")),
     "text": as_text(datetime.isoformat),
 }
+_SPELLED = "0 7 -7 70 8 263 -1 255 7.5 0.1 -0.25 1.15 0.0000001 100 4294967303 123456789012"
 _DAYS = [datetime(2024, 2, 28) + timedelta(days, seconds) for days in range(4) for seconds in (0, 1, 0.25)]
 FAMILIES = {
     "DECIMAL(38, 12)": (
         NUMBERS,
-        [*map(Decimal, "0 7 -7 70 8 263 -1 255 7.5 0.1 -0.25 1.15 0.0000001 100 4294967303 123456789012".split())],
+        [*map(Decimal, _SPELLED.split())],
     ),
     "UUID": (UUIDS, [uuid.UUID(int=0), *(uuid.UUID(int=random.Random(n).getrandbits(128)) for n in range(9))]),
     "TIMESTAMP": (TIMES, _DAYS),
@@ -146,7 +147,7 @@ def test_a_join_a_lookup_and_duckdb_find_the_same_pairs(family, left, right):
         (["9007199254740993", "9007199254740992", "1e3"], [2.0**53, 1000.0], [(1, 0), (2, 1)]),
         (["18446744073709551623", "-249", "7"], pa.array([7], pa.uint8()), [(2, 0)]),
         (["2025-02-30", "2025-03-02", "2025-03-02 00:00:01", "soon"], [date(2025, 3, 2)], [(1, 0)]),
-        (["{%s}" % uuid.UUID(int=10), uuid.UUID(int=10).hex, "a"], as_uuids([uuid.UUID(int=10)]), [(0, 0), (1, 0)]),
+        ([f"{{{uuid.UUID(int=10)}}}", uuid.UUID(int=10).hex, "a"], as_uuids([uuid.UUID(int=10)]), [(0, 0), (1, 0)]),
         (["naïve", "sixteen letters!", "b"], [b"sixteen letters!", "naïve".encode()], [(0, 1), (1, 0)]),
         (["True", "false", "no"], [False, True], [(0, 1), (1, 0)]),
         (pa.array([float("nan"), -0.0], pa.float32()), [0.0, float("nan")], [(0, 1), (1, 0)]),

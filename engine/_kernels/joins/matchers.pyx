@@ -49,6 +49,40 @@ def find_late(const int64_t[::1] times not None, const int64_t[:, ::1] steps not
     return np.frombuffer(positions.take(), np.int64), np.frombuffer(watermarks.take(), np.int64)
 
 
+def scattered(
+    const int64_t[::1] starts not None, const int64_t[::1] lengths not None, int64_t tried,
+    const int64_t[::1] counts not None
+):
+    """For each range, `count` of its places, after the first `tried` in an order that visits each place once.
+
+    The order steps through a range by the golden ratio, so any few places in a row are spread evenly over it. Matches
+    that lie together, as they do where a value rises with time, are then found early.
+    """
+    places = np.empty(np.sum(counts), np.int64)
+    cdef int64_t[::1] out = places
+    cdef Py_ssize_t i, done = 0
+    cdef int64_t place, length = 0, stride = 1
+    with nogil:
+        for i in range(starts.shape[0]):
+            if lengths[i] != length:
+                length = lengths[i]
+                stride = <int64_t>(length * 0.6180339887498949)
+                while greatest_divisor(length, stride) != 1:
+                    stride += 1
+            place = (length - 1 + tried * stride) % length
+            for _ in range(counts[i]):
+                out[done] = starts[i] + place
+                done += 1
+                place += stride - length if place + stride >= length else stride
+    return places
+
+
+cdef inline int64_t greatest_divisor(int64_t first, int64_t second) noexcept nogil:
+    while second:
+        first, second = second, first % second
+    return first
+
+
 cdef class Matcher:
     """`shows_unmatched` says, for each side, whether a row that is done with and has had no match is a pair."""
     cdef readonly Held left, right
@@ -169,6 +203,16 @@ cdef class Matcher:
     def take(self):
         return np.stack([np.frombuffer(each.take(), np.int32) for each in (self.lefts, self.rights)])
 
+    def are_matched(self, int side, const int32_t[::1] rows not None):
+        cdef Held held = self.right if side else self.left
+        flags = np.empty(rows.shape[0], np.uint8)
+        cdef uint8_t[::1] out = flags
+        cdef Py_ssize_t i
+        with nogil:
+            for i in range(rows.shape[0]):
+                out[i] = held.rows[rows[i]].matched != 0
+        return flags.view(np.bool_)
+
     def take_unmatched(self):
         """How many rows of each side have been done with and had no match, since the last call."""
         counts = self.unmatched[LEFT], self.unmatched[RIGHT]
@@ -255,6 +299,40 @@ cdef class IntervalMatcher(Matcher):
                 own.rows[mine[i]].matched = other.rows[theirs[i]].matched = True
         self.row, self.place = row, place
         return np.ascontiguousarray(np.asarray(pairs)[:, :count])
+
+    def candidates(self):
+        """All that `search` gives, as ranges: `rows`, `starts`, `stops` and `others`.
+
+        `rows` are those of the last `add` that have a pair. Each pairs with the rows of the other side in its range of
+        `others`. Both `starts` and `stops` rise.
+        """
+        cdef Held own = self.right if self.side else self.left, other = self.left if self.side else self.right
+        found = np.empty((2, own.count - self.first), np.int64)
+        cdef int64_t[:, ::1] edges = found
+        cdef Py_ssize_t i
+        cdef int64_t time, place
+        cdef Listing listing
+        with nogil:
+            for i in range(edges.shape[1]):
+                listing, time = other.listing(self.rivals[i]), own.rows[self.first + i].time
+                place = listing.entries - other.entries
+                edges[0, i] = place + first_from(listing, shifted(time, self.lows[self.side]))
+                edges[1, i] = place + first_from(listing, shifted(time, self.highs[self.side]) + 1)
+        rows = np.flatnonzero(found[0] < found[1])
+        rows = rows[np.lexsort((found[1, rows], found[0, rows]))]
+        ranges = np.ascontiguousarray(found[:, rows])
+        edges = ranges
+        # The ranges are in `other.entries` so far. Each entry that some range covers is listed once.
+        cdef Spool others = Spool()
+        cdef int64_t covered = 0, listed = 0
+        with nogil:
+            for i in range(edges.shape[1]):
+                for place in range(max(covered, edges[0, i]), edges[1, i]):
+                    (<int32_t*>others.claim(4))[0] = other.entries[place].item
+                    listed += 1
+                covered = edges[1, i]
+                edges[0, i], edges[1, i] = listed - (covered - edges[0, i]), listed
+        return (rows + self.first).astype(np.int32), ranges[0], ranges[1], np.frombuffer(others.take(), np.int32)
 
     def confirm(self, const int32_t[:, ::1] pairs not None):
         """These are matches. `take` then gives each left row that has had its first, with no right row."""

@@ -1,4 +1,4 @@
-"""Warns of jobs that run, and whose answers are likely not the ones that were meant."""
+"""Stops a new run whose options, on this log, would answer another question than the one that was meant."""
 
 from statistics import median
 
@@ -7,7 +7,7 @@ import pyarrow as pa
 from engine._arrow.arrays import python_texts
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain
-from engine._errors import warn
+from engine._errors import InputError, warn
 from engine._plan.plan import Plan
 from engine._spec.windows import Calendar
 from engine._times.reader import likely_unit
@@ -20,23 +20,42 @@ _YEAR = 31_556_952
 _FAR_YEAR = 3000
 
 
-def warn_of_surprises(plan: Plan, sample: pa.RecordBatch) -> None:
+def check_surprises(plan: Plan, sample: pa.RecordBatch) -> None:
+    """Saved state is not checked, as it goes on in the way in which it began."""
+    _check_calendar_zone(plan)
+    _check_far_times(plan, sample)
+
+
+def _check_calendar_zone(plan: Plan) -> None:
     job, window, zone = plan.job, plan.job.window, plan.job.time_zone
     if isinstance(window, Calendar) and window.tz is None and zone and plan.timing.zone != arrow_name(zone):
-        warn(
-            f"{window} follows the clocks of the column {job.time!r}, which is in {plan.timing.zone}: time_zone only "
-            f"places times that have no zone. For the clocks of {zone}, add tz=, as in "
-            f"{Calendar(window.unit, zone, window.offset)}."
+        raise InputError(
+            f"{window} would follow the clocks of the column {job.time!r}, which is in {plan.timing.zone}: "
+            f"time_zone only places times that have no zone. For the clocks of {zone}, add tz=, as in "
+            f"{Calendar(window.unit, zone, window.offset)}; for the column's, add tz={plan.timing.zone}."
         )
+
+
+def _check_far_times(plan: Plan, sample: pa.RecordBatch) -> None:
+    job = plan.job
     if not (job.time_unit or pa.types.is_timestamp(plan.types[job.time])):
         return
     batch = plan.rules.computed(sample[:_SAMPLE_ROWS]).batch
     times, unit = plain(read_column(batch, find_column(batch.schema, job.time))), job.time_unit or ""
-    if pa.types.is_timestamp(times.type):
+    if is_typed := pa.types.is_timestamp(times.type):
         times, unit = times.cast(pa.int64()), times.type.unit
     texts = python_texts(times.drop_null().cast(pa.large_string()))
     middle = median([float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)] or [0])
-    if (year := 1970 + middle / 10 ** DIGITS[unit] / _YEAR) > _FAR_YEAR:
-        likely = likely_unit(middle)
-        cure = "Check the column." if likely is None else f"They seem to count in {likely}, and not in {unit}."
-        warn(f"The times in {job.time!r} lie around the year {int(year)}. {cure} For numbers, set time_unit.")
+    if (year := 1970 + middle / 10 ** DIGITS[unit] / _YEAR) <= _FAR_YEAR:
+        return
+    likely = likely_unit(middle)
+    found = f"The times in {job.time!r} lie around the year {int(year)}."
+    cause = "Check the column." if likely is None else f"They seem to count in {likely}, and not in {unit}."
+    # A column of timestamps states its own unit, and a job that guards against strays expects some.
+    if is_typed or job.valid_range is not None or job.max_future is not None or job.confirm_rows > 1:
+        warn(f"{found} {cause} For numbers, set time_unit.")
+    else:
+        raise InputError(f"{found} {cause} Correct time_unit or, if such times are meant, give valid_range.")
+
+
+warn_of_surprises = check_surprises

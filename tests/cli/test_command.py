@@ -248,7 +248,7 @@ def test_far_times_are_printed_rightly_with_a_warning_and_no_zone_files(tmp_path
     documents = pa.array(['{"a": "b"}'], pa.json_())
     pq.write_table(pa.table({"ts": [1_735_689_600_000_000], "j": documents}), tmp_path / "log.parquet")
     job = ["--time", "ts", "--time-unit", "ms", "--time-zone", "Asia/Tokyo", "--window", "tumbling(1ms)", "--key", "j"]
-    done = floodmark("run", tmp_path / "log.parquet", *job, "--format", "jsonl")
+    done = floodmark("run", tmp_path / "log.parquet", *job, "--valid-range", "2000-01-01,", "--format", "jsonl")
     row = json.loads(done.stdout)
     assert row["window_start"] == f"{np.datetime64(1_735_689_600_000 + 9 * 3600, 's')}+09:00"
     assert row["j"] == '{"a": "b"}' and "Warning: The times in 'ts' lie around the year 56971" in done.stderr

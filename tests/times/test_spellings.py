@@ -154,14 +154,25 @@ def test_a_zone_is_stored_as_other_tools_read_it(given, stored):
     assert windows["window_start"].type.tz == stored
 
 
-def test_warnings():
+def test_times_in_a_wrong_unit_are_refused():
     micros = 1_738_155_907_000_000
-    for times in ([micros], [str(micros)], pa.array([micros], pa.timestamp("ms"))):
-        with pytest.warns(FloodmarkWarning, match=r"year 57\d+.*count in us"):
-            Job(time="ts", window="tumbling(1s)", time_unit="ms").run({"ts": times})
+    job, cause = Job(time="ts", window="tumbling(1s)", time_unit="ms"), r"year 57\d+.*count in us"
+    for times in ([micros], [str(micros)]):
+        with pytest.raises(InputError, match=cause):
+            job.run({"ts": times})
+        with pytest.warns(FloodmarkWarning, match=cause):
+            assert job.replace(valid_range=("2000-01-01", None)).run({"ts": times}).stats.accepted == 1
+    with pytest.warns(FloodmarkWarning, match=cause):
+        job.run({"ts": pa.array([micros], pa.timestamp("ms"))})
+
+
+def test_a_calendar_must_choose_between_two_zones():
+    rows = {"ts": pa.array([0], pa.timestamp("us", "UTC"))}
     job = Job(time="ts", window="calendar(day)", time_zone="Europe/Paris")
-    with pytest.warns(FloodmarkWarning, match=r"calendar\(day, tz=Europe/Paris\)"):
-        job.start().push({"ts": pa.array([micros], pa.timestamp("us", "UTC"))})
+    with pytest.raises(InputError, match=r"calendar\(day, tz=Europe/Paris\).*add tz=UTC"):
+        job.start().push(rows)
+    for zone, hour in (("Europe/Paris", 23), ("UTC", 0)):
+        assert job.replace(window=f"calendar(day, tz={zone})").run(rows).windows["window_start"][0].as_py().hour == hour
 
 
 HOURLY = Job(time="ts", time_zone="Europe/Paris", window="tumbling(1h)", ambiguous="infer")

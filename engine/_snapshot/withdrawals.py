@@ -18,7 +18,7 @@ from engine._run.stages.contract import mapped
 from engine._snapshot.checks import checked
 from engine._snapshot.container import Section
 from engine._snapshot.upgrade import not_upgradable
-from engine._spec.options import Options, stages_after
+from engine._spec.options import Options
 
 _SKETCH = re.compile(r"\) quantile ([0-9.e-]+)$")
 _PINNED = np.uint64(0xFFF8 << 48)
@@ -48,12 +48,10 @@ def with_quantiles_pinned(job: Options, sections: Mapping[str, Section]) -> dict
     Each sketch that a changelog has emitted gains an item with the value that it had then. That value stands until
     the window takes another row.
     """
-    stages = [job, *stages_after(job)]
-    name = "then " * (len(stages) - 1) + "windows"
-    if stages[-1].emit != "changelog" or name not in sections:
+    if job.emit != "changelog" or "windows" not in sections:
         return dict(sections)
-    saved = sections[name]
-    return {**sections, name: saved._replace(batches=mapped(partial(_pinned_batch, saved.schema), saved.batches))}
+    saved = sections["windows"]
+    return {**sections, "windows": saved._replace(batches=mapped(partial(_pinned_batch, saved.schema), saved.batches))}
 
 
 def _pinned_batch(schema: pa.Schema, windows: pa.RecordBatch) -> pa.RecordBatch:

@@ -19,6 +19,7 @@ from engine._sources.description import Files
 from engine._sources.kafka.description import Kafka
 from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.options import read_toml
+from engine._spec.redaction import redacted
 
 _WHAT, _WHEN, _ROWS = "Job", "Watermarks and the clock", "Times and bad rows"
 _INPUT, _KAFKA = "Input files", "Kafka"
@@ -65,7 +66,15 @@ class FileFlags:
     min_age: Annotated[Text, flag(_INPUT, "DURATION", "Leave out a file until it is this old.")] = None
     follow: Annotated[
         bool | None,
-        typer.Option("--follow", help="Go on with new files or messages, for ever.", rich_help_panel=_INPUT),
+        typer.Option("--follow", help="Go on with new files, commits or messages, for ever.", rich_help_panel=_INPUT),
+    ] = None
+    skip_changes: Annotated[
+        bool | None,
+        typer.Option(
+            "--skip-changes",
+            help="Pass over a table's commits that delete or change rows which were read.",
+            rich_help_panel=_INPUT,
+        ),
     ] = None
     start: Annotated[Text, flag(_KAFKA, "WHERE", "earliest (the default), latest, a time, or offsets: 0=17,1=40.")] = (
         None
@@ -202,7 +211,7 @@ def _named(items: Iterable[str], flag_name: str, example: str) -> dict[str, str]
     for item in items:
         match = _NAMED.fullmatch(item)
         if match is None:
-            raise JobError(f"{flag_name} {item!r} needs a name and a value, as in {flag_name} '{example}'.")
+            raise JobError(f"{flag_name} {redacted(item)!r} needs a name and a value, as in {flag_name} '{example}'.")
         name = match[1] or match[2]
         if name in named:
             raise JobError(f"{flag_name} gives the name {name!r} twice. Give each its own.")

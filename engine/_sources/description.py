@@ -5,14 +5,20 @@ import os
 import re
 import string
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
 from engine._errors import JobError, suggest
+from engine._sources.tables.objects import TableObject, table_object
 from engine._spec.quantities import Duration, DurationLike, parse_span, show
+from engine._spec.redaction import redacted_repr
+
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
+    from pyiceberg.table import Table as IcebergTable
 
 FORMATS = ("parquet", "arrow", "csv", "jsonl")
 _OTHER_NAMES = {"ipc": "arrow", "feather": "arrow", "json": "jsonl", "ndjson": "jsonl"}
@@ -21,12 +27,13 @@ _TYPE_NAMES = {"text": "string", "int": "int64", "integer": "int64", "float": "f
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Files:
     """Files to read, with what cannot be told from the files themselves.
 
     Args:
-        paths: A path, folder, glob or URI, or a list of them. ``"-"`` is standard input.
+        paths: A path, folder, glob or URI, a ``DeltaTable`` or a pyiceberg ``Table``, or a list of them.
+            ``"-"`` is standard input.
         format: ``"parquet"``, ``"arrow"``, ``"csv"`` or ``"jsonl"``.
         delimiter: The character between the fields of a CSV file.
         encoding: The encoding of text files, if it is not UTF-8.
@@ -38,9 +45,10 @@ class Files:
         escape: The character before a quote or a delimiter that is part of a CSV field, such as a backslash.
         records: The path to the list of rows in a JSON document, such as ``"Records"``.
         version: Of a Delta table; or a snapshot's id, a branch or a tag of an Iceberg table.
-        follow: Go on with new files as they appear, for ever.
+        follow: Go on with new files or commits as they appear, for ever.
         exclude: Globs for the names or the paths of files to leave out, such as ``"*.partial"``.
         min_age: Leave out a file until it has been unchanged for this long.
+        skip_changes: Pass over a table's commits that delete or change rows which have been read.
     """
 
     paths: tuple[str, ...]
@@ -59,10 +67,13 @@ class Files:
     follow: bool = False
     exclude: tuple[str, ...] = ()
     min_age: Duration | None = None
+    skip_changes: bool = False
+    tables: tuple[TableObject | None, ...] = ()
+    """If any table objects were given: for each of `paths`, the object whose location it is."""
 
     def __init__(
         self,
-        paths: PathLike | Iterable[PathLike],
+        paths: "PathLike | DeltaTable | IcebergTable | Iterable[PathLike | DeltaTable | IcebergTable]",
         *,
         format: str | None = None,
         delimiter: str | None = None,
@@ -78,13 +89,22 @@ class Files:
         follow: bool = False,
         exclude: str | Iterable[str] | None = None,
         min_age: DurationLike | None = None,
+        skip_changes: bool = False,
     ) -> None:
         if decimal_mark not in (None, ".", ","):
             raise JobError(f"decimal_mark is '.' or ',', not {decimal_mark!r}.")
         if records is not None and not (isinstance(records, str) and 0 < len(records) <= 200):
             raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
+        if follow and isinstance(version, int):
+            raise JobError("One version of a table never changes, so it cannot be followed. Remove one of the two.")
+        listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+        tables = tuple(map(table_object, listed))
         checked = {
-            "paths": _texts(paths, "paths"),
+            "paths": _texts(
+                [table.name if table else each for each, table in zip(listed, tables, strict=True)], "paths"
+            ),
+            "tables": tables if any(tables) else (),
+            "skip_changes": bool(skip_changes),
             "format": None if format is None else _format(format),
             "delimiter": None if delimiter is None else _delimiter(delimiter),
             "encoding": None if encoding is None else _encoding(encoding),
@@ -106,6 +126,10 @@ class Files:
             raise JobError("Files needs at least one path.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        names = [each.name for each in fields(self) if each.name != "tables"]
+        return f"Files({', '.join(f'{name}={redacted_repr(getattr(self, name))}' for name in names)})"
 
 
 def parse_column_types(given: Any) -> tuple[tuple[str, pa.DataType], ...]:

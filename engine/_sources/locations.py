@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -16,10 +16,24 @@ from pyarrow import fs
 from engine._errors import InputError, JobError
 from engine._sources.contract import FileMark
 from engine._sources.tables.members import Member
+from engine._sources.tables.selection import TableInput
+from engine._sources.time_order import TimeOrder
+from engine._spec.quantities import show
+from engine._spec.redaction import without_secrets
 
 STANDARD_INPUT = "-"
 _END_BYTES = 4096
 """Part of the format of checkpoints."""
+
+
+class Merge(NamedTuple):
+    """Files of a table that are read as one, in the order of their times."""
+
+    files: tuple["Location", ...]
+    order: TimeOrder | None
+    """With None, the files are read one after the other."""
+    lows: tuple[list[int], ...]
+    """For each piece of each file, a sort key that none of its times is below."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,10 @@ class Location:
     modified_ns: int | None = None
     member: Member | None = field(default=None, compare=False)
     """For a file of a table. A table that has no files stands for itself, with a size of 0."""
+    table: TableInput | None = field(default=None, compare=False)
+    """Set while the location stands for a table whose files have yet to be chosen and put in order."""
+    merge: Merge | None = field(default=None, compare=False)
+    """Set if the location stands for several files of a table, or for one whose rows must be sorted."""
 
     @property
     def mark(self) -> FileMark:
@@ -120,11 +138,13 @@ FolderLike: TypeAlias = str | os.PathLike[str]
 def parse_folder(given: object, option: str) -> Path:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text or "\0" in text:
-        raise JobError(f"{option} cannot be {given!r}. Give the path of a folder.")
+        raise JobError(f"{option} cannot be {show(given)}. Give the path of a folder.")
     try:
         path = local_path(text)
     except ValueError as error:
-        raise JobError(f"{option} is not a valid URI: {error}. Give the path of a folder.") from None
+        raise JobError(
+            f"{option} is not a valid URI: {without_secrets(error, [text])}. Give the path of a folder."
+        ) from None
     if path is None:
         raise JobError(
             f"{option} cannot be a {text.partition(':')[0]}:// URI, because it needs locks and atomic renames. "

@@ -17,8 +17,9 @@ from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Piece, rows_that_fit
 from engine._sources.files.int96 import Int96Check
 from engine._sources.files.projection import NamePath, Projection, Projections
-from engine._sources.files.statistics import Span, keeps_its_bounds, span_of
+from engine._sources.files.statistics import Span, bounds_of, keeps_its_bounds, spans_of
 from engine._sources.locations import Location, reading
+from engine._spec.sieve import Ranges
 
 _CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
 # A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
@@ -49,10 +50,7 @@ class ParquetFile:
             parquet = _open(file)
             projection = self._projection = projections.of(parquet, location.member)
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            self._spans = {
-                name: [span_of(group.column(leaf), type) for group in groups]
-                for name, (leaf, type) in projection.sifted.items()
-            }
+            self._spans = spans_of(parquet.metadata, projection.sifted)
         self.names, self.schema = projection.names, projection.schema
         self.group_rows = [group.num_rows for group in groups]
         self._excluded = [False] * len(groups)
@@ -66,7 +64,16 @@ class ParquetFile:
     def exclude(self, groups: list[bool]) -> None:
         self._spans, self._excluded = {}, groups
 
+    def ranges(self, name: NamePath) -> Ranges | None:
+        """The bounds of the time column in each row group, in the file's own type."""
+        if not self._spans.get(name):
+            return None
+        return bounds_of(self._spans[name], self._projection.sifted[name][1])
+
     def pieces(self) -> Iterator[Piece]:
+        return (piece for _, piece in self.pieces_with_groups())
+
+    def pieces_with_groups(self) -> Iterator[tuple[list[int], Piece]]:
         total, done, footer = sum(self.group_rows), 0, _Footer(self.location, self.group_rows)
         deleted = np.empty(0, np.int64) if self.location.member is None else self.location.member.deleted
         for groups, rows in _runs_of_groups(self.group_rows, self._excluded):
@@ -76,7 +83,7 @@ class ParquetFile:
             gone = deleted[slice(*np.searchsorted(deleted, [done, done + rows]))] - done if len(deleted) else deleted
             done += rows
             if len(gone) < rows:
-                yield _WithoutRows(piece, gone) if len(gone) else piece
+                yield groups, _WithoutRows(piece, gone) if len(gone) else piece
 
 
 class _WithoutRows(Piece):

@@ -20,8 +20,9 @@ GONE = "\0"
 class Storage:
     """A file system, which lists each folder once."""
 
-    def __init__(self, filesystem: fs.FileSystem, uri: str | None = None) -> None:
-        self.filesystem, self.uri = filesystem, uri
+    def __init__(self, filesystem: fs.FileSystem, uri: str | None = None, secrets: Sequence[str] = ()) -> None:
+        """`uri` may hold credentials. No message may quote those, or any of `secrets`."""
+        self.filesystem, self.uri, self.secrets = filesystem, uri, secrets
         self._listed: dict[str, list[fs.FileInfo]] = {}
 
     def children(self, folder: str) -> list[fs.FileInfo]:
@@ -56,17 +57,12 @@ class Member:
     """The values of columns that the file leaves out, such as those of its partition."""
     deleted: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
     """Positions of rows, rising."""
+    defaults: Mapping[bytes, Scalar] = field(default_factory=dict)
+    """By FIELD_ID, the value of a nested field in files that were written before the field was added."""
 
     def renamed(self, stored: pa.Schema) -> pa.Schema:
         """The file's columns, under the names that they have in the table."""
         return pa.schema(_renamed(stored, list(self.schema)))
-
-
-class LiveFiles(NamedTuple):
-    files: Mapping[str, Member | None]
-    """By path, in commit order. None is a file that speaks for itself."""
-    empty: Member | None
-    """It gives the columns when there is no file."""
 
 
 def _renamed(stored: Iterable[Field], wanted: Sequence[Field]) -> list[Field]:
@@ -100,3 +96,8 @@ def _like(stored: Field, wanted: Field) -> Field:
 def _stored_names(wanted: Field) -> list[str]:
     names = (wanted.metadata or {}).get(STORED_NAMES)
     return [wanted.name] if names is None else json.loads(names)
+
+
+class LiveFiles(NamedTuple):
+    files: Mapping[str, Member | None]
+    empty: Member | None

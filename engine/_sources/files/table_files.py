@@ -1,0 +1,211 @@
+"""Turns the unread part of a table into the files to read, in order.
+
+Commits keep their order, and a rewritten file goes back to the commits that appended its rows. The files of one
+commit have no order of their own. They are sorted by their times, and merged where these overlap.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pyarrow import fs
+
+from engine._arrow.columns import search_fields
+from engine._errors import AFRESH, InputError
+from engine._sources.contract import Needs
+from engine._sources.files.merging import TimeBounds
+from engine._sources.files.parquet import ParquetFile
+from engine._sources.files.projection import Projections
+from engine._sources.files.recovery import narrowed_to
+from engine._sources.listing import natural_order
+from engine._sources.locations import Location, Merge
+from engine._sources.tables.history import TableLog, reading_log
+from engine._sources.tables.increments import BEFORE_HISTORY, Increment, Mixture, UnreadFile, increment_of
+from engine._sources.tables.members import Member
+from engine._sources.time_order import NO_TIME, TimeOrder
+
+
+class TableRead(NamedTuple):
+    """One file, or a merge of several."""
+
+    location: Location
+    files: dict[str, Location]
+    """The files that are opened, by key."""
+    covers: dict[str, int]
+    """The keys of the unread files whose rows it gives, each with its count of deleted rows."""
+
+
+@dataclass
+class _Candidate:
+    """An unread file, or the compacted files that stand in for some."""
+
+    unread: UnreadFile
+    files: dict[str, Location]
+    covers: dict[str, int]
+
+
+def with_tables_opened(locations: Sequence[Location], needs: Needs) -> list[Location]:
+    """Replaces each location that stands for a table by all its files."""
+    opened = []
+    for location in locations:
+        if location.table is None:
+            opened.append(location)
+            continue
+        log = location.table.log
+        with reading_log(log, log.store):
+            reads = reads_of(log, increment_of(location.table), needs.time_order)
+        opened += [each.location for each in reads] or [columns_only(log)]
+    return opened
+
+
+def columns_only(log: TableLog) -> Location:
+    return Location(log.name, log.empty.table, log.store.filesystem, member=log.empty)
+
+
+def reads_of(log: TableLog, increment: Increment, order: TimeOrder | None) -> list[TableRead]:
+    members = {key: log.live[key][1] for key in increment.unread}
+    candidates = _as_they_are(increment.unread.values(), existing_files(log, members))
+    for mixture in increment.mixtures:
+        candidates += _unmixed(log, mixture)
+    if order is not None and search_fields(log.empty.schema, order.column) is None:
+        order = None
+    reads = []
+    for group in _overlapping_commits(candidates, increment.taken.values()):
+        group.sort(key=lambda each: _position(log, each.unread))
+        reads += _in_time_order(log, group, order)
+    return reads
+
+
+def _find(log: TableLog, members: dict[str, Member]) -> dict[str, Location]:
+    """Leaves out the files that are missing."""
+    filesystem, paths = log.store.filesystem, list(map(log.path_of, members))
+    return {
+        key: Location(log.name_of(key), path, filesystem, info.size, info.mtime_ns, member)
+        for (key, member), path, info in zip(members.items(), paths, filesystem.get_file_info(paths), strict=True)
+        if info.type == fs.FileType.File
+    }
+
+
+def existing_files(
+    log: TableLog, members: dict[str, Member], cure: str = "If old files have been cleaned away, read a later version."
+) -> dict[str, Location]:
+    found = _find(log, members)
+    if missing := members.keys() - found.keys():
+        raise InputError(f"The log of {log} lists {log.name_of(min(missing))}, which is missing. {cure}")
+    return found
+
+
+def _as_they_are(files: Iterable[UnreadFile], locations: dict[str, Location]) -> list[_Candidate]:
+    candidates = []
+    for each in files:
+        key = each.file.key
+        candidates.append(_Candidate(each, {key: locations[key]}, {key: deleted_rows(locations[key])}))
+    return candidates
+
+
+def deleted_rows(location: Location) -> int:
+    return 0 if location.member is None else len(location.member.deleted)
+
+
+def _unmixed(log: TableLog, mixture: Mixture) -> list[_Candidate]:
+    """The files that first held the rows or, if some are gone, the rows picked out of the files that hold them now."""
+    originals = mixture.originals
+    found = _find(log, {each.file.key: log.member_of(each.file) for each in originals})
+    if len(found) == len(originals):
+        for version in {each.deletes_as_of for each in originals} - {None}:
+            live = log.at(version).live
+            for key in (each.file.key for each in originals if each.deletes_as_of == version):
+                found[key] = replace(found[key], member=replace(found[key].member, deleted=live[key][1].deleted))  # type: ignore[type-var]
+        return _as_they_are(originals, found)
+    narrowed = None
+    if mixture.is_whole:
+        holders = existing_files(log, {key: log.live[key][1] for key in sorted(mixture.holders)})
+        narrowed = narrowed_to(list(holders.values()), [log.statistics_of(each.file) for each in originals])
+    if narrowed is None:
+        gone = next(each.file.key for each in originals if each.file.key not in found)
+        raise InputError(
+            f"{mixture.commit} of {log} rewrote new rows together with rows that the checkpoint has read, and a "
+            f"vacuum or an expiry has since removed {log.name_of(gone)}, which held the new ones. The table's "
+            f"statistics do not tell the two apart. Bring that file back, or {AFRESH}. "
+            "Keep removed files for longer than the time between two calls."
+        )
+    keys = {location.path: key for key, location in holders.items()}
+    first, last = min(each.first for each in originals), max(each.last for each in originals)
+    unread = UnreadFile(originals[0].file, first, last, is_rewritten=True)
+    covers = {each.file.key: 0 for each in originals}
+    return [_Candidate(unread, {keys[each.path]: each for each in narrowed}, covers)]
+
+
+def _overlapping_commits(candidates: Sequence[_Candidate], taken: Iterable[UnreadFile]) -> list[list[_Candidate]]:
+    """Groups files whose commits overlap. Files that are taken count too, so that a retry finds the same groups."""
+    files = [*((each.unread, each) for each in candidates), *((each, None) for each in taken)]
+    groups: list[list[_Candidate]] = []
+    last = BEFORE_HISTORY - 1
+    for unread, candidate in sorted(files, key=lambda pair: pair[0].first):
+        if unread.first > last:
+            groups.append([])
+        last = max(last, unread.last)
+        if candidate is not None:
+            groups[-1].append(candidate)
+    return groups
+
+
+def _position(log: TableLog, unread: UnreadFile) -> tuple[object, ...]:
+    """The order of files where their times do not decide it."""
+    file = unread.file
+    age = log.age_of(file) if unread.first == BEFORE_HISTORY else (0, 0)
+    partition = [(0, each) if isinstance(each, int) else (1, natural_order(str(each))) for each in file.partition]
+    return unread.first, age[0], partition, age[1], natural_order(file.key)
+
+
+def _in_time_order(log: TableLog, group: Sequence[_Candidate], order: TimeOrder | None) -> Iterator[TableRead]:
+    if order is None or (len(group) == 1 and not group[0].unread.is_rewritten):
+        for each in group:
+            yield as_one(log, each.files, each.covers) if len(each.files) > 1 else _alone(each)
+        return
+    reader = TimeBounds(order)
+    bounds = {key: reader.of(file) for each in group for key, file in each.files.items()}
+
+    def extent(candidate: _Candidate) -> tuple[int, int]:
+        known = [pair for key in candidate.files for pair in bounds[key] if pair[0] != NO_TIME] or [(NO_TIME, NO_TIME)]
+        return min(low for low, _ in known), max(high for _, high in known)
+
+    runs: list[list[_Candidate]] = []
+    latest = NO_TIME
+    for candidate in sorted(group, key=extent):
+        low, high = extent(candidate)
+        if low >= latest:
+            runs.append([])
+        runs[-1].append(candidate)
+        latest = max(latest, high)
+    for run in runs:
+        if len(run) == 1 and not run[0].unread.is_rewritten:
+            yield _alone(run[0])
+        else:
+            files = {key: file for each in run for key, file in each.files.items()}
+            covers = {key: count for each in run for key, count in each.covers.items()}
+            yield as_one(log, files, covers, order, bounds)
+
+
+def _alone(candidate: _Candidate) -> TableRead:
+    (location,) = candidate.files.values()
+    return TableRead(location, candidate.files, candidate.covers)
+
+
+def as_one(
+    log: TableLog,
+    files: dict[str, Location],
+    covers: dict[str, int],
+    order: TimeOrder | None = None,
+    bounds: dict[str, list[tuple[int, int]]] | None = None,
+) -> TableRead:
+    """Merges files. The merge goes by the name of the first, which no other read opens."""
+    if order is None:
+        projections = Projections(Needs(()))
+        lows = [[NO_TIME for _ in ParquetFile(each, projections).pieces()] for each in files.values()]
+    else:
+        reader = TimeBounds(order)
+        lows = [[low for low, _ in (reader.of(each) if bounds is None else bounds[key])] for key, each in files.items()]
+    first, size = next(iter(files.values())), sum(each.size for each in files.values())
+    merge = Merge(tuple(files.values()), order, tuple(lows))
+    return TableRead(replace(first, size=size, member=log.empty, merge=merge), files, covers)

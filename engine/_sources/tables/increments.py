@@ -1,0 +1,270 @@
+"""Works out which rows of a table are unread, by replaying its commits since those that were read."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from engine._errors import AFRESH, InputError
+from engine._sources.tables.history import Commit, DataFile, TableLog
+from engine._sources.tables.selection import Selection, TableInput
+
+BEFORE_HISTORY = -1
+"""Stands for all the commits that a log no longer keeps."""
+
+
+class ReadVersion(NamedTuple):
+    """A version up to which a selection of the table has been read whole."""
+
+    selection: Selection
+    version: int | None
+    sequence: int
+    files: int
+    digest: str
+    """With `files`, it identifies the files of that version, also once the log has forgotten the version."""
+    deleted: int
+    """The rows that were deleted within those files."""
+
+    @classmethod
+    def of(cls, table: TableInput) -> Self:
+        log, selection = table
+        keys = list(filter(selection.has, log.live))
+        deleted = sum(len(log.live[key][1].deleted) for key in keys)
+        return cls(selection, log.version, log.sequence, len(keys), _digest(keys), deleted)
+
+
+def _digest(keys: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(keys)).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class UnreadFile:
+    file: DataFile
+    first: int
+    last: int
+    """The commits that appended its rows lie from `first` to `last`, which count the commits of this replay."""
+    is_rewritten: bool = False
+    """Its rows may no longer be in the order in which they were appended."""
+    deletes_as_of: int | None = None
+    """For a file that has left the table with some rows deleted: a version that says which."""
+
+
+@dataclass(eq=False)
+class Mixture:
+    """Unread rows that a commit has rewritten into the same files as rows that were read."""
+
+    originals: list[UnreadFile]
+    """These held just the unread rows. They have left the table, and stay in its folder until a vacuum."""
+    holders: set[str]
+    """The keys of the table's files that hold the rows now."""
+    commit: str
+    is_whole: bool = True
+    """False once a commit that was passed over may have deleted or changed some of the rows."""
+
+
+@dataclass
+class Increment:
+    unread: dict[str, UnreadFile] = field(default_factory=dict)
+    mixtures: list[Mixture] = field(default_factory=list)
+    taken: dict[str, UnreadFile] = field(default_factory=dict)
+    """The files that an interrupted call has taken."""
+
+
+class History:
+    """The commits that a replay needs, oldest first, and the files that the table had before them."""
+
+    def __init__(self, log: TableLog, since: int | None = None) -> None:
+        self.commits: list[Commit] = []
+        self.base = {key: file for key, (file, _) in log.live.items()}
+        self.reaches_back = since is not None and since == log.version
+        """Whether the commits begin right after `since`."""
+        for commit in () if self.reaches_back else log.commits():
+            self.commits.append(commit)
+            for file in commit.added:
+                self.base.pop(file.key, None)
+            self.base |= {file.key: file for file in commit.removed}
+            if since is not None and commit.parent == since:
+                self.reaches_back = True
+                break
+        self.commits.reverse()
+
+    def keys(self) -> set[str]:
+        """The keys of all the files that the table has had in this time."""
+        return {*self.base, *(file.key for commit in self.commits for file in commit.added)}
+
+
+def increment_of(
+    table: TableInput, read: Sequence[ReadVersion] = (), taken: Mapping[str, int] = {}, *, skip_changes: bool = False
+) -> Increment:
+    """`read` is in the order of reading. `taken` are the files read since, each with its count of deleted rows."""
+    start = max((at for at, each in enumerate(read) if each.selection.covers(table.selection)), default=None)
+    history = History(table.log, None if start is None else read[start].version)
+    replay = _Replay(table, taken, skip_changes=skip_changes, has_read=bool(read or taken))
+    replay.begin(history.base.values())
+    later = defaultdict(list)
+    versions = {commit.version for commit in history.commits}
+    for each in read[start or 0 :]:
+        if each.version in versions:
+            later[each.version].append(each.selection)
+        elif any(each.selection.has(key) and table.selection.has(key) for key in history.keys()) or (
+            each.selection.covers(table.selection)
+        ):
+            replay.forget(_files_of(each, table.log, history, skip_changes=skip_changes))
+    for number, commit in enumerate(history.commits):
+        replay.apply(commit, number)
+        for selection in later[commit.version]:
+            replay.forget({key for key in replay.unread_keys() if selection.has(key)})
+    return replay.result()
+
+
+def _files_of(read: ReadVersion, log: TableLog, history: History, *, skip_changes: bool) -> set[str]:
+    """Finds the files of a version that was read among those from before the history."""
+    files = [file for key, file in history.base.items() if read.selection.has(key)]
+    if len(files) > read.files and not history.reaches_back:
+        # If the commits that the log has forgotten only appended, the oldest files are those that were read.
+        files = sorted(files, key=log.age_of)[: read.files]
+    keys = {file.key for file in files}
+    if _digest(keys) != read.digest:
+        if history.reaches_back:
+            cause = "had other files at that version, so it is a copy that has gone its own way"
+        elif log.sequence < read.sequence:
+            cause = f"is at the earlier version {log.version}. If it was not rolled back, name its latest state"
+        else:
+            cause = (
+                "has since rewritten or removed files that were read, and its history no longer goes back to that "
+                "version: it has expired, or was rolled back. So the new rows cannot be told from the old. "
+                "Keep a table's history for longer than the time between two calls"
+            )
+        raise InputError(f"The checkpoint has read version {read.version}, and {log} {cause}. To go on, {AFRESH}.")
+    if not history.reaches_back and not skip_changes:
+        if sum(len(log.live[key][1].deleted) for key in keys if key in log.live) > read.deleted:
+            raise _changed(f"A commit after version {read.version}", log)
+    return keys
+
+
+def _changed(commit: str, log: TableLog) -> InputError:
+    return InputError(
+        f"{commit} of {log} deletes or changes rows in files that the checkpoint has read. To pass over such "
+        f"commits, with all the rows that they write, use Files(..., skip_changes=True) (--skip-changes); or {AFRESH}."
+    )
+
+
+class _Replay:
+    """Tracks the files that hold unread rows. Any other file of the table holds only rows that were read."""
+
+    def __init__(self, table: TableInput, taken: Mapping[str, int], *, skip_changes: bool, has_read: bool) -> None:
+        self._log, self._selection = table
+        self._taken, self._skip_changes, self._has_read = taken, skip_changes, has_read
+        self._found = Increment()
+        self._unread = self._found.unread
+        self._mixtures: dict[str, Mixture] = {}
+        """By the key of each holder."""
+        self._dropped: set[str] = set()
+        """The files that left the table before any of their rows was read."""
+
+    def begin(self, files: Iterable[DataFile]) -> None:
+        for file in files:
+            self._add(UnreadFile(file, BEFORE_HISTORY, BEFORE_HISTORY, is_rewritten=True))
+
+    def _add(self, unread: UnreadFile) -> None:
+        key = unread.file.key
+        if key in self._taken:
+            self._found.taken[key] = unread
+        else:
+            self._unread[key] = unread
+
+    def _all_mixtures(self) -> list[Mixture]:
+        return list(dict.fromkeys([*self._found.mixtures, *self._mixtures.values()]))
+
+    def unread_keys(self) -> list[str]:
+        return [*self._unread, *(each.file.key for mixture in self._all_mixtures() for each in mixture.originals)]
+
+    def forget(self, keys: Collection[str]) -> None:
+        """Notes that these files were read."""
+        for key in keys:
+            self._unread.pop(key, None)
+        for mixture in self._all_mixtures():
+            mixture.originals = [each for each in mixture.originals if each.file.key not in keys]
+
+    def apply(self, commit: Commit, number: int) -> None:
+        is_passed_over = self._has_read and not commit.is_compaction and self._changes_what_was_read(commit)
+        if is_passed_over and not self._skip_changes:
+            raise _changed(commit.name, self._log)
+        for removed, added in _by_partition(commit):
+            is_mixed = commit.is_compaction and any(each.key not in self._unread for each in removed)
+            if is_passed_over or is_mixed:
+                self._mix(commit, removed, added)
+                continue
+            sources = [self._unread.pop(each.key) for each in removed if each.key in self._unread]
+            self._dropped.update(each.file.key for each in sources)
+            first = min((each.first for each in sources), default=number)
+            last = max((each.last for each in sources), default=number) if commit.is_compaction else number
+            for file in added:
+                self._add(UnreadFile(file, first, last, is_rewritten=bool(removed)))
+        if is_passed_over:
+            for key in commit.deletes_from() or ():
+                if key in self._mixtures:
+                    self._mixtures[key].is_whole = False
+
+    def _changes_what_was_read(self, commit: Commit) -> bool:
+        thinned = commit.deletes_from()
+        if thinned is None:
+            return True
+        touched = [*(each.key for each in commit.removed), *(key for key in thinned if not self._was_read_after(key))]
+        if commit.is_restore:
+            touched += [each.key for each in commit.added if each.key not in self._dropped]
+        return any(key not in self._unread and self._selection.has(key) for key in touched)
+
+    def _was_read_after(self, key: str) -> bool:
+        """Whether a file was taken with all the deletes that it has now."""
+        return key in self._log.live and self._taken.get(key) == len(self._log.live[key][1].deleted)
+
+    def _mix(self, commit: Commit, removed: Sequence[DataFile], added: Sequence[DataFile]) -> None:
+        """The added files hold rows that were read, so unread rows must come from the files that had them first."""
+        mixture = Mixture([], {each.key for each in added}, commit.name, is_whole=commit.is_compaction)
+        for file in removed:
+            if (unread := self._unread.pop(file.key, None)) is not None:
+                mixture.originals.append(
+                    replace(unread, deletes_as_of=commit.parent if file.may_have_deletes else None)
+                )
+                mixture.is_whole &= not file.may_have_deletes
+        for earlier in dict.fromkeys(self._mixtures[each.key] for each in removed if each.key in self._mixtures):
+            mixture.originals += earlier.originals
+            mixture.holders |= earlier.holders
+            mixture.is_whole &= earlier.is_whole
+        for file in removed:
+            mixture.holders.discard(file.key)
+            self._mixtures.pop(file.key, None)
+        if mixture.originals and not mixture.holders:
+            self._found.mixtures.append(mixture)
+        elif mixture.originals:
+            self._mixtures |= dict.fromkeys(mixture.holders, mixture)
+
+    def result(self) -> Increment:
+        has, log = self._selection.has, self._log
+        lost = [key for key in self._taken if has(key) and key not in self._found.taken]
+        if lost:
+            raise InputError(
+                f"The checkpoint has read {log.name_of(lost[0])}, and the history of {log} no longer says what "
+                f"became of that file, so the new rows cannot be told from the old. To go on, {AFRESH}."
+            )
+        mixtures = self._all_mixtures()
+        for mixture in mixtures:
+            mixture.originals = [each for each in mixture.originals if has(each.file.key)]
+        live = (replace(each, file=log.live[key][0]) for key, each in self._unread.items() if key in log.live)
+        unread = {each.file.key: each for each in live if has(each.file.key)}
+        return Increment(unread, [each for each in mixtures if each.originals], self._found.taken)
+
+
+def _by_partition(commit: Commit) -> Iterator[tuple[Sequence[DataFile], Sequence[DataFile]]]:
+    """The removed and the added files of each partition, or all at once if a compaction changes the partitioning."""
+    removed: dict[Any, list[DataFile]] = defaultdict(list)
+    added: dict[Any, list[DataFile]] = defaultdict(list)
+    for files, by_partition in (commit.removed, removed), (commit.added, added):
+        for file in files:
+            by_partition[file.partition].append(file)
+    if commit.is_compaction and removed.keys() != added.keys():
+        yield commit.removed, commit.added
+    else:
+        yield from ((removed[each], added[each]) for each in [*{**removed, **added}])

@@ -1,0 +1,62 @@
+"""The table objects of `deltalake` and `pyiceberg`, as `Files` keeps them. Neither library is imported here."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from engine._spec.redaction import split_uri
+
+_SECRET = re.compile("key|secret|token|password|credential|sas|signature", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class DeltaObject:
+    """What it takes to open a `DeltaTable` again. The object itself cannot be pickled, and equals any other."""
+
+    name: str
+    version: int
+    uri: str = field(repr=False)
+    options: tuple[tuple[str, str], ...] = field(repr=False)
+    kind = "Delta"
+
+    @property
+    def secrets(self) -> list[str]:
+        return _secrets(dict(self.options))
+
+
+@dataclass(frozen=True)
+class IcebergObject:
+    name: str
+    table: Any = field(repr=False, hash=False)
+    kind = "Iceberg"
+
+    @property
+    def secrets(self) -> list[str]:
+        return _secrets({**getattr(self.table.catalog, "properties", {}), **self.table.io.properties})
+
+
+TableObject: TypeAlias = DeltaObject | IcebergObject
+
+
+def table_object(given: Any) -> TableObject | None:
+    """Gives None for anything but a table of one of the two libraries."""
+    if "deltalake" in sys.modules and isinstance(given, getattr(sys.modules["deltalake"], "DeltaTable", ())):
+        options = vars(given).get("_storage_options") or {}  # The library has no public way to ask for them.
+        return DeltaObject(_name(unquote(given.table_uri)), given.version(), given.table_uri, tuple(options.items()))
+    if "pyiceberg.table" in sys.modules and isinstance(given, sys.modules["pyiceberg.table"].Table):
+        return IcebergObject(_name(given.location()), given)
+    return None
+
+
+def _name(location: str) -> str:
+    if location.startswith("file:"):
+        return re.sub("^file:/*", "/", location).rstrip("/")
+    uri = split_uri(location)
+    return (location if uri is None else uri.name).rstrip("/")
+
+
+def _secrets(options: Mapping[str, object]) -> list[str]:
+    return [str(value) for name, value in options.items() if _SECRET.search(name)]

@@ -16,9 +16,11 @@ from engine._sources.contract import Begun, Chunk, Needs, Piece, Source
 from engine._sources.description import Files
 from engine._sources.files.hive import hive_types
 from engine._sources.files.ipc import IpcFile
+from engine._sources.files.merging import MergedFile
 from engine._sources.files.parquet import ParquetFile
 from engine._sources.files.projection import NamePath, Projections
 from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
+from engine._sources.files.table_files import with_tables_opened
 from engine._sources.listing import list_files
 from engine._sources.locations import Location, reading
 from engine._sources.schemas import conform, hold_to, merge_schemas, needed_paths
@@ -59,7 +61,7 @@ class FileSource(Source):
     schema: pa.Schema
 
     def __init__(self, files: Files, needs: Needs, locations: Sequence[Location] | None = None) -> None:
-        locations = list_files(files) if locations is None else locations
+        locations = with_tables_opened(list_files(files) if locations is None else locations, needs)
         if needs.side_by_side:
             shared = _SIDE_BY_SIDE_ROWS // max(len(locations), 1)
             needs = replace(needs, batch_rows=min(max(shared, _LEAST_BATCH_ROWS), needs.batch_rows))
@@ -69,7 +71,7 @@ class FileSource(Source):
         self.files = [location.mark for location in locations if location.filesystem is not None]
         self.size = sum(location.size for location in locations) if self.rereadable else None
 
-        self.guesses_types = not all(isinstance(file, ParquetFile | IpcFile | _EmptyTable) for file in self._files)
+        self.guesses_types = not all(isinstance(file, ParquetFile | IpcFile | MergedFile | _EmptyTable) for file in self._files)
         given = dict(files.column_types)
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
         needs = needs.given(lambda name: any(_has(file, name) for file in self._files))
@@ -182,6 +184,8 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
     texts, projections = [], Projections(needs)
     for location in locations:
         match _kind_of(location, files.format):
+            case "merge":
+                opened[location.path] = MergedFile(location, needs)
             case "empty table":
                 opened[location.path] = _EmptyTable(location)
             case "parquet":
@@ -201,6 +205,8 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
 
 
 def _kind_of(location: Location, format: str | None) -> str:
+    if location.merge is not None:
+        return "merge"
     if location.member is not None:
         return "parquet" if location.size or location.path != location.member.table else "empty table"
     extension = location.path.rpartition(".")[2].lower()

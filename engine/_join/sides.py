@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,10 +14,12 @@ from engine._arrow.rows import empty_batch, plain, take_rows
 from engine._arrow.types import INT64, logical_type
 from engine._errors import FloodmarkError, InputError
 from engine._kernels.joins.matchers import find_late
+from engine._plan.demands import Demands, SideJob, stage_demands
 from engine._plan.inputs import Carrier
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.timing import END
+from engine._plan.widening import WiderTypes
 from engine._run.counts import NOTHING, Counts
 from engine._run.intake import Advance, Intake, Move, Scanned, move_of
 from engine._run.prepare import Prepared
@@ -27,7 +29,7 @@ from engine._run.time import Time
 from engine._sources.contract import Needs
 from engine._spec.formulas import follow_arrival
 from engine._spec.joins import SIDES, JoinOptions, job_after, job_of
-from engine._spec.options import Options
+from engine._spec.options import Options, stages_after
 
 ROW = "\0row"
 """Each row's position in its log, which is carried if `follows_order`."""
@@ -45,6 +47,9 @@ def on_side(side: int) -> Iterator[None]:
     """What goes wrong in here says on which side."""
     try:
         yield
+    except WiderTypes as wider:
+        wider.side = side
+        raise
     except FloodmarkError as error:
         error.args = (f"On the {SIDES[side]} side: {error}",)
         raise
@@ -55,31 +60,38 @@ def own_names(name: str, side: int) -> list[str]:
     return list(dict.fromkeys([name, name.removeprefix(f"{SIDES[side]}."), name.removesuffix(SUFFIX * side)]))
 
 
+def join_demands(join: JoinOptions) -> Demands:
+    """Return what the condition and `then` ask of the joined rows."""
+    later, found = job_after(join), Demands.of(join.condition)
+    if later is not None:
+        asked = stage_demands([later, *stages_after(later)])
+        if join.condition is not None:
+            asked["checked"] = set()  # The condition may drop the row.
+        found.add(asked)
+    return found
+
+
 def reading_job(join: JoinOptions, side: int) -> Options:
+    """Return the job that reads a side, which knows what the condition and `then` do with the side's columns."""
+    job = job_of(getattr(join, SIDES[side]))
+    if _may_read_any_column(join):
+        job = job.replace(keep=True)
+    demands = join_demands(join)
+    return SideJob.of(job, demands.renamed(lambda name: own_names(name, side))) if any(demands.values()) else job
+
+
+def _may_read_any_column(join: JoinOptions) -> bool:
     """Which side has a column of the condition is not known until both are open, so each may have to read all."""
-    sides = [getattr(join, name) for name in SIDES]
     if join.condition is None:
-        return job_of(sides[side])
-    named = [{*each.key, *(() if each.keep is True else each.keep)} for each in sides]
-    names = join.condition.columns
-    if names is not None and all(name in named[0] or name in named[1] for name in names):
-        return job_of(sides[side])
-    return job_of(sides[side]).replace(keep=True)
+        return False
+    named = {
+        name for each in (join.left, join.right) for name in (*each.key, *(() if each.keep is True else each.keep))
+    }
+    return join.condition.columns is None or not named.issuperset(join.condition.columns)
 
 
 def side_needs(join: JoinOptions, side: int, threads: int = 1) -> Needs:
-    """Text is typed for what the condition and the windows do with it."""
-    needs, later = needs_of(reading_job(join, side), threads), job_after(join)
-    users = [] if join.condition is None else [join.condition.uses]
-    hints = {}
-    for use in ("numbers", "ranked", "worded"):
-        asked = [
-            each
-            for user in [*users, *([needs_of(later).given(lambda name: False)] if later else [])]
-            for each in getattr(user, use)
-        ]
-        hints[use] = getattr(needs, use).union(*(own_names(name, side) for name in asked))
-    return replace(needs, numbers=hints["numbers"], ranked=hints["ranked"], worded=hints["worded"])
+    return needs_of(reading_job(join, side), threads)
 
 
 class Cargo(NamedTuple):

@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from engine._plan.demands import later_demands
 from engine._plan.derivation import CallColumns, ColumnCall, as_expression, holder_of
 from engine._plan.measures import DISTINCT, NUMERIC, ordered_by
 from engine._plan.timing import gap_column, time_columns
 from engine._sources.contract import HINTS, Needs
+from engine._sources.time_order import TimeOrder
 from engine._spec.expressions import Expression
 from engine._spec.lookups import lookup_of
-from engine._spec.options import Options, stages_after
+from engine._spec.options import Options
 from engine._spec.places import Place
 from engine._spec.sieve import Sieve
-from engine._times import Spelling
+from engine._spec.watermarks import BehindClock, Hindsight, Never
+from engine._times.spelling import ColumnType, Spelling
 
 
 def value_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
@@ -30,8 +33,8 @@ def named_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
 
 
 def spelling_of(job: Options) -> Spelling:
-    columns = frozenset(time_columns(job).values())
-    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous or "invalid", columns=columns)
+    types = dict.fromkeys(time_columns(job).values(), ColumnType(is_time=True))
+    return Spelling(job.time_unit, job.time_format, job.time_zone, job.ambiguous or "invalid", types=types)
 
 
 def needs_of(job: Options, threads: int = 1) -> Needs:
@@ -58,7 +61,20 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         sieve=_sieve_of(job),
         fallbacks=fallbacks,
         optional=frozenset(fallbacks),
+        time_order=None if isinstance(job.watermark, Never | Hindsight) else time_order_of(job),
     )
+
+
+def time_order_of(job: Options) -> TimeOrder | None:
+    """Return the input column that the watermark follows, unless the job puts the rows in order itself."""
+    if job.align is not None or job.order == "arrival":
+        return None
+    name = job.arrival if isinstance(job.watermark, BehindClock) and job.arrival is not None else job.time
+    if name not in job.columns:
+        return TimeOrder(name, job.time_unit, job.time_format)
+    # A time that is computed from one column nearly always rises with it.
+    inputs = list(job.columns[name].columns or ())
+    return TimeOrder(inputs[0], job.time_unit, job.time_format) if len(inputs) == 1 else None
 
 
 def needs_of_tables(job: Options) -> dict[str, Needs]:
@@ -88,9 +104,12 @@ class _Wishes:
         asked: dict[str, Sequence[str | None]] = {
             "labels": [*job.key, job.partition, *job.dedupe, *job.lookup, *_taken(calls, DISTINCT)],
             "times": list(time_columns(job).values()),
-            "numbers": [gap_column(job), *_taken(calls, NUMERIC), *_keys_taken_as_numbers(job)],
+            "numbers": [gap_column(job), *_taken(calls, NUMERIC)],
             "ranked": [name for call in calls for name in ordered_by(call.aggregate, call.columns)],
         }
+        later = later_demands(job, self._arguments)
+        for use in ("numbers", "ranked", "worded"):
+            asked[use] = [*asked.get(use, ()), *later[use]]
         expressions = [*([job.where] if job.where else []), *hidden.values()]
         direct = self._of([*named_columns(job, calls), *job.lookup], expressions, asked, through=hidden)
         fallbacks = {}
@@ -134,17 +153,6 @@ class _Wishes:
 
 def _taken(calls: Iterable[ColumnCall], kinds: Any) -> list[str]:
     return [call.columns[0] for call in calls if isinstance(call.aggregate, kinds)]
-
-
-def _keys_taken_as_numbers(job: Options) -> list[str]:
-    """By the expressions that follow the windows."""
-    keys, found = set(job.key), set[str]()
-    for stage in (job, *stages_after(job)):
-        before = [] if stage is job else [stage.where, *stage.columns.values()]
-        found.update(*(each.uses.numbers & keys for each in before if each))
-        keys &= set(stage.key)
-        found |= stage.having.uses.numbers & keys if stage.having else set()
-    return sorted(found)
 
 
 def _only(needs: Needs, wanted: Callable[[str], object]) -> Needs:

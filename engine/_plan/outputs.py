@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 
 from engine._arrow.arrays import text_array, view_of, words_array
 from engine._arrow.rows import empty_batch, null_unless, plain
-from engine._arrow.types import INT64, Array, ChunkedArray, logical_type, narrowed
+from engine._arrow.types import INT64, Array, ChunkedArray, is_text, logical_type, narrowed
 from engine._errors import InputError, JobError
 from engine._kernels.base.gather import gather
 from engine._kernels.windows.operator import Firing
+from engine._plan.lineage import formula_spelling
 from engine._plan.measures import Measure
 from engine._plan.timing import Timing
 from engine._plan.values import Values
@@ -22,6 +23,7 @@ from engine._spec.formulas import Formula, part_name
 from engine._spec.options import Options
 from engine._spec.ranks import RANK_COLUMN
 from engine._times import Spelling
+from engine._times.meanings import read_values
 
 LATEST = "\0latest"
 """For `fill`: the ticks of the latest row in each window."""
@@ -45,9 +47,11 @@ class Outputs:
         bound_type: pa.DataType,
         spelling: Spelling,
     ) -> None:
-        self._job, self._timing, self._spelling = job, timing, spelling
+        """`spelling` has the types of the results' columns."""
+        self._job, self._timing, self.spelling = job, timing, spelling
         self._frame = [*job.key, *BOUNDS]
         self._formulas = {name: each for name, each in job.aggregates.items() if isinstance(each, Formula)}
+        self._spellings = {name: formula_spelling(name, each, spelling) for name, each in self._formulas.items()}
         types = [*(values.type for values in keys), bound_type, bound_type, *(each.type for each in measures.values())]
         types += [pa.string(), timing.type, timing.type, pa.int8()][: len(EMIT_COLUMNS[job.emit])]
         self.of_calls = pa.schema(zip([*self._frame, *measures, *EMIT_COLUMNS[job.emit]], types, strict=True))
@@ -96,7 +100,7 @@ class Outputs:
         formula = self._formulas[name]
         calls = {stand_in: batch[part_name(name, stand_in)] for stand_in in formula.calls}
         try:
-            return formula.expression.evaluate(pa.record_batch(earlier | calls), self._spelling)
+            return formula.expression.evaluate(pa.record_batch(earlier | calls), self._spellings[name])
         except InputError as error:
             raise InputError(f"In aggregates, {name!r}: {error}") from None
 
@@ -104,7 +108,19 @@ class Outputs:
         """The condition's value for each result. It sees only what a withdrawal repeats."""
         assert self._job.having is not None
         repeated = windows.select(range(len(self._frame) + len(self._job.aggregates)))
-        return plain(self._job.having.evaluate(repeated, self._spelling))
+        return plain(self._job.having.evaluate(repeated, self.spelling))
+
+    def ranked_values(self, column: Array) -> Array:
+        """Return the values by which `rank` orders the results, given the column of its aggregate."""
+        assert self._job.rank is not None
+        name = self._job.rank.by
+        type = self.spelling.type_of(name)
+        if not is_text(column.type) or type.meaning in (None, "text") or type.ordered_as_text:
+            return column
+        values, bad = read_values(name, column, type.meaning, self.spelling.under(type.rules))
+        if bad:
+            raise InputError(f"In rank: {bad[0].reason(bad[0].texts.drop_null()[0].as_py())}")
+        return values
 
 
 def with_narrow_decimals(table: pa.Table) -> pa.Table:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +23,11 @@ from engine._plan.needs import named_columns, needs_of, spelling_of
 from engine._spec.compiler import as_written
 from engine._spec.expressions import Expression, syntax_of
 from engine._spec.lookups import lookup_of
+from engine._spec.operands import Survey
 from engine._spec.options import Options
 from engine._spec.outcomes import Flags, Outcomes, expression_of, outcomes_of
 from engine._spec.places import Place
+from engine._times.spelling import Spelling
 
 
 class Computed(NamedTuple):
@@ -41,8 +44,7 @@ class RowRules:
 
     def __init__(self, job: Options, schema: pa.Schema, guesses_types: bool) -> None:
         self._job, self._schema = job, schema
-        self.spelling = spelling_of(job)
-        """A plan replaces it as it learns from its log."""
+        self.spelling = self._column_spelling = spelling_of(job)
         self.needs = needs = replace(needs_of(job), schema=schema).given(bool)
         guessed = needs.labels - job.columns.keys() if guesses_types else frozenset()
         self._tables = {name: LookupTable(name, each, name in guessed) for name, each in job.lookup.items()}
@@ -52,10 +54,12 @@ class RowRules:
         )
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
-        self._offer_columns([*self.derived, *filter(None, [job.where])])
+        self.expressions = [*self.derived, *filter(None, [job.where])]
+        self._offer_columns(self.expressions)
         self.looked_up = {name: type for table in self._tables.values() for name, type in table.types.items()}
-        self._shadowing = {name for name in job.columns if search_fields(schema, name)}
-        self.mixed = sorted(needs.worded & (needs.numbers | needs.ranked) - needs.times)
+        self.shadowing = {name for name in job.columns if search_fields(schema, name)}
+        mixed = needs.worded & (needs.numbers | needs.ranked) - needs.times
+        self.mixed = sorted(name for name in mixed if search_fields(schema, name))
         """Columns that the job takes for numbers and also compares with words, as in `v != 'open'`."""
         tested, named = set((job.where and job.where.columns) or ()), {*self.named, *job.lookup}
         read = {name for each in self.derived for name in (needs.columns if each.columns is None else each.columns)}
@@ -66,6 +70,10 @@ class RowRules:
     @property
     def computes(self) -> bool:
         return bool(self.derived or self._tables)
+
+    def read_as(self, spelling: Spelling, within_columns: Spelling | None = None) -> None:
+        """Set the types that the plan has settled. Within `columns`, a name may mean a column that is then replaced."""
+        self.spelling, self._column_spelling = spelling, within_columns or spelling
 
     def is_column(self, name: str) -> bool:
         if name not in self._job.columns and (table := lookup_of(name, self._tables)):
@@ -82,14 +90,7 @@ class RowRules:
 
     def computed(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells] = ()) -> Computed:
         """A computed column replaces any column of its name."""
-        job = self._job
-        if self.computes and pa.null() in batch.schema.types:
-            batch = self._with_planned_types(batch)
-        for name in self.mixed:
-            if is_number((values := plain(read_column(batch, find_column(batch.schema, name)))).type):
-                words = [each.texts.cast(pa.large_string()) for each in bad_cells if each.column == name]
-                batch = batch.append_column(as_written(name), pc.coalesce(*words, values.cast(pa.large_string())))
-        given = Computed(batch, bad_cells, _by_column(bad_cells))
+        job, given = self._job, self._given(batch, bad_cells)
         if not self.computes:
             return given
         try:
@@ -101,6 +102,15 @@ class RowRules:
         tested = self.derivation.behind(job.where.columns)
         kept = self._outcomes(job.where, self._derive(given, tested)).true
         return self._derive(given, tested, pa.array(kept))
+
+    def _given(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells]) -> Computed:
+        if self.computes and pa.null() in batch.schema.types:
+            batch = self._with_planned_types(batch)
+        for name in self.mixed:
+            if is_number((values := plain(read_column(batch, find_column(batch.schema, name)))).type):
+                words = [each.texts.cast(pa.large_string()) for each in bad_cells if each.column == name]
+                batch = batch.append_column(as_written(name), pc.coalesce(*words, values.cast(pa.large_string())))
+        return Computed(batch, bad_cells, _by_column(bad_cells))
 
     def column(self, name: str, batch: pa.RecordBatch) -> Array:
         """With no more computed than it takes."""
@@ -116,13 +126,29 @@ class RowRules:
                 )
         return batch
 
-    def kept_rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """With the computed columns."""
-        rows = self.computed(batch)
-        wanted = self.wanted(rows)[0]
-        return rows.batch if wanted is None else take_rows(rows.batch, int64_array(np.flatnonzero(is_true(wanted))))
+    def surveyed(self, batch: pa.RecordBatch, survey: Survey, spelling: Spelling) -> pa.RecordBatch:
+        """Compute the rows that `where` keeps, and show `survey` each text that is computed with on the way.
 
-    def _derive(self, given: Computed, some: Collection[Addition] | None = None, kept: Array | None = None) -> Computed:
+        Only `where` itself, and what it needs, sees the rows that it drops.
+        """
+        where, rows = self._job.where, self._given(batch, ())
+        if where is not None:
+            is_opaque = any(each.columns is None for each in self.expressions)
+            tested = None if is_opaque else self.derivation.behind(where.columns or ())
+            wanted = where.evaluate(
+                self._derive(rows, tested, None, survey, spelling).batch, spelling, [], survey=survey
+            )
+            rows = rows._replace(batch=take_rows(rows.batch, int64_array(np.flatnonzero(is_true(plain(wanted))))))
+        return self._derive(rows, None, None, survey, spelling).batch
+
+    def _derive(
+        self,
+        given: Computed,
+        some: Collection[Addition] | None = None,
+        kept: Array | None = None,
+        survey: Survey | None = None,
+        spelling: Spelling | None = None,
+    ) -> Computed:
         """With `some`, the other additions are taken only for the rows that are `kept`, if any."""
         job, batch, results = self._job, given.batch, dict[str, Array]()
         doubts = [each for each in given.bad_cells if each.column in self._only_guarded]
@@ -131,28 +157,31 @@ class RowRules:
 
         def compute(name: str, expression: Expression, batch: pa.RecordBatch, only: Array | None) -> Array:
             met: list[BadCells] = []
-            values = expression.evaluate(batch, self.spelling, met, doubts, only)
+            own = self._column_spelling if name in job.columns else self.spelling
+            values = expression.evaluate(batch, spelling or own, met, doubts, only, survey)
             if met or unknown:
                 unknown[name] = self._unknown_to(expression, Computed(batch, (), unknown), met)
                 bad_cells.extend(met)
             return values
 
+        visible: dict[str, Array] = {}
         for level in self.derivation.levels:
             new: dict[str, Array] = {}
             for name, is_lookup in (
                 addition for addition in level if some is None or kept is not None or addition in some
             ):
                 if not is_lookup:
-                    new[name] = compute(
-                        name, job.columns[name], batch, None if Addition(name) in (some or ()) else kept
-                    )
+                    expression, only = job.columns[name], None if Addition(name) in (some or ()) else kept
+                    new[name] = compute(name, expression, _enough_for(expression.columns, batch, visible), only)
                     continue
-                keys = results[name] if name in results else read_column(batch, find_column(batch.schema, name))
+                rows = _enough_for([name], batch, visible)
+                keys = results[name] if name in results else read_column(rows, find_column(rows.schema, name))
                 new |= (found := self._tables[name].columns_for(keys))
                 unknown |= dict.fromkeys(found, unknown[name]) if name in unknown else {}
             results |= new
-            batch = _with_columns(batch, {name: each for name, each in new.items() if name not in self._shadowing})
-        batch = _with_columns(batch, {name: each for name, each in results.items() if name in self._shadowing})
+            visible |= {name: each for name, each in new.items() if name not in self.shadowing}
+        batch = _with_columns(batch, visible)
+        batch = _with_columns(batch, {name: each for name, each in results.items() if name in self.shadowing})
         arguments = self.arguments.computed if some is None or kept is not None else {}
         batch = _with_columns(batch, {name: compute(name, each, batch, kept) for name, each in arguments.items()})
         return Computed(batch, bad_cells, unknown)
@@ -202,6 +231,14 @@ def _with_columns(batch: pa.RecordBatch, columns: Mapping[str, Array]) -> pa.Rec
     kept = [position for position, name in enumerate(batch.schema.names) if name not in replaced]
     fields = [*map(batch.field, kept), *(pa.field(name, each.type) for name, each in columns.items())]
     return pa.RecordBatch.from_arrays([*map(batch.column, kept), *columns.values()], schema=pa.schema(fields))
+
+
+def _enough_for(names: Iterable[str] | None, batch: pa.RecordBatch, added: Mapping[str, Array]) -> pa.RecordBatch:
+    """Add only the columns that these names may mean, so that a long chain of columns takes linear time."""
+    if names is None:
+        return _with_columns(batch, added)
+    holders = (holder for name in names for holder in accumulate(name.split("."), "{}.{}".format))
+    return _with_columns(batch, {name: added[name] for name in holders if name in added})
 
 
 def _any(masks: Sequence[Flags], count: int) -> Flags:

@@ -12,19 +12,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, int64_array, is_true
+from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import empty_batch, row_bytes, take
-from engine._arrow.types import Array
+from engine._arrow.types import INT64, Array
 from engine._errors import InputError
 from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
-from engine._plan.plan import Plan
-from engine._plan.text_values import read_values, value_name
+from engine._plan.plan import Plan, value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
 from engine._run.repeats import Courses, infer_passes, no_courses
 from engine._sources.contract import TOMBSTONE, Chunk
+from engine._times.meanings import read_values
 
 
 @dataclass(slots=True)
@@ -136,16 +136,18 @@ class Preparer:
             partitions = chunk.files
         bad_cells: list[BadCells] = []
         for name, meaning in plan.meanings.items():
-            if meaning != "time column":
-                columns[value_name(name)], bad = read_values(name, binding.texts[name](batch), meaning, plan.spelling)
-                bad_cells += bad
+            spelling = plan.spelling.under(plan.spelling.type_of(name).rules)
+            values, bad = read_values(name, binding.texts[name](batch), meaning, spelling)
+            columns[value_name(name)] = nulls_of(len(values), INT64) if meaning == "undecided" else values
+            bad_cells += bad
         wanted, broken = plan.rules.wanted(rows, bad_cells)
         if chunk.broken:
             wanted, broken = _without_tombstones(len(batch), wanted, {**broken, **chunk.broken})
         if self.courses is not None:
             ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
-        for role, name in time_columns(job).items() if plan.meanings else ():
-            columns[value_name(name)] = ticks[role]
+        for role, name in time_columns(job).items():
+            if name in plan.timed:
+                columns[value_name(name)] = ticks[role]
         verdict = None
         if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):
             times = Times(ticks["time"], ticks.get("arrival"))

@@ -17,6 +17,7 @@ from engine._arrow.columns import missing_column, search_fields
 from engine._arrow.rows import empty_batch, join_batches, take_rows
 from engine._arrow.types import Array
 from engine._errors import InputError
+from engine._sources.time_order import TimeOrder
 from engine._spec.places import Place
 from engine._spec.sieve import Sieve
 
@@ -70,6 +71,8 @@ class Needs:
     """Those of `columns` that are null, and no mistake, if the log lacks them so far and may still get them."""
     is_growing: bool = False
     """Whether later calls will bring more rows."""
+    time_order: TimeOrder | None = None
+    """Set if the order of rows can make some late. A table then merges its overlapping files by this column."""
 
     @property
     def required(self) -> list[str]:

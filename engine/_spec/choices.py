@@ -13,6 +13,7 @@ from engine._arrow.rows import null_unless, take_rows
 from engine._arrow.types import Array, as_decimal, decimal_type, duration_type, is_number, is_text, timestamp_type
 from engine._spec import operators
 from engine._spec.operands import READING, Value, mismatch
+from engine._spec.operations import Operation
 from engine._spec.time_arithmetic import literal_beside
 from engine._spec.time_comparisons import as_durations, is_moment
 from engine._times.ticks import DIGITS
@@ -44,14 +45,29 @@ def under(guard: Array, evaluate: Evaluator, batch: pa.RecordBatch) -> Value:
         READING.set(reading)
 
 
-def either(test: Evaluator, if_true: Evaluator, otherwise: Evaluator, batch: pa.RecordBatch) -> Value:
+def _rows_where(test: Evaluator, batch: pa.RecordBatch) -> Value:
     """As in SQL, a null condition is not true."""
     chosen: Value = broadcast(operators.condition(test(batch)), len(batch))
-    chosen = chosen.fill_null(False) if chosen.null_count else chosen
-    first, second = under(chosen, if_true, batch), under(pc.call_function("invert", [chosen]), otherwise, batch)
-    if pa.types.is_null(second.type):
-        return null_unless(broadcast(first, len(batch)), chosen)
-    return pc.if_else(chosen, *alike([first, second]))
+    return chosen.fill_null(False) if chosen.null_count else chosen
+
+
+def only_where(test: Evaluator, evaluate: Evaluator, batch: pa.RecordBatch) -> Value:
+    chosen = _rows_where(test, batch)
+    return null_unless(broadcast(under(chosen, evaluate, batch), len(batch)), chosen)
+
+
+def either(
+    choice: Operation, test: Evaluator, if_true: Evaluator, otherwise: Evaluator, batch: pa.RecordBatch
+) -> Value:
+    chosen = _rows_where(test, batch)
+    guards = chosen, pc.call_function("invert", [chosen])
+
+    def choose(first: Value, second: Value) -> Value:
+        if pa.types.is_null(second.type):
+            return null_unless(broadcast(first, len(batch)), chosen)
+        return pc.if_else(chosen, *alike([first, second]))
+
+    return choice.apply(choose, [under(guards[0], if_true, batch), under(guards[1], otherwise, batch)], guards)
 
 
 def connected(all_must_hold: bool, parts: Sequence[Evaluator], batch: pa.RecordBatch) -> Value:
@@ -66,7 +82,8 @@ def connected(all_must_hold: bool, parts: Sequence[Evaluator], batch: pa.RecordB
 
 
 def coalesce(values: Sequence[Value]) -> Value:
-    return pc.coalesce(*alike(values))
+    values = alike(values)
+    return values[0] if pa.types.is_null(values[0].type) else pc.coalesce(*values)
 
 
 def extreme(function: str, values: Sequence[Value]) -> Value:
@@ -78,7 +95,8 @@ def extreme(function: str, values: Sequence[Value]) -> Value:
             wins = pc.or_(wins, pc.is_nan(other if function == "greater" else best))
         return pc.coalesce(pc.if_else(wins, other, best), best, other)
 
-    return reduce(better, alike(values))
+    values = alike(values)
+    return values[0] if pa.types.is_null(values[0].type) else reduce(better, values)
 
 
 def alike(values: Sequence[Value]) -> list[Value]:

@@ -1,8 +1,11 @@
 """Turns the syntax tree of an expression into nested functions, refusing all syntax that it does not know."""
 
 import ast
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,10 +17,13 @@ from engine._errors import InputError, JobError, suggest
 from engine._spec import operators
 from engine._spec.choices import Evaluator, connected, either
 from engine._spec.functions import FUNCTIONS
-from engine._spec.operands import READING, Names, OperandError, Value, report
+from engine._spec.operands import READING, OperandError, Value, report
+from engine._spec.operations import Operand, Operation, Takes
 from engine._spec.places import Place
+from engine._spec.time_comparisons import duration_nanos, is_time_literal
 
 MAX_DEPTH = 100
+_MIDDLES: ContextVar[dict[object, Value]] = ContextVar("middles")
 
 _ARITHMETIC: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -49,8 +55,10 @@ class Uses:
     numbers: set[str] = field(default_factory=set)
     ranked: set[str] = field(default_factory=set)
     worded: set[str] = field(default_factory=set)
-    added: set[str] = field(default_factory=set)
-    """The operands of + and -, and of the functions of times."""
+    typed: set[str] = field(default_factory=set)
+    """The columns that it computes with, whose text therefore needs a type."""
+    counted: set[str] = field(default_factory=set)
+    """Those of `typed` that cannot be words."""
     copied: set[str] = field(default_factory=set)
     """The columns whose values it may give unchanged."""
 
@@ -86,9 +94,22 @@ def _is_text(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
+def _is_words(node: ast.expr) -> bool:
+    """Whether it is text that is neither a time nor a duration: such a literal, or what is joined to one."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _is_words(node.right) or _is_words(node.left)
+    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+        return False
+    return duration_nanos(node.value) is None and not is_time_literal(pa.scalar(node.value))
+
+
 def _is_number(node: ast.expr) -> bool:
     node = node.operand if isinstance(node, ast.UnaryOp) else node
     return isinstance(node, ast.Constant) and type(node.value) in (int, float)
+
+
+def _is_simple(node: ast.expr) -> bool:
+    return is_column(node) or isinstance(node, ast.Constant)
 
 
 def _sources(node: ast.expr) -> list[ast.expr]:
@@ -107,6 +128,36 @@ def _read(name: str, batch: pa.RecordBatch) -> Value:
     return plain(read_column(batch, find_column(batch.schema, name)))
 
 
+class Compiled(NamedTuple):
+    evaluate: Evaluator
+    operand: Operand
+
+
+def _applying(takes: Takes, parts: Sequence[Compiled], compute: Callable[..., Value]) -> Evaluator:
+    operation = Operation(takes, [part.operand for part in parts])
+    return lambda batch: operation.apply(compute, [part.evaluate(batch) for part in parts])
+
+
+def _once(evaluate: Evaluator, key: object) -> Evaluator:
+    """The middle of a chain of comparisons is an operand of two links, which must not both compute it."""
+
+    def remembered(batch: pa.RecordBatch) -> Value:
+        known = _MIDDLES.get()
+        if key not in known:
+            known[key] = evaluate(batch)
+        return known[key]
+
+    return remembered
+
+
+def _chained(links: Sequence[Evaluator], batch: pa.RecordBatch) -> Value:
+    outer = _MIDDLES.set({})
+    try:
+        return operators.connect("and_kleene", (link(batch) for link in links))
+    finally:
+        _MIDDLES.reset(outer)
+
+
 class Compiler:
     def __init__(self, text: str, shown: str) -> None:
         """Messages quote `shown`, which is as long as `text`."""
@@ -117,6 +168,9 @@ class Compiler:
         """The columns whose values it reads in every row."""
         self.uses = Uses()
         self._guarded = 0
+        self._named: list[str] = []
+        """Every column that it has met, in order and with repeats."""
+        self._middles: dict[ast.expr, Compiled | None] = {}
 
     def place(self, node: ast.expr) -> Place:
         return Place.of(node, self.text, self.shown)
@@ -130,13 +184,27 @@ class Compiler:
         for use in [use for use, is_kind in literals if any(map(is_kind, operands))] or [otherwise]:
             self.note(use, *operands)
 
-    def names(self, left: ast.expr, right: ast.expr) -> Names:
-        return self.name(left), self.name(right)
+    def note_computing(self, takes: Takes, operands: list[ast.expr]) -> None:
+        if takes is Takes.VALUES or any(map(_is_number, operands)):
+            self.note(self.uses.counted, *operands)
+        elif takes not in (Takes.SUM, Takes.ORDER) or any(map(_is_words, operands)):
+            return
+        self.note(self.uses.typed, *operands)
 
     def name(self, node: ast.expr) -> str:
-        if is_column(node):
-            return self.column_name(node, 0)
-        return repr(node.value) if isinstance(node, ast.Constant) else "(computed)"
+        return self.column_name(node, 0) if is_column(node) else ast.unparse(node)
+
+    def operand(self, node: ast.expr, depth: int, compile: Callable[..., Evaluator] | None = None) -> Compiled:
+        if known := self._middles.get(node):
+            self._named += known.operand.columns
+            return known
+        start = len(self._named)
+        evaluate = (compile or self.compile)(node, depth)
+        copied = tuple(self.column_name(each, 0) for each in _sources(node) if is_column(each))
+        part = Compiled(evaluate, Operand(self.name(node), tuple(dict.fromkeys(self._named[start:])), copied))
+        if node in self._middles:
+            part = self._middles[node] = part._replace(evaluate=_once(evaluate, node))
+        return part
 
     def refuse(self, node: ast.expr, cure: str = GRAMMAR) -> JobError:
         place = self.place(node)
@@ -172,36 +240,47 @@ class Compiler:
                 name = self.column_name(node, depth)
                 if name not in self.places:
                     self.places[name] = self.place(node)
+                self._named.append(name)
                 self.always_read.update(() if self._guarded else [name])
                 return partial(_read, name)
             case ast.Call(func=ast.Name(id=name)):
                 return self.call(name, node, depth + 1)
             case ast.IfExp():
-                if_true, otherwise = (self.compile_guarded(each, depth + 1) for each in (node.body, node.orelse))
+                first, second = (
+                    self.operand(each, depth + 1, self.compile_guarded) for each in (node.body, node.orelse)
+                )
                 self.note_meeting([node.body, node.orelse], set())
-                return partial(either, self.compile(node.test, depth + 1), if_true, otherwise)
-            case ast.UnaryOp(op=ast.Not() | ast.USub() | ast.UAdd()):
+                self.note_computing(Takes.ALIKE, [node.body, node.orelse])
+                choice = Operation(Takes.ALIKE, [first.operand, second.operand])
+                return partial(either, choice, self.compile(node.test, depth + 1), first.evaluate, second.evaluate)
+            case ast.UnaryOp(op=ast.Not()):
                 operand = self.compile(node.operand, depth + 1)
-                if isinstance(node.op, ast.Not):
-                    return lambda batch: pc.invert(operators.condition(operand(batch)))
+                return lambda batch: pc.invert(operators.condition(operand(batch)))
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
+                part = self.operand(node.operand, depth + 1)
                 self.note(self.uses.numbers, node.operand)
-                sign, names = pa.scalar(-1 if isinstance(node.op, ast.USub) else 1), self.names(node.operand, node)
-                return lambda batch: operators.calculate("*", operand(batch), sign, names)
+                self.note_computing(Takes.VALUES, [node.operand])
+                sign, names = pa.scalar(-1 if isinstance(node.op, ast.USub) else 1), (part.operand.name, "")
+                return _applying(Takes.VALUES, [part], lambda value: operators.calculate("*", value, sign, names))
             case ast.BinOp() if type(node.op) in _ARITHMETIC:
-                symbol = _ARITHMETIC[type(node.op)]
-                left, right = self.compile(node.left, depth + 1), self.compile(node.right, depth + 1)
-                self.note_meeting([node.left, node.right], self.uses.ranked if symbol in "+-" else self.uses.numbers)
-                self.note(self.uses.added if symbol in "+-" else set(), node.left, node.right)
-                names = self.names(node.left, node.right)
-                return lambda batch: operators.calculate(symbol, left(batch), right(batch), names)
+                return self.arithmetic(_ARITHMETIC[type(node.op)], [node.left, node.right], depth + 1)
             case ast.BoolOp():
                 parts = [self.compile(part, depth + 1) for part in node.values]
                 return partial(connected, isinstance(node.op, ast.And), parts)
             case ast.Compare():
                 links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+                self._middles |= {each: None for each in node.comparators[:-1] if not _is_simple(each)}
                 tests = [self.comparison(*link, depth + 1) for link in links]
-                return lambda batch: operators.connect("and_kleene", (test(batch) for test in tests))
+                return tests[0] if len(tests) == 1 else partial(_chained, tests)
         raise self.refuse(node)
+
+    def arithmetic(self, symbol: str, operands: list[ast.expr], depth: int) -> Evaluator:
+        left, right = (self.operand(each, depth) for each in operands)
+        self.note_meeting(operands, self.uses.ranked if symbol in "+-" else self.uses.numbers)
+        takes = Takes.VALUES if symbol != "+" else Takes.TEXT if any(map(_is_words, operands)) else Takes.SUM
+        self.note_computing(takes, operands)
+        names = left.operand.name, right.operand.name
+        return _applying(takes, [left, right], partial(operators.calculate, symbol, names=names))
 
     def call(self, name: str, node: ast.Call, depth: int) -> Evaluator:
         if (function := FUNCTIONS.get(name)) is None:
@@ -214,12 +293,16 @@ class Compiler:
         except (pa.ArrowException, OperandError) as error:
             raise self.refuse(node, f"{str(error).rstrip('.')}. The form is {name}({function.form}).") from None
         compile = self.compile_as_written if "worded" in function.uses else self.compile
-        parts, names = [compile(each, depth) for each in operands], [self.name(each) for each in operands]
+        parts = [self.operand(each, depth, compile) for each in operands]
+        names = [part.operand.name for part in parts]
+        is_spelled = name == "time" and len(node.args) > 1
+        takes = Takes.TEXT if is_spelled else function.text
+        self.note_computing(takes, operands)
         if function.chooses:
             self.note_meeting(operands, set())
         for use in function.uses:
             self.note(getattr(self.uses, use), *operands)
-        return lambda batch: apply([part(batch) for part in parts], names)
+        return _applying(takes, parts, lambda *values: apply(values, names))
 
     def compile_as_written(self, node: ast.expr, depth: int) -> Evaluator:
         if not is_column(node):
@@ -232,24 +315,30 @@ class Compiler:
         operands = [left_node, *getattr(right_node, "elts", [right_node])]
         is_ordered = isinstance(operator, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
         compile = self.compile_as_written if not is_ordered and any(map(_is_text, operands)) else self.compile
-        left, names = compile(left_node, depth), self.names(left_node, right_node)
+        left = self.operand(left_node, depth, compile)
         self.note_meeting(operands, self.uses.ranked if is_ordered else set())
+        takes = Takes.ORDER if is_ordered else Takes.ALIKE
+        self.note_computing(takes, operands)
+        if any(isinstance(each, ast.Constant) and isinstance(each.value, str) for each in operands):
+            takes = Takes.TEXT  # The literal says whether text is compared as a time, a duration or text.
         is_none = isinstance(right_node, ast.Constant) and right_node.value is None
         if type(operator) in COMPARISONS:
             if is_none:
                 raise self.refuse(right_node, "Test for nulls with 'is None' or 'is not None'.")
-            function, right = COMPARISONS[type(operator)], compile(right_node, depth)
-            return lambda batch: operators.compare(function, left(batch), right(batch), names)
+            right = self.operand(right_node, depth, compile)
+            names = left.operand.name, right.operand.name
+            return _applying(takes, [left, right], partial(operators.compare, COMPARISONS[type(operator)], names=names))
         test: Evaluator
         if isinstance(operator, ast.Is | ast.IsNot):
             if not is_none:
                 raise self.refuse(right_node, "Only None can follow 'is'. Compare other values with ==.")
-            test = lambda batch: pc.is_null(left(batch))  # noqa: E731
+            test = lambda batch: pc.is_null(left.evaluate(batch))  # noqa: E731
         elif isinstance(right_node, ast.List | ast.Tuple | ast.Set):
             choices = [self.literal(choice) for choice in right_node.elts]
-            test = lambda batch: operators.is_among(left(batch), choices, names[0])  # noqa: E731
+            takes = Takes.VALUES if any(map(_is_number, right_node.elts)) else Takes.TEXT
+            test = _applying(takes, [left], lambda value: operators.is_among(value, choices, left.operand.name))
         elif isinstance(left_node, ast.Constant) and isinstance(left_node.value, str):
-            part, whole = left_node.value, compile(right_node, depth)
+            part, whole = left_node.value, self.operand(right_node, depth, compile).evaluate
             test = lambda batch: operators.contains(whole(batch), part)  # noqa: E731
         else:
             raise self.refuse(right_node, "Write 'in' as in: status in (404, 410), or: 'bot' in agent.")

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +17,16 @@ from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import plain
 from engine._arrow.types import Array
 from engine._errors import InputError, JobError
-from engine._spec.choices import Evaluator, broadcast, either, under
-from engine._spec.compiler import GRAMMAR, Compiler, Failure, Uses, too_deep
-from engine._spec.operands import READING, OperandError, Reading
+from engine._spec.choices import Evaluator, broadcast, only_where, under
+from engine._spec.compiler import GRAMMAR, Compiler, Failure, Uses, is_column, too_deep
+from engine._spec.operands import READING, OperandError, Reading, Survey
 from engine._spec.places import Place
 from engine._times.spelling import Spelling
 
 MAX_LENGTH = 10_000
+_QUOTED_OR_LINE_END = re.compile(
+    r"""(?P<kept>('{3}|"{3}|'|")(?:\\.|(?!\2)[^\\])*+\2)|\#[^\r\n]*|\\?(?:\r\n?|\n)""", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Expression:
     _evaluator: Evaluator = field(compare=False, repr=False)
     always_read: frozenset[str] = field(default=frozenset(), compare=False)
     """Those of `columns` whose values it reads in every row."""
+    is_column: bool = field(default=False, compare=False)
+    """Whether it is nothing but a column's name."""
 
     def __str__(self) -> str:
         return str(self.source)
@@ -62,9 +68,10 @@ class Expression:
         bad_cells: list[BadCells] | None = None,
         doubts: Sequence[BadCells] = (),
         only: Array | None = None,
+        survey: Survey | None = None,
     ) -> Array:
         """One value for each row, or at least for those where `only` is true. See `Reading` for the rest."""
-        READING.set(Reading(spelling or Spelling(), bad_cells, doubts))
+        READING.set(Reading(spelling or Spelling(), bad_cells, doubts, survey=survey))
         try:
             value = self._evaluator(batch) if only is None else under(only, self._evaluator, batch)
         except MemoryError:
@@ -91,7 +98,7 @@ class Expression:
             {**(condition.columns or {}), **(self.columns or {})},
             Uses(**{use: own[use] | other[use] for use in own}),
             ("where", str((self._identity, condition._identity))),
-            partial(either, condition._evaluator, self._evaluator, lambda batch: pa.NA),
+            partial(only_where, condition._evaluator, self._evaluator),
             condition.always_read,
         )
 
@@ -117,11 +124,12 @@ def parse_expression(value: ExpressionLike) -> Expression:
 
 def compiled(text: str, shown: str) -> Expression:
     """Messages quote `shown`, which is as long as `text`."""
-    tree, compiler = syntax_of(text, shown), Compiler(text, shown)
+    tree, compiler = syntax_of(text, shown), Compiler(_on_one_line(text), shown)
     evaluator = compiler.compile(tree, 0)
     compiler.note(compiler.uses.copied, tree)
     identity = "text", ast.dump(tree)
-    return Expression(shown, compiler.places, compiler.uses, identity, evaluator, frozenset(compiler.always_read))
+    always_read = frozenset(compiler.always_read)
+    return Expression(shown, compiler.places, compiler.uses, identity, evaluator, always_read, is_column(tree))
 
 
 def column_expression(name: str) -> Expression:
@@ -130,10 +138,16 @@ def column_expression(name: str) -> Expression:
     )
 
 
+def _on_one_line(text: str) -> str:
+    """Put spaces in place of line ends and comments, so that no brackets are needed and every place stays true."""
+    lines = _QUOTED_OR_LINE_END.sub(lambda part: part["kept"] or " " * len(part[0]), text)
+    return text if lines[:1].isspace() else lines
+
+
 def syntax_of(text: str, shown: str = "") -> ast.expr:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text, mode="eval").body
+            return ast.parse(_on_one_line(text), mode="eval").body
     except (SyntaxError, ValueError) as error:
         cause, shown, pointer = "it holds a character that is not allowed", shown or text, ""
         if isinstance(error, SyntaxError):

@@ -23,11 +23,14 @@ from engine._arrow.types import (
     is_text,
     timestamp_type,
 )
+from engine._arrow.uuids import uuid_texts
 from engine._spec import choices
 from engine._spec.operands import READING, OperandError, Value, describe, report
+from engine._spec.operations import Takes
 from engine._spec.operators import as_float, widened
 from engine._spec.time_arithmetic import as_timestamps
 from engine._spec.time_comparisons import as_durations, is_moment
+from engine._times.meanings import REAL
 from engine._times.ticks import DIGITS, Ticks
 from engine._times.values import NO_TIME, bad_cells, read_moments, without_guessing
 from engine._times.zones import offsets_at, zone_info
@@ -41,7 +44,6 @@ OfOneOperand: TypeAlias = Callable[[Value, str], Value]
 Setting = TypeVar("Setting")
 
 _WHOLE = r"^[+-]?0*[0-9]{1,19}(\.[0-9]*)?$"
-_REAL = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)$"
 _GROUP = re.compile(r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|(\((?!\?)|\(\?P?<\w+>)", re.DOTALL)
 
 
@@ -55,19 +57,25 @@ class Function:
     """The fields of `Uses` that its operands belong in."""
     chooses: bool = False
     """It gives one of its operands, of which it takes any number."""
+    text: Takes = Takes.TEXT
+    """What it does with text, unless a further argument says how to read that."""
 
     def takes(self, arguments: int) -> bool:
         most = len(self.form.split(", "))
         return arguments > 0 if self.chooses else most - self.form.count("=") <= arguments <= most
 
 
-def _of_one(form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType, *uses: str) -> Function:
-    """A column with no type is taken for one of `stand_in`."""
+def _of_one(
+    form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType | None, *uses: str, text: Takes = Takes.TEXT
+) -> Function:
+    """A column with no type is taken for one of `stand_in`. Without that, the result has no type either."""
 
     def given(*settings: object) -> OfOperands:
         compute = make(*settings)
 
         def apply(values: Sequence[Value], names: Sequence[str]) -> Value:
+            if stand_in is None and pa.types.is_null(values[0].type):
+                return pa.NA
             value = values[0].cast(stand_in) if pa.types.is_null(values[0].type) else values[0]
             if isinstance(value, pa.Scalar):
                 return compute(choices.broadcast(value, 1), names[0])[0]
@@ -75,11 +83,11 @@ def _of_one(form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType,
 
         return apply
 
-    return Function(form, given, uses)
+    return Function(form, given, uses, text=text)
 
 
-def _choosing(choose: Callable[[Sequence[Value]], Value], *uses: str) -> Function:
-    return Function("a, b, ...", lambda: lambda values, names: choose(values), uses, chooses=True)
+def _choosing(choose: Callable[[Sequence[Value]], Value], text: Takes, *uses: str) -> Function:
+    return Function("a, b, ...", lambda: lambda values, names: choose(values), uses, chooses=True, text=text)
 
 
 def _setting(value: object, kind: type[Setting]) -> Setting:
@@ -222,11 +230,13 @@ def _int(value: Value, name: str) -> Value:
 
 
 def _float(value: Value, name: str) -> Value:
-    number = _well_formed(value, name, _REAL, "a number") if is_text(value.type) else _number(value)
+    number = _well_formed(value, name, REAL, "a number") if is_text(value.type) else _number(value)
     return number.cast(FLOAT64, safe=False)
 
 
 def _str(value: Value, name: str) -> Value:
+    if value.type == pa.uuid():
+        return uuid_texts(value.storage).cast(pa.string())
     value = value.storage if isinstance(value, pa.ExtensionArray) else value
     if pa.types.is_timestamp(value.type) and value.type.tz:  # Arrow knows zones only from the system's files.
         utc = value.view(timestamp_type(value.type.unit, None)).cast(pa.string())
@@ -246,13 +256,12 @@ def _time(spelled: object = None) -> OfOneOperand:
             return value if pa.types.is_timestamp(value.type) else value.cast(pa.timestamp("s"))
         reading = READING.get()
         spelling = replace(reading.spelling, **changes)
-        if spelled in DIGITS or "%z" in str(spelled):
-            spelling = replace(spelling, instants=frozenset([name]))
-        elif spelled is not None:
+        has_offsets = spelled in DIGITS or "%z" in str(spelled)
+        if spelled is not None and not has_offsets:
             value = _str(value, name)
         READING.set(reading._replace(spelling=spelling))
         try:
-            return as_timestamps(_moment(value), value, name)
+            return as_timestamps(_moment(value), value, name, has_offsets=has_offsets)
         finally:
             READING.set(reading)
 
@@ -269,7 +278,7 @@ def _on_the_clock(function: str, value: Value, name: str) -> Value:
     """By the clocks of `time_zone`, or else of the column's zone."""
     spelling = without_guessing(READING.get().spelling)
     if pa.types.is_time(value.type) or (pa.types.is_temporal(_moment(value).type) and not getattr(value.type, "tz", 0)):
-        return pc.call_function(function, [value])
+        return pc.call_function(function, [value.cast(pa.timestamp("ms")) if pa.types.is_date(value.type) else value])
     ticks, unit, _ = read_moments(value, replace(spelling, ambiguous="earliest"))
     report(bad_cells(name, value, ticks.valid, NO_TIME))
     seconds = ticks.values // 10 ** DIGITS[unit]
@@ -281,15 +290,15 @@ def _on_the_clock(function: str, value: Value, name: str) -> Value:
 def _seconds(value: Value, name: str) -> Value:
     """Of a duration, or of a time since 1970."""
     spelling = READING.get().spelling
-    if is_moment(value.type) or name in spelling.columns or name in spelling.instants:
+    if is_moment(value.type) or spelling.type_of(name).is_time:
         value = _time()(value, name)
     elif not pa.types.is_duration((value := as_durations(value, name)).type):
         raise OperandError(f"this function takes durations and times, not {describe(value)}")
     return pc.divide(as_float(value.view(INT64)), 10.0 ** DIGITS[value.type.unit])
 
 
-def _numeric(form: str, make: Callable[..., OfOneOperand]) -> Function:
-    return _of_one(form, make, FLOAT64, "numbers")
+def _numeric(form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType | None = None) -> Function:
+    return _of_one(form, make, stand_in, "numbers", text=Takes.VALUES)
 
 
 def _textual(form: str, make: Callable[..., OfOneOperand]) -> Function:
@@ -305,11 +314,11 @@ FUNCTIONS = {
     "round": _numeric("x, digits=0", partial(_rounding, "half_to_even")),
     "floor": _numeric("x", partial(_rounding, "down")),
     "ceil": _numeric("x", partial(_rounding, "up")),
-    "sqrt": _numeric("x", lambda: _sqrt),
-    "log": _numeric("x, base=e", _log),
-    "least": _choosing(partial(choices.extreme, "less"), "ranked"),
-    "greatest": _choosing(partial(choices.extreme, "greater"), "ranked"),
-    "coalesce": _choosing(choices.coalesce),
+    "sqrt": _numeric("x", lambda: _sqrt, FLOAT64),
+    "log": _numeric("x, base=e", _log, FLOAT64),
+    "least": _choosing(partial(choices.extreme, "less"), Takes.ORDER, "ranked"),
+    "greatest": _choosing(partial(choices.extreme, "greater"), Takes.ORDER, "ranked"),
+    "coalesce": _choosing(choices.coalesce, Takes.ALIKE),
     "lower": _textual("text", partial(_of_text, "utf8_lower")),
     "upper": _textual("text", partial(_of_text, "utf8_upper")),
     "strip": _textual("text, characters=spaces", _strip),
@@ -323,8 +332,8 @@ FUNCTIONS = {
     "int": _of_one("x", lambda: _int, INT64),
     "float": _of_one("x", lambda: _float, FLOAT64),
     "str": _textual("x", lambda: _str),
-    "time": _of_one("x, unit or format=the job's", _time, pa.timestamp("us"), "ranked", "added"),
+    "time": _of_one("x, unit or format=the job's", _time, None, "ranked", text=Takes.VALUES),
     **{name: _clock(name) for name in ("year", "month", "day", "hour", "minute")},
     "weekday": _clock("day_of_week"),
-    "seconds": _of_one("duration", lambda: _seconds, pa.duration("us"), "ranked", "added"),
+    "seconds": _of_one("duration", lambda: _seconds, pa.duration("us"), "ranked", text=Takes.VALUES),
 }

@@ -1,18 +1,20 @@
 """What the operators of an expression share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import null_unless
 from engine._arrow.types import Array, is_text
-from engine._times.spelling import Spelling
+from engine._times.spelling import ColumnType, Spelling
 
 Value: TypeAlias = Any
 """An Arrow array or scalar."""
 Names: TypeAlias = tuple[str, str]
 """Of two operands: a column's, or the text of anything else."""
+Survey: TypeAlias = Callable[[str, Array, bool], ColumnType]
+"""Settles the type of text, given its name, its values, and whether the operator has no meaning for words."""
 
 
 class Reading(NamedTuple):
@@ -25,6 +27,8 @@ class Reading(NamedTuple):
     """Bad cells of the input that matter only in the rows where they are read."""
     guards: tuple[Array, ...] = ()
     """The conditions under which the part in hand counts."""
+    survey: Survey | None = None
+    """It is set only while a plan learns from its log."""
 
 
 READING: ContextVar[Reading] = ContextVar("reading")
@@ -35,7 +39,7 @@ class OperandError(Exception):
 
 
 def report(found: list[BadCells]) -> None:
-    _, known, _, guards = READING.get()
+    known, guards = READING.get().bad_cells, READING.get().guards
     for guard in guards if found else ():
         found = [each._replace(texts=null_unless(each.texts, guard)) for each in found]
         found = [each for each in found if each.texts.null_count < len(each.texts)]

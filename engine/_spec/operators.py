@@ -24,6 +24,8 @@ def widened(value: Value) -> Value:
     """Narrow integers must not overflow, nor narrow floats round, where Python's would not."""
     if pa.types.is_integer(value.type) or pa.types.is_boolean(value.type):
         return value.cast(pa.int64())
+    if pa.types.is_decimal(value.type) and value.type.byte_width < 16:  # Arrow has few functions for these.
+        return value.cast(pa.decimal128(value.type.precision, value.type.scale))
     return value.cast(pa.float64()) if pa.types.is_floating(value.type) else value
 
 
@@ -40,7 +42,7 @@ def _without_zeros(divisor: Value) -> Value:
 
 def calculate(symbol: str, left: Value, right: Value, names: Names = ("", "")) -> Value:
     if pa.types.is_null(left.type) or pa.types.is_null(right.type):
-        return pa.scalar(None, pa.float64() if symbol == "/" else pa.int64())
+        return pa.NA  # Later rows may show the operand to be a number, a time or a duration.
     if (of_times := calculate_times(symbol, left, right, names, calculate)) is not None:
         return of_times
     if symbol == "+" and is_text(left.type) and is_text(right.type):

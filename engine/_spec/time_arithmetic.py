@@ -10,6 +10,7 @@ from engine._spec.operands import READING, Names, OperandError, Value, mismatch,
 from engine._spec.quantities import read_instant
 from engine._spec.time_comparisons import (
     as_durations,
+    check_zones,
     duration_nanos,
     in_one_unit,
     is_moment,
@@ -52,17 +53,15 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
     return (result if is_exact else pc.round(result.cast(pa.float64(), safe=False))).cast(INT64).cast(type)
 
 
-def _is_length(value: Value, name: str) -> bool:
-    if isinstance(value, pa.Array) and is_text(value.type):
-        return name in READING.get().spelling.durations
+def _is_length(value: Value) -> bool:
     return pa.types.is_duration(value.type) or duration_nanos(literal_text(value)) is not None
 
 
 def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
     spelling, function = READING.get().spelling, "add_checked" if symbol == "+" else "subtract_checked"
     operands = list(zip((left, right), names, strict=True))
-    times = [is_moment(value.type) or name in spelling.columns for value, name in operands]
-    lengths = [_is_length(*each) for each in operands]
+    times = [is_moment(value.type) or spelling.type_of(name).is_time for value, name in operands]
+    lengths = [_is_length(left), _is_length(right)]
     if symbol == "+":
         if is_text(left.type) and is_text(right.type) and not (all(lengths) or (any(times) and any(lengths))):
             return None
@@ -75,13 +74,14 @@ def _sum(symbol: str, left: Value, right: Value, names: Names) -> Value | None:
         return pc.call_function(function, [start, as_durations(right, names[1])])
     if symbol == "-" and needs_reading(left, right):
         return _difference(left, right, names)
+    check_zones(left, right)
     try:
         return pc.call_function(function, [left, right])
     except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
         raise mismatch(f"combined with {symbol}", left, right) from None
 
 
-def as_timestamps(value: Value, other: Value, name: str) -> Value:
+def as_timestamps(value: Value, other: Value, name: str, *, has_offsets: bool = False) -> Value:
     spelling = without_guessing(READING.get().spelling)
     if not (is_text(value.type) or (is_number(value.type) and spelling.unit)):
         raise mismatch("added", value, other)
@@ -89,7 +89,7 @@ def as_timestamps(value: Value, other: Value, name: str) -> Value:
         return literal_beside(value, other)
     ticks, unit, zoned = read_moments(value, spelling)
     report(bad_cells(name, value, ticks.valid, NO_TIME))
-    is_zoned = bool(spelling.zone or is_number(value.type) or name in spelling.instants)
+    is_zoned = bool(spelling.zone or is_number(value.type) or has_offsets)
     report(bad_cells(name, value, ~ticks.valid | (zoned == is_zoned), OTHER_KIND))
     return ticks.to_arrow().view(timestamp_type(unit, arrow_name(spelling.zone or "UTC") if is_zoned else None))
 

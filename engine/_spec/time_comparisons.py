@@ -58,7 +58,7 @@ def compare_times(function: str, left: Value, right: Value, names: Names) -> Val
     if (text := literal_text(right)) is None:
         return None
     spelling, type = READING.get().spelling, left.type
-    is_time_column = names[0] in spelling.columns
+    is_time_column = spelling.type_of(names[0]).is_time
     if is_moment(type) or (
         (is_text(type) or (is_number(type) and (spelling.unit or spelling.format)))
         and (is_time_literal(right) or (is_time_column and read_instant(text)))
@@ -117,9 +117,11 @@ def _with_instant(function: str, column: Array, text: str, name: str) -> Value:
 def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value | None:
     texts, types = is_text(left.type) + is_text(right.type), (left.type, right.type)
     spelling = READING.get().spelling
-    if texts == 2 and spelling.columns.isdisjoint(names):
-        if function not in _MIRRORED:
+    known = [spelling.type_of(name) for name in names]
+    if texts == 2 and not any(each.is_time for each in known):
+        if function not in _MIRRORED or any(each.meaning for each in known):
             return None
+        # No plan has seen values of this text, as a later stage computes it. Each pair is compared as what it holds.
         by_time = in_one_unit(left, right, names, replace(spelling, unit=None), strict=False)
         by_length = map(parse_lengths, (left, right))
         tests = (pc.call_function(function, [each.to_arrow() for each in pair]) for pair in (by_time[:2], by_length))
@@ -130,9 +132,15 @@ def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value
     if texts == 1 and any(map(pa.types.is_duration, types)):
         return pc.call_function(function, [as_durations(*each) for each in zip((left, right), names, strict=True)])
     if not needs_reading(left, right):
+        check_zones(left, right)
         return None
     first, second, _ = in_one_unit(left, right, names, spelling, strict=True)
     return pc.call_function(function, [first.to_arrow(), second.to_arrow()])
+
+
+def check_zones(left: Value, right: Value) -> None:
+    if all(pa.types.is_timestamp(each.type) for each in (left, right)) and bool(left.type.tz) != bool(right.type.tz):
+        raise OperandError("only one of the two times has a zone. Set time_zone to the zone of the other")
 
 
 def needs_reading(left: Value, right: Value) -> bool:

@@ -78,9 +78,13 @@ class Contenders(OfResults):
         super().__init__(plan)
         self._rank = rank
 
+    def _values(self, results: pa.Table) -> Array:
+        values = self._plan.outputs.ranked_values(whole_column(results, self._rank.by))
+        return Values(values.type).adapt(values)
+
     def change(self, results: pa.Table) -> pa.Table:
         rank = self._rank
-        if results.num_rows <= rank.n or not Values(results.schema.field(rank.by).type).word:
+        if results.num_rows <= rank.n or not Values((values := self._values(results)).type).word:
             return results
         ends, groups = numbers_of(whole_column(results, "window_end"), np.int64), None
         if rank.per:
@@ -88,7 +92,7 @@ class Contenders(OfResults):
         elif ends[0] != ends[-1]:
             groups = np.cumsum(_changes(ends), dtype=np.int32) - np.int32(1)
         count = 1 if groups is None else int(groups.max()) + 1
-        kept = contenders(comparable(results, rank.by), groups, count, rank.n, rank.highest)
+        kept = contenders(values, groups, count, rank.n, rank.highest)
         return results if len(kept) == results.num_rows else take_table(results, int64_array(kept))
 
 
@@ -98,7 +102,7 @@ class Rank(Contenders):
     def change(self, results: pa.Table) -> pa.Table:
         rank, results = self._rank, super().change(results)
         within = [comparable(results, name) for name in ("window_end", *rank.per)]
-        values = comparable(results, rank.by)
+        values = self._values(results)
         keys = [comparable(results, name) for name in self._plan.job.key if name not in rank.per]
         order = numbers_of(order_of([*within, values, *keys], len(within) if rank.highest else -1), np.int64)
         places, firsts = np.arange(len(order)), _changes(number_rows(within)[order])

@@ -1,0 +1,155 @@
+"""Traces what formulas, `having`, `rank`, `then` and a join's condition compute with back to the columns of the log."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Self, Unpack
+
+from engine._plan.derivation import CallColumns, ColumnCall
+from engine._plan.measures import NUMERIC, ordered_by
+from engine._plan.timing import gap_column
+from engine._spec.aggregates import First, Last, Max, MaxBy, Merge, Min, MinBy, condition_of
+from engine._spec.attributes import set_attributes
+from engine._spec.expressions import Expression
+from engine._spec.formulas import Formula, part_name
+from engine._spec.option_values import Changes
+from engine._spec.options import Options, stages_after
+
+COPYING = (First, Last, Min, Max, MinBy, MaxBy)
+"""The aggregates whose result is one of the values of their first column."""
+_OF_EXPRESSIONS = ("numbers", "ranked", "worded", "typed", "counted")
+
+
+class Demands(defaultdict[str, set[str]]):
+    """The names of columns, by their use.
+
+    The uses are those of `Uses`, and two more. A column is "read" if its value matters in any way, and "checked" if a
+    bad cell in it matters in every row.
+    """
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(set)
+
+    @classmethod
+    def of(cls, expression: Expression | None) -> Self:
+        found = cls()
+        if expression is not None:
+            found.update({use: set(getattr(expression.uses, use)) for use in _OF_EXPRESSIONS})
+            found["checked"] = expression.uses.typed & expression.always_read
+            found["read"] = set(expression.columns or ())
+        return found
+
+    def add(self, other: "Demands") -> None:
+        for use, names in other.items():
+            self[use] |= names
+
+    def ask(self, names: Iterable[str], *uses: str) -> None:
+        for use in uses:
+            self[use].update(names)
+
+    def uses_of(self, name: str) -> list[str]:
+        return [use for use, names in self.items() if name in names]
+
+    def renamed(self, names_for: Callable[[str], Iterable[str]]) -> "Demands":
+        found = Demands()
+        found.update({use: {new for name in names for new in names_for(name)} for use, names in self.items()})
+        return found
+
+
+class SideJob(Options):
+    """The job that reads one side of a join. The join computes with its rows, and that is none of its options."""
+
+    demands: Demands
+
+    @classmethod
+    def of(cls, job: Options, demands: Demands) -> Self:
+        made = cls.__new__(cls)
+        set_attributes(made, **vars(job) | {"demands": demands})
+        return made
+
+    def replace(self, **options: Unpack[Changes]) -> Self:
+        return self.of(super().replace(**options), self.demands)
+
+
+def later_demands(job: Options, arguments: CallColumns) -> Demands:
+    """Return what all that follows the job's windows asks of the columns that the windows take."""
+    if isinstance(job, SideJob):
+        return job.demands.renamed(lambda name: [name])
+    found = _of_results(job, stages_after(job), arguments.calls)
+    # A key stays a label unless it is plainly a number, and a result that meets text keeps the type that it has.
+    found["ranked"] -= set(job.key)
+    found["worded"] = set()
+    return found
+
+
+def stage_demands(stages: Sequence[Options]) -> Demands:
+    """Return what these stages of `then` ask of the rows that the first of them takes."""
+    stage, found = stages[0], Demands()
+    # An argument is a column's name if the rows have such a column, and otherwise an expression.
+    for is_column in (True, False):
+        arguments = CallColumns(stage, lambda name, answer=is_column: answer)  # type: ignore[misc]
+        own = _of_results(stage, stages[1:], arguments.calls)
+        own.add(call_demands(stage, arguments.calls.values()))
+        found.add(_through(own, arguments.computed))
+    found.add(Demands.of(stage.where))
+    found = _through(found, stage.columns)
+    if stage.where is not None:
+        found["checked"] = set()
+    return found
+
+
+def call_demands(job: Options, calls: Iterable[ColumnCall]) -> Demands:
+    """Return what the aggregates and a session's gap ask of their own columns."""
+    found = Demands()
+    found.ask([gap] if (gap := gap_column(job)) else [], "numbers", "typed", "counted", "checked", "read")
+    for call in calls:
+        found.ask(call.columns, "read")
+        checked = ["checked"] if condition_of(call.aggregate) is None else []
+        if isinstance(call.aggregate, NUMERIC):
+            found.ask(call.columns, "numbers", "typed", "counted", *checked)
+        found.ask(ordered_by(*call), "ranked", "typed", *checked)
+    return found
+
+
+def _of_results(stage: Options, later: Sequence[Options], calls: Mapping[str, ColumnCall]) -> Demands:
+    results = stage_demands(later) if later else Demands()
+    results.add(Demands.of(stage.having))
+    if stage.having is not None:
+        unread = results["checked"] - Demands.of(stage.having)["checked"]
+        results["checked"] -= unread  # The later stages see only the results that pass.
+    if stage.rank is not None:
+        results.ask([stage.rank.by], "ranked", "typed", "checked")
+    for name, formula in reversed(list(stage.aggregates.items())):
+        if isinstance(formula, Formula):
+            own = Demands.of(formula.expression)
+            own.ask(formula.expression.uses.copied, *results.uses_of(name))
+            parts = {each: part_name(name, each) for each in formula.calls}
+            results.add(own.renamed(lambda each, parts=parts: [parts.get(each, each)]))  # type: ignore[misc]
+
+    def sources(name: str) -> Sequence[str]:
+        if (call := calls.get(name)) is None:
+            return [name] if name in stage.key else []
+        if isinstance(call.aggregate, Merge):
+            return [call.aggregate.column]
+        return call.columns[:1] if isinstance(call.aggregate, COPYING) else []
+
+    return results.renamed(sources)
+
+
+def _through(demands: Demands, computed: Mapping[str, Expression]) -> Demands:
+    """Turn demands on rows that have these computed columns into demands on the rows that they are computed from."""
+    found = demands.renamed(lambda name: () if name in computed else [name])
+    for name, expression in computed.items():
+        found.add(Demands.of(expression))
+        found.ask(expression.uses.copied - expression.always_read, *set(demands.uses_of(name)) - {"checked"})
+        found.ask(expression.uses.copied & expression.always_read, *demands.uses_of(name))
+    # A name that a column reads in its own expression is the input's.
+    others = {name: each.uses.copied for name, each in computed.items() if name not in (each.columns or ())}
+    for names in found.values():
+        waiting, seen = names & others.keys(), set(names)
+        while waiting:
+            copied = others[waiting.pop()] - seen
+            seen |= copied
+            waiting |= copied & others.keys()
+        names |= seen
+        names -= others.keys()
+    return found

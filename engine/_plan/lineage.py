@@ -1,0 +1,74 @@
+"""Hands the types that were settled where columns entered on to what is computed from them, stage after stage."""
+
+from collections.abc import Mapping
+
+from engine._plan.demands import COPYING
+from engine._plan.derivation import CallColumns, ColumnCall, Derivation
+from engine._spec.aggregates import Mean, Merge
+from engine._spec.combinations import BOUNDS
+from engine._spec.expressions import Expression
+from engine._spec.formulas import Formula, part_name
+from engine._spec.operations import inherited_type
+from engine._spec.options import Options
+from engine._spec.windows import Window, is_local
+from engine._times.spelling import UNTYPED, ColumnType, Spelling
+
+
+def exported_type(name: str, spelling: Spelling) -> ColumnType:
+    """Return a column's type as another stage needs it, which has other rules of its own."""
+    type = spelling.type_of(name)
+    return type._replace(rules=type.rules or spelling.rules)
+
+
+def bound_types(window: Window | None, zone: str | None, spelling: Spelling) -> dict[str, ColumnType]:
+    """The bounds of a window that follows a zone's clocks are read by those clocks. `zone` is that of the times."""
+    if window is None or not is_local(window):
+        return {}
+    return dict.fromkeys(BOUNDS, ColumnType(rules=spelling.rules._replace(zone=window.tz or zone)))
+
+
+def computed_type(expression: Expression, spelling: Spelling) -> ColumnType:
+    copied = expression.uses.copied
+    type = spelling.type_of(next(iter(copied))) if expression.is_column else inherited_type(copied, spelling)
+    return type._replace(rules=spelling.rules_of(expression.columns or ()))
+
+
+def with_computed_columns(
+    job: Options, derivation: Derivation, arguments: CallColumns, inputs: Spelling, has: set[str]
+) -> tuple[Spelling, Spelling]:
+    """Return the types that `columns` sees, in which the input `has` the first claim to a name, and those after it."""
+    within, results = dict(inputs.types), {}
+    for name, _ in (addition for level in derivation.levels for addition in level):
+        results[name] = computed_type(job.columns[name], inputs.with_types(within))
+        if name not in has:
+            within[name] = results[name]
+    after = inputs.with_types(within | results)
+    sources = arguments.sources
+    hidden = {
+        name: after.type_of(sources[name]) if name in sources else computed_type(expression, after)
+        for name, expression in arguments.computed.items()
+    }
+    return inputs.with_types(within), inputs.with_types({**after.types, **hidden})
+
+
+def result_types(job: Options, calls: Mapping[str, ColumnCall], zone: str | None, rows: Spelling) -> Spelling:
+    """Return the types of a stage's keys, bounds, calls and aggregates, given those of the rows that it takes."""
+    types = {name: rows.type_of(name) for name in job.key} | bound_types(job.window, zone, rows)
+    for name, (aggregate, columns) in calls.items():
+        if isinstance(aggregate, Merge):
+            types[name] = rows.type_of(aggregate.column)
+        elif isinstance(aggregate, COPYING):
+            types[name] = rows.type_of(columns[0])
+        elif isinstance(aggregate, Mean):
+            types[name] = rows.type_of(columns[0])._replace(meaning=None)
+    for name, formula in job.aggregates.items():
+        if isinstance(formula, Formula):
+            types[name] = computed_type(formula.expression, formula_spelling(name, formula, rows.with_types(types)))
+    return rows.with_types({name: type for name, type in types.items() if type != UNTYPED})
+
+
+def formula_spelling(name: str, formula: Formula, results: Spelling) -> Spelling:
+    """Return the types under the names that the formula's own expression uses."""
+    types = {each: results.type_of(each) for each in formula.names}
+    types |= {each: results.type_of(part_name(name, each)) for each in formula.calls}
+    return results.with_types({each: type for each, type in types.items() if type != UNTYPED})

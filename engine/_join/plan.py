@@ -1,7 +1,6 @@
 """A join fitted to the types of its two logs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from engine._arrow.layouts import plain_type
 from engine._arrow.rows import empty_batch, plain
 from engine._arrow.types import INT64, Array, timestamp_type
 from engine._errors import InputError, suggest
+from engine._join.column_types import condition_spelling, types_for_then
 from engine._join.conjuncts import Conjuncts, conjuncts_of
 from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
 from engine._join.store import saved_schema
@@ -60,11 +60,13 @@ class JoinPlan:
         self.columns = {name: at for name, at in named.items() if self.shows_right or at.side == LEFT}
         self.schema = pa.schema([(name, self.type_of(origin)) for name, origin in self.columns.items()])
         is_whole = all(side.typed for side in sides)
-        spelling, right_time = sides[LEFT].plan.spelling, join.right.time
-        self.spelling = replace(spelling, columns=spelling.columns | {right_time, right_time + SUFFIX})
-        self.tested = self._plan_condition(named) if is_whole else {}
+        self.tested = self._tested_columns(named) if is_whole else {}
+        self.spelling = condition_spelling(sides, self.tested, self.timing.zone)
+        if is_whole and join.condition is not None:
+            rows = empty_batch(pa.schema([(name, self.type_of(origin)) for name, origin in self.tested.items()]))
+            check_condition("condition", join.condition, join.condition.evaluate(rows, self.spelling))
         self.is_ordered = follows_order(join)
-        self.later = None if (job := job_after(join)) is None else self._plan_later(job, is_whole=is_whole)
+        self.later = None if (job := job_after(join)) is None else self._plan_later(job, sides, is_whole=is_whole)
         self.used_later = [name for name in self.columns if self.later and name not in self.later.unused]
 
     def _plan_times(self, sides: Sequence[SideRun]) -> None:
@@ -117,8 +119,8 @@ class JoinPlan:
             return self._types[origin.side][origin.position]
         return self.keys[origin.position].type if origin.kind == "key" else self.timing.type
 
-    def _plan_condition(self, named: dict[str, Origin]) -> dict[str, Origin]:
-        """It reads the joined rows' names, then those of columns that are not kept, and `left.x` and `right.x`."""
+    def _tested_columns(self, named: dict[str, Origin]) -> dict[str, Origin]:
+        """The condition reads the joined rows' names, then columns that are not kept, and `left.x` and `right.x`."""
         if (condition := self.join.condition) is None:
             return {}
         known = dict(named)
@@ -132,18 +134,15 @@ class JoinPlan:
                 raise InputError(
                     f"The condition reads {name!r}, which neither side has. {suggest(name, named)}{place.pointer()}"
                 )
-        tested = {name: known[name] for name in (named if condition.columns is None else condition.columns)}
-        rows = empty_batch(pa.schema([(name, self.type_of(origin)) for name, origin in tested.items()]))
-        check_condition("condition", condition, condition.evaluate(rows, self.spelling))
-        return tested
+        return {name: known[name] for name in (named if condition.columns is None else condition.columns)}
 
-    def _plan_later(self, job: Options, *, is_whole: bool) -> Plan:
+    def _plan_later(self, job: Options, sides: Sequence[SideRun], *, is_whole: bool) -> Plan:
         schema = self.schema.append(pa.field(STAGE_TIME, self.timing.type))
         if not is_whole:  # The columns of a side that never came are null.
             needs = needs_of(job).given(schema.names.__contains__)
             schema = pa.schema([*schema, *((name, pa.null()) for name in needs.required if name not in schema.names)])
         try:
-            return Plan(job, schema)
+            return Plan(job, schema, given=types_for_then(sides, self.columns, self.timing.zone))
         except InputError as error:
             if not is_whole:
                 return Plan.blank(job, zoned=self.timing.zone is not None)

@@ -13,9 +13,10 @@ from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of, numbers_of
 from engine._arrow.layouts import laid_out
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, is_text
+from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._join.candidates import RowNumbers
+from engine._join.column_types import is_compared_as_it_is
 from engine._join.plan import ORDER, JoinPlan, Origin
 from engine._join.probing import Pairs, Prober
 from engine._join.sides import Cargo
@@ -191,9 +192,8 @@ class JoinShard:
             values = pa.concat_arrays(parts)
         except (InputError, pa.ArrowException):  # The rest of the condition may guard against this fault.
             return None
-        is_time_text = is_text(values.type) and not plan.spelling.columns.isdisjoint(columns)
-        if is_time_text or (plan.spelling.zone and pa.types.is_timestamp(values.type) and not values.type.tz):
-            return None  # The condition reads these as instants before it compares them.
+        if not is_compared_as_it_is(values.type, columns, plan.spelling):
+            return None  # The condition converts these before it compares them.
         places = np.empty(len(rows), np.int64)
         places[np.argsort(rows)] = np.argsort(np.concatenate(numbers))
         return values.take(int64_array(places))

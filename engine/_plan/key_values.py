@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import bitmap_of, buffer_of, is_true, nulls_of, text_buffers, validity, view_of
+from engine._arrow.arrays import bitmap_of, buffer_of, is_true, nulls_of, text_buffers
 from engine._arrow.rows import null_unless
 from engine._arrow.types import FLOAT64, Array, as_decimal, is_bytes, is_number, is_text, timestamp_type
+from engine._arrow.uuids import uuid_texts
 from engine._kernels.text.times import INSTANT, ZONELESS
 from engine._times.spelling import Spelling
 from engine._times.text import parse_text
@@ -20,8 +21,6 @@ BYTES: Any = pa.large_binary()
 UUID_BYTES: Any = pa.binary(16)
 _UUID = r"^(?i:urn:uuid:)?\{?[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8}\}?$"
 _HYPHENATED_UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8}$"
-_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
-_DIGIT_PLACES = np.array([place for place in range(36) if place not in (8, 13, 18, 23)])
 _PRINTABLE_UTF8 = (
     r"^([\x20-\x7e]|[\xc2-\xdf][\x80-\xbf]|(\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|[\xe1-\xec\xee\xef][\x80-\xbf])[\x80-\xbf]"
     r"|(\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2})*$"
@@ -74,18 +73,6 @@ def with_uuids_as_bytes(values: Array) -> Array:
     values = values.cast(BYTES)
     is_uuid = _matches(values, _HYPHENATED_UUID)
     return _call("if_else", is_uuid, _uuids_of(values).cast(BYTES), values) if is_uuid.true_count else values  # type: ignore[no-any-return]
-
-
-def uuid_texts(uuids: Array) -> Array:
-    """The usual text of each value of 16 bytes, in lower case."""
-    count = len(uuids)
-    if not count:
-        return nulls_of(0, TEXT)
-    raw = view_of(uuids.buffers()[1], np.uint8)[16 * uuids.offset :][: 16 * count].reshape(count, 16)
-    letters = np.full((count, 36), ord("-"), np.uint8)
-    letters[:, _DIGIT_PLACES[::2]], letters[:, _DIGIT_PLACES[1::2]] = _HEX_DIGITS[raw >> 4], _HEX_DIGITS[raw & 15]
-    offsets = np.arange(count + 1, dtype=np.int64) * 36
-    return pa.Array.from_buffers(TEXT, count, [bitmap_of(validity(uuids)), buffer_of(offsets), buffer_of(letters)])
 
 
 def _uuids_of(texts: Array) -> Array:

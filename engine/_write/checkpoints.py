@@ -64,12 +64,12 @@ class _Spacing:
         self._last, self._since, self._cost = self._writer.stats, monotonic(), seconds_spent
 
     def _has_caught_up(self, rows: int) -> bool:
-        """Whether a run that follows has read as many rows as its rewind discards, or all that the source has."""
+        """Whether a run that follows has read more rows than its rewind discards, or all that the source has."""
         if rows != self._rows_seen:
             self._rows_seen, self._quiet_since = rows, monotonic()
         discarded = self._call.folder.committed
         assert discarded is not None
-        return rows >= sum(map(discarded.rows_of, discarded.places)) or monotonic() - self._quiet_since >= _QUIET_SECONDS
+        return rows > sum(map(discarded.rows_of, discarded.places)) or monotonic() - self._quiet_since >= _QUIET_SECONDS
 
     def is_due(self, rows: int) -> bool:
         request, stats, seconds = self._call.request, self._writer.stats, monotonic() - self._since

@@ -22,7 +22,7 @@ from engine._errors import AFRESH, StateError
 from engine._snapshot.checks import check_same_job
 from engine._snapshot.pages import Pages
 from engine._write.disk import locked, make_folder, sync
-from engine._write.history import GoingOn, History, rewound
+from engine._write.history import CallHistory, GoingOn, rewound
 from engine._write.manifest import Manifest, Status
 from engine._write.output import OutputFolder
 from engine._write.removed_input import ForgottenFiles
@@ -51,7 +51,7 @@ class Folder:
         self._output = OutputFolder(out, overwrite=overwrite, is_checkpointed=checkpoint is not None)
         self._store = None if checkpoint is None else CheckpointFolder(checkpoint)
         self._forgotten = None if self._store is None else ForgottenFiles(self._store)
-        self.staging, self.history = self._output.staging, History(going_on, follows=follows)
+        self.staging, self.history = self._output.staging, CallHistory(going_on, follows=follows)
         self.committed: Manifest | None = None
         """The manifest on disk."""
         self.last: Manifest | None = None

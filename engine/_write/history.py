@@ -27,7 +27,7 @@ class GoingOn:
     rewind_to: int | None = None
 
 
-class History:
+class CallHistory:
     """Numbers the calls of a run, and chooses those that each commit keeps."""
 
     def __init__(self, wishes: GoingOn, *, follows: bool) -> None:

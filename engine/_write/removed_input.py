@@ -91,9 +91,7 @@ def check_rereadable(folder: Path, now: Manifest, then: Manifest, side: str, inp
     lost = f"was read after call {then.call}, and is gone, so going back to that call would lose its rows."
     if missing:
         more = f" So it is with {len(missing) - 1:,} more." if len(missing) > 1 else ""
-        raise InputError(
-            f"{missing[0]} {lost}{more} Bring it back. To go on without its rows, put an empty file in its place."
-        )
+        raise InputError(f"{missing[0]} {lost}{more} Bring it back, or put a file with no rows in its place.")
     # Version 2 kept no record of the files that it forgot, but their rows are missing from the list.
     if not unnamed and now.follows and now.rows_of(side) - then.rows_of(side) > sum(file["rows"] for file in needed):
         unnamed = 1

@@ -43,6 +43,10 @@ class _Columns:
         changed = ((each.name, each.type) for each in part.original if each.name in self.widened)
         return [column for column in changed if part.rows and not fits(*column)]
 
+    def has_room_for(self, name: str, type: pa.DataType) -> bool:
+        """Whether new values that do not fit their column leave the schema as it is."""
+        return type in self.widened[name] and (name, type) in self.extras
+
     def add_extra(self, name: str, type: pa.DataType) -> None:
         if (name, type) not in self.extras:
             extra = f"{name}_{re.split(r'[^a-z0-9_]', str(type))[0]}"
@@ -76,7 +80,7 @@ class TableUnifier:
         columns = self._columns
         if columns is not None and all(part.original in columns.originals for part in new):
             misfits = {part: columns.misfits(part) for part in new}
-            if all(column in columns.extras for each in misfits.values() for column in each):
+            if all(columns.has_room_for(*column) for each in misfits.values() for column in each):
                 return self._rewritten(columns, misfits)
         parts = [*_existing(self._published()), *new]
         return self._start_over(parts) if parts else {}

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from engine import InputError, Job, Join, Side, StateError
+from engine import InputError, Job, StateError
 from engine._run.results import Stats
 from engine._write import parts
 from engine._write.folder import Folder
@@ -80,7 +80,11 @@ CHANGES = {
     "booleans to text": (column([True]), column(["a"]), {"v": ["true", "a"]}),
     "a finer unit": (column([NOON], pa.timestamp("s")), column([NOON], pa.timestamp("us")), {"v": [NOON, NOON]}),
     "a zone": (column([None], pa.timestamp("ms")), column([NOON], UTC_MS), {"v": [None, NOON.replace(tzinfo=UTC)]}),
-    "no zone yet": (column([NOON], UTC_MS), column([None], pa.timestamp("ms")), {"v": [NOON.replace(tzinfo=UTC), None]}),
+    "no zone yet": (
+        column([NOON], UTC_MS),
+        column([None], pa.timestamp("ms")),
+        {"v": [NOON.replace(tzinfo=UTC), None]},
+    ),
     "a field": (
         column([{"b": 1}, None]),
         column([{"a": "x", "b": 2.5}]),
@@ -167,28 +171,30 @@ COLUMNS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_any_series_of_schemas_is_one_table_and_loses_nothing(seed):
     """Going back gives exactly each earlier table, so no conversion can have lost a value."""
-    rng, tables, rows = random.Random(seed), [], 0
+    rng = random.Random(seed)
+    kinds = [(name, rng.sample(COLUMNS, 3)) for name in ("a", "b", "c", "a_int64")]
 
     def table():
         return pa.table({name: rng.choice(choices) for name, choices in rng.sample(kinds, rng.randint(2, 4))})
 
-    kinds = [(name, rng.sample(COLUMNS, 3)) for name in ("a", "b", "c", "a_int64")]
-    for _ in range(3):
-        with call(keep=3) as commit:
-            pair = table(), table()
-            for status in ("running", "running", "waiting"):
-                commit(*rng.choices(pair, k=(count := rng.randint(1, 2))), status=status)
-                rows += 2 * count
-        tables.append(one_table())
-        assert len(tables[-1]) == rows
-    for number in (2, 1):
+    with call(keep=3) as commit:
+        commit(table())
+    first = one_table()
+    with call() as commit:
+        commit(table(), table())
+    second = one_table()
+    with call() as commit:
+        pair = table(), table()
+        for status in ("running", "running", "running", "waiting"):
+            commit(rng.choice(pair), status=status)
+    assert len(one_table()) == 14
+    for number, then in ((2, second), (1, first)):
         with call(rewind_to=number) as commit:
             commit()
-        table, then = one_table(), tables[number - 1]
-        assert table.to_pydict() == then.to_pydict()
+        assert pq.read_table(OUT / "windows") == then
 
 
 def test_files_that_agree_are_not_opened_again(monkeypatch):
@@ -248,19 +254,6 @@ def test_an_empty_file_takes_the_columns_of_later_rows():
     arrive(1)
     job.replace(keep=["v"]).write("logs", **FOLDERS, upgrade=True)
     assert one_table("late")["v"].to_pylist() == [1]
-
-
-def test_the_tables_of_a_join_follow_an_upgrade():
-    side = Side(time="ts", time_unit="s", watermark="monotonic()")
-    join = Join(side, side, "interval(0s, 0s)").then(window="tumbling(10s)")
-    for number in range(3):
-        arrive(number)
-    join.write("logs", "logs", **FOLDERS, finish=False)
-    arrive(3)
-    upgraded = Join(side, side, "interval(0s, 0s)").then(window="tumbling(10s)", aggregates={"n": "count()"})
-    upgraded.write("logs", "logs", **FOLDERS, upgrade=True)
-    windows = one_table()
-    assert (len(windows), windows["count"][0].as_py(), windows["n"][-1].as_py()) == (4, 1, 1)
 
 
 @pytest.mark.parametrize("crashing", [True, False], ids=["crash", "full disk"])

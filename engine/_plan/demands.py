@@ -16,6 +16,8 @@ from engine._spec.options import Options, stages_after
 
 COPYING = (First, Last, Min, Max, MinBy, MaxBy)
 """The aggregates whose result is one of the values of their first column."""
+ANY_COLUMN = "\0any"
+"""Stands among the columns that are read for those of a pyarrow expression, which cannot be told."""
 _OF_EXPRESSIONS = ("numbers", "ranked", "worded", "typed", "counted")
 
 
@@ -35,7 +37,7 @@ class Demands(defaultdict[str, set[str]]):
         if expression is not None:
             found.update({use: set(getattr(expression.uses, use)) for use in _OF_EXPRESSIONS})
             found["checked"] = expression.uses.typed & expression.always_read
-            found["read"] = set(expression.columns or ())
+            found["read"] = set([ANY_COLUMN] if expression.columns is None else expression.columns)
         return found
 
     def add(self, other: "Demands") -> None:

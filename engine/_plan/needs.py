@@ -1,19 +1,22 @@
 """The columns that a job names, and what it asks of its source and of its lookups' tables."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine._plan.demands import later_demands
+from engine._plan.demands import ANY_COLUMN, later_demands
 from engine._plan.derivation import CallColumns, ColumnCall, as_expression, holder_of
 from engine._plan.measures import DISTINCT, NUMERIC, ordered_by
 from engine._plan.timing import gap_column, time_columns
 from engine._sources.contract import HINTS, Needs
 from engine._sources.time_order import TimeOrder
-from engine._spec.expressions import Expression
+from engine._spec.aggregates import condition_of
+from engine._spec.expressions import Expression, parse_expression
 from engine._spec.lookups import lookup_of
 from engine._spec.options import Options
 from engine._spec.places import Place
+from engine._spec.relevance import Relevance
 from engine._spec.sieve import Sieve
 from engine._spec.watermarks import BehindClock, Hindsight, Never
 from engine._times.spelling import ColumnType, Spelling
@@ -25,9 +28,9 @@ def value_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
     return list(dict.fromkeys(name for name in names if name is not None))
 
 
-def named_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
+def named_columns(job: Options, calls: Iterable[ColumnCall], *, with_kept: bool = True) -> list[str]:
     """Every column that an option names, computed ones too."""
-    kept = () if job.keep is True else job.keep
+    kept = job.keep if with_kept and job.keep is not True else ()
     names = [*time_columns(job).values(), gap_column(job), *value_columns(job, calls), *kept]
     return list(dict.fromkeys(name for name in names if name is not None))
 
@@ -41,7 +44,8 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
     def is_input(name: str) -> bool:
         return name not in job.columns and not lookup_of(name, job.lookup)
 
-    named, computed = _Wishes(job).all()
+    wishes = _Wishes(job)
+    named, computed = wishes.all()
     inputs = _only(named, is_input)
     # One of `columns` reads the input's column of a name, and another of `columns` only if there is no such.
     own = {name for name, expression in job.columns.items() if name in (expression.columns or ())}
@@ -53,9 +57,12 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         # A table's column may have that name.
         fallbacks[text] = replace(fallback, optional=frozenset(() if is_input(text) else fallback.columns))
     expressions = [*job.columns.values(), *([job.where] if job.where else [])]
+    reads_any = any(each.columns is None for each in expressions)
     return replace(
         needs,
-        everything=job.keep is True or any(each.columns is None for each in expressions),
+        everything=job.keep is True or reads_any,
+        relevance=wishes.relevance(),
+        valued=None if reads_any else wishes.valued(),
         threads=threads,
         side_by_side=job.align is not None,
         sieve=_sieve_of(job),
@@ -96,6 +103,7 @@ class _Wishes:
 
     def __init__(self, job: Options) -> None:
         self._job, self._arguments = job, CallColumns(job, lambda name: True)
+        self._later = later_demands(job, self._arguments)
         self._copies = {name: each.uses.copied for name, each in {**job.columns, **self._arguments.computed}.items()}
 
     def all(self) -> tuple[Needs, Needs]:
@@ -107,9 +115,8 @@ class _Wishes:
             "numbers": [gap_column(job), *_taken(calls, NUMERIC)],
             "ranked": [name for call in calls for name in ordered_by(call.aggregate, call.columns)],
         }
-        later = later_demands(job, self._arguments)
         for use in ("numbers", "ranked", "worded"):
-            asked[use] = [*asked.get(use, ()), *later[use]]
+            asked[use] = [*asked.get(use, ()), *self._later[use]]
         expressions = [*([job.where] if job.where else []), *hidden.values()]
         direct = self._of([*named_columns(job, calls), *job.lookup], expressions, asked, through=hidden)
         fallbacks = {}
@@ -127,6 +134,40 @@ class _Wishes:
         passed_on["labels"] = [name for copied in copies if len(copied) == 1 for name in copied]
         computed = self._of([], list(job.columns.values()), passed_on, through=job.columns)
         return replace(_only(direct, lambda name: name not in hidden), fallbacks=fallbacks), computed
+
+    def _read_in_every_row(self) -> set[str]:
+        job = self._job
+        expressions = [*job.columns.values(), *([job.where] if job.where else [])]
+        named = named_columns(job, self._arguments.calls.values(), with_kept=False)
+        return {*named, *job.lookup, *self._later["read"]}.union(*(each.columns or () for each in expressions))
+
+    def valued(self) -> frozenset[str] | None:
+        """See `Needs.valued`."""
+        if ANY_COLUMN in self._later["read"]:
+            return None
+        within = (each.columns or () for each in self._arguments.computed.values())
+        return frozenset(self._read_in_every_row().union(*within))
+
+    def relevance(self) -> Relevance | None:
+        job, guards = self._job, defaultdict[str, list[Expression]](list)
+        where = job.where if job.where is not None and job.where.columns else None
+        for call in self._arguments.calls.values():
+            if (condition := condition_of(call.aggregate)) is not None:
+                for source in filter(None, map(self._arguments.sources.get, call.columns)):
+                    guards[source].append(parse_expression(condition))
+        conditions = [*filter(None, [where]), *(each for listed in guards.values() for each in listed)]
+        if not conditions:
+            return None
+        tested = {name for each in conditions for name in each.columns or ()}
+        stored = {name for name in tested if not holder_of(name, job.columns)}
+        for name in tested & job.columns.keys():
+            # Within `columns`, a name surely means the input's column only if no other of them has that name.
+            stored.update(
+                each for each in job.columns[name].columns or () if each == name or not holder_of(each, job.columns)
+            )
+        stored = {name for name in stored if not lookup_of(name, job.lookup)}
+        only_guarded = {name: guards[name] for name in guards.keys() - self._read_in_every_row()}
+        return Relevance(where, only_guarded, dict(job.columns), frozenset(stored))
 
     def _of(
         self,

@@ -19,6 +19,7 @@ from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._sources.time_order import TimeOrder
 from engine._spec.places import Place
+from engine._spec.relevance import Relevance
 from engine._spec.sieve import Sieve
 
 BATCH_ROWS = 1 << 17
@@ -61,6 +62,12 @@ class Needs:
     """The types that earlier rows of the same log have had. These rows start from them, and may widen them."""
     sieve: Sieve | None = None
     """The job drops every row that it excludes."""
+    relevance: Relevance | None = None
+    """The rows that it rules out do not choose the type of a column of text."""
+    valued: frozenset[str] | None = None
+    """The columns whose values the job uses, or None for all. The others are carried as they came."""
+    as_in_format_2: bool = False
+    """The run began in format 2, and so goes on to read carried numbers in any spelling, and text as text."""
     fallbacks: Mapping[str, "Needs"] = field(default_factory=dict)
     """For those of `columns` that the log may lack: what the job needs in their stead."""
     optional: frozenset[str] = frozenset()
@@ -89,7 +96,8 @@ class Needs:
         hints: Any = {use: frozenset().union(*(getattr(each, use) for each in chosen)) for use in HINTS}
         optional = frozenset(columns).difference(*(each.required for each in chosen))
         places = {name: place for each in reversed(chosen) for name, place in each.places.items()}
-        needs = replace(self, columns=columns, fallbacks={}, optional=optional, places=places, **hints)
+        valued = None if self.valued is None else self.valued.union(*(each.columns for each in chosen[1:]))
+        needs = replace(self, columns=columns, fallbacks={}, optional=optional, places=places, valued=valued, **hints)
         return needs if schema is None else needs.without(name for name in optional if not has(name))
 
     def without(self, names: Iterable[str]) -> "Needs":

@@ -50,7 +50,7 @@ class ColumnUse(Enum):
     VALUE = auto()
     """Named by the job, which would take numbers or text."""
     CARRIED = auto()
-    """Not named by the job."""
+    """No option but `keep` names it."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class TextColumn:
     """It is added to another column or compared with one, so 09 is no code."""
     may_count: bool = False
     """It is a column of times, and the job would also compute with them if they are numbers."""
+    keeps_spelling: bool = False
+    """Nothing uses its values, so text is a number only if it is spelled exactly as that number is printed."""
     holds_times: bool = False
     """Its text is times or durations, which the job reads itself."""
     code_digits: int = 0
@@ -112,6 +114,8 @@ def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -
         return Converted(column, _times(column, texts) if column.use is ColumnUse.TIME or column.holds_times else texts)
     if texts.null_count == len(texts):
         return Converted(column, nulls_of(len(texts), column.type))
+    if column.keeps_spelling and not column.pinned:
+        return _as_they_came(column, texts)
     if column.use is ColumnUse.LABEL and not column.pinned and column.type != pa.float64():
         return _labels(column, texts)
     if (values := _plain_numbers(column, texts)) is not None:
@@ -211,6 +215,21 @@ def _labels(column: TextColumn, texts: Array) -> Converted:
             return Converted(replace(column, type=pa.int64()), values)
     elif column.type != pa.int64() and (flags := _booleans(texts)) is not None:
         return Converted(replace(column, type=pa.bool_()), flags)
+    return _as_text(column, texts)
+
+
+def _as_they_came(column: TextColumn, texts: Array) -> Converted:
+    """Choose the narrowest type, from the column's own on, in which every cell prints as it was written."""
+    cells = without_words(texts, column.null_words)
+    if cells.null_count == len(cells):
+        return Converted(column, nulls_of(len(cells), column.type))
+    wider: dict[Any, list[Any]] = {
+        pa.null(): [pa.int64(), pa.float64(), pa.bool_()],
+        pa.int64(): [pa.int64(), pa.float64()],
+    }
+    for type in wider.get(column.type, [column.type]):
+        if (values := _try_cast(cells, type)) is not None and values.cast(cells.type).equals(cells):
+            return Converted(replace(column, type=type), _without_sentinels(column, values))
     return _as_text(column, texts)
 
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import python_values, view_of
+from engine._arrow.rows import null_unless
 from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._kernels.text.csv import BACKSLASH_QUOTE, NONE, find_fields, gather_fields, whole_rows
@@ -16,8 +17,10 @@ from engine._sources.contract import Needs
 from engine._sources.description import Files
 from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert, without_words
+from engine._sources.text.dropped_rows import convert_block
 from engine._sources.text.headers import FIELDS_LINE, Header, find_header
 from engine._sources.text.layouts import TextLayout, folded, same_name
+from engine._spec.outcomes import Flags
 
 _UNSET_IN_LOGS = "-"
 
@@ -31,6 +34,7 @@ class Delimited(TextLayout):
         self.start = sum(map(len, lines[: found.lines]))
         self.names = [field.strip() for field in header if field.strip()]
         self._dialect, self._width = _dialect(found, files, needs), len(header)
+        self._relevance = needs.relevance
         self._named_by = "the header" if files.column_names is None else "column_names"
         self._fields_line = found.comment if found.comment and FIELDS_LINE.match(found.comment) else None
         self._null_values = files.null_values or ((_UNSET_IN_LOGS,) if self._fields_line else ())
@@ -70,13 +74,17 @@ class Delimited(TextLayout):
         slots = np.full(self._width, -1, np.int32)
         slots[positions] = range(len(positions))
         spans, misfits = find_fields(text, self._dialect, slots)
-        converted = []
-        for name, position in self._positions.items():
-            column = columns[name]
+
+        def convert_rows(column: TextColumn, rows: Flags | None) -> Converted:
             if column.use is ColumnUse.TIME and pa.types.is_null(column.type) and not column.may_count:
                 column = replace(column, type=pa.string())
-            cells = self._cells(text, spans[slots[position]])
-            converted.append(convert(column, cells, dots_may_group=self._delimiter == ";"))
+            cells = self._cells(text, spans[slots[self._positions[column.name]]])
+            cells = cells if rows is None else null_unless(cells, pa.array(rows))
+            return convert(column, cells, dots_may_group=self._delimiter == ";")
+
+        converted = convert_block(
+            map(columns.__getitem__, self._positions), convert_rows, spans.shape[1], self._relevance
+        )
         broken = {row: self._why_bad(width, block.data[start:end]) for row, width, start, end in misfits.tolist()}
         return converted, spans.shape[1], broken
 

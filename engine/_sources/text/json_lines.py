@@ -28,7 +28,9 @@ from engine._kernels.text.json import (
 from engine._sources.contract import Needs
 from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert
+from engine._sources.text.dropped_rows import convert_block
 from engine._sources.text.layouts import FieldPath, TextLayout, same_name
+from engine._spec.outcomes import Flags
 
 MAX_NESTING = 16
 """Objects nested deeper than this are read as JSON text."""
@@ -103,7 +105,7 @@ class JsonLines(TextLayout):
             self.advice = f"If the rows are the list at {likely!r}, set records={likely!r} (--records)."
         leaves = list(_leaves(shape))
         self.names = [".".join(path) for path in leaves]
-        self.found, self._paths = {}, {}
+        self.found, self._paths, self._relevance = {}, {}, needs.relevance
         for wanted in needs.columns:
             if paths := _resolve(wanted, shape):
                 self.found[wanted], self._paths[wanted] = paths
@@ -125,7 +127,16 @@ class JsonLines(TextLayout):
         paths = {name: self._path(name) for name in columns}
         slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
         fields, bad_lines = find_fields(text, list(slots), self.one_row_a_line)
-        converted = [_convert(column, text, fields[slots[paths[name]]]) for name, column in columns.items()]
+
+        def convert_rows(column: TextColumn, rows: Flags | None) -> Converted:
+            own = fields[slots[paths[column.name]]]
+            if rows is not None:
+                own = np.where(rows[:, None], own, np.array([0, 0, ABSENT], np.int32))
+            # JSON itself says which values are numbers, so their spelling is no part of them.
+            converted = _convert(replace(column, keeps_spelling=False), text, own)
+            return converted._replace(column=replace(converted.column, keeps_spelling=column.keeps_spelling))
+
+        converted = convert_block(columns.values(), convert_rows, fields.shape[1], self._relevance)
         broken = {row: _why_bad(text[start:end].tobytes()) for row, start, end in bad_lines.tolist()}
         return converted, fields.shape[1], broken
 

@@ -14,6 +14,7 @@ from engine._times.spelling import NULL_WORDS
 
 
 def new_column(name: str, files: Files, needs: Needs) -> TextColumn:
+    is_only_carried = needs.valued is not None and name not in needs.valued and not needs.as_in_format_2
     if name in needs.times:
         use = ColumnUse.TIME
     elif name in needs.numbers and name not in needs.labels:
@@ -23,17 +24,25 @@ def new_column(name: str, files: Files, needs: Needs) -> TextColumn:
     elif name in needs.labels:
         use = ColumnUse.VALUE if name in needs.numbers else ColumnUse.LABEL
     else:
-        use = ColumnUse.VALUE if name in needs.columns else ColumnUse.CARRIED
+        use = ColumnUse.VALUE if name in needs.columns and not is_only_carried else ColumnUse.CARRIED
+    settled = settled_type(name, needs)
+    if needs.as_in_format_2 and use is ColumnUse.RANKED and settled == pa.string():
+        use = ColumnUse.VALUE
     null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
     computes = name in needs.numbers or name in needs.ranked
     may_count = computes and use is ColumnUse.TIME
     column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
-    column = replace(column, is_paired=name in needs.paired, may_count=may_count)
+    column = replace(
+        column,
+        is_paired=name in needs.paired,
+        may_count=may_count,
+        keeps_spelling=is_only_carried and use is ColumnUse.CARRIED,
+    )
     given = dict(files.column_types)
     pinned = same_name(name, given)
     if pinned:
         return replace(column, type=given[pinned[0]], pinned=True)
-    if (settled := settled_type(name, needs)) is not None:
+    if settled is not None:
         return replace(column, type=settled)
     is_worded = name in needs.worded and not computes and use is not ColumnUse.TIME
     return replace(column, type=pa.string()) if is_worded else column

@@ -19,7 +19,9 @@ def is_topic(log: str) -> bool:
 def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
     servers, slash, topic = logs[0][len(_SCHEME) :].rstrip("/").rpartition("/")
     if "@" in logs[0]:
-        raise JobError("A topic is named as kafka://HOST:PORT/TOPIC. A user and a password go in --kafka-config.")
+        raise JobError(
+            "A topic is named as kafka://HOST:PORT/TOPIC. A user and a password go in config (--kafka-config)."
+        )
     if len(logs) > 1 or not slash or "?" in logs[0]:
         raise JobError(
             "A topic is the whole log, and is named as kafka://HOST:PORT/TOPIC. Settings go in --kafka-config."

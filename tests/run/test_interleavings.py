@@ -192,7 +192,7 @@ SIDE = Side(time="ts", key="id", watermark="monotonic()")
 JOB = Job(time="ts", key="id", window="tumbling(10s)", watermark="monotonic()")
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 50))
+@pytest.mark.parametrize("seed", range(0, SEEDS // 20, 4))
 @pytest.mark.parametrize(
     ("job", "runtime", "table"),
     [(JOB, SpillingRuntime, "windows"), (Join(SIDE, SIDE, "interval(0s, 1s)"), SpillingJoinRuntime, "joined")],

@@ -111,8 +111,8 @@ def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> T
                 signals.stop_holding_ctrl_c()
         commit(call, writer, end=True)
         signals.deliver()
-    call.judge(writer.stats)
-    return call.account(writer.stats)
+    call.judge(stats := call.account(writer.stats))
+    return stats
 
 
 def commit(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied], *, end: bool) -> None:

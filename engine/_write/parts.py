@@ -137,9 +137,9 @@ def _converted(array: Any, type: Any) -> Array:
         known = {field.name: array.field(index) for index, field in enumerate(own)}
         children = [_converted(known.get(field.name, nulls_of(len(array))), field.type) for field in type]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
-    if (is_list(own) and is_list(type)) or (pa.types.is_map(own) and pa.types.is_map(type)):
+    if is_list(own) and is_list(type):
         items = _converted(array.values, type.field(0).type)
-        outer = with_inner_fields(own, [type.field(0)]) if is_list(own) else type
+        outer = with_inner_fields(own, [type.field(0)])
         buffers = array.buffers()[: own.num_buffers]
         return laid_out(pa.Array.from_buffers(outer, len(array), buffers, -1, array.offset, [items]), type)
     if pa.types.is_decimal(type):

@@ -4,6 +4,7 @@ It works on the lists of files that cursors save, which docs/formats.md describe
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,14 +23,20 @@ _MOST_NAMED = 16
 
 
 def _identity(file: _Saved) -> tuple[Any, ...]:
-    """Return what stays the same when a file is moved."""
-    return file["size"], file["modified_ns"], file.get("ends")
+    """Return what stays the same when a file is moved, or grows while it is followed."""
+    return tuple(file.get("origin") or (file["size"], file["modified_ns"], file.get("ends")))
 
 
 def _unfinished(files: Iterable[_Saved], earlier: _Saved) -> list[_Saved]:
     """Return the files that have given rows since a cursor stood at `earlier`."""
-    taken = {_identity(file): file["rows"] for file in earlier.get("files", ())}
-    return [file for file in files if file["rows"] > taken.get(_identity(file), 0)]
+    taken = Counter((_identity(file), file["rows"]) for file in earlier.get("files", ()))
+    unfinished = []
+    for file in files:
+        if taken[key := (_identity(file), file["rows"])]:
+            taken[key] -= 1
+        elif file["rows"]:
+            unfinished.append(file)
+    return unfinished
 
 
 class ForgottenFiles:
@@ -79,9 +86,10 @@ def check_rereadable(folder: Path, now: Manifest, then: Manifest, side: str, inp
     }
     known = {file["path"] for file in (*listed, *needed)}
     unknown = [location for path, location in at_hand.items() if path not in known]
-    missing = []
+    # A followed folder may have had several files under one name, and that name now stands for the last of them.
+    missing, last_at = [], {file["path"]: file for file in needed}
     for file in needed:
-        if file["path"] in at_hand or _exists(folder, file["path"], input):
+        if last_at[file["path"]] is file and (file["path"] in at_hand or _exists(folder, file["path"], input)):
             continue
         if (moved := next((each for each in unknown if _is_copy(each, file)), None)) is None:
             missing.append(file["path"] if "://" in file["path"] else os.path.normpath(folder / file["path"]))
@@ -90,10 +98,11 @@ def check_rereadable(folder: Path, now: Manifest, then: Manifest, side: str, inp
     unnamed = forgotten["count"] - len(forgotten["files"])
     lost = f"was read after call {then.call}, and is gone, so going back to that call would lose its rows."
     if missing:
-        more = f" So it is with {len(missing) - 1:,} more." if len(missing) > 1 else ""
+        more = f" The same holds for {len(missing) - 1:,} more." if len(missing) > 1 else ""
         raise InputError(f"{missing[0]} {lost}{more} Bring it back, or put a file with no rows in its place.")
     # Version 2 kept no record of the files that it forgot, but their rows are missing from the list.
-    if not unnamed and now.follows and now.rows_of(side) - then.rows_of(side) > sum(file["rows"] for file in needed):
+    is_all_files = now.follows and not now.places[side].get("tables")
+    if is_all_files and not unnamed and now.rows_of(side) - then.rows_of(side) > sum(file["rows"] for file in needed):
         unnamed = 1
     if unnamed > len(unknown):
         raise InputError(

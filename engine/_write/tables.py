@@ -12,6 +12,7 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from engine._arrow.arrays import nulls_of
 from engine._arrow.layouts import plain_type
 from engine._arrow.rows import plain
 from engine._errors import InputError
@@ -36,7 +37,7 @@ def _decoded(table: pa.Table) -> pa.Table:
     """Parquet takes neither runs, views nor dictionaries that hold a null, and has a dictionary of its own."""
     for position, column in enumerate(table.columns):
         if (type := plain_type(column.type)) != column.type:
-            chunks = pa.chunked_array([plain(chunk) for chunk in column.chunks], type)
+            chunks = pa.chunked_array([plain(chunk) for chunk in column.chunks] or [nulls_of(0, type)])
             table = table.set_column(position, table.schema.names[position], chunks)
     # A log that is another run's output must not hand on that run's notes about its files.
     return table.replace_schema_metadata() if table.schema.metadata else table
@@ -46,7 +47,7 @@ def stored_schema(schema: pa.Schema) -> pa.Schema:
     """Return the schema that is read back from a file of such rows."""
     buffer = pa.BufferOutputStream()
     pq.ParquetWriter(buffer, pa.schema([field.with_type(plain_type(field.type)) for field in schema])).close()
-    return pq.ParquetFile(buffer.getvalue()).schema_arrow
+    return pq.ParquetFile(pa.BufferReader(buffer.getvalue())).schema_arrow
 
 
 def _opened(path: Path, schema: pa.Schema) -> pq.ParquetWriter:

@@ -151,3 +151,15 @@ def test_a_rewind_needs_the_files_that_the_run_has_forgotten(log, files):
         path.rename(LOGS / path.name)
     assert contents(OUT, SAVED) == before
     log.finish(rewind_to=1)
+
+
+def test_a_later_file_of_the_same_name_does_not_stand_in_for_one_that_is_gone(log):
+    def add_under_the_old_name():
+        log.add()
+        max(LOGS.iterdir()).rename(LOGS / "001.parquet")
+
+    log.follow()
+    log.add()
+    log.follow(lambda: Path("logs/001.parquet").rename("gone.parquet"), *[log.add] * 3, add_under_the_old_name)
+    with pytest.raises(InputError, match=r"001\.parquet was read after call 1"):
+        log.finish(rewind_to=1)

@@ -36,10 +36,12 @@ def one_table(name="windows"):
     files = sorted(folder.glob("*.parquet"))
     table = pq.read_table(folder)
     assert {pq.read_schema(path).remove_metadata() for path in files} == {table.schema.remove_metadata()}
-    for other in (pl.read_parquet(folder).to_arrow(), duckdb.sql(f"from '{folder}/*.parquet'").to_arrow_table()):
-        assert other.column_names == table.column_names
-        assert [each.null_count for each in other.columns] == [each.null_count for each in table.columns]
-        assert len(other) == len(table)
+    expected = len(table), [(name, table[name].null_count) for name in table.column_names]
+    if pa.uuid() not in table.schema.types or not pl.__version__.startswith("1."):  # Polars 1.30 reads no UUID.
+        frame = pl.read_parquet(folder)
+        assert (len(frame), [(each.name, each.null_count()) for each in frame]) == expected
+    other = duckdb.sql(f"from '{folder}/*.parquet'").to_arrow_table()
+    assert (len(other), [(name, other[name].null_count) for name in other.column_names]) == expected
     return table
 
 

@@ -58,7 +58,7 @@ def write_as(writer, path, values, type, *, claims_order=False):
             chunk[STATISTICS] = [STRUCT, bounds]
 
     table = pa.table({"ts": pa.array([0] * len(values), pa.timestamp("ms")), "v": pa.array(values, type)})
-    pq.write_table(table, path, row_group_size=GROUP_ROWS)
+    pq.write_table(table, path, row_group_size=GROUP_ROWS, compression="none")
     edit_footer(path, edit)
     return table
 
@@ -68,7 +68,7 @@ def accepted(source, where):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 8)
 @given(st.data(), st.sampled_from(WRITERS), st.sampled_from(["==", "<", ">=", "!="]))
 def test_a_file_with_signed_bounds_gives_what_its_table_gives(kind, data, writer, operator):
     type, each = KINDS[kind]

@@ -9,10 +9,13 @@ import traceback
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import fs
 
 from engine import Files, FloodmarkError, Job, Join, Kafka, Lookup, Side
 from engine._cli.topics import topic_of
@@ -83,10 +86,16 @@ def test_other_text_stays_as_it_is(text):
     assert redacted(text) == text
 
 
-def test_no_checkpoint_or_output_holds_a_secret(tmp_path):
-    (tmp_path / "log.csv").write_text("ts,k\n9,1\n1,1\n")
-    uri = f"file://{tmp_path}/log.csv?token=Zebra7@quokka"
+@pytest.mark.parametrize("uri", ["nowhere://key:Zebra7@XYLO@bucket/logs", "nowhere://bucket/logs?sig=Zebra7@quokka"])
+def test_no_checkpoint_or_output_holds_a_secret(uri, tmp_path, monkeypatch):
+    """A local folder stands in for the object store. The late row puts the file's name into the output."""
+    (tmp_path / "bucket" / "logs").mkdir(parents=True)
+    (tmp_path / "bucket" / "logs" / "log.csv").write_text("ts,k\n9,1\n1,1\n")
+    store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    opener = SimpleNamespace(from_uri=lambda _: (store, "bucket/logs"))
+    monkeypatch.setattr("engine._sources.listing.fs", SimpleNamespace(**vars(fs) | {"FileSystem": opener}))
     JOB.replace(watermark="monotonic()").write(uri, tmp_path / "out", checkpoint=tmp_path / "saved", finish=False)
+    assert pq.read_table(tmp_path / "out" / "late")["_file"].to_pylist() == ["nowhere://bucket/logs/log.csv"]
     assert_no_secret("".join(path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()))
 
 

@@ -279,7 +279,10 @@ class Plan:
         self.dedupe_lanes = [lanes.place(lane_of(name, ReadAs.PRESENCE))[0] for name in self.job.dedupe]
         added = [name for name in self.conventions.added if name in self.job.aggregates]
         views = {None: lanes} | {name: lanes.apart(name) for name in added}
-        planners = {name: MeasurePlanner(view, self.conventions.sketch_hash) for name, view in views.items()}
+        planners = {
+            name: MeasurePlanner(view, self.conventions.sketch_hash, is_changelog=self.job.emit == "changelog")
+            for name, view in views.items()
+        }
         self.measures = {}
         for name, call in self.calls.items():
             owner = owner_of(name) if owner_of(name) in added else None

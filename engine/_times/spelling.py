@@ -55,7 +55,6 @@ class Spelling:
     """The order of day and month, as the log has shown it."""
     types: Mapping[str, ColumnType] = field(default_factory=dict, hash=False)
     """By the name of a column, or by the text of an operand that an expression computes."""
-    columns: frozenset[str] = frozenset()  # INTERIM
 
     @property
     def rules(self) -> TimeRules:
@@ -66,7 +65,7 @@ class Spelling:
         return any(each.rules not in (None, self.rules) for each in self.types.values())
 
     def type_of(self, name: str) -> ColumnType:
-        return self.types.get(name, ColumnType(is_time=True) if name in self.columns else UNTYPED)
+        return self.types.get(name, UNTYPED)
 
     def rules_of(self, names: Iterable[str]) -> TimeRules | None:
         """Return the rules that these columns share, or None if they come from logs or windows that differ."""

@@ -14,6 +14,9 @@ import polars as pl
 import pyarrow as pa
 from hypothesis import strategies as st
 
+from engine._arrow.layouts import laid_out, plain_type, takeable_type
+from engine._arrow.types import logical_type, mapped_types
+
 POOL = 120
 """The number of different rows that a seed has."""
 _POLARS = {
@@ -117,3 +120,20 @@ def exported(kind, rows, seed=0):
         chunks.append(pool(kind, (seed + len(chunks)) % 3).slice(rng.randint(0, POOL - count), count))
         rows -= count
     return pa.chunked_array(chunks[1:] or chunks)
+
+
+def for_parquet(table):
+    """The table in layouts that pyarrow writes to Parquet. Dictionaries of text stay inside structs and lists."""
+
+    def written(type):
+        if pa.types.is_dictionary(type):
+            return pa.dictionary(type.index_type, plain_type(type.value_type))
+        return type
+
+    columns = []
+    for column in table.columns:
+        type = (
+            mapped_types(takeable_type(column.type), written) if column.type.num_fields else logical_type(column.type)
+        )
+        columns.append(pa.chunked_array([laid_out(chunk, type) for chunk in column.chunks], type))
+    return pa.table(columns, table.column_names)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from engine import Job
 from tests.compare import NANOS
 from tests.custom import CommonestRemainder, Spread, Trailing
+from tests.exported import exported, writable_kinds
 
 TEXTS = ["", "a", "b", "7", "007", "naïve", "twelve bytes", "a long shared prefix, one", "a long shared prefix, two"]
 LABELS = {
@@ -265,7 +266,7 @@ def cases(
     if sometimes(4):
         options["on_invalid"] = pick("reject", *["arrival"] * ("arrival" in options))
     if sometimes(4):
-        options["keep"] = pick(True, ["text"])
+        options["keep"] = pick(True, ["text", "more"])
     if whole_log and "arrival" in options and sometimes(2):
         options["order"] = "arrival"
     if sometimes(4):
@@ -283,6 +284,8 @@ def cases(
         partition_type=partition_type,
         invalid=0.1 if "on_invalid" in options else 0,
     )
+    if "keep" in options:
+        table = table.append_column("more", exported(draw(writable_kinds), len(table), rng.randrange(100)))
     return Case(Job(**options), table, tick)
 
 

@@ -41,7 +41,7 @@ def roomy_type(type: pa.DataType) -> pa.DataType:
 
     def roomy(each: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(each) and each.index_type.bit_width < 32:
-            return pa.dictionary(pa.int32(), each.value_type, each.ordered)  # type: ignore[call-overload, no-any-return]
+            return pa.dictionary(pa.int32(), each.value_type, each.ordered)
         return each
 
     return mapped_types(type, roomy)
@@ -78,10 +78,10 @@ def laid_out(array: Any, type: Any) -> Array:
     bitmap = bitmap_of(validity(array)) if array.null_count else None
     if pa.types.is_struct(own):
         children = [laid_out(array.field(index), field.type) for index, field in enumerate(type)]
-        return pa.Array.from_buffers(type, len(array), [bitmap], children=children)  # type: ignore[arg-type]
+        return pa.Array.from_buffers(type, len(array), [bitmap], children=children)
     offsets, items = _items(array)
     buffers = [bitmap, *_list_buffers(offsets, type)]
-    return pa.Array.from_buffers(type, len(array), buffers, children=[laid_out(items, type.field(0).type)])  # type: ignore[arg-type]
+    return pa.Array.from_buffers(type, len(array), buffers, children=[laid_out(items, type.field(0).type)])
 
 
 def _looked_up(values: Array, indices: Array, type: pa.DataType) -> Array:
@@ -94,8 +94,8 @@ def _encoded(array: Any, type: Any) -> Array:
         try:
             array = array.dictionary_encode()
         except pa.ArrowNotImplementedError:  # Arrow cannot hash nested values, so each gets an entry of its own.
-            indices = pa.array(np.arange(len(array)), mask=~validity(array))
-            array = pa.DictionaryArray.from_arrays(indices, array)
+            rows: Any = pa.array(np.arange(len(array)), mask=~validity(array))
+            array = pa.DictionaryArray.from_arrays(rows, array)
     indices, dictionary = array.indices.cast(type.index_type), laid_out(array.dictionary, type.value_type)
     return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=type.ordered, safe=False)
 
@@ -134,4 +134,4 @@ def _union(array: Any, type: Any) -> Array:
     if type.mode == "dense":
         own.append(buffer_of(view_of(buffers[2], np.int32)[rows]))
     children = [laid_out(array.field(index), field.type) for index, field in enumerate(type)]
-    return pa.Array.from_buffers(type, len(array), own, children=children)  # type: ignore[arg-type]
+    return pa.Array.from_buffers(type, len(array), own, children=children)

@@ -72,7 +72,7 @@ def with_uuids_as_bytes(values: Array) -> Array:
     """Text or bytes, as bytes. A UUID's text becomes its 16 bytes, which Polars gives with nothing to mark them."""
     values = values.cast(BYTES)
     is_uuid = _matches(values, _HYPHENATED_UUID)
-    return _call("if_else", is_uuid, _uuids_of(values).cast(BYTES), values) if is_uuid.true_count else values  # type: ignore[no-any-return]
+    return _call("if_else", is_uuid, _uuids_of(values).cast(BYTES), values) if is_uuid.true_count else values
 
 
 def _uuids_of(texts: Array) -> Array:
@@ -140,7 +140,7 @@ def _decimals_of(texts: Any, type: Any) -> Array:
     texts = _only(texts, _matches(texts, rf"^-?{whole}(\.[0-9]{{0,{scale}}}0*)?$"))
     if _has_point(texts):
         texts = _replaced(texts, r"\.0*$|(\.[0-9]*[1-9])0+$", r"\1")
-    return texts.cast(type) if type.scale >= 0 else _as_number(texts.cast(pa.decimal256(76, 0)), type)  # type: ignore[no-any-return]
+    return texts.cast(type) if type.scale >= 0 else _as_number(texts.cast(pa.decimal256(76, 0)), type)
 
 
 def _floats_of(texts: Any) -> Array:

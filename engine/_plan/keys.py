@@ -108,7 +108,7 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         if is_text(other):
             return TEXT  # type: ignore[no-any-return]
         if is_number(other) or is_binary(other) or _is_point_in_time(other) or pa.types.is_boolean(other):
-            return next((each for each in (first, second) if is_text(each)), text)  # type: ignore[no-any-return]
+            return next((each for each in (first, second) if is_text(each)), text)
     elif all(map(is_binary, both)):
         return first if both == [UUID_BYTES, UUID_BYTES] else widen(*both) or BYTES
     elif (wider := _wider(*both)) is not None:

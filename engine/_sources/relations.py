@@ -41,7 +41,8 @@ class RelationReader:
                 self._reader = _started(relation, needs, in_use)
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 raise InputError(f"The DuckDB relation cannot be read: {error}") from error
-            self.schema, self._batches = self._reader.schema, iter(self._reader)
+            self.schema = self._reader.schema
+            self._batches: Iterator[pa.RecordBatch] = iter(self._reader)
             _streaming.add(self)
             if in_use is None:
                 self.release_connection()

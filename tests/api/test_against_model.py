@@ -18,6 +18,7 @@ from tests.compare import (
     output_of,
     rows_of,
 )
+from tests.exported import for_parquet
 from tests.generators import WINDOW_KINDS, Advance, cases, splits, steps
 from tests.model import BELOW, Model
 
@@ -114,8 +115,7 @@ def test_hindsight_closes_windows_as_soon_as_it_can_and_loses_nothing(case, data
 @given(case=cases(whole_log=True, sizes=[8, 60, 120]), data=st.data())
 def test_parquet_row_groups_give_what_the_model_gives(case, data, tmp_path_factory):
     path = tmp_path_factory.mktemp("log") / "log.parquet"
-    decoded = [column.cast(getattr(column.type, "value_type", column.type)) for column in case.table.columns]
-    pq.write_table(pa.table(decoded, case.table.schema.names), path, row_group_size=data.draw(st.integers(5, 50)))
+    pq.write_table(for_parquet(case.table), path, row_group_size=data.draw(st.integers(5, 50)))
     model = model_of(case)
     actual = output_of(*case.job.replay(path, threads=data.draw(threads)))
     assert_same_output(case.job, actual, model.run(rows_of(case.table)))

@@ -9,8 +9,10 @@ import pyarrow as pa
 from hypothesis import strategies as st
 
 from engine import Join, Side
+from engine._arrow.types import is_number
 from engine._spec.matches import Asof, Interval
 from tests.compare import rows_of
+from tests.exported import exported, writable_kinds
 from tests.model import windows_of
 
 SECOND = 10**9
@@ -19,6 +21,7 @@ KEY_TYPES = [
     (pa.int8(), pa.uint32()),
     (pa.uint64(), pa.int16()),
     (pa.int32(), pa.float64()),
+    (pa.float32(), pa.decimal128(22, 2)),
     (pa.string(), pa.large_string()),
     (pa.dictionary(pa.int32(), pa.string()), pa.string_view()),
 ]
@@ -33,7 +36,7 @@ class JoinCase:
         printer.text(f"JoinCase({self.join!r}, {[log.to_pydict() for log in self.logs]})")
 
 
-def make_log(rng, rows, key_types, unit, name):
+def make_log(rng, rows, key_types, unit, name, carried):
     disorder, keys, now, times = rng.choice([0.01, 2, 8]), rng.choice([1, 2, 5, 30]), rng.choice([-20, 0]), []
     for _ in range(rows):
         now += rng.choice([0, 1, 1, 2]) if rng.random() < 0.97 else 25
@@ -41,7 +44,7 @@ def make_log(rng, rows, key_types, unit, name):
 
     def key_column(kind):
         values = [None if rng.random() < 0.08 else rng.randrange(keys) for _ in range(rows)]
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        if is_number(kind):
             return pa.array(values, pa.int64()).cast(kind)
         return pa.array([None if value is None else "key" * value for value in values], kind)
 
@@ -54,6 +57,7 @@ def make_log(rng, rows, key_types, unit, name):
     columns[f"note_{name}"] = pa.array(
         [rng.choice([None, "", "a long note of some length"]) for _ in range(rows)], pa.string()
     )
+    columns[f"more_{name}"] = exported(carried, rows, rng.randrange(100))
     return pa.table(columns)
 
 
@@ -81,7 +85,8 @@ def join_cases(draw, kinds=("interval", "asof", "window"), sizes=(0, 2, 10, 40, 
     for side, name in enumerate("ab"):
         watermark = pick(f"bounded({seconds(0, 9)}s)", f"bounded({seconds(0, 3)}s)", "monotonic()", "never()")
         sides.append(Side(time="ts", key=[f"{name}{n}" for n in range(len(key_types))], watermark=watermark))
-        logs.append(make_log(rng, pick(*sizes), [pair[side] for pair in key_types], pick("s", "s", "ms"), name))
+        own_types, unit = [pair[side] for pair in key_types], pick("s", "s", "ms")
+        logs.append(make_log(rng, pick(*sizes), own_types, unit, name, draw(writable_kinds)))
     return JoinCase(Join(*sides, match, pick(*hows), **options), logs)
 
 
@@ -95,8 +100,9 @@ def watermarks_of(side, times):
 
 
 def late_ids(side, log):
-    times = [row["ts"] for row in rows_of(log)]
-    return [number for number, time in enumerate(times) if time < watermarks_of(side, times[:number])[-1]]
+    times = [row["ts"] for row in rows_of(log, ["ts"])]
+    marks = watermarks_of(side, times)
+    return [number for number, time in enumerate(times) if time < marks[number]]
 
 
 def expected(case, how=None):
@@ -140,9 +146,9 @@ def actual(case, *tables):
     for row in (row for table in tables for row in rows_of(table)):
         ids = row["id"], row.get("id_right")
         left, right = ({} if number is None else log[number] for number, log in zip(ids, logs, strict=True))
-        for name in ("ts", "v", "note_a"):
+        for name in ("ts", "v", "note_a", "more_a"):
             assert row[name] == left.get(name)
-        for name, own in (("ts_right", "ts"), ("v_right", "v"), ("note_b", "note_b")):
+        for name, own in (("ts_right", "ts"), ("v_right", "v"), ("note_b", "note_b"), ("more_b", "more_b")):
             assert row.get(name) == right.get(own)
         for name, other in zip(case.join.left.key, case.join.right.key, strict=True):
             assert row[name] == (left[name] if left else right[other])

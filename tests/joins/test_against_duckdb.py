@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from engine import Job
 from engine._spec.matches import Asof, Interval
 from tests.compare import assert_same_windows, rows_of
+from tests.exported import for_parquet
 from tests.joins.oracle import JoinCase, actual, assert_accounts, expected, join_cases, late_ids, watermarks_of
 from tests.pools import InProcess, standing_in
 from tests.spilling import rooms, spilling
@@ -163,10 +164,7 @@ def test_increments_go_on_here_or_on_a_pool(case, data):
         folder, pushes = Path(name), interleaved(data, case)
         for number, (side, rows) in enumerate(pushes):
             (folder / side).mkdir(exist_ok=True)
-            decoded = [column.cast(getattr(column.type, "value_type", column.type)) for column in rows.columns]
-            pq.write_table(
-                pa.table(decoded, rows.column_names), folder / side / f"{number:02}.parquet", row_group_size=9
-            )
+            pq.write_table(for_parquet(rows), folder / side / f"{number:02}.parquet", row_group_size=9)
             finish = number == len(pushes) - 1
             if finish or ((folder / "left").exists() and (folder / "right").exists() and data.draw(st.booleans())):
                 settings = {

@@ -152,4 +152,5 @@ def test_work_is_linear_in_the_columns(run):
         return allocations(lambda: run(rows))
 
     work(2)
-    assert work(200) < 11 * work(20)
+    none, some, twice = work(2), work(102), work(202)
+    assert twice - some < 1.1 * (some - none)

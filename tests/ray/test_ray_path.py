@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from benchmarks.workloads import JOBS, make_log
 from engine import InputError, Job, JobError, StateError
 from engine._run.progress import observing
+from tests.exported import for_parquet
 from tests.flink.recorded import load_cases, table_of
 from tests.generators import WINDOW_KINDS, cases
 from tests.pipelines import pipelines
@@ -39,8 +40,7 @@ def assert_as_local(job, source, folder, pool, bundle_rows=1):
 
 def draw_log(data, case, folder):
     cuts = data.draw(st.lists(st.integers(0, len(case.table)), min_size=1, max_size=7))
-    columns = [each.cast(each.type.value_type) if pa.types.is_dictionary(each.type) else each for each in case.table]
-    return save_in_parts(pa.table(columns, case.table.schema.names), folder / "log", cuts)
+    return save_in_parts(for_parquet(case.table), folder / "log", cuts)
 
 
 def check_case(data, case):

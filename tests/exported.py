@@ -26,9 +26,7 @@ _POLARS = {
     "polars list": pl.col("words"),
     "polars list of categoricals": pl.col("words").cast(pl.List(pl.Categorical)),
     "polars array": pl.col("pair").cast(pl.Array(pl.String, 2)),
-    "polars struct": pl.when(pl.col("n") > 1).then(
-        pl.struct("word", "words", kind=pl.col("word").cast(pl.Categorical))
-    ),
+    "polars struct": pl.struct("word", "words", kind=pl.col("word").cast(pl.Categorical)).shift(9),
     "polars list of structs": pl.col("entries"),
 }
 _DUCKDB = {
@@ -103,7 +101,8 @@ def pool(kind, seed=0):
     """An array of `POOL` rows."""
     rows = _values(seed)
     if kind in _POLARS:
-        return pa.table(pl.from_arrow(rows).select(_POLARS[kind]).rechunk()).column(0).chunk(0)
+        frame = pl.from_arrow(rows).select(_POLARS[kind]).rechunk()
+        return frame.to_arrow(compat_level=pl.CompatLevel.newest()).column(0).chunk(0)
     if kind in _PANDAS:
         return _from_pandas(kind, rows)
     if kind == "runs of lists":
@@ -137,3 +136,9 @@ def for_parquet(table):
         )
         columns.append(pa.chunked_array([laid_out(chunk, type) for chunk in column.chunks], type))
     return pa.table(columns, table.column_names)
+
+
+def values_of(column):
+    """`to_pylist` of a copy, because pyarrow 21 misreads a slice of a sparse union."""
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    return [value for chunk in chunks for value in pa.concat_arrays([chunk]).to_pylist()]

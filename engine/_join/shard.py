@@ -32,7 +32,7 @@ from engine._spec.matches import Asof
 HeldRows: TypeAlias = Sequence[Iterable[pa.RecordBatch]]
 """For each side, what `Chunks.dump` gives. Each key's rows are in order."""
 _MOST_PAIRS = 1 << 17
-_FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 4
+_FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 32
 """Up to so many, a semi or anti join tests every pair, which costs less than choosing among them."""
 
 

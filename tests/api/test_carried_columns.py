@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from engine import Job, Join, Side
-from tests.exported import exported, for_parquet
+from tests.exported import exported, for_parquet, values_of
 from tests.pools import InProcess, standing_in
 from tests.spilling import spilling
 
@@ -44,11 +44,11 @@ def others(rows=ROWS):
 
 
 def assert_carried(source, *tables, at_least=ROWS):
-    wanted, count = dict(zip(source["id"].to_pylist(), source["more"].to_pylist(), strict=True)), 0
+    wanted, count = dict(zip(source["id"].to_pylist(), values_of(source["more"]), strict=True)), 0
     for table in tables:
         table.validate(full=True)
         ids = table["id"].to_pylist()
-        assert table["more"].to_pylist() == [wanted.get(each) for each in ids]
+        assert values_of(table["more"]) == [wanted.get(each) for each in ids]
         count += len(set(ids) - {None})
     assert count >= at_least
 
@@ -152,3 +152,9 @@ def test_sorting_views_by_arrival_copies_only_their_values():
     assert_carried(pa.table(frame), late, at_least=19_999)
     assert len(pickle.dumps(late)) < 200 * len(frame)
     assert pl.from_arrow(late)["more"].dtype == pl.List(pl.String)
+
+
+def test_a_polars_frame_is_taken_as_it_is():
+    frame = polars_lists(50)
+    coded = frame.with_columns(pl.col("more").cast(pl.List(pl.Categorical)))
+    assert_carried(pa.table(frame), JOIN.run(coded, others()).joined, at_least=50)

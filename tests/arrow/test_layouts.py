@@ -8,7 +8,7 @@ import pytest
 from engine._arrow.layouts import laid_out, plain_type, roomy_type
 from engine._arrow.rows import join_batches, plain, row_bytes, take
 from engine._arrow.types import logical_type
-from tests.exported import KINDS, POOL, pool
+from tests.exported import KINDS, POOL, pool, values_of
 
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 
@@ -26,7 +26,7 @@ def test_a_layout_changes_no_value(kind):
             back = laid_out(changed, array.type)
             for each in (changed, back):
                 each.validate(full=True)
-                assert each.to_pylist() == array.to_pylist()
+                assert values_of(each) == values_of(array)
             assert (changed.type, back.type) == (type, array.type)
         assert not any(word in str(plain(array).type) for word in ("view", "dictionary", "run_end"))
 
@@ -34,7 +34,7 @@ def test_a_layout_changes_no_value(kind):
 def test_rows_are_taken_in_their_own_type(kind):
     rng = random.Random(0)
     for array in slices(kind):
-        picks, values = rng.choices([None, *range(len(array))], k=30), array.to_pylist()
+        picks, values = rng.choices([None, *range(len(array))], k=30), values_of(array)
         taken = take(array, pa.array(picks, pa.int64()))
         assert taken.type == array.type
         assert taken.to_pylist() == [None if pick is None else values[pick] for pick in picks]
@@ -43,5 +43,5 @@ def test_rows_are_taken_in_their_own_type(kind):
 def test_plain_rows_of_any_dictionaries_join_and_hold_only_their_own_bytes(kind):
     arrays = [pool(kind, seed)[row : row + 2] for seed in range(3) for row in range(0, POOL, 4)]
     joined = join_batches([pa.record_batch({"a": plain(each)}) for each in arrays])
-    assert joined["a"].to_pylist() == [value for each in arrays for value in each.to_pylist()]
+    assert joined["a"].to_pylist() == [value for each in arrays for value in values_of(each)]
     assert joined.serialize().size < 1000 + 2 * row_bytes(joined) * len(joined) < 100_000

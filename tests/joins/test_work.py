@@ -65,7 +65,7 @@ def test_a_hot_key_tests_its_condition_on_few_pairs(condition, shuffled, monkeyp
     monkeypatch.setattr(Expression, "evaluate", counting)
     rows = log((np.random.default_rng(0).permutation(count) if shuffled else np.arange(count)).tolist())
     Join(SIDE, SIDE, "interval(-1d, 1d)", "semi", condition=condition).run(rows, rows, threads=1)
-    assert count < sum(tested) < 60 * count
+    assert count < sum(tested) < 80 * count
 
 
 @pytest.mark.parametrize("condition", [*CONDITIONS, *WITHOUT_SHORTCUTS])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.rows import null_unless
 from engine._arrow.types import INT64, duration_type, is_number, is_text, timestamp_type
 from engine._spec.operands import READING, Names, OperandError, Value, mismatch, report
 from engine._spec.quantities import read_instant
@@ -31,7 +32,7 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
     if not any(is_text(type) or pa.types.is_temporal(type) for type in types):
         return None
     if symbol in "+-":
-        return _sum(symbol, left, right, names)
+        return _sum(symbol, _zero_under_nulls(left), _zero_under_nulls(right), names)
     if symbol == "**":
         raise mismatch("combined with **", left, right)
     left, right = as_durations(left, names[0]), as_durations(right, names[1])
@@ -51,6 +52,15 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
     if not scales and symbol != "%":
         return result
     return (result if is_exact else pc.round(result.cast(pa.float64(), safe=False))).cast(INT64).cast(type)
+
+
+def _zero_under_nulls(value: Value) -> Value:
+    """Arrow checks sums of times for overflow under nulls too, where `min` and `max` of no values leave extremes."""
+    is_ticks = pa.types.is_timestamp(value.type) or pa.types.is_duration(value.type)
+    if not (is_ticks and isinstance(value, pa.Array) and value.null_count):
+        return value
+    ticks: Value = value.view(INT64)
+    return null_unless(ticks.fill_null(0), value.is_valid()).view(value.type)
 
 
 def _is_length(value: Value) -> bool:

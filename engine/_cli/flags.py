@@ -146,7 +146,10 @@ class JobFlags:
     time_format: Annotated[Text, flag(_ROWS, "FORMAT", "Such as '%d/%m/%Y %H:%M', for times that are text.")] = None
     time_zone: Annotated[Text, flag(_ROWS, "ZONE", "The zone of times written without an offset.")] = None
     ambiguous: Annotated[
-        Text, flag(_ROWS, "CHOICE", "For a repeated local time: earliest (the default), latest, infer or invalid.")
+        Text,
+        flag(
+            _ROWS, "CHOICE", "For a local time that clocks repeat: infer, earliest or latest. By default it is invalid."
+        ),
     ] = None
     on_invalid: Annotated[Text, flag(_ROWS, "ACTION", "raise (the default), reject or arrival.")] = None
     valid_range: Annotated[

@@ -1,26 +1,32 @@
 """Finds the files that paths, folders, globs and URIs stand for."""
 
 import fnmatch
+import glob
 import os
 import re
 import stat
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from engine._errors import InputError, suggest, warn
+from engine._errors import InputError, JobError, suggest, warn
 from engine._sources.description import Files
 from engine._sources.locations import STANDARD_INPUT, Location, reading
-from engine._sources.tables.kinds import kind_of, live_files
+from engine._sources.tables.history import TableLog, reading_log
+from engine._sources.tables.kinds import kind_of, open_log, open_log_of
 from engine._sources.tables.members import Storage, TableFolder
+from engine._sources.tables.objects import TableObject
+from engine._sources.tables.selection import Selection, TableInput, is_excluded, remainders
+from engine._sources.tables.spark import committed_files
+from engine._spec.redaction import redacted, split_uri, without_secrets
 
-_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+://)([^/?:]*:[^?]*@)?([^/?]*)([^?]*)(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
 _NO_DATA = re.compile(r"^~\$|(\.(tmp|_COPYING_|crdownload|inprogress)|_\$folder\$)$", re.IGNORECASE)
 """What writers call a file until it is whole, a spreadsheet's lock, and Hadoop's mark for a folder."""
@@ -44,71 +50,126 @@ class NoFiles(InputError):
     """A folder or a glob has none as yet."""
 
 
+class NoSuchPath(InputError):
+    """A path names nothing. Whoever follows a folder waits for it to come back."""
+
+
 def is_young(location: Location, files: Files) -> bool:
-    """Whether it may still be being written."""
+    """Whether it may still be being written. A table's log lists only files that are whole."""
     if files.min_age is None or location.modified_ns is None or location.member is not None:
         return False
     return time.time_ns() - location.modified_ns < files.min_age.nanos
 
 
-def _is_excluded(location: Location, patterns: Sequence[str]) -> bool:
-    """A pattern is tried on every run of whole parts of the name."""
-    name = f"/{location.name}/"
-    return any(fnmatch.fnmatchcase(name, f"*/{pattern.strip('/')}/*") for pattern in patterns)
-
-
-def _chosen(path: str, files: Files) -> list[Location]:
+def _chosen(path: str, table: TableObject | None, files: Files) -> list[Location]:
     """Files that are followed may be none, and whoever follows them knows which are too young to begin."""
     try:
-        found = _expand(path, files.version)
+        if table is None:
+            found = _expand(path, files.version)
+        else:
+            found = [_whole_table(open_log_of(table, files.version, latest=files.follow), Selection())]
     except NoFiles:
         if files.follow:
             return []
         raise
-    kept = (each for each in found if not _is_excluded(each, files.exclude))
+    kept = (_with_exclusions(each, files.exclude) for each in found if not is_excluded(each.name, files.exclude))
     return [each for each in kept if files.follow or not is_young(each, files)]
 
 
+def _whole_table(log: TableLog, selection: Selection) -> Location:
+    table = TableInput(log, selection)
+    return Location(log.name, log.empty.table, log.store.filesystem, member=log.empty, table=table)
+
+
+def _with_exclusions(location: Location, patterns: Sequence[str]) -> Location:
+    """A pattern that begins with the last parts of the table's name applies to its files' keys without them."""
+    if location.table is None or not patterns:
+        return location
+    log, selection = location.table
+    parts, within = log.name.split("/"), list(patterns)
+    for pattern in patterns:
+        for start in range(len(parts)):
+            within += filter(None, map("/".join, remainders(parts[start:], pattern.strip("/").split("/"))))
+    # A remainder of wildcards alone would match at every depth.
+    kept = {each for each in within if each in patterns or each.strip("*/")}
+    return _whole_table(log, selection._replace(exclude=tuple(sorted(kept))))
+
+
 def list_files(files: Files) -> list[Location]:
-    """The files in reading order."""
+    """The files in reading order. A Delta or Iceberg table is one location, which has its `table`."""
     found: dict[str, Location] = {}
-    for path in files.paths:
-        for location in _chosen(path, files):
-            if location.path in found:
-                raise InputError(f"{location.name} is named twice, so its rows would count twice. Name it once.")
-            found[location.path] = location
+    for path, table in zip(files.paths, files.tables or [None] * len(files.paths), strict=True):
+        if files.follow and path.endswith(".metadata.json"):
+            raise JobError(f"{redacted(path)} never changes, so it cannot be followed. Give the table or its folder.")
+        for location in _chosen(path, table, files):
+            found[location.path] = _joined(found[location.path], location) if location.path in found else location
+    first = redacted(files.paths[0])
     if not found and not files.follow:
-        raise InputError(f"exclude and min_age leave no file of {files.paths[0]} to read.")
-    if files.version is not None and not any(location.member for location in found.values()):
-        raise InputError(f"version is for Delta and Iceberg tables, and {files.paths[0]} is neither. Remove it.")
+        raise InputError(f"exclude and min_age leave no file of {first} to read.")
+    if files.version is not None and not any(location.table for location in found.values()):
+        raise InputError(f"version is for Delta and Iceberg tables, and {first} is neither. Remove it.")
     named = set(files.paths)
-    _warn_of_files_in_tables([each for each in found.values() if each.name in named and each.is_local and each.size])
+    _check_files_in_tables([each for each in found.values() if each.name in named and each.is_local and each.size])
     return list(found.values())
 
 
-def _warn_of_files_in_tables(named: Sequence[Location]) -> None:
-    """A shell turns a glob into such a list. Only the user knows whether it came from the table's log."""
-    search = _Search(Storage(fs.LocalFileSystem()), None)
-    for table, count in Counter(search.table_above(each.path) for each in named if len(named) > 1).items():
-        if table is not None and count > 1:
+def _joined(first: Location, second: Location) -> Location:
+    """Two parts of one table are read together, in the table's order."""
+    if first.table is not None and second.table is not None and first.table.log.identity == second.table.log.identity:
+        globs = (*first.table.selection.globs, *second.table.selection.globs)
+        if "" not in globs and len(set(globs)) == len(globs):
+            return replace(first, table=first.table._replace(selection=first.table.selection._replace(globs=globs)))
+    raise InputError(f"{second.name} is named twice, so its rows would count twice. Name it once.")
+
+
+def _check_files_in_tables(named: Sequence[Location]) -> None:
+    """A shell turns a glob into such a list, which then has the files that a table has replaced too."""
+    store = Storage(fs.LocalFileSystem())
+    search, by_table = _Search(store, None), defaultdict(list)
+    for each in named if len(named) > 1 else ():
+        by_table[search.table_above(each.path)].append(each)
+    for table, files in by_table.items():
+        if table is None or len(files) == 1:
+            continue
+        try:
+            whole = _whole_files(table, store)
+        except InputError:
             warn(
-                f"The files that are named lie in the {table.kind} table {table.path}, and may hold rows that it has "
-                "replaced or deleted. Name the table's folder, to read it by its log."
+                f"The files that are named lie in the {table.kind} table {table.path}, whose log cannot be read. "
+                "They may hold rows that the table has replaced or deleted."
             )
+            continue
+        if stale := [each.name for each in files if each.path not in whole]:
+            raise InputError(
+                f"{stale[0]} lies in the {table.kind} table {table.path}, which has replaced or deleted rows of it, "
+                "or never committed it. Name the table's folder, with version (--version) for an earlier state."
+            )
+
+
+def _whole_files(table: TableFolder, store: Storage) -> set[str]:
+    """The paths of the files all of whose rows are in the table."""
+    with reading_log(table.path, store):
+        if table.kind == "Spark":
+            return set(committed_files(table, store))
+        log = open_log(table, store, None, table.path)
+        return {log.path_of(key) for key, (_, member) in log.live.items() if not len(member.deleted)}
 
 
 def _expand(given: str, version: int | str | None) -> list[Location]:
     if given == STANDARD_INPUT:
         return [Location("standard input", given, None)]
     if not given or "\0" in given:
-        raise InputError(f"{given!r} is not a path. Name a file, a folder, a glob or a URI.")
-    if uri := _URI.fullmatch(given):
-        scheme, credentials, host, within, options = uri.groups("")
-        shown, escaped = scheme + host + within, scheme + credentials + host + quote(os.fsencode(within)) + options
+        raise InputError(f"{redacted(given)!r} is not a path. Name a file, a folder, a glob or a URI.")
+    if uri := split_uri(given):
+        if "?" in uri.credentials:
+            raise InputError(
+                f"{redacted(given)} cannot be opened. Write a ? in its password as %3F, and an @ in an option as %40."
+            )
+        shown, escaped = uri.name, "".join(uri._replace(path=quote(os.fsencode(uri.path))))
         try:
             filesystem, path = fs.FileSystem.from_uri(escaped)
         except (OSError, ValueError, pa.ArrowException) as error:
-            cause = str(error).replace(escaped, shown).rstrip(".")
+            cause = without_secrets(str(error).replace(escaped, shown), [given]).rstrip(".")
             raise InputError(f"{shown} cannot be opened: {cause}. Check the URI, or download the files.") from None
         # `%3A` is a colon in a URI, and also how Hive spells one in a folder's name.
         store, spellings = Storage(filesystem, escaped), [unquote(path), path]
@@ -118,15 +179,15 @@ def _expand(given: str, version: int | str | None) -> list[Location]:
         if _is_pipe(spellings[0]):
             return [Location(given, spellings[0], None)]
     search = _Search(store, version)
-    with reading(shown, "Check the path, and the right to read it."):
+    with reading(redacted(shown), "Check the path, and the right to read it."):
         for path in dict.fromkeys(spellings):
             if found := search.locations(path.rstrip("/") or "/", shown):
                 return found
         if _WILDCARD.search(shown):
-            raise NoFiles(f"No file matches {shown}. Check the pattern.")
+            raise NoFiles(f"No file matches {redacted(shown)}. Check the pattern.")
         folder, _, name = path.rstrip("/").rpartition("/")
         hint = suggest(name, (sibling.base_name for sibling in store.children(folder or "/")))
-        raise InputError(f"{shown} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
+        raise NoSuchPath(f"{redacted(shown)} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
 def _is_pipe(path: str) -> bool:
@@ -148,7 +209,8 @@ class _Search:
             if not path.endswith(".metadata.json"):
                 return [Location(shown, path, self._store.filesystem, info.size, info.mtime_ns)]
             table = TableFolder("Iceberg", path.rsplit("/", 2)[0], path)
-            return self._of_table(table, None, table.path, re.sub(r"([^/]*/)?[^/]*$", "", shown, count=1))
+            name = re.sub(r"([^/]*/)?[^/]*$", "", shown, count=1).rstrip("/") or "."
+            return [_whole_table(open_log(table, self._store, self._version, name), Selection())]
         if info.type == fs.FileType.Directory:
             if (
                 self._store.uri is None
@@ -157,6 +219,7 @@ class _Search:
             ):
                 path = target  # A link into a table hides its log.
             root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
+            patterns: list[str] = []
             if not found:
                 raise NoFiles(
                     f"The folder {shown} holds no files, apart from any that are hidden or half written, "
@@ -169,9 +232,9 @@ class _Search:
             found = list({each.path: each for each in self._match(root or "/", patterns)}.values())
         else:
             return []
-        return self._in_order(found, root, shown_root)
+        return self._in_order(found, root, patterns, shown_root)
 
-    def _in_order(self, found: list[fs.FileInfo], root: str, shown_root: str) -> list[Location]:
+    def _in_order(self, found: list[fs.FileInfo], root: str, patterns: list[str], shown_root: str) -> list[Location]:
         """`found` has files, and the folders of whole tables. A table's files stand together, in its own order."""
         groups: dict[TableFolder | str, list[fs.FileInfo]] = {}
         for each in sorted(found, key=lambda each: natural_order(each.path)):
@@ -179,29 +242,34 @@ class _Search:
         locations = []
         for group, files in groups.items():
             if isinstance(group, TableFolder):
-                chosen = None if files[0].path == group.path else {each.path for each in files}
-                locations += self._of_table(group, chosen, root, shown_root)
+                selection = Selection()
+                if files[0].path != group.path:
+                    rests = remainders(group.path.split("/"), [*glob.escape(root).split("/"), *patterns])
+                    selection = Selection(tuple(sorted(set(map("/".join, rests)))))
+                locations += self._of_table(group, selection, root, shown_root)
             else:
                 name = _name(group, root, shown_root)
                 locations.append(Location(name, group, self._store.filesystem, files[0].size, files[0].mtime_ns))
         return locations
 
-    def _of_table(self, table: TableFolder, chosen: set[str] | None, root: str, shown_root: str) -> list[Location]:
-        filesystem, shown = self._store.filesystem, _name(table.path, root, shown_root).rstrip("/") or "."
-        live, empty = live_files(table, self._store, self._version, shown)
-        live = {path: member for path, member in live.items() if chosen is None or path in chosen}
+    def _of_table(self, table: TableFolder, selection: Selection, root: str, shown_root: str) -> list[Location]:
+        shown = _name(table.path, root, shown_root).rstrip("/") or "."
+        if root.startswith(f"{table.path}/"):  # The source names a folder within the table.
+            within = root[len(table.path) :]
+            shown = shown_root.rstrip("/").removesuffix(within) if shown_root.endswith(f"{within}/") else shown
+        if table.kind != "Spark":
+            return [_whole_table(open_log(table, self._store, self._version, shown), selection)]
+        with reading_log(f"the Spark table {shown}", self._store):
+            paths = [each for each in committed_files(table, self._store) if selection.has(each[len(table.path) + 1 :])]
         locations = []
-        for (path, member), file in zip(live.items(), filesystem.get_file_info(list(live)), strict=True):
+        for path, file in zip(paths, self._store.filesystem.get_file_info(paths), strict=True):
             name = _name(path, root, shown_root)
             if file.type != fs.FileType.File:
-                raise InputError(
-                    f"The log of the {table.kind} table {shown} lists {name}, which is missing. "
-                    "If old files have been cleaned away, read a later version."
-                )
-            locations.append(Location(name, path, filesystem, file.size, file.mtime_ns, member))
-        if not locations and empty is None:
+                raise InputError(f"The log of the Spark table {shown} lists {name}, which is missing. Bring it back.")
+            locations.append(Location(name, path, self._store.filesystem, file.size, file.mtime_ns))
+        if not locations:
             raise InputError(f"The log of {shown} lists none of the files that were asked for.")
-        return locations or [Location(shown, table.path, filesystem, member=empty)]
+        return locations
 
     def _table_at(self, folder: str) -> TableFolder | None:
         if folder not in self._tables:

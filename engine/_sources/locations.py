@@ -2,7 +2,6 @@
 
 import errno
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from pyarrow import fs
 
 from engine._errors import InputError, JobError
 from engine._sources.contract import FileMark
+from engine._sources.file_parts import FilePart, PartReader, checksum_of_ends
 from engine._sources.tables.members import Member
 from engine._sources.tables.selection import TableInput
 from engine._sources.time_order import TimeOrder
@@ -22,8 +22,6 @@ from engine._spec.quantities import show
 from engine._spec.redaction import without_secrets
 
 STANDARD_INPUT = "-"
-_END_BYTES = 4096
-"""Part of the format of checkpoints."""
 
 
 class Merge(NamedTuple):
@@ -51,6 +49,8 @@ class Location:
     """Set while the location stands for a table whose files have yet to be chosen and put in order."""
     merge: Merge | None = field(default=None, compare=False)
     """Set if the location stands for several files of a table, or for one whose rows must be sorted."""
+    part: FilePart | None = None
+    """What to read of a followed file. `size` is then that of the part."""
 
     @property
     def mark(self) -> FileMark:
@@ -62,7 +62,16 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         assert self.filesystem is not None
-        return self.filesystem.open_input_file(self.path)
+        file = self.filesystem.open_input_file(self.path)
+        if self.part is None:
+            return file
+        if file.size() < self.part.end or checksum_of_ends(file, self.part.end) != self.part.ends:
+            file.close()
+            raise self._changed()
+        return pa.PythonFile(PartReader(file, self.part), "r")  # type: ignore[arg-type]
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")
 
     @contextmanager
     def unchanged(self) -> Iterator[pa.NativeFile]:
@@ -80,20 +89,19 @@ class Location:
     def check_unchanged(self, file: pa.NativeFile, ends: int | None = None) -> None:
         """With `ends`, from `checksum_of_ends`, it may have been appended to."""
         assert self.filesystem is not None
+        if self.part is not None:  # It was checked when it was opened, and may since have grown or moved.
+            return
         now = self.filesystem.get_file_info(self.path)
         # An object store's listing gives a finer time than its answer about one object.
         slack = 0 if self.is_local else 10**9 - 1
         same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) <= slack
         same = same or (ends is not None and (now.size or 0) > self.size and self.checksum_of_ends(file) == ends)
         if not same:
-            raise InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")
+            raise self._changed()
 
     def checksum_of_ends(self, file: pa.NativeFile) -> int:
-        """Of its first and last bytes, by the size that it was listed with. The file's position stays."""
-        length, position = min(self.size, _END_BYTES), file.tell()
-        ends = file.read_at(length, 0) + file.read_at(length, self.size - length)  # type: ignore[call-arg]
-        file.seek(position)
-        return zlib.crc32(ends)
+        """The checksum by the size that the file was listed with."""
+        return checksum_of_ends(file, self.size)
 
     def hive_values(self) -> dict[str, str | None]:
         """The `name=value` folders above the file or, as a table's log speaks for those within it, above its table."""

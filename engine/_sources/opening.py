@@ -15,6 +15,7 @@ from engine._sources.files.following import FollowedFiles
 from engine._sources.files.source import FileSource
 from engine._sources.kafka.description import Kafka
 from engine._sources.python_data import is_python_table, with_rows_gathered
+from engine._sources.tables.objects import table_object
 
 
 def open_source(source: object, needs: Needs) -> Source:
@@ -41,7 +42,7 @@ def open_source(source: object, needs: Needs) -> Source:
         return _open_items(source, needs)
     raise InputError(
         f"A {type(source).__name__} is not a source of rows. Give a path, a list of paths, "
-        "a pyarrow, Polars, pandas or DuckDB table, a list of dicts, or an iterable of batches."
+        "a pyarrow, Polars, pandas, DuckDB, Delta or Iceberg table, a list of dicts, or an iterable of batches."
     )
 
 
@@ -61,7 +62,7 @@ def named_files(source: object) -> tuple[Files | None, object]:
     """The files that a source names, if it does. Use the source given back, as an iterator has been looked into."""
     if isinstance(source, Files):
         return source, source
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) or table_object(source):
         return Files(source), source
     if (
         _has_items(source)
@@ -70,7 +71,7 @@ def named_files(source: object) -> tuple[Files | None, object]:
     ):
         rest = iter(source)
         for first in rest:
-            if isinstance(first, str | os.PathLike):
+            if isinstance(first, str | os.PathLike) or table_object(first):
                 return named_files(Files([first, *rest]))  # type: ignore[list-item]
             return None, source if isinstance(source, list | tuple) else itertools.chain([first], rest)
     return None, source

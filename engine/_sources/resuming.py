@@ -1,13 +1,15 @@
 """Opens a source where a checkpoint left it."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from engine._arrow.rows import plain
+from engine._arrow.types import Array
 from engine._errors import AFRESH, InputError, JobError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
@@ -51,38 +53,49 @@ def resume(
         if source.follow:
             return FollowedFiles(source, needs, folder, saved, status)
         if all(location.filesystem is not None for location in locations):
-            return FileCursor(source, locations, needs, folder, saved, status=status, fixed=fixed)
+            return FileCursor(source, locations, needs, folder, saved, status=status, fixed=fixed, growing=growing)
     elif growing:
         raise JobError(
             "finish=False goes on with new files, and this source is not files. "
             "Save each increment as a file, or use job.start() and stream.snapshot()."
         )
     elif isinstance(opened := open_source(source, needs), TableSource):
-        return _TableCursor(opened, saved)
+        return _MemoryCursor(opened, saved)
     raise JobError(
         "A checkpoint resumes by reading the source again, and this source can be read only once. "
         "Save it to files, or use job.start() and stream.snapshot()."
     )
 
 
-class _TableCursor(Cursor):
+class _MemoryCursor(Cursor):
     """Its place is the run's count of rows, so it only has to know the table again."""
 
     def __init__(self, source: TableSource, saved: dict[str, Any] | None) -> None:
         self.source, self._identity = source, {"rows": source.size, "crc32": _checksum(source.table)}
-        if saved not in (None, self._identity):
+        if saved not in (None, self._identity) and not _has_shallow_checksum(source, saved):
             raise InputError(f"The table has changed since the checkpoint read it. Give the same table, or {AFRESH}.")
 
     def to_json(self) -> dict[str, Any]:
         return self._identity
 
 
-def _checksum(table: pa.Table) -> int:
-    """Of its values, however they are cut into chunks or coded."""
+def _has_shallow_checksum(source: TableSource, saved: dict[str, Any] | None) -> bool:
+    """Before version 3, the checksum left views and dictionaries within nested columns as they were."""
+
+    def shallow(chunk: Array) -> Array:
+        return chunk if chunk.type.num_fields and not pa.types.is_run_end_encoded(chunk.type) else plain(chunk)
+
+    with suppress(pa.ArrowException):
+        return saved == {"rows": source.size, "crc32": _checksum(source.table, shallow)}
+    return False
+
+
+def _checksum(table: pa.Table, decode: Callable[[Array], Array] = plain) -> int:
+    """The CRC of the table's values, however they are cut into chunks or coded."""
     checksum = 0
     for column in table.columns:
         for start in range(0, len(column), _CHECKSUM_ROWS):
-            values = pa.concat_arrays([plain(chunk) for chunk in column[start : start + _CHECKSUM_ROWS].chunks])
+            values = pa.concat_arrays([decode(chunk) for chunk in column[start : start + _CHECKSUM_ROWS].chunks])
             if values.null_count:  # What lies under a null is arbitrary.
                 checksum = zlib.crc32(values.is_valid().cast(pa.uint8()).buffers()[1][: len(values)], checksum)  # type: ignore[index]
                 values = values.drop_null()

@@ -1,51 +1,38 @@
-"""Which input a checkpoint has read, and whether that is still the input at hand."""
+"""Where a checkpoint stands in a log of files and tables."""
 
-import os
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Protocol
 
 from engine._errors import AFRESH, InputError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
+from engine._sources.files.adoption import check_unrelated, records_of_table
+from engine._sources.files.departures import Departures
+from engine._sources.files.file_list import FileList, new_since_look_ahead
+from engine._sources.files.followed_list import FollowedFileList
+from engine._sources.files.records import FileRecord, SavedPaths
 from engine._sources.files.source import FileSource
-from engine._sources.listing import is_young
-from engine._sources.locations import Location, local_path, reading, real
+from engine._sources.files.table_cursor import TableCursor, place_from_records
+from engine._sources.files.table_files import columns_only
+from engine._sources.locations import Location
+from engine._sources.tables.history import reading_log
+from engine._sources.tables.selection import TableInput
 
 
-@dataclass
-class _FileRecord:
-    path: str
-    """A URI, or a path from the checkpoint's folder, so that the two can move together."""
-    size: int
-    modified_ns: int | None
-    status: Literal["unread", "begun", "read", "retired"] = "unread"
-    """A retired file was read, and the source has since stopped naming it."""
-    rows: int = 0
-    ends: int | None = None
-    """The checksum of its first and last bytes, once it has given rows. It tells a moved or copied file."""
-    deleted: int = 0
-    """How many of its rows its table has deleted."""
+class _Tracker(Protocol):
+    """Keeps the place in some of the files, which it knows by name."""
 
-    @classmethod
-    def of(cls, path: str, file: Location) -> Self:
-        return cls(path, file.size, file.modified_ns, deleted=0 if file.member is None else len(file.member.deleted))
+    def unread(self) -> dict[str, Location]: ...
 
-    @property
-    def stamp(self) -> tuple[int, int | None, int]:
-        return self.size, self.modified_ns, self.deleted
+    def is_begun(self, name: str) -> bool: ...
 
+    def rows_taken(self, name: str) -> int: ...
 
-def _without_old_names(locations: Sequence[Location]) -> list[Location]:
-    """A listing can show a file that is being moved under both its names."""
-    stamps = Counter((each.size, each.modified_ns) for each in locations)
-    return [
-        each
-        for each in locations
-        if stamps[each.size, each.modified_ns] == 1 or not each.is_local or os.path.lexists(each.path)
-    ]
+    def advance(self, name: str, rows: int) -> None: ...
+
+    def finish(self, name: str) -> None: ...
 
 
 class FileCursor(Cursor):
@@ -61,175 +48,164 @@ class FileCursor(Cursor):
         *,
         status: str | None,
         fixed: bool,
+        growing: bool,
     ) -> None:
-        """`status` is the checkpoint's. A job that looks ahead has seen every file, so for it they are `fixed`."""
-        self._checkpoint, self._fixed = real(checkpoint), fixed
-        locations = _without_old_names(locations) if files.follow else locations
-        self._sources = [self._source_path(given) for given in files.paths]
-        self._locations = {location.name: location for location in locations}
-        if len(self._locations) < len(locations):
-            raise InputError("Two of the source's files have the same name. Name each by a path of its own.")
-        self._entries = {each.name: _FileRecord.of(self._path_of(each), each) for each in locations}
-        self._retired: list[_FileRecord] = []
-        self._follows = files.follow
-        self._has_followed = files.follow or bool(saved and saved.get("follows"))
+        """`status` is the checkpoint's. The log is `fixed` if it may not change, and `growing` if more may come."""
+        self._files, self._needs, self._paths, self._fixed = files, needs, SavedPaths(checkpoint), fixed
+        self._tables = {each.path: each for each in locations if each.table is not None}
+        self._cursors: dict[str, TableCursor] = {}
+        self._other_tables: list[dict[str, Any]] = []
+        """The places in tables that this call does not name."""
+        plain = [each for each in locations if each.table is None]
         try:
+            self.file_list = FileList(files, plain, self._paths, fixed=fixed)
+            if files.follow or (saved and saved.get("follows")):
+                departures = Departures(saved and saved.get("departed"))
+                is_last = not (files.follow or growing)
+                self.file_list = FollowedFileList(files, plain, self._paths, needs, departures, is_last_call=is_last)
+            records = self._open_tables(saved)
             if saved is not None:
-                self._recall(saved, status == "running")
-        except (LookupError, TypeError) as error:
+                self.file_list.recall(records, saved["sources"], interrupted=status == "running")
+        except (LookupError, TypeError, ValueError) as error:
             raise StateError(f"The list of input in {checkpoint} is damaged. Bring it back, or {AFRESH}.") from error
-        if files.follow:
-            self._leave_unripe(files)
-        unread = [each for each in self._locations.values() if self._entries[each.name].status != "read"]
-        self.unread = sorted(unread, key=lambda each: self._entries[each.name].status != "begun")
+        self._trackers: dict[str, _Tracker] = {}
+        self.unread = self._in_order(locations)
+        self._check_outside_tables()
         if status == "finished" and self.unread:
             raise StateError(
                 f"The run in {checkpoint} has finished, and its windows are closed, so it cannot take the new file "
                 f"{self.unread[0].name}. To add files later, use finish=False (--no-finish); for now, {AFRESH}."
             )
-        self._passed, self.has_more = 0, bool(self.unread)
-        self.source = FileSource(files, needs, self.unread)
+        self._passed = 0
+        self.has_more = bool(self.unread) or any(each.has_moved for each in self._cursors.values())
 
-    def _leave_unripe(self, files: Files) -> None:
-        """Any other may be moved or removed as soon as it has been read, so its ends are noted now."""
-        for name, location in list(self._locations.items()):
-            if self._entries[name].status == "unread" and (not location.size or is_young(location, files)):
-                del self._entries[name], self._locations[name]
-            else:
-                self._ends_of(name)
+    def _open_tables(self, saved: dict[str, Any] | None) -> list[FileRecord]:
+        """Gives the saved records of the files that belong to no table."""
+        records = [FileRecord(**each) for each in saved["files"]] if saved else []
+        self._other_tables = list(saved.get("tables", ())) if saved else []
+        places = self._take_places()
+        for path, location in self._tables.items():
+            assert location.table is not None
+            if path not in places and saved is not None:
+                places[path], records = self._place_among(records, location, is_old="tables" not in saved)
+            options = {"skip_changes": self._files.skip_changes, "fixed": self._fixed}
+            place, order = places.get(path, {}), self._needs.time_order
+            self._cursors[path] = TableCursor(location.table, self._paths.of(location), place, order, **options)
+        if interrupted := [each["path"] for each in self._other_tables if each.get("is_behind")]:
+            raise InputError(
+                f"The last call was interrupted in the table {self._paths.shown(interrupted[0])}, which is missing "
+                f"from the source. Name it again, or {AFRESH}."
+            )
+        return records
+
+    def _take_places(self) -> dict[str, dict[str, Any]]:
+        """Matches by path first, as a table and a copy of it have one id."""
+        places = {}
+        for by_path in True, False:
+            for path, location in self._tables.items():
+                assert location.table is not None
+                log = location.table.log
+                for place in [] if path in places else self._other_tables:
+                    has_id = (place["kind"], place["id"]) == (log.kind, log.identity)
+                    has_path = place["path"] == self._paths.of(location)
+                    if has_id and (has_path if by_path else log.identity):
+                        places[path] = place
+                        self._other_tables.remove(place)
+                        break
+        for path, location in self._tables.items():
+            if path not in places and any(each["path"] == self._paths.of(location) for each in self._other_tables):
+                raise InputError(
+                    f"{location.name} is another table than the checkpoint has read there. Its id differs, "
+                    f"so it has been dropped and made again. Bring the old one back, or {AFRESH}."
+                )
+        return places
+
+    def _place_among(
+        self, records: list[FileRecord], location: Location, *, is_old: bool
+    ) -> tuple[dict[str, Any], list[FileRecord]]:
+        """The place in a table that the checkpoint knows only by its files, if at all, and the other records."""
+        assert isinstance(location.table, TableInput)
+        log, own, place = location.table.log, {}, {}
+        listed = {each.path for each in self.file_list.records.values()}
+        if unlisted := [each for each in records if each.path not in listed]:
+            with reading_log(log, log.store):
+                own, has_forgotten = records_of_table(log, self._paths.of(location), unlisted, self._paths)
+                place = place_from_records(log, own)
+            if is_old and has_forgotten and not own and len(self._tables) == 1:
+                check_unrelated(log, unlisted, self._paths)
+        if self._fixed and not own:
+            raise new_since_look_ahead(location.name)
+        adopted = {each.path for each in own.values()}
+        return place, [each for each in records if each.path not in adopted]
+
+    def _in_order(self, locations: Sequence[Location]) -> list[Location]:
+        plain, unread = self.file_list.unread(), []
+        for location in locations:
+            if location.table is not None:
+                parts = self._cursors[location.path].unread()
+                self._trackers |= dict.fromkeys(parts, self._cursors[location.path])
+                unread += parts.values()
+            elif location.name in plain:
+                self._trackers[location.name] = self.file_list
+                unread.append(plain[location.name])
+        if len(self._trackers) < len(unread):
+            raise InputError("The source names a file twice: by itself or in one table, and in a table. Name it once.")
+
+        def urgency(each: Location) -> tuple[bool, bool]:
+            """The rest of a log that was rotated comes before the file that took its name."""
+            return not self._trackers[each.name].is_begun(each.name), not (each.part and each.part.start)
+
+        return sorted(unread, key=urgency)
+
+    def _check_outside_tables(self) -> None:
+        """The checkpoint has no list of a table's files, so it cannot tell whether one of them was read."""
+        folders = tuple(f"{each['path']}/" for each in self._other_tables)
+        for each in self.unread if folders else ():
+            if each.member is None and self._paths.of(each).startswith(folders):
+                raise InputError(
+                    f"{each.name} lies in a table that the checkpoint has read by its log, so its rows may count "
+                    f"twice. Name the table's folder, or {AFRESH}."
+                )
 
     @property
-    def names(self) -> set[str]:
-        """Of all the files that it has taken on."""
-        return set(self._entries)
+    def has_columns(self) -> bool:
+        """Whether `source` can be opened."""
+        return bool(self.unread or self._tables) or self._needs.schema is not None
 
-    def _source_path(self, given: str) -> str:
-        path = local_path(given)
-        # A URI may hold credentials.
-        return given.rpartition("@")[2].partition("?")[0] if path is None else self._relative(path)
-
-    def _path_of(self, location: Location) -> str:
-        return self._relative(location.path) if location.is_local else location.name
-
-    def _relative(self, path: str | Path) -> str:
-        return os.path.relpath(real(path), self._checkpoint)
-
-    def _shown(self, entry: _FileRecord) -> str:
-        return entry.path if "://" in entry.path else os.path.normpath(self._checkpoint / entry.path)
-
-    def _recall(self, saved: dict[str, Any], interrupted: bool) -> None:
-        new = dict(self._entries)
-        absent = self._take_moved(self._take_unchanged([_FileRecord(**each) for each in saved["files"]], new), new)
-        # A call that names only new files makes no claim about the old ones.
-        same_source = (
-            interrupted or len(new) < len(self._entries) or not set(saved["sources"]).isdisjoint(self._sources)
-        )
-        new_paths = {entry.path for entry in new.values()}
-        for entry in absent:
-            if entry.path in new_paths:
-                if (entry.status in ("read", "begun")) if self._follows else (entry.rows or self._fixed):
-                    raise InputError(
-                        f"{self._shown(entry)} has changed since the checkpoint read it: its size, its time of "
-                        "modification or its deleted rows differ. Put new rows in new files. "
-                        f"Bring this one back as it was, or {AFRESH}."
-                    )
-            elif entry.status in ("read", "retired") and self._has_followed:
-                # A listing can miss a file that is being moved, so it is forgotten only at the second.
-                if entry.status == "read" or self._may_exist(entry, saved["sources"]):
-                    self._retired.append(replace(entry, status="retired"))
-            elif same_source and entry.size and entry.status != "retired":
-                hint = (
-                    "The last call was interrupted, and must be repeated with all its files."
-                    if interrupted
-                    else "To let old files go, name only the new ones as the source."
-                )
-                raise InputError(
-                    f"{self._shown(entry)} is part of the checkpoint's input, and is missing from the source. "
-                    f"Bring it back, or {AFRESH}. {hint}"
-                )
-            elif entry.rows:
-                self._retired.append(replace(entry, status="retired"))
-        for name in new if self._fixed else ():
-            raise InputError(
-                f"{name} is new since the checkpoint, whose job has looked ahead through the whole log. "
-                f"Leave it out, or {AFRESH}."
-            )
-        if not self._follows:
-            self._check_copies(new)
-
-    def _may_exist(self, entry: _FileRecord, earlier_sources: list[str]) -> bool:
-        """Of one that is not listed. A later call may name it again."""
-        return earlier_sources != self._sources if "://" in entry.path else os.path.lexists(self._shown(entry))
-
-    def _take_unchanged(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
-        """Takes the files that `entries` describe out of `new`, and gives the entries that are left."""
-        names = {(each.path, each.stamp): name for name, each in new.items()}
-        left = []
-        for entry in entries:
-            if name := names.pop((entry.path, entry.stamp), None):
-                self._adopt(name, entry, new)
-            else:
-                left.append(entry)
-        return left
-
-    def _take_moved(self, entries: list[_FileRecord], new: dict[str, _FileRecord]) -> list[_FileRecord]:
-        alike = defaultdict(list)
-        for name, each in new.items():
-            alike[each.stamp].append(name)
-        left = []
-        for entry in entries:
-            names = (name for name in alike[entry.stamp] if name in new and self._is(name, entry))
-            if name := next(names, ""):
-                self._adopt(name, entry, new)
-            else:
-                left.append(entry)
-        return left
-
-    def _is(self, name: str, entry: _FileRecord) -> bool:
-        if entry.ends is None:
-            return os.path.basename(name) == os.path.basename(entry.path)
-        return self._ends_of(name) == entry.ends
-
-    def _adopt(self, name: str, entry: _FileRecord, new: dict[str, _FileRecord]) -> None:
-        status = "read" if entry.status == "retired" else entry.status
-        self._entries[name] = replace(entry, path=new.pop(name).path, status=status)
-
-    def _check_copies(self, new: dict[str, _FileRecord]) -> None:
-        """Naming a copy of the log in place of the log would count every row twice."""
-        sizes = {entry.size for entry in self._retired}
-        originals = {(entry.size, entry.ends): entry for entry in self._retired}
-        for name, entry in new.items():
-            if entry.size in sizes and (original := originals.get((entry.size, self._ends_of(name)))):
-                raise InputError(
-                    f"{name} looks like a copy of {self._shown(original)}, which the checkpoint has read. "
-                    "Leave it out, or copy it with its time of modification (cp -p) so that it is recognised."
-                )
-
-    def _ends_of(self, name: str) -> int:
-        entry = self._entries[name]
-        if entry.ends is None:
-            with reading(name), self._locations[name].open() as file:
-                entry.ends = self._locations[name].checksum_of_ends(file)
-        return entry.ends
+    @cached_property
+    def source(self) -> FileSource:  # type: ignore[override]
+        idle = [
+            each.table.log for path, each in self._tables.items() if each.table and not self._cursors[path].unread()
+        ]
+        return FileSource(self._files, self._needs, [*self.unread, *map(columns_only, idle)])
 
     def rows_to_skip(self, rows_taken: int) -> int:
-        return self._entries[self.unread[0].name].rows if self.unread else 0
+        return self._trackers[self.unread[0].name].rows_taken(self.unread[0].name) if self.unread else 0
+
+    def postpone(self, name: str) -> bool:
+        """Leaves a plain file for a later cursor, unless it has been begun. Returns whether it did."""
+        if self._trackers[name] is not self.file_list or self.file_list.is_begun(name):
+            return False
+        del self._trackers[name]
+        return True
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:
         """The files before this one have been read."""
         while self.unread[self._passed].name != file:
-            self._entries[self.unread[self._passed].name].status = "read"
+            self._finish(self.unread[self._passed].name)
             self._passed += 1
-        self._ends_of(file)
-        self._entries[file].rows += rows
-        self._entries[file].status = "read" if ends_file else "begun"
+        self._trackers[file].advance(file, rows)
+        if ends_file:
+            self._finish(file)
+
+    def _finish(self, name: str) -> None:
+        if name in self._trackers:
+            self._trackers[name].finish(name)
 
     def reach_end(self) -> None:
         for location in self.unread:
-            self._entries[location.name].status = "read"
+            self._finish(location.name)
 
     def to_json(self) -> dict[str, Any]:
-        entries = [*self._retired, *self._entries.values()]
-        return {"sources": self._sources, "files": [dict(vars(entry)) for entry in entries]} | (
-            {"follows": True} if self._has_followed else {}
-        )
+        tables = [*self._other_tables, *(each.to_json() for each in self._cursors.values())]
+        return self.file_list.to_json() | {"tables": tables}

@@ -1,19 +1,24 @@
-"""Files that are followed: the folder is listed again and again, and each round reads what is new."""
+"""Files and tables that are followed: they are listed again and again, and each round reads what is new."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic, sleep, time_ns
 from typing import Any
 
-from engine._errors import JobError
+import pyarrow as pa
+
+from engine._errors import InputError, JobError, warn
 from engine._sources.contract import Cursor, Needs, News, Piece, Source, Waiting, piece_of_news
 from engine._sources.description import Files
 from engine._sources.files.cursor import FileCursor
-from engine._sources.listing import is_young, list_files
+from engine._sources.listing import NoSuchPath, list_files
 from engine._sources.locations import Location
 
 POLL_SECONDS = 0.1
+HELD_SECONDS = 60
+"""A file whose end has not been whole for this long gets a warning."""
+_ATTEMPTS = 4
 
 
 class FollowedFiles(Source, Cursor):
@@ -30,52 +35,97 @@ class FollowedFiles(Source, Cursor):
         status: str | None = None,
     ) -> None:
         """Unless `needs` has the types, it waits for a file to tell them."""
-        self.source, self._files, self._folder, self._pause = self, files, folder, POLL_SECONDS
-        locations = self._list()
-        while needs.schema is None and not any(each.size and not is_young(each, files) for each in locations):
+        self.source, self._files, self._needs, self._folder = self, files, needs, folder
+        self._pause, self._is_behind = POLL_SECONDS, False
+        self._listed: list[object] | None = None
+        self._warned: set[str] = set()
+        self._look(lambda: saved, status)
+        while not self._round.has_columns:
+            self._warn_of_held_bytes()
             sleep(self._pause)
-            locations = self._list()
-        self._round = FileCursor(files, locations, needs, folder, saved, status=status, fixed=False)
-        first, self._listed = self._round.source, locations
+            self._look(lambda: saved, status)
+        first = self._round.source
         self.schema, self.files = first.schema, first.files
         self.guesses_types, self.declared_text = first.guesses_types, first.declared_text
-        self._needs = replace(needs, schema=first.schema)
 
-    def _list(self) -> list[Location]:
-        """Listing takes at most half of the time."""
+    def widen(self, schema: pa.Schema) -> None:
+        self._round.source.widen(schema)
+        self.schema = self._round.source.schema
+
+    def _look(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
+        """Begins a round if anything has changed, and returns whether it did.
+
+        A file may move, or a table be in the middle of a commit, while it is looked at. Such an error does not last.
+        """
+        for attempt in range(1, _ATTEMPTS):
+            try:
+                return self._look_once(place, status)
+            except NoSuchPath:
+                raise
+            except InputError:
+                sleep(attempt * POLL_SECONDS)
+        return self._look_once(place, status)
+
+    def _look_once(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
         began = monotonic()
         locations = list_files(self._files)
-        self._pause = max(POLL_SECONDS, monotonic() - began)
-        for location in (each for each in locations if each.member is not None or each.filesystem is None):
-            raise JobError(
-                f"{location.name} cannot be followed: a table rewrites its files, and a pipe is read as it comes. "
-                "Remove follow (--follow)."
-            )
-        return locations
+        self._pause = max(POLL_SECONDS, monotonic() - began)  # Listing takes at most half of the time.
+        if pipes := [each.name for each in locations if each.filesystem is None]:
+            raise JobError(f"{pipes[0]} cannot be followed: a pipe is read as it comes. Remove follow (--follow).")
+        listed: list[object] = [(each.mark, each.table and _state_of(each)) for each in locations]
+        if listed == self._listed and not self._is_behind:
+            return False
+        cursor = FileCursor(
+            self._files, locations, self._needs, self._folder, place(), status=status, fixed=False, growing=True
+        )
+        if cursor.has_columns:
+            self.schema = cursor.source.schema
+        self._round, self._listed = cursor, listed
+        self._is_behind = any(each.size and each.name not in cursor.file_list.records for each in locations)
+        return True
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        assert self.schema is not None
-        waiting = Waiting()
-        yield from self._round.source.pieces()
+        waiting, is_away = Waiting(), False
+        yield from self._pieces_of_round()
         while True:
-            # A reader looks at most one piece ahead, so when it asks for the one after this, it has taken the round.
-            is_behind = any(
-                each.size and each.name not in known for known in [self._round.names] for each in self._listed
-            )
-            if is_behind:
+            assert self.schema is not None
+            if self._is_behind or is_away:
                 waiting.interrupt()
+            # A reader looks at most one piece ahead, so when it asks for the one after this, it has taken the round.
             yield piece_of_news(self.schema, News(waited=waiting.goes_on()))
             self._round.reach_end()
+            self._warn_of_held_bytes()
             sleep(self._pause)
-            before, self._listed = self._listed, self._list()
-            if is_behind or [each.mark for each in before] != [each.mark for each in self._listed]:
-                saved = self._round.to_json()
-                self._round = FileCursor(
-                    self._files, self._listed, self._needs, self._folder, saved, status=None, fixed=False
-                )
-                if self._round.has_more:
-                    waiting.interrupt()
-                    yield from self._round.source.pieces()
+            self._needs = replace(self._needs, schema=self.schema)
+            try:
+                has_begun, is_away = self._look(self.to_json, None), False
+            except NoSuchPath as error:
+                if not is_away:
+                    warn(f"{error} The run waits for it to come back.", again=True)
+                has_begun, is_away = False, True
+            if has_begun and self._round.unread:
+                waiting.interrupt()
+                yield from self._pieces_of_round()
+
+    def _pieces_of_round(self) -> Iterator[Piece]:
+        """A backlog takes a while, and a file that leaves before its turn is read when it comes back."""
+        for location in self._round.unread:
+            if location.part and location.is_local and not _is_there(location) and self._round.postpone(location.name):
+                self._is_behind = True
+            else:
+                yield from self._round.source.pieces([location.name])
+
+    def _warn_of_held_bytes(self) -> None:
+        before = time_ns() - HELD_SECONDS * 10**9
+        records = self._round.file_list.records
+        held = {name for name, each in records.items() if each.held_back and (each.modified_ns or 0) <= before}
+        for name in sorted(held - self._warned):
+            warn(
+                f"The last {records[name].held_back:,} bytes of {name} are left unread, because its last line or its "
+                "footer is not whole. If files are finished though they end that way, set min_age (--min-age).",
+                again=True,
+            )
+        self._warned = held
 
     def rows_to_skip(self, rows_taken: int) -> int:
         return self._round.rows_to_skip(rows_taken)
@@ -85,3 +135,16 @@ class FollowedFiles(Source, Cursor):
 
     def to_json(self) -> dict[str, Any]:
         return self._round.to_json()
+
+
+def _state_of(location: Location) -> object:
+    assert location.table is not None
+    return location.table.log.identity, location.table.log.version
+
+
+def _is_there(location: Location) -> bool:
+    try:
+        location.open().close()
+    except (OSError, InputError):
+        return False
+    return True

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from engine._arrow.columns import column_names, column_type, names_along, search_fields
 from engine._arrow.types import Field, inner_fields, is_text, value_type
 from engine._sources.contract import Needs
+from engine._sources.files.defaults import roots_with_defaults, with_defaults
 from engine._sources.files.statistics import has_bounds
 from engine._sources.schemas import needed_paths
 from engine._sources.tables.members import GONE, Member
@@ -21,12 +22,15 @@ class Projection:
 
     def __init__(self, parquet: pq.ParquetReader, needs: Needs, member: Member | None) -> None:
         stored, paths = parquet.schema_arrow, [tuple(path) for path in parquet.column_paths]
-        self._table = None if member is None else Member(member.table, member.schema)
+        self._table = None if member is None else Member(member.table, member.schema, defaults=member.defaults)
         whole = stored if member is None else member.renamed(stored)
         self.names, self.batch_rows = list(column_names(whole)), needs.batch_rows
         needed = (path for path in needed_paths(whole, needs) if not whole.field(path[0]).name.startswith(GONE))
         wanted = {names_along(stored, path) for path in needed}
         roots = dict(zip(stored.names, whole.names, strict=True))
+        self._defaulted = set() if member is None else roots_with_defaults(member, whole, needs)
+        """The columns that lack a nested field which has a default. They are read whole, to know their nulls."""
+        wanted |= {(name,) for name, root in roots.items() if root in self._defaulted}
         self.roots = {
             leaf: roots[path[0]]
             for leaf, path in enumerate(paths)
@@ -44,8 +48,11 @@ class Projection:
             if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
         ]
         self.sifted: dict[NamePath, tuple[int, pa.DataType]] = {}
-        """The leaf and the type of each of the sieve's columns that can have bounds, by the names that lead to it."""
-        for name in needs.sieve.columns if needs.sieve else ():
+        """The leaf and the type of each column whose bounds are of use, by the names that lead to it."""
+        sifted = list(needs.sieve.columns if needs.sieve else ())
+        if member is not None and needs.time_order is not None:
+            sifted.append(needs.time_order.column)
+        for name in sifted:
             path = search_fields(whole, name)
             if path and names_along(stored, path) in paths and has_bounds(type := value_type(column_type(whole, path))):
                 self.sifted[names_along(whole, path)] = paths.index(names_along(stored, path)), type
@@ -71,7 +78,11 @@ class Projection:
             return batch
         schema = self._as_in_log(batch.schema)
         columns = zip(batch.columns, schema.types, strict=True)
-        return pa.RecordBatch.from_arrays([a if a.type == type else a.view(type) for a, type in columns], schema.names)
+        arrays = [a if a.type == type else a.view(type) for a, type in columns]
+        for at, name in enumerate(schema.names):
+            if self._table is not None and name in self._defaulted:
+                arrays[at] = with_defaults(arrays[at], self._table.schema.field(name).type, self._table.defaults)
+        return pa.RecordBatch.from_arrays(arrays, schema.names)
 
 
 class Projections:

@@ -62,15 +62,20 @@ def columns_only(log: TableLog) -> Location:
     return Location(log.name, log.empty.table, log.store.filesystem, member=log.empty)
 
 
-def reads_of(log: TableLog, increment: Increment, order: TimeOrder | None) -> list[TableRead]:
+def reads_of(
+    log: TableLog, increment: Increment, order: TimeOrder | None, listed: Sequence[str] = ()
+) -> list[TableRead]:
+    """The files that are `listed` come first, one by one and in that order."""
     members = {key: log.live[key][1] for key in increment.unread}
     candidates = _as_they_are(increment.unread.values(), existing_files(log, members))
     for mixture in increment.mixtures:
         candidates += _unmixed(log, mixture)
     if order is not None and search_fields(log.empty.schema, order.column) is None:
         order = None
-    reads = []
-    for group in _overlapping_commits(candidates, increment.taken.values()):
+    by_key = {each.unread.file.key: each for each in candidates}
+    first = [by_key.pop(key) for key in listed if key in by_key]
+    reads = list(_in_time_order(log, first, None))
+    for group in _overlapping_commits(list(by_key.values()), increment.taken.values()):
         group.sort(key=lambda each: _position(log, each.unread))
         reads += _in_time_order(log, group, order)
     return reads
@@ -161,7 +166,7 @@ def _position(log: TableLog, unread: UnreadFile) -> tuple[object, ...]:
 def _in_time_order(log: TableLog, group: Sequence[_Candidate], order: TimeOrder | None) -> Iterator[TableRead]:
     if order is None or (len(group) == 1 and not group[0].unread.is_rewritten):
         for each in group:
-            yield as_one(log, each.files, each.covers) if len(each.files) > 1 else _alone(each)
+            yield as_one(log, each.files, each.covers)
         return
     reader = TimeBounds(order)
     bounds = {key: reader.of(file) for each in group for key, file in each.files.items()}
@@ -179,17 +184,10 @@ def _in_time_order(log: TableLog, group: Sequence[_Candidate], order: TimeOrder 
         runs[-1].append(candidate)
         latest = max(latest, high)
     for run in runs:
-        if len(run) == 1 and not run[0].unread.is_rewritten:
-            yield _alone(run[0])
-        else:
-            files = {key: file for each in run for key, file in each.files.items()}
-            covers = {key: count for each in run for key, count in each.covers.items()}
-            yield as_one(log, files, covers, order, bounds)
-
-
-def _alone(candidate: _Candidate) -> TableRead:
-    (location,) = candidate.files.values()
-    return TableRead(location, candidate.files, candidate.covers)
+        files = {key: file for each in run for key, file in each.files.items()}
+        covers = {key: count for each in run for key, count in each.covers.items()}
+        needs_sorting = len(run) > 1 or run[0].unread.is_rewritten
+        yield as_one(log, files, covers, order if needs_sorting else None, bounds)
 
 
 def as_one(
@@ -199,13 +197,15 @@ def as_one(
     order: TimeOrder | None = None,
     bounds: dict[str, list[tuple[int, int]]] | None = None,
 ) -> TableRead:
-    """Merges files. The merge goes by the name of the first, which no other read opens."""
+    """Merges files, unless there is one and no `order`. A merge goes by the name of its first file."""
+    first, size = next(iter(files.values())), sum(each.size for each in files.values())
+    if order is None and len(files) == 1:
+        return TableRead(first, files, covers)
     if order is None:
         projections = Projections(Needs(()))
         lows = [[NO_TIME for _ in ParquetFile(each, projections).pieces()] for each in files.values()]
     else:
         reader = TimeBounds(order)
         lows = [[low for low, _ in (reader.of(each) if bounds is None else bounds[key])] for key, each in files.items()]
-    first, size = next(iter(files.values())), sum(each.size for each in files.values())
     merge = Merge(tuple(files.values()), order, tuple(lows))
     return TableRead(replace(first, size=size, member=log.empty, merge=merge), files, covers)

@@ -1,39 +1,76 @@
-"""Apache Iceberg, through `pyiceberg`, with no catalog: the folder's own metadata is read."""
+"""Apache Iceberg, through `pyiceberg`."""
 
 import json
 import re
-from functools import cache
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pyarrow import fs
 from pyiceberg.catalog.noop import NoopCatalog
+from pyiceberg.conversions import from_bytes
 from pyiceberg.io import FileIO
-from pyiceberg.io.pyarrow import PyArrowFile, schema_to_pyarrow
-from pyiceberg.manifest import FileFormat
-from pyiceberg.serializers import FromInputFile
+from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO, schema_to_pyarrow
+from pyiceberg.manifest import DataFileContent, FileFormat, ManifestContent, ManifestEntryStatus
+from pyiceberg.schema import index_by_id
 from pyiceberg.table import StaticTable
 from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+from pyiceberg.table.metadata import TableMetadataUtil
 from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.transforms import IdentityTransform
 
 from engine._arrow.arrays import Int64s, python_values
-from engine._arrow.types import Field, Scalar, inner_fields, with_inner_fields
-from engine._sources.tables.members import FIELD_ID, STORED_NAMES, LiveFiles, Member, Storage, TableFolder
+from engine._arrow.types import Field, Scalar, inner_fields, is_text, with_inner_fields
+from engine._errors import JobError
+from engine._sources.tables.history import ColumnBounds, Commit, DataFile, TableLog
+from engine._sources.tables.iceberg_folder import current_metadata, read_metadata
+from engine._sources.tables.members import FIELD_ID, STORED_NAMES, Member, Storage, TableFolder
+from engine._sources.tables.objects import IcebergObject
+
+_NO_ROWS = np.empty(0, np.int64)
+
+
+def open_folder(table: TableFolder, store: Storage, name: str, version: int | str | None) -> TableLog:
+    text = read_metadata(table.metadata or current_metadata(table.path, store), store).decode()
+    return IcebergLog(store, table.path, name, TableMetadataUtil.parse_raw(text), version)
+
+
+def open_object(given: IcebergObject, version: int | str | None, *, latest: bool) -> TableLog:
+    table = given.table
+    if latest:
+        if isinstance(table, StaticTable):
+            raise JobError(
+                f"A StaticTable never changes, so {given.name} cannot be followed. Load it from its catalog."
+            )
+        table = table.catalog.load_table(table.name())
+    scheme, host, folder = PyArrowFileIO.parse_location(table.location().rstrip("/"), table.io.properties)
+    if scheme == "file":
+        filesystem: fs.FileSystem = fs.LocalFileSystem()
+    elif hasattr(table.io, "get_fs"):  # A catalog that signs each request needs the table's own fsspec client.
+        filesystem = fs.PyFileSystem(fs.FSSpecHandler(table.io.get_fs(scheme)))
+    else:
+        io = table.io if isinstance(table.io, PyArrowFileIO) else PyArrowFileIO(table.io.properties)
+        filesystem = io.fs_by_scheme(scheme, host)
+    return IcebergLog(Storage(filesystem, table.location(), given.secrets), folder, given.name, table.metadata, version)
 
 
 class _MovedFiles(FileIO):  # type: ignore[misc]
     """Metadata has whole URIs. These are found through our file system, within the folder if the table has moved."""
 
-    def __init__(self, store: Storage, folder: str) -> None:
+    def __init__(self, store: Storage, folder: str, written_at: str) -> None:
         super().__init__()
-        self._store, self._folder, self.written_at = store, folder, folder
+        self._store, self._folder, self._root = store, folder, _without_scheme(written_at.rstrip("/"))
 
     def path(self, uri: str) -> str:
-        path, root = (re.sub(r"^file:/*(?=/)|^[a-z0-9]+://", "", each) for each in (uri, self.written_at.rstrip("/")))
-        return self._folder + path[len(root) :] if path.startswith(f"{root}/") else path
+        path = _without_scheme(uri)
+        return self._folder + path[len(self._root) :] if path.startswith(f"{self._root}/") else path
 
     def new_input(self, location: str) -> PyArrowFile:
         return PyArrowFile(location, self.path(location), self._store.filesystem)
@@ -45,64 +82,176 @@ class _MovedFiles(FileIO):  # type: ignore[misc]
         raise NotImplementedError
 
 
-def read_log(table: TableFolder, store: Storage, version: int | str | None) -> LiveFiles:
-    io, path = _MovedFiles(store, table.path), table.metadata or _latest_metadata(table.path, store)
-    metadata = FromInputFile.table_metadata(io.new_input(path))
-    io.written_at = metadata.location
-    log = StaticTable(("table",), metadata, path, io, NoopCatalog("none"))
-    snapshot = log.current_snapshot()
-    if version is not None:
-        snapshot = log.snapshot_by_name(version) if isinstance(version, str) else log.snapshot_by_id(version)
-        if snapshot is None:
-            known = [*metadata.refs, *(str(each.snapshot_id) for each in metadata.snapshots[-5:])]
-            raise ValueError(
-                f"a version is a snapshot's id, a branch or a tag, and it has {', '.join(known) or 'none'}"
-            )
-    scan = log.scan(snapshot_id=None if version is None or snapshot is None else snapshot.snapshot_id)
-    columns = scan.projection()
-    names = _stored_names(log.name_mapping() or ())
-    schema = pa.schema([_mapped(field, names) for field in schema_to_pyarrow(columns)])
-    if snapshot is None:
-        return LiveFiles({}, Member(table.path, schema))
-    committed = {
-        entry.data_file.file_path: (entry.sequence_number or 0, _time_of(log, entry.snapshot_id))
-        for manifest in snapshot.manifests(io)
-        for entry in manifest.fetch_manifest_entry(io)
-    }
-    deletes, files = cache(lambda file: _deleted_rows(file, io, store)), {}
-    for task in sorted(scan.plan_files(), key=lambda task: (committed[task.file.file_path], task.file.file_path)):
-        uri = task.file.file_path
-        if task.file.file_format != FileFormat.PARQUET:
-            raise ValueError(f"it has files of {task.file.file_format.name}, and only Parquet can be read")
-        gone = [rows for file in task.delete_files if (rows := deletes(file).get(uri)) is not None]
-        constants = _constants(columns, schema, metadata.specs()[task.file.spec_id], task.file.partition)
-        files[io.path(uri)] = Member(table.path, schema, constants, np.unique(np.concatenate([_NO_ROWS, *gone])))
-    return LiveFiles(files, Member(table.path, schema))
+def _without_scheme(uri: str) -> str:
+    return urlsplit(uri).path if uri.startswith("hdfs:") else re.sub(r"^file:/*(?=/)|^[a-z0-9]+://", "", uri)
 
 
-_NO_ROWS = np.empty(0, np.int64)
+class _Record(NamedTuple):
+    entry: Any
+    """The manifest's entry."""
+    position: int
+    """Among the entries of its snapshot, which writers list newest first."""
 
 
-def _latest_metadata(folder: str, store: Storage) -> str:
-    """The one with the highest number. A `version-hint.text` is written after the commit, and may lag."""
-    numbered: dict[int, list[str]] = {}
-    for each in store.children(f"{folder}/metadata"):
-        if name := re.fullmatch(r"v?([0-9]+)(-[^.]*)?(\.gz)?\.metadata\.json", each.base_name):
-            numbered.setdefault(int(name[1]), []).append(each.path)
-    latest = numbered.get(max(numbered, default=0), [])
-    # A table that was dropped and made again in the same folder counts from the start a second time.
-    if len(latest) != 1 or len(numbered.get(0, ())) > 1:
-        raise ValueError(
-            "only its catalog knows which of its metadata files is current. "
-            "Give that file's path (table.metadata_location) in place of the folder"
+class IcebergLog(TableLog):
+    kind = "Iceberg"
+
+    def __init__(self, store: Storage, folder: str, name: str, metadata: Any, version: int | str | None) -> None:
+        super().__init__(store, folder, name)
+        self._metadata, self._io = metadata, _MovedFiles(store, folder, metadata.location)
+        table = StaticTable(("table",), metadata, "", self._io, NoopCatalog("none"))
+        self._snapshots = {each.snapshot_id: each for each in metadata.snapshots}
+        snapshot = table.current_snapshot()
+        if version is not None:
+            snapshot = table.snapshot_by_name(version) if isinstance(version, str) else self._snapshots.get(version)
+            if snapshot is None:
+                known = [*metadata.refs, *(str(each.snapshot_id) for each in metadata.snapshots[-5:])]
+                raise ValueError(
+                    f"a version is a snapshot's id, a branch or a tag, and it has {', '.join(known) or 'none'}"
+                )
+        self._snapshot = snapshot
+        self._scan = table.scan(snapshot_id=None if version is None else snapshot.snapshot_id)
+        self._columns = self._scan.projection()
+        names = _stored_names(table.name_mapping() or ())
+        schema = pa.schema([_mapped(field, names) for field in schema_to_pyarrow(self._columns)])
+        self.empty = Member(folder, schema, defaults=_defaults(self._columns, list(schema)))
+        # The library makes up an id for a table that has none.
+        self.identity = str(metadata.table_uuid) if "table_uuid" in metadata.model_fields_set else ""
+        self.version = None if snapshot is None else snapshot.snapshot_id
+        self.sequence = 0 if snapshot is None else snapshot.timestamp_ms
+        self._deletes: dict[str, dict[str, Int64s]] = {}
+
+    def at(self, version: int | None) -> TableLog:
+        metadata = self._metadata
+        if version is None:
+            metadata = metadata.model_copy(update={"current_snapshot_id": None})
+        return IcebergLog(self.store, self.folder, self.name, metadata, version)
+
+    def _key(self, uri: str) -> str:
+        return self.key_of(self._io.path(uri))
+
+    def _file(self, entry: Any, position: int) -> DataFile:
+        file = entry.data_file
+        partition = (file.spec_id, *(file.partition[at] for at in range(len(file.partition))))
+        return DataFile(self._key(file.file_path), partition, _Record(entry, position))
+
+    @cached_property
+    def _live_files(self) -> dict[str, DataFile]:
+        manifests = [] if self._snapshot is None else self._snapshot.manifests(self._io)
+        entries = (entry for manifest in manifests for entry in manifest.fetch_manifest_entry(self._io))
+        files = (self._file(entry, position) for position, entry in enumerate(entries) if _is_data(entry))
+        return {file.key: file for file in files}
+
+    def read_live_files(self) -> Mapping[str, tuple[DataFile, Member]]:
+        files = {}
+        for task in () if self._snapshot is None else self._scan.plan_files():
+            key = self._key(task.file.file_path)
+            gone = [rows for each in task.delete_files if (rows := self._deleted_rows(each).get(key)) is not None]
+            file = self._live_files[key]
+            files[key] = file, replace(self.member_of(file), deleted=np.unique(np.concatenate([_NO_ROWS, *gone])))
+        return files
+
+    def _deleted_rows(self, file: Any) -> dict[str, Int64s]:
+        """The positions in a file of deletes, by the key of the data file."""
+        if file.file_path not in self._deletes:
+            by_uri = _read_deletes(self.store.read(self._io.path(file.file_path)), file.file_format)
+            self._deletes[file.file_path] = {self._key(uri): rows for uri, rows in by_uri.items()}
+        return self._deletes[file.file_path]
+
+    def commits(self) -> Iterator[Commit]:
+        still_live = defaultdict(list)
+        for file in self._live_files.values():
+            still_live[file.record.entry.snapshot_id].append(file)
+        snapshot = self._snapshot
+        while snapshot is not None:
+            parent = self._snapshots.get(snapshot.parent_snapshot_id)
+            commit = self._commit(snapshot, still_live[snapshot.snapshot_id])
+            if parent is not None and self._is_one_overwrite(parent, snapshot):
+                first = self._commit(parent, [])
+                commit = replace(first, version=commit.version, added=[*first.added, *commit.added])
+                parent = self._snapshots.get(parent.parent_snapshot_id)
+            yield commit
+            snapshot = parent
+
+    def _is_one_overwrite(self, first: Any, second: Any) -> bool:
+        """pyiceberg overwrites by a delete and an append in one transaction, which leaves no metadata file between."""
+        if _operation(first) not in ("delete", "overwrite") or _operation(second) != "append":
+            return False
+        written = [each.timestamp_ms for each in self._metadata.metadata_log]
+        is_on_record = bool(written) and min(written) <= first.timestamp_ms < second.timestamp_ms
+        return is_on_record and not any(first.timestamp_ms <= time < second.timestamp_ms for time in written)
+
+    def _commit(self, snapshot: Any, still_live: Sequence[DataFile]) -> Commit:
+        operation = _operation(snapshot)
+        name = f"Snapshot {snapshot.snapshot_id} ({operation})"
+        commit = Commit(snapshot.snapshot_id, snapshot.parent_snapshot_id, name, is_compaction=operation == "replace")
+        # Most snapshots are appends whose files are all still there, and their manifests need no second reading.
+        if operation == "append" and snapshot.summary.get("added-data-files") == str(len(still_live)):
+            return replace(commit, added=still_live)
+        manifests = snapshot.manifests(self._io)
+        has_deletes = any(each.content == ManifestContent.DELETES for each in manifests)
+        own = (each for each in manifests if each.added_snapshot_id == snapshot.snapshot_id)
+        added, removed, deletes = [], [], []
+        for entry in (entry for each in own for entry in each.fetch_manifest_entry(self._io, discard_deleted=False)):
+            if entry.status == ManifestEntryStatus.ADDED and entry.snapshot_id == snapshot.snapshot_id:
+                if _is_data(entry):
+                    added.append(self._file(entry, 0))
+                else:
+                    deletes.append(entry.data_file)
+            elif entry.status == ManifestEntryStatus.DELETED and _is_data(entry) and operation != "append":
+                removed.append(replace(self._file(entry, 2**62), may_have_deletes=has_deletes))
+        if not commit.is_compaction:
+            commit = replace(commit, deletes_from=partial(self._targets_of, deletes))
+        return replace(commit, added=added, removed=removed)
+
+    def _targets_of(self, deletes: Sequence[Any]) -> set[str] | None:
+        if any(each.content == DataFileContent.EQUALITY_DELETES for each in deletes):
+            return None
+        return {key for each in deletes for key in self._deleted_rows(each)}
+
+    def member_of(self, file: DataFile) -> Member:
+        data = file.record.entry.data_file
+        if data.file_format != FileFormat.PARQUET:
+            raise ValueError(f"it has files of {data.file_format.name}, and only Parquet can be read")
+        schema, constants = self.empty.schema, {}
+        partitions = enumerate(self._specs[data.spec_id].fields)
+        values = {each.source_id: at for at, each in partitions if isinstance(each.transform, IdentityTransform)}
+        for column, field in zip(self._columns.fields, schema, strict=True):
+            if column.field_id in values:
+                constants[field.name] = pa.scalar(data.partition[values[column.field_id]], field.type)
+            elif (default := self.empty.defaults.get(str(column.field_id).encode())) is not None:
+                constants[field.name] = default
+        return replace(self.empty, constants=constants)
+
+    @cached_property
+    def _specs(self) -> Any:
+        return self._metadata.specs()
+
+    def age_of(self, file: DataFile) -> tuple[int, int]:
+        entry, position = file.record
+        return entry.file_sequence_number or entry.sequence_number or 0, -position
+
+    def statistics_of(self, file: DataFile) -> tuple[int | None, dict[str, ColumnBounds]]:
+        data, bounds = file.record.entry.data_file, {}
+        lows, highs, nulls = (
+            dict(each or {}) for each in (data.lower_bounds, data.upper_bounds, data.null_value_counts)
         )
-    return latest[0]
+        for column, field in zip(self._columns.fields, self.empty.schema, strict=True):
+            number, type = column.field_id, field.type
+            is_ordered = pa.types.is_integer(type) or pa.types.is_temporal(type) or pa.types.is_floating(type)
+            if number in lows and number in highs and (is_ordered or is_text(type)):
+                low, high = (from_bytes(column.field_type, each[number]) for each in (lows, highs))
+                bounds[field.name] = ColumnBounds(low, high, nulls.get(number) != 0)
+        return data.record_count, bounds
 
 
-def _time_of(log: StaticTable, snapshot_id: int | None) -> int:
-    """The first version of the format has no sequence numbers."""
-    snapshot = None if snapshot_id is None or log.format_version > 1 else log.snapshot_by_id(snapshot_id)
-    return 0 if snapshot is None else snapshot.timestamp_ms
+def _operation(snapshot: Any) -> str:
+    """The first version of the format may leave it out."""
+    return "unknown" if snapshot.summary is None else str(snapshot.summary.operation.value)
+
+
+def _is_data(entry: Any) -> bool:
+    return bool(entry.data_file.content == DataFileContent.DATA)
 
 
 def _stored_names(mapping: Any) -> dict[bytes, list[str]]:
@@ -120,22 +269,30 @@ def _mapped(field: Field, names: dict[bytes, list[str]]) -> Field:
     return field.with_type(type).with_metadata(metadata)  # type: ignore[arg-type]
 
 
-def _constants(columns: Any, schema: pa.Schema, spec: Any, partition: Any) -> dict[str, Scalar]:
-    values = {each.field_id: each.initial_default for each in columns.fields}
-    for position, each in enumerate(spec.fields):
-        if isinstance(each.transform, IdentityTransform):
-            values[each.source_id] = partition[position]
-    return {
-        each.name: pa.scalar(values[each.field_id], schema.field(each.name).type)
-        for each in columns.fields
-        if values[each.field_id] is not None
-    }
+def _defaults(columns: Any, fields: Sequence[Field]) -> dict[bytes, Scalar]:
+    """The `initial-default` of each field that has one, at any depth."""
+    declared = {str(number).encode(): each.initial_default for number, each in index_by_id(columns).items()}
+    defaults: dict[bytes, Scalar] = {}
+
+    def visit(field: Field) -> Scalar:
+        inner = {each.name: visit(each) for each in inner_fields(field.type)}
+        number = (field.metadata or {})[FIELD_ID]
+        if (value := declared.get(number)) is None:
+            return pa.scalar(None, pa.null())
+        # A struct's default is spelled {}, and stands for the defaults of its fields.
+        if pa.types.is_struct(field.type):
+            value = {name: each.as_py() for name, each in inner.items()}
+        defaults[number] = pa.scalar(value, field.type)
+        return defaults[number]
+
+    for field in fields:
+        visit(field)
+    return defaults
 
 
-def _deleted_rows(file: Any, io: _MovedFiles, store: Storage) -> dict[str, Int64s]:
+def _read_deletes(data: bytes, format: Any) -> dict[str, Int64s]:
     """By the data file's URI."""
-    data = store.read(io.path(file.file_path))
-    if file.file_format == FileFormat.PUFFIN:
+    if format == FileFormat.PUFFIN:
         vectors = deletion_vectors_from_puffin_file(PuffinFile(data))
         return {each.referenced_data_file: each.to_vector().to_numpy() for each in vectors}
     rows = pq.read_table(pa.BufferReader(data), columns=["file_path", "pos"], use_threads=False)

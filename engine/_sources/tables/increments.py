@@ -89,7 +89,7 @@ class History:
                 break
         self.commits.reverse()
 
-    def keys(self) -> set[str]:
+    def all_keys(self) -> set[str]:
         """The keys of all the files that the table has had in this time."""
         return {*self.base, *(file.key for commit in self.commits for file in commit.added)}
 
@@ -100,14 +100,13 @@ def increment_of(
     """`read` is in the order of reading. `taken` are the files read since, each with its count of deleted rows."""
     start = max((at for at, each in enumerate(read) if each.selection.covers(table.selection)), default=None)
     history = History(table.log, None if start is None else read[start].version)
-    replay = _Replay(table, taken, skip_changes=skip_changes, has_read=bool(read or taken))
-    replay.begin(history.base.values())
+    replay = _Replay(table, history, taken, skip_changes=skip_changes, has_read_version=bool(read))
     later = defaultdict(list)
     versions = {commit.version for commit in history.commits}
     for each in read[start or 0 :]:
         if each.version in versions:
             later[each.version].append(each.selection)
-        elif any(each.selection.has(key) and table.selection.has(key) for key in history.keys()) or (
+        elif any(each.selection.has(key) and table.selection.has(key) for key in history.all_keys()) or (
             each.selection.covers(table.selection)
         ):
             replay.forget(_files_of(each, table.log, history, skip_changes=skip_changes))
@@ -137,9 +136,9 @@ def _files_of(read: ReadVersion, log: TableLog, history: History, *, skip_change
                 "Keep a table's history for longer than the time between two calls"
             )
         raise InputError(f"The checkpoint has read version {read.version}, and {log} {cause}. To go on, {AFRESH}.")
-    if not history.reaches_back and not skip_changes:
-        if sum(len(log.live[key][1].deleted) for key in keys if key in log.live) > read.deleted:
-            raise _changed(f"A commit after version {read.version}", log)
+    deleted = sum(len(log.live[key][1].deleted) for key in keys if key in log.live)
+    if deleted > read.deleted and not history.reaches_back and not skip_changes:
+        raise _changed(f"A commit after version {read.version}", log)
     return keys
 
 
@@ -153,23 +152,31 @@ def _changed(commit: str, log: TableLog) -> InputError:
 class _Replay:
     """Tracks the files that hold unread rows. Any other file of the table holds only rows that were read."""
 
-    def __init__(self, table: TableInput, taken: Mapping[str, int], *, skip_changes: bool, has_read: bool) -> None:
+    def __init__(
+        self,
+        table: TableInput,
+        history: History,
+        taken: Mapping[str, int],
+        *,
+        skip_changes: bool,
+        has_read_version: bool,
+    ) -> None:
         self._log, self._selection = table
-        self._taken, self._skip_changes, self._has_read = taken, skip_changes, has_read
+        self._taken, self._skip_changes, self._has_read_version = taken, skip_changes, has_read_version
         self._found = Increment()
         self._unread = self._found.unread
         self._mixtures: dict[str, Mixture] = {}
         """By the key of each holder."""
         self._dropped: set[str] = set()
         """The files that left the table before any of their rows was read."""
+        self._last_added = {file.key: at for at, commit in enumerate(history.commits) for file in commit.added}
+        for file in history.base.values():
+            self._add(UnreadFile(file, BEFORE_HISTORY, BEFORE_HISTORY, is_rewritten=True), BEFORE_HISTORY)
 
-    def begin(self, files: Iterable[DataFile]) -> None:
-        for file in files:
-            self._add(UnreadFile(file, BEFORE_HISTORY, BEFORE_HISTORY, is_rewritten=True))
-
-    def _add(self, unread: UnreadFile) -> None:
+    def _add(self, unread: UnreadFile, number: int) -> None:
+        """A restore adds a file again. One that was taken counts as read from its last addition on."""
         key = unread.file.key
-        if key in self._taken:
+        if key in self._taken and number == self._last_added.get(key, BEFORE_HISTORY):
             self._found.taken[key] = unread
         else:
             self._unread[key] = unread
@@ -188,7 +195,8 @@ class _Replay:
             mixture.originals = [each for each in mixture.originals if each.file.key not in keys]
 
     def apply(self, commit: Commit, number: int) -> None:
-        is_passed_over = self._has_read and not commit.is_compaction and self._changes_what_was_read(commit)
+        has_read = self._has_read_version or bool(self._taken)
+        is_passed_over = has_read and not commit.is_compaction and self._changes_what_was_read(commit)
         if is_passed_over and not self._skip_changes:
             raise _changed(commit.name, self._log)
         for removed, added in _by_partition(commit):
@@ -201,7 +209,7 @@ class _Replay:
             first = min((each.first for each in sources), default=number)
             last = max((each.last for each in sources), default=number) if commit.is_compaction else number
             for file in added:
-                self._add(UnreadFile(file, first, last, is_rewritten=bool(removed)))
+                self._add(UnreadFile(file, first, last, is_rewritten=bool(removed)), number)
         if is_passed_over:
             for key in commit.deletes_from() or ():
                 if key in self._mixtures:
@@ -212,7 +220,7 @@ class _Replay:
         if thinned is None:
             return True
         touched = [*(each.key for each in commit.removed), *(key for key in thinned if not self._was_read_after(key))]
-        if commit.is_restore:
+        if commit.is_restore and self._has_read_version:
             touched += [each.key for each in commit.added if each.key not in self._dropped]
         return any(key not in self._unread and self._selection.has(key) for key in touched)
 
@@ -249,6 +257,11 @@ class _Replay:
                 f"The checkpoint has read {log.name_of(lost[0])}, and the history of {log} no longer says what "
                 f"became of that file, so the new rows cannot be told from the old. To go on, {AFRESH}."
             )
+        thinned = [
+            key for key, count in self._taken.items() if key in log.live and len(log.live[key][1].deleted) > count
+        ]
+        if thinned and not self._skip_changes:
+            raise _changed("A commit", log)
         mixtures = self._all_mixtures()
         for mixture in mixtures:
             mixture.originals = [each for each in mixture.originals if has(each.file.key)]

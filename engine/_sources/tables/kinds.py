@@ -1,16 +1,21 @@
-"""Tells a table's folder by its log, and has the log read or refuses it."""
+"""Tells a table's folder by its log, and opens the log or refuses it."""
 
 import re
 from importlib import import_module
+from types import ModuleType
 
-from engine._errors import FloodmarkError, InputError
-from engine._sources.tables.members import LiveFiles, Storage, TableFolder
+from pyarrow import fs
+
+from engine._errors import InputError
+from engine._sources.tables.history import TableLog, reading_log
+from engine._sources.tables.members import Storage, TableFolder
+from engine._sources.tables.objects import TableObject
 
 _MARKS = re.compile(
     r"(?P<Delta>_delta_log)|(?P<Spark>_spark_metadata)|(?P<Hudi>\.hoodie)|(?P<Lance>_versions)"
     r"|(?P<Databricks>_(committed|started)_[0-9]+)|(?P<Hive>(delete_)?delta_[0-9]{7}_[0-9]{7}.*|base_[0-9]{7}(_v.*)?)"
 )
-_READERS = {"Delta": "delta", "Iceberg": "iceberg", "Spark": "spark"}
+_READERS = {"Delta": "delta", "Iceberg": "iceberg"}
 """The name of each one's module, and of the extra that installs its library."""
 
 
@@ -26,25 +31,31 @@ def kind_of(store: Storage, folder: str) -> str | None:
     return next((kind for kind in kinds if kind in marks), None)
 
 
-def live_files(table: TableFolder, store: Storage, version: int | str | None, shown: str) -> LiveFiles:
-    if table.kind not in _READERS:
+def open_log(table: TableFolder, store: Storage, version: int | str | None, shown: str) -> TableLog:
+    reader = _reader(table.kind, shown)
+    with reading_log(f"the {table.kind} table {shown}", store, version):
+        log: TableLog = reader.open_folder(table, store, shown, version)
+    return log
+
+
+def open_log_of(table: TableObject, version: int | str | None, *, latest: bool) -> TableLog:
+    """Without `latest` or a `version`, the table is read at the version that the object has loaded."""
+    secrets = Storage(fs.LocalFileSystem(), getattr(table, "uri", None), table.secrets)
+    with reading_log(f"the {table.kind} table {table.name}", secrets, version):
+        log: TableLog = _reader(table.kind, table.name).open_object(table, version, latest=latest)
+    return log
+
+
+def _reader(kind: str, shown: str) -> ModuleType:
+    if kind not in _READERS:
         raise InputError(
-            f"{shown} is a {table.kind} table. Its files may hold rows that were replaced or never committed, and "
+            f"{shown} is a {kind} table. Its files may hold rows that were replaced or never committed, and "
             "Floodmark cannot read its log. Export it to Parquet, or give the batches that its own library reads."
         )
     try:
-        reader = import_module(f"engine._sources.tables.{_READERS[table.kind]}")
+        return import_module(f"engine._sources.tables.{_READERS[kind]}")
     except ImportError as error:
         raise InputError(
-            f"{shown} is a table of {table.kind}, which needs {error.name}. "
-            f"In the project's folder, run: pip install '.[{_READERS[table.kind]}]'"
+            f"{shown} is a table of {kind}, which needs {error.name}. "
+            f"In the project's folder, run: pip install '.[{_READERS[kind]}]'"
         ) from None
-    try:
-        contents: LiveFiles = reader.read_log(table, store, version)
-    except (FloodmarkError, MemoryError):
-        raise
-    except Exception as error:  # Each library has errors of its own, and passes on those of its parsers.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
-        at = "" if version is None else f" at version {version}"
-        raise InputError(f"The log of the {table.kind} table {shown} cannot be read{at}: {cause}.") from error
-    return contents

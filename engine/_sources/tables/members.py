@@ -96,8 +96,3 @@ def _like(stored: Field, wanted: Field) -> Field:
 def _stored_names(wanted: Field) -> list[str]:
     names = (wanted.metadata or {}).get(STORED_NAMES)
     return [wanted.name] if names is None else json.loads(names)
-
-
-class LiveFiles(NamedTuple):
-    files: Mapping[str, Member | None]
-    empty: Member | None

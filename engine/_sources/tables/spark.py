@@ -6,10 +6,11 @@ from urllib.parse import unquote, urlsplit
 
 from pyarrow import fs
 
-from engine._sources.tables.members import LiveFiles, Storage, TableFolder
+from engine._sources.tables.members import Storage, TableFolder
 
 
-def read_log(table: TableFolder, store: Storage, version: int | str | None) -> LiveFiles:
+def committed_files(table: TableFolder, store: Storage) -> list[str]:
+    """Their paths, in the order of the batches."""
     batches = {
         int(name[1]): each.path
         for each in store.children(f"{table.path}/_spark_metadata")
@@ -31,7 +32,7 @@ def read_log(table: TableFolder, store: Storage, version: int | str | None) -> L
                 files.pop(path, None)
             else:
                 files[path] = None
-    return LiveFiles(files, None)
+    return list(files)
 
 
 def _found_in(folder: str, uri: str, present: set[str]) -> str:

@@ -42,6 +42,10 @@ RowFinder = Callable[[bytes, int], tuple[int, bool]]
 """Given text and a position: where its last whole row ends, and whether the next row is damaged."""
 
 
+def compression_of(start: bytes) -> str | None:
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+
+
 @dataclass(frozen=True)
 class Block:
     data: pa.Buffer
@@ -145,7 +149,7 @@ class TextStream:
             self._file.seek(0)
         if start.startswith((b"PAR1\x15", b"ARROW1\0")):
             raise InputError(f"{self.name} holds Parquet or Arrow, not text. Give its path, with no input format.")
-        compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+        compression = compression_of(start)
         if compression is None:
             return self._file
         if compression != "zip":

@@ -12,7 +12,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyroaring import BitMap
 
-from engine import Files, FloodmarkWarning, InputError, Job
+from engine import Files, InputError, Job
 from tests.answers import answer, job_of
 
 pytestmark = pytest.mark.filterwarnings("error::engine.FloodmarkWarning", "ignore:Under the watermark never")
@@ -40,9 +40,21 @@ def test_a_table_has_the_rows_of_its_log(table):
     assert answer(Files(table.parent / "moved", version="1")) == 35
 
 
-def test_files_named_one_by_one_are_read_with_a_warning(table):
-    with pytest.warns(FloodmarkWarning, match="Name the table's folder"):
-        assert answer(sorted(table.glob("*.parquet"))) == 65
+def test_files_named_one_by_one_must_be_the_tables_own(table):
+    before = set(table.glob("*.parquet"))
+    with pytest.raises(InputError, match="Name the table's folder"):
+        answer(sorted(before))
+    write_deltalake(table, rows(1), mode="append")
+    write_deltalake(table, rows(2), mode="append")
+    assert answer(sorted(set(table.glob("*.parquet")) - before)) == 3
+
+
+def test_a_percent_sign_in_the_folders_name(tmp_path):
+    write_deltalake(tmp_path / "written", rows(1, 2, 4))
+    DeltaTable(tmp_path / "written").create_checkpoint()
+    write_deltalake(tmp_path / "written", rows(8), mode="append")
+    table = (tmp_path / "written").rename(tmp_path / "my%20sales")
+    assert answer(table) == answer(table.as_uri()) == 15
 
 
 def test_versions_that_cannot_be_read(table, tmp_path):
@@ -124,7 +136,7 @@ def test_deletion_vectors(tmp_path):
     assert answer(table, window="tumbling(10d)") == sum(range(300_000)) - sum(gone)
     stats = job.replace(where="v < 0").run(table).stats
     assert stats.rows == stats.filtered == 300_000 - len(gone)
-    with pytest.raises(InputError, match="deleted rows differ"):
+    with pytest.raises(InputError, match="Version 1 of the Delta table .* deletes or changes rows"):
         job.write(table, **places)
 
 

@@ -1,5 +1,7 @@
 """Iceberg tables, as `pyiceberg` writes them."""
 
+import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from pyiceberg.types import LongType
 
 from engine import Files, InputError, Job
 from tests.answers import answer, job_of
+from tests.reading import columns
 from tests.sources.tables.test_delta import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Delete operation did not match")
@@ -126,3 +129,45 @@ def test_metadata_that_only_the_catalog_can_choose_is_refused(create):
     shutil.copy(table.metadata_location.removeprefix("file://"), folder / "metadata" / "00001-failed.metadata.json")
     with pytest.raises(InputError, match="metadata_location"):
         answer(folder)
+
+
+@pytest.mark.parametrize("cleaned", [1, 3])
+def test_a_folder_that_has_held_two_tables_is_refused(create, cleaned):
+    table, folder = create(rows().schema)
+    for value in range(4):
+        table.append(rows(value))
+    for path in sorted(folder.glob("metadata/*.metadata.json"))[:cleaned]:
+        path.unlink()
+    table.catalog.drop_table(table.name())
+    table, _ = create(rows().schema)
+    table.append(rows(9))
+    with pytest.raises(InputError, match="belongs to another table"):
+        answer(folder)
+    assert answer(table) == answer(table.metadata_location) == 9
+
+
+def test_a_folder_with_more_metadata_than_its_log_lists_is_read(create):
+    table, folder = create(rows().schema, **{"write.metadata.previous-versions-max": "1"})
+    for value in range(4):
+        table.append(rows(value))
+    assert answer(folder) == 6
+
+
+def test_nested_fields_have_their_initial_default(create):
+    inner, number = {"a": 1}, pa.struct({"a": pa.int64()})
+    keyed = pa.array([[("k", inner)], None, []], pa.map_(pa.string(), number))
+    deep = [{"a": 1, "t": inner}, {"a": 2, "t": None}, None]
+    data = rows(1, 2, 4, s=deep, l=[[inner, None], None, []], m=keyed)
+    table, _ = create(data.schema)
+    table.append(data)
+    # The library writes no defaults below format version 3, and cannot write that version.
+    path = Path(table.metadata_location.removeprefix("file://"))
+    metadata, ids = json.loads(path.read_text()), itertools.count(100)
+    _, _, s, items, keyed = (each["type"] for each in metadata["schemas"][0]["fields"])
+    for struct in (s, s["fields"][1]["type"], items["element"], keyed["value"]):
+        struct["fields"].append({"id": next(ids), "name": "x", "type": "long", "required": False, "initial-default": 7})
+    path.write_text(json.dumps(metadata | {"format-version": 3, "last-column-id": 110, "next-row-id": 3}))
+    assert [answer(path, f"sum({name})") for name in ("s.x", "s.t.x", "m.k.x", "s.a")] == [14, 7, 7, 3]
+    assert answer(path, where="s.x == 7") == 3
+    filled = inner | {"x": 7}
+    assert columns(path, "l", "m") == {"l": [[filled, None], None, []], "m": [[("k", filled)], None, []]}

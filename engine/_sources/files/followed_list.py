@@ -1,0 +1,163 @@
+"""Which files of a followed folder have been read, and how far."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine._errors import InputError
+from engine._sources.contract import Needs
+from engine._sources.description import Files
+from engine._sources.file_parts import FilePart, checksum_of_ends
+from engine._sources.files.departures import Departures
+from engine._sources.files.file_list import FileList
+from engine._sources.files.records import FileRecord, SavedPaths
+from engine._sources.listing import is_young
+from engine._sources.locations import Location, reading
+
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+"""These show a file only once it is whole."""
+
+
+class FollowedFileList(FileList):
+    """The files of a log that is followed, or has been. They may be half written, grow, leave and come back."""
+
+    def __init__(
+        self,
+        files: Files,
+        locations: Sequence[Location],
+        paths: SavedPaths,
+        needs: Needs,
+        departures: Departures,
+        *,
+        is_last_call: bool,
+    ) -> None:
+        super().__init__(files, _without_old_names(locations), paths, fixed=False)
+        self._needs, self._departures, self._is_last_call = needs, departures, is_last_call
+
+    def recall(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
+        absent = self._take_moved(self._take_unchanged(saved))
+        known = {each.path for each in absent}
+        absent = [each for each in absent if each.length and (each.status != "unread" or each.start)]
+        for name, record in self._new.items():
+            record.inode = _inode(self._locations[name])
+        absent = self._take_grown(absent)
+        new_paths = {record.path for record in self._new.values()}
+        for record in absent:
+            if record.path in new_paths and record.status != "retired":
+                raise self._changed(record)
+            if record.status == "begun":
+                raise self._missing(record, interrupted=True)
+            if record.status != "unread" and record.path not in new_paths and self._may_exist(record, sources):
+                self._retired.append(replace(record, status="retired"))
+            else:
+                self._departures.add(record, len(saved))
+        for name in list(self._new):
+            if not self._take_returned(name) and self._new[name].path not in known:
+                self._check_horizon(name)
+        if not self._files.follow:
+            self._check_copies()
+
+    def _may_exist(self, record: FileRecord, earlier_sources: Sequence[str]) -> bool:
+        """Whether a file that is not listed may be named again by a later call."""
+        if "://" in record.path:
+            return list(earlier_sources) != self._sources
+        return os.path.lexists(self._paths.shown(record.path))
+
+    def _take_grown(self, records: Iterable[FileRecord]) -> list[FileRecord]:
+        """A log that is rotated grows, and then moves. Its inode leads to its new name."""
+        by_path = {each.path: name for name, each in self._new.items()}
+        by_inode = {each.inode: name for name, each in self._new.items() if each.inode}
+        left = []
+        for record in records:
+            names = (name for name in (by_path.get(record.path), by_inode.get(record.inode)) if name in self._new)
+            if not any(name and self._take_if_same(name, record) for name in names):
+                left.append(record)
+        return left
+
+    def _take_returned(self, name: str) -> bool:
+        for slot, record in self._departures.like(self._new[name]):
+            if self._take_if_same(name, record):
+                self._departures.remove(slot)
+                return True
+        return False
+
+    def _take_if_same(self, name: str, record: FileRecord) -> bool:
+        """Adopts the record if the file begins with the bytes that it describes."""
+        now = self._new[name]
+        # A new file may be given the inode of a removed one, so the inode alone counts only for a file that has grown.
+        is_linked = now.path == record.path or now.modified_ns == record.modified_ns or now.size > record.length
+        if not is_linked or now.size < record.length or self._checksum(name, record.length) != record.ends:
+            return False
+        if self._files.min_age is not None and now.size > record.size:  # It was taken to be finished.
+            raise self._changed(now)
+        origin = record.origin or [record.size, record.modified_ns, record.ends]
+        stamp = {"size": now.size, "modified_ns": now.modified_ns, "held_back": now.size - record.length}
+        self._adopt(name, replace(record, **stamp, inode=now.inode, origin=origin))  # type: ignore[arg-type]
+        return True
+
+    def _check_horizon(self, name: str) -> None:
+        horizon, modified = self._departures.horizon, self._new[name].modified_ns
+        if horizon is not None and modified is not None and modified <= horizon:
+            raise InputError(
+                f"{name} may have been read before: it is no newer than files that left the folder too long ago for "
+                "the checkpoint to remember them. If it is new, touch it. Otherwise remove it."
+            )
+
+    def unread(self) -> dict[str, Location]:
+        parts = {}
+        for name, location in self._locations.items():
+            record = self.records[name]
+            if record.status == "unread" and not record.start and is_young(location, self._files):
+                del self.records[name]
+            elif (record.status != "read" or record.held_back) and (part := self._next_part(location, record)):
+                parts[name] = replace(location, size=part.size, part=part)
+        return parts
+
+    def _next_part(self, location: Location, record: FileRecord) -> FilePart | None:
+        """Notes the part in the record, with its ends, as the file may be moved as soon as it has been read."""
+        from engine._sources.files.growth import GrowingFile  # Jobs on Parquet need not wait for the text readers.
+
+        assert location.filesystem is not None
+        start = record.length if record.status == "read" else record.start
+        is_atomic = location.filesystem.type_name in _OBJECT_STORES
+        is_finished = self._is_last_call or self._files.min_age is not None or is_atomic
+        with reading(location.name), location.open() as opened:
+            file = GrowingFile(location, opened, self._files, self._needs)
+            if start and not (file.has_lines and file.is_line_boundary(start)):
+                raise self._changed(record)
+            header, end = file.extent(start, is_finished=is_finished)
+            if record.status == "begun":  # The checkpoint counts rows in the part as it was.
+                end = max(end, record.length)
+            if record.status == "read" and end > start:
+                record.origin = record.origin or [record.size, record.modified_ns, record.ends]
+                record.status, record.start, record.rows_before = "unread", start, record.rows
+            record.held_back, record.ends = record.size - end, checksum_of_ends(opened, end)
+        record.inode = record.inode or _inode(location)
+        if end == start:
+            record.status = "read"
+            return None
+        return FilePart(header if start else 0, start, end, record.ends)
+
+    def to_json(self) -> dict[str, Any]:
+        departures = self._departures.to_json()
+        return super().to_json() | {"follows": True} | ({"departed": departures} if departures else {})
+
+
+def _inode(location: Location) -> int:
+    """Its low 32 bits, or 0 if there is none."""
+    if not location.is_local:
+        return 0
+    with reading(location.name):
+        return os.stat(location.path).st_ino % 2**32
+
+
+def _without_old_names(locations: Sequence[Location]) -> list[Location]:
+    """A listing can show a file that is being moved under both its names."""
+    stamps = Counter((each.size, each.modified_ns) for each in locations)
+    return [
+        each
+        for each in locations
+        if stamps[each.size, each.modified_ns] == 1 or not each.is_local or os.path.lexists(each.path)
+    ]

@@ -1,0 +1,127 @@
+"""Tells how much of a file is whole, while its writer may still be at work."""
+
+import codecs
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from engine._errors import InputError
+from engine._sources.contract import Needs
+from engine._sources.description import Files
+from engine._sources.file_parts import FilePart, checksum_of_ends
+from engine._sources.locations import Location
+from engine._sources.text.blocks import BLOCK_BYTES, HEAD_BYTES, MAX_ROW_BYTES, compression_of
+from engine._sources.text.documents import is_document
+from engine._sources.text.file import TextFile
+from engine._sources.text.json_lines import JsonLines
+from engine._sources.text.layouts import TextLayout
+
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class Extent(NamedTuple):
+    header: int
+    """The bytes before the first row, which a later part needs too."""
+    end: int
+    """Where the last whole row ends. If there is no such row, the `start` that was asked for."""
+
+
+class GrowingFile:
+    """Looks only at the bytes that the file was listed with."""
+
+    def __init__(self, location: Location, file: pa.NativeFile, files: Files, needs: Needs) -> None:
+        self._location, self._file, self._files, self._needs = location, file, files, needs
+        self._head = head = self._bytes(0, HEAD_BYTES)
+        is_wide = b"\0" in "\n".encode(files.encoding or "utf-8")
+        is_binary = head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"))
+        is_packed = compression_of(head) is not None or files.records is not None
+        may_be_json = files.format != "csv"
+        self._is_document = is_packed or (may_be_json and is_document(head.removeprefix(codecs.BOM_UTF8)))
+        self.has_lines = not (is_binary or self._is_document or is_wide)
+        """Whether it can be read a part at a time."""
+
+    def _bytes(self, start: int, most: int) -> bytes:
+        return self._file.read_at(max(min(most, self._location.size - start), 0), start)  # type: ignore[call-arg, return-value]
+
+    def is_line_boundary(self, at: int) -> bool:
+        return bool(_LINE_END.search(self._bytes(at - 1, 2)))
+
+    def extent(self, start: int, *, is_finished: bool) -> Extent:
+        """`start` is 0, or the end of an earlier extent of a file that `has_lines`."""
+        size = self._location.size
+        if not self.has_lines or (is_finished and not start):
+            return Extent(0, size if is_finished or self._is_whole() else 0)
+        try:
+            text = self._as_text()
+        except InputError:  # Reading it will report the fault, unless the first line is still to end.
+            return Extent(0, size if _LINE_END.search(self._head) else 0)
+        header = self._header_bytes(text)
+        first = max(start, header)
+        end = size if is_finished else self._end_of_rows(text.layout, first)
+        return Extent(header, end if end > first else start)
+
+    def _as_text(self) -> TextFile:
+        size = self._location.size
+        part = FilePart(0, 0, size, checksum_of_ends(self._file, size))
+        return TextFile(replace(self._location, part=part), self._files, self._needs)
+
+    def _header_bytes(self, text: TextFile) -> int:
+        """The layout counts bytes after decoding, so the lines are counted."""
+        if not text.layout.start:
+            return 0
+        head = self._bytes(0, 2 * text.layout.start + HEAD_BYTES)
+        encoding = self._files.encoding or "utf-8"
+        decoded = head if encoding == "utf-8" else head.decode(encoding, "replace").encode()
+        lines = len(decoded.removeprefix(codecs.BOM_UTF8)[: text.layout.start].splitlines())
+        ends = list(islice(_LINE_END.finditer(head), lines))
+        return ends[-1].end() if len(ends) == lines else self._location.size
+
+    def _end_of_rows(self, layout: TextLayout, end: int) -> int:
+        """A line end within a CSV field's quotes ends no row, so the text is scanned from a known row on."""
+        rest = b""
+        while more := self._bytes(end + len(rest), BLOCK_BYTES):
+            text, at = rest + more, 0
+            while True:
+                at, is_damaged = layout.cut(text, at)
+                line_end = _LINE_END.search(text, at) if is_damaged or len(text) - at > MAX_ROW_BYTES else None
+                if line_end is None:
+                    break
+                at = line_end.end()
+            end, rest = end + at, text[at:]
+        # The closing brace shows that an object is whole. Nothing but a line end shows that of a CSV row.
+        return end + len(rest) if not rest.strip() or (isinstance(layout, JsonLines) and _is_object(rest)) else end
+
+    def _is_whole(self) -> bool:
+        size = self._location.size
+        tail = self._bytes(max(size - 8, 0), 8)
+        if self._head.startswith(b"PAR1"):
+            return tail.endswith(b"PAR1") and 0 < int.from_bytes(tail[:4], "little") <= size - 12
+        if self._head.startswith(b"ARROW1"):
+            return size > 16 and tail.endswith(b"ARROW1")
+        if self._head.startswith(b"\xff\xff\xff\xff"):
+            return tail == _END_OF_STREAM
+        try:
+            text = self._as_text()
+            for _ in text.preview():
+                pass
+        except InputError:
+            return False
+        return self._is_document or self._ends_with("\n}]" if isinstance(text.layout, JsonLines) else "\n")
+
+    def _ends_with(self, characters: str) -> bool:
+        """For UTF-16 and UTF-32, in either byte order."""
+        width = 4 if "32" in str(self._files.encoding) else 2
+        last = self._bytes(max(self._location.size - width, 0), width).strip(b"\0")
+        return len(last) == 1 and last in characters.encode()
+
+
+def _is_object(line: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line.decode("utf-8-sig", "replace")), dict)
+    return False

@@ -19,5 +19,5 @@ def uuid_texts(uuids: Array) -> Array:
     letters = np.full((count, 36), ord("-"), np.uint8)
     letters[:, _DIGIT_PLACES[::2]], letters[:, _DIGIT_PLACES[1::2]] = _HEX_DIGITS[raw >> 4], _HEX_DIGITS[raw & 15]
     offsets = np.arange(count + 1, dtype=np.int64) * 36
-    buffers = [bitmap_of(validity(uuids)), buffer_of(offsets), buffer_of(letters)]
+    buffers: list[pa.Buffer | None] = [bitmap_of(validity(uuids)), buffer_of(offsets), buffer_of(letters)]
     return pa.Array.from_buffers(pa.large_string(), count, buffers)

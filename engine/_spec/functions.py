@@ -290,7 +290,7 @@ def _on_the_clock(function: str, value: Value, name: str) -> Value:
 def _seconds(value: Value, name: str) -> Value:
     """Of a duration, or of a time since 1970."""
     spelling = READING.get().spelling
-    if is_moment(value.type) or spelling.type_of(name).is_time:
+    if is_moment(value.type) or (spelling.type_of(name).is_time and not pa.types.is_duration(value.type)):
         value = _time()(value, name)
     elif not pa.types.is_duration((value := as_durations(value, name)).type):
         raise OperandError(f"this function takes durations and times, not {describe(value)}")

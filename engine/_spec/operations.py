@@ -108,7 +108,7 @@ class Operation:
         if "undecided" in meanings:
             return False
         if self.takes is not Takes.SUM:
-            return all(each.ordered_as_text or not each.is_converted for each in types.values())
+            return "text" in meanings or all(each.ordered_as_text or not each.is_converted for each in types.values())
         lengths = meanings.count("duration") + sum(duration_nanos(literal_text(each)) is not None for each in values)
         times = sum(each.is_time or each.meaning in ("instant", "wall time") for each in types.values())
         are_numbers = all(each.meaning == "number" and not each.ordered_as_text for each in types.values())

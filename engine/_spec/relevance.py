@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +49,7 @@ class Relevance:
             return _outcomes(node, columns, count)
 
         def of_test(node: ast.expr) -> Outcomes:
-            inlined = _Inliner(self.computed).visit(syntax_of(ast.unparse(node)))
+            inlined = cast(ast.expr, _Inliner(self.computed).visit(syntax_of(ast.unparse(node))))
             return outcomes_of(inlined, of_input)
 
         return outcomes_of(syntax_of(condition.source), of_test).true
@@ -64,7 +64,7 @@ class _Inliner(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST:
         if not (isinstance(node, ast.expr) and is_column(node)):
             return self.generic_visit(node)
-        (name,) = expression_of(node).columns or ()
+        name = next(iter(expression_of(node).columns or ()))
         if name not in self._computed:
             return node
         expression = self._computed[name]

@@ -40,25 +40,18 @@ def meaning_of_texts(texts: Array, spelling: Spelling, *, may_be_words: bool) ->
     """Judge values that are not null. Where words will do, a few that look like values, such as 3d, decide nothing."""
     texts = without_null_words(texts)
     least = len(texts) // 2 if may_be_words else 0
-    is_digits = pc.match_substring_regex(texts, _DIGITS)
     counts = (count_times(texts, each) for each in (spelling, replace(spelling, format=None)))
     times = max(*counts, int(are_numbered_dates(texts).sum()))
-    numbers, durations = is_digits.true_count, count_durations(texts.filter(pc.invert(is_digits)))
+    numbers, durations = pc.match_substring_regex(texts, _DIGITS).true_count, count_durations(texts)
     if times > least and times >= numbers:
         return kind_of_times(texts, spelling)
-    nonzero = _count_nonzero(texts.filter(is_digits))
-    if durations and durations >= nonzero and durations + numbers - nonzero > least:
+    if durations > least and durations >= numbers:
         return "duration"
     if spelling.unit and pc.match_substring_regex(texts, _TOO_LONG_FOR_A_FLOAT).true_count > least:
         return "instant"
     if numbers > least:
         return "number"
     return "text"
-
-
-def _count_nonzero(numbers: Array) -> int:
-    """A bare 0 is also a duration, so it speaks for neither kind."""
-    return int(pc.match_substring_regex(numbers, "[1-9]").true_count)
 
 
 def kind_of_times(texts: Array, spelling: Spelling) -> Meaning:

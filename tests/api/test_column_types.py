@@ -111,6 +111,19 @@ def test_quoted_prices(tmp_path):
     assert answer(log, "last(p)") == "10.5"
 
 
+def test_the_last_of_phone_numbers_keeps_its_plus(tmp_path):
+    assert answer(saved(tmp_path, f"ts,v\n{T1},+4930123456\n"), "last(v)") == "+4930123456"
+
+
+@pytest.mark.parametrize("cells", [("9.5", "10.5"), ("9s", "1m30s")])
+def test_a_looked_up_column_has_a_type_too(tmp_path, cells):
+    table = saved(
+        tmp_path, "\n".join(json.dumps({"k": k, "v": v}) for k, v in zip("ab", cells, strict=True)), "t.jsonl"
+    )
+    job = job_of("last(k.v)", key="k", lookup={"k": table}, rank="top(1, by=value)")
+    assert job.run({"ts": [T1, T2], "k": ["a", "b"]}).windows["k"].to_pylist() == ["b"]
+
+
 def test_digits_that_a_schema_calls_text_stay_text_without_arithmetic():
     rows = pa.table({"ts": [T1, T2], "v": ["9", "10"]})
     assert (answer(rows, "max(v)"), answer(rows, "last(v) + first(v)"), answer(rows, "sum(v)")) == ("9", "109", 19)
@@ -251,6 +264,11 @@ def test_a_difference_of_times_in_a_window_with_none():
     rows = {"ts": [T1, T2], "k": ["a", "b"], "end": [START, None]}
     windows = job_of("max(end) - min(end)", key="k").run(rows).windows.sort_by("k")
     assert windows["value"].to_pylist() == [timedelta(0), None]
+
+
+def test_seconds_of_the_time_column_and_clocks_without_seconds():
+    rows = {"ts": ["1970-01-01 00:00:07"], "opened": ["09:30:00"], "closed": ["10:00"]}
+    assert answer(rows, "max(seconds(ts))", where="opened < closed") == 7
 
 
 def test_wall_times_beside_instants_name_the_cure():

@@ -234,10 +234,11 @@ def _as_they_came(column: TextColumn, texts: Array) -> Converted:
 
 
 def _has_codes(column: TextColumn, texts: Array) -> bool:
-    """Whether there are values such as a postal code, whose leading zero a number would lose."""
+    """Whether there are values such as a postal code or a phone number, whose first 0 or + a number would lose."""
     if column.pinned or column.use in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME):
         return False
-    return bool(_count(pc.match_substring_regex(texts.filter(pc.starts_with(texts, "0")), "^0[0-9]+$")))
+    suspects = texts.filter(pc.or_(pc.starts_with(texts, "0"), pc.starts_with(texts, "+")))
+    return bool(_count(pc.match_substring_regex(suspects, r"^(0[0-9]+|\+[0-9]{7,})$")))
 
 
 def _plain_numbers(column: TextColumn, texts: Array) -> Array | None:

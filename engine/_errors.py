@@ -26,12 +26,16 @@ class FloodmarkWarning(UserWarning):
     """The job runs, but its answer may not be the one that was meant."""
 
 
-def warn(message: str, *, again: bool = False) -> None:
+class LateRowsWarning(FloodmarkWarning):
+    """Many rows were late. The command line leaves this warning out, as it gives its own with flags for the cure."""
+
+
+def warn(message: str, *, again: bool = False, category: type[Warning] = FloodmarkWarning) -> None:
     """With `again`, it shows even if the same has shown before."""
     if again:
-        warnings.warn_explicit(message, FloodmarkWarning, __file__, 0)
+        warnings.warn_explicit(message, category, __file__, 0)
     else:
-        warnings.warn(message, FloodmarkWarning, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -11,23 +11,25 @@ import pyarrow as pa
 
 from engine._api.explain import Explanation
 from engine._api.explain_join import explain_join
+from engine._api.pushes import PushReader, is_python_data, pushed_chunks
 from engine._api.stream import as_schema, refuse_looking_ahead
-from engine._errors import InputError, JobError, StateError, state_error, within_memory
+from engine._errors import JobError, StateError, state_error, within_memory
 from engine._join.replay import MEMORY_ADVICE
-from engine._join.results import JoinResult, JoinStats, all_together, warn_of_missed_losses
+from engine._join.results import JoinResult, JoinStats, all_together, warn_of_each_side
 from engine._join.runtime import Arrival
 from engine._join.sides import SideRun, on_side, reading_job, side_needs
 from engine._join.snapshot import JoinState, read_join_snapshot, settled_side, write_join_snapshot
 from engine._join.spilling import join_runtime_for
+from engine._join.widening import widened_and_loaded, widened_side
 from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import UNSET
+from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.driver import drive_one
-from engine._run.intake import FINISH, Advance, Move, advances_of, move_of
-from engine._run.prepare import Prepared, Preparer
+from engine._run.intake import FINISH, Advance, Move, advances_of, check_advances, move_of
+from engine._run.prepare import Prepared
 from engine._run.resources import Resources
-from engine._sources.contract import Chunk
-from engine._sources.opening import as_batches
+from engine._run.unattended import warn_if_loss_is_missed
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, SideName
 from engine._spec.option_values import choice
 from engine._spec.quantities import InstantLike, parse_instant
@@ -51,10 +53,12 @@ class JoinStream:
         self._jobs = [reading_job(join, side) for side in (LEFT, RIGHT)]
         for job in self._jobs:
             refuse_looking_ahead(job)
-        self._needs = [side_needs(join, side) for side in (LEFT, RIGHT)]
+        self._needs = [
+            with_awaited_columns(job, side_needs(join, side), is_growing=True) for side, job in enumerate(self._jobs)
+        ]
         self._lock = threading.RLock()
         self._refusal: str | None = None
-        self._preparers: dict[int, Preparer] = {}
+        self._pushes: dict[int, PushReader] = {}
         self._advances: list[list[Advance]] = [[], []]
         if saved is not None:
             state, _ = read_join_snapshot(join, saved, resources, upgrade=upgrade)
@@ -87,51 +91,59 @@ class JoinStream:
             raise JobError("push needs rows of a side: push(left=batch) or push(right=batch).")
         with self._lock, within_memory(MEMORY_ADVICE):
             self._check_usable()
-            runtime, sides, arrivals = self._runtime, list(self._runtime.sides), list[Arrival]()
+            runtime, sides, taken, has_widened = self._runtime, list(self._runtime.sides), {}, False
             for side, rows in enumerate((left, right)):
                 if rows is not None:
                     with on_side(side):
-                        sides[side], parts = self._take(sides[side], rows)
-                        arrivals += (runtime.ready(sides[side], part) for part in parts)
+                        sides[side], taken[side], is_wider = self._take(sides[side], rows)
+                    has_widened |= is_wider
+            if has_widened:
+                runtime = widened_and_loaded(runtime, sides)
+            arrivals = list[Arrival]()
+            for side, parts in taken.items():
+                with on_side(side):
+                    arrivals += (runtime.ready(sides[side], part) for part in parts)
             if runtime.plan is None:
                 plan = runtime.draft(sides)
                 early = [(side, cargo) for side, some in enumerate(runtime.early) for cargo in some]
                 for side, cargo in [*early, *((each.side, each.cargo) for each in arrivals)]:
                     if cargo is not None and all(each.is_settled for each in sides):
                         plan.admitted(side, cargo)
-            runtime.sides = sides
+            if runtime is not self._runtime:
+                self._runtime.close()
+            self._runtime, runtime.sides = runtime, sides
             for arrival in arrivals:
                 self._advances[arrival.side] = []
             # Types alone may be what the other side's rows have waited for.
             return self._change(arrivals or [Arrival(LEFT, Move("watermark", UNSET))])
 
-    def _take(self, run: SideRun, rows: object) -> tuple[SideRun, list[Prepared]]:
-        """The side may be planned afresh, for as long as it has had no row and the join has no plan."""
+    def _take(self, run: SideRun, rows: object) -> tuple[SideRun, list[Prepared], bool]:
+        """Return the side that takes the rows, the prepared rows, and whether the side's types have had to widen.
+
+        The side may also be planned afresh, for as long as it has had no row and the join has no plan.
+        """
         side, is_unsettled = run.side, run.plan.conventions.unsettled_at == run.intake.rows
         known = run.plan.schema if run.typed and not is_unsettled else None
-        schema, batches = as_batches(rows, replace(self._needs[side], schema=known))
-        batches = [batch for batch in batches if batch.num_rows]
+        schema, chunks = pushed_chunks(rows, replace(self._needs[side], schema=known))
+        batches = [chunk.batch for chunk in chunks]
         if is_unsettled and batches:
             run = settled_side(run, partial(Plan, self._jobs[side], schema, batches[0]))
         shows_types = isinstance(rows, pa.Table | pa.RecordBatch) and schema.names and pa.null() not in schema.types
         if not run.intake.rows and self._runtime.plan is None and (batches or (shows_types and not run.typed)):
             plan = Plan(self._jobs[side], run.plan.schema if run.typed else schema, batches[0] if batches else None)
             run = SideRun.advanced(run.join, side, plan, self._advances[side])
-        if side not in self._preparers or self._preparers[side].plan is not run.plan:
-            self._preparers[side] = Preparer(run.plan)
-        self._preparers[side].courses, rows_ahead = run.courses, 0
-        try:
-            parts = [part for batch in batches for part in self._preparers[side].prepare(Chunk(batch))]
-        except pa.ArrowException as error:
-            raise (
-                error if isinstance(error, MemoryError) else InputError(f"The batch cannot be read: {error}")
-            ) from error
-        for part in parts:
-            run.intake.check(part, rows_ahead)
-            rows_ahead += part.chunk.batch.num_rows
+        before = run
+        while True:
+            if side not in self._pushes or self._pushes[side].plan is not run.plan:
+                self._pushes[side] = PushReader(run.plan)
+            try:
+                parts = self._pushes[side].prepared(chunks, run.intake, run.courses, to_text=is_python_data(rows))
+                break
+            except WiderTypes as wider:
+                run = widened_side(run, widened_plan(run.plan, wider.schema, wider.sample))
         if batches and not run.intake.rows:
             warn_of_surprises(run.plan, batches[0])
-        return run, parts
+        return run, parts, run is not before
 
     def _change(self, arrivals: Sequence[Arrival]) -> JoinResult:
         runtime = self._runtime
@@ -158,6 +170,9 @@ class JoinStream:
             self._check_usable()
             runs = [self._runtime.sides[number] for number in sides]
             for run in runs:
+                with on_side(run.side):
+                    check_advances(run.plan, advances)
+            for run in runs:
                 self._advances[run.side] += () if run.intake.rows or self._runtime.plan else advances
             return self._change([Arrival(run.side, move_of(run.plan, each)) for run in runs for each in advances])
 
@@ -176,7 +191,7 @@ class JoinStream:
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
             self._runtime.close()
             self._runtime.resources.close()
-            warn_of_missed_losses(self._runtime.join, result.stats)
+            warn_of_each_side(self._runtime.join, result.stats, warn_if_loss_is_missed)
             return result
 
     @property

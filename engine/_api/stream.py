@@ -13,23 +13,25 @@ from typing import Any
 import pyarrow as pa
 
 from engine._api.explain import Explanation, explain
-from engine._errors import FloodmarkError, InputError, JobError, StateError, state_error, within_memory
+from engine._api.pushes import PushReader, is_python_data, pushed_chunks
+from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._plan.needs import needs_of
-from engine._plan.plan import Learned, Plan
+from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
+from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.driver import drive_one
-from engine._run.intake import FINISH, Move, advances_of, move_of
+from engine._run.intake import FINISH, Move, advances_of, check_advances, move_of
 from engine._run.log import options_that_look_ahead
-from engine._run.prepare import Prepared, Preparer
+from engine._run.prepare import Prepared
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results
 from engine._run.runtime import Runtime
 from engine._run.spill.runtime import runtime_for
 from engine._run.unattended import warn_if_loss_is_missed
+from engine._run.widening import widened_runtime
 from engine._snapshot.state import Provisional, Snapshot, write_snapshot, write_untyped_snapshot
 from engine._snapshot.upgrade import Probe
 from engine._sources.contract import Chunk
-from engine._sources.opening import as_batches
 from engine._spec.changes import note_upgrade
 from engine._spec.options import Options
 from engine._spec.quantities import InstantLike, parse_instant
@@ -43,7 +45,8 @@ class Stream:
     ) -> None:
         refuse_looking_ahead(job)
         self._job, self._resources = job, resources
-        self._needs, self._memory_advice = needs_of(job), memory_advice(job, resources)
+        self._needs = with_awaited_columns(job, needs_of(job), is_growing=True)
+        self._memory_advice = memory_advice(job, resources)
         self._lock = threading.RLock()
         self._refusal: str | None = None
         # Until the types are known, there is no tick to count in: advances wait, and a stand-in answers.
@@ -51,7 +54,7 @@ class Stream:
         self._runtime: Runtime | None = None
         self._stand_in: Runtime | None = None
         self._provisional: Provisional | None = None
-        self._preparer: Preparer | None = None
+        self._pushes: PushReader | None = None
         if snapshot is not None and snapshot.plan is not None:
             self._runtime, self._provisional = snapshot.restore(resources), snapshot.provisional
         elif schema is not None:
@@ -102,8 +105,9 @@ class Stream:
             needs = runtime.plan.rules.needs
         elif runtime is not None and not is_unsettled and isinstance(batch, list | tuple):
             needs = replace(needs, schema=runtime.plan.schema)
-        schema, batches = as_batches(batch, needs)
-        if not batches or not batches[0].num_rows:
+        schema, chunks = pushed_chunks(batch, needs)
+        batches = [chunk.batch for chunk in chunks]
+        if not batches:
             if runtime is None and schema.names and not any(map(pa.types.is_null, schema.types)):
                 with suppress(InputError):
                     self._runtime, self._provisional = self._begin(Plan(self._job, schema)), "guessed"
@@ -116,15 +120,17 @@ class Stream:
             runtime = self._begin(plan)
         began = perf_counter()
         try:
-            parts = self._prepare_all(runtime, batches)
+            runtime, parts = self._prepare_all(runtime, chunks, is_python_data(batch))
         except InputError:
             if self._provisional != "guessed":
                 raise
             runtime = self._begin(Plan(self._job, schema, batches[0]))
-            parts = self._prepare_all(runtime, batches)
+            runtime, parts = self._prepare_all(runtime, chunks, is_python_data(batch))
         if not runtime.intake.rows:
             warn_of_surprises(runtime.plan, batches[0])
         runtime.reading_seconds += perf_counter() - began
+        if self._runtime is not None and self._runtime is not runtime:
+            self._runtime.close()
         self._runtime, self._provisional = runtime, None
         return runtime, parts
 
@@ -136,28 +142,16 @@ class Stream:
         runtime = self._current()
         return Result(runtime.plan.no_windows, runtime.plan.no_late, runtime.plan.no_rejected, runtime.stats)
 
-    def _prepare_all(self, runtime: Runtime, batches: list[pa.RecordBatch]) -> list[Prepared]:
-        """Check every row before any changes the state."""
-        plan = runtime.plan
-        if self._preparer is None or self._preparer.plan is not plan:
-            self._preparer = Preparer(plan)
-        self._preparer.courses = runtime.courses
-        learned = None if plan.decided else plan.learned.to_json()
-        try:
-            parts = [runtime.ready(part) for batch in batches for part in self._preparer.prepare(Chunk(batch))]
-            rows_ahead = 0
-            for part in parts:
-                if part.verdict is not None:
-                    runtime.intake.check(part, rows_ahead)
-                rows_ahead += part.chunk.batch.num_rows
-            return parts
-        except (FloodmarkError, pa.ArrowException) as error:
-            if learned is not None:
-                plan.timing.readers = Learned.from_json(self._job, learned).readers
-                plan.settle()
-            if isinstance(error, FloodmarkError | MemoryError):
-                raise
-            raise InputError(f"The batch cannot be read: {error}") from error
+    def _prepare_all(self, runtime: Runtime, chunks: list[Chunk], to_text: bool) -> tuple[Runtime, list[Prepared]]:
+        """Check every row before any changes the state. Rows that need wider types get a new runtime."""
+        while True:
+            if self._pushes is None or self._pushes.plan is not runtime.plan:
+                self._pushes = PushReader(runtime.plan)
+            try:
+                parts = self._pushes.prepared(chunks, runtime.intake, runtime.courses, to_text=to_text)
+                return runtime, list(map(runtime.ready, parts))
+            except WiderTypes as wider:
+                runtime = widened_runtime(runtime, widened_plan(runtime.plan, wider.schema, wider.sample))
 
     def _change(self, runtime: Runtime, items: Sequence[Prepared | Move]) -> Result:
         threads = self._resources.threads
@@ -178,6 +172,8 @@ class Stream:
         advances = advances_of(watermark, clock)
         with self._lock:
             self._check_usable()
+            if self._runtime is not None:
+                check_advances(self._runtime.plan, advances)
             if self._runtime is None or self._provisional:
                 self._early_advances += advances
             if self._runtime is None:
@@ -252,7 +248,8 @@ def as_schema(schema: Any) -> pa.Schema:
 
 def restored_stream(job: Options, resources: Resources, saved: object, *, upgrade: bool) -> Stream:
     refuse_looking_ahead(job)
-    return Stream(job, resources, snapshot=Snapshot(job, saved_bytes(saved), upgrade=upgrade))
+    snapshot = Snapshot(job, saved_bytes(saved), upgrade=upgrade)
+    return Stream(snapshot.job, resources, snapshot=snapshot)
 
 
 def saved_bytes(saved: object) -> bytes:

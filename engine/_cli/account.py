@@ -6,9 +6,8 @@ import pyarrow as pa
 
 from engine._api.job import Job
 from engine._cli.terminal import say, warn
+from engine._run.unattended import WORRYING_LATE_SHARE
 from engine._spec.changes import upgrade_note
-
-WORRYING_LATE_SHARE = 0.01
 
 
 def count(number: int, noun: str) -> str:

@@ -19,7 +19,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from engine._errors import FloodmarkError, FloodmarkWarning
+from engine._errors import FloodmarkError, FloodmarkWarning, LateRowsWarning
 from engine._run.progress import observing
 from engine._write.checkpoints import LOGGER
 
@@ -96,6 +96,7 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
         _stand_in_for_closed_streams()
         try:
             with warnings.catch_warnings(action="default", category=FloodmarkWarning):
+                warnings.simplefilter("ignore", LateRowsWarning)
                 warnings.showwarning = lambda message, *_, **__: warn(str(message))
                 command(**values)
             sys.stdout.flush()

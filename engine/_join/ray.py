@@ -25,14 +25,17 @@ from engine._join.shard import JoinShard, Load, Matched, routes_of
 from engine._join.sides import Cargo, SideRun, on_side, reading_job
 from engine._join.snapshot import JoinState
 from engine._join.store import rows_at
+from engine._join.widening import widened_join, widened_side
 from engine._join.windowing import Windowing
 from engine._join.write import JoinCall
 from engine._plan.timing import END
+from engine._plan.widening import WiderTypes
 from engine._ray import rounds
 from engine._ray.blueprint import Blueprint
 from engine._ray.bundles import Bundle, bundles_of
 from engine._ray.pool import Pool, Ref
 from engine._ray.prefix import BundleStart, fold, survey
+from engine._ray.retries import until_types_hold
 from engine._ray.rounds import MOST_OWNERS, look_ahead
 from engine._ray.staging import Allowance, Staging, discard, saved_batches
 from engine._ray.write import cluster_for, files_for_ray
@@ -63,11 +66,27 @@ def write_join_on_ray(
     every_core: bool,
 ) -> JoinStats:
     files = [files_for_ray(reading_job(join, side), source, address) for side, source in enumerate(sources)]
-    with JoinCall(join, files, request, resources) as call:
-        if call.is_done:
-            return call.idle_stats()
-        with cluster_for(call, address, every_core=every_core) as cluster:
-            return carry_out(call, _RayJoinWriter(cluster, call))
+
+    def attempt(widenings: Sequence[WiderTypes]) -> JoinStats:
+        with JoinCall(join, files, request, resources) as call:
+            if call.is_done:
+                return call.idle_stats()
+            _widen_again(call, widenings)
+            with cluster_for(call, address, every_core=every_core) as cluster:
+                return carry_out(call, _RayJoinWriter(cluster, call))
+
+    return until_types_hold(attempt)
+
+
+def _widen_again(call: JoinCall, widenings: Sequence[WiderTypes]) -> None:
+    """Bring the call's state to the types that earlier attempts have asked for."""
+    if not widenings:
+        return
+    sides = []
+    for run, each in zip(call.state.runtime.sides, call.inputs, strict=True):
+        plan = each.log.widen_again(wider for wider in widenings if wider.side == run.side)
+        sides.append(run if plan is run.plan or not run.typed else widened_side(run, plan))
+    call.state = JoinState(*widened_join(call.state.runtime, sides, call.state.held))
 
 
 @dataclass(frozen=True)
@@ -249,7 +268,8 @@ class _RayJoinWriter:
         sides = []
         for run, each in zip(runtime.sides, call.inputs, strict=True):
             assert isinstance(each.log.source, FileSource)
-            sides.append(_Surveyed(pool, run, partial(bundles_of, pool, each.log.source, each.rows_to_skip, rows)))
+            with on_side(run.side):
+                sides.append(_Surveyed(pool, run, partial(bundles_of, pool, each.log.source, each.rows_to_skip, rows)))
         whole = sum(each.log.source.size or 0 for each in call.inputs)
         while True:
             size += self._round(sides)

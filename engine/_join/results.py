@@ -1,6 +1,6 @@
 """What a join gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,8 @@ import pyarrow as pa
 from engine._arrow.rows import join_tables
 from engine._run.display import table_html
 from engine._run.results import Stats, as_pandas, as_polars
-from engine._run.unattended import warn_if_loss_is_missed
 from engine._spec.joins import SIDES, JoinOptions
+from engine._spec.watermarks import Strategy
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -117,6 +117,7 @@ def all_together(results: Sequence[JoinResult]) -> JoinResult:
     return JoinResult(last._name, rows, left, right, last.stats)
 
 
-def warn_of_missed_losses(join: JoinOptions, stats: JoinStats) -> None:
+def warn_of_each_side(join: JoinOptions, stats: JoinStats, warn: Callable[[Strategy, Stats, str], None]) -> None:
+    """Apply a job's check of its late rows to both sides."""
     for name in SIDES:
-        warn_if_loss_is_missed(getattr(join, name).watermark, getattr(stats, name), f"{name} rows")
+        warn(getattr(join, name).watermark, getattr(stats, name), f"{name} rows")

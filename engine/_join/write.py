@@ -9,13 +9,14 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from engine._join.replay import JoinReplay, begun_side
-from engine._join.results import JoinStats, tables_of, warn_of_missed_losses
-from engine._join.runtime import JoinWork
+from engine._join.results import JoinStats, tables_of, warn_of_each_side
+from engine._join.runtime import JoinRuntime, JoinWork
 from engine._join.sides import on_side, reading_job, side_needs
 from engine._join.snapshot import JoinState, read_join_snapshot, write_join_snapshot
 from engine._join.spilling import join_runtime_for
 from engine._run.program import Phase
 from engine._run.resources import Resources
+from engine._run.unattended import warn_of_late_rows
 from engine._snapshot.pages import Pages, PageWriter
 from engine._sources.skipping import for_checkpoints
 from engine._spec.joins import SIDES, JoinOptions, describe_join
@@ -65,7 +66,7 @@ class JoinCall(Call[JoinState, JoinStats]):
         write_join_snapshot(file, state, pages)
 
     def judge(self, stats: JoinStats) -> None:
-        warn_of_missed_losses(self._join, stats)
+        warn_of_each_side(self._join, stats, warn_of_late_rows)
 
     def saved_stats(self) -> JoinStats:
         assert self.folder.last is not None
@@ -76,20 +77,26 @@ class JoinCall(Call[JoinState, JoinStats]):
 
 class LocalJoinWriter:
     def __init__(self, call: JoinCall) -> None:
-        self._call, self._runtime, self._files = call, call.state.runtime, ResultWriter(call.folder.staging)
+        self._call, self._files = call, ResultWriter(call.folder.staging)
+        self._replay = JoinReplay([each.log for each in call.inputs], call.state.runtime)
         self._runtime.load(call.state.held)
         call.state = call.state._replace(held=[[], []])
+
+    @property
+    def _runtime(self) -> JoinRuntime:
+        return self._replay.runtime
 
     @property
     def stats(self) -> JoinStats:
         return self._runtime.stats
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        call, runtime = self._call, self._runtime
+        call, replay = self._call, self._replay
 
         def pause(work: JoinWork) -> bool:
             if work.scanned.prepared is None:
                 return False
+            runtime = self._runtime
             call.take(call.inputs[work.side], work.scanned.prepared, runtime.sides[work.side].time.watermark)
             return is_due(sum(side.intake.rows for side in runtime.sides))
 
@@ -98,7 +105,6 @@ class LocalJoinWriter:
                 read.pieces() if read.cursor is None else for_checkpoints(read.pieces(), call.request.checkpoint_every)
             )
 
-        replay = JoinReplay([each.log for each in call.inputs], runtime)
         with closing(
             replay.read([partial(pieces_of, each) for each in call.inputs], pause, finish=call.request.finish)
         ) as turns:
@@ -106,6 +112,7 @@ class LocalJoinWriter:
                 with call.folder.writing():
                     self._files.add(tables_of(result))
                 yield phase
+        call.state = call.state._replace(runtime=self._runtime)
 
     def take_staged(self) -> Staged:
         return self._files.take()

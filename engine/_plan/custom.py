@@ -34,7 +34,7 @@ def plan_custom(
     custom = _Custom(aggregate, [values for _, values in columns], unit)
     size = custom.packed.byte_width
     lane = LanePlan(f"states({name})", tuple(column for column, _ in columns), ReadAs.CELLS, custom.lift)
-    store = Store("list", partial(Collection, size), items=Values(custom.packed), compact=custom.compact)
+    store = Store("list", partial(Collection, size), {}, Values(custom.packed), custom.compact, custom.row_type)
     return Measure(custom.type, custom.finish, *lanes.place(lane, store))
 
 
@@ -62,15 +62,15 @@ class _Custom:
                     f"{self._name}.lift must return a tuple of NumPy arrays of numbers, booleans or times, each of "
                     "one or two dimensions. For one array, return (array,)."
                 )
-            self._row = np.dtype([(f"part{n}", part.dtype, part.shape[1:]) for n, part in enumerate(states)])
-            self.packed = pa.binary(self._row.itemsize)
+            self.row_type = np.dtype([(f"part{n}", part.dtype, part.shape[1:]) for n, part in enumerate(states)])
+            self.packed = pa.binary(self.row_type.itemsize)
             combined = self._combine(self._pack(states, 1, "lift"), np.zeros(1, np.intp))
             self.type = self._lower(combined, None).type
 
     def _pack(self, states: States, count: int, method: str) -> NDArray[Any]:
-        rows = np.empty(count, self._row)
+        rows = np.empty(count, self.row_type)
         try:
-            for name, part in zip(self._row.names or (), states, strict=True):
+            for name, part in zip(self.row_type.names or (), states, strict=True):
                 if np.shape(part) != rows[name].shape:
                     raise ValueError(f"an array has the shape {np.shape(part)}, and not {rows[name].shape}")
                 np.copyto(rows[name], part, casting="safe")
@@ -82,7 +82,7 @@ class _Custom:
         return rows
 
     def _unpack(self, rows: NDArray[Any]) -> States:
-        return tuple(np.ascontiguousarray(rows[name]) for name in self._row.names or ())
+        return tuple(np.ascontiguousarray(rows[name]) for name in self.row_type.names or ())
 
     def _combine(self, rows: NDArray[Any], starts: NDArray[np.intp]) -> NDArray[Any]:
         if not len(starts):
@@ -104,7 +104,7 @@ class _Custom:
     def lift(self, *columns_and_ticks: Array) -> Array:
         *columns, ticks = map(plain, columns_and_ticks)
         valid = np.logical_and.reduce([validity(each) for each in columns])
-        rows = np.zeros(len(ticks), self._row)
+        rows = np.zeros(len(ticks), self.row_type)
         if valid.any():
             times = numbers_of(ticks, np.int64)[valid]
             columns = columns if valid.all() else [each.filter(valid) for each in columns]
@@ -118,7 +118,7 @@ class _Custom:
         has_values = present.counts > 0
         if not has_values.any():
             return nulls_of(len(has_values), self.type)
-        rows = self._combine(np.frombuffer(taken[2][2], self._row), offsets_of(taken[0])[:-1][has_values])
+        rows = self._combine(np.frombuffer(taken[2][2], self.row_type), offsets_of(taken[0])[:-1][has_values])
         return self._lower(rows, self.type).take(pa.array(np.cumsum(has_values) - 1, mask=~has_values))
 
     def compact(self, state: Any) -> Array:
@@ -128,7 +128,7 @@ class _Custom:
         lengths = np.diff(offsets)
         order = np.lexsort((times, np.repeat(np.arange(len(lengths)), lengths)))
         starts = offsets[:-1][lengths > 0].astype(np.intp)
-        rows = self._combine(np.frombuffer(packed.buffers()[1], self._row, len(packed))[order], starts)
+        rows = self._combine(np.frombuffer(packed.buffers()[1], self.row_type, len(packed))[order], starts)
         items = pa.StructArray.from_arrays(
             [self._packed_array(rows), int64_array(times[order[starts]])], ["value", "word"]
         )

@@ -29,6 +29,8 @@ class Store:
     items: Values | None = None
     compact: Callable[[Array], Array] | None = None
     """Turns states into smaller ones that mean the same."""
+    row_type: np.dtype[Any] | None = None
+    """For a user's aggregate, the NumPy record of which each item holds the bytes."""
 
     @property
     def state_type(self) -> pa.DataType:

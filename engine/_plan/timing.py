@@ -17,7 +17,7 @@ from engine._kernels.windows.grids import CumulativeGrid, Grid, ListedGrid, Loca
 from engine._plan.calendar import CalendarEdges, CumulativeEdges, Edges
 from engine._spec.options import Options, stages_after
 from engine._spec.quantities import INT64_MAX, NANOS, Duration, Instant
-from engine._spec.watermarks import Punctuated, Strategy
+from engine._spec.watermarks import BehindClock, Punctuated, Strategy
 from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, is_local, length_of
 from engine._times import TimeReader, zone_info
 from engine._times.ticks import DIGITS, Ticks
@@ -28,6 +28,10 @@ UNSET, END = -INT64_MAX - 1, INT64_MAX
 
 _EPOCH = datetime(1970, 1, 1)
 _WINDOWS_AT_ONCE = 1024
+
+
+class ZonesDiffer(InputError):
+    """A row's fate would depend on the unknown zone of some times."""
 
 
 def time_columns(job: Options) -> dict[str, str]:
@@ -125,9 +129,41 @@ class Timing:
             edges: Any = CumulativeEdges if isinstance(job.window, Cumulative) else CalendarEdges
             self.calendar = edges(job.window, job.window.tz or self.zone, self.unit)
         self.lowest, self.highest = self._times_that_fit()
+        self._check_zones()
         start, end = job.valid_range or (None, None)
         self.valid_from = UNSET if start is None else self.instant(start, round_up=True)
         self.valid_until = END if end is None else self.instant(end, round_up=True)
+
+    def _lacks_zone(self, role: str) -> bool:
+        is_wall_time = self.readers[role].has_instants is False and self._job.time_zone is None
+        return is_wall_time and not self.readers["time"].assumes_utc
+
+    def _check_zones(self) -> None:
+        """Refuse to decide a row's fate by comparing times that have no zone with instants."""
+        job, readers = self._job, self.readers
+        comparisons = {
+            "behind_clock": (isinstance(job.watermark, BehindClock), "arrival"),
+            "max_future": (job.max_future is not None, "arrival"),
+            "on_invalid='arrival'": (job.on_invalid == "arrival", "arrival"),
+            "punctuated": (isinstance(job.watermark, Punctuated), "mark"),
+        }
+        for option, (is_set, other) in comparisons.items():
+            for wall, zoned in (("time", other), (other, "time")):
+                if is_set and self._lacks_zone(wall) and readers[zoned].has_instants:
+                    raise self._zones_differ(option, wall, f"those in {readers[zoned].name!r}, which have one")
+        for instant in filter(None, job.valid_range or ()):
+            self.check_comparable("time", instant, "valid_range")
+
+    def check_comparable(self, role: str, instant: Instant, option: str) -> None:
+        """Refuse an instant with an offset from UTC, if the column of this role has no zone."""
+        if instant.zoned and self._lacks_zone(role):
+            raise self._zones_differ(option, role, f"{instant}, which has an offset from UTC")
+
+    def _zones_differ(self, option: str, role: str, other: str) -> "ZonesDiffer":
+        return ZonesDiffer(
+            f"{option} compares the times in {self.readers[role].name!r}, which have no zone, with {other}. "
+            "Set time_zone (--time-zone) to the zone in which they were written, such as 'UTC'."
+        )
 
     def span(self, duration: Duration | None, absent: int = 0) -> int:
         """Only after an upgrade can one of `_durations` fall between two ticks."""

@@ -7,9 +7,9 @@ from itertools import groupby
 
 from engine._plan.plan import Plan
 from engine._ray.pool import Pool, Ref
-from engine._run.log import prepared_batches
 from engine._run.outlook import Stops, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
+from engine._run.reading import prepared_batches
 from engine._sources.contract import BYTES_PER_ROW, Begun, Piece
 from engine._sources.files.source import FileSource
 from engine._sources.skipping import skipping

@@ -1,25 +1,29 @@
 """Carries out a call of `Job.write` on a pool of machines."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from engine._errors import JobError
+from engine._plan.widening import WiderTypes
 from engine._ray.bundles import bundles_of
 from engine._ray.cluster import connected, import_ray
 from engine._ray.pool import Pool
+from engine._ray.retries import until_types_hold
 from engine._ray.rounds import Rounds
 from engine._ray.staging import Staging
-from engine._run.log import prepared_batches
 from engine._run.prepare import Preparer
 from engine._run.program import Phase
 from engine._run.progress import report
+from engine._run.reading import prepared_batches
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._run.runtime import State
+from engine._run.time_by_key import time_of
+from engine._run.widening import widened_run_state
 from engine._sources.description import Files
 from engine._sources.files.source import FileSource
 from engine._sources.opening import named_files, require_end
@@ -35,11 +39,15 @@ def write_on_ray(
 ) -> Stats:
     """Without `every_core`, `resources.threads` is the number of the cluster's cores to use."""
     files = files_for_ray(job, source, address)
-    with JobCall(job, files, request, resources) as call:
-        if call.is_done:
-            return call.idle_stats()
-        with cluster_for(call, address, every_core=every_core) as cluster:
-            return carry_out(call, RayWriter(cluster, call))
+
+    def attempt(widenings: Sequence[WiderTypes]) -> Stats:
+        with JobCall(job, files, request, resources) as call:
+            if call.is_done:
+                return call.idle_stats()
+            with cluster_for(call, address, every_core=every_core) as cluster:
+                return carry_out(call, RayWriter(cluster, call, widenings))
+
+    return until_types_hold(attempt)
 
 
 def files_for_ray(job: Options, source: object, address: object) -> Files:
@@ -84,13 +92,19 @@ def _not_files() -> JobError:
 class RayWriter:
     """The `Writer` of a call that runs on a pool. It can pause between rounds."""
 
-    def __init__(self, pool: Pool, call: JobCall) -> None:
+    def __init__(self, pool: Pool, call: JobCall, widenings: Sequence[WiderTypes] = ()) -> None:
+        """`widenings` are those that earlier attempts at this call have asked for."""
+        opened_with = call.input.log.plan
+        plan = call.input.log.widen_again(widenings)
         self._pool, self._call, self._staged = pool, call, defaultdict[str, list[Path]](list)
         limits = call.resources, call.request.checkpoint_every
-        self._rounds = Rounds(pool, call.input.log.plan, Staging(call.folder.staging), *limits)
+        self._rounds = Rounds(pool, plan, Staging(call.folder.staging), *limits)
         if (snapshot := call.snapshot) is not None:
+            state = State(snapshot.time().dump(), snapshot.counts, snapshot.dumps())
+            if plan is not opened_with:
+                state = widened_run_state(opened_with, plan, state)
             with call.folder.writing():
-                self._rounds.load(snapshot.time(), snapshot.counts, snapshot.dumps())
+                self._rounds.load(time_of(plan).load(state.time), state.counts, state.stages)
 
     @property
     def stats(self) -> Stats:

@@ -38,6 +38,13 @@ def advances_of(watermark: InstantLike | None, clock: InstantLike | None) -> lis
     return advances
 
 
+def check_advances(plan: Plan, advances: list[Advance]) -> None:
+    """Refuse to move time that has no zone to an instant that has one."""
+    for what, instant in advances:
+        role = "arrival" if what == "clock" and plan.job.arrival else "time"
+        plan.timing.check_comparable(role, instant, f"advance({what}=...)")
+
+
 def move_of(plan: Plan, advance: Advance) -> Move:
     return Move(advance[0], min(plan.timing.instant(advance[1]), END - 1))
 

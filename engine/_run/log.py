@@ -14,16 +14,18 @@ from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.surprises import warn_of_surprises
 from engine._plan.timing import time_columns
+from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.aligned import Aligned
 from engine._run.by_arrival import ByArrival
 from engine._run.driver import prefetched
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
 from engine._run.program import Part
+from engine._run.reading import FittedSource, prepared_batches, type_check_for
 from engine._run.repeats import Courses
 from engine._run.resources import Resources
 from engine._run.time import follows_topic
-from engine._sources.contract import OFFSET, PARTITION, Begun, Piece
+from engine._sources.contract import OFFSET, PARTITION, Begun, Piece, Source
 from engine._sources.kafka.description import Kafka
 from engine._sources.opening import open_source
 from engine._spec.options import Options
@@ -62,18 +64,6 @@ def needs_outlook(job: Options) -> bool:
     return isinstance(job.watermark, Hindsight) or job.known_partitions == "scan"
 
 
-def prepared_batches(
-    pieces: Iterable[Piece], preparer: Preparer, part: int = 0, fraction: float | None = None
-) -> Iterator[Prepared]:
-    plan = preparer.plan
-    for piece in pieces:
-        # Even rows that `where` drops can show whether text times have offsets.
-        for chunk in piece.without(plan.unused, sifted=plan.decided).chunks():
-            for prepared in preparer.prepare(chunk) if chunk.batch.num_rows or chunk.news else ():
-                prepared.part, prepared.fraction = part, fraction
-                yield prepared
-
-
 def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
     """If not, how they are read may depend on the log's first rows."""
     return all(
@@ -83,12 +73,19 @@ def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
     )
 
 
+def open_log(job: Options, source: object, resources: Resources) -> Source:
+    """Open the source for the columns of this job, unless it is open already."""
+    if isinstance(source, Source):
+        return source
+    return open_source(source, with_awaited_columns(job, needs_of(job, resources.threads), is_growing=False))
+
+
 class Log:
     def __init__(
         self, job: Options, source: object, resources: Resources, plan: Plan | None = None, planner: Planner = Plan
     ) -> None:
         """A `plan` is that of a run that goes on. Otherwise the first rows are read to make one."""
-        self.source, self._resources = open_source(source, needs_of(job, resources.threads)), resources
+        self.source, self._resources = open_log(job, source, resources), resources
         for name in options_that_look_ahead(job):
             if name == "align" and not (self.source.files and self.source.rereadable):
                 raise JobError("align reads files side by side, and this source is not files. Remove align.")
@@ -107,10 +104,37 @@ class Log:
         self.courses: Courses | None = None
         """Those of the rows before the ones that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
-        if job.align is not None:
-            self.reordered = Aligned(self.plan, self.source)
-        elif job.order == "arrival":
-            self.reordered = ByArrival(self.plan, self.source, resources)
+        self._reorder()
+
+    def _reorder(self) -> None:
+        plan = self.plan
+        try:
+            if plan.job.align is not None:
+                self.reordered = Aligned(plan, FittedSource(self.source, plan))
+            elif plan.job.order == "arrival":
+                self.reordered = ByArrival(plan, FittedSource(self.source, plan), self._resources)
+        except WiderTypes as wider:
+            self.widen(wider)
+
+    def widen(self, wider: WiderTypes) -> Plan:
+        """Plan for the types that later rows need, and read in those from now on."""
+        source = self.source
+        self.plan = widened_plan(self.plan, wider.schema, wider.sample, declared_text=source.declared_text)
+        source.widen(self.plan.schema)
+        self._begun = None if source.rereadable and not source.waits else self._begun
+        self._reorder()
+        return self.plan
+
+    def widen_again(self, widenings: Iterable[WiderTypes]) -> Plan:
+        """Repeat the widenings of an earlier reading, but for those that a checkpoint has kept since."""
+        for earlier in widenings:
+            while True:
+                try:
+                    type_check_for(self.plan).fitted(earlier.sample)
+                    break
+                except WiderTypes as wider:
+                    self.widen(wider)
+        return self.plan
 
     def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
         """Gives all the pieces, empty ones too: every reading must give the same."""
@@ -178,5 +202,8 @@ class Log:
 
     def look_ahead(self, pieces: Iterable[Piece]) -> Outlook:
         plan = self.plan.for_time_alone()
-        with self.prefetched(plan, pieces) as batches:
-            return Outlook.of(plan, batches, None if self._resources.spill is None else self._resources.spill_limit)
+        try:
+            with self.prefetched(plan, pieces) as batches:
+                return Outlook.of(plan, batches, None if self._resources.spill is None else self._resources.spill_limit)
+        except WiderTypes as wider:
+            raise WiderTypes(wider.schema, wider.sample) from None  # The run has taken none of these pieces.

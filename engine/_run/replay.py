@@ -7,17 +7,20 @@ from time import perf_counter
 from typing import TypeAlias
 
 from engine._errors import changing_state, within_memory
+from engine._plan.widening import WiderTypes
 from engine._run.driver import caught_up, drive, drive_one
 from engine._run.intake import FINISH, Move, Scanned
 from engine._run.log import Log, needs_outlook
 from engine._run.prepare import Prepared
 from engine._run.program import Part, Phase
 from engine._run.progress import report
+from engine._run.reading import Remaining
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result
 from engine._run.runtime import Runtime
 from engine._run.spill.runtime import runtime_for
-from engine._run.unattended import warn_if_loss_is_missed, warn_if_nothing_fires
+from engine._run.unattended import warn_if_nothing_fires, warn_of_late_rows
+from engine._run.widening import widened_runtime
 from engine._sources.contract import Piece
 from engine._sources.opening import is_followed
 from engine._spec.options import Options
@@ -35,15 +38,17 @@ def replay(job: Options, source: object, resources: Resources) -> Iterator[Resul
 
 
 def _results(run: "Replay") -> Iterator[Result]:
-    with closing(run.runtime.resources), closing(run.runtime), within_memory(run.memory_advice):
+    with closing(run.runtime.resources), closing(run), within_memory(run.memory_advice):
         for turns in (run.read(), run.finish()):
             with closing(turns):
                 yield from (result for _, result, _ in turns)
-    warn_if_loss_is_missed(run.log.plan.job.watermark, run.runtime.stats)
+    warn_of_late_rows(run.log.plan.job.watermark, run.runtime.stats)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Replay:
+    """A log and the runtime that takes it. Where the log's types widen, another runtime takes over."""
+
     log: Log
     runtime: Runtime
 
@@ -55,7 +60,22 @@ class Replay:
         self, pieces: Callable[[], Iterator[Piece]] | None = None, pause: Callable[[Scanned], bool] | None = None
     ) -> Turns:
         """Every row of the log, or of `pieces`, which is called once for each pass."""
-        log, runtime, pieces = self.log, self.runtime, pieces or self.log.pieces
+        remaining = Remaining(self.log.source, pieces or self.log.pieces)
+        while True:
+            rows_before = self.runtime.intake.rows
+            try:
+                yield from self.read_in_planned_types(remaining.pieces, pause)
+                return
+            except WiderTypes as wider:
+                remaining.resume_at(wider, self.runtime.intake.rows - rows_before)
+                with closing(self.runtime) as narrower:
+                    self.runtime = widened_runtime(narrower, self.log.widen(wider))
+
+    def read_in_planned_types(
+        self, pieces: Callable[[], Iterator[Piece]], pause: Callable[[Scanned], bool] | None = None
+    ) -> Turns:
+        """Yield the results of the pieces. Raises `WiderTypes` after those of the last rows that fit the plan."""
+        log, runtime = self.log, self.runtime
         runtime.time.declare(log.known_partitions)
         log.courses, outlook = runtime.courses, None
         if needs_outlook(log.plan.job):
@@ -74,6 +94,9 @@ class Replay:
             self.runtime.reading_seconds += spent
             yield prepared
             began = perf_counter()
+
+    def close(self) -> None:
+        self.runtime.close()
 
     def finish(self) -> Turns:
         """Fire all that is left."""

@@ -3,15 +3,15 @@
 import numpy as np
 
 from engine._arrow.arrays import numbers_of
-from engine._errors import warn
-from engine._plan.plan import Plan
-from engine._plan.timing import END, UNSET
+from engine._errors import LateRowsWarning, warn
+from engine._plan.timing import END, UNSET, Timing
 from engine._run.prepare import Prepared
 from engine._run.results import Stats
 from engine._spec.changes import upgrade_note
 from engine._spec.options import Options
 from engine._spec.watermarks import Adaptive, Never, Strategy
 
+WORRYING_LATE_SHARE = 0.01
 _LOSS_TOLERANCE, _FEW_ROWS = 1.25, 10
 _RECENT_ROWS, _LEAST_ROWS = 1000, 10
 _LEAP_IN_SPREADS, _LEAST_LEAP_NANOS = 10, 86_400 * 10**9
@@ -38,13 +38,28 @@ def warn_if_loss_is_missed(strategy: Strategy, stats: Stats, rows: str = "rows")
         )
 
 
+def warn_of_late_rows(strategy: Strategy, stats: Stats, rows: str = "rows") -> None:
+    """Warn at the end of a whole log, or of a call of `write`, if many of its rows were late."""
+    warn_if_loss_is_missed(strategy, stats, rows)
+    if (own := stats.this_call or stats).late_share > WORRYING_LATE_SHARE:
+        warn(
+            f"{own.late:,} of {own.rows - own.filtered:,} {rows} ({own.late_share:.2%}) came too late to count, and "
+            "are in the table of late rows. Wait longer with the options watermark or allowed_lateness (floodmark.tune "
+            "compares delays), or let floodmark.doctor find the cause.",
+            again=True,
+            category=LateRowsWarning,
+        )
+
+
 class LeapWatch:
     """Tells once if the watermark passes nine in ten of the latest rows by a day, and by ten times their spread."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._timing, self._recent, self._has_warned = plan.timing, np.empty(0, np.int64), False
+    def __init__(self) -> None:
+        self._tick, self._recent, self._has_warned = 0, np.empty(0, np.int64), False
 
-    def see(self, prepared: Prepared, watermark: int) -> str | None:
+    def see(self, timing: Timing, prepared: Prepared, watermark: int) -> str | None:
+        if timing.tick != self._tick:
+            self._tick, self._recent = timing.tick, self._recent[:0]
         times = numbers_of(prepared.times.events, np.int64)[-_RECENT_ROWS:]
         if self._has_warned or not len(times):
             return None
@@ -53,9 +68,9 @@ class LeapWatch:
             return None
         ordered = np.sort(self._recent)
         low, high = int(ordered[len(ordered) // 10]), int(ordered[-1 - len(ordered) // 10])
-        if watermark - high > max(_LEAP_IN_SPREADS * (high - low), _LEAST_LEAP_NANOS // self._timing.tick):
+        if watermark - high > max(_LEAP_IN_SPREADS * (high - low), _LEAST_LEAP_NANOS // timing.tick):
             self._has_warned = True
-            shown = [self._timing.datetime(each) or "a time past the year 9999" for each in (watermark, high)]
+            shown = [timing.datetime(each) or "a time past the year 9999" for each in (watermark, high)]
             return (
                 f"The watermark has leapt to {shown[0]}, far past the rest of the log, which is at {shown[1]}. Rows "
                 "before it will be late."

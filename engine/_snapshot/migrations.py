@@ -22,7 +22,11 @@ def _from_1(header: Any, sections: list[Section]) -> Contents:
 
 
 def _from_2(header: Any, sections: list[Section]) -> Contents:
-    return header, sections
+    """Times with no zone counted as UTC beside times that had one."""
+    if not sections:
+        return header, sections
+    times = {role: reader | {"assumes_utc": True} for role, reader in header["times"].items()}
+    return header | {"times": times}, sections
 
 
 _MIGRATIONS = {1: _from_1, 2: _from_2}

@@ -50,7 +50,7 @@ from engine._snapshot.upgrade import (
     upgraded_schema,
     upgraded_time,
 )
-from engine._spec.changes import new_aggregates
+from engine._spec.changes import as_it_began, new_aggregates
 from engine._spec.combinations import merged_names
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Instant
@@ -152,6 +152,7 @@ class Snapshot:
             self._header, sections = up_to_date(*unpack(data))
             saved_job = typed(self._header["job"], dict, "the job")
             self._changed = check_same_job(describe(job), saved_job, "snapshot", upgrade=upgrade)
+            self.job = job = as_it_began(job, saved_job)
             self._sections = sections_with(pages, self._header, sections)
             self.provisional: Provisional | None = self._header.get("provisional")
             if self.provisional or not sections:

@@ -14,9 +14,9 @@ from engine._arrow.columns import search_fields
 from engine._arrow.rows import join_batches, row_bytes
 from engine._errors import InputError
 from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit
-from engine._sources.python_data import from_python, is_python_table
+from engine._sources.python_data import chunk_of, from_python, is_of_bad_cells, is_python_table
 from engine._sources.relations import RelationReader, is_relation
-from engine._sources.schemas import conform, likely_columns, merge_schemas, needed_positions, refuse_new_columns
+from engine._sources.schemas import conform, likely_columns, merge_schemas, needed_positions, widened_schema
 
 _SMALL_BATCH = BATCH_ROWS // 32
 _SAMPLE_ROWS = 256
@@ -34,7 +34,7 @@ class BatchPiece(Piece):
         return {**self.__dict__, "batch": join_batches([self.batch])}
 
     def chunks(self) -> Iterator[Chunk]:
-        yield Chunk(self.batch, self.file)
+        yield chunk_of(self.batch, self.file)
 
 
 def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -120,12 +120,19 @@ def _is_empty_frame(data: Any, needs: Needs) -> bool:
     return not {name.partition(".")[0] for name in needs.given(data.columns.__contains__).required} <= set(data.columns)
 
 
+def _positions_to_read(schema: pa.Schema, needs: Needs) -> tuple[list[int], list[int]]:
+    """Return the positions of the needed columns, and those of the bad cells that came with them."""
+    bad_cells = [position for position, name in enumerate(schema.names) if is_of_bad_cells(name)]
+    return [position for position in needed_positions(schema, needs) if position not in bad_cells], bad_cells
+
+
 class TableSource(Source):
     rereadable = True
 
     def __init__(self, table: pa.Table, needs: Needs) -> None:
-        self.table = table.select(needed_positions(table.schema, needs))
-        self.schema, self.size = self.table.schema, table.num_rows
+        columns, bad_cells = _positions_to_read(table.schema, needs)
+        self.table = table.select(columns + bad_cells)
+        self.schema, self.size = table.select(columns).schema, table.num_rows
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         return (BatchPiece(batch, batch.num_rows) for batch in resized(self.table.to_batches()))
@@ -146,7 +153,7 @@ class BatchSource(Source):
     def __init__(self, schema: pa.Schema | None, batches: Iterator[pa.RecordBatch], needs: Needs) -> None:
         self._batches: Iterator[pa.RecordBatch] | None = batches
         self._needs, self._whole = replace(needs, schema=schema).given(bool) if schema else needs, schema
-        self._columns = [] if schema is None else needed_positions(schema, needs)
+        self._columns, self._bad_cells = ([], []) if schema is None else _positions_to_read(schema, needs)
         self.schema = None if schema is None else pa.schema([schema.field(index) for index in self._columns])
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
@@ -157,13 +164,15 @@ class BatchSource(Source):
 
     def _select(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.schema == self._whole:
-            return batch.select(self._columns)
-        batch = batch.select(needed_positions(batch.schema, self._needs))
-        if self._needs.everything:
-            refuse_new_columns(batch.schema, self.schema or ())
+            return batch.select(self._columns + self._bad_cells)
         assert self.schema is not None
-        merge_schemas([("the first batch", self.schema), ("a later batch", batch.schema)])
-        return conform(batch, merge_schemas([("the first batch", self.schema)]), {}, "a later batch")
+        columns, bad_cells = _positions_to_read(batch.schema, self._needs)
+        rows = batch.select(columns)
+        schema = widened_schema(self.schema, rows.schema, "a later batch", to_text=self.guesses_types)
+        rows = conform(rows, merge_schemas([("a later batch", schema)]), {}, "a later batch")
+        for position in bad_cells:
+            rows = rows.append_column(batch.field(position), batch.column(position))
+        return rows
 
 
 def open_stream(source: Any, needs: Needs) -> Source:
@@ -210,8 +219,8 @@ def open_lazy_frame(frame: Any, needs: Needs) -> Source:
 
 def open_iterable(items: Iterable[object], needs: Needs) -> Source:
     """Batches or tables of any library. The first that has rows sets the types."""
-    tables = (as_table(item, needs) for item in items)
-    first = None
+    rest, first = iter(items), None
+    tables = (as_table(item, replace(needs, is_growing=True)) for item in rest)
     for table in tables:
         has = partial(search_fields, table.schema)
         if table.num_rows or all(map(has, needs.given(has).required)):
@@ -220,5 +229,11 @@ def open_iterable(items: Iterable[object], needs: Needs) -> Source:
             break
     if first is None:
         return BatchSource(None, iter(()), needs)
-    batches = (batch for table in itertools.chain([first], tables) for batch in table.to_batches() if batch.num_rows)
-    return BatchSource(first.schema, batches, needs)
+
+    def batches(first: pa.Table) -> Iterator[pa.RecordBatch]:
+        # A later row may lack a key that an earlier one had, so each list of rows is read with the schema so far.
+        later = (as_table(item, needs if is_arrow(item) else replace(needs, schema=source.schema)) for item in rest)
+        return (batch for table in itertools.chain([first], later) for batch in table.to_batches() if batch.num_rows)
+
+    source = BatchSource(first.schema, batches(first), needs)
+    return source

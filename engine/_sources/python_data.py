@@ -3,13 +3,20 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
+from numbers import Number
 from operator import methodcaller
 from typing import Any
 
 import pyarrow as pa
 
-from engine._sources.contract import BATCH_ROWS, Needs
-from engine._sources.schemas import likely_columns
+from engine._arrow.bad_cells import BadCells
+from engine._arrow.types import is_number
+from engine._sources.contract import BATCH_ROWS, Chunk, Needs
+from engine._sources.schemas import awaited_columns, likely_columns
+from engine._times.spelling import NULL_WORDS
+from engine._times.text import NUMBER
+
+_BAD_CELLS = "\0bad cells of "
 
 
 def is_python_table(data: object) -> bool:
@@ -30,27 +37,89 @@ def with_rows_gathered(items: Iterable[object]) -> Iterator[object]:
 
 
 def from_python(data: Any, needs: Needs | None) -> pa.Table:
-    """A row may lack a key, as a JSON object may. Columns that the job does not read need not be of one type."""
+    """Convert rows or columns. A row may lack a key, as a JSON object may, and only the needed columns are read.
+
+    A column of numbers that has bad cells is followed, at the table's end, by a column of them: see `chunk_of`.
+    """
     if isinstance(data, Mapping):
         names = list(data) if needs is None or not any(map(len, data.values())) else likely_columns(list(data), needs)
-        return pa.table({name: _column(data[name]) for name in names})
+        return _table({name: data[name] for name in names}, needs)
     if not all(map(isinstance, data, itertools.repeat(Mapping))):
         raise TypeError("not all of its items are dicts")
     names = list(dict.fromkeys(itertools.chain.from_iterable(data)))
     if needs is not None and data:
-        names = likely_columns(list(dict.fromkeys([*names, *(needs.schema.names if needs.schema else ())])), needs)
-    return pa.table({name: _column(list(map(methodcaller("get", name), data))) for name in names})
+        names = list(dict.fromkeys([*names, *(needs.schema.names if needs.schema else ())]))
+        if needs.is_growing:
+            roots = set(map(str, names))
+
+            def has(name: str) -> bool:
+                return name in roots or name.partition(".")[0] in roots
+
+            names += awaited_columns(needs.given(has), has, roots)
+        names = likely_columns(names, needs)
+    return _table({name: list(map(methodcaller("get", name), data)) for name in names}, needs)
+
+
+def is_of_bad_cells(name: str) -> bool:
+    """Tell whether `from_python` added the column of this name for the bad cells of another."""
+    return name.startswith(_BAD_CELLS)
+
+
+def chunk_of(batch: pa.RecordBatch, file: str | None = None) -> Chunk:
+    """Make a chunk of a batch, with any columns of bad cells that `from_python` added as its `bad_cells`."""
+    if not batch.num_columns or not is_of_bad_cells(batch.field(batch.num_columns - 1).name):
+        return Chunk(batch, file)
+    names = list(filter(is_of_bad_cells, batch.schema.names))
+    bad_cells = [BadCells(name.removeprefix(_BAD_CELLS), batch[name], "which is not a number.") for name in names]
+    return Chunk(batch.drop_columns(names), file, bad_cells=bad_cells)
+
+
+def _table(columns: Mapping[str, Any], needs: Needs | None) -> pa.Table:
+    arrays, bad_cells = {}, {}
+    for name, values in columns.items():
+        arrays[name] = _column(values)
+        if arrays[name] is not None and not (needs and _is_text_among_numbers(name, arrays[name], needs)):
+            continue
+        if needs is not None and name in needs.numbers | needs.ranked | needs.times:
+            numbers, bad_cells[_BAD_CELLS + name] = zip(*map(_number_or_word, values), strict=True)
+            arrays[name] = pa.array(numbers)
+        else:
+            arrays[name] = pa.array([None if value is None or value != value else str(value) for value in values])
+    return pa.table(arrays | {name: pa.array(words, pa.string()) for name, words in bad_cells.items()})
+
+
+def _is_text_among_numbers(name: str, array: Any, needs: Needs) -> bool:
+    """Tell whether these rows have only text in a column that has held numbers so far."""
+    if needs.schema is None or not isinstance(array, pa.StringArray) or name not in needs.schema.names:
+        return False
+    return is_number(needs.schema.field(name).type)
+
+
+def _number_or_word(value: Any) -> tuple[Any, str | None]:
+    """Return the number in a cell, or else the text of a cell that is bad."""
+    if value is None or (isinstance(value, Number) and not isinstance(value, bool)):
+        return value, None
+    text = str(value).strip()
+    if NUMBER.fullmatch(text) and "," not in text:
+        return int(text) if text.lstrip("+-").isdigit() else float(text), None
+    return None, None if text in NULL_WORDS else text
 
 
 def _column(values: Any) -> Any:
+    """Convert one column. Return None for one that mixes text with numbers, which no Arrow type holds."""
     if not isinstance(values, list | tuple):
         return values
     kinds = set(map(type, values)) - {type(None)}
     if kinds and all(issubclass(kind, date) for kind in kinds) and _mixes_times(values, kinds):
         # Arrow would give them all the kind of the first. As text, they meet the job's rules for such a mixture.
         return [value.isoformat() if value is not None and value == value else None for value in values]
-    # Among other values, pandas writes NaN or NaT for null.
-    return pa.array(values, from_pandas=not all(issubclass(kind, int | float) for kind in kinds))
+    try:
+        # Among other values, pandas writes NaN or NaT for null.
+        return pa.array(values, from_pandas=not all(issubclass(kind, int | float) for kind in kinds))
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        if str in kinds and all(issubclass(kind, str | Number) for kind in kinds):
+            return None
+        raise
 
 
 def _mixes_times(values: Iterable[Any], kinds: set[type]) -> bool:

@@ -14,7 +14,6 @@ from engine._arrow.layouts import laid_out, plain_type
 from engine._arrow.rows import plain
 from engine._arrow.types import (
     Array,
-    Field,
     Scalar,
     as_decimal,
     decimal_type,
@@ -177,40 +176,6 @@ def awaited_columns(needs: Needs, has: Callable[[str], object], names: Iterable[
     for name in awaited:
         warn(f"No row has the column {name!r} so far, so it is null until one does. Check its name.")
     return awaited
-
-
-def hold_to(settled: pa.Schema, schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """`settled`, if it can take the named files' values. Where a cast would notice a loss, `conform` is the judge."""
-    checked_kinds = (
-        is_text,
-        is_bytes,
-        pa.types.is_integer,
-        pa.types.is_timestamp,
-        pa.types.is_decimal,
-        pa.types.is_struct,
-    )
-    types = dict(zip(settled.names, settled.types, strict=True))
-    for file, schema in schemas:
-        for field in merge_schemas([(file, schema)]):
-            known = types.get(field.name, field.type)
-            wider = widen(known, field.type)
-            if wider is None or not (wider == known or any(kind(known) and kind(wider) for kind in checked_kinds)):
-                raise InputError(
-                    f"The column {field.name!r} is {field.type} in {file}, but the checkpoint began with {known}. "
-                    "Rewrite the file, or start afresh with a type that holds both, given in column_types."
-                )
-    return settled
-
-
-def refuse_new_columns(later: Iterable[Field], first: Iterable[Field]) -> None:
-    """For batches whose every column is kept: one that the first batch lacked would be dropped."""
-    known = set(column_names(first))
-    for name in column_names(later):
-        if name not in known:
-            raise InputError(
-                f"The column {name!r} was not in the first batch, so late and rejected rows cannot keep it. "
-                "Give every batch the same columns, or name those to keep."
-            )
 
 
 def likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:

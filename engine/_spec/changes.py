@@ -14,7 +14,7 @@ from engine._errors import JobError
 from engine._spec.aggregates import Aggregate, BuiltIn, arguments_of, condition_of
 from engine._spec.expressions import parse_expression
 from engine._spec.formulas import Formula, parse_aggregate
-from engine._spec.options import Options, describe
+from engine._spec.options import Options, describe, first_defaults
 from engine._spec.windows import parse_window
 
 UPGRADABLE = (
@@ -72,9 +72,21 @@ def _option_meaning(option: str, value: Any) -> object:
 
 
 def with_defaults(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, str]:
-    """An option that was added since the state was saved had its default."""
-    defaults = describe(Options(time="time", window="tumbling(1s)"))
+    """Complete a saved description with the options that have been added since."""
+    defaults = describe(first_defaults())
     return {name: defaults.get(name.rpartition(".")[2], "None") for name in now} | dict(saved)
+
+
+def _keeps_earliest(now: str | None, before: str) -> bool:
+    """State that began with ambiguous="earliest", which was once the default, goes on so until a job says otherwise."""
+    return (value_of(now), value_of(before)) == (None, "earliest")
+
+
+def as_it_began(job: Options, saved: Mapping[str, str]) -> Options:
+    """Return the job with the defaults under which the state of this description began."""
+    now = describe(job)
+    keeps_earliest = _keeps_earliest(now["ambiguous"], with_defaults(now, saved)["ambiguous"])
+    return job.replace(ambiguous="earliest") if keeps_earliest else job
 
 
 def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, Change]:
@@ -82,6 +94,8 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
     before, changes = with_defaults(now, saved), {}
     for name in (name for name, text in before.items() if text != now.get(name)):
         side, dot, option = name.rpartition(".")
+        if option == "ambiguous" and _keeps_earliest(now.get(name), before[name]):
+            continue
         if name in now and _option_meaning(option, value_of(before[name])) == _option_meaning(
             option, value_of(now[name])
         ):

@@ -59,7 +59,7 @@ class SideOptions(TypedDict, total=False):
     time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
-    ambiguous: Ambiguous
+    ambiguous: Ambiguous | None
 
 
 SIDE_OPTION_NAMES = tuple(SideOptions.__annotations__)

@@ -56,7 +56,7 @@ class Changes(TypedDict, total=False):
     time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
-    ambiguous: Ambiguous
+    ambiguous: Ambiguous | None
     keep: str | Sequence[str] | bool | None
     lookup: Mapping[str, object] | None
     dedupe: str | Sequence[str] | None

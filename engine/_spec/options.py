@@ -101,7 +101,7 @@ class Options:
     time_unit: TimeUnit | None
     time_format: str | None
     time_zone: str | None
-    ambiguous: Ambiguous
+    ambiguous: Ambiguous | None
     keep: tuple[str, ...] | Literal[True]
     lookup: Mapping[str, Lookup]
     dedupe: tuple[str, ...]
@@ -140,7 +140,7 @@ class Options:
         time_unit: TimeUnit | None = None,
         time_format: str | None = None,
         time_zone: str | None = None,
-        ambiguous: Ambiguous = "earliest",
+        ambiguous: Ambiguous | None = None,
         keep: str | Sequence[str] | bool | None = None,
         lookup: Mapping[str, object] | None = None,
         dedupe: str | Sequence[str] | None = None,
@@ -182,7 +182,7 @@ class Options:
             time_unit=None if time_unit is None else choice(time_unit, "time_unit", get_args(TimeUnit)),
             time_format=parse_time_format(time_format),
             time_zone=parse_time_zone(time_zone),
-            ambiguous=choice(ambiguous, "ambiguous", get_args(Ambiguous)),
+            ambiguous=None if ambiguous is None else choice(ambiguous, "ambiguous", get_args(Ambiguous)),
             keep=True if keep is True else tuple(dict.fromkeys(name_list(None if keep is False else keep, "keep"))),
             lookup=named({} if lookup is None else lookup, "lookup", parse_lookup, "{'shop': 'shops.csv'}"),
             dedupe=tuple(dict.fromkeys(name_list(dedupe, "dedupe"))),
@@ -215,17 +215,17 @@ class Options:
             raise JobError(f"In {os.fspath(path)}: {error}") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An option that was added since the job was pickled has its default."""
-        defaults = Options(time="time", window="tumbling(1s)")
+        """An option that was added since the job was pickled has the value that stands for how it worked then."""
+        defaults = first_defaults()
         set_attributes(self, **vars(defaults) | state | {"_texts": describe(defaults) | state["_texts"]})
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Options):
             return NotImplemented
-        return describe(self) == describe(other) and _undescribed(self) == _undescribed(other)
+        return _compared(self) == _compared(other) and _undescribed(self) == _undescribed(other)
 
     def __hash__(self) -> int:
-        return hash(tuple(describe(self).values()))
+        return hash(tuple(_compared(self).values()))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in given_options(self).items())})"
@@ -241,6 +241,17 @@ def _values(options: Options) -> dict[str, Any]:
 def describe(options: Options) -> dict[str, str]:
     """Every option's text, which is the same in every process. Snapshots store it, so its form must not change."""
     return dict(vars(options)["_texts"])
+
+
+def first_defaults() -> Options:
+    """Return a job whose every option means what a release did before that option was added."""
+    return Options(time="time", window="tumbling(1s)", ambiguous="earliest")
+
+
+def _compared(options: Options) -> dict[str, str]:
+    """Return the texts that tell jobs apart. With no `time_zone`, the earliest pass and the default are the same."""
+    texts = describe(options)
+    return texts | {"ambiguous": "None"} if options.time_zone is None and options.ambiguous == "earliest" else texts
 
 
 def given_options(options: Options) -> dict[str, str]:
@@ -279,7 +290,7 @@ def option_text(value: object) -> str:
         return f"Lookup(..., on={value.on!r})"
     if isinstance(value, Options):
         given = given_options(value).items()
-        return "{" + ", ".join(f"{name!r}: {text}" for name, text in given if name != "time") + "}"
+        return "{" + ", ".join(f"{name!r}: {text}" for name, text in given if name in STAGE_OPTION_NAMES) + "}"
     if isinstance(value, Window | Strategy | Aggregate | Ranking | Duration | Instant):
         return repr(str(value))
     if isinstance(value, Mapping):

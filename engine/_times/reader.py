@@ -1,5 +1,6 @@
 """Reads one column of times, whatever its type."""
 
+import copy
 import math
 from dataclasses import replace
 from datetime import timedelta
@@ -47,6 +48,9 @@ class TimeReader:
     """The column's natural unit."""
     zone: str | None
     """The zone that results are shown in, or None for wall-clock times of no known zone."""
+
+    assumes_utc = False
+    """Whether times with no zone count as UTC beside those that have one, as in state from before format 3."""
 
     def __init__(self, name: str, type: pa.DataType, sample: Array | None, spelling: Spelling) -> None:
         self._configure(name, spelling)
@@ -212,18 +216,15 @@ class TimeReader:
     def why_unreadable(self, value: object) -> str:
         """The cause and the cure for a value that is not null, yet was read as null."""
         too_large = "It lies outside the range of a timestamp."
-        skipped = f"Clocks in {self._time_zone} skipped that time. Check time_zone."
-        if self._spelling.ambiguous == "invalid":
-            skipped = f"Clocks in {self._time_zone} skipped or repeated that time. Check time_zone and ambiguous."
         if isinstance(value, int | float | Decimal) and self._time_unit is not None:
             return f"{too_large} Check time_unit." if math.isfinite(value) else "It is not a finite number."
         if not isinstance(value, str | int):
-            return too_large if self._local_zone is None else skipped
+            return too_large if self._local_zone is None else self._why_no_instant(pa.array([value]))
         text = str(value)
         array = pa.array([text.encode(errors="replace").decode()])
         kind = parse_text(array, self._spelling, self.unit)[1][0]
         if kind == ZONELESS and self._local_zone is not None:
-            return skipped
+            return self._why_no_instant(array)
         if kind != UNREADABLE and kind != self._kind and self._local_zone is None:
             this, others = ("no", "one") if kind == ZONELESS else ("an", "none")
             return (
@@ -242,6 +243,17 @@ class TimeReader:
             return f"{too_large} Check time_unit."
         return spelling_advice(text)
 
+    def _why_no_instant(self, local: Array) -> str:
+        """Give the cause and the cure for a local time that clocks showed twice or never."""
+        lenient = copy.copy(self)
+        lenient._spelling = replace(self._spelling, ambiguous="earliest")
+        if lenient.read(local, "ns" if self.unit == "ns" else "us").null_count:
+            return f"Clocks in {self._time_zone} skipped that time. Check time_zone."
+        return (
+            f"Clocks in {self._time_zone} showed that time twice, as they were set back. Say which is meant with "
+            "ambiguous (--ambiguous): 'infer' tells by the order of the rows, and 'earliest' or 'latest' takes one."
+        )
+
     @property
     def has_instants(self) -> bool | None:
         """Whether the column's own times have a zone. None until one has been read."""
@@ -254,7 +266,8 @@ class TimeReader:
 
     def to_json(self) -> dict[str, Any]:
         """What it has learned from the column."""
-        return {"unit": self.unit, "zone": self.zone, "instants": self.has_instants}
+        learned = {"unit": self.unit, "zone": self.zone, "instants": self.has_instants}
+        return learned | {"assumes_utc": True} if self.assumes_utc else learned
 
     @classmethod
     def from_json(cls, name: str, saved: dict[str, Any], spelling: Spelling) -> Self:
@@ -262,6 +275,6 @@ class TimeReader:
         reader._configure(name, spelling)
         if saved["unit"] not in DIGITS:
             raise ValueError("a unit of time is unknown")
-        reader.unit, reader.zone = saved["unit"], saved["zone"]
+        reader.unit, reader.zone, reader.assumes_utc = saved["unit"], saved["zone"], "assumes_utc" in saved
         reader._kind = {None: UNREADABLE, True: INSTANT, False: ZONELESS}[saved["instants"]]
         return reader

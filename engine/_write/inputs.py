@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from engine._errors import InputError
 from engine._plan.plan import Plan
+from engine._plan.widening import with_awaited_columns
 from engine._run.log import Log, options_that_look_ahead
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
@@ -41,7 +42,8 @@ class Input:
         if self._emptiness and not (bookmark and bookmark.saved and bookmark.saved.get("follows")):
             raise InputError(str(self._emptiness))
         plan = None if snapshot is None else snapshot.plan
-        needs, source = replace(self._needs, schema=None if plan is None else plan.schema), self.files or self._source
+        needs = with_awaited_columns(self._job, self._needs, is_growing=growing)
+        needs, source = replace(needs, schema=None if plan is None else plan.schema), self.files or self._source
         if bookmark is not None:
             fixed = bool(options_that_look_ahead(self._job))
             self.cursor = resume(source, self.locations, needs, bookmark, fixed=fixed, growing=growing)
@@ -52,7 +54,7 @@ class Input:
         if growing or self.follows:
             warn_if_nothing_fires(self._job)
         if growing or self.follows or snapshot is not None:
-            self._leaps = LeapWatch(self.log.plan)
+            self._leaps = LeapWatch()
         self.first_watermark = None if snapshot is None or plan is None else snapshot.watermark
         self._taken = taken = 0 if snapshot is None or plan is None else snapshot.counts.rows
         self.rows_to_skip = taken if self.cursor is None or self.log.reordered else self.cursor.rows_to_skip(taken)
@@ -72,7 +74,7 @@ class Input:
         """Of rows that have been taken. See `LeapWatch.see`."""
         if self.cursor is not None:
             self.cursor.take(prepared.chunk)
-        return None if self._leaps is None else self._leaps.see(prepared, watermark)
+        return None if self._leaps is None else self._leaps.see(self.log.plan.timing, prepared, watermark)
 
     def probe(self) -> Plan | None:
         """See `Probe`."""

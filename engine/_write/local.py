@@ -17,21 +17,21 @@ from engine._write.tables import ResultWriter, Staged
 class LocalWriter:
     def __init__(self, call: JobCall) -> None:
         snapshot, resources = call.snapshot, call.resources
-        self._runtime = runtime_for(call.input.log.plan, resources) if snapshot is None else snapshot.restore(resources)
-        self._runtime.intake.file_start = call.input.file_start
+        runtime = runtime_for(call.input.log.plan, resources) if snapshot is None else snapshot.restore(resources)
+        runtime.intake.file_start = call.input.file_start
+        self._replay = Replay(call.input.log, runtime)
         self._call, self._files = call, ResultWriter(call.folder.staging)
 
     @property
     def stats(self) -> Stats:
-        return self._runtime.stats
+        return self._replay.runtime.stats
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        call, read = self._call, self._call.input
-        replay = Replay(read.log, self._runtime)
+        call, read, replay = self._call, self._call.input, self._replay
 
         def pause(work: Scanned) -> bool:
             assert work.prepared is not None
-            call.take(read, work.prepared, self._runtime.time.watermark)
+            call.take(read, work.prepared, self._replay.runtime.time.watermark)
             return is_due(work.stop_row)
 
         if read.cursor is None:
@@ -53,8 +53,8 @@ class LocalWriter:
         return self._files.take()
 
     def dump(self) -> State:
-        return self._runtime.dump()
+        return self._replay.runtime.dump()
 
     def close(self) -> None:
         self._files.abandon()
-        self._runtime.close()
+        self._replay.runtime.close()

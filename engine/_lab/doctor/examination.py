@@ -25,8 +25,9 @@ from engine._plan.timing import END, UNSET
 from engine._run.checks import Times
 from engine._run.deadlines import deadlines
 from engine._run.intake import Move, Scanned
-from engine._run.log import Log
+from engine._run.log import Log, open_log
 from engine._run.prepare import Prepared
+from engine._run.reading import in_widest_types
 from engine._run.replay import Replay
 from engine._run.resources import Resources
 from engine._run.results import Result
@@ -78,14 +79,20 @@ def examine(
             else plan
         )
 
-    log = Log(windows_alone(job).replace(keep=None, **changes), source, resources, planner=planner)
-    examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
-    try:
-        deque(Replay(log, examination).read(lambda: _small_at_first(log.pieces())), maxlen=0)
-    except BaseException:
-        examination.close()
-        raise
-    return examination
+    examined = windows_alone(job).replace(keep=None, **changes)
+    opened = open_log(examined, source, resources)
+
+    def attempt() -> "Examination":
+        log = Log(examined, opened, resources, planner=planner)
+        examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
+        try:
+            deque(Replay(log, examination).read_in_planned_types(lambda: _small_at_first(log.pieces())), maxlen=0)
+        except BaseException:
+            examination.close()
+            raise
+        return examination
+
+    return in_widest_types(opened, attempt)
 
 
 def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:

@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from time import thread_time
 from typing import Any
@@ -100,8 +102,12 @@ def rereadable(source: object, needs: Needs) -> Iterator[Source]:
         yield open_source(pa.table({name: nulls_of(0) for name in needs.columns}), needs)
     else:
         with tempfile.TemporaryDirectory(prefix="floodmark-") as folder:
-            path, schema = Path(folder) / "input.arrow", opened.schema
-            with pa.ipc.new_stream(str(path), schema) as writer:
-                for chunk in (chunk for piece in opened.pieces() for chunk in piece.chunks()):
-                    writer.write_batch(chunk.batch.cast(schema))
-            yield open_source(path, needs)
+            paths: list[Path] = []
+            batches = (chunk.batch for piece in opened.pieces() for chunk in piece.chunks())
+            # Later rows may have wider types, and a file has one schema.
+            for schema, run in groupby(batches, attrgetter("schema")):
+                paths.append(Path(folder) / f"{len(paths)}.arrow")
+                with pa.ipc.new_stream(str(paths[-1]), schema) as writer:
+                    for batch in run:
+                        writer.write_batch(batch)
+            yield open_source(paths or pa.Table.from_batches([], opened.schema), needs)

@@ -25,6 +25,7 @@ from engine._lab.tune.tuning import Tuning
 from engine._plan.needs import needs_of
 from engine._plan.timing import END, UNSET
 from engine._run.log import Log, fitted_to
+from engine._run.reading import in_widest_types
 from engine._run.resources import Resources
 from engine._sources.opening import require_end
 from engine._spec.options import Options, could_go_by_key, windows_alone
@@ -75,7 +76,7 @@ def tune(
     needs = needs_of(job.replace(watermark=None, keep=None), threads)
     needs = dataclasses.replace(needs, columns=(*dict.fromkeys(needs.columns + marks),), times=needs.times | {*marks})
     with rereadable(source, needs) as log, changing_state():
-        return _Lab(job, log, demands, threads).tuning(given)
+        return in_widest_types(log, lambda: _Lab(job, log, demands, threads).tuning(given))
 
 
 def _mark_columns(job: Options, strategy: Strategy) -> list[str]:

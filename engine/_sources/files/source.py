@@ -4,8 +4,9 @@ import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import pyarrow as pa
 
@@ -23,8 +24,11 @@ from engine._sources.files.statistics import Span, bounds_of, constant_span, has
 from engine._sources.files.table_files import with_tables_opened
 from engine._sources.listing import list_files
 from engine._sources.locations import Location, reading
-from engine._sources.schemas import conform, hold_to, merge_schemas, needed_paths
+from engine._sources.schemas import awaited_columns, conform, merge_schemas, needed_paths, widened_schema
 from engine._spec.sieve import Sieve
+
+if TYPE_CHECKING:
+    from engine._sources.text.file import TextFile
 
 _EXTENSIONS = {
     "parquet": ("parquet", "pq", "parq"),
@@ -71,16 +75,40 @@ class FileSource(Source):
         self.files = [location.mark for location in locations if location.filesystem is not None]
         self.size = sum(location.size for location in locations) if self.rereadable else None
 
-        self.guesses_types = not all(isinstance(file, ParquetFile | IpcFile | MergedFile | _EmptyTable) for file in self._files)
+        self.guesses_types = any(map(_is_text_file, self._files))
         given = dict(files.column_types)
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
         needs = needs.given(lambda name: any(_has(file, name) for file in self._files))
         self._hive = hive_types(locations, needs)
         schemas = [(file.location.name, _retyped(self._schema_of(file, needs), given)) for file in self._files]
-        self.schema = merge_schemas(schemas) if needs.schema is None else hold_to(needs.schema, schemas)
+        self.schema = self._schema_of_all(schemas, needs.schema)
+        self._await_columns(needs, is_growing=needs.is_growing or files.follow)
         self._check_columns(needs, given)
         if needs.sieve is not None:
             self._sift(needs.sieve)
+
+    def _schema_of_all(self, schemas: Sequence[tuple[str, pa.Schema]], earlier: pa.Schema | None) -> pa.Schema:
+        if earlier is None:
+            return merge_schemas(schemas)
+        for file, (name, schema) in zip(self._files, schemas, strict=True):
+            in_path = pa.schema([field for field in schema if field.name in self._hive])
+            earlier = widened_schema(earlier, in_path, name, to_text=True)
+            own = pa.schema([field for field in schema if field.name not in self._hive])
+            earlier = widened_schema(earlier, own, name, to_text=_is_text_file(file))
+        return earlier
+
+    def _await_columns(self, needs: Needs, *, is_growing: bool) -> None:
+        is_json_pipe = not self.rereadable and any(each.may_gain_columns for each in filter(_is_text_file, self._files))
+        if is_growing or is_json_pipe:
+            names = [name for file in self._files for name in _names_of(file)]
+            awaited = awaited_columns(needs, partial(search_fields, self.schema), names)
+            if awaited:
+                self.widen(pa.schema([*self.schema, *((name, pa.null()) for name in awaited)]))
+
+    def widen(self, schema: pa.Schema) -> None:
+        self.schema = widened_schema(schema, self.schema, "the files at hand", to_text=True)
+        for file in filter(_is_text_file, self._files):
+            file.widen(self.schema)
 
     def only(self, names: Iterable[str]) -> "FileSource":
         """Some of the files, with the columns and types of them all. It is picklable."""
@@ -164,7 +192,11 @@ class FileSource(Source):
         for file in chosen:
             constants = self._constants(file)
             for piece in file.pieces():
-                yield _Conformed(piece, self.schema, constants)
+                yield _Conformed(piece, self.schema, constants, _is_text_file(file))
+
+
+def _is_text_file(file: OpenFile) -> TypeGuard["TextFile"]:
+    return not isinstance(file, ParquetFile | IpcFile | _EmptyTable)
 
 
 def _has(file: OpenFile, name: str) -> bool:
@@ -229,10 +261,10 @@ def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
 
 
 class _Conformed(Piece):
-    """A piece of one file, with the columns and types of the whole log."""
+    """A piece of one file, with the columns and types of the whole log, or with wider types if it `may_widen`."""
 
-    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, Scalar]) -> None:
-        self._piece, self._schema, self._constants = piece, schema, constants
+    def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, Scalar], may_widen: bool) -> None:
+        self._piece, self._schema, self._constants, self._may_widen = piece, schema, constants, may_widen
         self.stand_for(piece)
 
     def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
@@ -242,7 +274,7 @@ class _Conformed(Piece):
         if not columns:
             return self
         schema = pa.schema([field for field in self._schema if field.name not in columns])
-        return _Conformed(self._piece.without(columns), schema, self._constants)
+        return _Conformed(self._piece.without(columns), schema, self._constants, self._may_widen)
 
     def drop_head(self, rows: int) -> int:
         dropped = self._piece.drop_head(rows)
@@ -254,6 +286,9 @@ class _Conformed(Piece):
         for chunk in self._piece.chunks():
             schema = chunk.batch.schema
             if conforming is None or not schema.equals(conforming):
-                chunk = replace(chunk, batch=conform(chunk.batch, self._schema, self._constants, str(self.file)))
+                wanted, file = self._schema, str(self.file)
+                if self._may_widen:
+                    wanted = widened_schema(wanted, schema, file, to_text=True)
+                chunk = replace(chunk, batch=conform(chunk.batch, wanted, self._constants, file))
                 conforming = schema if chunk.batch.schema.equals(schema) else None
             yield chunk

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import buffer_of, is_true, python_texts, validity
+from engine._arrow.arrays import buffer_of
 from engine._arrow.columns import column_names
 from engine._arrow.rows import empty_batch, join_batches, plain, take_rows
 from engine._arrow.types import Array, logical_type
@@ -21,14 +21,11 @@ from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets
 from engine._sources.memory import as_table
 from engine._sources.schemas import conform, merge_schemas, needed_positions
 from engine._sources.text.blocks import Block
-from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.json_lines import JsonLines
-from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns, widened_columns
 from engine._sources.text.uses import new_column
 
 _HEAD_MESSAGES = 1024
-_SPELLINGS: dict[pa.DataType, str] = {pa.int64(): "^(0|-?[1-9][0-9]{0,18})$", pa.bool_(): "^(?i:true|false)$"}
-_WIDER_CURE = "Give a type that holds both in column_types (--column-type); with a checkpoint, start afresh."
 
 
 class Decoder(ABC):
@@ -39,6 +36,9 @@ class Decoder(ABC):
     @abstractmethod
     def rows(self, values: Array) -> Chunk:
         """`values` has no nulls."""
+
+    def widen(self, schema: pa.Schema) -> None:  # noqa: B027
+        """Read later messages in these types, if the messages do not declare their own."""
 
 
 def decoder_for(kafka: Kafka, needs: Needs, sample: Array, *, seen_all: bool) -> Decoder:
@@ -82,31 +82,18 @@ class _Json(Decoder):
                 name, layout.names, self._name.capitalize(), "If it comes later, list it in column_types."
             )
         self._columns, self._places, self.schema = columns, places, schema_of(columns, places)
+        self._options, self._needs = options, needs
+
+    def widen(self, schema: pa.Schema) -> None:
+        needs = replace(self._needs, schema=schema)
+        self._columns, self._places = widened_columns(self._columns, self._places, self._options, needs, True)
 
     def rows(self, values: Array) -> Chunk:
-        misfits: dict[int, str] = {}
-        parsed = ParsedBlock.parse(self._name, self._layout, block := _lines(values), self._columns)
-        while (wider := parsed.misfit(self._columns)) and (found := self._misfits(block, self._columns[wider.name])):
-            misfits |= found
-            is_misfit = pa.array(np.isin(np.arange(len(values)), list(misfits)))
-            block = _lines(pc.if_else(is_misfit, pa.scalar(b"{}", values.type), values))
-            parsed = ParsedBlock.parse(self._name, self._layout, block, self._columns)
-        piece = TextPiece(self._layout, block, self._columns, self._places, parsed)
+        piece = TextPiece(self._layout, _lines(values), self._columns, self._places, None)
         piece.file = self._name
         (chunk,) = piece.chunks()
         broken = {row: reason.replace("The line", "The message", 1) for row, reason in chunk.broken.items()}
-        return replace(chunk, file=None, broken=dict(sorted((broken | misfits).items())))
-
-    def _misfits(self, block: Block, column: TextColumn) -> dict[int, str]:
-        """A file can be mended, but a message that needs a wider type would stop its topic for good."""
-        as_text = {column.name: TextColumn(column.name, ColumnUse.CARRIED, pa.string())}
-        texts: Any = ParsedBlock.parse(self._name, self._layout, block, as_text).values[column.name]
-        fits = pc.match_substring_regex(texts, _SPELLINGS.get(column.type, ""))
-        rows = np.flatnonzero(validity(texts) & ~is_true(fits))
-        return {
-            row: f"The column {column.name!r} began as {column.type}, and here holds {text[:80]!r}. {_WIDER_CURE}"
-            for row, text in zip(rows.tolist(), python_texts(texts.take(rows)), strict=True)
-        }
+        return replace(chunk, file=None, broken=broken)
 
 
 class _ByFunction(Decoder):

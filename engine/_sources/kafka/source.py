@@ -32,7 +32,7 @@ from engine._sources.kafka.description import Kafka
 from engine._sources.kafka.merging import joined
 from engine._sources.kafka.reading import TopicReading
 from engine._sources.kafka.spans import OffsetSpan, span_of
-from engine._sources.schemas import conform
+from engine._sources.schemas import conform, widened_schema
 
 _TYPES: list[pa.DataType] = [pa.int32(), pa.int64(), pa.timestamp("ms", "UTC"), pa.binary()]
 ADDED = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY), _TYPES, strict=True))
@@ -137,6 +137,13 @@ class KafkaSource(Source):
         self._decoder = decoder = self._decoder or decoder_for(self._kafka, self._needs, sample, seen_all=seen_all)
         return decoder
 
+    def widen(self, schema: pa.Schema) -> None:
+        self.schema = schema
+        own = pa.schema([each for each in schema if each.name not in ADDED.names])
+        self._needs = replace(self._needs, schema=own)
+        if self._decoder is not None:
+            self._decoder.widen(own)
+
     @property
     def lag(self) -> Mapping[int, int]:
         return {} if self._reading is None else self._reading.lag
@@ -167,5 +174,9 @@ class KafkaSource(Source):
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
         columns |= {name: batch[name] for name in ADDED.names}
         columns[TIMESTAMP] = pa.array(times, ADDED.field(TIMESTAMP).type, mask=times < 0)
-        rows = conform(pa.record_batch(columns), self.schema, {}, f"the topic {self._kafka.topic!r}")
+        schema, name = self.schema, f"the topic {self._kafka.topic!r}"
+        if self.guesses_types and len(values):
+            decoded = pa.schema([each for each in chunk.batch.schema if each.name not in ADDED.names])
+            schema = widened_schema(schema, decoded, name, to_text=True)
+        rows = conform(pa.record_batch(columns), schema, {}, name)
         yield replace(chunk, batch=rows, news=messages.news)

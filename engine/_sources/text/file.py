@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -20,7 +22,7 @@ from engine._sources.text.delimited import Delimited
 from engine._sources.text.documents import AsLines, is_document
 from engine._sources.text.json_lines import JsonLines
 from engine._sources.text.layouts import FieldPath, TextLayout
-from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns, widened_columns
 from engine._sources.text.uses import new_column
 
 SURVEY_BYTES = 32 << 20
@@ -33,7 +35,7 @@ class TextFile:
     schema: pa.Schema
 
     def __init__(self, location: Location, files: Files, needs: Needs) -> None:
-        self.location = location
+        self.location, self._options, self._needs = location, files, needs
         stream = TextStream(location, files.encoding, needs.batch_rows)
         self._open = partial(TextStream, location, files.encoding, needs.batch_rows, stream.ends)
         try:
@@ -87,6 +89,17 @@ class TextFile:
         self.schema = schema_of(self._columns, self._places)
         self.surveyed = {place: rows for place, rows in self.surveyed.items() if not rows.misfit(columns)}
 
+    @property
+    def may_gain_columns(self) -> bool:
+        """Whether later rows may have columns that the first ones lack."""
+        return isinstance(self.layout, JsonLines)
+
+    def widen(self, schema: pa.Schema) -> None:
+        """Read later rows in the types of this schema, and look in them for the fields that it awaits."""
+        self._columns, self._places = widened_columns(
+            self._columns, self._places, self._options, replace(self._needs, schema=schema), self.may_gain_columns
+        )
+
     def pieces(self) -> Iterator[Piece]:
         if self._used_up:
             raise InputError(f"{self.location.name} can be read only once. Save it to a file.")
@@ -128,6 +141,8 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
         del file.first_rows
 
     seen_all = _survey(opened, columns)
+    if not seen_all:
+        _search_for_fields(opened, columns, [name for name in needs.required if name not in places], needs)
     has_csv = any(isinstance(file.layout, Delimited) for file in opened)
     has_pipe = any(file.location.filesystem is None for file in opened)
     settle_columns(columns, places, needs, seen_all=seen_all, has_csv=has_csv, read_once=has_pipe)
@@ -150,3 +165,23 @@ def _survey(files: Sequence[TextFile], columns: dict[str, TextColumn]) -> bool:
             if block.waited or block.too_long:
                 return False
     return True
+
+
+def _search_for_fields(
+    files: Sequence[TextFile], columns: dict[str, TextColumn], names: list[str], needs: Needs
+) -> None:
+    """Read on through the JSON files until each of these fields has shown a value, as a rare one may come late.
+
+    A name that is close to another field's is likely a mistake, which should not take the whole log to report.
+    """
+    others = {name.casefold() for file in files for name in file.names if name not in needs.columns}
+    if needs.schema is not None or any(get_close_matches(name.casefold(), others, 1, 0.8) for name in names):
+        return
+    for file in files:
+        if not file.may_gain_columns or file.location.filesystem is None:
+            continue
+        for block in file.preview():
+            unseen = {name: columns[name] for name in names if pa.types.is_null(columns[name].type)}
+            if not unseen:
+                return
+            columns |= ParsedBlock.parse(file.location.name, file.layout, block, unseen).columns

@@ -9,14 +9,17 @@ import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.bad_cells import BadCells
+from engine._arrow.columns import search_fields
 from engine._arrow.rows import take_rows
-from engine._arrow.types import Array, is_number
+from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._sources.contract import BATCH_ROWS, Chunk, Needs, Piece
+from engine._sources.description import Files
 from engine._sources.text.blocks import MAX_ROW_BYTES, Block
 from engine._sources.text.cells import ColumnUse, TextColumn
+from engine._sources.text.delimited import Delimited
 from engine._sources.text.layouts import FieldPath, TextLayout
-from engine._sources.text.uses import settled_type
+from engine._sources.text.uses import new_column, settled_type
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,11 @@ class TextPiece(Piece):
         return {**self.__dict__, "parsed": None}
 
     def chunks(self) -> Iterator[Chunk]:
+        """Yield the rows. A column whose cells do not fit its type comes in a wider one."""
         rows = self.parsed or ParsedBlock.parse(str(self.file), self.layout, self.block, self.columns)
-        if wider := rows.misfit(self.columns):
-            wanted = "float64" if is_number(wider.type) else "string"
-            raise InputError(
-                f"The column {wider.name!r} of {self.file} began as {self.columns[wider.name].type}, and later holds "
-                f"values that need {wanted}. Say so from the start: --column-type '{wider.name}={wanted}', "
-                f"or column_types={{{wider.name!r}: {wanted!r}}}."
-            )
+        if isinstance(self.layout, Delimited):
+            for name, column in rows.columns.items():
+                _check_boolean_label(column, self.columns[name].type)
         values = {}
         for name, column in self.columns.items():
             array = rows.values.get(name)
@@ -100,6 +100,15 @@ class TextPiece(Piece):
             yield from Chunk(batch, self.file, broken, bad_cells=rows.bad_cells).cut(2 * BATCH_ROWS)
 
 
+def _check_boolean_label(column: TextColumn, type_so_far: pa.DataType | None) -> None:
+    """CSV may spell a boolean as True or as true, so the keys so far cannot be turned back into their text."""
+    if column.use is ColumnUse.LABEL and type_so_far == pa.bool_() != column.type:
+        raise InputError(
+            f"The column {column.name!r} began with true and false, and later holds other text. Say so from the "
+            f"start: --column-type '{column.name}=string', or column_types={{{column.name!r}: 'string'}}."
+        )
+
+
 def schema_of(columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath]) -> pa.Schema:
     return _assemble({places[name]: nulls_of(0, column.type) for name, column in columns.items()}).schema
 
@@ -109,26 +118,46 @@ def settle_columns(
 ) -> None:
     """Gives each column its final type and its place, and drops those that the survey did not meet."""
     for name, column in list(columns.items()):
-        if name not in places and pa.types.is_null(column.type):
+        is_known = needs.schema is not None and search_fields(needs.schema, name) is not None
+        if name not in places and pa.types.is_null(column.type) and not is_known:
             del columns[name]
             continue
         places.setdefault(name, tuple(name.split(".")))
+        if circumstances["has_csv"]:
+            _check_boolean_label(column, settled_type(name, needs))
         columns[name] = _final(column, **circumstances) if settled_type(name, needs) is None else column
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
             places[name] = (name,)  # Its parent is wanted whole, as text.
 
 
+def widened_columns(
+    columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath], files: Files, needs: Needs, is_open_ended: bool
+) -> tuple[dict[str, TextColumn], dict[str, FieldPath]]:
+    """Return the columns in the types of `needs.schema`, and their places.
+
+    Rows that are `is_open_ended`, as JSON objects are, also get the columns of that schema that they lack so far.
+    """
+    assert needs.schema is not None
+    needs, widened = needs.given(bool), dict(columns)
+    for name in dict.fromkeys([*columns, *needs.columns]):
+        if name not in columns and not (is_open_ended and search_fields(needs.schema, name)):
+            continue
+        column = new_column(name, files, needs)
+        if name not in columns:
+            widened[name] = column
+        elif not pa.types.is_null(column.type) and column.type != columns[name].type:
+            widened[name] = replace(column, decimal_mark=columns[name].decimal_mark)
+    return widened, {name: places.get(name, (name,)) for name in widened}
+
+
 def _final(column: TextColumn, *, seen_all: bool, has_csv: bool, read_once: bool) -> TextColumn:
-    """The type to hold a column to. Where rows are yet unseen, it is the one least likely to prove too narrow."""
-    if pa.types.is_null(column.type):
-        # Text among numbers is reported, whereas numbers taken for text would be ranked wrongly in silence.
-        return replace(column, type=pa.float64() if column.use in (ColumnUse.NUMBER, ColumnUse.RANKED) else pa.string())
-    if seen_all or column.settled:
+    """Choose the type that a column begins with. Where rows are yet unseen, it is one that seldom has to widen."""
+    if seen_all or column.settled or pa.types.is_null(column.type):
         return column
     if column.use is ColumnUse.LABEL and has_csv:
         return replace(column, type=pa.string())
-    # A file can be read again with the type given, but a pipe's rows would be gone.
+    # The results of a pipe are often printed as they come, and should all be of one type.
     if column.use is ColumnUse.NUMBER and read_once:
         return replace(column, type=pa.float64())
     return column

@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from engine._arrow.rows import join_tables
 from engine._run.display import table_html
 from engine._run.results import Stats, as_pandas, as_polars
+from engine._run.widened_tables import as_one_table
 from engine._spec.joins import SIDES, JoinOptions
 from engine._spec.watermarks import Strategy
 
@@ -108,7 +108,7 @@ def all_together(results: Sequence[JoinResult]) -> JoinResult:
     if len(results) == 1:
         return last
     rows, left_late, left_rejected, right_late, right_rejected = map(
-        join_tables, zip(*(tables_of(each).values() for each in results), strict=True)
+        as_one_table, zip(*(tables_of(each).values() for each in results), strict=True)
     )
     left, right = (
         SideResult(left_late, left_rejected, last.left.stats),

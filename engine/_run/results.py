@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from engine._arrow.rows import join_tables
 from engine._errors import JobError
 from engine._run.counts import Counts, Size
 from engine._run.display import fields_html, table_html
+from engine._run.widened_tables import as_one_table
 
 Accounted = TypeVar("Accounted")
 _COUNTED = (*Counts._fields, "accepted", "unmatched")
@@ -139,4 +139,4 @@ def join_results(results: Sequence[Result]) -> Result:
     if len(results) == 1:
         return results[0]
     windows, late, rejected = zip(*((each.windows, each.late, each.rejected) for each in results), strict=True)
-    return Result(join_tables(windows), join_tables(late), join_tables(rejected), results[-1].stats)
+    return Result(as_one_table(windows), as_one_table(late), as_one_table(rejected), results[-1].stats)

@@ -22,7 +22,7 @@ from engine._join.snapshot import JoinState, read_join_snapshot, settled_side, w
 from engine._join.spilling import join_runtime_for
 from engine._join.widening import widened_and_loaded, widened_side
 from engine._plan.plan import Plan
-from engine._plan.surprises import warn_of_surprises
+from engine._plan.surprises import check_surprises
 from engine._plan.timing import UNSET
 from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.driver import drive_one
@@ -142,7 +142,7 @@ class JoinStream:
             except WiderTypes as wider:
                 run = widened_side(run, widened_plan(run.plan, wider.schema, wider.sample))
         if batches and not run.intake.rows:
-            warn_of_surprises(run.plan, batches[0])
+            check_surprises(run.plan, batches[0])
         return run, parts, run is not before
 
     def _change(self, arrivals: Sequence[Arrival]) -> JoinResult:

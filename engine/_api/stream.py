@@ -17,7 +17,7 @@ from engine._api.pushes import PushReader, is_python_data, pushed_chunks
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
-from engine._plan.surprises import warn_of_surprises
+from engine._plan.surprises import check_surprises
 from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.driver import drive_one
 from engine._run.intake import FINISH, Move, advances_of, check_advances, move_of
@@ -127,7 +127,7 @@ class Stream:
             runtime = self._begin(Plan(self._job, schema, batches[0]))
             runtime, parts = self._prepare_all(runtime, chunks, is_python_data(batch))
         if not runtime.intake.rows:
-            warn_of_surprises(runtime.plan, batches[0])
+            check_surprises(runtime.plan, batches[0])
         runtime.reading_seconds += perf_counter() - began
         if self._runtime is not None and self._runtime is not runtime:
             self._runtime.close()

@@ -64,7 +64,7 @@ def _widened_cargo(cargo: Cargo, old: SideRun, new: SideRun) -> Cargo:
 
 def _widened_windowing(old: Windowing, plan: JoinPlan, join: JoinRuntime) -> Windowing:
     assert plan.later is not None
-    later = old.runtime.plan
-    runtime = widened_runtime(old.runtime, widened_plan(later, plan.later.schema, None))
+    later = widened_plan(old.runtime.plan, plan.later.schema, None, given=plan.later.conventions.text_types)
+    runtime = widened_runtime(old.runtime, later)
     waiting = [conform(batch, waiting_schema(plan), {}, "the joined rows") for batch in old.waiting]
     return Windowing(plan, join.resources, runtime, waiting)

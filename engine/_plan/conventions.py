@@ -27,6 +27,8 @@ class Conventions:
     """See `Source.guesses_types`."""
     looked_up: Mapping[str, str] = field(default_factory=dict)
     """The type of each column that the job takes from a lookup's table."""
+    hashed_as_integers: Sequence[Sequence[str]] = ()
+    """For this stage and each later one, the columns whose sketches began on whole numbers and now get other values."""
     # The rest are set by upgrades.
     units: Sequence[str] | None = None
     """Of the windows' bounds and of the tick, which later options do not make finer."""
@@ -46,21 +48,6 @@ class Conventions:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        if "text_types" not in saved or "operands" in saved:  # INTERIM
-            rest = dict(saved)
-            meanings, operands = rest.pop("meanings", {}), rest.pop("operands", {})
-            old = {name: [meaning, True, False, None] for name, meaning in operands.items()}
-            for name, meaning in meanings.items():
-                old[name] = [
-                    operands.get(name) if meaning == "time column" else meaning,
-                    False,
-                    meaning == "time column",
-                    None,
-                ]
-            saved = rest | {
-                "text_types": old | rest.get("text_types", {}),
-                "settles_text": rest.get("settles_text", False),
-            }
         types = {name: _column_type(*each) for name, each in saved["text_types"].items()}
         known = cls(**{**saved, "added": tuple(saved.get("added", ())), "text_types": types})
         if not (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from engine._kernels.aggregates.quantiles import ExactQuantiles
 from engine._kernels.aggregates.sketches import HyperLogLog, RoundedQuantile
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
+from engine._plan.widened_sketches import lane_of_widened
 from engine._spec import aggregates as kinds
 from engine._times.ticks import DIGITS, Ticks
 
@@ -91,15 +92,22 @@ def _check_type(aggregate: kinds.Aggregate, argument: str, values: Values) -> No
     )
 
 
+class Sketches(NamedTuple):
+    """How the sketches of `approx_distinct` hash their values."""
+
+    hash_version: int = SKETCH_HASH
+    hashed_as_integers: Sequence[str] = ()
+
+
 class MeasurePlanner:
     """Of the built-in aggregates. Calls that can share an accumulator do."""
 
-    def __init__(self, lanes: Lanes, sketch_hash: int, *, is_changelog: bool = True) -> None:
+    def __init__(self, lanes: Lanes, sketches: Sketches, *, is_changelog: bool = True) -> None:
         self._is_changelog, self._collected = is_changelog, set[str]()
         self._lanes, self._shares = lanes, defaultdict[str, list[float]](list)
         self._planners: dict[Any, Any] = {
             **_PLANNERS,
-            DISTINCT: partial(_distinct, sketch_hash),
+            DISTINCT: partial(_distinct, sketches),
             (kinds.Quantile, kinds.Median): self._exact_quantile,
             (kinds.MinBy, kinds.MaxBy): self._chosen_by,
             (kinds.Collect, kinds.Increase): self._in_order_of_time,
@@ -335,12 +343,15 @@ def _items(values: Values) -> Values:
     return Values(pa.large_binary() if "binary" in str(values.stored) else pa.large_string())
 
 
-def _distinct(sketch_hash: int, aggregate: Any, column: str, values: Values) -> Planned:
+def _distinct(sketches: Sketches, aggregate: Any, column: str, values: Values) -> Planned:
+    lane = lane_of(column, ReadAs.IDENTITIES)
     if isinstance(aggregate, kinds.ApproxDistinct):
-        store = Store("hashes", partial(HyperLogLog, sketch_hash), items=Values(UINT64))
+        store = Store("hashes", partial(HyperLogLog, sketches.hash_version), items=Values(UINT64))
+        if column in sketches.hashed_as_integers:
+            lane = lane_of_widened(column)
     else:
         store = Store("set", partial(DistinctCount, values.size), items=_items(values))
-    return lane_of(column, ReadAs.IDENTITIES), store, INT64, lambda taken, _: words_array(INT64, taken[0])
+    return lane, store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
 def _collect(values: Values) -> tuple[pa.DataType, Finish]:

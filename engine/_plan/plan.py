@@ -22,7 +22,16 @@ from engine._plan.derivation import Addition, ColumnCall, state_name, without_sp
 from engine._plan.inputs import carried_fields
 from engine._plan.lineage import exported_type, result_types, with_computed_columns
 from engine._plan.lookups import check_same_types, with_tables_read
-from engine._plan.measures import NUMERIC, Measure, MeasurePlanner, lane_of, ordered_by, plan_latest, plan_unseen
+from engine._plan.measures import (
+    NUMERIC,
+    Measure,
+    MeasurePlanner,
+    Sketches,
+    lane_of,
+    ordered_by,
+    plan_latest,
+    plan_unseen,
+)
 from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
 from engine._plan.needs import needs_of, spelling_of, value_columns
 from engine._plan.outputs import LATEST, Outputs, check_condition, unseen_name
@@ -101,7 +110,8 @@ class Plan:
         self.later = stages_after(job) if earlier is None else earlier.later
         known = Conventions(guesses_types=guesses_types) if learned is None else learned.conventions
         if earlier is not None:
-            known = replace(known, settles_text=earlier.conventions.settles_text)
+            before = earlier.conventions
+            known = replace(known, settles_text=before.settles_text, hashed_as_integers=before.hashed_as_integers[1:])
         self.rules = RowRules(job, schema, known.guesses_types)
         check_same_types(known.looked_up, self.rules.looked_up)
         read = set(needed_positions(schema, self.rules.needs))
@@ -279,10 +289,9 @@ class Plan:
         self.dedupe_lanes = [lanes.place(lane_of(name, ReadAs.PRESENCE))[0] for name in self.job.dedupe]
         added = [name for name in self.conventions.added if name in self.job.aggregates]
         views = {None: lanes} | {name: lanes.apart(name) for name in added}
-        planners = {
-            name: MeasurePlanner(view, self.conventions.sketch_hash, is_changelog=self.job.emit == "changelog")
-            for name, view in views.items()
-        }
+        sketches = Sketches(self.conventions.sketch_hash, next(iter(self.conventions.hashed_as_integers), ()))
+        is_changelog = self.job.emit == "changelog"
+        planners = {name: MeasurePlanner(view, sketches, is_changelog=is_changelog) for name, view in views.items()}
         self.measures = {}
         for name, call in self.calls.items():
             owner = owner_of(name) if owner_of(name) in added else None

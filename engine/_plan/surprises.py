@@ -56,6 +56,3 @@ def _check_far_times(plan: Plan, sample: pa.RecordBatch) -> None:
         warn(f"{found} {cause} For numbers, set time_unit.")
     else:
         raise InputError(f"{found} {cause} Correct time_unit or, if such times are meant, give valid_range.")
-
-
-warn_of_surprises = check_surprises

@@ -24,7 +24,7 @@ from engine._spec.aggregates import ApproxDistinct
 from engine._spec.options import Options, windows_alone
 from engine._times import TimeReader
 
-_NamePath = tuple[str, ...]
+_FieldNames = tuple[str, ...]
 
 
 class WiderTypes(InputError):
@@ -98,7 +98,7 @@ class TypeCheck:
         return converted
 
     def _type_for(
-        self, known: pa.DataType, array: Array, path: _NamePath, needed: Collection[_NamePath] | None
+        self, known: pa.DataType, array: Array, path: _FieldNames, needed: Collection[_FieldNames] | None
     ) -> pa.DataType:
         """Return `known` if it holds the array's values or no type holds both, and otherwise a wider type."""
         given = logical_type(array.type)
@@ -168,15 +168,15 @@ def _readers_for(old: Plan, new: Plan, sample: pa.RecordBatch | None) -> dict[st
     return readers
 
 
-def _hashed_as_integers(old: Plan | None, new: Plan | None, prefix: str = "") -> tuple[str, ...]:
-    """List the columns, in every stage, whose sketches began on whole numbers and now get other values."""
+def _hashed_as_integers(old: Plan | None, new: Plan | None) -> list[list[str]]:
+    """List, for each stage, the columns whose sketches began on whole numbers and now get other values."""
     if old is None or new is None:
-        return ()
+        return []
     sketched = (call.columns[0] for call in old.calls.values() if isinstance(call.aggregate, ApproxDistinct))
-    found = [
-        prefix + name
+    widened = {
+        name
         for name in sketched
         if pa.types.is_integer(old.values[name].type) and not pa.types.is_integer(new.values[name].type)
-    ]
-    earlier = () if prefix else old.conventions.hashed_as_integers
-    return tuple(dict.fromkeys([*earlier, *found, *_hashed_as_integers(old.next, new.next, f"{prefix}then ")]))
+    }
+    earlier = next(iter(old.conventions.hashed_as_integers), ())
+    return [sorted(widened.union(earlier)), *_hashed_as_integers(old.next, new.next)]

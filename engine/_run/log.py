@@ -12,7 +12,7 @@ from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
-from engine._plan.surprises import warn_of_surprises
+from engine._plan.surprises import check_surprises
 from engine._plan.timing import time_columns
 from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
 from engine._run.aligned import Aligned
@@ -82,7 +82,14 @@ def open_log(job: Options, source: object, resources: Resources) -> Source:
 
 class Log:
     def __init__(
-        self, job: Options, source: object, resources: Resources, plan: Plan | None = None, planner: Planner = Plan
+        self,
+        job: Options,
+        source: object,
+        resources: Resources,
+        plan: Plan | None = None,
+        planner: Planner = Plan,
+        *,
+        is_new_run: bool = True,
     ) -> None:
         """A `plan` is that of a run that goes on. Otherwise the first rows are read to make one."""
         self.source, self._resources = open_log(job, source, resources), resources
@@ -99,8 +106,8 @@ class Log:
         if plan is None and self.source.schema is not None:
             self._begun = self._read_sample(_has_typed_times(job, self.source.schema))
         self.plan = plan or self.plan_for(job, planner)
-        if plan is None and self._sample is not None:
-            warn_of_surprises(self.plan, self._sample)
+        if is_new_run and plan is None and self._sample is not None:
+            check_surprises(self.plan, self._sample)
         self.courses: Courses | None = None
         """Those of the rows before the ones that are to be read."""
         self.reordered: Aligned | ByArrival | None = None

@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from engine._snapshot.container import VERSION, Section
+from engine._snapshot.text_types import conventions_from_2
 
 Contents: TypeAlias = tuple[Any, list[Section]]
 """A header and its sections."""
@@ -22,11 +23,12 @@ def _from_1(header: Any, sections: list[Section]) -> Contents:
 
 
 def _from_2(header: Any, sections: list[Section]) -> Contents:
-    """Times with no zone counted as UTC beside times that had one."""
+    """Quantiles took the rank below, and times with no zone counted as UTC beside times that had one."""
+    header = header | {"quantiles_rounded_down": True}
     if not sections:
         return header, sections
     times = {role: reader | {"assumes_utc": True} for role, reader in header["times"].items()}
-    return header | {"times": times}, sections
+    return header | {"times": times, "conventions": conventions_from_2(header["conventions"])}, sections
 
 
 _MIGRATIONS = {1: _from_1, 2: _from_2}

@@ -50,7 +50,8 @@ from engine._snapshot.upgrade import (
     upgraded_schema,
     upgraded_time,
 )
-from engine._spec.changes import as_it_began, new_aggregates
+from engine._snapshot.withdrawals import check_withdrawals, with_quantiles_pinned
+from engine._spec.changes import as_it_began, new_aggregates, value_of
 from engine._spec.combinations import merged_names
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Instant
@@ -157,6 +158,8 @@ class Snapshot:
             self.provisional: Provisional | None = self._header.get("provisional")
             if self.provisional or not sections:
                 self.advances = [_advance(*each) for each in self._header["moves"]]
+            if self._header.get("quantiles_rounded_down"):
+                self._sections = with_quantiles_pinned(job, self._sections)
         if not sections:
             return
         job = with_tables_read(job)  # What is wrong with a table is no damage to the snapshot.
@@ -199,6 +202,8 @@ class Snapshot:
             plan = planned()
         if merged := new.intersection(merged_names(plan.later[0].aggregates) if plan.later else ()):
             raise not_upgradable(f"then merges the states of {min(merged)!r}, which would be of another kind")
+        redefined = new.intersection(value_of(header["job"]["aggregates"]))
+        check_withdrawals(job, self._sections["windows"], self._changed, redefined)
         if plan.timing.unit != header["tick"] or (plan.later and plan.timing.bound_unit != header["bound_tick"]):
             raise not_upgradable(f"the job would count time in finer ticks than it has so far ({header['tick']})")
         try:

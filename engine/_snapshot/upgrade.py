@@ -16,8 +16,8 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, expiry_at, finest, time_columns
 from engine._run.time import SavedTime
 from engine._run.time_by_key import time_of
+from engine._snapshot.text_types import upgraded_text_types
 from engine._spec.changes import value_of
-from engine._spec.formulas import owner_of
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, parse_span
 
@@ -64,13 +64,9 @@ def upgraded_header(
     learned = {"times": {}, "conventions": {}} if fresh is None else fresh.learned.to_json()
     if "mark" in time_columns(job) and ("watermark" in changed or is_unsettled(header)):
         times["mark"] = learned["times"].get("mark", times["time"])
-    for name in ("operands", "looked_up"):
-        conventions[name] = learned["conventions"].get(name, {}) | conventions.get(name, {})
-    if fresh is not None:
-        young = {*new, *(conventions["added"] if is_unsettled(header) else ())}
-        settled = {each for name, call in fresh.calls.items() if owner_of(name) not in young for each in call.columns}
-        meanings = {name: each for name, each in fresh.meanings.items() if name not in settled}
-        conventions["meanings"] = meanings | conventions.get("meanings", {})
+    conventions["looked_up"] = learned["conventions"].get("looked_up", {}) | conventions.get("looked_up", {})
+    young = {*new, *(conventions.get("added", ()) if is_unsettled(header) else ())}
+    conventions["text_types"] = upgraded_text_types(conventions, fresh, young)
     conventions["date_order"] = conventions.get("date_order") or learned["conventions"].get("date_order", 0)
     if READS_MORE.intersection(changed):
         conventions["unsettled_at"] = header["counts"]["rows"]

@@ -81,5 +81,10 @@ class Input:
         if self._emptiness:
             return None
         source = self._source if self.files is None else FileSource(self.files, self._needs, self.locations)
-        log = Log(self._job.replace(order="input", align=None), open_source(source, self._needs), Resources())
+        log = Log(
+            self._job.replace(order="input", align=None),
+            open_source(source, self._needs),
+            Resources(),
+            is_new_run=False,
+        )
         return None if log.source.schema is None else log.plan

@@ -83,7 +83,7 @@ def examine(
     opened = open_log(examined, source, resources)
 
     def attempt() -> "Examination":
-        log = Log(examined, opened, resources, planner=planner)
+        log = Log(examined, opened, resources, planner=planner, is_new_run=False)
         examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
         try:
             deque(Replay(log, examination).read_in_planned_types(lambda: _small_at_first(log.pieces())), maxlen=0)

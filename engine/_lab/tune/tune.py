@@ -22,7 +22,7 @@ from engine._lab.tune.settings import settings_for
 from engine._lab.tune.survey import Survey
 from engine._lab.tune.trial import Trial
 from engine._lab.tune.tuning import Tuning
-from engine._plan.needs import needs_of
+from engine._plan.needs import needs_of, time_order_of
 from engine._plan.timing import END, UNSET
 from engine._run.log import Log, fitted_to
 from engine._run.reading import in_widest_types
@@ -74,7 +74,8 @@ def tune(
     given = [job.replace(watermark=each).watermark for each in strategies or ()]
     marks = tuple(name for each in given or [job.watermark] for name in _mark_columns(job, each))
     needs = needs_of(job.replace(watermark=None, keep=None), threads)
-    needs = dataclasses.replace(needs, columns=(*dict.fromkeys(needs.columns + marks),), times=needs.times | {*marks})
+    columns = tuple(dict.fromkeys(needs.columns + marks))
+    needs = dataclasses.replace(needs, columns=columns, times=needs.times | {*marks}, time_order=time_order_of(job))
     with rereadable(source, needs) as log, changing_state():
         return in_widest_types(log, lambda: _Lab(job, log, demands, threads).tuning(given))
 

@@ -196,7 +196,7 @@ class FileSource(Source):
 
 
 def _is_text_file(file: OpenFile) -> TypeGuard["TextFile"]:
-    return not isinstance(file, ParquetFile | IpcFile | _EmptyTable)
+    return not isinstance(file, ParquetFile | IpcFile | MergedFile | _EmptyTable)
 
 
 def _has(file: OpenFile, name: str) -> bool:

@@ -17,7 +17,7 @@ from engine._arrow.types import Array, logical_type
 from engine._errors import FloodmarkError, InputError, JobError
 from engine._sources.contract import Chunk, Needs
 from engine._sources.description import Files
-from engine._sources.kafka.description import REGISTRY, Kafka, without_secrets
+from engine._sources.kafka.description import REGISTRY, Kafka, registry_settings, without_secrets
 from engine._sources.memory import as_table
 from engine._sources.schemas import conform, merge_schemas, needed_positions
 from engine._sources.text.blocks import Block
@@ -174,12 +174,8 @@ class _Avro:
             from confluent_kafka.schema_registry.avro import AvroDeserializer
         except ImportError:
             raise JobError("Avro needs more packages. In the project's folder, run: pip install '.[kafka]'") from None
-        own = {key.removeprefix(REGISTRY): value for key, value in kafka.config.items() if key.startswith(REGISTRY)}
-        own |= {key: value for key, value in kafka.config.items() if key == "basic.auth.user.info"}
-        own = {key: int(value) if str(value).isdecimal() else value for key, value in own.items()}
-        own.pop("basic.auth.credentials.source", None)
         try:
-            self._registry: Any = SchemaRegistryClient(own)
+            self._registry: Any = SchemaRegistryClient(registry_settings(kafka))
         except (TypeError, ValueError) as error:
             raise JobError(
                 f"The settings for the schema registry are wrong: {without_secrets(error, kafka)}."

@@ -9,7 +9,6 @@ import typer
 
 from engine._api.join import Join
 from engine._cli.account import (
-    WORRYING_LATE_SHARE,
     count,
     fates_of,
     first_rejection_in,
@@ -23,6 +22,7 @@ from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say, warn
 from engine._join.results import JoinResult, JoinStats, tables_of
 from engine._lab.doctor.visit import doctor
+from engine._run.unattended import WORRYING_LATE_SHARE
 from engine._spec.changes import upgrade_note
 from engine._spec.joins import SIDE_OPTION_NAMES, SIDES, job_after, read_join_toml
 

@@ -19,8 +19,8 @@ _EXACT = pa.decimal128(20, 0)
 
 
 def lane_of_widened(column: str) -> LanePlan:
-    """Return the lane that reads such a column for its sketch. Its name is that of the plain lane."""
-    return LanePlan(f"identities({column})", (column,), ReadAs.IDENTITIES, _as_hashed_bytes)
+    """Return the lane that reads such a column for its sketch."""
+    return LanePlan(f"hashed({column})", (column,), ReadAs.IDENTITIES, _as_hashed_bytes)
 
 
 def _as_hashed_bytes(column: Array, times: Array) -> Array:

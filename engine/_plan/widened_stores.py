@@ -83,7 +83,7 @@ def widened_state(state: Any, present: NDArray[np.bool_], old: Accumulated, new:
     kind = new.store.name.removesuffix(" to merge")
     is_same = [each.type for each in old.columns] == [each.type for each in new.columns]
     if is_same and factor == 1:
-        return state  # type: ignore[no-any-return]
+        return state
     if new.store.row_type is not None:
         return _own_states(state, old.store, new.store, factor)
     if not new.columns:  # The latest event time of each window.
@@ -142,7 +142,7 @@ def _sums(state: Any, before: Values, store: Store, after: Values) -> Array:
     if after.real:
         return _words(store, [numbers_of(exact.cast(FLOAT64), np.uint64)])
     rescaled = widened_values(exact, Values(pa.decimal256(_WIDEST_SUM, _digits(after))))
-    words = list(np.frombuffer(rescaled.buffers()[1], np.uint64, 4 * len(state)).reshape(-1, 4).T)  # type: ignore[arg-type]
+    words = list(np.frombuffer(rescaled.buffers()[1], np.uint64, 4 * len(state)).reshape(-1, 4).T)  # type: ignore[call-overload]
     return _words(store, list(_sign_extended(words, 5).T)[: len(store.words)])
 
 
@@ -216,7 +216,7 @@ def _own_states(state: Any, old: Store, new: Store, factor: int) -> Array:
     assert before is not None and after is not None
 
     def convert(packed: Array) -> Array:
-        rows = np.frombuffer(packed.buffers()[1], before, len(packed), packed.offset * before.itemsize)  # type: ignore[arg-type]
+        rows = np.frombuffer(packed.buffers()[1], before, len(packed), packed.offset * before.itemsize)  # type: ignore[call-overload]
         converted = np.empty(len(rows), after)
         try:
             for name in after.names or ():

@@ -20,7 +20,7 @@ from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.results import Stats, with_this_call
 from engine._run.runtime import State
-from engine._run.unattended import warn_if_loss_is_missed
+from engine._run.unattended import warn_of_late_rows
 from engine._snapshot.checks import MOST_COUNT
 from engine._snapshot.pages import Pages, PageWriter
 from engine._snapshot.state import Snapshot, write_snapshot
@@ -242,7 +242,7 @@ class JobCall(Call[State, Stats]):
         write_snapshot(file, self.input.log.plan, state, pages=pages)
 
     def judge(self, stats: Stats) -> None:
-        warn_if_loss_is_missed(self._job.watermark, stats)
+        warn_of_late_rows(self._job.watermark, stats)
 
     def saved_stats(self) -> Stats:
         assert self.snapshot is not None and self.folder.last is not None

@@ -138,10 +138,10 @@ def widened_columns(
 
     Rows that are `is_open_ended`, as JSON objects are, also get the columns of that schema that they lack so far.
     """
-    assert needs.schema is not None
-    needs, widened = needs.given(bool), dict(columns)
+    schema, needs, widened = needs.schema, needs.given(bool), dict(columns)
+    assert schema is not None
     for name in dict.fromkeys([*columns, *needs.columns]):
-        if name not in columns and not (is_open_ended and search_fields(needs.schema, name)):
+        if name not in columns and not (is_open_ended and search_fields(schema, name)):
             continue
         column = new_column(name, files, needs)
         if name not in columns:

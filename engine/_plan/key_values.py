@@ -64,6 +64,14 @@ def without_zero_fraction(texts: Array) -> Array:
     return _replaced(texts, r"^(-?[0-9]+)\.0+$", r"\1")
 
 
+def in_one_spelling(texts: Array, type: pa.DataType) -> Array:
+    """Give one spelling to all the texts that stand for one value of `type`. The other texts stay as they are."""
+    values = keys_as(texts, type)
+    if pa.types.is_floating(type):
+        values = _call("add", values, 0.0)  # The sum turns -0.0 into 0.0.
+    return _call("coalesce", keys_as(values, TEXT), texts)  # type: ignore[no-any-return]
+
+
 def without_leading_zeros(texts: Array) -> Array:
     return _replaced(texts, r"^(-?)0+([0-9])", r"\1\2")
 

@@ -12,6 +12,7 @@ from engine._plan.key_values import (
     BYTES,
     TEXT,
     UUID_BYTES,
+    in_one_spelling,
     is_binary,
     is_zoned,
     keys_as,
@@ -46,7 +47,11 @@ class KeyMatch:
         self.strips_fractions = guessed and all(map(is_text, both))
         self._finds_uuids = has_text and is_bytes(other)
         self._reads_floats = any(map(pa.types.is_floating, both)) and (has_text or any(map(pa.types.is_decimal, both)))
-        if self._reads_floats:
+        self._spelled_as = None
+        if has_text and not in_first and (is_number(other) or pa.types.is_boolean(other)):
+            # The other column may yet widen to text, so a key that spells no value of its type must stay a key.
+            self.compared, self._spelled_as = TEXT, FLOAT64 if self._reads_floats else other
+        elif self._reads_floats:
             self.compared = FLOAT64
         elif self._finds_uuids:
             self.compared = BYTES
@@ -69,7 +74,7 @@ class KeyMatch:
 
         With `exact`, guessed text stays as it is. Raises ArrowException for text that is a time of the other kind.
         """
-        is_respelled = self._finds_uuids or (self.strips_fractions and not exact)
+        is_respelled = self._finds_uuids or self._spelled_as is not None or (self.strips_fractions and not exact)
         if not is_respelled and self.values.reads_in_place(keys.type):
             return keys
         if isinstance(keys, pa.DictionaryArray) and len(keys.dictionary) <= len(keys):
@@ -78,6 +83,8 @@ class KeyMatch:
         keys = _unwrapped(keys)
         if pa.types.is_null(keys.type):
             return nulls_of(len(keys), self.values.stored)
+        if self._spelled_as is not None:
+            return in_one_spelling(keys_as(keys, TEXT), self._spelled_as)
         if is_respelled:
             return with_uuids_as_bytes(keys) if self._finds_uuids else without_zero_fraction(keys)
         return self.values.adapt(keys_as(self._as_written(keys), self.compared))

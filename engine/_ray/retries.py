@@ -15,4 +15,6 @@ def until_types_hold(attempt: Callable[[Sequence[WiderTypes]], Outcome]) -> Outc
         try:
             return attempt(widenings)
         except WiderTypes as wider:
+            if any(each.schema == wider.schema and each.sample.equals(wider.sample) for each in widenings):
+                raise  # Another attempt would stop at the same rows.
             widenings.append(wider)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
+from engine._arrow.arrays import nulls_of
 from engine._errors import JobError
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
@@ -135,9 +136,14 @@ class Log:
     def widen_again(self, widenings: Iterable[WiderTypes]) -> Plan:
         """Repeat the widenings of an earlier reading, but for those that a checkpoint has kept since."""
         for earlier in widenings:
+            # A pass over the times alone has not read the other columns.
+            unread = [field for field in self.plan.schema if field.name not in earlier.sample.schema.names]
+            sample = earlier.sample
+            for field in unread:
+                sample = sample.append_column(field, nulls_of(len(sample), field.type))
             while True:
                 try:
-                    type_check_for(self.plan).fitted(earlier.sample)
+                    type_check_for(self.plan).fitted(sample)
                     break
                 except WiderTypes as wider:
                     self.widen(wider)

@@ -165,7 +165,10 @@ def _widened_lanes(olds: Sequence[Plan], news: Sequence[Plan], rows: pa.RecordBa
             continue
         stores = was.stores[before.store], lane.stores[measure.store]
         present = numbers_of(nulls, np.uint64) != numbers_of(rows["rows"], np.uint64)
-        source, target = Accumulated(stores[0], _columns_of(olds, name)), Accumulated(stores[1], _columns_of(news, name))
+        source, target = (
+            Accumulated(stores[0], _columns_of(olds, name)),
+            Accumulated(stores[1], _columns_of(news, name)),
+        )
         with converting(f"the state of the aggregate {owner_of(name)!r}"):
             state = widened_state(rows[f"{was.name} {stores[0].name}"], present, source, target, _factor(old, new))
         columns[f"{lane.name} {stores[1].name}"] = state

@@ -108,8 +108,10 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
             if needs is not None:
                 data = data[likely_columns(list(data.columns), needs, data.index.names)]
             return pa.Table.from_pandas(data, preserve_index=named_index, nthreads=1)
-        if needs is not None and is_instance(data, "polars", "DataFrame"):
-            data = data.select(likely_columns(data.columns, needs))
+        if is_instance(data, "polars", "DataFrame"):
+            data = data if needs is None else data.select(likely_columns(data.columns, needs))
+            # Old versions of Polars abort the process on some lists in __arrow_c_stream__.
+            return data.to_arrow(compat_level=sys.modules["polars"].CompatLevel.newest())  # type: ignore[no-any-return]
         return pa.table(data)
 
 

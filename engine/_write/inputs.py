@@ -43,7 +43,9 @@ class Input:
             raise InputError(str(self._emptiness))
         plan = None if snapshot is None else snapshot.plan
         needs = with_awaited_columns(self._job, self._needs, is_growing=growing)
-        needs, source = replace(needs, schema=None if plan is None else plan.schema), self.files or self._source
+        if plan is not None:
+            needs = replace(needs, schema=plan.schema, as_in_format_2=not plan.conventions.settles_text)
+        source = self.files or self._source
         if bookmark is not None:
             fixed = bool(options_that_look_ahead(self._job))
             self.cursor = resume(source, self.locations, needs, bookmark, fixed=fixed, growing=growing)

@@ -74,6 +74,13 @@ def test_later_pushes_may_widen(case, restores, spills):
     assert results_of(*results) == expected(join, left, right)
 
 
+def test_a_word_waits_for_the_other_side_to_widen_to_text():
+    stream = Join(SIDE, SIDE, "interval(0s, 9s)").start()
+    stream.push(left=[{"ts": 1, "k": "word"}, {"ts": 1, "k": "7"}], right=[{"ts": 1, "k": 8}])
+    assert stream.push(right=[{"ts": 2, "k": 7}]).joined["k"].to_pylist() == ["7"]
+    assert stream.push(right=[{"ts": 2, "k": "word"}]).joined["k"].to_pylist() == ["word"]
+
+
 @fewer
 @given(cases(), st.sampled_from([1, 4]))
 def test_rows_after_the_read_ahead_may_widen(case, threads):

@@ -75,7 +75,9 @@ def read_back(out):
 
 @given(jobs, changing_logs(NUMBERS + DECIMALS), st.booleans(), st.booleans())
 def test_later_pushes_may_widen(job, runs, restores, spills):
-    if not is_comparable(job, runs) or ("spread" in job.aggregates and pa.types.is_decimal(whole_table(runs)["v"].type)):
+    if not is_comparable(job, runs) or (
+        "spread" in job.aggregates and pa.types.is_decimal(whole_table(runs)["v"].type)
+    ):
         return
     with spilling(room=1 << 20) if spills else nullcontext({}) as limits:
         stream, results = job.start(**limits), []
@@ -139,7 +141,9 @@ def test_every_way_of_reading_files_takes_a_late_fraction(fraction_late, options
 
 def test_ray_starts_again_for_a_fraction_after_the_read_ahead(fraction_late, tmp_path):
     with standing_in(InProcess(2), 5):
-        stats = TOTAL.write(fraction_late, tmp_path / "out", checkpoint=tmp_path / "saved", checkpoint_every=8, ray="auto")
+        stats = TOTAL.write(
+            fraction_late, tmp_path / "out", checkpoint=tmp_path / "saved", checkpoint_every=8, ray="auto"
+        )
     assert (stats.rows, pq.read_table(tmp_path / "out/windows")["total"].to_pylist()) == (42, [42.5])
 
 
@@ -168,7 +172,9 @@ def test_a_followed_folder_widens(tmp_path):
     for result in job.replay(Files(tmp_path, follow=True)):
         totals += result.windows.select(["total", "tips"]).to_pylist()
         if result.stats.rows == 1 and not (tmp_path / "2.jsonl").exists():
-            save([{"ts": 2, "v": 0.5, "tip": 3}, {"ts": 7200, "v": 1}], tmp_path / "2.tmp.jsonl").rename(tmp_path / "2.jsonl")
+            save([{"ts": 2, "v": 0.5, "tip": 3}, {"ts": 7200, "v": 1}], tmp_path / "2.tmp.jsonl").rename(
+                tmp_path / "2.jsonl"
+            )
         if totals:
             break
     assert totals == [{"total": 1.5, "tips": 3}]
@@ -178,6 +184,37 @@ def test_a_json_field_may_first_come_after_the_read_ahead(fraction_late):
     assert TOTAL.replace(aggregates={"tips": "sum(tip)"}).run(fraction_late).windows["tips"].to_pylist() == [5]
     kept = TOTAL.replace(window="tumbling(1s)", valid_range=(None, "1970-01-01T00:00:40Z"), keep=True)
     assert kept.run(fraction_late).rejected["tip"].to_pylist() == [5, None]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_late_json_field_is_kept(tmp_path, threads):
+    late = [{"a.b": 1}, {"user": {"age": 3}}, {"tags": None}, {"tags": {"x": 1}}, {"tags": 7}, {"\ud800": 1, "z": 2}]
+    rows = [{"ts": 100, "user": {"id": 1}}] * 20 + [
+        row for each in late for row in [{"ts": 1} | each, *[{"ts": 100}] * 9]
+    ]
+    job = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="bounded(0s)", keep=True)
+    with short_read_ahead():
+        kept = job.run(save(rows, tmp_path / "log.jsonl"), threads=threads).late.to_pydict()
+    assert kept["a.b"] == [1, *[None] * 5]
+    assert kept["user"][1] == {"id": None, "age": 3}
+    assert kept["tags"] == [None, None, None, '{"x": 1}', "7", None]
+    assert kept["z"] == [*[None] * 5, 2]
+
+
+def test_an_object_that_was_read_as_text_stays_text_in_the_next_call(tmp_path):
+    job = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="bounded(0s)", keep=True)
+    nights = [[{"ts": 100}] * 20 + [{"ts": 1, "tags": {"x": 1}}], [{"ts": 2, "tags": {"y": 2}}]]
+    for night, rows in enumerate(nights):
+        save(rows, tmp_path / "log" / f"{night}.jsonl")
+        with short_read_ahead():
+            job.write(tmp_path / "log", tmp_path / "out", checkpoint=tmp_path / "saved", finish=bool(night))
+    assert pq.read_table(tmp_path / "out" / "late")["tags"].to_pylist() == ['{"x": 1}', '{"y": 2}']
+
+
+def test_keys_that_are_data_are_refused_by_a_job_that_reads_every_column(tmp_path):
+    rows = [{"ts": 1}] * 20 + [{"ts": 2} | {f"user {number}": 1 for number in range(3000)}]
+    with short_read_ahead(), pytest.raises(InputError, match="More than 2,000 fields"):
+        TOTAL.replace(aggregates=None, keep=True).run(save(rows, tmp_path / "log.jsonl"))
 
 
 def test_a_column_that_never_comes_is_an_error_where_that_can_be_known(fraction_late):
@@ -230,8 +267,14 @@ def test_decimals_gain_digits():
     stream = TOTAL.replace(aggregates={"total": "sum(v)", "low": "min(v)", "all": "collect(v)"}).start()
     for value in ("-9.5", "12.125", "1" + "0" * 40):
         stream.push([{"ts": 1, "v": Decimal(value)}])
-    ((total, low, values),) = zip(*stream.finish().windows.select(["total", "low", "all"]).to_pydict().values(), strict=True)
-    assert (str(total), low, values[:2]) == ("1" + "0" * 39 + "2.625", Decimal("-9.5"), [Decimal("-9.5"), Decimal("12.125")])
+    ((total, low, values),) = zip(
+        *stream.finish().windows.select(["total", "low", "all"]).to_pydict().values(), strict=True
+    )
+    assert (str(total), low, values[:2]) == (
+        "1" + "0" * 39 + "2.625",
+        Decimal("-9.5"),
+        [Decimal("-9.5"), Decimal("12.125")],
+    )
 
 
 @pytest.mark.parametrize("first", [[{"ts": 1, "v": 10}], [{"ts": 1, "v": 10}, {"ts": 1, "v": "NA"}]])

@@ -23,7 +23,13 @@ def test_a_repeated_hour_is_an_error_that_names_its_cure():
 
 
 @given(
-    st.sampled_from([("Europe/Paris", "2025-10-26T01"), ("America/New_York", "2025-11-02T06"), ("Australia/Lord_Howe", "2025-04-05T15")]),
+    st.sampled_from(
+        [
+            ("Europe/Paris", "2025-10-26T01"),
+            ("America/New_York", "2025-11-02T06"),
+            ("Australia/Lord_Howe", "2025-04-05T15"),
+        ]
+    ),
     st.lists(st.integers(-150, 150), min_size=1, max_size=20),
     st.booleans(),
 )
@@ -54,7 +60,9 @@ COMPARING = [
 @pytest.mark.parametrize("wall", ["ts", "other"])
 def test_times_with_no_zone_are_not_compared_with_instants(options, typed, wall):
     columns = {name: WALL if name == wall else ZONED for name in ("ts", "other")}
-    rows = pa.table({name: list(map(datetime.fromisoformat, each)) if typed else each for name, each in columns.items()})
+    rows = pa.table(
+        {name: list(map(datetime.fromisoformat, each)) if typed else each for name, each in columns.items()}
+    )
     job = Job(time="ts", window="tumbling(1m)", **options)
     side = Side(time="ts", **options)
     for attempt in (job.run, job.start().push, lambda rows: Join(side, side, "asof()").run(rows, rows)):

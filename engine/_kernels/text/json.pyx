@@ -40,6 +40,7 @@ cdef struct Scan:
     Field* fields  # Of the current row's first slot.
     Py_ssize_t stride  # From one slot to the next.
     uint8_t* scratch
+    bint has_other_key  # The current row has a key that no path leads to or through.
 
 
 cdef uint8_t[256] IS_PLAIN = [32 <= code < 128 and chr(code) not in '"\\' for code in range(256)]
@@ -195,6 +196,7 @@ cdef Unread scan_container(Scan* scan, Unread at, const Key* key, int depth) noe
                 if kind == ESCAPED_TEXT:
                     length, name = unescape(name, at - 1, scan.scratch), scan.scratch
                 child = find_key(scan, key, name, length, &next_child)
+                scan.has_other_key |= child == NULL and key.slot < 0
             at = skip_spaces(at)
             if at[0] != c':':
                 return NULL
@@ -260,13 +262,14 @@ def _tree_of(paths):
 
 
 def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_crowded=False):
-    """The start, end and kind of each path's value, as [path, row, 3]; and the lines that are no JSON object.
+    """Return the start, end and kind of each path's value, as [path, row, 3]; the lines that are no JSON object; and
+    the start and end of each object that has other keys besides.
 
     The paths are distinct tuples of bytes. A bad line is a row with no values, and is listed as its number, its start
     and its end. Blank lines are left out. A line may hold several objects, and then `is_crowded` makes room for them.
     With `one_row_a_line`, both are bad lines.
     """
-    cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, capacity
+    cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, fuller_rows = 0, capacity
     if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
         raise ValueError("A block must hold from 1 byte to 1 GiB, and end with a line end.")
     cdef Unread first = &text[0], last = first + size, at = first, start
@@ -276,18 +279,22 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_cro
             capacity += count_of(c'{', first, last)
     tree, names = _tree_of(paths)
     all_fields, all_bad = np.empty((max(slots, 1), capacity, 3), np.int32), np.empty((capacity, 3), np.int32)
-    cdef int32_t[:, ::1] keys = tree, bad = all_bad
+    all_fuller = np.empty((capacity, 2), np.int32)
+    cdef int32_t[:, ::1] keys = tree, bad = all_bad, fuller = all_fuller
     cdef int32_t[:, :, ::1] fields = all_fields
     cdef uint8_t[::1] scratch = np.empty(size, np.uint8)
-    cdef Scan scan = Scan(first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0])
+    cdef Scan scan = Scan(first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0], 0)
     with nogil:
         while at < last:
             start = skip_word(at, b"\xef\xbb\xbf")  # Files joined end to end keep their byte order marks.
             at = start = skip_spaces(start if start else at)
             if one_row_a_line or not is_line_end(at[0]):
                 clear_row(&scan, slots)
+                scan.has_other_key = False
                 at = scan_container(&scan, at, scan.keys, 1) if at[0] == c'{' else NULL
                 if at:
+                    fuller[fuller_rows, 0], fuller[fuller_rows, 1] = start - first, at - first
+                    fuller_rows += scan.has_other_key
                     at = skip_spaces(at)
                 if at and at[0] == c'{' and not one_row_a_line:
                     if not is_crowded:
@@ -305,7 +312,7 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_cro
             at += 1
     if at < last:
         return find_fields(text, paths, False, True)
-    return all_fields[:slots, :rows], all_bad[:bad_rows]
+    return all_fields[:slots, :rows], all_bad[:bad_rows], all_fuller[:fuller_rows]
 
 
 def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] fields):

@@ -66,8 +66,8 @@ class _Json(Decoder):
         if needs.schema is not None:
             names = list(column_names(needs.schema))
             leaves = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
-            needs = replace(needs.given(bool), columns=tuple(leaves), everything=False)
-        self._layout = layout = JsonLines(self._name, _lines(sample[:_HEAD_MESSAGES]).data.to_pybytes(), needs)
+            needs = replace(needs.given(bool), columns=tuple(leaves))
+        self._layout = layout = JsonLines(self._name, _lines(sample[:_HEAD_MESSAGES]).data.to_pybytes(), options, needs)
         layout.one_row_a_line = True
         needs = needs.given(layout.found.__contains__)
         columns = {name: new_column(name, options, needs) for name in (*needs.columns, *layout.found)}

@@ -73,6 +73,8 @@ class TextColumn:
     """Its text is times or durations, which the job reads itself."""
     code_digits: int = 0
     """Its text is codes of this many digits, such as 00501, which are in the order of their numbers."""
+    late_path: tuple[str, ...] = ()
+    """The keys that lead to it, if it is a JSON field that the first lines of its file lack."""
 
     @property
     def settled(self) -> bool:

@@ -45,9 +45,7 @@ class TextFile:
             self._rewriter = partial(AsLines, location.name, files.records) if is_relined else None
             head = self._head_of(stream)
             self.is_empty = not head.strip()
-            self.layout: TextLayout = (
-                JsonLines(location.name, head, needs) if is_json else Delimited(location.name, head, files, needs)
-            )
+            self.layout: TextLayout = (JsonLines if is_json else Delimited)(location.name, head, files, needs)
         finally:
             if location.filesystem is not None:
                 stream.close()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,14 +26,18 @@ from engine._kernels.text.json import (
     gather_fields,
 )
 from engine._sources.contract import Needs
+from engine._sources.description import Files
 from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert
 from engine._sources.text.dropped_rows import convert_block
 from engine._sources.text.layouts import FieldPath, TextLayout, same_name
+from engine._sources.text.uses import new_column, settled_type
 from engine._spec.outcomes import Flags
 
 MAX_NESTING = 16
 """Objects nested deeper than this are read as JSON text."""
+MAX_LATE_FIELDS = 2000
+"""The most fields that a job which reads every column takes in after the first lines."""
 
 
 def _records(text: bytes) -> Iterator[dict[str, Any]]:
@@ -51,10 +55,41 @@ def _merge_shape(shape: dict[str, Any], record: Mapping[str, Any], depth: int = 
             _merge_shape(inner, value, depth + 1)
 
 
+def _is_unicode(key: str) -> bool:
+    """JSON can spell half of a surrogate pair, which no column's name can hold."""
+    return key.encode(errors="replace").decode() == key
+
+
 def _leaves(shape: Mapping[str, Any]) -> Iterator[FieldPath]:
     for key, inner in shape.items():
-        if key.encode(errors="replace").decode() == key:
+        if _is_unicode(key):
             yield from ((key, *rest) for rest in _leaves(inner)) if inner else [(key,)]
+
+
+def _without_text_objects(shape: Mapping[str, Any], needs: Needs, prefix: str = "") -> dict[str, Any]:
+    """Remove the keys of each object that earlier rows of the run have had read as JSON text."""
+    return {
+        key: {} if settled_type(prefix + key, needs) else _without_text_objects(inner, needs, f"{prefix}{key}.")
+        for key, inner in shape.items()
+    }
+
+
+def _other_keys(shape: Mapping[str, Any], known: Collection[FieldPath]) -> Iterator[FieldPath]:
+    """Yield the shortest paths of `shape` that neither lead to a known field nor lie within one."""
+    for key, inner in shape.items():
+        below = {path[1:] for path in known if path[0] == key}
+        if not below and _is_unicode(key):
+            yield (key,)
+        elif below and () not in below:
+            yield from ((key, *rest) for rest in _other_keys(inner, below))
+
+
+def check_late_fields(count: int) -> None:
+    if count > MAX_LATE_FIELDS:
+        raise InputError(
+            f"More than {MAX_LATE_FIELDS:,} fields first come after the first lines, and the job reads every column. "
+            "Name the columns that it needs, as in keep=['id', 'user']."
+        )
 
 
 def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath] | None:
@@ -89,12 +124,15 @@ class JsonLines(TextLayout):
     one_row_a_line = False
     """A line that is blank, or holds several objects, is then a bad row."""
 
-    def __init__(self, name: str, head: bytes, needs: Needs) -> None:
+    def __init__(self, name: str, head: bytes, files: Files, needs: Needs) -> None:
         shape: dict[str, Any] = {}
         records = list(_records(head))
         for record in records:
             _merge_shape(shape, record)
+        if needs.schema is not None:
+            shape = _without_text_objects(shape, needs)
         needs = needs.given(lambda name: _resolve(name, shape))
+        self._files, self._needs = files, needs
         if len(records) == 1 and _holds_columns(records[0], needs):
             raise InputError(
                 f"{name} holds a JSON object of columns, and not one for each row. "
@@ -118,18 +156,13 @@ class JsonLines(TextLayout):
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:
         return max(start, (text.rfind(b"\n", start) + 1) or text.rfind(b"\r", start) + 1), False
 
-    def _path(self, name: str) -> tuple[bytes, ...]:
-        # A field that the first lines lack may still come later.
-        return tuple(key.encode(errors="surrogatepass") for key in self._paths.get(name) or name.split("."))
-
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
         text = view_of(block.data.to_pybytes() + b"\n" if block.damaged else block.data, np.uint8)
-        paths = {name: self._path(name) for name in columns}
-        slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
-        fields, bad_lines = find_fields(text, list(slots), self.one_row_a_line)
+        columns = dict(columns)
+        fields, places, bad_lines = self._find(text, columns)
 
         def convert_rows(column: TextColumn, rows: Flags | None) -> Converted:
-            own = fields[slots[paths[column.name]]]
+            own = fields[places[column.name]]
             if rows is not None:
                 own = np.where(rows[:, None], own, np.array([0, 0, ABSENT], np.int32))
             # JSON itself says which values are numbers, so their spelling is no part of them.
@@ -139,6 +172,47 @@ class JsonLines(TextLayout):
         converted = convert_block(columns.values(), convert_rows, fields.shape[1], self._relevance)
         broken = {row: _why_bad(text[start:end].tobytes()) for row, start, end in bad_lines.tolist()}
         return converted, fields.shape[1], broken
+
+    def _find(
+        self, text: NDArray[np.uint8], columns: dict[str, TextColumn]
+    ) -> tuple[NDArray[np.int32], dict[str, int], NDArray[np.int32]]:
+        """Return the fields, the place of each column among them, and the bad lines.
+
+        For a job that reads every column, the fields that the first lines lack are added to `columns`.
+        """
+        objects_to_read = 1
+        while True:
+            paths = {
+                name: self._paths.get(name) or column.late_path or tuple(name.split("."))
+                for name, column in columns.items()
+            }
+            slots = {path: slot for slot, path in enumerate(dict.fromkeys(paths.values()))}
+            keys = [tuple(key.encode(errors="surrogatepass") for key in path) for path in slots]
+            fields, bad_lines, with_other_keys = find_fields(text, keys, self.one_row_a_line)
+            spans = with_other_keys if self._needs.everything else with_other_keys[:0]
+            late = {
+                name: replace(columns.get(name) or new_column(name, self._files, self._needs), late_path=path)
+                for name, path in _other_fields(text, spans[:objects_to_read], slots).items()
+                if name not in self._paths and not (name in columns and columns[name].late_path)
+            }
+            if not late and objects_to_read >= len(spans):
+                return fields, {name: slots[path] for name, path in paths.items()}, bad_lines
+            columns |= late
+            check_late_fields(sum(bool(column.late_path) for column in columns.values()))
+            objects_to_read *= 4
+
+
+def _other_fields(
+    text: NDArray[np.uint8], spans: NDArray[np.int32], known: Collection[FieldPath]
+) -> dict[str, FieldPath]:
+    """Find the fields of these objects that are not `known`.
+
+    An object among them is one field of JSON text, since another block may show it as null or as a number.
+    """
+    shape: dict[str, Any] = {}
+    for record in _records(b"\n".join(text[start:end].tobytes() for start, end in spans.tolist())):
+        _merge_shape(shape, record)
+    return {".".join(path): path for path in _other_keys(shape, known)}
 
 
 def _why_bad(line: bytes) -> str:

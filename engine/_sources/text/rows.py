@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.bad_cells import BadCells
-from engine._arrow.columns import search_fields
+from engine._arrow.columns import column_names, search_fields
 from engine._arrow.rows import take_rows
 from engine._arrow.types import Array
 from engine._errors import InputError
@@ -18,6 +18,7 @@ from engine._sources.description import Files
 from engine._sources.text.blocks import MAX_ROW_BYTES, Block
 from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.delimited import Delimited
+from engine._sources.text.json_lines import check_late_fields
 from engine._sources.text.layouts import FieldPath, TextLayout
 from engine._sources.text.uses import new_column, settled_type
 
@@ -85,11 +86,12 @@ class TextPiece(Piece):
             for name, column in rows.columns.items():
                 _check_boolean_label(column, self.columns[name].type)
         values = {}
-        for name, column in self.columns.items():
+        late = {name: column for name, column in rows.columns.items() if name not in self.columns and column.late_path}
+        for name, column in {**self.columns, **late}.items():
             array = rows.values.get(name)
             if array is None or pa.types.is_null(array.type):
                 array = nulls_of(rows.count, column.type)
-            values[self.places[name]] = array
+            values[self.places.get(name, column.late_path)] = array
         batch = _assemble(values) if values else pa.record_batch({"": nulls_of(rows.count)}).select([])
         if rows.broken:
             unreadable = np.zeros(rows.count, np.bool_)
@@ -119,10 +121,10 @@ def settle_columns(
     """Gives each column its final type and its place, and drops those that the survey did not meet."""
     for name, column in list(columns.items()):
         is_known = needs.schema is not None and search_fields(needs.schema, name) is not None
-        if name not in places and pa.types.is_null(column.type) and not is_known:
+        if name not in places and pa.types.is_null(column.type) and not (is_known or column.late_path):
             del columns[name]
             continue
-        places.setdefault(name, tuple(name.split(".")))
+        places.setdefault(name, column.late_path or tuple(name.split(".")))
         if circumstances["has_csv"]:
             _check_boolean_label(column, settled_type(name, needs))
         columns[name] = _final(column, **circumstances) if settled_type(name, needs) is None else column
@@ -140,6 +142,8 @@ def widened_columns(
     """
     schema, needs, widened = needs.schema, needs.given(bool), dict(columns)
     assert schema is not None
+    if is_open_ended:
+        check_late_fields(len(list(column_names(schema))) - len(list(column_names(schema_of(columns, places)))))
     for name in dict.fromkeys([*columns, *needs.columns]):
         if name not in columns and not (is_open_ended and search_fields(schema, name)):
             continue

@@ -351,7 +351,7 @@ def test_json_lines_are_judged_and_read_as_python_does(edits):
     given = [b'{"x":"","\xc3\xa9":{"y":""}}', *given]
     content = b"\n".join(given) + b"\n"
     as_text = {name: TextColumn(name, ColumnUse.LABEL, pa.string()) for name in ("x", "é.y")}
-    converted, count, broken = JsonLines("log", content, needs(*as_text)).parse(Block(pa.py_buffer(content)), as_text)
+    converted, count, broken = JsonLines("log", content, Files("log"), needs(*as_text)).parse(Block(pa.py_buffer(content)), as_text)
     assert count == len(given)
     for row, line in enumerate(given):
         try:

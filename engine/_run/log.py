@@ -7,9 +7,9 @@ from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
 
+from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
-from engine._arrow.arrays import nulls_of
 from engine._errors import JobError
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan

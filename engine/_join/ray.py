@@ -145,7 +145,7 @@ def _dispatch(
     run = replace(run, time=Time(run.plan).load(start.time), counts=Counts(rows=start.rows))
     run.intake.file_start = start.file_start
     shipments, files, counts = [_Shipment(side, []) for _ in range(owners)], Counter[str](), NOTHING
-    with staging.writer() as writer:
+    with on_side(side), staging.writer() as writer:
         for prepared in bundle.batches(run.plan, stops):
             prepared.given = run.time.given(prepared)
             scanned, late = run.scan(prepared)

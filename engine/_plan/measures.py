@@ -102,7 +102,7 @@ class Sketches(NamedTuple):
 class MeasurePlanner:
     """Of the built-in aggregates. Calls that can share an accumulator do."""
 
-    def __init__(self, lanes: Lanes, sketches: Sketches, *, is_changelog: bool = True) -> None:
+    def __init__(self, lanes: Lanes, sketches: Sketches, *, is_changelog: bool) -> None:
         self._is_changelog, self._collected = is_changelog, set[str]()
         self._lanes, self._shares = lanes, defaultdict[str, list[float]](list)
         self._planners: dict[Any, Any] = {

@@ -35,7 +35,7 @@ def spans_of(
     groups, spans = list(map(footer.row_group, range(footer.num_row_groups))), {}
     has_defined_order = cache(partial(_has_defined_order, footer))
     for name, (leaf, type) in leaves.items():
-        spans[name] = [span_of(group.column(leaf), type) for group in groups]
+        spans[name] = [_span_of(group.column(leaf), type) for group in groups]
         as_bytes = "BYTE_ARRAY" in footer.schema.column(leaf).physical_type
         if (as_bytes or pa.types.is_unsigned_integer(type)) and not has_defined_order(pa.types.is_decimal(type)):
             spans[name] = [span._replace(low=None, high=None) for span in spans[name]]
@@ -62,7 +62,7 @@ def _has_defined_order(footer: pq.FileMetaData, of_decimals: bool) -> bool:
     return bool(writer) and encoded.getvalue().to_pybytes().rfind(writer.encode() + _NEXT_FIELD_IS_A_LIST) >= 0
 
 
-def span_of(chunk: pq.ColumnChunkMetaData, type: pa.DataType) -> Span:
+def _span_of(chunk: pq.ColumnChunkMetaData, type: pa.DataType) -> Span:
     """Times stay integers and text stays bytes, as Python's own types would round or refuse some."""
     statistics: Any = chunk.statistics
     if statistics is None or chunk.physical_type == "INT96":

@@ -58,6 +58,7 @@ def written(kind, ids):
     return sink.getvalue().to_pybytes()
 
 
+TYPES = {"ts": "int64", "id": "int64"}
 KINDS = ["csv", "jsonl", "json", "jsonl.gz", "parquet", "arrow", "arrows"]
 
 
@@ -107,12 +108,12 @@ def test_random_writers_and_restarts_give_each_row_once(logs, tmp_path, seed):
     for _ in range(4):
         try:
             with suppress(KeyboardInterrupt), observing(act):
-                JOB.write(Files(logs, follow=True), **places, checkpoint_every=rng.choice([1, 3]))
+                JOB.write(Files(logs, follow=True, column_types=TYPES), **places, checkpoint_every=rng.choice([1, 3]))
         except InputError as error:  # A file may go in the very middle of its reading.
             assert "missing from the source" in str(error) or "cannot be read" in str(error)
         writers.step()
     writers.finish()
-    JOB.write(logs, **places)
+    JOB.write(Files(logs, column_types=TYPES), **places)
     windows = pq.read_table(tmp_path / "out/windows").to_pylist()
     assert sorted((each["id"], each["count"]) for each in windows) == [(each, 1) for each in writers.ids]
 
@@ -120,7 +121,7 @@ def test_random_writers_and_restarts_give_each_row_once(logs, tmp_path, seed):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_that_is_written_slowly(logs, kind):
     data, seen = written(kind, [11, 22, 33]), set()
-    with closing(JOB.replace(where="id % 11 == 0").replay(Files(logs, follow=True))) as results:
+    with closing(JOB.replace(where="id % 11 == 0").replay(Files(logs, follow=True, column_types=TYPES))) as results:
         step = len(data) // 40 + 1
         for start in range(0, len(data), step):
             append(logs / f"slow.{kind}", data[start : start + step])

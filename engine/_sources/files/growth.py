@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -42,8 +43,8 @@ class GrowingFile:
         is_binary = head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"))
         is_packed = compression_of(head) is not None or files.records is not None
         may_be_json = files.format != "csv"
-        self._is_document = is_packed or (may_be_json and is_document(head.removeprefix(codecs.BOM_UTF8)))
-        self.has_lines = not (is_binary or self._is_document or is_wide)
+        is_whole_text = is_packed or (may_be_json and is_document(head.removeprefix(codecs.BOM_UTF8)))
+        self.has_lines = not (is_binary or is_whole_text or is_wide)
         """Whether it can be read a part at a time."""
 
     def _bytes(self, start: int, most: int) -> bytes:
@@ -108,17 +109,21 @@ class GrowingFile:
             return tail == _END_OF_STREAM
         try:
             text = self._as_text()
-            for _ in text.preview():
-                pass
+            last_block = deque(text.preview(), maxlen=1)
         except InputError:
             return False
-        return self._is_document or self._ends_with("\n}]" if isinstance(text.layout, JsonLines) else "\n")
+        if compression_of(self._head) is not None:  # The decoder has checked the stream's trailer.
+            return True
+        if not isinstance(text.layout, JsonLines):
+            return self._ends_with_line()
+        lines = last_block[0].data.to_pybytes().strip().splitlines() if last_block else []
+        return _is_object(lines[-1]) if lines else self._bytes(max(size - 64, 0), 64).rstrip().endswith((b"]", b"}"))
 
-    def _ends_with(self, characters: str) -> bool:
+    def _ends_with_line(self) -> bool:
         """For UTF-16 and UTF-32, in either byte order."""
         width = 4 if "32" in str(self._files.encoding) else 2
-        last = self._bytes(max(self._location.size - width, 0), width).strip(b"\0")
-        return len(last) == 1 and last in characters.encode()
+        last = self._bytes(max(self._location.size - width, 0), width)
+        return self._location.size % width == 0 and last.strip(b"\0") == b"\n"
 
 
 def _is_object(line: bytes) -> bool:

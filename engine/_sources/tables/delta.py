@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 from deltalake import DeltaTable
-from deltalake.fs import DeltaStorageHandler
 from pyarrow import fs
 
 from engine._arrow.arrays import Int64s, is_true, python_values
 from engine._arrow.types import Field, Scalar, inner_fields, is_text, with_inner_fields
+from engine._sources.tables.delta_storage import address_of, storage_of
 from engine._sources.tables.history import ColumnBounds, Commit, DataFile, TableLog
 from engine._sources.tables.members import FIELD_ID, STORED_NAMES, Member, Storage, TableFolder
 from engine._sources.tables.objects import DeltaObject
@@ -31,19 +31,15 @@ _ACTION = re.compile(rb'"(add|remove|commitInfo)"')
 
 
 def open_folder(table: TableFolder, store: Storage, name: str, version: int | str | None) -> TableLog:
-    return DeltaLog(store, table.path, name, _address(table.path, store), version)
+    return DeltaLog(store, table.path, name, address_of(table.path, store), version)
 
 
 def open_object(table: DeltaObject, version: int | str | None, *, latest: bool) -> TableLog:
     if version is None and not latest:
         version = table.version
-    if table.uri.startswith("file:"):
-        folder = unquote(urlsplit(table.uri).path).rstrip("/")
-        return DeltaLog(Storage(fs.LocalFileSystem()), folder, table.name, None, version)
-    # Only the library knows all its storage options, so its own client reads the data too, from the table's root.
-    options = dict(table.options)
-    store = Storage(fs.PyFileSystem(DeltaStorageHandler(table.uri, options)), table.uri, table.secrets)
-    return DeltaLog(store, "", table.name, (table.uri, options), version)
+    store, folder = storage_of(table)
+    address = None if isinstance(store.filesystem, fs.LocalFileSystem) else (table.uri, dict(table.options))
+    return DeltaLog(store, folder, table.name, address, version)
 
 
 class DeltaLog(TableLog):
@@ -184,22 +180,6 @@ class DeltaLog(TableLog):
             if is_known and (found := _bounds(lows[name], highs[name], field.type)):
                 bounds[field.name] = ColumnBounds(*found, nulls.get(name) != 0)
         return statistics.get("numRecords"), bounds
-
-
-def _address(path: str, store: Storage) -> tuple[str, dict[str, str]] | None:
-    """The library has a client of its own, which is told what the URI told ours."""
-    if store.uri is None or isinstance(store.filesystem, fs.LocalFileSystem):
-        return None
-    uri = urlsplit(store.uri)
-    if not isinstance(store.filesystem, fs.S3FileSystem):
-        return f"{uri.scheme}://{uri.netloc}/{quote(path.partition('/')[2])}", {}
-    given, options = dict(parse_qsl(uri.query)), {"aws_region": store.filesystem.region}
-    if uri.username:
-        options |= {"aws_access_key_id": unquote(uri.username), "aws_secret_access_key": unquote(uri.password or "")}
-    if endpoint := given.get("endpoint_override"):
-        endpoint = endpoint if "://" in endpoint else f"{given.get('scheme', 'https')}://{endpoint}"
-        options |= {"aws_endpoint": endpoint, "aws_allow_http": str(endpoint.startswith("http:")).lower()}
-    return f"s3://{quote(path)}", options
 
 
 def _mapped(field: Field, mapping: str) -> Field:

@@ -158,8 +158,9 @@ def test_nested_fields_have_their_initial_default(create):
     keyed = pa.array([[("k", inner)], None, []], pa.map_(pa.string(), number))
     deep = [{"a": 1, "t": inner}, {"a": 2, "t": None}, None]
     data = rows(1, 2, 4, s=deep, l=[[inner, None], None, []], m=keyed)
-    table, _ = create(data.schema)
-    table.append(data)
+    table, folder = create(data.schema)
+    pq.write_table(data, folder / "as it is.parquet")  # The library's own writer turns null lists into empty ones.
+    table.add_files([f"file://{folder}/as it is.parquet"])
     # The library writes no defaults below format version 3, and cannot write that version.
     path = Path(table.metadata_location.removeprefix("file://"))
     metadata, ids = json.loads(path.read_text()), itertools.count(100)

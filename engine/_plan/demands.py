@@ -18,7 +18,7 @@ COPYING = (First, Last, Min, Max, MinBy, MaxBy)
 """The aggregates whose result is one of the values of their first column."""
 ANY_COLUMN = "\0any"
 """Stands among the columns that are read for those of a pyarrow expression, which cannot be told."""
-_OF_EXPRESSIONS = ("numbers", "ranked", "worded", "typed", "counted")
+_OF_EXPRESSIONS = ("numbers", "ranked", "worded", "typed", "counted", "bounded")
 
 
 class Demands(defaultdict[str, set[str]]):

@@ -8,19 +8,16 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
-from engine._arrow.columns import column_type, find_column, read_column, search_fields
+from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import empty_batch, plain
 from engine._arrow.types import FLOAT64, INT64, logical_type, narrowed, timestamp_type
 from engine._errors import InputError, JobError
 from engine._kernels.aggregates.groups import ReadAs
-from engine._kernels.text.times import NO_ORDER
-from engine._plan.conventions import Conventions, marked_as_times
+from engine._plan.conventions import Conventions
 from engine._plan.custom import plan_custom
-from engine._plan.date_order import Batches, date_order
-from engine._plan.demands import call_demands, later_demands
-from engine._plan.derivation import Addition, ColumnCall, state_name, without_spacing
+from engine._plan.derivation import Addition, ColumnCall, state_name
 from engine._plan.inputs import carried_fields
-from engine._plan.lineage import exported_type, result_types, with_computed_columns
+from engine._plan.lineage import exported_type, result_types
 from engine._plan.lookups import check_same_types, with_tables_read
 from engine._plan.measures import (
     NUMERIC,
@@ -28,16 +25,15 @@ from engine._plan.measures import (
     MeasurePlanner,
     Sketches,
     lane_of,
-    ordered_by,
     plan_latest,
     plan_unseen,
 )
 from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
-from engine._plan.needs import needs_of, spelling_of, value_columns
+from engine._plan.needs import needs_of, value_columns
 from engine._plan.outputs import LATEST, Outputs, check_condition, unseen_name
 from engine._plan.rows import RowRules
 from engine._plan.stores import Lanes
-from engine._plan.text_types import TextSurvey, is_text_column
+from engine._plan.text_plan import TextPlan, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
@@ -49,7 +45,7 @@ from engine._spec.ranks import RANK_COLUMN
 from engine._spec.windows import length_of, overlaps, stride_of
 from engine._times import TimeReader
 from engine._times.meanings import arrow_type
-from engine._times.spelling import ColumnType, Meaning
+from engine._times.spelling import ColumnType
 
 _CUSTOM_STATES_AT_ONCE = 1 << 22
 
@@ -123,24 +119,17 @@ class Plan:
             yield first
             yield from () if whole is None else whole()
 
-        self.calls, self._declared_text = self.rules.arguments.calls, declared_text
-        self._summed = {
-            name for each in self.calls.values() if isinstance(each.aggregate, NUMERIC) for name in each.columns
-        }
-        self._demands = later_demands(job, self.rules.arguments)
-        self._demands.add(call_demands(job, self.calls.values()))
-        self.undecided: frozenset[str] = frozenset()
-        """The texts that the job computes with and that have shown no value. They are null until a batch `decides`."""
         if learned is None:
             known = replace(known, looked_up=self.rules.looked_up)
+        self.text = text = TextPlan(job, self.rules, known, declared_text)
         if job.time == STAGE_TIME:
-            conventions = self._inherit_types(known, given)
+            text.inherit(given)
         else:
-            conventions = self._settle_types(known, batches, has_rows=sample is not None)
-        self.spelling = self.rules.spelling
-        sample = self.rules.computed(first).batch
+            text.settle(schema, None if sample is None else batches, is_new=learned is None)
+        self.conventions, self.spelling, self.undecided = text.conventions, self.rules.spelling, text.undecided
+        sample, self.calls = self.rules.computed(first).batch, self.rules.arguments.calls
         # A run that began in format 2 has saved its sums of no values as floats.
-        summed = set() if conventions.settles_text else self._summed
+        summed = set() if known.settles_text else text.summed
         computed, inputs = sample.schema, set(self.rules.needs.columns) - job.columns.keys()
         # The source's schema is the logical one: a sample may encode a column otherwise.
         self.types = {name: _type_of(name, schema if name in inputs else computed, summed) for name in self.rules.named}
@@ -149,11 +138,11 @@ class Plan:
         if learned is None:
             readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
             narrows = _fits_narrowed(sample, self.types) if earlier is None else earlier.conventions.narrows_decimals
-            learned = Learned(readers, conventions := replace(conventions, narrows_decimals=narrows))
-        self.conventions = conventions
-        self._choose_conversions(sample.schema)
+            self.conventions = replace(self.conventions, narrows_decimals=narrows)
+            learned = Learned(readers, self.conventions)
+        text.choose_conversions(sample.schema)
         gap = gap_column(job) or ""
-        gap_type = self.value_type(gap) if gap in self.meanings else self.types.get(gap)
+        gap_type = self.value_type(gap) if gap in self.text.converted else self.types.get(gap)
         self.timing = Timing(job, learned.readers, gap_type, self.conventions.units, self.conventions.expired)
         self.values = {name: Values(self.types[name]) for name in value_columns(job, self.calls.values())}
         for name in (*job.key, *job.dedupe, *([job.partition] if job.partition else [])):
@@ -170,68 +159,9 @@ class Plan:
         self._settled_for: object = None
         self.settle()
 
-    def _settle_types(self, known: Conventions, batches: Batches, *, has_rows: bool) -> Conventions:
-        """Settle what the log's text holds, as far as `known` has not, and have the rules read it so."""
-        job, rules = self.job, self.rules
-        known = replace(known, text_types=_respelled(known.text_types, rules.arguments.computed))
-        rules.read_as(known.spelling(job))
-        if not known.settles_text:
-            return known
-        if has_rows and known.date_order == NO_ORDER:
-            known = replace(known, date_order=date_order(job, batches, rules))
-            rules.read_as(known.spelling(job))
-        survey = self._survey(known)
-        survey.read([empty_batch(self.schema)])
-        if has_rows and survey.undecided:
-            survey.read(batches())
-        known, self.undecided = replace(known, text_types=survey.settled), frozenset(survey.undecided)
-        types = dict.fromkeys(self.undecided, ColumnType("undecided")) | survey.settled
-        rules.read_as(rules.spelling.with_types(marked_as_times(types, spelling_of(job))))
-        return known
-
-    def _survey(self, known: Conventions) -> TextSurvey:
-        return TextSurvey(self.rules, self._demands, self._summed, known.text_types, self._declared_text)
-
     def decides(self, batch: pa.RecordBatch) -> bool:
-        """Whether these rows of the log show the type of one of `undecided`."""
-        paths = [None if name in self.job.columns else search_fields(batch.schema, name) for name in self.undecided]
-        if all(path and read_column(batch, path).null_count == len(batch) for path in paths):
-            return False
-        survey = self._survey(self.conventions)
-        with contextlib.suppress(InputError):  # Preparing the batch reports what is wrong with it.
-            survey.read([batch])
-        return not self.undecided.isdisjoint(survey.settled)
-
-    def _inherit_types(self, known: Conventions, given: Mapping[str, ColumnType] | None) -> Conventions:
-        rules = self.rules
-        if given is not None:
-            names = {*rules.needs.columns, *merged_names(self.job.aggregates)}
-            known = replace(known, text_types={name: type for name, type in given.items() if name in names})
-        within, after = with_computed_columns(
-            self.job, rules.derivation, rules.arguments, known.spelling(self.job), rules.shadowing
-        )
-        rules.read_as(after, within)
-        return known
-
-    def _choose_conversions(self, computed: pa.Schema) -> None:
-        self.meanings: dict[str, Meaning] = {}
-        """The columns of text that are converted as rows enter: for an aggregate, or to find their bad cells."""
-        self.timed: set[str] = set()
-        """The job's time columns that are text, and whose ticks an aggregate takes."""
-        counted = {*self._summed, gap_column(self.job)}
-        ordered = {name for call in self.calls.values() for name in ordered_by(*call)}
-        for name in sorted(name for name in self._demands["typed"] if is_text_column(computed, name)):
-            type = self.spelling.type_of(name)
-            is_taken = name in counted or (name in ordered and not type.ordered_as_text)
-            if name in time_columns(self.job).values():
-                if is_taken and (self.conventions.settles_text or name in self.conventions.text_types):
-                    self.timed.add(name)
-            elif type.meaning is None and name in counted:
-                self.meanings[name] = "duration"  # No other text that a later stage computes can be summed.
-            elif type.meaning is not None and type.is_converted:
-                is_checked = name in self._demands["checked"] and not type.ordered_as_text
-                if is_taken or (is_checked and self.conventions.settles_text):
-                    self.meanings[name] = type.meaning
+        """Whether these rows of the log show the type of one of the texts that are `undecided`."""
+        return self.text.decides(batch)
 
     @classmethod
     def blank(cls, job: Options, *, zoned: bool = False) -> Self:
@@ -262,7 +192,9 @@ class Plan:
     def for_time_alone(self) -> "Plan":
         """Without keys and aggregates. It has the same watermarks, reads less, and shares the readers of times."""
         job, rules = self.job, self.rules
-        if rules.mixed or (job.on_invalid != "raise" and (rules.computes or job.where or self.meanings or self.timed)):
+        if rules.mixed or (
+            job.on_invalid != "raise" and (rules.computes or job.where or self.text.converted or self.text.timed)
+        ):
             return self  # Which rows count depends on the other columns.
         used = [*time_columns(job).values(), gap_column(job), job.partition, *(job.key if self.is_by_key else ())]
         if job.where is not None:
@@ -305,19 +237,17 @@ class Plan:
         self.lanes = lanes.all
 
     def value_type(self, name: str) -> pa.DataType:
-        """Return the type to which one of `meanings` or of `timed` is converted."""
-        if name in self.meanings:
-            return arrow_type(self.meanings[name], self.spelling.under(self.spelling.type_of(name).rules))
+        """Return the type to which a column of text is converted as rows enter."""
+        if name in self.text.converted:
+            return arrow_type(self.text.converted[name], self.spelling.under(self.spelling.type_of(name).rules))
         reader = next(each for each in self.timing.readers.values() if each.name == name)
         return timestamp_type(self.timing.unit, reader.shown_zone)
 
     def _columns_of(self, call: ColumnCall) -> list[tuple[str, Values]]:
         """Return the names under which a call's columns are prepared, with their types. It may keep text as it is."""
         columns = [(column, self.values[column]) for column in call.columns]
-        if columns and ((last := call.columns[-1]) in self.meanings or last in self.timed):
-            is_ordered = bool(ordered_by(*call)) and not self.spelling.type_of(last).ordered_as_text
-            if is_ordered or isinstance(call.aggregate, NUMERIC):
-                columns[-1] = value_name(last), Values(self.value_type(last))
+        if self.text.is_taken_as_value(call):
+            columns[-1] = value_name(call.columns[-1]), Values(self.value_type(call.columns[-1]))
         return columns
 
     def values_of(self, call: ColumnCall) -> list[Values]:
@@ -394,21 +324,6 @@ class Plan:
     def _show(self, schema: pa.Schema) -> None:
         self.windows_schema, self.no_windows = schema, pa.Table.from_batches([], schema)
         """Of the job's results, after all its stages."""
-
-
-def value_name(column: str) -> str:
-    """Return the name under which a column of text is prepared in its settled type."""
-    return f"{column} as a value"
-
-
-def _respelled(types: Mapping[str, ColumnType], arguments: Iterable[str]) -> Mapping[str, ColumnType]:
-    """An aggregate's argument may be spaced otherwise than when its type was saved."""
-    missing = {without_spacing(name): name for name in arguments if name not in types} if types else {}
-    if not missing:
-        return types
-    return {missing[key]: type for name, type in types.items() if (key := without_spacing(name)) in missing} | dict(
-        types
-    )
 
 
 def _type_of(name: str, schema: pa.Schema, summed: set[str]) -> pa.DataType:

@@ -38,7 +38,9 @@ class TextSurvey:
     ) -> None:
         """`demands` are those on the computed rows. `known` types stay, and `declared` columns are the user's text."""
         self._rules, self._demands, self._summed, self._declared = rules, demands, summed, declared
-        self._counted = demands["counted"].union(*(each.uses.counted for each in rules.expressions))
+        counted = demands["counted"].union(*(each.uses.counted for each in rules.expressions))
+        bounded = demands["bounded"].union(*(each.uses.bounded for each in rules.expressions))
+        self._counted, self.only_compared_with_numbers = counted | bounded, bounded - counted
         self.settled = dict(known)
         self._spelling = rules.spelling.with_types(ChainMap(self.settled, dict(rules.spelling.types)))
         self.undecided: set[str] = set()

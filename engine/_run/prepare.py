@@ -19,7 +19,8 @@ from engine._arrow.types import INT64, Array
 from engine._errors import InputError
 from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
-from engine._plan.plan import Plan, value_name
+from engine._plan.plan import Plan
+from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
 from engine._run.repeats import Courses, infer_passes, no_courses
@@ -83,7 +84,7 @@ class _Binding:
         self.times = {role: raw_getter(schema, name) for role, name in time_columns(job).items()}
         gap = gap_column(job)
         self.gap = None if gap is None else typed_getter(schema, gap, plan.types[gap])
-        self.texts = {name: raw_getter(schema, name) for name in plan.meanings}
+        self.texts = {name: raw_getter(schema, name) for name in plan.text.converted}
         self.values = {name: value_getter(schema, name, values) for name, values in plan.values.items()}
         self.carrier = Carrier(raw, plan.carried)
 
@@ -135,7 +136,7 @@ class Preparer:
         if job.align is not None:
             partitions = chunk.files
         bad_cells: list[BadCells] = []
-        for name, meaning in plan.meanings.items():
+        for name, meaning in plan.text.converted.items():
             spelling = plan.spelling.under(plan.spelling.type_of(name).rules)
             values, bad = read_values(name, binding.texts[name](batch), meaning, spelling)
             columns[value_name(name)] = nulls_of(len(values), INT64) if meaning == "undecided" else values
@@ -146,7 +147,7 @@ class Preparer:
         if self.courses is not None:
             ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
         for role, name in time_columns(job).items():
-            if name in plan.timed:
+            if name in plan.text.timed:
                 columns[value_name(name)] = ticks[role]
         verdict = None
         if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):

@@ -59,6 +59,8 @@ class Uses:
     """The columns that it computes with, whose text therefore needs a type."""
     counted: set[str] = field(default_factory=set)
     """Those of `typed` that cannot be words."""
+    bounded: set[str] = field(default_factory=set)
+    """Those of `typed` that it compares with a number, or has one stand in for."""
     copied: set[str] = field(default_factory=set)
     """The columns whose values it may give unchanged."""
 
@@ -185,8 +187,9 @@ class Compiler:
             self.note(use, *operands)
 
     def note_computing(self, takes: Takes, operands: list[ast.expr]) -> None:
-        if takes is Takes.VALUES or any(map(_is_number, operands)):
-            self.note(self.uses.counted, *operands)
+        meets_number = any(map(_is_number, operands))
+        if takes is Takes.VALUES or meets_number:
+            self.note(self.uses.counted if takes in (Takes.VALUES, Takes.SUM) else self.uses.bounded, *operands)
         elif takes not in (Takes.SUM, Takes.ORDER) or any(map(_is_words, operands)):
             return
         self.note(self.uses.typed, *operands)

@@ -1,0 +1,128 @@
+"""The part of a stage's plan that gives its text types: settled from the log, or handed on by the stage before."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import pyarrow as pa
+
+from engine._arrow.columns import read_column, search_fields
+from engine._arrow.rows import empty_batch
+from engine._errors import InputError
+from engine._kernels.text.times import NO_ORDER
+from engine._plan.conventions import Conventions, marked_as_times
+from engine._plan.date_order import Batches, date_order
+from engine._plan.demands import call_demands, later_demands
+from engine._plan.derivation import ColumnCall, without_spacing
+from engine._plan.lineage import with_computed_columns
+from engine._plan.measures import NUMERIC, ordered_by
+from engine._plan.needs import spelling_of
+from engine._plan.rows import RowRules
+from engine._plan.text_types import TextSurvey, is_text_column
+from engine._plan.timing import gap_column, time_columns
+from engine._spec.combinations import merged_names
+from engine._spec.options import Options
+from engine._times.spelling import ColumnType, Meaning
+
+
+def value_name(column: str) -> str:
+    """Return the name under which a column of text is prepared in its settled type."""
+    return f"{column} as a value"
+
+
+class TextPlan:
+    """Call `settle` or `inherit`, which set the types of the `rules`, and then `choose_conversions`."""
+
+    def __init__(self, job: Options, rules: RowRules, conventions: Conventions, declared: frozenset[str]) -> None:
+        self._job, self._rules, self.conventions, self._declared = job, rules, conventions, declared
+        self._calls = rules.arguments.calls.values()
+        self._demands = later_demands(job, rules.arguments)
+        self._demands.add(call_demands(job, self._calls))
+        self.summed = {name for each in self._calls if isinstance(each.aggregate, NUMERIC) for name in each.columns}
+        self.undecided: frozenset[str] = frozenset()
+        """The texts that the job computes with and that have shown no value. They are null until a batch `decides`."""
+        self.converted: dict[str, Meaning] = {}
+        """The columns of text that are converted as rows enter: for an aggregate, or to find their bad cells."""
+        self.timed: set[str] = set()
+        """The job's time columns that are text, and whose ticks an aggregate takes."""
+
+    def settle(self, schema: pa.Schema, batches: Batches | None, *, is_new: bool) -> None:
+        """Settle what the log's text holds, as far as the conventions have not. `is_new` means that they are blank."""
+        job, rules, known = self._job, self._rules, self.conventions
+        self._read_by(replace(known, text_types=_respelled(known.text_types, rules.arguments.computed)))
+        if not known.settles_text:
+            return
+        if batches is not None and known.date_order == NO_ORDER:
+            self._read_by(replace(self.conventions, date_order=date_order(job, batches, rules)))
+        survey = self._survey()
+        survey.read([empty_batch(schema)])
+        if batches is not None and survey.undecided:
+            survey.read(batches())
+        elif is_new:
+            # With only a schema to go by, text that is compared with a number is a mistake to report at once.
+            survey.undecided -= survey.only_compared_with_numbers
+        self.conventions = replace(self.conventions, text_types=survey.settled)
+        self.undecided = frozenset(survey.undecided)
+        types = dict.fromkeys(self.undecided, ColumnType("undecided")) | survey.settled
+        rules.read_as(rules.spelling.with_types(marked_as_times(types, spelling_of(job))))
+
+    def _read_by(self, conventions: Conventions) -> None:
+        self.conventions = conventions
+        self._rules.read_as(conventions.spelling(self._job))
+
+    def _survey(self) -> TextSurvey:
+        return TextSurvey(self._rules, self._demands, self.summed, self.conventions.text_types, self._declared)
+
+    def decides(self, batch: pa.RecordBatch) -> bool:
+        """Whether these rows of the log show the type of one of `undecided`."""
+        paths = [None if name in self._job.columns else search_fields(batch.schema, name) for name in self.undecided]
+        if all(path and read_column(batch, path).null_count == len(batch) for path in paths):
+            return False
+        survey = self._survey()
+        with suppress(InputError):  # Preparing the batch reports what is wrong with it.
+            survey.read([batch])
+        return not self.undecided.isdisjoint(survey.settled)
+
+    def inherit(self, given: Mapping[str, ColumnType] | None) -> None:
+        """Take the types of a later stage's columns from the stage before, or else from the saved conventions."""
+        job, rules = self._job, self._rules
+        if given is not None:
+            names = {*rules.needs.columns, *merged_names(job.aggregates)}
+            types = {name: type for name, type in given.items() if name in names}
+            self.conventions = replace(self.conventions, text_types=types)
+        inputs = self.conventions.spelling(job)
+        within, after = with_computed_columns(job, rules.derivation, rules.arguments, inputs, rules.shadowing)
+        rules.read_as(after, within)
+
+    def choose_conversions(self, computed: pa.Schema) -> None:
+        """Fill in `converted` and `timed`, given the schema of the rows with their computed columns."""
+        counted, settles_text = {*self.summed, gap_column(self._job)}, self.conventions.settles_text
+        ordered = {name for call in self._calls for name in ordered_by(*call)}
+        for name in sorted(name for name in self._demands["typed"] if is_text_column(computed, name)):
+            type = self._rules.spelling.type_of(name)
+            is_taken = name in counted or (name in ordered and not type.ordered_as_text)
+            if name in time_columns(self._job).values():
+                if is_taken and (settles_text or name in self.conventions.text_types):
+                    self.timed.add(name)
+            elif type.meaning is None and name in counted:
+                self.converted[name] = "duration"  # A later stage has computed it, and can sum no other text.
+            elif type.meaning is not None and type.is_converted:
+                is_checked = settles_text and name in self._demands["checked"] and not type.ordered_as_text
+                if is_taken or is_checked:
+                    self.converted[name] = type.meaning
+
+    def is_taken_as_value(self, call: ColumnCall) -> bool:
+        """Whether the call takes its last column converted. It takes any other as it is."""
+        if not call.columns or ((last := call.columns[-1]) not in self.converted and last not in self.timed):
+            return False
+        is_ordered = bool(ordered_by(*call)) and not self._rules.spelling.type_of(last).ordered_as_text
+        return is_ordered or isinstance(call.aggregate, NUMERIC)
+
+
+def _respelled(types: Mapping[str, ColumnType], arguments: Iterable[str]) -> Mapping[str, ColumnType]:
+    """An aggregate's argument may be spaced otherwise than when its type was saved."""
+    missing = {without_spacing(name): name for name in arguments if name not in types} if types else {}
+    if not missing:
+        return types
+    saved = {without_spacing(name): type for name, type in types.items()}
+    return {name: saved[key] for key, name in missing.items() if key in saved} | dict(types)

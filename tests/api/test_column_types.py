@@ -13,7 +13,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from engine import InputError, Job, Join, Side
+from engine import InputError, Job, Join, LateRowsWarning, Side
 from engine._spec import operators
 from engine._spec.expressions import parse_expression
 from tests.answers import T1, T2, answer, job_of, saved
@@ -237,7 +237,8 @@ def test_a_column_that_nothing_computes_with_is_carried_as_it_came(tmp_path, cel
     side = Side(time="ts", time_unit="s", key="id", keep=keep)
     assert Join(side, side, "interval(0s, 0s)").run(log, log).joined.sort_by("id")["v"].to_pylist() == expected
     job = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="monotonic()", keep=keep)
-    assert job.run(log).late["v"].to_pylist() == expected[1:]
+    with pytest.warns(LateRowsWarning):
+        assert job.run(log).late["v"].to_pylist() == expected[1:]
 
 
 @pytest.mark.parametrize("choice", ["coalesce(user, guest)", "guest if user is None else user", "least(user, guest)"])
@@ -278,7 +279,7 @@ def test_wall_times_beside_instants_name_the_cure():
 
 def test_a_repeated_local_time_among_values_names_the_cure():
     with pytest.raises(InputError, match="ambiguous"):
-        answer({"ts": [T1] * 2, "end": [T2, "2025-10-26 02:30:00"]}, "max(end)", ambiguous="invalid", **PARIS)
+        answer({"ts": [T1] * 2, "end": [T2, "2025-10-26 02:30:00"]}, "max(end)", **PARIS)
 
 
 def test_the_middle_of_a_chain_is_computed_once(monkeypatch):
@@ -309,3 +310,32 @@ def test_less_usual_types_and_spellings(text, expected):
     ids, small = pa.array([uuid.UUID(int=255).bytes], pa.uuid()), pa.array([Decimal("-1.5")], pa.decimal32(3, 1))
     rows = pa.record_batch({"id": ids, "small": small, "day": [date(2025, 3, 1)]})
     assert parse_expression(text).evaluate(rows).to_pylist() == [expected]
+
+
+@pytest.mark.parametrize("restores", [False, True])
+@pytest.mark.parametrize(
+    "job",
+    [
+        job_of("max(v)"),
+        job_of("max(v + v) - min(v)", where="k == 'b' or v < v + '1s'"),
+        job_of("last(v)", key="k", rank="top(1, by=value)"),
+        job_of("last(v)", key="k").then(**DAY, aggregates={"value": "max(value)"}),
+    ],
+)
+def test_text_with_no_value_at_first_is_settled_by_later_rows(job, restores):
+    rows = pa.table({"ts": [T1] * 3, "k": list("bac"), "v": [None, "9s", "1m30s"]})
+    stream = job.start()
+    stream.push(rows[:1])
+    stream = job.restore(stream.snapshot()) if restores else stream
+    stream.push(rows[1:])
+    assert stream.finish().windows == job.run(rows).windows
+
+
+def test_a_join_hands_on_a_type_that_a_side_settles_late():
+    side = Side(time="ts", key="k")
+    join = Join(side, side, "interval(0s, 0s)", condition="v > v_right").then(**DAY, aggregates={"x": "max(v)"})
+    left = pa.table({"ts": [T1] * 3, "k": list("abc"), "v": [None, "9s", "1m30s"]})
+    stream = join.start()
+    stream.push(left=left[:1], right=left.set_column(2, "v", [["8s"] * 3]))
+    stream.push(left=left[1:])
+    assert stream.finish().windows["x"].to_pylist() == [90 * SECOND]

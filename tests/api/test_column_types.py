@@ -13,7 +13,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from engine import InputError, Job, Join, LateRowsWarning, Side
+from engine import FloodmarkWarning, InputError, Job, Join, Side
 from engine._spec import operators
 from engine._spec.expressions import parse_expression
 from tests.answers import T1, T2, answer, job_of, saved
@@ -237,7 +237,7 @@ def test_a_column_that_nothing_computes_with_is_carried_as_it_came(tmp_path, cel
     side = Side(time="ts", time_unit="s", key="id", keep=keep)
     assert Join(side, side, "interval(0s, 0s)").run(log, log).joined.sort_by("id")["v"].to_pylist() == expected
     job = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="monotonic()", keep=keep)
-    with pytest.warns(LateRowsWarning):
+    with pytest.warns(FloodmarkWarning, match="late"):
         assert job.run(log).late["v"].to_pylist() == expected[1:]
 
 

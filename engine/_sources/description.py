@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from engine._errors import JobError, suggest
-from engine._sources.tables.objects import TableObject, table_object
+from engine._sources.tables.objects import TablePath, table_path
 from engine._spec.quantities import Duration, DurationLike, parse_span, show
 from engine._spec.redaction import redacted_repr
 
@@ -68,8 +68,6 @@ class Files:
     exclude: tuple[str, ...] = ()
     min_age: Duration | None = None
     skip_changes: bool = False
-    tables: tuple[TableObject | None, ...] = ()
-    """If any table objects were given: for each of `paths`, the object whose location it is."""
 
     def __init__(
         self,
@@ -97,13 +95,8 @@ class Files:
             raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
         if follow and isinstance(version, int):
             raise JobError("One version of a table never changes, so it cannot be followed. Remove one of the two.")
-        listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
-        tables = tuple(map(table_object, listed))
         checked = {
-            "paths": _texts(
-                [table.name if table else each for each, table in zip(listed, tables, strict=True)], "paths"
-            ),
-            "tables": tables if any(tables) else (),
+            "paths": _paths(paths),
             "skip_changes": bool(skip_changes),
             "format": None if format is None else _format(format),
             "delimiter": None if delimiter is None else _delimiter(delimiter),
@@ -128,7 +121,7 @@ class Files:
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        names = [each.name for each in fields(self) if each.name != "tables"]
+        names = [each.name for each in fields(self)]
         return f"Files({', '.join(f'{name}={redacted_repr(getattr(self, name))}' for name in names)})"
 
 
@@ -147,6 +140,12 @@ def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
         if not isinstance(text, str | also):
             raise JobError(f"{option} takes text or a list of texts, not {type(text).__name__}.")
     return tuple(map(str, texts))
+
+
+def _paths(given: object) -> tuple[str, ...]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    paths = (table_path(each) or each for each in listed)
+    return tuple(each if isinstance(each, TablePath) else _texts([each], "paths")[0] for each in paths)
 
 
 def _column_names(given: Iterable[str]) -> tuple[str, ...]:

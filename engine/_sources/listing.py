@@ -22,7 +22,7 @@ from engine._sources.locations import STANDARD_INPUT, Location, reading
 from engine._sources.tables.history import TableLog, reading_log
 from engine._sources.tables.kinds import kind_of, open_log, open_log_of
 from engine._sources.tables.members import Storage, TableFolder
-from engine._sources.tables.objects import TableObject
+from engine._sources.tables.objects import TablePath
 from engine._sources.tables.selection import Selection, TableInput, is_excluded, remainders
 from engine._sources.tables.spark import committed_files
 from engine._spec.redaction import redacted, split_uri, without_secrets
@@ -61,13 +61,13 @@ def is_young(location: Location, files: Files) -> bool:
     return time.time_ns() - location.modified_ns < files.min_age.nanos
 
 
-def _chosen(path: str, table: TableObject | None, files: Files) -> list[Location]:
+def _chosen(path: str, files: Files) -> list[Location]:
     """Files that are followed may be none, and whoever follows them knows which are too young to begin."""
     try:
-        if table is None:
-            found = _expand(path, files.version)
+        if isinstance(path, TablePath):
+            found = [_whole_table(open_log_of(path.table, files.version, latest=files.follow), Selection())]
         else:
-            found = [_whole_table(open_log_of(table, files.version, latest=files.follow), Selection())]
+            found = _expand(path, files.version)
     except NoFiles:
         if files.follow:
             return []
@@ -98,10 +98,10 @@ def _with_exclusions(location: Location, patterns: Sequence[str]) -> Location:
 def list_files(files: Files) -> list[Location]:
     """The files in reading order. A Delta or Iceberg table is one location, which has its `table`."""
     found: dict[str, Location] = {}
-    for path, table in zip(files.paths, files.tables or [None] * len(files.paths), strict=True):
+    for path in files.paths:
         if files.follow and path.endswith(".metadata.json"):
             raise JobError(f"{redacted(path)} never changes, so it cannot be followed. Give the table or its folder.")
-        for location in _chosen(path, table, files):
+        for location in _chosen(path, files):
             found[location.path] = _joined(found[location.path], location) if location.path in found else location
     first = redacted(files.paths[0])
     if not found and not files.follow:

@@ -15,7 +15,7 @@ from engine._sources.files.following import FollowedFiles
 from engine._sources.files.source import FileSource
 from engine._sources.kafka.description import Kafka
 from engine._sources.python_data import is_python_table, with_rows_gathered
-from engine._sources.tables.objects import table_object
+from engine._sources.tables.objects import table_path
 
 
 def open_source(source: object, needs: Needs) -> Source:
@@ -62,7 +62,7 @@ def named_files(source: object) -> tuple[Files | None, object]:
     """The files that a source names, if it does. Use the source given back, as an iterator has been looked into."""
     if isinstance(source, Files):
         return source, source
-    if isinstance(source, str | os.PathLike) or table_object(source):
+    if isinstance(source, str | os.PathLike) or table_path(source):
         return Files(source), source
     if (
         _has_items(source)
@@ -71,7 +71,7 @@ def named_files(source: object) -> tuple[Files | None, object]:
     ):
         rest = iter(source)
         for first in rest:
-            if isinstance(first, str | os.PathLike) or table_object(first):
+            if isinstance(first, str | os.PathLike) or table_path(first):
                 return named_files(Files([first, *rest]))  # type: ignore[list-item]
             return None, source if isinstance(source, list | tuple) else itertools.chain([first], rest)
     return None, source

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
 from datetime import date, datetime, timedelta
 from pathlib import Path
@@ -76,10 +78,11 @@ class DeltaLog(TableLog):
         folder = Path(self.folder).resolve()
         if "%" not in str(folder):
             return folder.as_uri()
-        self._links = tempfile.TemporaryDirectory(prefix="floodmark-")
+        links = tempfile.mkdtemp(prefix="floodmark-")
+        weakref.finalize(self, shutil.rmtree, links, ignore_errors=True)
         for child in os.listdir(folder):
-            os.symlink(folder / child, Path(self._links.name, child))
-        return Path(self._links.name).as_uri()
+            os.symlink(folder / child, Path(links, child))
+        return Path(links).as_uri()
 
     def at(self, version: int | None) -> TableLog:
         return DeltaLog(self.store, self.folder, self.name, self._address, version)

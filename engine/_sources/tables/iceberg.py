@@ -165,11 +165,14 @@ class IcebergLog(TableLog):
         snapshot = self._snapshot
         while snapshot is not None:
             parent = self._snapshots.get(snapshot.parent_snapshot_id)
-            commit = self._commit(snapshot, still_live[snapshot.snapshot_id])
-            if parent is not None and self._is_one_overwrite(parent, snapshot):
-                first = self._commit(parent, [])
-                commit = replace(first, version=commit.version, added=[*first.added, *commit.added])
-                parent = self._snapshots.get(parent.parent_snapshot_id)
+            try:
+                commit = self._commit(snapshot, still_live[snapshot.snapshot_id])
+                if parent is not None and self._is_one_overwrite(parent, snapshot):
+                    first = self._commit(parent, [])
+                    commit = replace(first, version=commit.version, added=[*first.added, *commit.added])
+                    parent = self._snapshots.get(parent.parent_snapshot_id)
+            except FileNotFoundError:  # The snapshot has expired since this metadata was written.
+                return
             yield commit
             snapshot = parent
 

@@ -200,7 +200,7 @@ class _Replay:
         if is_passed_over and not self._skip_changes:
             raise _changed(commit.name, self._log)
         for removed, added in _by_partition(commit):
-            is_mixed = commit.is_compaction and any(each.key not in self._unread for each in removed)
+            is_mixed = has_read and commit.is_compaction and any(each.key not in self._unread for each in removed)
             if is_passed_over or is_mixed:
                 self._mix(commit, removed, added)
                 continue

@@ -41,8 +41,30 @@ class IcebergObject:
 TableObject: TypeAlias = DeltaObject | IcebergObject
 
 
-def table_object(given: Any) -> TableObject | None:
+class TablePath(str):
+    """A table object among the paths of `Files`. Its text is the table's location, without any credentials."""
+
+    table: TableObject
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TablePath) and self.table == other.table
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def table_path(given: Any) -> TablePath | None:
     """Gives None for anything but a table of one of the two libraries."""
+    if (table := _table_object(given)) is None:
+        return None
+    path = TablePath(table.name)
+    path.table = table
+    return path
+
+
+def _table_object(given: Any) -> TableObject | None:
     if "deltalake" in sys.modules and isinstance(given, getattr(sys.modules["deltalake"], "DeltaTable", ())):
         options = vars(given).get("_storage_options") or {}  # The library has no public way to ask for them.
         return DeltaObject(_name(unquote(given.table_uri)), given.version(), given.table_uri, tuple(options.items()))

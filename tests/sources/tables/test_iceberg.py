@@ -17,6 +17,7 @@ from pyiceberg.types import LongType
 from engine import Files, InputError, Job
 from tests.answers import answer, job_of
 from tests.reading import columns
+from tests.sources.tables.lakes import events
 from tests.sources.tables.test_delta import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Delete operation did not match")
@@ -172,3 +173,16 @@ def test_nested_fields_have_their_initial_default(create):
     assert answer(path, where="s.x == 7") == 3
     filled = inner | {"x": 7}
     assert columns(path, "l", "m") == {"l": [[filled, None], None, []], "m": [[("k", filled)], None, []]}
+
+
+def test_deletes_by_position_of_rows_that_were_read_are_refused(create, monkeypatch, nightly):
+    table, folder = create(events([]).schema)
+    table.append(events([0, 1]))
+    nightly.call(folder)
+    (task,) = table.scan().plan_files()
+    table.append(events([2]))
+    deletes = pa.table({"file_path": [task.file.file_path], "pos": [1]})
+    add_deletes(table, folder, DataFileContent.POSITION_DELETES, deletes, monkeypatch)
+    with pytest.raises(InputError, match=f"Snapshot {table.current_snapshot().snapshot_id} .* deletes or changes rows"):
+        nightly.call(folder)
+    assert nightly.ids(Files(folder, skip_changes=True)) == [0, 1, 2]

@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from deltalake import DeltaTable, write_deltalake
@@ -23,6 +24,7 @@ def test_an_object_is_read_at_the_version_that_it_has(tmp_path):
     lake.append(events([1]))
     assert [JOB.run(each).stats.rows for each in (table, [table], lake.table, Files(table, version=2))] == [1, 1, 2, 2]
     assert pickle.loads(pickle.dumps(Files(table))) == Files(table) != Files(lake.table)
+    assert JOB.run(replace(Files(table), skip_changes=True)).stats.rows == 1
 
 
 def test_an_object_is_a_lookups_table(lake, nightly):
@@ -46,7 +48,7 @@ def endpoint():
 
 def assert_no_secret(nightly, source):
     stored = b"".join(each.read_bytes() for each in nightly.saved.rglob("*") if each.is_file())
-    assert SECRET.encode() not in stored and SECRET not in repr(source) + repr(source.tables)
+    assert SECRET.encode() not in stored and SECRET not in repr(source) + repr(source.paths[0].table)
 
 
 def test_a_delta_table_brings_its_storage_options(endpoint, nightly):

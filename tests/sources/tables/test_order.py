@@ -13,6 +13,7 @@ from engine import Job, doctor, tune
 from engine._plan.needs import needs_of
 from engine._sources.files import merging
 from engine._sources.opening import open_source
+from tests.pools import InProcess, standing_in
 from tests.sources.tables.lakes import JOB, Nightly, events
 
 SECONDS = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="monotonic()")
@@ -115,3 +116,14 @@ def test_tune_and_the_doctor_see_the_order_that_a_watermark_would(tmp_path):
     job = Job(time="ts", time_unit="s", window="tumbling(10s)")
     assert doctor(job, tmp_path).stats.out_of_order == 0
     assert counts(tmp_path, tune(job, tmp_path).job) == (400, 0)
+
+
+def test_ray_reads_a_table_in_the_same_order_and_keeps_its_place(make_lake, nightly):
+    lake = make_lake("region")
+    for start in 0, 10:
+        lake.append(events(range(start, start + 10)))
+        lake.compact()
+        with standing_in(InProcess(2), 3):
+            stats = nightly.call(lake.table, ray="auto", checkpoint_every=4)
+        assert (stats.rows, stats.out_of_order) == (start + 10, 0)
+    assert nightly.ids(lake.path) == list(range(20))

@@ -58,7 +58,7 @@ class PartReader(io.IOBase):
     def _bytes(self, start: int, stop: int) -> bytes:
         if stop <= start:
             return b""
-        data: bytes = self._file.read_at(stop - start, start)  # type: ignore[call-arg, assignment]
+        data: bytes = self._file.read_at(stop - start, start)  # type: ignore[call-arg]
         if len(data) < stop - start:
             raise OSError("it has been cut short")
         return data

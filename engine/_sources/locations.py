@@ -68,7 +68,7 @@ class Location:
         if file.size() < self.part.end or checksum_of_ends(file, self.part.end) != self.part.ends:
             file.close()
             raise self._changed()
-        return pa.PythonFile(PartReader(file, self.part), "r")  # type: ignore[arg-type]
+        return pa.PythonFile(PartReader(file, self.part), "r")
 
     def _changed(self) -> InputError:
         return InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")

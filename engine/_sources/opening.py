@@ -72,7 +72,7 @@ def named_files(source: object) -> tuple[Files | None, object]:
         rest = iter(source)
         for first in rest:
             if isinstance(first, str | os.PathLike) or table_path(first):
-                return named_files(Files([first, *rest]))  # type: ignore[list-item]
+                return named_files(Files([first, *rest]))
             return None, source if isinstance(source, list | tuple) else itertools.chain([first], rest)
     return None, source
 

@@ -125,7 +125,7 @@ class FileCursor(Cursor):
     ) -> tuple[dict[str, Any], list[FileRecord]]:
         """The place in a table that the checkpoint knows only by its files, if at all, and the other records."""
         assert isinstance(location.table, TableInput)
-        log, own, place = location.table.log, {}, {}
+        log, own, place = location.table.log, dict[str, FileRecord](), dict[str, Any]()
         listed = {each.path for each in self.file_list.records.values()}
         if unlisted := [each for each in records if each.path not in listed]:
             with reading_log(log, log.store):
@@ -139,7 +139,7 @@ class FileCursor(Cursor):
         return place, [each for each in records if each.path not in adopted]
 
     def _in_order(self, locations: Sequence[Location]) -> list[Location]:
-        plain, unread = self.file_list.unread(), []
+        plain, unread = self.file_list.unread(), list[Location]()
         for location in locations:
             if location.table is not None:
                 parts = self._cursors[location.path].unread()

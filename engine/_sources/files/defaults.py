@@ -49,7 +49,7 @@ def with_defaults(array: Any, wanted: pa.DataType, defaults: Mapping[bytes, Scal
     offsets = pa.array(array.offsets.to_numpy())  # Arrow takes no mask with offsets that are a slice.
     if pa.types.is_map(array.type):
         keys, items = (with_defaults(array.values.field(at), fields[at].type, defaults) for at in (0, 1))
-        return pa.MapArray.from_arrays(offsets, keys, items, mask=nulls)  # type: ignore[call-overload, no-any-return]
+        return pa.MapArray.from_arrays(offsets, keys, items, mask=nulls)
     items = with_defaults(array.values, fields[0].type, defaults)
     return type(array).from_arrays(offsets, items, mask=nulls)  # type: ignore[no-any-return]
 
@@ -58,4 +58,4 @@ def _child(struct: Any, field: Field, defaults: Mapping[bytes, Scalar]) -> Array
     if struct.type.get_field_index(field.name) >= 0:
         return with_defaults(struct.field(field.name), field.type, defaults)
     default = _default_of(field, defaults)
-    return nulls_of(len(struct), field.type) if default is None else pa.repeat(default, len(struct))  # type: ignore[call-overload, no-any-return]
+    return nulls_of(len(struct), field.type) if default is None else pa.repeat(default, len(struct))  # type: ignore[call-overload]

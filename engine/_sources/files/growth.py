@@ -30,7 +30,7 @@ class Extent(NamedTuple):
     header: int
     """The bytes before the first row, which a later part needs too."""
     end: int
-    """Where the last whole row ends. If there is no such row, the `start` that was asked for."""
+    """Where the last whole row ends, or the header. If nothing more is whole, the `start` that was asked for."""
 
 
 class GrowingFile:
@@ -48,7 +48,7 @@ class GrowingFile:
         """Whether it can be read a part at a time."""
 
     def _bytes(self, start: int, most: int) -> bytes:
-        return self._file.read_at(max(min(most, self._location.size - start), 0), start)  # type: ignore[call-arg, return-value]
+        return self._file.read_at(max(min(most, self._location.size - start), 0), start)  # type: ignore[call-arg]
 
     def is_line_boundary(self, at: int) -> bool:
         return bool(_LINE_END.search(self._bytes(at - 1, 2)))
@@ -60,12 +60,16 @@ class GrowingFile:
             return Extent(0, size if is_finished or self._is_whole() else 0)
         try:
             text = self._as_text()
-        except InputError:  # Reading it will report the fault, unless the first line is still to end.
-            return Extent(0, size if _LINE_END.search(self._head) else 0)
+        except InputError:
+            if start or _LINE_END.search(self._head):
+                raise
+            return Extent(0, 0)  # The first line is still to end.
         header = self._header_bytes(text)
         first = max(start, header)
         end = size if is_finished else self._end_of_rows(text.layout, first)
-        return Extent(header, end if end > first else start)
+        # Lines that only look like a header may be a preamble, which the real header has yet to follow.
+        has_header = bool(text.layout.found) and end > start and self.is_line_boundary(end)
+        return Extent(header, end if end > first or has_header else start)
 
     def _as_text(self) -> TextFile:
         size = self._location.size

@@ -205,7 +205,7 @@ def _partition_value(text: str | None, type: pa.DataType) -> Scalar:
         return pa.scalar(None, type)
     if pa.types.is_timestamp(type):
         return pa.scalar(datetime.fromisoformat(text), type)
-    return pa.scalar(text).cast(type)
+    return pa.scalar(text).cast(type)  # type: ignore[no-any-return]
 
 
 def _bounds(low: Any, high: Any, type: pa.DataType) -> tuple[Any, Any] | None:

@@ -54,7 +54,7 @@ def open_object(given: IcebergObject, version: int | str | None, *, latest: bool
     if scheme == "file":
         filesystem: fs.FileSystem = fs.LocalFileSystem()
     elif hasattr(table.io, "get_fs"):  # A catalog that signs each request needs the table's own fsspec client.
-        filesystem = fs.PyFileSystem(fs.FSSpecHandler(table.io.get_fs(scheme)))
+        filesystem = fs.PyFileSystem(fs.FSSpecHandler(table.io.get_fs(scheme)))  # type: ignore[abstract]
     else:
         io = table.io if isinstance(table.io, PyArrowFileIO) else PyArrowFileIO(table.io.properties)
         filesystem = io.fs_by_scheme(scheme, host)

@@ -65,12 +65,17 @@ def table_path(given: Any) -> TablePath | None:
 
 
 def _table_object(given: Any) -> TableObject | None:
-    if "deltalake" in sys.modules and isinstance(given, getattr(sys.modules["deltalake"], "DeltaTable", ())):
+    if isinstance(given, _class("deltalake", "DeltaTable")):
         options = vars(given).get("_storage_options") or {}  # The library has no public way to ask for them.
         return DeltaObject(_name(unquote(given.table_uri)), given.version(), given.table_uri, tuple(options.items()))
-    if "pyiceberg.table" in sys.modules and isinstance(given, sys.modules["pyiceberg.table"].Table):
+    if isinstance(given, _class("pyiceberg.table", "Table")):
         return IcebergObject(_name(given.location()), given)
     return None
+
+
+def _class(module: str, name: str) -> Any:
+    """Nothing is an instance of a class whose library has not been imported."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _name(location: str) -> str:

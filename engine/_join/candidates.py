@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s
+from engine._spec.outcomes import Flags
 
 RowNumbers: TypeAlias = NDArray[np.int32]
-Flags: TypeAlias = NDArray[np.bool_]
 
 
 class Candidates(NamedTuple):

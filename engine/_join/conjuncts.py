@@ -12,7 +12,7 @@ _OPERATORS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt:
 MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
-class Comparison(NamedTuple):
+class SideComparison(NamedTuple):
     """`operands[LEFT] operator operands[RIGHT]`, where each operand reads only its own side."""
 
     operator: str
@@ -24,7 +24,7 @@ class Conjuncts(NamedTuple):
 
     filters: list[tuple[int, Expression]]
     """Tests that read one side, each with that side."""
-    comparisons: list[Comparison]
+    comparisons: list[SideComparison]
     """Equalities come first, since they narrow the most."""
 
 
@@ -43,9 +43,9 @@ def conjuncts_of(condition: Expression, sides: Mapping[str, int]) -> Conjuncts:
         elif isinstance(node, ast.Compare) and (operator := _OPERATORS.get(type(node.ops[0]))):
             first, second = map(expression_of, (node.left, *node.comparators))
             if (sides_of(first), sides_of(second)) == ({LEFT}, {RIGHT}):
-                found.comparisons.append(Comparison(operator, (first, second)))
+                found.comparisons.append(SideComparison(operator, (first, second)))
             elif (sides_of(first), sides_of(second)) == ({RIGHT}, {LEFT}):
-                found.comparisons.append(Comparison(MIRRORED[operator], (second, first)))
+                found.comparisons.append(SideComparison(MIRRORED[operator], (second, first)))
     found.comparisons.sort(key=lambda each: each.operator != "==")
     return found
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import Int64s, is_true, validity
 from engine._arrow.types import Array, is_number, is_text
 from engine._join.candidates import Candidates, RowNumbers
-from engine._join.conjuncts import MIRRORED, Comparison, Conjuncts
+from engine._join.conjuncts import MIRRORED, Conjuncts, SideComparison
 from engine._kernels.joins.matchers import IntervalMatcher, scattered
 from engine._sources.schemas import widen
 from engine._spec.expressions import Expression
@@ -57,7 +57,7 @@ class Prober:
         # A row that is still unmatched has been tested against all its candidates, so they need not try it again.
         yield from self._rounds(found.only(side, self._matcher.are_matched(side, found.rows)).turned())
 
-    def _ranked(self, found: Candidates, comparison: Comparison) -> tuple[Candidates, list[Int64s]] | None:
+    def _ranked(self, found: Candidates, comparison: SideComparison) -> tuple[Candidates, list[Int64s]] | None:
         """The candidates whose operands are not null, and each side's ranks of those among the values of both."""
         left, right = (self._evaluate(each, side, found.of_side(side)) for side, each in enumerate(comparison.operands))
         if left is None or right is None or (ranks := _ranks(left, right)) is None:

@@ -16,7 +16,7 @@ test: .venv/.test .venv/.built
 # The same tests on a copy of the tree whose kernels check every index and invariant.
 test-checked: .venv/.test
 	rm -rf build/checked-tree && mkdir -p build/checked-tree
-	tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks README.md setup.py pyproject.toml \
+	tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks README.md CHANGELOG.md setup.py pyproject.toml \
 		| tar -x -C build/checked-tree
 	cd build/checked-tree && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
 	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist loadfile

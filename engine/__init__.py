@@ -7,7 +7,7 @@ from engine._api.job import Job
 from engine._api.join import Join
 from engine._api.join_stream import JoinStream
 from engine._api.stream import Stream
-from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, StateError
+from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, LateRowsWarning, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
 from engine._lab.doctor.diagnosis import Diagnosis
 from engine._lab.doctor.findings import Finding
@@ -39,6 +39,7 @@ __all__ = [
     "JoinStats",
     "JoinStream",
     "Kafka",
+    "LateRowsWarning",
     "Lookup",
     "Result",
     "Side",

@@ -16,8 +16,8 @@ from tests.stored import VERSIONS, interface
 from tests.stored.archive import ARCHIVED, LOOKING_AHEAD, date_the_logs, labelled_log
 from tests.stored.jobs import SAVED_AFTER
 
-NEEDED_ALL_ALONG = {("engine.Job", "time"), ("engine.Job", "window")}
-"""Their default of None only ever led to a JobError."""
+CHANGED_DEFAULTS = {("engine.Job", "time"), ("engine.Job", "window"), ("engine.Job", "ambiguous")}
+"""The first two defaults only ever led to a JobError. CHANGELOG.md has the upgrade step for the third."""
 
 
 @pytest.fixture(scope="module", params=VERSIONS, ids=lambda path: path.name)
@@ -43,10 +43,10 @@ def stored(unpacked, monkeypatch, name):
 def test_a_stored_job_loads(stored, name):
     job = pickle.loads((stored / "job.pickle").read_bytes())
     assert type(job) is Job
-    assert job == ARCHIVED[name] == job.replace()
+    assert job == ARCHIVED[name].replace(ambiguous=job.ambiguous) == job.replace()
     assert counts_of(job.run("logs").stats) == counts_of(Stats(**json.loads((stored / "whole/stats.json").read_text())))
     if name not in ("own", "guarded"):
-        assert Job.from_toml(stored / "job.toml") == job
+        assert Job.from_toml(stored / "job.toml").replace(ambiguous=job.ambiguous) == job
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHIVED if name not in LOOKING_AHEAD])
@@ -84,7 +84,7 @@ def test_every_name_takes_the_arguments_that_it_took(release):
         positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
         known = {each[0] for each in then}
-        assert [each for each in then if each not in now[name] and (name, each[0]) not in NEEDED_ALL_ALONG] == [], name
+        assert [each for each in then if each not in now[name] and (name, each[0]) not in CHANGED_DEFAULTS] == [], name
         assert [each for each in now[name] if each[0] not in known and len(each) < 3 and "VAR" not in each[1]] == [], (
             f"{name} needs more"
         )

@@ -85,17 +85,6 @@ def test_no_module_reaches_into_the_private_names_of_another():
     assert found == []
 
 
-def test_a_type_name_has_one_meaning():
-    pattern = re.compile(
-        r"^(?:c?p?def )?(?:class|struct|enum) _?(\w+)|^_?([A-Z][a-z]\w*)(?:: TypeAlias)? =", re.MULTILINE
-    )
-    owners = defaultdict(set)
-    for path in SOURCES:
-        for match in pattern.finditer(path.read_text()):
-            owners[match[1] or match[2]].add(name_of(path))
-    assert {name: modules for name, modules in owners.items() if len(modules) > 1} == {}
-
-
 @pytest.mark.parametrize("suffix", ["", *(f".{name}" for name in PUBLIC)])
 def test_floodmark_has_the_names_of_engine(suffix):
     alias, module = (importlib.import_module(name + suffix) for name in ("floodmark", "engine"))

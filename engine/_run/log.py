@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import chain
 from typing import TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
 from engine._errors import JobError
-from engine._plan.needs import needs_of
+from engine._plan.needs import needs_of, time_order_of
 from engine._plan.plan import Plan
 from engine._plan.surprises import check_surprises
 from engine._plan.timing import time_columns
@@ -74,11 +75,15 @@ def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
     )
 
 
-def open_log(job: Options, source: object, resources: Resources) -> Source:
-    """Open the source for the columns of this job, unless it is open already."""
+def open_log(job: Options, source: object, resources: Resources, *, in_time_order: bool = False) -> Source:
+    """Open the source for the columns of this job, unless it is open already.
+
+    With `in_time_order`, a table's files are ordered as for a watermark that moves, even if the job has none.
+    """
     if isinstance(source, Source):
         return source
-    return open_source(source, with_awaited_columns(job, needs_of(job, resources.threads), is_growing=False))
+    needs = with_awaited_columns(job, needs_of(job, resources.threads), is_growing=False)
+    return open_source(source, replace(needs, time_order=time_order_of(job)) if in_time_order else needs)
 
 
 class Log:

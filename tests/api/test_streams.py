@@ -83,10 +83,7 @@ def test_later_batches_may_have_any_type_that_fits():
 @pytest.mark.parametrize(
     ("later", "message"),
     [
-        (log(2, n=[2**40]), "do not fit the int32"),
-        (log(2, n=[1.5]), "do not fit the int32"),
         (log(2, n=["1"]), "began with int32"),
-        (log(2, unit="ns", n=[1]), "finer than the s"),
         (log(2, m=[1]), "no column 'n'"),
         ([1], "not a batch of rows"),
     ],
@@ -97,6 +94,16 @@ def test_a_later_batch_that_does_not_fit_changes_nothing(later, message):
     with pytest.raises(InputError, match=message):
         stream.push(later)
     assert stream.finish().windows["total"].to_pylist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("later", "total"), [(log(2, n=[2**40]), 2**40 + 1), (log(2, n=[1.5]), 2.5), (log(2, unit="ns", n=[1]), 2)]
+)
+def test_a_later_batch_may_widen_the_types(later, total):
+    stream = JOB.replace(aggregates={"total": "sum(n)"}).start()
+    stream.push(log(1, n=pa.array([1], pa.int32())))
+    stream.push(later)
+    assert stream.finish().windows["total"].to_pylist() == [total]
 
 
 def test_time_can_move_before_the_types_are_known():
@@ -337,8 +344,7 @@ def test_where_compares_nanoseconds():
 def test_floats_are_never_narrowed_silently():
     first, job = log(1, key=pa.array([1], pa.float32())), JOB.replace(key="key")
     assert len(job.run([first, log(1, 1, key=[0.5, float("nan")])]).windows) == 3
-    with pytest.raises(InputError, match="digits would be lost"):
-        job.run([first, log(1, key=[16777217.0])])
+    assert sorted(job.run([first, log(1, key=[16777217.0])]).windows["key"].to_pylist()) == [1, 16777217]
 
 
 def test_jobs_differ_in_the_middle_of_a_long_list():
@@ -349,13 +355,12 @@ def test_jobs_differ_in_the_middle_of_a_long_list():
 
 
 @pytest.mark.parametrize("later", [log(2, extra=[1], meta=[{"a": 1}]), log(2, meta=[{"a": 1, "extra": 1}])])
-def test_a_column_that_cannot_be_kept_is_refused(later):
-    first, job = log(1, meta=[{"a": 1}]), JOB.replace(keep=True)
+def test_a_column_that_comes_later_is_kept(later):
+    first, job = log(100, meta=[{"a": 1}]), JOB.replace(keep=True)
     stream = job.start()
     stream.push(first)
-    for attempt in (lambda: stream.push(later), lambda: job.run([first, later])):
-        with pytest.raises(InputError, match="extra' was not in the first batch"):
-            attempt()
+    for result in (stream.push(later), job.run([first, later])):
+        assert result.late.select(later.column_names).to_pylist() == later.to_pylist()
 
 
 def test_frames_may_grow_their_categories_and_hold_anything_unused():

@@ -23,7 +23,7 @@ from tests.compare import assert_same_output, counts_of, output_of
 from tests.folders import TABLES
 from tests.pools import InProcess, standing_in
 from tests.spilling import spilling
-from tests.widening import DECIMALS, LABELS, NUMBERS, changing_logs, save, short_read_ahead, whole_table
+from tests.widening import DECIMALS, NUMBERS, changing_logs, save, short_read_ahead, whole_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::engine.FloodmarkWarning")
 fewer = settings(max_examples=settings().max_examples // 2)

@@ -16,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from engine import Files, InputError, JobError, StateError
+from engine import InputError, JobError, StateError
 from engine._run.progress import observing
 from tests.folders import JOB, assert_folder_holds, contents, make_log, visible, write_files
 
@@ -274,17 +274,13 @@ def test_later_text_is_read_with_the_types_of_the_first():
     assert_folder_holds(OUT, job, job.run(paths), write(job=job))
 
 
-def test_a_later_file_whose_values_the_state_cannot_hold_is_refused():
+def test_a_later_file_may_need_wider_types():
     LOGS.mkdir()
     job = JOB.replace(time_unit="s")
     (LOGS / "1.csv").write_text("ts,user,amount\n1,a,2\n")
     write(job=job, finish=False)
     (LOGS / "2.csv").write_text("ts,user,amount\n2,a,2.5\n")
-    with pytest.raises(InputError, match=r"'amount' is double in logs/2\.csv, but the checkpoint began with int64"):
-        write(job=job, finish=False)
-    shutil.rmtree(SAVED)
-    source = Files(LOGS, column_types={"amount": "float64"})
-    assert_folder_holds(OUT, job, job.run(LOGS), write(source, job, overwrite=True))
+    assert_folder_holds(OUT, job, job.run(LOGS), write(job=job))
 
 
 @pytest.mark.parametrize("day", [0, 1])

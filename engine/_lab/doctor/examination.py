@@ -80,7 +80,7 @@ def examine(
         )
 
     examined = windows_alone(job).replace(keep=None, **changes)
-    opened = open_log(examined, source, resources)
+    opened = open_log(examined, source, resources, in_time_order=True)
 
     def attempt() -> "Examination":
         log = Log(examined, opened, resources, planner=planner, is_new_run=False)

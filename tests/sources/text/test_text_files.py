@@ -235,11 +235,10 @@ def test_keys_of_a_long_csv_are_text(save, short_survey):
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl"])
-def test_drift_past_the_survey_names_its_cure(save, short_survey, format):
-    path = drifting(save, format, 1, 1.5)
-    with pytest.raises(InputError, match="--column-type 'x=float64'"):
-        columns(path, time="ts", number="x")
-    assert columns(Files(path, column_types={"x": "float64"}), time="ts", number="x")["x"][-2:] == [1, 1.5]
+def test_rows_past_the_survey_come_in_a_wider_type(save, short_survey, format):
+    source = open_source(drifting(save, format, 1, 1.5), needs(time="ts", number="x"))
+    last = [chunk.batch for piece in source.pieces() for chunk in piece.chunks()][-1]
+    assert (source.schema.field("x").type, last["x"][-1].as_py()) == (pa.int64(), 1.5)
 
 
 def test_json_fields_nested_late_and_in_another_case(save, small_blocks):
@@ -351,7 +350,9 @@ def test_json_lines_are_judged_and_read_as_python_does(edits):
     given = [b'{"x":"","\xc3\xa9":{"y":""}}', *given]
     content = b"\n".join(given) + b"\n"
     as_text = {name: TextColumn(name, ColumnUse.LABEL, pa.string()) for name in ("x", "é.y")}
-    converted, count, broken = JsonLines("log", content, Files("log"), needs(*as_text)).parse(Block(pa.py_buffer(content)), as_text)
+    converted, count, broken = JsonLines("log", content, Files("log"), needs(*as_text)).parse(
+        Block(pa.py_buffer(content)), as_text
+    )
     assert count == len(given)
     for row, line in enumerate(given):
         try:

@@ -204,8 +204,8 @@ def _partition_value(text: str | None, type: pa.DataType) -> Scalar:
     if not text:
         return pa.scalar(None, type)
     if pa.types.is_timestamp(type):
-        return pa.scalar(datetime.fromisoformat(text), type)
-    return pa.scalar(text).cast(type)  # type: ignore[no-any-return]
+        return pa.scalar(datetime.fromisoformat(text), type)  # type: ignore[no-any-return]
+    return pa.scalar(text).cast(type)
 
 
 def _bounds(low: Any, high: Any, type: pa.DataType) -> tuple[Any, Any] | None:

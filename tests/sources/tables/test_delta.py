@@ -136,7 +136,7 @@ def test_deletion_vectors(tmp_path):
     assert answer(table, window="tumbling(10d)") == sum(range(300_000)) - sum(gone)
     stats = job.replace(where="v < 0").run(table).stats
     assert stats.rows == stats.filtered == 300_000 - len(gone)
-    with pytest.raises(InputError, match="Version 1 of the Delta table .* deletes or changes rows"):
+    with pytest.raises(InputError, match=r"Version 1 of the Delta table .* deletes or changes rows"):
         job.write(table, **places)
 
 

@@ -115,7 +115,7 @@ def test_tune_and_the_doctor_see_the_order_that_a_watermark_would(tmp_path):
     write_deltalake(tmp_path, events(range(400)), partition_by=["region"])
     job = Job(time="ts", time_unit="s", window="tumbling(10s)")
     assert doctor(job, tmp_path).stats.out_of_order == 0
-    assert counts(tmp_path, tune(job, tmp_path).job) == (400, 0)
+    assert counts(tmp_path, job.replace(watermark=tune(job, tmp_path).recommended)) == (400, 0)
 
 
 def test_ray_reads_a_table_in_the_same_order_and_keeps_its_place(make_lake, nightly):

@@ -38,7 +38,7 @@ def with_computed_columns(
 ) -> tuple[Spelling, Spelling]:
     """Return the types that `columns` sees, in which the input `has` the first claim to a name, and those after it."""
     within, results = dict(inputs.types), {}
-    for name, _ in (addition for level in derivation.levels for addition in level):
+    for name in (each.name for level in derivation.levels for each in level if not each.is_lookup):
         results[name] = computed_type(job.columns[name], inputs.with_types(within))
         if name not in has:
             within[name] = results[name]

@@ -1,7 +1,8 @@
 """Reads the tables of `lookup`, and gives each row its columns of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,17 +23,26 @@ from engine._sources.contract import Needs
 from engine._sources.opening import open_source
 from engine._sources.relations import is_relation
 from engine._spec.lookups import Lookup
-from engine._spec.options import Options
+from engine._spec.options import Options, stages_after
 
 
 def with_tables_read(job: Options) -> Options:
-    """The same job, with each lookup's table in memory as it is now."""
+    """Return the job with the tables of its lookups, in every stage, read into memory."""
+    later = stages_after(job)
+    if any(not isinstance(each.source, pa.RecordBatch) for stage in later for each in stage.lookup.values()):
+        job = job.replace(then=stages_with_tables_read(later))
     if all(isinstance(each.source, pa.RecordBatch) for each in job.lookup.values()):
         return job
     needs = needs_of_tables(job)
     return job.replace(
         lookup={name: Lookup(_read(name, each.source, needs[name]), each.on) for name, each in job.lookup.items()}
     )
+
+
+def stages_with_tables_read(stages: Sequence[Any]) -> list[Any]:
+    """Return these stages of `then` with their tables read. How a table is read depends on the later stages too."""
+    first = with_tables_read(stages[0].replace(then=stages[1:]))
+    return [first.replace(then=None), *stages_after(first)]
 
 
 def _read(name: str, given: object, needs: Needs) -> pa.RecordBatch:

@@ -15,6 +15,7 @@ from engine._errors import InputError, JobError
 from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.conventions import Conventions
 from engine._plan.custom import plan_custom
+from engine._plan.demands import COPYING
 from engine._plan.derivation import Addition, ColumnCall, state_name
 from engine._plan.inputs import carried_fields
 from engine._plan.lineage import exported_type, result_types
@@ -48,6 +49,8 @@ from engine._times.meanings import arrow_type
 from engine._times.spelling import ColumnType
 
 _CUSTOM_STATES_AT_ONCE = 1 << 22
+_LATER = "\0"
+"""The prefix of the next stage's columns in `Conventions.looked_up`."""
 
 
 class Learned(NamedTuple):
@@ -75,6 +78,8 @@ class Earlier(NamedTuple):
     calls: Mapping[str, Mergeable]
     later: tuple[Options, ...]
     """The stages after the one that is planned."""
+    guessed: frozenset[str]
+    """The results that are copied from columns whose types a text source has guessed."""
 
 
 class Plan:
@@ -108,7 +113,10 @@ class Plan:
         if earlier is not None:
             before = earlier.conventions
             known = replace(known, settles_text=before.settles_text, hashed_as_integers=before.hashed_as_integers[1:])
-        self.rules = RowRules(job, schema, known.guesses_types)
+            saved = {name.removeprefix(_LATER): type for name, type in before.looked_up.items() if _LATER in name}
+            known = replace(known, looked_up=saved)
+        guessed = needs_of(job).given(bool).columns if known.guesses_types else ()
+        self.rules = RowRules(job, schema, guessed if earlier is None else earlier.guessed)
         check_same_types(known.looked_up, self.rules.looked_up)
         read = set(needed_positions(schema, self.rules.needs))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
@@ -119,8 +127,9 @@ class Plan:
             yield first
             yield from () if whole is None else whole()
 
-        if learned is None:
-            known = replace(known, looked_up=self.rules.looked_up)
+        is_new = learned is None
+        if is_new:
+            known = replace(known, looked_up={**known.looked_up, **self.rules.looked_up})
         self.text = text = TextPlan(job, self.rules, known, declared_text)
         if job.time == STAGE_TIME:
             text.inherit(given)
@@ -158,6 +167,9 @@ class Plan:
         self.most_rows = self._most_rows()
         self._settled_for: object = None
         self.settle()
+        if is_new and self.next is not None:
+            later = {_LATER + name: type for name, type in self.next.conventions.looked_up.items()}
+            self.conventions = replace(self.conventions, looked_up={**self.conventions.looked_up, **later})
 
     def decides(self, batch: pa.RecordBatch) -> bool:
         """Whether these rows of the log show the type of one of the texts that are `undecided`."""
@@ -310,7 +322,7 @@ class Plan:
         schema = self.outputs.ranked
         self.next: Plan | None = None
         if self.later:
-            earlier = Earlier(self.conventions, self._mergeable, self.later[1:])
+            earlier = Earlier(self.conventions, self._mergeable, self.later[1:], self._guessed_results())
             given = {name: exported_type(name, results) for name in schema.names}
             try:
                 rows = schema.append(pa.field(STAGE_TIME, bound_type))
@@ -320,6 +332,12 @@ class Plan:
         self.narrows = self.next is None and self.conventions.narrows_decimals and narrowed(schema) != schema
         """Whether its results are to lose their widest decimals."""
         self._show(self.next.windows_schema if self.next else narrowed(schema) if self.narrows else schema)
+
+    def _guessed_results(self) -> frozenset[str]:
+        sources = self.rules.arguments.sources
+        copied = {name: call.columns[0] for name, call in self.calls.items() if isinstance(call.aggregate, COPYING)}
+        copied |= {name: name for name in self.job.key}
+        return frozenset(name for name, column in copied.items() if sources.get(column, column) in self.rules.guessed)
 
     def _show(self, schema: pa.Schema) -> None:
         self.windows_schema, self.no_windows = schema, pa.Table.from_batches([], schema)

@@ -42,11 +42,12 @@ class Computed(NamedTuple):
 class RowRules:
     """The job's lookups hold their tables: see `with_tables_read`."""
 
-    def __init__(self, job: Options, schema: pa.Schema, guesses_types: bool) -> None:
+    def __init__(self, job: Options, schema: pa.Schema, guessed: Collection[str]) -> None:
+        """`guessed` names the input columns whose types a text source has guessed from their cells."""
         self._job, self._schema = job, schema
         self.spelling = self._column_spelling = spelling_of(job)
         self.needs = needs = replace(needs_of(job), schema=schema).given(bool)
-        guessed = needs.labels - job.columns.keys() if guesses_types else frozenset()
+        self.guessed = guessed = set(guessed) - job.columns.keys()
         self._tables = {name: LookupTable(name, each, name in guessed) for name, each in job.lookup.items()}
         self.derivation, self.arguments = (
             Derivation(job, partial(search_fields, schema)),

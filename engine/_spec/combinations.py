@@ -197,7 +197,7 @@ def _check_feeding(earlier: Any, later: Any) -> None:
         if overlaps(earlier.window):
             raise JobError(f"merge({name}) would count rows twice, since the windows of {earlier.window} overlap.")
     given = [*earlier.key, *BOUNDS, *earlier.aggregates, *([RANK_COLUMN] if earlier.rank else []), *later.columns]
-    names = {name: Place(name, 0, len(name)) for name in later.key}
+    names = {name: Place(name, 0, len(name)) for name in (*later.key, *later.dedupe, *later.lookup)}
     for expression in (*later.columns.values(), later.where):
         names |= (expression and expression.columns) or {}
     for name, place in _unknown(names, given):

@@ -74,6 +74,9 @@ class StageOptions(TypedDict, total=False):
     aggregates: Mapping[str, Aggregate | str] | None
     columns: Mapping[str, ExpressionLike] | None
     where: ExpressionLike | None
+    lookup: Mapping[str, object] | None
+    dedupe: str | Sequence[str] | None
+    dedupe_for: DurationLike | None
     fill: DurationLike | None
     having: ExpressionLike | None
     rank: Ranking | str | None

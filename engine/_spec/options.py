@@ -13,7 +13,7 @@ from engine._spec.aggregates import Aggregate
 from engine._spec.attributes import functions_within, set_attributes, stable_text
 from engine._spec.combinations import check_job, rivals_of_watermark_per
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
-from engine._spec.formulas import is_custom, parse_aggregate
+from engine._spec.formulas import follow_arrival, is_custom, parse_aggregate
 from engine._spec.grammar import column_name
 from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.option_values import (
@@ -262,8 +262,9 @@ def given_options(options: Options) -> dict[str, str]:
 
 def _undescribed(options: Options) -> list[object]:
     """The text has no lookup's table. Of functions it has only the names, and every lambda has the same one."""
-    own = [each for stage in (options, *stages_after(options)) for each in stage.aggregates.values() if is_custom(each)]
-    return [*functions_within([options.watermark, *own]), *options.lookup.values()]
+    stages = (options, *stages_after(options))
+    own = [each for stage in stages for each in stage.aggregates.values() if is_custom(each)]
+    return [*functions_within([options.watermark, *own]), *(dict(stage.lookup) for stage in stages)]
 
 
 def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES, owner: str = "job") -> dict[str, Any]:
@@ -328,6 +329,11 @@ def stages_after(job: Options) -> tuple[Options, ...]:
     """The option `then`, whose name is that of a method."""
     stages: tuple[Options, ...] = vars(job)["_later"]
     return stages
+
+
+def depends_on_row_order(stage: Options) -> bool:
+    """Return whether the stage's results can depend on the order of rows that have the same time."""
+    return bool(stage.dedupe) or follow_arrival(stage.aggregates)
 
 
 def could_go_by_key(job: Options) -> bool:

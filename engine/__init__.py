@@ -1,7 +1,8 @@
 """Floodmark: an event-time window engine that runs inside a Python process."""
 
-from engine import aggregates, testing, watermarks, windows
-from engine._api import pickles as _pickles
+import sys as _sys
+
+from engine import aggregates, testing, values, watermarks, windows
 from engine._api.explain import Explanation
 from engine._api.job import Job
 from engine._api.join import Join
@@ -15,13 +16,12 @@ from engine._lab.doctor.joins import JoinDiagnosis
 from engine._lab.doctor.visit import doctor
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
+from engine._migrations import pickles as _old_pickles
 from engine._run.results import Result, Stats
 from engine._sources.description import Files
 from engine._sources.kafka.description import Kafka
 from engine._spec.joins import Side
 from engine._spec.lookups import Lookup
-
-_pickles.keep_old_pickles_loading()
 
 __all__ = [
     "Diagnosis",
@@ -53,6 +53,21 @@ __all__ = [
     "doctor",
     "testing",
     "tune",
+    "values",
     "watermarks",
     "windows",
 ]
+
+
+def _use_public_names() -> dict[str, object]:
+    """Name each exported class and function after its public module, since pickles store that name."""
+    public = {}
+    for module in (_sys.modules[__name__], aggregates, values, watermarks, windows):
+        for name in module.__all__:
+            if callable(exported := getattr(module, name)):
+                exported.__module__, exported.__qualname__ = module.__name__, name
+                public[name] = exported
+    return public
+
+
+_old_pickles.add_old_names(_use_public_names())

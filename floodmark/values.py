@@ -1,0 +1,2 @@
+from engine.values import *
+from engine.values import __all__ as __all__

@@ -1,5 +1,5 @@
-"""`tune`: compares watermark strategies on one log.
+"""`tune` compares watermark strategies on one log.
 
-survey  ->  bounds  ->  trials (+ scoring)  ->  Tuning
-first pass              second pass
+The first pass (`survey`) finds the delay that each row needs, and `bounds` derives the smallest fixed bound from it.
+The second pass (`trial_pass`) runs all strategies together, and `scoring` compares their windows with the exact ones.
 """

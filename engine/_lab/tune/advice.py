@@ -1,4 +1,4 @@
-"""The recommendation, and what to weigh beside it, in words."""
+"""This module puts the recommendation and its alternatives into words."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from engine._spec.watermarks import Bounded, Strategy
 from engine._spec.windows import Session
 
 _REFIRED_SHARE = 0.05
-"""Of the rows: as many as may come after the first result, where lateness stands in for delay."""
+"""When allowed lateness is suggested in place of delay, this share of the rows may come after a first result."""
 
 
 def _outcome(late_share: float, wait: float | None) -> str:
@@ -37,8 +37,10 @@ def headline(tuning: Comparison) -> str:
 def verdict(tuning: Comparison) -> str:
     grounds = grounds_of(tuning)
     limits = [f"a loss of {share(tuning.max_loss)} on each half of the log"]
-    limits += [] if grounds.most_wrong is None else [f"at most {count(grounds.most_wrong)} wrong windows"]
-    limits += [] if grounds.most_wait is None else [f"a mean wait of {span(grounds.most_wait)}"]
+    if grounds.most_wrong is not None:
+        limits.append(f"at most {count(grounds.most_wrong)} wrong windows")
+    if grounds.most_wait is not None:
+        limits.append(f"a mean wait of {span(grounds.most_wait)}")
     outcome, windows = _outcome_of(tuning, grounds.closest), _wrong_windows(tuning)
     if tuning.recommended is None:
         return f"They are {', and '.join(limits)}. The closest is {grounds.closest}, which {outcome}. {windows}"
@@ -50,9 +52,11 @@ def _wrong_windows(tuning: Comparison) -> str:
     row = _row(tuning, grounds.closest)
     if not (wrong := row["wrong_windows"] + row["missing_windows"]):
         return "Every window is right."
-    missing = f", and {count(row['missing_windows'])} of those are missing altogether" * bool(row["missing_windows"])
-    worst = "" if missing else f": the worst lacks {share(row['worst_error'])} of its rows"
-    text = f"{count(wrong)} of {count(tuning.windows)} windows {'is' if wrong == 1 else 'are'} wrong{missing}{worst}."
+    if row["missing_windows"]:
+        detail = f", and {count(row['missing_windows'])} of those are missing altogether"
+    else:
+        detail = f": the worst lacks {share(row['worst_error'])} of its rows"
+    text = f"{count(wrong)} of {count(tuning.windows)} windows {'is' if wrong == 1 else 'are'} wrong{detail}."
     if 100 * wrong <= tuning.windows:
         return text
     if grounds.right is None:
@@ -75,15 +79,15 @@ def bound_note(tuning: Comparison) -> str:
 
 
 def other_notes(tuning: Comparison) -> list[str]:
-    return [*_lateness(tuning), *_partitions(tuning), *_keys(tuning)]
+    return [*_lateness_notes(tuning), *_partition_notes(tuning), *_per_key_notes(tuning)]
 
 
 def _round(nanos: float) -> Duration:
     return Duration(rounded_up(nanos, round_delays(1)) or int(nanos))
 
 
-def _lateness(tuning: Comparison) -> Iterator[str]:
-    """A row is lost once the watermark is past its window by the lateness, so only the sum of the two counts."""
+def _lateness_notes(tuning: Comparison) -> Iterator[str]:
+    """Advise on trading delay for allowed lateness. Only the sum of the two decides which rows are lost."""
     job, bound = traces_of(tuning).job, grounds_of(tuning).bound
     if job.allowed_lateness.nanos:
         if job.emit == "final":
@@ -107,7 +111,7 @@ def _lateness(tuning: Comparison) -> Iterator[str]:
         )
 
 
-def _partitions(tuning: Comparison) -> Iterator[str]:
+def _partition_notes(tuning: Comparison) -> Iterator[str]:
     job, grounds = traces_of(tuning).job, grounds_of(tuning)
     wait = _row(tuning, grounds.closest)["wait_mean"]
     if not len(holdups := grounds.holdups) or not wait or job.max_hold is not None or holdups.mean() < wait / 2:
@@ -122,7 +126,7 @@ def _partitions(tuning: Comparison) -> Iterator[str]:
     yield f"{cause} and {span(worst)} at most. {cure}. floodmark doctor names it. {upgrade_note(['max_hold'])}"
 
 
-def _keys(tuning: Comparison) -> Iterator[str]:
+def _per_key_notes(tuning: Comparison) -> Iterator[str]:
     if (tried := tuning.per_key) is not None:
         options = ", ".join(f"{name}={value!r}" for name, value in tried["options"].items())
         outcome = _outcome(tried["late_share"], tried["wait_mean"])

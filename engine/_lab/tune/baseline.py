@@ -1,4 +1,4 @@
-"""The steps of `monotonic()`. Those of any `bounded` are the same, lowered by its delay."""
+"""The baseline is the watermark steps of `monotonic()`. Any `bounded` has the same steps, lowered by its delay."""
 
 import tempfile
 from collections.abc import Iterator
@@ -30,39 +30,38 @@ from engine._spec.watermarks import Monotonic, Strategy
 
 @dataclass(frozen=True)
 class Baseline:
-    """A batch with its steps under `monotonic()`."""
+    """A baseline holds one batch and its watermark steps under `monotonic()`."""
 
     prepared: Prepared
     first_row: int
     stop_row: int
     steps: Steps
     before: Steps
-    """One step, with the watermark and the clock that the batch met."""
+    """This single step holds the watermark and the clock from before the batch."""
     marks: Int64s | None
-    """See `Batch.marks`."""
+    """With a watermark for each key, these are the rows' own watermarks, as in `Batch.marks`."""
     out_of_order: int
     rises: Steps
-    """The steps that move the watermark."""
-    seconds: float
-    """That the scan took."""
+    """These are the steps at which the watermark rises."""
+    scan_seconds: float
 
     def clocks_at(self, rows: Int64s) -> Int64s:
         return in_force(self.steps, CLOCK, self.before[CLOCK], rows)
 
     def watermarks_at(self, rows: Int64s) -> Int64s:
-        """By which these rows, which rise, are judged."""
+        """Return the watermark that each of these rows meets. The positions must be in ascending order."""
         shared = in_force(self.rises, WATERMARK, self.before[WATERMARK], rows)
         return shared if self.marks is None else np.maximum(shared, self.marks[rows, 0])
 
     def steps_of_rows(self) -> Steps:
-        """With a watermark for each key, a step for each row. These may fall."""
+        """Return the rising steps or, with a watermark for each key, one step for each row, which may also fall."""
         if self.marks is None:
             return self.rises
         rows = np.arange(len(self.marks))
         return np.column_stack([rows, self.watermarks_at(rows), self.clocks_at(rows)])
 
     def passed_before(self, rows: Any) -> Any:
-        """How many of the batch's rows before each of these positions in the input reach the windows."""
+        """Count the batch's rows that reach the windows before each of these positions in the input."""
         verdict, within = self.prepared.verdict, np.maximum(rows - self.first_row, 0)
         if verdict is None or verdict.passed is None:
             return np.minimum(within, self.prepared.batch.rows)
@@ -70,7 +69,7 @@ class Baseline:
 
 
 class BaselineScan:
-    """One pass. `partitions` hold the watermark back from its start."""
+    """This class scans one pass under `monotonic()`. The `partitions` hold the watermark back from the start."""
 
     def __init__(self, plan: Plan, partitions: Array | None) -> None:
         self.plan, self._partitions = plan, partitions
@@ -94,7 +93,7 @@ class BaselineScan:
 
 @contextmanager
 def rereadable(source: object, needs: Needs) -> Iterator[Source]:
-    """The opened source or, if it can be read only once, a temporary file with the columns needed."""
+    """Open the source. If it can be read only once, copy the needed columns to temporary files and open those."""
     opened = open_source(source, needs)
     if opened.rereadable:
         yield opened

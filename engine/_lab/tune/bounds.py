@@ -1,4 +1,4 @@
-"""Late rows against the delay of `bounded`, and the least delay within a loss. Delays are in the survey's ticks."""
+"""This module finds the least delay of `bounded` that stays within a loss. Delays are in the survey's ticks."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from engine._lab.tune.survey import Survey, losses, most_late
 from engine._plan.timing import END
 
 LateAt = Callable[[Sequence[int]], list[list[int]]]
-"""Runs the log at each delay, and gives the late rows of its two halves."""
+"""This callback runs the log at each delay, and returns the late rows in its two halves."""
 
 _DELAYS_A_PASS = 7
 
@@ -21,12 +21,12 @@ class BoundSearch:
         self.allowed = most_late(survey.max_loss, survey.counted)
         self.late: dict[int, int] = dict(zip(delays.tolist(), late.tolist(), strict=True))
         self._at_most: dict[int, int] = {}
-        """As `late`, but merges may save some of these rows."""
+        """These are upper bounds on the late rows at each delay, since merges may save some of the rows."""
         self._late_in_first_half: dict[int, int] = {}
         self.first_half = survey.half.bound
         enough = self.within(self.allowed)
         if rows_may_be_saved and len(delays) > 1:
-            # A row is not late if it merges with a session, or is a duplicate, so the survey only tells what is enough.
+            # A row that joins a session or is a duplicate is not late, so the survey gives only an upper bound.
             self.late = {int(delays[-1]): 0}
             if enough or self.first_half:
                 spread = np.geomspace(1, float(delays[-1]), _DELAYS_A_PASS + 1)[:-1].astype(np.int64).tolist()
@@ -38,7 +38,7 @@ class BoundSearch:
             self._search(None)
 
     def within(self, allowed: int) -> int:
-        """The least delay that is known to lose at most so many rows."""
+        """Return the least delay that is known to lose at most `allowed` rows."""
         return min(delay for delay, late in (self._at_most | self.late).items() if late <= allowed)
 
     def _run(self, delays: Sequence[int]) -> None:
@@ -47,21 +47,21 @@ class BoundSearch:
             self.late[delay], self._late_in_first_half[delay] = sum(halves), halves[0]
 
     def _search(self, allowed_in_first_half: int | None) -> None:
-        """Late rows only fall as the delay grows. The first half's bound need only be right to 1%."""
+        """Narrow down the least delay, relying on loss falling with delay. The first half's is found to within 1%."""
         while True:
             high = min(self.within(self.allowed), self._longest + 1)
-            delays = _between(max((delay for delay in self.late if delay < high), default=-1), high)
+            delays = _delays_between(max((delay for delay in self.late if delay < high), default=-1), high)
             if allowed_in_first_half is not None:
                 known = self._late_in_first_half
                 high = min([self.first_half, *(delay for delay in known if known[delay] <= allowed_in_first_half)])
                 self.first_half, low = high, max((delay for delay in known if delay < high), default=-1)
                 if high <= self._longest and 100 * (high - low) > high:
-                    delays += _between(low, high)
+                    delays += _delays_between(low, high)
             if not delays:
                 return
             self._run(delays)
 
 
-def _between(low: int, high: int) -> list[int]:
+def _delays_between(low: int, high: int) -> list[int]:
     evenly = {low + (high - low) * part // (_DELAYS_A_PASS + 1) for part in range(1, _DELAYS_A_PASS + 1)}
     return sorted(evenly - {low})

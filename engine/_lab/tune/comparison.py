@@ -1,4 +1,4 @@
-"""What `tune` found, as data."""
+"""These classes hold the results of `tune` as plain data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,62 +37,62 @@ HOLDOUT_SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Traces:
-    """What the summary and the charts need beyond the tables. Times are in seconds, and NaN where there is none."""
+    """The summary and charts need this data beyond the tables. Times are in seconds, and NaN where there is none."""
 
     job: Options
     rows: dict[str, dict[str, Any]]
-    """As in the table, by strategy, with those that were tried but not asked for."""
+    """Every strategy that was tried has a row like those of the table here, even if nobody asked for it."""
     bound_waits: dict[float, float]
-    """The mean wait at each delay of `bounded` that was run."""
+    """This maps each delay of `bounded` that was run to its mean wait."""
     clocks: NDArray[np.float64]
     watermarks: list[tuple[Strategy, NDArray[np.float64]]]
-    """At each of `clocks`, for each row of the table and then the recommendation and its bound."""
+    """The table's strategies, the recommendation and its bound each have a watermark at each of `clocks`."""
     delays: NDArray[np.float64]
-    """Of a sample of the rows."""
+    """These are the delays of an even sample of the rows."""
 
 
 @dataclass(frozen=True)
 class Grounds:
-    """What the summary needs in order to give reasons."""
+    """The summary explains the recommendation with these facts."""
 
     closest: Strategy
-    """The recommendation or, if there is none, what comes closest."""
+    """This is the recommendation or, if there is none, the strategy that comes closest to the limits."""
     bound: Strategy
-    """The one that is given for other engines."""
+    """The settings for Flink and Spark use this fixed bound."""
     right: Strategy | None
-    """A bound that gets 99% of the windows right."""
+    """This bound gets 99% of the windows right."""
     most_wrong: int | None
     most_wait: float | None
     has_tried_keys: bool
     holdups: NDArray[np.float64]
-    """The seconds by which partitions held the watermark back, at some rows."""
+    """Partitions held the watermark back by this many seconds, at a sample of the rows."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Comparison:
-    """How each strategy did on a log."""
+    """A comparison tells how each strategy did on a log."""
 
     table: pa.Table
-    """A row for each strategy. Waits are in seconds."""
+    """The table has a row for each strategy. Waits are in seconds."""
     curve: pa.Table
-    """The rows that `bounded(delay)` loses. The count holds up to the next delay listed."""
+    """The curve gives the rows that `bounded(delay)` loses. Each count holds up to the next delay listed."""
     smallest_bound: Bounded | None
-    """The least delay that loses at most `max_loss`; None if that is past the longest duration, 292 years."""
+    """This is the least bound that loses at most `max_loss`, or None if its delay would exceed 292 years."""
     recommended: Strategy | None
-    """What waits least and keeps the limits, `max_loss` on each half of the log. None if the others cannot be kept."""
+    """This strategy waits least within the limits, with `max_loss` applied to each half. None means that none fits."""
     per_key: Mapping[str, Any] | None = None
-    """If a watermark for each key needs a far shorter delay: its `options`, `late_share` and `wait_mean`."""
+    """If per-key watermarks need a far shorter delay, this holds their `options`, `late_share` and `wait_mean`."""
     settings: Mapping[str, str]
-    """Lines to paste: `floodmark` for the recommendation, and `flink` and `spark` for a bound, where they apply."""
+    """These lines can be pasted: `floodmark` has the recommendation, and `flink` and `spark` a bound, if they apply."""
     holdout: pa.Table
-    """What the first half of the log recommends, and its smallest bound, on each half."""
+    """The holdout shows how the first half's recommendation and smallest bound do on each half of the log."""
     max_loss: float
     rows: int
-    """The rows that `where` let through, of which shares are taken."""
+    """This many rows passed `where`. Shares of rows are relative to this number."""
     windows: int
-    """The windows of the exact answer."""
+    """The exact answer has this many windows."""
     clock: str
-    """What waits are measured on: "arrival", or "event time" when the job has no `arrival`."""
+    """Waits are measured on this clock: "arrival", or "event time" when the job has no `arrival`."""
     _traces: Traces
     _grounds: Grounds
 

@@ -1,4 +1,4 @@
-"""What a job's windows cost. The trials share their work, so this is measured apart from them, on some rows."""
+"""The trials share work, so the time and memory of a job's windows are measured separately on a sample of rows."""
 
 from time import thread_time
 from typing import NamedTuple, Self

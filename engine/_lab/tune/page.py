@@ -1,4 +1,4 @@
-"""The page of `floodmark tune --report`."""
+"""This module draws the charts and writes the page of `floodmark tune --report`."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from engine._spec.watermarks import Bounded, Hindsight, Monotonic
 
 _MOST_CURVE_POINTS, _MOST_LINE_POINTS = 400, 50
 _MARKERS = "osD^vP"
-_DATES_THAT_PLOT = (-6e10, 2.5e11)  # in seconds: the years 1 to 9999, with a margin
+_DATES_THAT_PLOT = (-6e10, 2.5e11)  # These are the years 1 to 9999 in seconds, with a margin.
 
 
 def write_report(tuning: Comparison, path: str | os.PathLike[str]) -> None:
@@ -33,8 +33,8 @@ def write_report(tuning: Comparison, path: str | os.PathLike[str]) -> None:
         advice=advice,
         job=traces_of(tuning).job,
         trade_off=trade_off_image,
-        delays=_delays(tuning),
-        watermarks=_watermarks(tuning),
+        delays=_delay_chart(tuning),
+        watermarks=_watermark_chart(tuning),
     )
 
 
@@ -43,7 +43,7 @@ def _colour(number: int) -> str:
 
 
 def _span_axis(axes: Axes, name: str, values: list[float]) -> None:
-    """Logarithmic, with a linear stretch if the values reach down to zero."""
+    """Label an axis with durations. A wide range gets a log scale, with a linear part if it reaches zero."""
     positive = [value for value in values if value > 0]
     set_scale, axis = (axes.set_xscale, axes.xaxis) if name == "x" else (axes.set_yscale, axes.yaxis)
     if positive and max(positive) > 10 * min(values):
@@ -58,6 +58,7 @@ def _span_axis(axes: Axes, name: str, values: list[float]) -> None:
 
 @contextmanager
 def trade_off(tuning: Comparison) -> Iterator[Axes]:
+    """Draw the share of lost rows against the mean wait, for each strategy and for `bounded` at every delay."""
     with charts.chart("Mean wait after a window ends", "Rows lost", height=4.4) as axes:
         waits, measured = [], sorted(traces_of(tuning).bound_waits.items())
         if measured:
@@ -66,7 +67,7 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
             shares = tuning.curve["late_share"].to_numpy()
             kept = np.unique(len(delays) - np.geomspace(1, len(delays), _MOST_CURVE_POINTS).round().astype(int))
             kept = np.union1d(kept, np.arange(min(len(delays), _MOST_CURVE_POINTS // 4)))
-            # The wait is the delay and a little more; that little was measured at some delays only.
+            # The wait exceeds the delay by a small amount, which is interpolated between the delays that were run.
             run_at, waited = np.array(measured).T
             waits = list(delays[kept] + np.interp(delays[kept], run_at, waited - run_at))
             axes.plot(waits, shares[kept], color=charts.MUTED, label="bounded, at every delay")
@@ -85,13 +86,13 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
                     row["late_share"],
                     "*" if chosen else _MARKERS[number % len(_MARKERS)],
                     color=_colour(number),
-                    # Rings of several sizes all show where they coincide.
+                    # The rings differ in size, so that all of them show where they coincide.
                     markersize=13 if chosen else 7 + 3.5 * (number % 4),
                     markerfacecolor=_colour(number) if chosen else "none",
                     markeredgewidth=0 if chosen else 1.5,
                     zorder=4 if chosen else 3,
                     clip_on=False,
-                    label=charts.label(row["strategy"]) + ": recommended" * chosen,
+                    label=charts.label(row["strategy"]) + (": recommended" if chosen else ""),
                 )
         least = 10 ** np.floor(np.log10(max(1 / max(tuning.rows, 1), tuning.max_loss / 100)))
         axes.set_yscale("symlog", linthresh=least, linscale=0.6)
@@ -105,7 +106,7 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
         yield axes
 
 
-def _delays(tuning: Comparison) -> Markup:
+def _delay_chart(tuning: Comparison) -> Markup:
     delays = np.sort(traces_of(tuning).delays[np.abs(traces_of(tuning).delays) < 9e9])
     meaning = "Arrival minus event time" if tuning.clock == "arrival" else "Lag behind the highest event time"
     with charts.chart(meaning, "Rows delayed at least this long", height=3.2) as axes:
@@ -123,7 +124,7 @@ def _delays(tuning: Comparison) -> Markup:
         return charts.image(axes, "The distribution of delays")
 
 
-def _watermarks(tuning: Comparison) -> Markup:
+def _watermark_chart(tuning: Comparison) -> Markup:
     traces, lags = traces_of(tuning), []
     shown = (traces.clocks > _DATES_THAT_PLOT[0]) & (traces.clocks < _DATES_THAT_PLOT[1])
     clocks = (traces.clocks[shown] * 1e6).astype("datetime64[us]")

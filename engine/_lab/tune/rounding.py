@@ -1,4 +1,4 @@
-"""Delays that people write."""
+"""This module rounds delays up to values that a person would write, such as 30s or 5m."""
 
 import numpy as np
 
@@ -21,11 +21,12 @@ _ROUND = {
 
 
 def round_delays(tick: int) -> Int64s:
-    """In ticks of so many nanoseconds, rising from 0."""
+    """Return all round delays in ascending order from 0, in ticks of `tick` nanoseconds."""
     spans = (int(count * NANOS[unit]) for unit, counts in _ROUND.items() for count in counts)
     return np.array([0, *(span // tick for span in spans if span % tick == 0)], np.int64)
 
 
-def rounded_up(delay: float, ladder: Int64s) -> int | None:
-    at = int(np.searchsorted(ladder, delay))
-    return int(ladder[at]) if at < len(ladder) else None
+def rounded_up(delay: float, candidates: Int64s) -> int | None:
+    """Return the least of `candidates` that is at least `delay`, or None if there is none."""
+    at = int(np.searchsorted(candidates, delay))
+    return int(candidates[at]) if at < len(candidates) else None

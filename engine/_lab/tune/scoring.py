@@ -1,7 +1,7 @@
-"""Compares each trial's windows with the exact ones, as both come out.
+"""The scorer compares each trial's windows with the exact windows, while both are still being produced.
 
-A trial's window lies within one exact window: it is the same window of a grid, or a piece of the same session. It
-can only gain rows, so the firing with the most rows tells how much of the exact window the trial has found.
+A trial's window lies within one exact window: it is the same grid window, or a piece of the same session. A window can
+only gain rows, so its fullest firing tells how much of the exact window the trial has found.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._lab.tune.exact import ExactWindows
 
 Firings = Int64s
-"""A column for each firing: its key's hash, its end, the rows in it and, maybe, the highest watermark that they met."""
+"""Each column is a firing: its key's hash, end, row count and, optionally, the highest watermark that its rows met."""
 KEY, ENDS, ROWS, MARK = range(4)
 
 _LEAST_WORTH_SCORING = 1 << 18
@@ -28,10 +28,10 @@ class Score:
 
 
 class Scorer:
-    """The first trial is the exact one."""
+    """The scorer takes the first trial's firings as the exact windows."""
 
     def __init__(self, trials: int, *, sessions: bool, reaches: NDArray[np.uint64] | None = None) -> None:
-        """`reaches` rise. With them, the exact firings have marks."""
+        """`reaches` are ascending distances for `overtaken`. If they are given, exact firings must carry marks."""
         self.scores = [Score() for _ in range(trials)]
         self.exact_windows = 0
         self._sessions = sessions
@@ -48,16 +48,16 @@ class Scorer:
             self._by_reach += np.bincount(reaches, minlength=len(self._by_reach))
 
     def overtaken(self) -> Int64s | None:
-        """For each of `reaches`: the exact windows of which a row met a watermark that far past the end, or further."""
+        """Count, for each of `reaches`, the windows with a row that met a watermark at least so far past the end."""
         return None if self._reaches is None else np.cumsum(self._by_reach[:0:-1])[::-1]
 
     @property
     def is_due(self) -> bool:
-        """Whether enough firings wait to be worth `complete_to`."""
+        """Return whether enough firings are waiting to make `complete_to` worth its cost."""
         return self._size >= self._score_at
 
     def complete_to(self, watermark: int) -> None:
-        """Every trial's watermark has reached this, and all that ends by then has been added."""
+        """Score the windows that end by `watermark`. Every trial must have reached it and added those firings."""
         self._score(watermark)
         self._size = sum(each.shape[1] for waiting in self._waiting for each in waiting)
         self._score_at = max(self._size * 3 // 2, _LEAST_WORTH_SCORING)
@@ -67,12 +67,14 @@ class Scorer:
         complete = exact[ENDS] <= watermark
         exact, self._waiting[0] = exact.compress(complete, axis=1), [exact.compress(~complete, axis=1)]
         self.exact_windows += exact.shape[1]
+        if not exact.shape[1]:
+            return
         windows = ExactWindows(exact)
-        for number in range(1, len(self.scores)) if exact.shape[1] else ():
+        for number in range(1, len(self.scores)):
             found = np.zeros(exact.shape[1] + 1, np.int64)
             rest = np.concatenate([windows.credit(each, found) for each in self._waiting[number]], axis=1)
             if self._sessions and len(pieces := np.flatnonzero(rest[ENDS] <= watermark)):
-                owners = _next_session(exact, rest[:, pieces])
+                owners = _containing_sessions(exact, rest[:, pieces])
                 np.maximum.at(found, owners, rest[ROWS, pieces])
                 rest = np.delete(rest, pieces[owners >= 0], axis=1)
             self._waiting[number] = [rest]
@@ -83,8 +85,11 @@ class Scorer:
             score.worst_error = float(np.max(1 - found[short] / exact[ROWS, short], initial=score.worst_error))
 
 
-def _next_session(exact: Firings, pieces: Firings) -> NDArray[np.intp]:
-    """A key's exact sessions are disjoint, so a piece lies in the first that ends after it does."""
+def _containing_sessions(exact: Firings, pieces: Firings) -> NDArray[np.intp]:
+    """Return the index of the exact session that contains each piece, or -1 if none of these does.
+
+    A key's exact sessions are disjoint, so a piece lies in the first one that does not end before it.
+    """
     candidates = numbers_of(pc.indices_nonzero(pc.is_in(int64_array(exact[KEY]), int64_array(pieces[KEY]))), np.int64)
     both = np.concatenate([pieces, exact[:, candidates]], axis=1)
     order = np.lexsort((both[ENDS], both[KEY]))

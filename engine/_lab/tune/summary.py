@@ -1,4 +1,4 @@
-"""A tuning's tables, and its summary on a terminal."""
+"""This module formats a tuning's table and prints its summary on a terminal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,16 +49,16 @@ def clock_note(tuning: Comparison) -> str:
     return "A wait runs from a window's end to its on-time firing. The job has no arrival, so waits are in event time."
 
 
-def _plain(text: str, style: str = "") -> Text:
-    """Users name their own strategies and columns: nothing in the text acts on a terminal."""
+def _escaped(text: str, style: str = "") -> Text:
+    """Escape unprintable characters, so that a user's name for a strategy or column cannot control the terminal."""
     return Text("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text), style)
 
 
 def _tables(tuning: Comparison, width: int) -> list[Table]:
-    """As many as it takes to show every column in full."""
+    """Split the columns over as many tables as it takes to show each in full within `width`."""
     rows = tuning.table.to_pylist()
     chosen = [row["strategy"] == str(tuning.recommended) for row in rows]
-    names = [_plain(row["strategy"] + " *" * is_chosen) for row, is_chosen in zip(rows, chosen, strict=True)]
+    names = [_escaped(row["strategy"] + (" *" if best else "")) for row, best in zip(rows, chosen, strict=True)]
     columns = [
         [heading.replace(" ", "\n"), *values]
         for (heading, _), values in zip(COLUMNS.values(), zip(*map(cells, rows), strict=True), strict=True)
@@ -80,14 +80,15 @@ def _tables(tuning: Comparison, width: int) -> list[Table]:
         for column in group:
             table.add_column(column[0], justify="right", no_wrap=True)
         for number, name in enumerate(names):
-            table.add_row(name, *(column[number + 1] for column in group), style="bold green" * chosen[number])
+            style = "bold green" if chosen[number] else ""
+            table.add_row(name, *(column[number + 1] for column in group), style=style)
         tables.append(table)
     return tables
 
 
 def print_summary(tuning: Comparison, console: Console) -> None:
     def say(text: str = "", style: str = "") -> None:
-        console.print(_plain(text, style), soft_wrap=True)
+        console.print(_escaped(text, style), soft_wrap=True)
 
     say(scope(tuning))
     say(clock_note(tuning))

@@ -1,4 +1,4 @@
-"""The first pass: the least delay that saves each row, and what the second pass must know of the rows to come."""
+"""The first pass finds the least delay that saves each row, and what the second pass must know in advance."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -19,9 +19,9 @@ from engine._run.progress import report
 from engine._run.results import Stats
 from engine._run.steps import WATERMARK
 
-_HOLDUP_SAMPLES = 1000
+_LAG_SAMPLES = 1000
 _SPLIT_SPACING = 25
-"""The log's length is not known yet, so a place to halve it is noted each time that it grows by a 25th."""
+"""The log's length is unknown, so a candidate midpoint is recorded whenever the row count has grown by a 25th."""
 
 
 def most_late(max_loss: float, rows: int) -> int:
@@ -29,23 +29,23 @@ def most_late(max_loss: float, rows: int) -> int:
 
 
 def losses(delays: Tally) -> tuple[Int64s, Int64s]:
-    """Each delay, from 0, at which fewer rows are late, and how many then are."""
+    """Return 0 and each delay at which the number of late rows falls, and that number at each."""
     values, above, total = delays.above()
     return np.append(0, values), np.append(total, above)
 
 
 @dataclass(frozen=True)
 class Split:
-    """The start of the log, up to some row."""
+    """A split describes the log up to one row, which is a candidate for its midpoint."""
 
     row: int
     clock: int
     counted: int
-    """The rows that `where` let through."""
+    """This many of the rows passed `where`."""
     bound: int
-    """A delay that keeps them within the loss: the least one, unless sessions merge or the tally has rounded."""
+    """This delay keeps the rows within the loss, and is the least unless sessions merge or the tally has rounded."""
     late: Int64s
-    """At most, under each round delay without its headroom."""
+    """At most this many rows are late under each round delay divided by `HEADROOM`."""
 
 
 class Survey:
@@ -55,8 +55,8 @@ class Survey:
         if plan.job.known_partitions == "scan":
             self.partitions = log.look_ahead(log.pieces()).partitions
         self.rows, self.counted, self._highest, self._next_split = 0, 0, UNSET, 1
-        self.ladder, self.out_of_order, self.holdups = round_delays(plan.timing.tick), 0, [np.empty(0)]
-        self._splits, baseline = [Split(0, UNSET, 0, 0, 0 * self.ladder)], BaselineScan(plan, self.partitions)
+        self.round_delays, self.out_of_order, self.partition_lags = round_delays(plan.timing.tick), 0, [np.empty(0)]
+        self._splits, baseline = [Split(0, UNSET, 0, 0, 0 * self.round_delays)], BaselineScan(plan, self.partitions)
         with log.prefetched(plan, log.pieces()) as batches:
             for prepared in batches:
                 self.outlook.note(prepared)
@@ -66,26 +66,26 @@ class Survey:
         self.half = min(self._splits, key=lambda split: abs(2 * split.row - self.rows))
 
     def _without_headroom(self, bounds: Int64s, late: Int64s) -> Int64s:
-        return late[np.searchsorted(bounds, self.ladder / HEADROOM, "right") - 1]
+        return late[np.searchsorted(bounds, self.round_delays / HEADROOM, "right") - 1]
 
     def safe_delay(self) -> int | None:
-        """The least round one that keeps the loss on each half, with headroom."""
+        """Return the least round delay that stays within the loss on each half, with headroom."""
         first, second = self.half.late, self._without_headroom(*losses(self.delays)) - self.half.late
-        enough = self.ladder[(first <= self.allowed_by_half[0]) & (second <= self.allowed_by_half[1])]
+        enough = self.round_delays[(first <= self.allowed_by_half[0]) & (second <= self.allowed_by_half[1])]
         return int(enough[0]) if len(enough) else None
 
     @property
     def allowed_by_half(self) -> tuple[int, int]:
         return most_late(self.max_loss, self.half.counted), most_late(self.max_loss, self.counted - self.half.counted)
 
-    def _note_holdups(self, scanned: Baseline) -> None:
-        """How far the slowest partition keeps the watermark behind the highest time, at some rows."""
+    def _note_partition_lags(self, scanned: Baseline) -> None:
+        """Sample how far the slowest partition holds the watermark behind the highest event time."""
         times = numbers_of(scanned.prepared.times.events, np.int64)
         if len(times):
-            rows = np.arange(0, len(times), max(self.rows // _HOLDUP_SAMPLES, len(times) // _HOLDUP_SAMPLES) + 1)
+            rows = np.arange(0, len(times), max(self.rows // _LAG_SAMPLES, len(times) // _LAG_SAMPLES) + 1)
             highest = np.maximum(np.maximum.accumulate(np.maximum.reduceat(times, rows)), self._highest)
             marks = scanned.watermarks_at(np.append(rows[1:], len(times)))
-            self.holdups.append((highest.astype(float) - marks)[marks > UNSET])
+            self.partition_lags.append((highest.astype(float) - marks)[marks > UNSET])
             self._highest = int(highest[-1])
 
     def _note(self, plan: Plan, scanned: Baseline) -> None:
@@ -94,12 +94,12 @@ class Survey:
         rows, delays = saving_delays(due, scanned.steps_of_rows(), scanned.before[WATERMARK])
         self.out_of_order += scanned.out_of_order
         if plan.partition is not None:
-            self._note_holdups(scanned)
+            self._note_partition_lags(scanned)
         counted, taken = size - (prepared.verdict.filtered if prepared.verdict else 0), 0
         while (row := self._next_split) <= scanned.stop_row:
             self._next_split = row * (_SPLIT_SPACING + 1) // _SPLIT_SPACING + 1
             if 2 * self._next_split <= scanned.stop_row:
-                continue  # The next is nearer to the middle.
+                continue  # The next candidate is nearer to the middle.
             passed = int(scanned.passed_before(row))
             stop = int(np.searchsorted(rows, passed))
             self.delays.add(delays[taken:stop])

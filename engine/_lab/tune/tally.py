@@ -1,4 +1,4 @@
-"""How often each whole number has occurred, in bounded memory."""
+"""A tally counts the occurrences of integers in bounded memory."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,9 @@ _KEPT_BITS = 10
 
 
 class Tally:
-    """Past `MOST_VALUES` distinct values, the lower ones are rounded up, by under 0.2%.
+    """Once a tally has over `MOST_VALUES` distinct values, it rounds the lower ones up by less than 0.2%.
 
-    Even then, the number of occurrences above each value that it holds is exact.
+    Even then, the number of occurrences above each stored value is exact.
     """
 
     def __init__(self) -> None:
@@ -50,17 +50,17 @@ class Tally:
         return values[starts], np.add.reduceat(counts, starts)
 
     def above(self) -> tuple[Int64s, Int64s, int]:
-        """The values in order, the number of occurrences above each, and the number in all."""
+        """Return the values in order, the number of occurrences above each, and the total number."""
         self._merge()
         total = int(self._counts.sum())
         return self._values, total - np.cumsum(self._counts), total
 
     def quantile(self, share: float) -> int | None:
-        """The nearest rank."""
+        """Return the nearest-rank quantile, or None if the tally is empty."""
         values, above, total = self.above()
         return int(values[np.argmax(total - above >= share * total - 1e-9)]) if total else None
 
 
 def run_starts(values: Int64s) -> NDArray[np.intp]:
-    """Where each run of equal values begins."""
+    """Return the position at which each run of equal values begins."""
     return np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))

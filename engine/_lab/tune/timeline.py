@@ -1,4 +1,4 @@
-"""A strategy's watermarks, batch by batch."""
+"""A timeline computes one strategy's watermarks, batch by batch."""
 
 from dataclasses import replace
 from time import thread_time
@@ -17,14 +17,14 @@ STRIDE_BITS = 6
 _STRIDE = 1 << STRIDE_BITS
 
 
-class Leg(NamedTuple):
-    """Of one strategy's timeline: a batch, or the end of the log."""
+class TimelineScan(NamedTuple):
+    """These are one strategy's watermark steps for one batch, or for the end of the log."""
 
     steps: Steps
     before: int
-    """The watermark."""
+    """The watermark had this value before the first step."""
     marks: Int64s | None = None
-    """See `Batch.marks`."""
+    """With a watermark for each key, these are the rows' own watermarks, as in `Batch.marks`."""
     last: bool = True
 
     @property
@@ -35,25 +35,25 @@ class Leg(NamedTuple):
         return in_force(self.steps, WATERMARK, self.before, rows)
 
 
-def ceilings_of(legs: list[Leg], rows: int) -> Int64s:
-    """The highest of all watermarks in each run of 2 ** `STRIDE_BITS` rows."""
+def ceilings_of(scans: list[TimelineScan], rows: int) -> Int64s:
+    """Return the highest watermark of any strategy in each run of 2 ** `STRIDE_BITS` rows."""
     lasts = np.arange(_STRIDE - 1, rows + _STRIDE - 1, _STRIDE)
     ceilings = np.full(len(lasts), UNSET)
-    for each in sorted(legs, key=lambda each: each.before, reverse=True):
+    for each in sorted(scans, key=lambda each: each.before, reverse=True):
         if len(lasts) and each.after > ceilings[0]:
             np.maximum(ceilings, each.watermarks_at(lasts), out=ceilings)
     return ceilings
 
 
 class Timeline:
-    """If `coarse`, its watermark is exact only where it reaches a window's end, and at multiples of `EXACT_ROWS`."""
+    """A `coarse` timeline is exact only where it reaches a window's end, and at multiples of `EXACT_ROWS` rows."""
 
     def __init__(self, strategy: Strategy, baseline: BaselineScan, *, coarse: bool) -> None:
         self._lines = baseline.plan.timing.grain() if coarse else None
         self.time, self._delay, self._is_by_key = baseline.time, None, baseline.plan.is_by_key
         self.watermark = UNSET
         self.seconds = 0.0
-        """That a run would have spent in its scan."""
+        """A real run under this strategy would have spent this long on its scan."""
         if isinstance(strategy, Monotonic | Bounded):
             self._delay = baseline.plan.timing.span(getattr(strategy, "delay", None))
         else:
@@ -62,22 +62,23 @@ class Timeline:
             if self._lines:
                 self.time.leave_out_steps_between_lines()
 
-    def scan(self, scanned: Baseline) -> Leg:
-        leg = self._scan(scanned) if self._delay is None else self._lower(scanned, self._delay)
-        self.watermark = leg.after
-        return leg
+    def scan(self, scanned: Baseline) -> TimelineScan:
+        scan = self._scan(scanned) if self._delay is None else self._lower(scanned, self._delay)
+        self.watermark = scan.after
+        return scan
 
-    def _scan(self, scanned: Baseline) -> Leg:
+    def _scan(self, scanned: Baseline) -> TimelineScan:
         # A scan by key leaves its marks on the batch, which other threads are reading.
         prepared, start = replace(scanned.prepared) if self._is_by_key else scanned.prepared, thread_time()
         steps = self.time.scan(prepared, self.time.given(prepared))
         self.seconds += thread_time() - start
-        return Leg(steps, self.watermark, prepared.batch.marks)
+        return TimelineScan(steps, self.watermark, prepared.batch.marks)
 
-    def _lower(self, scanned: Baseline, delay: int) -> Leg:
-        self.seconds += scanned.seconds
+    def _lower(self, scanned: Baseline, delay: int) -> TimelineScan:
+        """Derive the steps of a fixed bound by lowering the baseline's steps by its delay."""
+        self.seconds += scanned.scan_seconds
         if self._lines:
-            return Leg(lowered_to_lines(scanned.rises, delay, *self._lines), self.watermark)
+            return TimelineScan(lowered_to_lines(scanned.rises, delay, *self._lines), self.watermark)
         marks = None if scanned.marks is None else np.maximum(scanned.marks, UNSET + delay) - delay
         steps = scanned.steps if self._is_by_key else scanned.rises  # See `TimeByKey.leave_out_clock_steps`.
-        return Leg(lowered(steps, delay) if delay else steps, self.watermark, marks)
+        return TimelineScan(lowered(steps, delay) if delay else steps, self.watermark, marks)

@@ -1,4 +1,4 @@
-"""One strategy's way through the log: the engine's own windows, and notes on what they do."""
+"""A trial runs the engine's own windows under one strategy, and records its late rows, waits and peak state."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,11 +22,11 @@ from engine._spec.quantities import NANOS
 from engine._spec.watermarks import Strategy
 
 _FIRINGS_WORTH_NOTES = 1 << 14
-"""Notes on fewer cost about as much, and hold the GIL."""
+"""Firings are recorded in groups of this size, because a smaller group holds the GIL for about as long."""
 
 
 class Trial:
-    """What came of a strategy. Pairs are of the log's first half and its second. Waits are in ticks."""
+    """A trial holds one strategy's results. Each pair is for the two halves of the log, and waits are in ticks."""
 
     def __init__(self, strategy: Strategy, tick: int, half_clock: int) -> None:
         self.strategy, self.tick, self._half_clock = strategy, tick, half_clock
@@ -38,13 +38,13 @@ class Trial:
         self.watermarks: list[Int64s] = []
 
     def note_firings(self, ends: Int64s, clocks: Int64s, counts: Int64s | None, *, at_the_end: bool) -> None:
-        """Of windows that fire on time. A negative count takes back windows that another call notes."""
+        """Record the waits of on-time firings. A negative count cancels windows that another call records."""
         timely = clocks > UNSET
         if at_the_end:
-            timely &= ends <= clocks  # The rest had not ended when the log did.
+            timely &= ends <= clocks  # The other windows had not ended when the log did.
         for half, chosen in enumerate((timely & (clocks <= self._half_clock), timely & (clocks > self._half_clock))):
             if chosen.any():
-                waits = _between(ends[chosen], clocks[chosen])
+                waits = _saturating_waits(ends[chosen], clocks[chosen])
                 starts = run_starts(waits)
                 runs = np.diff(starts, append=len(waits)) if counts is None else np.add.reduceat(counts[chosen], starts)
                 self.waits.add(waits[starts], runs)
@@ -52,60 +52,58 @@ class Trial:
                 self.wait_counts[half] += int(runs.sum())
 
     @property
-    def not_right(self) -> int:
-        """Windows."""
+    def inexact_windows(self) -> int:
         return self.score.wrong + self.score.missing
 
     def seconds(self, ticks: float | None) -> float | None:
         return None if ticks is None else ticks * self.tick / 1e9
 
     def mean_wait(self, halves: slice = slice(2)) -> float | None:
-        """In seconds."""
+        """Return the mean wait in seconds over these halves of the log, or None if no window fired on time."""
         count = sum(self.wait_counts[halves])
         return self.seconds(sum(self.wait_totals[halves]) / count if count else None)
 
 
-def _between(ends: Int64s, clocks: Int64s) -> Int64s:
-    """It saturates."""
+def _saturating_waits(ends: Int64s, clocks: Int64s) -> Int64s:
+    """Return `clocks - ends`, saturating on overflow."""
     waits = clocks - ends
     wrapped = (waits < 0) != (clocks < ends)
     waits[wrapped] = np.where(waits[wrapped] < 0, END, UNSET + 1)
     return waits
 
 
-class Counting(NamedTuple):
-    """A plan with more lanes than the job's: how many rows each row stands for and then, maybe, its watermark."""
+class WeightedPlan(NamedTuple):
+    """This plan adds aggregates to the job's: the sum of the rows' weights and, optionally, their highest watermark."""
 
     plan: Plan
     weight: str
     mark: str | None
 
     @classmethod
-    def of(cls, plan: Plan, *, with_marks: bool) -> "Counting":
+    def of(cls, plan: Plan, *, with_marks: bool) -> "WeightedPlan":
         job, weight = plan.job, "_rows"
         while any(name.startswith(weight) for name in (*plan.schema.names, *job.columns, *job.aggregates)):
             weight += "_"
         mark = f"{weight}mark" if with_marks else None
         added = {weight: aggregates.Sum(weight)} | ({mark: aggregates.Max(mark)} if mark else {})
         schema = pa.schema([*plan.schema, *(pa.field(name, pa.int64()) for name in added)])
-        return cls(
-            Plan(job.replace(aggregates={**job.aggregates, **added}), schema, learned=plan.learned), weight, mark
-        )
+        weighted = job.replace(aggregates={**job.aggregates, **added})
+        return cls(Plan(weighted, schema, learned=plan.learned), weight, mark)
 
 
 class Runner:
-    """The windows of a trial."""
+    """A runner owns the window state of one trial."""
 
-    def __init__(self, trial: Trial, counting: Counting) -> None:
-        self.trial, self._counting, self._shard = trial, counting, Shard(counting.plan)
+    def __init__(self, trial: Trial, counting: WeightedPlan) -> None:
+        self.trial, self._weighted, self._shard = trial, counting, Shard(counting.plan)
         self._windows = self._shard.stage(Windows)
 
     def hold_firings(self, holds: bool) -> None:
-        """Whether the next runs may keep a few for a later one."""
+        """Set whether `run` may buffer a small number of firings until a later call."""
         self._windows.least_output = _FIRINGS_WORTH_NOTES if holds else 1
 
     def run(self, rows: KeyedRows | None, steps: Steps, first_half_rows: int) -> Iterator[Firings]:
-        """With no rows, the log has ended."""
+        """Apply rows and watermark steps, and yield the firings. `rows` is None at the end of the log."""
         if rows is None:
             self.hold_firings(False)
             held = (each.windows for each in self._shard.outputs(None, NO_STEPS))
@@ -121,10 +119,10 @@ class Runner:
             trial.late = [trial.late[0] + in_first_half, trial.late[1] + len(late.positions) - in_first_half]
 
     def _note(self, fired: pa.Table, *, at_the_end: bool) -> Firings:
-        plan, weight, mark = self._counting
-        (wanted,) = (
-            fired.select(["window_end", "_fired_at", weight, *filter(None, [mark])]).combine_chunks().to_batches()
-        )
+        """Record the waits and refirings of these windows in the trial, and return them in the scorer's form."""
+        plan, weight, mark = self._weighted
+        names = ["window_end", "_fired_at", weight] + ([mark] if mark else [])
+        (wanted,) = fired.select(names).combine_chunks().to_batches()
         ends, clocks, *counts = (numbers_of(column, np.int64) for column in wanted.columns)
         ends = ends * (NANOS[plan.timing.bound_unit] // plan.timing.tick)
         on_time: slice | np.ndarray = slice(None)

@@ -1,4 +1,4 @@
-"""What `tune` gives back."""
+"""`Tuning` adds printing and the HTML report to the data of a `Comparison`."""
 
 import io
 import os
@@ -10,10 +10,10 @@ from engine._run.display import text_html
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Tuning(Comparison):
-    """How each strategy did on a log. Printing it gives the table and the recommendation."""
+    """A `Tuning` tells how each strategy did on a log. Printing it gives the table and the recommendation."""
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML page that works offline. It needs the extra `report`."""
+        """Write one HTML page that works offline. This method needs the extra `report`."""
         from engine._lab.report import require_extra
 
         require_extra()

@@ -7,7 +7,7 @@ import pytest
 
 from engine import Job, tune
 from engine._kernels.watermarks.scanner import EXACT_ROWS
-from engine._lab.tune import contest, scoring, sharing, track, trial
+from engine._lab.tune import feeds, scoring, sharing, trial, trial_pass
 from engine._lab.tune.survey import Survey
 from engine._run import codebooks
 from engine._run.log import Log
@@ -50,25 +50,25 @@ def case(seed, windows, folder, density=1):
     return job, folder / "log.parquet"
 
 
-def contest_of(job, log, threads=1):
+def pass_of(job, log, threads=1):
     log = Log(job, log, Resources(threads))
     survey = Survey(log, log.plan.for_time_alone(), 0.02)
     strategies = [job.replace(watermark=each).watermark for each in STRATEGIES]
-    return survey, contest.Contest(job, log, strategies, survey, threads, judged=True)
+    return survey, trial_pass.TrialPass(job, log, strategies, survey, threads, scored=True)
 
 
 def figures(job, log, threads=1):
-    _, held = contest_of(job, log, threads)
+    _, held = pass_of(job, log, threads)
     trials = [
         (each.late, each.score, each.refirings, each.wait_totals, each.wait_counts, each.waits.quantile(0.7))
         for each in held.trials
     ]
-    return trials, held.exact_windows, None if held.not_right_by_delay is None else held.not_right_by_delay.tolist()
+    return trials, held.exact_windows, None if held.inexact_by_delay is None else held.inexact_by_delay.tolist()
 
 
 def plainly(job, log, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(track, "may_skip_rows", lambda plan: False)
+        patch.setattr(feeds, "may_skip_rows", lambda plan: False)
         patch.setattr(trial, "_FIRINGS_WORTH_NOTES", 1)
         return figures(job, log)
 
@@ -83,9 +83,9 @@ def _scoring_as_it_goes(monkeypatch):
 def test_shared_windows_give_the_figures_of_separate_ones(seed, monkeypatch, tmp_path):
     job, log = case(seed, UNEVEN + SESSIONS, tmp_path)
     expected = plainly(job, log, monkeypatch)
-    monkeypatch.setattr(contest, "_ROWS_WORTH_ESTIMATES", 0)
+    monkeypatch.setattr(trial_pass, "_ROWS_WORTH_ESTIMATES", 0)
     monkeypatch.setattr(sharing, "_OPEN_WINDOWS_A_ROW", [4, 0.1][seed % 2])
-    monkeypatch.setattr(contest, "Lightening", sharing.Sharing)
+    monkeypatch.setattr(trial_pass, "CountingFeed", sharing.SharingFeed)
     assert figures(job, log, threads=1 + seed % 3) == expected
 
 
@@ -94,7 +94,7 @@ def test_thinned_rows_give_the_figures_of_all(seed, monkeypatch, tmp_path):
     job, log = case(seed, UNEVEN + OVERLAPPING, tmp_path)
     expected = plainly(job, log, monkeypatch)
     monkeypatch.setattr(codebooks, "LEAST_ROWS", 1)
-    monkeypatch.setattr(contest, "_ROWS_WORTH_ESTIMATES", [0, 10**9][seed // 6 % 2])
+    monkeypatch.setattr(trial_pass, "_ROWS_WORTH_ESTIMATES", [0, 10**9][seed // 6 % 2])
     assert figures(job, log) == expected
 
 
@@ -105,20 +105,20 @@ def test_coarse_steps_give_the_figures_of_all(seed, monkeypatch, tmp_path):
         **[{}, {"partition": "part", "idle_after": "1ms"}, {"partition": "part", "max_hold": "5ms"}][seed // 12]
     )
     expected = plainly(job, log, monkeypatch)
-    monkeypatch.setattr(contest, "_ROWS_WORTH_COARSE_STEPS", 0)
+    monkeypatch.setattr(trial_pass, "_ROWS_WORTH_COARSE_STEPS", 0)
     if seed % 6 < 2:
-        monkeypatch.setattr(contest, "_ROWS_WORTH_ESTIMATES", 0)
-        monkeypatch.setattr(contest, "Lightening", sharing.Sharing)
+        monkeypatch.setattr(trial_pass, "_ROWS_WORTH_ESTIMATES", 0)
+        monkeypatch.setattr(trial_pass, "CountingFeed", sharing.SharingFeed)
     assert figures(job, log) == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"partition": "partition"}])
 def test_the_chart_of_a_long_log_has_true_watermarks(options, monkeypatch):
     job, log = Job(time="ts", window="tumbling(10m)", **options), sample_table("jitter", 20 * EXACT_ROWS - 1)
-    monkeypatch.setattr(contest, "_WATERMARK_SAMPLES", 10)
-    expected = [np.concatenate(each.watermarks).tolist() for each in contest_of(job, log)[1].trials]
-    monkeypatch.setattr(contest, "_ROWS_WORTH_COARSE_STEPS", 0)
-    assert [np.concatenate(each.watermarks).tolist() for each in contest_of(job, log)[1].trials] == expected
+    monkeypatch.setattr(trial_pass, "_WATERMARK_SAMPLES", 10)
+    expected = [np.concatenate(each.watermarks).tolist() for each in pass_of(job, log)[1].trials]
+    monkeypatch.setattr(trial_pass, "_ROWS_WORTH_COARSE_STEPS", 0)
+    assert [np.concatenate(each.watermarks).tolist() for each in pass_of(job, log)[1].trials] == expected
 
 
 def test_a_strategy_that_fires_little_does_not_hold_up_the_scoring(monkeypatch):
@@ -134,12 +134,12 @@ def test_a_strategy_that_fires_little_does_not_hold_up_the_scoring(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_one_pass_tells_the_wrong_windows_of_every_round_bound(seed, tmp_path):
     job, log = case(seed, UNEVEN + OVERLAPPING, tmp_path)
-    survey, held = contest_of(job, log)
+    survey, held = pass_of(job, log)
     job = job.replace(aggregates=None)
     exact = set(map(repr, rows_of(job.run(log).windows)))
-    for delay, not_right in list(zip(survey.ladder, held.not_right_by_delay, strict=True))[:24:5]:
+    for delay, inexact in list(zip(survey.round_delays, held.inexact_by_delay, strict=True))[:24:5]:
         windows = job.replace(watermark=f"bounded({delay}ms)").run(log).windows
-        assert len(exact - set(map(repr, rows_of(windows)))) == not_right
+        assert len(exact - set(map(repr, rows_of(windows)))) == inexact
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_the_peaks_of_a_long_log_are_near_the_real_ones(window, key, monkeypatch
     job = Job(time="ts", key=key, window=window, aggregates={"low": "min(amount)", "spread": "stddev(amount)"})
     log = sample_table("heavy-tail", 60_000)
     estimated = tune(job, log, STRATEGIES).table.to_pydict()
-    monkeypatch.setattr(contest, "_ROWS_WORTH_ESTIMATES", 10**9)
+    monkeypatch.setattr(trial_pass, "_ROWS_WORTH_ESTIMATES", 10**9)
     real = tune(job, log, STRATEGIES).table.to_pydict()
     assert estimated["peak_state_bytes"] != real["peak_state_bytes"]
     assert estimated["peak_open_windows"] == pytest.approx(real["peak_open_windows"], rel=0.1)

@@ -1,4 +1,4 @@
-"""`state-growth` and `hot-key`: what makes a job heavy."""
+"""The checks `state-growth` and `hot-key` find what makes a job's state large or its load uneven."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -24,7 +24,8 @@ def state_growth(evidence: Evidence) -> Iterator[Finding]:
     yield from found
     seen = evidence.seen
     if seen.forgot and not found:
-        message = f"The state passed {wording.size(seen.state_limit)}, where the doctor let go of it. {_peak(evidence)}"
+        limit = wording.size(seen.state_limit)
+        message = f"The state passed {limit}, so the doctor discarded it. {_peak_text(evidence)}"
         if seen.shadowed:
             message += " With never(), no window closes before the input ends."
             yield finding("state-growth", False, message, "That loses no row.", watermark="hindsight()")
@@ -34,12 +35,13 @@ def state_growth(evidence: Evidence) -> Iterator[Finding]:
             yield finding("state-growth", False, message, advice)
 
 
-def _peak(evidence: Evidence) -> str:
+def _peak_text(evidence: Evidence) -> str:
     series = evidence.seen.series
-    return f"At its height it held {counted(series.most_windows, 'window')}, in {wording.size(series.most_bytes)}."
+    return f"At its peak the state held {counted(series.most_windows, 'window')}, in {wording.size(series.most_bytes)}."
 
 
 def _long_lateness(evidence: Evidence) -> Iterator[Finding]:
+    """Report an `allowed_lateness` that spans many windows and is far longer than any row needs."""
     lateness, size = evidence.timing.lateness, evidence.window_size
     if evidence.seen.shadowed or not size or lateness <= _LATENESS_IN_WINDOWS * size:
         return
@@ -52,12 +54,13 @@ def _long_lateness(evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"allowed_lateness, {evidence.job.allowed_lateness}, is {lateness / size:,.0f} times the window, so the "
             f"state keeps that many for each key. No row needs more than {evidence.long(max(needed, 0))}. "
-            f"{_peak(evidence)}"
+            f"{_peak_text(evidence)}"
         )
         yield finding("state-growth", False, message, allowed_lateness=evidence.rounded(max(2 * needed, size)))
 
 
 def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
+    """Report sessions that are still open after spanning most of the log."""
     gap, seen = evidence.window_size, evidence.seen
     if not isinstance(evidence.job.window, Session) or not gap:
         return
@@ -85,11 +88,9 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
         f"{evidence.at(sessions['start'][0].as_py())} and holds {counted(rows, 'row')}. "
         "Such a session gives no final result, and keeps all that its aggregates keep."
     )
-    where = (
-        _without(evidence, keys) if len(keys) < 6 and sessions["rows"].to_numpy().sum() < evidence.rows / 2 else None
-    )
-    if where is not None:
-        yield finding("state-growth", False, message, "That leaves those keys out, as befits a heartbeat.", where=where)
+    are_few = len(keys) < 6 and sessions["rows"].to_numpy().sum() < evidence.rows / 2
+    if are_few and (where := _where_without(evidence, keys)) is not None:
+        yield finding("state-growth", False, message, "That drops those keys, which suits heartbeats.", where=where)
     else:
         shorter = evidence.rounded(min((last - first) / rows / 2, gap / 2), down=True)
         advice = "That gap is below the usual pause between its rows. Or use tumbling windows."
@@ -97,13 +98,13 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _key_of(evidence: Evidence, state: pa.Table, row: int) -> tuple[Any, ...]:
-    """A dump holds text as bytes."""
+    """Return one row's key from dumped state, casting back the text that a dump holds as bytes."""
     values = zip(state.columns, evidence.plan.keys, strict=False)
     return tuple(python_value(column[row].cast(key.stored)) for column, key in values)
 
 
-def _without(evidence: Evidence, keys: list[tuple[Any, ...]]) -> str | None:
-    """The job's `where`, changed to leave these keys out, if text can say that."""
+def _where_without(evidence: Evidence, keys: list[tuple[Any, ...]]) -> str | None:
+    """Return the job's `where` extended to exclude these keys, or None if an expression cannot say that."""
     job = evidence.job
     if len(job.key) != 1 or (job.where is not None and job.where.columns is None):
         return None
@@ -119,26 +120,21 @@ def _without(evidence: Evidence, keys: list[tuple[Any, ...]]) -> str | None:
 
 
 def hot_key(evidence: Evidence) -> Iterator[Finding]:
+    """Report a key that has a large share of the rows, and several times as many as the next keys."""
     sample = evidence.seen.sample
     if not evidence.job.key or evidence.rows < _LEAST_ROWS:
         return
     total = sample.size
     (key, count), *others = islice(evidence.key_counts(sample), 2 * _HOT_TIMES_OTHERS + 1)
-    if (
-        len(others) < 2
-        or count < _HOT_SHARE * total
-        or count < _HOT_TIMES_OTHERS * np.mean([each for _, each in others])
-    ):
+    if len(others) < 2 or count < max(_HOT_SHARE * total, _HOT_TIMES_OTHERS * np.mean([each for _, each in others])):
         return
     message = (
         f"{evidence.key(key)} has about {count / total:.0%} of the rows, and the next key "
         f"{wording.share(others[0][1] / total)}. One thread or worker must take all of a key's rows."
     )
+    if (where := _where_without(evidence, [key])) is None:
+        advice = "Add a column to key and combine the results, or leave it out with where."
+        yield finding("hot-key", False, message, advice)
+        return
     advice = "Do so only if the key is a placeholder or a bot. Otherwise add a column to key, and combine the results."
-    where = _without(evidence, [key])
-    if where is None:
-        yield finding(
-            "hot-key", False, message, "Add a column to key and combine the results, or leave it out with where."
-        )
-    else:
-        yield finding("hot-key", False, message, advice, where=where)
+    yield finding("hot-key", False, message, advice, where=where)

@@ -1,4 +1,4 @@
-"""The limits that a recommendation must keep."""
+"""A recommendation must meet these constraints on loss, wrong windows and wait."""
 
 import math
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ DEFAULT_MAX_LOSS = 0.001
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     loss: float
     wrong_windows: int | float | None
-    """A number of them, or else a share."""
+    """An int is a number of windows, and a float is a share of them."""
     wait: float | None
-    """The mean, in seconds."""
+    """This limits the mean wait, in seconds."""
 
     @classmethod
     def parse(cls, loss: float | str | None, wrong: int | float | str | None, wait: DurationLike | None) -> Self:
@@ -38,12 +38,13 @@ class Demands:
         return windows if limit is None else limit if isinstance(limit, int) else int(Fraction(str(limit)) * windows)
 
     def excess(self, trial: Trial, windows: int) -> float:
-        """How many times over the worse of the two further limits it is. Up to 1, it keeps both."""
-        pairs = [(trial.not_right, self.most_wrong(windows)), (trial.mean_wait() or 0, self.wait)]
+        """Return the worse ratio of wrong windows or mean wait to its limit, or 1 if the trial meets both limits."""
+        pairs = [(trial.inexact_windows, self.most_wrong(windows)), (trial.mean_wait() or 0, self.wait)]
         return max(
             1 if limit is None or value <= limit else value / limit if limit else math.inf for value, limit in pairs
         )
 
 
 def keeps_loss(trial: Trial, survey: Survey) -> bool:
+    """Return whether the trial stays within the allowed loss on each half of the log."""
     return all(late <= allowed for late, allowed in zip(trial.late, survey.allowed_by_half, strict=True))

@@ -1,4 +1,4 @@
-"""The second pass: every strategy takes the same batches, which are read and prepared once."""
+"""The second pass runs every strategy on the same batches, which are read and prepared only once."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from engine._arrow.arrays import Int64s, numbers_of
 from engine._kernels.watermarks.scanner import EXACT_ROWS
 from engine._lab.tune.baseline import Baseline, BaselineScan
 from engine._lab.tune.cost import MOST_ROWS
+from engine._lab.tune.feeds import BatchWork, CombiningFeed, CountingFeed, Feed, may_skip_rows
 from engine._lab.tune.scoring import Firings, Scorer
-from engine._lab.tune.sharing import SHAREABLE, Sharing
+from engine._lab.tune.sharing import SHAREABLE, SharingFeed
 from engine._lab.tune.survey import Survey
-from engine._lab.tune.timeline import Leg, Timeline
-from engine._lab.tune.track import Lap, Lightening, Thinning, Track, may_skip_rows
+from engine._lab.tune.timeline import Timeline, TimelineScan
 from engine._lab.tune.trial import Trial
 from engine._plan.timing import END, UNSET
 from engine._run.driver import drive, drive_one
@@ -32,19 +32,19 @@ from engine._spec.windows import Session
 
 _WATERMARK_SAMPLES, _DELAY_SAMPLES = 600, 100_000
 _ROWS_WORTH_ESTIMATES = 1 << 15
-"""A shorter log is quick anyway, and gets peaks that are measured."""
+"""A log with fewer rows is quick anyway, so its peak state is measured and not estimated."""
 _ROWS_WORTH_COARSE_STEPS = _WATERMARK_SAMPLES * EXACT_ROWS
-"""In a shorter log, the chart needs watermarks between those that are exact."""
+"""A log with fewer rows keeps every watermark step, because the chart samples it more often than `EXACT_ROWS`."""
 _FIRINGS_AT_ONCE = 1 << 16
 
 
 def may_save_rows(job: Options) -> bool:
-    """Whether a row that is past its deadline can be other than late: it merges with a session, or is a duplicate."""
+    """Return whether a row past its deadline may escape being late, by merging into a session or as a duplicate."""
     return isinstance(job.window, Session) or bool(job.dedupe)
 
 
 def _planned_for(strategies: Sequence[Strategy]) -> Strategy:
-    """A strategy whose plan has the columns, and a tick fine enough, for all of these."""
+    """Return a strategy whose plan has the columns that all these strategies need, and a fine enough tick."""
     for strategy in strategies:
         if isinstance(strategy, Punctuated):
             return strategy
@@ -53,15 +53,15 @@ def _planned_for(strategies: Sequence[Strategy]) -> Strategy:
 
 
 class _Fired(NamedTuple):
-    """Part of what a trial made of a lap."""
+    """One trial gives this bounded part of its firings for a batch."""
 
     trial: int
     windows: list[Firings]
     last: bool
 
 
-class _Heat(Program[Lap, Lap, _Fired, None]):
-    """A branch for each trial."""
+class _BatchTrial(Program[BatchWork, BatchWork, _Fired, None]):
+    """This program runs one batch through every trial's windows, with a branch for each trial."""
 
     def __init__(self, trials: int, scorer: Scorer | None) -> None:
         self._trials, self._scorer = trials, scorer
@@ -70,13 +70,13 @@ class _Heat(Program[Lap, Lap, _Fired, None]):
     def branches(self) -> int:
         return self._trials
 
-    def rows_in(self, work: Lap) -> int:
+    def rows_in(self, work: BatchWork) -> int:
         return work.rows
 
-    def scan(self, item: Lap) -> Lap:
+    def scan(self, item: BatchWork) -> BatchWork:
         return item
 
-    def apply(self, work: Lap, branch: int) -> _Fired:
+    def apply(self, work: BatchWork, branch: int) -> _Fired:
         windows, count = [], 0
         for each in work.runs[branch]:
             windows.append(each)
@@ -84,21 +84,21 @@ class _Heat(Program[Lap, Lap, _Fired, None]):
                 return _Fired(branch, windows, False)
         return _Fired(branch, windows, True)
 
-    def collect(self, work: Lap, applied: Sequence[_Fired]) -> None:
+    def collect(self, work: BatchWork, applied: Sequence[_Fired]) -> None:
         if self._scorer:
             for trial, parts, _ in applied:
                 for windows in parts:
                     self._scorer.add(trial, windows)
 
 
-class Contest(Program[Prepared, Baseline, Leg, None]):
-    """Runs when it is made, with a branch for each timeline. If one strategy is `punctuated`, it must be the only one.
+class TrialPass(Program[Prepared, Baseline, TimelineScan, None]):
+    """Constructing a `TrialPass` replays the log, with a branch that computes each strategy's watermarks.
 
-    Unless `judged`, it finds only the late rows and the waits.
+    A `punctuated` strategy must be the only one. Unless `scored`, the pass finds only late rows and waits.
     """
 
     def __init__(
-        self, job: Options, log: Log, strategies: Sequence[Strategy], survey: Survey, threads: int, *, judged: bool
+        self, job: Options, log: Log, strategies: Sequence[Strategy], survey: Survey, threads: int, *, scored: bool
     ) -> None:
         job = windows_alone(job).replace(watermark=_planned_for(strategies), emit="updates", early=None, keep=None)
         self._plan = plan = log.plan_for(job)
@@ -106,25 +106,25 @@ class Contest(Program[Prepared, Baseline, Leg, None]):
         self._threads, asked = threads, len(strategies)
         self._may_estimate = survey.rows >= _ROWS_WORTH_ESTIMATES and may_skip_rows(plan)
         self._may_share = self._may_estimate and isinstance(job.window, SHAREABLE)
-        if judged or self._may_share:
+        if scored or self._may_share:
             strategies = [Hindsight(), *(each for each in strategies if not isinstance(each, Hindsight))]
         finer = survey.timing.tick // self.tick
         self.trials = [Trial(each, self.tick, min(max(survey.half.clock * finer, UNSET), END)) for each in strategies]
         self._is_coarse = survey.rows >= _ROWS_WORTH_COARSE_STEPS
         self._timelines = [Timeline(each, self._baseline, coarse=self._is_coarse) for each in strategies]
-        self._has_marks = judged and Monotonic() in strategies and not may_save_rows(job)
-        reaches = (survey.ladder * finer).astype(np.uint64) + np.uint64(plan.timing.lateness)
+        self._has_marks = scored and Monotonic() in strategies and not may_save_rows(job)
+        reaches = (survey.round_delays * finer).astype(np.uint64) + np.uint64(plan.timing.lateness)
         sessions = isinstance(job.window, Session)
         scorer = Scorer(len(strategies), sessions=sessions, reaches=reaches if self._has_marks else None)
-        self._scorer = scorer if judged else None
-        self._track: Track | None = None
+        self._scorer = scorer if scored else None
+        self._feed: Feed | None = None
         self.clocks: list[Int64s] = []
         self.delays: list[NDArray[np.float64]] = []
         deque(drive(self, log.parts(plan, log.pieces(), survey.outlook), threads, log.may_read_ahead(plan)), maxlen=0)
         self.exact_windows = self._finish() + scorer.exact_windows
-        self.not_right_by_delay = scorer.overtaken()
-        """The windows that `bounded` spoils at each of the survey's round delays, where this pass can tell."""
-        self.trials = self.trials if judged else self.trials[-asked:]
+        self.inexact_by_delay = scorer.overtaken()
+        """This counts the inexact windows of `bounded` at each round delay, or is None if this pass cannot tell."""
+        self.trials = self.trials if scored else self.trials[-asked:]
 
     @property
     def branches(self) -> int:
@@ -136,60 +136,60 @@ class Contest(Program[Prepared, Baseline, Leg, None]):
     def scan(self, item: Prepared) -> Baseline:
         return self._baseline.scan(item)
 
-    def apply(self, work: Baseline, branch: int) -> Leg:
+    def apply(self, work: Baseline, branch: int) -> TimelineScan:
         return self._timelines[branch].scan(work)
 
-    def collect(self, work: Baseline, applied: Sequence[Leg]) -> None:
-        batch, legs = work.prepared.batch, list(applied)
-        if self._track is None and batch.rows:
+    def collect(self, work: Baseline, applied: Sequence[TimelineScan]) -> None:
+        batch, scans = work.prepared.batch, list(applied)
+        if self._feed is None and batch.rows:
             is_shared = self._may_share and (isinstance(self._plan.job.window, Session) or not batch.number_keys())
-            kind = Sharing if is_shared else Lightening if self._may_estimate else Thinning
-            self._track = kind(self._plan, self.trials, marks=self._has_marks)
-        self._sample(work, legs)
-        if (track := self._track) is not None:
+            kind = SharingFeed if is_shared else CountingFeed if self._may_estimate else CombiningFeed
+            self._feed = kind(self._plan, self.trials, marks=self._has_marks)
+        self._sample(work, scans)
+        if (feed := self._feed) is not None:
             scorer = self._scorer if self._scorer and self._scorer.is_due else None
-            track.hold_firings(scorer is None)
-            self._run(track.lap(work, legs, int(work.passed_before(self._survey.half.row))))
+            feed.hold_firings(scorer is None)
+            self._run(feed.work_for(work, scans, int(work.passed_before(self._survey.half.row))))
             if scorer:
-                scorer.complete_to(min(each.after for each in legs))
-            if self._scorer and min(batch.rows, MOST_ROWS) > 8 * track.cost.rows:
-                typical = legs[min(len(legs) - 1, 1)]
-                track.measure(batch.with_lanes(batch.lanes, typical.marks), typical.steps)
+                scorer.complete_to(min(each.after for each in scans))
+            if self._scorer and min(batch.rows, MOST_ROWS) > 8 * feed.cost.rows:
+                typical = scans[min(len(scans) - 1, 1)]
+                feed.measure(batch.with_lanes(batch.lanes, typical.marks), typical.steps)
         report(work.prepared.fraction, Stats(rows=work.stop_row))
 
-    def _run(self, lap: Lap) -> None:
-        deque(drive_one(_Heat(len(self.trials), self._scorer), lap, self._threads), maxlen=0)
+    def _run(self, work: BatchWork) -> None:
+        deque(drive_one(_BatchTrial(len(self.trials), self._scorer), work, self._threads), maxlen=0)
 
     def _finish(self) -> int:
-        """Gives the exact windows that the scorer has not seen."""
-        track = self._track or Thinning(self._plan, self.trials, marks=self._has_marks)
-        self._run(track.last_lap([Leg(step_to(END, self._baseline.time.clock), END)] * len(self.trials)))
-        track.close()
-        self._track = None
+        """Fire the remaining windows and complete the trials. Return the number of windows that needed no scoring."""
+        feed = self._feed or CombiningFeed(self._plan, self.trials, marks=self._has_marks)
+        self._run(feed.final_work([TimelineScan(step_to(END, self._baseline.time.clock), END)] * len(self.trials)))
+        feed.close()
+        self._feed = None
         if self._scorer:
             self._scorer.complete_to(END)
             for trial, timeline, score in zip(self.trials, self._timelines, self._scorer.scores, strict=True):
                 trial.score = score
                 trial.peak_bytes += timeline.time.status()["state_bytes"]
-                if track.cost.rows:
-                    seconds_a_row = timeline.seconds / self._survey.rows + track.cost.seconds_a_row
+                if feed.cost.rows:
+                    seconds_a_row = timeline.seconds / self._survey.rows + feed.cost.seconds_a_row
                     trial.rows_per_second = 1 / max(seconds_a_row, 1e-12)
-        return track.agreed_windows
+        return feed.agreed_windows
 
-    def _sample(self, scanned: Baseline, legs: list[Leg]) -> None:
-        """Takes notes for the charts."""
-        times, rows = scanned.prepared.times, self._spaced(scanned, _DELAY_SAMPLES)
+    def _sample(self, scanned: Baseline, scans: list[TimelineScan]) -> None:
+        """Record this batch's samples of delays and watermarks for the charts."""
+        times, rows = scanned.prepared.times, self._sample_rows(scanned, _DELAY_SAMPLES)
         arrivals = scanned.clocks_at(rows) if times.arrivals is None else numbers_of(times.arrivals, np.int64)[rows]
         self.delays.append(arrivals.astype(np.float64) - numbers_of(times.events, np.int64)[rows])
-        if len(rows := self._spaced(scanned, _WATERMARK_SAMPLES)):
+        if len(rows := self._sample_rows(scanned, _WATERMARK_SAMPLES)):
             if self._is_coarse:
                 rows -= rows % EXACT_ROWS
             self.clocks.append(scanned.clocks_at(rows))
-            for trial, leg in zip(self.trials, legs, strict=True):
-                trial.watermarks.append(leg.watermarks_at(rows))
+            for trial, scan in zip(self.trials, scans, strict=True):
+                trial.watermarks.append(scan.watermarks_at(rows))
 
-    def _spaced(self, scanned: Baseline, most: int) -> Int64s:
-        """This batch's part of at most so many rows, evenly spaced over the log."""
+    def _sample_rows(self, scanned: Baseline, most: int) -> Int64s:
+        """Return the positions in this batch of a sample of at most `most` rows, evenly spaced over the log."""
         spacing = self._survey.rows // most + 1
         first = scanned.first_row + -scanned.first_row % spacing
         rows: Int64s = scanned.passed_before(np.arange(first, scanned.stop_row, spacing))

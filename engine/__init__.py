@@ -11,9 +11,9 @@ from engine._api.stream import Stream
 from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, LateRowsWarning, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
 from engine._lab.doctor.diagnosis import Diagnosis
+from engine._lab.doctor.doctor import doctor
 from engine._lab.doctor.findings import Finding
 from engine._lab.doctor.joins import JoinDiagnosis
-from engine._lab.doctor.visit import doctor
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._migrations import pickles as _old_pickles

@@ -14,7 +14,7 @@ from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
 from engine._lab.doctor.diagnosis import Diagnosis
-from engine._lab.doctor.visit import doctor
+from engine._lab.doctor.doctor import doctor
 from engine._lab.report import require_extra
 
 _DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"

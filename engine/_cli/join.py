@@ -21,7 +21,7 @@ from engine._cli.output import RunFlags, allow_many_open_files, check_limits, pr
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say, warn
 from engine._join.results import JoinResult, JoinStats, tables_of
-from engine._lab.doctor.visit import doctor
+from engine._lab.doctor.doctor import doctor
 from engine._run.unattended import WORRYING_LATE_SHARE
 from engine._spec.changes import upgrade_note
 from engine._spec.joins import SIDE_OPTION_NAMES, SIDES, job_after, read_join_toml

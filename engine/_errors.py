@@ -7,19 +7,19 @@ from contextlib import contextmanager
 
 
 class FloodmarkError(Exception):
-    """The base of every error that Floodmark raises on purpose."""
+    """The base class of every error that Floodmark raises on purpose."""
 
 
 class JobError(FloodmarkError):
-    """The job is wrong."""
+    """The job's definition is invalid."""
 
 
 class InputError(FloodmarkError):
-    """The data is wrong."""
+    """The input cannot be read, or does not fit the job."""
 
 
 class StateError(FloodmarkError):
-    """A snapshot cannot be used, or a limit was passed."""
+    """Saved state cannot be used, or the state has outgrown a limit."""
 
 
 class FloodmarkWarning(UserWarning):
@@ -27,11 +27,11 @@ class FloodmarkWarning(UserWarning):
 
 
 class LateRowsWarning(FloodmarkWarning):
-    """Many rows were late. The command line leaves this warning out, as it gives its own with flags for the cure."""
+    """Many rows were late. The command line hides this warning and prints its own, which names the flags to set."""
 
 
 def warn(message: str, *, again: bool = False, category: type[Warning] = FloodmarkWarning) -> None:
-    """With `again`, it shows even if the same has shown before."""
+    """Issue a warning. With `again`, Python shows it even if it has shown the same warning before."""
     if again:
         warnings.warn_explicit(message, category, __file__, 0)
     else:
@@ -39,7 +39,7 @@ def warn(message: str, *, again: bool = False, category: type[Warning] = Floodma
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or lists them when none is near."""
+    """Return a sentence that suggests the choice closest to `name`, or lists the choices if none is close."""
     by_folded = {choice.strip().casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(name[:200].strip().casefold(), by_folded, n=1)
     if nearest:
@@ -52,7 +52,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 @contextmanager
 def changing_state(advice: str = "") -> Iterator[None]:
-    """What goes wrong in here that is not one of our errors is a StateError. `advice` is for a lack of memory."""
+    """Turn any exception but a FloodmarkError into a StateError. `advice` is added if memory ran out."""
     try:
         yield
     except FloodmarkError:
@@ -63,7 +63,7 @@ def changing_state(advice: str = "") -> Iterator[None]:
 
 @contextmanager
 def within_memory(advice: str) -> Iterator[None]:
-    """pyarrow's `ArrowMemoryError` is a MemoryError too."""
+    """Turn a MemoryError, including pyarrow's, into a StateError that ends with `advice`."""
     try:
         yield
     except MemoryError as error:

@@ -1,1 +1,1 @@
-"""Small helpers over pyarrow, which know nothing of jobs."""
+"""Small helpers over pyarrow that do not depend on jobs."""

@@ -1,4 +1,4 @@
-"""Arrow arrays to and from NumPy and raw buffers, with no copy."""
+"""Converts Arrow arrays to and from NumPy arrays and raw buffers, without copying where possible."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
@@ -13,7 +13,7 @@ Int64s: TypeAlias = NDArray[np.int64]
 Number = TypeVar("Number", bound=np.generic)
 
 
-# The stubs know neither of the buffer protocol nor of types that are chosen at run time. These three make up for it.
+# pyarrow's stubs reject the buffer protocol and types chosen at run time, so a few wrappers here hide that.
 buffer_of = cast(Callable[[Any], pa.Buffer], pa.py_buffer)
 
 
@@ -22,7 +22,7 @@ def view_of(buffer: Any, dtype: type[Number]) -> NDArray[Number]:
 
 
 def pooled_int64s(count: int) -> Int64s:
-    """Not filled. Arrow's pool hands the same pages out again, where fresh ones would each cost a fault."""
+    """Allocate an uninitialized array from Arrow's pool, which reuses pages and so avoids page faults."""
     return view_of(pa.allocate_buffer(8 * count + 8), np.int64)[:count]
 
 
@@ -31,7 +31,7 @@ def nulls_of(count: int, type: pa.DataType | None = None) -> Array:
 
 
 def numbers_of(array: Array, dtype: type[Number]) -> NDArray[Number]:
-    """A view of a fixed-width array's values. Those under nulls are arbitrary."""
+    """Return a NumPy view of a fixed-width array. The values at null positions are arbitrary."""
     if not len(array):
         return np.empty(0, dtype)
     values: Any = array.buffers()[1]
@@ -39,7 +39,7 @@ def numbers_of(array: Array, dtype: type[Number]) -> NDArray[Number]:
 
 
 def text_buffers(array: Array) -> tuple[Any, NDArray[np.uint8]]:
-    """The offsets, in 32 or 64 bits, and the bytes of the values as text."""
+    """Return the offsets (32 or 64 bits) and the bytes of the array, cast to text if necessary."""
     if not pa.types.is_string(array.type):
         array = array.cast(pa.large_string())
     if not len(array):
@@ -62,10 +62,11 @@ def bitmap_of(valid: NDArray[Any]) -> pa.Buffer:
 
 
 def words_array(type: pa.DataType, words: pa.Buffer, bitmap: pa.Buffer | None = None) -> Array:
+    """Wrap a buffer of 64-bit values as an array of the given type."""
     return pa.Array.from_buffers(type, words.size // 8, [bitmap, words])
 
 
-# `pa.array` would do what these two do, but it imports pandas where that is installed: half a second and 40 MB.
+# The next two functions avoid `pa.array`, which imports pandas if it is installed. That costs 0.5 s and 40 MB.
 def int64_array(numbers: NDArray[np.integer[Any]], type: pa.DataType = INT64) -> Array:
     return words_array(type, buffer_of(np.ascontiguousarray(numbers, np.int64)))
 
@@ -77,7 +78,7 @@ def text_array(*texts: str) -> Array:
 
 
 def is_true(conditions: Array) -> NDArray[np.bool_]:
-    """Null is not true."""
+    """Return a mask of the values that are true. A null counts as false."""
     truths: NDArray[np.bool_] = conditions.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
     return truths
 
@@ -87,12 +88,12 @@ def python_values(array: Array | ChunkedArray) -> list[Any]:
 
 
 def repeated_text(text: str, count: int) -> Array:
-    """For a path, and no more rows than a batch has."""
+    """Return `count` copies of a text. The text must not be empty, and the copies must total under 2 GiB."""
     encoded = text.encode(errors="replace")
     offsets = np.arange(0, len(encoded) * count + 1, len(encoded), dtype=np.int32)
     return pa.Array.from_buffers(pa.string(), count, [None, buffer_of(offsets), buffer_of(encoded * count)])
 
 
 def python_texts(texts: Array) -> list[str]:
-    """For text from the input, which nothing has checked to be UTF-8. It has no nulls."""
+    """Decode an array with no nulls into Python strings, replacing any invalid UTF-8."""
     return [value.decode(errors="replace") for value in python_values(texts.cast(pa.large_binary()))]

@@ -1,4 +1,4 @@
-"""Text that should have been a value of some kind."""
+"""Records the cells whose text could not be converted to the column's type."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,13 @@ from engine._arrow.types import Array
 
 
 class BadCells(NamedTuple):
-    """Of one column of a batch. Most are never reported, so no message is made until it is needed."""
+    """The unreadable cells of one column of a batch. Messages are built on demand, since most are never shown."""
 
     column: str
     texts: Array
-    """One for each row; null where the cell is good."""
+    """This array has the text of each bad cell, and is null in the other rows."""
     why: str
-    """Ends the sentence that quotes a cell, and gives the cure."""
+    """This clause follows the quoted cell in the message, and gives the cause and the cure."""
 
     def reason(self, text: str) -> str:
         return f"The column {self.column!r} holds {text[:80]!r}, {self.why}"

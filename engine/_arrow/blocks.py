@@ -1,4 +1,4 @@
-"""Runs of bytes, and batches, in files that never change. Whoever holds a block holds its checksum."""
+"""Stores bytes and record batches as checksummed blocks in append-only files."""
 
 import os
 import zlib
@@ -13,7 +13,7 @@ from engine._errors import StateError
 
 
 class SavedBlock(NamedTuple):
-    """Where a block lies."""
+    """The location and checksum of a block. The file itself does not store the checksum."""
 
     path: str
     offset: int
@@ -56,7 +56,7 @@ def storing_state(place: Path) -> Iterator[None]:
 
 
 class BlockWriter:
-    """Makes a file with this mode, less the umask. Its blocks can be read at once."""
+    """Creates a file with `mode`, less the umask, and appends blocks. A block is readable once `add` returns."""
 
     def __init__(self, path: Path, mode: int = 0o666) -> None:
         self._path, self._size, self._checksum = path, 0, 0
@@ -70,7 +70,7 @@ class BlockWriter:
         self.close()
 
     def close(self) -> None:
-        with suppress(OSError):  # Every block has been flushed, or has failed.
+        with suppress(OSError):  # Each block has already been flushed, or has already raised.
             self._file.close()
 
     @property
@@ -78,7 +78,7 @@ class BlockWriter:
         return self._file.closed
 
     def write(self, data: Any) -> None:
-        """Arrow's writer calls it."""
+        """Append bytes to the current block. Arrow's IPC writer calls this method."""
         self._file.write(data)
         self._size += len(data)
         self._checksum = zlib.crc32(data, self._checksum)

@@ -1,4 +1,4 @@
-"""Finds columns by name: nested ones too, and the keys of maps."""
+"""Finds columns by name, including fields of structs and keys of maps."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -13,11 +13,11 @@ from engine._arrow.types import Array, Field, inner_fields, is_text, value_type
 from engine._errors import InputError, suggest
 
 ColumnPath: TypeAlias = tuple[Any, ...]
-"""Positions of fields and, as text, keys of maps."""
+"""A path has an integer position for each field and a string for each map key."""
 
 
 def find_column(schema: pa.Schema, name: str) -> ColumnPath:
-    """The path to `name`, which is tried whole and then as a path into structs and maps."""
+    """Return the path of the column `name`. An exact match wins over a dotted path into structs and maps."""
     path = search_fields(schema, name)
     if path is None:
         raise missing_column(name, column_names(schema))
@@ -25,7 +25,7 @@ def find_column(schema: pa.Schema, name: str) -> ColumnPath:
 
 
 def search_fields(fields: pa.Schema | pa.StructType, name: str) -> ColumnPath | None:
-    """As `find_column`, but None for a name that is absent. Its cost does not grow with the number of columns."""
+    """Return the path of the column `name`, or None if it is absent. The cost does not grow with the schema."""
     found: list[ColumnPath] = [(index,) for index in _positions(fields, name)]
     for dot in () if found else _dots(name):
         for index in _positions(fields, name[:dot]):
@@ -50,7 +50,7 @@ def _search_within(type: pa.DataType, name: str) -> ColumnPath | None:
 
 
 def _item_type(type: pa.DataType) -> pa.DataType | None:
-    """Of a map whose keys are text, or of the list of keys and values that Polars makes of one."""
+    """Return the value type of a map with text keys, or of Polars' list form of one. Return None for other types."""
     entry = inner_fields(type)
     if pa.types.is_list(type) or pa.types.is_large_list(type):
         entry = inner_fields(entry[0].type)
@@ -61,7 +61,7 @@ def _item_type(type: pa.DataType) -> pa.DataType | None:
 def _positions(fields: pa.Schema | pa.StructType, name: str) -> list[int]:
     try:
         return fields.get_all_field_indices(name)
-    except UnicodeError:  # No column's name holds half of a surrogate pair.
+    except UnicodeError:  # The name has a lone surrogate, which no column name can contain.
         return []
 
 
@@ -70,7 +70,7 @@ def missing_column(name: str, choices: Iterable[str], where: str = "The input") 
 
 
 def column_names(fields: Iterable[Field]) -> Iterator[str]:
-    """Every name that `find_column` accepts, but for the keys of maps."""
+    """Yield every name that `find_column` accepts, except for the keys of maps."""
     for field in fields:
         yield field.name
         if pa.types.is_struct(field.type):
@@ -85,7 +85,7 @@ def column_type(schema: pa.Schema, path: ColumnPath) -> pa.DataType:
 
 
 def names_along(schema: pa.Schema, path: ColumnPath) -> tuple[str, ...]:
-    """Of the fields on the path, as far as the first map."""
+    """Return the names of the fields on the path, up to and including the first map."""
     fields = [schema.field(path[0])]
     for step in path[1:]:
         if isinstance(step, str):
@@ -95,7 +95,7 @@ def names_along(schema: pa.Schema, path: ColumnPath) -> tuple[str, ...]:
 
 
 def read_column(batch: pa.RecordBatch, path: ColumnPath) -> Array:
-    """The column at `path`. A field of a null struct is null, and so is a key that a map lacks."""
+    """Return the column at `path`. A value is null if its struct is null or its map lacks the key."""
     column = batch.column(path[0])
     for step in path[1:]:
         column = _values_of_key(column, step) if isinstance(step, str) else pc.struct_field(column, [step])
@@ -103,7 +103,7 @@ def read_column(batch: pa.RecordBatch, path: ColumnPath) -> Array:
 
 
 def _values_of_key(maps: Any, key: str) -> Array:
-    """Where a map repeats the key, the last value."""
+    """Return each map's value for `key`. If a map repeats the key, the last value wins."""
     offsets = maps.offsets.to_numpy() if len(maps) else np.zeros(1, np.int64)
     keys, items = maps.values[offsets[0] : offsets[-1]].flatten()
     entries = np.flatnonzero(is_true(pc.call_function("equal", [plain(keys), pa.scalar(key)])))

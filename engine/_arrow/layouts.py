@@ -1,7 +1,7 @@
 """Converts between Arrow's layouts of the same values, at every depth of a nested column.
 
-Dictionaries, runs and views are unfit for rows that are held or stored. Arrow has few kernels for them, two
-dictionaries may not fit in one, and a few rows of a view keep all the buffers of the array that they came from.
+Dictionaries, run-end encoding and views do not suit rows that are buffered or stored. Arrow has few kernels for them,
+merging two dictionaries can overflow the index type, and a slice of a view keeps all its parent's buffers.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ _OF_VIEWS: dict[int, pa.DataType] = {pa.string_view().id: pa.large_string(), pa.
 
 
 def plain_type(type: pa.DataType) -> pa.DataType:
-    """The type that holds the same values with no dictionary, runs or views at any depth."""
+    """Return the type that holds the same values without dictionaries, run-end encoding or views at any depth."""
     return mapped_types(type, _plain_outer_type)
 
 
@@ -27,17 +27,17 @@ def _plain_outer_type(type: pa.DataType) -> pa.DataType:
     if is_list_view(type):
         return pa.large_list(type.field(0))
     if isinstance(type, pa.BaseExtensionType) and plain_type(type.storage_type) != type.storage_type:
-        return _plain_outer_type(type.storage_type)  # An extension type cannot be given another storage.
+        return _plain_outer_type(type.storage_type)  # An extension type's storage type cannot be replaced.
     return _OF_VIEWS.get(type.id, type)
 
 
 def takeable_type(type: pa.DataType) -> pa.DataType:
-    """Like `plain_type`, but dictionaries stay: Arrow takes their rows by the indices alone."""
+    """Return `plain_type`, but keep dictionaries, since Arrow can `take` from those by their indices alone."""
     return mapped_types(type, lambda each: each if pa.types.is_dictionary(each) else _plain_outer_type(each))
 
 
 def roomy_type(type: pa.DataType) -> pa.DataType:
-    """The same type with indices of at least 32 bits in every dictionary, for the categories of later batches."""
+    """Widen every dictionary's indices to at least 32 bits, so that the categories of later batches fit."""
 
     def roomy(each: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(each) and each.index_type.bit_width < 32:
@@ -48,9 +48,9 @@ def roomy_type(type: pa.DataType) -> pa.DataType:
 
 
 def laid_out(array: Any, type: Any) -> Array:
-    """The array's values in `type`, which is nested as the array is. Leaves of another type are cast.
+    """Convert the array to `type`, which must have the same nesting. Leaves of a different type are cast.
 
-    The cost follows the array's own rows, even if it is a slice of a long one.
+    The cost is proportional to the array's own rows, even if it is a slice of a long array.
     """
     own = array.type
     if own == type:
@@ -101,7 +101,7 @@ def _encoded(array: Any, type: Any) -> Array:
 
 
 def _items(lists: Any) -> tuple[Int64s, Array]:
-    """Offsets that begin at 0, and the items of these lists or maps alone, in order."""
+    """Return zero-based offsets and, in order, only the items that these lists or maps refer to."""
     if pa.types.is_fixed_size_list(lists.type):
         size = lists.type.list_size
         return np.arange(len(lists) + 1) * size, lists.values.slice(lists.offset * size, len(lists) * size)

@@ -1,4 +1,4 @@
-"""Takes and joins rows, in every layout that Arrow has."""
+"""Selects, concatenates and measures rows in any Arrow layout."""
 
 import math
 from collections.abc import Sequence
@@ -14,17 +14,17 @@ from engine._arrow.types import Array, is_bytes, is_text, narrowed
 
 _SAMPLES, _SAMPLE_ROWS = 4, 64
 _PLAIN_IDS = {each.id for each in (pa.int64(), pa.int32(), pa.float64(), pa.bool_(), pa.string(), pa.timestamp("s"))}
-"""Most columns have one of these types, and are known to be plain at once."""
+"""Most columns have one of these types, which need no conversion to be plain."""
 
 
 def plain(array: Array) -> Array:
-    """The same values in a layout that Arrow's compute functions all take: see `plain_type`."""
+    """Convert the array to its `plain_type`, which all of Arrow's compute functions accept."""
     type = array.type
     return array if type.id in _PLAIN_IDS else laid_out(array, plain_type(type))
 
 
 def take_rows(batch: pa.RecordBatch, indices: Array) -> pa.RecordBatch:
-    """The rows at `indices`, with the batch's schema."""
+    """Return the rows at `indices`, also for types that Arrow's `take` does not support."""
     try:
         return batch.take(indices)
     except pa.ArrowNotImplementedError:
@@ -47,7 +47,7 @@ def take_table(table: pa.Table, indices: Array) -> pa.Table:
 
 
 def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
-    """`array.take`, also for the types that Arrow has no kernel for."""
+    """Return the values at `indices`, also for types that Arrow's `take` does not support."""
     try:
         return pc.take(array, indices, boundscheck=checked)
     except pa.ArrowNotImplementedError:
@@ -55,7 +55,7 @@ def take(array: Array, indices: Array, *, checked: bool = True) -> Array:
 
 
 def null_unless(array: Array, condition: Array) -> Array:
-    """The values where the condition is true. Those of the commonest layouts are not copied."""
+    """Set the values to null wherever the condition is not true. The common layouts are not copied."""
     type = array.type
     if not (pa.types.is_primitive(type) or is_text(type) or pa.types.is_decimal(type)) or "view" in str(type):
         return take(array, pa.array(np.arange(len(array)), mask=~is_true(condition)))
@@ -74,12 +74,12 @@ def null_unless(array: Array, condition: Array) -> Array:
 
 
 def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """With no copy. Empty tables from before the times showed their zone may have another schema."""
+    """Concatenate tables, skipping empty ones, whose schema may date from before the time zone was known."""
     filled = [table for table in tables if table.num_rows] or [tables[-1]]
     if len(filled) == 1:
         return filled[0]
     schema = tables[-1].schema
-    if any(table.schema != schema for table in filled):  # Some may have needed wider decimals.
+    if any(table.schema != schema for table in filled):  # Some tables may have needed wider decimals.
         schema = next((table.schema for table in filled if narrowed(table.schema) != table.schema), schema)
     return pa.concat_tables([table if table.schema == schema else table.cast(schema) for table in filled])
 
@@ -89,7 +89,7 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def bytes_of(rows: pa.RecordBatch | pa.Table) -> int:
-    """As `nbytes`, which not every version of Arrow has for views."""
+    """Return `nbytes`, or an estimate if this version of Arrow cannot measure the layout."""
     try:
         return rows.nbytes
     except pa.ArrowException:
@@ -98,7 +98,7 @@ def bytes_of(rows: pa.RecordBatch | pa.Table) -> int:
 
 
 def row_bytes(batch: pa.RecordBatch) -> int:
-    """About what a row takes on average, once any dictionary has been looked up."""
+    """Estimate the mean size of a row in bytes, with dictionaries decoded."""
     return math.ceil(sum(map(_value_bytes, batch.columns)))
 
 
@@ -110,12 +110,12 @@ def _value_bytes(array: Array) -> float:
     if isinstance(array, pa.StructArray):
         return sum(map(_value_bytes, array.flatten()))
     if array.type.num_fields and plain_type(array.type) != array.type:
-        # Arrow would count the buffers that the items share with other rows, and not what they refer to.
+        # Arrow would count buffers shared with other rows, not the decoded values, so measure decoded samples.
         starts = range(0, len(array), max(len(array) // _SAMPLES, _SAMPLE_ROWS))
         samples = [plain(array.slice(start, _SAMPLE_ROWS)) for start in starts]
         return sum(_value_bytes(each) * len(each) for each in samples) / sum(map(len, samples))
     if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
-        # A slice keeps all of its parent's characters, so the lengths in some of its views are asked.
+        # A slice keeps all its parent's character data, so sample the lengths in its views instead.
         lengths = view_of(array.buffers()[1], np.uint8)[16 * array.offset :][: 16 * len(array)].view(np.int32)[::4]
         sample = lengths[:: len(array) // 256 + 1].clip(0, array.get_total_buffer_size())
         return 16 + float(sample.mean())
@@ -126,7 +126,7 @@ def _value_bytes(array: Array) -> float:
 
 
 def with_large_offsets(array: Array) -> Array:
-    """In one layout, whichever it came in, and one that holds any amount of text."""
+    """Convert the array to its plain type, with 64-bit offsets if it holds text or bytes."""
     array = plain(array)
     if is_text(array.type):
         return array.cast(pa.large_string())
@@ -134,12 +134,12 @@ def with_large_offsets(array: Array) -> Array:
 
 
 def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-    """A copy, which holds no more of any buffer than its rows."""
+    """Concatenate batches into a copy that keeps no buffer space beyond its own rows."""
     schema = batches[0].schema
     types = {at: takeable_type(type) for at, type in enumerate(schema.types) if type.id not in _PLAIN_IDS}
     if all(type == schema.field(at).type for at, type in types.items()):
         return pa.concat_batches(batches)  # type: ignore[attr-defined, no-any-return]
-    # Views that Arrow joins keep every buffer of every batch.
+    # Concatenated views would keep every buffer of every batch alive, so convert them first.
     columns = [
         laid_out(pa.concat_arrays([laid_out(each.column(at), types.get(at, type)) for each in batches]), type)
         for at, type in enumerate(schema.types)
@@ -148,5 +148,5 @@ def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def one_batch(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-    """`join_batches`, with no copy of one that is alone."""
+    """Concatenate batches like `join_batches`, but return a single batch without copying it."""
     return batches[0] if len(batches) == 1 else join_batches(batches)

@@ -1,4 +1,4 @@
-"""Arrow types, and questions about them."""
+"""Inspects and builds Arrow types."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -20,7 +20,7 @@ FLOAT64: pa.DataType = pa.float64()
 
 
 def value_type(type: pa.DataType) -> pa.DataType:
-    """The type of a column's values, whether or not it is dictionary-encoded."""
+    """Return the type of a dictionary's values, or the type itself if it is not a dictionary."""
     return type.value_type if pa.types.is_dictionary(type) else type
 
 
@@ -33,7 +33,7 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def logical_type(type: pa.DataType) -> pa.DataType:
-    """The type of a column's values, with no dictionary or runs at any depth."""
+    """Return the type with dictionary and run-end encoding removed at every depth."""
     return mapped_types(type, _decoded_type)
 
 
@@ -56,7 +56,7 @@ def duration_type(unit: str) -> pa.DataType:
 
 
 def inner_fields(type: pa.DataType) -> list[Field]:
-    """The fields of a struct or a union, the item of a list, or the key and the item of a map."""
+    """Return the fields of a struct or union, the item of a list, or the key and item of a map."""
     if not type.num_fields or pa.types.is_run_end_encoded(type):
         return []
     if pa.types.is_map(type):
@@ -93,14 +93,14 @@ def decimal_type(precision: int, scale: int) -> pa.DataType:
 
 
 def as_decimal(type: pa.DataType) -> Any:
-    """The decimal type that holds every value of an integer type. Any other stays."""
+    """Return the smallest decimal type that holds every value of an integer type. Other types are unchanged."""
     if not pa.types.is_integer(type):
         return type
     return pa.decimal128(len(str(2 ** (type.bit_width - pa.types.is_signed_integer(type)))), 0)
 
 
 def mapped_types(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """`change` is applied at every depth, from the outside in."""
+    """Apply `change` to the type and to every type nested in it, outermost first."""
     type = change(type)
     if not (inner := inner_fields(type)):
         return type
@@ -109,7 +109,7 @@ def mapped_types(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]
 
 
 def narrowed(schema: pa.Schema, decimal: Callable[[int, int], pa.DataType] = pa.decimal128) -> pa.Schema:
-    """With at most 38 digits in place of decimal256, which Polars and DuckDB cannot read."""
+    """Replace decimal256, which Polars and DuckDB cannot read, with decimals of at most 38 digits."""
 
     def narrow(type: pa.DataType) -> pa.DataType:
         is_wide = pa.types.is_decimal256(type) and 0 <= type.scale <= 38

@@ -11,7 +11,7 @@ _DIGIT_PLACES = np.array([place for place in range(36) if place not in (8, 13, 1
 
 
 def uuid_texts(uuids: Array) -> Array:
-    """Return the usual text of each value of 16 bytes, in lower case."""
+    """Format each 16-byte value as a lower-case, hyphenated UUID."""
     count = len(uuids)
     if not count:
         return nulls_of(0, pa.large_string())

@@ -1,1 +1,1 @@
-"""The loops, which run without the GIL and know nothing of files or jobs. Each `.pxd` explains its design."""
+"""The Cython loops, which run without the GIL and do not depend on files or jobs. Each `.pxd` explains a design."""

@@ -1,4 +1,4 @@
-"""Turns a column of times, however they are written, into ticks since the epoch."""
+"""Converts a column of times, of any type or format, to ticks since the epoch."""
 
 from engine._times.reader import TimeReader
 from engine._times.spelling import Spelling

@@ -1,4 +1,4 @@
-"""Tells what a column of text holds from some of its values, and converts the column to that type."""
+"""Infers from a sample what a text column holds, and converts the column to that type."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def without_null_words(texts: Array) -> Array:
 
 
 def meaning_of_texts(texts: Array, spelling: Spelling, *, may_be_words: bool) -> Meaning:
-    """Judge values that are not null. Where words will do, a few that look like values, such as 3d, decide nothing."""
+    """Infer the type of non-null texts. With `may_be_words`, a type other than text needs a majority of them."""
     texts = without_null_words(texts)
     least = len(texts) // 2 if may_be_words else 0
     counts = (count_times(texts, each) for each in (spelling, replace(spelling, format=None)))
@@ -55,7 +55,7 @@ def meaning_of_texts(texts: Array, spelling: Spelling, *, may_be_words: bool) ->
 
 
 def kind_of_times(texts: Array, spelling: Spelling) -> Meaning:
-    """The first readable value tells whether the times have offsets."""
+    """Return "instant" if a zone is set or the first readable time has an offset, and otherwise "wall time"."""
     ticks, _, zoned = read_moments(texts, spelling)
     return "instant" if spelling.zone or zoned[ticks.valid][:1].any() else "wall time"
 
@@ -69,7 +69,7 @@ def arrow_type(meaning: Meaning, spelling: Spelling) -> pa.DataType:
 
 
 def read_values(name: str, texts: Array, meaning: Meaning, spelling: Spelling) -> tuple[Array, list[BadCells]]:
-    """Convert a column whose meaning is not "text". What does not fit is null, and a bad cell."""
+    """Convert a text column to the type for `meaning`. Values that do not fit become null and are reported."""
     texts = plain(texts).cast(pa.large_string())
     if meaning == "undecided":
         why = NO_TIME if spelling.type_of(name).is_time else _UNSETTLED

@@ -22,13 +22,13 @@ from engine._times.zones import DAY, EPOCH, arrow_name, first_passes, to_instant
 
 
 class MissingUnit(InputError):
-    """Times are numbers, and `time_unit` is not set."""
+    """The times are numbers, and `time_unit` is not set."""
 
     likely: TimeUnit | None = None
 
 
 def likely_unit(number: float | None) -> TimeUnit | None:
-    """The coarsest unit in which this many ticks since the epoch lie within three centuries."""
+    """Return the coarsest unit in which `number` is within about 300 years of the epoch, or None."""
     fitting = (unit for unit in get_args(TimeUnit) if number is not None and abs(number) < 10 ** (DIGITS[unit] + 10))
     return next(fitting, None)
 
@@ -42,15 +42,15 @@ def _unit_advice(number: float | None) -> str:
 
 
 class TimeReader:
-    """Turns arrays of one column into ticks since the epoch."""
+    """Converts successive arrays of one column to ticks since the epoch."""
 
     unit: str
-    """The column's natural unit."""
+    """This is the unit that the column's type and the options imply."""
     zone: str | None
-    """The zone that results are shown in, or None for wall-clock times of no known zone."""
+    """Results are shown in this zone. It is None for wall-clock times whose zone is unknown."""
 
     assumes_utc = False
-    """Whether times with no zone count as UTC beside those that have one, as in state from before format 3."""
+    """If true, zoneless times count as UTC when compared with instants. State from before format 3 needs this."""
 
     def __init__(self, name: str, type: pa.DataType, sample: Array | None, spelling: Spelling) -> None:
         self._configure(name, spelling)
@@ -83,15 +83,15 @@ class TimeReader:
         self._time_unit, self._time_zone = spelling.unit, spelling.zone
         self._pattern = None if spelling.format is None else compile_format(spelling.format)
         self._local_zone = None if spelling.zone is None else zone_info(spelling.zone)
-        # Whether the column's times are ZONELESS or INSTANTs; UNREADABLE until one has been read.
-        # Without `time_zone` the two cannot be compared, so the other kind is invalid.
+        # The kind is ZONELESS or INSTANT, or UNREADABLE until a time has been read. Without `time_zone` the two kinds
+        # cannot be compared, so times of the other kind are invalid.
         self._kind = UNREADABLE
-        # The last type, and its unit, whose values were ticks already.
+        # Arrays of this type already hold ticks in this unit, so `read` can skip the conversion.
         self._ready: tuple[pa.DataType, str] = (INT64, "")
 
     @property
     def decided(self) -> bool:
-        """False while no readable value has shown whether the column's text has offsets."""
+        """Whether the zone is set, or a readable value has shown if the column's times have offsets."""
         return self._kind != UNREADABLE or self._time_zone is not None
 
     def _is_formatted_integer(self, type: pa.DataType) -> bool:
@@ -128,7 +128,7 @@ class TimeReader:
         return InputError(f"The column {self.name!r} has the type {type}, which holds no instants. {cure}")
 
     def read(self, array: Array, unit: str) -> Array:
-        """Ticks in `unit`, as int64; null where the value is null, unreadable, too large or a skipped local time."""
+        """Return int64 ticks in `unit`. Null, unreadable, out-of-range and skipped local times give null."""
         type = array.type
         if (type, unit) == self._ready:
             return array.view(INT64)
@@ -205,7 +205,7 @@ class TimeReader:
         return Ticks(np.where(instants, values, local.values), instants | local.valid)
 
     def repeats(self, array: Array, ticks: Ticks, unit: str) -> tuple[Int64s, Int64s]:
-        """The `first_passes` of what `read` gave. A time that came with its offset has no second pass."""
+        """Return `first_passes` for the ticks that `read` gave, with no shift for times that had an offset."""
         assert self._local_zone is not None
         shifts, changes = first_passes(ticks, self._local_zone, 10 ** DIGITS[unit])
         type = value_type(array.type)
@@ -214,7 +214,7 @@ class TimeReader:
         return shifts * (pa.types.is_date(type) or (pa.types.is_timestamp(type) and type.tz is None)), changes
 
     def why_unreadable(self, value: object) -> str:
-        """The cause and the cure for a value that is not null, yet was read as null."""
+        """Return the cause and the cure for a non-null value that `read` turned into null."""
         too_large = "It lies outside the range of a timestamp."
         if isinstance(value, int | float | Decimal) and self._time_unit is not None:
             return f"{too_large} Check time_unit." if math.isfinite(value) else "It is not a finite number."
@@ -256,16 +256,16 @@ class TimeReader:
 
     @property
     def has_instants(self) -> bool | None:
-        """Whether the column's own times have a zone. None until one has been read."""
+        """Whether the column's times carry a zone or offset, or None if no time has been read."""
         return None if self._kind == UNREADABLE else self._kind == INSTANT
 
     @property
     def shown_zone(self) -> str | None:
-        """`zone`, in Arrow's spelling, or that of instants which text has shown since."""
+        """The zone of the results as Arrow spells it: `zone`, or else UTC if the times have offsets."""
         return arrow_name(self.zone) if self.zone else "UTC" if self.has_instants else None
 
     def to_json(self) -> dict[str, Any]:
-        """What it has learned from the column."""
+        """Return what the reader has inferred about the column, for a snapshot."""
         learned = {"unit": self.unit, "zone": self.zone, "instants": self.has_instants}
         return learned | {"assumes_utc": True} if self.assumes_utc else learned
 

@@ -1,4 +1,4 @@
-"""How a job's times are written, and what its columns of text hold."""
+"""Describes how a job's times are written, and what its text columns hold."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,10 @@ from engine._kernels.text.times import NO_ORDER
 
 Ambiguous: TypeAlias = Literal["earliest", "latest", "infer", "invalid"]
 Meaning: TypeAlias = Literal["number", "instant", "wall time", "duration", "text", "undecided"]
-"""What a column of text holds. It is undecided, and computes as null, while the rows have shown no value."""
+"""A meaning is what a text column holds. An undecided column has had no value yet, and evaluates to null."""
 
 NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaT", "\\N")
-"""What stands for null among numbers and times. In other text, `NA` may well be Namibia."""
+"""These words mean null in a column of numbers or times. In other text they do not: `NA` may be Namibia."""
 
 
 class TimeRules(NamedTuple):
@@ -26,16 +26,16 @@ class TimeRules(NamedTuple):
 
 
 class ColumnType(NamedTuple):
-    """What the job knows of a column besides its Arrow type. It follows the column's values through every stage."""
+    """What the job knows about a column besides its Arrow type. Every stage passes this on with the values."""
 
     meaning: Meaning | None = None
-    """None unless the column is text that the job computes with."""
+    """The meaning is None unless the column is text that the job computes with."""
     ordered_as_text: bool = False
-    """Whether it stays text under `min`, `max`, `rank` and beside other such text, as digits and ISO dates do."""
+    """If true, `min`, `max`, `rank` and comparisons with other such columns treat the values as text."""
     is_time: bool = False
-    """Whether its values come from one of a job's time columns."""
+    """If true, the values come from one of the job's time columns."""
     rules: TimeRules | None = None
-    """The rules of the log or the window that it comes from. None stands for those of the stage that reads it."""
+    """These are the rules of the column's log or window. None means the rules of the stage that reads it."""
 
     @property
     def is_converted(self) -> bool:
@@ -47,14 +47,16 @@ UNTYPED = ColumnType()
 
 @dataclass(frozen=True)
 class Spelling:
+    """The options for reading times, together with what is known about each column's type."""
+
     unit: str | None = None
     format: str | None = None
     zone: str | None = None
     ambiguous: Ambiguous = "earliest"
     order: int = NO_ORDER
-    """The order of day and month, as the log has shown it."""
+    """This is the order of day and month that was inferred from the log."""
     types: Mapping[str, ColumnType] = field(default_factory=dict, hash=False)
-    """By the name of a column, or by the text of an operand that an expression computes."""
+    """The keys are column names, or the source text of operands that an expression computes."""
 
     @property
     def rules(self) -> TimeRules:

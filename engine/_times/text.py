@@ -1,4 +1,4 @@
-"""Times written as text: formats, the call into the parser, and advice on what it cannot read."""
+"""Parses times written as text, checks formats, and gives advice on text that cannot be read."""
 
 import re
 from functools import lru_cache
@@ -30,7 +30,7 @@ _SYNONYMS = {
 
 @lru_cache(maxsize=64)
 def compile_format(time_format: str) -> bytes:
-    """A strptime format in the directives that the parser knows. Raises JobError for one that it cannot follow."""
+    """Translate a strptime format to the parser's directives. Raise JobError if it is invalid or unsupported."""
     if len(time_format) > MAX_FORMAT_LENGTH or not time_format.replace("\t", " ").isprintable():
         raise JobError(f"time_format must be at most {MAX_FORMAT_LENGTH} printable characters.")
 
@@ -57,13 +57,13 @@ def compile_format(time_format: str) -> bytes:
 
 
 def parse_text(array: Array, spelling: Spelling, unit: str) -> tuple[Int64s, NDArray[np.uint8]]:
-    """Each value's ticks in `unit`, and its kind: UNREADABLE (nulls too), ZONELESS or INSTANT."""
+    """Return each value's ticks in `unit` and its kind: ZONELESS, INSTANT, or UNREADABLE (also for nulls)."""
     offsets, text = text_buffers(array)
     pattern = None if spelling.format is None else compile_format(spelling.format)
     number_digits = DIGITS[spelling.unit] if spelling.unit else -1
     ticks, kinds, spans = parse_times(offsets, text, pattern, DIGITS[unit], number_digits, spelling.order)
     if len(spans):
-        # Every other value of this array is a name.
+        # The spans serve as offsets, so the even items are zone names and the odd items are the text between them.
         cuts = [None, buffer_of(spans), buffer_of(text)]
         names = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, cuts)
         _apply_names(ticks, kinds, names.take(int64_array(np.arange(0, spans.size, 2))), spelling, 10 ** DIGITS[unit])
@@ -71,6 +71,7 @@ def parse_text(array: Array, spelling: Spelling, unit: str) -> tuple[Int64s, NDA
 
 
 def _apply_names(ticks: Int64s, kinds: NDArray[np.uint8], names: Any, spelling: Spelling, per_second: int) -> None:
+    """Resolve the zone name of each NAMED time, updating `ticks` and `kinds` in place."""
     named, coded = np.flatnonzero(kinds == NAMED), names.cast(pa.large_string()).dictionary_encode()
     kinds[named] = UNREADABLE
     known = known_names(spelling.zone, long=bool(pc.match_substring(coded.dictionary, "/").true_count))
@@ -85,13 +86,13 @@ def _apply_names(ticks: Int64s, kinds: NDArray[np.uint8], names: Any, spelling: 
 
 
 def parse_lengths(array: Array) -> Ticks:
-    """Durations, in microseconds."""
+    """Parse durations, rounded to microseconds."""
     nanos, valid = parse_durations(*text_buffers(array))
     return Ticks((nanos + 500) // 1000, valid & validity(array))
 
 
 def spelling_advice(text: str) -> str:
-    """For text that is no time in any spelling that needs no `time_format`."""
+    """Return advice for text that matches none of the formats that are read without `time_format`."""
     if zone := re.search(r"[0-9]:[0-9.,]{2,}(?: ?[AP]M)? ?(?![AP]M|UTC|GMT)([A-Z]{3,5})\b", text):
         return (
             f"If it is a real date, then {zone[1]} stands for several zones or for none. "
@@ -104,7 +105,7 @@ def spelling_advice(text: str) -> str:
 
 
 def day_month_advice(text: str) -> str | None:
-    """The formats to choose between, if `text` is a date whose day and month could change places."""
+    """Suggest a day-first and a month-first format if `text` is a date that fits both. Otherwise return None."""
     date = re.fullmatch(
         r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)(?:([ T,]+)\d\d?:\d\d(:\d\d)?([.,]\d+)?( ?[AaPp][Mm])?( ?(?:Z|[+-][\d:]+))?)?",
         " ".join(text.split()),

@@ -1,4 +1,4 @@
-"""Arithmetic on arrays of ticks that marks an overflow instead of wrapping."""
+"""Does arithmetic on arrays of ticks, marking values that overflow as invalid."""
 
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -17,7 +17,7 @@ HIGHEST = 2**63 - 1
 
 class Ticks(NamedTuple):
     values: Int64s
-    """Arbitrary where not `valid`."""
+    """A value is arbitrary where `valid` is false."""
     valid: NDArray[np.bool_]
 
     @classmethod
@@ -28,7 +28,7 @@ class Ticks(NamedTuple):
 
     @classmethod
     def of_floats(cls, array: Array, factor: int) -> Self:
-        """The nearest ticks to `array * factor`. The fraction is scaled apart, so that it keeps its digits."""
+        """Round `array * factor` to ticks. The fraction is scaled separately so that it keeps its precision."""
         values = numbers_of(array.cast(pa.float64()), np.float64).view(np.float64)
         with np.errstate(invalid="ignore"):
             valid = validity(array) & (np.abs(values) < (HIGHEST - 2048) // factor - 1)

@@ -1,4 +1,4 @@
-"""Times and durations as the values of expressions and aggregates, where one that cannot be read is a bad cell."""
+"""Reads times and durations for expressions and aggregates, and reports unreadable values as bad cells."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -33,11 +33,11 @@ class TimeValues(NamedTuple):
     ticks: Ticks
     unit: str
     zoned: NDArray[np.bool_]
-    """Which are instants. The others are wall times, which `time_zone` leaves none of."""
+    """This mask marks the instants. The others are wall-clock times, and there are none if `time_zone` is set."""
 
 
 def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> TimeValues:
-    """Of timestamps, dates, text, or numbers that `spelling` gives a meaning to. `unit` is for text and floats."""
+    """Convert timestamps, dates, text or epoch numbers to ticks. `unit` applies only to text and floats."""
     type = array.type
     if pa.types.is_temporal(type):
         array = array if pa.types.is_timestamp(type) else array.cast(pa.timestamp("s"), safe=False)
@@ -51,7 +51,7 @@ def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> TimeValu
             ticks = Ticks.of_floats(array, 10 ** (DIGITS[unit] - DIGITS[spelling.unit]))
             return TimeValues(ticks, unit, np.ones(len(array), np.bool_))
         values, kinds = parse_text(array, spelling, unit)
-        if spelling.format is not None and not kinds.all():  # The format is that of the event time.
+        if spelling.format is not None and not kinds.all():  # The format is the event time's, so others may differ.
             others, their_kinds = parse_text(array, replace(spelling, format=None), unit)
             values, kinds = np.where(kinds, values, others), np.where(kinds, kinds, their_kinds)
         ticks, zoned = Ticks(values, kinds != UNREADABLE), kinds == INSTANT
@@ -64,12 +64,12 @@ def read_moments(array: Array, spelling: Spelling, unit: str = "us") -> TimeValu
 
 
 def without_guessing(spelling: Spelling) -> Spelling:
-    """The order of rows tells nothing of a repeated time that is only a value."""
+    """Replace ambiguous="infer" with "invalid", since row order says nothing about times other than event time."""
     return replace(spelling, ambiguous="invalid") if spelling.ambiguous == "infer" else spelling
 
 
 def bad_cells(name: str, array: Array, good: NDArray[np.bool_], why: str) -> list[BadCells]:
-    """The values that are neither `good`, null, nor a word for null."""
+    """Report the values that are not `good`, except for nulls and words that mean null."""
     bad = ~good & validity(array)
     if bad.any() and is_text(array.type):
         bad &= ~is_true(pc.is_in(pc.ascii_trim_whitespace(array), pa.array(NULL_WORDS, array.type)))
@@ -80,17 +80,18 @@ def bad_cells(name: str, array: Array, good: NDArray[np.bool_], why: str) -> lis
 
 
 def count_times(texts: Array, spelling: Spelling) -> int:
-    """How many are times that are not mere numbers."""
+    """Count the texts that parse as times, not counting epoch numbers."""
     return int(np.count_nonzero(parse_text(texts, replace(spelling, unit=None), "s")[1]))
 
 
 def are_numbered_dates(texts: Array) -> NDArray[np.bool_]:
-    """Such as 01/02/2025, in either order."""
+    """Return a mask of the texts that parse only once day and month are given an order, such as 01/02/2025."""
     day_first, month_first, others = (fit_order(texts, order) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER))
     return (day_first | month_first) & ~others
 
 
 def fit_order(texts: Array, order: int) -> NDArray[np.bool_]:
+    """Return a mask of the texts that parse as times with this order of day and month."""
     return np.not_equal(parse_text(texts, Spelling(order=order), "s")[1], UNREADABLE)
 
 

@@ -1,4 +1,4 @@
-"""What a zone's name after a time of day stands for."""
+"""Resolves the zone names and abbreviations that can follow a time of day."""
 
 from datetime import timedelta, timezone, tzinfo
 from functools import lru_cache
@@ -12,7 +12,7 @@ _HOURS = {
     **{"ACDT": 10.5, "AEDT": 11, "NZST": 12, "NZDT": 13, "HST": -10, "AKST": -9, "AKDT": -8},
     **{"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4},
 }
-"""Abbreviations that have one meaning in common use. CST, CDT, BST and IST have several, so `time_zone` must say."""
+"""These abbreviations have one common meaning. CST, CDT, BST and IST have several, so they need `time_zone`."""
 
 
 @lru_cache(maxsize=16)
@@ -35,7 +35,7 @@ def known_names(local_zone: str | None, *, long: bool) -> list[str]:
 
 
 def named_zone(name: str, local_zone: str | None) -> tzinfo | None:
-    """`local_zone` is the job's, whose own abbreviations come first."""
+    """Return the zone for a name, or None. The abbreviations of the job's `local_zone` take precedence."""
     if "/" in name:
         return zone_info(name) if name in _long_names() else None
     return _short_names(local_zone).get(name)

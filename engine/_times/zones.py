@@ -1,4 +1,4 @@
-"""Time zones, and the instants that their wall clocks stand for.
+"""Looks up time zones, and converts their wall-clock times to instants.
 
 The rules come from `zoneinfo`, because Arrow's can end in 2037.
 """
@@ -17,7 +17,7 @@ from engine._times.ticks import Ticks
 
 DAY = 86_400
 SPAN = 512 * DAY
-"""Clock changes are looked up, and remembered, for this many seconds at a time."""
+"""Clock changes are looked up and cached in spans of this many seconds."""
 FIRST_RULE = -200 * 365 * DAY
 """No zone changed its clocks before this."""
 CYCLE = 146_097 * DAY
@@ -26,7 +26,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def zone_info(name: str) -> tzinfo:
-    """The zone with an IANA name, or a fixed offset such as ``+01:00``."""
+    """Return the zone for an IANA name or a fixed offset such as ``+01:00``. Raise JobError if it is unknown."""
     if name.upper() in ("UTC", "Z"):
         return UTC
     if fixed := re.fullmatch(r"([+-])([01][0-9]|2[0-3]):?([0-5][0-9])", name):
@@ -42,7 +42,7 @@ def zone_info(name: str) -> tzinfo:
 
 
 def arrow_name(name: str) -> str:
-    """The zone as Arrow's format spells it, which other readers insist on."""
+    """Return the zone's name in the form that Arrow's format specifies, which other readers require."""
     zone = zone_info(name)
     return (zone.tzname(None) or "").removeprefix("UTC") or "UTC" if isinstance(zone, timezone) else name
 
@@ -54,7 +54,7 @@ def _offset_at(zone: tzinfo, second: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _changes(zone: tzinfo, span: int) -> list[tuple[int, int, int]]:
-    """The clock changes in one span: the instant, the offset before it and the offset after it."""
+    """Return the instant, the old offset and the new offset of each clock change in one span."""
     changes = []
     before = _offset_at(zone, span * SPAN)
     for day in range(span * SPAN, (span + 1) * SPAN, DAY):
@@ -71,14 +71,14 @@ def _changes(zone: tzinfo, span: int) -> list[tuple[int, int, int]]:
 
 @lru_cache(maxsize=64)
 def _timeline(zone: tzinfo, first: int, last: int) -> tuple[Int64s, Int64s]:
-    """The instants of the clock changes in some spans, and the offsets before, between and after them."""
+    """Return the clock changes in spans `first` to `last`, and the offsets before, between and after them."""
     changes = [change for span in range(first, last + 1) for change in _changes(zone, span)]
     offsets = [_offset_at(zone, first * SPAN), *(after for _, _, after in changes)]
     return np.array([instant for instant, _, _ in changes], np.int64), np.array(offsets, np.int64)
 
 
 def _on_timeline(times: Ticks, zone: tzinfo, per_second: int) -> tuple[Int64s, Int64s, Int64s]:
-    """The times in seconds, moved to years that have the same rules, and a timeline that covers them."""
+    """Return the times in seconds, with distant years mapped to equivalent ones, and the `_timeline` for them."""
     seconds = np.maximum(times.values // per_second, FIRST_RULE)
     if seconds.max(initial=0) >= 2 * CYCLE:
         seconds = np.where(seconds >= 2 * CYCLE, seconds % CYCLE + CYCLE, seconds)
@@ -87,14 +87,14 @@ def _on_timeline(times: Ticks, zone: tzinfo, per_second: int) -> tuple[Int64s, I
 
 
 def to_instants(local: Ticks, zone: tzinfo, per_second: int, ambiguous: Ambiguous = "earliest") -> Ticks:
-    """The instants at which the zone's clocks showed these times. Skipped times become invalid.
+    """Convert wall-clock times in `zone` to instants. Times that the clocks skipped become invalid.
 
-    With "infer", a repeated time is the earlier instant, for `first_passes` to find.
+    With "infer", a repeated time becomes the earlier instant, which `first_passes` can then find.
     """
     if not local.valid.any():
         return local
     seconds, changes, offsets = _on_timeline(local, zone, per_second)
-    # Each change cuts wall time twice, around the stretch that it skips or repeats.
+    # Each change adds two edges in wall time, one at each end of the interval that it skips or repeats.
     before, after = offsets[:-1], offsets[1:]
     edges = np.column_stack([changes + np.minimum(before, after), changes + np.maximum(before, after)]).ravel()
     in_force = np.append(offsets[0], np.column_stack([after if ambiguous == "latest" else before, after]))
@@ -105,13 +105,13 @@ def to_instants(local: Ticks, zone: tzinfo, per_second: int, ambiguous: Ambiguou
 
 
 def offsets_at(instants: Ticks, zone: tzinfo, per_second: int) -> Int64s:
-    """In seconds."""
+    """Return the zone's offset from UTC at each instant, in seconds."""
     seconds, changes, offsets = _on_timeline(instants, zone, per_second)
     return offsets[np.searchsorted(changes, seconds, side="right")]
 
 
 def first_passes(instants: Ticks, zone: tzinfo, per_second: int) -> tuple[Int64s, Int64s]:
-    """For each instant whose wall time comes again: how much later, else 0; and when the clocks are set back."""
+    """Return the ticks until each instant's wall time repeats (0 if it does not), and the next clock change."""
     seconds, changes, offsets = _on_timeline(instants, zone, per_second)
     following = np.searchsorted(changes, seconds, side="right")
     shifts, left = np.append(-np.diff(offsets), 0)[following], np.append(changes, 3 * CYCLE)[following] - seconds
@@ -121,7 +121,7 @@ def first_passes(instants: Ticks, zone: tzinfo, per_second: int) -> tuple[Int64s
 
 @lru_cache(maxsize=64)
 def abbreviations(zone: tzinfo) -> dict[str, set[int]]:
-    """What the zone has called its offsets since 1970."""
+    """Map each abbreviation that the zone has used since 1970 to its offsets in seconds."""
     named: dict[str, set[int]] = {}
     for second in [0, *_timeline(zone, 0, 70 * 365 * DAY // SPAN)[0].tolist()]:
         name = (EPOCH + timedelta(seconds=second)).astimezone(zone).tzname()
@@ -131,5 +131,5 @@ def abbreviations(zone: tzinfo) -> dict[str, set[int]]:
 
 @lru_cache(maxsize=64)
 def greatest_change(zone: tzinfo) -> int:
-    """The most seconds by which the zone has set its clocks back since 1970."""
+    """Return the most seconds by which the zone has set its clocks back since 1970."""
     return int(-np.diff(_timeline(zone, 0, 70 * 365 * DAY // SPAN)[1]).min(initial=0))

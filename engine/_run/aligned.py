@@ -1,4 +1,4 @@
-"""`align`: reads files side by side, in the order of their times."""
+"""Implements `align`, which reads several files at once and interleaves their rows by event time."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,16 +21,18 @@ _SMALL_FILE_BYTES = 256 << 10
 
 
 def chunks_of(source: Source, files: Sequence[str] | None = None) -> Iterator[Chunk]:
+    """Yield the non-empty chunks of a source, or of some of its files."""
     return (chunk for piece in source.pieces(files) for chunk in piece.chunks() if chunk.batch.num_rows)
 
 
 def joinable(chunk: Chunk) -> Chunk:
+    """Return a chunk whose columns have 64-bit offsets, so that concatenating chunks cannot overflow."""
     columns = list(map(with_large_offsets, chunk.batch.columns))
     return replace(chunk, batch=pa.RecordBatch.from_arrays(columns, chunk.batch.schema.names))
 
 
-def _times_of(chunk: Chunk, preparer: Preparer) -> Int64s:
-    """A rejected or filtered row has no time to wait for, so it is UNSET."""
+def _event_times(chunk: Chunk, preparer: Preparer) -> Int64s:
+    """Return the event time of each row, with UNSET for rows that are rejected or filtered."""
     parts = []
     for prepared in preparer.prepare(chunk):
         parts.append(np.full(prepared.chunk.batch.num_rows, UNSET, np.int64))
@@ -40,18 +42,18 @@ def _times_of(chunk: Chunk, preparer: Preparer) -> Int64s:
 
 
 def _first_time(chunks: Iterable[Chunk], preparer: Preparer) -> int | None:
-    """UNSET if every row is rejected or filtered, and None if there are no rows."""
+    """Return the first valid event time, UNSET if every row is rejected or filtered, or None if there are no rows."""
     first = None
     for chunk in chunks:
-        times = _times_of(chunk, preparer)
+        times = _event_times(chunk, preparer)
         first = int(times[np.argmax(times != UNSET)])
         if first != UNSET:
             break
     return first
 
 
-class _Queue:
-    """The rows of one file that have been read, and not yet passed on. The first `load` opens the file."""
+class _FileBuffer:
+    """Buffers the rows of one file that have been read but not emitted. The first `load` opens the file."""
 
     def __init__(self, plan: Plan, source: Source, path: str, is_small: bool) -> None:
         self._preparer = Preparer(plan)
@@ -62,17 +64,17 @@ class _Queue:
     @staticmethod
     def _read(source: Source, path: str, is_small: bool) -> Iterator[Chunk]:
         chunks = chunks_of(source, [path])
-        # Reading to its end closes a file, and small ones come in numbers past the limit on open files.
+        # A small file is read whole, which closes it, because there may be more of them than can be open at once.
         yield from list(chunks) if is_small else chunks
 
     def load(self) -> Int64s:
-        """Reads more rows, and returns their times; none at the end of the file."""
+        """Read the next chunk and return its event times, or an empty array at the end of the file."""
         chunk = next(self._unread, None)
         if chunk is None:
             return np.empty(0, np.int64)
         self._loaded.append(joinable(chunk))
         self.row_bytes = row_bytes(self._loaded[-1].batch)
-        return _times_of(chunk, self._preparer)
+        return _event_times(chunk, self._preparer)
 
     def pop(self, count: int) -> Iterator[Chunk]:
         while count:
@@ -86,9 +88,9 @@ class _Queue:
 
 
 class Aligned:
-    """Holds a batch of each file that has begun and not ended.
+    """Interleaves the files of a source by event time, holding one batch of each file that is open.
 
-    `files` are those that have rows, in the order of their paths, which breaks ties.
+    `files` lists the files that have rows, sorted by path. That order breaks ties.
     """
 
     def __init__(self, plan: Plan, source: Source) -> None:
@@ -99,9 +101,10 @@ class Aligned:
         self.files = pa.array(list(self._first_times), pa.string())
 
     def pieces(self) -> Iterator[Piece]:
-        """Each is a full batch, or ends with the last row of a file."""
+        """Yield the interleaved rows. Each piece is a full batch, or ends with the last row of a file."""
         queues = [
-            _Queue(self._plan, self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES) for path in self._first_times
+            _FileBuffer(self._plan, self._source, path, self._sizes[path] <= _SMALL_FILE_BYTES)
+            for path in self._first_times
         ]
         order = Interleaver(list(self._first_times.values()), self._plan.timing.span(self._plan.job.align, END))
         unfinished, most = len(queues), BATCH_ROWS
@@ -118,7 +121,7 @@ class Aligned:
                     most = rows_that_fit(queues[used_up].row_bytes, most)
                     finished = None if len(times) else used_up
             parts = [part for file in np.flatnonzero(counts).tolist() for part in queues[file].pop(int(counts[file]))]
-            if parts:  # Unless a file has been emptied since it was opened.
+            if parts:  # There are none if a file has been emptied since it was opened.
                 starts = np.cumsum(counts) - counts
                 piece = Begun(starmap(self._join, [(parts, owners[:rows], starts, ranks[:rows], finished)]))
                 piece.rows = rows
@@ -133,5 +136,6 @@ class Aligned:
         ranks: NDArray[np.int32],
         finished: int | None,
     ) -> Chunk:
+        """Interleave `parts`. Output row i is row `ranks[i]` of file `owners[i]`, whose rows begin at `starts`."""
         files = pa.DictionaryArray.from_arrays(owners, self.files)
         return replace(Chunk.joined(parts).take(starts[owners] + ranks), files=files, finished=finished)

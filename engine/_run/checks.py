@@ -1,4 +1,4 @@
-"""Which rows are filtered or rejected, and why."""
+"""Decides which rows are filtered or rejected, and why."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from engine._plan.timing import END, UNSET, gap_column
 from engine._spec.quantities import show
 from engine._times.ticks import Ticks
 
-# In the order of judging: a row gets the first that applies. `on_invalid` covers those before OUT_OF_RANGE.
+# A row gets the first reason that applies. `on_invalid` covers the reasons before OUT_OF_RANGE.
 REASONS = (
     "",
     "unreadable line",
@@ -34,7 +34,7 @@ PASSED, BROKEN, NULL_TIME, BAD_TIME, UNFIT, NULL_ARRIVAL, BAD_ARRIVAL, BAD_GAP, 
 
 
 class Times(NamedTuple):
-    """Ticks, with no nulls."""
+    """The event times, arrival times, watermark column and session gaps of rows, in ticks and with no nulls."""
 
     events: Array
     arrivals: Array | None = None
@@ -52,7 +52,7 @@ class Fault(NamedTuple):
 @dataclass(frozen=True)
 class Verdict:
     passed: NDArray[np.intp] | None
-    """Positions in the chunk; None for all."""
+    """The positions of the accepted rows in the chunk, or None if all are accepted."""
     rejected: NDArray[np.intp]
     reasons: Array
     filtered: int
@@ -61,17 +61,12 @@ class Verdict:
 
 
 def all_pass(plan: Plan, ticks: Mapping[str, Array]) -> bool:
-    """A quick look that spares most batches `judge`."""
+    """Tell from the least and greatest times alone whether every row is valid, so that `judge` can be skipped."""
     timing, events, arrivals = plan.timing, ticks["time"], ticks.get("arrival")
     if events.null_count or "mark" in ticks:
         return False
     lowest, highest = _core.extent(events)
-    if (
-        lowest < timing.lowest
-        or highest > timing.highest
-        or lowest < timing.valid_from
-        or highest >= timing.valid_until
-    ):
+    if lowest < max(timing.lowest, timing.valid_from) or highest > min(timing.highest, timing.valid_until - 1):
         return False
     if arrivals is None:
         return True
@@ -81,12 +76,12 @@ def all_pass(plan: Plan, ticks: Mapping[str, Array]) -> bool:
     return first > UNSET and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
 
 
-def _too_early(plan: Plan, times: Int64s, arrivals: Int64s) -> NDArray[np.bool_]:
+def _is_past_max_future(plan: Plan, times: Int64s, arrivals: Int64s) -> NDArray[np.bool_]:
     ahead: NDArray[np.bool_] = (times - arrivals).view(np.uint64) > plan.timing.span(plan.job.max_future)
     return ahead & (times > arrivals)
 
 
-def _outside(plan: Plan, times: Int64s) -> NDArray[np.bool_]:
+def _is_outside_valid_range(plan: Plan, times: Int64s) -> NDArray[np.bool_]:
     return (times < plan.timing.valid_from) | (times >= plan.timing.valid_until)
 
 
@@ -97,13 +92,18 @@ def judge(
     wanted: Array | None,
     broken: Mapping[int, str],
 ) -> tuple[Times, Verdict]:
+    """Validate each row, and return the times of the accepted rows with an account of the others.
+
+    `raw` and `ticks` hold the time columns by role, before and after parsing. `wanted` is the result of `where`, and
+    `broken` maps unreadable rows to their reasons.
+    """
     job, timing = plan.job, plan.timing
     times, readable = Ticks.of_integers(ticks["time"])
     arrivals = Ticks.of_integers(ticks["arrival"]) if "arrival" in ticks else None
     gaps = timing.gaps(raw["gap"]) if "gap" in raw else None
     codes = np.zeros(len(times), np.uint8)
 
-    def blame(code: int, rows: NDArray[np.bool_]) -> None:
+    def reject(code: int, rows: NDArray[np.bool_]) -> None:
         if rows.any():
             codes[rows & (codes == PASSED)] = code
 
@@ -118,18 +118,18 @@ def judge(
             times, readable = np.where(replaced, arrivals.values, times), readable | replaced
     codes[list(broken)] = BROKEN
     if not readable.all():
-        blame(NULL_TIME, ~readable & ~validity(plain(raw["time"])))
-        blame(BAD_TIME, ~readable)
-    blame(UNFIT, ~fit(times))
+        reject(NULL_TIME, ~readable & ~validity(plain(raw["time"])))
+        reject(BAD_TIME, ~readable)
+    reject(UNFIT, ~fit(times))
     if arrivals is not None and not arrivals.valid.all():
-        blame(NULL_ARRIVAL, ~validity(plain(raw["arrival"])))
-        blame(BAD_ARRIVAL, ~arrivals.valid)
+        reject(NULL_ARRIVAL, ~validity(plain(raw["arrival"])))
+        reject(BAD_ARRIVAL, ~arrivals.valid)
     if gaps is not None:
-        blame(BAD_GAP, ~gaps.valid | (gaps.values <= 0))
+        reject(BAD_GAP, ~gaps.valid | (gaps.values <= 0))
     if job.valid_range is not None:
-        blame(OUT_OF_RANGE, _outside(plan, times))
+        reject(OUT_OF_RANGE, _is_outside_valid_range(plan, times))
     if arrivals is not None and job.max_future is not None:
-        blame(FUTURE, _too_early(plan, times, arrivals.values))
+        reject(FUTURE, _is_past_max_future(plan, times, arrivals.values))
 
     passing, filtered = codes == PASSED, 0
     if wanted is not None:
@@ -137,13 +137,13 @@ def judge(
         codes[unwanted], passing, filtered = PASSED, passing & ~unwanted, int(np.count_nonzero(unwanted))
     marks, ignored = None, 0
     if "mark" in ticks:
-        marks, heeded = Ticks.of_integers(ticks["mark"])
+        marks, usable = Ticks.of_integers(ticks["mark"])
         if job.valid_range is not None:
-            heeded = heeded & ~_outside(plan, marks)
+            usable = usable & ~_is_outside_valid_range(plan, marks)
         if arrivals is not None and job.max_future is not None:
-            heeded = heeded & ~_too_early(plan, marks, arrivals.values)
-        ignored = int(np.count_nonzero(passing & ~heeded & validity(plain(raw["mark"]))))
-        marks = np.where(heeded, marks, UNSET)
+            usable = usable & ~_is_past_max_future(plan, marks, arrivals.values)
+        ignored = int(np.count_nonzero(passing & ~usable & validity(plain(raw["mark"]))))
+        marks = np.where(usable, marks, UNSET)
 
     passed = None if passing.all() else np.flatnonzero(passing)
     rejected = np.flatnonzero(codes)
@@ -151,7 +151,7 @@ def judge(
     fault = None
     if len(invalid) and job.on_invalid == "raise":
         first = int(invalid[0])
-        cause = broken.get(first) or _cause(plan, raw, first, int(codes[first]))
+        cause = broken.get(first) or _describe_fault(plan, raw, first, int(codes[first]))
         fault = Fault(first, cause[0].lower() + cause[1:])
     columns = (times, arrivals and arrivals.values, marks, gaps and gaps.values)
     kept = [None if each is None else int64_array(each if passed is None else each[passed]) for each in columns]
@@ -163,6 +163,7 @@ def judge(
 
 
 def value_at(array: Array, position: int) -> Any:
+    """Return one value as a Python object, or as an integer if it is a time that Python cannot represent."""
     value = plain(array[position : position + 1])
     try:
         return value[0].as_py()
@@ -170,7 +171,7 @@ def value_at(array: Array, position: int) -> Any:
         return value.view(pa.int32() if value.type.bit_width == 32 else pa.int64())[0].as_py()
 
 
-def _cause(plan: Plan, raw: Mapping[str, Array], position: int, code: int) -> str:
+def _describe_fault(plan: Plan, raw: Mapping[str, Array], position: int, code: int) -> str:
     job, timing = plan.job, plan.timing
     role = "gap" if code == BAD_GAP else "arrival" if code in (NULL_ARRIVAL, BAD_ARRIVAL) else "time"
     name = {"gap": gap_column(job), "arrival": job.arrival, "time": job.time}[role]

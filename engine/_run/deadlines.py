@@ -1,4 +1,4 @@
-"""The watermark at which each row is late. It needs no state, and so no keys."""
+"""Computes the watermark at which each row becomes late, from its time alone."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from engine._spec.windows import Session
 
 
 def last_ends(plan: Plan, rows: Times, edges: Edges | None, plus: int = 0) -> Int64s:
-    """Of each row's windows or, for a session, of its own: one that it merges with may end later. It saturates."""
+    """Return the end of each row's last window plus `plus`, capped at END. Sessions count as if never merged."""
     timing, window = plan.timing, plan.job.window
     times = numbers_of(rows.events, np.int64)
     ends = np.empty(len(times), np.int64)
@@ -26,5 +26,5 @@ def last_ends(plan: Plan, rows: Times, edges: Edges | None, plus: int = 0) -> In
 
 
 def deadlines(plan: Plan, rows: Times, edges: Edges | None) -> Int64s:
-    """A merge may yet save a row of a session."""
+    """Return the watermark at which each row is late. A row of a session may still be accepted through a merge."""
     return last_ends(plan, rows, edges, plan.timing.lateness)

@@ -1,4 +1,4 @@
-"""Tables for notebooks. Every value is escaped."""
+"""Renders HTML tables for notebooks. Every value is escaped."""
 
 from collections.abc import Iterable, Mapping
 from html import escape
@@ -34,5 +34,5 @@ def text_html(text: str) -> str:
 def _cell(value: Scalar) -> object:
     try:
         return value.as_py()
-    except (OverflowError, ValueError):  # A time that Python's own types cannot hold.
+    except (OverflowError, ValueError):  # Python's own types cannot hold this time.
         return getattr(value, "value", "...")

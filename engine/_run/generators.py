@@ -1,4 +1,4 @@
-"""The running side of each strategy."""
+"""Creates the watermark generator that runs each strategy."""
 
 import copy
 import json
@@ -61,11 +61,13 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
             return ByRateGenerator(period, most, span(strategy.busy), span(strategy.quiet))
         case Adaptive():
             return AdaptiveGenerator(strategy.loss)
-    return _UsersOwn(strategy, plan.timing.unit)
+    return _UserDefinedGenerator(strategy, plan.timing.unit)
 
 
 def given_to(strategy: Strategy, plan: Plan, prepared: Prepared) -> Array | None:
-    if isinstance(strategy, Adaptive) and isinstance(plan.job.window, NoWindow):  # Late once W is past it.
+    """Return the value for each row that a strategy's generator needs besides the event time, if it needs one."""
+    if isinstance(strategy, Adaptive) and isinstance(plan.job.window, NoWindow):
+        # Without windows, a row is late once the watermark has passed its time.
         return int64_array(numbers_of(prepared.times.events, np.int64) + 1)
     if isinstance(strategy, Adaptive):
         return int64_array(deadlines(plan, prepared.times, prepared.edges))
@@ -74,17 +76,19 @@ def given_to(strategy: Strategy, plan: Plan, prepared: Prepared) -> Array | None
     return prepared.times.marks
 
 
-class _UsersOwn(Scripted):
+class _UserDefinedGenerator(Scripted):
+    """Runs a user's subclass of Strategy, with one deep copy of it for each partition."""
+
     def __init__(self, strategy: Strategy, unit: str) -> None:
         self._original, self._type = strategy, np.dtype(f"datetime64[{unit}]")
         self._copies: dict[int, Strategy] = {}
 
-    def _copy(self, partition: int) -> Strategy:
+    def _strategy_of(self, partition: int) -> Strategy:
         if partition not in self._copies:
             self._copies[partition] = copy.deepcopy(self._original)
         return self._copies[partition]
 
-    def _ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> Int64s:
+    def _to_ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> Int64s:
         marks = np.asarray(marks)
         if marks.dtype.kind != "M" or marks.shape != shape:
             raise JobError(
@@ -99,21 +103,26 @@ class _UsersOwn(Scripted):
         return ticks
 
     def propose(self, partitions: NDArray[np.uint32], times: Int64s, clocks: Int64s) -> Int64s:
+        """Return the watermark that the strategy proposes after each row, or UNSET where it proposes none."""
         proposals = np.full(len(times), UNSET, np.int64)
         for partition in np.unique(partitions[times == UNSET]).tolist():
-            self._copy(partition)
+            self._strategy_of(partition)
         seen = np.flatnonzero(times != UNSET)
+        if not len(seen):
+            return proposals
         seen = seen[np.argsort(partitions[seen], kind="stable")]
-        for rows in np.split(seen, np.flatnonzero(np.diff(partitions[seen])) + 1) if len(seen) else ():
-            strategy = self._copy(int(partitions[rows[0]]))
+        for rows in np.split(seen, np.flatnonzero(np.diff(partitions[seen])) + 1):
+            strategy = self._strategy_of(int(partitions[rows[0]]))
             marks = strategy.watermarks(times[rows].view(self._type), clocks[rows].view(self._type))
-            proposals[rows] = self._ticks(marks, rows.shape, "watermarks")
+            proposals[rows] = self._to_ticks(marks, rows.shape, "watermarks")
         return proposals
 
     def on_clock(self, clock: int) -> list[tuple[int, int]]:
         moment = np.int64(clock).view(self._type)
         marks = {partition: strategy.on_clock(moment) for partition, strategy in self._copies.items()}
-        return [(number, int(self._ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None]
+        return [
+            (number, int(self._to_ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None
+        ]
 
     def save(self, partitions: int) -> Array:
         states = [self._copies.get(partition) for partition in range(partitions)]
@@ -127,4 +136,4 @@ class _UsersOwn(Scripted):
             raise ValueError("the strategy's state is missing")
         for partition, state in enumerate(saved.to_pylist()):
             if state is not None:
-                self._copy(partition).load(json.loads(state))
+                self._strategy_of(partition).load(json.loads(state))

@@ -1,4 +1,4 @@
-"""`ambiguous="infer"`: follows each partition's times through the local hours that clocks repeat."""
+"""Implements `ambiguous="infer"`, which resolves local times in an hour that clocks repeat by the order of rows."""
 
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -16,18 +16,18 @@ from engine._plan.timing import UNSET
 from engine._times.ticks import Ticks
 
 Courses: TypeAlias = pa.RecordBatch
-"""A row for each partition. It is replaced and never changed, so each batch can keep the one that it left."""
+"""The inference state, with a row for each partition. It is immutable, so each batch can keep the state after it."""
 
-_WORDS = ("highest", "pace", "rows", "rows before")
+_STATE_FIELDS = ("highest", "pace", "rows", "rows before")
 
 
 def no_courses(plan: Plan) -> Courses | None:
-    """None for a job that does not infer."""
+    """Return the empty inference state, or None for a job that does not infer."""
     if plan.job.ambiguous != "infer":
         return None
     names = with_large_offsets(nulls_of(0, INT64 if plan.partition is None else plan.partition.stored))
-    words = [(f"{role} {word}", INT64) for role in plan.timing.readers for word in _WORDS]
-    return empty_batch(pa.schema([("partition", names.type), *words]))
+    fields = [(f"{role} {field}", INT64) for role in plan.timing.readers for field in _STATE_FIELDS]
+    return empty_batch(pa.schema([("partition", names.type), *fields]))
 
 
 def infer_passes(
@@ -38,15 +38,20 @@ def infer_passes(
     partitions: Array | None,
     wanted: Array | None,
 ) -> tuple[dict[str, Array], Courses]:
-    """`ticks` has every repeated time in its first pass. Rows that `where` drops say nothing."""
+    """Move each ambiguous time to the occurrence that its partition has reached. Return the ticks and the new state.
+
+    `ticks` holds every ambiguous time as its first occurrence. Rows that are not `wanted` by `where` are ignored.
+    """
     known, count = courses.column(0), len(ticks["time"])
     partitions = nulls_of(count, known.type) if partitions is None else with_large_offsets(partitions).cast(known.type)
     names = pc.unique(pa.concat_arrays([known, partitions]))
     codes = numbers_of(pc.index_in(partitions, names, skip_nulls=False), np.int32)
     columns, inferred = [names], {}
     for role, reader in plan.timing.readers.items():
-        state = np.full((len(names), len(_WORDS)), UNSET, np.int64)
-        state[: len(known)] = np.column_stack([numbers_of(courses[f"{role} {word}"], np.int64) for word in _WORDS])
+        state = np.full((len(names), len(_STATE_FIELDS)), UNSET, np.int64)
+        state[: len(known)] = np.column_stack(
+            [numbers_of(courses[f"{role} {field}"], np.int64) for field in _STATE_FIELDS]
+        )
         first = Ticks.of_integers(ticks[role])
         rows = np.flatnonzero(first.valid if wanted is None else first.valid & is_true(wanted))
         shifts, changes = reader.repeats(raw[role], first, plan.timing.unit)

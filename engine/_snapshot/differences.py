@@ -22,10 +22,10 @@ def _mixed(prints: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _fingerprints(array: Any) -> NDArray[np.uint64]:
-    """Equal values have equal ones. They need not tell all others apart."""
+    """Return a 64-bit hash of each value. Equal values hash alike, and different values may collide."""
     type = array.type
     if pa.types.is_struct(type):
-        return _combined(array.flatten(), len(array))
+        return _row_fingerprints(array.flatten(), len(array))
     if pa.types.is_large_list(type) or pa.types.is_list(type):
         totals = np.append(np.uint64(0), np.cumsum(_mixed(_fingerprints(array.values)), dtype=np.uint64))
         return np.diff(totals[np.asarray(array.offsets, np.int64)])
@@ -36,7 +36,7 @@ def _fingerprints(array: Any) -> NDArray[np.uint64]:
     return _core.key_hashes((values.adapt(array),), len(array)) if values.supported else np.zeros(len(array), np.uint64)
 
 
-def _combined(columns: list[Any], count: int) -> NDArray[np.uint64]:
+def _row_fingerprints(columns: list[Any], count: int) -> NDArray[np.uint64]:
     prints = np.zeros(count, np.uint64)
     for column in columns:
         prints = _mixed(prints + _fingerprints(column))
@@ -44,13 +44,13 @@ def _combined(columns: list[Any], count: int) -> NDArray[np.uint64]:
 
 
 def _as_bits(type: pa.DataType) -> pa.DataType:
-    """As floats, no NaN equals itself, and 0 equals -0."""
+    """Map a float type to raw bytes, so that NaN equals itself and 0 differs from -0."""
     return pa.binary(type.byte_width) if pa.types.is_floating(type) else type
 
 
 def places_in(earlier: pa.RecordBatch, rows: pa.RecordBatch) -> Int64s:
-    """For each row, the position of an earlier one that is the same in every bit, or -1."""
-    known, wanted = (pa.array(_combined(each.columns, each.num_rows)) for each in (earlier, rows))
+    """Return for each row the position of a bitwise equal row in `earlier`, or -1. A collision makes all -1."""
+    known, wanted = (pa.array(_row_fingerprints(each.columns, each.num_rows)) for each in (earlier, rows))
     places = numbers_of(pc.index_in(wanted, known).cast(pa.int64()).fill_null(-1), np.int64)
     found = np.flatnonzero(places >= 0)
     pairs = take_rows(earlier, int64_array(places[found])), take_rows(rows, int64_array(found))

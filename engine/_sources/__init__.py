@@ -1,1 +1,1 @@
-"""Logs of every kind, behind the one contract in `contract`."""
+"""Reads every kind of input through the interfaces in `contract`."""

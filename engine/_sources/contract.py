@@ -1,4 +1,4 @@
-"""What every source of rows looks like to the rest of the engine."""
+"""The interfaces between sources and the rest of the engine: `Needs`, `Source`, `Piece`, `Chunk` and `Cursor`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,68 +25,68 @@ from engine._spec.sieve import Sieve
 BATCH_ROWS = 1 << 17
 BATCH_BYTES = 8 << 20
 BYTES_PER_ROW = 32
-"""A guess, for a part of a file that has not been read."""
+"""The assumed size of a row in a part of a file that has not been read."""
 
 
 def rows_that_fit(row_bytes: float, most: int) -> int:
-    """How many rows of this size make a batch."""
+    """Return how many rows of this size fit in BATCH_BYTES, from 1 to `most`."""
     return max(min(int(BATCH_BYTES / max(row_bytes, 1)), most), 1)
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a job asks of its source."""
+    """The columns that a job reads from its source, with hints on how it uses them."""
 
     columns: tuple[str, ...]
-    """Input columns that the job names. Each is tried whole, then as a path into structs."""
+    """The input columns that the job names. Each is looked up as a whole name first, then as a path into structs."""
     everything: bool = False
-    """Read the other columns too."""
+    """Whether all other columns must be read too."""
     labels: frozenset[str] = frozenset()
-    """Keys, partitions and distinct values: `007` must stay apart from `7`, and dictionaries are welcome."""
+    """Key, partition and distinct columns. In these, `007` differs from `7`, and dictionary encoding is kept."""
     times: frozenset[str] = frozenset()
     """Columns of instants, which text formats hand over unparsed."""
     numbers: frozenset[str] = frozenset()
     """Columns that the job does arithmetic on."""
     ranked: frozenset[str] = frozenset()
-    """Columns whose values are put in order, or added, which text allows too. As text, 9 would beat 10."""
+    """Columns that the job orders or adds. Text allows that too, but would put 9 after 10."""
     paired: frozenset[str] = frozenset()
-    """Those of `ranked` that meet another column."""
+    """The `ranked` columns that are compared or combined with another column."""
     worded: frozenset[str] = frozenset()
     """Columns that the job compares with text."""
     threads: int = 1
     side_by_side: bool = False
-    """A batch of every file may be in memory at once."""
+    """Whether all files are read at once, so that a batch of each may be in memory."""
     batch_rows: int = 2 * BATCH_ROWS
     """The most rows of a file to decode at a time."""
     schema: pa.Schema | None = None
-    """The types that earlier rows of the same log have had. These rows start from them, and may widen them."""
+    """The types of the earlier rows of this input. New rows start from these types, and may widen them."""
     sieve: Sieve | None = None
-    """The job drops every row that it excludes."""
+    """A test of column bounds, by which a source may skip rows that the job's filter would drop."""
     relevance: Relevance | None = None
-    """The rows that it rules out do not choose the type of a column of text."""
+    """A filter for type inference: rows that it rules out do not affect the type of a text column."""
     valued: frozenset[str] | None = None
     """The columns whose values the job uses, or None for all. The others are carried as they came."""
     as_in_format_2: bool = False
-    """The run began in format 2, and so goes on to read carried numbers in any spelling, and text as text."""
+    """Whether the run began in format 2, which parsed carried numbers in any spelling and kept text as text."""
     fallbacks: Mapping[str, "Needs"] = field(default_factory=dict)
-    """For those of `columns` that the log may lack: what the job needs in their stead."""
+    """Maps each of `columns` that the input may lack to what the job needs if it does."""
     optional: frozenset[str] = frozenset()
-    """Those of `columns` that the job can do without."""
+    """The `columns` that the job can do without."""
     places: Mapping[str, Place] = field(default_factory=dict)
-    """Where in the job's texts columns are named."""
+    """The position of each column's name in the job's expressions, for error messages."""
     awaited: frozenset[str] = frozenset()
-    """Those of `columns` that are null, and no mistake, if the log lacks them so far and may still get them."""
+    """The `columns` that read as null, without an error, while a growing input still lacks them."""
     is_growing: bool = False
     """Whether later calls will bring more rows."""
     time_order: TimeOrder | None = None
-    """Set if the order of rows can make some late. A table then merges its overlapping files by this column."""
+    """The time column, if the order of rows can make some late. A table merges its overlapping files by it."""
 
     @property
     def required(self) -> list[str]:
         return [name for name in self.columns if name not in self.optional]
 
     def given(self, has: Callable[[str], object]) -> "Needs":
-        """For a log that is known to have some columns. Where there is a `schema`, that has made the choice."""
+        """Resolve `fallbacks` for an input whose columns `has` reports. If `schema` is set, it overrides `has`."""
         if not self.fallbacks:
             return self
         if (schema := self.schema) is not None:
@@ -106,7 +106,7 @@ class Needs:
         return replace(self, columns=tuple(name for name in self.columns if name not in gone), **hints)
 
     def missing(self, name: str, choices: Iterable[str], where: str = "The input", cure: str = "") -> InputError:
-        """A text that was read as an expression may have been meant for a name."""
+        """Return the error for a missing column. If its whole expression resembles a column's name, blame that."""
         place, known = self.places.get(name), list(choices)
         if place is not None and any(near not in place.text for near in get_close_matches(place.text, known, 1, 0.8)):
             name, place = place.text, None
@@ -114,25 +114,26 @@ class Needs:
 
 
 HINTS = ("labels", "times", "numbers", "ranked", "paired", "worded")
+"""The fields of `Needs` that are sets of columns with a certain use."""
 
 
 PARTITION, OFFSET = "_partition", "_offset"
-"""The columns that say where a message stands in its topic."""
+"""The columns that hold a message's position in its topic."""
 TOMBSTONE = "The message has no value."
-"""The reason in `Chunk.broken` for a row that is filtered, and is no fault."""
+"""The reason in `Chunk.broken` that marks a row as filtered instead of rejected."""
 
 
 class News(NamedTuple):
-    """What a source has learned besides rows. It takes effect before the rows of its chunk."""
+    """Changes in a source's partitions and idleness. They take effect before the rows of their chunk."""
 
     begun: Sequence[int] = ()
-    """Values of PARTITION that are new."""
+    """The new values of PARTITION."""
     ended: Sequence[int] = ()
-    """Those that have no more rows."""
+    """The partitions that have no more rows."""
     waited: int | None = None
-    """The source has caught up, and has been so for this many more nanoseconds."""
+    """If the source has caught up, the nanoseconds for which it has been idle since the last report."""
     passed: Mapping[int, int] = {}
-    """By partition, an offset before which all has been given."""
+    """For each partition, an offset before which every message has been delivered."""
 
 
 @dataclass(slots=True)
@@ -143,20 +144,20 @@ class Chunk:
     file: str | None = None
     broken: Mapping[int, str] = field(default_factory=dict)
     """Positions in `batch` of lines that could not be read, with the reason. Their columns are null."""
-    # For rows that are not in the order of one file:
     files: Array | None = None
+    """Each row's file, if the rows come from several."""
     numbers: Int64s | None = None
     """Each row's position in the input, where that is not the order of reading."""
     finished: int | None = None
     """The number of a partition that has no rows after these."""
     ends_file: bool = False
-    """These are known to be the last rows of `file`."""
+    """Whether these are known to be the last rows of `file`."""
     unread: pa.Schema | None = None
-    """For rows that were only counted: the columns that they would have had. `batch` gives their number alone."""
+    """If the rows were counted but not decoded, the schema that they would have had. `batch` then has no columns."""
     bad_cells: Sequence[BadCells] = ()
-    """They are null in `batch`, and matter only in rows that the job keeps."""
+    """Values that could not be parsed. They are null in `batch`, and matter only in rows that the job keeps."""
     news: News | None = None
-    """A chunk that has some is passed on even if it has no rows."""
+    """A chunk that has news is passed on even if it has no rows."""
 
     def slice(self, start: int, stop: int) -> "Chunk":
         to_the_end = stop >= self.batch.num_rows
@@ -174,6 +175,7 @@ class Chunk:
         )
 
     def take(self, rows: Int64s) -> "Chunk":
+        """Return the rows at these positions, with only their `file`, `broken` and `bad_cells`."""
         places = np.flatnonzero(np.isin(rows, list(self.broken))).tolist() if self.broken else []
         indices = int64_array(rows)
         return Chunk(
@@ -185,7 +187,7 @@ class Chunk:
 
     @staticmethod
     def joined(parts: Sequence["Chunk"]) -> "Chunk":
-        """Their rows end to end, of no file."""
+        """Concatenate chunks, keeping only their `broken` and `bad_cells`."""
         broken, start = {}, 0
         texts: dict[tuple[str, str], list[Array]] = {}
         for number, part in enumerate(parts):
@@ -199,6 +201,7 @@ class Chunk:
         return Chunk(join_batches([part.batch for part in parts]), None, broken, bad_cells=bad_cells)
 
     def cut(self, most: int | None) -> list["Chunk"]:
+        """Split the chunk into chunks of at most `most` rows."""
         rows = self.batch.num_rows
         return [self] if most is None or rows <= most else [self.slice(at, at + most) for at in range(0, rows, most)]
 
@@ -224,28 +227,29 @@ class Piece(ABC):
     size: int = 0
     """This piece's share of `Source.size`."""
     held: int = 0
-    """The bytes of the log that it carries with it."""
+    """The bytes of input data that the piece holds in memory."""
     excluded: bool = False
-    """None of its rows passes `Needs.sieve`, so to count them is enough."""
+    """Whether `Needs.sieve` rules out all its rows, so that they need only be counted."""
 
     @property
     def likely_rows(self) -> int:
         return self.held // BYTES_PER_ROW + 1 if self.rows is None else self.rows
 
     def stand_for(self, other: "Piece") -> None:
+        """Copy the file, the sizes and `excluded` from a piece that this one wraps or replaces."""
         self.file, self.rows, self.size, self.held = other.file, other.rows, other.size, other.held
         self.excluded = other.excluded
 
     def without(self, columns: frozenset[str], *, sifted: bool = False) -> "Piece":
-        """The same rows, for a reader that has no use for these columns nor, if `sifted`, for an excluded piece."""
+        """Return a piece that need not decode these columns. With `sifted`, an excluded piece may decode none."""
         return self
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """The rows in order, in batches of about `rows_that_fit`, on the calling thread alone."""
+        """Yield the rows in order, in chunks sized by `rows_that_fit`, using only the calling thread."""
 
     def drop_head(self, rows: int) -> int:
-        """Leave out as many of the first `rows` as can be passed over unread, and give their number."""
+        """Drop as many of the first `rows` as can be skipped without decoding, and return their number."""
         return 0
 
 
@@ -264,7 +268,7 @@ class Altered(Piece):
 
 
 class Begun(Piece):
-    """A piece whose chunks are at hand or under way, such as one whose first has been read to plan from."""
+    """A piece that wraps existing chunks or a running iterator of them, and so may be readable only once."""
 
     def __init__(self, chunks: Iterable[Chunk], like: Piece | None = None) -> None:
         if like is not None:
@@ -280,13 +284,13 @@ def piece_of_news(schema: pa.Schema, news: News) -> Piece:
 
 
 class Waiting:
-    """Measures how long a source stays caught up. Nothing else in a run reads the wall clock into its results."""
+    """Measures how long a source stays idle. This is the only way in which the wall clock affects results."""
 
     def __init__(self) -> None:
         self._since: int | None = None
 
     def goes_on(self) -> int:
-        """The nanoseconds since the last call, unless it was interrupted."""
+        """Return the nanoseconds since the last call, or 0 for the first call and the first after `interrupt`."""
         before, self._since = self._since, monotonic_ns()
         return 0 if before is None else self._since - before
 
@@ -304,57 +308,56 @@ class Source(ABC):
     """
     rereadable: bool = False
     files: Sequence[FileMark] = ()
-    """In reading order. Empty for sources that are not files."""
+    """The files in reading order, or none if the source is not files."""
     size: int | None = None
-    """The whole, in any unit, for showing progress."""
+    """The total size, in any unit, for showing progress."""
     guesses_types: bool = False
-    """Some of it is text, whose columns are numbers or not by the look of their values."""
+    """Whether some of the input is text, whose column types are inferred from the values."""
     declared_text: frozenset[str] = frozenset()
     """Columns that the user has said are text, whatever they look like."""
     waits: bool = False
-    """Listing its pieces may take any time, so that is left to the caller's thread, which Ctrl-C can reach."""
+    """Whether `pieces` can block indefinitely. It then runs on the caller's thread, which Ctrl-C can reach."""
     partitions: Array | None = None
     """The values of PARTITION that are known from the start."""
 
     @property
     def lag(self) -> Mapping[int, int]:
-        """By partition, the messages that the latest reading has yet to give."""
+        """For each partition, the number of messages that the latest reading has not yet delivered."""
         return {}
 
     def widen(self, schema: pa.Schema) -> None:
-        """Read the rows that are yet to come in at least these types, which hold those of `self.schema`."""
+        """Read all later rows in at least these types, which must hold those of `self.schema`."""
         self.schema = schema
 
     @abstractmethod
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        """The pieces in order, lazily; with `files`, only the pieces of those paths."""
+        """Yield the pieces lazily and in order. With `files`, yield only the pieces of those paths."""
 
 
 class Cursor(ABC):
-    """Where a checkpoint stands in its source. It is saved as JSON, from which `resume` goes back there."""
+    """A checkpoint's position in a source. It is saved as JSON, from which `resume` restores it."""
 
     source: Source
-    """The log from the last checkpoint on, once its first `rows_to_skip` are left out."""
+    """The source whose rows, after the first `rows_to_skip`, are those that follow the checkpoint."""
     has_more: bool = False
-    """Whether the source has rows that no earlier call knew of or took."""
-
+    """Whether the source has rows that no earlier call has consumed."""
     has_decided: bool = False
     """Whether it has made a choice that a retry must repeat, such as where the log ends."""
 
     def rows_to_skip(self, rows_taken: int) -> int:
-        """Given the rows of all earlier calls. Ask before `advance`."""
+        """Return how many rows of `source` are among the `rows_taken` by earlier calls. Call it before `advance`."""
         return rows_taken
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:  # noqa: B027
-        """The next rows were taken."""
+        """Record that the next `rows` rows of `file` were consumed."""
 
     def take(self, chunk: Chunk) -> None:
-        """The same, for a reader that has the rows at hand."""
+        """Record that a chunk was consumed."""
         if chunk.file is not None:
             self.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)
 
     def reach_end(self) -> None:  # noqa: B027
-        """All the rows were taken."""
+        """Record that all rows were consumed."""
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]: ...

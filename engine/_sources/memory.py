@@ -1,4 +1,4 @@
-"""Sources that are objects in this process: tables, streams of batches and lazy queries."""
+"""Reads objects in this process: tables, streams of batches and lazy queries."""
 
 import itertools
 import sys
@@ -38,13 +38,13 @@ class BatchPiece(Piece):
 
 
 def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Rows that are in memory already gain nothing from a decoder's cache, so twice as many share a batch's cost."""
+    """Slice a large batch. The slices are twice the usual size, because no decoder has to keep them in cache."""
     most = 2 * rows_that_fit(row_bytes(batch), BATCH_ROWS)
     return (batch.slice(start, most) for start in range(0, batch.num_rows, most))
 
 
 def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """The same rows, with large batches sliced and runs of small ones joined."""
+    """Yield the same rows, with large batches sliced and consecutive small ones concatenated."""
     small: list[pa.RecordBatch] = []
     rows = nbytes = 0
     for batch in batches:
@@ -68,7 +68,7 @@ def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library that the user has not."""
+    """Test for an instance of a library's class, without importing the library."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -89,7 +89,7 @@ def _converting(data: object) -> Iterator[None]:
 
 
 def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
-    """One batch or table of any library. Frames convert only the columns in `needs`."""
+    """Convert any library's batch or table to Arrow. Data frames convert only the columns in `needs`."""
     if isinstance(data, pa.Table):
         return data
     is_rows = isinstance(data, list | tuple) and all(isinstance(each, Mapping) for each in data[:1])
@@ -116,7 +116,7 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
 
 
 def _is_empty_frame(data: Any, needs: Needs) -> bool:
-    """One that has no rows, and so need not have the job's columns."""
+    """Whether `data` is a data frame that has no rows and lacks a required column, which is then no error."""
     if not any(is_instance(data, library, "DataFrame") for library in ("pandas", "polars")) or len(data):
         return False
     return not {name.partition(".")[0] for name in needs.given(data.columns.__contains__).required} <= set(data.columns)
@@ -141,7 +141,7 @@ class TableSource(Source):
 
 
 class NoRows(Source):
-    """A table that has not even columns."""
+    """A source with neither rows nor columns."""
 
     schema, rereadable = None, True
 
@@ -150,7 +150,7 @@ class NoRows(Source):
 
 
 class BatchSource(Source):
-    """Batches that come once. They are never held back to be joined, as the next may be long in coming."""
+    """A stream of batches that can be read once. Small batches are not combined, as the next may come much later."""
 
     def __init__(self, schema: pa.Schema | None, batches: Iterator[pa.RecordBatch], needs: Needs) -> None:
         self._batches: Iterator[pa.RecordBatch] | None = batches
@@ -178,7 +178,7 @@ class BatchSource(Source):
 
 
 def open_stream(source: Any, needs: Needs) -> Source:
-    """Any object with `__arrow_c_stream__`."""
+    """Open a DuckDB relation, or any other object that has `__arrow_c_stream__`."""
     if is_relation(source):
         relation = RelationReader(source, needs)
         return BatchSource(relation.schema, iter(relation), needs)
@@ -198,7 +198,7 @@ def open_dataset(dataset: Any, needs: Needs) -> Source:
     names = [dataset.schema.field(index).name for index in needed_positions(dataset.schema, needs)]
     options = {"columns": names, "use_threads": needs.threads > 1, "batch_readahead": 2, "fragment_readahead": 1}
     rows = BATCH_ROWS
-    if is_instance(dataset, "pyarrow.dataset", "FileSystemDataset"):  # Others may be readable only once.
+    if is_instance(dataset, "pyarrow.dataset", "FileSystemDataset"):  # Other datasets may be readable only once.
         with _converting(dataset):
             first = dataset.head(_SAMPLE_ROWS, batch_size=_SAMPLE_ROWS, **options).to_batches()
         rows = rows_that_fit(max(map(row_bytes, first), default=0), rows)
@@ -220,7 +220,7 @@ def open_lazy_frame(frame: Any, needs: Needs) -> Source:
 
 
 def open_iterable(items: Iterable[object], needs: Needs) -> Source:
-    """Batches or tables of any library. The first that has rows sets the types."""
+    """Open an iterable of batches or tables of any library. The first item that has rows sets the types."""
     rest, first = iter(items), None
     tables = (as_table(item, replace(needs, is_growing=True)) for item in rest)
     for table in tables:

@@ -1,4 +1,4 @@
-"""Lists of dicts and dicts of columns, as tables."""
+"""Converts lists of dicts and dicts of columns to Arrow tables."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +30,7 @@ def _is_row(item: object) -> bool:
 
 
 def with_rows_gathered(items: Iterable[object]) -> Iterator[object]:
-    """Items that are single rows come in lists. Others stay."""
+    """Gather single rows into lists of up to BATCH_ROWS, and pass other items through."""
     rest = iter(items)
     for item in rest:
         yield [item, *itertools.islice(rest, BATCH_ROWS - 1)] if _is_row(item) and item else item
@@ -123,6 +123,7 @@ def _column(values: Any) -> Any:
 
 
 def _mixes_times(values: Iterable[Any], kinds: set[type]) -> bool:
+    """Whether the values mix dates with datetimes, or naive datetimes with aware ones."""
     if date in kinds:
         return len(kinds) > 1
     return len({value.tzinfo is None for value in values if value is not None and value == value}) > 1

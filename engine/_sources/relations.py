@@ -21,7 +21,7 @@ from engine._sources.schemas import likely_columns
 
 _lock = threading.Lock()
 _streaming: "weakref.WeakSet[RelationReader]" = weakref.WeakSet()
-"""The readers that hold a connection."""
+"""The readers whose result is still open on a connection."""
 
 
 def is_relation(source: object) -> bool:
@@ -38,7 +38,7 @@ class RelationReader:
         self._failure: BaseException | None = None
         with _lock:
             try:
-                self._reader = _started(relation, needs, in_use)
+                self._reader = _start_query(relation, needs, in_use)
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 raise InputError(f"The DuckDB relation cannot be read: {error}") from error
             self.schema = self._reader.schema
@@ -86,7 +86,7 @@ class RelationReader:
                 self._reader.close()
 
 
-def _started(relation: Any, needs: Needs, in_use: type[Exception] | None) -> pa.RecordBatchReader:
+def _start_query(relation: Any, needs: Needs, in_use: type[Exception] | None) -> pa.RecordBatchReader:
     names = likely_columns(relation.columns, needs)
     query = relation.project(", ".join('"' + name.replace('"', '""') + '"' for name in names))
     # A relation does not tell its connection, so the readers give theirs up in turn until the query can start.

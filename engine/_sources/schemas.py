@@ -1,4 +1,4 @@
-"""Chooses the columns to read, and brings files whose columns differ to one schema."""
+"""Chooses the columns to read, and converts files whose columns differ to one schema."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -28,22 +28,22 @@ from engine._sources.contract import Needs
 
 
 def needed_positions(schema: pa.Schema, needs: Needs) -> list[int]:
-    """The top-level columns to read. Raises InputError if one is missing."""
+    """Return the positions of the top-level columns to read. Raise InputError if a required one is missing."""
     needs = needs.given(partial(search_fields, schema))
-    for name in (name for name in needs.required if search_fields(schema, name) is None):
-        raise needs.missing(name, column_names(schema))
+    if absent := [name for name in needs.required if search_fields(schema, name) is None]:
+        raise needs.missing(absent[0], column_names(schema))
     return sorted({path[0] for path in needed_paths(schema, needs)})
 
 
 def needed_paths(schema: pa.Schema, needs: Needs) -> list[ColumnPath]:
-    """The columns and nested fields to read from one of several files, which may lack some."""
+    """Return the paths of the needed columns and nested fields that this schema has, ignoring absent ones."""
     needs = needs.given(partial(search_fields, schema))
     named = {path for name in needs.columns if (path := search_fields(schema, name)) is not None}
     return [(index,) for index in range(len(schema))] if needs.everything else sorted(named)
 
 
 def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """One schema that holds the columns of all the named files without loss."""
+    """Return a schema that holds every column of the given (file name, schema) pairs without loss."""
     types: dict[str, pa.DataType] = {}
     origins: dict[str, str] = {}
     for file, schema in schemas:
@@ -104,8 +104,6 @@ def widen(first: pa.DataType, second: pa.DataType, *, to_text: bool = False) -> 
         return None if any(type is None for type in fields.values()) else pa.struct(fields.items())
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
-    if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
-        return None
     if any(map(pa.types.is_decimal, (first, second))):
         return _widen_decimals(as_decimal(first), as_decimal(second))
     try:
@@ -124,7 +122,7 @@ def _widen_decimals(first: pa.DataType, second: pa.DataType) -> pa.DataType | No
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, Scalar], file: str) -> pa.RecordBatch:
-    """`batch` with the columns and types of `schema`; dictionaries stay. Absent columns are constant or null."""
+    """Cast a batch to `schema`, keeping dictionaries. Absent columns get their value in `constants`, or null."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays = []
     for field in schema:
@@ -143,6 +141,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, Sc
 
 
 def cast_column(array: Array, type: pa.DataType) -> Array:
+    """Cast an array without loss, or raise an Arrow error. Struct fields match by name, and dictionaries may stay."""
     if value_type(array.type) == type:
         return array
     if isinstance(array, pa.DictionaryArray) and is_text(array.type.value_type) and is_text(type):
@@ -179,18 +178,21 @@ def awaited_columns(needs: Needs, has: Callable[[str], object], names: Iterable[
 
 
 def likely_columns(names: list[Any], needs: Needs, others: Sequence[Any] = ()) -> list[Any]:
-    """Of a frame that has not been converted: the columns that could hold what is needed."""
+    """Return the `names` of an unconverted frame that may hold needed columns, or raise if a required one is absent.
 
-    def holders(name: str) -> set[str]:
+    `others` are names that the frame also provides, such as those of a pandas index.
+    """
+
+    def prefixes(name: str) -> set[str]:
         return {name, *(name[:at] for at, letter in enumerate(name) if letter == ".")}
 
     known = dict.fromkeys(str(column) for column in [*names, *others] if column is not None)
-    # What a struct holds does not show yet, so a name that reaches into one may still give way to its fallback.
-    likely = needs.given(lambda name: not holders(name).isdisjoint(known))
-    for name in (name for name in likely.required if holders(name).isdisjoint(known)):
-        raise likely.missing(name, known)
+    # The fields of structs are not known yet, so a path into a struct may still need its fallback's columns.
+    likely = needs.given(lambda name: not prefixes(name).isdisjoint(known))
+    if absent := [name for name in likely.required if prefixes(name).isdisjoint(known)]:
+        raise likely.missing(absent[0], known)
     needs = needs.given(known.__contains__)
     if needs.everything or not needs.columns:
         return names
-    wanted = set[str]().union(*map(holders, needs.columns))
+    wanted = set[str]().union(*map(prefixes, needs.columns))
     return [column for column in dict.fromkeys(names) if str(column) in wanted]

@@ -1,4 +1,7 @@
-"""Goes on from the middle of a log. Places are counted in rows, which no release or reader counts otherwise."""
+"""Skips the consumed rows of an input, and cuts the rest for checkpoints.
+
+Positions count rows, so they do not depend on how a release or a reader forms its batches.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,7 +15,7 @@ Element = TypeVar("Element")
 
 
 def skipping(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
-    """The pieces without their first `rows`, which are not read where the format can count them."""
+    """Yield the pieces without their first `rows` rows. Pieces with a known row count are skipped unread."""
     for piece in pieces:
         if rows and piece.rows is not None and piece.rows <= rows:
             rows -= piece.rows
@@ -31,7 +34,10 @@ def skipping(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
 
 
 def _with_next(items: Iterable[Element]) -> Iterator[tuple[Element, Element | None]]:
-    """Each item with the one after it. A failure to read that one waits its turn, and the item stands in for it."""
+    """Pair each item with the next one, or the last item with None.
+
+    If reading the next item fails, the current one is first yielded paired with itself.
+    """
     rest = iter(items)
     item = next(rest, None)
     while item is not None:
@@ -45,7 +51,7 @@ def _with_next(items: Iterable[Element]) -> Iterator[tuple[Element, Element | No
 
 
 def for_checkpoints(pieces: Iterable[Piece], most: int | None) -> Iterator[Piece]:
-    """The same rows in chunks of at most `most`, after any of which a checkpoint can fall, and with `ends_file`."""
+    """Cut chunks to at most `most` rows, so that a checkpoint can follow each, and mark the last of each file."""
     for is_of_files, run in itertools.groupby(pieces, lambda piece: piece.file is not None):
         for piece, following in _with_next(run) if is_of_files else ((piece, piece) for piece in run):
             yield Altered(piece, partial(_cut, most, following is None or following.file != piece.file))

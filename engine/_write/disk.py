@@ -1,4 +1,4 @@
-"""Changes to the file system that survive a loss of power."""
+"""File operations that are atomic, locked, or durable across a loss of power."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from engine._errors import StateError
 
 
 def sync(path: Path) -> None:
-    """Make a file's contents durable, or the names in a folder."""
+    """Flush a file's contents, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,6 +23,7 @@ def sync(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
+    """Create a folder and its missing parents durably."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -35,9 +36,9 @@ def names_in(folder: Path) -> list[str]:
 
 @contextmanager
 def locked(folder: Path, name: str) -> Iterator[None]:
-    """The system lets go of the lock when the process dies, however it dies.
+    """Create a folder and hold the lock file `name` in it, or raise StateError if another run holds that lock.
 
-    The folders that this makes are removed again if nothing was put in them.
+    The system releases the lock when the process dies. New folders are removed again if they stay empty.
     """
     made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
     make_folder(folder)
@@ -61,7 +62,7 @@ def locked(folder: Path, name: str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole. A device or a pipe is written as it is."""
+    """Open a temporary file that replaces `path` once it is complete. A device or a pipe is written directly."""
     if path.exists() and not path.is_file():
         with path.open("wb") as file:
             yield file

@@ -7,11 +7,9 @@ upgrade and an overwrite too. After it, every step can be repeated, and the next
 off. With no checkpoint there is no manifest, and one commit at the end.
 """
 
-import json
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -23,18 +21,15 @@ from engine._snapshot.checks import check_same_job
 from engine._snapshot.pages import Pages
 from engine._write.disk import locked, make_folder, sync
 from engine._write.history import CallHistory, GoingOn, rewound
-from engine._write.manifest import Manifest, Status
+from engine._write.manifest import Manifest, Status, stats_to_json, without_this_call
 from engine._write.output import OutputFolder
 from engine._write.removed_input import ForgottenFiles
 from engine._write.store import CheckpointFolder, SaveState
 from engine._write.tables import Staged
 
-_MOST_LISTED = 16
-"""A run that follows lists only so many of its latest files."""
-
 
 class Folder:
-    """Entering takes the locks and checks the last commit. Nothing in the folders changes before `begin`."""
+    """Commits output and state together. Entering locks and checks both folders, and only `begin` changes them."""
 
     def __init__(
         self,
@@ -46,27 +41,27 @@ class Folder:
         overwrite: bool,
         follows: bool,
     ) -> None:
-        """`job` is the description of a job or a join."""
+        """`job` describes the job or the join, and `follows` is set if it follows an input."""
         self._job, self._going_on, self._follows = job, going_on, follows
-        self._output = OutputFolder(out, overwrite=overwrite, is_checkpointed=checkpoint is not None)
+        self._output = OutputFolder(out, overwrite=overwrite, is_checkpointed=checkpoint is not None, follows=follows)
         self._store = None if checkpoint is None else CheckpointFolder(checkpoint)
         self._forgotten = None if self._store is None else ForgottenFiles(self._store)
         self.staging, self.history = self._output.staging, CallHistory(going_on, follows=follows)
         self.committed: Manifest | None = None
-        """The manifest on disk."""
+        """The manifest that is on disk."""
         self.last: Manifest | None = None
-        """The commit from which the call goes on. It differs from `committed` until a rewind has taken effect."""
+        """The commit from which this call resumes. It differs from `committed` until a rewind has taken effect."""
         self.before: dict[str, Any] = {}
-        """See `Manifest.before`."""
+        """The stats at the end of the last call that completed, from which this call's own counts are derived."""
         self.has_changed = False
         """Whether the job differs from that of `last`."""
         self._locks = ExitStack()
-        # While it is set, staged files may have been committed, and must outlive this process.
+        # While this flag is set, staged files may have been committed, and must outlive this process.
         self._publishing = True
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Explains a failure of the file system."""
+        """Turn an OSError into a StateError that names the folders and the cure."""
         try:
             yield
         except OSError as error:
@@ -87,17 +82,17 @@ class Folder:
         return self.last is not self.committed
 
     def check(self) -> None:
-        """Find the commit to go on from, and refuse folders that do not go with it."""
+        """Find the commit to resume from, and raise if the job or the output folder does not match it."""
         with self.writing():
             if self._store is not None:
                 self.last = self.committed = self._store.read_manifest() if self._store.exists else None
                 if self._going_on.rewind_to is not None:
                     self.last = rewound(self._store, self.committed, self._going_on.rewind_to)
                 if self.last is not None:
-                    self._take_up(self._store, self.last)
-            self._output.check_vacant(self.committed)
+                    self._check_resumable(self._store, self.last)
+            self._output.check_no_other_output(self.committed)
 
-    def _take_up(self, store: CheckpointFolder, last: Manifest) -> None:
+    def _check_resumable(self, store: CheckpointFolder, last: Manifest) -> None:
         self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._going_on.upgrade))
         if (missing := self._output.first_missing(last)) is not None:
             raise StateError(
@@ -105,7 +100,7 @@ class Folder:
                 f"Name the output folder that goes with it, or {AFRESH}."
             )
         is_complete = last.has_ended if self.is_rewinding else self._output.is_complete(last)
-        self.before = _without_this_call(last.stats) if is_complete else last.before
+        self.before = without_this_call(last.stats) if is_complete else last.before
 
     def __enter__(self) -> Self:
         with self.writing(), ExitStack() as locks:
@@ -123,21 +118,22 @@ class Folder:
             if self.committed is not None:
                 self._publish(self.committed)
             self._publishing = False
-            self._tidy()
+            self._remove_leftovers()
 
     def __exit__(self, *failure: object) -> None:
         # Whatever cannot be removed now, the next call removes.
         with self._locks, suppress(OSError):
             if not self._publishing:
-                self._tidy()
+                self._remove_leftovers()
                 self.staging.rmdir()
 
-    def _tidy(self) -> None:
+    def _remove_leftovers(self) -> None:
         if self._store is not None:
             self._store.prune(self.committed)
         self._output.clear_staging()
 
     def read_snapshot(self) -> tuple[bytes, Pages]:
+        """Return the snapshot and the pages of state of the commit to resume from."""
         assert self._store is not None and self.last is not None
         return self._store.read_state(self.last)
 
@@ -150,22 +146,23 @@ class Folder:
         save_state: SaveState | None = None,
         input: dict[str, Any] | None = None,
     ) -> None:
-        """Publish closed files that `staged_path(self.staging)` named, in tables that have the `declared` columns.
+        """Commit and publish the staged files. `declared` holds the schemas that the job now gives its tables.
 
-        A checkpoint needs the state and the `input` that go with exactly the output so far. After a failure, the
-        folder must be left.
+        With a checkpoint, `save_state` and the cursors in `input` must match exactly the output so far. If this method
+        fails, the caller must leave the `with` block.
         """
         last, committed = self.last, self.committed
         with self.writing():
             manifest = replace(
-                self._with_output(staged, declared),
+                self._output.prepare(last, staged, declared),
                 # After a rewind, the numbers that follow the last one's still name files of later state.
                 number=1 if committed is None else committed.number + 1,
                 status=status,
                 job=self._job,
                 input=input or {},
-                stats=_as_json(stats),
+                stats=stats_to_json(stats),
                 before=self.before,
+                is_rewound=self.is_rewinding,
                 follows=self._follows,
                 time=datetime.now(UTC).isoformat(timespec="seconds"),
             )
@@ -176,40 +173,18 @@ class Folder:
                 manifest = self._store.save_state(manifest, last, save_state)
                 if committed is not None and str(committed.call) in manifest.kept:
                     self._store.keep_call(committed)
-            self._take_effect(manifest)
+            self._install(manifest)
 
     def commit_without_rows(self, declared: Mapping[str, pa.Schema]) -> None:
-        """For a call with nothing to read: let its rewind take effect, and unify the files of an earlier version."""
+        """Finish a call that has no input: apply its rewind, and give older output files one schema per table."""
         if self.last is not None and not self.last.is_uniform:
             with self.writing():
-                manifest = self._with_output({}, declared)
+                manifest = replace(self._output.prepare(self.last, {}, declared), is_rewound=self.is_rewinding)
                 if self.is_rewinding or manifest.staged:
-                    self._take_effect(manifest)
+                    self._install(manifest)
 
-    def _with_output(self, staged: Staged, declared: Mapping[str, pa.Schema]) -> Manifest:
-        """Return the last manifest with the files that are to be added or replaced, once those are durable."""
-        last = self.last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {})
-        staged, files = self._output.unified(self.last, staged, declared)
-        output = {name: files[name].stat().st_size if name in files else size for name, size in last.output.items()}
-        suffix, counts, unlisted = "" if self._store is None else f"-{last.run}", last.counts, dict(last.unlisted)
-        for table, paths in staged.items():
-            for number, path in enumerate(paths, counts[table]):
-                name = f"{table}/part-{number:06}{suffix}.parquet"
-                output[name], files[name] = path.stat().st_size, path
-        if self._follows:
-            # A new file stays listed until it has been published, however many there are.
-            for name in list(last.output)[: max(len(output) - _MOST_LISTED, 0)]:
-                table = name.partition("/")[0]
-                unlisted[table] = unlisted.get(table, 0) + 1
-                del output[name]
-        for path in (*files.values(), self.staging):
-            sync(path)
-        waiting = {name: path.name for name, path in files.items()}
-        return replace(
-            last, output=output, staged=waiting, unlisted=unlisted, is_uniform=True, is_rewound=self.is_rewinding
-        )
-
-    def _take_effect(self, manifest: Manifest) -> None:
+    def _install(self, manifest: Manifest) -> None:
+        """Replace the manifest on disk, then publish its files and prune the state that it no longer needs."""
         if self._store is not None:
             draft = self._store.draft(manifest)
             self._publishing = True
@@ -224,20 +199,3 @@ class Folder:
         if self._store is not None:
             sync(self._store.path)
         self._output.publish(manifest)
-
-
-def _as_json(stats: Any) -> dict[str, Any]:
-    fields = asdict(stats, dict_factory=lambda pairs: {k: v for k, v in pairs if (k, v) != ("this_call", None)})
-    return json.loads(json.dumps(fields, default=_text), parse_constant=str)  # type: ignore[no-any-return]
-
-
-def _text(value: object) -> str:
-    return value.isoformat() if isinstance(value, datetime) else str(value)
-
-
-def _without_this_call(stats: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _without_this_call(each) if isinstance(each, dict) else each
-        for name, each in stats.items()
-        if name != "this_call"
-    }

@@ -1,4 +1,4 @@
-"""Which earlier calls a checkpoint folder keeps, and going back to one.
+"""Chooses the earlier calls of `write` that a checkpoint folder keeps, and rewinds to one of them.
 
 A run that follows its log never completes a call. Its last checkpoint therefore counts as the end of a call whenever
 the run is started again, once an hour, and whenever the watermark jumps after it.
@@ -13,14 +13,14 @@ from engine._write.store import CheckpointFolder
 
 _FOLLOWED_CALL_SECONDS, _FOLLOWED_CALLS_KEPT = 3600.0, 3
 _JUMP_NANOS = 86_400 * 10**9
-"""No smaller rise of the watermark can be the leap that a run warns of."""
+"""A rise of the watermark between two commits counts as a jump above this size. Every leap is at least a jump."""
 _ROWS_TO_JUDGE = 10
-"""A call that has taken fewer rows cannot tell whether the watermark is far ahead of them."""
+"""A call that has consumed fewer rows cannot tell whether the watermark is far ahead of them."""
 
 
 @dataclass(frozen=True)
 class GoingOn:
-    """How a call takes up its checkpoint."""
+    """The options of `write` for resuming: `upgrade`, `keep_checkpoints` and `rewind_to`."""
 
     upgrade: bool = False
     keep: int | None = None
@@ -30,18 +30,18 @@ class GoingOn:
 class CallHistory:
     """Numbers the calls of a run, and chooses those that each commit keeps."""
 
-    def __init__(self, wishes: GoingOn, *, follows: bool) -> None:
-        self._wishes, self._follows = wishes, follows
+    def __init__(self, options: GoingOn, *, follows: bool) -> None:
+        self._options, self._follows = options, follows
         self._call_began: float | None = None
-        """None until this process has committed."""
+        """When the current call made its first commit, or None until this process has committed."""
         self._rows = 0
-        # Each input's watermark in nanoseconds, at the last commit and now.
+        # These hold each input's watermark in nanoseconds, at the last commit and now.
         self._committed: dict[int, int | None] = {}
         self._watermarks: dict[int, int | None] = {}
         self._before_leap: int | None = None
 
     def see(self, input: int, rows: int, watermark: int | None) -> None:
-        """Note rows that were taken. The first watermark that is given for an input is that of the last commit."""
+        """Record consumed rows and the input's watermark. The first watermark given is that of the last commit."""
         self._rows += rows
         self._watermarks[input] = watermark
         self._committed.setdefault(input, watermark)
@@ -51,7 +51,7 @@ class CallHistory:
         return before is not None and now is not None and now - before > _JUMP_NANOS
 
     def note_leap(self, input: int, last: Manifest | None) -> int:
-        """An input's watermark is far ahead of its log. Keep the call before the leap, and return it, or else 0."""
+        """Keep the last call before an input's watermark leapt far ahead of its rows. Return its number, or 0."""
         if last is None:
             call = 0
         elif last.before_leap is not None:
@@ -73,7 +73,7 @@ class CallHistory:
         has_jumped, began = any(map(self._has_jumped, self._watermarks)), self._call_began
         self._committed = dict(self._watermarks)
         if last is None:
-            self._call_began, keeps = monotonic(), self._wishes.keep or (_FOLLOWED_CALLS_KEPT if self._follows else 1)
+            self._call_began, keeps = monotonic(), self._options.keep or (_FOLLOWED_CALLS_KEPT if self._follows else 1)
             return replace(manifest, calls=int(manifest.has_ended), keeps=keeps, before_leap=self._before_leap)
         is_new_leap = self._before_leap == last.call != last.before_leap
         calls, known, before_jump = last.calls, dict(last.kept), last.before_jump
@@ -83,18 +83,18 @@ class CallHistory:
                 calls, known[str(last.call)] = last.call, last.files
                 before_jump = last.call if has_jumped else before_jump
         has_call_ended = manifest.has_ended or (began is not None and calls > last.calls)
-        calls, keeps = calls + manifest.has_ended, self._wishes.keep or last.keeps
+        calls, keeps = calls + manifest.has_ended, self._options.keep or last.keeps
         before_leap = self._before_leap
         if before_leap is None and not (has_call_ended and self._rows >= _ROWS_TO_JUDGE):
             before_leap = last.before_leap
         before_jump = before_jump if self._follows else None
-        pinned = before_leap, before_jump, self._wishes.rewind_to
+        pinned = before_leap, before_jump, self._options.rewind_to
         kept = {call: files for call, files in known.items() if int(call) > calls - keeps or int(call) in pinned}
         return replace(manifest, calls=calls, keeps=keeps, kept=kept, before_leap=before_leap, before_jump=before_jump)
 
 
 def rewound(store: CheckpointFolder, last: Manifest | None, call: int) -> Manifest:
-    """Return the manifest of the end of a call, with its files of output as they are now."""
+    """Return the manifest with which a kept call ended, updated to the present state of its output files."""
     if last is None or call not in last.calls_kept:
         kept = ", ".join(map(str, last.calls_kept)) if last else ""
         raise StateError(

@@ -1,15 +1,18 @@
-"""The file whose replacement commits a checkpoint. docs/formats.md describes it."""
+"""The manifest, whose atomic replacement commits a checkpoint. docs/formats.md describes its format."""
 
 import json
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from engine._errors import StateError
+from engine._migrations.checkpoints import upgraded_manifest
 from engine._snapshot.checks import typed
 from engine._snapshot.pages import PageTable, files_of
 from engine._spec.joins import SIDES
@@ -17,7 +20,7 @@ from engine._write.tables import TABLES
 
 VERSION = 3
 Status: TypeAlias = Literal["running", "waiting", "finished"]
-"""A call is under way, or was cut short; it ended with `finish=False`; or it ended the log."""
+"""A call is "running" until it ends. Then it is "waiting" if it had `finish=False`, and "finished" otherwise."""
 
 PART = re.compile(r"part-[0-9]{6,}(-[0-9a-f]{8})?\.parquet")
 STAGED = re.compile(r"[0-9a-f]{32}\.staged")
@@ -27,7 +30,7 @@ STATE = re.compile(r"(state|call)-[0-9]{6,}-[0-9a-f]{8}\.(snapshot|pages|json)")
 @dataclass(frozen=True)
 class Manifest:
     run: str
-    """Tells this run's files from those of any other."""
+    """A random id that tells this run's files from those of any other run."""
     number: int
     status: Status
     job: dict[str, str]
@@ -37,37 +40,37 @@ class Manifest:
     """Every committed file's path within the output folder, with its size."""
     staged: dict[str, str]
     """The files that this commit added or rewrote, with the names under which they wait to be published."""
-    # Version 1 lacks the rest.
+    # Version 2 added the following fields.
     before: dict[str, Any] = field(default_factory=dict)
     """The `stats` at the end of the last call that had completed when this one began."""
     unlisted: dict[str, int] = field(default_factory=dict)
-    """By table, how many of its first files `output` has dropped."""
+    """For each table, the number of its earliest files that `output` no longer lists."""
     pages: PageTable = field(default_factory=dict)
     calls: int = 0
-    """How many have completed."""
+    """The number of calls of `write` that have completed."""
     keeps: int = 1
-    """For how many of the latest of them the state is kept."""
+    """The number of latest calls whose state is kept for a rewind."""
     kept: dict[str, list[str]] = field(default_factory=dict)
-    """By the number of an earlier call, the files of its state."""
+    """Maps the number of each kept earlier call to the files of its state."""
     before_leap: int | None = None
     """The last call before the watermark leapt. It is kept for as long as the watermark is far ahead of the log."""
     is_rewound: bool = False
-    """Output that this run wrote later may still have to be removed."""
-    # Version 2 lacks the rest.
+    """Whether this commit follows a rewind, so that output of the discarded calls may still have to be removed."""
+    # Version 3 added the following fields.
     is_uniform: bool = False
     """Whether the files of each table are known to have one schema."""
     follows: bool = False
-    """Whether the call that made this commit followed its log."""
+    """Whether the call that made this commit followed its input."""
     time: str | None = None
-    """When the commit was made."""
+    """When the commit was made, in ISO 8601."""
     before_jump: int | None = None
-    """While following, the call after which the watermark last rose by over a day at once. It is kept."""
+    """In a run that follows, the kept call after which the watermark last rose by over a day at once."""
     forgotten: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By kept call and by input, the `count` and the first `files` that were read after it and then forgotten."""
+    """For each kept call and input, the `count` and first `files` that were read later and have since been removed."""
 
     @property
     def files(self) -> list[str]:
-        """Those in the checkpoint folder that hold its state."""
+        """The names of the files in the checkpoint folder that hold this commit's state."""
         return [self.snapshot, *sorted(files_of(self.pages))]
 
     @property
@@ -76,60 +79,55 @@ class Manifest:
 
     @property
     def call(self) -> int | None:
-        """The call that ends with this commit. Any commit of a run that follows may be the last of its call."""
+        """The number of the call that may end with this commit. In a run that follows, any commit may end a call."""
         return self.calls if self.has_ended else self.calls + 1 if self.follows else None
 
     @property
     def places(self) -> dict[str, Any]:
-        """The saved cursors, by the side of a join. That of a job has the name ""."""
+        """The saved cursor of each input, keyed by the side of a join. The key of a job's only input is ""."""
         return {side: self.input.get(side, {}) for side in SIDES} if "match" in self.job else {"": self.input}
 
     @property
     def counts(self) -> Counter[str]:
-        """By table, how many files the run has written."""
+        """The number of files that the run has written to each table."""
         return Counter(name.partition("/")[0] for name in self.output) + Counter(self.unlisted)
 
     def rows_of(self, side: str) -> int:
-        """Return the count of rows that were taken from one of the `places`."""
+        """Return the number of rows consumed from an input, which is named as in `places`."""
         return int((self.stats[side] if side else self.stats)["rows"])
 
     def name_for(self, call: int | str) -> str:
-        """Return the name of the copy of the manifest with which that call ended."""
+        """Return the file name under which the last manifest of a kept call is saved."""
         return f"call-{int(call):06}-{self.run}.json"
 
     @property
     def calls_kept(self) -> list[int]:
         return sorted({*map(int, self.kept), self.call or 0} - {0})
 
-    def _place_of(self, name: str) -> tuple[str, int] | None:
-        """Return the table and the number of a file that this run has named."""
+    def _table_and_number(self, name: str) -> tuple[str, int] | None:
+        """Return the table and the number of an output file, or None if its name is not of this run."""
         part = re.fullmatch(rf"(\w+)/part-([0-9]+)-{self.run}\.parquet", name)
         return None if part is None else (part[1], int(part[2]))
 
     def may_be_removed(self, name: str) -> bool:
-        """Whether this is one of the files that `output` has dropped."""
-        place = self._place_of(name)
+        """Whether this output file is of this run but no longer listed, so that a consumer may delete it."""
+        place = self._table_and_number(name)
         return place is not None and place[1] < self.unlisted.get(place[0], 0)
 
     def owns(self, name: str) -> bool:
         return name in self.output or self.may_be_removed(name)
 
     def discards(self, name: str) -> bool:
-        """Whether this file is later output that a rewind removes."""
-        return self.is_rewound and self._place_of(name) is not None and not self.owns(name)
+        """Whether this output file was written by a call that a rewind has discarded."""
+        return self.is_rewound and self._table_and_number(name) is not None and not self.owns(name)
 
     @property
     def snapshot(self) -> str:
         return f"state-{self.number:06}-{self.run}.snapshot"
 
     def to_bytes(self) -> bytes:
-        body = vars(self)
-        return (
-            json.dumps(
-                {"version": VERSION, "crc32": _checksum(body), "checkpoint": body}, indent=None if self.pages else 1
-            ).encode()
-            + b"\n"
-        )
+        saved = {"version": VERSION, "crc32": _checksum(vars(self)), "checkpoint": vars(self)}
+        return json.dumps(saved, indent=None if self.pages else 1).encode() + b"\n"
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -142,11 +140,7 @@ class Manifest:
                 )
             if saved["version"] < 1 or saved["crc32"] != _checksum(saved["checkpoint"]):
                 raise ValueError("its checksum does not match")
-            manifest = cls(**saved["checkpoint"])
-            if saved["version"] == 1:
-                manifest = replace(manifest, calls=int(manifest.has_ended))
-            if saved["version"] < 3 and not manifest.has_ended:
-                manifest = replace(manifest, follows=any(map(_was_followed, manifest.places.values())))
+            manifest = cls(**upgraded_manifest(saved["checkpoint"], saved["version"]))
             manifest._check()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(
@@ -156,7 +150,7 @@ class Manifest:
         return manifest
 
     def _check(self) -> None:
-        """Its names become paths that are renamed and removed."""
+        """Raise unless the fields are well formed. The names in a manifest become paths to rename and delete."""
         for name in ("job", "input", "stats", "output", "staged", "before", "unlisted", "pages", "kept", "forgotten"):
             typed(getattr(self, name), dict, name)
         counts = *self.unlisted.values(), self.calls, self.keeps, self.before_leap or 0, self.before_jump or 0
@@ -171,8 +165,17 @@ class Manifest:
             raise ValueError("a name in it is not valid")
 
 
-def _was_followed(place: dict[str, Any]) -> bool:
-    return bool(place.get("follows")) or any(each["end"] is None for each in place.get("partitions", ()))
+def stats_to_json(stats: Any) -> dict[str, Any]:
+    """Convert a job's or a join's stats to the JSON values that a manifest stores."""
+    fields = asdict(stats, dict_factory=lambda pairs: {k: v for k, v in pairs if (k, v) != ("this_call", None)})
+    text = json.dumps(fields, default=lambda value: value.isoformat() if isinstance(value, datetime) else str(value))
+    return json.loads(text, parse_constant=str)  # type: ignore[no-any-return]
+
+
+def without_this_call(stats: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored stats without their `this_call` entries, at any depth."""
+    totals = ((name, each) for name, each in stats.items() if name != "this_call")
+    return {name: without_this_call(each) if isinstance(each, dict) else each for name, each in totals}
 
 
 def _checksum(body: object) -> int:

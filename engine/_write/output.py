@@ -1,8 +1,11 @@
-"""The output folder: what may lie in it, and how the files of a commit get there."""
+"""The output folder: checks what it holds, and moves the staged files of a commit into it."""
 
 import json
 import os
+import secrets
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,23 +18,25 @@ from engine._write.tables import TABLES, Staged, staged_path
 from engine._write.unifying import TableUnifier
 
 STATS, STAGING = "stats.json", ".staging"
+_MOST_LISTED = 16
+"""The manifest of a run that follows its input lists only this many of the latest output files."""
 
 
 class OutputFolder:
-    def __init__(self, path: Path, *, overwrite: bool, is_checkpointed: bool) -> None:
+    def __init__(self, path: Path, *, overwrite: bool, is_checkpointed: bool, follows: bool) -> None:
         self.path, self.staging = path, path / STAGING
-        self._may_overwrite, self._is_checkpointed = overwrite, is_checkpointed
-        self._unifiers: dict[str, TableUnifier] = {}
-        self._published: Manifest | None = None
-        """The commit whose files the unifiers see."""
+        self._may_overwrite, self._is_checkpointed, self._follows = overwrite, is_checkpointed, follows
+        self._unifiers = {table: TableUnifier(self.staging) for table in TABLES}
 
-    def _shown(self) -> list[str]:
-        """List what the tables' folders hold. Readers skip names that start with _ or a dot."""
+    def _visible_files(self) -> list[str]:
+        """List the files in the tables' folders, except names that start with _ or a dot, which readers skip."""
         return [f"{table}/{name}" for table in TABLES for name in names_in(self.path / table) if name[0] not in "._"]
 
-    def check_vacant(self, last: Manifest | None) -> None:
-        """Refuse a folder that holds anything but the files of this commit, unless they may be overwritten."""
-        others = [name for name in self._shown() if last is None or not (last.owns(name) or last.discards(name))]
+    def check_no_other_output(self, last: Manifest | None) -> None:
+        """Raise JobError if the folder holds output that is not this commit's and may not be overwritten."""
+        others = [
+            name for name in self._visible_files() if last is None or not (last.owns(name) or last.discards(name))
+        ]
         if last is None and os.path.lexists(self.path / STATS):
             others.append(STATS)
         if others and not self._may_overwrite and (last is None or any(map(_is_parquet, others))):
@@ -58,41 +63,50 @@ class OutputFolder:
         return None
 
     def is_complete(self, manifest: Manifest) -> bool:
-        """Whether `publish` has come to its last step for this commit."""
+        """Whether this commit ended a call, and its `stats.json` has been published."""
         stats = self.path / STATS
-        return manifest.has_ended and stats.exists() and stats.read_bytes() == _account(manifest)
+        return manifest.has_ended and stats.exists() and stats.read_bytes() == _stats_json(manifest)
 
-    def unified(
-        self, last: Manifest | None, staged: Staged, declared: Mapping[str, pa.Schema]
-    ) -> tuple[Staged, dict[str, Path]]:
-        """Give each table one schema. Return its new files, and by name the staged copies that replace earlier ones."""
-        self._published, is_uniform = last, last is None or last.is_uniform
-        added, replacements = {}, {}
-        for table in TABLES:
-            if table not in self._unifiers:
-                self._unifiers[table] = TableUnifier(self.staging, partial(self._files, table), is_uniform=is_uniform)
-            copies = self._unifiers[table].unify(paths := staged.get(table, []), declared.get(table))
-            added[table] = [copies.get(path, path) for path in paths]
-            for path, copy in copies.items():
-                if path.parent == self.staging:
+    def prepare(self, last: Manifest | None, staged: Staged, declared: Mapping[str, pa.Schema]) -> Manifest:
+        """Give each table one schema, sync the staged files, and return `last` with those files listed in it."""
+        last = last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {}, is_uniform=True)
+        suffix, counts = f"-{last.run}" if self._is_checkpointed else "", last.counts
+        added, rewritten = {}, {}
+        for table, unifier in self._unifiers.items():
+            paths, published = staged.get(table, []), partial(self._published_files, last, table)
+            copies = unifier.unify(paths, declared.get(table), published, is_uniform=last.is_uniform)
+            for number, path in enumerate(paths, counts[table]):
+                if path in copies:
                     path.unlink()
-                else:
-                    replacements[f"{table}/{path.name}"] = copy
-        return added, replacements
+                added[f"{table}/part-{number:06}{suffix}.parquet"] = copies.pop(path, path)
+            rewritten |= {f"{table}/{path.name}": copy for path, copy in copies.items()}
+        files, unlisted = rewritten | added, Counter(last.unlisted)
+        sizes = {name: path.stat().st_size for name, path in files.items() if name in added or name in last.output}
+        output = last.output | sizes
+        if self._follows:
+            # Only files of earlier commits are dropped, because a new file must stay listed until it is published.
+            for name in list(last.output)[: max(len(output) - _MOST_LISTED, 0)]:
+                unlisted[name.partition("/")[0]] += 1
+                del output[name]
+        for path in (*files.values(), self.staging):
+            sync(path)
+        waiting = {name: path.name for name, path in files.items()}
+        return replace(last, output=output, staged=waiting, unlisted=dict(unlisted), is_uniform=True)
 
-    def _files(self, table: str) -> list[Path]:
-        if (last := self._published) is None:
-            return []
+    def _published_files(self, last: Manifest, table: str) -> list[Path]:
         names = [name for name in names_in(self.path / table) if last.owns(f"{table}/{name}")]
         return [self.path / table / name for name in sorted(names, key=len)]  # Numbers may pass six digits.
 
     def publish(self, manifest: Manifest) -> None:
-        """Every step can be repeated. `stats.json` goes first and comes last, so it marks a folder that is whole."""
+        """Move a commit's staged files into place, and delete those that it supersedes. This is idempotent.
+
+        `stats.json` is removed first and written last, so that its presence marks a complete folder.
+        """
         if not (manifest.output or manifest.has_ended or manifest.is_rewound):
             return  # Output that is to be overwritten stays until this run has some to show.
         waiting = {name: self.staging / staged for name, staged in manifest.staged.items()}
         waiting = {name: path for name, path in waiting.items() if path.exists()}
-        outdated, stats, account = self._outdated(manifest), self.path / STATS, _account(manifest)
+        outdated, stats = self._outdated(manifest), self.path / STATS
         if stats.exists() and (waiting or outdated or not self.is_complete(manifest)):
             stats.unlink()
             sync(self.path)
@@ -103,14 +117,14 @@ class OutputFolder:
             make_folder(self.path / table)
         for name, path in waiting.items():
             if manifest.may_be_removed(name) and not (self.path / name).exists():
-                path.unlink()  # Its reader has taken the file away, and must not get those rows again.
+                path.unlink()  # A consumer has removed the original, and must not get its rows again.
             else:
                 os.replace(path, self.path / name)
         for table in tables:
             sync(self.path / table)
         if manifest.has_ended and not stats.exists():
             draft = staged_path(self.staging)
-            draft.write_bytes(account)
+            draft.write_bytes(_stats_json(manifest))
             sync(draft)
             os.replace(draft, stats)
             sync(self.path)
@@ -119,10 +133,12 @@ class OutputFolder:
         """List the files that this commit overwrites, or that a rewind discards."""
         overwrites, self._may_overwrite = self._may_overwrite, False
         if not overwrites:
-            return list(filter(manifest.discards, self._shown())) if manifest.is_rewound else []
+            return list(filter(manifest.discards, self._visible_files())) if manifest.is_rewound else []
         # Without a checkpoint, earlier output has the same names as ours.
         return [
-            name for name in self._shown() if _is_part(name) and not (self._is_checkpointed and manifest.owns(name))
+            name
+            for name in self._visible_files()
+            if _is_part(name) and not (self._is_checkpointed and manifest.owns(name))
         ]
 
     def clear_staging(self) -> None:
@@ -130,7 +146,7 @@ class OutputFolder:
             (self.staging / name).unlink()
 
 
-def _account(manifest: Manifest) -> bytes:
+def _stats_json(manifest: Manifest) -> bytes:
     return json.dumps(manifest.stats, indent=2).encode() + b"\n"
 
 

@@ -20,7 +20,7 @@ from engine._arrow.arrays import nulls_of
 from engine._arrow.layouts import laid_out
 from engine._arrow.types import Array, as_decimal, is_list, is_number, with_inner_fields
 from engine._errors import AFRESH, StateError
-from engine._write.tables import parquet_writer
+from engine._write.tables import ParquetWriter
 
 _ORIGIN = b"floodmark.origin"
 _BATCH_BYTES, _MOST_BATCH_ROWS, _READ_BUFFER_BYTES = 8 << 20, 1 << 17, 1 << 20
@@ -30,19 +30,18 @@ _NOT_CONVERTIBLE = pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeErr
 @dataclass(frozen=True, eq=False)
 class PartFile:
     path: Path | None
-    """None stands for a schema with no file and no rows."""
+    """The path is None for a placeholder that contributes only a schema."""
     rows: int
     stored: pa.Schema
     original: pa.Schema
     """The schema with which the job wrote these rows."""
     moved: Mapping[str, str]
-    """For each original column whose values the stored column of its name cannot hold, the column that holds them."""
+    """Maps each original column whose values do not fit the stored type to the extra column that holds them."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read the file's footer."""
         with _reading(path), pq.ParquetFile(path) as file:
-            stored, rows = _shared(file.schema_arrow.remove_metadata()), file.metadata.num_rows
+            stored, rows = _interned(file.schema_arrow.remove_metadata()), file.metadata.num_rows
             origin = (file.metadata.metadata or {}).get(_ORIGIN)
             return cls(path, rows, stored, *((stored, {}) if origin is None else _decoded_origin(origin)))
 
@@ -67,12 +66,12 @@ class PartFile:
         return True
 
     def rewrite(self, target: Path, schema: pa.Schema, moved: Mapping[str, str]) -> None:
-        """Write the same rows with `schema`, a batch at a time. `moved` is as the field of that name."""
+        """Copy the rows to `target` with `schema`, putting the columns in `moved` into their extra columns."""
         sources = {name: name for name in self.original.names} | {aside: name for name, aside in moved.items()}
         if schema != self.original:
             origin = {"schema": base64.b64encode(self.original.serialize()).decode(), "moved": dict(moved)}
             schema = schema.with_metadata({_ORIGIN: json.dumps(origin)})
-        with parquet_writer(target, schema) as writer:
+        with ParquetWriter(target, schema) as writer:
             for count, columns in self._batches(self.original.names):
                 arrays = []
                 for field in schema:
@@ -88,7 +87,7 @@ class PartFile:
         return (columns[name] for _, columns in self._batches([name]))
 
     def _batches(self, names: list[str]) -> Iterator[tuple[int, dict[str, Array]]]:
-        """Yield the count of rows and these original columns, in their original types."""
+        """Yield each batch's row count and its named columns, converted back to their original types."""
         if self.path is None or not self.rows:
             return
         stored = {name: self.moved.get(name, name) for name in names}
@@ -115,7 +114,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @lru_cache(maxsize=16)
-def _shared(schema: pa.Schema) -> pa.Schema:
+def _interned(schema: pa.Schema) -> pa.Schema:
     """Return one object for equal schemas, because a table may have very many files."""
     return schema
 
@@ -148,7 +147,7 @@ def _converted(array: Any, type: Any) -> Array:
 
 
 def _rounded(array: Array, type: pa.DataType) -> Array:
-    """Return the nearest floats to numbers. Any other values have no counterpart in `type`, and become null."""
+    """Convert numbers to the nearest floats. If that is not the conversion asked for, return nulls."""
     if is_number(array.type) and pa.types.is_floating(type):
         return array.cast(type, safe=False)
     return nulls_of(len(array), type)

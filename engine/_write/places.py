@@ -1,4 +1,4 @@
-"""Where output and checkpoints may go."""
+"""Checks that the output, the checkpoint and the input do not overlap on disk."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from engine._write.tables import TABLES
 
 
 def check_apart(out: Path, checkpoint: Path | None, files: Files | None, locations: Sequence[Location]) -> None:
-    """What a run writes must never be read back as its input, and its input never be replaced."""
+    """Raise JobError if the run could read its own output or checkpoint as input, or overwrite its input."""
     tables = [real(out / table) for table in TABLES]
     if checkpoint is not None and any(map(real(checkpoint).is_relative_to, tables)):
         raise JobError(f"The checkpoint {checkpoint} lies among the output's Parquet files. Name another folder.")

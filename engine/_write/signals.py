@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until a checkpoint has been committed."""
+"""Defers Ctrl-C and SIGTERM until a checkpoint has been committed."""
 
 import signal
 import threading
@@ -6,12 +6,12 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-_PATIENCE = 0.3
-"""The seconds for which Ctrl-C waits on a firing, in the midst of which no checkpoint can be taken."""
+_CTRL_C_WAIT_SECONDS = 0.3
+"""Ctrl-C waits this long for windows to finish firing, because no checkpoint can be taken meanwhile."""
 
 
 class HeldSignals:
-    """A second signal is not held. Only the main thread gets signals, so on another this does nothing."""
+    """Defers the first signal until `deliver`, and lets a second one through. It acts only on the main thread."""
 
     def __init__(self, *, active: bool) -> None:
         self._active, self._held_since = active, 0.0
@@ -23,22 +23,23 @@ class HeldSignals:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._let_through()
+        self._release()
 
     def _hold(self) -> None:
         if self._active and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler that Python did not install, and so could not put back.
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    self._handlers[number] = signal.signal(number, self._note)
+                    self._handlers[number] = signal.signal(number, self._on_signal)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         repeated, self.pending = self.pending is not None, number
         self._held_since = time.monotonic()
         if repeated:
-            self._let_through()
+            self._release()
 
-    def _let_through(self) -> None:
+    def _release(self) -> None:
+        """Restore the original handlers, and raise the pending signal."""
         handlers, self._handlers = self._handlers, {}
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -47,15 +48,15 @@ class HeldSignals:
             signal.raise_signal(pending)
 
     def stop_holding_ctrl_c(self) -> None:
-        """SIGTERM waits on: whoever sent it has a deadline of their own."""
-        if self.pending == signal.SIGINT and time.monotonic() - self._held_since > _PATIENCE:
+        """Deliver a Ctrl-C that has waited too long. SIGTERM stays deferred, as its sender has its own deadline."""
+        if self.pending == signal.SIGINT and time.monotonic() - self._held_since > _CTRL_C_WAIT_SECONDS:
             self.deliver("The same call goes on from the last checkpoint.")
 
     def deliver(self, note: str = "Progress is saved in the checkpoint: the same call goes on from there.") -> None:
-        """Let a held signal do what it would have done. If its handler returns, the run goes on."""
+        """Pass a deferred signal to its original handler, and add `note` to a resulting KeyboardInterrupt."""
         if self.pending is not None:
             try:
-                self._let_through()
+                self._release()
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note(note)
                 raise

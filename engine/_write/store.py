@@ -50,14 +50,14 @@ class CheckpointFolder:
         return replace(manifest, pages=pages.table)
 
     def keep_call(self, manifest: Manifest) -> None:
-        """Copy the manifest with which a call ended."""
+        """Save a copy of the manifest with which a call ended, so that a rewind can return to it."""
         assert manifest.call is not None
         path = self.path / manifest.name_for(manifest.call)
         path.write_bytes(manifest.to_bytes())
         sync(path)
 
     def draft(self, manifest: Manifest) -> Path:
-        """Write a manifest under a name that nothing reads, for `commit`."""
+        """Write a manifest durably under a temporary name, and return that path for `commit`."""
         draft = staged_path(self.path)
         draft.write_bytes(manifest.to_bytes())
         sync(draft)

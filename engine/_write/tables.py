@@ -1,9 +1,9 @@
-"""Streams results to Parquet files that wait, under hidden names, for a commit."""
+"""Writes results to Parquet files that are staged under temporary names until a commit publishes them."""
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -18,59 +18,53 @@ from engine._arrow.rows import plain
 from engine._errors import InputError
 
 TABLES = ("windows", "late", "rejected", "joined", "left_late", "left_rejected", "right_late", "right_rejected")
-"""All that any job or join writes."""
+"""The names of all the tables that a job or a join can write."""
 Staged: TypeAlias = dict[str, list[Path]]
-"""Closed Parquet files, by table and in order."""
+"""Maps each table to its closed, staged files, in order."""
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_PARTS = 1 << 18, 32 << 20, 256
 _FILE_GROUPS = 256
-"""A writer keeps each row group's description in memory until its file is closed."""
+"""A file gets at most this many row groups, because their metadata stays in memory until it is closed."""
 _DICTIONARY_BYTES = 64 << 10
-"""A column with more distinct values than fit is written plainly, several times faster."""
+"""A column whose dictionary outgrows this size is written without one, which is several times faster."""
 
 
 def staged_path(folder: Path) -> Path:
-    """A name that no other thread, process or machine picks, and that no search for Parquet files finds."""
+    """Return a unique path in `folder` that no search for Parquet files matches."""
     return folder / f"{uuid.uuid4().hex}.staged"
 
 
 def _decoded(table: pa.Table) -> pa.Table:
-    """Parquet takes neither runs, views nor dictionaries that hold a null, and has a dictionary of its own."""
+    """Decode run-end, view and dictionary columns, which Parquet cannot always take, and drop schema metadata."""
     for position, column in enumerate(table.columns):
         if (type := plain_type(column.type)) != column.type:
             chunks = pa.chunked_array([plain(chunk) for chunk in column.chunks] or [nulls_of(0, type)])
             table = table.set_column(position, table.schema.names[position], chunks)
-    # A log that is another run's output must not hand on that run's notes about its files.
+    # If the input is another run's output, its metadata describes that run's files and must not be copied.
     return table.replace_schema_metadata() if table.schema.metadata else table
 
 
 def stored_schema(schema: pa.Schema) -> pa.Schema:
-    """Return the schema that is read back from a file of such rows."""
+    """Return the schema that rows have after a round trip through Parquet."""
     buffer = pa.BufferOutputStream()
     pq.ParquetWriter(buffer, pa.schema([field.with_type(plain_type(field.type)) for field in schema])).close()
     return pq.ParquetFile(pa.BufferReader(buffer.getvalue())).schema_arrow
 
 
-def _opened(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    return pq.ParquetWriter(path, schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
+class ParquetWriter(pq.ParquetWriter):
+    """A Parquet writer with the output's settings."""
 
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        super().__init__(path, schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
 
-def _close(file: pq.ParquetWriter) -> None:
-    try:
-        file.close()
-    finally:
-        file.is_open = False  # Or its destructor would try again, and print the failure.
-
-
-@contextmanager
-def parquet_writer(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
-    file = _opened(path, schema)
-    try:
-        yield file
-    finally:
-        _close(file)
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self.is_open = False  # Otherwise the destructor would try again, and print the failure.
 
 
 def check_writable(tables: Mapping[str, pa.Table]) -> None:
+    """Raise InputError if a table has a column that Parquet cannot hold."""
     for field in dict.fromkeys(field for table in tables.values() for field in table.schema):
         try:
             stored_schema(pa.schema([field]))
@@ -109,7 +103,7 @@ class _TableWriter:
             self.close_file()
         if self._file is None:
             self._paths.append(staged_path(self._staging))
-            self._file = _opened(self._paths[-1], table.schema)
+            self._file = ParquetWriter(self._paths[-1], table.schema)
             self._groups, self._schema = 0, table.schema
         self._file.write_table(table, 2 * _GROUP_ROWS)
         self._groups += 1
@@ -117,18 +111,17 @@ class _TableWriter:
     def close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            _close(file)
+            file.close()
 
     def take(self) -> list[Path]:
-        if self._waiting:
-            self._flush()
+        self._flush()
         self.close_file()
         paths, self._paths = self._paths, []
         return paths
 
 
 class ResultWriter:
-    """Raises OSError. It needs nothing but the staging folder, so any process that sees that folder can use one."""
+    """Stages result tables, from any process that sees the staging folder. Its methods may raise OSError."""
 
     def __init__(self, staging: Path) -> None:
         self._tables = defaultdict[str, _TableWriter](lambda: _TableWriter(staging))
@@ -142,7 +135,7 @@ class ResultWriter:
             self._tables[name].add(table)
 
     def take(self) -> Staged:
-        """Close the files, and give those made since the last call."""
+        """Close the open files, and return the files that were staged since the last call."""
         return {name: writer.take() for name, writer in self._tables.items()}
 
     def abandon(self) -> None:
@@ -152,6 +145,8 @@ class ResultWriter:
 
 
 def write_empty(staging: Path, table: pa.Table) -> Path:
-    writer = _TableWriter(staging)
-    writer.add(table)
-    return writer.take()[0]
+    """Stage a file with this table's columns, so that readers of a table without rows find its schema."""
+    table = _decoded(table)
+    with ParquetWriter(path := staged_path(staging), table.schema) as file:
+        file.write_table(table)
+    return path

@@ -22,17 +22,17 @@ from engine._write.tables import staged_path, stored_schema
 
 @dataclass
 class _Columns:
-    """The schema of a table, with what is needed to bring a file to it."""
+    """The schema chosen for an output table, with the conversions that bring each file to it."""
 
     schema: pa.Schema
     originals: set[pa.Schema]
-    """The schemas for which it was chosen."""
+    """The files' original schemas, from which `schema` was derived."""
     widened: dict[str, set[pa.DataType]] = field(default_factory=dict)
-    """For each column that has had several types, those which its type widens."""
+    """For each column whose type differs between files, the types that its chosen type can hold."""
     extras: dict[tuple[str, pa.DataType], str] = field(default_factory=dict)
-    """The names of the extra columns, by the name and the type of the values that they hold."""
+    """Maps a column's name and original type to the extra column that holds such values."""
 
-    def misfits(self, part: PartFile) -> list[tuple[str, pa.DataType]]:
+    def overflows(self, part: PartFile) -> list[tuple[str, pa.DataType]]:
         """Return the file's original columns that need an extra column."""
 
         def fits(name: str, own: pa.DataType) -> bool:
@@ -44,7 +44,7 @@ class _Columns:
         return [column for column in changed if part.rows and not fits(*column)]
 
     def has_room_for(self, name: str, type: pa.DataType) -> bool:
-        """Whether new values that do not fit their column leave the schema as it is."""
+        """Whether the schema already has an extra column for values of this type, and so need not change."""
         return type in self.widened[name] and (name, type) in self.extras
 
     def add_extra(self, name: str, type: pa.DataType) -> None:
@@ -57,53 +57,59 @@ class _Columns:
 
 
 class TableUnifier:
-    """Follows one table through the commits of a call. While schemas agree, it reads only the new files' footers."""
+    """Keeps one table's files to one schema during a call. While schemas agree, it reads only new files' footers."""
 
-    def __init__(self, staging: Path, published: Callable[[], list[Path]], *, is_uniform: bool) -> None:
-        """`published` lists the table's committed files in order. They are known to agree if `is_uniform`."""
-        self._staging, self._published, self._is_uniform = staging, published, is_uniform
+    def __init__(self, staging: Path) -> None:
+        self._staging = staging
         self._columns: _Columns | None = None
 
-    def unify(self, staged: Sequence[Path], declared: pa.Schema | None) -> dict[Path, Path]:
-        """Stage a copy of each published or staged file that lacks the table's schema, and return them by file.
+    def unify(
+        self, staged: list[Path], declared: pa.Schema | None, published: Callable[[], list[Path]], *, is_uniform: bool
+    ) -> dict[Path, Path]:
+        """Stage a converted copy of each file that lacks the table's schema, and return the copies by original path.
 
-        `declared` is the schema that the job now gives the table, even if it has written no such row.
+        `declared` is the schema that the job now gives the table, even if it has written no such row. `published`
+        lists the committed files in order, and `is_uniform` says that those have one schema.
         """
         new = [PartFile.read(path) for path in staged]
         if declared is not None:
             new.append(PartFile.without_rows(stored_schema(declared)))
-        if self._is_uniform and not new:
+        if is_uniform and not new:
             return {}
-        if self._is_uniform and self._columns is None:
-            schema = next(_existing(self._published()[::-1]), new[0]).stored
+        if is_uniform and self._columns is None:
+            schema = next(_read_existing(published()[::-1]), new[0]).stored
             self._columns = _Columns(schema, {schema})
         columns = self._columns
         if columns is not None and all(part.original in columns.originals for part in new):
-            misfits = {part: columns.misfits(part) for part in new}
-            if all(columns.has_room_for(*column) for each in misfits.values() for column in each):
-                return self._rewritten(columns, misfits)
-        parts = [*_existing(self._published()), *new]
-        return self._start_over(parts) if parts else {}
+            overflows = {part: columns.overflows(part) for part in new}
+            if all(columns.has_room_for(*column) for each in overflows.values() for column in each):
+                return self._stage_copies(columns, overflows)
+        return self._unify_all([*_read_existing(published()), *new])
 
-    def _start_over(self, parts: list[PartFile]) -> dict[Path, Path]:
+    def _unify_all(self, parts: list[PartFile]) -> dict[Path, Path]:
+        """Choose the schema anew from all the table's files, and return the converted copies."""
+        if not parts:
+            return {}
         try:
-            columns = _columns_for(parts)
-            misfits = {part: columns.misfits(part) for part in parts}
+            columns = _choose_columns(parts)
+            overflows = {part: columns.overflows(part) for part in parts}
         except FileNotFoundError:
             # The reader of a followed run's output may remove old files at any time.
             left = [part for part in parts if part.path is None or part.path.exists()]
             if len(left) == len(parts):
                 raise
-            return self._start_over(left) if left else {}
-        for each in misfits.values():
+            return self._unify_all(left)
+        for each in overflows.values():
             for column in each:
                 columns.add_extra(*column)
-        self._columns, self._is_uniform = columns, True
-        return self._rewritten(columns, misfits)
+        self._columns = columns
+        return self._stage_copies(columns, overflows)
 
-    def _rewritten(self, columns: _Columns, misfits: dict[PartFile, list[tuple[str, pa.DataType]]]) -> dict[Path, Path]:
+    def _stage_copies(
+        self, columns: _Columns, overflows: dict[PartFile, list[tuple[str, pa.DataType]]]
+    ) -> dict[Path, Path]:
         copies = {}
-        for part, own in misfits.items():
+        for part, own in overflows.items():
             moved = {name: columns.extras[name, type] for name, type in own}
             if part.path is None or (part.stored == columns.schema and part.moved == moved):
                 continue
@@ -117,13 +123,13 @@ class TableUnifier:
         return copies
 
 
-def _existing(paths: Sequence[Path]) -> Iterator[PartFile]:
+def _read_existing(paths: Sequence[Path]) -> Iterator[PartFile]:
     for path in paths:
         with suppress(FileNotFoundError):
             yield PartFile.read(path)
 
 
-def _columns_for(parts: Sequence[PartFile]) -> _Columns:
+def _choose_columns(parts: Sequence[PartFile]) -> _Columns:
     latest = parts[-1]
     by_schema = defaultdict[pa.Schema, list[PartFile]](list)
     for part in reversed(parts):
@@ -139,12 +145,12 @@ def _columns_for(parts: Sequence[PartFile]) -> _Columns:
         by_type = defaultdict[pa.DataType, list[PartFile]](list)
         for schema in having:
             by_type[schema.field(name).type] += by_schema[schema]
-        type, widened[name] = _type_for(name, by_type)
+        type, widened[name] = _choose_type(name, by_type)
         fields.append(pa.field(name, _nullable(type)))
     return _Columns(stored_schema(pa.schema(fields)), set(by_schema), widened)
 
 
-def _type_for(name: str, by_type: dict[pa.DataType, list[PartFile]]) -> tuple[pa.DataType, set[pa.DataType]]:
+def _choose_type(name: str, by_type: dict[pa.DataType, list[PartFile]]) -> tuple[pa.DataType, set[pa.DataType]]:
     """Return a column's type and the types that it widens, given its files by their type, the latest first.
 
     A type under which the column has only ever been null was a guess. Such a type counts only if it is the latest, and
@@ -171,7 +177,7 @@ def _type_for(name: str, by_type: dict[pa.DataType, list[PartFile]]) -> tuple[pa
 
 
 def _nullable(type: pa.DataType) -> pa.DataType:
-    """Parquet cannot hold a null in place of a list of a fixed size, or of a struct that has a required field."""
+    """Make a type nullable at every depth. Parquet cannot hold a null fixed-size list or a null required field."""
     if pa.types.is_fixed_size_list(type):
         type = pa.list_(type.field(0))
     if pa.types.is_map(type) or not (inner := inner_fields(type)):

@@ -1,1 +1,1 @@
-"""A log in files."""
+"""Reads input from files, and tracks a checkpoint's position in them."""

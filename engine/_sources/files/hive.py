@@ -1,4 +1,4 @@
-"""The types of the columns that `name=value` folders give."""
+"""Infers the types of Hive partition columns, whose values come from `name=value` folders."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _REAL = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 
 
 def hive_types(locations: Sequence[Location], needs: Needs) -> dict[str, pa.DataType]:
+    """Return the type of each needed partition column. A column that has been text so far stays text."""
     values: dict[str, set[str]] = {}
     for location in locations:
         for name, value in location.hive_values().items():

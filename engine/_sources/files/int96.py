@@ -1,4 +1,4 @@
-"""Parquet's old INT96 times, which can lie further out than any timestamp."""
+"""Rejects rows whose legacy INT96 time lies outside the range of a timestamp."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +19,7 @@ class Int96Check:
         self._wrapped = np.zeros(0, np.bool_)
 
     def apply(self, batch: pa.RecordBatch, file: str | None) -> Chunk:
+        """Return the next batch as a chunk, in which the rows with a wrapped time are null and `broken`."""
         while len(self._wrapped) < len(batch):
             self._wrapped = np.concatenate([self._wrapped, self._disagree(*next(self._pairs))])
         wrapped, self._wrapped = np.split(self._wrapped, [len(batch)])

@@ -1,4 +1,4 @@
-"""Arrow IPC files and streams."""
+"""Reads Arrow IPC files and streams."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ def _open(file: pa.NativeFile, columns: list[int] | None) -> tuple[pa.Schema, It
 
 
 class IpcFile:
-    """What a job needs of one Arrow IPC file."""
+    """An `OpenFile` in Arrow's IPC format."""
 
     advice = ""
 

@@ -1,4 +1,4 @@
-"""What footers and folder names say of the values in each row group."""
+"""Reads the column statistics of Parquet row groups, so that groups which a filter rules out can be skipped."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ _NEXT_FIELD_IS_A_LIST = b"\x19"
 
 
 class Span(NamedTuple):
-    """One column of one row group. The default says nothing."""
+    """The statistics of one column in one row group. The defaults mean that nothing is known."""
 
     low: Any = None
     high: Any = None
@@ -31,7 +31,7 @@ class Span(NamedTuple):
 def spans_of(
     footer: pq.FileMetaData, leaves: Mapping[_ColumnName, tuple[int, pa.DataType]]
 ) -> dict[_ColumnName, list[Span]]:
-    """Gives a span for each row group of each column, which `leaves` maps to its position in the file and its type."""
+    """Return each column's statistics in every row group. `leaves` maps a column to its leaf's index and its type."""
     groups, spans = list(map(footer.row_group, range(footer.num_row_groups))), {}
     has_defined_order = cache(partial(_has_defined_order, footer))
     for name, (leaf, type) in leaves.items():
@@ -63,7 +63,7 @@ def _has_defined_order(footer: pq.FileMetaData, of_decimals: bool) -> bool:
 
 
 def _span_of(chunk: pq.ColumnChunkMetaData, type: pa.DataType) -> Span:
-    """Times stay integers and text stays bytes, as Python's own types would round or refuse some."""
+    """Read a column chunk's statistics. Times stay integers and text stays bytes, so none is rounded or refused."""
     statistics: Any = chunk.statistics
     if statistics is None or chunk.physical_type == "INT96":
         return Span()
@@ -90,11 +90,12 @@ def has_bounds(type: pa.DataType) -> bool:
 
 
 def keeps_its_bounds(stored: pa.DataType, read_as: pa.DataType) -> bool:
+    """Whether bounds of the `stored` type still hold once the column is cast to `read_as`."""
     return stored == read_as or any(kind(stored) and kind(read_as) for kind in (is_text, pa.types.is_integer))
 
 
 def bounds_of(spans: Sequence[Span], type: pa.DataType) -> Ranges | None:
-    """None if some bound is no value of the type, such as text that a writer cut in the middle of a letter."""
+    """Convert spans to arrays of `type`. Return None if a bound is invalid, such as text cut within a character."""
     lows, highs, may_have_nulls, may_have_values = zip(*spans, strict=True)
     with contextlib.suppress(pa.ArrowException, OverflowError):
         low, high = _array(lows, type), _array(highs, type)

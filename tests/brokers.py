@@ -42,9 +42,9 @@ class _Mock:
 
 
 class Topic:
-    def __init__(self, partitions=3):
+    def __init__(self, partitions=3, name=None):
         self.mock = None if REAL else _Mock()
-        self.servers, self.name = REAL or self.mock.servers, f"floodmark-{uuid.uuid4().hex[:12]}"
+        self.servers, self.name = REAL or self.mock.servers, name or f"floodmark-{uuid.uuid4().hex[:12]}"
         self.url, self._partitions = f"kafka://{self.servers}/{self.name}", partitions
         self._create()
 

@@ -48,7 +48,7 @@ def resume(
     if isinstance(source, Kafka):
         from engine._sources.kafka.cursor import KafkaCursor  # Other jobs need not wait for these imports.
 
-        return KafkaCursor(source, needs, saved, status=status, fixed=fixed, growing=growing)
+        return KafkaCursor(source, needs, folder, saved, status=status, fixed=fixed, growing=growing)
     if isinstance(source, Files):
         if source.follow:
             return FollowedFiles(source, needs, folder, saved, status)

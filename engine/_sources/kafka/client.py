@@ -1,4 +1,4 @@
-"""One consumer of one topic: what it asks of the brokers, and what their errors mean."""
+"""Wraps a consumer of one topic, and translates its errors."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -18,11 +18,11 @@ TIMESTAMP, KEY, VALUE = "_timestamp", "_key", "value"
 _TYPES: list[pa.DataType] = [pa.int32(), pa.int64(), pa.int64(), pa.large_binary(), pa.large_binary()]
 MESSAGES = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY, VALUE), _TYPES, strict=True))
 PATIENCE = 10.0
-"""The seconds that the brokers have to answer at first."""
+"""The brokers have this many seconds to answer the first request."""
 _POLL_SECONDS, _CHECK_SECONDS = 0.1, 2.0
 _POLL_MESSAGES, _POLL_BYTES = 1 << 16, 16 << 20
 _CONSUMED_AT_ONCE = 600
-"""Fewer objects than set off Python's garbage collector."""
+"""This stays below the 700 new objects that start Python's garbage collector."""
 _ROUND_BYTES = 32 << 20
 _EARLIEST, _LATEST = -2, -1
 _DEFAULTS = {
@@ -41,27 +41,27 @@ _FIXED = {
     "isolation.level": "read_committed",
     "allow.auto.create.topics": False,
 }
-"""No row may be lost or read twice, whatever a shared file of settings says."""
+"""These override the user's settings, since other values could lose a row or read it twice."""
 _OUT_OF_RANGE = {"_AUTO_OFFSET_RESET", "OFFSET_OUT_OF_RANGE", "_LOG_TRUNCATION"}
 _MISSING = {"UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC", "_UNKNOWN_PARTITION", "UNKNOWN_TOPIC_ID"}
-_PASSING = {
+_TRANSIENT = {
     *("_TRANSPORT", "_ALL_BROKERS_DOWN", "_RESOLVE", "_TIMED_OUT", "_TIMED_OUT_QUEUE", "_WAIT_COORD", "_WAIT_CACHE"),
     *("LEADER_NOT_AVAILABLE", "NOT_LEADER_FOR_PARTITION", "REQUEST_TIMED_OUT", "BROKER_NOT_AVAILABLE"),
     *("REPLICA_NOT_AVAILABLE", "OFFSET_NOT_AVAILABLE", "FENCED_LEADER_EPOCH", "UNKNOWN_LEADER_EPOCH"),
     *("NETWORK_EXCEPTION", "KAFKA_STORAGE_ERROR", "_DESTROY_BROKER"),
 }
-_OF_THE_GROUP = {"GROUP_AUTHORIZATION_FAILED", "COORDINATOR_NOT_AVAILABLE", "NOT_COORDINATOR"}
+_GROUP_ERRORS = {"GROUP_AUTHORIZATION_FAILED", "COORDINATOR_NOT_AVAILABLE", "NOT_COORDINATOR"}
 """Partitions are assigned by hand and no offset is committed, so the group does not matter."""
 _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
-"""Its lines may quote settings."""
+"""librdkafka's log is discarded, since its lines may quote secret settings."""
 
 
 class Unreachable(Exception):
-    """The brokers may answer later."""
+    """The brokers do not answer now, but may answer later."""
 
 
 class Extent(NamedTuple):
-    """Of a partition: its first offset, and the one after its last committed message."""
+    """A partition's first offset, and the offset after its last committed message."""
 
     low: int
     high: int
@@ -69,11 +69,11 @@ class Extent(NamedTuple):
 
 class Polled(NamedTuple):
     messages: pa.RecordBatch
-    """Of MESSAGES."""
+    """The batch has the schema MESSAGES."""
     ends: Mapping[int, int]
-    """The partitions that had no more to give, each with the offset at which that was so."""
+    """The offset at which the consumer reported each partition's end, if it did."""
     is_full: bool
-    """It ended for its size, and not for the time."""
+    """Whether the poll stopped at its limit of size, so that more messages are probably ready."""
 
 
 def library() -> Any:
@@ -86,14 +86,16 @@ def library() -> Any:
 
 class Client:
     def __init__(self, kafka: Kafka, partitions: int = 1) -> None:
-        """The merge needs some of every partition at once, so the more they are, the less is fetched of each."""
+        """The merge needs messages from all `partitions` at once, so each gets a share of one round of fetches."""
         each = {"max.partition.fetch.bytes": min(max(_ROUND_BYTES // partitions, 16 << 10), 1 << 20)}
         self._kafka, self._library = kafka, library()
-        self._complaints = complaints = list[Any]()
-        self.is_in_doubt = False
-        """Something has gone wrong since the extents were last asked for."""
+        self._errors = errors = list[Any]()
+        self.needs_check = False
+        """Whether the consumer has reported an error since the last call of `extents`."""
+        self.cluster_id: str | None = None
+        """`extents` sets this."""
         own = {key: value for key, value in kafka.config.items() if not key.startswith((REGISTRY, "basic.auth."))}
-        hooks = {"bootstrap.servers": kafka.servers, "error_cb": complaints.append, "logger": _SILENT}
+        hooks = {"bootstrap.servers": kafka.servers, "error_cb": errors.append, "logger": _SILENT}
         try:
             self._consumer = self._library.Consumer(_DEFAULTS | each | own | _FIXED | hooks)
         except (self._library.KafkaException, TypeError, ValueError) as error:
@@ -108,7 +110,7 @@ class Client:
 
     def _failure(self, error: Any) -> Exception:
         topic = self._kafka.topic
-        if error.name() in _PASSING or error.retriable():
+        if error.name() in _TRANSIENT or error.retriable():
             return Unreachable(self._text(error))
         if error.name() in _MISSING:
             return InputError(f"The topic {topic!r} does not exist at {self._kafka.servers}. Check its name.")
@@ -118,21 +120,22 @@ class Client:
         return [self._library.TopicPartition(self._kafka.topic, *each) for each in offsets.items()]
 
     def offsets_at(self, partitions: Iterable[int], millis: int, seconds: float = PATIENCE) -> dict[int, int]:
-        """Of the first message of each at or after that time, or -1."""
+        """Return each partition's first offset whose timestamp is at or after `millis`, or -1 if it has none."""
         try:
             found = self._consumer.offsets_for_times(self._places(dict.fromkeys(partitions, millis)), seconds)
         except self._library.KafkaException as error:
             raise self._failure(error.args[0]) from None
-        for failed in (each for each in found if each.error is not None):
-            raise self._failure(failed.error)
+        if failures := [each.error for each in found if each.error is not None]:
+            raise self._failure(failures[0])
         return {each.partition: each.offset for each in found}
 
     def extents(self, seconds: float = _CHECK_SECONDS) -> dict[int, Extent]:
-        self.is_in_doubt, deadline = False, monotonic() + seconds
+        self.needs_check, deadline = False, monotonic() + seconds
         try:
-            topic = self._consumer.list_topics(self._kafka.topic, seconds).topics[self._kafka.topic]
+            metadata = self._consumer.list_topics(self._kafka.topic, seconds)
         except self._library.KafkaException as error:
             raise self._failure(error.args[0]) from None
+        self.cluster_id, topic = metadata.cluster_id, metadata.topics[self._kafka.topic]
         if topic.error is not None:
             raise self._failure(topic.error)
         partitions = sorted(topic.partitions)
@@ -143,16 +146,16 @@ class Client:
         return {partition: Extent(lows[partition], highs[partition]) for partition in partitions}
 
     def no_answer(self, cause: Unreachable) -> InputError:
-        """The first complaint tells a refused password or certificate from a closed port."""
+        """Build the error from the consumer's first one, which tells a refused login from a closed port."""
         self._consumer.poll(0)
-        detail = next((self._text(each) for each in self._complaints if each.name() != "_ALL_BROKERS_DOWN"), cause)
+        detail = next((self._text(each) for each in self._errors if each.name() != "_ALL_BROKERS_DOWN"), cause)
         return InputError(
             f"No broker answers at {self._kafka.servers}: {detail}. "
             "Check the address, and the settings of TLS and SASL in config (--kafka-config)."
         )
 
     def last_known_high(self, partition: int) -> int:
-        """As of the latest fetch. It is negative before the first."""
+        """Return the high watermark that the latest fetch reported, which is negative before the first fetch."""
         return int(self._consumer.get_watermark_offsets(*self._places({partition: 0}), cached=True)[1])
 
     def assign(self, offsets: Mapping[int, int]) -> None:
@@ -164,7 +167,7 @@ class Client:
             self._consumer.incremental_unassign(places)
 
     def poll(self, *, with_keys: bool) -> Polled:
-        """Few messages are objects at once, and many share what each partition costs from here on."""
+        """Consume a large batch in small parts, so that few messages are Python objects at any time."""
         parts, nbytes, ends, is_full = list[pa.RecordBatch](), 0, dict[int, int](), True
         most, deadline = min(_CONSUMED_AT_ONCE, _POLL_MESSAGES), monotonic() + _POLL_SECONDS
         while is_full and len(parts) * most < _POLL_MESSAGES and nbytes < _POLL_BYTES:
@@ -175,9 +178,9 @@ class Client:
         return Polled(join_batches(parts), ends, is_full)
 
     def _as_batch(self, given: list[Any], ends: dict[int, int], with_keys: bool) -> pa.RecordBatch:
-        """Takes the events out. The loops over the messages run in C."""
-        self.is_in_doubt |= any(each.name() not in _OF_THE_GROUP for each in self._complaints)
-        self._complaints.clear()
+        """Convert messages with loops that run in C. Errors are handled, and partitions' ends are put in `ends`."""
+        self.needs_check |= any(each.name() not in _GROUP_ERRORS for each in self._errors)
+        self._errors.clear()
         kind: Any = type(given[0]) if given else self._library.Message
         errors = list(map(kind.error, given))
         for position in np.flatnonzero(np.fromiter(map(bool, errors), np.bool_))[::-1] if any(errors) else ():
@@ -185,8 +188,8 @@ class Client:
             if name == "_PARTITION_EOF":
                 ends[event.partition()] = max(event.offset(), ends.get(event.partition(), 0))
             elif name in _OUT_OF_RANGE | _MISSING or isinstance(self._failure(event.error()), Unreachable):
-                self.is_in_doubt = True
-            elif name not in _OF_THE_GROUP:
+                self.needs_check = True
+            elif name not in _GROUP_ERRORS:
                 raise self._failure(event.error())
         count = len(given)
         columns = [

@@ -1,4 +1,4 @@
-"""From messages to rows, a batch at a time. Each message is one row, whether it can be read or not."""
+"""Decodes messages a batch at a time. Each message gives one row, which is a bad row if it cannot be read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,13 +29,13 @@ _HEAD_MESSAGES = 1024
 
 
 class Decoder(ABC):
-    """It is made from the first messages that have values. `needs.schema` is that of a run that goes on."""
+    """A decoder takes its schema from the first messages that have values, or from `needs.schema` on a restore."""
 
     schema: pa.Schema
 
     @abstractmethod
     def rows(self, values: Array) -> Chunk:
-        """`values` has no nulls."""
+        """Decode messages, none of which is null."""
 
     def widen(self, schema: pa.Schema) -> None:  # noqa: B027
         """Read later messages in these types, if the messages do not declare their own."""
@@ -50,7 +50,7 @@ def decoder_for(kafka: Kafka, needs: Needs, sample: Array, *, seen_all: bool) ->
 
 
 def _lines(values: Any) -> Block:
-    """A line end within a message becomes a tab, which JSON allows in the same places."""
+    """Join messages as lines. A line end within one becomes a tab, which JSON allows in the same places."""
     lines: Any = pc.binary_join_element_wise(values, pa.scalar(b"", values.type), pa.scalar(b"\n", values.type))
     ends = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1)
     text = np.frombuffer(lines.buffers()[2], np.uint8, ends[-1])
@@ -73,13 +73,13 @@ class _Json(Decoder):
         columns = {name: new_column(name, options, needs) for name in (*needs.columns, *layout.found)}
         if needs.schema is None:
             columns |= ParsedBlock.parse(self._name, layout, _lines(sample), columns).columns
-        # With no readable message to go by, each one will say what is wrong with it.
+        # If no message is readable, report each as a bad row instead of reporting a missing column.
         is_trusted = needs.schema is not None or not layout.names
         places = {name: tuple(name.split(".")) for name in needs.required if is_trusted} | layout.found
         settle_columns(columns, places, needs, seen_all=seen_all, has_csv=False, read_once=kafka.end is None)
-        for name in (name for name in needs.required if name not in columns):
+        if missing := [name for name in needs.required if name not in columns]:
             raise needs.missing(
-                name, layout.names, self._name.capitalize(), "If it comes later, list it in column_types."
+                missing[0], layout.names, self._name.capitalize(), "If it comes later, list it in column_types."
             )
         self._columns, self._places, self.schema = columns, places, schema_of(columns, places)
         self._options, self._needs = options, needs
@@ -97,7 +97,7 @@ class _Json(Decoder):
 
 
 class _ByFunction(Decoder):
-    """A batch on which the function fails is halved, until the messages that are at fault stand alone."""
+    """Decodes with a function. If the function fails on a batch, bisection finds the messages at fault."""
 
     def __init__(self, kafka: Kafka, needs: Needs, sample: Array, decode: Callable[[Any], Any]) -> None:
         self._kafka, self._decode, self._is_typed = kafka, decode, needs.schema is not None
@@ -116,7 +116,7 @@ class _ByFunction(Decoder):
         self.schema, self._is_typed = pa.schema(types), True
 
     def _as_table(self, decoded: object) -> pa.Table:
-        """A value that does not fit is a fault of its message."""
+        """Convert to the schema. A value that does not fit raises ValueError, which makes its message a bad row."""
         try:
             table = as_table(decoded)
             if not (self._is_typed and self.schema.names):
@@ -160,13 +160,13 @@ class _ByFunction(Decoder):
 
 
 def spread(is_there: NDArray[np.bool_]) -> Array:
-    """Indices that give the rows that are there their places, with nulls between."""
+    """Return indices for `take` that move consecutive rows to the true places of a mask, with nulls between."""
     indices: Array = pa.array(np.cumsum(is_there) - 1, mask=~is_there)
     return indices
 
 
 class _Avro:
-    """The registry's framing. The library decodes one message at a time."""
+    """Decodes Avro in the schema registry's framing, one message at a time."""
 
     def __init__(self, kafka: Kafka, needs: Needs) -> None:
         try:
@@ -187,7 +187,7 @@ class _Avro:
         self._readers: dict[bytes, Any] = {}
 
     def _reader(self, header: bytes) -> Any:
-        """A registry that fails is no fault of the message."""
+        """Return the deserializer for a schema's id. A failing registry stops the run, and makes no row bad."""
         if len(header) < 5 or header[0]:
             raise ValueError("it does not start with a zero byte and a schema's id")
         if header not in self._readers:
@@ -206,7 +206,7 @@ class _Avro:
     def __call__(self, values: Array) -> pa.Table:
         records = [self._reader(value[:5])(value, None) for value in values.to_pylist() if value is not None]
         names = dict.fromkeys(name for record in records for name in record)
-        # A field that the job does not read need not have one type. Its name serves messages.
+        # A field that the job does not read may mix types, so only its name is kept, for error messages.
         read = names.keys() & (names if self._roots is None else self._roots)
         return pa.table(
             {name: [each.get(name) for each in records] if name in read else pa.nulls(len(records)) for name in names}

@@ -18,7 +18,7 @@ from engine._spec.quantities import Instant, InstantLike, parse_instant, show
 FORMATS = ("json", "avro")
 REGISTRY = "schema.registry."
 Bound: TypeAlias = str | Instant | Mapping[int, int]
-"""A word, a time, or offsets by partition."""
+"""A start or an end is a keyword, a time, or offsets by partition."""
 _USER_INFO = "basic.auth.user.info"
 _NEXT_URL = re.compile(r",\s*(?=https?://)")
 _REGISTRY_URL = re.compile(r"\A([a-z]+://)?(?:(.*)@)?(.*)", re.DOTALL)
@@ -30,13 +30,13 @@ class Kafka:
     """A topic to read. Its rows gain `_partition`, `_offset`, `_timestamp` and `_key`.
 
     Args:
-        servers: `host:port`, or several.
+        servers: One `host:port`, or a list of them.
         format: ``"json"``, or ``"avro"`` with `schema.registry.url` in `config`.
-        start: ``"earliest"``, ``"latest"``, an instant, or offsets by partition. A checkpoint's offsets come first.
+        start: ``"earliest"``, ``"latest"``, an instant, or offsets by partition. A checkpoint overrides it.
         end: ``"now"``, an instant, or offsets by partition, all exclusive. None follows the topic for ever.
         config: librdkafka's settings, such as those of TLS and SASL.
         decode: Takes an Arrow binary array of messages, and gives a table with a row for each. It replaces `format`.
-        column_types: As in `Files`.
+        column_types: Column name to Arrow type, as in `Files`.
     """
 
     servers: str
@@ -101,7 +101,7 @@ def _bound(given: object, name: str, words: tuple[str, ...]) -> Bound:
 
 
 def registry_settings(kafka: Kafka) -> dict[str, Any]:
-    """The settings for the registry's client. Credentials move out of its URL, which the HTTP library logs."""
+    """Return the registry client's settings. Credentials move out of the URL, which the HTTP library logs."""
     own = {key.removeprefix(REGISTRY): value for key, value in kafka.config.items() if key.startswith(REGISTRY)}
     if _USER_INFO in kafka.config:
         own[_USER_INFO] = kafka.config[_USER_INFO]

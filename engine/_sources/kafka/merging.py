@@ -1,7 +1,7 @@
-"""Puts the partitions' messages in one order: next is the head with the lowest timestamp, then the lowest partition.
+"""Merges partitions. The next message is the queue head with the lowest timestamp, or at a tie the lowest partition.
 
-That is the order of each partition's running maximum of timestamps, so a whole stretch can be sorted at once. A reading
-that starts in the middle goes on in the same order.
+That order equals a sort by each partition's running maximum of timestamps, so many messages are sorted at once.
+A reader that starts in the middle continues in the same order.
 """
 
 from collections.abc import Iterable
@@ -17,12 +17,12 @@ from engine._sources.kafka.client import MESSAGES, TIMESTAMP
 
 @dataclass
 class PartitionQueue:
-    """The messages of one partition that have been fetched, and not yet given."""
+    """The messages of one partition that have been fetched, and not yet merged."""
 
     parts: list[tuple[pa.RecordBatch, Int64s]] = field(default_factory=list)
-    """Each with its running maxima."""
+    """Each batch comes with the running maximum of its timestamps."""
     nbytes: int = 0
-    """A part counts until all of it is gone, as it stays in memory for as long."""
+    """A part counts in full until its last message is taken, since a slice keeps all of it in memory."""
 
     def add(self, messages: pa.RecordBatch) -> None:
         highest = np.maximum.accumulate(numbers_of(messages[TIMESTAMP], np.int64))
@@ -47,14 +47,14 @@ class PartitionQueue:
 
 
 def merged(queues: Iterable[tuple[int, PartitionQueue]]) -> tuple[pa.RecordBatch, int]:
-    """The messages up to the last of the partition that runs dry first, and that partition. No queue is empty."""
+    """Merge non-empty queues until one is empty. Return the messages, and that queue's partition."""
     listed = sorted(queues, key=lambda each: each[0])
-    limit, dry = min((queue.highest, partition) for partition, queue in listed)
-    taken = [part for partition, queue in listed for part in queue.take_below(limit + (partition <= dry))]
+    limit, emptied = min((queue.highest, partition) for partition, queue in listed)
+    taken = [part for partition, queue in listed for part in queue.take_below(limit + (partition <= emptied))]
     if len(taken) == 1:
-        return taken[0][0], dry
+        return taken[0][0], emptied
     order = np.argsort(np.concatenate([highest for _, highest in taken]), kind="stable")
-    return joined([messages for messages, _ in taken]).take(order), dry
+    return joined([messages for messages, _ in taken]).take(order), emptied
 
 
 def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

@@ -1,4 +1,4 @@
-"""One reading of a topic: fetches within a bound on memory, merges, and notices what would lose a message."""
+"""Reads a topic once: fetches within a memory limit, merges the partitions, and fails if a message would be lost."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -15,31 +15,34 @@ from engine._sources.contract import OFFSET, PARTITION, News, Waiting
 from engine._sources.kafka.client import TIMESTAMP, Client, Extent, Polled, Unreachable
 from engine._sources.kafka.description import Kafka
 from engine._sources.kafka.merging import PartitionQueue, merged
+from engine._sources.kafka.selection import Selection
 
 QUEUED_BYTES = 256 << 20
-"""Past this, the partitions that are furthest ahead are not fetched."""
+"""Once this many bytes are queued, the partitions that are furthest ahead are not fetched."""
 CHECK_SECONDS, REMINDER_SECONDS = 3.0, 60.0
 GIVE_UP_SECONDS = 600.0
-"""For a reading that has an end."""
+"""A reader that has an end waits this long for brokers that are down."""
 
 
-class Mark(NamedTuple):
-    """Where a partition is to be read from."""
+class Position(NamedTuple):
+    """The offset from which a partition is read next."""
 
     offset: int
     last: tuple[int, int] | None = None
-    """The offset and the timestamp of the message before. A topic that was made again has another one there."""
+    """The offset and the timestamp of the last message seen. A recreated topic has another timestamp there."""
 
 
 @dataclass
 class _Fetch:
-    mark: Mark
-    """After what has been queued."""
+    """The state of one partition."""
+
+    position: Position
+    """The position after the messages that have been queued."""
     end: int | None
     given: int
-    """The offset after those that have left the queue."""
+    """The offset after the messages that have left the queue."""
     reached: int = -1
-    """The offset that the consumer has come to. It starts at the message before the mark, so as to compare it."""
+    """The consumer's offset. The consumer starts at `position.last`, so that its timestamp can be compared."""
     high: int = 0
     is_assigned: bool = False
     is_caught_up: bool = False
@@ -50,19 +53,25 @@ class _Fetch:
         return self.end is not None and self.reached >= self.end
 
 
-class TopicReading:
+class TopicReader:
     def __init__(
-        self, kafka: Kafka, marks: Mapping[int, Mark], ends: Mapping[int, int] | None, with_keys: bool
+        self,
+        kafka: Kafka,
+        starts: Mapping[int, Position],
+        ends: Mapping[int, int] | None,
+        selection: Selection,
+        with_keys: bool,
     ) -> None:
-        """Without `ends`, it follows the topic."""
+        """Without `ends`, the reader follows the topic."""
+        self._selection, self._selected = selection, 0
         self._kafka, self._follows, self._with_keys = kafka, ends is None, with_keys
         self._fetches = {
-            partition: _Fetch(mark, None if ends is None else ends[partition], mark.offset)
-            for partition, mark in marks.items()
+            partition: _Fetch(start, None if ends is None else ends[partition], start.offset)
+            for partition, start in starts.items()
         }
         self._extents: Mapping[int, Extent] = {}
         self._checked = -CHECK_SECONDS
-        self._away_since: float | None = None
+        self._down_since: float | None = None
         self._reminders = 0
 
     @property
@@ -75,18 +84,18 @@ class TopicReading:
         return all(each.is_caught_up for each in self._fetches.values())
 
     def __iter__(self) -> Iterator[pa.RecordBatch | News]:
-        """Empty news says only that no more is at hand."""
+        """Yield messages and news. Empty news means that no message is ready, and lets the run handle signals."""
         waiting = Waiting()
         with closing(Client(self._kafka, len(self._fetches))) as client:
             self._check(client)
-            yield News(ended=[number for number, each in self._fetches.items() if each.end == each.mark.offset])
+            yield News(ended=[number for number, each in self._fetches.items() if each.end == each.position.offset])
             while not all(each.is_done and not each.queue.parts for each in self._fetches.values()):
                 is_due = (
-                    client.is_in_doubt or self._away_since is not None or monotonic() - self._checked > CHECK_SECONDS
+                    client.needs_check or self._down_since is not None or monotonic() - self._checked > CHECK_SECONDS
                 )
                 if is_due and (begun := self._check(client)):
                     yield News(begun=begun)
-                if self._away_since is not None:
+                if self._down_since is not None:
                     waiting.interrupt()
                     sleep(0.1)
                     yield News()
@@ -96,41 +105,43 @@ class TopicReading:
                 polled = client.poll(with_keys=self._with_keys)
                 if was_caught_up and len(polled.messages) and not polled.is_full:
                     yield News(waited=monotonic_ns() - began)
-                ended = self._take_in(client, polled)
-                yield from [News(ended=ended)] if ended else ()
+                selected_before = self._selected
+                if ended := self._queue_polled(client, polled):
+                    yield News(ended=ended)
                 yield from self._in_order()
-                if len(polled.messages) or client.is_in_doubt:
+                if len(polled.messages) or client.needs_check:
                     waiting.interrupt()
                 if self._is_caught_up:
                     passed = {number: each.given for number, each in self._fetches.items()}
                     yield News(waited=waiting.goes_on(), passed=passed)
-                elif not (polled.is_full if self._follows else len(polled.messages)):
+                elif self._selected == selected_before or (self._follows and not polled.is_full):
                     yield News()
 
     def _in_order(self) -> Iterator[pa.RecordBatch | News]:
-        """A partition that has nothing queued may yet have the next message, unless it is done or has caught up."""
+        """Merge the queues until one is empty whose partition is neither done nor caught up, and so may be next."""
         fetches = self._fetches
         while all(each.queue.parts or each.is_done or each.is_caught_up for each in fetches.values()):
             queues = [(number, each.queue) for number, each in fetches.items() if each.queue.parts]
             if not queues:
                 break
-            messages, dry = merged(queues)
+            messages, emptied = merged(queues)
             for number, queue in queues:
                 fetches[number].given = (
-                    queue.parts[0][0][OFFSET][0].as_py() if queue.parts else fetches[number].mark.offset
+                    queue.parts[0][0][OFFSET][0].as_py() if queue.parts else fetches[number].position.offset
                 )
             yield messages
-            yield from [News(ended=[dry])] if fetches[dry].is_done else ()
+            if fetches[emptied].is_done:
+                yield News(ended=[emptied])
 
-    def _take_in(self, client: Client, polled: Polled) -> list[int]:
-        """Gives the partitions that have turned out to have no more, and have none queued."""
-        wanting = [number for number, each in self._fetches.items() if each.end not in (None, each.mark.offset)]
+    def _queue_polled(self, client: Client, polled: Polled) -> list[int]:
+        """Queue the messages, and return the partitions that have just reached their ends with empty queues."""
+        unfinished = [number for number, each in self._fetches.items() if each.end not in (None, each.position.offset)]
         partitions = numbers_of(polled.messages[PARTITION], np.int32)
         order, counts = int64_array(np.argsort(partitions, kind="stable")), np.bincount(partitions)
         for number, (count, stop) in enumerate(zip(counts.tolist(), counts.cumsum().tolist(), strict=True)):
             if count and self._fetches[number].is_assigned:
                 self._queue(number, polled.messages.take(order[stop - count : stop]))
-                if self._follows:  # Under a steady trickle, no fetch comes back empty to say so.
+                if self._follows:  # If messages keep coming, the consumer never reports the partition's end.
                     fetch, high = self._fetches[number], client.last_known_high(number)
                     fetch.high, fetch.is_caught_up = max(fetch.high, high), 0 <= high <= fetch.reached
         for number, offset in polled.ends.items():
@@ -139,25 +150,32 @@ class TopicReading:
         for fetch in self._fetches.values():
             # Transactions and compaction leave offsets that no message has.
             passed = fetch.reached if fetch.end is None else min(fetch.reached, fetch.end)
-            fetch.mark, fetch.high = fetch.mark._replace(offset=max(fetch.mark.offset, passed)), max(fetch.high, passed)
-            fetch.given = fetch.given if fetch.queue.parts else fetch.mark.offset
-        return [number for number in wanting if self._fetches[number].is_done and not self._fetches[number].queue.parts]
+            fetch.position, fetch.high = (
+                fetch.position._replace(offset=max(fetch.position.offset, passed)),
+                max(fetch.high, passed),
+            )
+            fetch.given = fetch.given if fetch.queue.parts else fetch.position.offset
+        return [
+            number for number in unfinished if self._fetches[number].is_done and not self._fetches[number].queue.parts
+        ]
 
     def _queue(self, number: int, messages: pa.RecordBatch) -> None:
         fetch = self._fetches[number]
         offsets, times = (numbers_of(messages[name], np.int64) for name in (OFFSET, TIMESTAMP))
-        if (last := fetch.mark.last) is not None and offsets[0] == last[0] and times[0] != last[1]:
-            raise self._made_again(f"the message at offset {last[0]:,} of its partition {number} is another one")
+        if (last := fetch.position.last) is not None and offsets[0] == last[0] and times[0] != last[1]:
+            raise self._recreated(f"the message at offset {last[0]:,} of its partition {number} is another one")
         # After a restart the consumer goes back, and what it fetched before that may still come.
-        is_new = offsets > np.maximum.accumulate(np.concatenate([[fetch.mark.offset - 1], offsets[:-1]]))
-        kept = np.flatnonzero(is_new if fetch.end is None else is_new & (offsets < fetch.end))
+        is_new = offsets > np.maximum.accumulate(np.concatenate([[fetch.position.offset - 1], offsets[:-1]]))
+        new = np.flatnonzero(is_new if fetch.end is None else is_new & (offsets < fetch.end))
         fetch.reached, fetch.is_caught_up = int(offsets[-1]) + 1, False
-        if len(kept):
+        if len(new):
+            fetch.position = Position(int(offsets[new[-1]]) + 1, (int(offsets[new[-1]]), int(times[new[-1]])))
+        if len(kept := new[self._selection.selects(number, offsets[new], times[new])]):
             fetch.queue.add(messages if len(kept) == len(messages) else messages.take(kept))
-            fetch.mark = Mark(int(offsets[kept[-1]]) + 1, (int(offsets[kept[-1]]), int(times[kept[-1]])))
+            self._selected += len(kept)
 
     def _assign(self, client: Client) -> None:
-        """To go on from a stated offset is surer than to pause and resume."""
+        """Start and stop fetching partitions. Assigning an explicit offset is more reliable than pause and resume."""
         fetches, share = self._fetches, QUEUED_BYTES // len(self._fetches)
         is_full = sum(each.queue.nbytes for each in fetches.values()) > QUEUED_BYTES
         stopped, started = [], {}
@@ -166,30 +184,30 @@ class TopicReading:
                 each.is_assigned = each.is_caught_up = False
                 stopped.append(number)
             elif not (each.is_assigned or each.is_done) and each.queue.nbytes <= share // 2:
-                before = each.mark.last
-                each.reached = before[0] if before and before[0] >= self._extents[number].low else each.mark.offset
+                before = each.position.last
+                each.reached = before[0] if before and before[0] >= self._extents[number].low else each.position.offset
                 if not each.is_done:
                     each.is_assigned, started[number] = True, each.reached
         client.unassign(stopped)
         client.assign(started)
 
     def _check(self, client: Client) -> list[int]:
-        """Gives the partitions that are new."""
-        needs_restart = client.is_in_doubt or self._away_since is not None
+        """Check that no unread offset has disappeared, and return the partitions that are new."""
+        needs_restart = client.needs_check or self._down_since is not None
         try:
             self._extents = extents = client.extents()
         except Unreachable as cause:
-            self._note_absence(cause)
+            self._note_brokers_down(cause)
             return []
-        self._checked, self._away_since, self._reminders = monotonic(), None, 0
+        self._checked, self._down_since, self._reminders = monotonic(), None, 0
         begun = sorted(extents.keys() - self._fetches.keys()) if self._follows else []
-        self._fetches |= {number: _Fetch(Mark(0), None, 0) for number in begun}
+        self._fetches |= {number: _Fetch(Position(0), None, 0) for number in begun}
         for number, fetch in self._fetches.items():
             if number not in extents:
-                raise self._made_again(f"it has no partition {number}")
-            (low, fetch.high), offset = extents[number], fetch.mark.offset
+                raise self._recreated(f"it has no partition {number}")
+            (low, fetch.high), offset = extents[number], fetch.position.offset
             if fetch.high < max(offset, fetch.end or 0) and (needs_restart or not fetch.is_assigned):
-                raise self._made_again(
+                raise self._recreated(
                     f"its partition {number} ends at offset {fetch.high:,}, short of {max(offset, fetch.end or 0):,}"
                 )
             # What the consumer has fetched already may be gone from the broker, and is not lost.
@@ -205,16 +223,16 @@ class TopicReading:
                 fetch.is_assigned = fetch.is_caught_up = False
         return begun
 
-    def _note_absence(self, cause: Unreachable) -> None:
-        self._away_since = self._away_since or monotonic()
-        seconds, servers = monotonic() - self._away_since, self._kafka.servers
+    def _note_brokers_down(self, cause: Unreachable) -> None:
+        self._down_since = self._down_since or monotonic()
+        seconds, servers = monotonic() - self._down_since, self._kafka.servers
         if seconds > GIVE_UP_SECONDS and not self._follows:
             raise InputError(f"No broker has answered at {servers} for {seconds:.0f} s: {cause}. Call again later.")
         if seconds >= self._reminders * REMINDER_SECONDS:
             self._reminders += 1
             warn(f"The brokers at {servers} do not answer ({cause}). Trying again; nothing is lost.", again=True)
 
-    def _made_again(self, sign: str) -> InputError:
+    def _recreated(self, sign: str) -> InputError:
         return InputError(
             f"The topic {self._kafka.topic!r} is not the one that was being read: {sign}. It has been deleted and made "
             f"again, or cut back. With a checkpoint, {AFRESH}."

@@ -1,4 +1,4 @@
-"""A topic as a source."""
+"""Turns a topic's messages into batches of rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ from engine._sources.kafka.client import KEY, TIMESTAMP, VALUE
 from engine._sources.kafka.decoding import Decoder, decoder_for, spread
 from engine._sources.kafka.description import Kafka
 from engine._sources.kafka.merging import joined
-from engine._sources.kafka.reading import TopicReading
+from engine._sources.kafka.reading import TopicReader
 from engine._sources.kafka.spans import OffsetSpan, span_of
 from engine._sources.schemas import conform, widened_schema
 
@@ -44,8 +44,11 @@ class _Messages(NamedTuple):
     news: News | None
 
 
-def _batched(items: Iterable[pa.RecordBatch | News], *, is_prompt: bool, retires: bool) -> Iterator[_Messages]:
-    """Unless it `is_prompt` with what it has, where batches end depends on the messages alone."""
+def _batched(items: Iterable[pa.RecordBatch | News], *, is_prompt: bool, reports_ends: bool) -> Iterator[_Messages]:
+    """Gather messages into batches, whose boundaries depend on the messages alone.
+
+    With `is_prompt`, a batch also ends whenever no more messages are ready.
+    """
     held, rows, nbytes, ended = list[pa.RecordBatch](), 0, 0, list[int]()
 
     def take(count: int) -> _Messages:
@@ -62,13 +65,14 @@ def _batched(items: Iterable[pa.RecordBatch | News], *, is_prompt: bool, retires
             while rows >= BATCH_MESSAGES or nbytes >= BATCH_BYTES:
                 held = [joined(held)]
                 yield take(min(int(np.cumsum(_sizes(held[0])).searchsorted(BATCH_BYTES)) + 1, BATCH_MESSAGES, rows))
-        elif item.ended and retires:
-            yield from [take(rows)] if rows else ()
+        elif reports_ends if item.ended else is_prompt:
+            if rows:
+                yield take(rows)
             ended += item.ended
-        elif is_prompt and not item.ended:
-            yield from [take(rows)] if rows else ()
-            yield _Messages(joined([]), item)
-    yield from [take(rows)] if rows else ()
+            if not item.ended:
+                yield _Messages(joined([]), item)
+    if rows:
+        yield take(rows)
 
 
 def _sizes(messages: pa.RecordBatch) -> Any:
@@ -87,15 +91,15 @@ class KafkaSource(Source):
         growing: bool = False,
         is_prompt: bool = False,
     ) -> None:
-        """A topic that is `growing` has more to come after its end. See `_batched` for `is_prompt`."""
+        """If the topic is `growing`, later calls read past this one's end. `_batched` explains `is_prompt`."""
         self._kafka, self._span = kafka, span or span_of(kafka)
         self._decoder: Decoder | None = None
-        self._batching = {"is_prompt": is_prompt or kafka.end is None, "retires": not growing}
-        self._reading: TopicReading | None = None
+        self._batching = {"is_prompt": is_prompt or kafka.end is None, "reports_ends": not growing}
+        self._reader: TopicReader | None = None
         self._begun: Iterator[_Messages] | None = None
-        marks, ends = self._span
-        self.rereadable, self.partitions = ends is not None, pa.array(sorted(marks), pa.int32())
-        self.size = None if ends is None else sum(ends[number] - mark.offset for number, mark in marks.items())
+        starts, ends, _ = self._span
+        self.rereadable, self.partitions = ends is not None, pa.array(sorted(starts), pa.int32())
+        self.size = None if ends is None else sum(ends[number] - start.offset for number, start in starts.items())
         given = dict(kafka.column_types)
         self.guesses_types = kafka.format == "json" and kafka.decode is None
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
@@ -110,18 +114,19 @@ class KafkaSource(Source):
             text: each.without(ADDED.names) for text, each in needs.fallbacks.items() if text not in ADDED.names
         }
         self._needs = replace(needs.without(ADDED.names), schema=own, fallbacks=fallbacks)
-        self.schema = needs.schema or self._survey()
+        self.schema = needs.schema or self._infer_schema()
 
     def _read(self) -> Iterator[_Messages]:
-        self._reading = TopicReading(self._kafka, *self._span, any(each.name == KEY for each in self._added))
-        return _batched(self._reading, **self._batching)
+        self._reader = TopicReader(self._kafka, *self._span, any(each.name == KEY for each in self._added))
+        return _batched(self._reader, **self._batching)
 
-    def _survey(self) -> pa.Schema | None:
-        """A topic that is followed is waited for, until it has a message."""
+    def _infer_schema(self) -> pa.Schema | None:
+        """Read the first messages to find the schema. If the topic is followed, wait until it has a message."""
         rest, first, count, seen_all = self._read(), list[_Messages](), 0, True
         for messages in rest:
             news = messages.news or News()
-            first += [messages] if len(messages.batch) or news.begun else []
+            if len(messages.batch) or news.begun:
+                first.append(messages)
             count += len(messages.batch) - messages.batch[VALUE].null_count
             if count > SAMPLE_MESSAGES or (count and not self.rereadable and messages.news is not None):
                 seen_all = False
@@ -146,11 +151,13 @@ class KafkaSource(Source):
 
     @property
     def lag(self) -> Mapping[int, int]:
-        return {} if self._reading is None else self._reading.lag
+        return {} if self._reader is None else self._reader.lag
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
+        if self.schema is None:
+            return
         begun, self._begun = self._begun, None
-        for messages in () if self.schema is None else begun or self._read():
+        for messages in begun or self._read():
             piece = Altered(Begun(()), partial(self._chunks, messages))
             piece.size, piece.held = len(messages.batch), messages.batch.nbytes
             yield piece

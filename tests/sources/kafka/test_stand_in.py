@@ -10,6 +10,7 @@ from confluent_kafka import KafkaError, TopicPartition
 
 from engine import InputError, Job, Kafka
 from engine._sources.kafka import client, reading
+from engine._sources.kafka.selection import Selection
 
 JOB = Job(time="ts", time_unit="s", window="tumbling(10s)", watermark="monotonic()")
 
@@ -69,7 +70,7 @@ class Cluster:
 
         return SimpleNamespace(
             list_topics=lambda name, _: SimpleNamespace(
-                topics={name: SimpleNamespace(error=None, partitions=self.partitions)}
+                cluster_id="stand-in", topics={name: SimpleNamespace(error=None, partitions=self.partitions)}
             ),
             offsets_for_times=lambda asked, _: [
                 TopicPartition("t", each.partition, offset_for(each.partition, each.offset)) for each in asked
@@ -116,8 +117,8 @@ def test_a_partition_that_is_far_ahead_is_not_fetched(cluster, monkeypatch):
     monkeypatch.setattr(reading, "QUEUED_BYTES", 20_000)
     monkeypatch.setattr(client, "_POLL_MESSAGES", 100)
     cluster.partitions = {0: list(range(10_000, 20_000)), 1: list(range(10_000))}
-    marks, given = dict.fromkeys(cluster.partitions, reading.Mark(0)), 0
-    for item in reading.TopicReading(Kafka("stand-in", "t"), marks, dict.fromkeys(marks, 10_000), False):
+    marks, given = dict.fromkeys(cluster.partitions, reading.Position(0)), 0
+    for item in reading.TopicReader(Kafka("stand-in", "t"), marks, dict.fromkeys(marks, 10_000), Selection(), False):
         given += getattr(item, "num_rows", 0)
         assert cluster.fetched - given < 1000
     assert given == 20_000

@@ -298,15 +298,16 @@ def test_flags_that_do_not_go_together(arguments, cause):
 
 
 @pytest.mark.parametrize("decode", [None, lambda values: [json.loads(each) for each in values.to_pylist()]])
-def test_a_message_that_needs_a_wider_type_is_a_bad_row(topic, tmp_path, decode):
+def test_a_message_that_needs_a_wider_type_widens_json_and_is_otherwise_a_bad_row(topic, tmp_path, decode):
     job = JOB.replace(key="k", aggregates={"v": "sum(v)"}, on_invalid="reject")
     folders = {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
     topic.send(events(0, 1, k=1, v=None))
     job.write(topic.source(decode=decode), **folders, finish=False)
     topic.send(events(0, 2.5, k=1, v=1) + events(0, 3, k="x", v=1) + events(0, 4, k=1, v=1.5))
     job.write(topic.source(decode=decode), **folders)
-    assert pq.read_table(tmp_path / "out/rejected")["_offset"].to_pylist() == [1, 2]
-    assert pq.read_table(tmp_path / "out/windows")["v"].to_pylist() == [1.5]
+    sums = {row["k"]: row["v"] for row in pq.read_table(tmp_path / "out/windows").to_pylist()}
+    rejected = pq.read_table(tmp_path / "out/rejected")["_offset"].to_pylist()
+    assert (sums, rejected) == (({"1": 2.5, "x": 1}, []) if decode is None else ({1: 1.5}, [1, 2]))
 
 
 def test_the_lag_is_among_the_metrics(topic, monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 from engine import Files, FloodmarkWarning, InputError, Job
 from engine._run.progress import observing
 from engine._sources.files import departures, following
+from tests.effort import seeds
 
 JOB = Job(time="ts", time_unit="s", window="tumbling(1d)", key="id", watermark="monotonic()")
 
@@ -95,7 +96,7 @@ class Writers:
         self.folder.rename(self.logs / "sub")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_random_writers_and_restarts_give_each_row_once(logs, tmp_path, seed):
     rng, places = random.Random(seed), {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
     writers = Writers(logs, rng)

@@ -21,6 +21,7 @@ from engine._sources.files import following
 from engine._write import checkpoints
 from examples import kafka_stall
 from tests.brokers import Topic, events
+from tests.effort import scaled
 
 ROOT = Path(__file__).parents[2]
 JOB = Job(time="ts", time_unit="s", window="tumbling(10s)", watermark="monotonic()")
@@ -175,7 +176,7 @@ def test_sigterm_takes_a_checkpoint_while_the_source_is_quiet(log, tmp_path):
     assert json.loads((tmp_path / "saved/checkpoint.json").read_text())["checkpoint"]["stats"]["rows"] == 2
 
 
-@pytest.mark.parametrize(("log", "kills"), [("topic", 50), ("folder", 6)], indirect=["log"])
+@pytest.mark.parametrize(("log", "kills"), [("topic", scaled(4)), ("folder", scaled(3))], indirect=["log"])
 def test_a_job_that_is_killed_gives_the_output_of_one_that_is_not(log, kills, tmp_path):
     rng, times = random.Random(2), []
     for _ in range(kills):

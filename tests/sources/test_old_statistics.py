@@ -7,11 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job
 from engine._sources.files.statistics import spans_of
+from tests.effort import examples
 from tests.footers import BINARY, STRUCT, edit_footer
 
 # The numbers of the fields in parquet.thrift.
@@ -68,7 +69,7 @@ def accepted(source, where):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=settings().max_examples // 8)
+@examples(8)
 @given(st.data(), st.sampled_from(WRITERS), st.sampled_from(["==", "<", ">=", "!="]))
 def test_a_file_with_signed_bounds_gives_what_its_table_gives(kind, data, writer, operator):
     type, each = KINDS[kind]

@@ -6,10 +6,11 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job
+from tests.effort import examples
 
 TIMES = st.integers(0, 10**7).map(lambda millis: datetime(2025, 3, 30) + timedelta(milliseconds=millis))
 ROW = st.fixed_dictionaries(
@@ -93,7 +94,7 @@ def answers(source):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@examples(6)
 @given(rows=st.lists(ROW, min_size=1, max_size=12), zone=st.sampled_from([None, "UTC"]))
 def test_the_answer_survives(tmp_path_factory, name, rows, zone):
     times = pa.timestamp("us", zone)

@@ -9,12 +9,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InputError, Job, doctor, tune
 from engine._plan.needs import needs_of
 from engine._sources.opening import open_source
+from tests.effort import examples
 from tests.pools import InProcess, assert_same_folders, assert_same_stats, standing_in
 
 DAY = 86_400_000
@@ -197,7 +198,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-@settings(max_examples=120)
+@examples(70)
 @given(logs_and_conditions())
 def test_no_row_that_passes_is_skipped(tmp_path_factory, writer, drawn):
     log, where = drawn

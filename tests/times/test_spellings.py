@@ -6,12 +6,13 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from engine import FloodmarkWarning, InputError, Job, JobError
 from engine._spec.quantities import parse_instant
 from tests.answers import answer, saved
+from tests.effort import examples
 
 PARIS = ZoneInfo("Europe/Paris")
 
@@ -206,15 +207,16 @@ def test_what_is_inferred():
         HOURLY.replace(time_zone=None)
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from([1, 7, 15, 20, 30, 60]), min_size=1, max_size=3), st.integers(1, 40))
-def test_regular_logs_get_their_instants_back_through_any_restores(tmp_path_factory, paces, batch):
+@examples(8)
+@given(st.lists(st.sampled_from([1, 7, 15, 20, 30, 60]), min_size=1, max_size=3), st.integers(5, 30))
+@example([30, 60], 100)
+def test_regular_logs_get_their_instants_back_through_any_restores(tmp_path_factory, paces, pushes):
     start = datetime(2025, 10, 25, 22, tzinfo=UTC)
     rows = sorted((start + timedelta(minutes=at), p) for p, pace in enumerate(paces) for at in range(0, 300, pace))
     local = [time.astimezone(PARIS).replace(tzinfo=None) for time, _ in rows]
     table = pa.table({"ts": local, "p": [p for _, p in rows]})
     job = HOURLY.replace(partition="p", key="p", window="tumbling(1m)")
-    stream = job.start()
+    stream, batch = job.start(), -(-len(table) // pushes)
     for at in range(0, len(table), batch):
         stream.push(table[at : at + batch])
         stream = job.restore(stream.snapshot())

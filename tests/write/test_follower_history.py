@@ -16,6 +16,7 @@ from engine import Files, FloodmarkWarning, InputError, Job
 from engine._run.progress import observing
 from engine._sources.files import following
 from engine._write import checkpoints, history
+from tests.effort import seeds
 from tests.folders import contents, visible
 from tests.write.test_checkpoints import Crash, in_tmp_path, manifest, quick_disk  # noqa: F401
 from tests.write.test_history import state
@@ -102,7 +103,7 @@ def test_a_run_that_goes_on_ends_a_call_now_and_then_and_keeps_few(log, monkeypa
     log.finish()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_the_advice_after_a_leap_cures_it(log, seed, monkeypatch):
     """The leap may come before there are enough rows to notice it, and before a restart."""
     rng = random.Random(seed)

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from engine import FloodmarkWarning, InputError, Job, JobError, Join, Side, StateError
 from engine._cli import app
 from tests.custom import Spread
+from tests.effort import scaled
 from tests.folders import JOB, assert_folder_holds, contents, make_log, visible, write_files
 from tests.fuzz import fuzz_pages
 from tests.write.test_checkpoints import Crash, break_disk, in_tmp_path, manifest, quick_disk  # noqa: F401
@@ -260,5 +261,5 @@ def test_a_damaged_page_is_an_error_and_nothing_is_published(damage):
 
 
 def test_wrong_pages_under_a_valid_checksum_are_refused_or_harmless(tmp_path):
-    outcomes = fuzz_pages(150, 0, tmp_path)
-    assert outcomes["wrong_pages", "refused"] > 30 and outcomes["wrong_pages", "ran"] > 10
+    outcomes = fuzz_pages(scaled(75), 0, tmp_path)
+    assert outcomes["wrong_pages", "refused"] > scaled(15) and outcomes["wrong_pages", "ran"] > scaled(5)

@@ -22,6 +22,7 @@ from engine._write import parts
 from engine._write.folder import Folder
 from engine._write.history import GoingOn
 from engine._write.tables import ResultWriter
+from tests.effort import seeds
 from tests.folders import contents
 from tests.stored import outputs
 from tests.stored.outputs import FIRST, FOLDERS, UPGRADED, arrive
@@ -173,7 +174,7 @@ COLUMNS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_any_series_of_schemas_is_one_table_and_loses_nothing(seed):
     """Going back gives exactly each earlier table, so no conversion can have lost a value."""
     rng = random.Random(seed)

@@ -1,4 +1,4 @@
-"""The public description of files to read."""
+"""`Files`, the public description of files to read, and the validation of its options."""
 
 import codecs
 import os
@@ -29,7 +29,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @dataclass(frozen=True, init=False, repr=False)
 class Files:
-    """Files to read, with what cannot be told from the files themselves.
+    """Files to read, with the options that cannot be inferred from the files themselves.
 
     Args:
         paths: A path, folder, glob or URI, a ``DeltaTable`` or a pyiceberg ``Table``, or a list of them.
@@ -44,11 +44,11 @@ class Files:
         quote: The character around CSV fields, if it is not ``"``. ``""`` is none.
         escape: The character before a quote or a delimiter that is part of a CSV field, such as a backslash.
         records: The path to the list of rows in a JSON document, such as ``"Records"``.
-        version: Of a Delta table; or a snapshot's id, a branch or a tag of an Iceberg table.
-        follow: Go on with new files or commits as they appear, for ever.
+        version: The version of a Delta table, or a snapshot's id, a branch or a tag of an Iceberg table.
+        follow: Keep reading new files or commits as they appear, without end.
         exclude: Globs for the names or the paths of files to leave out, such as ``"*.partial"``.
         min_age: Leave out a file until it has been unchanged for this long.
-        skip_changes: Pass over a table's commits that delete or change rows which have been read.
+        skip_changes: Skip a table's commits that delete or change rows which have already been read.
     """
 
     paths: tuple[str, ...]
@@ -58,7 +58,7 @@ class Files:
     null_values: tuple[str, ...] | None
     column_types: tuple[tuple[str, pa.DataType], ...]
     decimal_mark: str | None
-    # The defaults serve pickles from before these arguments.
+    # These defaults apply to pickles that were made before the arguments existed.
     column_names: tuple[str, ...] | None = None
     quote: str | None = None
     escape: str | None = None
@@ -93,8 +93,6 @@ class Files:
             raise JobError(f"decimal_mark is '.' or ',', not {decimal_mark!r}.")
         if records is not None and not (isinstance(records, str) and 0 < len(records) <= 200):
             raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
-        if follow and isinstance(version, int):
-            raise JobError("One version of a table never changes, so it cannot be followed. Remove one of the two.")
         checked = {
             "paths": _paths(paths),
             "skip_changes": bool(skip_changes),
@@ -115,6 +113,8 @@ class Files:
         }
         if checked["delimiter"] is not None and checked["delimiter"] in (checked["quote"], checked["escape"]):
             raise JobError("The delimiter must differ from quote and from escape.")
+        if follow and isinstance(checked["version"], int):
+            raise JobError("One version of a table never changes, so it cannot be followed. Remove one of the two.")
         if not checked["paths"]:
             raise JobError("Files needs at least one path.")
         for name, value in checked.items():
@@ -134,6 +134,7 @@ def parse_column_types(given: Any) -> tuple[tuple[str, pa.DataType], ...]:
 
 
 def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
+    """Convert one value or an iterable to a tuple of strings. Paths and values of the type `also` are allowed."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     texts: tuple[Any, ...] = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed)
     for text in texts:

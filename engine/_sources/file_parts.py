@@ -1,4 +1,4 @@
-"""A part of a file that may still grow, which is read as if it were a file of its own."""
+"""Presents a range of a growing file, together with the file's header, as a file of its own."""
 
 import io
 import zlib
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 _END_BYTES = 4096
-"""Part of the format of checkpoints."""
+"""The bytes checksummed at each end of a file. Checkpoints store the result, so this must not change."""
 
 
 class FilePart(NamedTuple):
@@ -17,7 +17,7 @@ class FilePart(NamedTuple):
     start: int
     end: int
     ends: int
-    """The checksum of the file's ends, as if it stopped at `end`."""
+    """The result of `checksum_of_ends` for the file's first `end` bytes."""
 
     @property
     def size(self) -> int:
@@ -25,7 +25,7 @@ class FilePart(NamedTuple):
 
 
 def checksum_of_ends(file: pa.NativeFile, size: int) -> int:
-    """The CRC of the first and the last bytes of the file's first `size` bytes. The file's position stays."""
+    """Return the CRC of both ends of the file's first `size` bytes, without moving the file's position."""
     length, position = min(size, _END_BYTES), file.tell()
     ends = file.read_at(length, 0) + file.read_at(length, size - length)  # type: ignore[call-arg]
     file.seek(position)
@@ -49,9 +49,8 @@ class PartReader(io.IOBase):
     def read(self, size: int = -1) -> bytes:
         header, start, _, _ = self._part
         first, stop = self._position, self._part.size if size < 0 else min(self._position + size, self._part.size)
-        data = self._bytes(first, min(stop, header)) + self._bytes(
-            max(first, header) - header + start, stop - header + start
-        )
+        shift = start - header
+        data = self._bytes(first, min(stop, header)) + self._bytes(max(first, header) + shift, stop + shift)
         self._position += len(data)
         return data
 

@@ -19,21 +19,21 @@ from pyarrow import fs
 from engine._errors import InputError, JobError, suggest, warn
 from engine._sources.description import Files
 from engine._sources.locations import STANDARD_INPUT, Location, reading
-from engine._sources.tables.history import TableLog, reading_log
+from engine._sources.tables.history import reading_log
 from engine._sources.tables.kinds import kind_of, open_log, open_log_of
 from engine._sources.tables.members import Storage, TableFolder
 from engine._sources.tables.objects import TablePath
-from engine._sources.tables.selection import Selection, TableInput, is_excluded, remainders
+from engine._sources.tables.selection import Selection, is_excluded, remainders
 from engine._sources.tables.spark import committed_files
 from engine._spec.redaction import redacted, split_uri, without_secrets
 
 _WILDCARD = re.compile(r"[*?[]")
 _NO_DATA = re.compile(r"^~\$|(\.(tmp|_COPYING_|crdownload|inprogress)|_\$folder\$)$", re.IGNORECASE)
-"""What writers call a file until it is whole, a spreadsheet's lock, and Hadoop's mark for a folder."""
+"""Matches files that are still being written, a spreadsheet's lock file, and Hadoop's folder marker."""
 
 
 def natural_order(path: str) -> tuple[list[list[str | int]], str]:
-    """A sort key that puts `month=2` before `month=10`."""
+    """Return a sort key that puts `month=2` before `month=10`."""
     parts = (re.split("([0-9]+)", part) for part in path.split("/"))
     return [[int(run) if index % 2 else run for index, run in enumerate(runs)] for runs in parts], path
 
@@ -47,25 +47,25 @@ def _is_hidden_file(name: str) -> bool:
 
 
 class NoFiles(InputError):
-    """A folder or a glob has none as yet."""
+    """A folder or a glob has no files, though it may get some later."""
 
 
 class NoSuchPath(InputError):
-    """A path names nothing. Whoever follows a folder waits for it to come back."""
+    """A path does not exist. A run that follows a folder waits for it to come back."""
 
 
 def is_young(location: Location, files: Files) -> bool:
-    """Whether it may still be being written. A table's log lists only files that are whole."""
+    """Whether a file is newer than `min_age`. A table's files never are, as its log lists only complete ones."""
     if files.min_age is None or location.modified_ns is None or location.member is not None:
         return False
     return time.time_ns() - location.modified_ns < files.min_age.nanos
 
 
-def _chosen(path: str, files: Files) -> list[Location]:
-    """Files that are followed may be none, and whoever follows them knows which are too young to begin."""
+def _list_path(path: str, files: Files) -> list[Location]:
+    """List one path's files, applying `exclude`. Unless they are followed, apply `min_age` and require a file."""
     try:
         if isinstance(path, TablePath):
-            found = [_whole_table(open_log_of(path.table, files.version, latest=files.follow), Selection())]
+            found = [Location.of_table(open_log_of(path.table, files.version, latest=files.follow), Selection())]
         else:
             found = _expand(path, files.version)
     except NoFiles:
@@ -76,13 +76,8 @@ def _chosen(path: str, files: Files) -> list[Location]:
     return [each for each in kept if files.follow or not is_young(each, files)]
 
 
-def _whole_table(log: TableLog, selection: Selection) -> Location:
-    table = TableInput(log, selection)
-    return Location(log.name, log.empty.table, log.store.filesystem, member=log.empty, table=table)
-
-
 def _with_exclusions(location: Location, patterns: Sequence[str]) -> Location:
-    """A pattern that begins with the last parts of the table's name applies to its files' keys without them."""
+    """Add `exclude` to a table's selection. A pattern that starts with the table's folder applies within it."""
     if location.table is None or not patterns:
         return location
     log, selection = location.table
@@ -92,17 +87,19 @@ def _with_exclusions(location: Location, patterns: Sequence[str]) -> Location:
             within += filter(None, map("/".join, remainders(parts[start:], pattern.strip("/").split("/"))))
     # A remainder of wildcards alone would match at every depth.
     kept = {each for each in within if each in patterns or each.strip("*/")}
-    return _whole_table(log, selection._replace(exclude=tuple(sorted(kept))))
+    return Location.of_table(log, selection._replace(exclude=tuple(sorted(kept))))
 
 
 def list_files(files: Files) -> list[Location]:
-    """The files in reading order. A Delta or Iceberg table is one location, which has its `table`."""
+    """Return the files in reading order. A Delta or Iceberg table is a single location, whose `table` is set."""
     found: dict[str, Location] = {}
     for path in files.paths:
         if files.follow and path.endswith(".metadata.json"):
             raise JobError(f"{redacted(path)} never changes, so it cannot be followed. Give the table or its folder.")
-        for location in _chosen(path, files):
-            found[location.path] = _joined(found[location.path], location) if location.path in found else location
+        for location in _list_path(path, files):
+            found[location.path] = (
+                _join_selections(found[location.path], location) if location.path in found else location
+            )
     first = redacted(files.paths[0])
     if not found and not files.follow:
         raise InputError(f"exclude and min_age leave no file of {first} to read.")
@@ -113,8 +110,8 @@ def list_files(files: Files) -> list[Location]:
     return list(found.values())
 
 
-def _joined(first: Location, second: Location) -> Location:
-    """Two parts of one table are read together, in the table's order."""
+def _join_selections(first: Location, second: Location) -> Location:
+    """Combine two different globs into one table. Raise InputError for anything else that is named twice."""
     if first.table is not None and second.table is not None and first.table.log.identity == second.table.log.identity:
         globs = (*first.table.selection.globs, *second.table.selection.globs)
         if "" not in globs and len(set(globs)) == len(globs):
@@ -123,16 +120,18 @@ def _joined(first: Location, second: Location) -> Location:
 
 
 def _check_files_in_tables(named: Sequence[Location]) -> None:
-    """A shell turns a glob into such a list, which then has the files that a table has replaced too."""
+    """Refuse a list of files, such as a shell's expansion of a glob, that has a table's outdated files."""
+    if len(named) < 2:
+        return
     store = Storage(fs.LocalFileSystem())
     search, by_table = _Search(store, None), defaultdict(list)
-    for each in named if len(named) > 1 else ():
+    for each in named:
         by_table[search.table_above(each.path)].append(each)
     for table, files in by_table.items():
         if table is None or len(files) == 1:
             continue
         try:
-            whole = _whole_files(table, store)
+            whole = _intact_files(table, store)
         except InputError:
             warn(
                 f"The files that are named lie in the {table.kind} table {table.path}, whose log cannot be read. "
@@ -146,8 +145,8 @@ def _check_files_in_tables(named: Sequence[Location]) -> None:
             )
 
 
-def _whole_files(table: TableFolder, store: Storage) -> set[str]:
-    """The paths of the files all of whose rows are in the table."""
+def _intact_files(table: TableFolder, store: Storage) -> set[str]:
+    """Return the paths of the table's live files that have no deleted rows."""
     with reading_log(table.path, store):
         if table.kind == "Spark":
             return set(committed_files(table, store))
@@ -156,6 +155,7 @@ def _whole_files(table: TableFolder, store: Storage) -> set[str]:
 
 
 def _expand(given: str, version: int | str | None) -> list[Location]:
+    """Return the locations that one path, folder, glob or URI stands for."""
     if given == STANDARD_INPUT:
         return [Location("standard input", given, None)]
     if not given or "\0" in given:
@@ -198,19 +198,21 @@ def _is_pipe(path: str) -> bool:
 
 
 class _Search:
+    """Expands folders and globs on one file system, and recognises the tables among the folders."""
+
     def __init__(self, store: Storage, version: int | str | None) -> None:
         self._store, self._version = store, version
         self._tables: dict[str, TableFolder | None] = {}
 
     def locations(self, path: str, shown: str) -> list[Location]:
-        """None if nothing is there."""
+        """Return what a path or a glob matches, or an empty list. `shown` is the path as the user wrote it."""
         info = self._store.filesystem.get_file_info(path)
         if info.type == fs.FileType.File:
             if not path.endswith(".metadata.json"):
                 return [Location(shown, path, self._store.filesystem, info.size, info.mtime_ns)]
             table = TableFolder("Iceberg", path.rsplit("/", 2)[0], path)
             name = re.sub(r"([^/]*/)?[^/]*$", "", shown, count=1).rstrip("/") or "."
-            return [_whole_table(open_log(table, self._store, self._version, name), Selection())]
+            return [Location.of_table(open_log(table, self._store, self._version, name), Selection())]
         if info.type == fs.FileType.Directory:
             if (
                 self._store.uri is None
@@ -232,10 +234,12 @@ class _Search:
             found = list({each.path: each for each in self._match(root or "/", patterns)}.values())
         else:
             return []
-        return self._in_order(found, root, patterns, shown_root)
+        return self._to_locations(found, root, patterns, shown_root)
 
-    def _in_order(self, found: list[fs.FileInfo], root: str, patterns: list[str], shown_root: str) -> list[Location]:
-        """`found` has files, and the folders of whole tables. A table's files stand together, in its own order."""
+    def _to_locations(
+        self, found: list[fs.FileInfo], root: str, patterns: list[str], shown_root: str
+    ) -> list[Location]:
+        """Sort the files and table folders in `found`, and replace each table's files by that table."""
         groups: dict[TableFolder | str, list[fs.FileInfo]] = {}
         for each in sorted(found, key=lambda each: natural_order(each.path)):
             groups.setdefault(self._tables.get(each.path) or self.table_above(each.path) or each.path, []).append(each)
@@ -246,24 +250,24 @@ class _Search:
                 if files[0].path != group.path:
                     rests = remainders(group.path.split("/"), [*glob.escape(root).split("/"), *patterns])
                     selection = Selection(tuple(sorted(set(map("/".join, rests)))))
-                locations += self._of_table(group, selection, root, shown_root)
+                locations += self._table_locations(group, selection, root, shown_root)
             else:
-                name = _name(group, root, shown_root)
+                name = _shown_name(group, root, shown_root)
                 locations.append(Location(name, group, self._store.filesystem, files[0].size, files[0].mtime_ns))
         return locations
 
-    def _of_table(self, table: TableFolder, selection: Selection, root: str, shown_root: str) -> list[Location]:
-        shown = _name(table.path, root, shown_root).rstrip("/") or "."
+    def _table_locations(self, table: TableFolder, selection: Selection, root: str, shown_root: str) -> list[Location]:
+        shown = _shown_name(table.path, root, shown_root).rstrip("/") or "."
         if root.startswith(f"{table.path}/"):  # The source names a folder within the table.
             within = root[len(table.path) :]
             shown = shown_root.rstrip("/").removesuffix(within) if shown_root.endswith(f"{within}/") else shown
         if table.kind != "Spark":
-            return [_whole_table(open_log(table, self._store, self._version, shown), selection)]
+            return [Location.of_table(open_log(table, self._store, self._version, shown), selection)]
         with reading_log(f"the Spark table {shown}", self._store):
             paths = [each for each in committed_files(table, self._store) if selection.has(each[len(table.path) + 1 :])]
         locations = []
         for path, file in zip(paths, self._store.filesystem.get_file_info(paths), strict=True):
-            name = _name(path, root, shown_root)
+            name = _shown_name(path, root, shown_root)
             if file.type != fs.FileType.File:
                 raise InputError(f"The log of the Spark table {shown} lists {name}, which is missing. Bring it back.")
             locations.append(Location(name, path, self._store.filesystem, file.size, file.mtime_ns))
@@ -278,7 +282,10 @@ class _Search:
         return self._tables[folder]
 
     def table_above(self, path: str) -> TableFolder | None:
-        """It looks in the folders that the search has passed and, above those, for as long as they may be a table's."""
+        """Return the table that contains a path, if any.
+
+        The search climbs through folders that were listed already, and out of `name=value` and `data` folders.
+        """
         folder, within = path.rpartition("/")[0], True
         with suppress(OSError):  # The right to read a folder need not reach to its parent.
             while folder and (within or self._store.has_listed(folder)):
@@ -293,10 +300,11 @@ class _Search:
             yield fs.FileInfo(folder, fs.FileType.Directory)
             return
         for child in self._store.children(folder):
-            if child.type != fs.FileType.Directory:
-                yield from () if _is_hidden_file(child.base_name) else [_present(child)]
-            elif not is_hidden_folder(child.base_name):
-                yield from self._walk(child.path)
+            if child.type == fs.FileType.Directory:
+                if not is_hidden_folder(child.base_name):
+                    yield from self._walk(child.path)
+            elif not _is_hidden_file(child.base_name):
+                yield _require_regular_file(child)
 
     def _match(self, folder: str, patterns: Sequence[str]) -> Iterator[fs.FileInfo]:
         if not patterns:
@@ -312,14 +320,14 @@ class _Search:
                 if is_folder:
                     yield from self._match(child.path, patterns if pattern == "**" else rest)
                 elif not rest:
-                    yield _present(child)
+                    yield _require_regular_file(child)
 
 
-def _name(path: str, root: str, shown_root: str) -> str:
+def _shown_name(path: str, root: str, shown_root: str) -> str:
     return shown_root + path[len(root) :].lstrip("/") if f"{path}/".startswith(f"{root.rstrip('/')}/") else path
 
 
-def _present(file: fs.FileInfo) -> fs.FileInfo:
+def _require_regular_file(file: fs.FileInfo) -> fs.FileInfo:
     if file.type != fs.FileType.File:
         raise InputError(f"{file.path} is a broken link, or not a regular file. Remove it, or choose files by a glob.")
     return file

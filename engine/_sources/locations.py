@@ -1,4 +1,4 @@
-"""One file of a log: where it is, and whether it is still as it was listed."""
+"""Locates an input file, and checks that it has not changed since it was listed."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -15,8 +15,9 @@ from pyarrow import fs
 from engine._errors import InputError, JobError
 from engine._sources.contract import FileMark
 from engine._sources.file_parts import FilePart, PartReader, checksum_of_ends
+from engine._sources.tables.history import TableLog
 from engine._sources.tables.members import Member
-from engine._sources.tables.selection import TableInput
+from engine._sources.tables.selection import Selection, TableInput
 from engine._sources.time_order import TimeOrder
 from engine._spec.quantities import show
 from engine._spec.redaction import without_secrets
@@ -29,28 +30,36 @@ class Merge(NamedTuple):
 
     files: tuple["Location", ...]
     order: TimeOrder | None
-    """With None, the files are read one after the other."""
+    """The column to merge by, or None to read the files one after the other."""
     lows: tuple[list[int], ...]
-    """For each piece of each file, a sort key that none of its times is below."""
+    """For each file, a lower bound on the sort keys of each of its pieces."""
 
 
 @dataclass(frozen=True)
 class Location:
+    """An input file, a pipe, or a whole table that has not yet been expanded into files."""
+
     name: str
-    """What the user calls it, without any credentials."""
+    """The path as the user wrote it, without any credentials."""
     path: str
     filesystem: fs.FileSystem | None
-    """None for standard input and other pipes, which can be read only once."""
+    """The file system is None for standard input and other pipes, which can be read only once."""
     size: int = 0
     modified_ns: int | None = None
     member: Member | None = field(default=None, compare=False)
-    """For a file of a table. A table that has no files stands for itself, with a size of 0."""
+    """What a table's log says of this file. For a table itself, it gives only the table's columns."""
     table: TableInput | None = field(default=None, compare=False)
-    """Set while the location stands for a table whose files have yet to be chosen and put in order."""
+    """The table, if the location stands for one whose files have yet to be chosen and put in order."""
     merge: Merge | None = field(default=None, compare=False)
-    """Set if the location stands for several files of a table, or for one whose rows must be sorted."""
+    """The files to merge, if the location stands for several files of a table or for one that must be sorted."""
     part: FilePart | None = None
-    """What to read of a followed file. `size` is then that of the part."""
+    """The range to read of a followed file. `size` is then the size of that range."""
+
+    @classmethod
+    def of_table(cls, log: TableLog, selection: Selection | None = None) -> Self:
+        """Return the location of a selection of a table's files or, with None, of its columns with no rows."""
+        table = None if selection is None else TableInput(log, selection)
+        return cls(log.name, log.empty.table, log.store.filesystem, member=log.empty, table=table)
 
     @property
     def mark(self) -> FileMark:
@@ -75,7 +84,7 @@ class Location:
 
     @contextmanager
     def unchanged(self) -> Iterator[pa.NativeFile]:
-        """The open file. A change since it was listed is an error, in place of any that the change has caused."""
+        """Open the file, and raise InputError if it changes. That error replaces any that the change has caused."""
         with self.open() as file:
             if self.is_local:
                 self.check_unchanged(file)
@@ -87,9 +96,9 @@ class Location:
             self.check_unchanged(file)
 
     def check_unchanged(self, file: pa.NativeFile, ends: int | None = None) -> None:
-        """With `ends`, from `checksum_of_ends`, it may have been appended to."""
+        """Raise InputError if the file has changed. Given its earlier checksum `ends`, allow it to have grown."""
         assert self.filesystem is not None
-        if self.part is not None:  # It was checked when it was opened, and may since have grown or moved.
+        if self.part is not None:  # `open` has checked the part, and the file may since have grown or moved.
             return
         now = self.filesystem.get_file_info(self.path)
         # An object store's listing gives a finer time than its answer about one object.
@@ -100,11 +109,11 @@ class Location:
             raise self._changed()
 
     def checksum_of_ends(self, file: pa.NativeFile) -> int:
-        """The checksum by the size that the file was listed with."""
+        """Return the checksum of the file's ends, for the size that it had when it was listed."""
         return checksum_of_ends(file, self.size)
 
     def hive_values(self) -> dict[str, str | None]:
-        """The `name=value` folders above the file or, as a table's log speaks for those within it, above its table."""
+        """Return the `name=value` folders above the file or, for a table's file, those above the table."""
         folders = self.path.split("/")[:-1] if self.member is None else self.member.table.split("/")
         return {
             unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -115,7 +124,7 @@ class Location:
 
 @contextmanager
 def reading(name: str, cure: str = "Check that the file is whole and readable.") -> Iterator[None]:
-    """Turns a library's failure to read `name` into an InputError."""
+    """Turn a library's failure to read `name` into an InputError."""
     try:
         yield
     except MemoryError:
@@ -130,7 +139,7 @@ def reading(name: str, cure: str = "Check that the file is whole and readable.")
 
 
 def local_path(given: str) -> Path | None:
-    """None for a URI of another file system."""
+    """Convert a path or a file:// URI to a Path. Return None for any other URI."""
     if given.startswith("file://"):
         return Path(fs.FileSystem.from_uri(quote(given, safe=":/%?=&"))[1])
     return None if "://" in given else Path(os.path.expanduser(given))

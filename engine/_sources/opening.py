@@ -1,4 +1,4 @@
-"""Opens whatever the user gives as a log."""
+"""Opens any supported object as a `Source`."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ from engine._sources.tables.objects import table_path
 
 
 def open_source(source: object, needs: Needs) -> Source:
-    """Checks that the source has the columns needed, reading no more of it than that takes."""
+    """Open a source, and check that it has the needed columns. Read no more of it than that check takes."""
     if isinstance(source, Source):
         return source
     if isinstance(source, Kafka):
@@ -59,7 +59,7 @@ def require_end(caller: str, *sources: object) -> None:
 
 
 def named_files(source: object) -> tuple[Files | None, object]:
-    """The files that a source names, if it does. Use the source given back, as an iterator has been looked into."""
+    """Return the `Files` that a source names, or None, and the source to use instead of a consumed iterator."""
     if isinstance(source, Files):
         return source, source
     if isinstance(source, str | os.PathLike) or table_path(source):
@@ -70,10 +70,11 @@ def named_files(source: object) -> tuple[Files | None, object]:
         and not memory.is_instance(source, "polars", "LazyFrame")
     ):
         rest = iter(source)
-        for first in rest:
-            if isinstance(first, str | os.PathLike) or table_path(first):
-                return named_files(Files([first, *rest]))
-            return None, source if isinstance(source, list | tuple) else itertools.chain([first], rest)
+        first = list(itertools.islice(rest, 1))
+        if first and (isinstance(first[0], str | os.PathLike) or table_path(first[0])):
+            return named_files(Files([*first, *rest]))
+        if first and not isinstance(source, list | tuple):
+            return None, itertools.chain(first, rest)
     return None, source
 
 
@@ -98,7 +99,7 @@ def _open_items(items: Iterable[object], needs: Needs) -> Source:
 
 
 def as_batches(data: object, needs: Needs | None = None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
-    """What `push` was given, as pyarrow batches."""
+    """Convert the argument of `push` to a schema and Arrow batches."""
     if isinstance(data, pa.RecordBatch):
         return data.schema, [data] if data.num_rows <= BATCH_ROWS else list(memory.sliced(data))
     table = memory.as_table(data, needs)

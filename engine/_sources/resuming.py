@@ -11,6 +11,7 @@ import pyarrow as pa
 from engine._arrow.rows import plain
 from engine._arrow.types import Array
 from engine._errors import AFRESH, InputError, JobError, StateError
+from engine._migrations.checkpoints import decoded_as_in_format_2
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
 from engine._sources.files.cursor import FileCursor
@@ -21,28 +22,31 @@ from engine._sources.memory import TableSource
 from engine._sources.opening import is_followed, open_source
 
 _CHECKSUM_ROWS = 1 << 17
-"""Part of the format of checkpoints."""
+"""Checkpoints store a checksum that depends on this number, so it must not change."""
 
 
 class Bookmark(NamedTuple):
-    """What a checkpoint says of its source."""
+    """A checkpoint's folder, with the cursor and the status of its last commit."""
 
     folder: Path
     saved: dict[str, Any] | None
-    """From `Cursor.to_json`; None before the first commit."""
+    """The result of `Cursor.to_json`, or None before the first commit."""
     status: str | None
 
 
 def resume(
     source: object, locations: Sequence[Location], needs: Needs, bookmark: Bookmark, *, fixed: bool, growing: bool
 ) -> Cursor:
-    """`locations` are those of `Files`. The log is `fixed` if it may not change, and `growing` if more is to come."""
+    """Return a cursor at the bookmark's position in a source. For `Files`, `locations` is their listing.
+
+    `fixed` forbids the input to change, because the job looks ahead. `growing` says that later calls add input.
+    """
     folder, saved, status = bookmark
     kind = "files" if isinstance(source, Files) else "a topic" if isinstance(source, Kafka) else "a table"
-    if saved is not None and kind != (
-        was := "files" if "files" in saved else "a topic" if "topic" in saved else "a table"
-    ):
-        raise InputError(f"The checkpoint in {folder} was made from {was}. Give the same source, or {AFRESH}.")
+    if saved is not None:
+        was = "files" if "files" in saved else "a topic" if "topic" in saved else "a table"
+        if kind != was:
+            raise InputError(f"The checkpoint in {folder} was made from {was}. Give the same source, or {AFRESH}.")
     if is_followed(source) and status == "finished":
         raise StateError(f"The run in {folder} has finished, and its windows are closed. To follow its log, {AFRESH}.")
     if isinstance(source, Kafka):
@@ -68,35 +72,30 @@ def resume(
 
 
 class _MemoryCursor(Cursor):
-    """Its place is the run's count of rows, so it only has to know the table again."""
+    """A cursor in a table in memory. The run's row count is the position, so it saves only the table's checksum."""
 
     def __init__(self, source: TableSource, saved: dict[str, Any] | None) -> None:
         self.source, self._identity = source, {"rows": source.size, "crc32": _checksum(source.table)}
-        if saved not in (None, self._identity) and not _has_shallow_checksum(source, saved):
+        if saved not in (None, self._identity) and not _matches_in_format_2(source, saved):
             raise InputError(f"The table has changed since the checkpoint read it. Give the same table, or {AFRESH}.")
 
     def to_json(self) -> dict[str, Any]:
         return self._identity
 
 
-def _has_shallow_checksum(source: TableSource, saved: dict[str, Any] | None) -> bool:
-    """Before version 3, the checksum left views and dictionaries within nested columns as they were."""
-
-    def shallow(chunk: Array) -> Array:
-        return chunk if chunk.type.num_fields and not pa.types.is_run_end_encoded(chunk.type) else plain(chunk)
-
+def _matches_in_format_2(source: TableSource, saved: dict[str, Any] | None) -> bool:
     with suppress(pa.ArrowException):
-        return saved == {"rows": source.size, "crc32": _checksum(source.table, shallow)}
+        return saved == {"rows": source.size, "crc32": _checksum(source.table, decoded_as_in_format_2)}
     return False
 
 
 def _checksum(table: pa.Table, decode: Callable[[Array], Array] = plain) -> int:
-    """The CRC of the table's values, however they are cut into chunks or coded."""
+    """Return a CRC of the table's values that does not depend on their chunks or their encoding."""
     checksum = 0
     for column in table.columns:
         for start in range(0, len(column), _CHECKSUM_ROWS):
             values = pa.concat_arrays([decode(chunk) for chunk in column[start : start + _CHECKSUM_ROWS].chunks])
-            if values.null_count:  # What lies under a null is arbitrary.
+            if values.null_count:  # The bytes under a null are arbitrary.
                 checksum = zlib.crc32(values.is_valid().cast(pa.uint8()).buffers()[1][: len(values)], checksum)  # type: ignore[index]
                 values = values.drop_null()
             checksum = zlib.crc32(pa.record_batch([values], [""]).serialize(), checksum)

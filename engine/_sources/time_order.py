@@ -28,7 +28,7 @@ class TimeOrder(NamedTuple):
         return not is_text(type) and not (pa.types.is_integer(type) and self.format is not None)
 
     def sort_keys(self, values: Array) -> Int64s:
-        """Integers that sort as the times do. Keys are comparable only between values of one type."""
+        """Return integers that sort as the times do. Only keys from values of one type are comparable."""
         values = plain(values)
         if pa.types.is_integer(values.type) and self.format is None:
             return np.asarray(values.cast(pa.int64(), safe=False).fill_null(NO_TIME))

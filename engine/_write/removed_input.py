@@ -18,8 +18,9 @@ from engine._write.manifest import Manifest
 from engine._write.store import CheckpointFolder
 
 _Saved: TypeAlias = Mapping[str, Any]
-"""One file in a cursor's list."""
+"""One file's record in a saved cursor."""
 _MOST_NAMED = 16
+"""A manifest keeps the records of at most this many forgotten files for each call and input."""
 
 
 def _identity(file: _Saved) -> tuple[Any, ...]:
@@ -27,8 +28,8 @@ def _identity(file: _Saved) -> tuple[Any, ...]:
     return tuple(file.get("origin") or (file["size"], file["modified_ns"], file.get("ends")))
 
 
-def _unfinished(files: Iterable[_Saved], earlier: _Saved) -> list[_Saved]:
-    """Return the files that have given rows since a cursor stood at `earlier`."""
+def _read_since(files: Iterable[_Saved], earlier: _Saved) -> list[_Saved]:
+    """Return the files from which rows were consumed after the saved cursor `earlier`."""
     taken = Counter((_identity(file), file["rows"]) for file in earlier.get("files", ()))
     unfinished = []
     for file in files:
@@ -40,7 +41,7 @@ def _unfinished(files: Iterable[_Saved], earlier: _Saved) -> list[_Saved]:
 
 
 class ForgottenFiles:
-    """A cursor that follows forgets files that are gone. This remembers them for each kept call, in bounded space."""
+    """Records, for each kept call, the files that were read after it and that the cursor has since dropped."""
 
     def __init__(self, store: CheckpointFolder) -> None:
         self._store = store
@@ -58,7 +59,7 @@ class ForgottenFiles:
             if not dropped or "files" not in manifest.places[side]:
                 continue
             for call in manifest.kept:
-                if new := _unfinished(dropped, self._places_of(call, last)[side]):
+                if new := _read_since(dropped, self._places_of(call, last)[side]):
                     known = forgotten.setdefault(call, {}).get(side, {"files": [], "count": 0})
                     files = [*known["files"], *new][:_MOST_NAMED]
                     forgotten[call][side] = {"files": files, "count": known["count"] + len(new)}
@@ -71,15 +72,15 @@ class ForgottenFiles:
 
 
 def check_rereadable(folder: Path, now: Manifest, then: Manifest, side: str, input: Input) -> None:
-    """Raise InputError unless every file that has given rows between two commits is still there.
+    """Raise InputError unless every file that was read between the commits `then` and `now` still exists.
 
-    A file counts as there if its path exists, whatever it now holds, or if the source has it under another name.
+    A file exists if its path does, whatever it now holds, or if the source has it under another name.
     """
     earlier, listed = then.places[side], now.places[side].get("files")
     if listed is None:
         return
     forgotten = now.forgotten.get(str(then.call), {}).get(side, {"files": [], "count": 0})
-    needed = [*forgotten["files"], *_unfinished(listed, earlier)]
+    needed = [*forgotten["files"], *_read_since(listed, earlier)]
     folder = real(folder)
     at_hand = {
         os.path.relpath(real(each.path), folder) if each.is_local else each.name: each for each in input.locations

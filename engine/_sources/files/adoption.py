@@ -20,9 +20,9 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 def records_of_table(
     log: TableLog, folder: str, records: Sequence[FileRecord], paths: SavedPaths
 ) -> tuple[dict[str, FileRecord], bool]:
-    """The table's records by key, and whether the table has files from before its history.
+    """Return the records that describe a table's files, by key, and whether some of its history has expired.
 
-    `folder` is the table's saved path. The table may have had another when the records were saved.
+    `folder` is the table's saved path. The table may have been elsewhere when the records were saved.
     """
     history, keys_by_name = History(log), defaultdict(list)
     for key in history.all_keys():
@@ -47,7 +47,7 @@ def records_of_table(
 
 
 def check_unrelated(log: TableLog, records: Sequence[FileRecord], paths: SavedPaths) -> None:
-    """For a table that has none of the records' files, and has forgotten some of its history."""
+    """Raise InputError if a record may be of a file that the table had in the expired part of its history."""
     doubtful = [each for each in records if each.rows and _UUID.search(os.path.basename(each.path))]
     if doubtful:
         raise InputError(

@@ -1,9 +1,9 @@
-"""Where a checkpoint stands in a log of files and tables."""
+"""Tracks a checkpoint's position in an input of plain files and tables."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from engine._errors import AFRESH, InputError, StateError
 from engine._sources.contract import Cursor, Needs
@@ -15,28 +15,15 @@ from engine._sources.files.followed_list import FollowedFileList
 from engine._sources.files.records import FileRecord, SavedPaths
 from engine._sources.files.source import FileSource
 from engine._sources.files.table_cursor import TableCursor, place_from_records
-from engine._sources.files.table_files import columns_only
 from engine._sources.locations import Location
 from engine._sources.tables.history import reading_log
 from engine._sources.tables.selection import TableInput
 
 
-class _Tracker(Protocol):
-    """Keeps the place in some of the files, which it knows by name."""
-
-    def unread(self) -> dict[str, Location]: ...
-
-    def is_begun(self, name: str) -> bool: ...
-
-    def rows_taken(self, name: str) -> int: ...
-
-    def advance(self, name: str, rows: int) -> None: ...
-
-    def finish(self, name: str) -> None: ...
-
-
 class FileCursor(Cursor):
-    """`unread` are the files that this call must read, in order. Only the first may have been begun."""
+    """A cursor in files and tables. `unread` lists this call's files in order, and only the first may be begun."""
+
+    file_list: FileList
 
     def __init__(
         self,
@@ -50,25 +37,26 @@ class FileCursor(Cursor):
         fixed: bool,
         growing: bool,
     ) -> None:
-        """`status` is the checkpoint's. The log is `fixed` if it may not change, and `growing` if more may come."""
+        """`status` is that of the last commit. See `resume` for `fixed` and `growing`."""
         self._files, self._needs, self._paths, self._fixed = files, needs, SavedPaths(checkpoint), fixed
         self._tables = {each.path: each for each in locations if each.table is not None}
         self._cursors: dict[str, TableCursor] = {}
         self._other_tables: list[dict[str, Any]] = []
-        """The places in tables that this call does not name."""
+        """The saved positions in tables that this call does not name."""
         plain = [each for each in locations if each.table is None]
         try:
-            self.file_list = FileList(files, plain, self._paths, fixed=fixed)
             if files.follow or (saved and saved.get("follows")):
                 departures = Departures(saved and saved.get("departed"))
                 is_last = not (files.follow or growing)
                 self.file_list = FollowedFileList(files, plain, self._paths, needs, departures, is_last_call=is_last)
+            else:
+                self.file_list = FileList(files, plain, self._paths, fixed=fixed)
             records = self._open_tables(saved)
             if saved is not None:
-                self.file_list.recall(records, saved["sources"], interrupted=status == "running")
+                self.file_list.restore(records, saved["sources"], interrupted=status == "running")
         except (LookupError, TypeError, ValueError) as error:
             raise StateError(f"The list of input in {checkpoint} is damaged. Bring it back, or {AFRESH}.") from error
-        self._trackers: dict[str, _Tracker] = {}
+        self._trackers: dict[str, FileList | TableCursor] = {}
         self.unread = self._in_order(locations)
         self._check_outside_tables()
         if status == "finished" and self.unread:
@@ -80,10 +68,10 @@ class FileCursor(Cursor):
         self.has_more = bool(self.unread) or any(each.has_moved for each in self._cursors.values())
 
     def _open_tables(self, saved: dict[str, Any] | None) -> list[FileRecord]:
-        """Gives the saved records of the files that belong to no table."""
+        """Create a cursor for each table, and return the saved records of the files that belong to no table."""
         records = [FileRecord(**each) for each in saved["files"]] if saved else []
         self._other_tables = list(saved.get("tables", ())) if saved else []
-        places = self._take_places()
+        places = self._match_places()
         for path, location in self._tables.items():
             assert location.table is not None
             if path not in places and saved is not None:
@@ -98,17 +86,17 @@ class FileCursor(Cursor):
             )
         return records
 
-    def _take_places(self) -> dict[str, dict[str, Any]]:
-        """Matches by path first, as a table and a copy of it have one id."""
+    def _match_places(self) -> dict[str, dict[str, Any]]:
+        """Remove and return each named table's saved position. Paths match first, as copies share a table's id."""
         places = {}
         for by_path in True, False:
             for path, location in self._tables.items():
                 assert location.table is not None
                 log = location.table.log
-                for place in [] if path in places else self._other_tables:
+                for place in self._other_tables:
                     has_id = (place["kind"], place["id"]) == (log.kind, log.identity)
                     has_path = place["path"] == self._paths.of(location)
-                    if has_id and (has_path if by_path else log.identity):
+                    if path not in places and has_id and (has_path if by_path else log.identity):
                         places[path] = place
                         self._other_tables.remove(place)
                         break
@@ -123,7 +111,7 @@ class FileCursor(Cursor):
     def _place_among(
         self, records: list[FileRecord], location: Location, *, is_old: bool
     ) -> tuple[dict[str, Any], list[FileRecord]]:
-        """The place in a table that the checkpoint knows only by its files, if at all, and the other records."""
+        """Derive a table's position from any saved records of its files. Return it with the other records."""
         assert isinstance(location.table, TableInput)
         log, own, place = location.table.log, dict[str, FileRecord](), dict[str, Any]()
         listed = {each.path for each in self.file_list.records.values()}
@@ -139,6 +127,7 @@ class FileCursor(Cursor):
         return place, [each for each in records if each.path not in adopted]
 
     def _in_order(self, locations: Sequence[Location]) -> list[Location]:
+        """Return the unread files in reading order, and note which list or table cursor tracks each."""
         plain, unread = self.file_list.unread(), list[Location]()
         for location in locations:
             if location.table is not None:
@@ -152,16 +141,16 @@ class FileCursor(Cursor):
             raise InputError("The source names a file twice: by itself or in one table, and in a table. Name it once.")
 
         def urgency(each: Location) -> tuple[bool, bool]:
-            """The rest of a log that was rotated comes before the file that took its name."""
+            """Put a begun file first. The rest of a rotated file comes before the file that took its name."""
             return not self._trackers[each.name].is_begun(each.name), not (each.part and each.part.start)
 
         return sorted(unread, key=urgency)
 
     def _check_outside_tables(self) -> None:
-        """The checkpoint has no list of a table's files, so it cannot tell whether one of them was read."""
+        """Refuse a plain file within a table that was read earlier, because its rows may have been read."""
         folders = tuple(f"{each['path']}/" for each in self._other_tables)
-        for each in self.unread if folders else ():
-            if each.member is None and self._paths.of(each).startswith(folders):
+        for each in self.unread:
+            if folders and each.member is None and self._paths.of(each).startswith(folders):
                 raise InputError(
                     f"{each.name} lies in a table that the checkpoint has read by its log, so its rows may count "
                     f"twice. Name the table's folder, or {AFRESH}."
@@ -177,20 +166,20 @@ class FileCursor(Cursor):
         idle = [
             each.table.log for path, each in self._tables.items() if each.table and not self._cursors[path].unread()
         ]
-        return FileSource(self._files, self._needs, [*self.unread, *map(columns_only, idle)])
+        return FileSource(self._files, self._needs, [*self.unread, *map(Location.of_table, idle)])
 
     def rows_to_skip(self, rows_taken: int) -> int:
         return self._trackers[self.unread[0].name].rows_taken(self.unread[0].name) if self.unread else 0
 
     def postpone(self, name: str) -> bool:
-        """Leaves a plain file for a later cursor, unless it has been begun. Returns whether it did."""
+        """Leave a plain file for a later cursor unless it has been begun, and return whether it was left."""
         if self._trackers[name] is not self.file_list or self.file_list.is_begun(name):
             return False
         del self._trackers[name]
         return True
 
     def advance(self, file: str, rows: int, ends_file: bool = False) -> None:
-        """The files before this one have been read."""
+        """Record that rows of `file` were consumed, which implies that all files before it are finished."""
         while self.unread[self._passed].name != file:
             self._finish(self.unread[self._passed].name)
             self._passed += 1

@@ -13,7 +13,7 @@ from engine._sources.tables.members import FIELD_ID, Member
 
 
 def roots_with_defaults(member: Member, stored: pa.Schema, needs: Needs) -> set[str]:
-    """The needed columns of a file that lack such a field. `stored` has the table's names."""
+    """Return the needed columns in which a file lacks a nested field with a default. `stored` uses table names."""
     if not member.defaults:
         return set()
     needed = (member.schema.field(path[0]) for path in needed_paths(member.schema, needs))
@@ -39,7 +39,7 @@ def _lacks_default(stored: pa.DataType, wanted: pa.DataType, defaults: Mapping[b
 
 
 def with_defaults(array: Any, wanted: pa.DataType, defaults: Mapping[bytes, Scalar]) -> Array:
-    """The array, with the fields of `wanted` in every struct that lacked one which has a default."""
+    """Return the array with the fields of `wanted` added to every struct that lacks a field with a default."""
     if not _lacks_default(array.type, wanted, defaults):
         return array  # type: ignore[no-any-return]
     fields, nulls = inner_fields(wanted), array.is_null()

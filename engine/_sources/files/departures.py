@@ -18,14 +18,14 @@ _SLOT = np.dtype(
         *((name, "<i8") for name in ("modified_ns", "length", "read", "rows")),
     ]
 )
-"""Part of the format of checkpoints. `path` is a CRC, `read` counts bytes, and an empty slot has a `length` of 0."""
+"""The stored form of one file. `path` is a CRC, `read` counts bytes, and an empty slot has a `length` of 0."""
 
 
 class Departures:
-    """A ring of the latest files to leave. Its size follows the most files that the folder has held at once.
+    """A ring buffer of the files that were removed last. It grows to twice the most files in the folder at once.
 
-    Files that the ring has dropped leave only their `horizon`, the latest time at which any was modified. An unknown
-    file that is newer than that cannot be one of them.
+    `horizon` is the latest modification time among the files that the ring has dropped. An unknown file that is newer
+    cannot be one of them.
     """
 
     def __init__(self, saved: dict[str, Any] | None) -> None:
@@ -46,8 +46,8 @@ class Departures:
         self._slots[self._next] = *identity, record.length, read, record.rows
         self._next = (self._next + 1) % len(self._slots)
 
-    def like(self, file: FileRecord) -> Iterator[tuple[int, FileRecord]]:
-        """The slots of the files that this one may be, longest first. Only its bytes can confirm one."""
+    def candidates_for(self, file: FileRecord) -> Iterator[tuple[int, FileRecord]]:
+        """Yield the slot and record of each file that `file` may be, longest first. The caller must compare bytes."""
         slots = self._slots
         has_path = slots["path"] == _crc(file.path)
         is_alike = has_path | (slots["modified_ns"] == file.modified_ns) | (slots["inode"] == (file.inode or -1))

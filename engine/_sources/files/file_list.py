@@ -1,4 +1,4 @@
-"""Which plain files a checkpoint has read, and whether those are still the files at hand."""
+"""Tracks which plain files a checkpoint has read, and matches its records to the files that are listed now."""
 
 import os
 from collections import defaultdict
@@ -14,10 +14,10 @@ from engine._sources.locations import Location, reading
 
 
 class FileList:
-    """The files of a log that is not followed. A file that has given rows must not change."""
+    """The files of an input that is not followed. A file must not change once rows were read from it."""
 
     def __init__(self, files: Files, locations: Sequence[Location], paths: SavedPaths, *, fixed: bool) -> None:
-        """A job that looks ahead has seen every file, so for it they are `fixed`."""
+        """`fixed` forbids any new or changed file, because a job that looks ahead has already seen them all."""
         self._files, self._paths, self._fixed = files, paths, fixed
         self._sources = [paths.of_source(given) for given in files.paths]
         self._locations = {location.name: location for location in locations}
@@ -25,11 +25,12 @@ class FileList:
             raise InputError("Two of the source's files have the same name. Name each by a path of its own.")
         self.records = {each.name: FileRecord(paths.of(each), each.size, each.modified_ns) for each in locations}
         self._new = dict(self.records)
-        """The files that no saved record has been found to describe."""
+        """The listed files that no saved record has matched so far."""
         self._retired: list[FileRecord] = []
 
-    def recall(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
-        absent = self._take_moved(self._take_unchanged(saved))
+    def restore(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
+        """Match saved records to the listed files. Raise InputError if a file is missing, changed or duplicated."""
+        absent = self._match_unchanged(saved)
         # A call that names only new files makes no claim about the old ones.
         same_source = interrupted or len(self._new) < len(self.records) or not set(sources).isdisjoint(self._sources)
         new_paths = {record.path for record in self._new.values()}
@@ -46,7 +47,6 @@ class FileList:
         self._check_copies()
 
     def unread(self) -> dict[str, Location]:
-        """What is left to read, by name."""
         return {name: each for name, each in self._locations.items() if self.records[name].status != "read"}
 
     def _changed(self, record: FileRecord) -> InputError:
@@ -66,41 +66,36 @@ class FileList:
             f"Bring it back, or {AFRESH}. {hint}"
         )
 
-    def _take_unchanged(self, records: Iterable[FileRecord]) -> list[FileRecord]:
-        """Adopts the records that describe a file at hand, and gives those that are left."""
-        names = {(each.path, each.stamp): name for name, each in self._new.items()}
-        left = []
+    def _match_unchanged(self, records: Iterable[FileRecord]) -> list[FileRecord]:
+        """Match records to unchanged files, first at the same path and then at any other. Return the unmatched ones."""
+        in_place = {(each.path, each.stamp): name for name, each in self._new.items()}
+        elsewhere, unmatched, by_stamp = [], [], defaultdict(list)
         for record in records:
-            if name := names.pop((record.path, record.stamp), None):
-                self._adopt(name, record)
+            if name := in_place.pop((record.path, record.stamp), None):
+                self._assign_record(name, record)
             else:
-                left.append(record)
-        return left
-
-    def _take_moved(self, records: Iterable[FileRecord]) -> list[FileRecord]:
-        alike = defaultdict(list)
+                elsewhere.append(record)
         for name, each in self._new.items():
-            alike[each.stamp].append(name)
-        left = []
-        for record in records:
-            names = (name for name in alike[record.stamp] if name in self._new and self._is(name, record))
+            by_stamp[each.stamp].append(name)
+        for record in elsewhere:
+            names = (name for name in by_stamp[record.stamp] if name in self._new and self._is_same_file(name, record))
             if name := next(names, ""):
-                self._adopt(name, record)
+                self._assign_record(name, record)
             else:
-                left.append(record)
-        return left
+                unmatched.append(record)
+        return unmatched
 
-    def _is(self, name: str, record: FileRecord) -> bool:
+    def _is_same_file(self, name: str, record: FileRecord) -> bool:
         if record.ends is None:
             return os.path.basename(name) == os.path.basename(record.path)
         return self._checksum(name, record.length) == record.ends
 
-    def _adopt(self, name: str, record: FileRecord) -> None:
+    def _assign_record(self, name: str, record: FileRecord) -> None:
         status = "read" if record.status == "retired" else record.status
         self.records[name] = replace(record, path=self._new.pop(name).path, status=status)
 
     def _check_copies(self) -> None:
-        """Naming a copy of the log in place of the log would count every row twice."""
+        """Refuse a new file that is a copy of a retired one, because its rows would count twice."""
         sizes = {record.size for record in self._retired}
         originals = {(record.size, record.ends): record for record in self._retired}
         for name, record in self._new.items():

@@ -1,4 +1,4 @@
-"""Which files of a followed folder have been read, and how far."""
+"""Tracks which files of a followed folder have been read, and how far."""
 
 import os
 from collections import Counter
@@ -17,11 +17,11 @@ from engine._sources.listing import is_young
 from engine._sources.locations import Location, reading
 
 _OBJECT_STORES = ("s3", "gcs", "abfs")
-"""These show a file only once it is whole."""
+"""These file systems list a file only once it is complete."""
 
 
 class FollowedFileList(FileList):
-    """The files of a log that is followed, or has been. They may be half written, grow, leave and come back."""
+    """The files of an input that is or was followed. They may be half written, grow, be removed and come back."""
 
     def __init__(
         self,
@@ -36,13 +36,13 @@ class FollowedFileList(FileList):
         super().__init__(files, _without_old_names(locations), paths, fixed=False)
         self._needs, self._departures, self._is_last_call = needs, departures, is_last_call
 
-    def recall(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
-        absent = self._take_moved(self._take_unchanged(saved))
+    def restore(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
+        absent = self._match_unchanged(saved)
         known = {each.path for each in absent}
         absent = [each for each in absent if each.length and (each.status != "unread" or each.start)]
         for name, record in self._new.items():
             record.inode = _inode(self._locations[name])
-        absent = self._take_grown(absent)
+        absent = self._match_grown(absent)
         new_paths = {record.path for record in self._new.values()}
         for record in absent:
             if record.path in new_paths and record.status != "retired":
@@ -54,7 +54,7 @@ class FollowedFileList(FileList):
             else:
                 self._departures.add(record, len(saved))
         for name in list(self._new):
-            if not self._take_returned(name) and self._new[name].path not in known:
+            if not self._match_returned(name) and self._new[name].path not in known:
                 self._check_horizon(name)
         if not self._files.follow:
             self._check_copies()
@@ -65,39 +65,41 @@ class FollowedFileList(FileList):
             return list(earlier_sources) != self._sources
         return os.path.lexists(self._paths.shown(record.path))
 
-    def _take_grown(self, records: Iterable[FileRecord]) -> list[FileRecord]:
-        """A log that is rotated grows, and then moves. Its inode leads to its new name."""
+    def _match_grown(self, records: Iterable[FileRecord]) -> list[FileRecord]:
+        """Match records to files that have grown, by path or, after a rotation, by inode. Return the rest."""
         by_path = {each.path: name for name, each in self._new.items()}
         by_inode = {each.inode: name for name, each in self._new.items() if each.inode}
         left = []
         for record in records:
             names = (name for name in (by_path.get(record.path), by_inode.get(record.inode)) if name in self._new)
-            if not any(name and self._take_if_same(name, record) for name in names):
+            if not any(name and self._match_prefix(name, record) for name in names):
                 left.append(record)
         return left
 
-    def _take_returned(self, name: str) -> bool:
-        for slot, record in self._departures.like(self._new[name]):
-            if self._take_if_same(name, record):
+    def _match_returned(self, name: str) -> bool:
+        """Match a new file to one that was removed earlier, and return whether there was one."""
+        for slot, record in self._departures.candidates_for(self._new[name]):
+            if self._match_prefix(name, record):
                 self._departures.remove(slot)
                 return True
         return False
 
-    def _take_if_same(self, name: str, record: FileRecord) -> bool:
-        """Adopts the record if the file begins with the bytes that it describes."""
+    def _match_prefix(self, name: str, record: FileRecord) -> bool:
+        """Give a file this record if it begins with the bytes that the record describes, and return whether so."""
         now = self._new[name]
         # A new file may be given the inode of a removed one, so the inode alone counts only for a file that has grown.
         is_linked = now.path == record.path or now.modified_ns == record.modified_ns or now.size > record.length
         if not is_linked or now.size < record.length or self._checksum(name, record.length) != record.ends:
             return False
-        if self._files.min_age is not None and now.size > record.size:  # It was taken to be finished.
+        if self._files.min_age is not None and now.size > record.size:  # With min_age, it counted as finished.
             raise self._changed(now)
         origin = record.origin or [record.size, record.modified_ns, record.ends]
         stamp = {"size": now.size, "modified_ns": now.modified_ns, "held_back": now.size - record.length}
-        self._adopt(name, replace(record, **stamp, inode=now.inode, origin=origin))  # type: ignore[arg-type]
+        self._assign_record(name, replace(record, **stamp, inode=now.inode, origin=origin))  # type: ignore[arg-type]
         return True
 
     def _check_horizon(self, name: str) -> None:
+        """Refuse an unknown file that is old enough to be a removed one that is no longer remembered."""
         horizon, modified = self._departures.horizon, self._new[name].modified_ns
         if horizon is not None and modified is not None and modified <= horizon:
             raise InputError(
@@ -106,6 +108,7 @@ class FollowedFileList(FileList):
             )
 
     def unread(self) -> dict[str, Location]:
+        """Return the complete, unread part of each file. Files that are too young are dropped from `records`."""
         parts = {}
         for name, location in self._locations.items():
             record = self.records[name]
@@ -116,7 +119,7 @@ class FollowedFileList(FileList):
         return parts
 
     def _next_part(self, location: Location, record: FileRecord) -> FilePart | None:
-        """Notes the part in the record, with its ends, as the file may be moved as soon as it has been read."""
+        """Return a file's next complete part, if any, and record its checksum now, as the file may soon move."""
         from engine._sources.files.growth import GrowingFile  # Jobs on Parquet need not wait for the text readers.
 
         assert location.filesystem is not None
@@ -146,7 +149,7 @@ class FollowedFileList(FileList):
 
 
 def _inode(location: Location) -> int:
-    """Its low 32 bits, or 0 if there is none."""
+    """Return the low 32 bits of a local file's inode, or 0 for any other file."""
     if not location.is_local:
         return 0
     with reading(location.name):
@@ -154,7 +157,7 @@ def _inode(location: Location) -> int:
 
 
 def _without_old_names(locations: Sequence[Location]) -> list[Location]:
-    """A listing can show a file that is being moved under both its names."""
+    """Drop the old name of a file that was renamed during the listing, and so appears twice."""
     stamps = Counter((each.size, each.modified_ns) for each in locations)
     return [
         each

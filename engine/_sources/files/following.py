@@ -1,4 +1,4 @@
-"""Files and tables that are followed: they are listed again and again, and each round reads what is new."""
+"""Follows files and tables by listing them repeatedly. Each round of polling reads what is new."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,12 +17,12 @@ from engine._sources.locations import Location
 
 POLL_SECONDS = 0.1
 HELD_SECONDS = 60
-"""A file whose end has not been whole for this long gets a warning."""
+"""A file whose last row has been incomplete for this long gets a warning."""
 _ATTEMPTS = 4
 
 
 class FollowedFiles(Source, Cursor):
-    """It must know which files it has read even with no checkpoint, so it is its own cursor."""
+    """An endless source of files. It is its own cursor, as it must track its files even with no checkpoint."""
 
     waits = has_more = True
 
@@ -34,16 +34,16 @@ class FollowedFiles(Source, Cursor):
         saved: dict[str, Any] | None = None,
         status: str | None = None,
     ) -> None:
-        """Unless `needs` has the types, it waits for a file to tell them."""
+        """If `needs` has no schema, this blocks until a file appears from which the types can be read."""
         self.source, self._files, self._needs, self._folder = self, files, needs, folder
         self._pause, self._is_behind = POLL_SECONDS, False
         self._listed: list[object] | None = None
         self._warned: set[str] = set()
-        self._look(lambda: saved, status)
+        self._poll(lambda: saved, status)
         while not self._round.has_columns:
             self._warn_of_held_bytes()
             sleep(self._pause)
-            self._look(lambda: saved, status)
+            self._poll(lambda: saved, status)
         first = self._round.source
         self.schema, self.files = first.schema, first.files
         self.guesses_types, self.declared_text = first.guesses_types, first.declared_text
@@ -52,27 +52,28 @@ class FollowedFiles(Source, Cursor):
         self._round.source.widen(schema)
         self.schema = self._round.source.schema
 
-    def _look(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
-        """Begins a round if anything has changed, and returns whether it did.
+    def _poll(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
+        """List the files, begin a new round if anything has changed, and return whether it had.
 
-        A file may move, or a table be in the middle of a commit, while it is looked at. Such an error does not last.
+        Errors are retried, because a file may move, or a table be in the middle of a commit, during the listing.
         """
         for attempt in range(1, _ATTEMPTS):
             try:
-                return self._look_once(place, status)
+                return self._poll_once(place, status)
             except NoSuchPath:
                 raise
             except InputError:
                 sleep(attempt * POLL_SECONDS)
-        return self._look_once(place, status)
+        return self._poll_once(place, status)
 
-    def _look_once(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
+    def _poll_once(self, place: Callable[[], dict[str, Any] | None], status: str | None) -> bool:
         began = monotonic()
         locations = list_files(self._files)
         self._pause = max(POLL_SECONDS, monotonic() - began)  # Listing takes at most half of the time.
         if pipes := [each.name for each in locations if each.filesystem is None]:
             raise JobError(f"{pipes[0]} cannot be followed: a pipe is read as it comes. Remove follow (--follow).")
-        listed: list[object] = [(each.mark, each.table and _state_of(each)) for each in locations]
+        versions = [each.table and (each.table.log.identity, each.table.log.version) for each in locations]
+        listed: list[object] = [[each.mark for each in locations], versions]
         if listed == self._listed and not self._is_behind:
             return False
         cursor = FileCursor(
@@ -85,32 +86,32 @@ class FollowedFiles(Source, Cursor):
         return True
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        waiting, is_away = Waiting(), False
+        waiting, is_missing = Waiting(), False
         yield from self._pieces_of_round()
         while True:
             assert self.schema is not None
-            if self._is_behind or is_away:
+            if self._is_behind or is_missing:
                 waiting.interrupt()
-            # A reader looks at most one piece ahead, so when it asks for the one after this, it has taken the round.
+            # A reader looks at most one piece ahead, so it has consumed the round once it asks for the next piece.
             yield piece_of_news(self.schema, News(waited=waiting.goes_on()))
             self._round.reach_end()
             self._warn_of_held_bytes()
             sleep(self._pause)
             self._needs = replace(self._needs, schema=self.schema)
             try:
-                has_begun, is_away = self._look(self.to_json, None), False
+                has_begun, is_missing = self._poll(self.to_json, None), False
             except NoSuchPath as error:
-                if not is_away:
+                if not is_missing:
                     warn(f"{error} The run waits for it to come back.", again=True)
-                has_begun, is_away = False, True
+                has_begun, is_missing = False, True
             if has_begun and self._round.unread:
                 waiting.interrupt()
                 yield from self._pieces_of_round()
 
     def _pieces_of_round(self) -> Iterator[Piece]:
-        """A backlog takes a while, and a file that leaves before its turn is read when it comes back."""
+        """Yield this round's pieces. A file that is removed before its turn is read if it comes back."""
         for location in self._round.unread:
-            if location.part and location.is_local and not _is_there(location) and self._round.postpone(location.name):
+            if location.part and location.is_local and not _can_open(location) and self._round.postpone(location.name):
                 self._is_behind = True
             else:
                 yield from self._round.source.pieces([location.name])
@@ -137,12 +138,7 @@ class FollowedFiles(Source, Cursor):
         return self._round.to_json()
 
 
-def _state_of(location: Location) -> object:
-    assert location.table is not None
-    return location.table.log.identity, location.table.log.version
-
-
-def _is_there(location: Location) -> bool:
+def _can_open(location: Location) -> bool:
     try:
         location.open().close()
     except (OSError, InputError):

@@ -1,4 +1,4 @@
-"""Tells how much of a file is whole, while its writer may still be at work."""
+"""Finds how much of a file is complete while its writer may still be appending to it."""
 
 import codecs
 import json
@@ -28,13 +28,13 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 class Extent(NamedTuple):
     header: int
-    """The bytes before the first row, which a later part needs too."""
+    """The number of bytes before the first row, which every later part needs too."""
     end: int
-    """Where the last whole row ends, or the header. If nothing more is whole, the `start` that was asked for."""
+    """The offset after the last complete row or the header, or the given `start` if nothing more is complete."""
 
 
 class GrowingFile:
-    """Looks only at the bytes that the file was listed with."""
+    """Inspects a file up to the size that it had when it was listed."""
 
     def __init__(self, location: Location, file: pa.NativeFile, files: Files, needs: Needs) -> None:
         self._location, self._file, self._files, self._needs = location, file, files, needs
@@ -45,7 +45,7 @@ class GrowingFile:
         may_be_json = files.format != "csv"
         is_whole_text = is_packed or (may_be_json and is_document(head.removeprefix(codecs.BOM_UTF8)))
         self.has_lines = not (is_binary or is_whole_text or is_wide)
-        """Whether it can be read a part at a time."""
+        """Whether the file is plain lines of text, and so can be read a part at a time."""
 
     def _bytes(self, start: int, most: int) -> bytes:
         return self._file.read_at(max(min(most, self._location.size - start), 0), start)  # type: ignore[call-arg]
@@ -54,7 +54,7 @@ class GrowingFile:
         return bool(_LINE_END.search(self._bytes(at - 1, 2)))
 
     def extent(self, start: int, *, is_finished: bool) -> Extent:
-        """`start` is 0, or the end of an earlier extent of a file that `has_lines`."""
+        """Return the complete range from `start`, which is 0 or the end of an earlier extent."""
         size = self._location.size
         if not self.has_lines or (is_finished and not start):
             return Extent(0, size if is_finished or self._is_whole() else 0)
@@ -63,7 +63,7 @@ class GrowingFile:
         except InputError:
             if start or _LINE_END.search(self._head):
                 raise
-            return Extent(0, 0)  # The first line is still to end.
+            return Extent(0, 0)  # The first line is incomplete.
         header = self._header_bytes(text)
         first = max(start, header)
         end = size if is_finished else self._end_of_rows(text.layout, first)
@@ -77,7 +77,7 @@ class GrowingFile:
         return TextFile(replace(self._location, part=part), self._files, self._needs)
 
     def _header_bytes(self, text: TextFile) -> int:
-        """The layout counts bytes after decoding, so the lines are counted."""
+        """Return the header's size on disk. The layout's offset is in decoded bytes, so this counts lines."""
         if not text.layout.start:
             return 0
         head = self._bytes(0, 2 * text.layout.start + HEAD_BYTES)
@@ -88,7 +88,7 @@ class GrowingFile:
         return ends[-1].end() if len(ends) == lines else self._location.size
 
     def _end_of_rows(self, layout: TextLayout, end: int) -> int:
-        """A line end within a CSV field's quotes ends no row, so the text is scanned from a known row on."""
+        """Return the end of the last complete row. The scan starts at the row boundary `end`, to track quotes."""
         rest = b""
         while more := self._bytes(end + len(rest), BLOCK_BYTES):
             text, at = rest + more, 0
@@ -103,6 +103,7 @@ class GrowingFile:
         return end + len(rest) if not rest.strip() or (isinstance(layout, JsonLines) and _is_object(rest)) else end
 
     def _is_whole(self) -> bool:
+        """Whether a file that cannot be read in parts has its footer, trailer or last line."""
         size = self._location.size
         tail = self._bytes(max(size - 8, 0), 8)
         if self._head.startswith(b"PAR1"):
@@ -124,7 +125,7 @@ class GrowingFile:
         return _is_object(lines[-1]) if lines else self._bytes(max(size - 64, 0), 64).rstrip().endswith((b"]", b"}"))
 
     def _ends_with_line(self) -> bool:
-        """For UTF-16 and UTF-32, in either byte order."""
+        """Whether UTF-16 or UTF-32 text, in either byte order, ends with a newline."""
         width = 4 if "32" in str(self._files.encoding) else 2
         last = self._bytes(max(self._location.size - width, 0), width)
         return self._location.size % width == 0 and last.strip(b"\0") == b"\n"

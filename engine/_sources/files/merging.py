@@ -8,9 +8,9 @@ their rows, so the order never depends on sizes of batches or on the columns rea
 import heapq
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,20 +26,20 @@ from engine._sources.schemas import cast_column, conform, needed_paths
 from engine._sources.time_order import NO_TIME, TimeOrder
 
 MEMORY_BYTES = 64 << 20
-"""Sorted blocks beyond this wait on disk."""
+"""Sorted blocks beyond this many bytes are spilled to disk."""
 BLOCKS_IN_BATCH = 16
 _LEAST_BLOCK_ROWS = 256
 
 
 def table_columns(location: Location, needs: Needs) -> pa.Schema:
-    """The needed columns of a file's table."""
+    """Return the needed columns in the schema of a file's table."""
     assert location.member is not None
     schema = location.member.schema
     return pa.schema([schema.field(root) for root in sorted({path[0] for path in needed_paths(schema, needs)})])
 
 
 def conformed(piece: Piece, location: Location, schema: pa.Schema) -> Iterator[Chunk]:
-    """The piece's rows with the table's columns, in layouts that can be joined with those of any other file."""
+    """Yield a piece's rows with the table's columns, in layouts that can be concatenated across files."""
     assert location.member is not None
     for chunk in piece.chunks():
         batch = conform(chunk.batch, schema, location.member.constants, location.name)
@@ -88,7 +88,7 @@ class _Block:
 
     file: int
     rank: tuple[int, int]
-    """The numbers of the piece and of the block, which break ties."""
+    """The numbers of the piece and of the block within it, which break ties between equal times."""
     chunk: Chunk
     keys: Int64s
 
@@ -98,30 +98,29 @@ class _Block:
 
 
 class _WaitingBlocks:
-    """Keeps blocks until their turn comes."""
+    """Stores sorted blocks, in memory or in a temporary file, until the merge reaches them."""
 
     def __init__(self) -> None:
         self._in_memory: dict[tuple[int, int], tuple[_Block, int]] = {}
         self._on_disk: dict[tuple[int, int], tuple[int, pa.Schema, int, int]] = {}
-        self._bytes, self._stack = 0, ExitStack()
-        self._file: IO[bytes] | None = None
+        self._bytes = 0
+        # With this size, the file is created on disk only when it is first written.
+        self._file = tempfile.SpooledTemporaryFile(max_size=1, prefix="floodmark-")  # noqa: SIM115
 
     def put(self, block: _Block, size: int, *, in_memory: bool) -> None:
-        if in_memory or block.chunk.bad_cells:
+        if in_memory or block.chunk.broken:  # The file has no place for the reasons of broken rows.
             self._in_memory[block.rank] = block, size
             self._bytes += size
             return
         batch = block.chunk.batch.append_column("", pa.array(block.keys))
         with reading("A temporary file of sorted rows", "Make room in the temporary folder, or set TMPDIR."):
-            if self._file is None:
-                self._file = self._stack.enter_context(tempfile.TemporaryFile(prefix="floodmark-"))  # noqa: SIM115
             start = self._file.seek(0, 2 if self._on_disk else 0)
             if not self._on_disk:
                 self._file.truncate()
             self._on_disk[block.rank] = block.file, batch.schema, start, self._file.write(batch.serialize())
 
     def has_room(self, size: int) -> bool:
-        """A piece that waits alone stays in memory, as it has just been there whole."""
+        """Whether a piece may stay in memory. A piece always may if nothing else is stored."""
         return self._bytes + size <= MEMORY_BYTES or not (self._in_memory or self._on_disk)
 
     def take(self, rank: tuple[int, int]) -> _Block:
@@ -129,7 +128,6 @@ class _WaitingBlocks:
             block, size = self._in_memory.pop(rank)
             self._bytes -= size
             return block
-        assert self._file is not None
         file, schema, start, size = self._on_disk.pop(rank)
         self._file.seek(start)
         batch = pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), schema)
@@ -137,11 +135,11 @@ class _WaitingBlocks:
         return _Block(file, rank, Chunk(batch.remove_column(last)), np.asarray(batch.column(last)))
 
     def close(self) -> None:
-        self._stack.close()
+        self._file.close()
 
 
 class _MergedRows(Piece):
-    """The blocks are joined and sorted by the thread that asks for the rows."""
+    """A piece of the merged output. Its blocks are concatenated and sorted on the thread that reads it."""
 
     def __init__(self, blocks: Sequence[_Block], names: Sequence[str]) -> None:
         self._blocks, self._names = blocks, names
@@ -149,7 +147,7 @@ class _MergedRows(Piece):
         self.rows = sum(len(each.keys) for each in blocks)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A slice would travel with all of its piece."""
+        """Pickle the merged rows, because each block is a slice that would be pickled with its whole piece."""
         return {**self.__dict__, "_blocks": (), "_merged": next(self.chunks())}
 
     def chunks(self) -> Iterator[Chunk]:
@@ -196,13 +194,13 @@ class MergedFile:
                 yield piece
 
     def _in_order(self, unopened: Sequence[tuple[int, Piece, int]], waiting: _WaitingBlocks) -> Iterator[list[_Block]]:
-        """Gives runs of blocks. The rows of each run come before all those of the next."""
-        # The heap has the first key and the rank of all that is to come. A piece that is unread has the block -1.
+        """Yield lists of blocks, such that all rows of one list sort before all rows of the next."""
+        # The heap holds the first key and the rank of each stored block. An unread piece has the block number -1.
         heap = [(low, (number, -1)) for number, (_, _, low) in enumerate(unopened)]
         heapq.heapify(heap)
         active: list[_Block] = []
         while heap:
-            # A turn handles each active block, so it takes at least as many new ones, and enough rows for a batch.
+            # Each pass visits every active block, so it loads at least as many new blocks, and a batch of rows.
             blocks, rows, enough = len(active), 0, BATCH_ROWS
             while heap and (blocks > 0 or rows < enough):
                 _, rank = heapq.heappop(heap)
@@ -222,7 +220,7 @@ class MergedFile:
     def _open(
         self, number: int, file: int, piece: Piece, low: int, waiting: _WaitingBlocks, pieces: int
     ) -> Iterator[tuple[int, tuple[int, int]]]:
-        """Reads and sorts a piece, and gives the heap's entry for each of its blocks."""
+        """Read and sort a piece, store it as blocks, and yield the heap's entry for each block."""
         chunk = Chunk.joined(list(conformed(piece, self._merge.files[file], self.schema)))
         keys = np.maximum(_sort_keys(chunk, self._merge.order), low)
         if (keys[1:] < keys[:-1]).any():

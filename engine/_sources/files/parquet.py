@@ -1,4 +1,4 @@
-"""Parquet files, a row group or a few at a time."""
+"""Reads Parquet files in pieces of one or a few row groups."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _CURE = "Check that it is a whole Parquet file: one that is cut short, or still 
 _LOCAL_BUFFER, _REMOTE_BUFFER = 64 << 10, 8 << 20
 _SAMPLE_ROWS = 64
 _EXCLUDED_ROWS = 16 * BATCH_ROWS
-"""A reader that has to decode them all the same should still get pieces to share among threads."""
+"""The most rows in an excluded piece. A reader that must decode them anyway can still use several threads."""
 _LONG_VALUE = 64
 """Writers leave out bounds that are long, or cut them to this length."""
 
@@ -40,7 +40,7 @@ def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.Par
 
 
 class ParquetFile:
-    """What a job needs of one Parquet file. Its footer is not kept, as a folder may have very many."""
+    """An `OpenFile` in Parquet. The footer is not kept in memory, because a folder may have very many files."""
 
     advice = ""
 
@@ -50,30 +50,32 @@ class ParquetFile:
             parquet = _open(file)
             projection = self._projection = projections.of(parquet, location.member)
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            self._spans = spans_of(parquet.metadata, projection.sifted)
+            self._spans = spans_of(parquet.metadata, projection.bounded)
         self.names, self.schema = projection.names, projection.schema
         self.group_rows = [group.num_rows for group in groups]
         self._excluded = [False] * len(groups)
 
     def spans(self, name: NamePath, type: pa.DataType) -> list[Span]:
-        """Of one of the sieve's columns, which the log reads as `type`."""
-        if name in self._spans and keeps_its_bounds(self._projection.sifted[name][1], type):
+        """Return each row group's statistics for a column of the filter, if they hold when it is read as `type`."""
+        if name in self._spans and keeps_its_bounds(self._projection.bounded[name][1], type):
             return self._spans[name]
         return [Span()] * len(self.group_rows)
 
     def exclude(self, groups: list[bool]) -> None:
+        """Record for each row group whether the filter rules it out, and release the statistics."""
         self._spans, self._excluded = {}, groups
 
     def ranges(self, name: NamePath) -> Ranges | None:
-        """The bounds of the time column in each row group, in the file's own type."""
+        """Return the bounds of the time column in each row group, in the file's own type."""
         if not self._spans.get(name):
             return None
-        return bounds_of(self._spans[name], self._projection.sifted[name][1])
+        return bounds_of(self._spans[name], self._projection.bounded[name][1])
 
     def pieces(self) -> Iterator[Piece]:
         return (piece for _, piece in self.pieces_with_groups())
 
     def pieces_with_groups(self) -> Iterator[tuple[list[int], Piece]]:
+        """Yield each piece that has undeleted rows, with the numbers of its row groups."""
         total, done, footer = sum(self.group_rows), 0, _Footer(self.location, self.group_rows)
         deleted = np.empty(0, np.int64) if self.location.member is None else self.location.member.deleted
         for groups, rows in _runs_of_groups(self.group_rows, self._excluded):
@@ -108,7 +110,7 @@ class _WithoutRows(Piece):
 
 
 def _runs_of_groups(group_rows: Sequence[int], excluded: Sequence[bool]) -> Iterator[tuple[list[int], int]]:
-    """Consecutive row groups, and their rows: about a batch of them, one that is larger, or many that are excluded."""
+    """Gather consecutive row groups into pieces of about a batch, and yield each one's groups and row count."""
     groups: list[int] = []
     rows = 0
     for group, count in enumerate(group_rows):
@@ -125,9 +127,9 @@ def _runs_of_groups(group_rows: Sequence[int], excluded: Sequence[bool]) -> Iter
 
 
 def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf: int) -> bool:
-    """Asking for a dictionary is many times slower where the writer gave up on it and wrote the strings out.
+    """Whether a column's pages are mostly dictionary codes. If not, reading it as a dictionary is far slower.
 
-    The footer does not say so directly, but a written-out string takes over four bytes, and a code takes less.
+    The footer does not say so directly, but a plain string takes over four bytes, and a code takes less.
     """
     chunks = [metadata.row_group(group).column(leaf) for group in groups]
     return all(
@@ -139,15 +141,15 @@ def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf:
 
 @dataclass
 class _Footer:
-    """Shared by the pieces of a file, and parsed by the first thread that needs it. It travels unparsed."""
+    """A file's footer, which its pieces share. It is parsed on first use, and pickled unparsed."""
 
     location: Location
     group_rows: list[int]
-    """As they were when the log was opened."""
+    """The row count of each row group when the source was opened, by which a changed file is detected."""
     metadata: pq.FileMetaData | None = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived_footer, (self.location, self.group_rows)
+        return _unpickle_footer, (self.location, self.group_rows)
 
     def parsed(self, file: pa.NativeFile) -> pq.FileMetaData:
         if self.metadata is None:
@@ -162,8 +164,8 @@ class _Footer:
 _latest_footer: list[_Footer] = []
 
 
-def _arrived_footer(location: Location, group_rows: list[int]) -> _Footer:
-    """A footer can take longer to parse than a piece, so a process that is sent many pieces of a file keeps it."""
+def _unpickle_footer(location: Location, group_rows: list[int]) -> _Footer:
+    """Reuse this process's last footer if it is of the same file, as parsing can take longer than a piece."""
     for known in _latest_footer[:]:
         if (known.location, known.group_rows) == (location, group_rows) and location.modified_ns is not None:
             return known
@@ -213,14 +215,14 @@ class _RowGroups(Piece):
             yield from parquet.iter_batches(rows, groups, leaves, use_threads=False)
 
     def _rows_in_a_batch(self, file: pa.NativeFile, stay_coded: list[int]) -> int:
-        """By the widest row group. Columns that `without` left out count too, so every reading is cut alike."""
+        """Size batches by the widest row group. Omitted columns count too, so that every reading is cut alike."""
         widest, metadata = 0.0, self.footer.parsed(file)
         for number in self.groups:
             group = metadata.row_group(number)
             chunks = {leaf: group.column(leaf) for leaf in self.projection.roots}
             width = sum(map(_least_decoded_bytes, chunks.values())) / group.num_rows
-            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_swell(chunk, leaf in stay_coded)]:
-                # A few rows bring the whole dictionary, and so the length of its values.
+            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_expand(chunk, leaf in stay_coded)]:
+                # Reading a few rows loads the whole dictionary, which shows the length of its values.
                 coded = [leaf for leaf in doubtful if chunks[leaf].has_dictionary_page]
                 parquet = _open(file, metadata=metadata, read_dictionary=coded or None, buffer_size=_LOCAL_BUFFER)
                 sample = parquet.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
@@ -233,8 +235,8 @@ def _least_decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
     return max(chunk.total_uncompressed_size, 4 * chunk.num_values)
 
 
-def _may_swell(chunk: pq.ColumnChunkMetaData, stays_coded: bool) -> bool:
-    """Whether its values may be far longer than the room that they take in the file."""
+def _may_expand(chunk: pq.ColumnChunkMetaData, stays_coded: bool) -> bool:
+    """Whether a column chunk's values may be far larger once decoded than they are in the file."""
     if "BYTE_ARRAY" not in chunk.physical_type or not (
         chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings
     ):

@@ -1,4 +1,4 @@
-"""Where a job's columns lie in a Parquet file, and what they are called and typed as in the log."""
+"""Maps a job's columns to the leaves of a Parquet file, and gives them the input's names and types."""
 
 import base64
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ NamePath = tuple[str, ...]
 
 
 class Projection:
-    """For the files of one schema. Most logs have only one, and it is slow to work out."""
+    """The mapping for all files of one schema. They share it, because it is slow to compute."""
 
     def __init__(self, parquet: pq.ParquetReader, needs: Needs, member: Member | None) -> None:
         stored, paths = parquet.schema_arrow, [tuple(path) for path in parquet.column_paths]
@@ -28,8 +28,9 @@ class Projection:
         needed = (path for path in needed_paths(whole, needs) if not whole.field(path[0]).name.startswith(GONE))
         wanted = {names_along(stored, path) for path in needed}
         roots = dict(zip(stored.names, whole.names, strict=True))
+        """Maps the index of each leaf to read to the name of its top-level column."""
         self._defaulted = set() if member is None else roots_with_defaults(member, whole, needs)
-        """The columns that lack a nested field which has a default. They are read whole, to know their nulls."""
+        """The columns that lack a nested field with a default. They are read whole, to know their nulls."""
         wanted |= {(name,) for name, root in roots.items() if root in self._defaulted}
         self.roots = {
             leaf: roots[path[0]]
@@ -41,21 +42,21 @@ class Projection:
         self._instants = {paths[leaf] for leaf in self.int96 if _is_instant(paths[leaf], parquet.metadata, needs)}
         self.schema = self._as_in_log(parquet.read_row_groups([], list(self.roots), use_threads=False).schema)
         self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
-        """pyarrow cannot read a batch of such columns across row groups."""
+        """Whether a column has a nested dictionary, which pyarrow cannot read across row groups."""
         self.labels = [
             leaf
             for leaf, root in self.roots.items()
-            if len(paths[leaf]) == 1 and root in needs.labels and _is_bytes(value_type(whole.field(root).type))
+            if len(paths[leaf]) == 1 and root in needs.labels and _can_be_dictionary(value_type(whole.field(root).type))
         ]
-        self.sifted: dict[NamePath, tuple[int, pa.DataType]] = {}
-        """The leaf and the type of each column whose bounds are of use, by the names that lead to it."""
-        sifted = list(needs.sieve.columns if needs.sieve else ())
+        self.bounded: dict[NamePath, tuple[int, pa.DataType]] = {}
+        """Maps the path of each column whose statistics are needed to its leaf and its type."""
+        bounded = list(needs.sieve.columns if needs.sieve else ())
         if member is not None and needs.time_order is not None:
-            sifted.append(needs.time_order.column)
-        for name in sifted:
+            bounded.append(needs.time_order.column)
+        for name in bounded:
             path = search_fields(whole, name)
             if path and names_along(stored, path) in paths and has_bounds(type := value_type(column_type(whole, path))):
-                self.sifted[names_along(whole, path)] = paths.index(names_along(stored, path)), type
+                self.bounded[names_along(whole, path)] = paths.index(names_along(stored, path)), type
 
     def _as_in_log(self, stored: pa.Schema) -> pa.Schema:
         if self._instants:
@@ -73,7 +74,7 @@ class Projection:
         return zoned
 
     def viewed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """A batch of the file, with the log's names and zones."""
+        """Give a batch of the file the input's column names, time zones and nested defaults."""
         if (self._table is None and not self._instants) or not batch.num_columns:
             return batch
         schema = self._as_in_log(batch.schema)
@@ -86,7 +87,7 @@ class Projection:
 
 
 class Projections:
-    """Gives a file the projection of the one before, if their schemas are the same."""
+    """Caches the last projection, and reuses it for the next file if that has the same schema."""
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
@@ -96,19 +97,19 @@ class Projections:
         metadata = parquet.metadata
         # Schemas that are `equal` may differ in their structs' names, in their fields' ids, and in the zones that
         # Arrow's writers keep in the key-value metadata.
-        details = parquet.column_paths, metadata.metadata, member and (member.table, _described(metadata))
+        details = parquet.column_paths, metadata.metadata, member and (member.table, _schema_text(metadata))
         if self._latest is None or self._latest[0] != details or not self._latest[1].schema.equals(metadata.schema):
             self._latest = details, metadata, Projection(parquet, self._needs, member)
         return self._latest[2]
 
 
-def _described(metadata: pq.FileMetaData) -> str:
-    """The first line has the object's address."""
+def _schema_text(metadata: pq.FileMetaData) -> str:
+    """Return the Parquet schema as text, without the first line, which has the object's address."""
     return str(metadata.schema).partition("\n")[2]
 
 
 def _is_instant(names: NamePath, metadata: pq.FileMetaData, needs: Needs) -> bool:
-    """Spark, Hive and Trino write INT96 in UTC. Arrow says what it meant, and so does a run that goes on."""
+    """Whether an INT96 column is in UTC. It is, unless the run's or the file's Arrow schema has it without a zone."""
     given, known = metadata.metadata or {}, needs.schema
     if known is None and b"ARROW:schema" in given and not any(key.startswith(b"org.apache.spark") for key in given):
         known = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(given[b"ARROW:schema"])))
@@ -120,7 +121,7 @@ def _is_instant(names: NamePath, metadata: pq.FileMetaData, needs: Needs) -> boo
     return type is None or not pa.types.is_timestamp(type) or type.tz is not None
 
 
-def _is_bytes(type: pa.DataType) -> bool:
+def _can_be_dictionary(type: pa.DataType) -> bool:
     return bool(is_text(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type))
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint saves of one file, and how it spells paths."""
+"""The record that a checkpoint keeps of each input file, and the form in which it stores paths."""
 
 import os
 from dataclasses import MISSING, dataclass, fields
@@ -18,19 +18,19 @@ class FileRecord:
     """A retired file was read, and the source has since stopped naming it."""
     rows: int = 0
     ends: int | None = None
-    """The checksum of the ends of its first `length` bytes, once it has given rows. It tells a moved or copied file."""
+    """The result of `checksum_of_ends` for `length`, once rows were read. It identifies a moved or copied file."""
     deleted: int = 0
-    """How many of its rows its table had deleted. Only checkpoints before version 3 list the files of tables."""
-    # The rest is for files that are followed, which may be read a part at a time.
+    """The number of rows that the file's table had deleted. Only formats 1 and 2 list the files of tables."""
+    # The remaining fields are for followed files, which may be read a part at a time.
     held_back: int = 0
-    """The bytes at its end that are not whole yet."""
+    """The bytes at the end of the file that do not yet form a complete row."""
     start: int = 0
-    """Where its latest part begins. `status` is that of this part."""
+    """The offset at which the latest part begins. `status` describes that part."""
     rows_before: int = 0
     """The rows before `start`."""
     inode: int = 0
     origin: list[int | None] | None = None
-    """Its first `size`, `modified_ns` and `ends`, once those have changed."""
+    """The file's first `size`, `modified_ns` and `ends`, once those have changed."""
 
     @property
     def stamp(self) -> tuple[int, int | None]:
@@ -48,7 +48,7 @@ _OMITTED = {each.name: each.default for each in fields(FileRecord) if each.name 
 
 
 class SavedPaths:
-    """A saved path is a URI, or a path from the checkpoint's folder, so that the two can move together."""
+    """Stores a local path relative to the checkpoint folder, so that the two can move together. URIs stay whole."""
 
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint = real(checkpoint)
@@ -66,4 +66,5 @@ class SavedPaths:
         return os.path.relpath(real(path), self._checkpoint)
 
     def shown(self, saved: str) -> str:
+        """Convert a stored path back to an absolute path or a URI."""
         return saved if "://" in saved else os.path.normpath(self._checkpoint / saved)

@@ -6,7 +6,7 @@ the compacted files have no more rows within those bounds than the old files had
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,14 @@ from engine._sources.files.projection import Projections
 from engine._sources.locations import Location
 from engine._sources.tables.history import ColumnBounds
 
+_Statistics: TypeAlias = tuple[int | None, Mapping[str, ColumnBounds]]
 
-def narrowed_to(
-    holders: Sequence[Location], originals: Sequence[tuple[int | None, Mapping[str, ColumnBounds]]]
-) -> list[Location] | None:
-    """The holders with all other rows deleted, or None if the statistics of the originals do not tell the rows."""
+
+def narrowed_to(holders: Sequence[Location], originals: Sequence[_Statistics]) -> list[Location] | None:
+    """Mark all rows of `holders` as deleted except those of the originals, or return None if that is ambiguous.
+
+    `holders` are the compacted files. `originals` gives the row count and column bounds of each removed file.
+    """
     if not all(rows is not None and bounds for rows, bounds in originals):
         return None
     needs = Needs(tuple(dict.fromkeys(name for _, bounds in originals for name in bounds)))
@@ -43,9 +46,7 @@ def narrowed_to(
     return narrowed if found == sum(rows or 0 for rows, _ in originals) else None
 
 
-def _within_any(
-    batch: pa.RecordBatch, originals: Sequence[tuple[int | None, Mapping[str, ColumnBounds]]]
-) -> NDArray[np.bool_]:
+def _within_any(batch: pa.RecordBatch, originals: Sequence[_Statistics]) -> NDArray[np.bool_]:
     found = np.zeros(batch.num_rows, bool)
     for _, bounds in originals:
         within = ~found

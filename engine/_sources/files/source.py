@@ -1,4 +1,4 @@
-"""Any number of files, of any formats, as one log."""
+"""Reads any number of files, of any formats, as one source."""
 
 import contextlib
 import copy
@@ -17,14 +17,14 @@ from engine._sources.contract import Begun, Chunk, Needs, Piece, Source
 from engine._sources.description import Files
 from engine._sources.files.hive import hive_types
 from engine._sources.files.ipc import IpcFile
-from engine._sources.files.merging import MergedFile
+from engine._sources.files.merging import MergedFile, table_columns
 from engine._sources.files.parquet import ParquetFile
 from engine._sources.files.projection import NamePath, Projections
 from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
 from engine._sources.files.table_files import with_tables_opened
 from engine._sources.listing import list_files
 from engine._sources.locations import Location, reading
-from engine._sources.schemas import awaited_columns, conform, merge_schemas, needed_paths, widened_schema
+from engine._sources.schemas import awaited_columns, conform, merge_schemas, widened_schema
 from engine._spec.sieve import Sieve
 
 if TYPE_CHECKING:
@@ -40,13 +40,15 @@ _SIDE_BY_SIDE_ROWS, _LEAST_BATCH_ROWS = 1 << 21, 1 << 14
 
 
 class OpenFile(Protocol):
+    """A file whose schema has been read. Each format implements this protocol."""
+
     location: Location
     schema: pa.Schema
     """The columns that the job needs and this file has."""
     names: list[str]
     """All of the file's columns."""
     advice: str
-    """What to try if a column is missing."""
+    """A hint to add to the error about a missing column."""
 
     def pieces(self) -> Iterator[Piece]: ...
 
@@ -85,7 +87,7 @@ class FileSource(Source):
         self._await_columns(needs, is_growing=needs.is_growing or files.follow)
         self._check_columns(needs, given)
         if needs.sieve is not None:
-            self._sift(needs.sieve)
+            self._exclude_row_groups(needs.sieve)
 
     def _schema_of_all(self, schemas: Sequence[tuple[str, pa.Schema]], earlier: pa.Schema | None) -> pa.Schema:
         if earlier is None:
@@ -101,8 +103,7 @@ class FileSource(Source):
         is_json_pipe = not self.rereadable and any(each.may_gain_columns for each in filter(_is_text_file, self._files))
         if is_growing or is_json_pipe:
             names = [name for file in self._files for name in _names_of(file)]
-            awaited = awaited_columns(needs, partial(search_fields, self.schema), names)
-            if awaited:
+            if awaited := awaited_columns(needs, partial(search_fields, self.schema), names):
                 self.widen(pa.schema([*self.schema, *((name, pa.null()) for name in awaited)]))
 
     def widen(self, schema: pa.Schema) -> None:
@@ -111,7 +112,7 @@ class FileSource(Source):
             file.widen(self.schema)
 
     def only(self, names: Iterable[str]) -> "FileSource":
-        """Some of the files, with the columns and types of them all. It is picklable."""
+        """Return a picklable source of the named files, which keeps the schema of all the files."""
         part = copy.copy(self)
         part._files = [self._files[self._positions[name]] for name in names if name in self._positions]
         part._positions, part.files = _positions_by_name(part._files), ()
@@ -122,10 +123,7 @@ class FileSource(Source):
         return name in self._positions and isinstance(self._files[self._positions[name]], ParquetFile)
 
     def _schema_of(self, file: OpenFile, needs: Needs) -> pa.Schema:
-        own = file.schema
-        if (member := file.location.member) is not None:
-            roots = sorted({path[0] for path in needed_paths(member.schema, needs)})
-            own = pa.schema([member.schema.field(root) for root in roots])
+        own = file.schema if file.location.member is None else table_columns(file.location, needs)
         in_path = [name for name in file.location.hive_values() if name in self._hive and name not in own.names]
         return pa.schema([*own, *((name, self._hive[name]) for name in in_path)])
 
@@ -153,8 +151,8 @@ class FileSource(Source):
                     "If it is no part of the log, move it, or choose the files with a glob."
                 )
 
-    def _sift(self, sieve: Sieve) -> None:
-        """Only Parquet says how many rows a part has, so only there can a part be counted unread."""
+    def _exclude_row_groups(self, sieve: Sieve) -> None:
+        """Mark the row groups that the filter rules out. Only Parquet can count a part's rows without reading it."""
         files = [file for file in self._files if isinstance(file, ParquetFile) and file.group_rows]
         if not files:
             return
@@ -178,17 +176,17 @@ class FileSource(Source):
         return [Span()] * len(file.group_rows)
 
     def _constants(self, file: OpenFile) -> dict[str, Scalar]:
+        """Return the values of the columns that a file's path or its table's log provides."""
         values = file.location.hive_values() if self._hive else {}
         in_path = {
             name: pa.scalar(values[name], pa.string()).cast(type) for name, type in self._hive.items() if name in values
         }
         return in_path if file.location.member is None else {**in_path, **file.location.member.constants}
 
-    def _positions_of(self, files: Sequence[str]) -> list[int]:
-        return sorted(self._positions[name] for name in set(files) if name in self._positions)
-
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        chosen = self._files if files is None else [self._files[at] for at in self._positions_of(files)]
+        chosen = self._files
+        if files is not None:
+            chosen = [chosen[at] for at in sorted({self._positions[name] for name in files if name in self._positions})]
         for file in chosen:
             constants = self._constants(file)
             for piece in file.pieces():
@@ -261,7 +259,7 @@ def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
 
 
 class _Conformed(Piece):
-    """A piece of one file, with the columns and types of the whole log, or with wider types if it `may_widen`."""
+    """A piece that is cast to the source's schema, or to wider types if it `may_widen`."""
 
     def __init__(self, piece: Piece, schema: pa.Schema, constants: Mapping[str, Scalar], may_widen: bool) -> None:
         self._piece, self._schema, self._constants, self._may_widen = piece, schema, constants, may_widen

@@ -1,4 +1,4 @@
-"""Where a checkpoint stands in a table: the version that it has read, and what an interrupted call has taken since."""
+"""Tracks a checkpoint's position in a table: the versions that were read, and the progress of an interrupted call."""
 
 import base64
 import zlib
@@ -31,7 +31,7 @@ class TableCursor:
         skip_changes: bool,
         fixed: bool,
     ) -> None:
-        """`path` is the table's saved path. For a job that looks ahead, the version is `fixed` by its first call."""
+        """`path` is the table's saved path. With `fixed`, every call reads the version that the first call saw."""
         self._path = path
         self._read = [_read_version(each) for each in saved.get("read", ())]
         self._taken: dict[str, int] = dict(saved.get("taken", {}))
@@ -50,18 +50,18 @@ class TableCursor:
         self._current = reads[0].location.name if self._begun else None
         self._note_end()
         self.has_moved = self.to_json() != saved
-        """Even with no new rows the place must be saved, or the table's history would in time expire past it."""
+        """Whether the position must be saved. Even with no new rows, an old one would in time expire."""
 
     def _reopened(self, begun: Mapping[str, Any]) -> TableRead:
-        """The same files, rows and order as the interrupted call had, whatever the table has done since."""
+        """Rebuild the read that was interrupted, with the same files, rows and order, whatever has changed since."""
         log, members = self._table.log, {}
-        history = None if begun["files"].keys() <= log.live.keys() else History(log)
-        removed = {file.key: file for commit in (history.commits if history else ()) for file in commit.removed}
+        commits = [] if begun["files"].keys() <= log.live.keys() else History(log).commits
+        removed = {file.key: file for commit in commits for file in commit.removed}
         for key, deleted in begun["files"].items():
             if key not in log.live and key not in removed:
                 raise InputError(f"The history of {log} no longer has {log.name_of(key)}. {_CANNOT_RESUME}")
             member = log.live[key][1] if key in log.live else log.member_of(removed[key])
-            members[key] = replace(member, deleted=_unpacked(deleted))
+            members[key] = replace(member, deleted=_from_bitmap(deleted))
         order = begun["order"] and TimeOrder(*begun["order"])
         return as_one(log, existing_files(log, members, _CANNOT_RESUME), {}, order)
 
@@ -77,7 +77,7 @@ class TableCursor:
     def advance(self, name: str, rows: int) -> None:
         if self._begun is None:
             location, files, covers = self._reads[name]
-            deleted = {key: _packed(each.member.deleted) for key, each in files.items() if each.member}
+            deleted = {key: _to_bitmap(each.member.deleted) for key, each in files.items() if each.member}
             self._begun = {"files": deleted, "order": location.merge and location.merge.order, "rows": 0}
             self._taken |= covers
             self._current = name
@@ -90,6 +90,7 @@ class TableCursor:
             self._note_end()
 
     def _note_end(self) -> None:
+        """If nothing is left to read, replace the progress through files by the version that has now been read."""
         if not self._reads:
             selection = self._table.selection
             self._read = [each for each in self._read if not selection.covers(each.selection)]
@@ -110,7 +111,7 @@ _CANNOT_RESUME = f"The last call was interrupted in the middle of that file. Bri
 
 
 def place_from_records(log: TableLog, records: Mapping[str, FileRecord]) -> dict[str, Any]:
-    """The saved form of a cursor that has read what these records of the table's files say, by key."""
+    """Convert the records of a table's files, by key, to the saved form of a `TableCursor`."""
     records = {key: each for key, each in records.items() if each.size}
     place: dict[str, Any] = {
         "taken": {key: each.deleted for key, each in records.items() if each.status != "unread"},
@@ -121,11 +122,12 @@ def place_from_records(log: TableLog, records: Mapping[str, FileRecord]) -> dict
             deleted = log.live[key][1].deleted if key in log.live and record.deleted else np.empty(0, np.int64)
             if len(deleted) != record.deleted:
                 raise InputError(f"Other rows of {log.name_of(key)} are deleted than before. {_CANNOT_RESUME}")
-            place["begun"] = {"files": {key: _packed(deleted)}, "order": None, "rows": record.rows}
+            place["begun"] = {"files": {key: _to_bitmap(deleted)}, "order": None, "rows": record.rows}
     return place
 
 
 def _as_it_was(log: TableLog, version: int | None) -> TableLog:
+    """Return the table at an earlier version. Raise InputError if a later commit has added or removed rows."""
     for commit in History(log, version).commits:
         if not commit.is_compaction and (commit.added or commit.removed):
             raise new_since_look_ahead(f"{commit.name} of {log}")
@@ -136,7 +138,7 @@ def _read_version(saved: Mapping[str, Any]) -> ReadVersion:
     return ReadVersion(**{**saved, "selection": Selection(*map(tuple, saved["selection"]))})
 
 
-def _packed(positions: Int64s) -> str:
+def _to_bitmap(positions: Int64s) -> str:
     if not len(positions):
         return ""
     mask = np.zeros(positions[-1] + 1, bool)
@@ -144,6 +146,6 @@ def _packed(positions: Int64s) -> str:
     return base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode()
 
 
-def _unpacked(text: str) -> Int64s:
+def _from_bitmap(text: str) -> Int64s:
     bits = zlib.decompress(base64.b64decode(text)) if text else b""
     return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))

@@ -26,13 +26,13 @@ from engine._sources.time_order import NO_TIME, TimeOrder
 
 
 class TableRead(NamedTuple):
-    """One file, or a merge of several."""
+    """A unit of reading, which is one file or a merge of several."""
 
     location: Location
     files: dict[str, Location]
     """The files that are opened, by key."""
     covers: dict[str, int]
-    """The keys of the unread files whose rows it gives, each with its count of deleted rows."""
+    """Maps the key of each unread file whose rows this read yields to that file's count of deleted rows."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class _Candidate:
 
 
 def with_tables_opened(locations: Sequence[Location], needs: Needs) -> list[Location]:
-    """Replaces each location that stands for a table by all its files."""
+    """Replace each location that stands for a table by the table's files, in reading order."""
     opened = []
     for location in locations:
         if location.table is None:
@@ -54,22 +54,18 @@ def with_tables_opened(locations: Sequence[Location], needs: Needs) -> list[Loca
         log = location.table.log
         with reading_log(log, log.store):
             reads = reads_of(log, increment_of(location.table), needs.time_order)
-        opened += [each.location for each in reads] or [columns_only(log)]
+        opened += [each.location for each in reads] or [Location.of_table(log)]
     return opened
-
-
-def columns_only(log: TableLog) -> Location:
-    return Location(log.name, log.empty.table, log.store.filesystem, member=log.empty)
 
 
 def reads_of(
     log: TableLog, increment: Increment, order: TimeOrder | None, listed: Sequence[str] = ()
 ) -> list[TableRead]:
-    """The files that are `listed` come first, one by one and in that order."""
-    members = {key: log.live[key][1] for key in increment.unread}
-    candidates = _as_they_are(increment.unread.values(), existing_files(log, members))
+    """Return the reads of an increment, in order. The `listed` files come first, unmerged and in the given order."""
+    found = existing_files(log, {key: log.live[key][1] for key in increment.unread})
+    candidates = [_candidate(each, found) for each in increment.unread.values()]
     for mixture in increment.mixtures:
-        candidates += _unmixed(log, mixture)
+        candidates += _unread_rows_of(log, mixture)
     if order is not None and search_fields(log.empty.schema, order.column) is None:
         order = None
     by_key = {each.unread.file.key: each for each in candidates}
@@ -82,7 +78,7 @@ def reads_of(
 
 
 def _find(log: TableLog, members: dict[str, Member]) -> dict[str, Location]:
-    """Leaves out the files that are missing."""
+    """Locate a table's files by key, leaving out those that are missing."""
     filesystem, paths = log.store.filesystem, list(map(log.path_of, members))
     return {
         key: Location(log.name_of(key), path, filesystem, info.size, info.mtime_ns, member)
@@ -94,26 +90,21 @@ def _find(log: TableLog, members: dict[str, Member]) -> dict[str, Location]:
 def existing_files(
     log: TableLog, members: dict[str, Member], cure: str = "If old files have been cleaned away, read a later version."
 ) -> dict[str, Location]:
+    """Locate a table's files by key, and raise InputError if one is missing."""
     found = _find(log, members)
     if missing := members.keys() - found.keys():
         raise InputError(f"The log of {log} lists {log.name_of(min(missing))}, which is missing. {cure}")
     return found
 
 
-def _as_they_are(files: Iterable[UnreadFile], locations: dict[str, Location]) -> list[_Candidate]:
-    candidates = []
-    for each in files:
-        key = each.file.key
-        candidates.append(_Candidate(each, {key: locations[key]}, {key: deleted_rows(locations[key])}))
-    return candidates
+def _candidate(unread: UnreadFile, locations: dict[str, Location]) -> _Candidate:
+    key = unread.file.key
+    member = locations[key].member
+    return _Candidate(unread, {key: locations[key]}, {key: 0 if member is None else len(member.deleted)})
 
 
-def deleted_rows(location: Location) -> int:
-    return 0 if location.member is None else len(location.member.deleted)
-
-
-def _unmixed(log: TableLog, mixture: Mixture) -> list[_Candidate]:
-    """The files that first held the rows or, if some are gone, the rows picked out of the files that hold them now."""
+def _unread_rows_of(log: TableLog, mixture: Mixture) -> list[_Candidate]:
+    """Return the original files of the unread rows or, if some are gone, those rows within the compacted files."""
     originals = mixture.originals
     found = _find(log, {each.file.key: log.member_of(each.file) for each in originals})
     if len(found) == len(originals):
@@ -121,7 +112,7 @@ def _unmixed(log: TableLog, mixture: Mixture) -> list[_Candidate]:
             live = log.at(version).live
             for key in (each.file.key for each in originals if each.deletes_as_of == version):
                 found[key] = replace(found[key], member=replace(found[key].member, deleted=live[key][1].deleted))  # type: ignore[type-var]
-        return _as_they_are(originals, found)
+        return [_candidate(each, found) for each in originals]
     narrowed = None
     if mixture.is_whole:
         holders = existing_files(log, {key: log.live[key][1] for key in sorted(mixture.holders)})
@@ -142,7 +133,7 @@ def _unmixed(log: TableLog, mixture: Mixture) -> list[_Candidate]:
 
 
 def _overlapping_commits(candidates: Sequence[_Candidate], taken: Iterable[UnreadFile]) -> list[list[_Candidate]]:
-    """Groups files whose commits overlap. Files that are taken count too, so that a retry finds the same groups."""
+    """Group files whose ranges of commits overlap. Consumed files count too, so a retry finds the same groups."""
     files = [*((each.unread, each) for each in candidates), *((each, None) for each in taken)]
     groups: list[list[_Candidate]] = []
     last = BEFORE_HISTORY - 1
@@ -156,7 +147,7 @@ def _overlapping_commits(candidates: Sequence[_Candidate], taken: Iterable[Unrea
 
 
 def _position(log: TableLog, unread: UnreadFile) -> tuple[object, ...]:
-    """The order of files where their times do not decide it."""
+    """Return the sort key that orders files where their times do not."""
     file = unread.file
     age = log.age_of(file) if unread.first == BEFORE_HISTORY else (0, 0)
     partition = [(0, each) if isinstance(each, int) else (1, natural_order(str(each))) for each in file.partition]
@@ -164,6 +155,7 @@ def _position(log: TableLog, unread: UnreadFile) -> tuple[object, ...]:
 
 
 def _in_time_order(log: TableLog, group: Sequence[_Candidate], order: TimeOrder | None) -> Iterator[TableRead]:
+    """Sort a group's files by their times, and yield one merged read for each set of files that overlap."""
     if order is None or (len(group) == 1 and not group[0].unread.is_rewritten):
         for each in group:
             yield as_one(log, each.files, each.covers)
@@ -197,7 +189,7 @@ def as_one(
     order: TimeOrder | None = None,
     bounds: dict[str, list[tuple[int, int]]] | None = None,
 ) -> TableRead:
-    """Merges files, unless there is one and no `order`. A merge goes by the name of its first file."""
+    """Return one read, named after the first file. It is a merge unless there is one file and no `order`."""
     first, size = next(iter(files.values())), sum(each.size for each in files.values())
     if order is None and len(files) == 1:
         return TableRead(first, files, covers)

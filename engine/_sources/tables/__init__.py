@@ -1,1 +1,1 @@
-"""Folders whose rows are given by a commit log, and not by the files that lie in them."""
+"""Reads tables whose commit log, and not their folder's listing, says which files hold their rows."""

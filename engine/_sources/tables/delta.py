@@ -1,4 +1,4 @@
-"""Delta Lake. `deltalake` gives the state of a version, and the commits are read from their JSON files."""
+"""Reads Delta Lake logs. `deltalake` gives the state of a version, and commits are parsed from their JSON files."""
 
 import json
 import os
@@ -56,7 +56,7 @@ class DeltaLog(TableLog):
         address: tuple[str, dict[str, str]] | None,
         version: int | str | None,
     ) -> None:
-        """`address` is the library's URI and storage options. A local table has none."""
+        """`address` holds the URI and the storage options for `deltalake`, and is None for a local table."""
         super().__init__(store, folder, name)
         if isinstance(version, str):
             raise ValueError("the versions of a Delta table are numbers")
@@ -74,7 +74,7 @@ class DeltaLog(TableLog):
         self._fields = {_stored_name(field): field for field in schema}
 
     def _local_uri(self) -> str:
-        """The library decodes a percent sign twice, so it is shown such a folder through links in another."""
+        """Return the folder's URI. `deltalake` decodes % twice, so a path with one is replaced by a folder of links."""
         folder = Path(self.folder).resolve()
         if "%" not in str(folder):
             return folder.as_uri()
@@ -116,7 +116,7 @@ class DeltaLog(TableLog):
         return files
 
     def _resolved(self, key: str) -> str:
-        """The library resolves links, so files are compared by their real paths."""
+        """Return the name under which a file matches its deletion vector. `deltalake` resolves local links."""
         return os.path.realpath(self.path_of(key)) if self._address is None else key
 
     def _deleted_rows(self) -> dict[str, Int64s]:
@@ -186,6 +186,7 @@ class DeltaLog(TableLog):
 
 
 def _mapped(field: Field, mapping: str) -> Field:
+    """Add the physical names and field ids of Delta's column mapping to a field's metadata, at every depth."""
     given, metadata = field.metadata or {}, {}
     if mapping != "none" and (stored := given.get(b"delta.columnMapping.physicalName")):
         metadata[STORED_NAMES] = json.dumps([stored.decode()]).encode()
@@ -209,7 +210,7 @@ def _partition_value(text: str | None, type: pa.DataType) -> Scalar:
 
 
 def _bounds(low: Any, high: Any, type: pa.DataType) -> tuple[Any, Any] | None:
-    """Gives None for the types whose statistics writers round in unknown ways."""
+    """Parse a column's bounds from JSON statistics. Return None for types that writers round in unknown ways."""
     if pa.types.is_timestamp(type):  # Writers cut these to milliseconds.
         slack = timedelta(microseconds=999)
         return datetime.fromisoformat(low), datetime.fromisoformat(high) + slack

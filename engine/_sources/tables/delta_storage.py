@@ -1,4 +1,4 @@
-"""`deltalake` and pyarrow each have a client for object stores. This tells one what the other was told."""
+"""Translates the settings of object stores between the clients of `deltalake` and pyarrow."""
 
 import os
 from typing import Any
@@ -20,7 +20,7 @@ _S3_ARGUMENTS = {
     "endpoint": "endpoint_override",
     "endpoint_url": "endpoint_override",
 }
-"""The library's options, without their `aws_`, and what pyarrow calls them. Of two spellings, the later counts."""
+"""Maps `deltalake` options, without `aws_`, to pyarrow's arguments. Of two spellings, the later one wins."""
 _NOT_FOR_READING = {
     "allow_http",
     "s3_allow_unsafe_rename",
@@ -31,7 +31,7 @@ _NOT_FOR_READING = {
 
 
 def storage_of(table: DeltaObject) -> tuple[Storage, str]:
-    """The file system of a table object, and the table's folder in it."""
+    """Return the file system of a table object, and the table's folder in it."""
     uri = urlsplit(table.uri)
     if uri.scheme == "file":
         return Storage(fs.LocalFileSystem()), unquote(uri.path).rstrip("/")
@@ -44,7 +44,7 @@ def storage_of(table: DeltaObject) -> tuple[Storage, str]:
 
 
 def _s3(options: dict[str, str]) -> fs.FileSystem:
-    """pyarrow finds credentials in the environment by itself."""
+    """Create pyarrow's S3 client. Credentials that are not in `options` come from the environment."""
     arguments: dict[str, Any] = {"region": "us-east-1"}
     for name, argument in _S3_ARGUMENTS.items():
         if argument in ("region", "endpoint_override") and (value := os.environ.get(f"AWS_{name.upper()}")):
@@ -54,7 +54,7 @@ def _s3(options: dict[str, str]) -> fs.FileSystem:
 
 
 def address_of(path: str, store: Storage) -> tuple[str, dict[str, str]] | None:
-    """The library has a client of its own, which is told what the URI told ours."""
+    """Return the URI and the storage options with which `deltalake` reaches a table, or None if it is local."""
     if store.uri is None or isinstance(store.filesystem, fs.LocalFileSystem):
         return None
     uri = urlsplit(store.uri)

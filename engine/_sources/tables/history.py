@@ -1,4 +1,4 @@
-"""A table's log in terms that Delta and Iceberg share: data files, and the commits that add and remove them."""
+"""Describes a table's log in terms that Delta and Iceberg share: data files, and commits that add and remove them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,24 +20,24 @@ class DataFile:
     record: Any = field(repr=False)
     """The log's own entry for the file."""
     may_have_deletes: bool = False
-    """Set on a file that a commit removes, if some of its rows may have been deleted before."""
+    """Whether a file that a commit removes may have had some of its rows deleted before."""
 
 
 @dataclass(frozen=True)
 class Commit:
     version: int
-    """Delta's number, or the id of Iceberg's snapshot."""
+    """The number of a Delta version, or the id of an Iceberg snapshot."""
     parent: int | None
     name: str
     """How messages name the commit."""
     added: Sequence[DataFile] = ()
     removed: Sequence[DataFile] = ()
     is_compaction: bool = False
-    """The added files hold exactly the rows of the removed ones."""
+    """Whether the added files hold exactly the rows of the removed ones."""
     is_restore: bool = False
-    """The added files may have been in the table before."""
+    """Whether the added files may have been in the table before."""
     deletes_from: Callable[[], Collection[str] | None] = tuple
-    """Gives the keys of files that stay and lose rows, or None if any file may. A call may read files."""
+    """A function that returns the keys of files that stay but lose rows, or None if any may. It may do I/O."""
 
 
 class ColumnBounds(NamedTuple):
@@ -55,11 +55,11 @@ class TableLog(ABC):
     identity: str
     """The id that the table was given when it was created. The oldest Iceberg tables have none, and give ""."""
     version: int | None
-    """None for an Iceberg table that has no snapshot."""
+    """The version is None for an Iceberg table that has no snapshot."""
     sequence: int
     """A number that rises with each commit."""
     empty: Member
-    """Gives the table's columns when there is no file."""
+    """A `Member` with the table's columns that describes no file."""
 
     def __init__(self, store: Storage, folder: str, name: str) -> None:
         """`name` is what the user calls the folder, without any credentials."""
@@ -75,26 +75,26 @@ class TableLog(ABC):
 
     @abstractmethod
     def commits(self) -> Iterator[Commit]:
-        """The commits that lead to this version, newest first, for as far back as the log keeps them all."""
+        """Yield the commits that lead to this version, newest first, until one is missing from the log."""
 
     @abstractmethod
     def at(self, version: int | None) -> "TableLog":
-        """The same table at an earlier version."""
+        """Return the same table at an earlier version."""
 
     @abstractmethod
     def member_of(self, file: DataFile) -> Member:
-        """Describes a file that a commit lists, as if none of its rows were deleted."""
+        """Describe a file that a commit lists, as if none of its rows were deleted."""
 
     @abstractmethod
     def age_of(self, file: DataFile) -> tuple[int, int]:
-        """A sort key that puts older files first, as far as that can be told without their commits."""
+        """Return a sort key that puts older files first, as far as that can be told without their commits."""
 
     @abstractmethod
     def statistics_of(self, file: DataFile) -> tuple[int | None, dict[str, ColumnBounds]]:
-        """The number of rows of a file that a commit lists, and the bounds of its top-level columns."""
+        """Return a file's row count and the bounds of its top-level columns, as the log records them."""
 
     def path_of(self, key: str) -> str:
-        """The path in `store`. A key outside the folder starts with a slash, also in an object store."""
+        """Return a file's path in `store`. A key outside the folder starts with a slash, even in an object store."""
         if not key.startswith("/"):
             return f"{self.folder}/{key}" if self.folder else key
         return key if self.folder.startswith("/") else key[1:]
@@ -113,7 +113,7 @@ class TableLog(ABC):
 
 @contextmanager
 def reading_log(table: object, store: Storage, version: object = None) -> Iterator[None]:
-    """Turns a library's failure to read the log of `table` into an InputError."""
+    """Turn a library's failure to read the log of `table` into an InputError that reveals no secret."""
     try:
         yield
     except (FloodmarkError, MemoryError):

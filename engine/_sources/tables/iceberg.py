@@ -1,4 +1,4 @@
-"""Apache Iceberg, through `pyiceberg`."""
+"""Reads Apache Iceberg logs through `pyiceberg`."""
 
 import json
 import re
@@ -62,7 +62,7 @@ def open_object(given: IcebergObject, version: int | str | None, *, latest: bool
 
 
 class _MovedFiles(FileIO):  # type: ignore[misc]
-    """Metadata has whole URIs. These are found through our file system, within the folder if the table has moved."""
+    """Resolves the absolute URIs in metadata through `store`, and within the folder if the table has moved."""
 
     def __init__(self, store: Storage, folder: str, written_at: str) -> None:
         super().__init__()
@@ -87,10 +87,11 @@ def _without_scheme(uri: str) -> str:
 
 
 class _Record(NamedTuple):
+    """A manifest's entry for a data file."""
+
     entry: Any
-    """The manifest's entry."""
     position: int
-    """Among the entries of its snapshot, which writers list newest first."""
+    """The position among the snapshot's entries, which writers list newest first."""
 
 
 class IcebergLog(TableLog):
@@ -143,8 +144,10 @@ class IcebergLog(TableLog):
         return {file.key: file for file in files}
 
     def read_live_files(self) -> Mapping[str, tuple[DataFile, Member]]:
+        if self._snapshot is None:
+            return {}
         files = {}
-        for task in () if self._snapshot is None else self._scan.plan_files():
+        for task in self._scan.plan_files():
             key = self._key(task.file.file_path)
             gone = [rows for each in task.delete_files if (rows := self._deleted_rows(each).get(key)) is not None]
             file = self._live_files[key]
@@ -152,7 +155,7 @@ class IcebergLog(TableLog):
         return files
 
     def _deleted_rows(self, file: Any) -> dict[str, Int64s]:
-        """The positions in a file of deletes, by the key of the data file."""
+        """Return the row positions that a delete file lists, by the key of their data file."""
         if file.file_path not in self._deletes:
             by_uri = _read_deletes(self.store.read(self._io.path(file.file_path)), file.file_format)
             self._deletes[file.file_path] = {self._key(uri): rows for uri, rows in by_uri.items()}
@@ -177,7 +180,7 @@ class IcebergLog(TableLog):
             snapshot = parent
 
     def _is_one_overwrite(self, first: Any, second: Any) -> bool:
-        """pyiceberg overwrites by a delete and an append in one transaction, which leaves no metadata file between."""
+        """Whether a delete and an append are one pyiceberg overwrite, with no metadata file between them."""
         if _operation(first) not in ("delete", "overwrite") or _operation(second) != "append":
             return False
         written = [each.timestamp_ms for each in self._metadata.metadata_log]
@@ -208,6 +211,7 @@ class IcebergLog(TableLog):
         return replace(commit, added=added, removed=removed)
 
     def _targets_of(self, deletes: Sequence[Any]) -> set[str] | None:
+        """Return the keys of the files that these delete files affect, or None if one deletes by equality."""
         if any(each.content == DataFileContent.EQUALITY_DELETES for each in deletes):
             return None
         return {key for each in deletes for key in self._deleted_rows(each)}
@@ -249,7 +253,7 @@ class IcebergLog(TableLog):
 
 
 def _operation(snapshot: Any) -> str:
-    """The first version of the format may leave it out."""
+    """Return a snapshot's operation, which Iceberg's first format version may leave out."""
     return "unknown" if snapshot.summary is None else str(snapshot.summary.operation.value)
 
 
@@ -258,7 +262,7 @@ def _is_data(entry: Any) -> bool:
 
 
 def _stored_names(mapping: Any) -> dict[bytes, list[str]]:
-    """By id, for files that were added as they were, with no ids."""
+    """Return the name mapping by field id. It resolves the columns of imported files, which have no ids."""
     names: dict[bytes, list[str]] = {}
     for each in mapping:
         names |= {str(each.field_id).encode(): each.names, **_stored_names(each.fields)}
@@ -266,6 +270,7 @@ def _stored_names(mapping: Any) -> dict[bytes, list[str]]:
 
 
 def _mapped(field: Field, names: dict[bytes, list[str]]) -> Field:
+    """Add the field id and the names from the name mapping to a field's metadata, at every depth."""
     number = (field.metadata or {}).get(FIELD_ID, b"")
     metadata = {FIELD_ID: number, STORED_NAMES: json.dumps(names.get(number, [field.name])).encode()}
     type = with_inner_fields(field.type, [_mapped(inner, names) for inner in inner_fields(field.type)])
@@ -273,7 +278,7 @@ def _mapped(field: Field, names: dict[bytes, list[str]]) -> Field:
 
 
 def _defaults(columns: Any, fields: Sequence[Field]) -> dict[bytes, Scalar]:
-    """The `initial-default` of each field that has one, at any depth."""
+    """Return the `initial-default` of each field that has one, at any depth, by field id."""
     declared = {str(number).encode(): each.initial_default for number, each in index_by_id(columns).items()}
     defaults: dict[bytes, Scalar] = {}
 
@@ -294,7 +299,7 @@ def _defaults(columns: Any, fields: Sequence[Field]) -> dict[bytes, Scalar]:
 
 
 def _read_deletes(data: bytes, format: Any) -> dict[str, Int64s]:
-    """By the data file's URI."""
+    """Parse a file of position deletes or deletion vectors into row positions by the data file's URI."""
     if format == FileFormat.PUFFIN:
         vectors = deletion_vectors_from_puffin_file(PuffinFile(data))
         return {each.referenced_data_file: each.to_vector().to_numpy() for each in vectors}

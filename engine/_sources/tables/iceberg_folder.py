@@ -12,9 +12,9 @@ from engine._sources.tables.members import Storage
 
 
 def current_metadata(folder: str, store: Storage) -> str:
-    """The file with the highest number, if no other file in the folder casts doubt on it.
+    """Return the highest-numbered metadata file. Raise ValueError if another one may be the current one.
 
-    A `version-hint.text` is written after the commit and may lag, so it is not asked.
+    `version-hint.text` is ignored, because it is written after the commit and may lag.
     """
     files = [each for each in store.children(f"{folder}/metadata") if _is_metadata(each.base_name)]
     highest = max(map(_number, files), default=-1)
@@ -36,7 +36,7 @@ def current_metadata(folder: str, store: Storage) -> str:
 
 
 def _doubtful(others: list[fs.FileInfo], ancestors: set[str]) -> list[fs.FileInfo]:
-    """The files to look into. A table lists only its last ancestors, and a long run of older ones is sampled."""
+    """Return the metadata files to compare with the latest: those that it does not list, with long runs sampled."""
     strays = sorted((each for each in others if each.base_name not in ancestors), key=_number)
     if not strays:
         return []

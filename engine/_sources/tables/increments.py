@@ -11,7 +11,7 @@ from engine._sources.tables.history import Commit, DataFile, TableLog
 from engine._sources.tables.selection import Selection, TableInput
 
 BEFORE_HISTORY = -1
-"""Stands for all the commits that a log no longer keeps."""
+"""The commit number that stands for all the commits that a log no longer keeps."""
 
 
 class ReadVersion(NamedTuple):
@@ -22,9 +22,9 @@ class ReadVersion(NamedTuple):
     sequence: int
     files: int
     digest: str
-    """With `files`, it identifies the files of that version, also once the log has forgotten the version."""
+    """A hash of the version's file keys. With the count `files`, it identifies them after the version expires."""
     deleted: int
-    """The rows that were deleted within those files."""
+    """The number of rows that were deleted within those files."""
 
     @classmethod
     def of(cls, table: TableInput) -> Self:
@@ -43,11 +43,11 @@ class UnreadFile:
     file: DataFile
     first: int
     last: int
-    """The commits that appended its rows lie from `first` to `last`, which count the commits of this replay."""
+    """The commits that appended the rows lie from `first` to `last`, which are positions in `History.commits`."""
     is_rewritten: bool = False
-    """Its rows may no longer be in the order in which they were appended."""
+    """Whether the rows may no longer be in the order in which they were appended."""
     deletes_as_of: int | None = None
-    """For a file that has left the table with some rows deleted: a version that says which."""
+    """If the file had deleted rows when it left the table, a version that says which rows those were."""
 
 
 @dataclass(eq=False)
@@ -55,20 +55,22 @@ class Mixture:
     """Unread rows that a commit has rewritten into the same files as rows that were read."""
 
     originals: list[UnreadFile]
-    """These held just the unread rows. They have left the table, and stay in its folder until a vacuum."""
+    """The files that held only the unread rows. They have left the table, but exist until a vacuum."""
     holders: set[str]
     """The keys of the table's files that hold the rows now."""
     commit: str
     is_whole: bool = True
-    """False once a commit that was passed over may have deleted or changed some of the rows."""
+    """Whether the rows are certainly unchanged. A skipped commit may have deleted or changed some."""
 
 
 @dataclass
 class Increment:
+    """The unread rows of a table, in files of their own and in files that also hold rows that were read."""
+
     unread: dict[str, UnreadFile] = field(default_factory=dict)
     mixtures: list[Mixture] = field(default_factory=list)
     taken: dict[str, UnreadFile] = field(default_factory=dict)
-    """The files that an interrupted call has taken."""
+    """The files that an interrupted call has already consumed."""
 
 
 class History:
@@ -79,7 +81,9 @@ class History:
         self.base = {key: file for key, (file, _) in log.live.items()}
         self.reaches_back = since is not None and since == log.version
         """Whether the commits begin right after `since`."""
-        for commit in () if self.reaches_back else log.commits():
+        if self.reaches_back:
+            return
+        for commit in log.commits():
             self.commits.append(commit)
             for file in commit.added:
                 self.base.pop(file.key, None)
@@ -90,14 +94,17 @@ class History:
         self.commits.reverse()
 
     def all_keys(self) -> set[str]:
-        """The keys of all the files that the table has had in this time."""
+        """Return the keys of all the files that the table has had during these commits."""
         return {*self.base, *(file.key for commit in self.commits for file in commit.added)}
 
 
 def increment_of(
     table: TableInput, read: Sequence[ReadVersion] = (), taken: Mapping[str, int] = {}, *, skip_changes: bool = False
 ) -> Increment:
-    """`read` is in the order of reading. `taken` are the files read since, each with its count of deleted rows."""
+    """Return what is unread, given the versions that were `read`, oldest first, and the files `taken` since.
+
+    `taken` maps each file's key to the number of its rows that were deleted when it was read.
+    """
     start = max((at for at, each in enumerate(read) if each.selection.covers(table.selection)), default=None)
     history = History(table.log, None if start is None else read[start].version)
     replay = _Replay(table, history, taken, skip_changes=skip_changes, has_read_version=bool(read))
@@ -109,16 +116,16 @@ def increment_of(
         elif any(each.selection.has(key) and table.selection.has(key) for key in history.all_keys()) or (
             each.selection.covers(table.selection)
         ):
-            replay.forget(_files_of(each, table.log, history, skip_changes=skip_changes))
+            replay.mark_read(_files_of(each, table.log, history, skip_changes=skip_changes))
     for number, commit in enumerate(history.commits):
         replay.apply(commit, number)
         for selection in later[commit.version]:
-            replay.forget({key for key in replay.unread_keys() if selection.has(key)})
+            replay.mark_read({key for key in replay.unread_keys() if selection.has(key)})
     return replay.result()
 
 
 def _files_of(read: ReadVersion, log: TableLog, history: History, *, skip_changes: bool) -> set[str]:
-    """Finds the files of a version that was read among those from before the history."""
+    """Return the keys of a read version's files, among those that predate `history`, or raise InputError."""
     files = [file for key, file in history.base.items() if read.selection.has(key)]
     if len(files) > read.files and not history.reaches_back:
         # If the commits that the log has forgotten only appended, the oldest files are those that were read.
@@ -166,7 +173,7 @@ class _Replay:
         self._found = Increment()
         self._unread = self._found.unread
         self._mixtures: dict[str, Mixture] = {}
-        """By the key of each holder."""
+        """Maps the key of each file that holds mixed rows to its mixture."""
         self._dropped: set[str] = set()
         """The files that left the table before any of their rows was read."""
         self._last_added = {file.key: at for at, commit in enumerate(history.commits) for file in commit.added}
@@ -174,7 +181,7 @@ class _Replay:
             self._add(UnreadFile(file, BEFORE_HISTORY, BEFORE_HISTORY, is_rewritten=True), BEFORE_HISTORY)
 
     def _add(self, unread: UnreadFile, number: int) -> None:
-        """A restore adds a file again. One that was taken counts as read from its last addition on."""
+        """Track an added file. A restore can add a file again, so a taken one counts as read from its last addition."""
         key = unread.file.key
         if key in self._taken and number == self._last_added.get(key, BEFORE_HISTORY):
             self._found.taken[key] = unread
@@ -187,8 +194,7 @@ class _Replay:
     def unread_keys(self) -> list[str]:
         return [*self._unread, *(each.file.key for mixture in self._all_mixtures() for each in mixture.originals)]
 
-    def forget(self, keys: Collection[str]) -> None:
-        """Notes that these files were read."""
+    def mark_read(self, keys: Collection[str]) -> None:
         for key in keys:
             self._unread.pop(key, None)
         for mixture in self._all_mixtures():
@@ -196,12 +202,12 @@ class _Replay:
 
     def apply(self, commit: Commit, number: int) -> None:
         has_read = self._has_read_version or bool(self._taken)
-        is_passed_over = has_read and not commit.is_compaction and self._changes_what_was_read(commit)
-        if is_passed_over and not self._skip_changes:
+        is_skipped = has_read and not commit.is_compaction and self._changes_what_was_read(commit)
+        if is_skipped and not self._skip_changes:
             raise _changed(commit.name, self._log)
         for removed, added in _by_partition(commit):
             is_mixed = has_read and commit.is_compaction and any(each.key not in self._unread for each in removed)
-            if is_passed_over or is_mixed:
+            if is_skipped or is_mixed:
                 self._mix(commit, removed, added)
                 continue
             sources = [self._unread.pop(each.key) for each in removed if each.key in self._unread]
@@ -210,26 +216,29 @@ class _Replay:
             last = max((each.last for each in sources), default=number) if commit.is_compaction else number
             for file in added:
                 self._add(UnreadFile(file, first, last, is_rewritten=bool(removed)), number)
-        if is_passed_over:
+        if is_skipped:
             for key in commit.deletes_from() or ():
                 if key in self._mixtures:
                     self._mixtures[key].is_whole = False
 
     def _changes_what_was_read(self, commit: Commit) -> bool:
-        thinned = commit.deletes_from()
-        if thinned is None:
+        losing_rows = commit.deletes_from()
+        if losing_rows is None:
             return True
-        touched = [*(each.key for each in commit.removed), *(key for key in thinned if not self._was_read_after(key))]
+        touched = [
+            *(each.key for each in commit.removed),
+            *(key for key in losing_rows if not self._was_read_with_deletes(key)),
+        ]
         if commit.is_restore and self._has_read_version:
             touched += [each.key for each in commit.added if each.key not in self._dropped]
         return any(key not in self._unread and self._selection.has(key) for key in touched)
 
-    def _was_read_after(self, key: str) -> bool:
-        """Whether a file was taken with all the deletes that it has now."""
+    def _was_read_with_deletes(self, key: str) -> bool:
+        """Whether a file was consumed with all the deletes that it has now."""
         return key in self._log.live and self._taken.get(key) == len(self._log.live[key][1].deleted)
 
     def _mix(self, commit: Commit, removed: Sequence[DataFile], added: Sequence[DataFile]) -> None:
-        """The added files hold rows that were read, so unread rows must come from the files that had them first."""
+        """Record that the added files hold rows that were read, so unread rows must come from the removed files."""
         mixture = Mixture([], {each.key for each in added}, commit.name, is_whole=commit.is_compaction)
         for file in removed:
             if (unread := self._unread.pop(file.key, None)) is not None:
@@ -257,10 +266,10 @@ class _Replay:
                 f"The checkpoint has read {log.name_of(lost[0])}, and the history of {log} no longer says what "
                 f"became of that file, so the new rows cannot be told from the old. To go on, {AFRESH}."
             )
-        thinned = [
+        losing_rows = [
             key for key, count in self._taken.items() if key in log.live and len(log.live[key][1].deleted) > count
         ]
-        if thinned and not self._skip_changes:
+        if losing_rows and not self._skip_changes:
             raise _changed("A commit", log)
         mixtures = self._all_mixtures()
         for mixture in mixtures:
@@ -271,7 +280,7 @@ class _Replay:
 
 
 def _by_partition(commit: Commit) -> Iterator[tuple[Sequence[DataFile], Sequence[DataFile]]]:
-    """The removed and the added files of each partition, or all at once if a compaction changes the partitioning."""
+    """Yield each partition's removed and added files, or all at once if a compaction changes the partitioning."""
     removed: dict[Any, list[DataFile]] = defaultdict(list)
     added: dict[Any, list[DataFile]] = defaultdict(list)
     for files, by_partition in (commit.removed, removed), (commit.added, added):

@@ -1,4 +1,4 @@
-"""Tells a table's folder by its log, and opens the log or refuses it."""
+"""Recognises a table's folder by its log, and opens the log or refuses the table."""
 
 import re
 from importlib import import_module
@@ -16,7 +16,7 @@ _MARKS = re.compile(
     r"|(?P<Databricks>_(committed|started)_[0-9]+)|(?P<Hive>(delete_)?delta_[0-9]{7}_[0-9]{7}.*|base_[0-9]{7}(_v.*)?)"
 )
 _READERS = {"Delta": "delta", "Iceberg": "iceberg"}
-"""The name of each one's module, and of the extra that installs its library."""
+"""Maps each readable kind to its module, whose name is also that of the extra that installs its library."""
 
 
 def kind_of(store: Storage, folder: str) -> str | None:
@@ -39,7 +39,7 @@ def open_log(table: TableFolder, store: Storage, version: int | str | None, show
 
 
 def open_log_of(table: TableObject, version: int | str | None, *, latest: bool) -> TableLog:
-    """Without `latest` or a `version`, the table is read at the version that the object has loaded."""
+    """Open a table object's log. Without `latest` or `version`, use the version that the object has loaded."""
     secrets = Storage(fs.LocalFileSystem(), getattr(table, "uri", None), table.secrets)
     with reading_log(f"the {table.kind} table {table.name}", secrets, version):
         log: TableLog = _reader(table.kind, table.name).open_object(table, version, latest=latest)

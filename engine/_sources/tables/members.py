@@ -1,4 +1,4 @@
-"""What the readers of tables' logs are given, and what they give."""
+"""The types that readers of table logs take and return, and the mapping of a file's columns to its table's."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,11 +14,11 @@ from engine._arrow.types import Field, Scalar, inner_fields, with_inner_fields
 
 FIELD_ID, STORED_NAMES = b"PARQUET:field_id", b"stored names"
 GONE = "\0"
-"""Begins the name of a file's column that the table no longer has."""
+"""The prefix given to the name of a file's column that the table no longer has."""
 
 
 class Storage:
-    """A file system, which lists each folder once."""
+    """A file system with a cache of folder listings."""
 
     def __init__(self, filesystem: fs.FileSystem, uri: str | None = None, secrets: Sequence[str] = ()) -> None:
         """`uri` may hold credentials. No message may quote those, or any of `secrets`."""
@@ -42,7 +42,7 @@ class TableFolder(NamedTuple):
     kind: str
     path: str
     metadata: str | None = None
-    """The one of Iceberg's metadata files that the user named."""
+    """The Iceberg metadata file to read, if the user named one."""
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,23 @@ class Member:
     """What a table's log says of one of its files."""
 
     table: str
-    """The table's folder."""
+    """The path of the table's folder."""
     schema: pa.Schema
-    """The table's. A field's metadata may give its FIELD_ID, and its STORED_NAMES in JSON."""
+    """The table's schema. A field's metadata may give its FIELD_ID, and its STORED_NAMES in JSON."""
     constants: Mapping[str, Scalar] = field(default_factory=dict)
     """The values of columns that the file leaves out, such as those of its partition."""
     deleted: Int64s = field(default_factory=lambda: np.empty(0, np.int64))
-    """Positions of rows, rising."""
+    """The positions of the file's deleted rows, in ascending order."""
     defaults: Mapping[bytes, Scalar] = field(default_factory=dict)
-    """By FIELD_ID, the value of a nested field in files that were written before the field was added."""
+    """Maps a FIELD_ID to the value that the field has in files that were written before it was added."""
 
     def renamed(self, stored: pa.Schema) -> pa.Schema:
-        """The file's columns, under the names that they have in the table."""
+        """Return a file's schema with the names that its columns have in the table."""
         return pa.schema(_renamed(stored, list(self.schema)))
 
 
 def _renamed(stored: Iterable[Field], wanted: Sequence[Field]) -> list[Field]:
-    """A column that was dropped and added again has the same name and another id, so ids come first."""
+    """Match fields by id where there are ids, because a column that was dropped and added again keeps its name."""
     by_id = {number: each for each in wanted if (number := _id_of(each))}
     by_name = {name.casefold(): each for each in wanted for name in _stored_names(each)}
     by_name |= {name: each for each in wanted for name in _stored_names(each)}
@@ -76,7 +76,9 @@ def _renamed(stored: Iterable[Field], wanted: Sequence[Field]) -> list[Field]:
             match = by_id.get(number)
         else:
             match = by_name.get(each.name) or by_name.get(each.name.casefold())
-        renamed.append(each.with_name(GONE + each.name) if match is None else _like(each, match).with_name(match.name))
+        renamed.append(
+            each.with_name(GONE + each.name) if match is None else _with_inner_names(each, match).with_name(match.name)
+        )
     return renamed
 
 
@@ -84,12 +86,12 @@ def _id_of(column: Field) -> bytes | None:
     return (column.metadata or {}).get(FIELD_ID)
 
 
-def _like(stored: Field, wanted: Field) -> Field:
+def _with_inner_names(stored: Field, wanted: Field) -> Field:
     inner, wanted_inner = inner_fields(stored.type), inner_fields(wanted.type)
     if pa.types.is_struct(stored.type):
         return stored.with_type(pa.struct(_renamed(inner, wanted_inner)))
     if inner and len(inner) == len(wanted_inner):
-        return stored.with_type(with_inner_fields(stored.type, list(map(_like, inner, wanted_inner))))
+        return stored.with_type(with_inner_fields(stored.type, list(map(_with_inner_names, inner, wanted_inner))))
     return stored
 
 

@@ -1,4 +1,4 @@
-"""The table objects of `deltalake` and `pyiceberg`, as `Files` keeps them. Neither library is imported here."""
+"""Wraps the table objects of `deltalake` and `pyiceberg` for `Files`, without importing either library."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ _SECRET = re.compile("key|secret|token|password|credential|sas|signature", re.IG
 
 @dataclass(frozen=True)
 class DeltaObject:
-    """What it takes to open a `DeltaTable` again. The object itself cannot be pickled, and equals any other."""
+    """The arguments that reopen a `DeltaTable`, which itself can be neither pickled nor usefully compared."""
 
     name: str
     version: int
@@ -56,7 +56,7 @@ class TablePath(str):
 
 
 def table_path(given: Any) -> TablePath | None:
-    """Gives None for anything but a table of one of the two libraries."""
+    """Wrap a `deltalake` or `pyiceberg` table in a TablePath. Return None for any other object."""
     if (table := _table_object(given)) is None:
         return None
     path = TablePath(table.name)
@@ -74,7 +74,7 @@ def _table_object(given: Any) -> TableObject | None:
 
 
 def _class(module: str, name: str) -> Any:
-    """Nothing is an instance of a class whose library has not been imported."""
+    """Return a library's class for `isinstance`, or an empty tuple if the library has not been imported."""
     return getattr(sys.modules.get(module), name, ())
 
 

@@ -1,4 +1,4 @@
-"""The part of a table that a source names."""
+"""Selects the files of a table that a source's globs and exclusions name."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from engine._sources.tables.history import TableLog
 
 
 class Selection(NamedTuple):
-    """Chooses files by their keys, and not from a listing, so that it also judges files that are gone."""
+    """Selects files by their keys instead of from a listing, so that it also applies to files that are gone."""
 
     globs: tuple[str, ...] = ("",)
     """A file is chosen if one of these matches it or a folder above it. The empty glob is the table's own folder."""
@@ -19,6 +19,7 @@ class Selection(NamedTuple):
         return is_named and not is_excluded(key, self.exclude)
 
     def covers(self, other: "Selection") -> bool:
+        """Whether this selection certainly includes every file of `other`."""
         return ("" in self.globs or set(other.globs) <= set(self.globs)) and set(self.exclude) <= set(other.exclude)
 
 
@@ -28,12 +29,12 @@ class TableInput(NamedTuple):
 
 
 def is_excluded(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern is tried on every run of whole parts of the name."""
+    """Whether a pattern matches any run of whole components of the path."""
     return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*") for pattern in patterns)
 
 
 def remainders(parts: Sequence[str], patterns: Sequence[str]) -> list[Sequence[str]]:
-    """What is left of a glob once it has matched the parts of a path, for each way in which it can."""
+    """Return what is left of a glob after it has matched the components of a path, for each way that it can."""
     if not parts or not patterns:
         return [patterns]
     if patterns[0] == "**":

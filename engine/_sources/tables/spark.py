@@ -1,4 +1,4 @@
-"""The output of Spark's structured streaming, whose folder also holds the files of batches that failed."""
+"""Reads the log of Spark's structured streaming, whose output folder also holds the files of failed batches."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from engine._sources.tables.members import Storage, TableFolder
 
 
 def committed_files(table: TableFolder, store: Storage) -> list[str]:
-    """Their paths, in the order of the batches."""
+    """Return the paths of the committed files, in the order of their batches."""
     batches = {
         int(name[1]): each.path
         for each in store.children(f"{table.path}/_spark_metadata")
@@ -36,7 +36,7 @@ def committed_files(table: TableFolder, store: Storage) -> list[str]:
 
 
 def _found_in(folder: str, uri: str, present: set[str]) -> str:
-    """The log has whole URIs, and the folder may have been moved or mounted elsewhere since."""
+    """Find a logged URI's file within `folder`, which may have been moved or mounted elsewhere since."""
     parts = unquote(urlsplit(uri).path).split("/")
     candidates = ["/".join([folder, *parts[start:]]) for start in range(len(parts))]
     return next((path for path in candidates if path in present), candidates[-1])

@@ -240,5 +240,6 @@ def test_a_table_is_followed(make_lake, name):
 def test_one_state_of_a_table_cannot_be_followed(tmp_path):
     with closing(Iceberg(tmp_path)) as lake, pytest.raises(JobError, match="never changes"):
         next(JOB.replay(Files(lake.table.metadata_location, follow=True)))
-    with pytest.raises(JobError, match="never changes"):
-        Files(tmp_path, version=1, follow=True)
+    for version in 1, "1":
+        with pytest.raises(JobError, match="never changes"):
+            Files(tmp_path, version=version, follow=True)

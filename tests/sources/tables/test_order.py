@@ -127,3 +127,17 @@ def test_ray_reads_a_table_in_the_same_order_and_keeps_its_place(make_lake, nigh
             stats = nightly.call(lake.table, ray="auto", checkpoint_every=4)
         assert (stats.rows, stats.out_of_order) == (start + 10, 0)
     assert nightly.ids(lake.path) == list(range(20))
+
+
+@pytest.mark.parametrize("memory_bytes", [0, 1 << 20])
+def test_a_merge_keeps_the_reason_of_an_unreadable_row(tmp_path, monkeypatch, memory_bytes):
+    times = pa.array([0, 0], pa.timestamp("us", "UTC"))
+    write_deltalake(tmp_path, pa.table({"ts": times, "p": [0, 1]}), partition_by=["p"])
+    rows = pa.table({"ts": pa.array([1, 400_000 * 365 * 86_400, *range(2, 50)], pa.timestamp("s"))})
+    for path in tmp_path.glob("p=*/*.parquet"):
+        pq.write_table(rows, path, use_deprecated_int96_timestamps=True, store_schema=False)
+    monkeypatch.setattr(merging, "MEMORY_BYTES", memory_bytes)
+    monkeypatch.setattr(merging, "BATCH_ROWS", 16)
+    pieces = open_source(tmp_path, needs_of(Job(time="ts", window="tumbling(1s)", watermark="monotonic()"))).pieces()
+    reasons = [reason for piece in pieces for chunk in piece.chunks() for reason in chunk.broken.values()]
+    assert reasons == ["An INT96 time lies outside the range of a timestamp."] * 2

@@ -1,4 +1,4 @@
-"""Numbers, rounded for people to read. What is unknown is a dash."""
+"""These functions round numbers for people to read. They write an unknown value as a dash."""
 
 _UNKNOWN = "-"
 _SPANS = (("d", 86_400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1), ("us", 1e-6, 1))
@@ -11,6 +11,10 @@ def _three_digits(number: float) -> str:
 
 def count(number: float | None) -> str:
     return _UNKNOWN if number is None else f"{number:,.0f}"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
 def share(fraction: float | None) -> str:

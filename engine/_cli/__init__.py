@@ -1,4 +1,4 @@
-"""The `floodmark` command."""
+"""This package is the `floodmark` command. Each subcommand is the function `command` in the module of its name."""
 
 from importlib import metadata
 from typing import Annotated

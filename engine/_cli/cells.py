@@ -1,4 +1,4 @@
-"""Spells Arrow values as the cells of a table, of CSV and of JSON, a column at a time."""
+"""This module formats Arrow values as cells of a table, of CSV or of JSON, a whole column at a time."""
 
 import json
 import math
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from engine._arrow.arrays import python_values
 from engine._arrow.rows import plain
-from engine._arrow.types import Array
+from engine._arrow.types import Array, is_bytes, is_number
 from engine._cli.terminal import CONTROL_CHARACTERS, printable
 from engine._times.ticks import DIGITS, Ticks
 from engine._times.zones import offsets_at, zone_info
@@ -22,7 +22,7 @@ from engine._times.zones import offsets_at, zone_info
 TEXT = pa.large_string()
 
 _WHOLE = {4: pa.decimal32(9, 0), 8: pa.decimal64(18, 0), 16: pa.decimal128(38, 0), 32: pa.decimal256(76, 0)}
-"""The decimal types with no fraction, by their width in bytes."""
+"""These are the decimal types of scale 0, by their width in bytes."""
 _HAS_CONTROL = f"[{CONTROL_CHARACTERS}]"
 _FORMULA = r"^[\s\pZ]*[-=+@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
@@ -34,7 +34,7 @@ def joined(*parts: Array | str, separator: str = "") -> Array:
 
 
 def _change_where(texts: Array, pattern: str, change: Callable[[str], str]) -> Array:
-    """Applies a Python function to the few distinct texts that match."""
+    """Apply a Python function to the texts that match `pattern`, once for each distinct text."""
     odd = pc.unique(texts.filter(pc.match_substring_regex(texts, pattern)))
     if not len(odd):
         return texts
@@ -42,22 +42,12 @@ def _change_where(texts: Array, pattern: str, change: Callable[[str], str]) -> A
     return pc.coalesce(changed.take(pc.index_in(texts, odd)), texts)
 
 
-def _is_binary(type: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(type) or pa.types.is_large_binary(type) or pa.types.is_fixed_size_binary(type))
-
-
-def _is_bare(type: pa.DataType) -> bool:
-    """Whether JSON writes the type without quotes."""
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
-    return any(test(type) for test in tests)
-
-
-def _is_list(type: pa.DataType) -> bool:
-    return bool(pa.types.is_list(type) or pa.types.is_large_list(type))
+def _is_unquoted(type: pa.DataType) -> bool:
+    return bool(is_number(type) or pa.types.is_boolean(type) or pa.types.is_null(type))
 
 
 def _timestamps(times: Array, between: str) -> Array:
-    """By NumPy and `zoneinfo`: Arrow needs the system's zone files, and wraps years past 32767."""
+    """Format times with NumPy and `zoneinfo`, since Arrow needs the system's zone files and wraps years past 32767."""
     coded, type = times.dictionary_encode(), times.type
     ticks, per_second = Ticks.of_integers(coded.dictionary.view(pa.int64())), 10 ** DIGITS[type.unit]
     seconds, fractions = np.divmod(ticks.values, per_second)
@@ -77,7 +67,7 @@ def _offset_text(seconds: int, zone: str | None) -> str:
 
 
 def _decimals(array: Array) -> Array:
-    """Arrow writes zeros and small decimals with an exponent, as in `0E-10`, so the point is placed here."""
+    """Format decimals in fixed notation. Arrow would write zeros and small values with an exponent, as in `0E-10`."""
     type = array.type
     unscaled = pa.Array.from_buffers(_WHOLE[type.byte_width], len(array), array.buffers(), offset=array.offset)
     texts = unscaled.cast(TEXT)
@@ -86,10 +76,6 @@ def _decimals(array: Array) -> Array:
     digits = pc.utf8_lpad(pc.utf8_ltrim(texts, "-"), type.scale + 1, "0")
     whole, fraction = pc.utf8_slice_codeunits(digits, 0, -type.scale), pc.utf8_slice_codeunits(digits, -type.scale)
     return joined(pc.utf8_rtrim(texts, string.digits), whole, ".", fraction)
-
-
-def _is_json(type: pa.DataType) -> bool:
-    return isinstance(type, pa.BaseExtensionType) and type.extension_name == "arrow.json"
 
 
 def _python_json(value: object) -> str:
@@ -102,19 +88,19 @@ def _python_text(value: object) -> str:
     return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 
-def _spelled(array: Array, between: str = " ") -> Array:
-    """Plain text for each value. Nulls stay null."""
+def _as_text(array: Array, between: str = " ") -> Array:
+    """Return plain text for each value, keeping nulls. `between` separates a timestamp's date from its time."""
     type = array.type
-    if _is_json(type):
+    if isinstance(type, pa.BaseExtensionType) and type.extension_name == "arrow.json":
         return array.storage.cast(TEXT)  # type: ignore[attr-defined, no-any-return]
     if pa.types.is_timestamp(type):
         return _timestamps(array, between)
     if pa.types.is_decimal(type):
         return _decimals(array)
-    if _is_list(type):
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
         items = pa.LargeListArray.from_arrays(array.offsets.cast(pa.int64()), json_cells(array.values))  # type: ignore[attr-defined]
         return pc.if_else(array.is_valid(), joined("[", pc.binary_join(items, pa.scalar(",", TEXT)), "]"), None)  # type: ignore[arg-type, no-any-return]
-    if _is_binary(type):
+    if is_bytes(type) or pa.types.is_fixed_size_binary(type):
         coded = array.dictionary_encode()
         texts = [value.decode(errors="backslashreplace") for value in python_values(coded.dictionary)]
         return pa.array(texts, TEXT).take(coded.indices)
@@ -129,14 +115,14 @@ def table_cells(array: Array) -> list[str]:
     array = plain(array)
     if pa.types.is_floating(array.type):
         return ["null" if value is None else f"{value:.12g}" for value in array.to_pylist()]
-    return ["null" if text is None else printable(text) for text in _spelled(array).to_pylist()]
+    return ["null" if text is None else printable(text) for text in _as_text(array).to_pylist()]
 
 
 def csv_cells(array: Array, *, on_terminal: bool) -> Array:
-    """Cells that neither a spreadsheet nor a terminal acts on. Null is an empty cell, and empty text is quoted."""
+    """Return CSV cells that neither a spreadsheet nor a terminal acts on. Null is empty, and empty text is quoted."""
     array = plain(array)
-    texts = _spelled(array)
-    if not (_is_bare(array.type) or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
+    texts = _as_text(array)
+    if not (_is_unquoted(array.type) or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         formulas = pc.and_not(pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER))
         if formulas.true_count:
             texts = pc.if_else(formulas, joined("'", texts), texts)
@@ -149,12 +135,12 @@ def csv_cells(array: Array, *, on_terminal: bool) -> Array:
 
 
 def json_cells(array: Array) -> Array:
-    """JSON for each value. NaN and the infinities, which JSON lacks, become text."""
+    """Return JSON for each value. NaN and the infinities, which JSON lacks, become strings."""
     array = plain(array)
-    texts = _spelled(array, "T")
+    texts = _as_text(array, "T")
     if pa.types.is_floating(array.type):
         texts = _change_where(texts, "n", lambda text: f'"{json.dumps(float(text))}"')
-    elif not (_is_bare(array.type) or pa.types.is_nested(array.type)):
+    elif not (_is_unquoted(array.type) or pa.types.is_nested(array.type)):
         if not pa.types.is_temporal(array.type):
             texts = _change_where(texts, rf'{_HAS_CONTROL}|["\\]', _json_escaped)
         texts = joined('"', texts, '"')

@@ -1,4 +1,4 @@
-"""`floodmark doctor`."""
+"""`floodmark doctor` prints the diagnosis of a job on a log."""
 
 import json
 from dataclasses import asdict
@@ -10,7 +10,7 @@ import typer
 from engine._api.job import Job
 from engine._arrow.arrays import python_values
 from engine._cli.cells import json_cells
-from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag
+from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag, switch
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
 from engine._lab.doctor.diagnosis import Diagnosis
@@ -26,14 +26,14 @@ def command(
     file_flags: FileFlags,
     job_flags: JobFlags,
     why: Annotated[Text, flag(_DOCTOR, "TIME", "Explain the window that holds this time.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.", rich_help_panel=_DOCTOR)] = False,
+    as_json: Annotated[bool, switch(_DOCTOR, "--json", "Print the whole diagnosis as JSON.")] = False,
     report: Annotated[Text, flag(_DOCTOR, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_DOCTOR, "N", "The default is one for each core.")] = None,
     memory_limit: Annotated[Text, flag(_DOCTOR, "SIZE", "Drop state past this size. The default is 1GiB.")] = None,
-    max_lag: Annotated[Text, flag(_VITALS, "DURATION", "Behind the clock. The default is 30s.")] = None,
+    max_lag: Annotated[Text, flag(_VITALS, "DURATION", "The lag behind the clock. The default is 30s.")] = None,
     min_rate: Annotated[Text, flag(_VITALS, "RATIO", "Seconds gained each second. The default is 0.9.")] = None,
-    max_late: Annotated[Text, flag(_VITALS, "SHARE", "Of the rows. The default is 0.1%.")] = None,
-    max_spread: Annotated[Text, flag(_VITALS, "DURATION", "Between partitions. The default is 5s.")] = None,
+    max_late: Annotated[Text, flag(_VITALS, "SHARE", "The share of late rows. The default is 0.1%.")] = None,
+    max_spread: Annotated[Text, flag(_VITALS, "DURATION", "The gap between partitions. The default is 5s.")] = None,
 ) -> None:
     """Say why windows do not fire, or lose rows, and what to set. Exits with 1 if it finds an error.
 
@@ -46,10 +46,9 @@ def command(
         require_extra()
     given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit}
     given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
+    given = {name: value for name, value in given.items() if value is not None}
     with progress_bar():
-        diagnosis = doctor(
-            job, file_flags.source(logs), **{name: value for name, value in given.items() if value is not None}
-        )
+        diagnosis = doctor(job, file_flags.source(logs), **given)
     if "window" not in options:
         say(f"No --window was given, so the doctor took {_DEFAULT_WINDOW}.")
     text = json.dumps(_as_json(diagnosis), default=_as_text) if as_json else printable(str(diagnosis), keep="\n")

@@ -1,4 +1,4 @@
-"""The flags that describe a job and its input, shared by the commands.
+"""The commands share these flags, which describe a job and its input.
 
 A command asks for a group by a parameter of its type: ``def command(logs: Logs, job: JobFlags, ...)``.
 """
@@ -33,6 +33,10 @@ def flag(panel: str, value: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=value, help=help, rich_help_panel=panel, show_default=False)
 
 
+def switch(panel: str, name: str, help: str) -> Any:
+    return typer.Option(name, help=help, rich_help_panel=panel)
+
+
 Logs = Annotated[
     list[str],
     typer.Argument(
@@ -61,36 +65,28 @@ class FileFlags:
     quote: Annotated[Text, flag(_INPUT, "CHAR", "What encloses CSV fields; '' is none.")] = None
     escape: Annotated[Text, flag(_INPUT, "CHAR", "What escapes a quote in CSV, such as a backslash.")] = None
     records: Annotated[Text, flag(_INPUT, "PATH", "Where a JSON document has its list of rows.")] = None
-    version: Annotated[Text, flag(_INPUT, "VERSION", "Of a Delta or Iceberg table. The default is the latest.")] = None
+    version: Annotated[Text, flag(_INPUT, "VERSION", "The Delta or Iceberg version, if not the latest.")] = None
     exclude: Annotated[Texts, flag(_INPUT, "GLOB", "Leave out the files or folders of this name. Repeatable.")] = None
     min_age: Annotated[Text, flag(_INPUT, "DURATION", "Leave out a file until it is this old.")] = None
-    follow: Annotated[
-        bool | None,
-        typer.Option("--follow", help="Go on with new files, commits or messages, for ever.", rich_help_panel=_INPUT),
-    ] = None
+    follow: Annotated[bool | None, switch(_INPUT, "--follow", "Keep reading new files, commits or messages.")] = None
     skip_changes: Annotated[
-        bool | None,
-        typer.Option(
-            "--skip-changes",
-            help="Pass over a table's commits that delete or change rows which were read.",
-            rich_help_panel=_INPUT,
-        ),
+        bool | None, switch(_INPUT, "--skip-changes", "Skip a table's commits that delete or change rows already read.")
     ] = None
-    start: Annotated[Text, flag(_KAFKA, "WHERE", "earliest (the default), latest, a time, or offsets: 0=17,1=40.")] = (
-        None
-    )
+    start: Annotated[Text, flag(_KAFKA, "WHERE", "earliest (the default), latest, a time or offsets: 0=7,1=4.")] = None
     end: Annotated[Text, flag(_KAFKA, "WHERE", "now (the default), a time, or offsets.")] = None
     kafka_config: Annotated[Text, flag(_KAFKA, "FILE", "librdkafka's settings, as a properties file.")] = None
 
     def source(self, logs: Sequence[str]) -> Files | Kafka:
         types = [part for given in self.column_types or () for part in re.split(r",(?=[^,()]*=)", given)]
         given = {name: value for name, value in asdict(self).items() if value not in (None, [])}
-        given["column_types"] = _named(types, "--column-type", "user=string")
-        given |= {"format": given.pop("input_format")} if "input_format" in given else {}
+        given["column_types"] = _parse_pairs(types, "--column-type", "user=string")
+        if "input_format" in given:
+            given["format"] = given.pop("input_format")
         if any(map(is_topic, logs)):
             return topic_of(logs, given)
-        for name in given.keys() & {"start", "end", "kafka_config"}:
-            raise JobError(f"--{name.replace('_', '-')} is for a topic, such as kafka://localhost:9092/events.")
+        if for_topics := given.keys() & {"start", "end", "kafka_config"}:
+            name = min(for_topics).replace("_", "-")
+            raise JobError(f"--{name} is for a topic, such as kafka://localhost:9092/events.")
         return Files(logs, **given)
 
 
@@ -108,9 +104,7 @@ class JobFlags:
     ] = None
     where: Annotated[Text, flag(_WHAT, "EXPR", "Keep only the rows for which this is true.")] = None
     lookup: Annotated[Texts, flag(_WHAT, "COLUMN=FILE", "A table to look the column up in. Repeatable.")] = None
-    lookup_on: Annotated[Texts, flag(_WHAT, "COLUMN=KEY", "That table's key, if it has another name. Repeatable.")] = (
-        None
-    )
+    lookup_on: Annotated[Texts, flag(_WHAT, "COLUMN=KEY", "The lookup's key, if named otherwise. Repeatable.")] = None
     dedupe: Annotated[Texts, flag(_WHAT, "COLUMN", "Drop rows that repeat a key and these values. Repeatable.")] = None
     dedupe_for: Annotated[Text, flag(_WHAT, "DURATION", "How long dedupe remembers a row.")] = None
     fill: Annotated[Text, flag(_WHAT, "DURATION", "Emit empty windows for this long after a key's row.")] = None
@@ -120,9 +114,7 @@ class JobFlags:
         Texts, flag(_WHAT, "TOML", """A further stage, such as 'window="tumbling(1d)", key="item"'. Repeatable.""")
     ] = None
     emit: Annotated[Text, flag(_WHAT, "MODE", "final (the default), updates or changelog.")] = None
-    keep: Annotated[Texts, flag(_WHAT, "COLUMN", "Carry into the late and rejected rows; '*' is all. Repeatable.")] = (
-        None
-    )
+    keep: Annotated[Texts, flag(_WHAT, "COLUMN", "Keep in late and rejected rows; '*' is all. Repeatable.")] = None
 
     watermark: Annotated[
         Text, flag(_WHEN, "STRATEGY", "Such as 'bounded(5s)'. The default, never(), loses nothing.")
@@ -146,10 +138,7 @@ class JobFlags:
     time_format: Annotated[Text, flag(_ROWS, "FORMAT", "Such as '%d/%m/%Y %H:%M', for times that are text.")] = None
     time_zone: Annotated[Text, flag(_ROWS, "ZONE", "The zone of times written without an offset.")] = None
     ambiguous: Annotated[
-        Text,
-        flag(
-            _ROWS, "CHOICE", "For a local time that clocks repeat: infer, earliest or latest. By default it is invalid."
-        ),
+        Text, flag(_ROWS, "CHOICE", "infer, earliest or latest, for a repeated local time. By default it is invalid.")
     ] = None
     on_invalid: Annotated[Text, flag(_ROWS, "ACTION", "raise (the default), reject or arrival.")] = None
     valid_range: Annotated[
@@ -158,43 +147,42 @@ class JobFlags:
     max_future: Annotated[Text, flag(_ROWS, "DURATION", "Reject event times this far past their arrival.")] = None
 
     def given(self) -> dict[str, Any]:
-        """The flags that were given, as options."""
+        """Return the flags that were given, converted to options of `Job`."""
         given = {name: value for name, value in asdict(self).items() if value not in (None, []) and name != "job"}
         if self.aggregates:
-            given["aggregates"] = _named(map(_with_name, self.aggregates), "--agg", "total=sum(amount)")
+            given["aggregates"] = _parse_pairs(map(_with_name, self.aggregates), "--agg", "total=sum(amount)")
         if self.columns:
-            given["columns"] = _named(self.columns, "--column", "failed=status >= 500")
+            given["columns"] = _parse_pairs(self.columns, "--column", "failed=status >= 500")
         if self.keep and ("*" in self.keep or self.keep == ["true"]):
             given["keep"] = True
         if self.known_partitions:
-            given["known_partitions"] = _partitions(self.known_partitions)
+            given["known_partitions"] = _parse_partitions(self.known_partitions)
         if self.valid_range is not None:
-            given["valid_range"] = _range(self.valid_range)
+            given["valid_range"] = _parse_range(self.valid_range)
         if self.lookup:
-            given["lookup"] = _named(self.lookup, "--lookup", "shop=shops.csv")
+            given["lookup"] = _parse_pairs(self.lookup, "--lookup", "shop=shops.csv")
         if self.then:
-            given["then"] = list(map(_stage, self.then))
+            given["then"] = list(map(_parse_stage, self.then))
         return given
 
     def options(self) -> dict[str, Any]:
-        """The keyword arguments of `Job`: those of the job file, overridden by the flags that were given."""
+        """Return the keyword arguments of `Job`: those of the job file, overridden by the flags that were given."""
         return with_lookup_keys(self.given() if self.job is None else read_toml(self.job) | self.given())
 
 
 def with_lookup_keys(options: dict[str, Any]) -> dict[str, Any]:
-    """Takes `lookup_on` out."""
-    for name, key in _named(options.pop("lookup_on", ()), "--lookup-on", "shop=id").items():
+    """Move each key in the option `lookup_on` into its lookup, changing `options` in place."""
+    for name, key in _parse_pairs(options.pop("lookup_on", ()), "--lookup-on", "shop=id").items():
         if not isinstance(options.get("lookup"), dict) or name not in options["lookup"]:
             raise JobError(f"--lookup-on names the key of a lookup, and there is none of {name!r}. Add --lookup.")
         options["lookup"][name] = Lookup(parse_lookup(options["lookup"][name]).source, key)
     return options
 
 
-def _stage(text: str) -> dict[str, Any]:
+def _parse_stage(text: str) -> dict[str, Any]:
+    table = text if text.lstrip().startswith("{") else f"{{{text}}}"
     try:
-        stage: dict[str, Any] = tomllib.loads("then = " + (text if text.lstrip().startswith("{") else f"{{{text}}}"))[
-            "then"
-        ]
+        stage: dict[str, Any] = tomllib.loads(f"then = {table}")["then"]
     except (ValueError, RecursionError):
         raise JobError(
             f"--then {text[:200]!r} is not a line of TOML. Write the stage's options with text in quotes, as in "
@@ -204,12 +192,12 @@ def _stage(text: str) -> dict[str, Any]:
 
 
 def _with_name(aggregate: str) -> str:
-    """Names a bare aggregate after itself: sum(amount) becomes sum_amount."""
+    """Name an unnamed aggregate after itself, so that sum(amount) becomes sum_amount=sum(amount)."""
     name = "_".join(re.findall(r"\w+", aggregate))
     return aggregate if _NAMED.fullmatch(aggregate) or "(" not in aggregate else f"{name}={aggregate}"
 
 
-def _named(items: Iterable[str], flag_name: str, example: str) -> dict[str, str]:
+def _parse_pairs(items: Iterable[str], flag_name: str, example: str) -> dict[str, str]:
     named = {}
     for item in items:
         match = _NAMED.fullmatch(item)
@@ -222,13 +210,13 @@ def _named(items: Iterable[str], flag_name: str, example: str) -> dict[str, str]
     return named
 
 
-def _partitions(given: Sequence[str]) -> str | list[str]:
-    """The values stay text: the engine reads them as the partition column's type."""
+def _parse_partitions(given: Sequence[str]) -> str | list[str]:
+    """Split the values at commas. They stay text, which the engine reads as the partition column's type."""
     values = [value.strip() for item in given for value in item.split(",")]
     return "scan" if values == ["scan"] else values
 
 
-def _range(given: str) -> list[str]:
+def _parse_range(given: str) -> list[str]:
     bounds = re.split(r",|\.\.|/", given)
     if len(bounds) != 2:
         raise JobError(
@@ -238,19 +226,21 @@ def _range(given: str) -> list[str]:
 
 
 def prefixed(group: Any, prefix: str, names: Collection[str], panel: str) -> Any:
-    """A group with some of another's flags, each under a longer name, such as --right-time."""
+    """Make a group of the flags `names` from another group, each with a prefix, as in --right-time."""
     members = []
-    for each in (each for each in fields(group) if each.name in names):
+    for each in fields(group):
+        if each.name not in names:
+            continue
         kind, own = get_args(each.type)
         spelled = next(iter(own.param_decls or ()), None) if own.default is ... else own.default
         name = spelled or f"--{each.name.replace('_', '-')}"
-        member = Annotated[kind, flag(panel, own.metavar, f"As {name}.", f"--{prefix}-{name[2:]}")]  # type: ignore[valid-type]
+        member = Annotated[kind, flag(panel, own.metavar, f"See {name}.", f"--{prefix}-{name[2:]}")]  # type: ignore[valid-type]
         members.append((f"{prefix}_{each.name}", member, field(default=None)))
     return make_dataclass(f"{prefix}_{group.__name__}", members, frozen=True)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
+    """Wrap a command so that Typer sees each field of a dataclass parameter as a flag, and the command the whole."""
     own = inspect.signature(command, eval_str=True).parameters
     groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}

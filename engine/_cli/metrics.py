@@ -1,4 +1,4 @@
-"""`--metrics-port`."""
+"""The flag `--metrics-port` serves Prometheus metrics while a job runs."""
 
 import importlib.util
 from collections.abc import Iterator

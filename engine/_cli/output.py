@@ -1,19 +1,16 @@
-"""The flags that say how a job or a join runs and where its results go, and the printing of those."""
+"""These flags say how a job or a join runs and where its results go. This module also prints those results."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import pyarrow as pa
-import typer
 
-from engine._cli.account import percent, share_of
-from engine._cli.flags import Text, flag
+from engine._cli.flags import Text, flag, switch
 from engine._cli.printers import Format, print_text, render_table, stream_lines
-from engine._cli.terminal import LogFormat, fail, progress_bar
+from engine._cli.terminal import LogFormat, progress_bar
 from engine._errors import JobError
 from engine._join.results import JoinStats
 from engine._run.results import Stats
@@ -34,8 +31,6 @@ _FOR_WRITE = (
     "rewind_to",
     "ray",
 )
-_OPEN_FILES = 10_240
-"""The most that macOS grants."""
 
 
 @dataclass(frozen=True)
@@ -52,26 +47,14 @@ class RunFlags:
     threads: Annotated[int | None, flag(_RUNNING, "N", "The default is one for each core.")] = None
     memory_limit: Annotated[Text, flag(_RUNNING, "SIZE", "Stop if state grows past a size, such as 4GiB.")] = None
     spill: Annotated[Text, flag(_RUNNING, "DIR", "Keep the state that is past --memory-limit here, and go on.")] = None
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace earlier output in --out.", rich_help_panel=_OUTPUT)
-    ] = False
+    overwrite: Annotated[bool, switch(_OUTPUT, "--overwrite", "Replace earlier output in --out.")] = False
     checkpoint: Annotated[Text, flag(_RUNNING, "DIR", "Save progress here, and resume from it.")] = None
     checkpoint_every: Annotated[
         Text, flag(_RUNNING, "ROWS|DURATION", "The rows, or the time, between checkpoints.")
     ] = None
-    no_finish: Annotated[
-        bool,
-        typer.Option("--no-finish", help="Leave windows open, to go on with new rows.", rich_help_panel=_RUNNING),
-    ] = False
-    upgrade: Annotated[
-        bool,
-        typer.Option(
-            "--upgrade", help="Go on from the checkpoint of a job that has changed.", rich_help_panel=_RUNNING
-        ),
-    ] = False
-    keep_checkpoints: Annotated[int | None, flag(_RUNNING, "K", "Keep the state at the end of the last K calls.")] = (
-        None
-    )
+    no_finish: Annotated[bool, switch(_RUNNING, "--no-finish", "Leave windows open, to go on with new rows.")] = False
+    upgrade: Annotated[bool, switch(_RUNNING, "--upgrade", "Resume from the checkpoint of a changed job.")] = False
+    keep_checkpoints: Annotated[int | None, flag(_RUNNING, "K", "Keep the final state of the last K calls.")] = None
     rewind_to: Annotated[
         int | None, flag(_RUNNING, "N", "First go back to the end of call N, and remove later output.")
     ] = None
@@ -82,25 +65,26 @@ class RunFlags:
         return {"threads": self.threads, "memory_limit": self.memory_limit, "spill": self.spill}
 
     def for_write(self) -> dict[str, Any]:
-        """The arguments that only `write` takes."""
+        """Return the arguments that only `write` takes, and refuse them without --out."""
         given = {
             name: value for name in _FOR_WRITE if (value := getattr(self, name)) is not None and value is not False
         }
-        for name in given if self.out is None else ():
-            raise JobError(f"--{name.replace('_', '-')} applies to results in a folder. Add --out DIR.")
+        if given and self.out is None:
+            raise JobError(f"--{next(iter(given)).replace('_', '-')} applies to results in a folder. Add --out DIR.")
         return {"finish": not given.pop("no_finish", False), **given}
 
     def may_look_ahead(self, *sources: object) -> bool:
-        """Whether the whole log is there, and can be read twice by one reader."""
+        """Return whether the log is complete, and one process can read it twice."""
         is_once = any(is_followed(each) or (isinstance(each, Files) and "-" in each.paths) for each in sources)
         return not (self.no_finish or self.ray or is_once)
 
     def limits(self) -> dict[str, float]:
-        """By fate, the share of the rows that may meet it."""
+        """Return the largest allowed shares of "late" and "rejected" rows, for the limits that were given."""
         given = {"late": self.max_late, "rejected": self.max_rejected}
-        return {fate: parse_share(share, f"--max-{fate}") for fate, share in given.items() if share is not None}
+        return {kind: parse_share(share, f"--max-{kind}") for kind, share in given.items() if share is not None}
 
     def format_for(self, *sources: object) -> Format | None:
+        """Return the format to print in, refusing flags that need an end if a source is followed."""
         if not any(map(is_followed, sources)):
             return self.format
         if self.limits():
@@ -110,27 +94,10 @@ class RunFlags:
         return self.format or Format.csv
 
     def print_written(self, table: str, stats: Stats | JoinStats) -> None:
-        """The results of this call."""
+        """If --format was given with --out, read back and print the rows that this call wrote to `table`."""
         if self.out is not None and self.format is not None:
             earlier = stats.emitted - (stats.this_call or stats).emitted
             print_tables(_written(Path(self.out) / table, earlier), self.format)
-
-
-def check_limits(stats: Stats, limits: Mapping[str, float], rows: str = "rows") -> None:
-    for fate, limit in limits.items():
-        if (share := share_of(stats.this_call or stats, fate)) > limit:
-            fail(f"{percent(share)} of the {rows} were {fate}, and --max-{fate} allows {percent(limit)}.", 1)
-
-
-def allow_many_open_files() -> None:
-    """Shells set a low limit, 256 on macOS, which a process may raise."""
-    with suppress(ImportError, OSError, ValueError):
-        import resource  # Windows has none.
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-        if soft != resource.RLIM_INFINITY and soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def print_tables(tables: Iterable[pa.Table], format: Format | None) -> None:
@@ -145,6 +112,7 @@ def print_tables(tables: Iterable[pa.Table], format: Format | None) -> None:
 
 
 def _written(folder: Path, earlier: int) -> Iterator[pa.Table]:
+    """Yield an empty table with the folder's schema, and then the folder's rows after the first `earlier`."""
     source = open_source(folder, Needs((), everything=True))
     assert source.schema is not None
     yield source.schema.empty_table()

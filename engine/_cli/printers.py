@@ -1,4 +1,4 @@
-"""Prints results to standard output as they come."""
+"""This module prints results to standard output as they come."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 from rich.cells import cell_len
 
 from engine._arrow.arrays import python_values
-from engine._arrow.types import Array, ChunkedArray, Field
+from engine._arrow.types import Array, ChunkedArray, Field, is_number
 from engine._cli.cells import TEXT, csv_cells, joined, json_cells, table_cells
 from engine._cli.terminal import printable
 from engine._sources.memory import resized
 
-GLIMPSE_ROWS = 20
-"""How many rows a shortened table shows at each end."""
+_ROWS_AT_EACH_END = 20
+"""A shortened table shows this many rows at each end."""
 
 
 class Format(StrEnum):
@@ -25,7 +25,7 @@ class Format(StrEnum):
 
 
 def stream_lines(tables: Iterable[pa.Table], format: Format) -> None:
-    """CSV or JSON Lines, in UTF-8 whatever the locale."""
+    """Print the tables as CSV or JSON Lines, in UTF-8 whatever the locale."""
     on_terminal = sys.stdout.isatty()
     needs_header = format is Format.csv
     for table in tables:
@@ -57,23 +57,23 @@ def _write(data: bytes | pa.Buffer) -> None:
 
 
 def render_table(tables: Iterable[pa.Table], *, shorten: bool) -> str:
-    """Aligned columns. With `shorten`, the middle of a long result is neither kept nor shown."""
+    """Format the tables as aligned columns. With `shorten`, the middle of a long result is neither kept nor shown."""
     parts: list[pa.Table] = []
     total = 0
     for table in tables:
         total += table.num_rows
         if table.num_rows:
             parts.append(table)
-        if shorten and total > 2 * GLIMPSE_ROWS:
+        if shorten and total > 2 * _ROWS_AT_EACH_END:
             whole = pa.concat_tables(parts)
-            parts = [whole.slice(0, GLIMPSE_ROWS), whole.slice(whole.num_rows - GLIMPSE_ROWS)]
+            parts = [whole.slice(0, _ROWS_AT_EACH_END), whole.slice(whole.num_rows - _ROWS_AT_EACH_END)]
     if not total:
         return "No windows.\n"
     shown = pa.concat_tables(parts)
     lines = ["  ".join(row).rstrip() for row in zip(*map(_aligned, shown.schema, shown.columns), strict=True)]
     if total > shown.num_rows:
         hint = f"... {total - shown.num_rows:,} more rows; --format table, --format csv or --out gives them all ..."
-        lines.insert(2 + GLIMPSE_ROWS, hint)
+        lines.insert(2 + _ROWS_AT_EACH_END, hint)
     return "\n".join(lines) + "\n"
 
 
@@ -81,7 +81,7 @@ def _aligned(field: Field, column: ChunkedArray) -> list[str]:
     cells = [printable(field.name), *(cell for chunk in column.chunks for cell in table_cells(chunk))]
     width = max(map(cell_len, cells))
     cells.insert(1, "-" * width)
-    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
+    if is_number(field.type):
         return [" " * (width - cell_len(cell)) + cell for cell in cells]
     return [cell + " " * (width - cell_len(cell)) for cell in cells]
 

@@ -1,4 +1,4 @@
-"""`floodmark sample`."""
+"""`floodmark sample` writes a synthetic log."""
 
 import sys
 from collections.abc import Iterable
@@ -56,25 +56,24 @@ def command(
 
 
 def _in_utc(times: Array) -> Array:
-    """`strftime` would need the system's zone files."""
+    """Format times as ISO 8601 in UTC, without `strftime`, which would need the system's zone files."""
     texts = times.cast(pa.timestamp(times.type.unit)).cast(pa.string())
     return pc.binary_join_element_wise(pc.replace_substring(texts, " ", "T"), "Z", "")  # type: ignore[call-overload, no-any-return]
 
 
 def _write_text(batches: Iterable[pa.RecordBatch], sink: Any, ending: str) -> None:
-    """No value of a sample needs escaping."""
+    """Write CSV or JSON Lines with no escaping, which no value of a sample needs."""
     if ending == ".csv":
         sink.write(f"{','.join(SCHEMA.names)}\n".encode())
     for batch in batches:
         parts = []
         for number, (field, column) in enumerate(zip(SCHEMA, batch.columns, strict=True)):
             is_time = pa.types.is_timestamp(field.type)
-            quote = '"' * (ending != ".csv" and (is_time or field.type == pa.string()))
-            lead = "," * (number > 0) if ending == ".csv" else f'{"," if number else "{"}"{field.name}":'
-            parts += [
-                lead + quote,
-                _in_utc(column) if is_time else column.cast(pa.string()),
-                quote,
-            ]
+            text = _in_utc(column) if is_time else column.cast(pa.string())
+            if ending == ".csv":
+                parts += ["," if number else "", text]
+            else:
+                quote = '"' if is_time or field.type == pa.string() else ""
+                parts += [f'{"," if number else "{"}"{field.name}":{quote}', text, quote]
         lines = pc.binary_join_element_wise(*parts, "\n" if ending == ".csv" else "}\n", "")  # type: ignore[call-overload]
         sink.write("".join(lines.to_pylist()).encode())

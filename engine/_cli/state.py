@@ -1,11 +1,11 @@
-"""`floodmark state`."""
+"""`floodmark state` shows what a checkpoint holds."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
-from engine._cli.account import count
+from engine._api.wording import counted
 from engine._cli.output import print_tables
 from engine._cli.printers import Format, print_text
 from engine._cli.terminal import printable
@@ -44,15 +44,15 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     yield from (f"  {name} = {text}" for name, text in manifest.job.items() if text != defaults[name])
     yield f"Status: {'following its log, or stopped' if manifest.follows else _STATUSES[manifest.status]}"
     yield f"So far: {_account(manifest.stats)}"
-    yield f"State: {count(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
+    yield f"State: {counted(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
     kept = "these" if manifest.calls_kept else "none"
     yield f"Calls: {manifest.calls:,} completed; --rewind-to can go back to the end of {kept}"
     for number, call in checkpoint.calls().items():
         made = "" if call.time is None else f"; saved at {call.time}"
-        yield f"  call {number}{_remark(manifest, number)}: {_account(call.stats)}{made}"
+        yield f"  call {number}{_call_note(manifest, number)}: {_account(call.stats)}{made}"
 
 
-def _remark(manifest: Manifest, call: int) -> str:
+def _call_note(manifest: Manifest, call: int) -> str:
     if call == manifest.before_leap:
         return ", the last before the watermark leapt"
     if call == manifest.before_jump:
@@ -61,10 +61,10 @@ def _remark(manifest: Manifest, call: int) -> str:
 
 
 def _account(stats: Mapping[str, Any]) -> str:
-    def of_log(own: Mapping[str, Any]) -> str:
+    def log_counts(own: Mapping[str, Any]) -> str:
         waiting = f"{own['waiting']:,} waiting, " if "waiting" in own else ""
-        fates = f"{count(own['rows'], 'row')}, {own['late']:,} late, {own['rejected']:,} rejected"
-        return f"{fates}, {waiting}watermark {own['watermark'] or 'none'}"
+        counts = f"{counted(own['rows'], 'row')}, {own['late']:,} late, {own['rejected']:,} rejected"
+        return f"{counts}, {waiting}watermark {own['watermark'] or 'none'}"
 
-    logs = [f"{side}: {of_log(stats[side])}" for side in SIDES if side in stats] or [of_log(stats)]
-    return "; ".join([*logs, count(stats["emitted"], "result")])
+    logs = [f"{side}: {log_counts(stats[side])}" for side in SIDES if side in stats] or [log_counts(stats)]
+    return "; ".join([*logs, counted(stats["emitted"], "result")])

@@ -1,4 +1,4 @@
-"""Standard error, the progress bar, and how a command ends."""
+"""This module writes messages and the progress bar to standard error, and turns exceptions into exit codes."""
 
 import errno
 import functools
@@ -24,13 +24,13 @@ from engine._run.progress import observing
 from engine._write.checkpoints import LOGGER
 
 CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
-"""What a terminal acts on instead of showing, including the marks that reorder text."""
+"""A terminal acts on these characters instead of showing them. They include the marks that reorder text."""
 
 _CONTROL = re.compile(f"[{CONTROL_CHARACTERS}\ud800-\udfff]")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with its control characters spelled out, apart from those in `keep`."""
+    """Escape the control characters in `text`, except those in `keep`."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
@@ -67,7 +67,7 @@ def _logging_as(format: LogFormat) -> Iterator[None]:
 
 
 def say(message: str, label: str = "", style: str = "") -> None:
-    """Prints to standard error. The message may hold anything: it is never read as markup."""
+    """Print a message to standard error. Its text is never interpreted as markup."""
     if _log_format.get() is LogFormat.json:
         _log(label.lower() or "info", message)
         return
@@ -85,7 +85,7 @@ def fail(message: str, code: int) -> NoReturn:
 
 
 def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
-    """Ends a command with one message and an exit code where Python would print a traceback."""
+    """Wrap a command so that it ends with one message and an exit code where Python would print a traceback."""
 
     @functools.wraps(command)
     def logged(**values: Any) -> None:
@@ -93,7 +93,7 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
             guarded(**values)
 
     def guarded(**values: Any) -> None:
-        _stand_in_for_closed_streams()
+        _replace_closed_streams()
         try:
             with warnings.catch_warnings(action="default", category=FloodmarkWarning):
                 warnings.simplefilter("ignore", LateRowsWarning)
@@ -119,8 +119,8 @@ def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:
     return logged
 
 
-def _stand_in_for_closed_streams() -> None:
-    """Python gives None for them. Messages may go nowhere, but writing results must fail."""
+def _replace_closed_streams() -> None:
+    """Replace the streams that Python has set to None, so that messages are dropped and writing results fails."""
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if sys.stdout is None:
@@ -128,7 +128,7 @@ def _stand_in_for_closed_streams() -> None:
 
 
 def _discard_output() -> None:
-    """If standard output cannot take what is buffered, keeps Python from trying again at exit."""
+    """If standard output cannot take what is buffered, keep Python from trying again at exit."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -137,11 +137,11 @@ def _discard_output() -> None:
 
 @contextmanager
 def progress_bar(*, hidden: bool = False) -> Iterator[None]:
-    """Shows the progress of every replay in the block, if standard error is a terminal."""
+    """Show the progress of every replay in the block, if standard error is a terminal."""
     if hidden or _log_format.get() is LogFormat.json or not sys.stderr.isatty():
         yield
         return
-    from rich import progress  # Slow to import, and pipelines do without it.
+    from rich import progress  # This import is slow, and a command in a pipe does not need it.
 
     columns = (
         progress.BarColumn(),

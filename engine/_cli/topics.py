@@ -1,4 +1,4 @@
-"""`kafka://HOST:PORT/TOPIC`, with the flags that go with it."""
+"""This module makes a Kafka source from `kafka://HOST:PORT/TOPIC` and the flags that go with it."""
 
 import re
 from collections.abc import Sequence
@@ -19,21 +19,17 @@ def is_topic(log: str) -> bool:
 def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
     servers, slash, topic = logs[0][len(_SCHEME) :].rstrip("/").rpartition("/")
     if "@" in logs[0]:
-        raise JobError(
-            "A topic is named as kafka://HOST:PORT/TOPIC. A user and a password go in config (--kafka-config)."
-        )
+        raise JobError("Name a topic as kafka://HOST:PORT/TOPIC. A user and a password go in config (--kafka-config).")
     if len(logs) > 1 or not slash or "?" in logs[0]:
-        raise JobError(
-            "A topic is the whole log, and is named as kafka://HOST:PORT/TOPIC. Settings go in --kafka-config."
-        )
+        raise JobError("A topic is the whole log: name it as kafka://HOST:PORT/TOPIC. Settings go in --kafka-config.")
     if flags.pop("follow", False):
         if "end" in flags:
             raise JobError("--follow never ends, so it cannot go with --end. Remove one.")
         flags["end"] = None
     if "kafka_config" in flags:
         flags["config"] = _properties(flags.pop("kafka_config"))
-    for name in flags.keys() - {"format", "start", "end", "config", "column_types"}:
-        raise JobError(f"--{name.replace('_', '-')} is for files, and this log is a topic. Remove it.")
+    if for_files := flags.keys() - {"format", "start", "end", "config", "column_types"}:
+        raise JobError(f"--{min(for_files).replace('_', '-')} is for files, and this log is a topic. Remove it.")
     for name in ("start", "end"):
         if re.fullmatch(r"[0-9]{1,9}[=:][0-9]{1,19}(, ?[0-9]{1,9}[=:][0-9]{1,19})*", flags.get(name) or ""):
             flags[name] = {int(number): int(at) for number, at in re.findall("([0-9]+)[=:]([0-9]+)", flags[name])}
@@ -41,13 +37,12 @@ def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
 
 
 def _properties(path: str) -> dict[str, str]:
-    """No message quotes a line, which may be a secret."""
+    """Read a properties file. An error never quotes a line, because the line may hold a secret."""
     settings = {}
     for number, line in enumerate(Path(path).read_text("utf-8-sig", "replace").splitlines(), 1):
         if setting := _SETTING.fullmatch(line.strip()):
             settings[setting[1]] = setting[2]
         elif line.strip()[:1] not in ("", "#", "!"):
-            raise JobError(
-                f"{path} must have a setting on each line, as in security.protocol=ssl. Line {number} is none."
-            )
+            wanted = "a setting on each line, as in security.protocol=ssl"
+            raise JobError(f"{path} must have {wanted}. Line {number} is none.")
     return settings

@@ -1,15 +1,14 @@
-"""`floodmark tune`."""
+"""`floodmark tune` prints a comparison of watermark strategies on a log."""
 
 import json
 import sys
 from typing import Annotated, Any
 
 import pyarrow as pa
-import typer
 from rich.console import Console
 
 from engine._api.job import Job
-from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag
+from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag, switch
 from engine._cli.terminal import progress_bar, say
 from engine._lab.report import require_extra
 from engine._lab.tune.summary import print_summary
@@ -25,18 +24,14 @@ def command(
     file_flags: FileFlags,
     job_flags: JobFlags,
     strategies: Annotated[
-        Texts, flag(_TUNING, "STRATEGY", "Such as 'bounded(5s)'. Repeatable. The default is a spread.", "--try")
+        Texts, flag(_TUNING, "STRATEGY", "Such as 'bounded(5s)'. Repeatable. By default, tune picks some.", "--try")
     ] = None,
-    max_loss: Annotated[
-        Text, flag(_TUNING, "SHARE", "The share of rows that may be late. The default is 0.1%.")
-    ] = None,
+    max_loss: Annotated[Text, flag(_TUNING, "SHARE", "The allowed share of late rows. The default is 0.1%.")] = None,
     max_wrong_windows: Annotated[
         Text, flag(_TUNING, "N|SHARE", "How many windows may lack a row, such as 10 or 1%.")
     ] = None,
     max_wait: Annotated[Text, flag(_TUNING, "DURATION", "The longest mean wait.")] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print all results as JSON.", rich_help_panel=_TUNING)
-    ] = False,
+    as_json: Annotated[bool, switch(_TUNING, "--json", "Print all results as JSON.")] = False,
     report: Annotated[Text, flag(_TUNING, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_TUNING, "N", "The default is one for each core.")] = None,
 ) -> None:
@@ -48,16 +43,9 @@ def command(
     loss = None if max_loss is None else parse_share(max_loss, "--max-loss")
     if report is not None:
         require_extra()
+    limits: dict[str, Any] = {"max_loss": loss, "max_wrong_windows": max_wrong_windows, "max_wait": max_wait}
     with progress_bar():
-        tuning = tune(
-            job,
-            file_flags.source(logs),
-            strategies,
-            loss,
-            max_wrong_windows=max_wrong_windows,
-            max_wait=max_wait,
-            threads=threads,
-        )
+        tuning = tune(job, file_flags.source(logs), strategies, threads=threads, **limits)
     if as_json:
         print(json.dumps(_as_json(tuning)))
     elif sys.stdout.isatty():

@@ -1,0 +1,68 @@
+"""The commands `run` and `join` share this way of running a job or a join and reporting on it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from engine._api.job import Job
+from engine._api.join import Join
+from engine._cli.account import check_limits, print_job_account, print_join_account
+from engine._cli.metrics import MetricsFlags
+from engine._cli.output import RunFlags, print_tables
+from engine._cli.terminal import progress_bar
+from engine._spec.joins import SIDES, job_after
+
+_OPEN_FILES = 10_240
+"""macOS lets a process open at most this many files."""
+
+
+def execute(job: Job | Join, sources: Sequence[Any], run: RunFlags, metrics: MetricsFlags) -> None:
+    """Print or write the results, say what became of the rows, and exit with 1 if too many were lost."""
+    limits, arguments, format = run.limits(), run.for_write(), run.format_for(*sources)
+    table = "joined" if isinstance(job, Join) and job_after(job) is None else "windows"
+    sides = SIDES if isinstance(job, Join) else ("",)
+    stats: Any = None
+    first_rejections: dict[str, str] = {}
+
+    def tables(results: Iterable[Any]) -> Iterator[pa.Table]:
+        nonlocal stats
+        for result in results:
+            stats = result.stats
+            for side in sides:
+                if (rejected := _side_of(result, side).rejected).num_rows:
+                    first_rejections.setdefault(side, f"row {rejected['_row'][0]}, {rejected['_reason'][0]}")
+            yield getattr(result, table)
+
+    with metrics.serving():
+        if run.out is None:
+            print_tables(tables(job.replay(*sources, **run.resources)), format)
+        else:
+            write: Callable[..., Any] = job.write
+            with progress_bar():
+                stats = write(*sources, run.out, **arguments, **run.resources)
+            run.print_written(table, stats)
+    out, looks_ahead = run.out and (run.out.rstrip("/") or run.out), run.may_look_ahead(*sources)
+    if isinstance(job, Join):
+        print_join_account(stats, first_rejections, out, looks_ahead)
+    else:
+        print_job_account(job, stats, first_rejections.get(""), out, looks_ahead)
+    for side in sides:
+        check_limits(_side_of(stats, side), limits, f"{side} rows".lstrip())
+
+
+def _side_of(whole: Any, side: str) -> Any:
+    """Return one side of a join's result or stats. A job has the single side "", which is the whole."""
+    return getattr(whole, side) if side else whole
+
+
+def allow_many_open_files() -> None:
+    """Raise the soft limit on open files, which shells set as low as 256, so that `align` can open a whole log."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource  # Windows has no such module.
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -32,7 +32,7 @@ __all__ = ["Outcome", "Step", "clock", "event", "finish", "play", "restart", "wa
 
 @dataclass(frozen=True)
 class Step:
-    """One line of a script. The functions of this module make them."""
+    """A step is one line of a script. The functions of this module make steps."""
 
     _kind: str
     _time: Any = None
@@ -41,20 +41,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one step fired and turned away, as plain rows.
+    """An outcome holds the windows that one step fired, and its late and rejected rows, as plain dicts.
 
     If every time in the script is a duration, so are the times here, as text: "0s", "90s", "2m".
     """
 
     windows: list[dict[str, Any]]
-    """In the order of their ends, then of their keys' text. One window's rows keep their order."""
+    """Windows are sorted by their ends, then by their keys' text. The rows of one window keep their order."""
     late: list[dict[str, Any]]
     rejected: list[dict[str, Any]]
     stats: Stats
 
 
 def event(time: DurationLike | InstantLike | None, /, **columns: Any) -> Step:
-    """One row. A column that is left out is null, except the arrival, which is then the event time."""
+    """Push one row. A column that is left out is null, except the arrival, which is then the event time."""
     return Step("event", time, columns)
 
 
@@ -79,7 +79,7 @@ def finish() -> Step:
 
 
 def play(job: Job, *script: Step) -> list[Outcome]:
-    """Take a new stream through the script, and give the outcome of each step."""
+    """Run the script on a new stream of the job, and return the outcome of each step."""
     for step in script:
         if not isinstance(step, Step):
             raise JobError(f"A script cannot hold {show(step)}. Use event, watermark, clock, restart and finish.")
@@ -101,7 +101,7 @@ def play(job: Job, *script: Step) -> list[Outcome]:
 
 
 class _ScriptTimes:
-    """Reads a script's times, and writes those of the results in the same way."""
+    """This class reads a script's times, and writes the times of the results in the same form."""
 
     def __init__(self) -> None:
         self._all_durations = True
@@ -140,7 +140,7 @@ class _ScriptTimes:
 
 
 def _events(job: Job, steps: list[Step], times: _ScriptTimes) -> pa.Table:
-    """All the events as one table, so that each column's type suits all its values."""
+    """Return all the events as one table, so that each column's type suits all its values."""
     rows = [dict.fromkeys(filter(None, (job.time, job.arrival)), step._time) | step._columns for step in steps]
     columns = {}
     for name in dict.fromkeys([*needs_of(job).columns, *(name for row in rows for name in row)]):
@@ -162,7 +162,7 @@ def _events(job: Job, steps: list[Step], times: _ScriptTimes) -> pa.Table:
 def _outcome(job: Job, result: Result, times: _ScriptTimes) -> Outcome:
     windows = times.rows(result.windows)
     ends = python_values(result.windows["window_end"].cast(pa.int64()))
-    # Across keys, the engine promises no order. Within a key, a withdrawal may end later than what follows it.
+    # The engine promises no order across keys. Within a key, a retraction may end later than the row that follows it.
     keys = [str([row[name] for name in [job, *stages_after(job)][-1].key]) for row in windows]
     reached: dict[str, int] = {}
     places = []

@@ -1,1 +1,1 @@
-"""Tools that replay a log to learn about it: tuning, the doctor, samples and metrics."""
+"""This package holds the tools around the engine: `tune`, the doctor, their reports, sample logs and metrics."""

@@ -1,4 +1,4 @@
-"""Seeded synthetic logs, of any size, each with one kind of disorder.
+"""This module generates seeded synthetic logs of any size, each with one kind of disorder.
 
 Events happen in order, a scenario decides how long each takes to arrive, and the log lists them as they arrive.
 """
@@ -41,13 +41,13 @@ _MOST_ROWS = 10**12
 
 @dataclass
 class _Events:
-    """A block of events in the order in which they happen. A scenario changes them in place."""
+    """A block holds events in the order in which they happen. A scenario changes them in place."""
 
     random: np.random.Generator
     progress: NDArray[np.float64]
-    """How far through the log each is, from 0 to 1."""
+    """Each event's position in the log runs from 0 to 1."""
     time: Int64s
-    """Since the log began."""
+    """Event times count from the start of the log."""
     device: Int64s
     delay: NDArray[np.float64]
     clock_error: Int64s
@@ -119,7 +119,7 @@ SCENARIOS: dict[str, Callable[[_Events], None]] = {
 
 
 def sample_batches(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int = 0) -> Iterator[pa.RecordBatch]:
-    """A log of 100 events a second, in arrival order. Memory does not grow with `rows`."""
+    """Return a log of 100 events a second, in arrival order. Memory does not grow with `rows`."""
     name = scenario.strip().lower().replace("_", "-").replace(" ", "-")
     if name not in SCENARIOS:
         raise JobError(f"There is no scenario called {show(scenario)}. {suggest(name, SCENARIOS)}")
@@ -133,7 +133,7 @@ def sample_batches(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int
 def _batches(scenario: Callable[[_Events], None], rows: int, random: np.random.Generator) -> Iterator[pa.RecordBatch]:
     devices = pa.array([f"device-{number:03}" for number in range(DEVICES)])
     users = pa.array([f"user-{number:03}" for number in range(USERS)])
-    under_way = np.empty((3, 0), np.int64)
+    in_flight = np.empty((3, 0), np.int64)
     for first in range(0, rows, _BLOCK_ROWS):
         numbers = np.arange(first, min(first + _BLOCK_ROWS, rows))
         events = _Events(
@@ -146,11 +146,11 @@ def _batches(scenario: Callable[[_Events], None], rows: int, random: np.random.G
         )
         scenario(events)
         sent = [events.time + events.clock_error, events.time + events.delay.astype(np.int64), events.device]
-        under_way = np.concatenate([under_way, np.stack(sent)], axis=1)
-        under_way = under_way[:, np.argsort(under_way[1], kind="stable")]
+        in_flight = np.concatenate([in_flight, np.stack(sent)], axis=1)
+        in_flight = in_flight[:, np.argsort(in_flight[1], kind="stable")]
         # No later event can arrive before this block's last one happened.
-        count = np.searchsorted(under_way[1], events.time[-1]) if numbers[-1] + 1 < rows else under_way.shape[1]
-        (time, arrival, device), under_way = under_way[:, :count], under_way[:, count:]
+        count = np.searchsorted(in_flight[1], events.time[-1]) if numbers[-1] + 1 < rows else in_flight.shape[1]
+        (time, arrival, device), in_flight = in_flight[:, :count], in_flight[:, count:]
         columns = [
             _START + time,
             _START + arrival,

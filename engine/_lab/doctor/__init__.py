@@ -1,7 +1,6 @@
-"""The doctor.
+"""The doctor replays a log once, and explains what keeps windows from firing or from being right.
 
-examination   replays the log once, with the kernels `tap`, `holding` and `disorder` and the `records` looking on
-evidence      what that replay showed, in bounded memory, and what is normal for this job and this log
-checks/       turn evidence into findings
-diagnosis     puts findings, `profile`, `vitals` and `why` together; `text` and `page` show them
+`examination` runs the replay, while the kernels `tap`, `holding` and `disorder` and the classes in `records` observe it
+in bounded memory. `evidence` adds what is normal for this job and log, and `checks` turn that into findings.
+`diagnosis` combines the findings with `profile`, `vitals` and `why`, and `text` and `page` display it.
 """

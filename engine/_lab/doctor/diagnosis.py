@@ -1,4 +1,4 @@
-"""What the doctor gives back for a job."""
+"""The doctor returns a `Diagnosis` for a job."""
 
 import os
 from dataclasses import dataclass
@@ -22,17 +22,17 @@ from engine._spec.options import Options
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Diagnosis:
-    """What the doctor found. `str` gives what `floodmark doctor` prints."""
+    """A diagnosis holds what the doctor found. `str` gives the text that `floodmark doctor` prints."""
 
     findings: list[Finding]
-    """Worst first."""
+    """Errors come before warnings, and causes before their symptoms."""
     profile: Profile
     vitals: dict[str, Vital]
-    """By the names that the vital signs have in `Stats`."""
+    """Each vital sign has the same name here as in `Stats`."""
     explanation: Explanation
-    """Of the window that holds `why`, or else of the oldest that is open when the log ends."""
+    """This explains the window that holds `why`, or else the oldest one that is open when the log ends."""
     stats: Stats
-    """After the last row, before the end of the input fires what is left."""
+    """The stats are taken after the last row, before the end of the input fires the remaining windows."""
     _history: History
 
     def __str__(self) -> str:
@@ -46,7 +46,7 @@ class Diagnosis:
         return text_html(str(self))
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
-        """Write a self-contained HTML page. It needs the extra `report`."""
+        """Write a self-contained HTML page. This method needs the extra `report`."""
         require_extra()
         from engine._lab.doctor.page import write_report
 

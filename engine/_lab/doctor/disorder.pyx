@@ -1,4 +1,4 @@
-"""Measures how far rows are out of order, and finds those that stray into the future."""
+"""This kernel measures how far rows are out of order, and finds outliers that lie in the future."""
 import numpy as np
 
 cimport cython
@@ -12,52 +12,52 @@ from engine._lab.doctor.spans cimport gap
 cdef enum:
     # A histogram has 32 buckets for each doubling, so a bucket's top is within 3.2 % of its values.
     BUCKETS = 1920
-    # A leap is a stray once this many rows have come back, and real once that many have stayed.
+    # A jump is an outlier once ROWS_BACK rows have come back, and real once over ROWS_STAYING have stayed.
     ROWS_BACK = 8
     ROWS_STAYING = 32
-    STRAYS_KEPT = 256
+    OUTLIERS_KEPT = 256
 
-# Multiples of this spread evenly over 64 bits, and keep step with no short cycle of keys or partitions.
+# Multiples of this spread evenly over 64 bits, and do not align with any short cycle of keys or partitions.
 cdef uint64_t GOLDEN = 0x9E3779B97F4A7C15ULL
 
 
-# A leap in time that the next rows of its partition did not follow.
-cdef struct Stray:
+# An outlier is a jump in time that the next rows of its partition did not follow.
+cdef struct Outlier:
     int64_t excess
     int64_t row
     int64_t time
     int64_t partition
-    int64_t rows        # that were as far ahead, the first included
+    int64_t rows        # This many rows were as far ahead, the first included.
 
 
-cdef struct Trail:
+cdef struct TimeState:
     int64_t rows
     int64_t highest
-    int64_t level       # the highest time that is believed
-    int64_t calm_until  # a row after this is a leap; UNSET before the second row, and while a leap is on trial
-    double lag          # the sum, over its rows, of the clock less `highest`
-    Stray leap          # on trial, if it has rows
-    int64_t top         # of the rows that stayed with the leap
-    int64_t back        # how many did not
+    int64_t level       # This is the highest time that is not part of a suspect jump.
+    int64_t plain_until  # A later time may be a jump. This is UNSET until the second row, or while one is suspect.
+    double lag          # This sums the clock minus `highest` over the partition's rows.
+    Outlier jump        # A jump is suspect while this has rows.
+    int64_t top         # This is the highest time of the rows that stayed with the jump.
+    int64_t back        # This many rows came back from the jump.
 
 
-# A row of the sample.
-cdef struct Drawn:
+# The sample keeps these facts about each of its rows.
+cdef struct Sampled:
     int64_t position
     uint64_t lot
-    int64_t behind      # the believed time of its partition
+    int64_t behind      # The row is this far behind its partition's `level`.
     int64_t clock
 
 
-DRAWN = np.dtype([("position", np.int64), ("lot", np.uint64), ("behind", np.int64), ("clock", np.int64)])
+SAMPLED = np.dtype([("position", np.int64), ("lot", np.uint64), ("behind", np.int64), ("clock", np.int64)])
 
 
 cdef inline Py_ssize_t bucket(int64_t value) noexcept nogil:
-    """From 32 on, a double's exponent and the first five bits after it."""
+    """Return a value's bucket: the value itself below 32, and then its exponent and first five bits as a double."""
     return (as_bits(<double>max(value, 32)) >> 47) - 32 * (1023 + 5) + min(value, 32)
 
 
-# A batch, and the lot of its first row.
+# These are a batch's columns, and the sampling hash of its first row.
 cdef struct Rows:
     const uint32_t* numbers
     const int64_t* times
@@ -65,42 +65,42 @@ cdef struct Rows:
     uint64_t lot
 
 
-cdef inline void count_row(Trail* trail, int64_t time, int64_t clock, int64_t* lags) noexcept nogil:
-    cdef int64_t highest = max(trail.highest, time)
-    trail.rows, trail.highest = trail.rows + 1, highest
-    trail.lag += gap(highest, clock)
+cdef inline void count_row(TimeState* state, int64_t time, int64_t clock, int64_t* lags) noexcept nogil:
+    cdef int64_t highest = max(state.highest, time)
+    state.rows, state.highest = state.rows + 1, highest
+    state.lag += gap(highest, clock)
     lags[bucket(gap(time, highest))] += 1
 
 
-cdef Py_ssize_t pass_calm(
-    Trail* trails, Rows rows, Py_ssize_t i, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
+cdef Py_ssize_t count_plain(
+    TimeState* states, Rows rows, Py_ssize_t i, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
 ) noexcept nogil:
-    """Takes the rows from i on, and gives the first that may leap or is drawn."""
+    """Count ordinary rows from i on, and return the position of the first that may jump or is sampled."""
     cdef uint64_t lot = rows.lot + i * GOLDEN
-    cdef Trail* trail
+    cdef TimeState* state
     cdef int64_t time
     while i < stop and lot > highest_lot:
-        trail, time = trails + rows.numbers[i], rows.times[i]
-        if time > trail.calm_until:
+        state, time = states + rows.numbers[i], rows.times[i]
+        if time > state.plain_until:
             break
-        trail.level = max(trail.level, time)
-        count_row(trail, time, rows.clocks[i], lags)
+        state.level = max(state.level, time)
+        count_row(state, time, rows.clocks[i], lags)
         i, lot = i + 1, lot + GOLDEN
     return i
 
 
-cdef Py_ssize_t pass_calm_alone(
-    Trail* trail, Rows rows, Py_ssize_t first, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
+cdef Py_ssize_t count_plain_alone(
+    TimeState* state, Rows rows, Py_ssize_t first, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
 ) noexcept nogil:
-    """`pass_calm` for one partition whose own times are the clock, so that it never lags behind that."""
-    cdef int64_t highest = trail.highest, level = trail.level, calm_until = trail.calm_until
+    """Do the work of `count_plain` for a single partition whose event times are the clock, and so never lag it."""
+    cdef int64_t highest = state.highest, level = state.level, plain_until = state.plain_until
     cdef uint64_t lot = rows.lot + first * GOLDEN
     cdef Py_ssize_t i = first
-    while i < stop and rows.times[i] <= calm_until and lot > highest_lot:
+    while i < stop and rows.times[i] <= plain_until and lot > highest_lot:
         highest, level = max(highest, rows.times[i]), max(level, rows.times[i])
         lags[bucket(gap(rows.times[i], highest))] += 1
         i, lot = i + 1, lot + GOLDEN
-    trail.rows, trail.highest, trail.level = trail.rows + i - first, highest, level
+    state.rows, state.highest, state.level = state.rows + i - first, highest, level
     return i
 
 
@@ -117,7 +117,7 @@ def add_to_histogram(int64_t[::1] histogram not None, const int64_t[::1] values 
 
 
 def quantile(histogram, double share):
-    """A value that at least this share of those counted do not exceed; 0 if there are none."""
+    """Return a value that at least this share of the counted values do not exceed, or 0 if there are none."""
     totals = np.cumsum(histogram)
     if not totals[BUCKETS - 1]:
         return 0
@@ -128,77 +128,77 @@ def quantile(histogram, double share):
 
 @cython.final
 cdef class Disorder:
-    """A row leaps when it is more than `leap` past its partition, and is early when `tolerance` past its arrival."""
+    """A row jumps if it is over `jump` past its partition's time, and is early if over `tolerance` past its arrival."""
     cdef Usage usage
-    cdef Trail* trails
+    cdef TimeState* states
     cdef Py_ssize_t count, capacity
-    cdef int64_t leap, tolerance
+    cdef int64_t jump, tolerance
     cdef uint64_t lot
-    cdef Stray[STRAYS_KEPT] strays
+    cdef Outlier[OUTLIERS_KEPT] outliers
     cdef Py_ssize_t smallest
     cdef int64_t[::1] lag_counts, delay_counts
     cdef readonly object lags, delays
 
-    def __cinit__(self, int64_t leap, int64_t tolerance):
-        self.leap, self.tolerance = leap, tolerance
+    def __cinit__(self, int64_t jump, int64_t tolerance):
+        self.jump, self.tolerance = jump, tolerance
         self.lag_counts = self.lags = new_histogram()
         self.delay_counts = self.delays = new_histogram()
         self.reserve(1)
 
     def __dealloc__(self):
-        release(&self.usage, self.trails, 0)
+        release(&self.usage, self.states, 0)
 
     cdef int reserve(self, Py_ssize_t count) except -1:
-        cdef Py_ssize_t number
+        cdef Py_ssize_t number, capacity = count + count // 2
         if count > self.capacity:
-            self.trails = <Trail*>resize(&self.usage, self.trails, self.capacity, count + count // 2, sizeof(Trail))
-            self.capacity = count + count // 2
+            self.states = <TimeState*>resize(&self.usage, self.states, self.capacity, capacity, sizeof(TimeState))
+            self.capacity = capacity
         for number in range(self.count, count):
-            self.trails[number].highest = self.trails[number].level = self.trails[number].calm_until = UNSET
+            self.states[number].highest = self.states[number].level = self.states[number].plain_until = UNSET
         self.count = max(self.count, count)
         return 0
 
-    cdef void record_stray(self, Trail* trail) noexcept nogil:
+    cdef void record_outlier(self, TimeState* state) noexcept nogil:
         cdef Py_ssize_t i
-        trail.leap.excess = gap(trail.level, trail.leap.time)
-        if trail.leap.excess > self.strays[self.smallest].excess:
-            self.strays[self.smallest] = trail.leap
-            for i in range(STRAYS_KEPT):
-                if self.strays[i].excess < self.strays[self.smallest].excess:
+        state.jump.excess = gap(state.level, state.jump.time)
+        if state.jump.excess > self.outliers[self.smallest].excess:
+            self.outliers[self.smallest] = state.jump
+            for i in range(OUTLIERS_KEPT):
+                if self.outliers[i].excess < self.outliers[self.smallest].excess:
                     self.smallest = i
 
-    cdef void judge(self, Trail* trail, Stray row) noexcept nogil:
-        """Any row but one that goes calmly on from those before it."""
+    cdef void detect_jump(self, TimeState* state, Outlier row) noexcept nogil:
+        """Update a partition's jump detection with one of its first two rows, a jump, or a row after a suspect jump."""
         cdef int64_t time = row.time
-        cdef bint leaps = False
-        if trail.rows == 1:
-            trail.leap, trail.level = row, time
+        cdef bint jumps = False
+        if state.rows == 1:
+            state.jump, state.level = row, time
             return
-        if trail.rows == 2:
-            # The first row has none before it to leap from, so it is measured against the second.
-            if gap(time, trail.level) > self.leap:
-                trail.level, trail.top, trail.back = time, trail.leap.time, 1
+        if state.rows == 2:
+            # The first row has no earlier row to jump from, so it is measured against the second.
+            if gap(time, state.level) > self.jump:
+                state.level, state.top, state.back = time, state.jump.time, 1
                 return
-            trail.leap.rows = 0
-        if not trail.leap.rows:
-            leaps = gap(trail.level, time) > self.leap
-            if not leaps:
-                trail.level = max(trail.level, time)
-        elif gap(trail.top, time) // 8 > gap(trail.level, trail.top) // trail.leap.rows:
-            # In a sparse log every row leaps. One that leaps much further starts the trial again.
-            trail.level, leaps = trail.top, True
-        elif gap(trail.level, time) < gap(time, trail.leap.time):
-            trail.level, trail.back = max(trail.level, time), trail.back + 1
-            if trail.back >= max(ROWS_BACK, 2 * trail.leap.rows):
-                self.record_stray(trail)
-                trail.leap.rows = 0
+            state.jump.rows = 0
+        if not state.jump.rows:
+            jumps = gap(state.level, time) > self.jump
+            if not jumps:
+                state.level = max(state.level, time)
+        elif gap(state.top, time) // 8 > gap(state.level, state.top) // state.jump.rows:
+            # In a sparse log every row jumps. One that jumps much further becomes the new suspect.
+            state.level, jumps = state.top, True
+        elif gap(state.level, time) < gap(time, state.jump.time):
+            state.level, state.back = max(state.level, time), state.back + 1
+            if state.back >= max(ROWS_BACK, 2 * state.jump.rows):
+                self.record_outlier(state)
+                state.jump.rows = 0
         else:
-            trail.top, trail.leap.rows = max(trail.top, time), trail.leap.rows + 1
-            if trail.leap.rows > ROWS_STAYING:
-                trail.level, trail.leap.rows = trail.top, 0
-        if leaps:
-            trail.leap, trail.top, trail.back = row, time, 0
-        trail.calm_until = UNSET if trail.leap.rows else later(trail.level, self.leap)
+            state.top, state.jump.rows = max(state.top, time), state.jump.rows + 1
+            if state.jump.rows > ROWS_STAYING:
+                state.level, state.jump.rows = state.top, 0
+        if jumps:
+            state.jump, state.top, state.back = row, time, 0
+        state.plain_until = UNSET if state.jump.rows else later(state.level, self.jump)
 
     cdef int count_delays(
         self, const int64_t* times, const int64_t* arrivals, Py_ssize_t count, Spool early
@@ -217,18 +217,18 @@ cdef class Disorder:
         const int64_t[::1] times not None, const int64_t[::1] arrivals, int64_t first_row, const int64_t[::1] rows,
         Py_ssize_t partitions, uint64_t highest_lot,
     ):
-        """Take in a batch. Its rows are numbered by `rows`, or else from `first_row`.
+        """Record a batch, whose rows are numbered by `rows`, or else from `first_row`.
 
-        Gives the lowest and highest time, the positions of the early rows, and the rows whose lot is at most
+        Return the lowest and highest time, the positions of the early rows, and the rows whose sampling hash is at most
         `highest_lot`.
         """
         cdef Py_ssize_t i = 0, count = numbers.shape[0]
-        cdef Spool early = Spool(), drawn = Spool()
+        cdef Spool early = Spool(), sampled = Spool()
         cdef bint arrives = arrivals is not None, numbered = rows is not None
         cdef int64_t time, lowest = END, highest = UNSET
         cdef Rows batch
         cdef uint64_t lot
-        cdef Trail* trail
+        cdef TimeState* state
         self.reserve(partitions)
         cdef int64_t* lags = &self.lag_counts[0]
         with nogil:
@@ -239,33 +239,33 @@ cdef class Disorder:
                     self.count_delays(batch.times, &arrivals[0], count, early)
             while i < count:
                 if partitions == 1 and not arrives:
-                    i = pass_calm_alone(self.trails, batch, i, count - 1, highest_lot, lags)
+                    i = count_plain_alone(self.states, batch, i, count - 1, highest_lot, lags)
                 else:
-                    i = pass_calm(self.trails, batch, i, count - 1, highest_lot, lags)
-                trail, time, lot = &self.trails[numbers[i]], times[i], batch.lot + i * GOLDEN
-                count_row(trail, time, clocks[i], lags)
-                if time <= trail.calm_until:
-                    trail.level = max(trail.level, time)
-                elif trail.calm_until != UNSET and gap(trail.level, time) <= self.leap:
-                    trail.level, trail.calm_until = time, later(time, self.leap)
+                    i = count_plain(self.states, batch, i, count - 1, highest_lot, lags)
+                state, time, lot = &self.states[numbers[i]], times[i], batch.lot + i * GOLDEN
+                count_row(state, time, clocks[i], lags)
+                if time <= state.plain_until:
+                    state.level = max(state.level, time)
+                elif state.plain_until != UNSET and gap(state.level, time) <= self.jump:
+                    state.level, state.plain_until = time, later(time, self.jump)
                 else:
-                    self.judge(trail, Stray(0, rows[i] if numbered else first_row + i, time, numbers[i], 1))
+                    self.detect_jump(state, Outlier(0, rows[i] if numbered else first_row + i, time, numbers[i], 1))
                 if lot <= highest_lot:
-                    (<Drawn*>drawn.claim(sizeof(Drawn)))[0] = Drawn(i, lot, gap(time, trail.level), clocks[i])
+                    (<Sampled*>sampled.claim(sizeof(Sampled)))[0] = Sampled(i, lot, gap(time, state.level), clocks[i])
                 i += 1
         self.lot += count * GOLDEN
-        return lowest, highest, as_array(early, np.int64), as_array(drawn, DRAWN)
+        return lowest, highest, as_array(early, np.int64), as_array(sampled, SAMPLED)
 
     def finish(self):
-        """The strays from the furthest down, and for each partition the sum of its lags behind the clock."""
+        """Return the outliers, furthest first, and each partition's sum of lags behind the clock."""
         cdef Py_ssize_t number
         cdef double[::1] lags = np.empty(self.count)
         for number in range(self.count):
-            lags[number] = self.trails[number].lag
-            if 0 < self.trails[number].leap.rows <= self.trails[number].back:
-                self.record_stray(&self.trails[number])
-        strays = np.sort(np.array(<Stray[:STRAYS_KEPT]>&self.strays[0]), order="excess")[::-1]
-        return strays[strays["excess"] > 0], np.asarray(lags)
+            lags[number] = self.states[number].lag
+            if 0 < self.states[number].jump.rows <= self.states[number].back:
+                self.record_outlier(&self.states[number])
+        outliers = np.sort(np.array(<Outlier[:OUTLIERS_KEPT]>&self.outliers[0]), order="excess")[::-1]
+        return outliers[outliers["excess"] > 0], np.asarray(lags)
 
 
 cdef object as_array(Spool spool, type):

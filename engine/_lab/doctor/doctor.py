@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The function `doctor` checks its arguments, and examines the log of a job or the two logs of a join."""
 
 from contextlib import closing
 from typing import TypedDict, Unpack, overload

@@ -1,4 +1,4 @@
-"""What an examination showed, and what is normal for this job and this log. Times and spans are in ticks."""
+"""Evidence combines what the replay showed with what is normal for this job and log. Times are in ticks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from engine._api import wording
 from engine._api.explain import fixed_delay, length, moment, partition_phrase, spelled
+from engine._api.wording import counted
 from engine._arrow.arrays import Int64s
 from engine._arrow.types import Scalar
 from engine._kernels.watermarks.generators import Generator
@@ -26,10 +27,11 @@ from engine._spec.watermarks import Punctuated
 from engine._spec.windows import Calendar, Session, local_step
 
 _CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91, "year": 365}
+_LEAST_TO_BLAME = 5
 
 
 def distance(start: Int64s, end: Int64s) -> NDArray[np.float64]:
-    """end - start, exact where that fits in a time, and near enough where it does not."""
+    """Return `end - start` as floats, using approximate arithmetic where the integers might overflow."""
     rough = end.astype(float) - start.astype(float)
     return np.where(np.abs(rough) < END / 2, end - start, rough)
 
@@ -40,13 +42,6 @@ def weighted_median(values: NDArray[Any], weights: NDArray[Any]) -> float:
     return float(values[order][totals.searchsorted(totals[-1] / 2)]) if len(values) else 0.0
 
 
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
-
-
-_LEAST_TO_BLAME = 5
-
-
 class Evidence:
     def __init__(self, seen: Examination, limits: Limits) -> None:
         self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.stats
@@ -54,12 +49,12 @@ class Evidence:
         self.second = 10**9 // self.timing.tick
         holding = seen.holding or Holding(Generator(), END, 0)
         self.rows = holding.rows
-        """Those that were neither rejected nor filtered."""
+        """This many rows were neither rejected nor filtered."""
         last, self.stalls, paces = holding.finish()
         time = seen.time
         self.last_marks, self.partition_rows, self.last_clocks, _ = time.partitions()
-        self.strays, lag_sums = seen.disorder.finish()
-        self.paces, self.lag_sums = (_fitted(each, time.partition_count) for each in (paces, lag_sums))
+        self.outliers, lag_sums = seen.disorder.finish()
+        self.paces, self.lag_sums = (_resized(each, time.partition_count) for each in (paces, lag_sums))
         charted = self.last_marks[None, : seen.series.CHARTED_PARTITIONS]
         seen.series.add(last, charted, np.array([seen.late.total]))
         self.moments, self.marks, self.late_so_far = seen.series.joined()
@@ -70,11 +65,11 @@ class Evidence:
         self.partitioned = self.plan.partition is not None
         self.loses_rows = self.stats.late_share > limits.late
 
-    # What is normal
+    # These properties estimate what is normal.
 
     @cached_property
     def delay(self) -> int:
-        """How far the job means its watermark to trail."""
+        """Return the delay by which the job intends its watermark to trail, or an estimate if it is not fixed."""
         fixed = 0 if self.seen.shadowed else fixed_delay(self.job, self.timing)
         if fixed is not None:
             return fixed
@@ -86,7 +81,7 @@ class Evidence:
 
     @cached_property
     def rise(self) -> float:
-        """By how much the watermark of a typical row's partition rises at a time."""
+        """Return the mean step by which the watermark rises in a typical row's partition."""
         paces = self.paces
         total = distance(paces["first_mark"], self.last_marks) - paces["longest_rise"]
         means = np.where(paces["rises"] > 1, total / np.maximum(paces["rises"] - 1, 1), 0)
@@ -94,12 +89,12 @@ class Evidence:
 
     @cached_property
     def pace(self) -> float:
-        """How long a typical row's partition may go without news. Each one's longest silence is left out."""
+        """Return how long a typical row's partition may go without a row or a rise, ignoring its longest silence."""
         return max(weighted_median(self.paces["next_silence"], self.partition_rows), self.rise)
 
     @cached_property
     def window_size(self) -> int:
-        """For sessions, the gap; 0 where each row has its own."""
+        """Return the window's size, or the gap for sessions. The result is 0 if each row has its own gap."""
         window: Any = self.job.window
         if isinstance(window, Calendar):
             return self.timing.span(local_step(window)) or _CALENDAR_DAYS[window.unit] * 86_400 * self.second
@@ -107,18 +102,18 @@ class Evidence:
 
     @cached_property
     def idle_after(self) -> Duration:
-        """A timeout that normal silences do not reach."""
+        """Return an idle timeout that normal silences do not reach."""
         return self.rounded(max(2 * self.pace, self.delay, self.timing.span(self.limits.lag) / 3, 1))
 
     @cached_property
     def slack(self) -> float:
-        """By how much a healthy watermark moves in fits and starts."""
+        """Return how far a healthy watermark may trail merely because it rises in steps."""
         job, span = self.job, self.timing.span
         return 3 * self.pace + (job.confirm_rows - 1) * self.rise + span(job.watermark_interval) + span(job.align)
 
     @cached_property
     def chosen_wait(self) -> int:
-        """The job's idle_after, unless that is too long to be of use."""
+        """Return the job's `idle_after`, or 0 if that is unset or too long to be of use."""
         span = self.timing.span
         useful = max(self.window_size, 10 * span(self.limits.lag), span(self.idle_after))
         return span(self.job.idle_after) if span(self.job.idle_after) <= useful else 0
@@ -132,7 +127,7 @@ class Evidence:
     def spread_limit(self) -> float:
         return max(self.timing.span(self.limits.spread), self.delay) + self.slack
 
-    # Words
+    # These methods format values for messages.
 
     def at(self, ticks: Any) -> str:
         return moment(self.timing, int(ticks))
@@ -147,7 +142,7 @@ class Evidence:
         return partition_phrase(self.seen, int(number))
 
     def place(self, row: Any, partition: Any = None) -> str:
-        """Where a row is. Its number counts from 0 in the whole input, as `_row` does."""
+        """Describe a row by its number, file and partition. Numbers count from 0 in the whole input, like `_row`."""
         text = f"row {int(row):,}"
         files = [file for file in self.seen.files if file.first_row <= row]
         if files:
@@ -156,17 +151,17 @@ class Evidence:
         return text + (f" ({self.partition(partition)})" if partition is not None and self.partitioned else "")
 
     def rounded(self, ticks: float, *, down: bool = False) -> Duration:
-        """A duration of two digits at most, in whole ticks."""
+        """Round up, or `down`, to a duration of at most two significant digits."""
         nanos = max(int(ticks), 1) * self.timing.tick
         unit = next((NANOS[unit] for unit in ("d", "h", "m") if nanos >= 5 * NANOS[unit]), None)
         unit = unit or next(NANOS[unit] for unit in ("s", "ms", "us", "ns") if nanos >= NANOS[unit])
         unit *= 10 ** max(len(str(nanos // unit)) - 2, 0)
         return Duration(min(nanos // unit if down else -(-nanos // unit), INT64_MAX // unit) * unit)
 
-    # Who is to blame
+    # These methods attribute rows to keys, partitions and files.
 
     def key_counts(self, sample: Sample) -> Iterator[tuple[tuple[Any, ...], int]]:
-        """The keys of a sample with their numbers of rows, from the commonest down."""
+        """Yield each key of a sample with its number of rows, commonest first."""
         names = [f"key{number}" for number in range(len(self.job.key))]
         counts = pa.table(sample.keys, names).group_by(names, use_threads=False).aggregate([([], "count_all")])
         for position in np.argsort(-counts["count_all"].to_numpy(), kind="stable"):
@@ -176,7 +171,7 @@ class Evidence:
         return f"key {spelled(values[0])}" if len(values) == 1 else f"key ({', '.join(map(spelled, values))})"
 
     def blame(self, rows: Sample) -> str | None:
-        """The few keys, partitions or files that have most of these rows, and far more than their share."""
+        """Name up to three keys, partitions or files that have most of these rows, and far more than their share."""
         found = []
         for groups in (self._by_key(rows), self._by_partition(rows), self._by_file(rows)):
             names, theirs, usual = [], 0.0, 0.0
@@ -190,7 +185,7 @@ class Evidence:
         return min(found)[1] if found else None
 
     def is_of_few_keys(self, rows: Sample) -> bool:
-        """Whether most of these rows are of keys that have a small share of all, and not just by chance."""
+        """Return whether most of these rows belong to a few keys that have a clearly smaller share of the whole log."""
         if not self.job.key or rows.total < _LEAST_TO_BLAME:
             return False
         everyone = dict(self.key_counts(self.seen.sample))
@@ -200,6 +195,7 @@ class Evidence:
         return theirs >= 0.8 and usual <= 0.7 * theirs
 
     def _by_key(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
+        """Yield each key's name, its share of `rows` and its share of the log, commonest in `rows` first."""
         if self.job.key:
             for values, count in self.key_counts(rows):
                 # Only a common key has a share worth knowing.
@@ -211,9 +207,10 @@ class Evidence:
         return {values: count / sample.size for values, count in islice(self.key_counts(sample), 50)}
 
     def _by_partition(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
-        counts = np.bincount(rows["partition"])
-        for number in np.argsort(-counts) if self.partitioned else ():
-            yield self.partition(number), counts[number] / counts.sum(), self.partition_rows[number] / self.rows
+        if self.partitioned:
+            counts = np.bincount(rows["partition"])
+            for number in np.argsort(-counts):
+                yield self.partition(number), counts[number] / counts.sum(), self.partition_rows[number] / self.rows
 
     def _by_file(self, rows: Sample) -> Iterator[tuple[str, float, float]]:
         files = self.seen.files
@@ -225,13 +222,13 @@ class Evidence:
                 yield f"the file {files[number].path}", counts[number] / counts.sum(), sizes[number] / self.stats.rows
 
 
-def _fitted(values: NDArray[Any], count: int) -> NDArray[Any]:
-    """The kernels always have room for one partition, and know of none that was declared for a log with no rows."""
+def _resized(values: NDArray[Any], count: int) -> NDArray[Any]:
+    """Cut or zero-pad a kernel's array to `count` partitions. After an empty log, the array always has one."""
     return np.concatenate([values[:count], np.zeros(max(count - len(values), 0), values.dtype)])
 
 
 def python_value(value: Scalar) -> Any:
     try:
         return value.as_py()
-    except (OverflowError, ValueError):  # A time that `datetime` cannot hold.
+    except (OverflowError, ValueError):  # The time is outside the range of `datetime`.
         return value.value  # type: ignore[attr-defined]

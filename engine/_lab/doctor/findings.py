@@ -1,4 +1,4 @@
-"""A fault, its evidence and its cure."""
+"""A finding names a fault, gives the evidence for it, and says how to fix it."""
 
 import shlex
 from collections.abc import Mapping
@@ -30,40 +30,36 @@ class Finding:
     code: str
     severity: Literal["error", "warning"]
     message: str
-    """What is wrong, with the evidence."""
+    """The message says what is wrong, and gives the evidence."""
     fix: str
-    """What to do about it, in words."""
+    """The fix says in words what to do."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The fix as arguments for `Job.replace`; empty where no option can cure the fault."""
+    """These arguments for `Job.replace` apply the fix. The mapping is empty if no option can cure the fault."""
 
     def __str__(self) -> str:
         return f"{self.severity}: {self.code}: {self.message} Fix: {self.fix}"
 
 
 def finding(code: str, is_error: object, message: str, advice: str = "", **options: Any) -> Finding:
-    """The fix is to set the `options`, if there are any, and goes on with `advice`."""
+    """Make a finding whose fix says to set the `options`, if there are any, and continues with `advice`."""
     assert code in CODES
     options = {name: value if isinstance(value, int | tuple | None) else str(value) for name, value in options.items()}
-    fix = (
-        " ".join(filter(None, [f"Set {setting(options)}.", upgrade_note(list(options)), advice])) if options else advice
-    )
+    fix = advice
+    if options:
+        fix = " ".join(filter(None, [f"Set {_as_python_and_flags(options)}.", upgrade_note(list(options)), advice]))
     severity: Any = "error" if is_error else "warning"
     return Finding(code=code, severity=severity, message=message[0].upper() + message[1:], fix=fix, options=options)
 
 
-def setting(options: Mapping[str, Any]) -> str:
-    """Options as Python writes them, and then as flags."""
+def _as_python_and_flags(options: Mapping[str, Any]) -> str:
     python = ", ".join(f"{name}={value!r}" for name, value in options.items())
-    return f"{python} ({flags(options)})"
-
-
-def flags(options: Mapping[str, Any]) -> str:
     texts = {
         name: ",".join(part or "" for part in value) if isinstance(value, tuple) else str(value)
         for name, value in options.items()
         if value is not None
     }
-    return " ".join(f"--{name.replace('_', '-')} {shlex.quote(text)}" for name, text in texts.items())
+    flags = " ".join(f"--{name.replace('_', '-')} {shlex.quote(text)}" for name, text in texts.items())
+    return f"{python} ({flags})"
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:

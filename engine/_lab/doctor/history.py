@@ -1,9 +1,8 @@
-"""What the charts of a report are drawn from. It holds none of the replay's state."""
+"""A report's charts are drawn from a `History`, which holds none of the replay's state."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s
 from engine._lab.doctor.checks.stalls import long_stalls
@@ -15,7 +14,7 @@ from engine._spec.options import Options
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Times are seconds since the epoch, or NaN."""
+    """A history has one entry for each sampled row. Times are seconds since the epoch, or NaN."""
 
     job: Options
     partitioned: bool
@@ -24,16 +23,16 @@ class History:
     rows: Int64s
     watermarks: Floats
     marks: Floats
-    """A column for each of the first partitions."""
+    """Each of the first partitions has a column of its watermarks."""
     late: Int64s
     late_rows: int
     stalls: list[tuple[float, float]]
     states: Floats
-    """After some batches: the clock, the rows so far, and the bytes of state."""
+    """Each row holds the clock, the rows so far and the bytes of state after a sampled batch."""
 
 
 def history_of(evidence: Evidence) -> History:
-    def seconds(ticks: Int64s) -> NDArray[np.float64]:
+    def seconds(ticks: Int64s) -> Floats:
         return np.where((ticks > UNSET) & (ticks < END), ticks / evidence.second, np.nan)
 
     moments, stalls = evidence.moments, long_stalls(evidence)

@@ -3,8 +3,6 @@ from numpy.typing import NDArray
 
 from engine._kernels.watermarks.generators import Generator
 
-MOMENT: np.dtype[np.void]
-
 class Holding:
     rows: int
     clock: int

@@ -1,4 +1,4 @@
-"""Follows who holds the watermark back, and keeps its longest stalls."""
+"""This kernel tracks which partition holds the watermark back, and keeps the watermark's longest stalls."""
 import numpy as np
 
 cimport cython
@@ -15,32 +15,31 @@ cdef enum:
     STALLS_KEPT = 64
 
 
-# One partition's habits.
+# A pace summarises how one partition's rows and watermark advance.
 cdef struct Pace:
-    int64_t held            # clock for which it was the lowest active partition
-    int64_t silence         # the longest between two of its rows
-    int64_t silent_from
-    int64_t next_silence    # the second longest, which one outage does not change
+    int64_t held            # The partition was the lowest active one for this much clock time.
+    int64_t silence         # This is the longest clock time between two of its rows.
+    int64_t next_silence    # This is the second longest, which a single outage does not change.
     int64_t first_mark
     int64_t rises
     int64_t longest_rise
 
 
-# A stretch in which the watermark did not move. Rows count those that reached the scan.
+# A stall is a period in which the watermark did not move. Row numbers count only the rows that reached the scan.
 cdef struct Stall:
-    int64_t length          # on the clock, less its longest single jump: a pause of the whole log is no stall
+    int64_t length          # This clock time omits the longest single jump, as a pause of the whole log is no stall.
     int64_t watermark
     int64_t start
     int64_t end
     int64_t first_row
     int64_t rows
-    int64_t holder          # the one that held it for longest at a time, or -1
-    int64_t silence         # the holder's, at the end of that time
-    int64_t highest         # of the partitions' watermarks at the end
+    int64_t holder          # This partition held the watermark longest at a stretch. It is -1 if none did.
+    int64_t silence         # The holder had been silent for this long at the end of that stretch.
+    int64_t highest         # This is the highest of the partitions' watermarks when the stall ended.
     int64_t ended
 
 
-# How things stood after a row.
+# A moment is the state of the clock and the watermarks after one row.
 cdef struct Moment:
     int64_t row
     int64_t clock
@@ -59,7 +58,7 @@ cdef class Holding:
     """The first `declared` partitions hold the watermark back from the start."""
     cdef Usage usage
     cdef Generator generator
-    # It trails the scan's own, which has moved on by the time that a batch is looked at.
+    # This is a copy of the scan's partitions, which have moved on by the time that a batch is examined.
     cdef Partitions partitions
     cdef Pace* paces
     cdef Py_ssize_t capacity
@@ -132,25 +131,24 @@ cdef class Holding:
             self.stall.holder, self.stall.silence = self.holder, self.silence_of(self.holder, clock)
 
     cdef inline int64_t rise(self, int64_t watermark, int64_t row) noexcept nogil:
-        """Gives the partition that had held the watermark."""
+        """Apply a watermark step, and return the partition that had held the watermark back."""
         cdef int64_t holder = self.holder if self.stall.holder < 0 else self.stall.holder
         if watermark > self.stall.watermark:
             self.end_stall(row, True)
             self.begin_stall(watermark, row)
         return holder
 
-    cdef inline void hear(self, uint32_t number, int64_t clock) noexcept nogil:
+    cdef inline void note_row(self, uint32_t number, int64_t clock) noexcept nogil:
         cdef Partition* partition = &self.partitions.all[number]
         cdef Pace* pace = &self.paces[number]
         cdef int64_t silence = gap(partition.last_clock, clock)
         if unlikely(silence > pace.next_silence) and partition.last_clock != UNSET:
             pace.next_silence = min(silence, pace.silence)
-            if silence > pace.silence:
-                pace.silence, pace.silent_from = silence, partition.last_clock
+            pace.silence = max(silence, pace.silence)
         partition.last_clock = clock
 
     cdef inline bint propose(self, uint32_t number, int64_t proposal) noexcept nogil:
-        """Gives whether the partition rose. Among many that cannot be predicted, so it takes no branch."""
+        """Apply a proposal and return whether the partition rose. That is unpredictable, so no branch depends on it."""
         cdef Partition* partition = &self.partitions.all[number]
         cdef Pace* pace = &self.paces[number]
         cdef int64_t before = partition.proposal, rise = gap(before, proposal)
@@ -163,10 +161,10 @@ cdef class Holding:
             pace.longest_rise = max(pace.longest_rise, rise)
         return rise != 0
 
-    cdef Py_ssize_t pass_calm(
+    cdef Py_ssize_t apply_plain(
         self, const uint32_t* numbers, const int64_t* clocks, const int64_t* proposals, Py_ssize_t i, Py_ssize_t stop
     ) noexcept nogil:
-        """Takes the rows from i on, and gives the first that moves the clock, or may change who holds."""
+        """Apply rows from i on, and return the position of the first that moves the clock or may change the holder."""
         cdef const Partition* all = self.partitions.all
         cdef int64_t clock = self.clock, holder = self.holder, held_at = END if holder < 0 else all[holder].proposal
         if self.partitions.count == 1 and all[0].waiting and all[0].last_clock == clock:
@@ -176,7 +174,7 @@ cdef class Holding:
         while i < stop and clocks[i] == clock and all[numbers[i]].waiting:
             if unlikely(numbers[i] == holder) and proposals[i] > held_at:
                 break
-            self.hear(numbers[i], clock)
+            self.note_row(numbers[i], clock)
             self.propose(numbers[i], proposals[i])
             i += 1
         return i
@@ -192,10 +190,10 @@ cdef class Holding:
         const int64_t[::1] proposals not None, const int64_t[:, ::1] steps not None, Py_ssize_t partitions,
         int64_t stride, Py_ssize_t charted,
     ):
-        """Take in what a `Tap` saw of a batch, all of whose numbers are below `partitions`.
+        """Record what a `Tap` saw of a batch, all of whose partition numbers are below `partitions`.
 
-        Gives who had held the watermark at each step, a moment after every row whose number is a multiple of `stride`,
-        and the watermarks then of the first `charted` partitions.
+        Return the partition that had held the watermark at each step, a moment after every row whose number is a
+        multiple of `stride`, and the watermarks of the first `charted` partitions at those moments.
         """
         cdef Py_ssize_t j, i = 0, step = 0, taken = 0, count = numbers.shape[0], total = steps.shape[0]
         cdef Py_ssize_t due = (stride - self.rows % stride) % stride, wanted = (count - due + stride - 1) // stride
@@ -204,12 +202,12 @@ cdef class Holding:
         cdef int64_t[:, ::1] marks = np.empty((wanted, min(partitions, charted)), np.int64)
         cdef uint32_t number
         cdef bint changed
-        cdef Py_ssize_t calm_until = 0  # no step and no moment comes with a row before this
+        cdef Py_ssize_t plain_until = 0  # No row before this has a step or a moment.
         self.reserve(partitions)
         cdef Partition* all = self.partitions.all
         with nogil:
             while i < count:
-                i = self.pass_calm(&numbers[0], &clocks[0], &proposals[0], i, min(calm_until, count - 1))
+                i = self.apply_plain(&numbers[0], &clocks[0], &proposals[0], i, min(plain_until, count - 1))
                 number = numbers[i]
                 if clocks[i] > self.clock:
                     self.move_clock(clocks[i])
@@ -217,7 +215,7 @@ cdef class Holding:
                         holders[step] = self.rise(steps[step, 1], self.rows + i)
                         step += 1
                     self.holder = self.partitions.holder(self.clock)
-                self.hear(number, self.clock)
+                self.note_row(number, self.clock)
                 changed = self.propose(number, proposals[i]) & (number == self.holder)
                 if unlikely(not all[number].waiting):
                     self.partitions.activate(number)
@@ -234,7 +232,7 @@ cdef class Holding:
                         marks[taken, j] = self.capped(all[j].proposal)
                     taken += 1
                     due += stride
-                i, calm_until = i + 1, min(due, steps[step, 0] - 1) if step < total else due
+                i, plain_until = i + 1, min(due, steps[step, 0] - 1) if step < total else due
             self.rows += count
             while step < total:
                 holders[step] = self.rise(steps[step, 1], self.rows)
@@ -248,7 +246,7 @@ cdef class Holding:
         self.holder = self.partitions.holder(self.clock)
 
     def finish(self):
-        """The last moment, the stalls from the longest down, and each partition's pace."""
+        """Return the last moment, the stalls from the longest down, and each partition's pace."""
         cdef Moment[::1] last = np.empty(1, MOMENT)
         last[0] = self.moment(self.rows - 1)
         self.end_stall(self.rows, False)

@@ -1,4 +1,4 @@
-"""The thresholds of the four vital signs."""
+"""The user sets a threshold for each of the four vital signs."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +8,7 @@ from engine._spec.quantities import Duration, parse_number, parse_share, parse_s
 
 @dataclass(frozen=True)
 class Limits:
-    """Before any allowance for the job's delay or the log's pace."""
+    """These thresholds include no allowance yet for the job's delay or the log's pace."""
 
     lag: Duration
     rate: float

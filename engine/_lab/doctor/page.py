@@ -1,4 +1,4 @@
-"""The doctor's report. Its size follows neither the rows nor the partitions."""
+"""This module writes the doctor's HTML report, whose size does not grow with the rows or the partitions."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,14 +46,14 @@ def write_report(
         vital_table=(text.VITAL_HEADINGS, text.vital_rows(vitals)),
         partition_table=(text.PARTITION_HEADINGS, text.partition_rows(profile, _PARTITIONS_LISTED)),
         partitions=len(profile.partitions) if history.partitioned else 0,
-        watermark_charts=[drawn.watermarks(), drawn.trails()] if drawn else [],
+        watermark_charts=[drawn.watermarks(), drawn.partition_lags()] if drawn else [],
         vital_charts=[drawn.vital(*each) for each in vitals.items() if drawn.shows(*each)] if drawn else [],
         load_charts=[drawn.late(), drawn.state()] if drawn else [],
     )
 
 
 def _dates(seconds: Any) -> Any:
-    """NaT for what a chart cannot show."""
+    """Convert seconds since the epoch to dates, with NaT for those that a chart cannot show."""
     shown = (seconds > _YEAR_1) & (seconds < _YEAR_9999)
     return np.where(shown, (np.where(shown, seconds, 0) * 1e6).astype("datetime64[us]"), np.datetime64("NaT"))
 
@@ -67,7 +67,7 @@ def _round_spans(axes: Axes) -> None:
 
 
 class _Charts:
-    """All run along the clock or, where a stray row has thrown that or it hardly moves, along the rows."""
+    """Every chart's x axis is the clock, or the row number if the clock stands still or has one dominant jump."""
 
     def __init__(self, history: History, profile: Profile) -> None:
         self._history, self._profile = history, profile
@@ -76,13 +76,13 @@ class _Charts:
         self._by_clock = sane and np.diff(clocks).max() < 0.75 * (clocks[-1] - clocks[0])
         self._x = _dates(history.clocks) if self._by_clock else history.rows
 
-    def _along(self, clocks: Floats) -> Any:
+    def _x_of(self, clocks: Floats) -> Any:
+        """Convert clock times to positions on the x axis."""
         history = self._history
         if self._by_clock:
             return _dates(clocks)
-        return history.rows[
-            np.minimum(np.nan_to_num(history.clocks, nan=-np.inf).searchsorted(clocks), len(self._x) - 1)
-        ]
+        positions = np.nan_to_num(history.clocks, nan=-np.inf).searchsorted(clocks)
+        return history.rows[np.minimum(positions, len(self._x) - 1)]
 
     @contextmanager
     def _chart(self, y_label: str, height: float = 2.2) -> Iterator[Axes]:
@@ -95,12 +95,12 @@ class _Charts:
             else:
                 charts.word_ticks(axes.xaxis, wording.count)
             for number, stall in enumerate(self._history.stalls):
-                start, end = self._along(np.array(stall))
+                start, end = self._x_of(np.array(stall))
                 axes.axvspan(start, end, color=charts.ALARM, alpha=0.1, lw=0, label=None if number else "Stall")
             yield axes
 
-    def _partitions(self, axes: Axes, values: Floats, as_y: Any) -> None:
-        """A line for each of those that held the watermark longest, and a band for the others."""
+    def _draw_partitions(self, axes: Axes, values: Floats, as_y: Any) -> None:
+        """Draw a line for each partition that held the watermark back longest, and one band for the others."""
         if not self._history.partitioned:
             return
         numbers = text.by_hold(self._profile)
@@ -117,25 +117,25 @@ class _Charts:
     def watermarks(self) -> Markup:
         history = self._history
         with self._chart("Watermark", 4) as axes:
-            self._partitions(axes, history.marks, _dates)
+            self._draw_partitions(axes, history.marks, _dates)
             if not np.isnan(history.watermarks).all():
                 axes.plot(self._x, _dates(history.watermarks), color=charts.INK, lw=2.5, label="The job's")
             elif not history.partitioned:
                 axes.plot(self._x, _dates(history.marks[:, 0]), label="Highest time")
             if not np.isnat(_dates(history.marks)).all():
-                lowest, highest = axes.get_ylim()  # In days. Its margins must stay within the calendar.
+                lowest, highest = axes.get_ylim()  # The axis counts days, and must stay within the calendar.
                 axes.set_ylim(max(lowest, _YEAR_1 / 86_400), min(highest, _YEAR_9999 / 86_400))
                 charts.date_ticks(axes.yaxis)
             charts.legend(axes)
             return charts.image(axes, "Each partition's watermark over the clock, with stalls shaded")
 
-    def trails(self) -> Markup:
-        """Differences of seconds, which the first chart cannot show in a log of hours."""
+    def partition_lags(self) -> Markup:
+        """Chart each partition's lag behind the clock, which is too small to see in `watermarks` for a long log."""
         history = self._history
         if not history.partitioned:
             return Markup()
         with self._chart("Behind the clock", 3.2) as axes:
-            self._partitions(axes, history.clocks[:, None] - history.marks, np.asarray)
+            self._draw_partitions(axes, history.clocks[:, None] - history.marks, np.asarray)
             _round_spans(axes)
             charts.word_ticks(axes.yaxis, wording.span)
             charts.legend(axes)

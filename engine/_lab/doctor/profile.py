@@ -1,4 +1,4 @@
-"""What a log is like, healthy or not."""
+"""A profile describes a log's times and partitions, whether or not they are healthy."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,21 +15,21 @@ _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1}
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Lengths of time are in seconds. Percentiles are at most 3.2 % too high."""
+    """A profile gives durations in seconds. Its percentiles are at most 3.2 % too high."""
 
     rows: int
     start: datetime | None
     end: datetime | None
     span: float
     out_of_order: float
-    """The share of rows before the highest earlier event time."""
+    """This share of the rows has an event time below that of an earlier row."""
     delays: dict[str, float]
-    """Percentiles of arrival less event time; without arrival times, the same as `lags`."""
+    """These are percentiles of arrival time minus event time. Without arrival times, they equal `lags`."""
     lags: dict[str, float]
-    """Percentiles of how far a row is behind the highest earlier time of its partition."""
+    """These are percentiles of how far a row is behind the highest earlier time of its partition."""
     partitions: pa.Table = field(repr=False)
-    """`partition`, `rows`, `rate` a second, mean `lag` behind the clock, `longest_silence`, and `held`, the share
-    of the clock's time for which it was the lowest."""
+    """The columns are `partition`, `rows`, `rate` a second, mean `lag` behind the clock, `longest_silence` and `held`,
+    which is the share of the clock's time for which the partition had the lowest watermark."""
 
 
 def profile_of(evidence: Evidence) -> Profile:

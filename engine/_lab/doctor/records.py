@@ -1,4 +1,4 @@
-"""What the doctor writes down of each batch. However long the log, none of these outgrows its limit or its files."""
+"""These classes summarise the batches for the doctor. Their memory is bounded, except for one `FileSpan` a file."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -19,21 +19,21 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def halvings(count: int, most: int) -> int:
-    """How often `count` must be halved to be at most `most`."""
+    """Return how often `count` must be halved to be at most `most`."""
     return (max(count - 1, 0) // most).bit_length()
 
 
 class Described(NamedTuple):
-    """Some rows. Making a table of each batch's few would cost more than finding them."""
+    """These are the columns of some sampled rows. An Arrow table for each batch would cost more than the sampling."""
 
     numbers: dict[str, NDArray[Any]]
     keys: list[Array]
 
 
 class Sample:
-    """An even sample of rows, which is the same however they are batched.
+    """A sample holds evenly spread rows, and is the same however they are batched.
 
-    Each row draws a 64-bit lot from its number, and is kept while that is low enough.
+    Each row's number is hashed to 64 bits, and the row is kept while that hash is below a falling threshold.
     """
 
     def __init__(self, most: int) -> None:
@@ -42,7 +42,7 @@ class Sample:
         self.total = 0
 
     def offer(self, count: int) -> int:
-        """Count more rows, and give the highest lot that is still kept."""
+        """Count `count` more rows, drop any that no longer fit, and return the highest hash that is still kept."""
         self.total += count
         halved = halvings(self.total, self._most)
         highest = 2**64 - 1 >> halved
@@ -58,10 +58,11 @@ class Sample:
         self._parts.append(rows)
 
     def draw(self, positions: Int64s, describe: Callable[[Int64s, Any], Described]) -> None:
-        lots = np.arange(self.total, self.total + len(positions), dtype=np.uint64) * _GOLDEN
-        kept = lots <= self.offer(len(positions))
+        """Offer the rows at `positions`, and store `describe(positions, hashes)` of those that are kept."""
+        hashes = np.arange(self.total, self.total + len(positions), dtype=np.uint64) * _GOLDEN
+        kept = hashes <= self.offer(len(positions))
         if kept.any():
-            self.add(describe(positions[kept], lots[kept]))
+            self.add(describe(positions[kept], hashes[kept]))
 
     def _whole(self) -> Described:
         if len(self._parts) > 1:
@@ -72,7 +73,7 @@ class Sample:
 
     @property
     def size(self) -> int:
-        """The rows that are kept."""
+        """Return the number of rows that are kept."""
         return len(self["row"])
 
     @property
@@ -84,7 +85,7 @@ class Sample:
 
 
 class TimeSeries:
-    """Moments at even steps through the rows, and the state after each batch."""
+    """A series samples the watermarks at evenly spaced rows, called moments, and the state's size after batches."""
 
     MOST = 1024
     CHARTED_PARTITIONS = 1024
@@ -93,10 +94,11 @@ class TimeSeries:
         self.stride = 1
         self._parts: list[tuple[NDArray[np.void], Int64s, Int64s]] = []
         self.states: list[tuple[int, int, int]] = []
-        """The clock, the rows so far, and the bytes of state."""
+        """Each entry holds the clock, the rows so far, and the bytes of state."""
         self.most_bytes = self.most_windows = self._batches = 0
 
     def widen(self, rows: int) -> None:
+        """Lengthen the stride and drop moments, so that a log of `rows` rows has at most `MOST` of them."""
         stride = 1 << halvings(rows, self.MOST)
         if stride > self.stride and self._parts:
             moments, marks, late = self.joined()
@@ -117,7 +119,7 @@ class TimeSeries:
             del self.states[1::2]
 
     def joined(self) -> tuple[NDArray[np.void], Int64s, Int64s]:
-        """The moments, the partitions' watermarks at each, and the late rows up to each."""
+        """Return the moments, the partitions' watermarks at each, and the late rows up to each."""
         moments, marks, late = zip(*self._parts, strict=True)
         wide = np.full((sum(map(len, marks)), max(each.shape[1] for each in marks)), -END - 1, np.int64)
         row = 0
@@ -129,7 +131,7 @@ class TimeSeries:
 
 
 class WindowCounts:
-    """Rows by the end of their window, over all keys. Past a limit, it keeps the latest windows, or the fullest."""
+    """This class counts rows by window end, over all keys. Past a limit, it keeps only the latest or fullest ends."""
 
     _MOST = 1 << 15
 
@@ -140,7 +142,7 @@ class WindowCounts:
         self.complete = True
 
     def add(self, ends: Int64s, counts: Int64s, spare: Callable[[], Int64s] | None = None) -> None:
-        """The ends that `spare` gives are never dropped."""
+        """Add row counts for these window ends. The ends that `spare` returns are never dropped."""
         self._parts.append(_sum_runs(ends, counts))
         self._size += len(self._parts[-1][0]) + 16
         if self._size > 4 * self._MOST:
@@ -167,14 +169,14 @@ def _sum_runs(values: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
 class Era:
     kind: str
     scale: int = 0
-    """For the kind "scaled": the power of 1,000 by which its times are off, if they belong in this century."""
+    """For the kind "scaled", times are off by this power of 1,000 if they belong in this century."""
     rows: int = 0
     first_row: int = 0
     first_time: int = 0
 
 
 class Eras:
-    """Counts rows by how believable their times are."""
+    """This class counts rows by ranges of event time, such as zero, 1970, modern, or modern in the wrong unit."""
 
     _YEAR_1971, _YEAR_1990, _YEAR_2000, _YEAR_2100 = 31_536_000, 631_152_000, 946_684_800, 4_102_444_800
 
@@ -218,7 +220,7 @@ class Eras:
 
 @dataclass
 class FileSpan:
-    """Its times begin and end with the medians of a few rows, so that one odd row moves neither."""
+    """A file's first and last times are each the median of a few rows, so that one outlier moves neither."""
 
     path: str
     first_row: int
@@ -238,7 +240,7 @@ class Rejections:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, pa.Table] = {}
-        """By reason: the first rows, and others spread over the first batch that had any."""
+        """Each reason has example rows, spread evenly over the first batch that had any."""
 
     def add(self, rejected: pa.Table) -> None:
         for each in python_values(rejected["_reason"].value_counts()):

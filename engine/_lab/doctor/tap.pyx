@@ -1,4 +1,4 @@
-"""Lets the doctor see what the watermark scan sees, without a second copy of its rules."""
+"""A tap shows the doctor what the watermark scan sees, so that the scan's rules need no second copy."""
 import numpy as np
 
 cimport cython
@@ -12,7 +12,7 @@ from engine._arrow.arrays import pooled_int64s
 
 @cython.final
 cdef class Tap(Generator):
-    """Stands in for a generator, and copies out each row's partition, clock and proposal."""
+    """A tap wraps a watermark generator, and copies out each row's partition, clock and proposed watermark."""
     cdef Generator inner
     cdef uint32_t[::1] partitions
     cdef int64_t[::1] clocks, proposals
@@ -23,7 +23,7 @@ cdef class Tap(Generator):
         self.expect(0)
 
     def expect(self, Py_ssize_t rows):
-        """The three arrays that the scan of the next batch will fill."""
+        """Allocate and return the arrays of partitions, clocks and proposals that the next batch's scan will fill."""
         block = pooled_int64s(3 * rows)
         arrays = block[2 * rows:].view(np.uint32)[:rows], block[:rows], block[rows:2 * rows]
         self.partitions, self.clocks, self.proposals = arrays

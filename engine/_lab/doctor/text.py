@@ -1,4 +1,4 @@
-"""A diagnosis in words, for the terminal and the page."""
+"""This module puts a diagnosis into words, for both the terminal and the page."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,8 @@ import numpy as np
 
 from engine._api import wording
 from engine._api.explain import Explanation, spelled
-from engine._lab.doctor.evidence import counted, python_value
+from engine._api.wording import counted
+from engine._lab.doctor.evidence import python_value
 from engine._lab.doctor.findings import Finding
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
@@ -39,7 +40,7 @@ def verdict(findings: Sequence[Finding]) -> str:
 
 
 def all_clear(history: History) -> str:
-    """For a diagnosis with no findings, which allows for a few late rows."""
+    """Return the sentence for a diagnosis with no findings, which may still have a few late rows."""
     if not history.late_rows:
         return "Nothing holds the watermark back, and no row is late."
     return f"Nothing holds the watermark back. The loss of {counted(history.late_rows, 'late row')} is within limits."
@@ -48,11 +49,9 @@ def all_clear(history: History) -> str:
 def about_the_log(profile: Profile, history: History) -> list[str]:
     if not profile.rows:
         return ["The log has no rows."]
-    span = (
-        f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}"
-        if profile.start and profile.end
-        else ""
-    )
+    span = ""
+    if profile.start and profile.end:
+        span = f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}"
     lines = [
         f"{counted(profile.rows, 'row')} over {wording.span(profile.span)}{span.rstrip()}; "
         f"{wording.share(profile.out_of_order)} out of order."
@@ -74,7 +73,7 @@ def vital_rows(vitals: Mapping[str, Vital]) -> list[tuple[str, ...]]:
 
 
 def by_hold(profile: Profile) -> Any:
-    """The numbers of the partitions, from the one that held the watermark longest."""
+    """Return the partitions' numbers, starting with the one that held the watermark back longest."""
     return np.argsort(-profile.partitions["held"].to_numpy(), kind="stable")
 
 
@@ -101,7 +100,8 @@ def text_of(
     if history.partitioned:
         more = len(profile.partitions) - _PARTITIONS_PRINTED
         blocks.append(_table([PARTITION_HEADINGS, *partition_rows(profile, _PARTITIONS_PRINTED)]))
-        blocks[-1] += f"\n... and {more:,} more" if more > 0 else ""
+        if more > 0:
+            blocks[-1] += f"\n... and {more:,} more"
     return "\n\n".join(blocks)
 
 

@@ -1,4 +1,4 @@
-"""The four vital signs, over time."""
+"""The four vital signs are the watermark's lag and rate, the late share, and the spread between partitions."""
 
 from dataclasses import dataclass, field
 
@@ -15,15 +15,15 @@ _LATE_STRETCHES = 64
 
 @dataclass(frozen=True)
 class Vital:
-    """One vital sign. Lengths of time are in seconds."""
+    """A `Vital` compares one vital sign with its limit. Durations are in seconds."""
 
     value: float | None
-    """The late share of the whole log; for the others, the worst that lasted for a twentieth of it."""
+    """The late share covers the whole log. Any other sign gives its worst value that lasted for 5% of the log."""
     limit: float
-    """The threshold, with the allowance for the job's delay and the log's pace."""
+    """The limit includes an allowance for the job's delay and the log's pace."""
     healthy: bool
     series: Floats = field(repr=False, compare=False)
-    """Its value at each moment, or NaN."""
+    """The series holds the sign's value at each sampled row, or NaN."""
 
 
 def vitals_of(evidence: Evidence) -> dict[str, Vital]:
@@ -33,9 +33,9 @@ def vitals_of(evidence: Evidence) -> dict[str, Vital]:
     lags = np.where(known, distance(watermarks, clocks) / second, np.nan)
     spreads = np.where(moments["lowest"] != UNSET, distance(moments["lowest"], moments["highest"]) / second, np.nan)
 
-    # Over any shorter time, the fits and starts of a healthy watermark would break the limit.
-    wobble = evidence.slack + evidence.delay + evidence.chosen_wait
-    period = max(_LEAST_RATE_SECONDS * second, wobble / max(1 - limits.rate, 0.01))
+    # A healthy watermark rises in steps, and would break the limit if its rate were taken over a shorter period.
+    allowance = evidence.slack + evidence.delay + evidence.chosen_wait
+    period = max(_LEAST_RATE_SECONDS * second, allowance / max(1 - limits.rate, 0.01))
     before = clocks.astype(float).searchsorted(clocks.astype(float) - period, "right") - 1
     gained, passed = distance(watermarks[before], watermarks), distance(clocks[before], clocks)
     rates = np.where(known & (before >= 0) & known[before], gained / np.maximum(passed, 1), np.nan)

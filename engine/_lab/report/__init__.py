@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. The modules here need the extra `report`: call `require_extra` before importing them."""
+"""This package writes self-contained HTML pages. Call `require_extra` before importing any of its modules."""
 
 import importlib.util
 

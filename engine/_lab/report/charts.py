@@ -1,4 +1,4 @@
-"""Charts in one style, as SVG. They use no global state of pyplot, and so need no display."""
+"""These functions draw SVG charts in one style. They use no global state of pyplot, and so need no display."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ _ROUND_SECONDS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 18_000, 
 _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "floodmark",
-    "text.parse_math": False,  # a name with dollar signs stays text
+    "text.parse_math": False,  # A name with dollar signs must stay plain text.
     "font.size": 10,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "text.color": INK,
@@ -45,7 +45,7 @@ _STYLE: dict[str, Any] = {
 
 @contextmanager
 def chart(x_label: str, y_label: str, height: float = 3.6) -> Iterator[Axes]:
-    """Axes as wide as the page. Draw on them, and call `svg` or `image`, inside the block."""
+    """Yield axes as wide as the page. Draw on them, and call `svg` or `image`, inside the block."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -55,10 +55,10 @@ def chart(x_label: str, y_label: str, height: float = 3.6) -> Iterator[Axes]:
 
 
 def label(text: object) -> str:
-    """A user's name for something, fit for a chart. XML has no control characters, and legends skip `_names`."""
+    """Shorten a user's name for a chart. XML forbids control characters, and legends skip names that start with `_`."""
     shown = "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in str(text))
     shown = shown if len(shown) <= _LONGEST_LABEL else shown[: _LONGEST_LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
-    return "\N{ZERO WIDTH SPACE}" * shown.startswith("_") + shown
+    return "\N{ZERO WIDTH SPACE}" + shown if shown.startswith("_") else shown
 
 
 def legend(axes: Axes) -> None:
@@ -89,7 +89,6 @@ def round_span_ticks(axis: Axis) -> None:
 
 
 def date_ticks(axis: Axis) -> None:
-    """For an axis of `datetime64` values."""
     locator = dates.AutoDateLocator()  # type: ignore[no-untyped-call]
     axis.set_major_locator(locator)
     axis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
@@ -104,6 +103,6 @@ def svg(axes: Axes) -> str:
 
 
 def image(axes: Axes, description: str) -> Markup:
-    """The chart as an element of a page. As an image, it shares no ids or styles with others, and runs nothing."""
+    """Return the chart as an `img` element, which shares no ids or styles with other charts and runs no script."""
     encoded = base64.b64encode(svg(axes).encode()).decode()
     return Markup('<img class="chart" alt="{}" src="data:image/svg+xml;base64,{}">').format(description, encoded)

@@ -1,4 +1,4 @@
-"""Fills in a template. Every value is escaped, except the charts, which are `Markup`."""
+"""This module fills in a page's template. Every value is escaped, except the charts, which are `Markup`."""
 
 import os
 from pathlib import Path
@@ -16,11 +16,11 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(count=wording.count, share=wording.share, span=wording.span, size=wording.size)
+_TEMPLATES.filters["count"] = wording.count
 
 
 def write_page(path: str | os.PathLike[str], template: str, **values: object) -> None:
-    """`template` names a file in `templates/` that extends `base.html.j2`."""
+    """Render `template`, a file in `templates/` that extends `base.html.j2`, and write it atomically to `path`."""
     page = _TEMPLATES.get_template(template).render(values)
     try:
         with replacing(Path(path)) as file:

@@ -1,4 +1,4 @@
-"""Finds the trials' firings among the exact windows. Both are `Firings`."""
+"""This hash table finds the trials' firings among the exact windows. Both have the layout of `Firings`."""
 import numpy as np
 
 cimport cython
@@ -16,7 +16,7 @@ cdef enum:
 @cython.final
 cdef class ExactWindows:
     cdef const int64_t[:, :] windows
-    cdef int64_t[::1] slots     # a position in `windows`, or -1; never more than a quarter are taken
+    cdef int64_t[::1] slots     # Each slot is a position in `windows`, or -1. At most a quarter are taken.
     cdef uint64_t mask
 
     def __cinit__(self, const int64_t[:, :] windows not None):
@@ -39,9 +39,9 @@ cdef class ExactWindows:
         return at
 
     def credit(self, const int64_t[:, :] firings not None, int64_t[::1] found not None):
-        """Raises each window's place in `found` to the rows of its firings. Gives the firings that are of none."""
+        """Raise each window's entry in `found` to the row count of its firings. Return the unmatched firings."""
         cdef Py_ssize_t i, owner, left = 0, count = firings.shape[1]
-        cdef int64_t[::1] strays = np.empty(count, np.int64)
+        cdef int64_t[::1] unmatched = np.empty(count, np.int64)
         if found.shape[0] < self.windows.shape[1]:
             raise TypeError("every window needs a place")
         with nogil:
@@ -52,6 +52,6 @@ cdef class ExactWindows:
                 if owner >= 0:
                     found[owner] = max(found[owner], firings[ROWS, i])
                 else:
-                    strays[left] = i
+                    unmatched[left] = i
                     left += 1
-        return np.asarray(firings).take(strays[:left], axis=1)
+        return np.asarray(firings).take(unmatched[:left], axis=1)

@@ -1,4 +1,4 @@
-"""The loops of the watermark lab, which takes one log through many strategies at once."""
+"""These are the per-row loops of `tune`, which runs one log under many strategies at once."""
 import numpy as np
 
 from libc.stdint cimport int32_t, int64_t, uint16_t
@@ -12,22 +12,22 @@ from engine._kernels.windows.grids cimport Grid, Pane, RecentPanes, is_recent, n
 
 
 cdef enum:
-    AHEAD = 16      # rows between a prefetch and its use
+    AHEAD = 16      # A prefetch runs this many rows before its use.
 
 
-cdef struct StandIn:
+cdef struct Combined:
     int64_t pane_end
     int32_t row
     int32_t weight
 
 
-cdef inline void settle(const StandIn* stand_in, int64_t* weights) noexcept nogil:
-    if stand_in.pane_end != UNSET:
-        weights[stand_in.row] = stand_in.weight
+cdef inline void store_weight(const Combined* combined, int64_t* weights) noexcept nogil:
+    if combined.pane_end != UNSET:
+        weights[combined.row] = combined.weight
 
 
 def rising(const int64_t[:, ::1] steps, int64_t watermark):
-    """Without the steps that move only the clock."""
+    """Return only the steps that raise the watermark, dropping those that move only the clock."""
     cdef int64_t[:, ::1] kept = np.empty((steps.shape[0], 3), np.int64)
     cdef Py_ssize_t i, count = 0
     with nogil:
@@ -39,7 +39,7 @@ def rising(const int64_t[:, ::1] steps, int64_t watermark):
 
 
 def lowered(const int64_t[:, ::1] steps, int64_t delay):
-    """A timeline whose watermarks are so much earlier."""
+    """Return the steps with each watermark lowered by `delay`."""
     cdef int64_t[:, ::1] shifted = np.empty((steps.shape[0], 3), np.int64)
     cdef Py_ssize_t i
     with nogil:
@@ -49,7 +49,7 @@ def lowered(const int64_t[:, ::1] steps, int64_t delay):
 
 
 def lowered_to_lines(const int64_t[:, ::1] steps, int64_t delay, int64_t grain, int64_t phase):
-    """`lowered`, with just the steps that `Time.leave_out_steps_between_lines` must keep, and a few more."""
+    """Lower the steps by `delay`, keeping those that `Time.leave_out_steps_between_lines` must, and a few more."""
     cdef Py_ssize_t i = 0, count = steps.shape[0]
     cdef const TimeStep* timeline = <const TimeStep*>&steps[0, 0] if count else NULL
     cdef Spool kept = Spool()
@@ -67,7 +67,7 @@ def lowered_to_lines(const int64_t[:, ::1] steps, int64_t delay, int64_t grain, 
 
 
 def in_force(const int64_t[:, ::1] steps, Py_ssize_t column, int64_t before, const int64_t[::1] rows):
-    """A column of the step that is in force when each of these rows, which rise, is judged; `before`, until one is."""
+    """Return `column` of the step in force at each of these ascending rows, or `before` ahead of the first step."""
     cdef int64_t[::1] found = np.empty(rows.shape[0], np.int64)
     cdef const TimeStep* timeline = <const TimeStep*>&steps[0, 0] if steps.shape[0] else NULL
     cdef Py_ssize_t i, taken = 0, count = steps.shape[0]
@@ -81,7 +81,7 @@ def in_force(const int64_t[:, ::1] steps, Py_ssize_t column, int64_t before, con
 
 
 def saving_delays(const int64_t[::1] deadlines, const int64_t[:, ::1] steps, int64_t watermark):
-    """The rows that a timeline, starting from `watermark`, makes late, and by how much it must be lowered for each."""
+    """Return the rows that these steps make late, starting from `watermark`, and the delay that would save each."""
     cdef int64_t[::1] rows = np.empty(deadlines.shape[0], np.int64), delays = np.empty(deadlines.shape[0], np.int64)
     cdef Py_ssize_t step, stop, i = 0, found = 0
     with nogil:
@@ -101,12 +101,12 @@ def thin(
     Grid grid not None, edges, const int64_t[::1] times, Codebook keys not None, const int64_t[::1] ceilings,
     int stride_bits, int64_t[::1] weights, const int32_t[::1] among=None, const int64_t[::1] earlier_weights=None,
 ):
-    """Let one row stand for later ones of its key and pane that no watermark can touch.
+    """Combine rows of one key and pane that no watermark can affect into one weighted row.
 
     No watermark is above `ceilings[n]` in the nth run of 2 ** `stride_bits` rows. A row whose pane ends after that
-    neither fires a window nor misses one, so counting it earlier, with another of its kind, changes no count at any
-    firing. Gives the positions of the rows to keep, and writes into `weights`, by position, how many each stands for.
-    With `among`, it takes only the rows there, which have `earlier_weights`.
+    neither fires a window nor misses one, so counting it with an earlier row changes no count at any firing. Return the
+    positions of the rows to keep, and write each one's weight into `weights` at its position. With `among`, only the
+    rows at those positions are read, and they start with `earlier_weights`.
     """
     cdef Py_ssize_t total = times.shape[0] if among is None else among.shape[0], i, row, kept = 0
     cdef bint takes_all = among is None
@@ -116,8 +116,8 @@ def thin(
         raise TypeError("every row needs its earlier weight")
     cdef int32_t[::1] positions = np.empty(total, np.int32)
     cdef int64_t[::1] memory = np.full(4 * keys.count, UNSET, np.int64)
-    cdef StandIn* stand_ins = <StandIn*>&memory[0]  # two for each key, as there are two recent panes
-    cdef StandIn* stand_in
+    cdef Combined* combined_rows = <Combined*>&memory[0]  # Each key has two, one for each recent pane.
+    cdef Combined* combined
     cdef const uint16_t* codes = keys.codes
     cdef Pane pane
     cdef RecentPanes recent = no_panes()
@@ -138,14 +138,14 @@ def thin(
             else:
                 end = UNSET
             if likely(end > ceilings[row >> stride_bits]):
-                stand_in = stand_ins + 2 * codes[row] + (end == recent.end)
-                if likely(stand_in.pane_end == end):
-                    stand_in.weight += weight
+                combined = combined_rows + 2 * codes[row] + (end == recent.end)
+                if likely(combined.pane_end == end):
+                    combined.weight += weight
                     continue
-                settle(stand_in, &weights[0])
-                stand_in[0] = StandIn(end, row, weight)
+                store_weight(combined, &weights[0])
+                combined[0] = Combined(end, row, weight)
             positions[kept], weights[row] = row, weight
             kept += 1
         for i in range(2 * keys.count):
-            settle(stand_ins + i, &weights[0])
+            store_weight(combined_rows + i, &weights[0])
     return np.asarray(positions)[:kept]

@@ -210,7 +210,7 @@ def test_a_stray_row_among_few(seconds):
 def test_a_stray_row_in_a_sparse_log_is_found_with_no_watermark():
     times = np.arange(200) * HOUR
     times[77] += 1000 * HOUR
-    assert diagnosed(BARE, log_of(times), "future-outlier", "Row 77", "would throw").severity == "warning"
+    assert diagnosed(BARE, log_of(times), "future-outlier", "Row 77", "would push").severity == "warning"
 
 
 # not-in-arrival-order and files-overlap

@@ -1,4 +1,4 @@
-"""Turns evidence into findings. A fault that spoils the evidence for another keeps that one from being reported."""
+"""The checks turn evidence into findings. A fault that spoils the evidence for another suppresses that one."""
 
 from engine._lab.doctor.checks import clocks, loss, order, stalls, state, times
 from engine._lab.doctor.evidence import Evidence
@@ -13,15 +13,15 @@ def findings_of(evidence: Evidence) -> list[Finding]:
     meaningless = [*times.wrong_unit(evidence)] or [*times.frozen(evidence)]
     if meaningless:
         return worst_first(found + meaningless)
-    unbelievable = [*times.mixed_units(evidence), *times.placeholders(evidence)]
+    implausible = [*times.mixed_units(evidence), *times.placeholders(evidence)]
     zoned = [*clocks.zone_offset(evidence)]
-    thrown: list[Finding] = []
+    ran_ahead: list[Finding] = []
     if not times.some_too_large(evidence):
-        thrown += clocks.strays(evidence) if evidence.job.arrival is None or zoned else clocks.early_rows(evidence)
+        ran_ahead += clocks.outliers(evidence) if evidence.job.arrival is None or zoned else clocks.early_rows(evidence)
     disordered = [*order.files_overlap(evidence)] or [*order.out_of_order(evidence)]
-    causes = [*unbelievable, *disordered, *thrown]
+    causes = [*implausible, *disordered, *ran_ahead]
     if not disordered:
         zone_ahead = any(each.severity == "error" and not each.options for each in zoned)
-        found += stalls.holdups(evidence, bool(thrown or zone_ahead or times.some_too_large(evidence)))
+        found += stalls.held_back(evidence, bool(ran_ahead or zone_ahead or times.some_too_large(evidence)))
     found += [*causes, *zoned, *loss.late_share(evidence, causes), *state.state_growth(evidence)]
     return worst_first(found)

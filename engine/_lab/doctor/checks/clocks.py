@@ -1,4 +1,4 @@
-"""`zone-offset`, `clock-skew` and `future-outlier`: times that are believable, and wrong."""
+"""The checks `zone-offset`, `clock-skew` and `future-outlier` find times that are plausible but wrong."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 from numpy.typing import NDArray
 
+from engine._api.wording import counted
 from engine._arrow.arrays import Int64s
-from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._lab.doctor.evidence import Evidence, distance
 from engine._lab.doctor.findings import Finding, finding
 from engine._times import zone_info
 
@@ -27,19 +28,20 @@ _LEAST_SKEWED_ROWS = 10
 
 
 def zone_offset(evidence: Evidence) -> Iterator[Finding]:
+    """Report event times that differ from their arrival by a time zone's offset, in the log or in a partition."""
     job, sample = evidence.job, evidence.seen.sample
     if job.arrival is None:
         return
     ahead = distance(sample["arrival"], sample["time"]) / evidence.second
-    # A row may take five minutes to arrive, and a clock may be a minute fast.
-    offsets = _OFFSETS[np.abs(ahead[:, None] + 120 - _OFFSETS).argmin(1)] if np.abs(ahead).max() > 1500 else None
-    if offsets is None:
+    if np.abs(ahead).max() <= 1500:
         return
+    # A row may take five minutes to arrive, and a clock may be a minute fast.
+    offsets = _OFFSETS[np.abs(ahead[:, None] + 120 - _OFFSETS).argmin(1)]
     fits = (np.abs(ahead + 120 - offsets) <= 180) & ((offsets > 0) | (-offsets * evidence.second > evidence.delay))
     fits &= offsets != 0
     shared = _shared_offset(offsets, fits)
     if shared is not None:
-        yield _whole_log(evidence, shared, sample["arrival"][fits], offsets[fits])
+        yield _whole_log_finding(evidence, shared, sample["arrival"][fits], offsets[fits])
         return
     numbers, sizes = np.unique(sample["partition"], return_counts=True)
     fitting = np.bincount(numbers.searchsorted(sample["partition"]), fits)
@@ -47,14 +49,14 @@ def zone_offset(evidence: Evidence) -> Iterator[Finding]:
         own = sample["partition"] == number
         shared = _shared_offset(offsets[own], fits[own])
         if shared is not None:
-            message = _describe(evidence, f"The event times of {evidence.partition(number)}", shared)
+            message = _describe_offset(evidence, f"The event times of {evidence.partition(number)}", shared)
             message += f" That is {evidence.share(evidence.partition_rows[number])}."
             advice = "One time_zone serves all rows, so no option cures this. Make that source write UTC, or offsets."
             yield finding("zone-offset", shared > 0, message, advice)
 
 
 def _shared_offset(offsets: Int64s, fits: NDArray[np.bool_]) -> int | None:
-    """The commonest, if nearly all rows have it, or that of summer time."""
+    """Return the commonest offset if nearly all rows have it, allowing an hour's difference for summer time."""
     if len(fits) < 3 or fits.mean() < 0.9:
         return None
     values, counts = np.unique(offsets[fits], return_counts=True)
@@ -63,14 +65,14 @@ def _shared_offset(offsets: Int64s, fits: NDArray[np.bool_]) -> int | None:
     return common if same >= 0.9 * len(fits) else None
 
 
-def _describe(evidence: Evidence, whose: str, offset: int) -> str:
+def _describe_offset(evidence: Evidence, whose: str, offset: int) -> str:
     hours = f"{abs(offset) / _HOUR:g} h"
     cause = "written in one zone and read in another" + ("" if offset > 0 else ", unless they really take that long")
     return f"{whose} are {hours} {'after' if offset > 0 else 'before'} their arrival: they look {cause}."
 
 
-def _whole_log(evidence: Evidence, offset: int, arrivals: Int64s, offsets: Int64s) -> Finding:
-    message = _describe(evidence, f"The times in {evidence.job.time!r}", offset)
+def _whole_log_finding(evidence: Evidence, offset: int, arrivals: Int64s, offsets: Int64s) -> Finding:
+    message = _describe_offset(evidence, f"The times in {evidence.job.time!r}", offset)
     has_zone = {role: reader.has_instants for role, reader in evidence.timing.readers.items()}
     zone = None if has_zone["time"] or not has_zone["arrival"] else _zone_with(evidence, arrivals, offsets)
     if zone is not None:
@@ -81,25 +83,23 @@ def _whole_log(evidence: Evidence, offset: int, arrivals: Int64s, offsets: Int64
 
 
 def _zone_with(evidence: Evidence, arrivals: Int64s, offsets: Int64s) -> str | None:
-    """A zone that is as far from the one in use as the times are from their arrival."""
+    """Return a zone whose offset differs from that of the job's zone as the times differ from their arrival."""
     picks = np.linspace(0, len(arrivals) - 1, 40).astype(int)
     if evidence.timing.datetime(int(arrivals.min())) is None or evidence.timing.datetime(int(arrivals.max())) is None:
         return None
-    instants = [
-        datetime(1970, 1, 1, tzinfo=UTC) + timedelta(0, int(each) // evidence.second) for each in arrivals[picks]
-    ]
+    epoch = datetime(1970, 1, 1, tzinfo=UTC)
+    instants = [epoch + timedelta(0, int(each) // evidence.second) for each in arrivals[picks]]
 
     def offsets_of(zone: str) -> NDArray[np.float64]:
-        return np.array(
-            [(each.astimezone(zone_info(zone)).utcoffset() or timedelta()).total_seconds() for each in instants]
-        )
+        local = (each.astimezone(zone_info(zone)) for each in instants)
+        return np.array([(each.utcoffset() or timedelta()).total_seconds() for each in local])
 
     wanted = offsets_of(evidence.job.time_zone or "UTC") + offsets[picks]
     return next((zone for zone in _ZONES if np.mean(offsets_of(zone) == wanted) >= 0.95), None)
 
 
 def early_rows(evidence: Evidence) -> Iterator[Finding]:
-    """Rows whose event time is after their arrival: many are a fast clock, and a few are strays."""
+    """Report rows whose event time is after their arrival: as a fast clock if they are many, or else as outliers."""
     early = evidence.seen.early
     if not early.total:
         return
@@ -110,12 +110,10 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.share(early.total)}{f', from {blamed},' if blamed else ''} happened after they arrived, "
             f"typically by {evidence.long(np.median(ahead))} and by up to {evidence.long(ahead.max())}. "
             f"The first is {evidence.place(early['row'][0], early['partition'][0])}, "
-            f"which arrived at {evidence.at(early['arrival'][0])}.{_cost(evidence, int(early['arrival'][0]))}"
+            f"which arrived at {evidence.at(early['arrival'][0])}.{_harm(evidence, int(early['arrival'][0]))}"
         )
         if share > 0.4:
-            advice = (
-                "Set the source's clock, or that of the machine that stamps arrivals. max_future would reject them."
-            )
+            advice = "Set the clock of the source, or of whatever stamps arrivals. max_future would reject these rows."
             yield finding("clock-skew", evidence.loses_rows, message, advice)
         else:
             advice = "Those rows then go to `rejected`. To keep them, set that source's clock."
@@ -128,12 +126,11 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"{evidence.place(early['row'][worst], early['partition'][worst])} has the time "
             f"{evidence.at(early['time'][worst])}, {evidence.long(ahead[worst])} after it arrived."
-            f"{_others(len(far) * early.total // len(ahead) - 1)}{_cost(evidence, int(early['arrival'][far[0]]))}"
+            f"{_others(len(far) * early.total // len(ahead) - 1)}{_harm(evidence, int(early['arrival'][far[0]]))}"
         )
         limit = evidence.rounded(max(ahead[ahead <= harmless].max(initial=0), evidence.seen.tolerance))
-        yield finding(
-            "future-outlier", evidence.loses_rows, message, "Such rows then go to `rejected`.", max_future=limit
-        )
+        advice = "Such rows then go to `rejected`."
+        yield finding("future-outlier", evidence.loses_rows, message, advice, max_future=limit)
 
 
 def _longest_run(rows: Int64s) -> int:
@@ -141,10 +138,10 @@ def _longest_run(rows: Int64s) -> int:
     return int(np.diff(breaks).max())
 
 
-def strays(evidence: Evidence) -> Iterator[Finding]:
-    """Without arrival times: leaps that the next rows did not follow, and that the log's disorder does not explain."""
+def outliers(evidence: Evidence) -> Iterator[Finding]:
+    """Report forward jumps in event time that later rows did not follow, and that normal disorder does not explain."""
     disorder = np.quantile(evidence.seen.sample["behind"], 0.9)
-    found = evidence.strays
+    found = evidence.outliers
     found = found[found["excess"] > max(evidence.delay, 3 * evidence.pace, 4 * disorder)]
     found = found[found["rows"] >= evidence.job.confirm_rows]
     if len(found):
@@ -152,25 +149,26 @@ def strays(evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"{evidence.place(worst['row'], worst['partition'])} has the time {evidence.at(worst['time'])}, "
             f"{evidence.long(worst['excess'])} ahead of the rows around it.{_others(int(found['rows'].sum()) - 1)}"
-            f"{_cost(evidence, None)}"
+            f"{_harm(evidence, None)}"
         )
         advice = "Time then moves on only when that many rows in a row agree."
-        # Strays that come often will, in a longer log, come several in a row.
+        # Frequent outliers will come several in a row in a longer log.
         rows = int(found["rows"].max()) + (1 if len(found) < 10 else 3)
         yield finding("future-outlier", evidence.loses_rows, message, advice, confirm_rows=rows)
 
 
 def _others(count: int) -> str:
-    return f" At least {counted(count, 'other row')} did the like." if count > 0 else ""
+    return f" At least {counted(count, 'other row')} did the same." if count > 0 else ""
 
 
-def _cost(evidence: Evidence, clock: int | None) -> str:
+def _harm(evidence: Evidence, clock: int | None) -> str:
+    """Return a sentence on the rows that came late after this clock time, or in the whole log."""
     if evidence.seen.shadowed:
-        return " That would throw a watermark forward, and make the rows after it late."
+        return " That would push a watermark forward, and make the rows after it late."
     before = 0 if clock is None else evidence.late_so_far[evidence.moments["clock"] < clock].max(initial=0)
     late = evidence.stats.late - int(before)
     if not late:
         return " No row was late for it this time."
     if not evidence.loses_rows:
         return f" After it, {evidence.share(late)} came late."
-    return f" That threw the watermark forward, and {evidence.share(late)} came late."
+    return f" That pushed the watermark forward, and {evidence.share(late)} came late."

@@ -1,4 +1,4 @@
-"""`late-share`: the rows that were lost, and the windows that miss them most."""
+"""The check `late-share` reports the rows that were lost, and the windows that lack the most rows."""
 
 from collections.abc import Iterator
 
@@ -30,26 +30,20 @@ def late_share(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
     )
     cause = next((each for each in causes if each.options), None)
     if cause is not None:
-        yield finding(
-            "late-share",
-            True,
-            message,
-            f"That mends {cause.code}, the likely cause.{_own_watermarks(evidence)}",
-            **cause.options,
-        )
+        advice = f"That mends {cause.code}, the likely cause.{_per_key_advice(evidence)}"
+        yield finding("late-share", True, message, advice, **cause.options)
         return
     # Waiting longer by some time saves exactly the rows that missed their deadline by less.
     spare = int(evidence.limits.late * (stats.rows - stats.filtered) / 2)
     wait = quantile(seen.overdue, 1 - spare / stats.late) + 1
     advice = "Results then come that much later. floodmark tune weighs delay against loss."
-    advice += _own_watermarks(evidence)
+    advice += _per_key_advice(evidence)
     delay = fixed_delay(job, evidence.timing)
     if wait * evidence.timing.tick > INT64_MAX // 4:
         yield finding("late-share", True, message, "No delay is long enough.", watermark="hindsight()")
     elif delay is None:
-        yield finding(
-            "late-share", True, message, advice, allowed_lateness=evidence.rounded(evidence.timing.lateness + wait)
-        )
+        lateness = evidence.rounded(evidence.timing.lateness + wait)
+        yield finding("late-share", True, message, advice, allowed_lateness=lateness)
     else:
         strategy = "behind_clock" if isinstance(job.watermark, BehindClock) else "bounded"
         if job.partition is not None and job.known_partitions is None and blamed and blamed.startswith("partition"):
@@ -57,7 +51,7 @@ def late_share(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
         yield finding("late-share", True, message, advice, watermark=f"{strategy}({evidence.rounded(delay + wait)})")
 
 
-def _own_watermarks(evidence: Evidence) -> str:
+def _per_key_advice(evidence: Evidence) -> str:
     if not could_go_by_key(evidence.job) or not evidence.is_of_few_keys(evidence.seen.late):
         return ""
     return (

@@ -1,4 +1,4 @@
-"""`files-overlap` and `not-in-arrival-order`: a log whose order misleads a replay."""
+"""The checks `files-overlap` and `not-in-arrival-order` find a log whose order would mislead a replay."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from engine._api import wording
 from engine._api.explain import fixed_delay
-from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._api.wording import counted
+from engine._lab.doctor.evidence import Evidence, distance
 from engine._lab.doctor.findings import Finding, finding
 from engine._spec.watermarks import Hindsight
 
@@ -17,17 +18,12 @@ def _order_matters(evidence: Evidence) -> bool:
     return job.order == "input" and job.align is None and not isinstance(job.watermark, Hindsight)
 
 
-def _harmless(evidence: Evidence) -> int:
-    """How far out of order a row may be, and still be in time."""
+def _harmless_disorder(evidence: Evidence) -> int:
+    """Return how far out of order a row may be and still be on time, but at least a second."""
     return max((fixed_delay(evidence.job, evidence.timing) or 0) + evidence.timing.lateness, evidence.second)
 
 
-def _backwards(evidence: Evidence) -> Any:
-    """By how much each sampled row arrived before an earlier one."""
-    return distance(evidence.seen.sample["arrival"], evidence.seen.sample["clock"])
-
-
-def _cost(evidence: Evidence) -> str:
+def _harm(evidence: Evidence) -> str:
     if evidence.seen.shadowed:
         return "Any watermark that moves would lose rows."
     return f"{evidence.share(evidence.stats.late)} came late."
@@ -38,7 +34,7 @@ def files_overlap(evidence: Evidence) -> Iterator[Finding]:
     if not _order_matters(evidence) or (job.arrival is not None and not evidence.stats.arrival_backwards):
         return
     sample = evidence.seen.sample
-    harmless = max(_harmless(evidence), 0 if job.arrival else 2 * _jitter(sample["time"]))
+    harmless = max(_harmless_disorder(evidence), 0 if job.arrival else 2 * _jitter(sample["time"]))
     overlaps, furthest = [], None
     for file in evidence.seen.files:
         if file.begins is None or file.ends is None:
@@ -52,12 +48,13 @@ def files_overlap(evidence: Evidence) -> Iterator[Finding]:
     message = (
         f"The files overlap in time, and are read one after the other. When {path} begins, at {evidence.at(begins)}, "
         f"{earlier} has already taken the log {evidence.long(by)} further. "
-        f"{counted(len(overlaps), 'file')} of {len(evidence.seen.files):,} went back so. {_cost(evidence)}"
+        f"{counted(len(overlaps), 'file')} of {len(evidence.seen.files):,} went back. {_harm(evidence)}"
     )
     align = evidence.rounded(min(evidence.window_size or by, by / 2), down=True)
     if job.partition is None:
         advice = "The files are then read side by side."
-        advice += " order='arrival' gives the true order, but holds the log in memory." if job.arrival else ""
+        if job.arrival:
+            advice += " order='arrival' gives the true order, but holds the log in memory."
         yield finding("files-overlap", evidence.loses_rows, message, advice, align=align)
     elif job.arrival is not None:
         advice = f"That holds the log in memory. align='{align}', in place of partition, does not."
@@ -68,7 +65,7 @@ def files_overlap(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _jitter(times: Any) -> float:
-    """How far a sampled row commonly falls back from the one before it, beyond the few places where files meet."""
+    """Return how far a sampled row commonly falls behind the one before it, ignoring the rare jumps between files."""
     falls = np.maximum(distance(times[1:], times[:-1]), 0)
     return float(np.quantile(falls, 0.75, method="lower")) if len(falls) else 0.0
 
@@ -78,13 +75,13 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
         return
     sample = evidence.seen.sample
     if evidence.job.arrival is not None:
-        backwards = _backwards(evidence)
-        far = np.flatnonzero(backwards > _harmless(evidence))
+        backwards = distance(sample["arrival"], sample["clock"])
+        far = np.flatnonzero(backwards > _harmless_disorder(evidence))
         if len(far) >= len(backwards) / 100:
             message = (
                 f"The log is not in arrival order: at {evidence.share(evidence.stats.arrival_backwards)}"
                 f" the arrival time runs backwards, by up to {evidence.long(backwards.max())}, "
-                f"as at {evidence.place(sample['row'][far[0]])}. {_cost(evidence)}"
+                f"as at {evidence.place(sample['row'][far[0]])}. {_harm(evidence)}"
             )
             yield finding("not-in-arrival-order", evidence.loses_rows, message, "It sorts in memory.", order="arrival")
         return
@@ -93,16 +90,16 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if len(times) < 3:
         return
     behind, run = sample["behind"][believed].astype(float), min(max(evidence.job.confirm_rows, 5), 64)
-    if len(times) > run:  # Across partitions too, from a time that several rows agree on.
+    if len(times) > run:  # Also measure across partitions, from a time that several rows in a row have reached.
         agreed = np.maximum.accumulate(np.lib.stride_tricks.sliding_window_view(times[:-1], run).min(1))
         behind[run:] = np.maximum(behind[run:], distance(times[run:], agreed))
     typical, (first, last) = np.median(behind), np.quantile(times.astype(float), [0.01, 0.99])
-    # Shuffled, reversed or sorted by something else, a typical row lies half the log behind.
-    if typical > max(_harmless(evidence), 0.22 * (last - first)):
+    # In a log that is shuffled, reversed or sorted by something else, a typical row lies half the log behind.
+    if typical > max(_harmless_disorder(evidence), 0.22 * (last - first)):
         message = (
             f"The log does not look to be in the order in which it arrived: a typical row is {evidence.long(typical)} "
             f"behind an earlier one, which is {wording.share(min(typical / max(last - first, 1), 1))} of the span. "
-            f"See {evidence.place(rows[np.argmax(behind >= typical)])}. {_cost(evidence)}"
+            f"See {evidence.place(rows[np.argmax(behind >= typical)])}. {_harm(evidence)}"
         )
         advice = "That loses no row. If a column says when each row arrived, set arrival to it and order='arrival'."
         yield finding("not-in-arrival-order", evidence.loses_rows, message, advice, watermark="hindsight()")

@@ -1,4 +1,4 @@
-"""`idle-partition`, `slow-partition` and `watermark-stall`: what holds the watermark back."""
+"""The checks `idle-partition`, `slow-partition` and `watermark-stall` find what holds the watermark back."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from engine._api.wording import counted
 from engine._lab.doctor.disorder import quantile
-from engine._lab.doctor.evidence import Evidence, counted, distance
+from engine._lab.doctor.evidence import Evidence, distance
 from engine._lab.doctor.findings import Finding, finding
 from engine._plan.timing import UNSET
 from engine._spec.watermarks import Hindsight, Punctuated
@@ -19,15 +20,16 @@ _FLOW_SHARE = 0.3
 
 
 def long_stalls(evidence: Evidence) -> NDArray[np.void]:
-    """A trickle of stragglers, as at the end of a log, has no new time to give: that is no stall."""
-    stalls = evidence.stalls[: 0 if isinstance(evidence.job.watermark, Hindsight) else None]
+    """Return the stalls past the lag limit, except those with only a trickle of old rows, as at the end of a log."""
+    stalls = evidence.stalls[:0] if isinstance(evidence.job.watermark, Hindsight) else evidence.stalls
     others_moved = distance(stalls["watermark"], stalls["highest"]) - evidence.delay >= stalls["length"] / 2
     flowed = stalls["rows"] >= _FLOW_SHARE * evidence.rows * (stalls["length"] / max(float(evidence.clock_span), 1))
     long: NDArray[np.void] = stalls[(stalls["length"] > evidence.lag_limit) & (others_moved | flowed)]
     return long
 
 
-def holdups(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
+def held_back(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
+    """Report idle partitions, slow partitions and other stalls. `some_ran_ahead` says that some times are too high."""
     if isinstance(evidence.job.watermark, Hindsight):
         return
     stalls, slow = long_stalls(evidence), _slow_partitions(evidence, some_ran_ahead)
@@ -35,19 +37,18 @@ def holdups(evidence: Evidence, some_ran_ahead: bool) -> Iterator[Finding]:
     # A slow partition is also slow to begin.
     trails = np.array([slow[holder][0] if holder in slow else 0 for holder in stalls["holder"].tolist()])
     by_slow = (trails > 0) & (~silent | (stalls["length"] < 1.5 * trails))
-    found = [*_idle(evidence, stalls[silent & ~by_slow]), *_slow(evidence, slow)]
+    found = [*_idle_findings(evidence, stalls[silent & ~by_slow]), *_slow_findings(evidence, slow)]
     yield from found
     others = stalls[~silent & ~by_slow]
     if len(others) and not some_ran_ahead:
-        yield _stalled(evidence, others)
+        yield _stall_finding(evidence, others)
     elif not found and not some_ran_ahead:
         yield from _falling_behind(evidence)
 
 
-def _what_it_did(evidence: Evidence, stall: Any) -> str:
-    since = (
-        f"from {evidence.at(stall['start'])} {'to ' + evidence.at(stall['end']) if stall['ended'] else 'to the end'}"
-    )
+def _describe_stall(evidence: Evidence, stall: Any) -> str:
+    until = evidence.at(stall["end"]) if stall["ended"] else "the end"
+    since = f"from {evidence.at(stall['start'])} to {until}"
     if evidence.seen.shadowed:
         return f"A watermark would have stood still for {evidence.long(stall['end'] - stall['start'])}, {since}."
     level = "unset" if stall["watermark"] == UNSET else f"at {evidence.at(stall['watermark'])}"
@@ -71,7 +72,7 @@ def _is_error(evidence: Evidence, stall: Any) -> bool:
     return not evidence.seen.shadowed and (not stall["ended"] or stall["length"] > evidence.window_size)
 
 
-def _idle(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
+def _idle_findings(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
     idle_after, absent = evidence.idle_after, np.flatnonzero(evidence.partition_rows == 0)
     if not len(stalls) and len(absent) and evidence.moments["watermark"][-1] == UNSET and evidence.clock_span:
         # However short the log, a partition that never sends keeps every window from firing.
@@ -87,14 +88,14 @@ def _idle(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
         message = f"{evidence.partition(holder)} was silent for {evidence.long(worst['silence'])}. "
     else:
         message = f"{evidence.partition(holder)} is among the known_partitions, and never sent a row. "
-    message += _what_it_did(evidence, worst)
+    message += _describe_stall(evidence, worst)
     if len(stalls) > 1:
         message += f" Silence stopped it for long at least {counted(len(stalls) - 1, 'more time')}."
     ongoing = distance(np.maximum(evidence.last_clocks, worst["start"]), evidence.moments["clock"][-1:])
     quiet = np.flatnonzero(np.maximum(evidence.paces["silence"], ongoing) > evidence.lag_limit)
     others = [each for each in dict.fromkeys([*stalls["holder"].tolist(), *absent, *quiet]) if each != holder]
     if others:
-        message += f" Also silent for long: {_some(evidence, others)}."
+        message += f" Also silent for long: {_name_partitions(evidence, others)}."
     advice = "Rows that it sends on its return may then be late."
     if evidence.job.arrival is None:
         advice += " Silence is measured in event time until arrival is set."
@@ -102,17 +103,17 @@ def _idle(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Finding]:
     yield finding("idle-partition", _is_error(evidence, worst), message, advice, idle_after=idle_after)
 
 
-def _some(evidence: Evidence, numbers: list[int]) -> str:
+def _name_partitions(evidence: Evidence, numbers: list[int]) -> str:
     more = f" and {len(numbers) - _NAMED:,} more" if len(numbers) > _NAMED else ""
     return ", ".join(map(evidence.partition, numbers[:_NAMED])) + more
 
 
 def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tuple[float, float, int]]:
-    """By partition, slowest first: how far it trails, for what share of the time, and from which clock."""
+    """Map each slow partition, worst first, to its lag, its share of the time, and the clock when it began to lag."""
     moments = evidence.moments
     if not evidence.partitioned or len(moments) < 3:
         return {}
-    # Where one partition has run ahead, the middle one is the measure.
+    # If one partition has run ahead, lags are measured from the median partition.
     ahead = np.sort(evidence.marks)[:, evidence.marks.shape[1] // 2] if some_ran_ahead else moments["highest"]
     trails = distance(moments["lowest"], ahead) - moments["silence"]
     slow = (trails > evidence.spread_limit) & (moments["lowest"] != UNSET) & (moments["holder"] >= 0)
@@ -124,9 +125,8 @@ def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tupl
     weights[0] = 0
     weights = np.minimum(weights, np.quantile(weights, 0.99, method="lower"))
     stalled = np.isin(moments["holder"], long_stalls(evidence)["holder"])
-    if not weights[slow].sum() or (
-        weights[slow].sum() < _SLOW_FOR_SHARE * weights.sum() and not (slow & stalled).any()
-    ):
+    slow_time = weights[slow].sum()
+    if not slow_time or (slow_time < _SLOW_FOR_SHARE * weights.sum() and not (slow & stalled).any()):
         return {}
     found = {}
     for holder in np.unique(moments["holder"][slow & (weights > 0)]).tolist():
@@ -140,7 +140,7 @@ def _slow_partitions(evidence: Evidence, some_ran_ahead: bool) -> dict[int, tupl
     return dict(sorted(found.items(), key=lambda item: -item[1][0] * item[1][1]))
 
 
-def _slow(evidence: Evidence, slow: dict[int, tuple[float, float, int]]) -> Iterator[Finding]:
+def _slow_findings(evidence: Evidence, slow: dict[int, tuple[float, float, int]]) -> Iterator[Finding]:
     if not slow:
         return
     (holder, (trail, share, since)), *others = slow.items()
@@ -151,15 +151,15 @@ def _slow(evidence: Evidence, slow: dict[int, tuple[float, float, int]]) -> Iter
         f"{evidence.share(evidence.partition_rows[holder])}."
     )
     if others:
-        message += f" Also slow: {_some(evidence, [number for number, _ in others])}."
+        message += f" Also slow: {_name_partitions(evidence, [number for number, _ in others])}."
     advice = "Its rows are then late, unless allowed_lateness covers the rest. Better still, find what slows it."
     hold = evidence.rounded(evidence.spread_limit, down=True)
     yield finding("slow-partition", False, message, advice, max_hold=hold)
 
 
-def _stalled(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
+def _stall_finding(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
     worst, job = stalls[0], evidence.job
-    message = _what_it_did(evidence, worst)
+    message = _describe_stall(evidence, worst)
     if evidence.partitioned and worst["holder"] >= 0:
         message += f" It was held by {evidence.partition(worst['holder'])}, which was not silent."
     if len(stalls) > 1:
@@ -178,6 +178,7 @@ def _stalled(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
 
 
 def _follow_the_clock(evidence: Evidence) -> dict[str, Any]:
+    """Return the arguments of `finding` that advise a watermark which follows the clock."""
     if evidence.job.arrival is None:
         return {"advice": "Set arrival, if the log has such a column, and watermark='behind_clock(DELAY)'."}
     usual = 2 * quantile(evidence.seen.disorder.delays, 0.25)
@@ -188,6 +189,7 @@ def _follow_the_clock(evidence: Evidence) -> dict[str, Any]:
 
 
 def _falling_behind(evidence: Evidence) -> Iterator[Finding]:
+    """Report a watermark whose lag grows over the log, because event time advances more slowly than the clock."""
     moments = evidence.moments[(evidence.moments["watermark"] != UNSET) & (evidence.moments["clock"] != UNSET)]
     if len(moments) < 10 or evidence.job.arrival is None:
         return

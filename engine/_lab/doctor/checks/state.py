@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from engine._api import wording
+from engine._api.wording import counted
 from engine._lab.doctor.disorder import quantile
-from engine._lab.doctor.evidence import Evidence, counted, distance, python_value
+from engine._lab.doctor.evidence import Evidence, distance, python_value
 from engine._lab.doctor.findings import Finding, finding
 from engine._run.stages.windows import Windows
 from engine._spec.windows import Session

@@ -1,4 +1,4 @@
-"""`bad-times` and `unit-mismatch`: times that cannot be read, or cannot be meant."""
+"""The checks `bad-times` and `unit-mismatch` find times that are unreadable or implausible."""
 
 import contextlib
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def missing_unit(evidence: Evidence) -> Iterator[Finding]:
 
 
 def rejected(evidence: Evidence) -> Iterator[Finding]:
-    """Rows that a run stops at, or that a job which sets them aside cannot do without."""
+    """Report rejected rows if they would stop a run, or if they are most of the log."""
     job, rejections, stats = evidence.job, evidence.seen.rejections, evidence.stats
     chosen = {REASONS[OUT_OF_RANGE], REASONS[FUTURE]}
     most = stats.rejected > (stats.rows - stats.filtered) / 2
@@ -56,7 +56,8 @@ def rejected(evidence: Evidence) -> Iterator[Finding]:
     else:
         message += "." if examples["_reason"][0].as_py() == reason else f": {examples['_reason'][0]}."
     stops = job.on_invalid == "raise" and reason not in chosen
-    message += " A run stops at the first of them." if stops else ""
+    if stops:
+        message += " A run stops at the first of them."
 
     unit = _unit_of(values[0]) if values and evidence.plan.job.time_unit else None
     if unit is not None and unit != evidence.plan.job.time_unit:
@@ -94,7 +95,7 @@ def _formats_that_read(values: list[Any]) -> list[str]:
 
 
 def wrong_unit(evidence: Evidence) -> Iterator[Finding]:
-    """All but a few rows are off by one power of 1,000."""
+    """Report a log in which nearly all times are off by the same power of 1,000."""
     era = max(evidence.seen.eras.of("scaled"), key=lambda era: era.rows)
     job, modern = evidence.plan.job, evidence.seen.eras.rows("modern")
     type = logical_type(evidence.plan.types[job.time])
@@ -105,17 +106,17 @@ def wrong_unit(evidence: Evidence) -> Iterator[Finding]:
         return
     known = evidence.timing.datetime(era.first_time)
     where = evidence.at(era.first_time) if known is None else f"{known:%B %Y}"
-    message = f"The log lies in {where}: {_misread(evidence, era)}"
+    message = f"The log lies in {where}: {_describe_misreading(evidence, era)}"
     unit = _true_unit(job.time_unit, era) if numbers else None
     if unit is not None:
         yield finding("unit-mismatch", True, message, time_unit=unit)
     else:
-        advice = "The column's type gives its unit, so no option can. Mend what wrote it, or cast it to integers."
+        advice = "The column's type gives its unit, and no option overrides it. Fix its writer, or cast to integers."
         yield finding("unit-mismatch", True, message, advice)
 
 
 def _counts_from_zero(evidence: Evidence, era: Era) -> bool:
-    """Whether times run on into the era from those below it, as no misread times do."""
+    """Return whether times run on into this range from lower ones, which misread times would not do."""
     below = [each for each in evidence.seen.eras.of("1970") if each.rows and each.first_time < era.first_time]
     return era.scale < 0 and sum(each.rows for each in below) > era.rows / 100
 
@@ -126,7 +127,7 @@ def _true_unit(read_as: str | None, era: Era) -> str | None:
     return units[index] if 0 <= index < len(units) else None
 
 
-def _misread(evidence: Evidence, era: Era) -> str:
+def _describe_misreading(evidence: Evidence, era: Era) -> str:
     read_as = evidence.plan.job.time_unit or evidence.timing.readers["time"].unit
     unit, factor = _true_unit(read_as, era), 1000 ** abs(era.scale)
     meant = era.first_time * factor if era.scale < 0 else era.first_time // factor
@@ -138,12 +139,13 @@ def _misread(evidence: Evidence, era: Era) -> str:
 
 
 def _mostly_modern(evidence: Evidence, odd: int) -> bool:
-    """Whether the odd rows stand apart from the rest, as they do not in a log that reaches back to the 1960s."""
+    """Return whether the `odd` rows stand apart from modern ones, unlike those of a log that reaches back decades."""
     eras = evidence.seen.eras
     return eras.rows("modern") > 0 and eras.rows("old") <= odd / 10
 
 
 def _sane_range(evidence: Evidence, *, start: bool) -> tuple[str | None, str | None]:
+    """Return a `valid_range` that keeps the log's modern times, and bounds each side that has implausible ones."""
     eras, times = evidence.seen.eras, evidence.seen.sample["time"]
     times = times[(times >= eras.modern_from) & (times < eras.modern_until)]
     ends = np.quantile(times, [0, 1]) if len(times) else (eras.modern_from, eras.modern_until)
@@ -156,20 +158,22 @@ def _sane_range(evidence: Evidence, *, start: bool) -> tuple[str | None, str | N
 
 
 def some_too_large(evidence: Evidence) -> bool:
+    """Return whether any time looks like a modern time that is too large by a power of 1,000."""
     return any(era.rows for era in evidence.seen.eras.of("scaled") if era.scale > 0)
 
 
 def mixed_units(evidence: Evidence) -> Iterator[Finding]:
+    """Report rows in the wrong unit within a log of otherwise modern times."""
     eras = sorted((era for era in evidence.seen.eras.of("scaled") if era.rows), key=lambda era: -era.rows)
     if eras and _mostly_modern(evidence, eras[0].rows):
         advice = "That sets those rows aside. To keep them, mend the source that writes them."
         valid_range = _sane_range(evidence, start=any(era.scale < 0 for era in eras))
-        yield finding(
-            "unit-mismatch", True, " ".join(_misread(evidence, era) for era in eras), advice, valid_range=valid_range
-        )
+        message = " ".join(_describe_misreading(evidence, era) for era in eras)
+        yield finding("unit-mismatch", True, message, advice, valid_range=valid_range)
 
 
 def placeholders(evidence: Evidence) -> Iterator[Finding]:
+    """Report times of zero, below zero or in 1970 within a log of otherwise modern times."""
     eras = [era for era in evidence.seen.eras.of("zero", "negative", "1970") if era.rows]
     rows = sum(era.rows for era in eras)
     if rows and _mostly_modern(evidence, rows):
@@ -185,6 +189,7 @@ def placeholders(evidence: Evidence) -> Iterator[Finding]:
 
 
 def frozen(evidence: Evidence) -> Iterator[Finding]:
+    """Report a log in which every row has the same event time."""
     seen, job = evidence.seen, evidence.job
     waited = evidence.clock_span > evidence.lag_limit
     if seen.lowest == seen.highest and (evidence.rows >= 100 or waited):

@@ -12,14 +12,14 @@ from engine._ray.pool import Ref
 
 LOCAL = "local"
 NO_ACCELERATORS = {"num_gpus": 0, "resources": {"TPU": 0}}
-"""A node that finds a TPU asks the cloud's metadata service about it."""
+"""A node that detects a TPU would query the cloud's metadata service, so detection is turned off."""
 _RETRIES = 3
 _OOM_RETRIES = "RAY_task_oom_retries"
 _STREAMED_AHEAD = 2
 
 
 def _few_retries_out_of_memory() -> AbstractContextManager[object]:
-    """Whatever `max_retries` says, Ray runs a task that it killed for memory again without end, unless this is set."""
+    """Limit the retries of a task that Ray killed for lack of memory. `max_retries` does not apply to those."""
     return mock.patch.dict(os.environ, {_OOM_RETRIES: os.environ.get(_OOM_RETRIES, str(_RETRIES))})
 
 
@@ -36,16 +36,17 @@ def import_ray() -> Any:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Nodes that start in here listen on loopback, and contact nothing else. Give them NO_ACCELERATORS too."""
+    """Make the nodes that start in this context stay on loopback. Start them with NO_ACCELERATORS too."""
     import_ray()
     # Without the first switch, Ray finds its address by connecting a socket to a public DNS server, and listens there.
     switches = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
         mock.patch.dict(os.environ, switches),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Read from the switch on import.
+        # Ray reads that switch once, on import, and the program may have imported Ray already.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # With the dashboard and usage reports both off, Ray still starts the dashboard's process, which then asks
-        # three clouds' metadata services where it is. No option prevents that. Should a later Ray rename either
-        # of these, the patch fails and nothing starts.
+        # three clouds' metadata services where it is. No option prevents that. If a later Ray renames either
+        # private name, its patch fails and nothing starts. tests/ray/test_private_parts.py guards both.
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
@@ -53,7 +54,7 @@ def on_loopback() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str, cores: int | None) -> Iterator["Cluster"]:
-    """Uses at most `cores`. A connection that the program has made itself is used, and left open."""
+    """Connect to Ray, and use at most `cores`. If the program is connected already, its connection stays open."""
     ray = import_ray()
     with ExitStack() as stack:
         if not ray.is_initialized():
@@ -117,7 +118,7 @@ class Cluster:
         return refs
 
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
-        # It holds no core: it mostly waits for the tasks that would need one.
+        # The task reserves no core, since it mostly waits for tasks that need one. Ray has no public backpressure.
         start = self._remote(task, "streaming", num_cpus=0, _generator_backpressure_num_objects=_STREAMED_AHEAD)
         return self._read(start(*arguments))
 

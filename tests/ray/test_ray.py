@@ -126,6 +126,22 @@ def test_a_file_that_is_cut_short_is_named(nodes, tmp_path):
     assert type(raised.value) is InputError
 
 
+def test_a_stream_runs_only_a_little_ahead_of_its_reader(nodes, tmp_path):
+    """The limit is a private option of Ray's. Without it, a whole log would pile up in the object store."""
+
+    def count_up():
+        for number in range(30):
+            (tmp_path / str(number)).touch()
+            yield number
+
+    def count_files():
+        return len(os.listdir(tmp_path))
+
+    with connected(nodes[0].address, 1) as cluster:
+        ahead = [cluster.get(cluster.submit(count_files)) - cluster.get(ref) for ref in cluster.stream(count_up)]
+    assert len(ahead) == 30 and max(ahead) <= 4
+
+
 def test_a_node_may_be_lost(nodes, tmp_path, assert_as_local):
     """Its parcels go with it: they are too large to travel inside Ray's messages."""
     cluster, add_node = nodes

@@ -1,8 +1,8 @@
 """Finds where CSV rows end, and picks the wanted fields out of whole ones.
 
-Arrow's reader copies every field, wanted or not, and calls into Python for each row of the wrong width.
+Arrow's reader cannot replace this one: after a quote that is never closed, it silently loses the rows that follow.
 The quoting is RFC 4180's; a quote inside a field that does not start with one is an ordinary character.
-An escape, where there is one, takes away the meaning of a quote, a delimiter, a line end or itself.
+An escape, where there is one, makes the next quote, delimiter, line end or escape an ordinary character.
 """
 
 import numpy as np
@@ -24,11 +24,11 @@ cdef extern from *:
 
 cdef enum:
     COPY_STEP = 32
-    FRACTION_LENGTH = 10  # by which the times of one column may differ
+    FRACTION_LENGTH = 10  # The times in one column may differ in length by this much.
 
 cpdef enum:
-    NONE = 256  # No byte equals it.
-    BACKSLASH_QUOTE = -1  # In place of a bad row's number of fields.
+    NONE = 256  # This disables a quote, an escape or a comment, since no byte equals it.
+    BACKSLASH_QUOTE = -1  # A row with a backslash before a quote reports this as its number of fields.
 
 
 cdef struct Dialect:
@@ -36,7 +36,7 @@ cdef struct Dialect:
     # A row has from `fewest` to `most` fields, and those past `width` are empty.
     int fewest, width, most
     bint loose_quotes  # A quote that does not enclose a field is text, as most writers of tabs never quote.
-    int time_field  # or -1
+    int time_field  # The position of the time column, or -1.
 
 
 cdef inline bint is_line_end(uint8_t character) noexcept nogil:
@@ -44,7 +44,7 @@ cdef inline bint is_line_end(uint8_t character) noexcept nogil:
 
 
 cdef inline uint64_t first_match(uint64_t word, uint8_t character) noexcept nogil:
-    """A word whose lowest set bit lies in the first byte that equals `character`, or 0."""
+    """Return a word whose lowest set bit lies in the first byte that equals `character`, or 0 if none does."""
     word ^= EACH_BYTE * character
     return (word - EACH_BYTE) & ~word & (EACH_BYTE << 7)
 
@@ -52,7 +52,7 @@ cdef inline uint64_t first_match(uint64_t word, uint8_t character) noexcept nogi
 cdef inline Py_ssize_t find(
     const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t one, uint8_t two, uint8_t three
 ) noexcept nogil:
-    """The position of the next of three characters, or `end`. It tests eight bytes at a time."""
+    """Return the position of the next of three characters, or `end`. Eight bytes are tested at a time."""
     cdef uint64_t word, found
     while at + 8 <= end:
         memcpy(&word, text + at, 8)
@@ -90,7 +90,7 @@ cdef inline Py_ssize_t find_unescaped(
 cdef inline Py_ssize_t after_quotes(
     const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
 ) noexcept nogil:
-    """From a field's start. It is past `end` if a quote is not closed. A doubled one closes a stretch and opens one."""
+    """Skip the quoted part at a field's start, doubled quotes included. An unclosed quote gives more than `end`."""
     cdef uint8_t quote = dialect.quote
     while at < end and text[at] == dialect.quote:
         at = find_unescaped(dialect, text, at + 1, end, quote, quote, quote) + 1
@@ -106,7 +106,7 @@ cdef inline Py_ssize_t field_end(
 cdef inline Py_ssize_t skip_blank_rows(
     const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end
 ) noexcept nogil:
-    """Passes comments, and lines of nothing but delimiters, spaces and empty quotes: a spreadsheet's empty rows."""
+    """Skip comments, and a spreadsheet's empty rows, which hold only delimiters, spaces and empty quotes."""
     cdef Py_ssize_t row = at
     cdef int quote = dialect.quote
     while at < end:
@@ -123,7 +123,7 @@ cdef inline Py_ssize_t skip_blank_rows(
 
 
 cdef bint is_whole_line(const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
-    """Whether the line has a row's number of fields, if its quotes are text."""
+    """Return whether the line has the right number of fields when its quotes are taken as text."""
     cdef Py_ssize_t position, fields = 1
     for position in range(at, line_end(text, at, end)):
         fields += text[position] == dialect.delimiter
@@ -131,7 +131,7 @@ cdef bint is_whole_line(const Dialect* dialect, const uint8_t* text, Py_ssize_t 
 
 
 cdef Py_ssize_t time_length(const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
-    """Of the line's field where a row has its time, if its quotes are text. It is 0 unless the field has a digit."""
+    """Return the length of the line's time field, with quotes taken as text, or 0 if that field has no digit."""
     cdef Py_ssize_t position
     end = line_end(text, at, end)
     for _ in range(dialect.time_field):
@@ -143,8 +143,8 @@ cdef Py_ssize_t time_length(const Dialect* dialect, const uint8_t* text, Py_ssiz
     return 0
 
 
-cdef bint stands_alone(const Dialect* dialect, const uint8_t* text, Py_ssize_t row, Py_ssize_t end) noexcept nogil:
-    """Whether a line that leaves a quote open is a row all the same. A field's second line would not look like one."""
+cdef bint is_own_row(const Dialect* dialect, const uint8_t* text, Py_ssize_t row, Py_ssize_t end) noexcept nogil:
+    """Return whether a line with an open quote is a whole row, judging by whether the next line looks like one."""
     cdef Py_ssize_t following = skip_blank_rows(dialect, text, line_end(text, row, end), end), own, other
     if following == end or not is_whole_line(dialect, text, row, end):
         return is_whole_line(dialect, text, row, end)
@@ -168,8 +168,8 @@ cdef Py_ssize_t most_rows(const uint8_t* text, Py_ssize_t end) noexcept nogil:
 
 cdef struct Row:
     Py_ssize_t end, fields
-    bint has_excess     # past the dialect's `width`
-    bint odd_quote      # It is not closed, or its field goes on after it.
+    bint has_excess     # A field past the dialect's `width` is not empty.
+    bint odd_quote      # A quote is not closed, or its field goes on after it.
     bint after_backslash
 
 
@@ -177,15 +177,15 @@ cdef inline Row read_row(
     Dialect own, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, const int32_t* slots, int32_t* spans,
     Py_ssize_t stride,
 ) noexcept nogil:
-    """The start of a field that is not to be copied as it stands is inverted."""
+    """Store the spans of a row's wanted fields. A span that needs unquoting has its start inverted bitwise."""
     cdef const Dialect* dialect = &own  # A copy can stay in registers, as no store to `spans` can touch it.
     cdef Row row = Row(0, 0, False, False, False)
     cdef Py_ssize_t start, closed
-    cdef bint is_coded
+    cdef bint needs_decoding
     while True:
-        start, is_coded = at, dialect.escape != NONE
+        start, needs_decoding = at, dialect.escape != NONE
         if at < end and text[at] == dialect.quote:
-            closed, is_coded = after_quotes(dialect, text, at, end), True
+            closed, needs_decoding = after_quotes(dialect, text, at, end), True
             at = field_end(dialect, text, min(closed, end), end)
             if at != closed:
                 row.odd_quote = True
@@ -195,7 +195,7 @@ cdef inline Row read_row(
         if row.fields >= dialect.width:
             row.has_excess |= at > start
         elif slots[row.fields] >= 0:
-            spans[slots[row.fields] * stride] = ~start if is_coded else start
+            spans[slots[row.fields] * stride] = ~start if needs_decoding else start
             spans[slots[row.fields] * stride + 1] = at
         row.fields += 1
         if at == end or text[at] != dialect.delimiter:
@@ -204,11 +204,11 @@ cdef inline Row read_row(
         at += 1
 
 
-cdef inline Py_ssize_t read_bare_row(
+cdef inline Py_ssize_t read_unquoted_row(
     const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t delimiter, int quote, const int32_t* slot,
     const int32_t* last_slot, int32_t* spans, Py_ssize_t stride,
 ) noexcept nogil:
-    """A shortcut for a row of the right width that has no quoted field. It gives the row's end, or else 0."""
+    """Read a row that has the right width and no quoted field, and return its end. Return 0 for any other row."""
     cdef Py_ssize_t start, place
     while at < end and text[at] != quote:
         start, at, place = at, find(text, at, end, delimiter, c'\n', c'\r'), slot[0] * stride
@@ -230,14 +230,14 @@ cdef inline bint has_stray_quote(
     const Dialect* dialect, const uint8_t* text, Py_ssize_t start, Py_ssize_t end, const Row* row
 ) noexcept nogil:
     if line_end(text, start, row.end) < row.end:
-        return stands_alone(dialect, text, start, end)
+        return is_own_row(dialect, text, start, end)
     return (row.odd_quote or not fits(dialect, row)) and not row.after_backslash and (
         is_whole_line(dialect, text, start, end)
     )
 
 
 def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slots):
-    """Where the wanted fields start and end, as [slot, row, 2]; and the rows that have the wrong number of fields.
+    """Return where the wanted fields start and end, as [slot, row, 2], and the rows that have the wrong width.
 
     `slots` gives each of a row's fields a slot from 0 up, or -1 if it is not wanted. A row of the wrong width
     has empty fields, and is listed as its number, its width, its start and its end. Blank rows are left out.
@@ -247,26 +247,26 @@ def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slo
         raise ValueError("A block must hold from 1 byte to 1 GiB, and each field have a slot.")
     cdef const uint8_t* bytes_ = &text[0]
     cdef const int32_t* slot_of = &slots[0] if dialect.width else NULL
-    cdef Py_ssize_t at = 0, rows = 0, misfit_rows = 0, capacity, slot, row_end
+    cdef Py_ssize_t at = 0, rows = 0, bad_count = 0, capacity, slot, row_end
     cdef const int32_t* last_slot = &slots[dialect.width - 1] if dialect.width else NULL
-    cdef bint may_be_bare = dialect.width and dialect.escape == NONE
+    cdef bint may_be_unquoted = dialect.width and dialect.escape == NONE
     cdef int delimiter = dialect.delimiter, quote = dialect.quote
     cdef Dialect unquoted = dialect
     cdef Row row
     unquoted.quote = NONE
     with nogil:
         capacity = most_rows(bytes_, end)
-    all_spans, all_misfits = np.empty((max(wanted, 1), capacity, 2), np.int32), np.empty((capacity, 4), np.int32)
+    all_spans, all_bad_rows = np.empty((max(wanted, 1), capacity, 2), np.int32), np.empty((capacity, 4), np.int32)
     cdef int32_t[:, :, ::1] spans = all_spans
-    cdef int32_t[:, ::1] misfits = all_misfits
+    cdef int32_t[:, ::1] bad_rows = all_bad_rows
     with nogil:
         dialect.loose_quotes &= memchr(bytes_, dialect.quote, end) != NULL
         while True:
             at = skip_blank_rows(&dialect, bytes_, at, end)
             if at == end:
                 break
-            if may_be_bare:
-                row_end = read_bare_row(
+            if may_be_unquoted:
+                row_end = read_unquoted_row(
                     bytes_, at, end, delimiter, quote, slot_of, last_slot, &spans[0, rows, 0], 2 * capacity
                 )
                 if row_end:
@@ -278,19 +278,19 @@ def find_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[::1] slo
             if row.after_backslash or not fits(&dialect, &row):
                 for slot in range(wanted):
                     spans[slot, rows, 0] = spans[slot, rows, 1] = 0
-                misfits[misfit_rows, 0] = rows
-                misfits[misfit_rows, 1] = BACKSLASH_QUOTE if row.after_backslash else row.fields
-                misfits[misfit_rows, 2], misfits[misfit_rows, 3] = at, row.end
-                misfit_rows += 1
+                bad_rows[bad_count, 0] = rows
+                bad_rows[bad_count, 1] = BACKSLASH_QUOTE if row.after_backslash else row.fields
+                bad_rows[bad_count, 2], bad_rows[bad_count, 3] = at, row.end
+                bad_count += 1
             at = row.end
             rows += 1
-    return all_spans[:wanted, :rows], all_misfits[:misfit_rows]
+    return all_spans[:wanted, :rows], all_bad_rows[:bad_count]
 
 
 cdef inline Py_ssize_t decode(
     const Dialect* dialect, const uint8_t* text, Py_ssize_t at, Py_ssize_t end, uint8_t* out
 ) noexcept nogil:
-    """Copies a field without its quotes and escapes, and returns its new length."""
+    """Copy a field without its quotes and escapes, and return its new length."""
     cdef Py_ssize_t length = 0, stop
     cdef bint inside = at < end and text[at] == dialect.quote
     cdef uint8_t quote = dialect.quote, escape = quote if dialect.escape == NONE else dialect.escape
@@ -314,7 +314,7 @@ cdef inline Py_ssize_t decode(
 
 
 def gather_fields(const uint8_t[::1] text, Dialect dialect, const int32_t[:, ::1] spans):
-    """One slot's fields as the offsets and bytes of an Arrow string array, and whether all of them are ASCII."""
+    """Return one column's fields as the offsets and bytes of an Arrow string array, and whether all are ASCII."""
     cdef Py_ssize_t rows = spans.shape[0], row, start, length, total = 0
     cdef uint8_t bits = 0
     with nogil:
@@ -385,8 +385,8 @@ cdef Py_ssize_t scan_rows(
             line = line_end(text, rows_end, end)
             following = skip_blank_rows(dialect, text, line, end)
             if line > quote and line_end(text, following, end) == end:
-                return rows_end  # The next line decides, and it is yet to come.
-            if line > quote and stands_alone(dialect, text, rows_end, end):
+                return rows_end  # The decision needs the next line, which has not been read.
+            if line > quote and is_own_row(dialect, text, rows_end, end):
                 at = line
                 continue
         if at >= end:
@@ -397,10 +397,10 @@ cdef Py_ssize_t scan_rows(
 
 
 def whole_rows(bytes text not None, Py_ssize_t start, Dialect dialect):
-    """Where the last whole row after `start` ends, and whether the row after it is damaged.
+    """Return where the last whole row after `start` ends, and whether the row after it is damaged.
 
     A damaged row opens a quote that runs over its line's end, and stops in the middle of a later
-    field. Read as it stands, it would swallow the rows in between.
+    field. If it were read as one row, the rows in between would be lost.
     """
     cdef const uint8_t* first = text
     cdef Py_ssize_t end = len(text)

@@ -1,4 +1,4 @@
-# Moves through one value of a column of text.
+# These functions parse one text value. Each consumes what it recognises from the start of an `Unread`.
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 cdef extern from *:
@@ -38,7 +38,7 @@ cdef inline bint skip(Unread* text, uint8_t character) noexcept nogil:
 
 
 cdef inline bint skip_text(Unread* text, const char* wanted) noexcept nogil:
-    """All of it, or nothing."""
+    """Consume `wanted` and return True, or consume nothing and return False."""
     cdef Unread rest = text[0]
     while wanted[0]:
         if not skip(&rest, wanted[0]):
@@ -49,7 +49,7 @@ cdef inline bint skip_text(Unread* text, const char* wanted) noexcept nogil:
 
 
 cdef inline void skip_spaces(Unread* text) noexcept nogil:
-    """No-break ones too, which locales put before AM and PM."""
+    """Consume spaces, including the no-break spaces that locales put before AM and PM."""
     while skip(text, c' ') or (
         text.at < text.end and text.at[0] > 127 and (skip_text(text, b"\xe2\x80\xaf") or skip_text(text, b"\xc2\xa0"))
     ):
@@ -80,7 +80,7 @@ cdef inline bint read_fraction(Unread* text, int* nanosecond) noexcept nogil:
 
 
 cdef inline int read_word(Unread* text, const char* words) noexcept nogil:
-    """The position, from 1, of the word at the cursor, which may be cut to three letters or more; else 0."""
+    """Consume one of `words`, or three or more of its first letters. Return its position from 1, or 0 if none."""
     cdef Py_ssize_t length = 0, same
     cdef int position = 1
     while text.at + length < text.end and c'a' <= (text.at[length] | 32) <= c'z':

@@ -1,4 +1,4 @@
-class Reliner:
+class RowSplitter:
     found: bool
     open_brackets: int
     def __init__(self, paths: list[bytes]) -> None: ...

@@ -1,6 +1,6 @@
-"""Lays JSON of any layout out as JSON Lines, a stretch of text at a time. It leaves checking to the reader of lines.
+"""Rewrites JSON of any layout as JSON Lines, one block at a time. The reader of the lines validates them.
 
-A row that is damaged ends where that shows, so that it takes no good row with it.
+A damaged row is ended where the damage shows, so the rows after it are kept. JSON libraries stop at such a row.
 """
 cimport cython
 from libc.stdint cimport uint8_t
@@ -14,18 +14,18 @@ cdef enum:
 
 
 @cython.final
-cdef class Reliner:
-    """`paths` spell the keys, joined by dots, that lead to the rows. With none, the rows lie at the top."""
+cdef class RowSplitter:
+    """`paths` are spellings of the dotted path to the rows. If there are none, the rows are at the top level."""
     cdef list paths
     cdef readonly bint found
     cdef Py_ssize_t depth
     cdef uint8_t[DEEPEST] brackets
-    cdef bint in_text, escaped
-    cdef uint8_t last               # byte outside text, apart from spaces
+    cdef bint in_string, escaped
+    cdef uint8_t last               # The last byte that was neither in a string nor a space.
     cdef bint line_began
-    cdef Py_ssize_t list_depth      # inside the list of rows, or -1
-    cdef Py_ssize_t row_depth       # outside the row that is being copied, or -1
-    # Above the rows: the keys that lead here, and how much of that is owed to each bracket.
+    cdef Py_ssize_t list_depth      # The depth inside the list of rows, or -1.
+    cdef Py_ssize_t row_depth       # The depth just outside the row that is being copied, or -1.
+    # Outside rows, `path` is the dotted path to the current key, and `path_starts` its length at each open bracket.
     cdef uint8_t[LONGEST_PATH] path
     cdef Py_ssize_t[DEEPEST] path_starts
     cdef Py_ssize_t path_length
@@ -44,7 +44,7 @@ cdef class Reliner:
 
     @property
     def open_brackets(self):
-        """Those outside any row."""
+        """The number of brackets that are open outside the current row."""
         return self.depth if self.row_depth < 0 else self.row_depth
 
     def feed(self, const uint8_t[::1] text):
@@ -72,21 +72,21 @@ cdef class Reliner:
     cdef inline bint is_in(self, uint8_t bracket) noexcept nogil:
         return 0 < self.depth <= DEEPEST and self.brackets[self.depth - 1] == bracket
 
-    cdef inline void follow_text(self, uint8_t byte) noexcept nogil:
-        self.in_text = self.escaped or byte != c'"'
+    cdef inline void scan_string(self, uint8_t byte) noexcept nogil:
+        self.in_string = self.escaped or byte != c'"'
         self.escaped = not self.escaped and byte == c'\\'
 
     cdef inline void end_row(self) noexcept nogil:
         self.put(c'\n')
-        self.depth, self.row_depth, self.in_text, self.escaped = self.row_depth, -1, False, False
+        self.depth, self.row_depth, self.in_string, self.escaped = self.row_depth, -1, False, False
 
     cdef inline void copy(self, uint8_t byte) noexcept nogil:
         cdef bint is_line_end = byte == c'\n' or byte == c'\r'
         cdef bint is_bare = self.depth == self.row_depth
-        if self.in_text and not is_line_end:
+        if self.in_string and not is_line_end:
             self.put(byte)
-            self.follow_text(byte)
-        elif is_line_end and (self.in_text or is_bare):
+            self.scan_string(byte)
+        elif is_line_end and (self.in_string or is_bare):
             self.end_row()
         elif byte <= c' ':
             if not self.line_began or byte not in b" \t":
@@ -97,7 +97,7 @@ cdef class Reliner:
             self.seek(byte)
         else:
             self.put(byte)
-            self.last, self.in_text, self.line_began = byte, byte == c'"', False
+            self.last, self.in_string, self.line_began = byte, byte == c'"', False
             if byte == c'{' or byte == c'[':
                 self.open(byte)
             elif (byte == c'}' or byte == c']') and not is_bare:
@@ -106,15 +106,15 @@ cdef class Reliner:
                     self.end_row()
 
     cdef inline bint begins_another(self, uint8_t byte) noexcept nogil:
-        """No object can stand here, so the row has lost its end."""
+        """Return whether an object begins where JSON allows none, which means that the current row was cut short."""
         return byte == c'{' and self.row_depth < self.depth <= DEEPEST and self.last != c':' and not (
             self.is_in(c'[') and self.last in b"[,"
         )
 
     cdef void seek(self, uint8_t byte) noexcept nogil:
-        if self.in_text:
-            self.follow_text(byte)
-            if self.in_text and self.in_key:
+        if self.in_string:
+            self.scan_string(byte)
+            if self.in_string and self.in_key:
                 self.extend_path(byte)
         elif byte <= c' ' or (byte > 127 and not self.depth and byte in b"\xef\xbb\xbf"):
             pass
@@ -132,10 +132,10 @@ cdef class Reliner:
             self.found, self.at_rows = self.found or self.at_rows, False
             self.begin_row(byte)
         else:
-            self.pass_over(byte)
+            self.track_path(byte)
 
     cdef inline void begin_row(self, uint8_t byte) noexcept nogil:
-        self.row_depth, self.last, self.in_text, self.line_began = self.depth, byte, byte == c'"', False
+        self.row_depth, self.last, self.in_string, self.line_began = self.depth, byte, byte == c'"', False
         self.put(byte)
         if byte == c'{' or byte == c'[':
             self.open(byte)
@@ -149,11 +149,11 @@ cdef class Reliner:
         cdef Py_ssize_t length = self.wanted_lengths[number]
         return self.path_length == length and memcmp(self.path, self.wanted[number], length) == 0
 
-    cdef void pass_over(self, uint8_t byte) noexcept nogil:
+    cdef void track_path(self, uint8_t byte) noexcept nogil:
         self.found |= self.at_rows and byte == c'n'  # A null list has no rows.
         self.at_rows = byte == c':' and self.is_in(c'{') and (self.is_wanted(0) or self.is_wanted(1))
         if byte == c'"':
-            self.in_text, self.in_key = True, self.is_in(c'{') and self.last != c':'
+            self.in_string, self.in_key = True, self.is_in(c'{') and self.last != c':'
             if self.in_key:
                 self.path_length = self.path_starts[self.depth - 1]
                 if self.path_length:

@@ -2,7 +2,7 @@
 
 Arrow's reader fails a whole block on one bad line or one change of type, and does not say which line it was.
 The grammar is RFC 8259's, with NaN and the infinities as Python writes them. The text must end with a line end,
-which no token can hold: that is what stops every scan.
+which no token can hold, so no scan needs to check its bounds.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memchr, memcmp, memcpy
 
 cpdef enum:
-    ABSENT  # Or null.
+    ABSENT  # The field is missing or null.
     TEXT
     ESCAPED_TEXT
     INTEGER
@@ -20,14 +20,14 @@ cpdef enum:
     CONTAINER
     MAX_DEPTH = 200
 
-ctypedef const uint8_t* Unread  # NULL once the line has proved to be no JSON.
+ctypedef const uint8_t* Unread  # A function returns NULL if the text is not valid JSON.
 
 
 cdef struct Key:
-    # A node of the tree of wanted paths. Node 0 is the line's object, and siblings are neighbours.
-    int32_t start, length  # In `Scan.names`.
+    # A node of the tree of wanted paths. Node 0 is the line's object, and siblings are adjacent.
+    int32_t start, length  # These locate the key's name in `Scan.names`.
     int32_t first_child, children
-    int32_t slot  # -1 if only its children are wanted.
+    int32_t slot  # This is -1 if only the key's children are wanted.
 
 
 cdef struct Field:
@@ -37,8 +37,8 @@ cdef struct Field:
 cdef struct Scan:
     Unread text, names
     const Key* keys
-    Field* fields  # Of the current row's first slot.
-    Py_ssize_t stride  # From one slot to the next.
+    Field* fields  # This points to the current row's field in the first slot.
+    Py_ssize_t stride  # The number of fields from one slot to the next.
     uint8_t* scratch
     bint has_other_key  # The current row has a key that no path leads to or through.
 
@@ -59,7 +59,7 @@ cdef inline Unread skip_spaces(Unread at) noexcept nogil:
 
 
 cdef inline Unread skip_digits(Unread at) noexcept nogil:
-    """At least one."""
+    """Skip one or more digits, or return NULL if there is none."""
     cdef Unread start = at
     while c'0' <= at[0] <= c'9':
         at += 1
@@ -75,7 +75,7 @@ cdef inline Unread skip_word(Unread at, const char* word) noexcept nogil:
 
 
 cdef inline int32_t code_unit(Unread at) noexcept nogil:
-    """The value of a \\u escape, or -1."""
+    """Return the value of a \\u escape, or -1 if there is none."""
     cdef int32_t value = 0, digit
     if at[0] != c'\\' or at[1] != c'u':
         return -1
@@ -87,7 +87,7 @@ cdef inline int32_t code_unit(Unread at) noexcept nogil:
 
 
 cdef inline Unread skip_utf8(Unread at) noexcept nogil:
-    """One character of several bytes: in its shortest form, no surrogate, and within Unicode."""
+    """Skip one character of several bytes, or return NULL if it is not valid UTF-8."""
     cdef uint8_t lead = at[0]
     cdef uint8_t least = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
     cdef uint8_t most = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
@@ -135,7 +135,7 @@ cdef inline Unread skip_number(Unread at, int32_t* kind) noexcept nogil:
 
 
 cdef Py_ssize_t unescape(Unread at, Unread end, uint8_t* out) noexcept nogil:
-    """Copies checked text, and returns its new length, which is never greater. Half a surrogate pair stays as it is."""
+    """Copy a valid string without its escapes, and return its length. An unpaired surrogate stays escaped."""
     cdef uint8_t* start = out
     cdef int32_t code, low, length, index
     while at < end:
@@ -162,7 +162,7 @@ cdef Py_ssize_t unescape(Unread at, Unread end, uint8_t* out) noexcept nogil:
 cdef inline const Key* find_key(
     const Scan* scan, const Key* parent, Unread name, Py_ssize_t length, int32_t* next_child
 ) noexcept nogil:
-    """The search begins after the last key found, as lines tend to have their keys in one order."""
+    """Find a wanted key. The search begins after the last key found, since lines tend to have one key order."""
     cdef const Key* key
     cdef int32_t child = next_child[0]
     for _ in range(parent.children):
@@ -246,14 +246,14 @@ cdef Py_ssize_t count_of(uint8_t character, Unread at, Unread end) noexcept nogi
 
 
 def _tree_of(paths):
-    """The rows of `Key`, and their names."""
+    """Return the tree of wanted paths as an array of `Key`, and the bytes of the keys' names."""
     prefixes, keys, names = [()], [], bytearray()
     below = {}
     for path in paths:
         for length in range(len(path)):
             below.setdefault(path[:length], {})[path[:length + 1]] = None
     slots = {path: slot for slot, path in enumerate(paths)}
-    for prefix in prefixes:  # It grows, a level at a time.
+    for prefix in prefixes:  # The list grows during the loop, so the walk is breadth first.
         name, children = b"".join(prefix[len(prefix) - 1:]), below.get(prefix, ())
         keys.append((len(names), len(name), len(prefixes), len(children), slots.get(prefix, -1)))
         names += name
@@ -261,26 +261,26 @@ def _tree_of(paths):
     return np.array(keys, np.int32), bytes(names)
 
 
-def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_crowded=False):
+def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint has_shared_lines=False):
     """Return the start, end and kind of each path's value, as [path, row, 3]; the lines that are no JSON object; and
     the start and end of each object that has other keys besides.
 
     The paths are distinct tuples of bytes. A bad line is a row with no values, and is listed as its number, its start
-    and its end. Blank lines are left out. A line may hold several objects, and then `is_crowded` makes room for them.
-    With `one_row_a_line`, both are bad lines.
+    and its end. Blank lines are left out. A line with several objects repeats the call with `has_shared_lines`.
+    With `one_row_a_line`, a blank line and a line of several objects are bad lines.
     """
-    cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, fuller_rows = 0, capacity
+    cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, wider_rows = 0, capacity
     if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
         raise ValueError("A block must hold from 1 byte to 1 GiB, and end with a line end.")
     cdef Unread first = &text[0], last = first + size, at = first, start
     with nogil:
         capacity = count_of(c'\n', first, last) + count_of(c'\r', first, last)
-        if is_crowded:
+        if has_shared_lines:
             capacity += count_of(c'{', first, last)
     tree, names = _tree_of(paths)
     all_fields, all_bad = np.empty((max(slots, 1), capacity, 3), np.int32), np.empty((capacity, 3), np.int32)
-    all_fuller = np.empty((capacity, 2), np.int32)
-    cdef int32_t[:, ::1] keys = tree, bad = all_bad, fuller = all_fuller
+    all_wider = np.empty((capacity, 2), np.int32)
+    cdef int32_t[:, ::1] keys = tree, bad = all_bad, wider = all_wider
     cdef int32_t[:, :, ::1] fields = all_fields
     cdef uint8_t[::1] scratch = np.empty(size, np.uint8)
     cdef Scan scan = Scan(first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0], 0)
@@ -293,11 +293,11 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_cro
                 scan.has_other_key = False
                 at = scan_container(&scan, at, scan.keys, 1) if at[0] == c'{' else NULL
                 if at:
-                    fuller[fuller_rows, 0], fuller[fuller_rows, 1] = start - first, at - first
-                    fuller_rows += scan.has_other_key
+                    wider[wider_rows, 0], wider[wider_rows, 1] = start - first, at - first
+                    wider_rows += scan.has_other_key
                     at = skip_spaces(at)
                 if at and at[0] == c'{' and not one_row_a_line:
-                    if not is_crowded:
+                    if not has_shared_lines:
                         break
                     at -= 1
                 elif not at or not is_line_end(at[0]):
@@ -312,11 +312,11 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint is_cro
             at += 1
     if at < last:
         return find_fields(text, paths, False, True)
-    return all_fields[:slots, :rows], all_bad[:bad_rows], all_fuller[:fuller_rows]
+    return all_fields[:slots, :rows], all_bad[:bad_rows], all_wider[:wider_rows]
 
 
 def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] fields):
-    """One path's values as the offsets and bytes of an Arrow string array. All but text is spelled as it was."""
+    """Return one path's values as the offsets and bytes of an Arrow string array. Only strings are unescaped."""
     cdef Py_ssize_t rows = fields.shape[0], row, length, total = 0
     with nogil:
         for row in range(rows):

@@ -22,7 +22,7 @@ from engine._sources.memory import as_table
 from engine._sources.schemas import conform, merge_schemas, needed_positions
 from engine._sources.text.blocks import Block
 from engine._sources.text.json_lines import JsonLines
-from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns, widened_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, finalize_columns, schema_of, widened_columns
 from engine._sources.text.uses import new_column
 
 _HEAD_MESSAGES = 1024
@@ -76,7 +76,7 @@ class _Json(Decoder):
         # If no message is readable, report each as a bad row instead of reporting a missing column.
         is_trusted = needs.schema is not None or not layout.names
         places = {name: tuple(name.split(".")) for name in needs.required if is_trusted} | layout.found
-        settle_columns(columns, places, needs, seen_all=seen_all, has_csv=False, read_once=kafka.end is None)
+        finalize_columns(columns, places, needs, seen_all=seen_all, has_csv=False, read_once=kafka.end is None)
         if missing := [name for name in needs.required if name not in columns]:
             raise needs.missing(
                 missing[0], layout.names, self._name.capitalize(), "If it comes later, list it in column_types."

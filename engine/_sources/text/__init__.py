@@ -1,1 +1,1 @@
-"""CSV and JSON Lines."""
+"""Reads CSV and JSON text as Arrow batches."""

@@ -23,7 +23,7 @@ BLOCK_BYTES = 2 << 20
 HEAD_BYTES = 64 << 10
 MAX_ROW_BYTES = 16 << 20
 PIPE_PATIENCE = 1.0
-"""Seconds to wait for a pipe to fill a block, before going on with the rows that have come."""
+"""The reader waits this many seconds for a pipe to fill a block, and then takes the rows that have come."""
 ENCODING_CURE = "If the file is not UTF-8, set encoding (--encoding), for example to 'cp1252' or 'utf-16'."
 RECORDS_CURE = "If the rows are a list within the JSON document, give its path as records (--records)."
 
@@ -37,9 +37,9 @@ _SIGNATURE_BYTES, _LONGEST_WAIT = 10, 0.2
 _LINE_END = re.compile(rb"[\r\n]")
 
 Rewriter = Callable[[bytes, bool], bytes]
-"""Given each stretch of text, and whether it is the last: the text to go on with."""
+"""A rewriter takes the next bytes and whether they are the last, and returns the text to parse instead."""
 RowFinder = Callable[[bytes, int], tuple[int, bool]]
-"""Given text and a position: where its last whole row ends, and whether the next row is damaged."""
+"""A row finder takes text and a start. It returns where whole rows end, and whether the next row is damaged."""
 
 
 def compression_of(start: bytes) -> str | None:
@@ -50,17 +50,17 @@ def compression_of(start: bytes) -> str | None:
 class Block:
     data: pa.Buffer
     size: int = 0
-    """How many bytes of the file on disk were read for it."""
+    """The number of bytes that were read from the file for this block, before decompression."""
     damaged: bool = False
-    """It is one line whose quote is never closed."""
+    """Whether the block is one line whose quote is never closed."""
     too_long: bool = False
-    """It is the start of a line that is longer than MAX_ROW_BYTES."""
+    """Whether the block is the start of a line that is longer than MAX_ROW_BYTES."""
     waited: bool = False
-    """It is short because a pipe had no more to give yet."""
+    """Whether the block is short because a pipe had no more bytes ready."""
 
 
 class _Pipe:
-    """A pipe whose `read` gives up waiting for more once it has something."""
+    """Wraps a pipe, so that `read` returns what it has after PIPE_PATIENCE seconds."""
 
     closed = False
 
@@ -94,17 +94,17 @@ class _Pipe:
         try:
             return bool(select.select([self._file], [], [], max(0.0, deadline - time.monotonic()))[0])
         except (OSError, ValueError):
-            return True  # Not every stream, nor every system, can say.
+            return True  # Some streams and systems do not support `select`, so the read must block.
 
     def close(self) -> None:
         self.closed = True
 
 
 class TextStream:
-    """One pass over a file's text."""
+    """Reads a file once, decompressing and decoding it."""
 
     def __init__(self, location: Location, encoding: str | None, batch_rows: int, ends: int | None = None) -> None:
-        """`ends` is from an earlier pass. By it, a log that is being appended to is told from one that is rewritten."""
+        """`ends` is the checksum from an earlier pass, which tells a file that grew from one that was rewritten."""
         self.name, self._location, self.ends = location.name, location, ends
         self._rewrite: Rewriter | None = None
         self._block_bytes = BLOCK_BYTES * min(batch_rows, BATCH_ROWS) // BATCH_ROWS
@@ -172,8 +172,8 @@ class TextStream:
                 data = self._decoder.decode(data, self._ended).encode()
             self._text += data if self._rewrite is None else self._rewrite(data, self._ended)
 
-    def opening(self) -> bytes:
-        """The first bytes, without using them up. Call it first, and once."""
+    def first_bytes(self) -> bytes:
+        """Return the first bytes without consuming them. Call this method first, and only once."""
         self._read_more(HEAD_BYTES)
         self._text = self._text.removeprefix(codecs.BOM_UTF8)
         while not self._ended and not self._text.strip() and len(self._text) <= MAX_ROW_BYTES:
@@ -183,7 +183,7 @@ class TextStream:
         return self._text
 
     def head(self, rewrite: Rewriter | None = None) -> bytes:
-        """The first lines, whole, without using them up. Call it once, between `opening` and `blocks`."""
+        """Return the first whole lines without consuming them. Call this once, between `first_bytes` and `blocks`."""
         if rewrite is not None:
             self._rewrite, self._text = rewrite, rewrite(self._text, self._ended)
         while not self._ended and not _LINE_END.search(self._text.lstrip()):
@@ -195,15 +195,15 @@ class TextStream:
             self._read_more(HEAD_BYTES)
         return self._text if self._ended else self._text[: max(map(self._text.rfind, b"\r\n")) + 1]
 
-    def _whole_lines_at_end(self) -> bytes:
+    def _terminated_text(self) -> bytes:
         if self._ended and not self._text.endswith(b"\n"):
             self._text += b"\n"
         return self._text
 
     def _after_line(self, text: bytes) -> bytes:
-        """Reads to the end of a line, and keeps none of it."""
+        """Discard the rest of the current line, and return the text that follows it."""
         self._text = text
-        while not (end := _LINE_END.search(self._whole_lines_at_end())):
+        while not (end := _LINE_END.search(self._terminated_text())):
             self._text = b""
             self._read_more(self._block_bytes)
         return self._text[end.end() :]
@@ -212,12 +212,12 @@ class TextStream:
         return isinstance(self._file, _Pipe) and self._file.waited
 
     def blocks(self, start: int, cut: RowFinder) -> Iterator[Block]:
-        """The rows from `start` on. A file is cut in the same places on every pass."""
+        """Yield the rows from `start` on. Every pass over a file cuts it in the same places."""
         counted = 0
         while True:
             if not self._ended and not self._waited():
                 self._read_more(self._block_bytes)
-            text = self._whole_lines_at_end()
+            text = self._terminated_text()
             while start < len(text):
                 end, damaged = cut(text, start)
                 if end > start:

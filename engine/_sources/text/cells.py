@@ -1,7 +1,7 @@
 """Gives types to the columns of text files, and converts their cells.
 
-A column's type is only ever a guess from the rows seen so far, so converting also returns the column
-as these cells show it to be. No value is ever changed to fit a guess.
+A column's type is a guess from the rows seen so far, so a conversion also returns the column, widened to hold its
+cells. No value is ever changed to fit a guess.
 """
 
 import re
@@ -40,17 +40,17 @@ _EXACT = Context(prec=400, Emax=400, Emin=-400)
 
 
 class ColumnUse(Enum):
-    """What the job does with a column, which settles what odd cells in it mean."""
+    """What the job does with a column, which decides how cells of an unexpected kind are treated."""
 
     TIME = auto()
     LABEL = auto()
     NUMBER = auto()
     RANKED = auto()
-    """Text will do, unless numbers lie among it."""
+    """The job orders the values. They stay text unless some are numbers."""
     VALUE = auto()
-    """Named by the job, which would take numbers or text."""
+    """The job names the column, and accepts numbers or text."""
     CARRIED = auto()
-    """No option but `keep` names it."""
+    """Only `keep` names the column."""
 
 
 @dataclass(frozen=True)
@@ -58,27 +58,27 @@ class TextColumn:
     name: str
     use: ColumnUse
     type: pa.DataType = field(default_factory=pa.null)
-    """Null until a value has been seen."""
+    """The type is null until a value has been seen."""
     pinned: bool = False
-    """The user gave the type."""
+    """Whether the user gave the type."""
     decimal_mark: str | None = None
     null_words: tuple[str, ...] = NULL_WORDS
     is_paired: bool = False
-    """It is added to another column or compared with one, so 09 is no code."""
+    """Whether the job adds the column to another or compares the two, so that 09 is a number and no code."""
     may_count: bool = False
-    """It is a column of times, and the job would also compute with them if they are numbers."""
+    """Whether this is a column of times with which the job also computes, if they are numbers."""
     keeps_spelling: bool = False
-    """Nothing uses its values, so text is a number only if it is spelled exactly as that number is printed."""
+    """Whether the column is only carried, so that a cell is a number only if it prints back the same."""
     holds_times: bool = False
-    """Its text is times or durations, which the job reads itself."""
+    """Whether the column's text is times or durations, which the job parses later."""
     code_digits: int = 0
-    """Its text is codes of this many digits, such as 00501, which are in the order of their numbers."""
+    """The length of the column's codes, such as 00501, or 0. Codes of one length sort as their numbers do."""
     late_path: tuple[str, ...] = ()
-    """The keys that lead to it, if it is a JSON field that the first lines of its file lack."""
+    """The path of a JSON field that the first lines of its file lack. Other columns have an empty path."""
 
     @property
-    def settled(self) -> bool:
-        """No later cell can change the type."""
+    def is_final(self) -> bool:
+        """Whether no later cell can change the type."""
         if self.use in (ColumnUse.LABEL, ColumnUse.CARRIED):
             return self.pinned or is_text(self.type)
         if self.use is ColumnUse.RANKED and is_text(self.type):
@@ -98,7 +98,7 @@ def cells_array(offsets: NDArray[np.int32], characters: NDArray[np.uint8], valid
 
 
 def without_words(texts: Array, words: tuple[str, ...]) -> Array:
-    """`texts`, with null in place of each of `words`."""
+    """Return `texts` with null in place of each of `words`."""
     shortest = pc.min(pc.binary_length(texts)).as_py()  # type: ignore[call-overload]
     if shortest is None or shortest > max((len(word.encode()) for word in words), default=-1):
         return texts
@@ -106,8 +106,8 @@ def without_words(texts: Array, words: tuple[str, ...]) -> Array:
 
 
 def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -> Converted:
-    """Reads cells as the column's type, or as a wider one. With `dots_may_group`, 1.234 could be a thousand."""
-    if column.use is ColumnUse.RANKED and is_text(column.type) and not column.settled:
+    """Read cells as the column's type, or as a wider one. With `dots_may_group`, 1.234 may mean 1234."""
+    if column.use is ColumnUse.RANKED and is_text(column.type) and not column.is_final:
         if column.code_digits:
             return _codes(column, texts)
         if _count_numbers(texts):
@@ -117,7 +117,7 @@ def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -
     if texts.null_count == len(texts):
         return Converted(column, nulls_of(len(texts), column.type))
     if column.keeps_spelling and not column.pinned:
-        return _as_they_came(column, texts)
+        return _keeping_spelling(column, texts)
     if column.use is ColumnUse.LABEL and not column.pinned and column.type != pa.float64():
         return _labels(column, texts)
     if (values := _plain_numbers(column, texts)) is not None:
@@ -141,7 +141,7 @@ def convert(column: TextColumn, texts: Array, *, dots_may_group: bool = False) -
 
 
 def _times(column: TextColumn, texts: Array) -> Array:
-    """Epoch numbers stay text, so a whole number that stands for null is looked for with any zeros after its mark."""
+    """Replace null words in times. Epoch numbers stay text here, so a null word -1 also matches -1.00."""
     wholes = [found[1] for word in column.null_words if (found := re.fullmatch(r"(-?[0-9]+)([.,]0*)?", word))]
     if wholes:
         texts = pc.if_else(pc.match_substring_regex(texts, f"^({'|'.join(wholes)})([.,]0*)?$"), None, texts)
@@ -153,7 +153,7 @@ def _as_text(column: TextColumn, texts: Array) -> Converted:
 
 
 def _count_numbers(texts: Array) -> int:
-    """Those that have a digit: Nan and Inf may be names."""
+    """Count the numbers that have a digit. Nan and Inf do not count, since they may be names."""
     offsets, characters = text_buffers(texts)
     firsts = characters[offsets[:-1][np.diff(offsets) > 0]]
     if not (firsts <= ord("9")).any():
@@ -168,7 +168,7 @@ def _are_times(cells: Array) -> bool:
 
 
 def _digits_of_codes(cells: Array) -> int:
-    """Codes all have one length, and a zero in front or too many digits for an integer."""
+    """Return the cells' common length if they are codes (a leading zero, or too long for int64), and otherwise 0."""
     lengths = np.diff(text_buffers(cells.drop_null())[0])
     shortest, longest = int(lengths.min()), int(lengths.max())
     are_digits = shortest == longest > 1 and pc.all(pc.ascii_is_decimal(cells)).as_py()
@@ -183,9 +183,11 @@ def _codes(column: TextColumn, texts: Array) -> Converted:
 
 
 def _without_sentinels(column: TextColumn, values: Array) -> Array:
-    """-200 also stands for -200.0."""
+    """Replace the numbers that `null_values` lists with null. They match by value, so -200 is also -200.0."""
+    if column.null_words == NULL_WORDS or not is_number(values.type):
+        return values
     sentinels = []
-    for word in column.null_words if column.null_words != NULL_WORDS and is_number(values.type) else ():
+    for word in column.null_words:
         with suppress(ArithmeticError, ValueError, pa.ArrowException):
             number = Decimal(word.replace(",", ".") if column.decimal_mark == "," else word)
             sentinels.append(pa.array([format(number.normalize(_EXACT), "f")]).cast(values.type))
@@ -220,7 +222,7 @@ def _labels(column: TextColumn, texts: Array) -> Converted:
     return _as_text(column, texts)
 
 
-def _as_they_came(column: TextColumn, texts: Array) -> Converted:
+def _keeping_spelling(column: TextColumn, texts: Array) -> Converted:
     """Choose the narrowest type, from the column's own on, in which every cell prints as it was written."""
     cells = without_words(texts, column.null_words)
     if cells.null_count == len(cells):
@@ -236,7 +238,7 @@ def _as_they_came(column: TextColumn, texts: Array) -> Converted:
 
 
 def _has_codes(column: TextColumn, texts: Array) -> bool:
-    """Whether there are values such as a postal code or a phone number, whose first 0 or + a number would lose."""
+    """Return whether any value, such as a postal code, has a leading 0 or + that a number would lose."""
     if column.pinned or column.use in (ColumnUse.NUMBER, ColumnUse.RANKED, ColumnUse.TIME):
         return False
     suspects = texts.filter(pc.or_(pc.starts_with(texts, "0"), pc.starts_with(texts, "+")))
@@ -244,13 +246,13 @@ def _has_codes(column: TextColumn, texts: Array) -> bool:
 
 
 def _plain_numbers(column: TextColumn, texts: Array) -> Array | None:
-    """The quick way, for cells that are all as Arrow expects them."""
+    """Convert with Arrow's cast, which is fast, or return None if any cell needs more care."""
     if not is_number(column.type) or (column.decimal_mark != "." and not pa.types.is_integer(column.type)):
         return None
     values = _try_cast(texts, column.type)
     if values is None or (column.type == pa.int64() and _has_codes(column, texts)):
         return None
-    # Arrow also takes 0x1F and nan(1), which would then be numbers only among the right neighbours.
+    # Arrow accepts 0x1F and nan(1), and `_numbers` does not. The result must not depend on which path a block takes.
     odd = ord("(") if pa.types.is_floating(column.type) else ord("x")
     characters = text_buffers(texts)[1]
     return None if ((characters | 32) == odd).any() else values
@@ -270,11 +272,13 @@ def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: boo
             return _as_text(column, texts)
     written = pc.if_else(fits[mark], cells, None)
     if column.decimal_mark is None:
-        if numbers == _count(fits["." if mark == "," else ","]) and (doubt := _doubtful(written, dots_may_group)):
+        if numbers == _count(fits["." if mark == "," else ","]) and (
+            ambiguous := _ambiguous_number(written, dots_may_group)
+        ):
             if column.use is ColumnUse.CARRIED:
                 return _as_text(column, texts)
             raise InputError(
-                f"The column {column.name!r} holds numbers such as {doubt!r}, whose mark could set off decimals or "
+                f"The column {column.name!r} holds numbers such as {ambiguous!r}, whose mark could set off decimals or "
                 "thousands. Set decimal_mark (--decimal-mark) to '.' or ','."
             )
         if _count(pc.match_substring_regex(written, "[.,]")):
@@ -304,13 +308,13 @@ def _numbers(column: TextColumn, texts: Array, cells: Array, dots_may_group: boo
     return Converted(replace(column, type=pa.float64()), digits.cast(pa.float64()), problems)
 
 
-def _doubtful(numbers: Array, dots_may_group: bool) -> str | None:
-    """One of `numbers`, which fit both decimal marks, whose value depends on the choice."""
+def _ambiguous_number(numbers: Array, dots_may_group: bool) -> str | None:
+    """Given numbers that fit both decimal marks, return one whose value depends on the mark, or None."""
     marked = numbers.filter(pc.match_substring_regex(numbers, "[.,]"))
     if not len(marked):
         return None
     example: str = marked[0].as_py()
-    # Thousands are a real possibility for dots only where some numbers are too small to have one.
+    # A dot is taken for a possible thousands separator only if some numbers are too small to have one.
     some_unmarked = len(marked) < len(numbers) - numbers.null_count
     return example if "," in example or (dots_may_group and some_unmarked) else None
 
@@ -329,7 +333,7 @@ def _bad_cells(column: TextColumn, cells: Array, fits: Array, why: str) -> list[
 
 
 def _pinned(column: TextColumn, cells: Array) -> Converted:
-    """Of a type that is no number."""
+    """Convert to a type that the user gave and that is not numeric."""
     type, cure = column.type, "If it stands for no value, list it in null_values; or change column_types."
     if pa.types.is_boolean(type):
         fits = pc.match_substring_regex(cells, "^(?i:true|false|0|1)$")

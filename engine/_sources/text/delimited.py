@@ -1,4 +1,4 @@
-"""CSV: finds the delimiter and the header, and turns blocks into columns."""
+"""Reads CSV: matches the header to the job's columns, and turns blocks into columns."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -68,12 +68,13 @@ class Delimited(TextLayout):
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
         if block.damaged and not (self._dialect["loose_quotes"] and self._has_width(block.data)):
             return [], 1, {0: f"The line opens a quote and does not close it: {self._shown(block.data)}"}
-        self._check_same_fields(block.data)
+        if self._fields_line is not None:
+            self._check_same_fields(block.data)
         text = view_of(block.data, np.uint8)
         positions = sorted(set(self._positions.values()))
         slots = np.full(self._width, -1, np.int32)
         slots[positions] = range(len(positions))
-        spans, misfits = find_fields(text, self._dialect, slots)
+        spans, bad_rows = find_fields(text, self._dialect, slots)
 
         def convert_rows(column: TextColumn, rows: Flags | None) -> Converted:
             if column.use is ColumnUse.TIME and pa.types.is_null(column.type) and not column.may_count:
@@ -85,29 +86,27 @@ class Delimited(TextLayout):
         converted = convert_block(
             map(columns.__getitem__, self._positions), convert_rows, spans.shape[1], self._relevance
         )
-        broken = {row: self._why_bad(width, block.data[start:end]) for row, width, start, end in misfits.tolist()}
+        broken = {row: self._why_bad(width, block.data[start:end]) for row, width, start, end in bad_rows.tolist()}
         return converted, spans.shape[1], broken
 
     def _has_width(self, line: pa.Buffer) -> bool:
         return line.to_pybytes().count(self._delimiter.encode()) + 1 == self._width
 
     def _check_same_fields(self, text: pa.Buffer) -> None:
-        for line in () if self._fields_line is None else FIELDS_LINE.findall(text.to_pybytes()):
-            if line != self._fields_line:
-                raise InputError(f"A later line names other fields: {line[:200]!r}. Split the file there.")
+        if others := [line for line in FIELDS_LINE.findall(text.to_pybytes()) if line != self._fields_line]:
+            raise InputError(f"A later line names other fields: {others[0][:200]!r}. Split the file there.")
 
     def _why_bad(self, width: int, line: pa.Buffer) -> str:
         if width == BACKSLASH_QUOTE:
             return f"The line has a backslash before a quote: {self._shown(line)}"
-        return (
-            f"The line has {width} field{'s' * (width != 1)}, and {self._named_by} {self._width}: {self._shown(line)}"
-        )
+        fields = "1 field" if width == 1 else f"{width} fields"
+        return f"The line has {fields}, and {self._named_by} {self._width}: {self._shown(line)}"
 
     def _shown(self, line: pa.Buffer) -> str:
         text = line.to_pybytes()
         may_escape = b'\\"' in text and self._dialect["escape"] == NONE
         cure = " If a backslash escapes quotes, as in Spark's files, set escape='\\\\' (--escape '\\')."
-        return f"{text[:80].decode(errors='replace')!r}.{cure * may_escape}"
+        return f"{text[:80].decode(errors='replace')!r}.{cure if may_escape else ''}"
 
     def _cells(self, text: NDArray[np.uint8], spans: NDArray[np.int32]) -> Array:
         offsets, characters, is_ascii = gather_fields(text, self._dialect, spans)

@@ -16,21 +16,21 @@ from engine._spec.outcomes import Flags
 from engine._spec.relevance import Relevance, Tested
 
 Converter: TypeAlias = Callable[[TextColumn, Flags | None], Converted]
-"""Converts a column's cells in the given rows, or in all. The others are null."""
+"""A converter converts a column's cells in the given rows, or in all rows, and makes the other cells null."""
 
 
 def convert_block(
     columns: Iterable[TextColumn], convert: Converter, count: int, relevance: Relevance | None
 ) -> list[Converted]:
-    """Return the columns in the order given."""
+    """Convert the columns of a block of `count` rows, and return them in the order given."""
     columns = list(columns)
     if relevance is None:
         return [convert(column, None) for column in columns]
     done: dict[str, Converted] = {}
     tested: dict[str, Tested] = {}
-    # The tested columns come first, and those of words before those of numbers, whose rows they may rule out.
+    # Columns that conditions test come first. Among them text precedes numbers, since it may rule out their rows.
     for column in sorted(columns, key=lambda each: (each.name not in relevance.stored, each.use is ColumnUse.NUMBER)):
-        done[column.name] = converted = _by_rows_that_count(column, convert, count, relevance, tested)
+        done[column.name] = converted = _convert_kept_rows(column, convert, count, relevance, tested)
         if column.name in relevance.stored and column.use is not ColumnUse.TIME:
             unknown = reduce(
                 np.logical_or, (validity(each.texts) for each in converted.bad_cells), np.zeros(count, np.bool_)
@@ -39,7 +39,7 @@ def convert_block(
     return [done[column.name] for column in columns]
 
 
-def _by_rows_that_count(
+def _convert_kept_rows(
     column: TextColumn, convert: Converter, count: int, relevance: Relevance, tested: dict[str, Tested]
 ) -> Converted:
     if column.use is ColumnUse.TIME or not tested:
@@ -54,6 +54,6 @@ def _by_rows_that_count(
     voted = convert(column, kept & relevance.read(column.name, tested, count)).column
     if not is_number(voted.type):
         return convert(voted, kept)
-    # A row that no call reads may still be late, and then shows its cell.
+    # A row that no aggregate reads may still be late, and the table of late rows then shows its cell.
     converted = convert(replace(voted, decimal_mark=voted.decimal_mark or "."), kept)
     return converted._replace(column=replace(converted.column, decimal_mark=voted.decimal_mark))

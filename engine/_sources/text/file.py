@@ -1,4 +1,4 @@
-"""CSV and JSON Lines files: surveys their columns, and cuts them into pieces."""
+"""Opens CSV and JSON files, infers their columns' types, and cuts them into pieces."""
 
 import itertools
 import re
@@ -22,15 +22,15 @@ from engine._sources.text.delimited import Delimited
 from engine._sources.text.documents import AsLines, is_document
 from engine._sources.text.json_lines import JsonLines
 from engine._sources.text.layouts import FieldPath, TextLayout
-from engine._sources.text.rows import ParsedBlock, TextPiece, schema_of, settle_columns, widened_columns
+from engine._sources.text.rows import ParsedBlock, TextPiece, finalize_columns, schema_of, widened_columns
 from engine._sources.text.uses import new_column
 
 SURVEY_BYTES = 32 << 20
-"""How much text is read ahead to settle types. The rows are kept, so nothing is parsed twice."""
+"""This much text is read ahead to infer types. The parsed rows are kept, so nothing is parsed twice."""
 
 
 class TextFile:
-    """What a job needs of one text file."""
+    """Reads the columns that a job needs from one text file."""
 
     schema: pa.Schema
 
@@ -39,10 +39,12 @@ class TextFile:
         stream = TextStream(location, files.encoding, needs.batch_rows)
         self._open = partial(TextStream, location, files.encoding, needs.batch_rows, stream.ends)
         try:
-            opening = stream.opening()
-            is_json = _is_json(location, opening, files)
-            is_relined = is_json and bool(opening.strip()) and (files.records is not None or is_document(opening))
-            self._rewriter = partial(AsLines, location.name, files.records) if is_relined else None
+            first_bytes = stream.first_bytes()
+            is_json = _is_json(location, first_bytes, files)
+            needs_splitting = (
+                is_json and bool(first_bytes.strip()) and (files.records is not None or is_document(first_bytes))
+            )
+            self._rewriter = partial(AsLines, location.name, files.records) if needs_splitting else None
             head = self._head_of(stream)
             self.is_empty = not head.strip()
             self.layout: TextLayout = (JsonLines if is_json else Delimited)(location.name, head, files, needs)
@@ -52,14 +54,14 @@ class TextFile:
         self.names, self.advice = self.layout.names, self.layout.advice
         end = self.layout.cut(head, self.layout.start)[0]
         self.first_rows = Block(buffer_of(head)[self.layout.start : end])
-        self.surveyed: dict[tuple[int, int], ParsedBlock] = {}
-        """By the number and the size of the block: the last may have grown by the next pass."""
+        self.sampled: dict[tuple[int, int], ParsedBlock] = {}
+        """The blocks parsed ahead, by number and size. The size counts, since the file's last block may grow."""
         self._pipe = self._blocks_of(stream) if location.filesystem is None else None
         self._read_ahead: list[Block] = []
         self._used_up = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "surveyed": {}}
+        return {**self.__dict__, "sampled": {}}
 
     def _head_of(self, stream: TextStream) -> bytes:
         return stream.head(None if self._rewriter is None else self._rewriter())
@@ -69,10 +71,10 @@ class TextFile:
             yield from stream.blocks(self.layout.start, self.layout.cut)
 
     def preview(self) -> Iterator[Block]:
-        """The blocks, without using up those of a pipe."""
+        """Yield the blocks. The blocks of a pipe are also kept, so that `pieces` can read them again."""
         if self._pipe is None:
             with closing(self._open()) as stream:
-                stream.opening()
+                stream.first_bytes()
                 self._head_of(stream)
                 yield from self._blocks_of(stream)
         else:
@@ -80,12 +82,12 @@ class TextFile:
                 self._read_ahead.append(block)
                 yield block
 
-    def settle(self, columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath]) -> None:
+    def set_columns(self, columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath]) -> None:
         open_ended = isinstance(self.layout, JsonLines) and (self.layout.found or not self.names)
         self._columns = {name: column for name, column in columns.items() if open_ended or name in self.layout.found}
         self._places = {name: places[name] for name in self._columns}
         self.schema = schema_of(self._columns, self._places)
-        self.surveyed = {place: rows for place, rows in self.surveyed.items() if not rows.misfit(columns)}
+        self.sampled = {place: rows for place, rows in self.sampled.items() if rows.has_types_of(columns)}
 
     @property
     def may_gain_columns(self) -> bool:
@@ -93,7 +95,7 @@ class TextFile:
         return isinstance(self.layout, JsonLines)
 
     def widen(self, schema: pa.Schema) -> None:
-        """Read later rows in the types of this schema, and look in them for the fields that it awaits."""
+        """Read later rows in the types of this schema, including its fields that no row has had yet."""
         self._columns, self._places = widened_columns(
             self._columns, self._places, self._options, replace(self._needs, schema=schema), self.may_gain_columns
         )
@@ -104,7 +106,7 @@ class TextFile:
         self._used_up = self._pipe is not None
         blocks = self.preview() if self._pipe is None else itertools.chain(self._read_ahead, self._pipe)
         for index, block in enumerate(blocks):
-            parsed = self.surveyed.pop((index, block.data.size), None)
+            parsed = self.sampled.pop((index, block.data.size), None)
             piece = TextPiece(self.layout, block, self._columns, self._places, parsed)
             piece.file, piece.size, piece.held = self.location.name, block.size, block.data.size
             yield piece
@@ -119,7 +121,7 @@ def _is_json(location: Location, head: bytes, files: Files) -> bool:
 
 
 def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -> list[TextFile]:
-    """Opens those that are not empty, with one type for each column."""
+    """Open the files that are not empty, and give each column one type across all of them."""
     opened: list[TextFile] = []
     columns: dict[str, TextColumn] = {}
     places: dict[str, FieldPath] = {}
@@ -138,26 +140,26 @@ def open_text_files(locations: Sequence[Location], files: Files, needs: Needs) -
             columns |= ParsedBlock.parse(location.name, file.layout, file.first_rows, columns).columns
         del file.first_rows
 
-    seen_all = _survey(opened, columns)
+    seen_all = _sample_types(opened, columns)
     if not seen_all:
         _search_for_fields(opened, columns, [name for name in needs.required if name not in places], needs)
     has_csv = any(isinstance(file.layout, Delimited) for file in opened)
     has_pipe = any(file.location.filesystem is None for file in opened)
-    settle_columns(columns, places, needs, seen_all=seen_all, has_csv=has_csv, read_once=has_pipe)
+    finalize_columns(columns, places, needs, seen_all=seen_all, has_csv=has_csv, read_once=has_pipe)
     for file in opened:
-        file.settle(columns, places)
+        file.set_columns(columns, places)
     return opened
 
 
-def _survey(files: Sequence[TextFile], columns: dict[str, TextColumn]) -> bool:
-    """Widens `columns` to hold the first SURVEY_BYTES. Returns whether that was all there is."""
+def _sample_types(files: Sequence[TextFile], columns: dict[str, TextColumn]) -> bool:
+    """Widen `columns` to hold the first SURVEY_BYTES, and return whether that was the whole input."""
     budget = SURVEY_BYTES
     for file in files:
         for index, block in enumerate(file.preview()):
-            if budget <= 0 or all(column.settled for column in columns.values()):
+            if budget <= 0 or all(column.is_final for column in columns.values()):
                 return False
             rows = ParsedBlock.parse(file.location.name, file.layout, block, columns)
-            file.surveyed[index, block.data.size] = rows
+            file.sampled[index, block.data.size] = rows
             columns |= rows.columns
             budget -= block.data.size
             if block.waited or block.too_long:

@@ -18,31 +18,31 @@ from engine._times.values import count_times
 DELIMITERS = ",;\t|"
 SEARCH_ROWS = 50
 FIELDS_LINE = re.compile(rb"^#fields[:\s][^\r\n]*", re.IGNORECASE | re.MULTILINE)
-"""As Zeek and the W3C's extended log format write it."""
+"""Zeek and the W3C's extended log format name their fields in such a line."""
 
 
 @dataclass(frozen=True)
 class Header:
     delimiter: str
     names: list[str]
-    """One for each field of a row. Some may be blank."""
+    """There is one name for each field of a row, and some may be blank."""
     lines: int
-    """How many come before the first row."""
+    """The number of lines before the first row."""
     comment: bytes | None = None
-    """The line that it stands in, if that is a comment. Then every line that begins with # is one."""
+    """The header's line, if it is a comment. Every line that begins with # is then a comment."""
     spare_field: bool = False
-    """Rows end with a delimiter."""
+    """Whether rows end with a delimiter."""
 
 
 def find_header(lines: Sequence[bytes], files: Files, needs: Needs) -> Header:
     first_lines = _FirstLines(lines, files)
     if files.column_names is not None:
-        header = first_lines.given(list(files.column_names))
+        header = first_lines.with_given_names(list(files.column_names))
     else:
         wanted = set(map(folded, needs.columns))
-        header = first_lines.fields_line() or first_lines.plain(wanted)
+        header = first_lines.in_fields_line() or first_lines.in_row(wanted)
         if not wanted <= set(map(folded, header.names)):
-            others = (first_lines.plain(wanted), first_lines.in_comment(wanted))
+            others = (first_lines.in_row(wanted), first_lines.in_comment(wanted))
             header = next((each for each in others if each and wanted <= set(map(folded, each.names))), header)
     return first_lines.fitted_to_rows(header, needs)
 
@@ -52,7 +52,7 @@ class _FirstLines:
         self._lines, self._files, self._delimiters = lines, files, files.delimiter or DELIMITERS
 
     def _split(self, lines: Sequence[bytes], delimiter: str) -> Iterator[tuple[list[str], int]]:
-        """The first rows' fields, and the number of lines up to the end of each."""
+        """Yield the fields of each of the first rows, with the number of lines up to its end."""
         quote, escape = self._files.quote, self._files.escape
         reader = csv.reader(
             (line.decode(errors="replace") for line in lines),
@@ -79,14 +79,12 @@ class _FirstLines:
         rows = self._lines[start:]
         return Header(max(delimiters, key=fitting), names, start)
 
-    def given(self, names: list[str]) -> Header:
+    def with_given_names(self, names: list[str]) -> Header:
         header = self._with_delimiter_of_rows(names, 0, self._delimiters)
-        for first, end in itertools.islice(self._split(self._lines, header.delimiter), 1):
-            if list(map(folded, first)) == list(map(folded, names)):
-                return replace(header, lines=end)
-        return header
+        first, end = next(self._split(self._lines, header.delimiter), ([], 0))
+        return replace(header, lines=end) if list(map(folded, first)) == list(map(folded, names)) else header
 
-    def fields_line(self) -> Header | None:
+    def in_fields_line(self) -> Header | None:
         comments = self._comments()
         if not (found := FIELDS_LINE.search(b"".join(comments))):
             return None
@@ -95,9 +93,9 @@ class _FirstLines:
         header = self._with_delimiter_of_rows(names, len(comments), self._files.delimiter or f"{DELIMITERS} ")
         return replace(header, comment=found[0])
 
-    def plain(self, wanted: set[str]) -> Header:
-        """The delimiter and row that show the most wanted names; among equals, the first row as wide as most."""
-        for delimiter in self._delimiters:  # Most files leave no doubt, and a folder may hold thousands.
+    def in_row(self, wanted: set[str]) -> Header:
+        """Choose the delimiter and row with the most wanted names. At a tie, take the first row of a usual width."""
+        for delimiter in self._delimiters:  # Most files leave no ambiguous, and a folder may hold thousands.
             match list(itertools.islice(self._split(self._lines, delimiter), 2)):
                 case [(first, end), (second, _)] if len(first) == len(second) > 1 and all(first):
                     if wanted and wanted <= set(map(folded, first)):
@@ -125,7 +123,7 @@ class _FirstLines:
         return None
 
     def fitted_to_rows(self, header: Header, needs: Needs) -> Header:
-        """Where most rows have one field more than the header, and they show which one that is."""
+        """Adjust the header if most rows have one more field, which is a row name or an empty last field."""
         rows, width = self._split(self._lines[header.lines :], header.delimiter), len(header.names)
         first = list(itertools.islice(rows, 2))
         if all(len(row) != width + 1 for row, _ in first):
@@ -139,7 +137,7 @@ class _FirstLines:
         return replace(header, spare_field=2 * sum(not row[-1] for row in longer) > len(listed))
 
     def _begin_with_row_names(self, rows: list[list[str]], header: Header, needs: Needs) -> bool:
-        """R writes no name for them. It shows in times that stand one field late, or in a quoted number."""
+        """Detect R's row names, which have no header, by times that stand one field late or by a quoted number."""
 
         def count(position: int) -> int:
             texts = text_array(*(row[position] for row in rows))

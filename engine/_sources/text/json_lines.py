@@ -1,4 +1,4 @@
-"""JSON Lines: finds the fields in the first lines, and turns blocks into columns."""
+"""Reads JSON Lines: finds the fields in the first lines, and turns blocks into columns."""
 
 import json
 import re
@@ -31,13 +31,13 @@ from engine._sources.text.blocks import ENCODING_CURE, Block
 from engine._sources.text.cells import ColumnUse, Converted, TextColumn, cells_array, convert
 from engine._sources.text.dropped_rows import convert_block
 from engine._sources.text.layouts import FieldPath, TextLayout, same_name
-from engine._sources.text.uses import new_column, settled_type
+from engine._sources.text.uses import earlier_type, new_column
 from engine._spec.outcomes import Flags
 
 MAX_NESTING = 16
 """Objects nested deeper than this are read as JSON text."""
 MAX_LATE_FIELDS = 2000
-"""The most fields that a job which reads every column takes in after the first lines."""
+"""A job that reads every column accepts at most this many fields that the first lines lack."""
 
 
 def _records(text: bytes) -> Iterator[dict[str, Any]]:
@@ -48,7 +48,7 @@ def _records(text: bytes) -> Iterator[dict[str, Any]]:
 
 
 def _merge_shape(shape: dict[str, Any], record: Mapping[str, Any], depth: int = 0) -> None:
-    """Adds a record's keys to a tree of all the keys seen."""
+    """Add a record's keys to a tree of all the keys seen."""
     for key, value in record.items():
         inner = shape.setdefault(key, {})
         if isinstance(value, dict) and depth < MAX_NESTING:
@@ -56,7 +56,7 @@ def _merge_shape(shape: dict[str, Any], record: Mapping[str, Any], depth: int = 
 
 
 def _is_unicode(key: str) -> bool:
-    """JSON can spell half of a surrogate pair, which no column's name can hold."""
+    """Return False for a key with half of a surrogate pair, which JSON allows and a column's name does not."""
     return key.encode(errors="replace").decode() == key
 
 
@@ -67,9 +67,9 @@ def _leaves(shape: Mapping[str, Any]) -> Iterator[FieldPath]:
 
 
 def _without_text_objects(shape: Mapping[str, Any], needs: Needs, prefix: str = "") -> dict[str, Any]:
-    """Remove the keys of each object that earlier rows of the run have had read as JSON text."""
+    """Remove the inner keys of each object that the run has so far read as JSON text."""
     return {
-        key: {} if settled_type(prefix + key, needs) else _without_text_objects(inner, needs, f"{prefix}{key}.")
+        key: {} if earlier_type(prefix + key, needs) else _without_text_objects(inner, needs, f"{prefix}{key}.")
         for key, inner in shape.items()
     }
 
@@ -93,7 +93,7 @@ def check_late_fields(count: int) -> None:
 
 
 def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath] | None:
-    """The path to `name` in the job's spelling, and in the file's."""
+    """Return the path to `name` as the job spells it and as the file spells it, or None if it is absent."""
     if matches := same_name(name, shape):
         return (name,), (matches[0],)
     for dot in (index for index, character in enumerate(name) if character == "."):
@@ -104,7 +104,7 @@ def _resolve(name: str, shape: Mapping[str, Any]) -> tuple[FieldPath, FieldPath]
 
 
 def _lists_of_objects(record: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The path to each, and its first object."""
+    """Yield the path to each list of objects in the record, with the list's first object."""
     for key, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             yield key, value[0]
@@ -122,7 +122,7 @@ def _holds_columns(record: Mapping[str, Any], needs: Needs) -> bool:
 
 class JsonLines(TextLayout):
     one_row_a_line = False
-    """A line that is blank, or holds several objects, is then a bad row."""
+    """If this is set, a line that is blank or holds several objects is a bad row."""
 
     def __init__(self, name: str, head: bytes, files: Files, needs: Needs) -> None:
         shape: dict[str, Any] = {}
@@ -165,7 +165,7 @@ class JsonLines(TextLayout):
             own = fields[places[column.name]]
             if rows is not None:
                 own = np.where(rows[:, None], own, np.array([0, 0, ABSENT], np.int32))
-            # JSON itself says which values are numbers, so their spelling is no part of them.
+            # JSON says which values are numbers, so their spelling need not be kept.
             converted = _convert(replace(column, keeps_spelling=False), text, own)
             return converted._replace(column=replace(converted.column, keeps_spelling=column.keeps_spelling))
 
@@ -241,7 +241,7 @@ def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int
 
 
 def _with_decimal_points(column: TextColumn, cells: Array, are_numbers: NDArray[np.bool_]) -> Array:
-    """Numbers that are written as text may have another mark than JSON's own."""
+    """Rewrite the numbers that are JSON strings with a decimal point, since they may use a comma."""
     if column.decimal_mark != "," and not pc.match_substring(cells, ",").true_count:
         return cells
     alone = TextColumn(column.name, ColumnUse.NUMBER, decimal_mark=column.decimal_mark)
@@ -250,7 +250,7 @@ def _with_decimal_points(column: TextColumn, cells: Array, are_numbers: NDArray[
 
 
 def _first_type(column: TextColumn, kinds: NDArray[np.intp]) -> pa.DataType:
-    """Unlike CSV, JSON says which values are text. Null leaves the choice among numbers to the cells."""
+    """Choose a type from the kinds of the JSON values. The null type leaves the choice to `convert`."""
     use, present = column.use, kinds.sum() - kinds[ABSENT]
     if (kinds[INTEGER] + kinds[FRACTION]) * 2 > present:
         return pa.float64() if use is ColumnUse.LABEL and kinds[FRACTION] else pa.null()

@@ -1,4 +1,4 @@
-"""What CSV and JSON Lines have in common."""
+"""Defines the interface that the CSV and JSON Lines parsers share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -14,27 +14,27 @@ def folded(name: str) -> str:
 
 
 def same_name(name: str, choices: Iterable[str]) -> list[str]:
-    """The choices that equal `name` or, failing that, differ only by case and surrounding spaces."""
+    """Return the choices that equal `name` or, if none does, that differ only by case and surrounding spaces."""
     listed = list(choices)
     return [each for each in listed if each == name] or [each for each in listed if folded(each) == folded(name)]
 
 
 class TextLayout(ABC):
-    """How one text file is laid out, as told from its first lines. Picklable, and never changed once in use."""
+    """Parses one text file, in the layout of its first lines. A layout is picklable, and never changes once in use."""
 
     names: list[str]
-    """All the columns that the first lines show."""
+    """The names of all the columns in the first lines."""
     found: dict[str, FieldPath]
-    """The columns to read that the first lines show, each with its place among structs."""
+    """The wanted columns that the first lines have, each with its path in the output's structs."""
     start = 0
-    """Where the first row starts."""
+    """The byte offset of the first row."""
     advice = ""
-    """What to try if a column is missing."""
+    """Advice for the error message about a missing column."""
 
     @abstractmethod
     def cut(self, text: bytes, start: int) -> tuple[int, bool]:
-        """See `RowFinder`."""
+        """Return where the last whole row after `start` ends, and whether the next row is damaged."""
 
     @abstractmethod
     def parse(self, block: Block, columns: Mapping[str, TextColumn]) -> tuple[list[Converted], int, dict[int, str]]:
-        """Those of `columns` that the file can hold; the number of rows; and the unreadable rows, with reasons."""
+        """Return the `columns` that the file can hold, the number of rows, and the reason for each unreadable row."""

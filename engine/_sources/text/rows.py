@@ -1,4 +1,4 @@
-"""Settles the types of the columns of text, and turns its blocks into rows of those types."""
+"""Chooses the final types of text columns, and turns blocks into rows of those types."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,13 +20,13 @@ from engine._sources.text.cells import ColumnUse, TextColumn
 from engine._sources.text.delimited import Delimited
 from engine._sources.text.json_lines import check_late_fields
 from engine._sources.text.layouts import FieldPath, TextLayout
-from engine._sources.text.uses import new_column, settled_type
+from engine._sources.text.uses import earlier_type, new_column
 
 
 @dataclass(frozen=True)
 class ParsedBlock:
     columns: dict[str, TextColumn]
-    """As the block shows them to be."""
+    """The columns, with types that are wide enough for this block."""
     values: dict[str, Array]
     count: int
     broken: dict[int, str]
@@ -51,16 +51,12 @@ class ParsedBlock:
             [cells for each in converted for cells in each.bad_cells],
         )
 
-    def misfit(self, columns: Mapping[str, TextColumn]) -> TextColumn | None:
-        """A column whose values here are not of the type in `columns`."""
-        for name, values in self.values.items():
-            if not pa.types.is_null(values.type) and values.type != columns[name].type:
-                return self.columns[name]
-        return None
+    def has_types_of(self, columns: Mapping[str, TextColumn]) -> bool:
+        return all(pa.types.is_null(each.type) or each.type == columns[name].type for name, each in self.values.items())
 
 
 def _assemble(values: Mapping[FieldPath, Array]) -> pa.RecordBatch:
-    """Puts nested fields back into their structs."""
+    """Put nested fields back into their structs."""
     groups: dict[str, dict[FieldPath, Array]] = {}
     for path, array in values.items():
         groups.setdefault(path[0], {})[path[1:]] = array
@@ -115,10 +111,10 @@ def schema_of(columns: Mapping[str, TextColumn], places: Mapping[str, FieldPath]
     return _assemble({places[name]: nulls_of(0, column.type) for name, column in columns.items()}).schema
 
 
-def settle_columns(
+def finalize_columns(
     columns: dict[str, TextColumn], places: dict[str, FieldPath], needs: Needs, **circumstances: bool
 ) -> None:
-    """Gives each column its final type and its place, and drops those that the survey did not meet."""
+    """Give each column its final type and its path, and drop the columns that the sampled rows lack."""
     for name, column in list(columns.items()):
         is_known = needs.schema is not None and search_fields(needs.schema, name) is not None
         if name not in places and pa.types.is_null(column.type) and not (is_known or column.late_path):
@@ -126,11 +122,11 @@ def settle_columns(
             continue
         places.setdefault(name, column.late_path or tuple(name.split(".")))
         if circumstances["has_csv"]:
-            _check_boolean_label(column, settled_type(name, needs))
-        columns[name] = _final(column, **circumstances) if settled_type(name, needs) is None else column
+            _check_boolean_label(column, earlier_type(name, needs))
+        columns[name] = _final(column, **circumstances) if earlier_type(name, needs) is None else column
     for name, place in list(places.items()):
         if any(place[:length] in places.values() for length in range(1, len(place))):
-            places[name] = (name,)  # Its parent is wanted whole, as text.
+            places[name] = (name,)  # The job reads the enclosing object as text, so this field cannot lie within it.
 
 
 def widened_columns(
@@ -156,8 +152,8 @@ def widened_columns(
 
 
 def _final(column: TextColumn, *, seen_all: bool, has_csv: bool, read_once: bool) -> TextColumn:
-    """Choose the type that a column begins with. Where rows are yet unseen, it is one that seldom has to widen."""
-    if seen_all or column.settled or pa.types.is_null(column.type):
+    """Choose a column's first type. If some rows are still unread, prefer a type that seldom has to widen."""
+    if seen_all or column.is_final or pa.types.is_null(column.type):
         return column
     if column.use is ColumnUse.LABEL and has_csv:
         return replace(column, type=pa.string())

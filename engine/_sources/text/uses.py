@@ -25,31 +25,31 @@ def new_column(name: str, files: Files, needs: Needs) -> TextColumn:
         use = ColumnUse.VALUE if name in needs.numbers else ColumnUse.LABEL
     else:
         use = ColumnUse.VALUE if name in needs.columns and not is_only_carried else ColumnUse.CARRIED
-    settled = settled_type(name, needs)
-    if needs.as_in_format_2 and use is ColumnUse.RANKED and settled == pa.string():
+    earlier = earlier_type(name, needs)
+    if needs.as_in_format_2 and use is ColumnUse.RANKED and earlier == pa.string():
         use = ColumnUse.VALUE
     null_words = NULL_WORDS if files.null_values is None else ("", *files.null_values)
     computes = name in needs.numbers or name in needs.ranked
-    may_count = computes and use is ColumnUse.TIME
-    column = TextColumn(name, use, decimal_mark=files.decimal_mark, null_words=null_words)
-    column = replace(
-        column,
+    column = TextColumn(
+        name,
+        use,
+        decimal_mark=files.decimal_mark,
+        null_words=null_words,
         is_paired=name in needs.paired,
-        may_count=may_count,
+        may_count=computes and use is ColumnUse.TIME,
         keeps_spelling=is_only_carried and use is ColumnUse.CARRIED,
     )
     given = dict(files.column_types)
-    pinned = same_name(name, given)
-    if pinned:
+    if pinned := same_name(name, given):
         return replace(column, type=given[pinned[0]], pinned=True)
-    if settled is not None:
-        return replace(column, type=settled)
+    if earlier is not None:
+        return replace(column, type=earlier)
     is_worded = name in needs.worded and not computes and use is not ColumnUse.TIME
     return replace(column, type=pa.string()) if is_worded else column
 
 
-def settled_type(name: str, needs: Needs) -> pa.DataType | None:
-    """The type that earlier files gave the column, if it is one that text is read as."""
+def earlier_type(name: str, needs: Needs) -> pa.DataType | None:
+    """Return the type that earlier rows of the run gave the column, if text can be read as that type."""
     if needs.schema is None or (path := search_fields(needs.schema, name)) is None:
         return None
     type = column_type(needs.schema, path)

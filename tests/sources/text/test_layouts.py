@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import Files, InputError, JobError
-from engine._kernels.text.documents import Reliner
+from engine._kernels.text.documents import RowSplitter
 from engine._sources.text import blocks
 from tests.answers import T1, T2, T3, T4, answer, job_of, saved
 
@@ -160,9 +160,9 @@ VALUES = st.recursive(
 )
 def test_any_rows_come_out_of_any_document_however_it_is_cut(rows, other, indent, step):
     for document, paths in ((rows, []), ({"a": other, "x": {"b": other, "rows": rows}, "c": other}, [b"x.rows"])):
-        text, reliner = json.dumps(document, indent=indent).encode(), Reliner(paths)
-        lines = b"".join(reliner.feed(text[at : at + step]) for at in range(0, len(text), step))
-        assert (list(map(json.loads, lines.splitlines())), reliner.open_brackets) == (rows, 0)
+        text, splitter = json.dumps(document, indent=indent).encode(), RowSplitter(paths)
+        lines = b"".join(splitter.feed(text[at : at + step]) for at in range(0, len(text), step))
+        assert (list(map(json.loads, lines.splitlines())), splitter.open_brackets) == (rows, 0)
 
 
 def test_limits_are_named_with_their_rows(tmp_path):

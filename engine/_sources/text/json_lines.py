@@ -231,6 +231,9 @@ def _convert(column: TextColumn, text: NDArray[np.uint8], fields: NDArray[np.int
     present, numbers = len(cells) - kinds[ABSENT], kinds[INTEGER] + kinds[FRACTION]
     if present and pa.types.is_null(column.type):
         column = replace(column, type=_first_type(column, kinds))
+    elif column.use is ColumnUse.LABEL and column.type == pa.int64() and kinds[FRACTION] and not column.pinned:
+        # As text, the keys 1 and 1.0 would differ, though they are one key where they come in one block.
+        column = replace(column, type=pa.float64())
     if 0 < numbers < present and column.use is not ColumnUse.LABEL and not is_text(column.type):
         cells = _with_decimal_points(column, cells, np.isin(fields[:, 2], (INTEGER, FRACTION)))
     elif numbers * 2 <= present:

@@ -44,7 +44,7 @@ def aggregates_of(job, rows, result, earlier):
             result[name] = aggregate(call, behind[name])
             continue
         text, calls = str(kind), {}
-        for stand_in, call in kind.calls.items():
+        for stand_in, call in reversed(kind.calls.items()):
             place = kind.expression.columns[stand_in]
             text, calls[stand_in] = (
                 text[: place.start] + stand_in + text[place.stop :],

@@ -36,7 +36,7 @@ class Demands(defaultdict[str, set[str]]):
         found = cls()
         if expression is not None:
             found.update({use: set(getattr(expression.uses, use)) for use in _OF_EXPRESSIONS})
-            found["checked"] = expression.uses.typed & expression.always_read
+            found["checked"] = expression.uses.typed & expression.root.always_read
             found["read"] = set([ANY_COLUMN] if expression.columns is None else expression.columns)
         return found
 
@@ -72,11 +72,11 @@ class SideJob(Options):
         return self.of(super().replace(**options), self.demands)
 
 
-def later_demands(job: Options, arguments: CallColumns) -> Demands:
+def later_demands(job: Options, arguments: CallColumns, later: Sequence[Options] = ()) -> Demands:
     """Return what all that follows the job's windows asks of the columns that the windows take."""
     if isinstance(job, SideJob):
         return job.demands.renamed(lambda name: [name])
-    found = _of_results(job, stages_after(job), arguments.calls)
+    found = _of_results(job, later or stages_after(job), arguments.calls)
     # A key stays a label unless it is plainly a number, and a result that meets text keeps the type that it has.
     found["ranked"] -= set(job.key)
     found["worded"] = set()
@@ -112,7 +112,8 @@ def call_demands(job: Options, calls: Iterable[ColumnCall]) -> Demands:
     return found
 
 
-def _of_results(stage: Options, later: Sequence[Options], calls: Mapping[str, ColumnCall]) -> Demands:
+def result_demands(stage: Options, later: Sequence[Options]) -> Demands:
+    """Return what formulas, `having`, `rank` and the later stages ask of a stage's calls and formulas."""
     results = stage_demands(later) if later else Demands()
     results.add(Demands.of(stage.having))
     if stage.having is not None:
@@ -126,15 +127,21 @@ def _of_results(stage: Options, later: Sequence[Options], calls: Mapping[str, Co
             own.ask(formula.expression.uses.copied, *results.uses_of(name))
             parts = {each: part_name(name, each) for each in formula.calls}
             results.add(own.renamed(lambda each, parts=parts: [parts.get(each, each)]))  # type: ignore[misc]
+    return results
 
-    def sources(name: str) -> Sequence[str]:
-        if (call := calls.get(name)) is None:
-            return [name] if name in stage.key else []
-        if isinstance(call.aggregate, Merge):
-            return [call.aggregate.column]
-        return call.columns[:1] if isinstance(call.aggregate, COPYING) else []
 
-    return results.renamed(sources)
+def copied_columns(stage: Options, calls: Mapping[str, ColumnCall]) -> dict[str, str]:
+    """Return, for each key and each call whose results are values of one column of the rows, that column."""
+    copied = {name: name for name in stage.key}
+    for name, (aggregate, columns) in calls.items():
+        if isinstance(aggregate, (*COPYING, Merge)):
+            copied[name] = aggregate.column if isinstance(aggregate, Merge) else columns[0]
+    return copied
+
+
+def _of_results(stage: Options, later: Sequence[Options], calls: Mapping[str, ColumnCall]) -> Demands:
+    copied = copied_columns(stage, calls)
+    return result_demands(stage, later).renamed(lambda name: [copied[name]] if name in copied else [])
 
 
 def _through(demands: Demands, computed: Mapping[str, Expression]) -> Demands:
@@ -142,8 +149,8 @@ def _through(demands: Demands, computed: Mapping[str, Expression]) -> Demands:
     found = demands.renamed(lambda name: () if name in computed else [name])
     for name, expression in computed.items():
         found.add(Demands.of(expression))
-        found.ask(expression.uses.copied - expression.always_read, *set(demands.uses_of(name)) - {"checked"})
-        found.ask(expression.uses.copied & expression.always_read, *demands.uses_of(name))
+        found.ask(expression.uses.copied - expression.root.always_read, *set(demands.uses_of(name)) - {"checked"})
+        found.ask(expression.uses.copied & expression.root.always_read, *demands.uses_of(name))
     # A name that a column reads in its own expression is the input's.
     others = {name: each.uses.copied for name, each in computed.items() if name not in (each.columns or ())}
     for names in found.values():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -11,12 +10,11 @@ from engine._errors import JobError
 from engine._spec.aggregates import Aggregate, Merge, arguments_of, condition_of
 from engine._spec.changes import meaning_of
 from engine._spec.combinations import cycle_error
-from engine._spec.expressions import Expression, column_expression, parse_expression
+from engine._spec.expressions import Expression, parse_expression
 from engine._spec.formulas import calls_of
 from engine._spec.lookups import lookup_of
 from engine._spec.options import Options
-
-_parsed = lru_cache(maxsize=4096)(parse_expression)
+from engine._spec.parser import column_node
 
 
 class ColumnCall(NamedTuple):
@@ -33,7 +31,7 @@ def state_name(aggregate: str) -> str:
 def as_expression(argument: str) -> Expression | None:
     """What an aggregate's argument means if no column has that name. None if it can only be a name."""
     with suppress(JobError):
-        expression = _parsed(argument)
+        expression = parse_expression(argument)
         if argument not in (expression.columns or ()):
             return expression
     return None
@@ -64,14 +62,14 @@ class CallColumns:
         where = condition_of(call)
         names = (state_name(call.column),) if isinstance(call, Merge) else arguments_of(call)
         if not names and where is not None:
-            return (self._name_of(_parsed("True").where(_parsed(where))),)
+            return (self._name_of(parse_expression("True").where(parse_expression(where))),)
         return tuple(self._column(name, where) for name in names)
 
     def _column(self, argument: str, where: str | None) -> str:
         expression = None if self._is_column(argument) else as_expression(argument)
         if where is None:
             return argument if expression is None else self._name_of(expression, argument)
-        name = self._name_of((expression or column_expression(argument)).where(_parsed(where)))
+        name = self._name_of((expression or Expression.of(column_node(argument))).where(parse_expression(where)))
         if expression is None:
             self.sources[name] = argument
         return name
@@ -116,7 +114,7 @@ class Derivation:
                 additions.append(Addition(column))
         return additions
 
-    def behind(self, names: Iterable[str]) -> set[Addition]:
+    def needed_for(self, names: Iterable[str]) -> set[Addition]:
         """The additions that it takes to have these columns."""
         found, waiting = set(), self._sources(names)
         while waiting:

@@ -10,6 +10,7 @@ from engine._spec.expressions import Expression
 from engine._spec.formulas import Formula, part_name
 from engine._spec.operations import inherited_type
 from engine._spec.options import Options
+from engine._spec.tree import Column
 from engine._spec.windows import Window, is_local
 from engine._times.spelling import UNTYPED, ColumnType, Spelling
 
@@ -28,8 +29,8 @@ def bound_types(window: Window | None, zone: str | None, spelling: Spelling) -> 
 
 
 def computed_type(expression: Expression, spelling: Spelling) -> ColumnType:
-    copied = expression.uses.copied
-    type = spelling.type_of(next(iter(copied))) if expression.is_column else inherited_type(copied, spelling)
+    root = expression.root
+    type = spelling.type_of(root.name) if isinstance(root, Column) else inherited_type(root.copied, spelling)
     return type._replace(rules=spelling.rules_of(expression.columns or ()))
 
 
@@ -70,5 +71,6 @@ def result_types(job: Options, calls: Mapping[str, ColumnCall], zone: str | None
 def formula_spelling(name: str, formula: Formula, results: Spelling) -> Spelling:
     """Return the types under the names that the formula's own expression uses."""
     types = {each: results.type_of(each) for each in formula.names}
-    types |= {each: results.type_of(part_name(name, each)) for each in formula.calls}
+    prefix = part_name(name, "")
+    types |= {each.removeprefix(prefix): type for each, type in results.types.items() if each.startswith(prefix)}
     return results.with_types({each: type for each, type in types.items() if type != UNTYPED})

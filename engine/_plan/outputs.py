@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import text_array, view_of, words_array
+from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import empty_batch, null_unless, plain
 from engine._arrow.types import INT64, Array, ChunkedArray, is_text, logical_type, narrowed
 from engine._errors import InputError, JobError
@@ -19,9 +20,10 @@ from engine._plan.timing import Timing
 from engine._plan.values import Values
 from engine._spec.combinations import BOUNDS, EMIT_COLUMNS
 from engine._spec.expressions import Expression
-from engine._spec.formulas import Formula, part_name
+from engine._spec.formulas import Formula, formulas_of, part_name
 from engine._spec.options import Options
 from engine._spec.ranks import RANK_COLUMN
+from engine._spec.untyped_text import check_text_order, is_untyped
 from engine._times import Spelling
 from engine._times.meanings import read_values
 
@@ -35,27 +37,29 @@ def unseen_name(aggregate: str) -> str:
     return part_name(aggregate, "unseen")
 
 
-class Outputs:
-    """Until the very end, decimals keep their widest types."""
+def calls_schema(
+    job: Options, keys: Sequence[Values], measures: Mapping[str, Measure], timing: Timing, bound_type: pa.DataType
+) -> pa.Schema:
+    """Return the schema of results as the windows give them, with a column for each call."""
+    types = [*(values.type for values in keys), bound_type, bound_type, *(each.type for each in measures.values())]
+    types += [pa.string(), timing.type, timing.type, pa.int8()][: len(EMIT_COLUMNS[job.emit])]
+    return pa.schema(zip([*job.key, *BOUNDS, *measures, *EMIT_COLUMNS[job.emit]], types, strict=True))
 
-    def __init__(
-        self,
-        job: Options,
-        keys: Sequence[Values],
-        measures: Mapping[str, Measure],
-        timing: Timing,
-        bound_type: pa.DataType,
-        spelling: Spelling,
-    ) -> None:
+
+def formula_input(name: str, formula: Formula, calls: pa.RecordBatch, earlier: dict[str, Array]) -> pa.RecordBatch:
+    """Return the columns that a formula reads: the results before it, and those of its own calls."""
+    return pa.record_batch(earlier | {each: calls[part_name(name, each)] for each in formula.calls})
+
+
+class Outputs:
+    """Computes the formulas, `having` and the values of `rank`. Decimals keep their widest types throughout."""
+
+    def __init__(self, job: Options, of_calls: pa.Schema, timing: Timing, spelling: Spelling) -> None:
         """`spelling` has the types of the results' columns."""
-        self._job, self._timing, self.spelling = job, timing, spelling
-        self._frame = [*job.key, *BOUNDS]
-        self._formulas = {name: each for name, each in job.aggregates.items() if isinstance(each, Formula)}
+        self._job, self.of_calls, self._timing, self.spelling = job, of_calls, timing, spelling
+        self._frame, self._formulas = [*job.key, *BOUNDS], formulas_of(job.aggregates)
         self._spellings = {name: formula_spelling(name, each, spelling) for name, each in self._formulas.items()}
-        types = [*(values.type for values in keys), bound_type, bound_type, *(each.type for each in measures.values())]
-        types += [pa.string(), timing.type, timing.type, pa.int8()][: len(EMIT_COLUMNS[job.emit])]
-        self.of_calls = pa.schema(zip([*self._frame, *measures, *EMIT_COLUMNS[job.emit]], types, strict=True))
-        """A column for each call."""
+        measures = of_calls.names[len(self._frame) : len(of_calls) - len(EMIT_COLUMNS[job.emit])]
         self._states = [name for name in measures if "\0" not in name and name not in job.aggregates]
         self._added = {name for name in job.aggregates if unseen_name(name) in measures}
         self.needs_formulas = bool(self._formulas or self._added) or LATEST in measures
@@ -98,9 +102,8 @@ class Outputs:
 
     def _value_of(self, name: str, batch: pa.RecordBatch, earlier: dict[str, Array]) -> Array:
         formula = self._formulas[name]
-        calls = {stand_in: batch[part_name(name, stand_in)] for stand_in in formula.calls}
         try:
-            return formula.expression.evaluate(pa.record_batch(earlier | calls), self._spellings[name])
+            return formula.expression.evaluate(formula_input(name, formula, batch, earlier), self._spellings[name])
         except InputError as error:
             raise InputError(f"In aggregates, {name!r}: {error}") from None
 
@@ -115,6 +118,8 @@ class Outputs:
         assert self._job.rank is not None
         name = self._job.rank.by
         type = self.spelling.type_of(name)
+        if is_text(column.type) and is_untyped(name, self.spelling):
+            check_text_order(name, column)
         if not is_text(column.type) or type.meaning in (None, "text") or type.ordered_as_text:
             return column
         values, bad = read_values(name, column, type.meaning, self.spelling.under(type.rules))
@@ -129,6 +134,17 @@ def with_narrow_decimals(table: pa.Table) -> pa.Table:
         # Arrow checks the digits only after it has cut a value to the narrower width.
         return table.cast(narrowed(table.schema, pa.decimal256)).cast(narrowed(table.schema))
     return table
+
+
+def fits_narrow_decimals(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> bool:
+    """A log that begins with decimals of over 38 digits keeps its wide types, so that all its results are alike."""
+    wide = {name: type for name, type in types.items() if pa.types.is_decimal256(type)}
+    try:
+        for field in narrowed(pa.schema(wide), pa.decimal256):
+            plain(read_column(sample, find_column(sample.schema, field.name))).cast(field.type)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def check_condition(option: str, condition: Expression, values: Array) -> None:

@@ -1,78 +1,45 @@
-"""A job fitted to the types of one log."""
+"""Fits one stage of a job to the types of its input."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, find_column, read_column
-from engine._arrow.rows import empty_batch, plain
+from engine._arrow.rows import empty_batch
 from engine._arrow.types import FLOAT64, INT64, logical_type, narrowed, timestamp_type
 from engine._errors import InputError, JobError
-from engine._kernels.aggregates.groups import ReadAs
+from engine._plan.accumulators import Accumulators, most_rows
 from engine._plan.conventions import Conventions
-from engine._plan.custom import plan_custom
-from engine._plan.demands import COPYING
-from engine._plan.derivation import Addition, ColumnCall, state_name
+from engine._plan.conventions import Learned as Learned
+from engine._plan.date_order import Batches
+from engine._plan.demands import copied_columns
+from engine._plan.derivation import ColumnCall
 from engine._plan.inputs import carried_fields
 from engine._plan.lineage import exported_type, result_types
 from engine._plan.lookups import check_same_types, with_tables_read
-from engine._plan.measures import (
-    NUMERIC,
-    Measure,
-    MeasurePlanner,
-    Sketches,
-    lane_of,
-    plan_latest,
-    plan_unseen,
-)
-from engine._plan.merging import Mergeable, mergeable, plan_merge, plan_state
-from engine._plan.needs import needs_of, value_columns
-from engine._plan.outputs import LATEST, Outputs, check_condition, unseen_name
+from engine._plan.made_text import ResultPreview
+from engine._plan.merging import Mergeable
+from engine._plan.needs import value_columns
+from engine._plan.outputs import Outputs, calls_schema, check_condition, fits_narrow_decimals
+from engine._plan.reduced_jobs import untyped_job, watermark_job
 from engine._plan.rows import RowRules
-from engine._plan.stores import Lanes
 from engine._plan.text_plan import TextPlan, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
-from engine._spec.aggregates import BuiltIn, Merge, Min, Variance
-from engine._spec.combinations import merged_names
-from engine._spec.formulas import is_custom, owner_of
-from engine._spec.options import STAGE_TIME, Options, stages_after, windows_alone
+from engine._spec.formulas import formulas_of
+from engine._spec.options import STAGE_TIME, Options, stages_after
 from engine._spec.ranks import RANK_COLUMN
-from engine._spec.windows import length_of, overlaps, stride_of
 from engine._times import TimeReader
 from engine._times.meanings import arrow_type
 from engine._times.spelling import ColumnType
 
-_CUSTOM_STATES_AT_ONCE = 1 << 22
-_LATER = "\0"
-"""The prefix of the next stage's columns in `Conventions.looked_up`."""
-
-
-class Learned(NamedTuple):
-    """What a plan has learned from its log. Plans that are given the same one share its readers."""
-
-    readers: dict[str, TimeReader]
-    conventions: Conventions
-
-    def to_json(self) -> dict[str, Any]:
-        times = {role: reader.to_json() for role, reader in self.readers.items()}
-        return {"times": times, "conventions": self.conventions.to_json()}
-
-    @classmethod
-    def from_json(cls, job: Options, saved: Mapping[str, Any]) -> Self:
-        conventions, times = Conventions.from_json(saved["conventions"]), saved["times"]
-        spelling = conventions.spelling(job)
-        readers = {role: TimeReader.from_json(name, times[role], spelling) for role, name in time_columns(job).items()}
-        return cls(readers, conventions)
-
 
 class Earlier(NamedTuple):
-    """What a stage of `then` takes over from the one before it."""
+    """What a stage of `then` takes over from the stage before it."""
 
     conventions: Conventions
     calls: Mapping[str, Mergeable]
@@ -83,9 +50,9 @@ class Earlier(NamedTuple):
 
 
 class Plan:
-    """It is shared by threads, and does not change once `timing.decided` is true.
+    """The plan of one stage. `next` is that of the following stage of `then`.
 
-    A stage of `then` has a plan of its own, which is the `next` of the one before.
+    Threads share a plan, and it does not change once `decided` is true.
     """
 
     def __init__(
@@ -104,57 +71,64 @@ class Plan:
     ) -> None:
         """What has not been `learned` already is learned from `sample` and, if that cannot tell, the `whole` log.
 
-        A stage of `then` learns nothing about text. It is `given` the types that its columns had where they entered.
+        A stage of `then` is `given` the types that its columns had where they entered the job. If it makes text of
+        its own, it learns the types from `whole`, which then previews its input: see `ResultPreview`.
         """
         self.job = job = with_tables_read(job)
         self.schema, self.from_files, self._earlier = schema, from_files, earlier
         self.later = stages_after(job) if earlier is None else earlier.later
         known = Conventions(guesses_types=guesses_types) if learned is None else learned.conventions
-        if earlier is not None:
-            before = earlier.conventions
-            known = replace(known, settles_text=before.settles_text, hashed_as_integers=before.hashed_as_integers[1:])
-            saved = {name.removeprefix(_LATER): type for name, type in before.looked_up.items() if _LATER in name}
-            known = replace(known, looked_up=saved)
-        guessed = needs_of(job).given(bool).columns if known.guesses_types else ()
-        self.rules = RowRules(job, schema, guessed if earlier is None else earlier.guessed)
-        check_same_types(known.looked_up, self.rules.looked_up)
-        read = set(needed_positions(schema, self.rules.needs))
+        known = known if earlier is None else earlier.conventions
+        self.rules = rules = RowRules(job, schema, known.guesses_types if earlier is None else earlier.guessed)
+        check_same_types(known.looked_up, rules.looked_up)
+        read = set(needed_positions(schema, rules.needs))
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
+        self.calls, self.carried = rules.arguments.calls, carried_fields(rules.needs, schema)
         first = empty_batch(schema) if sample is None else sample
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield first
             yield from () if whole is None else whole()
 
-        is_new = learned is None
-        if is_new:
-            known = replace(known, looked_up={**known.looked_up, **self.rules.looked_up})
-        self.text = text = TextPlan(job, self.rules, known, declared_text)
+        self.text = text = TextPlan(job, rules, known, declared_text)
+        preview: Batches | None = whole
         if job.time == STAGE_TIME:
-            text.inherit(given)
+            text.inherit(given, schema, preview, self.later)
         else:
             text.settle(schema, None if sample is None else batches, is_new=learned is None)
-        self.conventions, self.spelling, self.undecided = text.conventions, self.rules.spelling, text.undecided
-        sample, self.calls = self.rules.computed(first).batch, self.rules.arguments.calls
-        # A run that began in format 2 has saved its sums of no values as floats.
-        summed = set() if known.settles_text else text.summed
-        computed, inputs = sample.schema, set(self.rules.needs.columns) - job.columns.keys()
-        # The source's schema is the logical one: a sample may encode a column otherwise.
-        self.types = {name: _type_of(name, schema if name in inputs else computed, summed) for name in self.rules.named}
+            preview = None if sample is None or learned is not None else lambda: [first]
+        self.conventions, self.spelling, self.undecided = text.conventions, rules.spelling, text.undecided
+        self._plan_input(rules.computed(first).batch, learned)
+        self.most_rows = most_rows(job)
+        self._settled_for: object = None
+        self.settle(preview)
+        if learned is None:
+            later = None if self.next is None else self.next.conventions
+            self.conventions = replace(self.conventions, looked_up=rules.looked_up, later=later)
+
+    def _plan_input(self, sample: pa.RecordBatch, learned: Learned | None) -> None:
+        """Work out the types, the times and the keys from a sample that has its computed columns."""
+        job, inputs = self.job, set(self.rules.needs.columns) - self.job.columns.keys()
+        self.types: dict[str, pa.DataType] = {}
+        for name in self.rules.named:
+            # The source's schema is the logical one: a sample may encode a column otherwise.
+            schema = self.schema if name in inputs else sample.schema
+            type = column_type(schema, find_column(schema, name))
+            # A run that began in format 2 has saved its sums of no values as floats.
+            was_float = pa.types.is_null(type) and name in self.text.summed and not self.conventions.settles_text
+            self.types[name] = FLOAT64 if was_float else type
         if job.where is not None:
             check_condition("where", job.where, job.where.evaluate(sample[:0], self.spelling))
-        if learned is None:
-            readers = {role: self._reader(name, sample) for role, name in time_columns(job).items()}
-            narrows = _fits_narrowed(sample, self.types) if earlier is None else earlier.conventions.narrows_decimals
-            self.conventions = replace(self.conventions, narrows_decimals=narrows)
-            learned = Learned(readers, self.conventions)
-        text.choose_conversions(sample.schema)
+        if learned is None and self._earlier is None:
+            self.conventions = replace(self.conventions, narrows_decimals=fits_narrow_decimals(sample, self.types))
+        readers = self._new_readers(sample) if learned is None else learned.readers
+        self.text.choose_conversions(sample.schema)
         gap = gap_column(job) or ""
         gap_type = self.value_type(gap) if gap in self.text.converted else self.types.get(gap)
-        self.timing = Timing(job, learned.readers, gap_type, self.conventions.units, self.conventions.expired)
+        self.timing = Timing(job, readers, gap_type, self.conventions.units, self.conventions.expired)
         self.values = {name: Values(self.types[name]) for name in value_columns(job, self.calls.values())}
-        for name in (*job.key, *job.dedupe, *([job.partition] if job.partition else [])):
+        for name in filter(None, (*job.key, *job.dedupe, job.partition)):
             if not self.values[name].supported:
                 role = "tell duplicates apart" if name in job.dedupe else "be a key or a partition"
                 raise InputError(
@@ -163,34 +137,31 @@ class Plan:
                 )
         self.keys, self.is_by_key = [self.values[name] for name in job.key], job.watermark_per == "key"
         self.partition = Values(pa.string()) if job.align is not None else self.values.get(job.partition or "")
-        self.carried = carried_fields(self.rules.needs, schema)
-        self.most_rows = self._most_rows()
-        self._settled_for: object = None
-        self.settle()
-        if is_new and self.next is not None:
-            later = {_LATER + name: type for name, type in self.next.conventions.looked_up.items()}
-            self.conventions = replace(self.conventions, looked_up={**self.conventions.looked_up, **later})
 
-    def decides(self, batch: pa.RecordBatch) -> bool:
-        """Whether these rows of the log show the type of one of the texts that are `undecided`."""
-        return self.text.decides(batch)
+    def _new_readers(self, sample: pa.RecordBatch) -> dict[str, TimeReader]:
+        readers = {}
+        for role, name in time_columns(self.job).items():
+            values = read_column(sample, find_column(sample.schema, name)) if len(sample) else None
+            readers[role] = TimeReader(name, logical_type(self.types[name]), values, self.spelling)
+        return readers
 
     @classmethod
     def blank(cls, job: Options, *, zoned: bool = False) -> Self:
-        """For a log that has shown no types. Its tables have the right names, and can hold no rows."""
-        needs = needs_of(job).given(lambda name: False)
-        plain_job = _without_computing(job)
-        types: dict[str, pa.DataType] = dict.fromkeys([*needs.required, *needs_of(plain_job).columns], pa.null())
-        if zoned:
-            types[job.time] = pa.timestamp("us", "UTC")
-        known = None
-        if job.partition not in (None, job.time) and isinstance(job.known_partitions, tuple):
-            with contextlib.suppress(pa.ArrowException, OverflowError):
-                types[str(job.partition)], known = pa.array(job.known_partitions).type, job.known_partitions
-        plan, last = cls(plain_job.replace(known_partitions=known), pa.schema(types)), [job, *stages_after(job)][-1]
-        schema = plan.windows_schema if last is job else cls.blank(last, zoned=zoned).windows_schema
-        plan._show(schema.append(pa.field(RANK_COLUMN, INT64)) if last is job and job.rank else schema)
+        """Plan for a log that has shown no types. The plan's tables have the right names, and can hold no rows."""
+        plan, later = cls(*untyped_job(job, zoned=zoned)), stages_after(job)
+        if later:
+            plan._set_output(cls.blank(later[-1], zoned=zoned).windows_schema)
+        elif job.rank:
+            plan._set_output(plan.windows_schema.append(pa.field(RANK_COLUMN, INT64)))
         return plan
+
+    def for_time_alone(self) -> "Plan":
+        """Return a plan that has the same watermarks and reads fewer columns. The two share their readers of times."""
+        job, rules = self.job, self.rules
+        reads_cells = rules.computes or job.where or self.text.converted or self.text.timed
+        if rules.mixed or (job.on_invalid != "raise" and reads_cells):
+            return self  # A bad cell in any column may keep a row from moving the watermark.
+        return Plan(watermark_job(job, rules.derivation), self.schema, from_files=self.from_files, learned=self.learned)
 
     @property
     def learned(self) -> Learned:
@@ -201,52 +172,9 @@ class Plan:
         """Whether the job's results say when they were emitted."""
         return [self.job, *self.later][-1].emit != "final"
 
-    def for_time_alone(self) -> "Plan":
-        """Without keys and aggregates. It has the same watermarks, reads less, and shares the readers of times."""
-        job, rules = self.job, self.rules
-        if rules.mixed or (
-            job.on_invalid != "raise" and (rules.computes or job.where or self.text.converted or self.text.timed)
-        ):
-            return self  # Which rows count depends on the other columns.
-        used = [*time_columns(job).values(), gap_column(job), job.partition, *(job.key if self.is_by_key else ())]
-        if job.where is not None:
-            used += job.columns if job.where.columns is None else job.where.columns
-        additions = rules.derivation.behind(filter(None, used))
-        job = windows_alone(job).replace(
-            key=job.key if self.is_by_key else None,
-            aggregates=None,
-            keep=None,
-            dedupe=None,
-            dedupe_for=None,
-            columns={name: each for name, each in job.columns.items() if Addition(name) in additions},
-            lookup={name: each for name, each in job.lookup.items() if Addition(name, True) in additions},
-        )
-        return Plan(job, self.schema, from_files=self.from_files, learned=self.learned)
-
-    def _reader(self, name: str, sample: pa.RecordBatch) -> TimeReader:
-        column = read_column(sample, find_column(sample.schema, name))
-        return TimeReader(name, logical_type(self.types[name]), column if len(column) else None, self.spelling)
-
-    def _plan_measures(self) -> None:
-        """`measures` are the calls', and then those that only later stages read."""
-        lanes = Lanes()
-        self.dedupe_lanes = [lanes.place(lane_of(name, ReadAs.PRESENCE))[0] for name in self.job.dedupe]
-        added = [name for name in self.conventions.added if name in self.job.aggregates]
-        views = {None: lanes} | {name: lanes.apart(name) for name in added}
-        sketches = Sketches(self.conventions.sketch_hash, next(iter(self.conventions.hashed_as_integers), ()))
-        is_changelog = self.job.emit == "changelog"
-        planners = {name: MeasurePlanner(view, sketches, is_changelog=is_changelog) for name, view in views.items()}
-        self.measures = {}
-        for name, call in self.calls.items():
-            owner = owner_of(name) if owner_of(name) in added else None
-            self.measures[name] = self._measure(name, call, planners[owner], views[owner])
-        self.measures |= {unseen_name(name): plan_unseen(views[name]) for name in added}
-        merged = merged_names(self.later[0].aggregates) if self.later else []
-        self._mergeable = {name: mergeable(self.measures[name], lanes) for name in merged}
-        self.measures |= {state_name(name): plan_state(each, lanes) for name, each in self._mergeable.items()}
-        if self.job.fill is not None:
-            self.measures[LATEST] = plan_latest(lanes)
-        self.lanes = lanes.all
+    def decides(self, batch: pa.RecordBatch) -> bool:
+        """Return whether these rows of the log show the type of one of the texts that are `undecided`."""
+        return self.text.decides(batch)
 
     def value_type(self, name: str) -> pa.DataType:
         """Return the type to which a column of text is converted as rows enter."""
@@ -256,7 +184,7 @@ class Plan:
         return timestamp_type(self.timing.unit, reader.shown_zone)
 
     def _columns_of(self, call: ColumnCall) -> list[tuple[str, Values]]:
-        """Return the names under which a call's columns are prepared, with their types. It may keep text as it is."""
+        """Return the names under which a call's columns are prepared, with their types."""
         columns = [(column, self.values[column]) for column in call.columns]
         if self.text.is_taken_as_value(call):
             columns[-1] = value_name(call.columns[-1]), Values(self.value_type(call.columns[-1]))
@@ -266,32 +194,11 @@ class Plan:
         """Return the types that a call accumulates, one for each of its columns."""
         return [values for _, values in self._columns_of(call)]
 
-    def _measure(self, name: str, call: ColumnCall, planner: MeasurePlanner, lanes: Lanes) -> Measure:
-        if isinstance(call.aggregate, Merge):
-            assert self._earlier is not None
-            return plan_merge(self._earlier.calls[call.aggregate.column], call.columns[0], lanes)
-        columns = self._columns_of(call)
-        if is_custom(call.aggregate):
-            return plan_custom(name, call.aggregate, columns, self.timing.unit, lanes)
-        measure = planner.plan(call.aggregate, columns)
-        follows_input = isinstance(call.aggregate, NUMERIC) and not isinstance(call.aggregate, Variance)
-        if follows_input and pa.types.is_null(columns[0][1].type):
-            # Later rows may show the column to hold integers, floats or durations.
-            return replace(measure, type=pa.null(), finish=lambda taken, present: nulls_of(len(present.counts)))
-        return measure
+    def settle(self, sample: Batches | None = None) -> None:
+        """Work out all that depends on the zone of the times, which text may show only after some rows.
 
-    def _most_rows(self) -> int | None:
-        """Users' states are combined between batches, and each window that fires before then copies its rows'."""
-        window = self.job.window
-        if not any(map(is_custom, self.job.aggregates.values())):
-            return None
-        overlap = length_of(window) // stride_of(window) if overlaps(window) else 1
-        if self.job.emit != "final":
-            overlap += 1 << 11  # Every row may fire its window again.
-        return max(_CUSTOM_STATES_AT_ONCE // max(overlap, 1), 256)
-
-    def settle(self) -> None:
-        """Work out all that depends on the zone of the times."""
+        Only a new plan has a `sample` of its input, from which it learns the types of text that is made later on.
+        """
         timing = self.timing
         timing.settle()
         self.decided = timing.decided
@@ -299,73 +206,55 @@ class Plan:
         if zones == self._settled_for:
             return
         try:
-            self._plan_results(timing.bound_type)
+            self._plan_results(timing.bound_type, sample)
         except (InputError, JobError):
             if timing.readers["time"].decided:
                 raise
             # Text may yet show that its times have offsets.
-            self._plan_results(timestamp_type(timing.bound_unit, "UTC"))
-        origin = [*self.carried, pa.field("_row", INT64), *([pa.field("_file", pa.string())] * self.from_files)]
+            self._plan_results(timestamp_type(timing.bound_unit, "UTC"), sample)
+        origin = [*self.carried, pa.field("_row", INT64)]
+        if self.from_files:
+            origin.append(pa.field("_file", pa.string()))
         self.late_schema = pa.schema([*origin, pa.field("_watermark", timing.type)])
         self.rejected_schema = pa.schema([*origin, pa.field("_reason", pa.string())])
-        self.no_late, self.no_rejected = (
-            pa.Table.from_batches([], each) for each in (self.late_schema, self.rejected_schema)
-        )
+        self.no_late = pa.Table.from_batches([], self.late_schema)
+        self.no_rejected = pa.Table.from_batches([], self.rejected_schema)
         self._settled_for = zones
 
-    def _plan_results(self, bound_type: pa.DataType) -> None:
-        self._plan_measures()
-        results = result_types(self.job, self.calls, getattr(bound_type, "tz", None), self.spelling)
+    def _plan_results(self, bound_type: pa.DataType, sample: Batches | None) -> None:
+        job, stages, merged = self.job, (self.job, *self.later), self._earlier.calls if self._earlier else {}
+        planned = Accumulators(stages, self.calls, self._columns_of, self.conventions, self.timing.unit, merged)
+        self.lanes, self.dedupe_lanes, self.measures = planned.lanes, planned.dedupe_lanes, planned.measures
+        of_calls = calls_schema(job, self.keys, self.measures, self.timing, bound_type)
+        results, preview = result_types(job, self.calls, getattr(bound_type, "tz", None), self.spelling), None
+        computes = job.having or formulas_of(job.aggregates)
         if not self.conventions.settles_text:
             results = results.with_types({name: ColumnType(rules=each.rules) for name, each in results.types.items()})
-        self.outputs = Outputs(self.job, self.keys, self.measures, self.timing, bound_type, results)
+        elif sample is not None and (computes or self.later):
+            preview = ResultPreview(stages, self.rules, of_calls, results, sample)
+            if computes:
+                self.conventions = replace(self.conventions, made_in_results=preview.settle())
+        results = results.with_types({**results.types, **self.conventions.made_in_results})
+        self.outputs = Outputs(job, of_calls, self.timing, results)
         schema = self.outputs.ranked
         self.next: Plan | None = None
         if self.later:
-            earlier = Earlier(self.conventions, self._mergeable, self.later[1:], self._guessed_results())
-            given = {name: exported_type(name, results) for name in schema.names}
-            try:
-                rows = schema.append(pa.field(STAGE_TIME, bound_type))
-                self.next = Plan(self.later[0], rows, earlier=earlier, given=given)
-            except InputError as error:
-                raise InputError(f"In then: {error}".replace("The input has", "The stage before has", 1)) from None
+            self.next = self._plan_next(schema.append(pa.field(STAGE_TIME, bound_type)), planned.mergeable, preview)
         self.narrows = self.next is None and self.conventions.narrows_decimals and narrowed(schema) != schema
-        """Whether its results are to lose their widest decimals."""
-        self._show(self.next.windows_schema if self.next else narrowed(schema) if self.narrows else schema)
+        """Whether the widest decimals among the results are cut to 38 digits."""
+        self._set_output(self.next.windows_schema if self.next else narrowed(schema) if self.narrows else schema)
 
-    def _guessed_results(self) -> frozenset[str]:
-        sources = self.rules.arguments.sources
-        copied = {name: call.columns[0] for name, call in self.calls.items() if isinstance(call.aggregate, COPYING)}
-        copied |= {name: name for name in self.job.key}
-        return frozenset(name for name, column in copied.items() if sources.get(column, column) in self.rules.guessed)
+    def _plan_next(self, rows: pa.Schema, calls: Mapping[str, Mergeable], preview: ResultPreview | None) -> "Plan":
+        copied, sources = copied_columns(self.job, self.calls), self.rules.arguments.sources
+        guessed = frozenset(name for name, each in copied.items() if sources.get(each, each) in self.rules.guessed)
+        earlier = Earlier(self.conventions.for_next_stage(), calls, self.later[1:], guessed)
+        given = {name: exported_type(name, self.outputs.spelling) for name in self.outputs.ranked.names}
+        whole = None if preview is None else partial(preview.batches, rows)
+        try:
+            return Plan(self.later[0], rows, earlier=earlier, given=given, whole=whole)
+        except InputError as error:
+            raise InputError(f"In then: {error}".replace("The input has", "The stage before has", 1)) from None
 
-    def _show(self, schema: pa.Schema) -> None:
+    def _set_output(self, schema: pa.Schema) -> None:
+        """Set the schema of the job's results, after all its stages."""
         self.windows_schema, self.no_windows = schema, pa.Table.from_batches([], schema)
-        """Of the job's results, after all its stages."""
-
-
-def _type_of(name: str, schema: pa.Schema, summed: set[str]) -> pa.DataType:
-    type = column_type(schema, find_column(schema, name))
-    return FLOAT64 if name in summed and pa.types.is_null(type) else type
-
-
-def _without_computing(job: Options) -> Options:
-    """It can be planned on columns that have no types."""
-
-    def stand_in(aggregate: Any) -> Any:
-        is_simple = isinstance(aggregate, BuiltIn) and not isinstance(aggregate, Merge)
-        return replace(aggregate, where=None) if is_simple else Min(job.time)
-
-    aggregates = {name: stand_in(each) for name, each in job.aggregates.items()}
-    return windows_alone(job).replace(columns=None, where=None, lookup=None, aggregates=aggregates)
-
-
-def _fits_narrowed(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> bool:
-    """A log that begins with decimals of over 38 digits keeps its wide types, so that all its results are alike."""
-    wide = {name: type for name, type in types.items() if pa.types.is_decimal256(type)}
-    try:
-        for field in narrowed(pa.schema(wide), pa.decimal256):
-            plain(read_column(sample, find_column(sample.schema, field.name))).cast(field.type)
-    except pa.ArrowInvalid:
-        return False
-    return True

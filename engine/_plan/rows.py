@@ -1,6 +1,5 @@
 """What is computed for each row, `where`, and which bad cells matter: only those of rows that `where` may keep."""
 
-import ast
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,39 +19,41 @@ from engine._errors import InputError
 from engine._plan.derivation import Addition, CallColumns, Derivation
 from engine._plan.lookups import LookupTable
 from engine._plan.needs import named_columns, needs_of, spelling_of
-from engine._spec.compiler import as_written
-from engine._spec.expressions import Expression, syntax_of
+from engine._spec.binding import as_written
+from engine._spec.expressions import Expression
 from engine._spec.lookups import lookup_of
 from engine._spec.operands import Survey
-from engine._spec.options import Options
-from engine._spec.outcomes import Flags, Outcomes, expression_of, outcomes_of
+from engine._spec.options import STAGE_TIME, Options
+from engine._spec.outcomes import Flags, Outcomes, outcomes_of
 from engine._spec.places import Place
+from engine._spec.tree import Node
+from engine._spec.untyped_text import check_text_order
 from engine._times.spelling import Spelling
 
 
 class Computed(NamedTuple):
     batch: pa.RecordBatch
-    """With the computed columns."""
+    """The rows, with the computed columns."""
     bad_cells: Sequence[BadCells]
-    """Those of the input, and those that the computing met."""
+    """The bad cells of the input, and those that the expressions met."""
     unknown: Mapping[str, Flags]
-    """By column, the rows whose value is null only because of a bad cell."""
+    """For each column, the rows whose value is null only because of a bad cell."""
 
 
 class RowRules:
-    """The job's lookups hold their tables: see `with_tables_read`."""
+    """Applies `columns`, `lookup` and `where` to rows. The job's tables must be in memory: see `with_tables_read`."""
 
-    def __init__(self, job: Options, schema: pa.Schema, guessed: Collection[str]) -> None:
-        """`guessed` names the input columns whose types a text source has guessed from their cells."""
+    def __init__(self, job: Options, schema: pa.Schema, guessed: bool | Collection[str]) -> None:
+        """`guessed` names the input columns whose types a text source has guessed. True stands for all of them."""
         self._job, self._schema = job, schema
         self.spelling = self._column_spelling = spelling_of(job)
         self.needs = needs = replace(needs_of(job), schema=schema).given(bool)
-        self.guessed = guessed = set(guessed) - job.columns.keys()
-        self._tables = {name: LookupTable(name, each, name in guessed) for name, each in job.lookup.items()}
-        self.derivation, self.arguments = (
-            Derivation(job, partial(search_fields, schema)),
-            CallColumns(job, self.is_column),
-        )
+        self.guessed = set(needs.columns if guessed is True else guessed or ()) - job.columns.keys()
+        self._tables = {name: LookupTable(name, each, name in self.guessed) for name, each in job.lookup.items()}
+        self.untyped: list[str] = []
+        """The texts that aggregates put in order though the plan could not settle their types."""
+        self.derivation = Derivation(job, partial(search_fields, schema))
+        self.arguments = CallColumns(job, self.is_column)
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
         self.expressions = [*self.derived, *filter(None, [job.where])]
@@ -65,7 +66,7 @@ class RowRules:
         tested, named = set((job.where and job.where.columns) or ()), {*self.named, *job.lookup}
         read = {name for each in self.derived for name in (needs.columns if each.columns is None else each.columns)}
         self._only_tested = tested - read - named
-        always = (needs.columns if each.columns is None else each.always_read for each in self.derived)
+        always = (needs.columns if each.columns is None else each.root.always_read for each in self.derived)
         self._only_guarded = (read - tested - named).difference(*always)
 
     @property
@@ -100,7 +101,7 @@ class RowRules:
             if job.where is None or job.where.columns is None:
                 raise
         # The row that cannot be computed, by an overflow for one, may be one that `where` drops.
-        tested = self.derivation.behind(job.where.columns)
+        tested = self.derivation.needed_for(job.where.columns)
         kept = self._outcomes(job.where, self._derive(given, tested)).true
         return self._derive(given, tested, pa.array(kept))
 
@@ -115,7 +116,7 @@ class RowRules:
 
     def column(self, name: str, batch: pa.RecordBatch) -> Array:
         """With no more computed than it takes."""
-        rows = self._derive(Computed(batch, (), {}), self.derivation.behind([name])).batch
+        rows = self._derive(Computed(batch, (), {}), self.derivation.needed_for([name])).batch
         return read_column(rows, find_column(rows.schema, name))
 
     def _with_planned_types(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -127,19 +128,21 @@ class RowRules:
                 )
         return batch
 
-    def surveyed(self, batch: pa.RecordBatch, survey: Survey, spelling: Spelling) -> pa.RecordBatch:
+    def kept_rows(
+        self, batch: pa.RecordBatch, survey: Survey | None = None, spelling: Spelling | None = None
+    ) -> pa.RecordBatch:
         """Compute the rows that `where` keeps, and show `survey` each text that is computed with on the way.
 
-        Only `where` itself, and what it needs, sees the rows that it drops.
+        Only `where` itself, and the columns that it needs, see the rows that it drops.
         """
         where, rows = self._job.where, self._given(batch, ())
         if where is not None:
             is_opaque = any(each.columns is None for each in self.expressions)
-            tested = None if is_opaque else self.derivation.behind(where.columns or ())
-            wanted = where.evaluate(
-                self._derive(rows, tested, None, survey, spelling).batch, spelling, [], survey=survey
-            )
-            rows = rows._replace(batch=take_rows(rows.batch, int64_array(np.flatnonzero(is_true(plain(wanted))))))
+            tested = None if is_opaque else self.derivation.needed_for(where.columns or ())
+            computed = self._derive(rows, tested, None, survey, spelling).batch
+            wanted = plain(where.evaluate(computed, spelling or self.spelling, [], survey=survey))
+            # A later stage sees only a preview, in which a null may stand for any value.
+            rows = rows._replace(batch=rows_that_may_pass(rows.batch, wanted, self._job.time == STAGE_TIME))
         return self._derive(rows, None, None, survey, spelling).batch
 
     def _derive(
@@ -195,14 +198,14 @@ class RowRules:
         return _any(masks, len(rows.batch))
 
     def _outcomes(self, condition: Expression, rows: Computed) -> Outcomes:
-        def of_test(node: ast.expr) -> Outcomes:
-            test, met = expression_of(node), list[BadCells]()
+        def of_test(node: Node) -> Outcomes:
+            test, met = Expression.of(node), list[BadCells]()
             true, false = Outcomes.of(plain(test.evaluate(rows.batch, self.spelling, met)))
             unknown = self._unknown_to(test, rows, met)
             return Outcomes(true | unknown, false | unknown)
 
         if condition.columns is not None:
-            return outcomes_of(syntax_of(condition.source), of_test)
+            return outcomes_of(condition.root, of_test)
         # A pyarrow expression cannot be taken apart. It has seen nulls, and what is false all the same is false.
         true, false = Outcomes.of(plain(condition.evaluate(rows.batch)))
         return Outcomes(~false, ~true)
@@ -211,6 +214,9 @@ class RowRules:
         """The value of `where`; and the rows that it does not drop and that have a bad cell, with the reason."""
         where, met, count = self._job.where, list[BadCells](), len(rows.batch)
         wanted = None if where is None else plain(where.evaluate(rows.batch, self.spelling, met))
+        for name in self.untyped:
+            texts = read_column(rows.batch, find_column(rows.batch.schema, name))
+            check_text_order(name, texts, () if wanted is None else [wanted])
         if not (rows.bad_cells or more or met):
             return wanted, {}
         kept = undecided = np.ones(count, np.bool_)
@@ -225,10 +231,17 @@ class RowRules:
         return wanted, reasons
 
 
+def rows_that_may_pass(batch: pa.RecordBatch, condition: Array, keeps_nulls: bool = True) -> pa.RecordBatch:
+    true, false = Outcomes.of(plain(condition))
+    return take_rows(batch, int64_array(np.flatnonzero(~false if keeps_nulls else true)))
+
+
 def _with_columns(batch: pa.RecordBatch, columns: Mapping[str, Array]) -> pa.RecordBatch:
     if not columns:
         return batch
     replaced = {*columns, *map(as_written, columns)}
+    if len(columns) == 1 and replaced.isdisjoint(batch.schema.names):
+        return batch.append_column(*next(iter(columns.items())))
     kept = [position for position, name in enumerate(batch.schema.names) if name not in replaced]
     fields = [*map(batch.field, kept), *(pa.field(name, each.type) for name, each in columns.items())]
     return pa.RecordBatch.from_arrays([*map(batch.column, kept), *columns.values()], schema=pa.schema(fields))
@@ -236,7 +249,7 @@ def _with_columns(batch: pa.RecordBatch, columns: Mapping[str, Array]) -> pa.Rec
 
 def _enough_for(names: Iterable[str] | None, batch: pa.RecordBatch, added: Mapping[str, Array]) -> pa.RecordBatch:
     """Add only the columns that these names may mean, so that a long chain of columns takes linear time."""
-    if names is None:
+    if names is None or not added:
         return _with_columns(batch, added)
     holders = (holder for name in names for holder in accumulate(name.split("."), "{}.{}".format))
     return _with_columns(batch, {name: added[name] for name in holders if name in added})

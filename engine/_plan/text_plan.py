@@ -1,6 +1,6 @@
 """The part of a stage's plan that gives its text types: settled from the log, or handed on by the stage before."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from engine._errors import InputError
 from engine._kernels.text.times import NO_ORDER
 from engine._plan.conventions import Conventions, marked_as_times
 from engine._plan.date_order import Batches, date_order
-from engine._plan.demands import call_demands, later_demands
+from engine._plan.demands import Demands, call_demands, later_demands
 from engine._plan.derivation import ColumnCall, without_spacing
 from engine._plan.lineage import with_computed_columns
 from engine._plan.measures import NUMERIC, ordered_by
@@ -21,7 +21,8 @@ from engine._plan.rows import RowRules
 from engine._plan.text_types import TextSurvey, is_text_column
 from engine._plan.timing import gap_column, time_columns
 from engine._spec.combinations import merged_names
-from engine._spec.options import Options
+from engine._spec.options import STAGE_TIME, Options
+from engine._spec.untyped_text import is_untyped
 from engine._times.spelling import ColumnType, Meaning
 
 
@@ -54,10 +55,10 @@ class TextPlan:
             return
         if batches is not None and known.date_order == NO_ORDER:
             self._read_by(replace(self.conventions, date_order=date_order(job, batches, rules)))
-        survey = self._survey()
-        survey.read([empty_batch(schema)])
+        survey = self._survey(self._demands, self.conventions.text_types)
+        self._read(survey, [empty_batch(schema)])
         if batches is not None and survey.undecided:
-            survey.read(batches())
+            self._read(survey, batches())
         elif is_new:
             # With only a schema to go by, text that is compared with a number is a mistake to report at once.
             survey.undecided -= survey.only_compared_with_numbers
@@ -70,21 +71,37 @@ class TextPlan:
         self.conventions = conventions
         self._rules.read_as(conventions.spelling(self._job))
 
-    def _survey(self) -> TextSurvey:
-        return TextSurvey(self._rules, self._demands, self.summed, self.conventions.text_types, self._declared)
+    def _survey(self, demands: Demands, known: Mapping[str, ColumnType]) -> TextSurvey:
+        rules, inherits = self._rules, self._job.time == STAGE_TIME
+        columns = rules.arguments.sources, self.summed, self._declared
+        return TextSurvey(rules.spelling, demands, rules.expressions, known, *columns, inherits=inherits)
+
+    def _read(self, survey: TextSurvey, batches: Iterable[pa.RecordBatch]) -> None:
+        # A later stage's survey relies on the inherited types, which differ within `columns` and after it.
+        spelling = None if self._job.time == STAGE_TIME else survey.spelling
+        survey.read(batches, lambda batch: self._rules.kept_rows(batch, survey.type_of, spelling))
 
     def decides(self, batch: pa.RecordBatch) -> bool:
         """Whether these rows of the log show the type of one of `undecided`."""
         paths = [None if name in self._job.columns else search_fields(batch.schema, name) for name in self.undecided]
         if all(path and read_column(batch, path).null_count == len(batch) for path in paths):
             return False
-        survey = self._survey()
+        survey = self._survey(self._demands, self.conventions.text_types)
         with suppress(InputError):  # Preparing the batch reports what is wrong with it.
-            survey.read([batch])
+            self._read(survey, [batch])
         return not self.undecided.isdisjoint(survey.settled)
 
-    def inherit(self, given: Mapping[str, ColumnType] | None) -> None:
-        """Take the types of a later stage's columns from the stage before, or else from the saved conventions."""
+    def inherit(
+        self,
+        given: Mapping[str, ColumnType] | None,
+        schema: pa.Schema,
+        preview: Batches | None,
+        later: Sequence[Options],
+    ) -> None:
+        """Take the types of a later stage's columns from the stage before, or else from the saved conventions.
+
+        The types of the text that the stage itself makes are settled from the `preview` of its input, if there is one.
+        """
         job, rules = self._job, self._rules
         if given is not None:
             names = {*rules.needs.columns, *merged_names(job.aggregates)}
@@ -93,6 +110,18 @@ class TextPlan:
         inputs = self.conventions.spelling(job)
         within, after = with_computed_columns(job, rules.derivation, rules.arguments, inputs, rules.shadowing)
         rules.read_as(after, within)
+        if preview is not None and (rules.computes or job.where):
+            demands = later_demands(job, rules.arguments, later)
+            demands.add(self._demands)
+            survey = self._survey(demands, {})
+            with suppress(InputError):  # The plan, or the row at fault, reports the error in its own terms.
+                self._read(survey, [empty_batch(schema)])
+                if survey.undecided:
+                    self._read(survey, preview())
+            self.conventions = replace(self.conventions, made_in_rows=survey.settled)
+        if made := self.conventions.made_in_rows:
+            visible = {name: type for name, type in made.items() if name not in rules.shadowing}
+            rules.read_as(after.with_types({**after.types, **made}), within.with_types({**within.types, **visible}))
 
     def choose_conversions(self, computed: pa.Schema) -> None:
         """Fill in `converted` and `timed`, given the schema of the rows with their computed columns."""
@@ -101,11 +130,13 @@ class TextPlan:
         for name in sorted(name for name in self._demands["typed"] if is_text_column(computed, name)):
             type = self._rules.spelling.type_of(name)
             is_taken = name in counted or (name in ordered and not type.ordered_as_text)
-            if name in time_columns(self._job).values():
+            if self._job.time == STAGE_TIME and name in ordered - counted and is_untyped(name, self._rules.spelling):
+                self._rules.untyped.append(name)
+            elif name in time_columns(self._job).values():
                 if is_taken and (settles_text or name in self.conventions.text_types):
                     self.timed.add(name)
             elif type.meaning is None and name in counted:
-                self.converted[name] = "duration"  # A later stage has computed it, and can sum no other text.
+                self.converted[name] = "duration"  # The text has no type, and only durations can be summed.
             elif type.meaning is not None and type.is_converted:
                 is_checked = settles_text and name in self._demands["checked"] and not type.ordered_as_text
                 if is_taken or is_checked:

@@ -1,7 +1,7 @@
 """Settles one type for each text that a job computes with, from its first values in the rows that count."""
 
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,9 +10,9 @@ from engine._arrow.columns import column_type, read_column, search_fields
 from engine._arrow.rows import plain
 from engine._arrow.types import Array, is_text, logical_type
 from engine._plan.demands import Demands
-from engine._plan.rows import RowRules
+from engine._spec.expressions import Expression
 from engine._times.meanings import kind_of_times, meaning_of_texts, without_null_words
-from engine._times.spelling import ColumnType, Meaning, Spelling
+from engine._times.spelling import ColumnType, Meaning, Spelling, TimeRules
 from engine._times.values import are_numbered_dates, read_moments
 
 _SAMPLE_VALUES = 1024
@@ -26,53 +26,66 @@ def is_text_column(schema: pa.Schema, name: str) -> bool:
 
 
 class TextSurvey:
-    """Runs the job's expressions over some rows, and settles each text that they or the aggregates compute with."""
+    """Runs expressions over some rows, and settles each text that they or the aggregates compute with."""
 
     def __init__(
         self,
-        rules: RowRules,
+        spelling: Spelling,
         demands: Demands,
-        summed: Collection[str],
+        expressions: Collection[Expression],
         known: Mapping[str, ColumnType],
-        declared: Collection[str],
+        sources: Mapping[str, str] | None = None,
+        summed: Collection[str] = (),
+        declared: Collection[str] = (),
+        *,
+        inherits: bool = False,
     ) -> None:
-        """`demands` are those on the computed rows. `known` types stay, and `declared` columns are the user's text."""
-        self._rules, self._demands, self._summed, self._declared = rules, demands, summed, declared
-        counted = demands["counted"].union(*(each.uses.counted for each in rules.expressions))
-        bounded = demands["bounded"].union(*(each.uses.bounded for each in rules.expressions))
+        """`demands` are those on the computed rows. `known` types stay, and `declared` columns are the user's text.
+
+        `sources` is as in `CallColumns`. If the survey `inherits`, it settles only text that no earlier stage has.
+        """
+        self._demands, self._sources, self._summed, self._declared = demands, sources or {}, summed, declared
+        self._inherits, self._given = inherits, spelling
+        counted = demands["counted"].union(*(each.uses.counted for each in expressions))
+        bounded = demands["bounded"].union(*(each.uses.bounded for each in expressions))
         self._counted, self.only_compared_with_numbers = counted | bounded, bounded - counted
         self.settled = dict(known)
-        self._spelling = rules.spelling.with_types(ChainMap(self.settled, dict(rules.spelling.types)))
+        self.spelling = spelling.with_types(ChainMap(self.settled, dict(spelling.types)))
+        """The types as far as they are settled at any moment."""
         self.undecided: set[str] = set()
         self._null_words: set[str] = set()
         """The undecided columns that have shown only words such as NA, which are text unless values follow."""
 
-    def read(self, batches: Iterable[pa.RecordBatch]) -> None:
-        """Read no more of the batches than it takes."""
+    def read(self, batches: Iterable[pa.RecordBatch], compute: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+        """Read batches until all is settled. `compute` evaluates the expressions, with `type_of` as their survey."""
         for batch in batches:
             self.undecided.clear()
-            rows = self._rules.surveyed(batch, self._type_of, self._spelling)
+            rows = compute(batch)
             for name in sorted(self._demands["typed"]):
                 # The rows that a call's own `where` lets through may come much later, and a time column is known.
-                source = self._rules.arguments.sources.get(name, name)
-                shown = source if self._rules.spelling.type_of(source).is_time else name
+                source = self._sources.get(name, name)
+                shown = source if self._given.type_of(source).is_time else name
                 if is_text_column(rows.schema, name):
                     texts = read_column(rows, search_fields(rows.schema, shown) or ())
-                    self._type_of(name, texts, name in self._counted)
+                    self.type_of(name, texts, name in self._counted, self._given.type_of(name))
             if not self.undecided:
                 return
         self.settled |= dict.fromkeys(sorted(self._null_words & self.undecided), ColumnType("text"))
         self.undecided -= self._null_words
 
-    def _type_of(self, name: str, texts: Array, needs_values: bool) -> ColumnType:
-        if name not in self.settled and (type := self._judged(name, texts, needs_values)) is not None:
-            self.settled[name] = type
+    def type_of(self, name: str, texts: Array, needs_values: bool, known: ColumnType) -> ColumnType:
+        """Return the type of a text, settling it if these values tell. This method is a `Survey`."""
+        if self._inherits and (known.meaning is not None or known.is_time):
+            return known
+        rules = known.rules if self._inherits else None
+        if name not in self.settled and (type := self._judged(name, texts, needs_values, rules)) is not None:
+            self.settled[name] = type._replace(rules=rules)
         if name not in self.settled:
             self.undecided.add(name)
         return self.settled.get(name, _UNDECIDED)
 
-    def _judged(self, name: str, column: Array, needs_values: bool) -> ColumnType | None:
-        spelling, source = self._rules.spelling, self._rules.arguments.sources.get(name, name)
+    def _judged(self, name: str, column: Array, needs_values: bool, rules: TimeRules | None) -> ColumnType | None:
+        spelling, source = self._given.under(rules), self._sources.get(name, name)
         needs_values = needs_values or name in self._counted
         is_time, is_declared = spelling.type_of(source).is_time, source in self._declared
         if is_declared and not (needs_values or is_time):

@@ -23,6 +23,9 @@ UPGRADABLE = (
     *("columns", "where", "keep", "having", "rank", "aggregates"),
 )
 _OF_TIME = ("time_unit", "time_zone")
+_VALUES_DIGEST = re.compile(" #values:[0-9a-f]{16}")
+_PICKLE_DIGEST = re.compile(" #[0-9a-f]{16}")
+"""Formats 1 and 2 hashed the pickle of a pyarrow expression with a long list. Only the printed part can be compared."""
 
 
 class Change(Enum):
@@ -56,8 +59,7 @@ def _aggregate_meaning(text: str) -> object:
         if isinstance(aggregate, BuiltIn):
             return _call_meaning(aggregate)
         if isinstance(aggregate, Formula):
-            shape = re.sub(r"'(_[0-9]+_)_*'", r"'\1'", aggregate.expression.meaning)
-            return shape, [_call_meaning(call) for call in aggregate.calls.values()]
+            return aggregate.expression.meaning, [_call_meaning(call) for call in aggregate.calls.values()]
     return text
 
 
@@ -69,6 +71,12 @@ def _option_meaning(option: str, value: Any) -> object:
     if option == "then" and isinstance(value, list):
         return [{name: _option_meaning(name, each) for name, each in stage.items()} for stage in value]
     return value
+
+
+def _means_the_same(option: str, now: str, before: str) -> bool:
+    if _PICKLE_DIGEST.search(before):
+        now, before = _VALUES_DIGEST.sub(" #", now), _PICKLE_DIGEST.sub(" #", before)
+    return _option_meaning(option, value_of(now)) == _option_meaning(option, value_of(before))
 
 
 def with_defaults(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, str]:
@@ -96,9 +104,7 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
         side, dot, option = name.rpartition(".")
         if option == "ambiguous" and _keeps_earliest(now.get(name), before[name]):
             continue
-        if name in now and _option_meaning(option, value_of(before[name])) == _option_meaning(
-            option, value_of(now[name])
-        ):
+        if name in now and _means_the_same(option, now[name], before[name]):
             continue
         if option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
             changes[name] = Change.MEANING

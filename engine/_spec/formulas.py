@@ -18,9 +18,10 @@ from engine._spec.aggregates import (
     MinBy,
     arguments_of,
 )
-from engine._spec.expressions import Expression, compiled
+from engine._spec.expressions import Expression
 from engine._spec.functions import FUNCTIONS
 from engine._spec.grammar import LONGEST_TEXT, column_name, parse_call, tokens
+from engine._spec.parser import parse_tree
 from engine._spec.places import Place
 from engine._spec.quantities import show
 
@@ -42,17 +43,14 @@ _NOT_CALLS = {"col", "and", "or", "not", "in", "is", "if", "else", *FUNCTIONS}
 
 
 class Formula(Aggregate):
-    """An expression in which each call has been replaced by a name of the same length, so that places stay true."""
+    """An expression over calls of aggregates. Its tree reads each call's result as a column, named as in `calls`."""
 
     column = None
 
     def __init__(self, text: str) -> None:
-        calls, parsed = {}, text
-        for number, place in enumerate(_calls_in(text)):
-            name = f"_{number}_".ljust(len(place.part), "_")
-            calls[name], parsed = _call(place), parsed[: place.start] + name + parsed[place.stop :]
-        self.calls: Mapping[str, Aggregate] = calls
-        self.expression: Expression = compiled(parsed, text)
+        names = {place: f"_call_{number}_" for number, place in enumerate(_calls_in(text))}
+        self.calls: Mapping[str, Aggregate] = {name: _call(place) for place, name in names.items()}
+        self.expression = Expression(text, parse_tree(text, names))
 
     @property
     def names(self) -> dict[str, Place]:
@@ -141,6 +139,10 @@ def parse_aggregate(value: object) -> Aggregate:
 
 def is_custom(aggregate: Aggregate) -> bool:
     return not isinstance(aggregate, BuiltIn | Formula)
+
+
+def formulas_of(aggregates: Mapping[str, Aggregate]) -> dict[str, Formula]:
+    return {name: each for name, each in aggregates.items() if isinstance(each, Formula)}
 
 
 def calls_of(aggregates: Mapping[str, Aggregate]) -> dict[str, Aggregate]:

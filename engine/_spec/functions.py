@@ -25,8 +25,7 @@ from engine._arrow.types import (
 )
 from engine._arrow.uuids import uuid_texts
 from engine._spec import choices
-from engine._spec.operands import READING, OperandError, Value, describe, report
-from engine._spec.operations import Takes
+from engine._spec.operands import READING, OperandError, Takes, Value, describe, report
 from engine._spec.operators import as_float, widened
 from engine._spec.time_arithmetic import as_timestamps
 from engine._spec.time_comparisons import as_durations, is_moment
@@ -38,8 +37,8 @@ from engine._times.zones import offsets_at, zone_info
 pc: Any = pyarrow.compute
 """Its stubs take no Python numbers, and cannot follow types that are known only at run time."""
 
-OfOperands: TypeAlias = Callable[[Sequence[Value], Sequence[str]], Value]
-"""Given the operands and their names."""
+OfOperands: TypeAlias = Callable[[Sequence[Value], str], Value]
+"""Computes a function from its operands and the name of the first."""
 OfOneOperand: TypeAlias = Callable[[Value, str], Value]
 Setting = TypeVar("Setting")
 
@@ -60,6 +59,11 @@ class Function:
     text: Takes = Takes.TEXT
     """What it does with text, unless a further argument says how to read that."""
 
+    @property
+    def reads_times(self) -> bool:
+        """Whether its result depends on the job's time unit, format or zone."""
+        return "ranked" in self.uses and not self.chooses
+
     def takes(self, arguments: int) -> bool:
         most = len(self.form.split(", "))
         return arguments > 0 if self.chooses else most - self.form.count("=") <= arguments <= most
@@ -73,13 +77,13 @@ def _of_one(
     def given(*settings: object) -> OfOperands:
         compute = make(*settings)
 
-        def apply(values: Sequence[Value], names: Sequence[str]) -> Value:
+        def apply(values: Sequence[Value], name: str) -> Value:
             if stand_in is None and pa.types.is_null(values[0].type):
                 return pa.NA
             value = values[0].cast(stand_in) if pa.types.is_null(values[0].type) else values[0]
             if isinstance(value, pa.Scalar):
-                return compute(choices.broadcast(value, 1), names[0])[0]
-            return compute(value, names[0])
+                return compute(choices.broadcast(value, 1), name)[0]
+            return compute(value, name)
 
         return apply
 
@@ -87,7 +91,7 @@ def _of_one(
 
 
 def _choosing(choose: Callable[[Sequence[Value]], Value], text: Takes, *uses: str) -> Function:
-    return Function("a, b, ...", lambda: lambda values, names: choose(values), uses, chooses=True, text=text)
+    return Function("a, b, ...", lambda: lambda values, name: choose(values), uses, chooses=True, text=text)
 
 
 def _setting(value: object, kind: type[Setting]) -> Setting:

@@ -1,45 +1,21 @@
-"""Gives an operator its operands: text in the type that the plan has settled for it, read by its own log's rules."""
+"""Converts the text among an operator's operands to the type that the plan has settled, by its own log's rules."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import pyarrow as pa
 
 from engine._arrow.rows import null_unless
 from engine._arrow.types import Array, is_number, is_text, timestamp_type
-from engine._spec.operands import READING, Reading, Value, report
+from engine._spec.operands import READING, Reading, Takes, Value, report
 from engine._spec.time_arithmetic import as_timestamps
 from engine._spec.time_comparisons import duration_nanos, is_moment, literal_text
+from engine._spec.tree import Node
+from engine._spec.untyped_text import check_text_order, with_seconds
 from engine._times.meanings import read_values
 from engine._times.spelling import ColumnType, Spelling, TimeRules
 from engine._times.values import NO_TIME, bad_cells, read_moments, without_guessing
 from engine._times.zones import arrow_name
-
-
-class Takes(Enum):
-    """What an operator does with text."""
-
-    TEXT = auto()
-    """It takes text as it is, or reads it in a way that its other arguments give."""
-    VALUES = auto()
-    """It has no meaning for text."""
-    SUM = auto()
-    """It adds times and durations, and joins other text."""
-    ORDER = auto()
-    """It compares values, and text too."""
-    ALIKE = auto()
-    """It tests for equality or chooses, so text becomes a value only beside one."""
-
-
-@dataclass(frozen=True)
-class Operand:
-    name: str
-    """The name of a column, or else the operand's text in a standard spacing."""
-    columns: tuple[str, ...] = ()
-    """Every column that it reads."""
-    copied: tuple[str, ...] = ()
-    """The columns whose values it may give unchanged."""
 
 
 def inherited_type(copied: Sequence[str] | set[str], spelling: Spelling) -> ColumnType:
@@ -55,10 +31,10 @@ def inherited_type(copied: Sequence[str] | set[str], spelling: Spelling) -> Colu
 @dataclass(frozen=True)
 class Operation:
     takes: Takes
-    operands: Sequence[Operand]
+    operands: Sequence[Node]
 
     def apply(self, compute: Callable[..., Value], values: Sequence[Value], guards: Sequence[Array] = ()) -> Value:
-        """Call `compute` with the converted values. `guards` are the rows in which each of them counts, if not all."""
+        """Call `compute` with the converted values. `guards` may give the rows in which each of them is used."""
         reading = READING.get()
         has_text = self.takes is not Takes.TEXT and any(is_text(each.type) for each in values)
         if not (has_text or reading.spelling.has_other_rules):
@@ -91,6 +67,8 @@ class Operation:
                 return list(values)
         needs_values = beside_value or self.takes is Takes.VALUES
         types = {at: _type_of(self.operands[at], values[at], readings[at], needs_values) for at in texts}
+        if not needs_values and self.takes is Takes.ORDER and not readings[0].spelling.guesses_order:
+            values, types = self._in_common_type(values, types)
         if not needs_values and self._keeps_text(values, types):
             return list(values)
         converted = list(values)
@@ -102,6 +80,20 @@ class Operation:
                 )
                 report(bad)
         return converted
+
+    def _in_common_type(
+        self, values: Sequence[Value], types: dict[int, ColumnType]
+    ) -> tuple[list[Value], dict[int, ColumnType]]:
+        """Give texts that are put in order one type. Text with no type of its own takes that of the others."""
+        values, types = list(values), dict(types)
+        untyped = [at for at, type in types.items() if not type.is_converted]
+        typed = next((type for type in types.values() if type.is_converted and not type.ordered_as_text), None)
+        for at in untyped:
+            if typed is not None:
+                values[at], types[at] = with_seconds(values[at]) if typed.meaning == "duration" else values[at], typed
+            elif types[at].meaning is None and not any(each.is_time for each in types.values()):
+                check_text_order(self.operands[at].name, values[at], READING.get().guards)
+        return values, types
 
     def _keeps_text(self, values: Sequence[Value], types: dict[int, ColumnType]) -> bool:
         meanings = [each.meaning for each in types.values()]
@@ -135,13 +127,14 @@ class Operation:
         return placed
 
 
-def _known_type(operand: Operand, spelling: Spelling) -> ColumnType:
+def _known_type(operand: Node, spelling: Spelling) -> ColumnType:
     return spelling.types.get(operand.name) or inherited_type(operand.copied, spelling)
 
 
-def _type_of(operand: Operand, texts: Array, reading: Reading, needs_values: bool) -> ColumnType:
+def _type_of(operand: Node, texts: Array, reading: Reading, needs_values: bool) -> ColumnType:
+    known = _known_type(operand, reading.spelling)
     if reading.survey is None:
-        return _known_type(operand, reading.spelling)
+        return known
     for guard in reading.guards:
         texts = null_unless(texts, guard)
-    return reading.survey(operand.name, texts, needs_values)
+    return reading.survey(operand.name, texts, needs_values, known._replace(rules=reading.spelling.rules))

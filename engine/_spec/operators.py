@@ -156,7 +156,7 @@ def compare(function: str, left: Value, right: Value, names: Names = ("", "")) -
 def condition(value: Value) -> Value:
     if not (pa.types.is_boolean(value.type) or pa.types.is_null(value.type)):
         raise OperandError(f"and, or, not and if take true or false, not {describe(value)}. Write a comparison")
-    return value.cast(pa.bool_())
+    return value if pa.types.is_boolean(value.type) else value.cast(pa.bool_())
 
 
 def connect(function: str, conditions: Iterable[Value]) -> Value:
@@ -175,9 +175,9 @@ def is_among(value: Value, choices: Sequence[Scalar], name: str) -> Value:
     return connect("or_kleene", [pc.and_(pc.is_null(value), len(present) < len(choices)), *tests])  # type: ignore[call-overload]
 
 
-def contains(whole: Value, part: str) -> Value:
+def is_within(part: Value, whole: Value) -> Value:
     """A null contains nothing, so that `'bot' not in agent` keeps the rows that have no agent."""
     whole = _unwrapped(whole)
     if not (is_text(whole.type) or pa.types.is_null(whole.type)):
         raise OperandError(f"'in' looks for text in text, not in {describe(whole)}")
-    return pc.fill_null(pc.match_substring(whole.cast(pa.large_string()), part), False)  # type: ignore[type-var]
+    return pc.fill_null(pc.match_substring(whole.cast(pa.large_string()), part.as_py()), False)  # type: ignore[type-var]

@@ -218,6 +218,9 @@ class Options:
         """An option that was added since the job was pickled has the value that stands for how it worked then."""
         defaults = first_defaults()
         set_attributes(self, **vars(defaults) | state | {"_texts": describe(defaults) | state["_texts"]})
+        # Earlier releases described long pyarrow expressions otherwise.
+        texts = {name: option_text(_values(self)[name]) for name in ("columns", "where", "having", "then")}
+        set_attributes(self, _texts=describe(self) | texts)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Options):
@@ -286,7 +289,7 @@ def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES,
 def option_text(value: object) -> str:
     """A Python literal, where there is one, that the option accepts."""
     if isinstance(value, Expression):
-        return repr(value.whole_text)
+        return repr(value.description)
     if isinstance(value, Lookup):  # Its table may move or change while the job stays the same.
         return f"Lookup(..., on={value.on!r})"
     if isinstance(value, Options):

@@ -1,8 +1,7 @@
-"""What a condition may come to where some of its tests cannot be told."""
+"""Works out whether a condition may be true or false in rows, or in blocks of rows, where some tests are unknown."""
 
-import ast
 from collections.abc import Callable
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,14 +9,13 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import is_true, validity
 from engine._arrow.types import Array
-from engine._spec.expressions import Expression, parse_expression
+from engine._spec.tree import And, Chain, Node, Not, Or
 
 Flags: TypeAlias = NDArray[np.bool_]
-_parsed = lru_cache(maxsize=1024)(parse_expression)
 
 
 class Outcomes(NamedTuple):
-    """Whether it may be true, and whether it may be false. Null is neither."""
+    """Where a condition may be true, and where it may be false. Null is neither."""
 
     true: Flags
     false: Flags
@@ -37,19 +35,11 @@ class Outcomes(NamedTuple):
         return Outcomes(self.true | other.true, self.false & other.false)
 
 
-def outcomes_of(node: ast.expr, of_test: Callable[[ast.expr], Outcomes]) -> Outcomes:
-    """`of_test` is asked about each part that has no `and`, `or`, `not` or chain of comparisons."""
-    match node:
-        case ast.UnaryOp(op=ast.Not()):
-            return outcomes_of(node.operand, of_test).negated()
-        case ast.BoolOp():
-            join = Outcomes.both if isinstance(node.op, ast.And) else Outcomes.either
-            return reduce(join, (outcomes_of(each, of_test) for each in node.values))
-        case ast.Compare(ops=[_, _, *_]):
-            links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-            return reduce(Outcomes.both, (of_test(ast.Compare(a, [op], [b])) for a, op, b in links))
+def outcomes_of(node: Node, of_test: Callable[[Node], Outcomes]) -> Outcomes:
+    """Combine the outcomes of the tests that `and`, `or`, `not` and chains of comparisons join."""
+    if isinstance(node, Not):
+        return outcomes_of(node.operands[0], of_test).negated()
+    if isinstance(node, And | Or | Chain):
+        join = Outcomes.either if isinstance(node, Or) else Outcomes.both
+        return reduce(join, (outcomes_of(each, of_test) for each in node.operands))
     return of_test(node)
-
-
-def expression_of(node: ast.expr) -> Expression:
-    return _parsed(ast.unparse(node))

@@ -14,6 +14,8 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, node: ast.expr, parsed: str, shown: str) -> Self:
         """`shown` is as long as `parsed`, the text of the node's tree. Python counts columns in bytes."""
+        if node.end_lineno == 1 and parsed.isascii():
+            return cls(shown, node.col_offset, node.end_col_offset or node.col_offset)
         lines = parsed.encode().splitlines(keepends=True)
 
         def offset(line: int, column: int) -> int:

@@ -1,6 +1,5 @@
 """Tells from the bounds of their columns which blocks of rows a condition excludes whole."""
 
-import ast
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,17 +11,15 @@ import pyarrow.compute as pc
 
 from engine._arrow.arrays import is_true, validity
 from engine._arrow.types import Array, is_number, is_text
-from engine._errors import InputError, JobError
+from engine._errors import InputError
 from engine._spec import operators
-from engine._spec.compiler import COMPARISONS, is_column
-from engine._spec.expressions import Expression, syntax_of
-from engine._spec.operands import OperandError, Value
-from engine._spec.outcomes import Flags, Outcomes, expression_of, outcomes_of
+from engine._spec.expressions import Expression
+from engine._spec.operands import READING, OperandError, Reading, Value
+from engine._spec.outcomes import Flags, Outcomes, outcomes_of
 from engine._spec.quantities import read_instant
 from engine._spec.time_comparisons import duration_nanos, literal_text
-from engine._times.spelling import Spelling
-
-_MIRRORED: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+from engine._spec.tree import COMPARISONS, MIRRORED, Column, Comparison, Literal, Node
+from engine._times.spelling import ColumnType, Spelling
 
 
 @dataclass(frozen=True)
@@ -39,77 +36,80 @@ class Ranges:
         return bool(pa.types.is_floating(self.low.type))
 
     def constant(self) -> Flags:
-        """Where every row holds `low`."""
+        """Return the blocks in which every row holds `low`."""
         alike = is_true(pc.call_function("equal", [self.low, self.high])) & ~self.may_have_nulls
         return (alike & (not self.may_have_nan)) | ~(self.may_have_values | validity(self.low))
 
 
 @dataclass(frozen=True)
 class Sieve:
+    """A job's `where`, as a filter on the statistics of blocks such as Parquet's row groups."""
+
     condition: Expression
-    """One that was written as text."""
     spelling: Spelling
     columns: tuple[str, ...]
-    """Those of the condition's columns that stand in the log as the condition sees them."""
+    """The condition's columns that are read from the log, and neither computed nor looked up."""
 
     def excludes(self, bounds: Mapping[str, Ranges], blocks: int) -> Flags:
-        """The blocks in which the condition is true for no row. Any of `columns` may lack bounds."""
-        return ~outcomes_of(syntax_of(self.condition.source), _Judge(bounds, blocks, self.spelling).outcomes).true
+        """Return the blocks in which the condition is true for no row. Any of `columns` may lack bounds."""
+        return ~outcomes_of(self.condition.root, _BlockTests(bounds, blocks, self.spelling).outcomes).true
 
 
-class _Judge:
-    """Values are compared by the operators that rows meet, so types, zones and rounding are treated alike."""
+def _unless_order_is_unsettled(name: str, texts: Array, needs_values: bool, known: ColumnType) -> ColumnType:
+    """Blocks are chosen before the plan has settled whether two texts are compared, or added, as words or as values."""
+    if not needs_values:
+        raise OperandError("the type of this text is not settled yet")
+    return known
+
+
+class _BlockTests:
+    """Tests bounds with the same operators as rows, so that types, zones and rounding are treated alike."""
 
     def __init__(self, bounds: Mapping[str, Ranges], blocks: int, spelling: Spelling) -> None:
         self._bounds, self._spelling = bounds, spelling
         self._all = np.ones(blocks, np.bool_)
 
-    def outcomes(self, node: ast.expr) -> Outcomes:
+    def outcomes(self, test: Node) -> Outcomes:
         outcomes = Outcomes(self._all, self._all)
-        # A test that fails on the bounds excludes nothing. If it fails on the rows too, they will say so.
-        with contextlib.suppress(InputError, JobError, OperandError, pa.ArrowException):
-            test = expression_of(node)
+        # A test that fails on the bounds excludes nothing. If it fails on the rows too, the job reports that.
+        with contextlib.suppress(InputError, OperandError, pa.ArrowException):
             if test.columns and all(name in self._bounds for name in test.columns):
-                if isinstance(node, ast.Compare):
-                    outcomes = self._by_range(node.left, node.ops[0], node.comparators[0]) or outcomes
+                if isinstance(test, Comparison):
+                    outcomes = self._by_range(test) or outcomes
                 outcomes = self._where_constant(test, outcomes)
         return outcomes
 
-    def _where_constant(self, test: Expression, otherwise: Outcomes) -> Outcomes:
-        """One row speaks for a block in which none of the test's columns varies, whatever the test is."""
-        columns = {name: self._bounds[name] for name in test.columns or ()}
+    def _where_constant(self, test: Node, otherwise: Outcomes) -> Outcomes:
+        """Decide any test from one row, in the blocks where none of its columns varies."""
+        columns = {name: self._bounds[name] for name in test.columns}
         constant = np.all([bounds.constant() for bounds in columns.values()], axis=0)
         if not constant.any():
             return otherwise
         rows = pa.record_batch({name: bounds.low for name, bounds in columns.items()}).filter(constant)
-        values = operators.condition(test.evaluate(rows, self._spelling))
+        values = Expression.of(test).evaluate(rows, self._spelling, survey=_unless_order_is_unsettled)
         true, false = otherwise.true.copy(), otherwise.false.copy()
-        true[constant], false[constant] = Outcomes.of(values)
+        true[constant], false[constant] = Outcomes.of(operators.condition(values))
         return Outcomes(true, false)
 
-    def _by_range(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> Outcomes | None:
-        """For a column that is compared with literals."""
-        kind = type(operator)
-        if kind in COMPARISONS and is_column(right):
-            left, kind, right = right, _MIRRORED.get(kind, kind), left
-        if not is_column(left) or (kind in COMPARISONS and expression_of(right).columns):
+    def _by_range(self, test: Comparison) -> Outcomes | None:
+        """Decide a test that compares a column with constants. Return None for any other."""
+        symbol, (column, *others) = test.symbol, test.operands
+        if symbol in COMPARISONS and isinstance(others[0], Column):
+            symbol, column, others = MIRRORED[symbol], others[0], [column]
+        if not isinstance(column, Column) or any(each.columns for each in others):
             return None
-        bounds = self._bounds[next(iter(expression_of(left).columns or ()))]
-        if kind in (ast.Is, ast.IsNot):
+        bounds, values = self._bounds[column.name], [self._constant(each) for each in others]
+        READING.set(Reading(self._spelling, None))
+        if test.is_ordered:
+            return self._ordered(bounds, COMPARISONS[symbol], values[0])
+        if symbol == "is None":
             outcomes = Outcomes(bounds.may_have_nulls, bounds.may_have_values)
-        elif kind in (ast.In, ast.NotIn):
-            if not isinstance(right, ast.List | ast.Tuple | ast.Set):
-                return None
-            matches = (self._may_hold(bounds, choice) for choice in right.elts)
-            outcomes = Outcomes(reduce(np.logical_or, matches, ~self._all), self._all)
-        elif kind in (ast.Eq, ast.NotEq):
-            outcomes = Outcomes(self._may_hold(bounds, right), bounds.may_have_values)
         else:
-            return self._ordered(bounds, COMPARISONS[kind], self._value(right))
-        return outcomes.negated() if kind in (ast.IsNot, ast.NotIn, ast.NotEq) else outcomes
+            may_match = reduce(np.logical_or, (self._may_hold(bounds, each) for each in values), ~self._all)
+            outcomes = Outcomes(may_match, self._all if symbol == "in" else bounds.may_have_values)
+        return outcomes.negated() if test.is_negated or symbol == "!=" else outcomes
 
-    def _may_hold(self, bounds: Ranges, literal: ast.expr) -> Flags:
-        value = self._value(literal)
+    def _may_hold(self, bounds: Ranges, value: Value) -> Flags:
         if not value.is_valid:
             return bounds.may_have_nulls
         if self._is_out_of_order(bounds, value):
@@ -118,7 +118,7 @@ class _Judge:
         return bounds.may_have_values & ~is_true(above) & ~is_true(below)
 
     def _is_out_of_order(self, bounds: Ranges, value: Value) -> bool:
-        """Whether the column's values are read as times, whose order is not that of its bounds."""
+        """Return whether the column's values are read as times, whose order is not that of its bounds."""
         text, type = literal_text(value), bounds.low.type
         is_read = is_text(type) or (is_number(type) and not self._spelling.unit)
         return is_read and text is not None and (read_instant(text) or duration_nanos(text)) is not None
@@ -130,5 +130,7 @@ class _Judge:
         always, never = low.true & high.true & (not bounds.may_have_nan), low.false & high.false
         return Outcomes(bounds.may_have_values & ~never, bounds.may_have_values & ~always)
 
-    def _value(self, node: ast.expr) -> Value:
-        return expression_of(node).evaluate(pa.record_batch({"row": pa.nulls(1)}), self._spelling)[0]
+    def _constant(self, node: Node) -> Value:
+        if isinstance(node, Literal):
+            return node.value
+        return Expression.of(node).evaluate(pa.record_batch({"row": pa.nulls(1)}), self._spelling)[0]

@@ -119,9 +119,9 @@ def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value
     spelling = READING.get().spelling
     known = [spelling.type_of(name) for name in names]
     if texts == 2 and not any(each.is_time for each in known):
-        if function not in _MIRRORED or all(each.meaning == "text" or each.ordered_as_text for each in known):
+        are_words = all(each.meaning == "text" or each.ordered_as_text for each in known)
+        if function not in _MIRRORED or are_words or not spelling.guesses_order:
             return None
-        # The two have no one type: a later stage has computed one, or they differ, as 09:30:00 and 10:00 do.
         by_time = in_one_unit(left, right, names, replace(spelling, unit=None), strict=False)
         by_length = map(parse_lengths, (left, right))
         tests = (pc.call_function(function, [each.to_arrow() for each in pair]) for pair in (by_time[:2], by_length))

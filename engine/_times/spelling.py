@@ -57,6 +57,8 @@ class Spelling:
     """This is the order of day and month that was inferred from the log."""
     types: Mapping[str, ColumnType] = field(default_factory=dict, hash=False)
     """The keys are column names, or the source text of operands that an expression computes."""
+    guesses_order: bool = False
+    """Whether two texts with no common type are ordered pair by pair, as in runs that began in format 2 or earlier."""
 
     @property
     def rules(self) -> TimeRules:
@@ -76,7 +78,7 @@ class Spelling:
         return found.pop() if len(found) == 1 else None
 
     def under(self, rules: TimeRules | None) -> "Spelling":
-        return self if rules is None or rules == self.rules else Spelling(*rules, self.types)
+        return self if rules is None or rules == self.rules else Spelling(*rules, self.types, self.guesses_order)
 
     def with_types(self, types: Mapping[str, ColumnType]) -> "Spelling":
         return replace(self, types=types)

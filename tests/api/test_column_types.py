@@ -287,7 +287,7 @@ def test_the_middle_of_a_chain_is_computed_once(monkeypatch):
     monkeypatch.setattr(operators, "compare", lambda *given, **named: calls.append(1) or compare(*given, **named))
     for _ in range(30):
         text = f"(1 if 0 < {text} < 9 else 2)"
-    assert parse_expression(text).evaluate(pa.record_batch({"x": [1, 10]})).to_pylist() == [1, 1]
+    assert parse_expression(text).evaluate(pa.record_batch({"x": pa.array([1, 10], pa.uint64())})).to_pylist() == [1, 1]
     assert len(calls) == 60
 
 

@@ -27,13 +27,19 @@ def find_column(schema: pa.Schema, name: str) -> ColumnPath:
 def search_fields(fields: pa.Schema | pa.StructType, name: str) -> ColumnPath | None:
     """Return the path of the column `name`, or None if it is absent. The cost does not grow with the schema."""
     found: list[ColumnPath] = [(index,) for index in _positions(fields, name)]
-    for dot in () if found else _dots(name):
-        for index in _positions(fields, name[:dot]):
-            if (rest := _search_within(fields.field(index).type, name[dot + 1 :])) is not None:
-                found.append((index, *rest))
+    # A column of the null type may only stand in for a nested field that no row had at first.
+    if not found or ("." in name and len(found) == 1 and pa.types.is_null(fields.field(found[0][0]).type)):
+        found = list(_nested_paths(fields, name)) or found
     if len(found) > 1:
         raise InputError(f"The input has {len(found)} columns named {name!r}. Rename all but one.")
     return found[0] if found else None
+
+
+def _nested_paths(fields: pa.Schema | pa.StructType, name: str) -> Iterator[ColumnPath]:
+    for dot in _dots(name):
+        for index in _positions(fields, name[:dot]):
+            if (rest := _search_within(fields.field(index).type, name[dot + 1 :])) is not None:
+                yield index, *rest
 
 
 def _dots(name: str) -> Iterator[int]:

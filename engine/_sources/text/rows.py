@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.bad_cells import BadCells
-from engine._arrow.columns import column_names, search_fields
+from engine._arrow.columns import column_names, names_along, search_fields
 from engine._arrow.rows import take_rows
 from engine._arrow.types import Array
 from engine._errors import InputError
@@ -116,8 +116,10 @@ def finalize_columns(
 ) -> None:
     """Give each column its final type and its path, and drop the columns that the sampled rows lack."""
     for name, column in list(columns.items()):
-        is_known = needs.schema is not None and search_fields(needs.schema, name) is not None
-        if name not in places and pa.types.is_null(column.type) and not (is_known or column.late_path):
+        if needs.schema is not None and (path := search_fields(needs.schema, name)) is not None:
+            # In any other place, its values would lie beside the column that the job reads.
+            places[name] = names_along(needs.schema, path)
+        if name not in places and pa.types.is_null(column.type) and not column.late_path:
             del columns[name]
             continue
         places.setdefault(name, column.late_path or tuple(name.split(".")))

@@ -51,6 +51,8 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The rows of a chunk that were accepted, rejected or filtered, with the reason for each rejection."""
+
     passed: NDArray[np.intp] | None
     """The positions of the accepted rows in the chunk, or None if all are accepted."""
     rejected: NDArray[np.intp]

@@ -54,7 +54,7 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
         case LagStddev():
             return LagStddevGenerator(strategy.k, span(strategy.over))
         case ByRate():
-            # Below a row a second, the period is the time that one row may take.
+            # For a rate below one row a second, the period is the interval between two rows at that rate.
             seconds = Fraction(1) / Fraction(str(strategy.rate)) if 0 < strategy.rate < 1 else 1
             period = min(int(seconds * 10**9 // plan.timing.tick), END)
             most = 1 if 0 < strategy.rate < 1 else min(int(strategy.rate), END)
@@ -88,7 +88,7 @@ class _UserDefinedGenerator(Scripted):
             self._copies[partition] = copy.deepcopy(self._original)
         return self._copies[partition]
 
-    def _to_ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> Int64s:
+    def _ticks(self, marks: Any, shape: tuple[int, ...], method: str) -> Int64s:
         marks = np.asarray(marks)
         if marks.dtype.kind != "M" or marks.shape != shape:
             raise JobError(
@@ -114,15 +114,13 @@ class _UserDefinedGenerator(Scripted):
         for rows in np.split(seen, np.flatnonzero(np.diff(partitions[seen])) + 1):
             strategy = self._strategy_of(int(partitions[rows[0]]))
             marks = strategy.watermarks(times[rows].view(self._type), clocks[rows].view(self._type))
-            proposals[rows] = self._to_ticks(marks, rows.shape, "watermarks")
+            proposals[rows] = self._ticks(marks, rows.shape, "watermarks")
         return proposals
 
     def on_clock(self, clock: int) -> list[tuple[int, int]]:
         moment = np.int64(clock).view(self._type)
         marks = {partition: strategy.on_clock(moment) for partition, strategy in self._copies.items()}
-        return [
-            (number, int(self._to_ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None
-        ]
+        return [(number, int(self._ticks(mark, (), "on_clock"))) for number, mark in marks.items() if mark is not None]
 
     def save(self, partitions: int) -> Array:
         states = [self._copies.get(partition) for partition in range(partitions)]

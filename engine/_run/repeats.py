@@ -18,7 +18,7 @@ from engine._times.ticks import Ticks
 Courses: TypeAlias = pa.RecordBatch
 """The inference state, with a row for each partition. It is immutable, so each batch can keep the state after it."""
 
-_STATE_FIELDS = ("highest", "pace", "rows", "rows before")
+_FIELDS = ("highest", "pace", "rows", "rows before")
 
 
 def no_courses(plan: Plan) -> Courses | None:
@@ -26,7 +26,7 @@ def no_courses(plan: Plan) -> Courses | None:
     if plan.job.ambiguous != "infer":
         return None
     names = with_large_offsets(nulls_of(0, INT64 if plan.partition is None else plan.partition.stored))
-    fields = [(f"{role} {field}", INT64) for role in plan.timing.readers for field in _STATE_FIELDS]
+    fields = [(f"{role} {field}", INT64) for role in plan.timing.readers for field in _FIELDS]
     return empty_batch(pa.schema([("partition", names.type), *fields]))
 
 
@@ -48,10 +48,8 @@ def infer_passes(
     codes = numbers_of(pc.index_in(partitions, names, skip_nulls=False), np.int32)
     columns, inferred = [names], {}
     for role, reader in plan.timing.readers.items():
-        state = np.full((len(names), len(_STATE_FIELDS)), UNSET, np.int64)
-        state[: len(known)] = np.column_stack(
-            [numbers_of(courses[f"{role} {field}"], np.int64) for field in _STATE_FIELDS]
-        )
+        state = np.full((len(names), len(_FIELDS)), UNSET, np.int64)
+        state[: len(known)] = np.column_stack([numbers_of(courses[f"{role} {field}"], np.int64) for field in _FIELDS])
         first = Ticks.of_integers(ticks[role])
         rows = np.flatnonzero(first.valid if wanted is None else first.valid & is_true(wanted))
         shifts, changes = reader.repeats(raw[role], first, plan.timing.unit)

@@ -16,7 +16,7 @@ from engine._plan.values import Values
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mixed(prints: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble_bits(prints: NDArray[np.uint64]) -> NDArray[np.uint64]:
     prints = prints * _MIX
     return prints ^ (prints >> np.uint64(29))
 
@@ -27,10 +27,10 @@ def _fingerprints(array: Any) -> NDArray[np.uint64]:
     if pa.types.is_struct(type):
         return _row_fingerprints(array.flatten(), len(array))
     if pa.types.is_large_list(type) or pa.types.is_list(type):
-        totals = np.append(np.uint64(0), np.cumsum(_mixed(_fingerprints(array.values)), dtype=np.uint64))
+        totals = np.append(np.uint64(0), np.cumsum(_scramble_bits(_fingerprints(array.values)), dtype=np.uint64))
         return np.diff(totals[np.asarray(array.offsets, np.int64)])
     if pa.types.is_fixed_size_list(type) and not array.null_count:
-        return _mixed(_fingerprints(array.flatten())).reshape(len(array), -1).sum(axis=1, dtype=np.uint64)  # type: ignore[no-any-return]
+        return _scramble_bits(_fingerprints(array.flatten())).reshape(len(array), -1).sum(axis=1, dtype=np.uint64)  # type: ignore[no-any-return]
     if (values := Values(type)).word and type.bit_width == 64 and not array.null_count:
         return numbers_of(array, np.uint64)
     return _core.key_hashes((values.adapt(array),), len(array)) if values.supported else np.zeros(len(array), np.uint64)
@@ -39,7 +39,7 @@ def _fingerprints(array: Any) -> NDArray[np.uint64]:
 def _row_fingerprints(columns: list[Any], count: int) -> NDArray[np.uint64]:
     prints = np.zeros(count, np.uint64)
     for column in columns:
-        prints = _mixed(prints + _fingerprints(column))
+        prints = _scramble_bits(prints + _fingerprints(column))
     return prints
 
 

@@ -44,7 +44,7 @@ class Needs:
     labels: frozenset[str] = frozenset()
     """Key, partition and distinct columns. In these, `007` differs from `7`, and dictionary encoding is kept."""
     times: frozenset[str] = frozenset()
-    """Columns of instants, which text formats hand over unparsed."""
+    """Time columns, which text formats leave unparsed."""
     numbers: frozenset[str] = frozenset()
     """Columns that the job does arithmetic on."""
     ranked: frozenset[str] = frozenset()
@@ -299,7 +299,7 @@ class Waiting:
 
 
 class Source(ABC):
-    """An opened log."""
+    """An opened input, which yields its rows as pieces."""
 
     schema: pa.Schema | None
     """The logical schema of the first chunks, or None when there are no batches.

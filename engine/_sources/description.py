@@ -94,21 +94,21 @@ class Files:
         if records is not None and not (isinstance(records, str) and 0 < len(records) <= 200):
             raise JobError(f"records is the path to a list, such as 'Records' or 'data.items', not {show(records)}.")
         checked = {
-            "paths": _paths(paths),
+            "paths": _parse_paths(paths),
             "skip_changes": bool(skip_changes),
-            "format": None if format is None else _format(format),
-            "delimiter": None if delimiter is None else _delimiter(delimiter),
-            "encoding": None if encoding is None else _encoding(encoding),
-            "null_values": None if null_values is None else _texts(null_values, "null_values", Real),
+            "format": None if format is None else _parse_format(format),
+            "delimiter": None if delimiter is None else _parse_delimiter(delimiter),
+            "encoding": None if encoding is None else _parse_encoding(encoding),
+            "null_values": None if null_values is None else _parse_texts(null_values, "null_values", Real),
             "column_types": parse_column_types(column_types),
             "decimal_mark": decimal_mark,
-            "column_names": None if column_names is None else _column_names(column_names),
-            "quote": _character(quote, "quote"),
-            "escape": None if escape in ("", quote or '"') else _character(escape, "escape"),
+            "column_names": None if column_names is None else _parse_column_names(column_names),
+            "quote": _parse_character(quote, "quote"),
+            "escape": None if escape in ("", quote or '"') else _parse_character(escape, "escape"),
             "records": records,
-            "version": None if version is None else _version(version),
+            "version": None if version is None else _parse_version(version),
             "follow": bool(follow),
-            "exclude": () if exclude is None else _texts(exclude, "exclude"),
+            "exclude": () if exclude is None else _parse_texts(exclude, "exclude"),
             "min_age": None if min_age is None else parse_span(min_age, "min_age", zero=True),
         }
         if checked["delimiter"] is not None and checked["delimiter"] in (checked["quote"], checked["escape"]):
@@ -130,10 +130,10 @@ def parse_column_types(given: Any) -> tuple[tuple[str, pa.DataType], ...]:
         types = dict(given or {})
     except (TypeError, ValueError):
         raise JobError("column_types maps names to types, as in {'user': 'string'}.") from None
-    return tuple((name, _type(name, type)) for name, type in types.items())
+    return tuple((name, _parse_type(name, type)) for name, type in types.items())
 
 
-def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
+def _parse_texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
     """Convert one value or an iterable to a tuple of strings. Paths and values of the type `also` are allowed."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     texts: tuple[Any, ...] = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed)
@@ -143,26 +143,26 @@ def _texts(given: object, option: str, also: type = str) -> tuple[str, ...]:
     return tuple(map(str, texts))
 
 
-def _paths(given: object) -> tuple[str, ...]:
+def _parse_paths(given: object) -> tuple[str, ...]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     paths = (table_path(each) or each for each in listed)
-    return tuple(each if isinstance(each, TablePath) else _texts([each], "paths")[0] for each in paths)
+    return tuple(each if isinstance(each, TablePath) else _parse_texts([each], "paths")[0] for each in paths)
 
 
-def _column_names(given: Iterable[str]) -> tuple[str, ...]:
-    names = _texts(given.split(",") if isinstance(given, str) else given, "column_names")
+def _parse_column_names(given: Iterable[str]) -> tuple[str, ...]:
+    names = _parse_texts(given.split(",") if isinstance(given, str) else given, "column_names")
     if not any(name.strip() for name in names):
         raise JobError("column_names needs a name for each field of a row, such as ['ts', 'amount'].")
     return names
 
 
-def _character(given: object, option: str) -> str | None:
+def _parse_character(given: object, option: str) -> str | None:
     if given is None or (isinstance(given, str) and given in ("", *string.punctuation)):
         return given
     raise JobError(f"{option} must be one ASCII punctuation mark, or '' for none, not {show(given)}.")
 
 
-def _version(given: object) -> int | str:
+def _parse_version(given: object) -> int | str:
     if isinstance(given, str) and given and not re.fullmatch("-?[0-9]{1,19}", given):
         return given
     if isinstance(given, Integral | str) and not isinstance(given, bool) and given != "" and 0 <= int(given) < 2**63:
@@ -170,21 +170,21 @@ def _version(given: object) -> int | str:
     raise JobError(f"version is a number from 0 up, or the name of a branch or a tag, not {show(given)}.")
 
 
-def _format(given: str) -> str:
+def _parse_format(given: str) -> str:
     name = _OTHER_NAMES.get(str(given).lower(), str(given).lower())
     if name not in FORMATS:
         raise JobError(f"The input format {given!r} is unknown. {suggest(name, FORMATS)}")
     return name
 
 
-def _delimiter(given: str) -> str:
+def _parse_delimiter(given: str) -> str:
     character = "\t" if given in ("\\t", "tab") else given
     if not isinstance(character, str) or len(character) != 1 or not character.isascii() or character in '"\r\n\0':
         raise JobError(f"The delimiter must be one ASCII character, such as ';' or 'tab', not {given!r}.")
     return character
 
 
-def _encoding(given: str) -> str:
+def _parse_encoding(given: str) -> str:
     try:
         "a".encode(given)
         return codecs.lookup(given).name
@@ -192,7 +192,7 @@ def _encoding(given: str) -> str:
         raise JobError(f"The encoding {given!r} is unknown. Try 'utf-16', 'cp1252' or 'latin-1'.") from None
 
 
-def _type(column: str, given: pa.DataType | str) -> pa.DataType:
+def _parse_type(column: str, given: pa.DataType | str) -> pa.DataType:
     if isinstance(given, pa.DataType):
         return given
     name = str(given).strip().lower()

@@ -97,9 +97,7 @@ def list_files(files: Files) -> list[Location]:
         if files.follow and path.endswith(".metadata.json"):
             raise JobError(f"{redacted(path)} never changes, so it cannot be followed. Give the table or its folder.")
         for location in _list_path(path, files):
-            found[location.path] = (
-                _join_selections(found[location.path], location) if location.path in found else location
-            )
+            found[location.path] = _combine(found[location.path], location) if location.path in found else location
     first = redacted(files.paths[0])
     if not found and not files.follow:
         raise InputError(f"exclude and min_age leave no file of {first} to read.")
@@ -110,7 +108,7 @@ def list_files(files: Files) -> list[Location]:
     return list(found.values())
 
 
-def _join_selections(first: Location, second: Location) -> Location:
+def _combine(first: Location, second: Location) -> Location:
     """Combine two different globs into one table. Raise InputError for anything else that is named twice."""
     if first.table is not None and second.table is not None and first.table.log.identity == second.table.log.identity:
         globs = (*first.table.selection.globs, *second.table.selection.globs)
@@ -219,8 +217,8 @@ class _Search:
                 and (target := os.path.realpath(path)) != path
                 and self.table_above(f"{target}/")
             ):
-                path = target  # A link into a table hides its log.
-            root, shown_root, found = path, shown.rstrip("/") + "/", list(self._walk(path))
+                path = target  # A link into a table would hide the table's log.
+            root, shown_root, found = path, shown.rstrip("/") + "/", list(self._files_under(path))
             patterns: list[str] = []
             if not found:
                 raise NoFiles(
@@ -231,14 +229,12 @@ class _Search:
             shown_root = shown[: shown.rfind("/", 0, wildcard.start()) + 1]
             depth = sum(part not in ("", ".") for part in shown[len(shown_root) :].split("/"))
             root, *patterns = path.rsplit("/", depth)
-            found = list({each.path: each for each in self._match(root or "/", patterns)}.values())
+            found = list({each.path: each for each in self._match_glob(root or "/", patterns)}.values())
         else:
             return []
-        return self._to_locations(found, root, patterns, shown_root)
+        return self._group(found, root, patterns, shown_root)
 
-    def _to_locations(
-        self, found: list[fs.FileInfo], root: str, patterns: list[str], shown_root: str
-    ) -> list[Location]:
+    def _group(self, found: list[fs.FileInfo], root: str, patterns: list[str], shown_root: str) -> list[Location]:
         """Sort the files and table folders in `found`, and replace each table's files by that table."""
         groups: dict[TableFolder | str, list[fs.FileInfo]] = {}
         for each in sorted(found, key=lambda each: natural_order(each.path)):
@@ -287,7 +283,7 @@ class _Search:
         The search climbs through folders that were listed already, and out of `name=value` and `data` folders.
         """
         folder, within = path.rpartition("/")[0], True
-        with suppress(OSError):  # The right to read a folder need not reach to its parent.
+        with suppress(OSError):  # A user who may read a folder may not be allowed to read its parent.
             while folder and (within or self._store.has_listed(folder)):
                 if table := self._table_at(folder):
                     return table
@@ -295,30 +291,30 @@ class _Search:
                 within = "=" in name or name == "data"
         return None
 
-    def _walk(self, folder: str) -> Iterator[fs.FileInfo]:
+    def _files_under(self, folder: str) -> Iterator[fs.FileInfo]:
         if self._table_at(folder):
             yield fs.FileInfo(folder, fs.FileType.Directory)
             return
         for child in self._store.children(folder):
             if child.type == fs.FileType.Directory:
                 if not is_hidden_folder(child.base_name):
-                    yield from self._walk(child.path)
+                    yield from self._files_under(child.path)
             elif not _is_hidden_file(child.base_name):
                 yield _require_regular_file(child)
 
-    def _match(self, folder: str, patterns: Sequence[str]) -> Iterator[fs.FileInfo]:
+    def _match_glob(self, folder: str, patterns: Sequence[str]) -> Iterator[fs.FileInfo]:
         if not patterns:
-            yield from self._walk(folder)
+            yield from self._files_under(folder)
             return
         pattern, rest = patterns[0], patterns[1:]
         if pattern == "**":
-            yield from self._match(folder, rest)
+            yield from self._match_glob(folder, rest)
         for child in self._store.children(folder):
             is_folder = child.type == fs.FileType.Directory
             is_hidden = is_hidden_folder if is_folder else _is_hidden_file
             if fnmatch.fnmatchcase(child.base_name, pattern) and (is_hidden(pattern) or not is_hidden(child.base_name)):
                 if is_folder:
-                    yield from self._match(child.path, patterns if pattern == "**" else rest)
+                    yield from self._match_glob(child.path, patterns if pattern == "**" else rest)
                 elif not rest:
                     yield _require_regular_file(child)
 

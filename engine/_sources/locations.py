@@ -76,10 +76,10 @@ class Location:
             return file
         if file.size() < self.part.end or checksum_of_ends(file, self.part.end) != self.part.ends:
             file.close()
-            raise self._changed()
+            raise self._changed_error()
         return pa.PythonFile(PartReader(file, self.part), "r")
 
-    def _changed(self) -> InputError:
+    def _changed_error(self) -> InputError:
         return InputError(f"{self.name} changed while the log was read. Run again once nothing writes to it.")
 
     @contextmanager
@@ -106,7 +106,7 @@ class Location:
         same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) <= slack
         same = same or (ends is not None and (now.size or 0) > self.size and self.checksum_of_ends(file) == ends)
         if not same:
-            raise self._changed()
+            raise self._changed_error()
 
     def checksum_of_ends(self, file: pa.NativeFile) -> int:
         """Return the checksum of the file's ends, for the size that it had when it was listed."""

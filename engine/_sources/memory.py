@@ -50,17 +50,17 @@ def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         size = batch.num_rows * row_bytes(batch) if batch.num_rows < _SMALL_BATCH else BATCH_BYTES
         if small and (nbytes + size > BATCH_BYTES or rows + batch.num_rows > BATCH_ROWS):
-            yield from _joined(small)
+            yield from _try_to_join(small)
             small, rows, nbytes = [], 0, 0
         if size >= BATCH_BYTES:
             yield from sliced(batch)
         elif batch.num_rows:
             small.append(batch)
             rows, nbytes = rows + batch.num_rows, nbytes + size
-    yield from _joined(small)
+    yield from _try_to_join(small)
 
 
-def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+def _try_to_join(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     try:
         return [join_batches(batches)] if len(batches) > 1 else batches
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
@@ -77,7 +77,7 @@ def is_arrow(value: object) -> bool:
 
 
 @contextmanager
-def _converting(data: object) -> Iterator[None]:
+def _explaining_conversion_errors(data: object) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -98,7 +98,7 @@ def as_table(data: Any, needs: Needs | None = None) -> pa.Table:
             f"A {type(data).__name__} is not a batch of rows. Give a pyarrow, Polars or pandas table, "
             "a list of dicts, or a dict of columns."
         )
-    with _converting(data):
+    with _explaining_conversion_errors(data):
         if not is_arrow(data):
             return from_python(data, needs)
         if needs is not None and _is_empty_frame(data, needs):
@@ -162,9 +162,9 @@ class BatchSource(Source):
         batches, self._batches = self._batches, None
         if batches is None:
             raise InputError("This source can be read only once. Save it to a file, or collect it into a table.")
-        return (BatchPiece(part, 0) for batch in batches for part in sliced(self._select(batch)))
+        return (BatchPiece(part, 0) for batch in batches for part in sliced(self._select_and_widen(batch)))
 
-    def _select(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def _select_and_widen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.schema == self._whole:
             return batch.select(self._columns + self._bad_cells)
         assert self.schema is not None
@@ -182,7 +182,7 @@ def open_stream(source: Any, needs: Needs) -> Source:
     if is_relation(source):
         relation = RelationReader(source, needs)
         return BatchSource(relation.schema, iter(relation), needs)
-    with _converting(source):
+    with _explaining_conversion_errors(source):
         reader = source if isinstance(source, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(source)
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -199,7 +199,7 @@ def open_dataset(dataset: Any, needs: Needs) -> Source:
     options = {"columns": names, "use_threads": needs.threads > 1, "batch_readahead": 2, "fragment_readahead": 1}
     rows = BATCH_ROWS
     if is_instance(dataset, "pyarrow.dataset", "FileSystemDataset"):  # Other datasets may be readable only once.
-        with _converting(dataset):
+        with _explaining_conversion_errors(dataset):
             first = dataset.head(_SAMPLE_ROWS, batch_size=_SAMPLE_ROWS, **options).to_batches()
         rows = rows_that_fit(max(map(row_bytes, first), default=0), rows)
     scanner = dataset.scanner(batch_size=rows, **options)

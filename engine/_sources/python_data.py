@@ -43,7 +43,7 @@ def from_python(data: Any, needs: Needs | None) -> pa.Table:
     """
     if isinstance(data, Mapping):
         names = list(data) if needs is None or not any(map(len, data.values())) else likely_columns(list(data), needs)
-        return _table({name: data[name] for name in names}, needs)
+        return _table_of_columns({name: data[name] for name in names}, needs)
     if not all(map(isinstance, data, itertools.repeat(Mapping))):
         raise TypeError("not all of its items are dicts")
     names = list(dict.fromkeys(itertools.chain.from_iterable(data)))
@@ -57,7 +57,7 @@ def from_python(data: Any, needs: Needs | None) -> pa.Table:
 
             names += awaited_columns(needs.given(has), has, roots)
         names = likely_columns(names, needs)
-    return _table({name: list(map(methodcaller("get", name), data)) for name in names}, needs)
+    return _table_of_columns({name: list(map(methodcaller("get", name), data)) for name in names}, needs)
 
 
 def is_of_bad_cells(name: str) -> bool:
@@ -74,7 +74,7 @@ def chunk_of(batch: pa.RecordBatch, file: str | None = None) -> Chunk:
     return Chunk(batch.drop_columns(names), file, bad_cells=bad_cells)
 
 
-def _table(columns: Mapping[str, Any], needs: Needs | None) -> pa.Table:
+def _table_of_columns(columns: Mapping[str, Any], needs: Needs | None) -> pa.Table:
     arrays, bad_cells = {}, {}
     for name, values in columns.items():
         arrays[name] = _column(values)
@@ -111,7 +111,7 @@ def _column(values: Any) -> Any:
         return values
     kinds = set(map(type, values)) - {type(None)}
     if kinds and all(issubclass(kind, date) for kind in kinds) and _mixes_times(values, kinds):
-        # Arrow would give them all the kind of the first. As text, they meet the job's rules for such a mixture.
+        # Arrow would coerce all values to the first one's kind. Text is parsed by the job's rules for mixed times.
         return [value.isoformat() if value is not None and value == value else None for value in values]
     try:
         # Among other values, pandas writes NaN or NaT for null.

@@ -156,7 +156,7 @@ def cast_column(array: Array, type: pa.DataType) -> Array:
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
     array = plain(array)
     if pa.types.is_decimal(type):
-        array = array.cast(as_decimal(array.type))  # From a decimal, Arrow judges the values and not just the types.
+        array = array.cast(as_decimal(array.type))  # Arrow judges a cast from an integer by type, not by value.
     converted = laid_out(array, type)
     narrowed = pa.types.is_floating(array.type) and pa.types.is_floating(type) and type.bit_width < array.type.bit_width
     if narrowed and pc.any(pc.and_not(pc.not_equal(converted.cast(array.type), array), pc.is_nan(array))).as_py():

@@ -121,7 +121,7 @@ class Folder:
             self._remove_leftovers()
 
     def __exit__(self, *failure: object) -> None:
-        # Whatever cannot be removed now, the next call removes.
+        # The next call removes whatever cannot be removed now.
         with self._locks, suppress(OSError):
             if not self._publishing:
                 self._remove_leftovers()
@@ -155,7 +155,7 @@ class Folder:
         with self.writing():
             manifest = replace(
                 self._output.prepare(last, staged, declared),
-                # After a rewind, the numbers that follow the last one's still name files of later state.
+                # This counts from `committed`, because after a rewind the numbers after `last` are still in use.
                 number=1 if committed is None else committed.number + 1,
                 status=status,
                 job=self._job,

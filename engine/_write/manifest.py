@@ -115,6 +115,7 @@ class Manifest:
         return place is not None and place[1] < self.unlisted.get(place[0], 0)
 
     def owns(self, name: str) -> bool:
+        """Whether this output file belongs to this commit, listed or not."""
         return name in self.output or self.may_be_removed(name)
 
     def discards(self, name: str) -> bool:

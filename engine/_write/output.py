@@ -28,15 +28,13 @@ class OutputFolder:
         self._may_overwrite, self._is_checkpointed, self._follows = overwrite, is_checkpointed, follows
         self._unifiers = {table: TableUnifier(self.staging) for table in TABLES}
 
-    def _visible_files(self) -> list[str]:
+    def _visible(self) -> list[str]:
         """List the files in the tables' folders, except names that start with _ or a dot, which readers skip."""
         return [f"{table}/{name}" for table in TABLES for name in names_in(self.path / table) if name[0] not in "._"]
 
     def check_no_other_output(self, last: Manifest | None) -> None:
         """Raise JobError if the folder holds output that is not this commit's and may not be overwritten."""
-        others = [
-            name for name in self._visible_files() if last is None or not (last.owns(name) or last.discards(name))
-        ]
+        others = [name for name in self._visible() if last is None or not (last.owns(name) or last.discards(name))]
         if last is None and os.path.lexists(self.path / STATS):
             others.append(STATS)
         if others and not self._may_overwrite and (last is None or any(map(_is_parquet, others))):
@@ -71,7 +69,7 @@ class OutputFolder:
         """Give each table one schema, sync the staged files, and return `last` with those files listed in it."""
         last = last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {}, is_uniform=True)
         suffix, counts = f"-{last.run}" if self._is_checkpointed else "", last.counts
-        added, rewritten = {}, {}
+        added, rewritten = dict[str, Path](), dict[str, Path]()
         for table, unifier in self._unifiers.items():
             paths, published = staged.get(table, []), partial(self._published_files, last, table)
             copies = unifier.unify(paths, declared.get(table), published, is_uniform=last.is_uniform)
@@ -95,7 +93,7 @@ class OutputFolder:
 
     def _published_files(self, last: Manifest, table: str) -> list[Path]:
         names = [name for name in names_in(self.path / table) if last.owns(f"{table}/{name}")]
-        return [self.path / table / name for name in sorted(names, key=len)]  # Numbers may pass six digits.
+        return [self.path / table / name for name in sorted(names, key=len)]  # A number may have over six digits.
 
     def publish(self, manifest: Manifest) -> None:
         """Move a commit's staged files into place, and delete those that it supersedes. This is idempotent.
@@ -103,7 +101,7 @@ class OutputFolder:
         `stats.json` is removed first and written last, so that its presence marks a complete folder.
         """
         if not (manifest.output or manifest.has_ended or manifest.is_rewound):
-            return  # Output that is to be overwritten stays until this run has some to show.
+            return  # Output that is to be overwritten stays until this run has written some.
         waiting = {name: self.staging / staged for name, staged in manifest.staged.items()}
         waiting = {name: path for name, path in waiting.items() if path.exists()}
         outdated, stats = self._outdated(manifest), self.path / STATS
@@ -133,12 +131,10 @@ class OutputFolder:
         """List the files that this commit overwrites, or that a rewind discards."""
         overwrites, self._may_overwrite = self._may_overwrite, False
         if not overwrites:
-            return list(filter(manifest.discards, self._visible_files())) if manifest.is_rewound else []
+            return list(filter(manifest.discards, self._visible())) if manifest.is_rewound else []
         # Without a checkpoint, earlier output has the same names as ours.
         return [
-            name
-            for name in self._visible_files()
-            if _is_part(name) and not (self._is_checkpointed and manifest.owns(name))
+            name for name in self._visible() if _is_part(name) and not (self._is_checkpointed and manifest.owns(name))
         ]
 
     def clear_staging(self) -> None:

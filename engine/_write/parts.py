@@ -104,6 +104,7 @@ class PartFile:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read an output file into a StateError, unless the file is gone."""
     try:
         yield
     except (FileNotFoundError, MemoryError):
@@ -142,7 +143,7 @@ def _converted(array: Any, type: Any) -> Array:
         buffers = array.buffers()[: own.num_buffers]
         return laid_out(pa.Array.from_buffers(outer, len(array), buffers, -1, array.offset, [items]), type)
     if pa.types.is_decimal(type):
-        array = array.cast(as_decimal(own))  # From a decimal, Arrow judges the values and not just the types.
+        array = array.cast(as_decimal(own))  # Arrow checks a cast from an integer by type, but from a decimal by value.
     return array.cast(type)  # type: ignore[no-any-return]
 
 

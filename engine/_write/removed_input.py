@@ -59,13 +59,13 @@ class ForgottenFiles:
             if not dropped or "files" not in manifest.places[side]:
                 continue
             for call in manifest.kept:
-                if new := _read_since(dropped, self._places_of(call, last)[side]):
+                if new := _read_since(dropped, self._cursors_at(call, last)[side]):
                     known = forgotten.setdefault(call, {}).get(side, {"files": [], "count": 0})
                     files = [*known["files"], *new][:_MOST_NAMED]
                     forgotten[call][side] = {"files": files, "count": known["count"] + len(new)}
         return forgotten
 
-    def _places_of(self, call: str, last: Manifest) -> dict[str, _Saved]:
+    def _cursors_at(self, call: str, last: Manifest) -> dict[str, _Saved]:
         if call not in self._places:
             self._places[call] = dict(self._store.manifest_of_call(last, int(call)).places)
         return self._places[call]

@@ -19,6 +19,8 @@ from engine._sources.schemas import widen
 from engine._write.parts import PartFile
 from engine._write.tables import staged_path, stored_schema
 
+_TypedColumn = tuple[str, pa.DataType]
+
 
 @dataclass
 class _Columns:
@@ -29,10 +31,10 @@ class _Columns:
     """The files' original schemas, from which `schema` was derived."""
     widened: dict[str, set[pa.DataType]] = field(default_factory=dict)
     """For each column whose type differs between files, the types that its chosen type can hold."""
-    extras: dict[tuple[str, pa.DataType], str] = field(default_factory=dict)
+    extras: dict[_TypedColumn, str] = field(default_factory=dict)
     """Maps a column's name and original type to the extra column that holds such values."""
 
-    def overflows(self, part: PartFile) -> list[tuple[str, pa.DataType]]:
+    def overflows(self, part: PartFile) -> list[_TypedColumn]:
         """Return the file's original columns that need an extra column."""
 
         def fits(name: str, own: pa.DataType) -> bool:
@@ -105,9 +107,7 @@ class TableUnifier:
         self._columns = columns
         return self._stage_copies(columns, overflows)
 
-    def _stage_copies(
-        self, columns: _Columns, overflows: dict[PartFile, list[tuple[str, pa.DataType]]]
-    ) -> dict[Path, Path]:
+    def _stage_copies(self, columns: _Columns, overflows: dict[PartFile, list[_TypedColumn]]) -> dict[Path, Path]:
         copies = {}
         for part, own in overflows.items():
             moved = {name: columns.extras[name, type] for name, type in own}

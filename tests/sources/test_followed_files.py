@@ -13,7 +13,7 @@ import pytest
 
 from engine import Files, FloodmarkWarning, InputError, Job
 from engine._run.progress import observing
-from engine._sources.files import departures, following
+from engine._sources.files import following, removed_files
 from tests.effort import seeds
 
 JOB = Job(time="ts", time_unit="s", window="tumbling(1d)", key="id", watermark="monotonic()")
@@ -155,7 +155,7 @@ def test_a_log_that_is_rotated(logs):
 
 
 def test_a_folder_that_leaves_and_comes_back(logs, tmp_path, monkeypatch):
-    monkeypatch.setattr(departures, "LEAST_CAPACITY", 2)
+    monkeypatch.setattr(removed_files, "LEAST_CAPACITY", 2)
     (logs / "sub").mkdir()
     for number in range(1, 9):
         (logs / "sub" / f"{number}.csv").write_text(f"ts,id\n1,{number}\n")
@@ -175,7 +175,7 @@ def test_a_folder_that_leaves_and_comes_back(logs, tmp_path, monkeypatch):
 
 
 def test_a_file_that_comes_back_after_it_was_forgotten_is_refused(logs, tmp_path, monkeypatch):
-    monkeypatch.setattr(departures, "LEAST_CAPACITY", 2)
+    monkeypatch.setattr(removed_files, "LEAST_CAPACITY", 2)
     with closing(JOB.replay(Files(logs, follow=True))) as results:
         rows_after_a_look(results)
         (logs / "first.csv").rename(tmp_path / "first.csv")

@@ -8,13 +8,13 @@ from typing import Any
 from engine._errors import AFRESH, InputError, StateError
 from engine._sources.contract import Cursor, Needs
 from engine._sources.description import Files
-from engine._sources.files.adoption import check_unrelated, records_of_table
-from engine._sources.files.departures import Departures
-from engine._sources.files.file_list import FileList, new_since_look_ahead
+from engine._sources.files.file_list import FileList, new_input_error
 from engine._sources.files.followed_list import FollowedFileList
 from engine._sources.files.records import FileRecord, SavedPaths
+from engine._sources.files.removed_files import RemovedFiles
 from engine._sources.files.source import FileSource
 from engine._sources.files.table_cursor import TableCursor, place_from_records
+from engine._sources.files.table_records import check_unrelated, records_of_table
 from engine._sources.locations import Location
 from engine._sources.tables.history import reading_log
 from engine._sources.tables.selection import TableInput
@@ -46,9 +46,9 @@ class FileCursor(Cursor):
         plain = [each for each in locations if each.table is None]
         try:
             if files.follow or (saved and saved.get("follows")):
-                departures = Departures(saved and saved.get("departed"))
+                removed = RemovedFiles(saved and saved.get("departed"))
                 is_last = not (files.follow or growing)
-                self.file_list = FollowedFileList(files, plain, self._paths, needs, departures, is_last_call=is_last)
+                self.file_list = FollowedFileList(files, plain, self._paths, needs, removed, is_last_call=is_last)
             else:
                 self.file_list = FileList(files, plain, self._paths, fixed=fixed)
             records = self._open_tables(saved)
@@ -122,7 +122,7 @@ class FileCursor(Cursor):
             if is_old and has_forgotten and not own and len(self._tables) == 1:
                 check_unrelated(log, unlisted, self._paths)
         if self._fixed and not own:
-            raise new_since_look_ahead(location.name)
+            raise new_input_error(location.name)
         adopted = {each.path for each in own.values()}
         return place, [each for each in records if each.path not in adopted]
 

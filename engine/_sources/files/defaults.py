@@ -44,7 +44,7 @@ def with_defaults(array: Any, wanted: pa.DataType, defaults: Mapping[bytes, Scal
         return array  # type: ignore[no-any-return]
     fields, nulls = inner_fields(wanted), array.is_null()
     if pa.types.is_struct(array.type):
-        children = [_child(array, each, defaults) for each in fields]
+        children = [_field_or_default(array, each, defaults) for each in fields]
         return pa.StructArray.from_arrays(children, [each.name for each in fields], mask=nulls)
     offsets = pa.array(array.offsets.to_numpy())  # Arrow takes no mask with offsets that are a slice.
     if pa.types.is_map(array.type):
@@ -54,7 +54,7 @@ def with_defaults(array: Any, wanted: pa.DataType, defaults: Mapping[bytes, Scal
     return type(array).from_arrays(offsets, items, mask=nulls)  # type: ignore[no-any-return]
 
 
-def _child(struct: Any, field: Field, defaults: Mapping[bytes, Scalar]) -> Array:
+def _field_or_default(struct: Any, field: Field, defaults: Mapping[bytes, Scalar]) -> Array:
     if struct.type.get_field_index(field.name) >= 0:
         return with_defaults(struct.field(field.name), field.type, defaults)
     default = _default_of(field, defaults)

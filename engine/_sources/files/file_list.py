@@ -37,25 +37,25 @@ class FileList:
         for record in absent:
             if record.path in new_paths:
                 if record.rows or self._fixed:
-                    raise self._changed(record)
+                    raise self._changed_error(record)
             elif same_source and record.size and record.status != "retired":
-                raise self._missing(record, interrupted=interrupted)
+                raise self._missing_error(record, interrupted=interrupted)
             elif record.rows:
                 self._retired.append(replace(record, status="retired"))
         if self._fixed and self._new:
-            raise new_since_look_ahead(next(iter(self._new)))
+            raise new_input_error(next(iter(self._new)))
         self._check_copies()
 
     def unread(self) -> dict[str, Location]:
         return {name: each for name, each in self._locations.items() if self.records[name].status != "read"}
 
-    def _changed(self, record: FileRecord) -> InputError:
+    def _changed_error(self, record: FileRecord) -> InputError:
         return InputError(
             f"{self._paths.shown(record.path)} has changed since the checkpoint read it: its size or its time of "
             f"modification differs. Put new rows in new files. Bring this one back as it was, or {AFRESH}."
         )
 
-    def _missing(self, record: FileRecord, *, interrupted: bool) -> InputError:
+    def _missing_error(self, record: FileRecord, *, interrupted: bool) -> InputError:
         hint = (
             "The last call was interrupted, and must be repeated with all its files."
             if interrupted
@@ -131,7 +131,7 @@ class FileList:
         }
 
 
-def new_since_look_ahead(name: str) -> InputError:
+def new_input_error(name: str) -> InputError:
     return InputError(
         f"{name} is new since the checkpoint, whose job has looked ahead through the whole log. "
         f"Leave it out, or {AFRESH}."

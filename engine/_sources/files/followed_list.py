@@ -10,9 +10,9 @@ from engine._errors import InputError
 from engine._sources.contract import Needs
 from engine._sources.description import Files
 from engine._sources.file_parts import FilePart, checksum_of_ends
-from engine._sources.files.departures import Departures
 from engine._sources.files.file_list import FileList
 from engine._sources.files.records import FileRecord, SavedPaths
+from engine._sources.files.removed_files import RemovedFiles
 from engine._sources.listing import is_young
 from engine._sources.locations import Location, reading
 
@@ -29,12 +29,12 @@ class FollowedFileList(FileList):
         locations: Sequence[Location],
         paths: SavedPaths,
         needs: Needs,
-        departures: Departures,
+        removed: RemovedFiles,
         *,
         is_last_call: bool,
     ) -> None:
         super().__init__(files, _without_old_names(locations), paths, fixed=False)
-        self._needs, self._departures, self._is_last_call = needs, departures, is_last_call
+        self._needs, self._removed, self._is_last_call = needs, removed, is_last_call
 
     def restore(self, saved: Sequence[FileRecord], sources: Sequence[str], *, interrupted: bool) -> None:
         absent = self._match_unchanged(saved)
@@ -46,13 +46,13 @@ class FollowedFileList(FileList):
         new_paths = {record.path for record in self._new.values()}
         for record in absent:
             if record.path in new_paths and record.status != "retired":
-                raise self._changed(record)
+                raise self._changed_error(record)
             if record.status == "begun":
-                raise self._missing(record, interrupted=True)
+                raise self._missing_error(record, interrupted=True)
             if record.status != "unread" and record.path not in new_paths and self._may_exist(record, sources):
                 self._retired.append(replace(record, status="retired"))
             else:
-                self._departures.add(record, len(saved))
+                self._removed.add(record, len(saved))
         for name in list(self._new):
             if not self._match_returned(name) and self._new[name].path not in known:
                 self._check_horizon(name)
@@ -78,9 +78,9 @@ class FollowedFileList(FileList):
 
     def _match_returned(self, name: str) -> bool:
         """Match a new file to one that was removed earlier, and return whether there was one."""
-        for slot, record in self._departures.candidates_for(self._new[name]):
+        for slot, record in self._removed.candidates_for(self._new[name]):
             if self._match_prefix(name, record):
-                self._departures.remove(slot)
+                self._removed.remove(slot)
                 return True
         return False
 
@@ -92,7 +92,7 @@ class FollowedFileList(FileList):
         if not is_linked or now.size < record.length or self._checksum(name, record.length) != record.ends:
             return False
         if self._files.min_age is not None and now.size > record.size:  # With min_age, it counted as finished.
-            raise self._changed(now)
+            raise self._changed_error(now)
         origin = record.origin or [record.size, record.modified_ns, record.ends]
         stamp = {"size": now.size, "modified_ns": now.modified_ns, "held_back": now.size - record.length}
         self._assign_record(name, replace(record, **stamp, inode=now.inode, origin=origin))  # type: ignore[arg-type]
@@ -100,7 +100,7 @@ class FollowedFileList(FileList):
 
     def _check_horizon(self, name: str) -> None:
         """Refuse an unknown file that is old enough to be a removed one that is no longer remembered."""
-        horizon, modified = self._departures.horizon, self._new[name].modified_ns
+        horizon, modified = self._removed.horizon, self._new[name].modified_ns
         if horizon is not None and modified is not None and modified <= horizon:
             raise InputError(
                 f"{name} may have been read before: it is no newer than files that left the folder too long ago for "
@@ -129,9 +129,9 @@ class FollowedFileList(FileList):
         with reading(location.name), location.open() as opened:
             file = GrowingFile(location, opened, self._files, self._needs)
             if start and not (file.has_lines and file.is_line_boundary(start)):
-                raise self._changed(record)
+                raise self._changed_error(record)
             header, end = file.extent(start, is_finished=is_finished)
-            if record.status == "begun":  # The checkpoint counts rows in the part as it was.
+            if record.status == "begun":  # The saved row count refers to the part as it was, so it must not shrink.
                 end = max(end, record.length)
             if record.status == "read" and end > start:
                 record.origin = record.origin or [record.size, record.modified_ns, record.ends]
@@ -144,8 +144,8 @@ class FollowedFileList(FileList):
         return FilePart(header if start else 0, start, end, record.ends)
 
     def to_json(self) -> dict[str, Any]:
-        departures = self._departures.to_json()
-        return super().to_json() | {"follows": True} | ({"departed": departures} if departures else {})
+        removed = self._removed.to_json()
+        return super().to_json() | {"follows": True} | ({"departed": removed} if removed else {})
 
 
 def _inode(location: Location) -> int:

@@ -21,19 +21,19 @@ class Int96Check:
     def apply(self, batch: pa.RecordBatch, file: str | None) -> Chunk:
         """Return the next batch as a chunk, in which the rows with a wrapped time are null and `broken`."""
         while len(self._wrapped) < len(batch):
-            self._wrapped = np.concatenate([self._wrapped, self._disagree(*next(self._pairs))])
+            self._wrapped = np.concatenate([self._wrapped, self._wrapped_rows(*next(self._pairs))])
         wrapped, self._wrapped = np.split(self._wrapped, [len(batch)])
         if wrapped.any():
             batch = take_rows(batch, pa.array(np.arange(len(batch)), mask=wrapped))
         reason = "An INT96 time lies outside the range of a timestamp."
         return Chunk(batch, file, dict.fromkeys(np.flatnonzero(wrapped).tolist(), reason))
 
-    def _disagree(self, fine: Any, coarse: Any) -> Any:
+    def _wrapped_rows(self, fine: Any, coarse: Any) -> Any:
         if isinstance(fine, pa.RecordBatch):
             fine, coarse = fine.to_struct_array(), coarse.to_struct_array()
         if pa.types.is_struct(fine.type):
             return np.any(
-                [self._disagree(*pair) for pair in zip(fine.flatten(), coarse.flatten(), strict=True)], axis=0
+                [self._wrapped_rows(*pair) for pair in zip(fine.flatten(), coarse.flatten(), strict=True)], axis=0
             )
         if not pa.types.is_timestamp(fine.type):
             return np.zeros(len(fine), np.bool_)

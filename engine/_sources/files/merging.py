@@ -63,7 +63,7 @@ class TimeBounds:
 
     def of(self, location: Location) -> list[tuple[int, int]]:
         file, schema = ParquetFile(location, self._projections), table_columns(location, self._needs)
-        in_footer, bounds = self._in_footer(file, schema), []
+        in_footer, bounds = self._bounds_in_footer(file, schema), []
         for groups, piece in file.pieces_with_groups():
             keys = None if in_footer is None else in_footer[:, groups].ravel()
             if keys is None or NO_TIME in keys:
@@ -72,7 +72,7 @@ class TimeBounds:
             bounds.append((int(keys.min()), int(keys.max())) if len(keys) else (NO_TIME, NO_TIME))
         return bounds
 
-    def _in_footer(self, file: ParquetFile, schema: pa.Schema) -> Int64s | None:
+    def _bounds_in_footer(self, file: ParquetFile, schema: pa.Schema) -> Int64s | None:
         path = find_column(schema, self._order.column)
         ranges = file.ranges(names_along(schema, path))
         if ranges is None or not self._order.agrees_with_statistics(ranges.low.type):

@@ -28,7 +28,6 @@ class Projection:
         needed = (path for path in needed_paths(whole, needs) if not whole.field(path[0]).name.startswith(GONE))
         wanted = {names_along(stored, path) for path in needed}
         roots = dict(zip(stored.names, whole.names, strict=True))
-        """Maps the index of each leaf to read to the name of its top-level column."""
         self._defaulted = set() if member is None else roots_with_defaults(member, whole, needs)
         """The columns that lack a nested field with a default. They are read whole, to know their nulls."""
         wanted |= {(name,) for name, root in roots.items() if root in self._defaulted}
@@ -37,10 +36,10 @@ class Projection:
             for leaf, path in enumerate(paths)
             if any(path[: end + 1] in wanted for end in range(len(path)))
         }
-        """The leaves to read, with the column that each is part of."""
+        """Maps the index of each leaf to read to the name of its top-level column."""
         self.int96 = [leaf for leaf in self.roots if parquet.metadata.schema.column(leaf).physical_type == "INT96"]
         self._instants = {paths[leaf] for leaf in self.int96 if _is_instant(paths[leaf], parquet.metadata, needs)}
-        self.schema = self._as_in_log(parquet.read_row_groups([], list(self.roots), use_threads=False).schema)
+        self.schema = self._as_in_input(parquet.read_row_groups([], list(self.roots), use_threads=False).schema)
         self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
         """Whether a column has a nested dictionary, which pyarrow cannot read across row groups."""
         self.labels = [
@@ -58,7 +57,7 @@ class Projection:
             if path and names_along(stored, path) in paths and has_bounds(type := value_type(column_type(whole, path))):
                 self.bounded[names_along(whole, path)] = paths.index(names_along(stored, path)), type
 
-    def _as_in_log(self, stored: pa.Schema) -> pa.Schema:
+    def _as_in_input(self, stored: pa.Schema) -> pa.Schema:
         if self._instants:
             stored = pa.schema(self._with_zones(stored, ()))
         return stored if self._table is None else self._table.renamed(stored)
@@ -77,7 +76,7 @@ class Projection:
         """Give a batch of the file the input's column names, time zones and nested defaults."""
         if (self._table is None and not self._instants) or not batch.num_columns:
             return batch
-        schema = self._as_in_log(batch.schema)
+        schema = self._as_in_input(batch.schema)
         columns = zip(batch.columns, schema.types, strict=True)
         arrays = [a if a.type == type else a.view(type) for a, type in columns]
         for at, name in enumerate(schema.names):

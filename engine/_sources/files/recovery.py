@@ -38,7 +38,7 @@ def narrowed_to(holders: Sequence[Location], originals: Sequence[_Statistics]) -
         whole = replace(holder, member=replace(holder.member, deleted=np.empty(0, np.int64)))
         pieces, schema = ParquetFile(whole, projections).pieces(), table_columns(whole, needs)
         batches = (chunk.batch for piece in pieces for chunk in conformed(piece, whole, schema))
-        within = np.concatenate([np.empty(0, bool), *(_within_any(batch, originals) for batch in batches)])
+        within = np.concatenate([np.empty(0, bool), *(_within_any_original(batch, originals) for batch in batches)])
         within[holder.member.deleted] = False
         found += int(within.sum())
         if within.any():
@@ -46,18 +46,18 @@ def narrowed_to(holders: Sequence[Location], originals: Sequence[_Statistics]) -
     return narrowed if found == sum(rows or 0 for rows, _ in originals) else None
 
 
-def _within_any(batch: pa.RecordBatch, originals: Sequence[_Statistics]) -> NDArray[np.bool_]:
+def _within_any_original(batch: pa.RecordBatch, originals: Sequence[_Statistics]) -> NDArray[np.bool_]:
     found = np.zeros(batch.num_rows, bool)
     for _, bounds in originals:
         within = ~found
         for name, each in bounds.items():
             if within.any():
-                within &= _within(batch[name], each)
+                within &= _within_bounds(batch[name], each)
         found |= within
     return found
 
 
-def _within(values: Any, bounds: ColumnBounds) -> NDArray[np.bool_]:
+def _within_bounds(values: Any, bounds: ColumnBounds) -> NDArray[np.bool_]:
     low, high = (pa.scalar(each, values.type) for each in bounds[:2])
     # Writers cut text short, and some append a high character. NaN fails both comparisons, and so stays in.
     heads = pc.utf8_slice_codeunits(values, 0, len(bounds.high)) if is_text(values.type) else values

@@ -80,11 +80,11 @@ class FileSource(Source):
         self.guesses_types = any(map(_is_text_file, self._files))
         given = dict(files.column_types)
         self.declared_text = frozenset(name for name, type in given.items() if is_text(type))
-        needs = needs.given(lambda name: any(_has(file, name) for file in self._files))
+        needs = needs.given(lambda name: any(_has_column(file, name) for file in self._files))
         self._hive = hive_types(locations, needs)
-        schemas = [(file.location.name, _retyped(self._schema_of(file, needs), given)) for file in self._files]
+        schemas = [(file.location.name, _with_types(self._schema_of(file, needs), given)) for file in self._files]
         self.schema = self._schema_of_all(schemas, needs.schema)
-        self._await_columns(needs, is_growing=needs.is_growing or files.follow)
+        self._add_awaited_columns(needs, is_growing=needs.is_growing or files.follow)
         self._check_columns(needs, given)
         if needs.sieve is not None:
             self._exclude_row_groups(needs.sieve)
@@ -99,7 +99,7 @@ class FileSource(Source):
             earlier = widened_schema(earlier, own, name, to_text=_is_text_file(file))
         return earlier
 
-    def _await_columns(self, needs: Needs, *, is_growing: bool) -> None:
+    def _add_awaited_columns(self, needs: Needs, *, is_growing: bool) -> None:
         is_json_pipe = not self.rereadable and any(each.may_gain_columns for each in filter(_is_text_file, self._files))
         if is_growing or is_json_pipe:
             names = [name for file in self._files for name in _names_of(file)]
@@ -197,7 +197,7 @@ def _is_text_file(file: OpenFile) -> TypeGuard["TextFile"]:
     return not isinstance(file, ParquetFile | IpcFile | MergedFile | _EmptyTable)
 
 
-def _has(file: OpenFile, name: str) -> bool:
+def _has_column(file: OpenFile, name: str) -> bool:
     return bool(search_fields(file.schema, name)) or name in _names_of(file) or name in file.location.hive_values()
 
 
@@ -213,7 +213,7 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
     opened: dict[str, OpenFile] = {}
     texts, projections = [], Projections(needs)
     for location in locations:
-        match _kind_of(location, files.format):
+        match _detect_format(location, files.format):
             case "merge":
                 opened[location.path] = MergedFile(location, needs)
             case "empty table":
@@ -234,7 +234,7 @@ def _open_files(locations: Sequence[Location], files: Files, needs: Needs) -> li
     return [opened[location.path] for location in locations if location.path in opened]
 
 
-def _kind_of(location: Location, format: str | None) -> str:
+def _detect_format(location: Location, format: str | None) -> str:
     if location.merge is not None:
         return "merge"
     if location.member is not None:
@@ -254,7 +254,7 @@ def _kind_of(location: Location, format: str | None) -> str:
     return named or "text"
 
 
-def _retyped(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
+def _with_types(schema: pa.Schema, given: Mapping[str, pa.DataType]) -> pa.Schema:
     return pa.schema([(field.name, given.get(field.name, field.type)) for field in schema]) if given else schema
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine._arrow.arrays import Int64s
 from engine._errors import AFRESH, InputError
-from engine._sources.files.file_list import new_since_look_ahead
+from engine._sources.files.file_list import new_input_error
 from engine._sources.files.records import FileRecord
 from engine._sources.files.table_files import TableRead, as_one, existing_files, reads_of
 from engine._sources.locations import Location
@@ -43,7 +43,7 @@ class TableCursor:
             self._table = table
             increment = increment_of(table, self._read, self._taken, skip_changes=skip_changes)
             if fixed and self._listed and (new := increment.unread.keys() - self._listed):
-                raise new_since_look_ahead(table.log.name_of(min(new)))
+                raise new_input_error(table.log.name_of(min(new)))
             reads = [self._reopened(self._begun)] if self._begun else []
             reads += reads_of(table.log, increment, order, self._listed)
         self._reads = {each.location.name: each for each in reads}
@@ -130,7 +130,7 @@ def _as_it_was(log: TableLog, version: int | None) -> TableLog:
     """Return the table at an earlier version. Raise InputError if a later commit has added or removed rows."""
     for commit in History(log, version).commits:
         if not commit.is_compaction and (commit.added or commit.removed):
-            raise new_since_look_ahead(f"{commit.name} of {log}")
+            raise new_input_error(f"{commit.name} of {log}")
     return log.at(version)
 
 

@@ -20,7 +20,7 @@ from engine._sources.files.recovery import narrowed_to
 from engine._sources.listing import natural_order
 from engine._sources.locations import Location, Merge
 from engine._sources.tables.history import TableLog, reading_log
-from engine._sources.tables.increments import BEFORE_HISTORY, Increment, Mixture, UnreadFile, increment_of
+from engine._sources.tables.increments import BEFORE_HISTORY, Increment, MixedRows, UnreadFile, increment_of
 from engine._sources.tables.members import Member
 from engine._sources.time_order import NO_TIME, TimeOrder
 
@@ -103,7 +103,7 @@ def _candidate(unread: UnreadFile, locations: dict[str, Location]) -> _Candidate
     return _Candidate(unread, {key: locations[key]}, {key: 0 if member is None else len(member.deleted)})
 
 
-def _unread_rows_of(log: TableLog, mixture: Mixture) -> list[_Candidate]:
+def _unread_rows_of(log: TableLog, mixture: MixedRows) -> list[_Candidate]:
     """Return the original files of the unread rows or, if some are gone, those rows within the compacted files."""
     originals = mixture.originals
     found = _find(log, {each.file.key: log.member_of(each.file) for each in originals})

@@ -134,11 +134,11 @@ class DeltaLog(TableLog):
                 lines = self.store.read(self.path_of(f"_delta_log/{version:020}.json")).splitlines()
             except FileNotFoundError:
                 return
-            yield self._commit(version, [json.loads(line) for line in lines if _ACTION.search(line)])
+            yield self._parse_commit(version, [json.loads(line) for line in lines if _ACTION.search(line)])
 
-    def _commit(self, version: int, actions: list[dict[str, Any]]) -> Commit:
+    def _parse_commit(self, version: int, actions: list[dict[str, Any]]) -> Commit:
         added, removed = (
-            {file.key: file for file in (self._file(each[kind]) for each in actions if each.get(kind))}
+            {file.key: file for file in (self._parse_file(each[kind]) for each in actions if each.get(kind))}
             for kind in ("add", "remove")
         )
         operation = next((each["commitInfo"].get("operation") for each in actions if each.get("commitInfo")), None)
@@ -157,7 +157,7 @@ class DeltaLog(TableLog):
             deletes_from=lambda: staying if changes_data else (),
         )
 
-    def _file(self, action: dict[str, Any]) -> DataFile:
+    def _parse_file(self, action: dict[str, Any]) -> DataFile:
         partition = tuple(value for _, value in sorted((action.get("partitionValues") or {}).items()))
         return DataFile(self._key(action["path"]), partition, action, bool(action.get("deletionVector")))
 
@@ -170,7 +170,7 @@ class DeltaLog(TableLog):
         return Member(self.empty.table, self.empty.schema, constants)
 
     def age_of(self, file: DataFile) -> tuple[int, int]:
-        if (time := file.record.get("modificationTime")) is None:  # The action that removes a file does not have it.
+        if (time := file.record.get("modificationTime")) is None:  # A remove action has no such time.
             time = (self.store.filesystem.get_file_info(self.path_of(file.key)).mtime_ns or 0) // 10**6
         return time, 0
 

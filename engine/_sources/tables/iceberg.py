@@ -131,7 +131,7 @@ class IcebergLog(TableLog):
     def _key(self, uri: str) -> str:
         return self.key_of(self._io.path(uri))
 
-    def _file(self, entry: Any, position: int) -> DataFile:
+    def _data_file(self, entry: Any, position: int) -> DataFile:
         file = entry.data_file
         partition = (file.spec_id, *(file.partition[at] for at in range(len(file.partition))))
         return DataFile(self._key(file.file_path), partition, _Record(entry, position))
@@ -140,7 +140,7 @@ class IcebergLog(TableLog):
     def _live_files(self) -> dict[str, DataFile]:
         manifests = [] if self._snapshot is None else self._snapshot.manifests(self._io)
         entries = (entry for manifest in manifests for entry in manifest.fetch_manifest_entry(self._io))
-        files = (self._file(entry, position) for position, entry in enumerate(entries) if _is_data(entry))
+        files = (self._data_file(entry, position) for position, entry in enumerate(entries) if _is_data(entry))
         return {file.key: file for file in files}
 
     def read_live_files(self) -> Mapping[str, tuple[DataFile, Member]]:
@@ -169,9 +169,9 @@ class IcebergLog(TableLog):
         while snapshot is not None:
             parent = self._snapshots.get(snapshot.parent_snapshot_id)
             try:
-                commit = self._commit(snapshot, still_live[snapshot.snapshot_id])
+                commit = self._read_commit(snapshot, still_live[snapshot.snapshot_id])
                 if parent is not None and self._is_one_overwrite(parent, snapshot):
-                    first = self._commit(parent, [])
+                    first = self._read_commit(parent, [])
                     commit = replace(first, version=commit.version, added=[*first.added, *commit.added])
                     parent = self._snapshots.get(parent.parent_snapshot_id)
             except FileNotFoundError:  # The snapshot has expired since this metadata was written.
@@ -187,7 +187,7 @@ class IcebergLog(TableLog):
         is_on_record = bool(written) and min(written) <= first.timestamp_ms < second.timestamp_ms
         return is_on_record and not any(first.timestamp_ms <= time < second.timestamp_ms for time in written)
 
-    def _commit(self, snapshot: Any, still_live: Sequence[DataFile]) -> Commit:
+    def _read_commit(self, snapshot: Any, still_live: Sequence[DataFile]) -> Commit:
         operation = _operation(snapshot)
         name = f"Snapshot {snapshot.snapshot_id} ({operation})"
         commit = Commit(snapshot.snapshot_id, snapshot.parent_snapshot_id, name, is_compaction=operation == "replace")
@@ -201,11 +201,11 @@ class IcebergLog(TableLog):
         for entry in (entry for each in own for entry in each.fetch_manifest_entry(self._io, discard_deleted=False)):
             if entry.status == ManifestEntryStatus.ADDED and entry.snapshot_id == snapshot.snapshot_id:
                 if _is_data(entry):
-                    added.append(self._file(entry, 0))
+                    added.append(self._data_file(entry, 0))
                 else:
                     deletes.append(entry.data_file)
             elif entry.status == ManifestEntryStatus.DELETED and _is_data(entry) and operation != "append":
-                removed.append(replace(self._file(entry, 2**62), may_have_deletes=has_deletes))
+                removed.append(replace(self._data_file(entry, 2**62), may_have_deletes=has_deletes))
         if not commit.is_compaction:
             commit = replace(commit, deletes_from=partial(self._targets_of, deletes))
         return replace(commit, added=added, removed=removed)

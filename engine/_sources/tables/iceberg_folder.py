@@ -21,13 +21,13 @@ def current_metadata(folder: str, store: Storage) -> str:
     latest = [each for each in files if _number(each) == highest]
     if len(latest) != 1:
         _refuse("no single one has the highest number")
-    metadata = _read(latest[0], store)
+    metadata = _read_json(latest[0], store)
     written_to = metadata.get("properties", {}).get("write.metadata.path")
     if written_to and written_to.rstrip("/") != f"{metadata['location'].rstrip('/')}/metadata":
         _refuse("newer ones are written to another folder")
     ancestors = {each["metadata-file"].rpartition("/")[2] for each in metadata.get("metadata-log", ())}
     for other in _doubtful([each for each in files if each is not latest[0]], ancestors):
-        rival = _read(other, store)
+        rival = _read_json(other, store)
         if rival.get("table-uuid") != metadata.get("table-uuid"):
             _refuse(f"{other.base_name} belongs to another table")
         if rival["last-updated-ms"] > metadata["last-updated-ms"]:
@@ -53,6 +53,7 @@ def _is_metadata(name: str) -> bool:
 
 
 def _number(file: fs.FileInfo) -> int:
+    """Return the version number in a metadata file's name, or -1 if it has none."""
     name = re.fullmatch(r"v?([0-9]+)(-[0-9a-zA-Z-]*)?(\.gz)?\.metadata\.json(\.gz)?", file.base_name)
     is_uuid_alone = re.match(r"[0-9]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.", file.base_name)
     return -1 if name is None or is_uuid_alone else int(name[1])
@@ -63,7 +64,7 @@ def read_metadata(path: str, store: Storage) -> bytes:
     return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
 
 
-def _read(file: fs.FileInfo, store: Storage) -> Any:
+def _read_json(file: fs.FileInfo, store: Storage) -> Any:
     return json.loads(read_metadata(file.path, store))
 
 

@@ -51,7 +51,7 @@ class UnreadFile:
 
 
 @dataclass(eq=False)
-class Mixture:
+class MixedRows:
     """Unread rows that a commit has rewritten into the same files as rows that were read."""
 
     originals: list[UnreadFile]
@@ -68,7 +68,7 @@ class Increment:
     """The unread rows of a table, in files of their own and in files that also hold rows that were read."""
 
     unread: dict[str, UnreadFile] = field(default_factory=dict)
-    mixtures: list[Mixture] = field(default_factory=list)
+    mixtures: list[MixedRows] = field(default_factory=list)
     taken: dict[str, UnreadFile] = field(default_factory=dict)
     """The files that an interrupted call has already consumed."""
 
@@ -145,11 +145,11 @@ def _files_of(read: ReadVersion, log: TableLog, history: History, *, skip_change
         raise InputError(f"The checkpoint has read version {read.version}, and {log} {cause}. To go on, {AFRESH}.")
     deleted = sum(len(log.live[key][1].deleted) for key in keys if key in log.live)
     if deleted > read.deleted and not history.reaches_back and not skip_changes:
-        raise _changed(f"A commit after version {read.version}", log)
+        raise _changed_rows_error(f"A commit after version {read.version}", log)
     return keys
 
 
-def _changed(commit: str, log: TableLog) -> InputError:
+def _changed_rows_error(commit: str, log: TableLog) -> InputError:
     return InputError(
         f"{commit} of {log} deletes or changes rows in files that the checkpoint has read. To pass over such "
         f"commits, with all the rows that they write, use Files(..., skip_changes=True) (--skip-changes); or {AFRESH}."
@@ -172,7 +172,7 @@ class _Replay:
         self._taken, self._skip_changes, self._has_read_version = taken, skip_changes, has_read_version
         self._found = Increment()
         self._unread = self._found.unread
-        self._mixtures: dict[str, Mixture] = {}
+        self._mixtures: dict[str, MixedRows] = {}
         """Maps the key of each file that holds mixed rows to its mixture."""
         self._dropped: set[str] = set()
         """The files that left the table before any of their rows was read."""
@@ -188,7 +188,7 @@ class _Replay:
         else:
             self._unread[key] = unread
 
-    def _all_mixtures(self) -> list[Mixture]:
+    def _all_mixtures(self) -> list[MixedRows]:
         return list(dict.fromkeys([*self._found.mixtures, *self._mixtures.values()]))
 
     def unread_keys(self) -> list[str]:
@@ -204,7 +204,7 @@ class _Replay:
         has_read = self._has_read_version or bool(self._taken)
         is_skipped = has_read and not commit.is_compaction and self._changes_what_was_read(commit)
         if is_skipped and not self._skip_changes:
-            raise _changed(commit.name, self._log)
+            raise _changed_rows_error(commit.name, self._log)
         for removed, added in _by_partition(commit):
             is_mixed = has_read and commit.is_compaction and any(each.key not in self._unread for each in removed)
             if is_skipped or is_mixed:
@@ -239,7 +239,7 @@ class _Replay:
 
     def _mix(self, commit: Commit, removed: Sequence[DataFile], added: Sequence[DataFile]) -> None:
         """Record that the added files hold rows that were read, so unread rows must come from the removed files."""
-        mixture = Mixture([], {each.key for each in added}, commit.name, is_whole=commit.is_compaction)
+        mixture = MixedRows([], {each.key for each in added}, commit.name, is_whole=commit.is_compaction)
         for file in removed:
             if (unread := self._unread.pop(file.key, None)) is not None:
                 mixture.originals.append(
@@ -270,7 +270,7 @@ class _Replay:
             key for key, count in self._taken.items() if key in log.live and len(log.live[key][1].deleted) > count
         ]
         if losing_rows and not self._skip_changes:
-            raise _changed("A commit", log)
+            raise _changed_rows_error("A commit", log)
         mixtures = self._all_mixtures()
         for mixture in mixtures:
             mixture.originals = [each for each in mixture.originals if has(each.file.key)]

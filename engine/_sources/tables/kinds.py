@@ -20,19 +20,20 @@ _READERS = {"Delta": "delta", "Iceberg": "iceberg"}
 
 
 def kind_of(store: Storage, folder: str) -> str | None:
+    """Return the table format whose log lies in a folder, or None for a plain folder."""
     names = {child.base_name for child in store.children(folder)}
     marks = {mark.lastgroup for mark in map(_MARKS.fullmatch, names) if mark}
     if "metadata" in names and any(".metadata.json" in each.base_name for each in store.children(f"{folder}/metadata")):
         marks.add("Iceberg")
     if {"snapshot", "manifest", "schema"} <= names:
         marks.add("Paimon")
-    # A table may keep a second log for other readers. The one that it is written by comes first.
+    # A table may keep a second log for other readers. The format that writes it comes first here.
     kinds = ("Hudi", "Paimon", "Delta", "Iceberg", "Spark", "Lance", "Databricks", "Hive")
     return next((kind for kind in kinds if kind in marks), None)
 
 
 def open_log(table: TableFolder, store: Storage, version: int | str | None, shown: str) -> TableLog:
-    reader = _reader(table.kind, shown)
+    reader = _import_reader(table.kind, shown)
     with reading_log(f"the {table.kind} table {shown}", store, version):
         log: TableLog = reader.open_folder(table, store, shown, version)
     return log
@@ -42,11 +43,11 @@ def open_log_of(table: TableObject, version: int | str | None, *, latest: bool) 
     """Open a table object's log. Without `latest` or `version`, use the version that the object has loaded."""
     secrets = Storage(fs.LocalFileSystem(), getattr(table, "uri", None), table.secrets)
     with reading_log(f"the {table.kind} table {table.name}", secrets, version):
-        log: TableLog = _reader(table.kind, table.name).open_object(table, version, latest=latest)
+        log: TableLog = _import_reader(table.kind, table.name).open_object(table, version, latest=latest)
     return log
 
 
-def _reader(kind: str, shown: str) -> ModuleType:
+def _import_reader(kind: str, shown: str) -> ModuleType:
     if kind not in _READERS:
         raise InputError(
             f"{shown} is a {kind} table. Its files may hold rows that were replaced or never committed, and "

@@ -77,7 +77,7 @@ def _renamed(stored: Iterable[Field], wanted: Sequence[Field]) -> list[Field]:
         else:
             match = by_name.get(each.name) or by_name.get(each.name.casefold())
         renamed.append(
-            each.with_name(GONE + each.name) if match is None else _with_inner_names(each, match).with_name(match.name)
+            each.with_name(GONE + each.name) if match is None else _renamed_inside(each, match).with_name(match.name)
         )
     return renamed
 
@@ -86,12 +86,12 @@ def _id_of(column: Field) -> bytes | None:
     return (column.metadata or {}).get(FIELD_ID)
 
 
-def _with_inner_names(stored: Field, wanted: Field) -> Field:
+def _renamed_inside(stored: Field, wanted: Field) -> Field:
     inner, wanted_inner = inner_fields(stored.type), inner_fields(wanted.type)
     if pa.types.is_struct(stored.type):
         return stored.with_type(pa.struct(_renamed(inner, wanted_inner)))
     if inner and len(inner) == len(wanted_inner):
-        return stored.with_type(with_inner_fields(stored.type, list(map(_with_inner_names, inner, wanted_inner))))
+        return stored.with_type(with_inner_fields(stored.type, list(map(_renamed_inside, inner, wanted_inner))))
     return stored
 
 

@@ -1,4 +1,4 @@
-"""Remembers the files that have left a followed folder, in case they come back."""
+"""Remembers the files that were removed from a followed folder, in case they come back."""
 
 import base64
 import os
@@ -21,7 +21,7 @@ _SLOT = np.dtype(
 """The stored form of one file. `path` is a CRC, `read` counts bytes, and an empty slot has a `length` of 0."""
 
 
-class Departures:
+class RemovedFiles:
     """A ring buffer of the files that were removed last. It grows to twice the most files in the folder at once.
 
     `horizon` is the latest modification time among the files that the ring has dropped. An unknown file that is newer
@@ -38,7 +38,7 @@ class Departures:
             more = np.zeros(max(wanted - len(self._slots), len(self._slots)), _SLOT)
             self._slots = np.concatenate([self._slots[: self._next], more, self._slots[self._next :]])
         if (dropped := self._slots[self._next])["length"]:
-            # A file that is dated in the future must not make every new file doubtful.
+            # A file that is dated in the future must not put every new file behind the horizon.
             modified = min(int(dropped["modified_ns"]), time.time_ns())
             self.horizon = modified if self.horizon is None else max(self.horizon, modified)
         read = record.start if record.status == "unread" else record.length

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import scores
 from benchmarks.workloads import JOBS
 from engine import Job
-from engine._run.runtime import Runtime
+from engine._exec.executor import Executor
 
 CORES = 16
 PROGRAM = """
@@ -30,17 +30,17 @@ def cpu_seconds(job, source, threads, monkeypatch):
     spent = Counter()
 
     def timed(method):
-        def call(runtime, *arguments):
+        def call(executor, *arguments):
             start = time.thread_time()
-            result = method(runtime, *arguments)
+            result = method(executor, *arguments)
             spent[arguments[1] if method.__name__ == "apply" else "serial"] += time.thread_time() - start
             return result
 
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("scan", "apply", "collect", "split"):
-            patch.setattr(Runtime, name, timed(getattr(Runtime, name)))
+        for name in ("scan", "apply", "collect", "rebalance"):
+            patch.setattr(Executor, name, timed(getattr(Executor, name)))
         start = time.process_time()
         job.run(source, threads=threads)
         return time.process_time() - start, spent.pop("serial"), max(spent.values())

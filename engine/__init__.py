@@ -6,8 +6,7 @@ from engine import aggregates, testing, values, watermarks, windows
 from engine._api.explain import Explanation
 from engine._api.job import Job
 from engine._api.join import Join
-from engine._api.join_stream import JoinStream
-from engine._api.stream import Stream
+from engine._api.stream import JoinStream, Stream
 from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, LateRowsWarning, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
 from engine._lab.doctor.diagnosis import Diagnosis

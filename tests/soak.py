@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from engine._run.spill import buckets
+from engine._exec.disk import buckets
 from engine._snapshot import pages
 from tests.folders import JOB, TABLES, make_log, visible, write_files
 

@@ -16,7 +16,8 @@ def spilling(room=1, limit=1):
     """Gives the arguments for a run, which must leave nothing behind."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple("engine._run.spill.buckets", FIRST_BUCKETS=4, LEAST_ROOM=room, _SPLIT_INTO=16),
+        mock.patch.multiple("engine._exec.disk.buckets", FIRST_BUCKETS=4, _SPLIT_INTO=16),
+        mock.patch("engine._run.scratch.Scratch.LEAST_ROOM", room),
         mock.patch("engine._snapshot.pages.LEAST_BYTES", 1),
     ):
         yield {"memory_limit": limit, "spill": folder}

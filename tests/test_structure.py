@@ -13,13 +13,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path for path in (ROOT / "engine").rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
-PUBLIC = ("aggregates", "metrics", "testing", "watermarks", "windows")
+PUBLIC = ("aggregates", "metrics", "testing", "values", "watermarks", "windows")
 LAYERS = {
     "engine": [
         ("__main__", "__init__"),
         PUBLIC,
-        *zip(("_cli", "_lab", "_api", "_join", "_ray", "_write", "_snapshot", "_run", "_plan", "_sources", "_spec")),
-        *zip(("_times", "_arrow", "_core", "_kernels", "_errors")),
+        *zip(("_cli", "_lab", "_api", "_ray", "_write", "_snapshot", "_exec", "_lowering", "_operators", "_join")),
+        *zip(("_graph", "_run", "_plan", "_sources", "_spec", "_times", "_arrow", "_core", "_kernels", "_errors")),
     ],
     "engine._kernels": [("stages", "joins"), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
     "engine._lab": [("tune", "doctor", "samples", "prometheus"), ("report",)],
@@ -61,10 +61,19 @@ def test_imports_point_down(graph, package):
     def part(module):
         return module.removeprefix(f"{package}.").partition(".")[0] if module.startswith(f"{package}.") else None
 
+    # Each migration belongs to the layer that reads what it converts, so only the test for cycles holds them.
     pairs = [(module, target) for module, targets in graph.items() for target in targets]
+    pairs = [pair for pair in pairs if "_migrations" not in map(part, pair)]
     crossing = [pair for pair in pairs if None not in map(part, pair) and part(pair[0]) != part(pair[1])]
     assert crossing
     assert [pair for pair in crossing if depth[part(pair[0])] >= depth[part(pair[1])]] == []
+
+
+def test_the_executor_and_its_backends_know_no_operator(graph):
+    generic = [module for module in graph if module.startswith(("engine._graph", "engine._exec", "engine._ray"))]
+    particular = ("engine._operators", "engine._join", "engine._lowering")
+    assert generic
+    assert [(module, each) for module in generic for each in graph[module] if each.startswith(particular)] == []
 
 
 def test_no_imports_form_a_cycle(graph):

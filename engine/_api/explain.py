@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,13 @@ from engine import _core
 from engine._api import wording
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._errors import JobError
+from engine._exec.executor import Executor
+from engine._graph.contract import KeyedRows, Message
+from engine._operators.windows import Windows
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, Timing
-from engine._run.runtime import Runtime
-from engine._run.stages.contract import Flow, KeyedRows
-from engine._run.stages.windows import Windows
+from engine._run.log_state import LogState
 from engine._run.steps import NO_STEPS
-from engine._run.time import Time
 from engine._spec.options import Options
 from engine._spec.quantities import Instant, show
 from engine._spec.watermarks import BehindClock, Bounded, Monotonic, Never, Punctuated
@@ -42,14 +42,14 @@ class Explanation:
     fired_at: datetime | None = None
     """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
     side: str | None = None
-    """Of a join: "left" or "right", for the one that holds the output back."""
+    """For a join, "left" or "right", for the one that holds the output back."""
 
     def __str__(self) -> str:
         return self.message
 
 
 def moment(timing: Timing, ticks: int) -> str:
-    """A time for people to read, however far off it is."""
+    """Spell a time for people to read, however far off it is."""
     known = timing.datetime(int(ticks))
     if known is None:
         return f"the year {1970 + int(ticks) * timing.tick // 31_556_952_000_000_000:,}"
@@ -62,25 +62,15 @@ def length(timing: Timing, ticks: float) -> str:
 
 
 def spelled(value: Any) -> str:
-    """A user's key or partition, in a sentence."""
+    """Spell a user's key or partition for use in a sentence."""
     return "null" if value is None else show(value) if isinstance(value, str | bytes | tuple) else str(value)
 
 
-class Timed(Protocol):
-    """A running job, or a side of a join."""
-
-    @property
-    def plan(self) -> Plan: ...
-
-    @property
-    def time(self) -> Time: ...
-
-
-def partition_phrase(runtime: Timed, number: int) -> str:
-    if runtime.plan.partition is None:
+def partition_phrase(log: LogState, number: int) -> str:
+    if log.plan.partition is None:
         return "the log"
-    name = runtime.time.name(number)
-    return f"partition {spelled(name)}" if runtime.plan.job.align is None else f"the file {name}"
+    name = log.time.name(number)
+    return f"partition {spelled(name)}" if log.plan.job.align is None else f"the file {name}"
 
 
 def needed_by(job: Options, timing: Timing, end: int) -> int:
@@ -88,21 +78,21 @@ def needed_by(job: Options, timing: Timing, end: int) -> int:
 
 
 def first_window_holding(plan: Plan, time: int) -> Bounds | None:
-    """For any window but a session. The engine itself is asked, with a log of one row."""
+    """Return the first window, of any kind but sessions, that holds a time. The operator is asked, with one row."""
     timing = plan.timing
     if not timing.lowest <= time <= timing.highest:
         return None
     windows = Windows(Plan(Options(time="time", window=plan.job.window), pa.schema({"time": timing.type})))
     times = int64_array(np.array([time]))
-    next(windows.process(Flow(KeyedRows(_core.Batch(times, edges=timing.edges(times)), None), NO_STEPS)))
+    next(windows.process(0, Message(KeyedRows(_core.Batch(times, edges=timing.edges(times)), None), NO_STEPS)))
     return windows.oldest_open()
 
 
-def open_session_holding(runtime: Runtime, time: int) -> Bounds | None:
-    """Of several keys' sessions, the first to end."""
+def open_session_holding(executor: Executor[Any, Any], time: int) -> Bounds | None:
+    """Return the first to end of the open sessions that hold a time."""
     found = []
-    for shard in runtime.each_shard():
-        state = shard.stage(Windows).dump()
+    for windows in executor.operators("windows"):
+        state = windows.state()
         found.append(first_holding(numbers_of(state["start"], np.int64), numbers_of(state["end"], np.int64), time))
     return first_to_end(found)
 
@@ -118,8 +108,8 @@ def first_to_end(candidates: Iterable[Bounds | None]) -> Bounds | None:
     return min(filter(None, candidates), key=lambda bounds: bounds[::-1], default=None)
 
 
-def oldest_open(runtime: Runtime) -> Bounds | None:
-    return first_to_end(shard.stage(Windows).oldest_open() for shard in runtime.each_shard())
+def oldest_open(executor: Executor[Any, Any]) -> Bounds | None:
+    return first_to_end(windows.oldest_open() for windows in executor.operators("windows"))
 
 
 def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:
@@ -132,28 +122,28 @@ def window_phrase(job: Options, timing: Timing, bounds: Bounds) -> str:
     )
 
 
-def explain(runtime: Runtime, time: Instant | None, job: Options, watermark: int) -> Explanation:
-    """The doctor runs another job than its user's, and so gives that job and its watermark."""
-    plan = runtime.plan
+def explain(executor: Executor[Any, Any], time: Instant | None, job: Options, watermark: int) -> Explanation:
+    """Explain a window of `job` under `watermark`. Both are arguments because the doctor runs a changed job."""
+    plan = executor.logs[0].plan
     if watermark == END:
         return Explanation(message="The input has ended, and every window has fired.", fired=True)
     if time is None:
-        bounds, absent = oldest_open(runtime), "No window is waiting to fire."
+        bounds, absent = oldest_open(executor), "No window is waiting to fire."
     else:
         ticks = plan.timing.instant(time)
         if not UNSET < ticks < END:
             raise JobError(f"{time} lies outside the times that this job can count. Give a time within the log.")
         sessions = isinstance(plan.job.window, Session)
-        bounds = open_session_holding(runtime, ticks) if sessions else first_window_holding(plan, ticks)
+        bounds = open_session_holding(executor, ticks) if sessions else first_window_holding(plan, ticks)
         absent = f"No {'open session' if sessions else 'window'} holds {moment(plan.timing, ticks)}."
     if bounds is None:
-        absent += "" if runtime.stats.rows else " No row has come yet."
+        absent += "" if executor.stats.rows else " No row has come yet."
         return Explanation(message=absent, watermark=plan.timing.datetime(watermark))
-    return explain_window(runtime, job, bounds, watermark)
+    return explain_window(executor.logs[0], job, bounds, watermark)
 
 
-def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: int) -> Explanation:
-    timing = runtime.plan.timing
+def explain_window(log: LogState, job: Options, bounds: Bounds, watermark: int) -> Explanation:
+    timing = log.plan.timing
     needed = needed_by(job, timing, bounds[1])
     if watermark >= needed:
         state = f"The watermark is {moment(timing, watermark)}, so the window has fired, if it had any rows."
@@ -169,7 +159,7 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
         state = "There is no watermark yet."
         if watermark != UNSET:
             state = f"The watermark is {moment(timing, watermark)}, {length(timing, needed - watermark)} short."
-        state += " " + obstacle(runtime, needed)
+        state += " " + obstacle(log, needed)
     waiting = watermark < needed and not isinstance(job.watermark, Never)
     return Explanation(
         message=f"{window_phrase(job, timing, bounds)} {state}",
@@ -177,7 +167,7 @@ def explain_window(runtime: Runtime, job: Options, bounds: Bounds, watermark: in
         window_end=timing.datetime(bounds[1]),
         needs=timing.datetime(needed),
         watermark=timing.datetime(watermark),
-        held_by=runtime.time.held_by() if waiting else None,
+        held_by=log.time.held_by() if waiting else None,
         fired=watermark >= needed,
     )
 
@@ -192,15 +182,15 @@ def _floor(job: Options, timing: Timing, watermark: int) -> str:
     )
 
 
-def obstacle(runtime: Timed, needed: int) -> str:
-    job, timing, time = runtime.plan.job, runtime.plan.timing, runtime.time
+def obstacle(log: LogState, needed: int) -> str:
+    job, timing, time = log.plan.job, log.plan.timing, log.time
     (marks, rows, last_clocks, _), holder = time.partitions(), time.holder
     ready = int(np.count_nonzero(marks >= needed))
     if job.watermark_interval is not None and ready and (holder < 0 or marks[holder] >= needed):
         return f"It will rise when it is next published, at a multiple of {job.watermark_interval} on the clock."
-    if runtime.plan.partition is None or holder < 0:
+    if log.plan.partition is None or holder < 0:
         return _awaited(job, timing, needed, int(rows.sum()))
-    who = partition_phrase(runtime, holder)
+    who = partition_phrase(log, holder)
     silence = time.clock - max(int(last_clocks[holder]), time.first_clock)
     if not rows[holder]:
         text = f"It is held back by {who}, which has sent no row."
@@ -232,7 +222,7 @@ def _awaited(job: Options, timing: Timing, needed: int, rows: int) -> str:
 
 
 def fixed_delay(job: Options, timing: Timing) -> int | None:
-    """How far the strategy trails, where that never varies."""
+    """Return the ticks by which the strategy trails, if that never varies."""
     if isinstance(job.watermark, Bounded | BehindClock):
         return timing.span(job.watermark.delay)
     return 0 if isinstance(job.watermark, Monotonic) else None

@@ -1,13 +1,15 @@
 """Says which side of a join its output waits for."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from engine._api.explain import Explanation, Timed, length, moment, obstacle
+from engine._api.explain import Explanation, length, moment, obstacle
 from engine._errors import JobError
+from engine._exec.executor import Executor
 from engine._join.plan import JoinPlan
-from engine._join.runtime import JoinRuntime
+from engine._operators.join_node import JoinNode
 from engine._plan.timing import END, UNSET
+from engine._run.log_state import LogState
 from engine._spec.joins import LEFT, RIGHT, SIDES
 from engine._spec.matches import Asof
 from engine._spec.quantities import Instant
@@ -33,17 +35,27 @@ def wait_of(plan: JoinPlan, side: int, time: int) -> Wait:
     return Wait(side, time, min(time + (plan.high if side == LEFT else -plan.low) + 1, END - 1))
 
 
-def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
-    for side in runtime.sides:
-        if not side.is_settled:
-            message = f"The {SIDES[side.side]} side holds the output back: it has sent no row with a time."
-            return Explanation(message=message, side=SIDES[side.side])
-    plan, watermarks = runtime.draft(), runtime.watermarks
+def join_plan_of(executor: Executor[Any, Any]) -> JoinPlan:
+    node = executor.graph.owners[SIDES[LEFT]]
+    assert isinstance(node, JoinNode)
+    return node.plan
+
+
+def explain_join(executor: Executor[Any, Any], time: Instant | None) -> Explanation:
+    plan, logs = join_plan_of(executor), executor.logs
+    for name, side, log in zip(SIDES, plan.sides, logs, strict=True):
+        if not side.is_settled and log.time.watermark != END:
+            return Explanation(
+                message=f"The {name} side holds the output back: it has sent no row with a time.", side=name
+            )
+    watermarks = [plan.in_ticks(side, log.time.watermark) for side, log in enumerate(logs)]
     if min(watermarks) == END:
         return Explanation(message="The input has ended, and every row has been joined.", fired=True)
     if time is not None:
-        return explain_wait(plan, runtime.sides, watermarks, wait_of(plan, LEFT, plan.timing.instant(time)))
-    earliest = [runtime.earliest(side) for side in (LEFT, RIGHT)]
+        return explain_wait(plan, logs, watermarks, wait_of(plan, LEFT, plan.timing.instant(time)))
+    earliest = [
+        min((each.earliest(side) for each in executor.operators(name)), default=END) for side, name in enumerate(SIDES)
+    ]
     waits = [wait_of(plan, side, time) for side, time in enumerate(earliest) if time != END]
     waits = [wait for wait in waits if wait.needs > watermarks[1 - wait.side]]
     if not waits:
@@ -51,10 +63,10 @@ def explain_join(runtime: JoinRuntime, time: Instant | None) -> Explanation:
     # Rows that may yet be emitted alone come first, and then the side that is further behind.
     shows = (plan.shows_unmatched[LEFT] or isinstance(plan.join.match, Asof), plan.shows_unmatched[RIGHT])
     wait = min(waits, key=lambda wait: (not shows[wait.side], watermarks[1 - wait.side]))
-    return explain_wait(plan, runtime.sides, watermarks, wait)
+    return explain_wait(plan, logs, watermarks, wait)
 
 
-def explain_wait(plan: JoinPlan, sides: Sequence[Timed], watermarks: tuple[int, int], wait: Wait) -> Explanation:
+def explain_wait(plan: JoinPlan, sides: Sequence[LogState], watermarks: Sequence[int], wait: Wait) -> Explanation:
     timing, other = plan.timing, 1 - wait.side
     name, holder, watermark, needs = SIDES[other], sides[other], watermarks[other], wait.needs
     row = f"A {SIDES[wait.side]} row at {moment(timing, wait.time)}"

@@ -1,23 +1,22 @@
 """The ways to run a job."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
-from engine._api.stream import Stream, restored_stream
-from engine._errors import within_memory
+from engine._api.running import run, write
+from engine._api.session import Session
+from engine._api.stream import Stream
+from engine._exec.replay import replay
+from engine._lowering.job import JobQuery
 from engine._run.display import fields_html
-from engine._run.log import fitted_to
-from engine._run.replay import replay
-from engine._run.resources import Resources, memory_advice
-from engine._run.results import Result, Stats, join_results
+from engine._run.job_sources import fitted_to
+from engine._run.resources import Resources
+from engine._run.results import Result, Stats
 from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
 from engine._spec.options import Options, given_options
 from engine._spec.quantities import DurationLike
-from engine._write.call import JobCall, Request
-from engine._write.checkpoints import carry_out
-from engine._write.local import LocalWriter
+from engine._write.request import Request
 
 
 class Job(Options):
@@ -36,11 +35,9 @@ class Job(Options):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Result:
-        """Replay a whole log, and give all that came of it."""
+        """Replay a whole log, and return all that came of it."""
         require_end("run", source)
-        resources = Resources.parse(threads, memory_limit, spill)
-        with within_memory(memory_advice(self, resources)):
-            return join_results(list(replay(fitted_to(self, source), source, resources)))
+        return run(JobQuery(fitted_to(self, source)), [source], Resources.parse(threads, memory_limit, spill))
 
     def replay(
         self,
@@ -50,8 +47,8 @@ class Job(Options):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Iterator[Result]:
-        """As `run`, a result at a time. A large firing, as at the end of the input, comes as several results."""
-        return replay(fitted_to(self, source), source, Resources.parse(threads, memory_limit, spill))
+        """Replay a log a result at a time. A large firing, as at the end of the input, comes as several results."""
+        return replay(JobQuery(fitted_to(self, source)), [source], Resources.parse(threads, memory_limit, spill))
 
     def write(
         self,
@@ -70,7 +67,7 @@ class Job(Options):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Stats:
-        """As `run`, streamed to Parquet in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
+        """Replay a log into Parquet files in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
 
         Args:
             overwrite: Replace the output of another run, and nothing else, once this one has output to show.
@@ -85,18 +82,7 @@ class Job(Options):
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.going_on(upgrade, keep_checkpoints, rewind_to)
-        resources = Resources.parse(threads, memory_limit, spill, on_ray=ray is not None)
-        if ray is not None:
-            from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.
-
-            with closing(resources):
-                return write_on_ray(self, source, request, resources, ray, every_core=threads is None)
-        with (
-            closing(resources),
-            within_memory(memory_advice(self, resources)),
-            JobCall(fitted_to(self, source), source, request, resources) as call,
-        ):
-            return call.idle_stats() if call.is_done else carry_out(call, LocalWriter(call))
+        return write(JobQuery(fitted_to(self, source)), [source], request, ray, (threads, memory_limit, spill))
 
     def start(
         self,
@@ -106,8 +92,8 @@ class Job(Options):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Stream:
-        """A stream to push batches into. Without `schema`, the first batch sets the types."""
-        return Stream(self, Resources.parse(threads, memory_limit, spill), schema)
+        """Start a stream to push batches into. Without `schema`, the first batch sets the types."""
+        return Stream(Session.start(JobQuery(self), [schema], Resources.parse(threads, memory_limit, spill)))
 
     def restore(
         self,
@@ -118,11 +104,12 @@ class Job(Options):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Stream:
-        """A stream that goes on from `Stream.snapshot()` of the same job, with any number of threads.
+        """Start a stream that goes on from `Stream.snapshot()` of the same job, with any number of threads.
 
         With `upgrade`, the job may have changed: docs/checkpoints.md says how.
         """
-        return restored_stream(self, Resources.parse(threads, memory_limit, spill), saved, upgrade=upgrade)
+        resources = Resources.parse(threads, memory_limit, spill)
+        return Stream(Session.restore(JobQuery(self), saved, resources, upgrade=upgrade))
 
     def _repr_html_(self) -> str:
         return fields_html("Job", given_options(self))

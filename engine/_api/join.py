@@ -1,23 +1,21 @@
 """The ways to run a join."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
-from engine._api.join_stream import JoinStream
-from engine._api.stream import saved_bytes
-from engine._errors import within_memory
-from engine._join.replay import MEMORY_ADVICE, join_fitted_to, replay_join
-from engine._join.results import JoinResult, JoinStats, all_together
-from engine._join.sides import reading_job
-from engine._join.write import JoinCall, LocalJoinWriter
+from engine._api.running import run, write
+from engine._api.session import Session
+from engine._api.stream import JoinStream
+from engine._exec.replay import replay
+from engine._join.results import JoinResult, JoinStats
+from engine._join.sides import join_fitted_to
+from engine._lowering.join import JoinQuery
 from engine._run.resources import Resources
 from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
-from engine._spec.joins import LEFT, RIGHT, JoinOptions
+from engine._spec.joins import JoinOptions
 from engine._spec.quantities import DurationLike
-from engine._write.call import Request
-from engine._write.checkpoints import carry_out
+from engine._write.request import Request
 
 
 class Join(JoinOptions):
@@ -37,8 +35,9 @@ class Join(JoinOptions):
     ) -> JoinResult:
         """Replay two whole logs, and give all that came of them."""
         require_end("run", left, right)
-        with within_memory(MEMORY_ADVICE):
-            return all_together(list(self.replay(left, right, threads=threads, memory_limit=memory_limit, spill=spill)))
+        return run(
+            JoinQuery(join_fitted_to(self, left, right)), (left, right), Resources.parse(threads, memory_limit, spill)
+        )
 
     def replay(
         self,
@@ -49,10 +48,9 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Iterator[JoinResult]:
-        """As `run`, a result at a time. A row with very many matches comes as several results."""
-        return replay_join(
-            join_fitted_to(self, left, right), (left, right), Resources.parse(threads, memory_limit, spill)
-        )
+        """Replay two whole logs a result at a time. A row with very many matches comes as several results."""
+        query = JoinQuery(join_fitted_to(self, left, right))
+        return replay(query, (left, right), Resources.parse(threads, memory_limit, spill))
 
     def write(
         self,
@@ -72,26 +70,14 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> JoinStats:
-        """As `run`, streamed to Parquet in `out/joined` (or `out/windows`), `out/left_late` and so on.
+        """Replay two logs into Parquet files in `out/joined` (or `out/windows`), `out/left_late` and so on.
 
         The other arguments are those of `Job.write`.
         """
-        jobs = [reading_job(self, side) for side in (LEFT, RIGHT)]
-        request = Request.parse(jobs, out, overwrite, checkpoint, checkpoint_every, finish)
+        query = JoinQuery(join_fitted_to(self, left, right))
+        request = Request.parse(query.jobs, out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.going_on(upgrade, keep_checkpoints, rewind_to)
-        resources = Resources.parse(threads, memory_limit, spill, on_ray=ray is not None)
-        if ray is not None:
-            from engine._join.ray import write_join_on_ray  # Local runs need not wait for these imports.
-
-            with closing(resources):
-                return write_join_on_ray(self, (left, right), request, resources, ray, every_core=threads is None)
-        join = join_fitted_to(self, left, right)
-        with (
-            closing(resources),
-            within_memory(MEMORY_ADVICE),
-            JoinCall(join, (left, right), request, resources) as call,
-        ):
-            return call.idle_stats() if call.is_done else carry_out(call, LocalJoinWriter(call))
+        return write(query, (left, right), request, ray, (threads, memory_limit, spill))
 
     def start(
         self,
@@ -102,8 +88,8 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> JoinStream:
-        """A stream to push batches into. `left` and `right` are schemas; without one, a side's first batch sets it."""
-        return JoinStream(self, Resources.parse(threads, memory_limit, spill), (left, right))
+        """Start a stream to push batches into. Without a schema in `left` or `right`, the first batch sets it."""
+        return JoinStream(Session.start(JoinQuery(self), (left, right), Resources.parse(threads, memory_limit, spill)))
 
     def restore(
         self,
@@ -114,7 +100,6 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> JoinStream:
-        """A stream that goes on from `JoinStream.snapshot()` of the same join, with any number of threads."""
-        return JoinStream(
-            self, Resources.parse(threads, memory_limit, spill), saved=saved_bytes(saved), upgrade=upgrade
-        )
+        """Start a stream that goes on from `JoinStream.snapshot()` of the same join, with any number of threads."""
+        resources = Resources.parse(threads, memory_limit, spill)
+        return JoinStream(Session.restore(JoinQuery(self), saved, resources, upgrade=upgrade))

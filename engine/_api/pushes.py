@@ -1,62 +1,120 @@
-"""Turns what `push` was given into prepared batches, without changing any state."""
+"""Turns what `push` was given for one log into prepared batches, and finds the plan that holds them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from engine._errors import FloodmarkError, InputError
-from engine._plan.plan import Learned, Plan
-from engine._plan.widening import TypeCheck
-from engine._run.intake import Intake
+from engine._errors import InputError
+from engine._plan.needs import needs_of
+from engine._plan.plan import Plan
+from engine._plan.surprises import check_surprises
+from engine._plan.widening import TypeCheck, WiderTypes, widened_plan, with_awaited_columns
+from engine._run.intake import check_advances
+from engine._run.log_state import LogState, Provisional
 from engine._run.prepare import Prepared, Preparer
-from engine._run.repeats import Courses
-from engine._sources.contract import Chunk, Needs
+from engine._sources.contract import Chunk
 from engine._sources.opening import as_batches
 from engine._sources.python_data import chunk_of, is_of_bad_cells
+from engine._spec.options import Options
 
 
-def is_python_data(pushed: object) -> bool:
-    """Tell whether these are Python's own lists or dicts, which declare no types."""
-    return isinstance(pushed, list | tuple | Mapping)
+class Pushed(NamedTuple):
+    schema: pa.Schema
+    chunks: list[Chunk]
+    """The chunks that have rows."""
+    is_python_data: bool
+    """Whether the rows were Python's own lists or dicts, which declare no types."""
 
 
-def pushed_chunks(pushed: object, needs: Needs) -> tuple[pa.Schema, list[Chunk]]:
-    """Return the schema of what was pushed, and its chunks that have rows."""
-    schema, batches = as_batches(pushed, needs)
-    if is_python_data(pushed):
-        schema = pa.schema([field for field in schema if not is_of_bad_cells(field.name)])
-        return schema, [chunk_of(batch) for batch in batches if batch.num_rows]
-    return schema, [Chunk(batch) for batch in batches if batch.num_rows]
+def awaits_rows_after_upgrade(log: LogState) -> bool:
+    """Whether the log's next rows are to show what the columns hold that the upgraded job has begun to read."""
+    return log.plan.conventions.unsettled_at == log.intake.rows
 
 
 class PushReader:
-    """Prepares the pushes of one log under one plan."""
+    """It changes no state of the log. Where the rows need another plan, it returns another `LogState`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self._preparer = plan, Preparer(plan)
-        self._checks = {to_text: TypeCheck(plan, to_text=to_text) for to_text in (False, True)}
+    def __init__(self, job: Options) -> None:
+        self._needs = with_awaited_columns(job, needs_of(job), is_growing=True)
+        self._tools: tuple[Preparer, TypeCheck, TypeCheck] | None = None
 
-    def prepared(
-        self, chunks: Sequence[Chunk], intake: Intake, courses: Courses | None, *, to_text: bool
-    ) -> list[Prepared]:
-        """Prepare and check every row. After an error, the plan has learned nothing from any of them."""
-        plan, parts, rows_ahead = self.plan, list[Prepared](), 0
-        self._preparer.courses, learned = courses, None if plan.decided else plan.learned.to_json()
+    def convert(self, log: LogState, rows: object) -> Pushed:
+        needs, is_python_data = self._needs, isinstance(rows, list | tuple | Mapping)
+        if log.is_typed and not awaits_rows_after_upgrade(log):
+            if not log.provisional:
+                needs = log.plan.rules.needs
+            elif isinstance(rows, list | tuple):
+                needs = replace(needs, schema=log.plan.schema)
+        schema, batches = as_batches(rows, needs)
+        if is_python_data:
+            schema = pa.schema([field for field in schema if not is_of_bad_cells(field.name)])
+        wrap = chunk_of if is_python_data else Chunk
+        return Pushed(schema, [wrap(batch) for batch in batches if batch.num_rows], is_python_data)
+
+    def prepare(self, log: LogState, pushed: Pushed, *, may_replan: bool) -> tuple[LogState, list[Prepared]]:
+        """Check every row. With `may_replan`, provisional types give way to those that the first rows show."""
+        first, provisional = pushed.chunks[0].batch, log.provisional if may_replan else None
+        if not log.is_typed:
+            log = _begun_on(log, Plan(log.job, pushed.schema, first))
+        elif provisional and (plan := _better_plan(log.plan, provisional, pushed.schema, first)):
+            log = _begun_on(log, plan)
         try:
-            for chunk in chunks:
-                batch = self._checks[to_text].fitted(chunk.batch)
-                parts += self._preparer.prepare(
-                    chunk if batch is chunk.batch else Chunk(batch, bad_cells=chunk.bad_cells)
-                )
-            for part in parts:
-                if part.verdict is not None:
-                    intake.check(part, rows_ahead)
-                rows_ahead += part.chunk.batch.num_rows
-            return parts
-        except (FloodmarkError, pa.ArrowException) as error:
-            if learned is not None:
-                plan.timing.readers = Learned.from_json(plan.job, learned).readers
-                plan.settle()
-            if isinstance(error, FloodmarkError | MemoryError):
+            log, parts = self._in_widest_types(log, pushed)
+        except InputError:
+            if provisional != "guessed":
                 raise
-            raise InputError(f"The batch cannot be read: {error}") from error
+            log, parts = self._in_widest_types(_begun_on(log, Plan(log.job, pushed.schema, first)), pushed)
+        if not log.intake.rows:
+            check_advances(log.plan, log.advances)
+            check_surprises(log.plan, first)
+        return log, parts
+
+    def _in_widest_types(self, log: LogState, pushed: Pushed) -> tuple[LogState, list[Prepared]]:
+        while True:
+            try:
+                return log, self._prepared(log, pushed)
+            except WiderTypes as wider:
+                log = log.under(widened_plan(log.plan, wider.schema, wider.sample))
+            except pa.ArrowException as error:
+                if isinstance(error, MemoryError):
+                    raise
+                raise InputError(f"The batch cannot be read: {error}") from error
+
+    def _prepared(self, log: LogState, pushed: Pushed) -> list[Prepared]:
+        if self._tools is None or self._tools[0].plan is not log.plan:
+            self._tools = Preparer(log.plan), TypeCheck(log.plan, to_text=False), TypeCheck(log.plan, to_text=True)
+        preparer, check = self._tools[0], self._tools[2] if pushed.is_python_data else self._tools[1]
+        preparer.courses, parts, rows_ahead = log.courses, list[Prepared](), 0
+        for chunk in pushed.chunks:
+            batch = check.fitted(chunk.batch)
+            parts += preparer.prepare(chunk if batch is chunk.batch else Chunk(batch, bad_cells=chunk.bad_cells))
+        for part in parts:
+            if part.verdict is not None:
+                log.intake.check(part, rows_ahead)
+            rows_ahead += part.chunk.batch.num_rows
+        return parts
+
+
+def typed_by_empty_frame(log: LogState, schema: pa.Schema) -> LogState:
+    """Give a log that has no types those of a frame with no rows, if they are of any use."""
+    if not log.is_typed and schema.names and pa.null() not in schema.types:
+        with suppress(InputError):
+            return LogState.begin(log.job, Plan(log.job, schema), log.advances, "guessed")
+    return log
+
+
+def _begun_on(log: LogState, plan: Plan) -> LogState:
+    return LogState.begin(log.job, plan, log.advances)
+
+
+def _better_plan(early: Plan, types: Provisional, schema: pa.Schema, rows: pa.RecordBatch) -> Plan | None:
+    """Text shows what it holds only in rows, and the types of an empty frame are often its library's guess."""
+    with suppress(InputError):
+        plan = Plan(early.job, schema if types == "guessed" else early.schema, rows)
+        keys = zip(plan.keys, early.keys, strict=True)
+        if plan.conventions != early.conventions or any(own.type not in (key.type, pa.null()) for own, key in keys):
+            return plan
+    return None

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from engine._arrow.types import is_text
-from engine._join.sides import SideRun
+from engine._join.sides import JoinSide
 from engine._plan.lineage import bound_types, exported_type
 from engine._spec.joins import LEFT
 from engine._spec.windows import Window
@@ -16,7 +16,7 @@ Origins: TypeAlias = Mapping[str, tuple[str, int, int]]
 """For each name, the fields of its `Origin`."""
 
 
-def condition_spelling(sides: Sequence[SideRun], origins: Origins, zone: str | None) -> Spelling:
+def condition_spelling(sides: Sequence[JoinSide], origins: Origins, zone: str | None) -> Spelling:
     """Return the types of the columns that a join's condition reads. `zone` is that of the join's times."""
     left, match = sides[LEFT].plan.spelling, sides[LEFT].join.match
     bounds = bound_types(match if isinstance(match, Window) else None, zone, left)
@@ -27,7 +27,7 @@ def condition_spelling(sides: Sequence[SideRun], origins: Origins, zone: str | N
     return left.with_types(types)
 
 
-def types_for_then(sides: Sequence[SideRun], origins: Origins, zone: str | None) -> Mapping[str, ColumnType]:
+def types_for_then(sides: Sequence[JoinSide], origins: Origins, zone: str | None) -> Mapping[str, ColumnType]:
     """A join that began in format 2 has accumulated its text as text, and so hands no types on."""
     if not all(side.plan.conventions.settles_text for side in sides):
         return {}
@@ -44,8 +44,8 @@ def is_compared_as_it_is(type: pa.DataType, columns: Iterable[str], spelling: Sp
     return not (spelling.has_other_rules and any(each.is_time for each in known))
 
 
-def _side_type(side: SideRun, position: int) -> ColumnType:
-    plan, name = side.plan, side.carriage.schema.field(position).name
+def _side_type(side: JoinSide, position: int) -> ColumnType:
+    plan, name = side.plan, side.projection.schema.field(position).name
     type = exported_type(name, plan.spelling)
     reader = next((each for each in plan.timing.readers.values() if each.name == name), None)
     if reader is None or type.meaning is not None or not reader.decided:

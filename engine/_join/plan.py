@@ -14,7 +14,7 @@ from engine._arrow.types import INT64, Array, timestamp_type
 from engine._errors import InputError, suggest
 from engine._join.column_types import condition_spelling, types_for_then
 from engine._join.conjuncts import Conjuncts, conjuncts_of
-from engine._join.sides import ROW, SUFFIX, Cargo, Carriage, SideRun, follows_order
+from engine._join.sides import ROW, SUFFIX, JoinSide, Projection, follows_order
 from engine._join.store import saved_schema
 from engine._plan.keys import IncomparableError, KeyMatch
 from engine._plan.needs import needs_of
@@ -23,7 +23,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, finest
 from engine._sources.schemas import cast_column
 from engine._spec.combinations import BOUNDS
-from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_after
+from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions
 from engine._spec.matches import Asof, Interval, durations_of
 from engine._spec.options import STAGE_TIME, Options
 from engine._spec.quantities import NANOS, Duration
@@ -44,32 +44,36 @@ class Origin(NamedTuple):
 
 
 class JoinPlan:
-    """Threads share it. Times are in its own ticks, which are as fine as those of either side."""
+    """Threads share the plan. Its times are in ticks of its own, which are as fine as those of either side."""
 
-    def __init__(self, join: JoinOptions, sides: Sequence[SideRun]) -> None:
-        self.join, self.carriages = join, [side.carriage for side in sides]
+    def __init__(self, join: JoinOptions, sides: Sequence[JoinSide], later: Options | None = None) -> None:
+        """`later` is the job of `then`."""
+        self.join, self.sides, self._projections = join, sides, [side.projection for side in sides]
+        self.is_settled = all(side.is_settled for side in sides)
         self.keys = [_key_match(sides, position) for position in range(len(join.left.key))]
         self._plan_times(sides)
-        self._keeps_times = self.window is not None and job_after(join) is not None
+        self._keeps_times = self.window is not None and later is not None
         """A held row has the time of its window, and `then` needs its own."""
-        self.stored = [self._stored_schema(carriage) for carriage in self.carriages]
-        self._types = [carriage.schema.types for carriage in self.carriages]
+        self.stored = [self._stored_schema(projection) for projection in self._projections]
+        self._types = [projection.schema.types for projection in self._projections]
         self.shows_right = join.how not in ("semi", "anti")
         self.shows_unmatched = join.how in ("left", "full", "anti"), join.how in ("right", "full")
         named = self._names()
         self.columns = {name: at for name, at in named.items() if self.shows_right or at.side == LEFT}
         self.schema = pa.schema([(name, self.type_of(origin)) for name, origin in self.columns.items()])
-        is_whole = all(side.typed for side in sides)
+        is_whole = all(side.is_typed for side in sides)
         self.tested = self._tested_columns(named) if is_whole else {}
         self.spelling = condition_spelling(sides, self.tested, self.timing.zone)
         if is_whole and join.condition is not None:
             rows = empty_batch(pa.schema([(name, self.type_of(origin)) for name, origin in self.tested.items()]))
             check_condition("condition", join.condition, join.condition.evaluate(rows, self.spelling))
         self.is_ordered = follows_order(join)
-        self.later = None if (job := job_after(join)) is None else self._plan_later(job, sides, is_whole=is_whole)
+        self.later = None if later is None else self._plan_later(later, sides, is_whole=is_whole)
         self.used_later = [name for name in self.columns if self.later and name not in self.later.unused]
+        self.left_rows_hold_time_back = later is not None and isinstance(join.match, Asof) and join.match.forward
+        """Whether a left row may wait beyond both watermarks, so that the join's own watermark must wait for it."""
 
-    def _plan_times(self, sides: Sequence[SideRun]) -> None:
+    def _plan_times(self, sides: Sequence[JoinSide]) -> None:
         match, timed = self.join.match, [side.plan.timing for side in sides if side.has_times]
         if len({timing.zone is None for timing in timed}) > 1:
             left, right = (_times_phrase(side) for side in sides)
@@ -93,14 +97,14 @@ class JoinPlan:
         overlap = length_of(self.window) // stride_of(self.window) + 1 if self.window and overlaps(self.window) else 1
         self.rows_at_once = max(_ENTRIES_AT_ONCE // overlap, 1) if self.window else END
 
-    def _stored_schema(self, carriage: Carriage) -> pa.Schema:
+    def _stored_schema(self, projection: Projection) -> pa.Schema:
         keys = [plain_type(key.type) for key in self.keys]
-        types = [*keys, *carriage.stored.types[len(keys) :]]
-        types[len(carriage.schema) : len(carriage.schema)] = [INT64] * self._keeps_times
+        types = [*keys, *projection.stored.types[len(keys) :]]
+        types[len(projection.schema) : len(projection.schema)] = [INT64] * self._keeps_times
         return pa.schema([(f"key{n}" if n < len(keys) else f"column{n}", type) for n, type in enumerate(types)])
 
     def _names(self) -> dict[str, Origin]:
-        left, right = self.carriages
+        left, right = self._projections
         named = {name: Origin("key", position) for position, name in enumerate(self.join.left.key)}
         named |= {name: Origin("side", left.schema.get_field_index(name)) for name in left.shown}
         bounds = {name: Origin("bound", position) for position, name in enumerate(BOUNDS)} if self.window else {}
@@ -120,12 +124,12 @@ class JoinPlan:
         return self.keys[origin.position].type if origin.kind == "key" else self.timing.type
 
     def _tested_columns(self, named: dict[str, Origin]) -> dict[str, Origin]:
-        """The condition reads the joined rows' names, then columns that are not kept, and `left.x` and `right.x`."""
+        """Find the condition's columns among the joined rows, those that are not kept, and `left.x` and `right.x`."""
         if (condition := self.join.condition) is None:
             return {}
         known = dict(named)
-        for side, carriage in enumerate(self.carriages):
-            for position, name in enumerate(carriage.schema.names):
+        for side, projection in enumerate(self._projections):
+            for position, name in enumerate(projection.schema.names):
                 origin = Origin("key", position) if position < len(self.keys) else Origin("side", position, side)
                 for spelled in (name, f"{SIDES[side]}.{name}", name + SUFFIX * side):
                     known.setdefault(spelled, origin)
@@ -136,7 +140,7 @@ class JoinPlan:
                 )
         return {name: known[name] for name in (named if condition.columns is None else condition.columns)}
 
-    def _plan_later(self, job: Options, sides: Sequence[SideRun], *, is_whole: bool) -> Plan:
+    def _plan_later(self, job: Options, sides: Sequence[JoinSide], *, is_whole: bool) -> Plan:
         schema = self.schema.append(pa.field(STAGE_TIME, self.timing.type))
         if not is_whole:  # The columns of a side that never came are null.
             needs = needs_of(job).given(schema.names.__contains__)
@@ -157,28 +161,50 @@ class JoinPlan:
     def no_results(self) -> pa.Table:
         return pa.Table.from_batches([], self.schema) if self.later is None else self.later.no_windows
 
+    @property
+    def schema_for_then(self) -> pa.Schema:
+        """The schema of the joined rows on their way to a stage that can tell their order."""
+        hidden = zip(ORDER, (self.timing.type, INT64, INT64), strict=True)
+        return pa.schema([*((name, self.schema.field(name).type) for name in self.used_later), *hidden])
+
+    @property
+    def key_of_then(self) -> list[str]:
+        """The columns of that stage's key that the joined rows have. Rows that differ in them need no order."""
+        assert self.later is not None
+        return [name for name in self.later.job.key if name in self.used_later and name not in self.later.job.columns]
+
+    def can_match(self, watermarks: Sequence[int]) -> bool:
+        """Whether the types of each side are known, or never will be because its log has ended."""
+        both = zip(self.sides, watermarks, strict=True)
+        return self.is_settled or all(side.is_settled or watermark == END for side, watermark in both)
+
     def in_ticks(self, side: int, time: int) -> int:
-        """A side's watermark."""
+        """Convert a time of one side to the join's ticks."""
         return time if time in (UNSET, END) else min(max(time * self._ticks[side] // self.timing.tick, UNSET), END - 1)
 
-    def admitted(self, side: int, cargo: Cargo) -> Cargo:
-        """With the keys and the ticks that both sides share."""
-        columns = cargo.columns.columns
-        times = self._scaled(side, cargo.times, self._ticks[side] // self.timing.tick)
+    def admitted(self, side: int, rows: pa.RecordBatch) -> tuple[pa.RecordBatch, Int64s]:
+        """Return the columns to store of rows that begin with their time, and the times in the join's ticks."""
+        times, *columns = rows.columns[: len(self._projections[side].with_times)]
+        ticks = numbers_of(times, np.int64)
+        if (factor := self._ticks[side] // self.timing.tick) > 1:
+            ticks = ticks * factor
         for position in range(len(self.keys)):
-            columns[position] = self._widened(side, position, columns[position])
+            columns[position] = self.widened(side, position, columns[position])
         if self._keeps_times:
-            columns.insert(self.time_position(side), int64_array(times))
-        names = self.stored[side].names[: len(columns)]
-        return Cargo(pa.record_batch(columns, names=names) if columns else cargo.columns, times)
+            columns.insert(self.time_position(side), int64_array(ticks))
+        return pa.record_batch(columns, names=self.stored[side].names) if columns else rows.select([]), ticks
+
+    def check_times(self, side: int, times: Int64s) -> None:
+        """Raise InputError if the join cannot count these times of one side in its own ticks."""
+        self._scaled(side, times, max(self._ticks[side] // self.timing.tick, 1))
 
     def readmitted(self, side: int, held: pa.RecordBatch, earlier: "JoinPlan") -> pa.RecordBatch:
         """Bring dumped rows of an earlier plan to this plan's columns, key types and ticks. New columns are null."""
         *before, times, matched = held.columns
         factor, types = earlier.timing.tick // self.timing.tick, self.stored[side].types
-        keys, names = len(self.keys), self.carriages[side].schema.names
-        carried = dict(zip(earlier.carriages[side].schema.names[keys:], before[keys:], strict=False))
-        columns = [self._widened(side, position, before[position]) for position in range(keys)]
+        keys, names = len(self.keys), self._projections[side].schema.names
+        carried = dict(zip(earlier._projections[side].schema.names[keys:], before[keys:], strict=False))
+        columns = [self.widened(side, position, before[position]) for position in range(keys)]
         columns += (
             plain(cast_column(carried[name], type)) if name in carried else nulls_of(len(held), type)
             for name, type in zip(names[keys:], types[keys:], strict=False)
@@ -205,11 +231,11 @@ class JoinPlan:
         return times * factor if factor > 1 else times
 
     def time_position(self, side: int) -> int:
-        """Of a window join's own times among the stored columns."""
-        return len(self.carriages[side].schema)
+        """Return the position, among the stored columns, of the rows' own times in a window join."""
+        return len(self._projections[side].schema)
 
-    def _widened(self, side: int, position: int, keys: Array) -> Array:
-        """A key is held as it is shown, so both sides' keys must fit one type."""
+    def widened(self, side: int, position: int, keys: Array) -> Array:
+        """Convert keys to the type in which they are held and shown, which must fit the keys of both sides."""
         match = self.keys[position]
         try:
             widened = match.widened(keys)
@@ -227,16 +253,16 @@ class JoinPlan:
         return widened
 
     def key_arrays(self, columns: pa.RecordBatch) -> list[Array]:
-        """As the kernels take them."""
+        """Return the keys of stored columns as the kernels compare them."""
         return [match.comparable(columns.column(position)) for position, match in enumerate(self.keys)]
 
-    def complete_to(self, left: int, right: int, earliest_left: int) -> int:
-        """No joined row with a time before this is yet to come. `earliest_left` is that of the left rows that wait."""
+    def complete_to(self, left: int, right: int) -> int:
+        """Return the time before which no joined row is yet to come, unless `left_rows_hold_time_back`."""
         match, both = self.join.match, min(left, right)
         if both in (UNSET, END):
             return both
         if isinstance(match, Asof):
-            return min(left, earliest_left) if match.forward else both
+            return left if match.forward else both
         if self.window is not None:
             starts: Any = self.timing.windows_after(both)[0]
             return min(both, int(starts[0])) if len(starts) else both
@@ -247,18 +273,18 @@ class JoinPlan:
 
 
 def _coarseness(nanos: int) -> int:
-    """The longest tick, in nanoseconds, of which this is a whole number."""
+    """Return the longest tick, in nanoseconds, of which this duration is a whole number."""
     return next(NANOS[unit] for unit in ("s", "ms", "us", "ns") if nanos % NANOS[unit] == 0)
 
 
-def _times_phrase(side: SideRun) -> str:
+def _times_phrase(side: JoinSide) -> str:
     return f"times in {side.plan.job.time!r} {'have no zone' if side.plan.timing.zone is None else 'are instants'}"
 
 
-def _key_match(sides: Sequence[SideRun], position: int) -> KeyMatch:
-    left, right = (side.carriage.schema.field(position) for side in sides)
+def _key_match(sides: Sequence[JoinSide], position: int) -> KeyMatch:
+    left, right = (side.projection.schema.field(position) for side in sides)
     guessed = any(
-        side.guesses_types and key.name not in side.plan.job.columns
+        side.plan.conventions.guesses_types and key.name not in side.plan.job.columns
         for side, key in zip(sides, (left, right), strict=True)
     )
     try:

@@ -1,6 +1,6 @@
 """What a join gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,6 @@ import pyarrow as pa
 from engine._run.display import table_html
 from engine._run.results import Stats, as_pandas, as_polars
 from engine._run.widened_tables import as_one_table
-from engine._spec.joins import SIDES, JoinOptions
-from engine._spec.watermarks import Strategy
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -28,16 +26,21 @@ class JoinStats:
     left: SideStats
     right: SideStats
     emitted: int = 0
-    """Rows of `joined`, or of `windows`."""
+    """The number of rows in `joined`, or in `windows`."""
     open_windows: int = 0
     state_bytes: int = 0
     this_call: "JoinStats | None" = field(default=None, compare=False, repr=False)
-    """As in `Stats`."""
+    """From `write` with a checkpoint: the same counts, for this call alone."""
 
     @property
     def rows(self) -> int:
-        """Of both sides."""
+        """The rows read from both sides."""
         return self.left.rows + self.right.rows
+
+    @property
+    def late(self) -> int:
+        """The late rows of both sides."""
+        return self.left.late + self.right.late
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +57,7 @@ class SideResult:
 
 @dataclass(frozen=True, repr=False)
 class JoinResult:
-    """It has `joined` or, after `then`, `windows`."""
+    """What a join has emitted and turned away. It has `joined` or, after `then`, `windows`."""
 
     _name: str
     _table: pa.Table
@@ -92,12 +95,12 @@ class JoinResult:
         return as_polars(self._table)
 
     def to_pandas(self) -> Any:
-        """The same as a pandas DataFrame. Integers stay integers where some are null."""
+        """The joined rows, or the windows, as a pandas DataFrame. Integers stay integers where some are null."""
         return as_pandas(self._table)
 
 
 def tables_of(result: JoinResult) -> dict[str, pa.Table]:
-    """By the names of their folders. The joined rows or the windows come first."""
+    """Return the tables by the names of their folders. The joined rows or the windows come first."""
     sides = {"left": result.left, "right": result.right}
     set_aside = {f"{name}_{kind}": getattr(side, kind) for name, side in sides.items() for kind in ("late", "rejected")}
     return {result._name: result._table, **set_aside}
@@ -115,9 +118,3 @@ def all_together(results: Sequence[JoinResult]) -> JoinResult:
         SideResult(right_late, right_rejected, last.right.stats),
     )
     return JoinResult(last._name, rows, left, right, last.stats)
-
-
-def warn_of_each_side(join: JoinOptions, stats: JoinStats, warn: Callable[[Strategy, Stats, str], None]) -> None:
-    """Apply a job's check of its late rows to both sides."""
-    for name in SIDES:
-        warn(getattr(join, name).watermark, getattr(stats, name), f"{name} rows")

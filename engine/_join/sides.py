@@ -1,62 +1,36 @@
-"""One side of a join: what it reads, what it carries, and where its time stands."""
+"""One side of a join: what it reads, and what the join holds of it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._arrow.arrays import int64_array
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.rows import empty_batch, plain, take_rows
-from engine._arrow.types import INT64, logical_type
-from engine._errors import FloodmarkError, InputError
-from engine._kernels.joins.matchers import find_late
+from engine._arrow.types import INT64, Array, logical_type
 from engine._plan.demands import Demands, SideJob, stage_demands
 from engine._plan.inputs import Carrier
-from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
-from engine._plan.timing import END
-from engine._plan.widening import WiderTypes
-from engine._run.counts import NOTHING, Counts
-from engine._run.intake import Advance, Intake, Move, Scanned, move_of
+from engine._run.job_sources import partition_for
 from engine._run.prepare import Prepared
-from engine._run.repeats import no_courses
-from engine._run.stages.contract import LateRows
-from engine._run.time import Time
-from engine._sources.contract import Needs
-from engine._spec.formulas import follow_arrival
-from engine._spec.joins import SIDES, JoinOptions, job_after, job_of
+from engine._sources.kafka.description import Kafka
+from engine._spec.joins import SIDES, JoinOptions, job_after, job_of, sees_order
 from engine._spec.options import Options, stages_after
 
+AnyJoin = TypeVar("AnyJoin", bound=JoinOptions)
 ROW = "\0row"
 """Each row's position in its log, which is carried if `follows_order`."""
 SUFFIX = "_right"
 
 
 def follows_order(join: JoinOptions) -> bool:
-    """Whether the windows after it can tell the order of rows that have one time."""
+    """Whether the stage after the join can tell the order of its rows."""
     later = job_after(join)
-    return later is not None and follow_arrival(later.aggregates)
-
-
-@contextmanager
-def on_side(side: int) -> Iterator[None]:
-    """What goes wrong in here says on which side."""
-    try:
-        yield
-    except WiderTypes as wider:
-        wider.side = side
-        raise
-    except FloodmarkError as error:
-        error.args = (f"On the {SIDES[side]} side: {error}",)
-        raise
+    return later is not None and sees_order(later)
 
 
 def own_names(name: str, side: int) -> list[str]:
-    """What a side may call the column that a condition, or `then`, calls this."""
+    """List the names that a side may have for a column that the condition or `then` reads."""
     return list(dict.fromkeys([name, name.removeprefix(f"{SIDES[side]}."), name.removesuffix(SUFFIX * side)]))
 
 
@@ -90,19 +64,8 @@ def _may_read_any_column(join: JoinOptions) -> bool:
     return join.condition.columns is None or not named.issuperset(join.condition.columns)
 
 
-def side_needs(join: JoinOptions, side: int, threads: int = 1) -> Needs:
-    return needs_of(reading_job(join, side), threads)
-
-
-class Cargo(NamedTuple):
-    """Rows that passed their checks, with the columns that the join needs of them: the key's, and then the rest."""
-
-    columns: pa.RecordBatch
-    times: Int64s
-
-
-class Carriage:
-    """The columns of one side that the join holds. They do not depend on the other side."""
+class Projection:
+    """The columns of one side that the join holds, with the key first. They do not depend on the other side."""
 
     def __init__(self, join: JoinOptions, side: int, plan: Plan) -> None:
         options, job = getattr(join, SIDES[side]), plan.job
@@ -118,14 +81,21 @@ class Carriage:
             return pa.null() if path is None else logical_type(column_type(computed, path))
 
         self.schema = pa.schema([(name, type_of(name)) for name in (*job.key, *dict.fromkeys(held))])
-        """With the types that the columns come in, and go out in."""
+        """The columns in the types in which they come in and go out."""
         self._stored = [plain(column).type for column in empty_batch(self.schema).columns]
-        self._numbered = follows_order(join)
-        self.stored = pa.schema([*zip(self.schema.names, self._stored, strict=True), *[(ROW, INT64)] * self._numbered])
+        self.stored, self.is_numbered = (
+            pa.schema(zip(self.schema.names, self._stored, strict=True)),
+            follows_order(join),
+        )
+        if self.is_numbered:
+            self.stored = self.stored.append(pa.field(ROW, INT64))
+        self.with_times = pa.schema(
+            [("time", INT64), *((f"column{n}", each) for n, each in enumerate(self.stored.types))]
+        )
         self._carrier: tuple[pa.Schema, Carrier] | None = None
 
-    def cargo(self, prepared: Prepared) -> Cargo:
-        """Any thread may call it. The rows get their numbers later."""
+    def columns(self, prepared: Prepared) -> list[Array]:
+        """Return the columns of the rows that passed their checks. Any thread may call it."""
         rows, known = prepared.rows, self._carrier
         assert rows is not None
         if known is None or not rows.schema.equals(known[0]):
@@ -135,78 +105,26 @@ class Carriage:
         arrays = [
             each if each.type == type else each.cast(type) for each, type in zip(arrays, self._stored, strict=True)
         ]
-        batch = pa.record_batch(arrays, names=self.schema.names) if arrays else rows.select([])
-        if prepared.verdict is not None and prepared.verdict.passed is not None:
-            passed = prepared.verdict.passed
-            batch = take_rows(batch, int64_array(passed)) if arrays else batch[: len(passed)]
-        return Cargo(batch, numbers_of(prepared.times.events, np.int64))
-
-    def numbered(self, cargo: Cargo, scanned: Scanned) -> Cargo:
-        if not self._numbered or scanned.prepared is None:
-            return cargo
-        positions, given = scanned.prepared.in_chunk(np.arange(len(cargo.times))), scanned.prepared.chunk.numbers
-        numbers = int64_array(positions + scanned.first_row if given is None else given[positions])
-        columns = [*cargo.columns.columns, numbers]
-        return cargo._replace(
-            columns=pa.record_batch(columns, names=[*cargo.columns.schema.names, f"column{len(columns) - 1}"])
-        )
+        if arrays and prepared.verdict is not None and prepared.verdict.passed is not None:
+            batch = pa.record_batch(arrays, names=self.schema.names)
+            return take_rows(batch, int64_array(prepared.verdict.passed)).columns
+        return arrays
 
 
-@dataclass
-class SideRun:
-    """Without `typed`, its plan is a blank one, and only its moves of time are real."""
+class JoinSide:
+    """What is known of one side's types when the join is planned."""
 
-    join: JoinOptions
-    side: int
-    plan: Plan
-    time: Time
-    typed: bool
-    guesses_types: bool = False
-    """Its keys come as text, and are numbers or not by the look of them."""
-    counts: Counts = NOTHING
-    """As far as results have been given."""
-    unmatched: int = 0
+    def __init__(self, join: JoinOptions, side: int, plan: Plan, is_typed: bool = True) -> None:
+        self.join, self.plan, self.is_typed, self.projection = join, plan, is_typed, Projection(join, side, plan)
+        self.is_settled = is_typed and plan.timing.readers["time"].decided
+        """Whether all that the join's plan takes from this side is known."""
+        self.has_times = self.is_settled and plan.types[plan.job.time] != pa.null()
 
-    def __post_init__(self) -> None:
-        self.intake, self.courses = Intake(self.plan, self.time, self.counts.rows), no_courses(self.plan)
-        self.carriage, self.status = Carriage(self.join, self.side, self.plan), self.time.status()
 
-    @classmethod
-    def advanced(cls, join: JoinOptions, side: int, plan: Plan | None, advances: Sequence[Advance] = ()) -> Self:
-        """One that has had no row."""
-        known = plan or Plan.blank(reading_job(join, side), zoned=any(at.zoned for _, at in advances))
-        run = cls(join, side, known, Time(known), plan is not None)
-        for advance in advances:
-            run.status = run.intake.scan(move_of(known, advance)).status
-        return run
-
-    @property
-    def has_times(self) -> bool:
-        """Whether the kind of its times is known."""
-        return (
-            self.typed and self.plan.timing.readers["time"].decided and self.plan.types[self.plan.job.time] != pa.null()
-        )
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether all that the join's plan takes from it is known, or never will be."""
-        return (self.typed and self.plan.timing.readers["time"].decided) or self.time.watermark == END
-
-    def has_grown(self) -> InputError:
-        return InputError(
-            f"The {SIDES[self.side]} log had ended when the checkpoint was made, and now has more rows. "
-            "Repeat the call with the files that it had; to add files later, use finish=False (--no-finish)."
-        )
-
-    def scan(self, item: Prepared | Move) -> tuple[Scanned, LateRows | None]:
-        before = self.time.watermark
-        if before == END and isinstance(item, Prepared):
-            raise self.has_grown()
-        with on_side(self.side):
-            scanned = self.intake.scan(item)
-        if scanned.prepared is None:
-            return scanned, None
-        self.courses = scanned.prepared.courses
-        late = LateRows(*find_late(numbers_of(scanned.prepared.times.events, np.int64), scanned.steps, before))
-        scanned.counts += Counts(late=len(late.positions))
-        return scanned, late if len(late.positions) else None
+def join_fitted_to(join: AnyJoin, *sources: object) -> AnyJoin:
+    """Give a side that reads a topic that topic's partitions, as `fitted_to` does for a job."""
+    left, right = (
+        side.replace(partition=partition_for(job_of(side), source)) if isinstance(source, Kafka) else side
+        for side, source in zip((join.left, join.right), sources, strict=True)
+    )
+    return join if left is join.left and right is join.right else join.replace(left=left, right=right)

@@ -1,9 +1,9 @@
-"""A runtime's numbers as Prometheus metrics. Any thread may ask for them while the runtime works."""
+"""An executor's numbers as Prometheus metrics. Any thread may ask for them while the executor works."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,20 +12,23 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from engine._api.explain import fixed_delay
 from engine._errors import JobError
+from engine._exec.executor import Executor
+from engine._join.results import SideStats
 from engine._plan.timing import END, UNSET
+from engine._run.log_state import LogState
 from engine._run.progress import Progress, observing
 from engine._run.results import Stats
-from engine._run.runtime import Runtime
 
 MOST_PARTITIONS = 100
 _LONGEST_LABEL = 200
 _FATES = ("accepted", "late", "rejected", "filtered", "unassigned")
 
-# Each has the label `stream`, and those named here.
+# Each has the label `stream`, and those named here. A measurement of one log of a join also has `side`.
 _COUNTERS = {
     "input_rows": ("Rows read.",),
     "rows": ("Rows read, by what became of them.", "fate"),
     "out_of_order_rows": ("Rows before the highest earlier event time.",),
+    "unmatched_rows": ("Rows of a join's side that are known to have no match.",),
     "results": ("Rows of results.",),
     "busy_seconds": ("Time spent reading and computing, summed over threads.", "stage"),
 }
@@ -38,6 +41,7 @@ _GAUGES = {
     "late_ratio": ("Late rows, as a share of those that were not filtered.",),
     "partition_spread_seconds": ("From the lowest watermark of an active partition to the highest of any.",),
     "open_windows": ("Windows that have not expired.",),
+    "waiting_rows": ("Rows of a join's side that are held.",),
     "state_bytes": ("The memory that the state takes.",),
     "partitions": ("Partitions, shown or not.", "state"),
     "partition_watermark_timestamp_seconds": ("The watermarks of the lowest partitions.", "partition"),
@@ -48,18 +52,24 @@ _Measurement = tuple[str, float | None, *tuple[str, ...]]
 """A name, a value if there is one, and the values of its labels."""
 
 
-def families(runtimes: Mapping[str, Runtime | Stats], most_partitions: int) -> Iterator[Metric]:
-    """Only the stats are known of a run on Ray, and of a stream that has had no row."""
+def families(executors: Mapping[str, Executor[Any, Any]], most_partitions: int) -> Iterator[Metric]:
     found = {
-        name: kind(f"floodmark_{name}", text, labels=["stream", *labels])
+        name: kind(f"floodmark_{name}", text, labels=["stream", *labels, "side"])
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES))
         for name, (text, *labels) in table.items()
     }
-    for stream, runtime in runtimes.items():
-        if isinstance(runtime, Runtime):
-            samples = [*_of_stats(runtime.stats), *_of_runtime(runtime, most_partitions)]
-        else:
-            samples = [*_of_stats(runtime), *_of_times(runtime)]
+    for stream, executor in executors.items():
+        query, stats = executor.query, executor.stats
+        samples: list[_Measurement] = [
+            ("results", stats.emitted),
+            ("open_windows", stats.open_windows),
+            ("state_bytes", stats.state_bytes),
+            ("busy_seconds", executor.reading_seconds, "reading"),
+            ("busy_seconds", executor.computing_seconds, "computing"),
+        ]
+        for side, log, own in zip(query.log_names, executor.logs, query.stats_by_log(stats), strict=True):
+            of_log = [*_of_stats(own), *_of_time(log, most_partitions)]
+            samples += [(*each, side) for each in of_log] if side else of_log
         for name, value, *labels in samples:
             if value is not None:
                 found[name].add_metric([stream, *labels], value)
@@ -70,22 +80,17 @@ def _of_stats(stats: Stats) -> Iterator[_Measurement]:
     yield "input_rows", stats.rows
     yield from (("rows", getattr(stats, fate), fate) for fate in _FATES)
     yield "out_of_order_rows", stats.out_of_order
-    yield "results", stats.emitted
     yield "watermark_lag_seconds", stats.watermark_lag
     yield "watermark_rate_ratio", stats.watermark_rate
     yield "late_ratio", stats.late_share
     yield "partition_spread_seconds", stats.partition_spread
-    yield "open_windows", stats.open_windows
-    yield "state_bytes", stats.state_bytes
+    if isinstance(stats, SideStats):
+        yield "unmatched_rows", stats.unmatched
+        yield "waiting_rows", stats.waiting
 
 
-def _of_times(stats: Stats) -> Iterator[_Measurement]:
-    for name, time in (("watermark", stats.watermark), ("clock", stats.clock)):
-        yield f"{name}_timestamp_seconds", None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-
-
-def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
-    plan, time = runtime.plan, runtime.time
+def _of_time(log: LogState, most_partitions: int) -> list[_Measurement]:
+    plan, time = log.plan, log.time
     second = 10**9 // plan.timing.tick
 
     def seconds(ticks: int) -> float | None:
@@ -93,8 +98,6 @@ def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
 
     with time.lock:
         samples: list[_Measurement] = [
-            ("busy_seconds", runtime.reading_seconds, "reading"),
-            ("busy_seconds", runtime.computing_seconds, "computing"),
             ("watermark_timestamp_seconds", seconds(time.watermark)),
             ("clock_timestamp_seconds", seconds(time.clock)),
             ("watermark_delay_seconds", (fixed_delay(plan.job, plan.timing) or 0) / second),
@@ -102,7 +105,7 @@ def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
         if plan.partition is None:
             return samples
         marks, _, _, idle = time.partitions()
-        # The active come first, from the lowest up: those are the ones that matter.
+        # The active partitions come first, from the lowest up, as those are the ones that matter.
         lowest = np.lexsort((marks, idle))[: max(most_partitions, 1)].tolist()
         labels = _labels([time.name(number) for number in lowest])
         ended = time.watermark == END
@@ -115,7 +118,7 @@ def _of_runtime(runtime: Runtime, most_partitions: int) -> list[_Measurement]:
 
 
 def _labels(names: list[object]) -> list[str]:
-    """Distinct, even for null beside "null", or for long names that begin alike."""
+    """Return labels that are distinct, even for null beside "null", or for long names that begin alike."""
     labels: dict[str, None] = {}
     for name in names:
         name = name.value if isinstance(name, pa.Scalar) else name  # type: ignore[attr-defined]
@@ -128,15 +131,15 @@ def _labels(names: list[object]) -> list[str]:
 
 
 class _OfReplay(registry.Collector):
-    runtime: Runtime | Stats = Stats()
+    executor: Executor[Any, Any] | None = None
     lag: Mapping[int, int] = MappingProxyType({})
 
     def follow(self, progress: Progress) -> None:
-        self.runtime = progress.runtime or progress.stats
+        self.executor = progress.executor
         self.lag = progress.lag or {}
 
     def collect(self) -> Iterator[Metric]:
-        yield from families({"default": self.runtime}, MOST_PARTITIONS)
+        yield from families({} if self.executor is None else {"default": self.executor}, MOST_PARTITIONS)
         if lag := self.lag:
             text, labels = "Offsets of a topic that are yet to be read.", ["stream", "partition"]
             family = GaugeMetricFamily("floodmark_consumer_lag_messages", text, labels=labels)
@@ -147,7 +150,7 @@ class _OfReplay(registry.Collector):
 
 @contextmanager
 def serving(host: str, port: int) -> Iterator[int]:
-    """Serves the metrics of any replay in the block. Gives the port, which the system picks for 0."""
+    """Serve the metrics of any run in the block. Yield the port, which the system picks for 0."""
     collector, metrics = _OfReplay(), CollectorRegistry()
     metrics.register(collector)
     try:

@@ -1,4 +1,4 @@
-"""A job on a Ray cluster.
+"""A query on a Ray cluster, which is the backend of its graph's first segment.
 
     bundles  ->  survey  ->  fold  ->  dispatch  ->  own  ->  files
                  parallel    serial    parallel      parallel

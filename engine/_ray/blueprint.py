@@ -1,23 +1,56 @@
-"""A plan in a form that travels."""
+"""Plans in a form that can be pickled and sent to a worker."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import pyarrow as pa
 
+from engine._graph.graph import Graph
+from engine._graph.query import Query, RunState
 from engine._plan.plan import Learned, Plan
+from engine._run.log_state import LogState, naming_log
 from engine._spec.options import Options
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    job: Options
-    schema: pa.Schema
-    learned: dict[str, Any]
+    """The plan of one log, with the log's number and name."""
 
-    @classmethod
-    def of(cls, plan: Plan) -> Self:
-        return cls(plan.job, plan.schema, plan.learned.to_json())
+    job: Options
+    schema: pa.Schema | None
+    """None for a log that has shown no types."""
+    learned: dict[str, Any]
+    log: int
+    name: str
 
     def plan(self) -> Plan:
+        if self.schema is None:
+            return Plan.blank(self.job)
         return Plan(self.job, self.schema, from_files=True, learned=Learned.from_json(self.job, self.learned))
+
+    def naming(self) -> AbstractContextManager[None]:
+        return naming_log(self.log, self.name)
+
+
+@dataclass(frozen=True)
+class GraphBlueprint:
+    query: Query[Any, Any]
+    logs: Sequence[Blueprint]
+    learned: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, state: RunState) -> Self:
+        query, later = state.query.portable(state.graph), state.graph.later
+        logs = [
+            Blueprint(log.plan.job, log.plan.schema, log.plan.learned.to_json(), number, name)
+            if log.is_typed
+            else Blueprint(query.jobs[number], None, {}, number, name)
+            for number, (name, log) in enumerate(zip(query.log_names, state.logs, strict=True))
+        ]
+        return cls(query, logs, None if later is None else later.learned.to_json())
+
+    def graph(self) -> Graph:
+        logs = [LogState.begin(each.job, None if each.schema is None else each.plan()) for each in self.logs]
+        return self.query.lower(logs, learned=self.learned)

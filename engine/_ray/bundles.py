@@ -22,13 +22,13 @@ class Bundle:
     pieces: list[Piece]
 
     def batches(self, plan: Plan, stops: Stops | None = None, part: int = 0) -> Iterator[Prepared]:
-        """A bundle is one part of the log. `stops` are its own, for a job that looks ahead."""
+        """Prepare the rows. A bundle is one part of the log, and `stops` are for a job that looks ahead."""
         batches = prepared_batches(self.pieces, Preparer(plan), part)
         return batches if stops is None else with_lowest_after(batches, stops)
 
 
 def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterator[Ref]:
-    """Bundles of about `rows` rows, in order. An earlier run has `taken` some rows of the first file.
+    """Yield bundles of about `rows` rows, in order. An earlier run has `taken` some rows of the first file.
 
     A Parquet file's footer says where its pieces are. Any other file has to be read to be cut, so a worker does that.
     """

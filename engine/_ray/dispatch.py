@@ -3,30 +3,30 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import numbers_of
-from engine._arrow.rows import join_batches, plain, take_rows
-from engine._plan.plan import Plan
+from engine._arrow.rows import join_batches, take_rows
+from engine._exec.disk.backlog import DescribeLate, plain_batch
+from engine._graph.contract import KeyedRows, LateRows
+from engine._graph.edge import steps_among
+from engine._graph.graph import Segment
+from engine._graph.tables import TableRows
 from engine._plan.timing import UNSET
-from engine._ray.blueprint import Blueprint
+from engine._ray.blueprint import GraphBlueprint
 from engine._ray.bundles import Bundle
-from engine._ray.combine import Combiner, can_combine
+from engine._ray.combine import Combiner
 from engine._ray.parcels import Parcel
 from engine._ray.prefix import BundleStart, has_summary
 from engine._ray.staging import Staging
-from engine._run.codebooks import Codebooks
 from engine._run.counts import NOTHING, Counts
-from engine._run.intake import Intake, Scanned
+from engine._run.intake import Intake
 from engine._run.outlook import Stops
-from engine._run.portable import batch_of, columns_of, visible_steps
-from engine._run.prepare import Prepared
-from engine._run.set_aside import origins, rejected_rows
-from engine._run.stages.contract import Dumps
+from engine._run.set_aside import late_rows, rejected_rows
 from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
 from engine._run.time_by_key import time_of
 from engine._write.tables import Staged
@@ -38,8 +38,8 @@ _UNSCANNED_ROW_BYTES = 24
 class Receipt:
     """What the driver is told of a bundle."""
 
+    log: int
     counts: Counts
-    """What it adds to the stats."""
     files: dict[str, int]
     """The rows of each input file."""
     size: int
@@ -48,53 +48,59 @@ class Receipt:
     time: dict[str, int]
     """The scanner's numbers after it."""
     sent: int
-    """Bytes of parcels."""
+    """The bytes of its parcels."""
     held: int
-    """Bytes of the pool's memory that it takes until its round ends."""
+    """The bytes of the pool's memory that it takes until its round ends."""
 
 
 def dispatch(
-    blueprint: Blueprint,
+    blueprint: GraphBlueprint,
     staging: Staging,
     owners: int,
+    combines: bool,
+    log: int,
     bundle: Bundle,
     stops: Stops | None,
     start: BundleStart,
-    combines: bool,
 ) -> list[Receipt | Parcel]:
-    """A receipt for the driver, and then the parcels."""
-    plan = blueprint.plan()
-    intake, codebooks = Intake(plan, time_of(plan).load(start.time), start.rows, start.file_start), Codebooks(plan.job)
-    packer, files, counts = _Packer(plan, start.bound, combines), Counter[str](), NOTHING
-    with staging.writer() as writer:
+    """Return a receipt for the driver, and then the parcels."""
+    graph, query = blueprint.graph(), blueprint.query
+    plan, edge, packer = graph.plans[log], graph.edges[log], _Packer(graph.segments[0], log, start.bound, combines)
+    intake, files, counts = (
+        Intake(plan, time_of(plan).load(start.time), start.rows, start.file_start),
+        Counter[str](),
+        NOTHING,
+    )
+    with query.naming(log), staging.writer() as writer:
         for prepared in bundle.batches(plan, stops):
-            prepared.given = intake.time.given(prepared)
-            codebooks.add_to(prepared.batch)
-            scanned = intake.scan(prepared)
-            packer.add(scanned, prepared)
-            writer.add_table("rejected", rejected_rows(plan, scanned))
+            prepared.given, watermark, rows = intake.time.given(prepared), intake.time.watermark, edge.rows_of(prepared)
+            rows, late = edge.admit(rows, scanned := intake.scan(prepared), watermark)
+            packer.add(rows, scanned.steps, partial(late_rows, plan, scanned))
+            writer.add_table(query.table_name(log, "late"), late_rows(plan, scanned, late))
+            writer.add_table(query.table_name(log, "rejected"), rejected_rows(plan, scanned))
             files[str(prepared.chunk.file)] += scanned.counts.rows
             counts += scanned.counts
         staged = writer.take()
     parcels, time = packer.parcels(owners), intake.time.dump().numbers
-    counts += NOTHING if packer.combiner is None else packer.combiner.counts
+    if packer.combiner is not None:
+        counts += packer.combiner.counts
     sent = sum(parcel.nbytes for parcel in parcels)
     held = sent + sum(piece.held for piece in bundle.pieces)
-    held += 0 if has_summary(plan) else _UNSCANNED_ROW_BYTES * files.total()
-    return [Receipt(counts, files, sum(piece.size for piece in bundle.pieces), staged, time, sent, held), *parcels]
+    if edge.drops_late_rows or not has_summary(plan):
+        held += _UNSCANNED_ROW_BYTES * files.total()
+    return [Receipt(log, counts, files, sum(piece.size for piece in bundle.pieces), staged, time, sent, held), *parcels]
 
 
 class _Packer:
     """Sorts scanned rows into those that can be combined, and those that go to their owners as they are.
 
-    Most steps need not travel. An owner must have those at which a window may fire, and the last one before each row
-    that is behind the watermark. A row that is ahead of it is treated the same under any lower watermark,
-    but for `dedupe` and a watermark for each key, to which every row counts as behind.
+    Most steps need not travel. An owner must have those that the segment calls visible, and the last one before each
+    row that is not beyond the segment's horizon.
     """
 
-    def __init__(self, plan: Plan, bound: int, combines: bool) -> None:
-        self._plan, self._bound = plan, bound
-        self.combiner = Combiner(self._plan) if combines and can_combine(self._plan) else None
+    def __init__(self, segment: Segment, log: int, bound: int, combines: bool) -> None:
+        self._segment, self._log, self._edge, self._bound = segment, log, segment.edges[log], bound
+        self.combiner = Combiner(segment) if combines and segment.allows_combining else None
         self._rows: list[pa.RecordBatch] = []
         self._origins: list[pa.RecordBatch] = []
         self._suspects: list[NDArray[np.bool_]] = []
@@ -104,68 +110,64 @@ class _Packer:
         self._step_of_row: list[NDArray[np.intp]] = []
         self._row_count = self._step_count = 0
 
-    def add(self, scanned: Scanned, prepared: Prepared) -> None:
-        plan, steps = self._plan, scanned.steps
-        times = numbers_of(prepared.times.events, np.int64)
+    def add(self, rows: KeyedRows, steps: Steps, describe: DescribeLate) -> None:
+        edge, times = self._edge, self._edge.times_of(rows.columns)
         watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
         self._bound = int(watermarks[-1])
         lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
-        horizons = np.repeat(plan.timing.horizon(watermarks), lengths)
-        ahead = (times > horizons) & (not (plan.job.dedupe or plan.is_by_key))
-        loose = None if self.combiner is None else np.flatnonzero(~self.combiner.take(prepared, ahead))
-        behind = np.flatnonzero(~ahead)
+        ahead = times > np.repeat(self._segment.horizon(self._log, watermarks), lengths)
+        behind = (
+            np.flatnonzero(~ahead)
+            if rows.positions is None
+            else rows.positions[~ahead[rows.positions]].astype(np.int64)
+        )
+        if self.combiner is not None:
+            rows = rows.only(np.flatnonzero(~self.combiner.take(rows, ahead)).astype(np.int32))
         # 0 is the step that was in force when the batch began.
         in_force = np.searchsorted(steps[:, POSITION], behind, "right")
-        own = UNSET if prepared.batch.marks is None else prepared.batch.marks[:, 0]
-        suspects = times[behind] < plan.timing.expiry(np.maximum(watermarks[in_force], own))
+        met = (
+            watermarks[in_force]
+            if rows.batch.marks is None
+            else np.maximum(watermarks[in_force], rows.batch.marks[:, 0])
+        )
+        suspects = times[behind] < edge.late_before(met)
 
-        for_all = visible_steps(plan, steps)
+        for_all = self._segment.visible_steps(self._log, steps)
         needed = for_all.copy()
         needed[in_force[in_force > 0] - 1] = True
         kept = np.flatnonzero(needed)
         self._for_all.append(self._step_count + np.flatnonzero(for_all[kept]))
-        self._steps.append(steps[kept])
-        if loose is not None:
-            self._steps[-1][:, POSITION] = np.searchsorted(loose, steps[kept, POSITION])
-        self._steps[-1][:, POSITION] += self._row_count
+        self._steps.append(steps_among(rows.positions, steps[kept]) + np.array([self._row_count, 0, 0]))
 
-        if count := len(times) if loose is None else len(loose):
-            places = behind if loose is None else np.searchsorted(loose, behind)
-            self._rows.append(columns_of(prepared, loose))
+        if count := rows.count_of_rows:
+            places = behind if rows.positions is None else np.searchsorted(rows.positions, behind)
+            self._rows.append(edge.portable(rows))
             self._step_of_row.append(np.full(count, -1))
             self._step_of_row[-1][places] = self._step_count + np.searchsorted(kept, in_force) - 1
             self._suspects.append(np.zeros(count, np.bool_))
             self._suspects[-1][places] = suspects
             if suspects.any():
-                self._origins.append(self._origins_of(scanned, prepared, behind[suspects]))
+                self._origins.append(plain_batch(describe(LateRows(behind[suspects], met[suspects]))))
         self._row_count += count
         self._step_count += len(kept)
 
-    def _origins_of(self, scanned: Scanned, prepared: Prepared, positions: NDArray[np.intp]) -> pa.RecordBatch:
-        columns = origins(self._plan, scanned, prepared.in_chunk(positions))
-        return pa.record_batch([plain(column) for column in columns], names=self._plan.late_schema.names[:-1])
-
     def parcels(self, owners: int) -> list[Parcel]:
         steps, for_all = np.concatenate(self._steps), np.concatenate(self._for_all)
-        panes: Sequence[Dumps] = [{}] * owners if self.combiner is None else self.combiner.panes(owners)
-        bare = Parcel(steps[for_all] * np.array([0, 1, 1]))
+        shares: Sequence[Sequence[TableRows]] = [()] * owners if self.combiner is None else self.combiner.shares(owners)
+        parcels = [Parcel(self._log, steps[for_all] * np.array([0, 1, 1]), combined) for combined in shares]
         if not self._rows:
-            return [replace(bare, combined=each) for each in panes]
+            return parcels
         rows, step_of_row = join_batches(self._rows), np.concatenate(self._step_of_row)
-        self._rows = []
-        is_suspect = np.concatenate(self._suspects)
-        all_suspects = np.flatnonzero(is_suspect)
-        suspect_rows = join_batches(self._origins) if self._origins else None
-        parcels = []
-        for positions, own_panes in zip(_core.route(batch_of(self._plan, rows), owners), panes, strict=True):
-            parcel = replace(bare, combined=own_panes)
-            if len(positions):
-                wanted = step_of_row[positions]
-                own_steps = steps[np.union1d(for_all, wanted[wanted >= 0])]
-                own_steps[:, POSITION] = np.searchsorted(positions, own_steps[:, POSITION].astype(np.int32))
-                parcel = replace(parcel, steps=own_steps, rows=rows.take(positions))
+        self._rows, is_suspect = [], np.concatenate(self._suspects)
+        all_suspects, suspect_rows = np.flatnonzero(is_suspect), join_batches(self._origins) if self._origins else None
+        for owner, positions in enumerate(_core.route(self._edge.keys_of(rows), owners)):
+            if not len(positions):
+                continue
+            wanted = step_of_row[positions]
+            own_steps = steps_among(positions, steps[np.union1d(for_all, wanted[wanted >= 0])])
+            parcel = replace(parcels[owner], steps=own_steps, rows=take_rows(rows, pa.array(positions)))
             if suspect_rows is not None and len(suspects := np.flatnonzero(is_suspect[positions])):
                 picks = np.searchsorted(all_suspects, positions[suspects])
                 parcel = replace(parcel, suspects=suspects, origins=take_rows(suspect_rows, pa.array(picks)))
-            parcels.append(parcel)
+            parcels[owner] = parcel
         return parcels

@@ -1,154 +1,158 @@
-"""Takes the stages of a range of key groups through one round.
+"""Takes the first segment of a graph through one round, for one range of key groups.
 
-Between rounds their state rests in files, so an owner that dies costs that round alone, and Ray's retry is all the
+Between rounds the state rests in files, so an owner that dies costs that round alone, and Ray's retry is all the
 recovery there is.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array
-from engine._arrow.types import Array
-from engine._plan.inputs import take_carried
-from engine._plan.plan import Plan
+from engine._exec.backends import Backend
+from engine._exec.disk.backlog import Backlog, Drained
+from engine._exec.disk.buckets import Bucket, paths_of, state_in
+from engine._exec.shard import Shard, too_large
+from engine._graph.contract import late_among
+from engine._graph.graph import Graph, Segment
+from engine._graph.tables import TableRows, Tables
 from engine._plan.timing import END
-from engine._ray.blueprint import Blueprint
-from engine._ray.parcels import Parcel, Portion
+from engine._ray.blueprint import GraphBlueprint
+from engine._ray.parcels import Parcel
 from engine._ray.staging import Allowance, Staging
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
-from engine._run.portable import batch_of
-from engine._run.spill.backlog import Backlog, Caught
-from engine._run.spill.buckets import Bucket, sections_of, state_in
-from engine._run.stages.contract import KeyedRows, LateRows
-from engine._run.stages.shard import Shard, has_tail, too_large
-from engine._run.steps import CLOCK, WATERMARK, Steps, step_to
-from engine._write.tables import ResultWriter, Staged
+from engine._run.steps import WATERMARK, Moment, Steps, moment_after, step_to
+from engine._write.tables import Staged
 
 
 @dataclass(frozen=True)
 class OwnerState:
-    """An owner between rounds."""
-
-    watermark: int
-    clock: int
+    reached: Sequence[Moment]
     buckets: Sequence[Bucket] = ()
-    """Its stages' state."""
     size: Size = EMPTY
 
 
 @dataclass(frozen=True)
 class Answer:
-    counts: Counts
-    """What the round adds."""
+    counts: Sequence[Counts]
+    """What the round adds to the account of each log."""
+    emitted: int
     staged: Staged
     state: OwnerState
-    for_tail: Path | None
-    """A file of its results, if they have stages ahead of them that must see every key."""
+    forwarded: Path | None
+    """A file of its output, if later segments are to take that."""
     steps: Steps
-    """Those that such stages need."""
+    """The steps that later segments need."""
+
+
+class Owners(Backend):
+    """The driver's view of all the owners. It holds only the names of their files."""
+
+    def __init__(self, staging: Staging, most: int, segment: Segment) -> None:
+        super().__init__(segment)
+        self._staging, self._count = staging, most if segment.can_split else 1
+        self.states: list[OwnerState] = []
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [bucket for owner in self.states for bucket in owner.buckets]
+
+    def load(self, reached: Sequence[Moment], state: Iterator[TableRows], room: int) -> None:
+        buckets = [self._staging.store(()) for _ in range(self._count)]
+        for owner, rows in self.segment.shares(self._measured(state), self._count):
+            self._staging.store([rows], buckets[owner])
+        self.states = [OwnerState(reached, [bucket]) for bucket in buckets]
+
+    def dump(self) -> Tables:
+        return state_in(self.buckets, self.segment.owners)
+
+    def take(self, states: list[OwnerState]) -> None:
+        """Go on to the states after a round, and remove the files of the earlier ones."""
+        earlier, self.states = paths_of(self.buckets), states
+        self.size = sum((each.size for each in states), EMPTY)
+        for path in earlier - paths_of(self.buckets):
+            Path(path).unlink(missing_ok=True)
 
 
 def own(
-    blueprint: Blueprint, staging: Staging, allowance: Allowance, finish: bool, state: OwnerState, *parcels: Parcel
+    blueprint: GraphBlueprint,
+    staging: Staging,
+    allowance: Allowance,
+    ending: Sequence[int],
+    state: OwnerState,
+    *parcels: Parcel,
 ) -> Answer:
-    plan = blueprint.plan()
-    with staging.writer() as writer:
-        owner = (_PlainOwner if allowance.room is None else _SpillingOwner)(plan, staging, writer, allowance, state)
-        for_tail = staging.save(owner.results_for_tail(parcels, finish=finish))
-        state = owner.state()
-        steps = np.concatenate([*owner.steps, step_to(state.watermark, state.clock)])
-        return Answer(owner.counts, writer.take(), state, for_tail, steps)
+    """Take an owner's parcels, and then end the time of the logs that are `ending`."""
+    query, owner = blueprint.query, _Owner(blueprint.graph(), staging, state, parcels, ending)
+    counts, emitted = [NOTHING] * len(query.jobs), 0
 
-
-class _Owner(ABC):
-    def __init__(
-        self, plan: Plan, staging: Staging, writer: ResultWriter, allowance: Allowance, state: OwnerState
-    ) -> None:
-        self._plan, self._staging, self._writer, self._allowance = plan, staging, writer, allowance
-        self._before, self._reached = state, (state.watermark, state.clock)
-        self.counts, self.steps = NOTHING, list[Steps]()
-
-    @abstractmethod
-    def _results(self, portions: Iterable[Portion]) -> Iterator[Caught]: ...
-
-    @abstractmethod
-    def state(self) -> OwnerState: ...
-
-    def results_for_tail(self, parcels: Iterable[Parcel], *, finish: bool) -> Iterator[pa.RecordBatch]:
-        """Takes all the parcels. With no tail, it writes the results itself."""
-        for windows, late, counts in self._results(map(self._scanned, self._portions(parcels, finish))):
-            self.counts += counts
+    def rows_to_forward() -> Iterator[pa.RecordBatch]:
+        nonlocal emitted
+        limit, room = allowance
+        for rows, late, losses in owner.in_memory(limit) if room is None else owner.on_disk(limit or 0, room):
+            for each in losses:
+                counts[each.log] += each.counts
             if late is not None:
-                self._writer.add_table("late", late)
-            if windows is not None and has_tail(self._plan):
-                yield from windows.to_batches()
-            elif windows is not None:
-                self._writer.add_table("windows", windows)
-                self.counts += Counts(emitted=windows.num_rows)
+                writer.add_table(query.table_name(late[0], "late"), late[1])
+            if rows is not None and owner.forwards:
+                yield from rows.to_batches()
+            elif rows is not None:
+                writer.add_table(query.output_name, rows)
+                emitted += rows.num_rows
 
-    def _portions(self, parcels: Iterable[Parcel], finish: bool) -> Iterator[Portion]:
-        for parcel in parcels:
-            yield from parcel.portions(self._plan)
-        if finish:
-            yield from Parcel(step_to(END, self._reached[1])).portions(self._plan)
-
-    def _scanned(self, portion: Portion) -> Portion:
-        """A bundle was scanned with a watermark that may be too low: see `prefix`."""
-        steps, watermark = portion.steps, self._reached[0]
-        marks = steps[:, WATERMARK] = np.maximum(steps[:, WATERMARK], watermark)
-        if has_tail(self._plan):
-            self.steps.append(steps[(marks > np.append(watermark, marks[:-1])) & (marks < END)])
-            self.steps = self.steps if self._plan.shows_steps else [np.concatenate(self.steps)[-1:]]
-        if len(steps):
-            self._reached = int(marks[-1]), int(steps[-1, CLOCK])
-        return portion
-
-    def _origins(self, portion: Portion, positions: Int64s) -> list[Array]:
-        parcel, positions, schema = portion.parcel, portion.start + positions, self._plan.late_schema
-        assert parcel.suspects is not None and parcel.origins is not None
-        picks = np.searchsorted(parcel.suspects, positions)
-        assert np.array_equal(parcel.suspects[picks], positions)
-        return take_carried(parcel.origins, picks, schema.remove(len(schema) - 1))
+    with staging.writer() as writer:
+        forwarded = staging.save(rows_to_forward())
+        steps = np.concatenate([*owner.steps, step_to(*owner.state.reached[0])])
+        return Answer(counts, emitted, writer.take(), owner.state, forwarded, steps)
 
 
-class _PlainOwner(_Owner):
-    def _results(self, portions: Iterable[Portion]) -> Iterator[Caught]:
-        plan, limit = self._plan, self._allowance.limit
-        self._shard = shard = Shard(plan, *self._reached)
-        shard.load(state_in(self._before.buckets, shard.parts()))
-        for portion in portions:
-            shard.load({} if portion.start else portion.parcel.combined)
-            rows = None if portion.rows is None else KeyedRows(batch_of(plan, portion.rows), None)
-            for output in shard.outputs(rows, portion.steps):
+class _Owner:
+    """Its `state` is that after the round once one of its two generators has ended."""
+
+    def __init__(
+        self, graph: Graph, staging: Staging, state: OwnerState, parcels: Sequence[Parcel], ending: Sequence[int]
+    ) -> None:
+        self._graph, self._segment, self._staging = graph, graph.segments[0], staging
+        self.state, self._reached, self._parcels, self._ending = state, list(state.reached), parcels, ending
+        self.forwards, self.steps = len(graph.segments) > 1, list[Steps]()
+
+    def _batches(self) -> Iterator[tuple[Parcel, int, pa.RecordBatch | None, Steps]]:
+        """Yield each batch with its parcel, its position there and its steps."""
+        ends = (Parcel(log, step_to(END, self._reached[log][1])) for log in self._ending)
+        for parcel in chain(self._parcels, ends):
+            for start, rows, steps in self._segment.edges[parcel.log].in_batches(parcel.rows, parcel.steps):
+                # The bundle was scanned with a watermark that may be too low: see `prefix`.
+                before = self._reached[parcel.log]
+                marks = steps[:, WATERMARK] = np.maximum(steps[:, WATERMARK], before[0])
+                if self.forwards:
+                    self.steps.append(steps[(marks > np.append(before[0], marks[:-1])) & (marks < END)])
+                self._reached[parcel.log] = moment_after(steps, before)
+                yield parcel, start, rows, steps
+
+    def in_memory(self, limit: int | None) -> Iterator[Drained]:
+        shard = Shard(self._segment, self.state.reached)
+        shard.load(chain.from_iterable(map(Bucket.state, self.state.buckets)))
+        for parcel, start, rows, steps in self._batches():
+            if not start:
+                shard.load(parcel.combined)
+            log = parcel.log
+            for output in shard.outputs(log, None if rows is None else self._segment.edges[log].restored(rows), steps):
                 if limit is not None and output.size.state_bytes > limit:
-                    raise too_large(output.size, limit, [shard], {})
-                counts, late = output.losses
-                yield Caught(output.windows, None if late is None else self._late(portion, late), counts)
+                    raise too_large(output.size.state_bytes, limit, shard.causes_of_size(output.size))
+                late = late_among(output.losses)
+                shown = None if late is None else (log, parcel.late_rows(self._graph.plans[log], start, late))
+                yield Drained(output.rows, shown, output.losses)
+        self.state = OwnerState(self._reached, [self._staging.store(shard.dump())], shard.size)
 
-    def _late(self, portion: Portion, late: LateRows) -> pa.Table:
-        columns = [*self._origins(portion, late.positions), int64_array(late.watermarks, self._plan.timing.type)]
-        return pa.Table.from_arrays(columns, schema=self._plan.late_schema)
-
-    def state(self) -> OwnerState:
-        return OwnerState(*self._reached, [self._staging.store(sections_of(self._shard.dump()))], self._shard.size)
-
-
-class _SpillingOwner(_Owner):
-    """Its parcels have nothing `combined`."""
-
-    def _results(self, portions: Iterable[Portion]) -> Iterator[Caught]:
-        limit, room = self._allowance
-        assert limit is not None and room is not None
-        self._backlog = Backlog(self._plan, self._reached, self._staging.scratch, limit, self._before.buckets)
-        for portion in portions:
-            self._backlog.add(portion.rows, portion.steps, partial(self._origins, portion), room)
-        return self._backlog.settle(room, 1)
-
-    def state(self) -> OwnerState:
-        return OwnerState(*self._reached, self._backlog.buckets.all, Size(self._backlog.size.open_windows, 0))
+    def on_disk(self, limit: int, room: int) -> Iterator[Drained]:
+        """Its parcels have nothing `combined`."""
+        backlog = Backlog(self._segment, self.state.reached, self._staging.scratch, limit, self.state.buckets)
+        for parcel, start, rows, steps in self._batches():
+            describe = partial(parcel.late_rows, self._graph.plans[parcel.log], start)
+            backlog.add_portable(parcel.log, rows, steps, describe, room)
+        yield from backlog.drain(room, 1, self._graph.segments[1].order if self.forwards else None)
+        self.state = OwnerState(self._reached, backlog.buckets.all, backlog.size)

@@ -1,51 +1,43 @@
 """What an owner is sent of one bundle."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from engine._arrow.arrays import Int64s, int64_array
 from engine._arrow.rows import bytes_of
+from engine._graph.contract import LateRows
+from engine._graph.tables import TableRows
+from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
-from engine._run.portable import in_batches
-from engine._run.stages.contract import Dumps
 from engine._run.steps import Steps
 
 
 @dataclass(frozen=True)
 class Parcel:
+    log: int
     steps: Steps
-    """Those that the owner could tell from their neighbours. Positions count in `rows`."""
-    combined: Dumps = field(default_factory=dict)
-    """Rows that were aggregated already."""
+    """The steps that make a difference to the owner. Their positions count in `rows`."""
+    combined: Sequence[TableRows] = ()
+    """The state of the rows that were aggregated already."""
     rows: pa.RecordBatch | None = None
-    """The other rows, in order, as `columns_of` gives them."""
-    suspects: NDArray[np.int64] | None = None
-    """The positions of those that may be late."""
+    """The other rows, in order and in their portable form."""
+    suspects: Int64s | None = None
+    """The positions of the rows that may be late."""
     origins: pa.RecordBatch | None = None
-    """The suspects as `late` would show them, without their watermarks."""
+    """The suspects as the table of late rows would show them."""
 
     @property
     def nbytes(self) -> int:
-        parts = [self.steps, self.rows, self.suspects, self.origins, *chain.from_iterable(self.combined.values())]
-        sizes = (
-            bytes_of(each) if isinstance(each, pa.RecordBatch) else each.nbytes for each in parts if each is not None
-        )
-        return sum(sizes)
+        batches = [each for each in (self.rows, self.origins, *(rows for _, rows in self.combined)) if each is not None]
+        return self.steps.nbytes + sum(map(bytes_of, batches)) + (0 if self.suspects is None else self.suspects.nbytes)
 
-    def portions(self, plan: Plan) -> Iterator["Portion"]:
-        for start, rows, steps in in_batches(plan, self.rows, self.steps):
-            yield Portion(self, start, rows, steps)
-
-
-class Portion(NamedTuple):
-    """A batch of a parcel's rows, with the position of the first, and their share of the steps."""
-
-    parcel: Parcel
-    start: int
-    rows: pa.RecordBatch | None
-    steps: Steps
+    def late_rows(self, plan: Plan, start: int, late: LateRows) -> pa.Table:
+        """Return the table of these late rows, whose positions count from `start`."""
+        assert self.suspects is not None and self.origins is not None
+        picks, schema = np.searchsorted(self.suspects, start + late.positions), plan.late_schema
+        assert np.array_equal(self.suspects[picks], start + late.positions)
+        columns = [*take_carried(self.origins, picks, schema)[:-1], int64_array(late.watermarks, plan.timing.type)]
+        return pa.Table.from_arrays(columns, schema=schema)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
 Ref: TypeAlias = Any
-"""Stands for a value that may not exist yet. A task that is given one as an argument gets the value."""
+"""A reference stands for a value that may not exist yet. A task that is given one as an argument gets the value."""
 
 
 class Pool(Protocol):
@@ -20,10 +20,10 @@ class Pool(Protocol):
     def submit(self, task: Callable[..., Any], *arguments: object) -> Ref: ...
 
     def spread(self, task: Callable[..., Any], *arguments: object) -> Ref:
-        """As `submit`, for tasks that need much memory: they go to different machines."""
+        """Submit a task that needs much memory. Such tasks go to different machines."""
 
     def scatter(self, count: int, task: Callable[..., Any], *arguments: object) -> list[Ref]:
-        """For a task that returns a sequence of two or more values, each of which goes its own way."""
+        """Submit a task that returns a sequence of two or more values, each of which goes its own way."""
 
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
         """Starts a generator, which stays only a little ahead of its reader."""

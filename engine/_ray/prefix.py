@@ -41,7 +41,7 @@ class BundleStart:
     """The point just before a bundle."""
 
     time: SavedTime
-    """Its watermark may be too low."""
+    """The state of time, whose watermark may be too low."""
     bound: int
     """The watermark is not above this."""
     rows: int
@@ -61,14 +61,15 @@ class _Unscanned(NamedTuple):
 @dataclass(frozen=True)
 class Summary:
     files: dict[str | None, int]
-    """The rows of each."""
+    """The number of rows from each file."""
     time: SavedTime | list[_Unscanned]
     """What the bundle would leave if it were the whole log, or else all that the scan needs of its rows."""
 
 
 def look(blueprint: Blueprint, bundle: Bundle, part: int) -> Outlook:
     plan = blueprint.plan().for_time_alone()
-    return Outlook.of(plan, bundle.batches(plan, part=part))
+    with blueprint.naming():
+        return Outlook.of(plan, bundle.batches(plan, part=part))
 
 
 def has_summary(plan: Plan) -> bool:
@@ -77,21 +78,22 @@ def has_summary(plan: Plan) -> bool:
 
 
 def survey(blueprint: Blueprint, bundle: Bundle, stops: Stops | None, exact: bool = False) -> Summary:
-    """With `exact`, the fold is to give the true watermark, and not one that may be too low."""
+    """Sum up a bundle for the fold. With `exact`, the fold is to give the true watermark, and not a lower bound."""
     plan = blueprint.plan().for_time_alone()
     time, files, unscanned = time_of(plan), Counter[str | None](), []
     is_summed_up = has_summary(plan) and not exact
-    for prepared in bundle.batches(plan, stops):
-        files[prepared.chunk.file] += prepared.chunk.batch.num_rows
-        if is_summed_up:
-            time.scan(prepared, time.given(prepared))
-        else:
-            unscanned.append(_Unscanned(prepared.times, prepared.keys, prepared.partitions, prepared.lowest_after))
+    with blueprint.naming():
+        for prepared in bundle.batches(plan, stops):
+            files[prepared.chunk.file] += prepared.chunk.batch.num_rows
+            if is_summed_up:
+                time.scan(prepared, time.given(prepared))
+            else:
+                unscanned.append(_Unscanned(prepared.times, prepared.keys, prepared.partitions, prepared.lowest_after))
     return Summary(files, time.dump() if is_summed_up else unscanned)
 
 
 def fold(blueprint: Blueprint, start: BundleStart, *summaries: Summary) -> list[BundleStart]:
-    """The start of each bundle, and of whatever follows the last. This is the serial part of a run."""
+    """Return the start of each bundle, and of whatever follows the last. This is the serial part of a run."""
     plan, starts = blueprint.plan().for_time_alone(), [start]
     for summary in summaries:
         if isinstance(summary.time, list):
@@ -118,7 +120,7 @@ def _scanned(plan: Plan, before: SavedTime, batches: list[_Unscanned]) -> SavedT
 
 
 def _joined(before: SavedTime, alone: SavedTime) -> SavedTime:
-    """The state after a bundle, from that before it and that of the bundle alone."""
+    """Work out the state after a bundle, from that before it and that of the bundle alone."""
     numbers = before.numbers | {name: max(before.numbers[name], alone.numbers[name]) for name in _MAXIMA}
     if numbers["first_clock"] == UNSET:
         numbers["first_clock"] = alone.numbers["first_clock"]
@@ -139,7 +141,7 @@ def _joined(before: SavedTime, alone: SavedTime) -> SavedTime:
 
 
 def _bound(plan: Plan, after: SavedTime, known_before: int) -> int:
-    """Nothing above this was published during a bundle. The lower it is, the more rows count as punctual."""
+    """Return a bound on the watermark during a bundle. The lower it is, the more rows count as punctual."""
     job, span = plan.job, plan.timing.span
     proposals = numbers_of(after.partitions["proposal"], np.int64)
     if isinstance(job.watermark, BehindClock):
@@ -152,7 +154,7 @@ def _bound(plan: Plan, after: SavedTime, known_before: int) -> int:
 
 
 def raised(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
-    """A scanner's true numbers after a bundle, from the true ones before it and those that the bundle's scan left."""
+    """Work out a scanner's true numbers after a bundle, from the true ones before it and those that its scan left."""
     floor = before["watermark"]
     samples = [(before[f"{sample}_watermark"], before[f"{sample}_clock"]) for sample in _SAMPLES]
     # A sample records the clock that a row found, so the bundle's own are those from its first clock on.

@@ -16,9 +16,10 @@ import pyarrow as pa
 
 from engine import _core
 from engine._errors import JobError, StateError
+from engine._exec.disk.buckets import Bucket
+from engine._graph.tables import TableRows
 from engine._run.resources import Resources
-from engine._run.spill.buckets import Bucket, SectionRows, paths_of
-from engine._run.spill.folder import Scratch
+from engine._run.scratch import Scratch
 from engine._write.tables import ResultWriter, staged_path
 
 
@@ -48,7 +49,7 @@ class Staging:
             writer.abandon()
 
     def save(self, batches: Iterable[pa.RecordBatch]) -> Path | None:
-        """A file for `saved_batches`, if there are rows."""
+        """Write a file for `saved_batches`, if there are rows."""
         filled = (batch for batch in batches if batch.num_rows)
         if (first := next(filled, None)) is None:
             return None
@@ -60,11 +61,11 @@ class Staging:
 
     @property
     def scratch(self) -> Scratch:
-        """It removes only files that it made itself, so a task that runs again finds all that it was given."""
+        """A scratch removes only files that it made itself, so a task that runs again finds all that it was given."""
         return Scratch(partial(staged_path, self.folder))
 
-    def store(self, state: Iterable[SectionRows], bucket: Bucket | None = None) -> Bucket:
-        """Add to a bucket of all key groups."""
+    def store(self, state: Iterable[TableRows], bucket: Bucket | None = None) -> Bucket:
+        """Add state to a bucket of all key groups."""
         bucket, filled = bucket or Bucket(0, _core.KEY_GROUPS), (each for each in state if each[1].num_rows)
         if (first := next(filled, None)) is not None:
             with self.scratch.writer() as writer:
@@ -72,18 +73,13 @@ class Staging:
         return bucket
 
 
-def discard(old: Iterable[Bucket], new: Iterable[Bucket]) -> None:
-    for path in paths_of(old) - paths_of(new):
-        Path(path).unlink(missing_ok=True)
-
-
 class Allowance(NamedTuple):
-    """Of one owner."""
+    """The memory that one owner may use."""
 
     limit: int | None = None
-    """On its state in memory."""
+    """The limit on its state in memory."""
     room: int | None = None
-    """With `spill`: see `Resources.room_beside`."""
+    """With `spill`, the bytes of state that it keeps in memory."""
 
     @classmethod
     def of(cls, resources: Resources, owners: int) -> Self:
@@ -93,7 +89,7 @@ class Allowance(NamedTuple):
 
 
 def saved_batches(path: Path) -> list[pa.RecordBatch]:
-    """They stay on disk until they are read."""
+    """Map the batches of a file, which stay on disk until they are read."""
     with pa.memory_map(str(path)) as file:
         reader = pa.ipc.open_file(file)
         return [reader.get_batch(number) for number in range(reader.num_record_batches)]

@@ -17,8 +17,7 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.aligned import chunks_of, joinable
 from engine._run.resources import Resources
-from engine._run.spill import buckets
-from engine._run.spill.folder import Scratch
+from engine._run.scratch import Scratch
 from engine._sources.contract import BATCH_ROWS, BYTES_PER_ROW, Begun, Chunk, Piece, Source, rows_that_fit
 from engine._times.ticks import Ticks
 
@@ -78,7 +77,7 @@ class ByArrival:
         self._file_starts: list[tuple[int, str | None]] = []
         self._runs: list[list[_RunBlock]] = []
         self._scratch = None if resources.spill is None else Scratch(resources.spill.new_path)
-        room = END if self._scratch is None else max(resources.room_beside(0), buckets.LEAST_ROOM)
+        room = END if self._scratch is None else max(resources.room_beside(0), Scratch.LEAST_ROOM)
         held, size = list[_Rows](), 0
         for part in map(self._with_arrivals, chunks_of(source)):
             held.append(part)

@@ -1,9 +1,10 @@
 """The one loop that takes batches through a `Program`, on any number of threads, and gives the results in order."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine._errors import InputError
 from engine._run.program import Applied, Collected, Item, Part, Phase, Program, Work, collected
@@ -19,7 +20,7 @@ def drive(
     may_read_ahead: Callable[[], bool],
     pause: Callable[[Work], bool] | None = None,
 ) -> Generator[tuple[Work, Collected, Phase], None, None]:
-    """`pause` is asked once after each scan, in order. Closing the generator stops its threads."""
+    """Take all the items through the program. `pause` is asked after each scan, and closing stops the threads."""
     while threads == 1 or not may_read_ahead():
         part = next(parts, None)
         if part is None:
@@ -35,9 +36,9 @@ def drive_one(
     threads: int,
     pause: Callable[[Work], bool] | None = None,
 ) -> Generator[tuple[Work, Collected, Phase], None, None]:
-    """One item, now. Threads help with its branches if there is enough to do."""
-    if program.wants_split():
-        program.split()
+    """Take one item through the program now. Threads help with its branches if there is enough to do."""
+    if program.wants_rebalance():
+        program.rebalance()
     work, branches = program.scan(item), program.branches
     end = Phase.PAUSED if pause is not None and pause(work) else Phase.DONE
     if threads > 1 and (helpful := min(threads, branches, program.rows_in(work) // _ROWS_WORTH_A_THREAD)) > 1:
@@ -54,7 +55,7 @@ def drive_one(
 def caught_up(
     turns: Iterator[tuple[Work, Collected, Phase]], catch_up: Callable[[], Iterator[Collected]]
 ) -> Iterator[tuple[Work, Collected, Phase]]:
-    """For a program that puts work off: its results come before each pause, the end, and a fault in the input."""
+    """Add the results of deferred work before each pause, before the end, and before a fault in the input."""
 
     def rest(work: Work) -> Iterator[tuple[Work, Collected, Phase]]:
         return ((work, each, Phase.MIDWAY) for each in catch_up())
@@ -87,10 +88,50 @@ class _Reader(Program[Item, Item, Any, None]):
         pass
 
 
+class _Yielded(NamedTuple):
+    value: Any
+    last: bool
+    nbytes: int = 0
+
+
+@dataclass
+class _Generators(Program[_Yielded, None, _Yielded, list[Any]]):
+    """Each branch takes one generator forward."""
+
+    generators: Sequence[Iterator[Any]]
+
+    @property
+    def branches(self) -> int:
+        return len(self.generators)
+
+    def scan(self, item: _Yielded) -> None:
+        pass
+
+    def rows_in(self, work: None) -> int:
+        return 1 << 62
+
+    def apply(self, work: None, branch: int) -> _Yielded:
+        value = next(self.generators[branch], self)
+        return _Yielded(value, value is self)
+
+    def collect(self, work: None, applied: Sequence[_Yielded]) -> list[Any]:
+        return [each.value for each in applied if not each.last]
+
+
+def side_by_side(generators: Sequence[Generator[Collected, None, None]]) -> Iterator[Collected]:
+    """Run each generator on a thread, and yield the values of all. Those of one generator stay in order."""
+    with ExitStack() as stack:
+        for each in generators:
+            stack.callback(each.close)
+        turns = drive_one(_Generators(generators), _Yielded(None, False), len(generators))
+        for _, values, _ in stack.enter_context(closing(turns)):
+            yield from values
+
+
 @contextmanager
 def prefetched(
     parts: Iterator[Part[Item]], threads: int, may_read_ahead: Callable[[], bool]
 ) -> Iterator[Iterator[Item]]:
-    """The items themselves, for a caller that does the rest in a loop of its own."""
+    """Read items ahead on threads, for a caller that takes them in a loop of its own."""
     with closing(drive(_Reader[Item](), parts, threads, may_read_ahead)) as turns:
         yield (item for item, _, _ in turns)

@@ -2,24 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from itertools import chain
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
-from engine._errors import JobError
-from engine._plan.needs import needs_of, time_order_of
 from engine._plan.plan import Plan
 from engine._plan.surprises import check_surprises
 from engine._plan.timing import time_columns
-from engine._plan.widening import WiderTypes, widened_plan, with_awaited_columns
+from engine._plan.widening import WiderTypes, widened_plan
 from engine._run.aligned import Aligned
 from engine._run.by_arrival import ByArrival
 from engine._run.driver import prefetched
+from engine._run.job_sources import open_log
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import Prepared, Preparer
 from engine._run.program import Part
@@ -27,63 +25,20 @@ from engine._run.reading import FittedSource, prepared_batches, type_check_for
 from engine._run.repeats import Courses
 from engine._run.resources import Resources
 from engine._run.time import follows_topic
-from engine._sources.contract import OFFSET, PARTITION, Begun, Piece, Source
-from engine._sources.kafka.description import Kafka
-from engine._sources.opening import open_source
+from engine._sources.contract import Begun, Piece
 from engine._spec.options import Options
-from engine._spec.watermarks import Hindsight
 
-AnyJob = TypeVar("AnyJob", bound=Options)
 Planner: TypeAlias = Callable[..., Plan]
-"""Takes the arguments of `Plan`."""
-
-
-def fitted_to(job: AnyJob, source: object) -> AnyJob:
-    """A topic's partitions are the job's, unless it has others, and rows that are set aside say where they were."""
-    if not isinstance(source, Kafka):
-        return job
-    keep = job.keep is True or list(dict.fromkeys([*job.keep, PARTITION, OFFSET]))
-    return job.replace(partition=partition_for(job, source), keep=keep)
-
-
-def partition_for(job: Options, source: object) -> str | None:
-    has_its_own = any(each is not None for each in (job.partition, job.align, job.watermark_per))
-    return PARTITION if isinstance(source, Kafka) and not has_its_own else job.partition
-
-
-def options_that_look_ahead(job: Options) -> list[str]:
-    """Those that need a source that can be read twice."""
-    used = {
-        "hindsight()": isinstance(job.watermark, Hindsight),
-        "known_partitions='scan'": job.known_partitions == "scan",
-        "order='arrival'": job.order == "arrival",
-        "align": job.align is not None,
-    }
-    return [name for name, is_used in used.items() if is_used]
-
-
-def needs_outlook(job: Options) -> bool:
-    return isinstance(job.watermark, Hindsight) or job.known_partitions == "scan"
+"""A function with the arguments of `Plan`."""
 
 
 def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
-    """If not, how they are read may depend on the log's first rows."""
+    """Whether the schema alone tells how the times are read. Otherwise that may depend on the first rows."""
     return all(
         (path := None if name in job.columns else search_fields(schema, name))
         and pa.types.is_temporal(column_type(schema, path))
         for name in time_columns(job).values()
     )
-
-
-def open_log(job: Options, source: object, resources: Resources, *, in_time_order: bool = False) -> Source:
-    """Open the source for the columns of this job, unless it is open already.
-
-    With `in_time_order`, a table's files are ordered as for a watermark that moves, even if the job has none.
-    """
-    if isinstance(source, Source):
-        return source
-    needs = with_awaited_columns(job, needs_of(job, resources.threads), is_growing=False)
-    return open_source(source, replace(needs, time_order=time_order_of(job)) if in_time_order else needs)
 
 
 class Log:
@@ -99,14 +54,6 @@ class Log:
     ) -> None:
         """A `plan` is that of a run that goes on. Otherwise the first rows are read to make one."""
         self.source, self._resources = open_log(job, source, resources), resources
-        for name in options_that_look_ahead(job):
-            if name == "align" and not (self.source.files and self.source.rereadable):
-                raise JobError("align reads files side by side, and this source is not files. Remove align.")
-            if not self.source.rereadable:
-                raise JobError(
-                    f"{name} reads the source twice, and this one can be read only once. "
-                    "Save it to a file, collect it into a table, or give it an end."
-                )
         self._begun: Iterator[Piece] | None = None
         self._sample: pa.RecordBatch | None = None
         if plan is None and self.source.schema is not None:
@@ -115,7 +62,7 @@ class Log:
         if is_new_run and plan is None and self._sample is not None:
             check_surprises(self.plan, self._sample)
         self.courses: Courses | None = None
-        """Those of the rows before the ones that are to be read."""
+        """The state of ambiguous="infer" after the rows before those that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
         self._reorder()
 
@@ -155,7 +102,7 @@ class Log:
         return self.plan
 
     def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
-        """Gives all the pieces, empty ones too: every reading must give the same."""
+        """Read up to the first rows, and return all the pieces. Empty ones stay, so that every pass has the same."""
         pieces, begun = self.source.pieces(), list[Piece]()
         for piece in pieces:
             if piece.excluded and any_rows_will_do:
@@ -170,7 +117,7 @@ class Log:
         return chain(begun, pieces)
 
     def plan_for(self, job: Options, planner: Planner = Plan) -> Plan:
-        """For any job whose columns the source was opened with."""
+        """Plan any job whose columns the source was opened with."""
         if self.source.schema is None:
             return Plan.blank(job)
         source = self.source
@@ -198,7 +145,7 @@ class Log:
     def parts(
         self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None, most_rows: int | None = None
     ) -> Iterator[Part[Prepared]]:
-        """A part for each piece. Nothing is read until its batches are asked for."""
+        """Yield a part for each piece. Nothing is read until its batches are asked for."""
         preparer, before = Preparer(plan, self.courses, most_rows), 0
         size = None if isinstance(self.reordered, Aligned) else self.source.size
         after = None if outlook is None else outlook.lowest_after(plan.timing.tick)
@@ -210,7 +157,7 @@ class Log:
             raise changed_input()
 
     def may_read_ahead(self, plan: Plan) -> Callable[[], bool]:
-        """Waiting for a live source would hold results back, and text must show its zone to one reader first."""
+        """Return a test of whether threads may read ahead: not on a live source, nor until text has shown its zone."""
         return lambda: (
             self.source.rereadable and not self.source.waits and plan.decided and plan.job.ambiguous != "infer"
         )

@@ -11,6 +11,8 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Prepared
 from engine._run.time import Time
+from engine._spec.options import Options
+from engine._spec.watermarks import Hindsight
 
 Stops: TypeAlias = dict[int, int]
 """For the batches of one part, by the row at which each stops: a time."""
@@ -80,3 +82,7 @@ def with_lowest_after(batches: Iterable[Prepared], stops: Stops) -> Iterator[Pre
 
 def changed_input() -> InputError:
     return InputError("The input changed between two readings. Run again on a copy that nothing writes to.")
+
+
+def needs_outlook(job: Options) -> bool:
+    return isinstance(job.watermark, Hindsight) or job.known_partitions == "scan"

@@ -29,10 +29,10 @@ class _Partial(Protocol):
 
 
 class Program(ABC, Generic[Item, Work, Applied, Collected]):
-    """What is done with each item. Its three steps, and its branches, may run on different threads at once."""
+    """A program says what is done with each item. Its three steps, and its branches, may run on several threads."""
 
     is_frugal = False
-    """It must see its state grow soon after it has, so less is read and scanned ahead."""
+    """Whether it must notice soon that its state has grown, so that less is read and scanned ahead."""
 
     @property
     def branches(self) -> int:
@@ -44,26 +44,26 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
 
     @abstractmethod
     def apply(self, work: Work, branch: int) -> Applied:
-        """A bounded share of the work. It is called again until what it gives is the `last`."""
+        """Do a bounded share of one branch's work. The driver calls it again until what it gives is the `last`."""
 
     def lead_up(self, work: Work, latest: Sequence[Applied]) -> Iterable[Collected]:
-        """Any number of results to give before each call of `collect`. It sees the latest of every branch."""
+        """Return any results that are to come before the next call of `collect`, given every branch's latest output."""
         return ()
 
     @abstractmethod
     def collect(self, work: Work, applied: Sequence[Applied]) -> Collected:
-        """Of some branches that are not through, and in the end of the `last` of every branch, in order."""
+        """Make a result from the outputs of the unfinished branches or, in the end, from the `last` of each."""
 
     def rows_in(self, work: Work) -> int:
-        """About how much there is to do."""
+        """Estimate how much there is to do."""
         return 0
 
-    def wants_split(self) -> bool:
-        """The driver calls `split` at most once between two scans, so this may still be true afterwards."""
+    def wants_rebalance(self) -> bool:
+        """The driver calls `rebalance` at most once between two scans, so this may still be true afterwards."""
         return False
 
-    def split(self) -> None:
-        """Share the state out anew, which may change the number of branches. Nothing is under way."""
+    def rebalance(self) -> None:
+        """Share the state out anew while nothing is under way. The number of branches may change."""
         raise NotImplementedError
 
 
@@ -73,13 +73,13 @@ class Phase(Enum):
     MIDWAY = auto()
     DONE = auto()
     PAUSED = auto()
-    """Done, and nothing later is begun until the caller asks for more: the state can be saved."""
+    """The work is done, and nothing later is begun until the caller asks for more, so the state can be saved."""
 
 
 def collected(
     program: Program[Item, Work, Applied, Collected], work: Work, latest: Sequence[Applied], end: Phase
 ) -> Iterator[tuple[Work, Collected, Phase]]:
-    """`end` is the phase once every branch is through."""
+    """Yield the results of the branches' latest outputs. `end` is the phase once every branch is through."""
     for each in program.lead_up(work, latest):
         yield work, each, Phase.MIDWAY
     unfinished = [each for each in latest if not each.last]

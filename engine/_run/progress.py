@@ -1,20 +1,19 @@
-"""Lets a progress bar or a metrics server follow a replay, with no argument for it in the public interface."""
+"""Lets a progress bar or a metrics server follow a run, with no argument for it in the public interface."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-
-from engine._run.results import Stats
-from engine._run.runtime import Runtime
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Progress:
     fraction: float | None
     """How much of the source has been read, where its size is known."""
-    stats: Stats
-    runtime: Runtime | None = None
+    stats: Any
+    """The stats of a job or of a join."""
+    executor: Any = None
     lag: Mapping[int, int] | None = None
     """See `Source.lag`."""
 
@@ -25,7 +24,7 @@ _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=(
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Replays on this thread call `observer` after each batch."""
+    """Have every run on this thread call `observer` after each batch."""
     token = _observers.set((*_observers.get(), observer))
     try:
         yield
@@ -33,8 +32,10 @@ def observing(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
-def report(
-    fraction: float | None, stats: Stats, runtime: Runtime | None = None, lag: Mapping[int, int] | None = None
-) -> None:
+def is_observed() -> bool:
+    return bool(_observers.get())
+
+
+def report(fraction: float | None, stats: Any, executor: Any = None, lag: Mapping[int, int] | None = None) -> None:
     for observer in _observers.get():
-        observer(Progress(fraction, stats, runtime, lag))
+        observer(Progress(fraction, stats, executor, lag))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from engine._errors import JobError
-from engine._run.spill.folder import SpillFolder
+from engine._run.scratch import SpillFolder
 from engine._sources.locations import parse_folder
 from engine._spec.options import Options
 from engine._spec.quantities import parse_count, parse_size

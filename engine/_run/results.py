@@ -14,7 +14,9 @@ from engine._run.display import fields_html, table_html
 from engine._run.widened_tables import as_one_table
 
 Accounted = TypeVar("Accounted")
-_COUNTED = (*Counts._fields, "accepted", "unmatched")
+AnyStats = TypeVar("AnyStats", bound="Stats")
+_COUNTED = (*Counts._fields, "accepted", "emitted")
+_OF_EVERY_LOG = Counts._fields[: Counts._fields.index("unmatched")]
 _ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 
@@ -28,7 +30,7 @@ class Stats:
     rejected: int = 0
     filtered: int = 0
     duplicates: int = 0
-    """They are among the `filtered`."""
+    """The rows that dedupe dropped, which are among the `filtered`."""
     unassigned: int = 0
     partly_late: int = 0
     out_of_order: int = 0
@@ -45,14 +47,14 @@ class Stats:
     watermark_rate: float | None = None
     """Seconds that the watermark gained for each second of the clock, over the last minute or two."""
     late_share: float = 0.0
-    """Of the rows that were not filtered."""
+    """The late rows as a share of those that were not filtered."""
     partition_spread: float | None = None
     """Seconds between the lowest watermark of an active partition and the highest of any."""
     this_call: "Stats | None" = field(default=None, compare=False)
     """From `write` with a checkpoint: the same, counted from the end of the last call that completed."""
 
     def _notable(self) -> dict[str, Any]:
-        """The fates of rows, and whatever else is not as at the start."""
+        """Return the fates of the rows, and every other field that differs from its default."""
         values = ((each, getattr(self, each.name)) for each in fields(self) if each.compare)
         return {each.name: value for each, value in values if each.name in _ALWAYS_SHOWN or value != each.default}
 
@@ -64,19 +66,19 @@ class Stats:
         return fields_html("Stats", self._notable())
 
 
-def stats_of(counts: Counts, size: Size, status: Mapping[str, Any]) -> Stats:
-    """`size` is that of the stages, and `status` is time's. It skips `Stats.__init__`, which would slow each push."""
-    values = dict(zip(Counts._fields, counts, strict=True), **status)
+def stats_of(kind: type[AnyStats], counts: Counts, status: Mapping[str, Any], size: Size, **more: int) -> AnyStats:
+    """Make stats from a log's counts, its `Time.status` and the operators' size. `__init__` would slow each push."""
+    values = dict(zip(_OF_EVERY_LOG, counts, strict=False), **status, **more)
     values["accepted"], values["open_windows"] = counts.accepted, size.open_windows
     values["late_share"] = counts.late / (counts.rows - counts.filtered) if counts.late else 0.0
     values["state_bytes"] += size.state_bytes
-    stats = object.__new__(Stats)
+    stats = object.__new__(kind)
     object.__setattr__(stats, "__dict__", values)
     return stats
 
 
 def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
-    """Of a job or a join. `before` is an earlier account of it, as JSON."""
+    """Add `this_call` to the stats of a job or a join, given its stats `before` the call as JSON."""
     whole: Any = stats
     changes = {
         name: with_this_call(each, before.get(name, {}))

@@ -1,4 +1,4 @@
-"""The driver's way with threads. Each takes whichever task is ready, later ones first, and the caller is one of them.
+"""Drives a program on threads. Each takes whichever task is ready, later steps first, and the caller is one of them.
 
 No task is long, and what waits between tasks is bounded in bytes.
 """
@@ -21,7 +21,7 @@ _AHEAD_PER_THREAD, _MOST_SCANNED, _MOST_UNFINISHED = 4, 6, 2
 class _OpenPart:
     items: Part[Any]
     ready: deque[tuple[Any, int]] = field(default_factory=deque)
-    """Items or a failure, with their bytes."""
+    """The items that have been read, or a failure, each with its bytes."""
     busy: bool = False
     done: bool = False
 
@@ -53,14 +53,14 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         self._item_bytes = AHEAD_BYTES // 4
         """What a read that is under way is expected to bring. One small item says little of the next."""
         self._listing = self._listed = self._scanning = self._paused = self._stopping = False
-        self._has_split = False
-        """Whether the state has been split since the last scan."""
+        self._has_rebalanced = False
+        """Whether the state has been rebalanced since the last scan."""
         self._count_branches()
         self._input_failure: BaseException | None = None
         self._failure: BaseException | None = None
 
     def _count_branches(self) -> None:
-        # For each: how many of `_in_flight` it is through with, and whether a thread is in it.
+        # For each branch: how many of `_in_flight` it is through with, and whether a thread is in it.
         self._through, self._applying = [0] * self._program.branches, [False] * self._program.branches
 
     def run(self, *scanned: InFlight) -> Iterator[tuple[Work, Collected, Phase]]:
@@ -85,7 +85,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                     worker.join()
 
     def _next_to_collect(self) -> tuple[Work, list[Applied], Phase] | None:
-        """The caller does other tasks while it waits."""
+        """Wait for outputs to collect, and do other tasks meanwhile."""
         while True:
             with self._changed:
                 if self._failure is not None:
@@ -95,9 +95,9 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 quiet = not self._in_flight and not self._scanning
                 if quiet and self._input_failure is not None:
                     raise self._input_failure
-                if quiet and self._split_is_due():
-                    self._program.split()
-                    self._has_split = True
+                if quiet and self._rebalance_is_due():
+                    self._program.rebalance()
+                    self._has_rebalanced = True
                     self._count_branches()
                     self._changed.notify_all()
                 task = self._claim_task(0)
@@ -108,12 +108,12 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                     continue
             task()
 
-    def _split_is_due(self) -> bool:
-        """A split holds back the next scan, and one split is all that a scan waits for.
+    def _rebalance_is_due(self) -> bool:
+        """Whether to rebalance before the next scan. A scan waits for one rebalancing at most.
 
         The program may want another at once, as when state that has come back from disk is large enough for shards.
         """
-        return not self._has_split and self._program.wants_split()
+        return not self._has_rebalanced and self._program.wants_rebalance()
 
     def _take_oldest(self) -> tuple[Work, list[Applied], Phase]:
         oldest = self._in_flight[0]
@@ -142,7 +142,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 self._changed.notify_all()
 
     def _claim_task(self, parity: int) -> Callable[[], None] | None:
-        """The lock is held. `parity` keeps a branch on one thread, and so in one cache, where it can."""
+        """Choose the next task while the lock is held. `parity` keeps a branch on one thread, and so in one cache."""
         free = [
             branch
             for branch, through in enumerate(self._through)
@@ -160,8 +160,8 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
         if self._input_failure is not None:
             return None
         blocked = self._scanning or self._paused or len(self._in_flight) >= self._most_scanned
-        if parts and parts[0].ready and not blocked and not self._split_is_due():
-            self._scanning, self._has_split = True, False
+        if parts and parts[0].ready and not blocked and not self._rebalance_is_due():
+            self._scanning, self._has_rebalanced = True, False
             self._items_ahead -= 1
             return partial(self._scan, *parts[0].ready.popleft())
         room = (

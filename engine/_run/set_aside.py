@@ -1,4 +1,4 @@
-"""The tables of late and rejected rows."""
+"""Builds the tables of late and rejected rows."""
 
 import pyarrow as pa
 
@@ -7,11 +7,10 @@ from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._run.intake import Scanned
-from engine._run.stages.contract import LateRows
 
 
 def origins(plan: Plan, scanned: Scanned, positions: Int64s) -> list[Array]:
-    """Some rows of the chunk as they came, with `_row` and `_file`."""
+    """Return some rows of the chunk as they came, with `_row` and `_file`."""
     assert scanned.prepared is not None
     chunk = scanned.prepared.chunk
     columns = take_carried(scanned.prepared.carried, positions, plan.carried)
@@ -23,11 +22,13 @@ def origins(plan: Plan, scanned: Scanned, positions: Int64s) -> list[Array]:
     return columns
 
 
-def late_rows(plan: Plan, scanned: Scanned, late: LateRows | None) -> pa.Table:
+def late_rows(plan: Plan, scanned: Scanned, late: tuple[Int64s, Int64s] | None) -> pa.Table:
+    """Return the table of late rows, given their positions among the rows that passed and their watermarks."""
     if late is None or scanned.prepared is None:
         return plan.no_late
-    columns = origins(plan, scanned, scanned.prepared.in_chunk(late.positions))
-    return pa.Table.from_arrays([*columns, int64_array(late.watermarks, plan.timing.type)], schema=plan.late_schema)
+    positions, watermarks = late
+    columns = origins(plan, scanned, scanned.prepared.in_chunk(positions))
+    return pa.Table.from_arrays([*columns, int64_array(watermarks, plan.timing.type)], schema=plan.late_schema)
 
 
 def rejected_rows(plan: Plan, scanned: Scanned) -> pa.Table:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,11 @@ from engine._plan.plan import Plan
 from engine._plan.values import TEXT, Values
 from engine._plan.widened_stores import Accumulated, NotConvertible, in_finer_ticks, widened_state, widened_values
 from engine._run.repeats import Courses, no_courses
-from engine._run.runtime import Runtime, State
-from engine._run.spill.runtime import runtime_for
-from engine._run.stages.contract import mapped
-from engine._run.stages.windows import Windows
 from engine._run.time import SavedTime, Time
 from engine._run.time_by_key import time_of
 from engine._spec.aggregates import Merge
 from engine._spec.formulas import owner_of
 from engine._spec.watermarks import Strategy
-
-_LATER = "then "
 
 
 @contextmanager
@@ -41,39 +34,23 @@ def converting(what: str) -> Iterator[None]:
         ) from None
 
 
-def widened_runtime(runtime: Runtime, plan: Plan) -> Runtime:
-    """Return a runtime that goes on from this one under a wider plan. The old one is unchanged, and still open."""
-    state = widened_run_state(runtime.plan, plan, runtime.dump())
-    wider = runtime_for(plan, runtime.resources, time_of(plan).load(state.time), state.counts)
-    try:
-        wider.load(state.stages)
-    except BaseException:
-        wider.close()
-        raise
-    wider.courses, wider.intake.file_start = state.courses, runtime.intake.file_start
-    wider.reading_seconds, wider.computing_seconds = runtime.reading_seconds, runtime.computing_seconds
-    return wider
-
-
-def widened_run_state(old: Plan, new: Plan, state: State) -> State:
-    """Convert all that a run keeps. State that is on disk is converted as it is read."""
-    stages = {name: mapped(partial(_widened_section, old, new, name), each) for name, each in state.stages.items()}
-    return State(widened_time(old, new, state.time), state.counts, stages, widened_courses(old, new, state.courses))
-
-
 def _factor(old: Plan, new: Plan) -> int:
     return old.timing.tick // new.timing.tick
+
+
+def widened_times(column: Array, old: Plan, new: Plan) -> Array:
+    return _times(column, _factor(old, new))
 
 
 def _times(column: Array, factor: int) -> Array:
     return int64_array(in_finer_ticks(numbers_of(column, np.int64), factor))
 
 
-def _saved_keys(keys: Array, old: Values, new: Values) -> Array:
+def widened_keys(keys: Array, old: Values, new: Values) -> Array:
     """Convert keys in the layout in which they are saved. Two keys never become one."""
     if old.type == new.type:
         return keys
-    if pa.types.is_null(old.type):
+    if pa.types.is_null(old.type) or pa.types.is_null(new.type):
         keys = nulls_of(len(keys))
     elif old.size == TEXT:
         return keys
@@ -115,10 +92,10 @@ def _new_estimates(time: Time, partitions: pa.RecordBatch) -> Array:
 def _partition_names(old: Plan, new: Plan, names: Any) -> Array:
     if not old.is_by_key:
         assert old.partition is not None and new.partition is not None
-        return _saved_keys(names, old.partition, new.partition)
+        return widened_keys(names, old.partition, new.partition)
     if len(old.keys) == 1:
-        return _saved_keys(names, old.keys[0], new.keys[0])
-    return pa.StructArray.from_arrays(list(map(_saved_keys, names.flatten(), old.keys, new.keys)), list(new.job.key))
+        return widened_keys(names, old.keys[0], new.keys[0])
+    return pa.StructArray.from_arrays(list(map(widened_keys, names.flatten(), old.keys, new.keys)), list(new.job.key))
 
 
 def widened_courses(old: Plan, new: Plan, courses: Courses | None) -> Courses | None:
@@ -131,25 +108,22 @@ def widened_courses(old: Plan, new: Plan, courses: Courses | None) -> Courses | 
     return pa.RecordBatch.from_arrays(columns, schema=blank.schema)
 
 
-def _widened_section(old: Plan, new: Plan, section: str, rows: pa.RecordBatch) -> pa.RecordBatch:
-    olds, news = [old], [new]
-    while section.startswith(_LATER):
-        assert olds[-1].next is not None and news[-1].next is not None
-        olds, news, section = [*olds, olds[-1].next], [*news, news[-1].next], section.removeprefix(_LATER)
-    old, new = olds[-1], news[-1]
+def widened_keys_and_times(old: Plan, new: Plan, rows: pa.RecordBatch) -> dict[str, Array]:
+    """Return the columns of saved state, with its key and its times converted."""
     columns: dict[str, Array] = dict(zip(rows.schema.names, rows.columns, strict=True))
     with converting("the keys and the times that the job keeps"):
         for number, pair in enumerate(zip(old.keys, new.keys, strict=True)):
-            columns[f"key{number}"] = _saved_keys(columns[f"key{number}"], *pair)
-        for number, name in enumerate(new.job.dedupe if section == "dedupe" else ()):
-            columns[f"value{number}"] = _saved_keys(columns[f"value{number}"], old.values[name], new.values[name])
+            columns[f"key{number}"] = widened_keys(columns[f"key{number}"], *pair)
         for name in columns.keys() & {"start", "end", "watermark", "time"}:
-            columns[name] = _times(columns[name], _factor(old, new))
-    if section != "windows":
-        return pa.record_batch(columns)
+            columns[name] = widened_times(columns[name], old, new)
+    return columns
+
+
+def widened_windows(olds: Sequence[Plan], news: Sequence[Plan], rows: pa.RecordBatch) -> dict[str, Array]:
+    """Return the converted columns of the last stage's saved windows, among others that are of no more use."""
     # A lane with no earlier self reads a column that has had no value, so all its rows so far count as nulls.
-    columns = {f"{lane.name} nulls": rows["rows"] for lane in new.lanes} | columns | _widened_lanes(olds, news, rows)
-    return pa.record_batch({name: columns[name] for name in Windows(new).dump().schema.names})
+    blank = {f"{lane.name} nulls": rows["rows"] for lane in news[-1].lanes}
+    return blank | widened_keys_and_times(olds[-1], news[-1], rows) | _widened_lanes(olds, news, rows)
 
 
 def _widened_lanes(olds: Sequence[Plan], news: Sequence[Plan], rows: pa.RecordBatch) -> dict[str, Array]:

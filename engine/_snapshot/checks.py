@@ -28,7 +28,7 @@ def integers(saved: Any, names: Collection[str], low: int = 0, high: int = MOST_
 
 
 def check_same_job(now: Mapping[str, str], saved: Mapping[str, str], what: str, *, upgrade: bool = False) -> set[str]:
-    """Of two descriptions. Gives the options that an upgrade changes."""
+    """Compare two descriptions of a job, and return the options that an upgrade changes."""
     if ("match" in now) != ("match" in saved):
         kinds = ("a join", "a job") if "match" in saved else ("a job", "a join")
         raise StateError(f"The {what} is of {kinds[0]}, and this is {kinds[1]}. Start afresh without this {what}.")
@@ -58,7 +58,7 @@ def needs_upgrade(differences: str, what: str) -> StateError:
 
 
 def check_batch(batch: pa.RecordBatch, schema: pa.Schema, nullable: Collection[str]) -> None:
-    """After this, the kernels can follow every offset in the batch."""
+    """Raise ValueError unless the batch has this schema and the kernels can follow every offset in it."""
     if batch.schema != schema:
         raise ValueError("its columns are not those that the job keeps")
     batch.validate()
@@ -70,7 +70,7 @@ def check_batch(batch: pa.RecordBatch, schema: pa.Schema, nullable: Collection[s
 
 
 def _unconstrained(type: pa.DataType) -> pa.DataType:
-    """The same layout with no rule on values. State keeps input as it came, be it bad UTF-8 or too long a decimal."""
+    """Return the same layout with no rule on values, since state may keep bad UTF-8 or too long a decimal."""
     if pa.types.is_struct(type):
         return pa.struct([field.with_type(_unconstrained(field.type)) for field in type])
     if pa.types.is_large_list(type):

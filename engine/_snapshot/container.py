@@ -26,7 +26,7 @@ class Section(NamedTuple):
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
     key_groups: Callable[[pa.RecordBatch], NDArray[np.uint16]] | None = None
-    """With it, rows are written in the order of their key groups."""
+    """If it is given, the rows are written in the order of their key groups."""
 
 
 class _Summing:
@@ -65,7 +65,7 @@ def damaged(cause: object) -> StateError:
 
 
 def unpack(data: bytes) -> tuple[int, Any, list[Section]]:
-    """The version, the header and the sections.
+    """Return the version, the header and the sections.
 
     Raises StateError for a fault in the envelope, and ValueError or Arrow's errors for one inside it.
     """

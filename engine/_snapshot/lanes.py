@@ -8,17 +8,17 @@ import pyarrow as pa
 
 from engine._arrow.arrays import int64_array, nulls_of
 from engine._arrow.types import Array
+from engine._graph.tables import mapped
 from engine._plan.derivation import without_spacing
 from engine._plan.plan import Plan
 from engine._plan.stores import own_prefix
-from engine._run.stages.contract import mapped
 from engine._snapshot.checks import checked
 from engine._snapshot.container import Section
 from engine._spec.formulas import owner_of
 
 
 def value_types(plan: Plan) -> dict[str, str]:
-    """By lane. A sum does not show the scale of its decimals, nor a word whether it is a time."""
+    """Return the type that each lane reads. A sum does not show its decimals' scale, nor a word that it is a time."""
     return {
         lane.name: ", ".join(str(plan.values[name].stored) for name in lane.columns if name in plan.values)
         for lane in plan.lanes
@@ -26,7 +26,7 @@ def value_types(plan: Plan) -> dict[str, str]:
 
 
 def _meaning(name: str, is_column: Callable[[str], object]) -> object:
-    """Of a lane, or of one of its columns."""
+    """Return what the name of a lane, or of one of its columns, means whatever its spacing."""
     head, _, rest = name.partition("(")
     inner, _, tail = rest.rpartition(")")
     if not inner or is_column(inner):
@@ -35,7 +35,7 @@ def _meaning(name: str, is_column: Callable[[str], object]) -> object:
 
 
 def matching(wanted: Collection[str], saved: Collection[str], is_column: Callable[[str], object]) -> dict[str, str]:
-    """For each wanted name that was saved, its spelling there."""
+    """Map each wanted name that was saved to its spelling there."""
     found = {name: name for name in wanted if name in saved}
     if len(found) < len(wanted):
         spellings = {_meaning(name, is_column): name for name in saved}
@@ -45,7 +45,7 @@ def matching(wanted: Collection[str], saved: Collection[str], is_column: Callabl
 
 
 def without_state(plan: Plan, wanted: pa.Schema, saved: pa.Schema, types: Mapping[str, str]) -> set[str]:
-    """The aggregates for which nothing of the right type was saved."""
+    """Return the aggregates for which nothing of the right type was saved."""
     columns, own = matching(wanted.names, set(saved.names), plan.rules.is_column), value_types(plan)
     lanes, lacking = matching(own, types, plan.rules.is_column), set()
     for name, measure in plan.measures.items():
@@ -63,7 +63,7 @@ def without_state(plan: Plan, wanted: pa.Schema, saved: pa.Schema, types: Mappin
 def realigned(
     section: Section, wanted: pa.Schema, is_column: Callable[[str], object], new: Collection[str] = ()
 ) -> Section:
-    """With the columns of `new` aggregates as if all their rows had been null. Raises KeyError if another lacks one."""
+    """Give a section the wanted columns. Those of `new` aggregates are blank, and a missing other raises KeyError."""
     if section.schema == wanted and not new:
         return section
     found, prefixes = matching(wanted.names, set(section.schema.names), is_column), tuple(map(own_prefix, new))

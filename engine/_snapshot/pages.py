@@ -18,14 +18,14 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.blocks import BlockWriter, SavedBlock
 from engine._arrow.rows import bytes_of, join_batches, one_batch, row_bytes, take_rows
 from engine._errors import StateError
-from engine._run.spill.buckets import grouped
-from engine._run.stages.contract import OnDisk
+from engine._exec.disk.buckets import grouped
+from engine._graph.tables import OnDisk
 from engine._snapshot.checks import check_batch, reading_snapshot, typed
 from engine._snapshot.container import Section
 from engine._snapshot.differences import places_in
 
 PageTable: TypeAlias = dict[str, list[dict[str, Any]]]
-"""By section, its pages in order, as JSON."""
+"""The pages of each section in order, as JSON."""
 PAGES_FILE = re.compile(r"state-[0-9]{6,}-[0-9a-f]{8}\.pages")
 
 LEAST_BYTES = 1 << 20
@@ -36,7 +36,7 @@ _PICKS = pa.schema({"step": pa.int32()})
 
 
 def files_of(table: PageTable) -> set[str]:
-    """Raises ValueError, LookupError or TypeError if it is not a table of pages."""
+    """Return the files that pages lie in. Raises ValueError, LookupError or TypeError for what is no table of pages."""
     names = set()
     for page in (page for pages in table.values() for page in pages):
         typed(page["name"], str, "a page's name"), typed(page["size"], int, "a page's size")
@@ -48,7 +48,7 @@ def files_of(table: PageTable) -> set[str]:
 
 
 class Pages(NamedTuple):
-    """Those of one checkpoint."""
+    """The pages of one checkpoint. A snapshot within a join's, as version 2 has, finds its own by a `prefix`."""
 
     folder: Path
     table: PageTable
@@ -58,7 +58,7 @@ class Pages(NamedTuple):
         return self._replace(prefix=self.prefix + prefix)
 
     def filled(self, sections: Mapping[str, Section], names: list[str]) -> dict[str, Section]:
-        """These sections of a snapshot have only their schema in it."""
+        """Give the named sections, of which the snapshot has only the schemas, their rows."""
         paged = {
             name: Section(
                 schema := sections[name].schema, OnDisk(partial(self._read, self.table[self.prefix + name], schema))
@@ -78,7 +78,7 @@ class Pages(NamedTuple):
         return SavedBlock(str(self.folder / name), *numbers).batch()
 
     def rows_of(self, page: Mapping[str, Any], schema: pa.Schema) -> pa.RecordBatch:
-        """All that its blocks hold."""
+        """Return all the rows that a page's blocks hold."""
         batches = [self._block(*each) for each in page["blocks"]]
         for batch in batches:
             check_batch(batch, schema, schema.names)
@@ -92,7 +92,7 @@ class Pages(NamedTuple):
 
 
 class PageWriter:
-    """It makes its file only if it has something to write."""
+    """Writes the pages of a new checkpoint. It makes its file only if it has something to write."""
 
     def __init__(self, path: Path, last: Pages) -> None:
         self._path, self._last = path, last if _is_worth_sharing(last) else last._replace(table={})
@@ -104,13 +104,13 @@ class PageWriter:
         if self._writer is not None:
             self._writer.close()
 
-    def take(self, sections: Mapping[str, Section], prefix: str = "") -> tuple[dict[str, Section], list[str]]:
-        """Gives the sections as the snapshot is to hold them, and the names of those that it took."""
+    def take(self, sections: Mapping[str, Section]) -> tuple[dict[str, Section], list[str]]:
+        """Return the sections as the snapshot is to hold them, and the names of those that it took."""
         taken = [name for name, section in sections.items() if _is_large(section)]
         for name in taken:
-            earlier = {page["name"]: page for page in self._last.table.get(prefix + name, ())}
+            earlier = {page["name"]: page for page in self._last.table.get(name, ())}
             pages = _pages_of(sections[name])
-            self.table[prefix + name] = [self._page(title, rows, earlier.get(title)) for title, rows in pages]
+            self.table[name] = [self._page(title, rows, earlier.get(title)) for title, rows in pages]
         return {**sections, **{name: Section(sections[name].schema, []) for name in taken}}, taken
 
     def _add(self, rows: pa.RecordBatch, *, compressed: bool = False) -> list[Any]:
@@ -144,7 +144,7 @@ class PageWriter:
 
 
 def _is_worth_sharing(pages: Pages) -> bool:
-    """Otherwise all is written anew, which is what bounds the folder."""
+    """Whether new pages may build on these. Otherwise all is written anew, which is what bounds the folder."""
     paths = [pages.folder / name for name in files_of(pages.table)]
     if len(paths) >= MOST_FILES or not all(path.exists() for path in paths):
         return False
@@ -158,7 +158,7 @@ def _is_large(section: Section) -> bool:
 
 
 def _pages_of(section: Section) -> Iterator[tuple[str, pa.RecordBatch]]:
-    """A name stands for much the same rows from one checkpoint to the next, however shards and buckets lie."""
+    """Cut a section into named pages. A name stands for much the same rows from one checkpoint to the next."""
     made = defaultdict[int, int](int)
     for number, rows in _in_ranges(section):
         most = max(_MOST_PAGE_BYTES // max(row_bytes(rows), 1), 1)
@@ -168,7 +168,7 @@ def _pages_of(section: Section) -> Iterator[tuple[str, pa.RecordBatch]]:
 
 
 def _in_ranges(section: Section) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """The rows of each range of key groups, sorted by key group. Each key's stay in order."""
+    """Yield the rows of each range of key groups, sorted by key group. Each key's rows stay in order."""
     if (groups_of := section.key_groups) is None:
         yield from ((0, batch) for batch in section.batches)
         return

@@ -16,13 +16,13 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, expiry_at, finest, time_columns
 from engine._run.time import SavedTime
 from engine._run.time_by_key import time_of
-from engine._snapshot.text_types import upgraded_text_types
 from engine._spec.changes import value_of
+from engine._spec.formulas import owner_of
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, parse_span
 
 Probe: TypeAlias = Callable[[], Plan | None]
-"""Plans the changed job afresh on the log, if there is one to look at."""
+"""A function that plans the changed job afresh on the log, if there is one to look at."""
 READS_MORE = frozenset(("columns", "where", "keep", "aggregates", "watermark", "time_format"))
 """The options by which a job may come to read other columns, or in another way."""
 
@@ -36,7 +36,7 @@ def is_unsettled(header: Any) -> bool:
 
 
 def _with_new_fields(saved: Any, found: Any) -> list["pa.Field[Any]"]:
-    """Of two schemas or structs. What was settled stays so."""
+    """Return the fields of a saved schema or struct, with those that it lacks or has no type for from `found`."""
     fields = {field.name: field for field in saved}
     for field in found:
         known = fields.setdefault(field.name, field)
@@ -59,14 +59,14 @@ def upgraded_schema(job: Options, saved: pa.Schema, fresh: Plan | None) -> pa.Sc
 def upgraded_header(
     job: Options, header: Any, changed: Collection[str], new: Collection[str], fresh: Plan | None
 ) -> dict[str, Any]:
-    """`new` are the aggregates that the saved job did not have."""
+    """Return the header as the changed job would have saved it. `new` are the aggregates that it has gained."""
     conventions, times, tick = dict(header["conventions"]), dict(header["times"]), header["tick"]
     learned = {"times": {}, "conventions": {}} if fresh is None else fresh.learned.to_json()
     if "mark" in time_columns(job) and ("watermark" in changed or is_unsettled(header)):
         times["mark"] = learned["times"].get("mark", times["time"])
     conventions["looked_up"] = learned["conventions"].get("looked_up", {}) | conventions.get("looked_up", {})
     young = {*new, *(conventions.get("added", ()) if is_unsettled(header) else ())}
-    conventions["text_types"] = upgraded_text_types(conventions, fresh, young)
+    conventions["text_types"] = _upgraded_text_types(conventions, fresh, young)
     conventions["date_order"] = conventions.get("date_order") or learned["conventions"].get("date_order", 0)
     if READS_MORE.intersection(changed):
         conventions["unsettled_at"] = header["counts"]["rows"]
@@ -82,7 +82,7 @@ def upgraded_header(
 
 
 def upgraded_time(plan: Plan, saved: SavedTime, changed: Collection[str]) -> SavedTime:
-    """A new strategy starts afresh in every partition, and what the old one proposed counts no further than W."""
+    """Bring saved time to the changed job. A new strategy starts afresh, and old proposals count only up to W."""
     time, old = time_of(plan), saved.partitions
     is_named = "name" in old.schema.names and not plan.is_by_key
     time.declare_saved(old)
@@ -105,3 +105,12 @@ def upgraded_time(plan: Plan, saved: SavedTime, changed: Collection[str]) -> Sav
             np.minimum(numbers_of(columns["proposal"], np.int64), saved.numbers["watermark"])
         )
     return SavedTime(saved.numbers, pa.record_batch(columns))
+
+
+def _upgraded_text_types(conventions: dict[str, Any], fresh: Plan | None, young: Collection[str]) -> dict[str, Any]:
+    """Add the types that a `fresh` plan has settled. Only the `young` aggregates have accumulated nothing so far."""
+    if fresh is None:
+        return dict(conventions["text_types"])
+    taken = {each for name, call in fresh.calls.items() if owner_of(name) not in young for each in call.columns}
+    found = fresh.conventions.to_json()["text_types"]
+    return {name: type for name, type in found.items() if name not in taken} | dict(conventions["text_types"])

@@ -9,6 +9,7 @@ from engine._errors import JobError, suggest
 from engine._spec.attributes import set_attributes
 from engine._spec.combinations import merged_names
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
+from engine._spec.formulas import follow_arrival
 from engine._spec.lookups import lookup_of
 from engine._spec.matches import Asof, Match, parse_match
 from engine._spec.option_values import OnInvalid, Order, StageOptions, choice, name_list
@@ -60,6 +61,8 @@ class SideOptions(TypedDict, total=False):
     time_format: str | None
     time_zone: str | None
     ambiguous: Ambiguous | None
+    dedupe: str | Sequence[str] | None
+    dedupe_for: DurationLike | None
 
 
 SIDE_OPTION_NAMES = tuple(SideOptions.__annotations__)
@@ -78,6 +81,10 @@ class Side:
             raise JobError(f"A side has no option called {show(name)}. {cure}")
         if options.get("time") is None:
             raise JobError("A side needs the option time: the name of the column that says when each event happened.")
+        if options.get("dedupe") and options.get("dedupe_for") is None:
+            raise JobError(
+                "A side has no window to tell how long dedupe remembers a row. Set dedupe_for, such as '1h'."
+            )
         given = options.get("keep")
         keep: Any = True if given is None or given is True else name_list(None if given is False else given, "keep")
         rest: dict[str, Any] = {**options, "keep": None, "aggregates": {}}
@@ -213,6 +220,16 @@ def _check_join(join: JoinOptions) -> None:
     for name in merged_names(join._later[0].aggregates) if join._later else ():
         raise JobError(f"merge({name}) takes up an aggregate of the stage before, and a join has none.")
     job_after(join)
+
+
+def stages_of(join: JoinOptions) -> tuple[Options, ...]:
+    """Return the stages of the option `then`, whose name is that of a method."""
+    return join._later
+
+
+def sees_order(stage: Options) -> bool:
+    """Whether a stage of `then` can tell the order in which it is given its rows."""
+    return bool(stage.dedupe) or follow_arrival(stage.aggregates)
 
 
 def job_after(join: JoinOptions) -> Options | None:

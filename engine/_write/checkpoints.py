@@ -4,9 +4,12 @@ import logging
 from collections.abc import Callable, Generator
 from contextlib import closing
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
+from engine._exec.executor import Executor
+from engine._graph.query import Account
 from engine._run.program import Phase
+from engine._run.unattended import warn_of_late_rows
 from engine._write.call import Call
 from engine._write.signals import HeldSignals
 from engine._write.tables import Staged
@@ -20,48 +23,29 @@ _COSTS_BY_DEFAULT = 50
 LOGGER = logging.getLogger("floodmark")
 
 
-class _Progressing(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-    @property
-    def emitted(self) -> int: ...
-
-    @property
-    def open_windows(self) -> int: ...
-
-
-Dumped = TypeVar("Dumped", covariant=True)
-Tallied = TypeVar("Tallied", bound=_Progressing, covariant=True)
-
-
-class Writer(Protocol[Dumped, Tallied]):
+class Writer(Protocol):
     """Works through what a `Call` has left to read, and stages the output."""
 
-    @property
-    def stats(self) -> Tallied: ...
+    executor: Executor[Any, Any]
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
-        """Wherever it could pause it asks `is_due`, with the rows so far. It tells the cursors of the rows taken."""
+        """Take the rows, and tell the cursors. Wherever a pause is possible, ask `is_due` with the rows so far."""
 
     def take_staged(self) -> Staged: ...
-
-    def dump(self) -> Dumped:
-        """When paused, or at the end."""
 
     def close(self) -> None: ...
 
 
 class _Spacing:
-    """When the next checkpoint is due."""
+    """Decides when the next checkpoint is due."""
 
-    def __init__(self, call: Call[Any, Any], writer: Writer[Any, _Progressing]) -> None:
+    def __init__(self, call: Call[Any], writer: Writer) -> None:
         self._call, self._writer = call, writer
         self._rows_seen, self._quiet_since = -1, 0.0
         self.restart(0)
 
     def restart(self, seconds_spent: float) -> None:
-        self._last, self._since, self._cost = self._writer.stats, monotonic(), seconds_spent
+        self._last, self._since, self._cost = self._writer.executor.stats, monotonic(), seconds_spent
 
     def _has_caught_up(self, rows: int) -> bool:
         """Whether a run that follows has read more rows than its rewind discards, or all that the source has."""
@@ -72,7 +56,7 @@ class _Spacing:
         return rows > sum(map(discarded.rows_of, discarded.places)) or monotonic() - self._quiet_since >= _QUIET_SECONDS
 
     def is_due(self, rows: int) -> bool:
-        request, stats, seconds = self._call.request, self._writer.stats, monotonic() - self._since
+        request, stats, seconds = self._call.request, self._writer.executor.stats, monotonic() - self._since
         if self._call.folder.is_rewinding:
             return self._has_caught_up(rows)
         has_rows, has_results = rows > self._last.rows, stats.emitted > self._last.emitted
@@ -87,7 +71,7 @@ class _Spacing:
         return rows - self._last.rows >= every and is_affordable
 
 
-def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> Tallied:
+def carry_out(call: Call[Account], writer: Writer) -> Account:
     # A rewind discards state and output, so it waits until its call has succeeded, unless that call has no end.
     # Checkpoints on the way would save nothing: the same call goes back to the same place.
     checkpointing = call.request.checkpoint is not None and (call.follows or not call.folder.is_rewinding)
@@ -111,19 +95,19 @@ def carry_out(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied]) -> T
                 signals.stop_holding_ctrl_c()
         commit(call, writer, end=True)
         signals.deliver()
-    call.judge(stats := call.account(writer.stats))
+    call.query.warn_of_each_log(stats := call.account(writer.executor.stats), warn_of_late_rows)
     return stats
 
 
-def commit(call: Call[Dumped, Tallied], writer: Writer[Dumped, Tallied], *, end: bool) -> None:
+def commit(call: Call[Account], writer: Writer, *, end: bool) -> None:
     with call.folder.writing():
-        staged, state = writer.take_staged(), None if call.request.checkpoint is None else writer.dump()
-    call.commit(staged, writer.stats, state, end=end)
-    if state is not None and (last := call.folder.last) is not None:
+        staged, state = writer.take_staged(), writer.executor.dump(with_tables=call.request.checkpoint is not None)
+    call.commit(staged, writer.executor.stats, state, end=end)
+    if call.request.checkpoint is not None and (last := call.folder.last) is not None:
         facts = {
             "number": last.number,
             "status": last.status,
-            "rows": writer.stats.rows,
-            "emitted": writer.stats.emitted,
+            "rows": writer.executor.stats.rows,
+            "emitted": writer.executor.stats.emitted,
         }
         LOGGER.info("Checkpoint %d is committed.", last.number, extra={"checkpoint": facts})

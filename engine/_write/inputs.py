@@ -4,30 +4,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from engine._errors import InputError
+from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
 from engine._plan.widening import with_awaited_columns
-from engine._run.log import Log, options_that_look_ahead
+from engine._run.job_sources import option_that_looks_ahead
+from engine._run.log import Log
+from engine._run.log_state import LogState
 from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.unattended import LeapWatch, warn_if_nothing_fires
-from engine._snapshot.state import Snapshot
-from engine._sources.contract import Cursor, Needs, Piece
+from engine._sources.contract import Cursor, Piece
 from engine._sources.files.source import FileSource
 from engine._sources.listing import NoFiles, list_files
 from engine._sources.opening import is_followed, named_files, open_source
 from engine._sources.resuming import Bookmark, resume
-from engine._sources.skipping import skipping
+from engine._sources.skipping import for_checkpoints, skipping
 from engine._spec.options import Options
 
 
 class Input:
     log: Log
-    """Once it is open. With a checkpoint of files, it holds only those that are not finished."""
+    """The open log. With a checkpoint of files, it holds only those that are not finished."""
     cursor: Cursor | None = None
-    """With a checkpoint. Tell it of the rows taken."""
+    """The place in the input, if there is a checkpoint. It must be told of the rows that are taken."""
 
-    def __init__(self, job: Options, source: object, needs: Needs, resources: Resources) -> None:
-        self._job, self._needs, self._resources = job, needs, resources
+    def __init__(self, job: Options, source: object, resources: Resources) -> None:
+        self._job, self._needs, self._resources = job, needs_of(job, resources.threads), resources
         self.files, self._source = named_files(source)
         self._emptiness: NoFiles | None = None
         try:
@@ -37,17 +39,17 @@ class Input:
         self.follows = is_followed(source)
         self._leaps: LeapWatch | None = None
 
-    def open(self, bookmark: Bookmark | None, snapshot: Snapshot | None, *, growing: bool) -> None:
+    def open(self, bookmark: Bookmark | None, saved: LogState | None, *, growing: bool) -> None:
         # The files of a folder that was followed may all have been removed.
         if self._emptiness and not (bookmark and bookmark.saved and bookmark.saved.get("follows")):
             raise InputError(str(self._emptiness))
-        plan = None if snapshot is None else snapshot.plan
+        plan = saved.plan if saved is not None and saved.is_typed else None
         needs = with_awaited_columns(self._job, self._needs, is_growing=growing)
         if plan is not None:
             needs = replace(needs, schema=plan.schema, as_in_format_2=not plan.conventions.settles_text)
         source = self.files or self._source
         if bookmark is not None:
-            fixed = bool(options_that_look_ahead(self._job))
+            fixed = option_that_looks_ahead(self._job) is not None
             self.cursor = resume(source, self.locations, needs, bookmark, fixed=fixed, growing=growing)
             source = self.cursor.source
         elif self.files is not None:
@@ -55,10 +57,9 @@ class Input:
         self.log = Log(self._job, open_source(source, needs), self._resources, plan)
         if growing or self.follows:
             warn_if_nothing_fires(self._job)
-        if growing or self.follows or snapshot is not None:
+        if growing or self.follows or saved is not None:
             self._leaps = LeapWatch()
-        self.first_watermark = None if snapshot is None or plan is None else snapshot.watermark
-        self._taken = taken = 0 if snapshot is None or plan is None else snapshot.counts.rows
+        self._taken = taken = 0 if saved is None else saved.counts.rows
         self.rows_to_skip = taken if self.cursor is None or self.log.reordered else self.cursor.rows_to_skip(taken)
 
     @property
@@ -69,17 +70,21 @@ class Input:
         return self.log.source.files[0].path, self._taken - self.rows_to_skip
 
     def pieces(self) -> Iterator[Piece]:
-        """What is left to read."""
+        """Yield what is left to read."""
         return skipping(self.log.pieces(), self.rows_to_skip)
 
+    def pieces_for_checkpoints(self, every: int | None) -> Iterator[Piece]:
+        """Yield what is left to read, cut so that a checkpoint can fall after `every` so many rows."""
+        return self.log.pieces() if self.cursor is None else for_checkpoints(self.pieces(), every)
+
     def note(self, prepared: Prepared, watermark: int) -> str | None:
-        """Of rows that have been taken. See `LeapWatch.see`."""
+        """Move the cursor past rows that have been taken. Return a message if the watermark has leapt."""
         if self.cursor is not None:
             self.cursor.take(prepared.chunk)
         return None if self._leaps is None else self._leaps.see(self.log.plan.timing, prepared, watermark)
 
     def probe(self) -> Plan | None:
-        """See `Probe`."""
+        """Plan the job afresh on the log, for an upgrade that must learn what new columns hold."""
         if self._emptiness:
             return None
         source = self._source if self.files is None else FileSource(self.files, self._needs, self.locations)

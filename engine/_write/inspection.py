@@ -9,21 +9,23 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine import _core
 from engine._arrow.rows import empty_batch
 from engine._errors import FloodmarkError, JobError, StateError
+from engine._exec.shard import Shard
+from engine._graph.graph import Segment
+from engine._graph.node import Read
+from engine._graph.query import RunState
+from engine._graph.tables import TableRows, rows_of_tables
 from engine._kernels.windows.operator import Role
+from engine._lowering.job import JobQuery
+from engine._migrations.snapshots import open_snapshot
+from engine._operators.results import Formulas, Narrowing
+from engine._operators.windows_node import WindowsNode
 from engine._plan.timing import END
-from engine._run.stages.contract import Chain, Flow
-from engine._run.stages.results import Formulas, Narrowing
-from engine._run.stages.shard import keys_of
-from engine._run.stages.windows import Windows
 from engine._run.steps import step_to
 from engine._snapshot.checks import checked, reading_snapshot
-from engine._snapshot.container import unpack
-from engine._snapshot.migrations import up_to_date
 from engine._snapshot.pages import GROUPS_IN_RANGE, Pages
-from engine._snapshot.state import Snapshot, sections_with
+from engine._snapshot.state import read_snapshot
 from engine._spec.changes import value_of
 from engine._spec.formulas import parse_aggregate
 from engine._spec.options import Options
@@ -40,27 +42,27 @@ class Checkpoint:
 
     @property
     def state_bytes(self) -> int:
-        """On disk."""
+        """The bytes of the state on disk."""
         return sum((self._store.path / name).stat().st_size for name in self.manifest.files)
 
     def calls(self) -> dict[int, Manifest]:
-        """Those that it can go back to."""
+        """Return the calls that the checkpoint can go back to."""
         return {call: self._store.manifest_of_call(self.manifest, call) for call in self.manifest.calls_kept}
 
     def open_windows(self) -> Iterator[pa.Table]:
-        """With their values so far where the job can be built from its texts, and otherwise their counts of rows."""
+        """Yield the open windows with their values or, if the job cannot be built from its texts, their row counts."""
         if "match" in self.manifest.job:
             raise JobError("--windows shows the windows of a job, and this checkpoint is of a join. Remove it.")
         saved = self._store.read_state(self.manifest)
         try:
-            snapshot = Snapshot(_job_of(self.manifest.job), *saved, upgrade=True)
+            state = read_snapshot(JobQuery(_job_of(self.manifest.job)), *saved, upgrade=True)
         except FloodmarkError:
             return _as_stored(*saved)
-        return _with_values(snapshot)
+        return _with_values(state)
 
 
 def _job_of(texts: dict[str, str]) -> Options:
-    """Without what only Python could build, and what no window's value depends on."""
+    """Build the job, without what only Python could build and what no window's value depends on."""
     options: dict[str, Any] = {name: value_of(text) for name, text in texts.items()}
     aggregates = {}
     for name, text in options["aggregates"].items():
@@ -71,30 +73,31 @@ def _job_of(texts: dict[str, str]) -> Options:
     return Options(**options)
 
 
-def _with_values(snapshot: Snapshot) -> Iterator[pa.Table]:
-    """A range of key groups at a time, as the whole may not fit in memory."""
-    plan = snapshot.plan
-    assert plan is not None
+def _with_values(state: RunState) -> Iterator[pa.Table]:
+    """Fire the saved windows a range of key groups at a time, as they may not all fit in memory."""
+    ((log,), windows) = state.logs, state.graph.owners["windows"]
+    plan, node = log.plan, WindowsNode(Read(0, windows.edge()), [log.plan], "windows")
+    segment = Segment([node, formulas := Formulas(node, plan), Narrowing(formulas, plan)])
     shown = plan.outputs.of_aggregates.names[: len(plan.job.key) + 2 + len(plan.job.aggregates)]
     yield plan.outputs.of_aggregates.empty_table().select(shown)
 
-    def range_of(state: pa.RecordBatch) -> int:
-        return int(_core.key_groups(keys_of(state[:1], plan))[0]) // GROUPS_IN_RANGE
+    def range_of(saved: TableRows) -> int:
+        return int(segment.key_groups("windows", saved[1][:1])[0]) // GROUPS_IN_RANGE
 
-    for _, states in groupby((each for each in snapshot.dumps()["windows"] if each.num_rows), range_of):
-        stages = Chain([Windows(plan, snapshot.watermark, snapshot.clock), Formulas(plan), Narrowing(plan)])
+    for _, saved in groupby(rows_of_tables(state.tables, ["windows"]), range_of):
+        shard = Shard(segment, [log.reached])
         with reading_snapshot():
-            stages.load({"windows": states})
-        for flow in stages.flows(Flow(None, step_to(END, snapshot.clock))):
-            if (windows := flow.rows) is not None:
-                yield (windows.filter(pc.field("_diff") > 0) if plan.job.emit == "changelog" else windows).select(shown)
+            shard.load(saved)
+        for output in shard.outputs(0, None, step_to(END, log.time.clock)):
+            if (fired := output.rows) is not None:
+                yield (fired.filter(pc.field("_diff") > 0) if plan.job.emit == "changelog" else fired).select(shown)
 
 
 def _as_stored(data: bytes, pages: Pages) -> Iterator[pa.Table]:
     """Windows that overlap are stored as the panes between their edges."""
     with reading_snapshot():
-        header, listed = up_to_date(*unpack(data))
-        schema, batches, _ = sections_with(pages, header, listed)["windows"]
+        header, sections = open_snapshot(data, pages)
+        schema, batches, _ = sections["windows"]
         keys, time = value_of(header["job"]["key"]), pa.timestamp(header["tick"], header["times"]["time"]["zone"])
     for batch in chain([empty_batch(schema)], batches):
         state = checked(schema, schema.names, batch)

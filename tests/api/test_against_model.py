@@ -32,8 +32,8 @@ def paths_of_large_logs():
     """Small logs get codebooks too, are split among threads midway, and have their firings cut in pieces."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine._run.codebooks.LEAST_ROWS", 6)
-        patch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 3)
-        patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 150)
+        patch.setattr("engine._graph.node.SPLIT_AT_GROUPS", 3)
+        patch.setattr("engine._graph.contract.OUTPUT_BYTES", 150)
         yield
 
 

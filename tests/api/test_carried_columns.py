@@ -67,7 +67,7 @@ def save(folder, table, suffix):
 
 @every_kind
 def test_a_join_holds_them_in_memory_in_snapshots_and_on_disk(kind, monkeypatch):
-    monkeypatch.setattr("engine._join.runtime.SPLIT_AT_ROWS", 100)
+    monkeypatch.setattr("engine._operators.join_node.SPLIT_AT_ROWS", 100)
     left = log(kind)
     assert_carried(left, JOIN.run(left, others(), threads=2).joined)
     with spilling(3000, 20_000) as spill:

@@ -97,7 +97,7 @@ def log():
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("name", CASES)
 def test_it_equals_sql(log, name, threads, monkeypatch):
-    monkeypatch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 10)
+    monkeypatch.setattr("engine._graph.node.SPLIT_AT_GROUPS", 10)
     options, sql = CASES[name]
     base = {
         "time": "ts",

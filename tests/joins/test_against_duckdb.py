@@ -25,13 +25,13 @@ fewer = settings(max_examples=settings().max_examples // 2)
 @pytest.fixture(autouse=True, scope="module")
 def paths_of_large_logs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine._join.runtime.SPLIT_AT_ROWS", 12)
-        patch.setattr("engine._join.shard._MOST_PAIRS", 23)
-        patch.setattr("engine._join.shard._FEW_PAIRS", 2)
-        patch.setattr("engine._join.shard._FEW_PAIRS_PER_ROW", 0)
+        patch.setattr("engine._operators.join_node.SPLIT_AT_ROWS", 12)
+        patch.setattr("engine._operators.join._MOST_PAIRS", 23)
+        patch.setattr("engine._operators.join._FEW_PAIRS", 2)
+        patch.setattr("engine._operators.join._FEW_PAIRS_PER_ROW", 0)
         patch.setattr("engine._join.probing._LEAST_PAIRS", 4)
         patch.setattr("engine._join.store._SMALL_ROWS", 6)
-        patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 600)
+        patch.setattr("engine._graph.contract.OUTPUT_BYTES", 600)
         yield
 
 

@@ -205,7 +205,7 @@ def test_a_parquet_uuid_meets_its_json_text(tmp_path):
 
 @pytest.mark.parametrize(("left", "right"), [("extension", "upper-case text"), ("text", "polars")])
 def test_equal_keys_share_a_shard_a_bucket_and_a_snapshot(left, right, monkeypatch):
-    monkeypatch.setattr("engine._join.runtime.SPLIT_AT_ROWS", 4)
+    monkeypatch.setattr("engine._operators.join_node.SPLIT_AT_ROWS", 4)
     keys = [uuid.UUID(int=random.Random(n).getrandbits(128)) for n in range(60)]
     logs, wanted = (log(UUIDS[left](keys)), log(UUIDS[right](keys))), [(n, n) for n in range(60)]
     with spilling() as spill:

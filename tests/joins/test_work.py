@@ -71,9 +71,9 @@ def test_a_hot_key_tests_its_condition_on_few_pairs(condition, shuffled, monkeyp
 @pytest.mark.parametrize("condition", [*CONDITIONS, *WITHOUT_SHORTCUTS])
 @pytest.mark.parametrize("seed", range(3))
 def test_semi_and_anti_joins_agree_with_every_pair_tested(condition, seed, monkeypatch):
-    monkeypatch.setattr("engine._join.shard._FEW_PAIRS", 1)
-    monkeypatch.setattr("engine._join.shard._FEW_PAIRS_PER_ROW", 0)
-    monkeypatch.setattr("engine._join.shard._MOST_PAIRS", 200)
+    monkeypatch.setattr("engine._operators.join._FEW_PAIRS", 1)
+    monkeypatch.setattr("engine._operators.join._FEW_PAIRS_PER_ROW", 0)
+    monkeypatch.setattr("engine._operators.join._MOST_PAIRS", 200)
     monkeypatch.setattr("engine._join.probing._LEAST_PAIRS", 8)
     monkeypatch.setattr("engine._join.probing._PAIRS_TO_NARROW", 0)
     rng, logs = random.Random(f"{condition}{seed}"), []

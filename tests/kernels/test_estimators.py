@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks import disorder
 from benchmarks.adaptive import against_fixed_bound
 from engine import FloodmarkWarning, Job, Join, Side
-from engine._api.stream import runtime_of
+from engine._api.stream import executor_of
 from engine._lab.samples import SCENARIOS
 from tests.samples import sample_table
 
@@ -86,7 +86,7 @@ def test_batches_do_not_matter_and_partitions_do_not_mix(strategy):
 def generator_after(strategy, log):
     stream = JOB.replace(watermark=strategy, partition="partition").start(log.schema)
     stream.push(log)
-    return stream, runtime_of(stream).time._scanner.generator
+    return stream, executor_of(stream).logs[0].time._scanner.generator
 
 
 @pytest.mark.parametrize("strategy", ESTIMATORS)
@@ -98,7 +98,7 @@ def test_a_loaded_estimator_goes_on_as_the_saved_one(strategy, cut):
     stream.push(log[cut:])
     unbroken, _ = generator_after(strategy, log)
     assert stream.partitions == unbroken.partitions
-    assert runtime_of(stream).time.dump() == runtime_of(unbroken).time.dump()
+    assert executor_of(stream).logs[0].time.dump() == executor_of(unbroken).logs[0].time.dump()
 
 
 @pytest.mark.parametrize("strategy", ESTIMATORS)

@@ -13,11 +13,11 @@ import pytest
 
 from engine import Job
 from engine._arrow.rows import row_bytes
+from engine._graph.contract import OUTPUT_BYTES
 from engine._plan.needs import needs_of
 from engine._run.log import Log
 from engine._run.progress import observing
 from engine._run.resources import Resources
-from engine._run.stages.contract import OUTPUT_BYTES
 from engine._sources.contract import BATCH_BYTES
 from engine._sources.opening import open_source
 from tests.compare import counts_of

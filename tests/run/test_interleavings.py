@@ -13,11 +13,10 @@ import pytest
 from hypothesis import settings
 
 from engine import InputError, Job, Join, Side
-from engine._join.spilling import SpillingJoinRuntime
+from engine._exec.backends import LocalBackend
 from engine._run.driver import caught_up, drive
 from engine._run.program import Phase, Program
 from engine._run.schedule import AHEAD_BYTES, Schedule
-from engine._run.spill.runtime import SpillingRuntime
 from tests.interleavings import Stall, interleaved
 from tests.spilling import spilling
 from tests.write.test_checkpoints import in_tmp_path, quick_disk  # noqa: F401
@@ -75,10 +74,10 @@ class Recorder(Program):
             self.collected.append(work.number)
             self._splits += work.splits
 
-    def wants_split(self):
+    def wants_rebalance(self):
         return self._splits > 0
 
-    def split(self):
+    def rebalance(self):
         # The last item may have left the schedule, but the caller has collected it by now.
         assert self.is_quiet
         self._splits, self.branches = self._splits - 1, self._rng.randint(1, 4)
@@ -194,22 +193,22 @@ JOB = Job(time="ts", key="id", window="tumbling(10s)", watermark="monotonic()")
 
 @pytest.mark.parametrize("seed", range(0, SEEDS // 20, 4))
 @pytest.mark.parametrize(
-    ("job", "runtime", "table"),
-    [(JOB, SpillingRuntime, "windows"), (Join(SIDE, SIDE, "interval(0s, 1s)"), SpillingJoinRuntime, "joined")],
+    ("job", "table"),
+    [(JOB, "windows"), (Join(SIDE, SIDE, "interval(0s, 1s)"), "joined")],
     ids=["job", "join"],
 )
-def test_a_write_that_spills_and_takes_checkpoints_ends(job, runtime, table, seed, monkeypatch):
+def test_a_write_that_spills_and_takes_checkpoints_ends(job, table, seed, monkeypatch):
     logs = [write_bursts(f"{side}.parquet", seed + side) for side in range(1 if job is JOB else 2)]
     job.write(*logs, "plain", threads=1)
-    split, was_on_disk = runtime.split, []
+    rebalance, was_on_disk = LocalBackend.rebalance, []
 
-    def noting_split(self):
-        was_on_disk.append(self._backlog is not None)
-        split(self)
+    def noting_rebalance(self, room):
+        was_on_disk.append(self.backlog is not None)
+        rebalance(self, room)
 
-    monkeypatch.setattr(runtime, "split", noting_split)
-    monkeypatch.setattr("engine._run.runtime.SPLIT_AT_GROUPS", 1)
-    monkeypatch.setattr("engine._join.runtime.SPLIT_AT_ROWS", 1)
+    monkeypatch.setattr(LocalBackend, "rebalance", noting_rebalance)
+    monkeypatch.setattr("engine._graph.node.SPLIT_AT_GROUPS", 1)
+    monkeypatch.setattr("engine._operators.join_node.SPLIT_AT_ROWS", 1)
     with spilling(1 << 20, 300_000) as spill, interleaved(seed):
         job.write(*logs, "out", checkpoint="saved", checkpoint_every=500, threads=2, **spill)
     assert any(was_on_disk)

@@ -51,7 +51,7 @@ def test_run_gives_what_the_model_gives(kind, data):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr("engine._run.log.Log.parts.__defaults__", (None, rows))
-        patch.setattr("engine._run.spill.buckets.Buckets.is_overdue", lambda self, *_, **__: self.backlog_bytes > 9000)
+        patch.setattr("engine._exec.disk.buckets.Buckets.is_overdue", lambda self, *_, **__: self.backlog_bytes > 9000)
         result = case.job.run(case.table, threads=data.draw(threads), **spill)
     assert_same_output(case.job, output_of(result), model.run(rows_of(case.table)))
     assert counts_of(result.stats) == model.counts

@@ -162,7 +162,7 @@ def test_state_is_flat_under_max_hold(options):
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine._run.stages.contract.OUTPUT_BYTES", 1 << 22)
+        patch.setattr("engine._graph.contract.OUTPUT_BYTES", 1 << 22)
         assert most_bytes(1_000_000) < 1.3 * most_bytes(100_000)
 
 

@@ -57,11 +57,11 @@ def diagnosis_of(job: Options, seen: Examination, limits: Limits) -> Diagnosis:
     evidence = Evidence(seen, limits)
     if seen.firing is None:
         watermark = evidence.watermark if seen.floor is None else seen.floor
-        explanation = oldest_at_the_end(seen, job, watermark, seen.forgotten)
+        explanation = oldest_at_the_end(seen.executor, job, watermark, seen.forgotten)
     elif seen.floor is not None:  # Keys fire the window at different times.
-        explanation = explain(seen, seen.firing.time, job, seen.floor)
+        explanation = explain(seen.executor, seen.firing.time, job, seen.floor)
     else:
-        explanation = seen.firing.explanation(seen, evidence.watermark)
+        explanation = seen.firing.explanation(seen.executor, evidence.watermark)
     return Diagnosis(
         findings=findings_of(evidence),
         profile=profile_of(evidence),

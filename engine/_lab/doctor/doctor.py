@@ -6,12 +6,12 @@ from typing import TypedDict, Unpack, overload
 from engine._api.job import Job
 from engine._api.join import Join
 from engine._errors import JobError
-from engine._join.replay import join_fitted_to
+from engine._join.sides import join_fitted_to
 from engine._lab.doctor.diagnosis import Diagnosis, diagnosis_of
 from engine._lab.doctor.examination import examine
 from engine._lab.doctor.joins import JoinDiagnosis, diagnose_join
 from engine._lab.doctor.limits import Limits
-from engine._run.log import fitted_to
+from engine._run.job_sources import fitted_to
 from engine._run.resources import Resources
 from engine._sources.opening import require_end
 from engine._spec.quantities import DurationLike, InstantLike, parse_instant

@@ -44,7 +44,7 @@ def weighted_median(values: NDArray[Any], weights: NDArray[Any]) -> float:
 
 class Evidence:
     def __init__(self, seen: Examination, limits: Limits) -> None:
-        self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.stats
+        self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.executor.stats
         self.plan, self.timing = seen.plan, seen.plan.timing
         self.second = 10**9 // self.timing.tick
         holding = seen.holding or Holding(Generator(), END, 0)
@@ -139,7 +139,7 @@ class Evidence:
         return f"{counted(rows, 'row')} ({wording.share(rows / max(self.stats.rows - self.stats.filtered, 1))})"
 
     def partition(self, number: Any) -> str:
-        return partition_phrase(self.seen, int(number))
+        return partition_phrase(self.seen.log, int(number))
 
     def place(self, row: Any, partition: Any = None) -> str:
         """Describe a row by its number, file and partition. Numbers count from 0 in the whole input, like `_row`."""

@@ -1,8 +1,8 @@
-"""One replay of the log, through the same runtime as any other, with the doctor looking on."""
+"""One replay of the log, through the same executor as any other, with the doctor looking on."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 from engine._api.explain import Bounds
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take, with_large_offsets
+from engine._exec.executor import Executor
+from engine._exec.replay import Replay
+from engine._exec.shard import Shard
+from engine._graph.contract import LateRows
+from engine._graph.query import RunState
 from engine._kernels.watermarks.generators import Generator
 from engine._lab.doctor.disorder import Disorder, add_to_histogram, new_histogram
 from engine._lab.doctor.holding import Holding
@@ -20,21 +25,21 @@ from engine._lab.doctor.limits import Limits
 from engine._lab.doctor.records import Described, Eras, FileSpan, Rejections, Sample, TimeSeries, WindowCounts
 from engine._lab.doctor.tap import Tap
 from engine._lab.doctor.why import FiringWatch
+from engine._lowering.job import JobQuery
+from engine._operators.windows import Windows
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.checks import Times
+from engine._run.counts import Size
 from engine._run.deadlines import deadlines
-from engine._run.intake import Move, Scanned
-from engine._run.log import Log, open_log
+from engine._run.intake import Scanned
+from engine._run.job_sources import open_log
+from engine._run.log import Log
+from engine._run.log_state import LogState
 from engine._run.prepare import Prepared
 from engine._run.reading import in_widest_types
-from engine._run.replay import Replay
 from engine._run.resources import Resources
-from engine._run.results import Result
-from engine._run.runtime import Runtime
-from engine._run.stages.contract import LateRows, Losses, joined_losses
-from engine._run.stages.shard import Output, Shard
-from engine._run.stages.windows import Windows
+from engine._run.results import Result, Stats
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time
 from engine._run.time_by_key import TimeByKey
@@ -53,7 +58,7 @@ _FIRST_BATCH_ROWS = 1 << 11
 def examine(
     job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None, *, by_row: bool = False
 ) -> "Examination":
-    """`by_row` makes every window one tick long, so that a row is late as in a join: once the watermark is past it."""
+    """Replay the log. With `by_row`, a row is late as in a join: as soon as the watermark is past it."""
     changes: dict[str, Any] = {"on_invalid": "reject" if job.on_invalid == "raise" else job.on_invalid}
     if not isinstance(job.window, Session):
         # Each window then comes once, with its number of rows.
@@ -86,7 +91,10 @@ def examine(
         log = Log(examined, opened, resources, planner=planner, is_new_run=False)
         examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
         try:
-            deque(Replay(log, examination).read_in_planned_types(lambda: _small_at_first(log.pieces())), maxlen=0)
+            deque(
+                Replay(examination.executor, [log], [lambda: _small_at_first(log.pieces())]).read_in_planned_types(),
+                maxlen=0,
+            )
         except BaseException:
             examination.close()
             raise
@@ -96,7 +104,7 @@ def examine(
 
 
 def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """State is known only between batches, so the first are cut small."""
+    """Cut the first batches small, because the size of the state is known only between batches."""
 
     def cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
         for chunk in chunks:
@@ -124,13 +132,13 @@ def _counting_aggregate(job: Options) -> str | None:
     return next((name for name, each in job.aggregates.items() if each == Count()), None)
 
 
-class Examination(Runtime):
-    """A job whose watermark is never() is scanned with monotonic(), of which its windows are told nothing: so the
-    doctor still sees what would hold a watermark back. With a watermark for each key, it looks on at one for the whole
-    log, while the windows follow their keys'.
-    """
+class Examination:
+    """The `Observer` of the doctor's run, which gathers what the checks need.
 
-    sees_every_step = True
+    A job whose watermark is never() is scanned with monotonic(), of which its windows are told nothing, so the doctor
+    still sees what would hold a watermark back. With a watermark for each key, it looks on at one for the whole log,
+    while the windows follow their keys'.
+    """
 
     def __init__(
         self,
@@ -148,9 +156,11 @@ class Examination(Runtime):
         """The oldest open window of each state that was dropped for its size."""
         self.forgot = False
         self._seen: deque[_Tapped] = deque()
-        time = Time(plan, Monotonic() if self.shadowed else None, self._tap_into)
+        self.plan, self.time = plan, Time(plan, Monotonic() if self.shadowed else None, self._tap_into)
         self._by_key = TimeByKey(plan) if plan.is_by_key else None
-        super().__init__(plan, Resources(resources.threads), time)
+        self.log = LogState(plan.job, plan, self.time)
+        state = RunState.begin(JobQuery(plan.job), [self.log])
+        self.executor: Executor[Result, Stats] = Executor(state, Resources(resources.threads), observer=self)
         self.holding: Holding | None = None
         second = 10**9 // timing.tick
         self.tolerance = max(second, timing.span(job.max_future))
@@ -159,54 +169,50 @@ class Examination(Runtime):
         self.sample, self.early, self.late = Sample(1 << 14), Sample(1 << 11), Sample(1 << 11)
         self.lost, self.kept = WindowCounts(keep_fullest=True), WindowCounts(keep_fullest=False)
         self.overdue = new_histogram()
-        """By how much each late row missed its deadline."""
+        """A histogram of the ticks by which the late rows missed their deadlines."""
         self.files: list[FileSpan] = []
         self.lowest, self.highest = END, UNSET
         self.firing = None if why is None else FiringWatch(job, plan, why)
 
     @property
     def floor(self) -> int | None:
-        """With a watermark for each key, the only one that speaks for every window."""
+        """With a watermark for each key, the floor under them all, which alone holds for every window."""
         return None if self._by_key is None else self._by_key.watermark
 
     def _tap_into(self, generator: Generator) -> Generator:
         self._tap = Tap(generator)
         return self._tap
 
-    def scan(self, item: Prepared | Move) -> Scanned:
-        assert isinstance(item, Prepared)
+    def close(self) -> None:
+        self.executor.close()
+
+    def before_scan(self, prepared: Prepared) -> None:
         if self.holding is None:
             idle_after = self.plan.timing.span(self.job.idle_after, END)
             self.holding = Holding(self._tap, idle_after, self.time.partition_count)
-        arrays = self._tap.expect(item.batch.rows)
-        work = super().scan(item)
-        self._seen.append(_Tapped(*arrays, work.steps, self.time.partition_count))
-        if self._by_key is not None:
-            work.steps = self._by_key.scan(item, item.given)
-        if self.shadowed:
-            work.steps = NO_STEPS
-        return work
+        self._expected = self._tap.expect(prepared.batch.rows)
 
-    def apply(self, work: Scanned, branch: int) -> Output:
+    def after_scan(self, scanned: Scanned) -> Steps:
+        prepared, steps = scanned.prepared, scanned.steps
+        self._seen.append(_Tapped(*self._expected, steps, self.time.partition_count))
+        if self._by_key is not None and prepared is not None:
+            steps = self._by_key.scan(prepared, prepared.given)
+        return NO_STEPS if self.shadowed else steps
+
+    def keeps_state(self, shard: Shard, size: Size, shards: int) -> bool:
         """Lateness does not depend on what windows hold (sessions aside), so state that grows too large is dropped."""
-        output = super().apply(work, branch)
-        if output.size.state_bytes > self.state_limit // len(self.shards) and output.size.open_windows:
-            old = self.shards[branch]
-            self.shards[branch] = Shard(self.plan, *old.reached)
-            self.forgotten += filter(None, [old.stage(Windows).oldest_open()])
-            self.forgot = True
-        return output
+        if size.state_bytes <= self.state_limit // shards or not size.open_windows:
+            return True
+        self.forgotten += filter(None, [shard.operator(Windows).oldest_open()])
+        self.forgot = True
+        return False
 
-    def collect(self, work: Scanned, applied: Sequence[Output]) -> Result:
-        assert work.prepared is not None
-        # The table of late rows would be built for nothing.
-        result = super().collect(work, [replace(each, losses=Losses(each.losses.counts)) for each in applied])
+    def collected(self, scanned: Scanned, result: Result, late: LateRows | None, *, is_last: bool) -> None:
+        assert scanned.prepared is not None
         self._take_in_windows(result.windows)
-        if applied[0].last:
-            late = joined_losses(each.losses for each in applied).late
-            rows = _PassedRows(work, work.prepared, self._seen.popleft())
+        if is_last:
+            rows = _PassedRows(scanned, scanned.prepared, self._seen.popleft())
             self._take_in(rows, late or LateRows(*np.empty((2, 0), np.int64)), result)
-        return result
 
     def _take_in_windows(self, windows: pa.Table) -> None:
         if not windows.num_rows:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from engine._api.explain import Explanation
 from engine._api.explain_join import Wait, explain_wait, wait_of
 from engine._join.plan import JoinPlan
-from engine._join.sides import SideRun, on_side
+from engine._join.sides import JoinSide
 from engine._lab.doctor.diagnosis import Diagnosis, diagnosis_of
 from engine._lab.doctor.examination import Examination, examine
 from engine._lab.doctor.findings import Finding, worst_first
 from engine._lab.doctor.limits import Limits
 from engine._plan.timing import UNSET
 from engine._run.display import text_html
+from engine._run.log_state import naming_log
 from engine._run.resources import Resources
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_of
 from engine._spec.quantities import Instant
@@ -57,7 +58,7 @@ def diagnose_join(
     with ExitStack() as stack:
         for side, (options, source) in enumerate(zip((join.left, join.right), sources, strict=True)):
             job = job_of(options).replace(keep=None)
-            with on_side(side):
+            with naming_log(side, SIDES[side]):
                 seen.append(stack.enter_context(closing(examine(job, source, resources, limits, None, by_row=True))))
             diagnoses.append(diagnosis_of(job, seen[side], limits))
         explanation = _explanation(join, seen, why)
@@ -70,8 +71,7 @@ def _explanation(join: JoinOptions, seen: Sequence[Examination], why: Instant | 
         if each.highest == UNSET:
             return Explanation(message=f"The {name} side holds the output back: it has no usable row.", side=name)
     bare = join.replace(left=join.left.replace(keep=[]), right=join.right.replace(keep=[]), condition=None, then=None)
-    sides = [SideRun(bare, side, each.plan, each.time, True, guesses_types=True) for side, each in enumerate(seen)]
-    plan = JoinPlan(bare, sides)
+    plan = JoinPlan(bare, [JoinSide(bare, side, each.plan) for side, each in enumerate(seen)])
     left, right = (
         plan.in_ticks(side, UNSET if each.shadowed else each.time.watermark) for side, each in enumerate(seen)
     )
@@ -81,4 +81,4 @@ def _explanation(join: JoinOptions, seen: Sequence[Examination], why: Instant | 
     else:
         ahead = LEFT if right <= left else RIGHT
         wait = wait_of(plan, ahead, plan.in_ticks(ahead, seen[ahead].highest))
-    return explain_wait(plan, sides, (left, right), wait)
+    return explain_wait(plan, [each.log for each in seen], (left, right), wait)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -21,9 +22,9 @@ from engine._api.explain import (
     window_phrase,
 )
 from engine._arrow.arrays import Int64s
+from engine._exec.executor import Executor
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
-from engine._run.runtime import Runtime
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, Instant
 from engine._spec.windows import Session
@@ -66,9 +67,9 @@ class FiringWatch:
         )
         self._fired = first_to_end([self._fired, first_holding(starts, ends, timing.instant(self.time))])
 
-    def explanation(self, runtime: Runtime, watermark: int) -> Explanation:
+    def explanation(self, executor: Executor[Any, Any], watermark: int) -> Explanation:
         if self._reached is None or self.bounds is None:
-            return _at_the_end(explain(runtime, self.time, self._job, watermark))
+            return _at_the_end(explain(executor, self.time, self._job, watermark))
         timing, (row, reached, clock, holder) = self._plan.timing, self._reached
         needed = needed_by(self._job, timing, self.bounds[1])
         text = f"{window_phrase(self._job, timing, self.bounds)} The watermark got there at about row {row:,}"
@@ -77,29 +78,31 @@ class FiringWatch:
             text += f", and it fired when the clock read {moment(timing, clock)}"
             text += f", {length(timing, abs(wait))} {'after' if wait >= 0 else 'before'} its end"
         named = self._plan.partition is not None and holder >= 0
-        text += f". The last to hold it back was {partition_phrase(runtime, holder)}." if named else "."
+        text += f". The last to hold it back was {partition_phrase(executor.logs[0], holder)}." if named else "."
         return Explanation(
             message=text,
             window_start=timing.datetime(self.bounds[0]),
             window_end=timing.datetime(self.bounds[1]),
             needs=timing.datetime(needed),
             watermark=timing.datetime(reached),
-            held_by=runtime.time.name(holder) if named else None,
+            held_by=executor.logs[0].time.name(holder) if named else None,
             fired=True,
             fired_at=timing.datetime(clock),
         )
 
 
-def oldest_at_the_end(runtime: Runtime, job: Options, watermark: int, forgotten: list[Bounds]) -> Explanation:
-    timing = runtime.plan.timing
+def oldest_at_the_end(
+    executor: Executor[Any, Any], job: Options, watermark: int, forgotten: list[Bounds]
+) -> Explanation:
+    timing = executor.logs[0].plan.timing
     candidates = [each for each in forgotten if needed_by(job, timing, each[1]) > watermark]
-    bounds = first_to_end([oldest_open(runtime), *candidates])
+    bounds = first_to_end([oldest_open(executor), *candidates])
     if bounds is not None and needed_by(job, timing, bounds[1]) <= watermark:
         # The doctor keeps windows until they expire. For a job that emits updates, this one has fired.
-        bounds = first_window_holding(runtime.plan, watermark)
+        bounds = first_window_holding(executor.logs[0].plan, watermark)
     if bounds is None:
         return Explanation(message="No window is open when the log ends.", watermark=timing.datetime(watermark))
-    return _at_the_end(explain_window(runtime, job, bounds, watermark))
+    return _at_the_end(explain_window(executor.logs[0], job, bounds, watermark))
 
 
 def _at_the_end(explanation: Explanation) -> Explanation:

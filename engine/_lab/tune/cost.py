@@ -6,10 +6,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from engine import _core
+from engine._exec.shard import Shard
+from engine._graph.contract import KeyedRows
+from engine._lowering.job import job_graph
+from engine._operators.windows import Windows
 from engine._plan.plan import Plan
-from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Shard
-from engine._run.stages.windows import Windows
 from engine._run.steps import POSITION, Steps
 
 MOST_ROWS = 1 << 17
@@ -23,9 +24,9 @@ class WindowCost(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, batch: _core.Batch, steps: Steps) -> Self:
-        count, shard = min(batch.rows, MOST_ROWS), Shard(plan)
+        count, shard = min(batch.rows, MOST_ROWS), Shard(job_graph(plan).segments[0])
         rows, steps = KeyedRows(batch, np.arange(count, dtype=np.int32)), steps[steps[:, POSITION] < count]
         empty, start = shard.size.state_bytes, thread_time()
         shard.apply_whole(rows, steps)
-        seconds, (windows, size) = thread_time() - start, map(max, shard.size, shard.stage(Windows).peak)
+        seconds, (windows, size) = thread_time() - start, map(max, shard.size[:2], shard.operator(Windows).peak)
         return cls(count, seconds / count, empty, (size - empty) / max(windows, 1))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._graph.contract import KeyedRows
 from engine._lab.tune.baseline import Baseline
 from engine._lab.tune.cost import WindowCost
 from engine._lab.tune.loops import thin
@@ -17,7 +18,6 @@ from engine._lab.tune.timeline import STRIDE_BITS, TimelineScan, ceilings_of
 from engine._lab.tune.trial import Runner, Trial, WeightedPlan
 from engine._plan.plan import Plan
 from engine._run.prepare import Prepared
-from engine._run.stages.contract import KeyedRows
 from engine._run.steps import Steps
 from engine._spec.aggregates import Count, First, Last, Max, Mean, Min, Stddev, Sum, Variance
 from engine._spec.windows import Session

@@ -14,6 +14,7 @@ import pyarrow as pa
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.types import INT64, duration_type, timestamp_type
+from engine._graph.contract import KeyedRows
 from engine._kernels.aggregates.groups import Groups
 from engine._kernels.windows.operator import Emit
 from engine._lab.tune.agreed import AgreedSessions
@@ -26,7 +27,6 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, Timing
 from engine._run.deadlines import last_ends
 from engine._run.prepare import Prepared
-from engine._run.stages.contract import KeyedRows
 from engine._run.steps import CLOCK, NO_STEPS, POSITION, WATERMARK, Steps
 from engine._spec.options import Options
 from engine._spec.quantities import Duration

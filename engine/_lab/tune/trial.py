@@ -9,13 +9,14 @@ import pyarrow.compute as pc
 
 from engine import _core
 from engine._arrow.arrays import Int64s, numbers_of
+from engine._exec.shard import Shard
+from engine._graph.contract import KeyedRows, late_among
 from engine._lab.tune.scoring import Firings, Score
 from engine._lab.tune.tally import Tally, run_starts
+from engine._lowering.job import job_graph
+from engine._operators.windows import Windows
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
-from engine._run.stages.contract import KeyedRows
-from engine._run.stages.shard import Shard
-from engine._run.stages.windows import Windows
 from engine._run.steps import NO_STEPS, Steps
 from engine._spec import aggregates
 from engine._spec.quantities import NANOS
@@ -95,8 +96,8 @@ class Runner:
     """A runner owns the window state of one trial."""
 
     def __init__(self, trial: Trial, counting: WeightedPlan) -> None:
-        self.trial, self._weighted, self._shard = trial, counting, Shard(counting.plan)
-        self._windows = self._shard.stage(Windows)
+        self.trial, self._weighted, self._shard = trial, counting, Shard(job_graph(counting.plan).segments[0])
+        self._windows = self._shard.operator(Windows)
 
     def hold_firings(self, holds: bool) -> None:
         """Set whether `run` may buffer a small number of firings until a later call."""
@@ -106,15 +107,15 @@ class Runner:
         """Apply rows and watermark steps, and yield the firings. `rows` is None at the end of the log."""
         if rows is None:
             self.hold_firings(False)
-            held = (each.windows for each in self._shard.outputs(None, NO_STEPS))
+            held = (each.rows for each in self._shard.outputs(0, None, NO_STEPS))
             yield from (self._note(each, at_the_end=False) for each in held if each is not None)
-        for output in self._shard.outputs(rows, steps):
-            if output.windows is not None:
-                yield self._note(output.windows, at_the_end=rows is None)
+        for output in self._shard.outputs(0, rows, steps):
+            if output.rows is not None:
+                yield self._note(output.rows, at_the_end=rows is None)
         trial, peak = self.trial, self._windows.peak
         trial.peak_windows = max(trial.peak_windows, peak.open_windows, output.size.open_windows)
         trial.peak_bytes = max(trial.peak_bytes, peak.state_bytes, output.size.state_bytes)
-        if (late := output.losses.late) is not None:
+        if (late := late_among(output.losses)) is not None:
             in_first_half = int(np.count_nonzero(late.positions < first_half_rows))
             trial.late = [trial.late[0] + in_first_half, trial.late[1] + len(late.positions) - in_first_half]
 

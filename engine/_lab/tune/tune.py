@@ -24,7 +24,8 @@ from engine._lab.tune.trial_pass import TrialPass, may_save_rows
 from engine._lab.tune.tuning import Tuning
 from engine._plan.needs import needs_of, time_order_of
 from engine._plan.timing import END, UNSET
-from engine._run.log import Log, fitted_to
+from engine._run.job_sources import fitted_to
+from engine._run.log import Log
 from engine._run.reading import in_widest_types
 from engine._run.resources import Resources
 from engine._sources.opening import require_end

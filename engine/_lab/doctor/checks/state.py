@@ -12,7 +12,6 @@ from engine._api.wording import counted
 from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.evidence import Evidence, distance, python_value
 from engine._lab.doctor.findings import Finding, finding
-from engine._run.stages.windows import Windows
 from engine._spec.windows import Session
 
 _LATENESS_IN_WINDOWS = 10
@@ -69,8 +68,8 @@ def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
     if last - first < _ENDLESS_IN_GAPS * gap:
         return
     parts = []
-    for shard in seen.shards:
-        state = shard.stage(Windows).dump()
+    for windows in seen.executor.operators("windows"):
+        state = windows.state()
         starts, ends = state["start"].to_numpy(), state["end"].to_numpy()
         endless = (distance(starts, ends) >= 0.8 * (last - first)) & (ends > last)
         parts.append(

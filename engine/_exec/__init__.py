@@ -1,0 +1,1 @@
+"""The executor, which runs any graph. It knows operators only by the contracts of `_graph`."""

@@ -1,0 +1,121 @@
+"""What the executor must know of a job or a join: its logs, its graph, and the shape of its results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+
+import pyarrow as pa
+
+from engine._graph.graph import Graph
+from engine._graph.tables import Tables
+from engine._run.counts import EMPTY, Size
+from engine._run.log_state import LogState, naming_log
+from engine._run.resources import Resources
+from engine._run.results import Stats
+from engine._spec.options import Options
+from engine._spec.watermarks import Strategy
+
+Outcome = TypeVar("Outcome")
+Account = TypeVar("Account")
+
+
+class SetAside(NamedTuple):
+    """The rows of one batch of a log that were turned away."""
+
+    log: int
+    late: pa.Table
+    rejected: pa.Table
+
+
+class Query(ABC, Generic[Outcome, Account]):
+    """`Outcome` is the class of its results, and `Account` that of its stats."""
+
+    jobs: Sequence[Options]
+    """How each log is read."""
+    log_names: Sequence[str] = ("",)
+    """The only log of a query has no name."""
+    output_name: str
+    batch_rows: int | None = None
+    """The most rows to read from a log at a time, if fewer than usual are best."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Return the text of every option. Snapshots store it, so its form must not change."""
+
+    @abstractmethod
+    def lower(self, logs: Sequence[LogState], earlier: Graph | None = None, learned: Any = None) -> Graph:
+        """Make the graph for the logs' plans. Raise InputError if the logs do not go together.
+
+        The graph's `later` plan goes on from that of an `earlier` graph, or from what a snapshot says it `learned`.
+        """
+
+    @abstractmethod
+    def portable(self, graph: Graph) -> Self:
+        """Return the same query in a form that can be pickled: with its lookups' tables in place of their sources."""
+
+    @abstractmethod
+    def stats(self, logs: Sequence[LogState], size: Size, emitted: int) -> Account: ...
+
+    @abstractmethod
+    def stats_by_log(self, stats: Account) -> Sequence[Stats]: ...
+
+    @abstractmethod
+    def result(self, graph: Graph, rows: pa.Table | None, set_aside: SetAside | None, stats: Account) -> Outcome: ...
+
+    @abstractmethod
+    def tables_of(self, result: Outcome) -> Mapping[str, pa.Table]:
+        """Return the tables of a result by the names of their folders. The output comes first."""
+
+    @abstractmethod
+    def concatenated(self, results: Sequence[Outcome]) -> Outcome: ...
+
+    @abstractmethod
+    def memory_advice(self, resources: Resources) -> str:
+        """Say what to try when the machine runs out of memory."""
+
+    def lead(self, log: int) -> int:
+        """Return the nanoseconds of event time by which a log is best read ahead of the others."""
+        return 0
+
+    def naming(self, log: int) -> AbstractContextManager[None]:
+        return naming_log(log, self.log_names[log])
+
+    def table_name(self, log: int, kind: Literal["late", "rejected"]) -> str:
+        return f"{self.log_names[log]}_{kind}".removeprefix("_")
+
+    def empty_tables(self, graph: Graph, logs: Sequence[LogState]) -> Mapping[str, pa.Table]:
+        return self.tables_of(self.result(graph, None, None, self.stats(logs, EMPTY, 0)))
+
+    def warn_of_each_log(self, stats: Account, warn: Callable[[Strategy, Stats, str], None]) -> None:
+        """Apply a check of late rows to every log."""
+        for job, name, own in zip(self.jobs, self.log_names, self.stats_by_log(stats), strict=True):
+            warn(job.watermark, own, f"{name} rows".lstrip())
+
+
+@dataclass(frozen=True)
+class RunState:
+    """All that a run must keep in order to go on."""
+
+    query: Query[Any, Any]
+    logs: Sequence[LogState]
+    graph: Graph
+    tables: Tables = field(default_factory=dict)
+    emitted: int = 0
+
+    @classmethod
+    def begin(cls, query: Query[Any, Any], logs: Sequence[LogState]) -> Self:
+        return cls(query, logs, query.lower(logs))
+
+    def graph_for(self, logs: Sequence[LogState]) -> Graph:
+        """Return the graph for logs that go on from these, whose plans may have changed."""
+        if not self.graph.is_stale and all(log.plan is plan for log, plan in zip(logs, self.graph.plans, strict=True)):
+            return self.graph
+        return self.query.lower(logs, self.graph if any(log.intake.rows for log in self.logs) else None)
+
+    def replanned(self, logs: Sequence[LogState], graph: Graph | None = None) -> Self:
+        """Return the state as the graph for these logs would keep it."""
+        graph = graph or self.graph_for(logs)
+        tables = self.tables if graph is self.graph else graph.converted(self.tables, self.graph)
+        return replace(self, logs=logs, graph=graph, tables=tables)

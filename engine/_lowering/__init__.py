@@ -1,0 +1,1 @@
+"""Lowers each kind of query to a graph of operators, and gives its results their public shape."""

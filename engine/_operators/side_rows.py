@@ -1,0 +1,59 @@
+"""The edge from one log of a join: each row's time, the columns that the join holds, and those that dedupe compares."""
+
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from engine import _core
+from engine._arrow.arrays import int64_array, nulls_of
+from engine._arrow.rows import with_large_offsets
+from engine._arrow.types import Array, is_text
+from engine._graph.contract import KeyedRows, LateRows
+from engine._join.plan import JoinPlan
+from engine._operators.key_by import CarriedRows
+from engine._run.intake import Scanned
+from engine._run.prepare import Prepared
+
+
+class SideRows(CarriedRows):
+    """Times and steps are in the log's own ticks, and keys are as they came. The join converts them."""
+
+    def __init__(self, plan: JoinPlan, side: int) -> None:
+        self._plan, self._side, self._projection = plan, side, plan.sides[side].projection
+        self.time, self.keys = "time", [match.values for match in plan.keys]
+        self.schema = self._projection.with_times
+        self._lanes = len(plan.sides[side].plan.lanes)
+
+    def rows_of(self, prepared: Prepared) -> KeyedRows:
+        """The rows get their numbers, if they need any, once they have been scanned."""
+        columns = [prepared.times.events, *self._projection.columns(prepared)]
+        names = self.schema.names[: len(columns)] + [f"lane{n}" for n in range(self._lanes)]
+        return self.checked(pa.record_batch([*columns, *map(with_large_offsets, prepared.lanes)], names=names))
+
+    def checked(self, columns: pa.RecordBatch) -> KeyedRows:
+        """Raise InputError for a time or a key that the join cannot hold."""
+        self._plan.check_times(self._side, self.times_of(columns))
+        return self.restored(columns)
+
+    def restored(self, portable: pa.RecordBatch) -> KeyedRows:
+        lanes = [portable.column(at) for at in range(portable.num_columns - self._lanes, portable.num_columns)]
+        return KeyedRows(_core.Batch(portable.column(0), self.compared_keys(portable), lanes), None, portable)
+
+    def compared_keys(self, columns: pa.RecordBatch) -> list[Array]:
+        widened = (self._plan.widened(self._side, at, columns.column(1 + at)) for at in range(len(self.keys)))
+        return [match.comparable(keys) for match, keys in zip(self._plan.keys, widened, strict=True)]
+
+    def admit(self, rows: KeyedRows, scanned: Scanned, watermark: int) -> tuple[KeyedRows, LateRows | None]:
+        if self._projection.is_numbered and (prepared := scanned.prepared) is not None:
+            positions, given = prepared.in_chunk(np.arange(rows.batch.rows)), prepared.chunk.numbers
+            numbers = int64_array(positions + scanned.first_row if given is None else given[positions])
+            rows = rows._replace(columns=rows.columns.add_column(len(self.schema) - 1, self.schema.names[-1], numbers))
+        return super().admit(rows, scanned, watermark)
+
+    def converted_keys(self, position: int, saved: Array, earlier: Self) -> Array:
+        old, new = earlier.keys[position], self._plan.keys[position]
+        if pa.types.is_null(old.type):
+            saved = nulls_of(len(saved))
+        keys = new.comparable(saved.view(pa.large_string()) if is_text(old.type) else saved)
+        return with_large_offsets(keys).view(new.values.as_saved().type)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
+from functools import partial
 from numbers import Number
 from operator import methodcaller
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from engine._arrow.bad_cells import BadCells
+from engine._arrow.columns import column_names, search_fields
 from engine._arrow.types import is_number
 from engine._sources.contract import BATCH_ROWS, Chunk, Needs
-from engine._sources.schemas import awaited_columns, likely_columns
+from engine._sources.schemas import awaited_columns, cast_column, likely_columns, widen
 from engine._times.spelling import NULL_WORDS
 from engine._times.text import NUMBER
 
@@ -57,7 +59,27 @@ def from_python(data: Any, needs: Needs | None) -> pa.Table:
 
             names += awaited_columns(needs.given(has), has, roots)
         names = likely_columns(names, needs)
-    return _table_of_columns({name: list(map(methodcaller("get", name), data)) for name in names}, needs)
+    table = _table_of_columns({name: list(map(methodcaller("get", name), data)) for name in names}, needs)
+    return table if needs is None or not data else _with_absent_fields(table, needs)
+
+
+def _with_absent_fields(table: pa.Table, needs: Needs) -> pa.Table:
+    """Add, as nulls, the nested fields that these rows lack and that earlier rows had or later ones may have."""
+    has = partial(search_fields, table.schema)
+    absent = [name for name in needs.required if "." in name and not has(name)]
+    known = [name for name in absent if needs.schema is not None and search_fields(needs.schema, name)]
+    if needs.is_growing and len(known) < len(absent):
+        known += awaited_columns(needs.given(has), lambda name: name in known or has(name), column_names(table.schema))
+    for name in known:
+        root, *rest = name.split(".")
+        if (index := table.schema.get_field_index(root)) < 0:
+            continue
+        nested: pa.DataType = pa.null()
+        for part in reversed(rest):
+            nested = pa.struct({part: nested})
+        if (type := widen(table.field(index).type, nested)) is not None:
+            table = table.set_column(index, root, cast_column(table[root].combine_chunks(), type))
+    return table
 
 
 def is_of_bad_cells(name: str) -> bool:

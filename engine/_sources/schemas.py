@@ -144,6 +144,8 @@ def cast_column(array: Array, type: pa.DataType) -> Array:
     """Cast an array without loss, or raise an Arrow error. Struct fields match by name, and dictionaries may stay."""
     if value_type(array.type) == type:
         return array
+    if pa.types.is_null(type) and array.null_count == len(array):
+        return nulls_of(len(array))
     if isinstance(array, pa.DictionaryArray) and is_text(array.type.value_type) and is_text(type):
         return pa.DictionaryArray.from_arrays(array.indices, array.dictionary.cast(type), safe=False)
     if pa.types.is_struct(array.type) and pa.types.is_struct(type):

@@ -14,6 +14,7 @@ import pytest
 from deltalake import convert_to_deltalake, write_deltalake
 
 from engine import Files, InputError, JobError, Join, Side
+from tests.effort import seeds
 from tests.sources.tables.lakes import JOB, Delta, Iceberg, Nightly, events
 from tests.sources.tables.test_delta import delete_by_vector
 from tests.sources.test_following import until
@@ -21,7 +22,7 @@ from tests.sources.test_following import until
 pytestmark = pytest.mark.filterwarnings("ignore:Delete operation did not match")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(4))
 @pytest.mark.parametrize("kind", [Delta, Iceberg])
 def test_random_histories_give_each_row_once(tmp_path, kind, seed):
     """A call may be refused only once the table has dropped something that tells new rows from old."""

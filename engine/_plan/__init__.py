@@ -1,1 +1,1 @@
-"""Fits a job to the types of a log: ticks, columns, accumulators and the schemas of the output."""
+"""Fits a job to the types of a log: its ticks, columns, accumulators and output schemas."""

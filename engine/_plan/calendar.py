@@ -1,4 +1,4 @@
-"""Where calendar windows begin and end, by the rules of `zoneinfo`."""
+"""Finds where calendar windows begin and end, by the rules of `zoneinfo`."""
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -12,14 +12,14 @@ from engine._spec.windows import Calendar, Cumulative, local_step
 from engine._times import zone_info
 
 Edges: TypeAlias = tuple[Int64s, ...]
-"""What a grid needs to know of some windows: their starts and their ends, or the runs of `CumulativeEdges`."""
+"""The starts and the ends of some windows, or the runs of `CumulativeEdges`, as a grid of the kernels takes them."""
 
 _SECOND, _HOUR, _DAY = NANOS["s"], NANOS["h"], NANOS["d"]
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _SHORTEST = {"week": 7 * _DAY, "month": 28 * _DAY, "quarter": 89 * _DAY, "year": 365 * _DAY}
 _MONDAY = -3 * _DAY
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-# A day inside the range of `datetime`, so that the local time fits too.
+# The limits lie a day inside the range of `datetime`, so that the local time fits too.
 _EARLIEST = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH).days * _DAY
 _LATEST = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH).days * _DAY
 
@@ -28,7 +28,7 @@ _MOST_CACHED = 1 << 17
 
 
 class _LocalCalendar:
-    """One window at a time, in nanoseconds of any size."""
+    """Finds one window at a time, in nanoseconds as Python integers, which cannot overflow."""
 
     def __init__(self, unit: str | Duration, offset: Duration, zone: str | None) -> None:
         self._months = _MONTHS.get(unit) if isinstance(unit, str) else None
@@ -40,7 +40,7 @@ class _LocalCalendar:
         return self._short(instant) if self.shortest <= _HOUR else self._long(instant)
 
     def next_change(self, instant: int, limit: int) -> int:
-        """When the zone's offset next changes, or `limit`."""
+        """Return the instant at which the zone's offset next changes, or `limit` if that comes first."""
         offset = self._offset(instant)
         for before in range(instant, limit, _DAY):
             if self._offset(after := min(before + _DAY, limit)) != offset:
@@ -53,7 +53,7 @@ class _LocalCalendar:
         return (offset.days * 86_400 + offset.seconds) * _SECOND
 
     def _change_between(self, before: int, after: int) -> int:
-        """When the zone's offset changes between two instants whose offsets differ. Changes fall on whole seconds."""
+        """Return when the offset changes between two instants whose offsets differ. That is on a whole second."""
         low, high, first = before // _SECOND, after // _SECOND, self._offset(before)
         while high - low > 1:
             middle = (low + high) // 2
@@ -61,7 +61,7 @@ class _LocalCalendar:
         return high * _SECOND
 
     def _short(self, instant: int) -> tuple[int, int]:
-        """It ends when the wall clock leaves it or is set back, so a repeated hour has windows of its own."""
+        """Find a window of up to an hour. It also ends when clocks are set back, so a repeated hour has its own."""
         offset, step = self._offset(instant), self.shortest
         wall = (instant + offset - self._shift) // step * step + self._shift
         start, end = wall - offset, wall + step - offset
@@ -96,7 +96,7 @@ class _LocalCalendar:
         return period * self.shortest + self._shift
 
     def _first_reaching(self, wall: int) -> int:
-        """The first instant at which the wall clock shows `wall` or later.
+        """Return the first instant at which the wall clock shows `wall` or later.
 
         That lies within a day of `wall` read as UTC, and no zone changes its offset twice in two days.
         """
@@ -125,7 +125,7 @@ class CalendarEdges:
         self.highest = self._window(min(INT64_MAX - 1, _LATEST // self._tick))[0] - 1
 
     def cover(self, ticks: Int64s) -> Edges:
-        """The sorted starts and ends of disjoint windows, among which is the window of each tick. Do not alter them."""
+        """Return the sorted starts and ends of disjoint windows that hold every tick. Callers must not alter them."""
         starts, ends = self._cache
         if not len(ticks):
             return starts[:0], ends[:0]
@@ -139,7 +139,7 @@ class CalendarEdges:
         if high - low <= self._few_windows:
             found = self._all_between(low, high)
         else:
-            # One slot more, which holds no tick, for those that lie past every known window.
+            # A further slot, which holds no tick, serves the ticks that lie past every known window.
             slots = np.searchsorted(ends, ticks, "right")
             found = self._holding(np.sort(ticks[ticks < np.append(starts, INT64_MAX)[slots]]))
             if len(starts) > _MOST_CACHED:
@@ -150,12 +150,12 @@ class CalendarEdges:
         return covering
 
     def starts_holding(self, ticks: Int64s) -> Int64s:
-        """The start of each tick's window or, for cumulative windows, of its period."""
+        """Return the start of each tick's window or, for cumulative windows, of its period."""
         starts, ends = CalendarEdges.cover(self, ticks)
         return starts[np.searchsorted(ends, ticks, "right")]
 
     def following(self, tick: int) -> tuple[Int64s, Int64s]:
-        """The starts and the ends of the first few windows that end after this tick."""
+        """Return the starts and the ends of the first few windows that end after this tick."""
         if (low := max(tick, self.lowest)) > self.highest:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         return self._windows_from(low)
@@ -183,7 +183,7 @@ class CalendarEdges:
 
 
 class CumulativeEdges(CalendarEdges):
-    """The panes of cumulative windows in local time, as runs: a period has one, and a few more if clocks change."""
+    """Gives local cumulative windows as runs of equal panes. A period is one run, or a few if clocks change in it."""
 
     def __init__(self, window: Cumulative, zone: str | None, unit: str) -> None:
         super().__init__(window, zone, unit)
@@ -191,7 +191,7 @@ class CumulativeEdges(CalendarEdges):
         self._runs = lru_cache(maxsize=_MOST_CACHED)(self._runs_of)
 
     def cover(self, ticks: Int64s) -> Edges:
-        """A row for each run: its start, its end, the length of its panes, and the bounds of its period."""
+        """Return a row for each run: its start, its end, the length of its panes, and the bounds of its period."""
         starts, ends = super().cover(ticks)
         runs = [run for period in zip(starts.tolist(), ends.tolist(), strict=True) for run in self._runs(*period)]
         return (np.array(runs, np.int64).reshape(-1, 5),)
@@ -207,7 +207,7 @@ class CumulativeEdges(CalendarEdges):
         start, limit = period_start * self._tick, period_end * self._tick
         while start < limit:
             length = min(self._panes.window(start)[1], limit) - start
-            # The pane that a change ends or falls in is looked at by itself.
+            # The pane in which the offset changes, or at whose end it does, is a run of its own.
             count = max((self._panes.next_change(start, limit) - 1 - start) // step, 1) if length == step else 1
             ticks = (each // self._tick for each in (start, start + count * length, length))
             runs.append([*ticks, period_start, period_end])

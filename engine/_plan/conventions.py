@@ -64,10 +64,11 @@ class Conventions:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        values = {**saved, "added": tuple(saved.get("added", ()))}
+        values: dict[str, Any] = {**saved, "added": tuple(saved.get("added", ()))}
+        values["later"] = saved.get("later") and cls.from_json(saved["later"])
         for group in ("text_types", "made_in_rows", "made_in_results"):
             values[group] = {name: _column_type(*each) for name, each in saved.get(group, {}).items()}
-        known = cls(**values | {"later": saved.get("later") and cls.from_json(saved["later"])})
+        known = cls(**values)
         if not (
             type(known.sketch_hash) is int
             and 1 <= known.sketch_hash <= SKETCH_HASH

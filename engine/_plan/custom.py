@@ -1,4 +1,7 @@
-"""Users' own aggregates. The kernels keep each window's states as a list of packed rows, and Python combines them."""
+"""Plans users' own aggregates.
+
+The kernels keep a window's states as a list of packed rows, and Python combines them.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -122,7 +125,7 @@ class _Custom:
         return self._lower(rows, self.type).take(pa.array(np.cumsum(has_values) - 1, mask=~has_values))
 
     def compact(self, state: Any) -> Array:
-        """One state for each list. They meet in the order that `finish` sees, so that a withdrawal rounds alike."""
+        """Combine each list into one state, in the order of `finish`, so that a withdrawal rounds the same way."""
         packed, words = state.values.flatten()
         offsets, times = numbers_of(state.offsets, np.int64), numbers_of(words, np.int64)
         lengths = np.diff(offsets)

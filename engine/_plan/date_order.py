@@ -17,13 +17,13 @@ from engine._spec.options import Options
 from engine._times.values import are_numbered_dates, fit_order
 
 Batches: TypeAlias = Callable[[], Iterable[pa.RecordBatch]]
-"""Gives a sample of the log and then, if it can be read twice, all of it."""
+"""A function that gives a sample of the log and then, if the log can be read twice, all of it."""
 
 _SAMPLE_VALUES = 1024
 
 
 def date_order(job: Options, batches: Batches, rules: RowRules) -> int:
-    """If the first batch has dates such as 29.01.2025: the one order that fits all of them in every batch."""
+    """Return the one order that fits all dates such as 29.01.2025, if the first batch has any. Else give NO_ORDER."""
     needs, schema = rules.needs, next(iter(batches())).schema
     used = [name for name in needs.times | needs.numbers | needs.ranked | needs.worded if search_fields(schema, name)]
 
@@ -39,8 +39,7 @@ def date_order(job: Options, batches: Batches, rules: RowRules) -> int:
         present = plain(column).drop_null() if column.null_count else column
         return bool(are_numbered_dates(plain(present[:_SAMPLE_VALUES])).any())
 
-    numbered = [] if job.time_format else list(map(is_numbered, columns(next(iter(batches())))))
-    if not any(numbered):
+    if job.time_format or not any(numbered := list(map(is_numbered, columns(next(iter(batches())))))):
         return NO_ORDER
     fitting = {DAY_FIRST: True, MONTH_FIRST: True}
     for batch in batches():

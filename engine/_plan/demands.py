@@ -10,14 +10,14 @@ from engine._plan.timing import gap_column
 from engine._spec.aggregates import First, Last, Max, MaxBy, Merge, Min, MinBy, condition_of
 from engine._spec.attributes import set_attributes
 from engine._spec.expressions import Expression
-from engine._spec.formulas import Formula, part_name
+from engine._spec.formulas import formulas_of, part_name
 from engine._spec.option_values import Changes
 from engine._spec.options import Options, stages_after
 
 COPYING = (First, Last, Min, Max, MinBy, MaxBy)
 """The aggregates whose result is one of the values of their first column."""
 ANY_COLUMN = "\0any"
-"""Stands among the columns that are read for those of a pyarrow expression, which cannot be told."""
+"""Stands for the columns that a pyarrow expression reads, which it does not tell."""
 _OF_EXPRESSIONS = ("numbers", "ranked", "worded", "typed", "counted", "bounded")
 
 
@@ -58,7 +58,7 @@ class Demands(defaultdict[str, set[str]]):
 
 
 class SideJob(Options):
-    """The job that reads one side of a join. The join computes with its rows, and that is none of its options."""
+    """The job that reads one side of a join, with the join's demands on its columns, which no option expresses."""
 
     demands: Demands
 
@@ -73,7 +73,7 @@ class SideJob(Options):
 
 
 def later_demands(job: Options, arguments: CallColumns, later: Sequence[Options] = ()) -> Demands:
-    """Return what all that follows the job's windows asks of the columns that the windows take."""
+    """Return what formulas, `having`, `rank` and `then` ask of the columns that the job's windows take."""
     if isinstance(job, SideJob):
         return job.demands.renamed(lambda name: [name])
     found = _of_results(job, later or stages_after(job), arguments.calls)
@@ -102,7 +102,8 @@ def stage_demands(stages: Sequence[Options]) -> Demands:
 def call_demands(job: Options, calls: Iterable[ColumnCall]) -> Demands:
     """Return what the aggregates and a session's gap ask of their own columns."""
     found = Demands()
-    found.ask([gap] if (gap := gap_column(job)) else [], "numbers", "typed", "counted", "checked", "read")
+    if gap := gap_column(job):
+        found.ask([gap], "numbers", "typed", "counted", "checked", "read")
     for call in calls:
         found.ask(call.columns, "read")
         checked = ["checked"] if condition_of(call.aggregate) is None else []
@@ -121,12 +122,11 @@ def result_demands(stage: Options, later: Sequence[Options]) -> Demands:
         results["checked"] -= unread  # The later stages see only the results that pass.
     if stage.rank is not None:
         results.ask([stage.rank.by], "ranked", "typed", "checked")
-    for name, formula in reversed(list(stage.aggregates.items())):
-        if isinstance(formula, Formula):
-            own = Demands.of(formula.expression)
-            own.ask(formula.expression.uses.copied, *results.uses_of(name))
-            parts = {each: part_name(name, each) for each in formula.calls}
-            results.add(own.renamed(lambda each, parts=parts: [parts.get(each, each)]))  # type: ignore[misc]
+    for name, formula in reversed(formulas_of(stage.aggregates).items()):
+        own = Demands.of(formula.expression)
+        own.ask(formula.expression.uses.copied, *results.uses_of(name))
+        parts = {each: part_name(name, each) for each in formula.calls}
+        results.add(own.renamed(lambda each, parts=parts: [parts.get(each, each)]))  # type: ignore[misc]
     return results
 
 

@@ -1,6 +1,5 @@
-"""The columns that a job computes, and their order: `columns`, `lookup`, and what its aggregates take."""
+"""Finds the columns that a job computes, and their order: `columns`, `lookup`, and the arguments of aggregates."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
@@ -12,6 +11,7 @@ from engine._spec.changes import meaning_of
 from engine._spec.combinations import cycle_error
 from engine._spec.expressions import Expression, parse_expression
 from engine._spec.formulas import calls_of
+from engine._spec.grammar import tokens
 from engine._spec.lookups import lookup_of
 from engine._spec.options import Options
 from engine._spec.parser import column_node
@@ -20,16 +20,16 @@ from engine._spec.parser import column_node
 class ColumnCall(NamedTuple):
     aggregate: Aggregate
     columns: tuple[str, ...]
-    """Those that it takes, which are null in the rows that its `where` leaves out."""
+    """The columns that the call takes. They are null in the rows that its `where` leaves out."""
 
 
 def state_name(aggregate: str) -> str:
-    """Of the column in which a stage hands an aggregate's state on to `merge`."""
+    """Return the name of the column in which a stage hands an aggregate's state on to `merge`."""
     return f"the state of {aggregate}"
 
 
 def as_expression(argument: str) -> Expression | None:
-    """What an aggregate's argument means if no column has that name. None if it can only be a name."""
+    """Return what an aggregate's argument means if no column has that name, or None if it can only be a name."""
     with suppress(JobError):
         expression = parse_expression(argument)
         if argument not in (expression.columns or ()):
@@ -38,23 +38,29 @@ def as_expression(argument: str) -> Expression | None:
 
 
 def without_spacing(name: str) -> tuple[object, ...]:
-    """The same for all spellings of the columns that a call computes."""
-    return tuple(meaning_of(part) for part in re.split(r" where | as a value$|, (?![^()]*\))", name))
+    """Return a value that is the same for all spellings of a saved name, such as `x * 2 where y > 0, z as a value`."""
+    parts, start, depth = [], 0, 0
+    for token in tokens(name := name.removesuffix(" as a value")):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if not depth and token[0] in (",", "where") and token.start() > start:
+            parts.append(name[start : token.start()].removesuffix(" as a value"))
+            start = token.end() + 1
+    return tuple(meaning_of(part) for part in (*parts, name[start:]))
 
 
 def holder_of(name: str, columns: Mapping[str, object]) -> str | None:
-    """The one of these columns that has this name, or has a field that has."""
+    """Return the one of these columns that has this name, or that has a field of this name."""
     return name if name in columns else lookup_of(name, columns) if "." in name else None
 
 
 class CallColumns:
-    """A job's calls, each on columns. What is not a column already becomes one, once however it is spaced."""
+    """Gives each call of a job its columns. An expression becomes a computed column, once for all its spellings."""
 
     def __init__(self, job: Options, is_column: Callable[[str], object]) -> None:
         self._is_column = is_column
         self._names: dict[Expression, str] = {}
         self.sources: dict[str, str] = {}
-        """For a column that is another with some rows left out, that one."""
+        """For each computed column that is another column under a call's `where`, the name of that other column."""
         self.calls = {name: ColumnCall(call, self._columns_of(call)) for name, call in calls_of(job.aggregates).items()}
         self.computed = {name: expression for expression, name in self._names.items()}
 
@@ -79,14 +85,14 @@ class CallColumns:
 
 
 class Addition(NamedTuple):
-    """One of `columns`, or else one of `lookup`."""
+    """One entry of `columns` or of `lookup`."""
 
     name: str
     is_lookup: bool = False
 
 
 class Derivation:
-    """`has` tells the columns of the input. In `columns`, a name means the input's column if there is one."""
+    """Orders the additions. Within `columns`, a name means the input's column if the input `has` one."""
 
     def __init__(self, job: Options, has: Callable[[str], object]) -> None:
         self._job = job
@@ -115,7 +121,7 @@ class Derivation:
         return additions
 
     def needed_for(self, names: Iterable[str]) -> set[Addition]:
-        """The additions that it takes to have these columns."""
+        """Return the additions that must be computed to have these columns."""
         found, waiting = set(), self._sources(names)
         while waiting:
             if (addition := waiting.pop()) not in found:

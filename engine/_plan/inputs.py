@@ -22,9 +22,10 @@ ADDED_COLUMNS = ("_row", "_file", "_watermark", "_reason")
 
 
 def carried_fields(needs: Needs, schema: pa.Schema) -> pa.Schema:
-    """The input columns of `late` and `rejected`, in the input's order. A nested field becomes a column."""
+    """Return the input columns of `late` and `rejected`, in the input's order. A nested field becomes a column."""
     if needs.everything:
-        fields = list(schema)
+        # A null column that stood in for a nested field is left out once that field has come.
+        fields = [each for each in schema if "." not in each.name or len(find_column(schema, each.name)) == 1]
     else:
         paths = sorted((find_column(schema, name), name) for name in needs.columns)
         fields = [pa.field(name, column_type(schema, path)) for path, name in paths]
@@ -47,7 +48,7 @@ def _check_change(name: str, planned: pa.DataType, given: pa.DataType) -> None:
 
 
 def _converted(name: str, array: Array, type: pa.DataType) -> Array:
-    """A later batch may have another type, as long as each of its values fits the first."""
+    """Cast to the planned type. A later batch may have another type, as long as each of its values fits."""
     if array.type == type:
         return array
     try:
@@ -60,7 +61,7 @@ def _converted(name: str, array: Array, type: pa.DataType) -> Array:
 
 
 def value_getter(schema: pa.Schema, name: str, values: Values) -> Getter:
-    """Reads a column of a batch with this schema as the kernels take it."""
+    """Return a function that reads a column from batches of this schema, as the kernels take it."""
     get, type = _getter(schema, name)
     if values.reads_in_place(type):
         return get
@@ -97,12 +98,12 @@ class Carrier:
         return typed_getter(schema, field.name, field.type)
 
     def columns(self, batch: pa.RecordBatch) -> pa.RecordBatch | list[Array]:
-        """Raises for values that do not fit, so call it before any state changes."""
+        """Return the carried columns. This raises for values that do not fit, so call it before any state changes."""
         return batch if self._in_place else [get(batch) for get in self._getters]
 
 
 def take_carried(columns: pa.RecordBatch | list[Array], positions: Int64s, carried: pa.Schema) -> list[Array]:
-    """`positions` rise."""
+    """Return the carried columns of the rows at these positions, which must be in rising order."""
     arrays, count = columns if isinstance(columns, list) else columns.columns, len(positions)
     if count and arrays and positions[-1] - positions[0] == count - 1 and 2 * count > len(arrays[0]):
         # A slice needs no copy, but keeps its whole batch in memory.

@@ -37,7 +37,7 @@ def is_zoned(type: pa.DataType) -> bool:
 
 
 def keys_as(keys: Any, type: Any) -> Array:
-    """`keys` are plain, and neither type is an extension. Raises ArrowException if the kinds do not go together."""
+    """Convert plain keys, where neither type is an extension. Raise ArrowException if no value could be converted."""
     own = keys.type
     if own == type:
         return keys  # type: ignore[no-any-return]
@@ -58,7 +58,7 @@ def keys_as(keys: Any, type: Any) -> Array:
 
 
 def without_zero_fraction(texts: Array) -> Array:
-    """Text with `7` for `7.0`, which pandas writes in a column of integers that has a null."""
+    """Replace `7.0` with `7`. pandas writes the former in a column of integers that has a null."""
     if not (_has_point(texts) and _call("match_substring", texts, options=pc.MatchSubstringOptions(".0")).true_count):
         return texts
     return _replaced(texts, r"^(-?[0-9]+)\.0+$", r"\1")
@@ -77,7 +77,7 @@ def without_leading_zeros(texts: Array) -> Array:
 
 
 def with_uuids_as_bytes(values: Array) -> Array:
-    """Text or bytes, as bytes. A UUID's text becomes its 16 bytes, which Polars gives with nothing to mark them."""
+    """Convert text to bytes. A UUID's text becomes its 16 bytes, because Polars gives UUIDs as unmarked bytes."""
     values = values.cast(BYTES)
     is_uuid = _matches(values, _HYPHENATED_UUID)
     return _call("if_else", is_uuid, _uuids_of(values).cast(BYTES), values) if is_uuid.true_count else values
@@ -97,7 +97,7 @@ def _uuids_of(texts: Array) -> Array:
 
 
 def _as_text(keys: Any) -> Array:
-    """`_from_text` reads each of these texts as the key that it came from."""
+    """Spell keys so that `_from_text` reads each text back as the key that it came from."""
     type = keys.type
     if type == UUID_BYTES:
         return uuid_texts(keys)
@@ -111,7 +111,7 @@ def _as_text(keys: Any) -> Array:
 
 
 def _decimal_texts(decimals: Any) -> Array:
-    """Arrow would write small ones with an exponent."""
+    """Spell decimals with no exponent, which Arrow would use for small ones."""
     scale = max(decimals.type.scale, 0)
     units = decimals.cast(pa.decimal256(76, scale)).view(pa.decimal256(76, 0)).cast(TEXT)
     if not scale:
@@ -121,7 +121,7 @@ def _decimal_texts(decimals: Any) -> Array:
 
 
 def _from_text(texts: Any, type: Any) -> Array:
-    """A number has no leading zeros: `007` is a name."""
+    """Read keys from text. A number has no leading zeros, so `007` is a name and becomes null."""
     if pa.types.is_integer(type):
         with suppress(pa.ArrowInvalid):  # Usually each text is an integer's own, and then no pattern is needed.
             if (integers := texts.cast(type)).cast(TEXT).equals(texts):
@@ -152,7 +152,7 @@ def _decimals_of(texts: Any, type: Any) -> Array:
 
 
 def _floats_of(texts: Any) -> Array:
-    """A fraction is rounded, as it was when it was written. A long whole number may be an id, and must be exact."""
+    """Read floats. A fraction may be rounded, but a long whole number may be an id and must be exact."""
     texts = _only(texts, _matches(texts, r"^-?((0|[1-9][0-9]*)(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?|(?i:inf|nan))$"))
     floats = texts.cast(FLOAT64)
     is_long = _matches(texts, f"^-?[0-9]{{{_EXACT_FLOAT_DIGITS + 1},}}$")
@@ -162,7 +162,7 @@ def _floats_of(texts: Any) -> Array:
 
 
 def _are_spelled_by(floats: Any, texts: Array) -> Any:
-    """Whether the shortest text of each float has the same digits as the text from which it was read."""
+    """Return whether the shortest text of each float has the same digits as the text from which it was read."""
     return _call(
         "equal", *(_replaced(each, r"e.*$|^[-0.]+|[0.]+(e.*)?$|\.", "") for each in (floats.cast(TEXT), texts))
     )
@@ -219,7 +219,7 @@ def _with_exact_casts(keys: Any, type: Any) -> Array:
 
 
 def _cut_to(values: Any, type: Any) -> Any:
-    """Arrow casts integers only to decimals that could hold any integer."""
+    """Cast without checks. Arrow casts integers only to decimals that could hold any integer."""
     if pa.types.is_decimal(type) and pa.types.is_integer(values.type):
         values = values.cast(pa.decimal128(20, 0))
     return values.cast(type, safe=False)
@@ -243,5 +243,5 @@ def _replaced(texts: Any, pattern: str, replacement: str) -> Array:
 
 
 def _only(values: Any, condition: Any) -> Array:
-    """Unlike `null_unless`, this leaves nothing under the nulls for a later cast to judge."""
+    """Null the other values. Unlike `null_unless`, this leaves nothing under the nulls that could fail a cast."""
     return _call("if_else", condition, values, pa.scalar(None, values.type))  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""When two keys of different types are equal. Joins and lookups share these rules."""
+"""Decides when two keys of different types are equal. Joins and lookups share these rules."""
 
 from typing import Any
 
@@ -21,6 +21,7 @@ from engine._plan.key_values import (
 )
 from engine._plan.values import Values
 from engine._sources.schemas import widen
+from engine._spec.time_comparisons import is_moment
 
 
 class IncomparableError(Exception):
@@ -28,7 +29,7 @@ class IncomparableError(Exception):
 
 
 class KeyMatch:
-    """How the values of two key columns meet.
+    """Compares the values of two key columns.
 
     Text that meets another type is read as that type. Text that meets text is compared as it is, unless it is
     `guessed`: a key in CSV or JSON is a number or text only by the look of its neighbours, so `7.0` stands for `7`.
@@ -40,7 +41,10 @@ class KeyMatch:
     def __init__(self, first: pa.DataType, second: pa.DataType, *, guessed: bool, in_first: bool = False) -> None:
         first, second = logical_type(first), logical_type(second)
         self.type = _common_type(first, second)
-        """Holds the values of both. A float or text holds only some, which `widened` shows."""
+        """The type that holds both columns.
+
+        If it is a float or text, `widened` shows the values that it cannot hold.
+        """
         both = [_storage(each) for each in (first, second)]
         has_text = any(map(is_text, both))
         other = both[1] if is_text(both[0]) else both[0]
@@ -62,7 +66,7 @@ class KeyMatch:
         self.values = Values(self.compared)
 
     def widened(self, keys: Array) -> Array:
-        """Keys of either column in the plain layout of `type`, with a null for each that it cannot hold."""
+        """Return keys of either column in the plain layout of `type`, with a null for each that it cannot hold."""
         type = plain_type(self.type)
         if keys.type == type:
             return keys
@@ -70,7 +74,7 @@ class KeyMatch:
         return laid_out(keys_as(keys if is_text(type) else self._as_written(keys), _storage(type)), type)
 
     def comparable(self, keys: Array, *, exact: bool = False) -> Array:
-        """Keys of either column, or of `type`, as the kernels compare them. A key that can equal nothing is null.
+        """Return keys of either column, or of `type`, as the kernels compare them. One that can equal nothing is null.
 
         With `exact`, guessed text stays as it is. Raises ArrowException for text that is a time of the other kind.
         """
@@ -90,7 +94,7 @@ class KeyMatch:
         return self.values.adapt(keys_as(self._as_written(keys), self.compared))
 
     def _as_written(self, keys: Array) -> Array:
-        """Against digits, a narrow float stands for its shortest text: 0.1, and not 0.10000000149."""
+        """Widen a narrow float by its shortest text, to 0.1 and not 0.10000000149, if it meets text or decimals."""
         if self._reads_floats and pa.types.is_floating(keys.type) and keys.type != FLOAT64:
             return keys.cast(pa.float32()).cast(TEXT).cast(FLOAT64)
         return keys
@@ -114,7 +118,7 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         text, other = both if is_text(both[0]) else reversed(both)
         if is_text(other):
             return TEXT  # type: ignore[no-any-return]
-        if is_number(other) or is_binary(other) or _is_point_in_time(other) or pa.types.is_boolean(other):
+        if is_number(other) or is_binary(other) or is_moment(other) or pa.types.is_boolean(other):
             return next((each for each in (first, second) if is_text(each)), text)
     elif all(map(is_binary, both)):
         return first if both == [UUID_BYTES, UUID_BYTES] else widen(*both) or BYTES
@@ -129,7 +133,7 @@ def _wider(first: Any, second: Any) -> pa.DataType | None:
         return FLOAT64
     if all(map(pa.types.is_integer, both)) and pa.uint64() in both and any(map(pa.types.is_signed_integer, both)):
         return pa.decimal128(20, 0)
-    if all(map(_is_point_in_time, both)):
+    if all(map(is_moment, both)):
         if is_zoned(first) != is_zoned(second):
             return None
         if pa.types.is_date(first) != pa.types.is_date(second):
@@ -137,7 +141,3 @@ def _wider(first: Any, second: Any) -> pa.DataType | None:
     elif is_number(first) != is_number(second) or pa.types.is_temporal(first) != pa.types.is_temporal(second):
         return None
     return widen(first, second)
-
-
-def _is_point_in_time(type: pa.DataType) -> bool:
-    return bool(pa.types.is_timestamp(type) or pa.types.is_date(type))

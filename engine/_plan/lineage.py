@@ -7,7 +7,7 @@ from engine._plan.derivation import CallColumns, ColumnCall, Derivation
 from engine._spec.aggregates import Mean, Merge
 from engine._spec.combinations import BOUNDS
 from engine._spec.expressions import Expression
-from engine._spec.formulas import Formula, part_name
+from engine._spec.formulas import Formula, formulas_of, part_name
 from engine._spec.operations import inherited_type
 from engine._spec.options import Options
 from engine._spec.tree import Column
@@ -16,13 +16,13 @@ from engine._times.spelling import UNTYPED, ColumnType, Spelling
 
 
 def exported_type(name: str, spelling: Spelling) -> ColumnType:
-    """Return a column's type as another stage needs it, which has other rules of its own."""
+    """Return a column's type with its rules for times filled in, since the stage that takes it has other rules."""
     type = spelling.type_of(name)
     return type._replace(rules=type.rules or spelling.rules)
 
 
 def bound_types(window: Window | None, zone: str | None, spelling: Spelling) -> dict[str, ColumnType]:
-    """The bounds of a window that follows a zone's clocks are read by those clocks. `zone` is that of the times."""
+    """Return the types of local windows' bounds, which are read in the windows' zone. `zone` is that of the times."""
     if window is None or not is_local(window):
         return {}
     return dict.fromkeys(BOUNDS, ColumnType(rules=spelling.rules._replace(zone=window.tz or zone)))
@@ -37,7 +37,7 @@ def computed_type(expression: Expression, spelling: Spelling) -> ColumnType:
 def with_computed_columns(
     job: Options, derivation: Derivation, arguments: CallColumns, inputs: Spelling, has: set[str]
 ) -> tuple[Spelling, Spelling]:
-    """Return the types that `columns` sees, in which the input `has` the first claim to a name, and those after it."""
+    """Return the types within `columns`, where the names that the input `has` mean its columns, and those after it."""
     within, results = dict(inputs.types), {}
     for name in (each.name for level in derivation.levels for each in level if not each.is_lookup):
         results[name] = computed_type(job.columns[name], inputs.with_types(within))
@@ -62,9 +62,8 @@ def result_types(job: Options, calls: Mapping[str, ColumnCall], zone: str | None
             types[name] = rows.type_of(columns[0])
         elif isinstance(aggregate, Mean):
             types[name] = rows.type_of(columns[0])._replace(meaning=None)
-    for name, formula in job.aggregates.items():
-        if isinstance(formula, Formula):
-            types[name] = computed_type(formula.expression, formula_spelling(name, formula, rows.with_types(types)))
+    for name, formula in formulas_of(job.aggregates).items():
+        types[name] = computed_type(formula.expression, formula_spelling(name, formula, rows.with_types(types)))
     return rows.with_types({name: type for name, type in types.items() if type != UNTYPED})
 
 

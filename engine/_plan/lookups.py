@@ -74,7 +74,7 @@ def _read(name: str, given: object, needs: Needs) -> pa.RecordBatch:
 
 
 def check_same_types(then: Mapping[str, str], now: Mapping[str, str]) -> None:
-    """Saved sums count in the units of their columns."""
+    """Refuse a looked-up column whose type has changed, because saved sums count in the units of their columns."""
     if name := next((name for name in then if now.get(name, then[name]) != then[name]), None):
         raise StateError(
             f"The looked-up column {name!r} had the type {then[name]} when this run began, and now has {now[name]}. "
@@ -83,10 +83,10 @@ def check_same_types(then: Mapping[str, str], now: Mapping[str, str]) -> None:
 
 
 class LookupTable:
-    """Threads may share it."""
+    """One lookup's table, with an index for each type of key that it meets. Threads may share it."""
 
     def __init__(self, name: str, lookup: Lookup, guesses_types: bool) -> None:
-        """If the log `guesses_types`, its 7 may come as an integer or as text, and must match the same key."""
+        """With `guesses_types`, the log's key 7 may come as an integer or as text, and both must find the same row."""
         self._guesses_types = guesses_types
         assert isinstance(lookup.source, pa.RecordBatch)
         self.name, self._rows, self._on = name, lookup.source, lookup.on or name
@@ -98,7 +98,7 @@ class LookupTable:
 
     @property
     def types(self) -> dict[str, str]:
-        """Of the columns that it gives."""
+        """The types of the columns that the table gives, as snapshots store them."""
         types = {name: logical_type(column.type) for name, column in self._columns.items()}
         return {name: "text" if is_text(type) else str(type) for name, type in types.items()}
 
@@ -109,7 +109,7 @@ class LookupTable:
         return plain(read_column(self._rows, find_column(self._rows.schema, name)))
 
     def offer(self, names: Iterable[str], needs: Needs) -> None:
-        """Choose the columns to give. Text is numbered, so that no row copies any."""
+        """Choose the columns to give. Text is dictionary-encoded, so that no row copies any."""
         for name in names:
             if not self.has(name):
                 known = (f"{self.name}.{each}" for each in column_names(self._rows.schema))
@@ -128,7 +128,7 @@ class LookupTable:
         return {name: take(column, picks, checked=False) for name, column in self._columns.items()}
 
     def _index_for(self, type: pa.DataType) -> "_Index":
-        """`type` is that of the log's keys."""
+        """Return the index for log keys of this type, building it on first use."""
         if type in self._indices:
             return self._indices[type]
         if not Values(type).supported:
@@ -161,7 +161,7 @@ class LookupTable:
 
 
 def _has_numbers(texts: Array) -> bool:
-    """A table with numbers that the log's type cannot hold is no mistake, though it matches nothing."""
+    """Return whether any key is a number. One that the log's type cannot hold matches nothing, but is no mistake."""
     return bool(pc.call_function("match_substring_regex", [texts], pc.MatchSubstringOptions("^-?[0-9.]+$")).true_count)
 
 
@@ -179,7 +179,7 @@ class _Index:
                 self._by_value = KeyIndex(null_unless(stripped, pa.array(firsts == np.arange(len(keys)))))
 
     def find(self, keys: Array) -> tuple[NDArray[np.int32], bool]:
-        """The rows, with a negative number where there is none, and whether there may be such a number."""
+        """Return each key's row, or a negative number where there is none, and whether any may be negative."""
         rows, some_missed = self._exact.find(self._match.comparable(keys, exact=True))
         if some_missed and self._by_value is not None:
             stripped = self._match.comparable(keys)

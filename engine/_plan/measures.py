@@ -1,4 +1,4 @@
-"""Each built-in aggregate as accumulators, and the arithmetic that turns their words into its column."""
+"""Plans the accumulators of each built-in aggregate, and turns their 64-bit words into its result column."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ Finish: TypeAlias = Callable[[list[Any], "Present"], Array | ChunkedArray]
 
 
 class Present:
-    """How many values each emitted window had in one lane."""
+    """The number of non-null values that each emitted window had in one lane."""
 
     def __init__(self, rows: pa.Buffer, nulls: pa.Buffer | None) -> None:
         self.rows, self.words, self.bitmap = rows, rows, None
@@ -51,14 +51,14 @@ class Present:
 
 @dataclass(frozen=True)
 class Measure:
-    """The column of one call."""
+    """The result column of one call: its type, where its state lies, and the function that computes it."""
 
     type: pa.DataType
     finish: Finish
     lane: int | None = None
     store: int | None = None
     is_count: bool = False
-    """With no values it is 0, and not null."""
+    """Whether a window with no values gives 0, and not null."""
 
 
 class SumOverflow(Exception):
@@ -71,7 +71,7 @@ def lane_of(column: str, read_as: ReadAs) -> LanePlan:
 
 
 def ordered_by(aggregate: kinds.Aggregate, columns: tuple[str, ...]) -> tuple[str, ...]:
-    """Those of a call's columns that it compares, if they need not be numbers."""
+    """Return the columns that a call puts in order, such as that of `max`. They need not be numbers."""
     return columns[-1:] if isinstance(aggregate, kinds.Min | kinds.Max | kinds.MinBy | kinds.MaxBy) else ()
 
 
@@ -93,20 +93,24 @@ def _check_type(aggregate: kinds.Aggregate, argument: str, values: Values) -> No
 
 
 class Sketches(NamedTuple):
-    """How the sketches of `approx_distinct` hash their values."""
+    """The settings by which the sketches of `approx_distinct` hash their values."""
 
     hash_version: int = SKETCH_HASH
     hashed_as_integers: Sequence[str] = ()
 
 
 class MeasurePlanner:
-    """Of the built-in aggregates. Calls that can share an accumulator do."""
+    """Plans the built-in aggregates. Calls share an accumulator wherever they can."""
 
     def __init__(self, lanes: Lanes, sketches: Sketches, *, is_changelog: bool) -> None:
         self._is_changelog, self._collected = is_changelog, set[str]()
         self._lanes, self._shares = lanes, defaultdict[str, list[float]](list)
         self._planners: dict[Any, Any] = {
-            **_PLANNERS,
+            kinds.Sum: _sum,
+            kinds.Mean: _mean,
+            (kinds.Variance, kinds.Stddev): _spread,
+            (kinds.ApproxQuantile, kinds.ApproxPercentile): _quantile,
+            (kinds.Min, kinds.Max, kinds.First, kinds.Last): _one_value,
             DISTINCT: partial(_distinct, sketches),
             (kinds.Quantile, kinds.Median): self._exact_quantile,
             (kinds.MinBy, kinds.MaxBy): self._chosen_by,
@@ -114,7 +118,7 @@ class MeasurePlanner:
         }
 
     def plan(self, aggregate: kinds.Aggregate, columns: Sequence[tuple[str, Values]]) -> Measure:
-        """`columns` have the names under which their values are prepared."""
+        """Plan one call. `columns` have the names under which their values are prepared."""
         if isinstance(aggregate, kinds.Count):
             lane = self._lanes.place(lane_of(columns[0][0], ReadAs.PRESENCE))[0] if columns else None
             return Measure(INT64, _count, lane, is_count=True)
@@ -164,14 +168,14 @@ class MeasurePlanner:
 
 
 def plan_latest(lanes: Lanes) -> Measure:
-    """The ticks of each window's latest row."""
+    """Plan a measure that gives the time of each window's latest row, in ticks."""
     store = Store("max", partial(Extreme, True, False, True), {"value": INT64})
     lane = LanePlan("event times", (), ReadAs.WORDS, lambda times: times)
     return Measure(INT64, partial(_first_word, INT64), *lanes.place(lane, store))
 
 
 def plan_unseen(lanes: Lanes) -> Measure:
-    """How many of each window's rows an added aggregate has not seen. An upgrade counts those as the lane's nulls."""
+    """Plan a count of each window's rows from before an aggregate was added. An upgrade saves them as nulls."""
 
     def finish(taken: list[Any], present: Present) -> Array:
         return int64_array(view_of(present.rows, np.int64) - present.counts)
@@ -205,14 +209,16 @@ def _total(column: str, values: Values) -> tuple[LanePlan, Store]:
 
 def _sum(aggregate: Any, column: str, values: Values) -> Planned:
     stored = values.stored
-    type: pa.DataType
     if values.real:
         return *_total(column, values), FLOAT64, partial(_first_word, FLOAT64)
     if values.decimal:
         type = pa.decimal128(38, stored.scale) if values.size == 16 else pa.decimal256(76, stored.scale)
         return *_total(column, values), type, partial(_decimal_sum, type)
-    type = stored if pa.types.is_duration(stored) or stored == UINT64 else INT64
-    return *_total(column, values), type, partial(_integer_sum, type)
+    return *_total(column, values), _whole_type(stored), partial(_integer_sum, _whole_type(stored))
+
+
+def _whole_type(stored: pa.DataType) -> pa.DataType:
+    return stored if pa.types.is_duration(stored) or stored == UINT64 else INT64
 
 
 def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> Array:
@@ -224,7 +230,7 @@ def _integer_sum(type: pa.DataType, taken: list[Any], present: Present) -> Array
 
 
 def _magnitudes(taken: list[Any]) -> tuple[NDArray[np.bool_], list[NDArray[np.uint64]]]:
-    """The signs of two's complement numbers, and the words of their absolute values, lowest first."""
+    """Return the signs of two's complement numbers, and the words of their absolute values, lowest first."""
     negative = view_of(taken[-1], np.int64) < 0
     carry, words = negative, []
     for buffer in taken:
@@ -262,13 +268,13 @@ def _mean(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _fine(type: Any) -> Any:
-    """For a result that lies between the ticks of times or durations."""
+    """Return a type that is fine enough for a result between two ticks, such as a mean of times or durations."""
     unit = "ns" if type.unit == "ns" else "us"
     return duration_type(unit) if pa.types.is_duration(type) else timestamp_type(unit, type.tz)
 
 
 def _mean_of_ticks(type: Any, taken: list[Any], present: Present) -> Array:
-    """Exact, though a float has too few digits for a time: what its estimate leaves over fits in a word."""
+    """Compute an exact mean of times. A float gives an estimate, and the remainder then fits in one word."""
     negative, (low, high) = _magnitudes(taken)
     counts, factor = np.maximum(present.counts, 1), 10 ** (DIGITS[_fine(type).unit] - DIGITS[type.unit])
     estimates = np.where(negative, -1.0, 1.0) * (low + high * 2.0**64) / counts
@@ -280,7 +286,7 @@ def _mean_of_ticks(type: Any, taken: list[Any], present: Present) -> Array:
 
 
 def _in_units_of(values: Values, finish: Finish) -> tuple[pa.DataType, Finish]:
-    """For a result in floats, which is a duration if the values are."""
+    """Return the type and the finishing function of a float result, which becomes a duration if the values are."""
     if not pa.types.is_duration(values.stored):
         return FLOAT64, finish
     type = _fine(values.stored)
@@ -315,7 +321,7 @@ def _spread(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _quantile(aggregate: Any, column: str, values: Values) -> Planned:
-    """The two names mean the same, but snapshots know their stores by different names."""
+    """Plan `approx_quantile` or `approx_percentile`. They are the same, but their saved stores differ in name."""
     name = f"{'percentile' if isinstance(aggregate, kinds.ApproxPercentile) else 'quantile'} {aggregate.q}"
     store = Store(name, partial(RoundedQuantile, aggregate.q), items=Values(FLOAT64))
     return _reals(column, values), store, *_in_units_of(values, partial(_first_word, FLOAT64))
@@ -337,7 +343,7 @@ def _one_value(aggregate: Any, column: str, values: Values) -> Planned:
 
 
 def _items(values: Values) -> Values:
-    """The type in which values are saved: one array of it holds any amount of text."""
+    """Return the type in which values are saved, of which one array holds any amount of text."""
     if values.size >= 0:
         return Values(values.stored)
     return Values(pa.large_binary() if "binary" in str(values.stored) else pa.large_string())
@@ -371,15 +377,9 @@ def _collect(values: Values) -> tuple[pa.DataType, Finish]:
 
 
 def _increase(values: Values) -> tuple[pa.DataType, Finish]:
-    """A row that comes out of order can fall between any two others, so every value is kept."""
+    """Plan the result of `increase`. Every value is kept, since a row out of order can fall between any two."""
     stored = values.stored
-    type = (
-        FLOAT64
-        if values.real or values.decimal
-        else stored
-        if pa.types.is_duration(stored) or stored == UINT64
-        else INT64
-    )
+    type = FLOAT64 if values.real or values.decimal else _whole_type(stored)
     number: Any = np.float64 if type == FLOAT64 else np.uint64 if type == UINT64 else np.int64
 
     def finish(taken: list[Any], present: Present) -> Array:
@@ -410,15 +410,3 @@ def _increase(values: Values) -> tuple[pa.DataType, Finish]:
 DISTINCT = (kinds.CountDistinct, kinds.ApproxDistinct)
 _QUANTILES = (kinds.ApproxQuantile, kinds.ApproxPercentile, kinds.Quantile, kinds.Median)
 NUMERIC = (kinds.Sum, kinds.Mean, kinds.Variance, kinds.Stddev, kinds.Increase, *_QUANTILES)
-_PLANNERS: dict[type, Callable[[Any, str, Values], Planned]] = {
-    kinds.Sum: _sum,
-    kinds.Mean: _mean,
-    kinds.Variance: _spread,
-    kinds.Stddev: _spread,
-    kinds.ApproxQuantile: _quantile,
-    kinds.Min: _one_value,
-    kinds.Max: _one_value,
-    kinds.First: _one_value,
-    kinds.Last: _one_value,
-    kinds.ApproxPercentile: _quantile,
-}

@@ -1,4 +1,4 @@
-"""`merge`: one stage hands on the state of a call beside its result, and the next merges those states."""
+"""Plans `merge`: one stage hands on the state of a call beside its result, and the next merges those states."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from engine._plan.stores import LanePlan, Lanes, Store
 
 
 class Mergeable(NamedTuple):
-    """A call of the stage before."""
+    """A call of the stage before, with the accumulator whose state it hands on."""
 
     measure: Measure
     store: Store | None
@@ -29,7 +29,7 @@ def mergeable(measure: Measure, lanes: Lanes) -> Mergeable:
 
 
 def plan_state(call: Mergeable, lanes: Lanes) -> Measure:
-    """A column of the call's number of values and its state. A state of a few words is what the kernels give anyway."""
+    """Plan a column of the call's count of values and its state. A state that is a list needs a second store."""
     measure, store = call
     position = measure.store
     if store is not None and store.items is not None:
@@ -52,7 +52,7 @@ def _giving_states(store: Store) -> Accumulator:
 
 
 def plan_merge(call: Mergeable, column: str, lanes: Lanes) -> Measure:
-    """A lane reads a state for each of its stores, and `plan_state` may add a twin of the first."""
+    """Plan a `merge`. Its lane reads a state for each store, because `plan_state` may add a copy of the first."""
     measure, store = call
 
     def as_saved(states: Any, times: Array) -> SavedStates:

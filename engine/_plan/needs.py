@@ -1,4 +1,4 @@
-"""The columns that a job names, and what it asks of its source and of its lookups' tables."""
+"""Works out the columns that a job names, and what it asks of its source and of its lookups' tables."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,13 +23,13 @@ from engine._times.spelling import ColumnType, Spelling
 
 
 def value_columns(job: Options, calls: Iterable[ColumnCall]) -> list[str]:
-    """The columns whose values the kernels read."""
+    """Return the columns whose values the kernels read."""
     names = [*job.key, job.partition, *job.dedupe, *(name for call in calls for name in call.columns)]
     return list(dict.fromkeys(name for name in names if name is not None))
 
 
 def named_columns(job: Options, calls: Iterable[ColumnCall], *, with_kept: bool = True) -> list[str]:
-    """Every column that an option names, computed ones too."""
+    """Return every column that an option names, including computed ones."""
     kept = job.keep if with_kept and job.keep is not True else ()
     names = [*time_columns(job).values(), gap_column(job), *value_columns(job, calls), *kept]
     return list(dict.fromkeys(name for name in names if name is not None))
@@ -44,25 +44,25 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
     def is_input(name: str) -> bool:
         return name not in job.columns and not lookup_of(name, job.lookup)
 
-    wishes = _Wishes(job)
-    named, computed = wishes.all()
+    asked = _ColumnNeeds(job)
+    named, computed = asked.all()
     inputs = _only(named, is_input)
-    # One of `columns` reads the input's column of a name, and another of `columns` only if there is no such.
+    # Within `columns`, a name means the input's column, and a computed one only if the input has none.
     own = {name for name, expression in job.columns.items() if name in (expression.columns or ())}
     needs = _joined([inputs, _only(computed, lambda name: not lookup_of(name, job.lookup))])
     doubtful = [name for name in needs.columns if holder_of(name, job.columns) and name not in own]
     fallbacks = dict.fromkeys(doubtful, Needs(()))
     for text, fallback in named.fallbacks.items():
         fallback = _only(fallback, is_input)
-        # A table's column may have that name.
+        # A column of a lookup's table may have that name.
         fallbacks[text] = replace(fallback, optional=frozenset(() if is_input(text) else fallback.columns))
     expressions = [*job.columns.values(), *([job.where] if job.where else [])]
     reads_any = any(each.columns is None for each in expressions)
     return replace(
         needs,
         everything=job.keep is True or reads_any,
-        relevance=wishes.relevance(),
-        valued=None if reads_any else wishes.valued(),
+        relevance=asked.relevance(),
+        valued=None if reads_any else asked.valued(),
         threads=threads,
         side_by_side=job.align is not None,
         sieve=_sieve_of(job),
@@ -85,12 +85,12 @@ def time_order_of(job: Options) -> TimeOrder | None:
 
 
 def needs_of_tables(job: Options) -> dict[str, Needs]:
-    """By lookup. Its table is read whole, and these tell how."""
-    named, computed = _Wishes(job).all()
-    wishes, tables = _joined([named, computed, *named.fallbacks.values()]), {}
+    """Return, for each lookup, which columns of its table the job uses and how they are to be read."""
+    named, computed = _ColumnNeeds(job).all()
+    asked, tables = _joined([named, computed, *named.fallbacks.values()]), {}
     for name, lookup in job.lookup.items():
         key, start = lookup.on or name, len(name) + 1
-        own = _only(wishes, lambda each, name=name: lookup_of(each, job.lookup) == name)  # type: ignore[misc]
+        own = _only(asked, lambda each, name=name: lookup_of(each, job.lookup) == name)  # type: ignore[misc]
         hints: Any = {use: frozenset(each[start:] for each in getattr(own, use)) for use in HINTS}
         optional = frozenset(each[start:] for each in own.columns) - {key}
         needs = Needs((key, *sorted(optional)), optional=optional, **hints)
@@ -98,7 +98,7 @@ def needs_of_tables(job: Options) -> dict[str, Needs]:
     return tables
 
 
-class _Wishes:
+class _ColumnNeeds:
     """What the job asks of every column, whether that is read, computed or looked up."""
 
     def __init__(self, job: Options) -> None:
@@ -107,7 +107,7 @@ class _Wishes:
         self._copies = {name: each.uses.copied for name, each in {**job.columns, **self._arguments.computed}.items()}
 
     def all(self) -> tuple[Needs, Needs]:
-        """Of the rows as the job's options see them, and of those that `columns` is computed from."""
+        """Return the needs of the rows that the job's options see, and of the rows that `columns` is computed from."""
         job, calls, hidden = self._job, self._arguments.calls.values(), self._arguments.computed
         asked: dict[str, Sequence[str | None]] = {
             "labels": [*job.key, job.partition, *job.dedupe, *job.lookup, *_taken(calls, DISTINCT)],

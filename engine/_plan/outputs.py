@@ -1,4 +1,4 @@
-"""The columns of a stage's results, from those that its windows give to those that it hands on."""
+"""Computes the columns of a stage's results, from those that its windows give to those that it hands on."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -28,12 +28,12 @@ from engine._times import Spelling
 from engine._times.meanings import read_values
 
 LATEST = "\0latest"
-"""For `fill`: the ticks of the latest row in each window."""
+"""The column in which `fill` finds the time of each window's latest row, in ticks."""
 FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 
 
 def unseen_name(aggregate: str) -> str:
-    """See `plan_unseen`."""
+    """Return the name of the column that `plan_unseen` plans for an aggregate."""
     return part_name(aggregate, "unseen")
 
 
@@ -71,7 +71,7 @@ class Outputs:
             raise JobError(f"{job.rank} needs values that have an order, and {job.rank.by!r} has the type {type}.")
 
     def table(self, columns: Sequence[Array | ChunkedArray], marks: Sequence[pa.Buffer]) -> pa.Table:
-        """With `of_calls`, given the columns of the keys, the bounds and the calls.
+        """Return a table with the schema `of_calls`, given the columns of the keys, the bounds and the calls.
 
         `marks` are the firings, watermarks, clocks and diffs as words, as far as the job's `emit` shows them.
         """
@@ -87,7 +87,7 @@ class Outputs:
         return pa.Table.from_arrays(columns, schema=self.of_calls)
 
     def with_formulas(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """From `of_calls` to `of_aggregates`."""
+        """Compute the formulas, turning a batch with the schema `of_calls` into one with `of_aggregates`."""
         made = self._computed(batch)
         return made if made.schema == self.of_aggregates else made.cast(self.of_aggregates)
 
@@ -108,7 +108,7 @@ class Outputs:
             raise InputError(f"In aggregates, {name!r}: {error}") from None
 
     def having(self, windows: pa.RecordBatch) -> Array:
-        """The condition's value for each result. It sees only what a withdrawal repeats."""
+        """Return the value of `having` for each result. It sees only the columns that a withdrawal repeats."""
         assert self._job.having is not None
         repeated = windows.select(range(len(self._frame) + len(self._job.aggregates)))
         return plain(self._job.having.evaluate(repeated, self.spelling))
@@ -129,7 +129,7 @@ class Outputs:
 
 
 def with_narrow_decimals(table: pa.Table) -> pa.Table:
-    """Unless one needs over 38 digits."""
+    """Cast the widest decimals to 38 digits, unless a value needs more."""
     with contextlib.suppress(pa.ArrowInvalid):
         # Arrow checks the digits only after it has cut a value to the narrower width.
         return table.cast(narrowed(table.schema, pa.decimal256)).cast(narrowed(table.schema))
@@ -137,7 +137,7 @@ def with_narrow_decimals(table: pa.Table) -> pa.Table:
 
 
 def fits_narrow_decimals(sample: pa.RecordBatch, types: Mapping[str, pa.DataType]) -> bool:
-    """A log that begins with decimals of over 38 digits keeps its wide types, so that all its results are alike."""
+    """Return whether the sample's decimals fit 38 digits. If not, the run keeps wide types for all its results."""
     wide = {name: type for name, type in types.items() if pa.types.is_decimal256(type)}
     try:
         for field in narrowed(pa.schema(wide), pa.decimal256):

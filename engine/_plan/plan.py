@@ -89,7 +89,8 @@ class Plan:
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield first
-            yield from () if whole is None else whole()
+            if whole is not None:
+                yield from whole()
 
         self.text = text = TextPlan(job, rules, known, declared_text)
         preview: Batches | None = whole

@@ -1,4 +1,4 @@
-"""What is computed for each row, `where`, and which bad cells matter: only those of rows that `where` may keep."""
+"""Applies `columns`, `lookup` and `where` to rows. A bad cell matters only in a row that `where` may keep."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +41,7 @@ class Computed(NamedTuple):
 
 
 class RowRules:
-    """Applies `columns`, `lookup` and `where` to rows. The job's tables must be in memory: see `with_tables_read`."""
+    """The rules that a job applies to each row. Its lookups' tables must be in memory: see `with_tables_read`."""
 
     def __init__(self, job: Options, schema: pa.Schema, guessed: bool | Collection[str]) -> None:
         """`guessed` names the input columns whose types a text source has guessed. True stands for all of them."""
@@ -91,7 +91,7 @@ class RowRules:
             table.offer(wanted, replace(self.needs, places=places))
 
     def computed(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells] = ()) -> Computed:
-        """A computed column replaces any column of its name."""
+        """Add the computed and looked-up columns. Each replaces any input column of its name."""
         job, given = self._job, self._given(batch, bad_cells)
         if not self.computes:
             return given
@@ -100,7 +100,7 @@ class RowRules:
         except InputError:
             if job.where is None or job.where.columns is None:
                 raise
-        # The row that cannot be computed, by an overflow for one, may be one that `where` drops.
+        # The row that failed, for example by an overflow, may be one that `where` drops.
         tested = self.derivation.needed_for(job.where.columns)
         kept = self._outcomes(job.where, self._derive(given, tested)).true
         return self._derive(given, tested, pa.array(kept))
@@ -115,12 +115,12 @@ class RowRules:
         return Computed(batch, bad_cells, _by_column(bad_cells))
 
     def column(self, name: str, batch: pa.RecordBatch) -> Array:
-        """With no more computed than it takes."""
+        """Return one column, computing only what it depends on."""
         rows = self._derive(Computed(batch, (), {}), self.derivation.needed_for([name])).batch
         return read_column(rows, find_column(rows.schema, name))
 
     def _with_planned_types(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """A batch's column that has only nulls may have no type, and would change that of what is computed."""
+        """Give all-null columns their planned types, because an untyped one would change the type of a result."""
         for position, field in enumerate(batch.schema):
             if pa.types.is_null(field.type) and self._schema.get_field_index(field.name) >= 0:
                 batch = batch.set_column(
@@ -153,7 +153,7 @@ class RowRules:
         survey: Survey | None = None,
         spelling: Spelling | None = None,
     ) -> Computed:
-        """With `some`, the other additions are taken only for the rows that are `kept`, if any."""
+        """Compute the additions. With `some`, the others are computed only for the `kept` rows, or else not at all."""
         job, batch, results = self._job, given.batch, dict[str, Array]()
         doubts = [each for each in given.bad_cells if each.column in self._only_guarded]
         bad_cells = [each for each in given.bad_cells if each.column not in self._only_guarded]
@@ -206,12 +206,12 @@ class RowRules:
 
         if condition.columns is not None:
             return outcomes_of(condition.root, of_test)
-        # A pyarrow expression cannot be taken apart. It has seen nulls, and what is false all the same is false.
+        # A pyarrow expression cannot be taken apart. Bad cells were null to it, so only a definite result is trusted.
         true, false = Outcomes.of(plain(condition.evaluate(rows.batch)))
         return Outcomes(~false, ~true)
 
     def wanted(self, rows: Computed, more: Sequence[BadCells] = ()) -> tuple[Array | None, dict[int, str]]:
-        """The value of `where`; and the rows that it does not drop and that have a bad cell, with the reason."""
+        """Return the value of `where`, and the reason for each row that has a bad cell and may be kept."""
         where, met, count = self._job.where, list[BadCells](), len(rows.batch)
         wanted = None if where is None else plain(where.evaluate(rows.batch, self.spelling, met))
         for name in self.untyped:

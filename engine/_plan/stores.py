@@ -28,9 +28,9 @@ class Store:
     words: Mapping[str, pa.DataType] = field(default_factory=dict)
     items: Values | None = None
     compact: Callable[[Array], Array] | None = None
-    """Turns states into smaller ones that mean the same."""
+    """A function that turns states into smaller ones that mean the same."""
     row_type: np.dtype[Any] | None = None
-    """For a user's aggregate, the NumPy record of which each item holds the bytes."""
+    """For a user's aggregate, the NumPy record type whose bytes each item holds."""
 
     @property
     def state_type(self) -> pa.DataType:
@@ -67,7 +67,7 @@ class LanePlan:
     columns: tuple[str, ...]
     read_as: ReadAs
     convert: Callable[..., Any] | None = None
-    """Given the columns and the ticks of their rows, what the kernels are to read. A lone column may need none."""
+    """A function from the columns and their rows' ticks to what the kernels read. A lone column may need none."""
     partner: int = -1
     """The position of another lane, whose column the accumulators read too."""
     stores: list[Store] = field(default_factory=list)
@@ -86,13 +86,16 @@ class Lanes:
         self._prefix = ""
 
     def apart(self, aggregate: str) -> "Lanes":
-        """The same lanes, for one that shares none, as it has not seen the rows that the others have."""
+        """Return a view whose lanes are shared with no others, for an added aggregate that has missed earlier rows."""
         view = copy.copy(self)
         view._prefix = own_prefix(aggregate)
         return view
 
     def place(self, lane: LanePlan, store: Store | None = None) -> tuple[int, int]:
-        """The position of the lane, and of the store within it. What has the name of an earlier one is that one."""
+        """Add a lane and a store, unless ones with their names exist.
+
+        Return the lane's position and the store's in it.
+        """
         lane = replace(lane, name=self._prefix + lane.name)
         position = self._positions.setdefault(lane.name, len(self.all))
         if position == len(self.all):

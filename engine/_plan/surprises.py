@@ -21,7 +21,7 @@ _FAR_YEAR = 3000
 
 
 def check_surprises(plan: Plan, sample: pa.RecordBatch) -> None:
-    """Saved state is not checked, as it goes on in the way in which it began."""
+    """Check a new run only. One that goes on from saved state keeps the meaning with which it began."""
     _check_calendar_zone(plan)
     _check_far_times(plan, sample)
 

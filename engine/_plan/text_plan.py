@@ -1,4 +1,4 @@
-"""The part of a stage's plan that gives its text types: settled from the log, or handed on by the stage before."""
+"""Gives a stage's text its types, which are settled from the log or handed on by the stage before."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -82,7 +82,7 @@ class TextPlan:
         survey.read(batches, lambda batch: self._rules.kept_rows(batch, survey.type_of, spelling))
 
     def decides(self, batch: pa.RecordBatch) -> bool:
-        """Whether these rows of the log show the type of one of `undecided`."""
+        """Return whether these rows of the log show the type of one of `undecided`."""
         paths = [None if name in self._job.columns else search_fields(batch.schema, name) for name in self.undecided]
         if all(path and read_column(batch, path).null_count == len(batch) for path in paths):
             return False
@@ -143,7 +143,7 @@ class TextPlan:
                     self.converted[name] = type.meaning
 
     def is_taken_as_value(self, call: ColumnCall) -> bool:
-        """Whether the call takes its last column converted. It takes any other as it is."""
+        """Return whether the call takes its last column converted from text. Its other columns stay as they are."""
         if not call.columns or ((last := call.columns[-1]) not in self.converted and last not in self.timed):
             return False
         is_ordered = bool(ordered_by(*call)) and not self._rules.spelling.type_of(last).ordered_as_text
@@ -151,7 +151,7 @@ class TextPlan:
 
 
 def _respelled(types: Mapping[str, ColumnType], arguments: Iterable[str]) -> Mapping[str, ColumnType]:
-    """An aggregate's argument may be spaced otherwise than when its type was saved."""
+    """Add each saved type under its argument's current name, which may be spaced otherwise than the saved one."""
     missing = {without_spacing(name): name for name in arguments if name not in types} if types else {}
     if not missing:
         return types

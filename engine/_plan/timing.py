@@ -1,4 +1,4 @@
-"""The tick in which a run counts time, and the job's durations and instants in that tick."""
+"""Chooses the tick in which a run counts time, and converts the job's durations and instants to ticks."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +24,7 @@ from engine._times.ticks import DIGITS, Ticks
 from engine._times.zones import greatest_change
 
 UNSET, END = -INT64_MAX - 1, INT64_MAX
-"""Below and above every time."""
+"""The two values that lie below and above every time."""
 
 _EPOCH = datetime(1970, 1, 1)
 _WINDOWS_AT_ONCE = 1024
@@ -35,7 +35,7 @@ class ZonesDiffer(InputError):
 
 
 def time_columns(job: Options) -> dict[str, str]:
-    """The names of the columns of instants, by role."""
+    """Return the names of the job's time columns, by their roles: "time", "arrival" and "mark"."""
     mark = job.watermark.column if isinstance(job.watermark, Punctuated) else None
     return {role: name for role, name in (("time", job.time), ("arrival", job.arrival), ("mark", mark)) if name}
 
@@ -45,7 +45,7 @@ def gap_column(job: Options) -> str | None:
 
 
 def _durations(job: Options) -> list[Duration]:
-    """Those that must be a whole number of ticks. The rest are only compared with differences of times."""
+    """Return the durations that must be whole numbers of ticks. The others are only compared with differences."""
     built_in = type(job.watermark).watermarks is Strategy.watermarks
     values = [*vars(job.window).values(), *(vars(job.watermark).values() if built_in else ())]
     values += [job.allowed_lateness, job.early, job.watermark_interval, job.max_hold]
@@ -72,7 +72,7 @@ def _gap_unit(job: Options, type: pa.DataType) -> str:
 
 
 def expiry_at(watermarks: Any, lateness: int, since: int = UNSET, floor: int = UNSET) -> Any:
-    """Windows that end at or before this have expired. Of one watermark, or of an array of them."""
+    """Return the time up to which windows have expired, for one watermark or for an array of them."""
     trailing = np.maximum(np.maximum(watermarks, UNSET + lateness) - lateness, floor)
     return np.where(watermarks <= since, floor, np.where(watermarks == END, END, trailing))
 
@@ -88,7 +88,7 @@ class Timing:
         kept_units: Sequence[str] | None = None,
         expired: Sequence[int] | None = None,
     ) -> None:
-        """The last two are as in `Conventions`."""
+        """`Conventions.units` and `Conventions.expired` explain the last two arguments."""
         self._job, self.readers = job, readers
         units = [readers["time"].unit]
         self._rounded_up = _durations(job)
@@ -105,12 +105,12 @@ class Timing:
         self.lateness_rule = dict(
             zip(("span", "since", "floor"), (self.lateness, *(expired or (UNSET, UNSET))), strict=True)
         )
-        """A `Lateness` of the kernels."""
+        """The fields of the kernels' `Lateness`."""
         self.settle()
 
     @property
     def decided(self) -> bool:
-        """False until text has shown whether its times have offsets. Until then, one thread must read at a time."""
+        """Whether all text has shown if its times have offsets. Until then, only one thread may read at a time."""
         return all(reader.decided for reader in self.readers.values())
 
     def settle(self) -> None:
@@ -166,7 +166,7 @@ class Timing:
         )
 
     def span(self, duration: Duration | None, absent: int = 0) -> int:
-        """Only after an upgrade can one of `_durations` fall between two ticks."""
+        """Return a duration in ticks. One of `_durations` is rounded up, which only an upgrade can make necessary."""
         if duration is None:
             return absent
         ticks, rest = divmod(duration.nanos, self.tick)
@@ -176,15 +176,15 @@ class Timing:
         return expiry_at(watermarks, *self.lateness_rule.values())
 
     def expires_at(self, end: int) -> int:
-        """The watermark at which a window expires that has yet to."""
+        """Return the watermark at which a window with this end expires, if it has not expired yet."""
         return min(max(end + self.lateness, self.lateness_rule["since"] + 1), END)
 
     def horizon(self, watermarks: Any) -> Any:
-        """Windows that end at or before this have given their result."""
+        """Return the time up to which windows have given their results."""
         return self.expiry(watermarks) if self._job.emit == "final" else watermarks
 
     def instant(self, instant: Instant, *, round_up: bool = False) -> int:
-        """An instant with no zone is wall time in `time_zone`, or else in the column's zone. It saturates."""
+        """Return clamped ticks. An instant with no zone is wall time in `time_zone`, or else in the column's zone."""
         nanos = instant.nanos_in(self._job.time_zone or self.zone)
         return min(max(-(-nanos // self.tick) if round_up else nanos // self.tick, UNSET), END)
 
@@ -198,7 +198,7 @@ class Timing:
             return None
 
     def timestamps(self, ticks: Int64s) -> Array:
-        """Null for what lies below or above every time."""
+        """Convert ticks to timestamps, with null for UNSET and END."""
         array = int64_array(ticks, self.type)
         lowest, highest = _core.extent(array)
         if lowest > UNSET and highest < END:
@@ -222,11 +222,11 @@ class Timing:
         return Ticks.of_floats(array, factor)
 
     def edges(self, ticks: Array) -> Edges | None:
-        """For calendar windows, those that hold these times."""
+        """Return the calendar windows that hold these times, or None for any other kind of window."""
         return None if self.calendar is None else self.calendar.cover(numbers_of(ticks, np.int64))
 
     def _grid_settings(self) -> tuple[Callable[..., Grid], int, int, int] | None:
-        """The class, the size, the step, and an offset within one period."""
+        """Return a fixed grid's class, size, step and offset within one period, or None for any other window."""
         window: Any = self._job.window
         if not isinstance(window, Tumbling | Sliding | Cumulative) or self.calendar is not None:
             return None
@@ -237,7 +237,7 @@ class Timing:
         return SlidingGrid, size, slide, offset % slide
 
     def grid(self) -> Grid:
-        """A new grid, which sessions have no use for. Threads must not share one."""
+        """Return a new grid, which threads must not share. Sessions have no use for one."""
         window, settings = self._job.window, self._grid_settings()
         if settings is not None:
             return settings[0](*settings[1:])
@@ -246,7 +246,7 @@ class Timing:
         return ListedGrid()
 
     def windows_after(self, time: int) -> tuple[Int64s, Int64s]:
-        """The starts and the ends of the first few windows of a grid that end after this time, if any fit."""
+        """Return the starts and the ends of the first few windows of a grid that end after this time, if any fit."""
         if self.calendar is not None:
             return self.calendar.following(time)
         kind, size, step, offset = self._grid_settings() or (None, 1, 1, 0)
@@ -258,14 +258,14 @@ class Timing:
         return self.starts_of(ends), ends
 
     def starts_of(self, ends: Int64s) -> Int64s:
-        """Of the windows of a grid that have these ends."""
+        """Return the starts of the grid's windows that have these ends."""
         if self.calendar is not None:
             return self.calendar.starts_holding(ends - 1)
         kind, size, _, offset = self._grid_settings() or (None, 1, 1, 0)
         return ends - (((ends - 1) % size - offset) % size + 1 if kind is CumulativeGrid else size)
 
     def dedupe_span(self) -> int:
-        """In ticks, rounded up, since a watermark is a whole number of them."""
+        """Return the ticks for which `dedupe` remembers a row, rounded up because a watermark is whole ticks."""
         job = self._job
         nanos = length_of(job.window) if job.dedupe_for is None else job.dedupe_for.nanos
         if job.dedupe_for is None and is_local(job.window) and (zone := job.window.tz or self.zone):
@@ -273,9 +273,9 @@ class Timing:
         return min(-(-nanos // self.tick), END)
 
     def grain(self) -> tuple[int, int] | None:
-        """The spacing and the phase of lines on which every window ends and expires, if nothing else follows time.
+        """Return the spacing and the phase of the times at which windows end and expire, so the scan can skip others.
 
-        None also where the lines would be so close together that nothing is saved.
+        Return None if anything else follows the watermark, or if those times lie so close that nothing would be saved.
         """
         settings = self._grid_settings()
         if (
@@ -291,7 +291,7 @@ class Timing:
         return (grain, (offset + size) % grain) if size >= step and step <= 16 * grain else None
 
     def _times_that_fit(self) -> tuple[int, int]:
-        """The lowest and highest time all of whose windows lie strictly between UNSET and END."""
+        """Return the lowest and the highest time whose windows all lie strictly between UNSET and END."""
         if self.calendar is not None:
             return self.calendar.lowest, self.calendar.highest
         settings = self._grid_settings()

@@ -1,4 +1,4 @@
-"""How values of each Arrow type go into the kernels and come back."""
+"""Converts the values of each Arrow type to the form that the kernels hold, and back."""
 
 from typing import Any, TypeAlias
 
@@ -46,16 +46,16 @@ class Values:
         self._whole_word = self.word and stored.bit_width == 64
 
     def as_saved(self) -> "Values":
-        """As a key is saved: one array of that type holds any number of them."""
+        """Return the type in which a key is saved, of which one array holds any number of keys."""
         return Values(pa.large_binary() if self.size == TEXT else self.stored)
 
     def reads_in_place(self, type: pa.DataType) -> bool:
-        """Whether the kernels can take an array of this type as it is."""
+        """Return whether the kernels can take an array of this type as it is."""
         type = value_type(type)
         return bool(type == self.stored or any(kind(type) and kind(self.stored) for kind in (is_text, is_bytes)))
 
     def adapt(self, array: Array) -> Array:
-        """An array of `type`, in a layout that the kernels read."""
+        """Return an array of this column's type in a layout that the kernels read."""
         array = plain(array)
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
@@ -70,7 +70,7 @@ class Values:
         return self._restore(pa.Array.from_buffers(self.stored, len(narrow), [bitmap, buffer_of(narrow)]))
 
     def from_cells(self, written: Written) -> Array | ChunkedArray:
-        """Chunked only where the text is too long for one array of `type`."""
+        """Return a kernel's column as Arrow. It is chunked only where the text is too long for one array of `type`."""
         valid, nulls, values, offsets = written
         bitmap = bitmap_of(view_of(valid, np.uint8)) if nulls else None
         if self.word:
@@ -87,7 +87,7 @@ class Values:
         return parts[0] if len(parts) == 1 else pa.chunked_array(parts)
 
     def whole_from_cells(self, written: Written) -> Array:
-        """Where the values are few, or of a type that holds any amount."""
+        """Return a kernel's column as one array. The values must be few, or of a type that holds any amount."""
         values = self.from_cells(written)
         return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 

@@ -83,7 +83,7 @@ def widened_state(state: Any, present: NDArray[np.bool_], old: Accumulated, new:
     kind = new.store.name.removesuffix(" to merge")
     is_same = [each.type for each in old.columns] == [each.type for each in new.columns]
     if is_same and factor == 1:
-        return state
+        return state  # type: ignore[no-any-return]
     if new.store.row_type is not None:
         return _own_states(state, old.store, new.store, factor)
     if not new.columns:  # The latest event time of each window.
@@ -92,7 +92,7 @@ def widened_state(state: Any, present: NDArray[np.bool_], old: Accumulated, new:
         return _chosen_rows(state, old.columns, new.columns, factor)
     (before,), (after,) = old.columns, new.columns
     if kind == "sum":
-        return state if is_same else _sums(state, before, new.store, after)  # type: ignore[no-any-return]
+        return state if is_same else _sums(state, before, new.store, after)
     if kind in ("min", "max", "first", "last"):
         return _one_value(state, present, old.store, before, new.store, after, factor)
     if kind in ("list", "set"):

@@ -28,7 +28,7 @@ _FieldNames = tuple[str, ...]
 
 
 class WiderTypes(InputError):
-    """The next rows need a wider plan. It reaches the user only from a reader that cannot go on or start again."""
+    """The next rows need a wider plan. Users see this error only if their source can neither go on nor start again."""
 
     def __init__(self, schema: pa.Schema, sample: pa.RecordBatch, side: int = 0) -> None:
         """`schema` holds the rows so far and those of `sample`. `side` is the number of the log among a join's."""
@@ -144,6 +144,12 @@ def widened_plan(plan: Plan, schema: pa.Schema, sample: pa.RecordBatch | None, *
     if sample is not None and (draft.schema, draft.undecided) == (plan.schema, plan.undecided):
         raise InputError("The first values of a column do not show its type. Give it in column_types.")
     conventions = replace(draft.conventions, hashed_as_integers=_hashed_as_integers(plan, draft))
+    if not conventions.settles_text and sample is not None:
+        # A run that began in format 2 settles no text that it has accumulated, but a null column has none.
+        fresh = Plan(job, schema, sample, from_files=plan.from_files, **facts).conventions.text_types
+        unseen = {name for name, type in plan.types.items() if pa.types.is_null(type)}
+        settled = {name: type for name, type in fresh.items() if name in unseen}
+        conventions = replace(conventions, text_types=settled | dict(conventions.text_types))
     draft = planned(Learned(_readers_for(plan, draft, sample), conventions))
     if conventions.expired is None or draft.timing.tick == plan.timing.tick:
         return draft

@@ -1,1 +1,1 @@
-"""What a job says, checked and frozen, before it has met any log."""
+"""A job's options and expressions, checked and frozen before any log is read."""

@@ -33,7 +33,7 @@ class Aggregate:
             self._only_where = _condition(where)
 
     def lift(self, values: Any, times: NDArray[np.datetime64]) -> tuple[NDArray[Any], ...]:
-        """One state for each row, given the values and the event times of the rows in which none is null."""
+        """Return one state for each row, given the values and the event times of the rows that have no null."""
         raise NotImplementedError
 
     def combine(self, states: tuple[NDArray[Any], ...], starts: NDArray[np.intp]) -> tuple[NDArray[Any], ...]:
@@ -44,7 +44,7 @@ class Aggregate:
         raise NotImplementedError
 
     def lower(self, states: tuple[NDArray[Any], ...]) -> "NDArray[Any] | Array":
-        """The result for each state."""
+        """Return the result for each state."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -61,20 +61,28 @@ def _condition(where: object) -> str:
     return str(parse_expression(where))
 
 
+KINDS: dict[str, type[Aggregate]] = {}
+"""The built-in aggregates by their names in text. Each class adds itself."""
+
+
 @dataclass(frozen=True, repr=False)
 class BuiltIn(Aggregate):
     _name: ClassVar[str]
     where: str | None = field(default=None, kw_only=True)
-    """It takes only the rows for which this is true."""
+    """The aggregate takes only the rows for which this condition is true."""
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            cls._name, KINDS[name] = name, cls
 
     def __post_init__(self) -> None:
-        for argument in () if isinstance(self, Count) and self.column is None else self._columns():
+        for argument in self._columns():
             column_name(argument, f"The argument of {self._name}()")
         if self.where is not None:
             set_attributes(self, where=_condition(self.where))
 
     def _columns(self) -> list[Any]:
-        return [self.column]
+        return [] if isinstance(self, Count) and self.column is None else [self.column]
 
     def __str__(self) -> str:
         share = number_text(self.q) if isinstance(self, _OfShare) else None
@@ -82,10 +90,9 @@ class BuiltIn(Aggregate):
 
 
 @dataclass(frozen=True, repr=False)
-class Count(BuiltIn):
+class Count(BuiltIn, name="count"):
     """The number of rows or, given a column, of its values that are not null."""
 
-    _name = "count"
     column: str | None = None
 
 
@@ -94,74 +101,44 @@ class _OfColumn(BuiltIn):
     column: str
 
 
-@dataclass(frozen=True, repr=False)
-class Sum(_OfColumn):
+class Sum(_OfColumn, name="sum"):
     """The sum, which is exact for integers and decimals."""
 
-    _name = "sum"
 
-
-@dataclass(frozen=True, repr=False)
-class Min(_OfColumn):
+class Min(_OfColumn, name="min"):
     """The lowest value."""
 
-    _name = "min"
 
-
-@dataclass(frozen=True, repr=False)
-class Max(_OfColumn):
+class Max(_OfColumn, name="max"):
     """The highest value. NaN sorts above all numbers."""
 
-    _name = "max"
 
-
-@dataclass(frozen=True, repr=False)
-class Mean(_OfColumn):
+class Mean(_OfColumn, name="mean"):
     """The arithmetic mean."""
 
-    _name = "mean"
 
-
-@dataclass(frozen=True, repr=False)
-class Variance(_OfColumn):
+class Variance(_OfColumn, name="variance"):
     """The variance of a sample, which is null for fewer than two values."""
 
-    _name = "variance"
 
-
-@dataclass(frozen=True, repr=False)
-class Stddev(_OfColumn):
+class Stddev(_OfColumn, name="stddev"):
     """The standard deviation of a sample, which is null for fewer than two values."""
 
-    _name = "stddev"
 
-
-@dataclass(frozen=True, repr=False)
-class First(_OfColumn):
+class First(_OfColumn, name="first"):
     """The earliest value by event time, then by arrival."""
 
-    _name = "first"
 
-
-@dataclass(frozen=True, repr=False)
-class Last(_OfColumn):
+class Last(_OfColumn, name="last"):
     """The latest value by event time, then by arrival."""
 
-    _name = "last"
 
-
-@dataclass(frozen=True, repr=False)
-class CountDistinct(_OfColumn):
+class CountDistinct(_OfColumn, name="count_distinct"):
     """The exact number of distinct values."""
 
-    _name = "count_distinct"
 
-
-@dataclass(frozen=True, repr=False)
-class ApproxDistinct(_OfColumn):
+class ApproxDistinct(_OfColumn, name="approx_distinct"):
     """The number of distinct values, in bounded memory, with a standard error of about 0.8 %."""
-
-    _name = "approx_distinct"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -173,32 +150,21 @@ class _OfShare(_OfColumn):
         self.__post_init__()
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class ApproxQuantile(_OfShare):
+class ApproxQuantile(_OfShare, name="approx_quantile"):
     """Another name for `ApproxPercentile`: within 1 % of the value at rank `ceil(q * n)`, counted from 1."""
 
-    _name = "approx_quantile"
 
-
-@dataclass(frozen=True, init=False, repr=False)
-class ApproxPercentile(_OfShare):
+class ApproxPercentile(_OfShare, name="approx_percentile"):
     """Within 1 % of the value at rank `ceil(q * n)` among the n sorted values, counted from 1."""
 
-    _name = "approx_percentile"
 
-
-@dataclass(frozen=True, init=False, repr=False)
-class Quantile(_OfShare):
+class Quantile(_OfShare, name="quantile"):
     """The exact quantile, interpolated linearly between two values."""
 
-    _name = "quantile"
 
-
-@dataclass(frozen=True, repr=False)
-class Median(_OfColumn):
+class Median(_OfColumn, name="median"):
     """The exact quantile 0.5."""
 
-    _name = "median"
     q: ClassVar[float] = 0.5
 
 
@@ -210,72 +176,33 @@ class _OfPair(_OfColumn):
         return [self.column, self.by]
 
 
-@dataclass(frozen=True, repr=False)
-class MinBy(_OfPair):
+class MinBy(_OfPair, name="min_by"):
     """The value in the row with the lowest `by`. Ties go to the earlier event time, then to the earlier arrival."""
 
-    _name = "min_by"
 
-
-@dataclass(frozen=True, repr=False)
-class MaxBy(_OfPair):
+class MaxBy(_OfPair, name="max_by"):
     """The value in the row with the highest `by`. Ties go to the earlier event time, then to the earlier arrival."""
 
-    _name = "max_by"
 
-
-@dataclass(frozen=True, repr=False)
-class Increase(_OfColumn):
+class Increase(_OfColumn, name="increase"):
     """A counter's growth within the window, in the order of event time. A fall is a restart from 0."""
 
-    _name = "increase"
+
+class Merge(_OfColumn, name="merge"):
+    """In `then`, the earlier stage's aggregate of this name, taken over the rows of all the windows that arrive."""
 
 
-@dataclass(frozen=True, repr=False)
-class Merge(_OfColumn):
-    """In `then`: the earlier stage's aggregate of this name, over all the rows behind the windows that reach it."""
-
-    _name = "merge"
-
-
-@dataclass(frozen=True, repr=False)
-class Collect(_OfColumn):
+class Collect(_OfColumn, name="collect"):
     """The values as a list, by event time and then by arrival."""
-
-    _name = "collect"
-
-
-KINDS: dict[str, type[Aggregate]] = {
-    "count": Count,
-    "sum": Sum,
-    "min": Min,
-    "max": Max,
-    "mean": Mean,
-    "variance": Variance,
-    "stddev": Stddev,
-    "first": First,
-    "last": Last,
-    "count_distinct": CountDistinct,
-    "approx_distinct": ApproxDistinct,
-    "approx_quantile": ApproxQuantile,
-    "approx_percentile": ApproxPercentile,
-    "quantile": Quantile,
-    "median": Median,
-    "min_by": MinBy,
-    "max_by": MaxBy,
-    "increase": Increase,
-    "merge": Merge,
-    "collect": Collect,
-}
 
 
 def condition_of(aggregate: Aggregate) -> str | None:
-    """Its `where`. A user's own aggregate may have an attribute of that name, with a meaning of its own."""
+    """Return the aggregate's `where`. A user's own aggregate may use an attribute of that name for something else."""
     return aggregate.where if isinstance(aggregate, BuiltIn) else getattr(aggregate, "_only_where", None)
 
 
 def arguments_of(aggregate: Aggregate) -> tuple[str, ...]:
-    """The columns, or the expressions, that it takes."""
+    """Return the names of the columns, or the texts of the expressions, that the aggregate takes."""
     if isinstance(aggregate, MinBy | MaxBy):
         return aggregate.column, aggregate.by
     column: Any = aggregate.column

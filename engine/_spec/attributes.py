@@ -1,4 +1,4 @@
-"""The attributes of users' own strategies and aggregates, as stable text and as JSON. Nothing is pickled."""
+"""Turns the attributes of users' own strategies and aggregates into stable text and JSON, without pickling."""
 
 import base64
 from collections import deque
@@ -23,7 +23,7 @@ _DEEPEST = 8
 
 
 def set_attributes(target: object, /, **values: object) -> None:
-    """Set attributes, on a frozen object too."""
+    """Set attributes, even on a frozen dataclass."""
     for name, value in values.items():
         object.__setattr__(target, name, value)
 
@@ -35,7 +35,7 @@ def attributes_of(source: object) -> dict[str, Any]:
 
 
 def stable_text(value: object, depth: int = 0) -> str:
-    """Like `repr`, but the same in every process: no addresses, and no order that follows a hash."""
+    """Return a `repr` that is the same in every process: it has no addresses, and no order that follows a hash."""
     if type(value) in _PLAIN:
         return repr(value)
     if isinstance(value, (Duration, Instant, np.generic, *_PLAIN, *_PRINTABLE)):
@@ -58,7 +58,7 @@ def stable_text(value: object, depth: int = 0) -> str:
 
 
 def functions_within(value: object, depth: int = 0) -> list[object]:
-    """The code of the functions that `stable_text` would name, and the text of all that they are bound to."""
+    """Return the code of the functions that `stable_text` only names, and the text of all that they are bound to."""
     if depth > _DEEPEST or isinstance(value, (*_PLAIN, *_PRINTABLE, type, ModuleType)):
         return []
     found: list[object] = []
@@ -74,13 +74,13 @@ def functions_within(value: object, depth: int = 0) -> list[object]:
 
 
 def _instructions(code: CodeType) -> object:
-    """Without the place where it was written."""
+    """Return what identifies a function's code, leaving out its file and line numbers."""
     constants = [_instructions(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
     return code.co_code, code.co_names, constants
 
 
 def to_json(value: object) -> Any:
-    """JSON from which `from_json` rebuilds an equal value of the same type. Raises TypeError if there is none."""
+    """Return JSON from which `from_json` rebuilds an equal value of the same type. Raise TypeError if there is none."""
     if type(value) in _PLAIN:
         return value
     if type(value) is list:

@@ -98,9 +98,9 @@ class _Binder:
             case tree.ArrowExpression():
                 return _Bound(partial(_evaluate_arrow, node.expression))
             case tree.Masked():
-                return _Bound(partial(_masked, *evaluators))
+                return _Bound(partial(_masked, evaluators[0], evaluators[1]))
             case tree.Choice():
-                return _Bound(partial(_chosen, Operation(node.takes, node.operands[:2]), *evaluators))
+                return _Bound(partial(_chosen, Operation(node.takes, node.operands[:2]), evaluators))
             case tree.And() | tree.Or():
                 return _Bound(partial(_connected, isinstance(node, tree.And), evaluators), _BOOL)
             case tree.Not():
@@ -255,9 +255,8 @@ def _masked(evaluate: Evaluator, test: Evaluator, batch: pa.RecordBatch) -> Valu
     return null_unless(broadcast(guarded(chosen, evaluate, batch), len(batch)), chosen)
 
 
-def _chosen(
-    choice: Operation, if_true: Evaluator, otherwise: Evaluator, test: Evaluator, batch: pa.RecordBatch
-) -> Value:
+def _chosen(choice: Operation, parts: Sequence[Evaluator], batch: pa.RecordBatch) -> Value:
+    if_true, otherwise, test = parts
     chosen = _rows_where(test, batch)
     guards = chosen, pc.call_function("invert", [chosen])
 

@@ -1,4 +1,4 @@
-"""How a job differs from the one that saved some state, and which differences an upgrade can take.
+"""Finds how a job differs from the one that saved some state, and which differences an upgrade can accept.
 
 Both are given as their descriptions: see `describe`.
 """
@@ -31,12 +31,12 @@ _PICKLE_DIGEST = re.compile(" #[0-9a-f]{16}")
 class Change(Enum):
     UPGRADE = auto()
     MEANING = auto()
-    """Of the time, the key or the partition."""
+    """The change gives the time, the key or the partition another meaning, so the saved state no longer applies."""
     FIXED = auto()
 
 
 def value_of(text: str | None) -> Any:
-    """Of an option's text, which is itself the value where it is no literal."""
+    """Return the value that an option's text spells. Text that is no Python literal is returned as it is."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(text or "None")
     return text
@@ -86,7 +86,7 @@ def with_defaults(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str,
 
 
 def _keeps_earliest(now: str | None, before: str) -> bool:
-    """State that began with ambiguous="earliest", which was once the default, goes on so until a job says otherwise."""
+    """Return whether the state began under the old default of ambiguous="earliest", and the job sets no other."""
     return (value_of(now), value_of(before)) == (None, "earliest")
 
 
@@ -98,7 +98,7 @@ def as_it_began(job: Options, saved: Mapping[str, str]) -> Options:
 
 
 def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, Change]:
-    """By option. Those of a join's sides have `left.` or `right.` before their names."""
+    """Return the kind of each changed option. The options of a join's sides start with `left.` or `right.`."""
     before, changes = with_defaults(now, saved), {}
     for name in (name for name, text in before.items() if text != now.get(name)):
         side, dot, option = name.rpartition(".")
@@ -109,7 +109,7 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
         if option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
             changes[name] = Change.MEANING
         elif option == "allowed_lateness" and value_of(now.get("watermark_per")) is not None:
-            changes[name] = Change.FIXED  # What has expired differs from key to key.
+            changes[name] = Change.FIXED  # Each key has its own watermark, so no one time tells what has expired.
         elif option in UPGRADABLE and not (side and _changes_held_columns(option, now[name], before[name])):
             changes[name] = Change.UPGRADE
         else:
@@ -118,7 +118,7 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
 
 
 def _changes_held_columns(option: str, now: str, before: str) -> bool:
-    """A join holds its rows as they were carried."""
+    """Return whether the change alters the columns of the rows that a join holds in its state."""
     return option == "keep" or (option == "columns" and list(value_of(now)) != list(value_of(before)))
 
 
@@ -139,7 +139,7 @@ def _redefines_identity(now: Mapping[str, str], before: Mapping[str, str], prefi
         seen.add(name)
         if meaning_of(new.get(name)) != meaning_of(old.get(name)):
             return True
-        # A field comes of its struct, and a looked-up column of the one that its table is named after.
+        # A field depends on its struct, and a looked-up column on the key that its table is named after.
         waiting += [name[:at] for at, letter in enumerate(name) if letter == "."]
         with suppress(JobError):
             waiting += parse_expression(new.get(name)).columns or ()
@@ -147,28 +147,29 @@ def _redefines_identity(now: Mapping[str, str], before: Mapping[str, str], prefi
 
 
 def new_aggregates(now: Mapping[str, str], saved: Mapping[str, str]) -> set[str]:
-    """Those whose name did not stand for the same."""
+    """Return the aggregates that the saved job lacked, or defined otherwise under the same name."""
     new, old = (value_of(each["aggregates"]) for each in (now, saved))
     return {name for name in new if name not in old or _aggregate_meaning(new[name]) != _aggregate_meaning(old[name])}
 
 
 def upgrade_note(options: list[str], what: str = "checkpoint") -> str:
-    """For advice that would change these options."""
+    """Return the sentence to add to advice that would change these options."""
     if fixed := [name for name in options if name not in UPGRADABLE]:
         return f"Not even upgrade=True (--upgrade) can change {' or '.join(fixed)} under a {what}, so start afresh."
     return f"To go on from a {what} with that change, add upgrade=True (--upgrade)."
 
 
 def note_upgrade(error: Exception, what: str = "checkpoint") -> None:
-    """Add to an error whose cure is another value of some option. Ordinary words, such as `where`, are not taken."""
+    """Add `upgrade_note` to an error that names options.
+
+    Names that are ordinary words, such as `where`, are ignored.
+    """
     message = str(error)
     named = [name for name in describe(Options(time="time", window="tumbling(1s)")) if "_" in name and name in message]
-    named += ["watermark"] * ("bounded(" in message)
+    if "bounded(" in message:
+        named.append("watermark")
     if named and "upgrade" not in message:
         first, newline, rest = message.partition("\n")
-        notes = [
-            upgrade_note(some, what)
-            for some in ([each for each in named if (each in UPGRADABLE) == can] for can in (True, False))
-            if some
-        ]
+        groups = [each for each in named if each in UPGRADABLE], [each for each in named if each not in UPGRADABLE]
+        notes = [upgrade_note(group, what) for group in groups if group]
         error.args = (f"{first} {' '.join(notes)}{newline}{rest}",)

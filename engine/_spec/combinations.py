@@ -1,4 +1,4 @@
-"""Which options go together, and whether the names that they give one another exist."""
+"""Checks that a job's options go together, and that the names by which they refer to each other exist."""
 
 from collections.abc import Collection, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -20,7 +20,7 @@ EMIT_COLUMNS = {"final": (), "updates": _FIRING_COLUMNS, "changelog": (*_FIRING_
 
 
 def check_job(job: Any, later: Sequence[Any], *, is_stage: bool) -> None:
-    """Of `Options` that are being built. `later` are its stages of `then`, and `is_stage` says that it is one."""
+    """Check `Options` that are being built. `later` are the stages of `then`, and `is_stage` says that `job` is one."""
     _check_combination(job)
     _check_output_names(job)
     _check_results(job)
@@ -28,9 +28,8 @@ def check_job(job: Any, later: Sequence[Any], *, is_stage: bool) -> None:
     _check_rank(job)
     _check_lookups(job)
     _check_watermark_per(job, later)
-    if not is_stage:
-        for name in merged_names(job.aggregates):
-            raise JobError(f"merge({name}) takes up an aggregate of the stage before, so it belongs in then.")
+    if not is_stage and (merged := merged_names(job.aggregates)):
+        raise JobError(f"merge({merged[0]}) takes up an aggregate of the stage before, so it belongs in then.")
     for earlier, following in pairwise([job, *later]):
         _check_feeding(earlier, following)
 
@@ -45,7 +44,7 @@ def _check_combination(job: Any) -> None:
             "order='arrival'": job.order == "arrival",
             "on_invalid='arrival'": job.on_invalid == "arrival",
         }
-        for name in filter(users.get, users):
+        if name := next(filter(users.get, users), None):
             raise JobError(f"{name} needs arrival times. Set arrival to the column that says when each row arrived.")
     if job.ambiguous == "infer" and job.time_zone is None:
         raise JobError("ambiguous='infer' is for the local times that clocks repeat. Set time_zone to their zone.")
@@ -57,32 +56,32 @@ def _check_combination(job: Any) -> None:
             "known_partitions": job.known_partitions is not None,
             "order='arrival'": job.order == "arrival",
         }
-        for name in filter(rivals.get, rivals):
+        if name := next(filter(rivals.get, rivals), None):
             raise JobError(
                 f"align cannot be used with {name}: it makes each file a partition, and sets the order in which "
                 "they are read. Remove one of the two."
             )
-    for name in () if job.keep is True else job.keep:
-        if name in job.columns or lookup_of(name, job.lookup):
-            raise JobError(
-                f"keep carries columns as they came, and {name!r} is computed. Remove it: "
-                "the columns that it is computed from are kept."
-            )
+    kept = () if job.keep is True else job.keep
+    if computed := [name for name in kept if name in job.columns or lookup_of(name, job.lookup)]:
+        raise JobError(
+            f"keep carries columns as they came, and {computed[0]!r} is computed. Remove it: "
+            "the columns that it is computed from are kept."
+        )
     if job.known_partitions and job.partition is None:
         raise JobError("known_partitions lists the values of a partition column. Set partition to that column.")
 
 
 def rivals_of_watermark_per(job: Any, later: Sequence[Any]) -> list[str]:
-    """The job's options that need one watermark for all keys."""
+    """Return the names of the job's options that need one watermark for all keys."""
     names = ("partition", "align", "idle_after", "fill", "rank")
-    return [name for name in names if getattr(job, name) is not None] + ["then"] * bool(later)
+    return [name for name in names if getattr(job, name) is not None] + (["then"] if later else [])
 
 
 def _check_watermark_per(job: Any, later: Sequence[Any]) -> None:
     if job.watermark_per is not None and not job.key:
         raise JobError("watermark_per='key' needs a key. Set key, or remove it.")
-    for name in () if job.watermark_per is None else rivals_of_watermark_per(job, later):
-        cure = " max_hold closes the windows of quiet keys." * (name == "idle_after")
+    if job.watermark_per is not None and (name := next(iter(rivals_of_watermark_per(job, later)), None)):
+        cure = " max_hold closes the windows of quiet keys." if name == "idle_after" else ""
         raise JobError(f"watermark_per='key' cannot be used with {name}, which needs one watermark for all keys.{cure}")
 
 
@@ -100,15 +99,17 @@ def _check_output_names(job: Any) -> None:
             owners[name] = owner
 
 
-def _unknown(names: Mapping[str, Place] | None, known: Collection[str]) -> list[tuple[str, Place]]:
-    """Those that are neither known nor a field of what is."""
-    return [(name, place) for name, place in (names or {}).items() if name not in known and not lookup_of(name, known)]
+def _unknown(names: Mapping[str, Place] | None, known: Collection[str]) -> tuple[str, Place] | None:
+    """Return the first name that is neither a known column nor a field of one."""
+    unknown = (each for each in (names or {}).items() if each[0] not in known and not lookup_of(each[0], known))
+    return next(unknown, None)
 
 
 def _check_results(job: Any) -> None:
     known = dict.fromkeys([*job.key, *BOUNDS])
     for label, aggregate in job.aggregates.items():
-        for name, place in _unknown(aggregate.names, known) if isinstance(aggregate, Formula) else ():
+        if isinstance(aggregate, Formula) and (unknown := _unknown(aggregate.names, known)):
+            name, place = unknown
             cure = f"{suggest(name, known)} A column of the rows goes inside a call, such as sum(amount)."
             raise JobError(
                 f"In aggregates, {label!r}: outside its calls, an aggregate reads keys, window_start, window_end and "
@@ -116,7 +117,8 @@ def _check_results(job: Any) -> None:
                 f"{'Move that one up.' if name in job.aggregates else cure}{place.pointer()}"
             )
         known[label] = None
-    for name, place in _unknown(job.having and job.having.columns, known):
+    if unknown := _unknown(job.having and job.having.columns, known):
+        name, place = unknown
         raise JobError(
             f"having reads keys, window_start, window_end and aggregates by name, and {name!r} is none of those. "
             f"{suggest(name, known)} To choose among the input's rows, use where.{place.pointer()}"
@@ -152,12 +154,12 @@ def _check_rank(job: Any) -> None:
         raise JobError(
             f"{rank} ranks by an aggregate's name, and {rank.by!r} is none. {suggest(rank.by, job.aggregates)}"
         )
-    for name in (name for name in rank.per if name not in job.key):
+    if name := next((each for each in rank.per if each not in job.key), None):
         raise JobError(f"In {rank}, per takes some of the key columns, and {name!r} is none. {suggest(name, job.key)}")
 
 
 def _check_lookups(job: Any) -> None:
-    """Other cycles show only in a log, since a column of the input comes before a computed one of its name."""
+    """Refuse cycles through lookups. A cycle among `columns` alone shows only once the input's columns are known."""
     tables = {name: f"the lookup {name}" for name in job.lookup}
     reads = {
         table: [name if name in job.columns else tables.get(lookup_of(name, tables) or "")]
@@ -200,7 +202,8 @@ def _check_feeding(earlier: Any, later: Any) -> None:
     names = {name: Place(name, 0, len(name)) for name in (*later.key, *later.dedupe, *later.lookup)}
     for expression in (*later.columns.values(), later.where):
         names |= (expression and expression.columns) or {}
-    for name, place in _unknown(names, given):
+    if unknown := _unknown(names, given):
+        name, place = unknown
         raise JobError(
             f"then reads the columns of the stage before, and {name!r} is none of them. "
             f"{suggest(name, given)}{place.pointer()}"

@@ -137,10 +137,10 @@ def _digest_of_lists(expression: pc.Expression) -> str:
     for options in pa.ipc.open_file(serialized).read_all().columns:
         for field in options.flatten():
             if pa.types.is_list(field.type):
-                values = field.combine_chunks().flatten()
-                if pa.types.is_temporal(
-                    values.type
-                ):  # Python's times lack nanoseconds, and print their zones variously.
+                values: Any = field.combine_chunks()
+                values = values.flatten()
+                # Python's times lack nanoseconds, and print their zones variously.
+                if pa.types.is_temporal(values.type):
                     values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
                 lists.append(values.to_pylist())
     return hashlib.sha256(ascii(lists).encode()).hexdigest()[:16]

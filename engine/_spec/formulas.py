@@ -1,4 +1,4 @@
-"""The text of an aggregate: one call, or an expression over calls and the names of earlier aggregates."""
+"""Parses the text of an aggregate, which is one call or a formula over calls and earlier aggregates."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -37,7 +37,7 @@ _ELSEWHERE = {
     }.items()
     for name in names.split()
 }
-"""Other tools' names, whose nearest in spelling here would give another answer."""
+"""Advice for other tools' names of aggregates, where the nearest spelling here would give a different answer."""
 _OPENS = re.compile(r"\s*\(")
 _NOT_CALLS = {"col", "and", "or", "not", "in", "is", "if", "else", *FUNCTIONS}
 
@@ -54,7 +54,7 @@ class Formula(Aggregate):
 
     @property
     def names(self) -> dict[str, Place]:
-        """Those that it reads besides its calls."""
+        """The keys, bounds and earlier aggregates that the formula reads."""
         return {name: place for name, place in (self.expression.columns or {}).items() if name not in self.calls}
 
     def __str__(self) -> str:
@@ -146,7 +146,7 @@ def formulas_of(aggregates: Mapping[str, Aggregate]) -> dict[str, Formula]:
 
 
 def calls_of(aggregates: Mapping[str, Aggregate]) -> dict[str, Aggregate]:
-    """By the name of its column. One that is part of a formula has a name that no user can give."""
+    """Return every call by the name of its column. A call within a formula gets a name that no user can give."""
     calls: dict[str, Aggregate] = {}
     for name, each in aggregates.items():
         if isinstance(each, Formula):
@@ -161,11 +161,11 @@ def part_name(formula: str, stand_in: str) -> str:
 
 
 def owner_of(call_name: str) -> str:
-    """The name of the aggregate that a call is, or is part of."""
+    """Return the name of the aggregate that a call is, or is part of."""
     return call_name.partition("\0")[0]
 
 
 def follow_arrival(aggregates: Mapping[str, Aggregate]) -> bool:
-    """Whether any of them can tell the order of rows that have one time. A `merge` may be of one that can."""
+    """Return whether any aggregate depends on the order of rows that have the same time. A `merge` may do so."""
     kinds = (First, Last, Collect, Increase, MinBy, MaxBy, Merge)
     return any(isinstance(each, kinds) for each in calls_of(aggregates).values())

@@ -35,7 +35,7 @@ from engine._times.values import NO_TIME, bad_cells, read_moments, without_guess
 from engine._times.zones import offsets_at, zone_info
 
 pc: Any = pyarrow.compute
-"""Its stubs take no Python numbers, and cannot follow types that are known only at run time."""
+"""The stubs of this module accept no Python numbers, and cannot follow types that are known only at run time."""
 
 OfOperands: TypeAlias = Callable[[Sequence[Value], str], Value]
 """Computes a function from its operands and the name of the first."""
@@ -49,19 +49,19 @@ _GROUP = re.compile(r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|(\(
 @dataclass(frozen=True)
 class Function:
     form: str
-    """Its arguments. Those after the first are literals, unless it `chooses`. One with `=` may be left out."""
+    """The arguments, as messages show them. All but the first are literals, unless `chooses`. `=` marks a default."""
     given: Callable[..., OfOperands]
-    """Takes those literals, and checks them."""
+    """Checks those literals, and returns the function of the operands."""
     uses: tuple[str, ...] = ()
-    """The fields of `Uses` that its operands belong in."""
+    """The fields of `Uses` that the operands belong in."""
     chooses: bool = False
-    """It gives one of its operands, of which it takes any number."""
+    """Whether the function takes any number of operands, and returns one of them."""
     text: Takes = Takes.TEXT
-    """What it does with text, unless a further argument says how to read that."""
+    """What the function does with text, unless a further argument says how to read that."""
 
     @property
     def reads_times(self) -> bool:
-        """Whether its result depends on the job's time unit, format or zone."""
+        """Whether the result depends on the job's time unit, format or zone."""
         return "ranked" in self.uses and not self.chooses
 
     def takes(self, arguments: int) -> bool:
@@ -72,7 +72,7 @@ class Function:
 def _of_one(
     form: str, make: Callable[..., OfOneOperand], stand_in: pa.DataType | None, *uses: str, text: Takes = Takes.TEXT
 ) -> Function:
-    """A column with no type is taken for one of `stand_in`. Without that, the result has no type either."""
+    """Define a function of one operand. An untyped operand is cast to `stand_in`, or else gives an untyped null."""
 
     def given(*settings: object) -> OfOperands:
         compute = make(*settings)
@@ -135,7 +135,7 @@ def _rounding(mode: Any, digits: object = 0) -> OfOneOperand:
 
 
 def _sqrt(value: Value, name: str) -> Value:
-    """Like a division by zero, a value with no root or logarithm gives null."""
+    """A negative value gives null, as a division by zero does."""
     reals = as_float(_number(value))
     return null_unless(pc.sqrt(reals), pc.invert(pc.less(reals, 0)))
 
@@ -167,7 +167,7 @@ def _strip(characters: object = None) -> OfOneOperand:
 
 
 def _replace(old: object, new: object) -> OfOneOperand:
-    if old == "":  # Arrow would never come to an end.
+    if old == "":  # Arrow would loop for ever.
         raise OperandError("The text to replace cannot be empty")
     return _of_text("replace_substring", old, new)
 
@@ -178,7 +178,7 @@ def _length(value: Value, name: str) -> Value:
 
 
 def _split_part(separator: object, number: object) -> OfOneOperand:
-    """As in SQL, parts count from 1 or back from -1, and one that is not there is empty."""
+    """Parts count from 1 or back from -1, and a missing part is empty text, as in SQL."""
     between, wanted = _setting(separator, str), _setting(number, int)
     if not between or not 0 < abs(wanted) < 2**31:
         raise OperandError("The separator cannot be empty, and parts count from 1, or back from -1")
@@ -194,7 +194,7 @@ def _split_part(separator: object, number: object) -> OfOneOperand:
 
 
 def _extract(pattern: object, group: object = None) -> OfOneOperand:
-    """Arrow takes only groups that have names, so each is given one."""
+    """Arrow accepts only named groups, so each group of the pattern is given a name."""
     _of_text("match_substring_regex", pattern)
     numbers = count(1)
     named = _GROUP.sub(lambda part: f"(?P<g{next(numbers)}>" if part[1] else part[0], str(pattern))
@@ -214,7 +214,7 @@ def _well_formed(texts: Value, name: str, pattern: str, kind: str) -> Value:
 
 
 def _int(value: Value, name: str) -> Value:
-    """It rounds towards zero."""
+    """Convert to an integer, rounding towards zero."""
     if is_text(value.type):
         digits = pc.replace_substring_regex(_well_formed(value, name, _WHOLE, "a whole number"), r"\..*", "")
         whole = digits.cast(pa.decimal128(20, 0))
@@ -279,7 +279,7 @@ def _moment(value: Value) -> Value:
 
 
 def _on_the_clock(function: str, value: Value, name: str) -> Value:
-    """By the clocks of `time_zone`, or else of the column's zone."""
+    """Return a field of a time, such as its hour, in `time_zone` or else in the column's own zone."""
     spelling = without_guessing(READING.get().spelling)
     if pa.types.is_time(value.type) or (pa.types.is_temporal(_moment(value).type) and not getattr(value.type, "tz", 0)):
         return pc.call_function(function, [value.cast(pa.timestamp("ms")) if pa.types.is_date(value.type) else value])
@@ -292,7 +292,7 @@ def _on_the_clock(function: str, value: Value, name: str) -> Value:
 
 
 def _seconds(value: Value, name: str) -> Value:
-    """Of a duration, or of a time since 1970."""
+    """Return the seconds in a duration, or those from 1970 to a time."""
     spelling = READING.get().spelling
     if is_moment(value.type) or (spelling.type_of(name).is_time and not pa.types.is_duration(value.type)):
         value = _time()(value, name)

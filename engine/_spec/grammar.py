@@ -23,14 +23,14 @@ _KEYWORD = re.compile(r"(\w++)\s*+=(?!=)\s*+")
 
 
 def quote(name: str) -> str:
-    """A column or zone as an argument, quoted when it is more than a plain word or path."""
+    """Return a column or a zone as an argument, in quotes if it is more than a plain word or path."""
     if re.fullmatch(r"[\w./]+", name):
         return name
     return '"' + re.sub(r'(["\\])', r"\\\1", name) + '"'
 
 
 def call_text(name: str, *arguments: object, **keywords: object) -> str:
-    """The text of a call. Arguments that are None are left out."""
+    """Return the text of a call, leaving out the arguments that are None."""
     parts = [str(argument) for argument in arguments if argument is not None]
     parts += [f"{keyword}={argument}" for keyword, argument in keywords.items() if argument is not None]
     return f"{name}({', '.join(parts)})"
@@ -44,12 +44,12 @@ def column_name(value: object, name: str) -> str:
 
 
 def tokens(text: str) -> Iterator[re.Match[str]]:
-    """Quoted texts, words with their dots, and single characters."""
+    """Yield quoted texts, words with their dots, and single characters."""
     return _TOKEN.finditer(text)
 
 
 def items_of(inside: str, wrong: str) -> list[str]:
-    """What commas separate, outside quotes and round brackets, and outside square ones that are closed."""
+    """Split at the commas that lie outside quotes, round brackets and balanced square brackets."""
     items, start, depth = [], 0, 0
     brackets = "([" if inside.count("[") == inside.count("]") else "("
     for token in tokens(inside + ","):
@@ -102,8 +102,8 @@ def parse_call(text: str, kind: str, makers: Mapping[str, Callable[..., T]], exa
     arguments, keywords = _split(re.sub(r"^\*\s*(,|$)", "", inside) if name == "count" else inside, wrong)
     signature = inspect.signature(makers[name])
     form = f"The form is {call_text(name, *signature.parameters)}."
-    for keyword in keywords.keys() - signature.parameters.keys():
-        raise JobError(f"{wrong}: {name} has no argument called {show(keyword)}. {form}")
+    if unknown := [keyword for keyword in keywords if keyword not in signature.parameters]:
+        raise JobError(f"{wrong}: {name} has no argument called {show(unknown[0])}. {form}")
     try:
         signature.bind(*arguments, **keywords)
     except TypeError as error:

@@ -47,7 +47,7 @@ class Lookup:
 
 
 def parse_lookup(value: object) -> Lookup:
-    """TOML gives a table of `source` and `on`."""
+    """Accept a `Lookup`, a source, or a mapping of `source` and `on` as a TOML file gives it."""
     if isinstance(value, Mapping) and isinstance(value.get("source"), str):
         if unknown := [name for name in value if name not in ("source", "on")]:
             raise JobError(f"A lookup has a source and an on, and no {show(unknown[0])}.")
@@ -56,5 +56,5 @@ def parse_lookup(value: object) -> Lookup:
 
 
 def lookup_of(name: str, lookups: Iterable[str]) -> str | None:
-    """The lookup whose table holds the column of this name, such as `shop` for `shop.region`."""
+    """Return the lookup whose table holds the column of this name, such as `shop` for `shop.region`."""
     return max((each for each in lookups if name.startswith(f"{each}.")), key=len, default=None)

@@ -1,4 +1,4 @@
-"""What makes two rows of a join match, and the reading of its text."""
+"""The kinds of `match` by which a join pairs rows, and the parsing of their text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Interval:
 
 @dataclass(frozen=True)
 class Asof:
-    """The latest right row at or before the left row or, if `forward`, the earliest at or after it."""
+    """Matches the latest right row at or before the left row or, if `forward`, the earliest at or after it."""
 
     within: Duration | None
     forward: bool

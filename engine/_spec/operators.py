@@ -1,4 +1,4 @@
-"""What the operators of an expression do to Arrow values: Python's arithmetic, with SQL's nulls."""
+"""The operators of expressions on Arrow values. They follow Python's arithmetic and SQL's nulls."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,7 +21,7 @@ _MOST_DIGITS = 76
 
 
 def widened(value: Value) -> Value:
-    """Narrow integers must not overflow, nor narrow floats round, where Python's would not."""
+    """Cast narrow numbers to 64 bits, so that they neither overflow nor round where Python's would not."""
     if pa.types.is_integer(value.type) or pa.types.is_boolean(value.type):
         return value.cast(pa.int64())
     if pa.types.is_decimal(value.type) and value.type.byte_width < 16:  # Arrow has few functions for these.
@@ -64,8 +64,8 @@ def calculate(symbol: str, left: Value, right: Value, names: Names = ("", "")) -
     try:
         if symbol in _CHECKED:
             # Floats do not overflow, and the kernels that check are slower.
-            unchecked = inexact and symbol != "**"
-            return pc.call_function(_CHECKED[symbol].removesuffix("_checked" * unchecked), [left, right])
+            kernel = _CHECKED[symbol].removesuffix("_checked") if inexact and symbol != "**" else _CHECKED[symbol]
+            return pc.call_function(kernel, [left, right])
         if symbol == "/":
             return pc.divide(left, _without_zeros(right))
     except pa.ArrowNotImplementedError:
@@ -76,14 +76,14 @@ def calculate(symbol: str, left: Value, right: Value, names: Names = ("", "")) -
 
 
 def _roomy_decimal(value: Value) -> Value:
-    """Arrow refuses decimal arithmetic whose result could pass the type's precision, so lend it the wider type."""
+    """Widen a decimal, because Arrow refuses arithmetic whose result could exceed the type's precision."""
     if pa.types.is_decimal(value.type) and value.type.precision > 18:
         return value.cast(pa.decimal256(value.type.precision, value.type.scale))
     return value
 
 
 def _digits_of_result(symbol: str, left: pa.DataType, right: pa.DataType) -> tuple[int, int]:
-    """The precision and the scale, by Arrow's rules."""
+    """Return the precision and the scale of a result by Arrow's rules."""
     first, second = as_decimal(left), as_decimal(right)
     if symbol == "*":
         return first.precision + second.precision + 1, first.scale + second.scale
@@ -92,7 +92,7 @@ def _digits_of_result(symbol: str, left: pa.DataType, right: pa.DataType) -> tup
 
 
 def _tight_decimal(value: Value) -> Value:
-    """With no more digits than its values have."""
+    """Cast a decimal to the least precision that holds its values."""
     value = value.cast(as_decimal(value.type))
     ends = [value] if isinstance(value, pa.Scalar) else pc.min_max(value).values()
     whole = max((end.as_py().adjusted() + 1 for end in ends if end.is_valid), default=0)
@@ -100,7 +100,7 @@ def _tight_decimal(value: Value) -> Value:
 
 
 def _floor_division(symbol: str, left: Value, right: Value) -> Value:
-    """`//` and `%` by NumPy, which rounds as Python does. Arrow rounds towards zero."""
+    """Compute `//` or `%` with NumPy, which rounds down as Python does. Arrow rounds towards zero."""
     constant = isinstance(left, pa.Scalar) and isinstance(right, pa.Scalar)
     rows = 1 if constant else len(right if isinstance(left, pa.Scalar) else left)
     left, right = (pa.repeat(side, rows) if isinstance(side, pa.Scalar) else side for side in (left, right))  # type: ignore[call-overload]
@@ -114,7 +114,7 @@ def _floor_division(symbol: str, left: Value, right: Value) -> Value:
 
 
 def _comparable(value: Value, other: Value) -> Value:
-    """`value`, or the same thing in a type that Arrow compares rightly with `other`."""
+    """Return `value` in a type that Arrow compares correctly with `other`."""
     if isinstance(value, pa.Scalar) and is_text(value.type) and value.is_valid:
         if other.type == pa.binary(16):
             with suppress(ValueError):
@@ -126,7 +126,7 @@ def _comparable(value: Value, other: Value) -> Value:
     elif pa.types.is_integer(value.type) and other.type != value.type and pa.uint64() in (value.type, other.type):
         return value.cast(pa.decimal128(20, 0))
     elif isinstance(value, pa.Scalar) and pa.types.is_floating(value.type) and value.is_valid:
-        # The 0.1 that was written is what the column holds, not the nearest double.
+        # The column holds 0.1 as the user wrote it, and not the nearest double.
         if pa.types.is_decimal(other.type) and 1e-18 < abs(value.as_py()) < 1e18:
             return pa.scalar(Decimal(repr(value.as_py())))
         if other.type == pa.float32() and abs(value.as_py()) < 1e38:
@@ -164,7 +164,7 @@ def connect(function: str, conditions: Iterable[Value]) -> Value:
 
 
 def is_among(value: Value, choices: Sequence[Scalar], name: str) -> Value:
-    """As in Python, a null is among the choices if None is one of them, and otherwise is not."""
+    """Test for `in`. A null is among the choices only if None is one of them, as in Python."""
     value, present = _unwrapped(value), [choice for choice in choices if choice.is_valid]
     all_text = is_text(value.type) and all(is_text(each.type) and not is_time_literal(each) for each in present)
     all_integers = pa.types.is_signed_integer(value.type) and all(choice.type == pa.int64() for choice in present)

@@ -1,4 +1,4 @@
-"""What each option accepts, and the form in which a job keeps it."""
+"""Checks the value of each option, and converts it to the form in which a job keeps it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
@@ -17,53 +17,12 @@ from engine._spec.watermarks import Strategy
 from engine._spec.windows import Window
 from engine._times.spelling import Ambiguous
 from engine._times.ticks import TimeUnit
-from engine._times.zones import zone_info
 
 T = TypeVar("T")
 
 EmitMode: TypeAlias = Literal["final", "updates", "changelog"]
 Order: TypeAlias = Literal["input", "arrival"]
 OnInvalid: TypeAlias = Literal["raise", "reject", "arrival"]
-
-
-class Changes(TypedDict, total=False):
-    """The arguments of `Job`, for `Job.replace`."""
-
-    time: str
-    window: Window | str
-    key: str | Sequence[str] | None
-    aggregates: Mapping[str, Aggregate | str] | None
-    watermark: Strategy | str | None
-    allowed_lateness: DurationLike | None
-    emit: EmitMode
-    early: DurationLike | None
-    arrival: str | None
-    partition: str | None
-    known_partitions: Iterable[object] | Literal["scan"] | None
-    idle_after: DurationLike | None
-    max_hold: DurationLike | None
-    watermark_per: Literal["key"] | None
-    watermark_interval: DurationLike | None
-    align: DurationLike | None
-    order: Order
-    columns: Mapping[str, ExpressionLike] | None
-    where: ExpressionLike | None
-    having: ExpressionLike | None
-    confirm_rows: int
-    max_future: DurationLike | None
-    valid_range: Sequence[InstantLike | None] | None
-    on_invalid: OnInvalid
-    time_unit: TimeUnit | None
-    time_format: str | None
-    time_zone: str | None
-    ambiguous: Ambiguous | None
-    keep: str | Sequence[str] | bool | None
-    lookup: Mapping[str, object] | None
-    dedupe: str | Sequence[str] | None
-    dedupe_for: DurationLike | None
-    fill: DurationLike | None
-    rank: Ranking | str | None
-    then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
 
 
 class StageOptions(TypedDict, total=False):
@@ -83,8 +42,36 @@ class StageOptions(TypedDict, total=False):
     emit: EmitMode
 
 
+class Changes(StageOptions, total=False):
+    """The arguments of `Job`, for `Job.replace`."""
+
+    time: str
+    watermark: Strategy | str | None
+    allowed_lateness: DurationLike | None
+    early: DurationLike | None
+    arrival: str | None
+    partition: str | None
+    known_partitions: Iterable[object] | Literal["scan"] | None
+    idle_after: DurationLike | None
+    max_hold: DurationLike | None
+    watermark_per: Literal["key"] | None
+    watermark_interval: DurationLike | None
+    align: DurationLike | None
+    order: Order
+    confirm_rows: int
+    max_future: DurationLike | None
+    valid_range: Sequence[InstantLike | None] | None
+    on_invalid: OnInvalid
+    time_unit: TimeUnit | None
+    time_format: str | None
+    time_zone: str | None
+    ambiguous: Ambiguous | None
+    keep: str | Sequence[str] | bool | None
+    then: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
+
+
 class FrozenMapping(Mapping[str, T]):
-    """Unlike `MappingProxyType`, it can be pickled."""
+    """A read-only mapping which, unlike `MappingProxyType`, can be pickled."""
 
     def __init__(self, items: Mapping[str, T]) -> None:
         self._items = dict(items)
@@ -154,7 +141,7 @@ def parse_known_partitions(value: Any) -> tuple[Any, ...] | str | None:
 def _python_value(value: Any) -> object:
     if isinstance(value, pa.Scalar):
         return value.as_py()
-    # The item of a time in nanoseconds would be a bare integer.
+    # For a time in nanoseconds, `item()` would give a bare integer.
     return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
 
 
@@ -177,10 +164,3 @@ def parse_time_format(value: object) -> str | None:
     if value is None or (isinstance(value, str) and "%" in value):
         return value
     raise JobError(f"time_format cannot be {show(value)}. Give a strptime format, such as '%d/%m/%Y %H:%M:%S'.")
-
-
-def parse_time_zone(value: object) -> str | None:
-    if value is None:
-        return None
-    zone_info(str(value))  # A ZoneInfo gives its name.
-    return str(value)

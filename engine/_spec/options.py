@@ -28,7 +28,6 @@ from engine._spec.option_values import (
     optional_span,
     parse_known_partitions,
     parse_time_format,
-    parse_time_zone,
     parse_valid_range,
 )
 from engine._spec.quantities import (
@@ -41,7 +40,7 @@ from engine._spec.quantities import (
 )
 from engine._spec.ranks import Ranking, parse_ranking
 from engine._spec.watermarks import Strategy, parse_strategy
-from engine._spec.windows import Window, parse_window
+from engine._spec.windows import Window, parse_time_zone, parse_window
 from engine._times.spelling import Ambiguous
 from engine._times.ticks import TimeUnit
 
@@ -55,7 +54,7 @@ STAGE_OPTION_NAMES = tuple(StageOptions.__annotations__)
 
 
 def _checking_names(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """A name that is wrong or missing is a JobError. Editors and type checkers see the signature as it is written."""
+    """Turn a wrong or missing option name into a JobError, while type checkers still see the written signature."""
 
     @wraps(init)
     def checked(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
@@ -73,7 +72,7 @@ def _checking_names(init: Callable[Arguments, None]) -> Callable[Arguments, None
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Options:
-    """What to compute. It is immutable, picklable and checked when built."""
+    """The options of a job. An instance is checked when it is built, is immutable, and can be pickled."""
 
     time: str
     window: Window
@@ -193,15 +192,15 @@ class Options:
             _later=parse_stages(then),
         )
         check_job(self, stages_after(self), is_stage=time == STAGE_TIME)
-        # Taken now, so that the job stays the same job when a user's own aggregate changes its attributes.
+        # The texts are taken now, because a user's own aggregate may later change its attributes.
         set_attributes(self, _texts={name: option_text(value) for name, value in _values(self).items()})
 
     def replace(self, **options: Unpack[Changes]) -> Self:
-        """A copy with these options changed."""
+        """Return a copy with these options changed."""
         return type(self)(**{**_values(self), **options})
 
     def then(self, **options: Unpack[StageOptions]) -> Self:
-        """A job that feeds this one's windows, as rows, into another window."""
+        """Return a job that feeds this one's windows, as rows, into another window."""
         stages: Any = [*stages_after(self), options]
         return self.replace(then=stages)
 
@@ -215,7 +214,7 @@ class Options:
             raise JobError(f"In {os.fspath(path)}: {error}") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An option that was added since the job was pickled has the value that stands for how it worked then."""
+        """Unpickle. An option that the pickle lacks gets the value under which jobs worked before it was added."""
         defaults = first_defaults()
         set_attributes(self, **vars(defaults) | state | {"_texts": describe(defaults) | state["_texts"]})
         # Earlier releases described long pyarrow expressions otherwise.
@@ -242,7 +241,7 @@ def _values(options: Options) -> dict[str, Any]:
 
 
 def describe(options: Options) -> dict[str, str]:
-    """Every option's text, which is the same in every process. Snapshots store it, so its form must not change."""
+    """Return each option's text, which is the same in every process. Snapshots store it, so it must keep its form."""
     return dict(vars(options)["_texts"])
 
 
@@ -258,20 +257,20 @@ def _compared(options: Options) -> dict[str, str]:
 
 
 def given_options(options: Options) -> dict[str, str]:
-    """The texts of those that are not as by default."""
+    """Return the texts of the options that differ from their defaults."""
     defaults = describe(Options(time="time", window="tumbling(1s)")) | {"time": "", "window": ""}
     return {name: text for name, text in describe(options).items() if text != defaults[name]}
 
 
 def _undescribed(options: Options) -> list[object]:
-    """The text has no lookup's table. Of functions it has only the names, and every lambda has the same one."""
+    """Return what tells jobs apart besides their descriptions: the code of users' functions, and lookups' tables."""
     stages = (options, *stages_after(options))
     own = [each for stage in stages for each in stage.aggregates.values() if is_custom(each)]
     return [*functions_within([options.watermark, *own]), *(dict(stage.lookup) for stage in stages)]
 
 
 def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES, owner: str = "job") -> dict[str, Any]:
-    """The options in a job file. Only their names are checked, since flags may add to them."""
+    """Return the options in a job file. Only their names are checked, since flags may add to them."""
     try:
         options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -281,16 +280,16 @@ def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES,
             f"The job file {os.fspath(path)} is not TOML in UTF-8: {error}. "
             'Write one option a line, with text in quotes: window = "tumbling(1m)".'
         ) from None
-    for name in (name for name in options if name not in names):
+    if (name := next((each for each in options if each not in names), None)) is not None:
         raise JobError(f"In {os.fspath(path)}: a {owner} has no option called {show(name)}. {suggest(name, names)}")
     return options
 
 
 def option_text(value: object) -> str:
-    """A Python literal, where there is one, that the option accepts."""
+    """Return an option's value as a Python literal that the option accepts, where there is one."""
     if isinstance(value, Expression):
         return repr(value.description)
-    if isinstance(value, Lookup):  # Its table may move or change while the job stays the same.
+    if isinstance(value, Lookup):  # A lookup's table may move or change while the job stays the same.
         return f"Lookup(..., on={value.on!r})"
     if isinstance(value, Options):
         given = given_options(value).items()
@@ -305,7 +304,7 @@ def option_text(value: object) -> str:
 
 
 def parse_stages(value: object) -> tuple[Options, ...]:
-    """Each is a job of its own, on the windows of the one before."""
+    """Parse the option `then`. Each stage becomes a job of its own, whose rows are the windows of the one before."""
     given = [value] if isinstance(value, Mapping) else () if value is None else value
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise JobError(f"then cannot be {show(value)}. Call job.then(window=...), or write [[then]] in a job file.")
@@ -318,7 +317,8 @@ def parse_stages(value: object) -> tuple[Options, ...]:
             continue
         if not isinstance(options, Mapping):
             raise JobError("Each stage of then is a table of options, such as {'window': 'tumbling(1d)'}.")
-        for name in (name for name in options if name not in STAGE_OPTION_NAMES):
+        if unknown := [name for name in options if name not in STAGE_OPTION_NAMES]:
+            name = unknown[0]
             cure = "It belongs to the first stage." if name in OPTION_NAMES else suggest(str(name), STAGE_OPTION_NAMES)
             raise JobError(f"then has no option called {show(name)}. {cure}")
         try:
@@ -329,7 +329,7 @@ def parse_stages(value: object) -> tuple[Options, ...]:
 
 
 def stages_after(job: Options) -> tuple[Options, ...]:
-    """The option `then`, whose name is that of a method."""
+    """Return the option `then`, which cannot be an attribute because a method has its name."""
     stages: tuple[Options, ...] = vars(job)["_later"]
     return stages
 
@@ -340,11 +340,11 @@ def depends_on_row_order(stage: Options) -> bool:
 
 
 def could_go_by_key(job: Options) -> bool:
-    """Whether it could take `watermark_per`, in place of any partitions, and give the same results."""
+    """Return whether the job could use `watermark_per="key"` in place of any partitions, with the same results."""
     rivals = set(rivals_of_watermark_per(job, stages_after(job))) - {"partition", "idle_after"}
     return bool(job.key) and job.watermark_per is None and not rivals
 
 
 def windows_alone(job: Options) -> Options:
-    """Without the stages after the windows, for whoever changes the aggregates or must see every window."""
+    """Return the job without `fill`, `having`, `rank` and `then`, so that it gives every window as it fires."""
     return job.replace(fill=None, having=None, rank=None, then=None)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from keyword import iskeyword
+from typing import Any
 
 import pyarrow as pa
 
@@ -175,7 +176,8 @@ class _Parser:
             case _:
                 raise self._refusal(syntax, "Only a number, text, True, False or None can stand here.")
         try:
-            scalar = pa.scalar(value, pa.uint64() if isinstance(value, int) and value >= 2**63 else None)
+            type: Any = pa.uint64() if isinstance(value, int) and value >= 2**63 else None
+            scalar = pa.scalar(value, type)
         except (OverflowError, UnicodeError, pa.ArrowException):
             raise self._refusal(syntax, "Integers must fit in 64 bits, and text must be valid Unicode.") from None
         return tree.Literal(self._place(syntax), syntax, (), scalar)

@@ -1,4 +1,4 @@
-"""Where in a user's text something stands, for messages that point at it."""
+"""Locates a part of a user's text, for messages that point at it."""
 
 import ast
 from typing import NamedTuple, Self
@@ -13,7 +13,10 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, node: ast.expr, parsed: str, shown: str) -> Self:
-        """`shown` is as long as `parsed`, the text of the node's tree. Python counts columns in bytes."""
+        """Locate a node of the text `parsed` in `shown`, which is as long.
+
+        Python counts the node's columns in bytes.
+        """
         if node.end_lineno == 1 and parsed.isascii():
             return cls(shown, node.col_offset, node.end_col_offset or node.col_offset)
         lines = parsed.encode().splitlines(keepends=True)
@@ -29,7 +32,7 @@ class Place(NamedTuple):
         return self.text[self.start : self.stop]
 
     def pointer(self) -> str:
-        """Two more lines for a message: the text, and carets under the place."""
+        """Return two more lines for a message: the text, and carets under the place."""
         first = max(self.start - _MOST_BEFORE, 0)
         line = "".join(each if each.isprintable() else " " for each in self.text[first : first + _MOST_SHOWN])
         carets = "^" * max(min(self.stop - first, len(line)) - (self.start - first), 1)

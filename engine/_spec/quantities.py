@@ -1,4 +1,4 @@
-"""Durations, instants, sizes and plain numbers, from the forms in which users write them."""
+"""Parses durations, instants, sizes and plain numbers from the forms in which users write them."""
 
 import math
 import numbers
@@ -73,7 +73,7 @@ _brief.maxstring = _brief.maxother = 80
 
 
 def show(value: object) -> str:
-    """A user's value for an error message, cut to a readable length."""
+    """Return a user's value for an error message, cut to a readable length."""
     if isinstance(value, int) and value.bit_length() > 256:
         return "a huge number"
     return _brief.repr(value)
@@ -108,7 +108,7 @@ class Duration:
     def __str__(self) -> str:
         if not self.nanos:
             return "0s"
-        sign, rest = "-" * (self.nanos < 0), abs(self.nanos)
+        sign, rest = "-" if self.nanos < 0 else "", abs(self.nanos)
         unit = next(unit for unit, nanos in NANOS.items() if rest % nanos == 0)
         if rest // NANOS[unit] < 10_000:
             return f"{sign}{rest // NANOS[unit]}{unit}"
@@ -123,7 +123,7 @@ class Duration:
         return f"<Duration {self}>"
 
     def to_timedelta(self) -> timedelta:
-        """The same length, rounded down to a microsecond."""
+        """Return the same length, rounded down to a microsecond."""
         return timedelta(microseconds=self.nanos // 1000)
 
     def total_seconds(self) -> float:
@@ -139,10 +139,10 @@ class Instant:
 
     def __str__(self) -> str:
         seconds, fraction = divmod(self.nanos, 10**9)
-        return f"{np.datetime64(seconds, 's')}{f'.{fraction:09}'.rstrip('.0')}{'Z' * self.zoned}"
+        return f"{np.datetime64(seconds, 's')}{f'.{fraction:09}'.rstrip('.0')}{'Z' if self.zoned else ''}"
 
     def nanos_in(self, zone: str | None) -> int:
-        """With no zone of its own, it is wall time in this one."""
+        """Return the nanoseconds since the epoch. An instant with no zone of its own is wall time in this one."""
         return self.nanos if self.zoned or zone is None else _instant_of(self.nanos, zone_info(zone))
 
 
@@ -184,7 +184,7 @@ def _duration_of_text(text: str, name: str) -> Fraction:
 
 
 def _numpy_nanos(value: "np.timedelta64 | np.datetime64", name: str) -> Fraction:
-    """Exact, where NumPy's own cast to nanoseconds would wrap."""
+    """Return the exact nanoseconds, even where NumPy's own cast to nanoseconds would wrap."""
     unit, count = np.datetime_data(value.dtype)
     nanos = NANOS.get({"W": "w", "D": "d"}.get(unit, unit))
     if np.isnat(value) or nanos is None:
@@ -222,7 +222,7 @@ def parse_span(value: object, name: str, *, zero: bool = False) -> Duration:
 
 
 def read_instant(text: str) -> Instant | None:
-    """By the reader of time columns, so that a time means the same wherever it is written."""
+    """Parse a time with the reader of time columns, so that it means the same wherever it is written."""
     found = parse_literal(text.strip().encode(errors="replace"))
     if found is None or found[2] is None:
         return None if found is None else Instant(*found[:2])
@@ -254,7 +254,7 @@ def parse_instant(value: object, name: str = "An instant") -> Instant:
 
 
 def _decimal(value: object) -> Decimal | None:
-    """The finite number that a value or its text stands for, if there is one."""
+    """Return the finite number that a value or its text stands for, if there is one."""
     if isinstance(value, str):
         text = value.strip()
         return Decimal(text) if len(text) <= _LONGEST_TEXT and _REAL.fullmatch(text) else None
@@ -286,7 +286,7 @@ def parse_share(value: object, name: str = "A share") -> float:
 
 
 def share_text(share: float) -> str:
-    """The percentage that `parse_share` reads back as the same float."""
+    """Return the percentage that `parse_share` reads back as the same float."""
     percent = (Decimal(repr(share)) * 100).normalize()
     return f"{percent:f}%" if percent.adjusted() > -20 else f"{percent:e}%"
 

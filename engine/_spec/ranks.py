@@ -1,4 +1,4 @@
-"""The option `rank`, and the reading of its text."""
+"""The option `rank`, and the parsing of its text."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -37,7 +37,7 @@ class Uri(NamedTuple):
 
 
 def split_uri(text: str) -> Uri | None:
-    """Gives None for text that has no scheme."""
+    """Return None for text that has no scheme."""
     match = _URI.fullmatch(text)
     return None if match is None else _split(match[1], match[2])
 
@@ -81,7 +81,7 @@ def redacted_repr(source: object) -> str:
 
 
 def _secrets_in(address: str) -> list[str]:
-    """The address need not have a scheme. A user's name with no password may be a token, so it counts too."""
+    """Return the secrets in an address, which may lack a scheme. A user's name may be a token, so it counts too."""
     match = _URI.fullmatch(address.strip())
     rest = address if match is None else match[2]
     credentials = rest.rpartition("@")[0]

@@ -1,4 +1,4 @@
-"""Arithmetic on times and durations. Its types follow from those of the operands, as a plan is made from no rows."""
+"""Arithmetic on times and durations. A result's type follows from the operands' types, as a plan may see no rows."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ OnNumbers = Callable[[str, Value, Value], Value]
 
 
 def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_numbers: OnNumbers) -> Value | None:
-    """None if neither operand is a time or a duration."""
+    """Return the result of an operator, or None if neither operand is a time, a duration or text."""
     types = (left.type, right.type)
     if not any(is_text(type) or pa.types.is_temporal(type) for type in types):
         return None
@@ -45,7 +45,9 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
     is_exact = symbol != "/" and all(
         pa.types.is_duration(each.type) or pa.types.is_integer(each.type) for each in (left, right)
     )
-    units = [each.type.unit for each in lengths] + ["us"] * (scales and not (is_exact and symbol == "*"))
+    units = [each.type.unit for each in lengths]
+    if scales and not (is_exact and symbol == "*"):
+        units.append("us")
     type = duration_type(max(units, key=DIGITS.__getitem__))
     ticks = (each.cast(type).cast(INT64) if pa.types.is_duration(each.type) else each for each in (left, right))
     result = on_numbers(symbol, *ticks)
@@ -55,7 +57,7 @@ def calculate_times(symbol: str, left: Value, right: Value, names: Names, on_num
 
 
 def _zero_under_nulls(value: Value) -> Value:
-    """Arrow checks sums of times for overflow under nulls too, where `min` and `max` of no values leave extremes."""
+    """Zero the ticks under nulls. Arrow checks those for overflow too, and an empty `min` leaves an extreme there."""
     is_ticks = pa.types.is_timestamp(value.type) or pa.types.is_duration(value.type)
     if not (is_ticks and isinstance(value, pa.Array) and value.null_count):
         return value
@@ -118,7 +120,7 @@ def _difference(left: Value, right: Value, names: Names) -> Value:
 
 
 def literal_beside(literal: Value, other: Value) -> Value:
-    """A literal with no offset is wall time in `time_zone`, or else in the other's zone."""
+    """Read a time literal. Without an offset, it is wall time in `time_zone`, or else in the other operand's zone."""
     instant = read_instant(literal.as_py()) if is_time_literal(literal) else None
     if instant is None:
         raise OperandError(f"{literal.as_py()!r:.80} is neither a time nor a duration, such as '90s'")

@@ -20,7 +20,7 @@ from engine._times.values import NO_DURATION, NO_TIME, OTHER_KIND, are_numbered_
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 _MIRRORED = {"less": "greater", "greater": "less", "less_equal": "greater_equal", "greater_equal": "less_equal"}
-"""Also the comparisons that put values in order."""
+"""The comparisons that put values in order, each with the one that takes its operands the other way round."""
 
 
 def literal_text(value: Value) -> str | None:
@@ -34,7 +34,7 @@ def is_time_literal(value: Value) -> bool:
 
 @lru_cache(maxsize=256)
 def duration_nanos(text: str | None) -> int | None:
-    """Of a literal that is spelled as an option or as a column would spell a duration."""
+    """Return the nanoseconds in a literal that spells a duration as an option or a column would, or else None."""
     if text is None or NUMBER.fullmatch(text):
         return None
     with suppress(JobError):
@@ -48,7 +48,7 @@ def is_moment(type: pa.DataType) -> bool:
 
 
 def compare_times(function: str, left: Value, right: Value, names: Names) -> Value | None:
-    """None if the comparison is not one of times or durations, or if Arrow can make it as it stands."""
+    """Compare times or durations. Return None for other values, and where Arrow's own comparison is right."""
     if isinstance(left, pa.Scalar):
         if isinstance(right, pa.Scalar):
             return None
@@ -69,17 +69,17 @@ def compare_times(function: str, left: Value, right: Value, names: Names) -> Val
     if pa.types.is_duration(type) or pa.types.is_time(type):
         ticks = left.view(INT64 if type.bit_width == 64 else pa.int32())
         return _against(function, ticks, nanos, type.unit)
-    if not is_text(type) or function not in _MIRRORED:  # As labels, 1h and 60m differ.
+    if not is_text(type) or function not in _MIRRORED:  # As labels, 1h and 60m are not equal.
         return None
     lengths = parse_lengths(left)
-    if ":" not in text:  # Times of day may lack their seconds, and do well as text.
+    if ":" not in text:  # A time of day may lack its seconds, and is then in the right order as text.
         report(bad_cells(names[0], left, lengths.valid, NO_DURATION))
         return _against(function, lengths.to_arrow(), nanos, "us")
     return _or_as_text(function, _against(function, lengths.to_arrow(), nanos, "us"), left, right)
 
 
 def _against(function: str, ticks: Array, nanos: int, unit: str) -> Value:
-    """The literal may be finer than the column's unit, or lie outside its range."""
+    """Compare ticks with a literal, which may be finer than their unit or lie outside their range."""
     floor, rest = divmod(nanos, NANOS[unit])
     bound = floor + (rest > 0 and function in ("less", "greater_equal"))
     if abs(bound) > INT64_MAX or (rest and function not in _MIRRORED):
@@ -93,7 +93,7 @@ def _or_as_text(function: str, by_value: Value, left: Value, right: Value) -> Va
 
 
 def _with_instant(function: str, column: Array, text: str, name: str) -> Value:
-    """As in `valid_range`, a literal with no offset is wall time in `time_zone`, or else in the column's zone."""
+    """Compare with a time literal. Without an offset, it is wall time in `time_zone`, or else in the column's zone."""
     spelling, type, instant = READING.get().spelling, column.type, read_instant(text)
     any_text_will_do = is_text(type) and function not in _MIRRORED
     if instant is None:
@@ -144,7 +144,7 @@ def check_zones(left: Value, right: Value) -> None:
 
 
 def needs_reading(left: Value, right: Value) -> bool:
-    """Whether both can be times, and one is text, an epoch number or a wall time that `time_zone` places."""
+    """Return whether both can be times, and one is text, an epoch number or a wall time that `time_zone` places."""
     spelling, types = READING.get().spelling, (left.type, right.type)
     if all(map(is_moment, types)):
         return spelling.zone is not None and any(pa.types.is_timestamp(type) and not type.tz for type in types)
@@ -169,7 +169,7 @@ def as_durations(value: Value, name: str) -> Value:
 def in_one_unit(
     left: Array, right: Array, names: Names, spelling: Spelling, *, strict: bool
 ) -> tuple[Ticks, Ticks, str]:
-    """Two columns of times. A wall time beside an instant is invalid. If `strict`, what is invalid is reported."""
+    """Read two columns of times in one unit. A wall time beside an instant is invalid, and `strict` reports that."""
     first, second = read_moments(left, spelling), read_moments(right, spelling)
     unit = max(first.unit, second.unit, key=DIGITS.__getitem__)
     one, other = (each.ticks.times(NANOS[each.unit] // NANOS[unit]) for each in (first, second))

@@ -1,4 +1,4 @@
-"""The classes behind `engine.watermarks`, and the reading of their text."""
+"""The classes behind `engine.watermarks`, and the parsing of their text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class Strategy:
     """
 
     def watermarks(self, times: NDArray[np.datetime64], clocks: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
-        """The partition's watermark after each of its next rows. NaT says nothing, and a watermark never falls.
+        """Return the partition's watermark after each of its next rows. NaT leaves it as it is, and it never falls.
 
         `times` are the rows' event times and `clocks` the clock at each. A row's watermark may depend on that row
         and earlier ones only, or the result would depend on where batches end.
@@ -39,11 +39,11 @@ class Strategy:
         raise NotImplementedError
 
     def on_clock(self, clock: np.datetime64) -> np.datetime64 | None:
-        """The watermark once `advance(clock=)` has moved the clock with no row, or None to leave it."""
+        """Return the watermark after `advance(clock=)` has moved the clock with no row, or None to leave it."""
         return None
 
     def save(self) -> Any:
-        """The state for a snapshot, as a value that JSON can hold. By default, the instance's attributes."""
+        """Return the state for a snapshot, as a value that JSON can hold. The default is the instance's attributes."""
         saved = {}
         for name, value in attributes_of(self).items():
             try:
@@ -56,7 +56,7 @@ class Strategy:
         return saved
 
     def load(self, state: Any) -> None:
-        """Take up, in a fresh copy, the state that `save` gave."""
+        """Restore, in a fresh copy, the state that `save` returned."""
         set_attributes(self, **{name: from_json(value) for name, value in state.items()})
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ class Never(Strategy):
 
 @dataclass(frozen=True, repr=False)
 class Monotonic(Strategy):
-    """M, for logs that are in order."""
+    """The watermark is the highest event time so far. This suits logs that are in order."""
 
     def __str__(self) -> str:
         return "monotonic()"
@@ -85,7 +85,7 @@ class Monotonic(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Bounded(Strategy):
-    """M minus `delay`."""
+    """The watermark is the highest event time so far, minus `delay`."""
 
     delay: Duration
 
@@ -98,7 +98,7 @@ class Bounded(Strategy):
 
 @dataclass(frozen=True, repr=False)
 class Punctuated(Strategy):
-    """The highest value of `column` so far. Nulls say nothing."""
+    """The watermark is the highest value of `column` so far. Nulls leave it as it is."""
 
     column: str
 
@@ -111,7 +111,10 @@ class Punctuated(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class BehindClock(Strategy):
-    """The clock minus `delay`, once the partition has had a row. It moves when the source is quiet."""
+    """The watermark is the clock minus `delay`, once the partition has had a row.
+
+    It moves while the source is quiet.
+    """
 
     delay: Duration
 
@@ -124,7 +127,7 @@ class BehindClock(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Percentile(Strategy):
-    """M minus a percentile of the lags of the last `rows` rows. `share` is kept as a fraction."""
+    """The delay is a percentile of the lags of the last `rows` rows. `share` is kept as a fraction."""
 
     share: float
     rows: int
@@ -142,7 +145,7 @@ class Percentile(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class LagStddev(Strategy):
-    """M minus `k` standard deviations of the lags in the last `over` of the clock."""
+    """The delay is `k` standard deviations of the lags in the last `over` of the clock."""
 
     k: float
     over: Duration
@@ -158,7 +161,7 @@ class LagStddev(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ByRate(Strategy):
-    """M minus `busy` while more than `rate` rows a second arrive, else M minus `quiet`."""
+    """The delay is `busy` while more than `rate` rows a second arrive, and otherwise `quiet`."""
 
     rate: float
     busy: Duration

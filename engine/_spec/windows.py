@@ -1,4 +1,4 @@
-"""The classes behind `engine.windows`, and the reading of their text."""
+"""The classes behind `engine.windows`, and the parsing of their text."""
 
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -25,7 +25,7 @@ def _unless_zero(offset: Duration) -> Duration | None:
     return offset if offset.nanos else None
 
 
-def _zone_name(tz: object) -> str | None:
+def parse_time_zone(tz: object) -> str | None:
     if tz is None:
         return None
     zone_info(str(tz))  # A ZoneInfo gives its name.
@@ -125,7 +125,7 @@ class Cumulative(Window):
             size=parse_span(size, "A window's size"),
             step=parse_span(step, "A window's step"),
             offset=parse_duration(offset, "The offset"),
-            tz=_zone_name(tz),
+            tz=parse_time_zone(tz),
         )
         if self.size.nanos % self.step.nanos:
             raise JobError(f"In {self}, the size must be a multiple of the step, as in cumulative(1d, 1h).")
@@ -184,7 +184,9 @@ class Calendar(Window):
     offset: Duration
 
     def __init__(self, unit: DurationLike, tz: str | None = None, offset: DurationLike = 0) -> None:
-        set_attributes(self, unit=_calendar_unit(unit), tz=_zone_name(tz), offset=parse_duration(offset, "The offset"))
+        set_attributes(
+            self, unit=_calendar_unit(unit), tz=parse_time_zone(tz), offset=parse_duration(offset, "The offset")
+        )
         _check_local(self.offset, "offset")
 
     def __str__(self) -> str:
@@ -209,19 +211,19 @@ def parse_window(value: object) -> Window:
 
 
 def local_step(window: Calendar) -> Duration | None:
-    """None for a week or longer."""
+    """Return the length of a calendar window, or None for a week or longer."""
     if window.unit in _CALENDAR_UNITS[2:]:
         return None
     return parse_duration({"hour": "1h", "day": "1d"}.get(window.unit, window.unit))
 
 
 def is_local(window: Window) -> TypeGuard[Calendar | Cumulative]:
-    """Whether its bounds follow a zone's clocks."""
+    """Return whether the window's bounds follow a zone's clocks."""
     return isinstance(window, Calendar) or (isinstance(window, Cumulative) and window.tz is not None)
 
 
 def stride_of(window: Window) -> int:
-    """The least nanoseconds between the ends of two windows of a grid, if no clock is changed."""
+    """Return the least nanoseconds between the ends of two windows of a grid, if no clock is changed."""
     if isinstance(window, Calendar):
         return step.nanos if (step := local_step(window)) else _DAYS[window.unit][0] * NANOS["d"]
     assert isinstance(window, Tumbling | Sliding | Cumulative)
@@ -229,7 +231,7 @@ def stride_of(window: Window) -> int:
 
 
 def length_of(window: Window) -> int:
-    """The nanoseconds in the longest window of a grid, if no clock is changed."""
+    """Return the nanoseconds in the longest window of a grid, if no clock is changed."""
     if isinstance(window, Calendar):
         return step.nanos if (step := local_step(window)) else _DAYS[window.unit][1] * NANOS["d"]
     assert isinstance(window, Tumbling | Sliding | Cumulative)
@@ -237,5 +239,5 @@ def length_of(window: Window) -> int:
 
 
 def overlaps(window: Window) -> bool:
-    """Whether a row can be in several windows."""
+    """Return whether a row can be in several windows."""
     return isinstance(window, Sliding | Cumulative) and length_of(window) > stride_of(window)

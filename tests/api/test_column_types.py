@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import FloodmarkWarning, InputError, Job, Join, Side
 from engine._spec import operators
 from engine._spec.expressions import parse_expression
 from tests.answers import T1, T2, answer, job_of, saved
+from tests.effort import examples
 
 SECOND = timedelta(seconds=1)
 START = datetime(2025, 3, 1, 8, 59, tzinfo=UTC)
@@ -75,7 +76,7 @@ def computed(job, source):
     return sorted(windows.select([name for name in windows.column_names if name not in "ab"]).to_pylist(), key=str)
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@examples(10)
 @given(st.data())
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_format_gives_the_results_of_typed_values(kind, data):

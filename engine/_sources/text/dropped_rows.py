@@ -7,6 +7,7 @@ from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from engine._arrow.arrays import validity
 from engine._arrow.types import is_number
@@ -28,9 +29,26 @@ def convert_block(
         return [convert(column, None) for column in columns]
     done: dict[str, Converted] = {}
     tested: dict[str, Tested] = {}
-    # Columns that conditions test come first. Among them text precedes numbers, since it may rule out their rows.
-    for column in sorted(columns, key=lambda each: (each.name not in relevance.stored, each.use is ColumnUse.NUMBER)):
-        done[column.name] = converted = _convert_kept_rows(column, convert, count, relevance, tested)
+    trials: dict[str, Converted] = {}
+    for column in columns:
+        with suppress(InputError):
+            trials[column.name] = convert(column, None)
+
+    def turn(column: TextColumn) -> tuple[bool, ...]:
+        """Tested columns come first, and among them those that the dropped rows are least likely to have swayed."""
+        trial = trials.get(column.name)
+        is_faulty, is_changed = trial is None or bool(trial.bad_cells), trial is None or trial.column != column
+        is_whole = trial is not None and pa.types.is_integer(trial.column.type)
+        return column.name not in relevance.stored, is_changed, is_faulty, not is_whole, column.use is ColumnUse.NUMBER
+
+    for column in sorted(columns, key=turn):
+        converted = trials.get(column.name)
+        # Most blocks change nothing about a column, and then no condition has to be computed.
+        if column.use is ColumnUse.TIME or not tested:
+            converted = converted or convert(column, None)
+        elif converted is None or converted.column != column:
+            converted = _convert_kept_rows(column, convert, count, relevance, tested)
+        done[column.name] = converted
         if column.name in relevance.stored and column.use is not ColumnUse.TIME:
             unknown = reduce(
                 np.logical_or, (validity(each.texts) for each in converted.bad_cells), np.zeros(count, np.bool_)
@@ -42,12 +60,6 @@ def convert_block(
 def _convert_kept_rows(
     column: TextColumn, convert: Converter, count: int, relevance: Relevance, tested: dict[str, Tested]
 ) -> Converted:
-    if column.use is ColumnUse.TIME or not tested:
-        return convert(column, None)
-    # Most blocks change nothing about a column, and then no condition has to be computed.
-    with suppress(InputError):
-        if (converted := convert(column, None)).column == column:
-            return converted
     kept = relevance.kept(tested, count)
     if column.name not in relevance.guards or column.decimal_mark is not None:
         return convert(column, kept)

@@ -14,6 +14,7 @@ CONDITIONS = [
     ("gap > 0", {"gap": "high - low"}),
     ("is_wanted", {"is_wanted": "kind == wanted or low < high"}),
     ("v > -1 and low < high", {}),
+    ("v > -1 and weight > 1", {}),
 ]
 
 

@@ -18,6 +18,6 @@ class Disorder:
         first_row: int,
         rows: NDArray[np.int64] | None,
         partitions: int,
-        highest_lot: int,
+        max_hash: int,
     ) -> tuple[int, int, NDArray[np.int64], NDArray[np.void]]: ...
     def finish(self) -> tuple[NDArray[np.void], NDArray[np.float64]]: ...

@@ -44,12 +44,12 @@ cdef struct TimeState:
 # The sample keeps these facts about each of its rows.
 cdef struct Sampled:
     int64_t position
-    uint64_t lot
+    uint64_t row_hash
     int64_t behind      # The row is this far behind its partition's `level`.
     int64_t clock
 
 
-SAMPLED = np.dtype([("position", np.int64), ("lot", np.uint64), ("behind", np.int64), ("clock", np.int64)])
+SAMPLED = np.dtype([("position", np.int64), ("row_hash", np.uint64), ("behind", np.int64), ("clock", np.int64)])
 
 
 cdef inline Py_ssize_t bucket(int64_t value) noexcept nogil:
@@ -62,7 +62,7 @@ cdef struct Rows:
     const uint32_t* numbers
     const int64_t* times
     const int64_t* clocks
-    uint64_t lot
+    uint64_t row_hash
 
 
 cdef inline void count_row(TimeState* state, int64_t time, int64_t clock, int64_t* lags) noexcept nogil:
@@ -73,33 +73,33 @@ cdef inline void count_row(TimeState* state, int64_t time, int64_t clock, int64_
 
 
 cdef Py_ssize_t count_plain(
-    TimeState* states, Rows rows, Py_ssize_t i, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
+    TimeState* states, Rows rows, Py_ssize_t i, Py_ssize_t stop, uint64_t max_hash, int64_t* lags
 ) noexcept nogil:
     """Count ordinary rows from i on, and return the position of the first that may jump or is sampled."""
-    cdef uint64_t lot = rows.lot + i * GOLDEN
+    cdef uint64_t row_hash = rows.row_hash + i * GOLDEN
     cdef TimeState* state
     cdef int64_t time
-    while i < stop and lot > highest_lot:
+    while i < stop and row_hash > max_hash:
         state, time = states + rows.numbers[i], rows.times[i]
         if time > state.plain_until:
             break
         state.level = max(state.level, time)
         count_row(state, time, rows.clocks[i], lags)
-        i, lot = i + 1, lot + GOLDEN
+        i, row_hash = i + 1, row_hash + GOLDEN
     return i
 
 
 cdef Py_ssize_t count_plain_alone(
-    TimeState* state, Rows rows, Py_ssize_t first, Py_ssize_t stop, uint64_t highest_lot, int64_t* lags
+    TimeState* state, Rows rows, Py_ssize_t first, Py_ssize_t stop, uint64_t max_hash, int64_t* lags
 ) noexcept nogil:
     """Do the work of `count_plain` for a single partition whose event times are the clock, and so never lag it."""
     cdef int64_t highest = state.highest, level = state.level, plain_until = state.plain_until
-    cdef uint64_t lot = rows.lot + first * GOLDEN
+    cdef uint64_t row_hash = rows.row_hash + first * GOLDEN
     cdef Py_ssize_t i = first
-    while i < stop and rows.times[i] <= plain_until and lot > highest_lot:
+    while i < stop and rows.times[i] <= plain_until and row_hash > max_hash:
         highest, level = max(highest, rows.times[i]), max(level, rows.times[i])
         lags[bucket(gap(rows.times[i], highest))] += 1
-        i, lot = i + 1, lot + GOLDEN
+        i, row_hash = i + 1, row_hash + GOLDEN
     state.rows, state.highest, state.level = state.rows + i - first, highest, level
     return i
 
@@ -133,7 +133,7 @@ cdef class Disorder:
     cdef TimeState* states
     cdef Py_ssize_t count, capacity
     cdef int64_t jump, tolerance
-    cdef uint64_t lot
+    cdef uint64_t row_hash
     cdef Outlier[OUTLIERS_KEPT] outliers
     cdef Py_ssize_t smallest
     cdef int64_t[::1] lag_counts, delay_counts
@@ -215,34 +215,34 @@ cdef class Disorder:
     def follow(
         self, const uint32_t[::1] numbers not None, const int64_t[::1] clocks not None,
         const int64_t[::1] times not None, const int64_t[::1] arrivals, int64_t first_row, const int64_t[::1] rows,
-        Py_ssize_t partitions, uint64_t highest_lot,
+        Py_ssize_t partitions, uint64_t max_hash,
     ):
         """Record a batch, whose rows are numbered by `rows`, or else from `first_row`.
 
         Return the lowest and highest time, the positions of the early rows, and the rows whose sampling hash is at most
-        `highest_lot`.
+        `max_hash`.
         """
         cdef Py_ssize_t i = 0, count = numbers.shape[0]
         cdef Spool early = Spool(), sampled = Spool()
         cdef bint arrives = arrivals is not None, numbered = rows is not None
         cdef int64_t time, lowest = END, highest = UNSET
         cdef Rows batch
-        cdef uint64_t lot
+        cdef uint64_t row_hash
         cdef TimeState* state
         self.reserve(partitions)
         cdef int64_t* lags = &self.lag_counts[0]
         with nogil:
             if count:
-                batch = Rows(&numbers[0], &times[0], &clocks[0], self.lot)
+                batch = Rows(&numbers[0], &times[0], &clocks[0], self.row_hash)
                 widen_extent(batch.times, count, &lowest, &highest)
                 if arrives:
                     self.count_delays(batch.times, &arrivals[0], count, early)
             while i < count:
                 if partitions == 1 and not arrives:
-                    i = count_plain_alone(self.states, batch, i, count - 1, highest_lot, lags)
+                    i = count_plain_alone(self.states, batch, i, count - 1, max_hash, lags)
                 else:
-                    i = count_plain(self.states, batch, i, count - 1, highest_lot, lags)
-                state, time, lot = &self.states[numbers[i]], times[i], batch.lot + i * GOLDEN
+                    i = count_plain(self.states, batch, i, count - 1, max_hash, lags)
+                state, time, row_hash = &self.states[numbers[i]], times[i], batch.row_hash + i * GOLDEN
                 count_row(state, time, clocks[i], lags)
                 if time <= state.plain_until:
                     state.level = max(state.level, time)
@@ -250,10 +250,12 @@ cdef class Disorder:
                     state.level, state.plain_until = time, later(time, self.jump)
                 else:
                     self.detect_jump(state, Outlier(0, rows[i] if numbered else first_row + i, time, numbers[i], 1))
-                if lot <= highest_lot:
-                    (<Sampled*>sampled.claim(sizeof(Sampled)))[0] = Sampled(i, lot, gap(time, state.level), clocks[i])
+                if row_hash <= max_hash:
+                    (<Sampled*>sampled.claim(sizeof(Sampled)))[0] = Sampled(
+                        i, row_hash, gap(time, state.level), clocks[i]
+                    )
                 i += 1
-        self.lot += count * GOLDEN
+        self.row_hash += count * GOLDEN
         return lowest, highest, as_array(early, np.int64), as_array(sampled, SAMPLED)
 
     def finish(self):

@@ -18,7 +18,7 @@ from engine._arrow.types import Scalar
 from engine._kernels.watermarks.generators import Generator
 from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.examination import Examination
-from engine._lab.doctor.holding import Holding
+from engine._lab.doctor.holding import StallTracker
 from engine._lab.doctor.limits import Limits
 from engine._lab.doctor.records import Sample
 from engine._plan.timing import END, UNSET
@@ -47,7 +47,7 @@ class Evidence:
         self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.executor.stats
         self.plan, self.timing = seen.plan, seen.plan.timing
         self.second = 10**9 // self.timing.tick
-        holding = seen.holding or Holding(Generator(), END, 0)
+        holding = seen.holding or StallTracker(Generator(), END, 0)
         self.rows = holding.rows
         """This many rows were neither rejected nor filtered."""
         last, self.stalls, paces = holding.finish()

@@ -1,4 +1,4 @@
-"""One replay of the log, through the same executor as any other, with the doctor looking on."""
+"""The examination replays the log once through the ordinary executor, and records what the doctor's checks need."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -20,9 +20,9 @@ from engine._graph.contract import LateRows
 from engine._graph.query import RunState
 from engine._kernels.watermarks.generators import Generator
 from engine._lab.doctor.disorder import Disorder, add_to_histogram, new_histogram
-from engine._lab.doctor.holding import Holding
+from engine._lab.doctor.holding import StallTracker
 from engine._lab.doctor.limits import Limits
-from engine._lab.doctor.records import Described, Eras, FileSpan, Rejections, Sample, TimeSeries, WindowCounts
+from engine._lab.doctor.records import FileSpan, Rejections, Sample, SampledRows, TimeBands, TimeSeries, WindowCounts
 from engine._lab.doctor.tap import Tap
 from engine._lab.doctor.why import FiringWatch
 from engine._lowering.job import JobQuery
@@ -119,7 +119,7 @@ def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 @dataclass(slots=True)
 class _Tapped:
-    """What the scan saw of each row of a batch."""
+    """The tap copied these arrays from the scan of one batch. Each but `steps` has an entry for each row."""
 
     numbers: NDArray[np.uint32]
     clocks: Int64s
@@ -133,11 +133,11 @@ def _counting_aggregate(job: Options) -> str | None:
 
 
 class Examination:
-    """The `Observer` of the doctor's run, which gathers what the checks need.
+    """An examination is the `Observer` of the doctor's run, and gathers what the checks need.
 
-    A job whose watermark is never() is scanned with monotonic(), of which its windows are told nothing, so the doctor
-    still sees what would hold a watermark back. With a watermark for each key, it looks on at one for the whole log,
-    while the windows follow their keys'.
+    A job whose watermark is never() is scanned with monotonic(), whose steps do not reach its windows, so the doctor
+    still sees what would hold a watermark back. With a watermark for each key, the doctor observes a single watermark
+    for the whole log, while each window follows the watermark of its key.
     """
 
     def __init__(
@@ -153,7 +153,7 @@ class Examination:
         self.shadowed = isinstance(job.watermark, Never)
         self.state_limit = resources.memory_limit or END
         self.forgotten: list[Bounds] = []
-        """The oldest open window of each state that was dropped for its size."""
+        """Each state that was dropped for its size leaves the bounds of its oldest open window here."""
         self.forgot = False
         self._seen: deque[_Tapped] = deque()
         self.plan, self.time = plan, Time(plan, Monotonic() if self.shadowed else None, self._tap_into)
@@ -161,22 +161,22 @@ class Examination:
         self.log = LogState(plan.job, plan, self.time)
         state = RunState.begin(JobQuery(plan.job), [self.log])
         self.executor: Executor[Result, Stats] = Executor(state, Resources(resources.threads), observer=self)
-        self.holding: Holding | None = None
+        self.holding: StallTracker | None = None
         second = 10**9 // timing.tick
         self.tolerance = max(second, timing.span(job.max_future))
         self.disorder = Disorder(max(timing.span(limits.lag), second), self.tolerance)
-        self.series, self.eras, self.rejections = TimeSeries(), Eras(timing), Rejections()
+        self.series, self.bands, self.rejections = TimeSeries(), TimeBands(timing), Rejections()
         self.sample, self.early, self.late = Sample(1 << 14), Sample(1 << 11), Sample(1 << 11)
         self.lost, self.kept = WindowCounts(keep_fullest=True), WindowCounts(keep_fullest=False)
         self.overdue = new_histogram()
-        """A histogram of the ticks by which the late rows missed their deadlines."""
+        """This histogram counts the late rows by the ticks by which they missed their deadlines."""
         self.files: list[FileSpan] = []
         self.lowest, self.highest = END, UNSET
         self.firing = None if why is None else FiringWatch(job, plan, why)
 
     @property
     def floor(self) -> int | None:
-        """With a watermark for each key, the floor under them all, which alone holds for every window."""
+        """Return the floor under all per-key watermarks, which alone holds for every window, or None without them."""
         return None if self._by_key is None else self._by_key.watermark
 
     def _tap_into(self, generator: Generator) -> Generator:
@@ -189,7 +189,7 @@ class Examination:
     def before_scan(self, prepared: Prepared) -> None:
         if self.holding is None:
             idle_after = self.plan.timing.span(self.job.idle_after, END)
-            self.holding = Holding(self._tap, idle_after, self.time.partition_count)
+            self.holding = StallTracker(self._tap, idle_after, self.time.partition_count)
         self._expected = self._tap.expect(prepared.batch.rows)
 
     def after_scan(self, scanned: Scanned) -> Steps:
@@ -200,7 +200,7 @@ class Examination:
         return NO_STEPS if self.shadowed else steps
 
     def keeps_state(self, shard: Shard, size: Size, shards: int) -> bool:
-        """Lateness does not depend on what windows hold (sessions aside), so state that grows too large is dropped."""
+        """Drop state that grows too large. Except with sessions, lateness does not depend on what windows hold."""
         if size.state_bytes <= self.state_limit // shards or not size.open_windows:
             return True
         self.forgotten += filter(None, [shard.operator(Windows).oldest_open()])
@@ -259,14 +259,14 @@ class Examination:
             self.firing.follow(seen.steps, holders, rows.number_of)
 
     def _take_in_times(self, rows: "_PassedRows") -> None:
-        seen, highest_lot = rows.seen, self.sample.offer(len(rows.times))
-        lowest, highest, early, drawn = self.disorder.follow(
-            seen.numbers, seen.clocks, rows.times, rows.arrivals, rows.first, rows.numbers, seen.partitions, highest_lot
+        seen, max_hash = rows.seen, self.sample.offer(len(rows.times))
+        lowest, highest, early, sampled = self.disorder.follow(
+            seen.numbers, seen.clocks, rows.times, rows.arrivals, rows.first, rows.numbers, seen.partitions, max_hash
         )
         self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
-        self.eras.add(rows.times, lowest, highest, rows.number_of)
-        if len(drawn):
-            self.sample.add(rows.describe(drawn["position"], drawn["lot"], behind=drawn["behind"]))
+        self.bands.add(rows.times, lowest, highest, rows.number_of)
+        if len(sampled):
+            self.sample.add(rows.describe(sampled["position"], sampled["row_hash"], behind=sampled["behind"]))
         if len(early):
             self.early.draw(early, rows.describe)
         if rows.prepared.chunk.file is not None:
@@ -276,7 +276,7 @@ class Examination:
         prepared, picks = rows.prepared, int64_array(positions)
         times = Times._make(None if each is None else take(each, picks) for each in prepared.times)
         due = deadlines(self.plan, times, prepared.edges)
-        # In floats, since the difference of two times may not fit in a time.
+        # The subtraction uses floats, since the difference of two times may overflow.
         add_to_histogram(self.overdue, np.minimum(watermarks.astype(float) - due, END // 2).astype(np.int64))
         self.late.draw(positions, rows.describe)
         if not isinstance(self.job.window, Session):
@@ -284,7 +284,7 @@ class Examination:
 
 
 class _PassedRows:
-    """The rows of a batch that were neither rejected nor filtered."""
+    """These are the rows of a batch that were neither rejected nor filtered."""
 
     def __init__(self, work: Scanned, prepared: Prepared, seen: _Tapped) -> None:
         self.prepared, self.seen, self.first = prepared, seen, work.first_row
@@ -293,7 +293,7 @@ class _PassedRows:
         self.arrivals = None if arrivals is None else numbers_of(arrivals, np.int64)
         passed = None if prepared.verdict is None else prepared.verdict.passed
         self.numbers: Int64s | None = None if passed is None else passed + self.first
-        """Their positions in the input, unless those simply count on from `first`."""
+        """These are the rows' positions in the input, or None if those simply count on from `first`."""
         if prepared.chunk.numbers is not None:
             self.numbers = prepared.chunk.numbers if passed is None else prepared.chunk.numbers[passed]
 
@@ -303,10 +303,10 @@ class _PassedRows:
             self.first + max(int(position), 0) if self.numbers is None or position < 0 else int(self.numbers[position])
         )
 
-    def describe(self, positions: Int64s, lots: Any, **more: Int64s) -> Described:
+    def describe(self, positions: Int64s, hashes: Any, **more: Int64s) -> SampledRows:
         positions = np.ascontiguousarray(positions)
         columns = {
-            "lot": lots,
+            "row_hash": hashes,
             "row": positions + self.first if self.numbers is None else self.numbers[positions],
             "time": self.times[positions],
             "arrival": (self.seen.clocks if self.arrivals is None else self.arrivals)[positions],
@@ -315,4 +315,4 @@ class _PassedRows:
             **more,
         }
         picks = int64_array(positions)
-        return Described(columns, [with_large_offsets(take(key, picks)) for key in self.prepared.keys])
+        return SampledRows(columns, [with_large_offsets(take(key, picks)) for key in self.prepared.keys])

@@ -3,7 +3,7 @@ from numpy.typing import NDArray
 
 from engine._kernels.watermarks.generators import Generator
 
-class Holding:
+class StallTracker:
     rows: int
     clock: int
     def __init__(self, generator: Generator, idle_after: int, declared: int) -> None: ...

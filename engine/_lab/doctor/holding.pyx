@@ -54,7 +54,7 @@ MOMENT = np.dtype([(name, np.int64) for name in "row clock watermark holder sile
 
 
 @cython.final
-cdef class Holding:
+cdef class StallTracker:
     """The first `declared` partitions hold the watermark back from the start."""
     cdef Usage usage
     cdef Generator generator

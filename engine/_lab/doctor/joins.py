@@ -1,4 +1,4 @@
-"""The doctor for a join: each side is examined as a log of its own, and then the two are compared."""
+"""For a join, the doctor examines each side as a log of its own, and then compares the two."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -22,16 +22,16 @@ from engine._spec.quantities import Instant
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class JoinDiagnosis:
-    """What the doctor found in the two logs of a join. `str` gives what `floodmark join --doctor` prints."""
+    """This class holds the diagnoses of a join's two logs. `str` gives what `floodmark join --doctor` prints."""
 
     left: Diagnosis
     right: Diagnosis
     explanation: Explanation
-    """Its `side` is the one that holds the output back when the logs end, or that a left row at `why` waits for."""
+    """The explanation's `side` holds the output back when the logs end, or is what a left row at `why` waits for."""
 
     @property
     def findings(self) -> list[Finding]:
-        """Of both sides, worst first. Each message names its side, whose options the fix is for."""
+        """Return both sides' findings, worst first. Each message names the side whose options its fix is for."""
         sides = zip(SIDES, (self.left, self.right), strict=True)
         return worst_first(
             [

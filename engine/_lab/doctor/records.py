@@ -23,7 +23,7 @@ def halvings(count: int, most: int) -> int:
     return (max(count - 1, 0) // most).bit_length()
 
 
-class Described(NamedTuple):
+class SampledRows(NamedTuple):
     """These are the columns of some sampled rows. An Arrow table for each batch would cost more than the sampling."""
 
     numbers: dict[str, NDArray[Any]]
@@ -38,7 +38,7 @@ class Sample:
 
     def __init__(self, most: int) -> None:
         self._most, self._halved = most, 0
-        self._parts: list[Described] = []
+        self._parts: list[SampledRows] = []
         self.total = 0
 
     def offer(self, count: int) -> int:
@@ -48,27 +48,27 @@ class Sample:
         highest = 2**64 - 1 >> halved
         if halved > self._halved and self._parts:
             numbers, keys = self._whole()
-            kept = np.flatnonzero(numbers["lot"] <= highest)
+            kept = np.flatnonzero(numbers["row_hash"] <= highest)
             numbers = {name: column[kept] for name, column in numbers.items()}
-            self._parts = [Described(numbers, [take(key, int64_array(kept)) for key in keys])]
+            self._parts = [SampledRows(numbers, [take(key, int64_array(kept)) for key in keys])]
         self._halved = halved
         return highest
 
-    def add(self, rows: Described) -> None:
+    def add(self, rows: SampledRows) -> None:
         self._parts.append(rows)
 
-    def draw(self, positions: Int64s, describe: Callable[[Int64s, Any], Described]) -> None:
+    def draw(self, positions: Int64s, describe: Callable[[Int64s, Any], SampledRows]) -> None:
         """Offer the rows at `positions`, and store `describe(positions, hashes)` of those that are kept."""
         hashes = np.arange(self.total, self.total + len(positions), dtype=np.uint64) * _GOLDEN
         kept = hashes <= self.offer(len(positions))
         if kept.any():
             self.add(describe(positions[kept], hashes[kept]))
 
-    def _whole(self) -> Described:
+    def _whole(self) -> SampledRows:
         if len(self._parts) > 1:
             numbers, keys = zip(*self._parts, strict=True)
             joined = {name: np.concatenate([each[name] for each in numbers]) for name in numbers[0]}
-            self._parts = [Described(joined, list(map(pa.concat_arrays, zip(*keys, strict=True))))]
+            self._parts = [SampledRows(joined, list(map(pa.concat_arrays, zip(*keys, strict=True))))]
         return self._parts[0]
 
     @property
@@ -166,7 +166,7 @@ def _sum_runs(values: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
 
 
 @dataclass
-class Era:
+class TimeBand:
     kind: str
     scale: int = 0
     """For the kind "scaled", times are off by this power of 1,000 if they belong in this century."""
@@ -175,8 +175,8 @@ class Era:
     first_time: int = 0
 
 
-class Eras:
-    """This class counts rows by ranges of event time, such as zero, 1970, modern, or modern in the wrong unit."""
+class TimeBands:
+    """This class counts rows by bands of event time, such as zero, 1970, modern, or modern in the wrong unit."""
 
     _YEAR_1971, _YEAR_1990, _YEAR_2000, _YEAR_2100 = 31_536_000, 631_152_000, 946_684_800, 4_102_444_800
 
@@ -184,15 +184,15 @@ class Eras:
         def ticks(seconds: int, scale: int = 0) -> int:
             return int(min(max(seconds * 1000 ** (3 + scale) // timing.tick, 1), END))
 
-        eras = [(0, Era("zero")), (1, Era("1970"))]
+        bands = [(0, TimeBand("zero")), (1, TimeBand("1970"))]
         for scale in (-3, -2, -1, 1, 2, 3):
             if scale == 1:
-                eras += [(ticks(self._YEAR_1971), Era("old")), (ticks(self._YEAR_1990), Era("modern"))]
-                eras.append((ticks(self._YEAR_2100), Era("far")))
-            eras.append((ticks(self._YEAR_2000, scale), Era("scaled", scale)))
-            eras.append((ticks(self._YEAR_2100, scale), Era("1970" if scale < 0 else "far")))
-        self.all = [Era("negative"), *(era for _, era in eras)]
-        self._starts = np.array([start for start, _ in eras], np.int64)
+                bands += [(ticks(self._YEAR_1971), TimeBand("old")), (ticks(self._YEAR_1990), TimeBand("modern"))]
+                bands.append((ticks(self._YEAR_2100), TimeBand("far")))
+            bands.append((ticks(self._YEAR_2000, scale), TimeBand("scaled", scale)))
+            bands.append((ticks(self._YEAR_2100, scale), TimeBand("1970" if scale < 0 else "far")))
+        self.all = [TimeBand("negative"), *(band for _, band in bands)]
+        self._starts = np.array([start for start, _ in bands], np.int64)
         self.modern_from, self.modern_until = ticks(self._YEAR_1990), ticks(self._YEAR_2100)
 
     def add(self, times: Int64s, lowest: int, highest: int, row_of: Callable[[int], int]) -> None:
@@ -206,16 +206,16 @@ class Eras:
         for index, at, count in zip(*found, strict=True):
             self._count(self.all[index], int(count), row_of(odd[at]), int(times[odd[at]]))
 
-    def _count(self, era: Era, rows: int, row: int, time: int) -> None:
-        if not era.rows:
-            era.first_row, era.first_time = row, time
-        era.rows += rows
+    def _count(self, band: TimeBand, rows: int, row: int, time: int) -> None:
+        if not band.rows:
+            band.first_row, band.first_time = row, time
+        band.rows += rows
 
-    def of(self, *kinds: str) -> list[Era]:
-        return [era for era in self.all if era.kind in kinds]
+    def of(self, *kinds: str) -> list[TimeBand]:
+        return [band for band in self.all if band.kind in kinds]
 
     def rows(self, *kinds: str) -> int:
-        return sum(era.rows for era in self.of(*kinds))
+        return sum(band.rows for band in self.of(*kinds))
 
 
 @dataclass

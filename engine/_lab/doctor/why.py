@@ -1,4 +1,4 @@
-"""When the window of a given time fired, and who had held it back."""
+"""This module explains when the window of a given time fired, and which partition had held it back."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,14 +31,14 @@ from engine._spec.windows import Session
 
 
 class FiringWatch:
-    """Waits for the step at which the watermark reaches the window that holds `time`."""
+    """A `FiringWatch` waits for the step at which the watermark reaches the window that holds `time`."""
 
     def __init__(self, job: Options, plan: Plan, time: Instant) -> None:
         self._job, self._plan, self.time = job, plan, time
         self._sessions = isinstance(job.window, Session)
         self.bounds: Bounds | None = None
         self._fired: Bounds | None = None
-        """The session to explain, if the batch in hand has fired it."""
+        """This is the session to explain, if the current batch has fired it."""
         self._reached: tuple[int, int, int, int] | None = None
 
     def follow(self, steps: Int64s, holders: Int64s, row_of: Callable[[int], int]) -> None:
@@ -48,7 +48,7 @@ class FiringWatch:
         timing = self._plan.timing
         if self._sessions:
             self.bounds, self._fired = self._fired, None
-        elif self.bounds is None:  # Not before now, since text may show its zone late.
+        elif self.bounds is None:  # This waits for a batch, as text may reveal its zone late.
             self.bounds = first_window_holding(self._plan, timing.instant(self.time))
         if self.bounds is not None:
             at = int(steps[:, 1].searchsorted(needed_by(self._job, timing, self.bounds[1])))
@@ -57,7 +57,7 @@ class FiringWatch:
                 self._reached = row_of(position - 1), watermark, clock, int(holders[at])
 
     def see_sessions(self, windows: pa.Table) -> None:
-        """Of several keys' sessions, the first to end counts."""
+        """Look among fired sessions for those that hold `time`, and keep the one that ends first."""
         timing = self._plan.timing
         if "_firing" in windows.column_names:
             windows = windows.filter(windows["_firing"].to_numpy() != "early")

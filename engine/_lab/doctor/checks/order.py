@@ -85,7 +85,7 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
             )
             yield finding("not-in-arrival-order", evidence.loses_rows, message, "It sorts in memory.", order="arrival")
         return
-    believed = (sample["time"] > evidence.seen.eras.modern_from) | (not evidence.seen.eras.rows("modern"))
+    believed = (sample["time"] > evidence.seen.bands.modern_from) | (not evidence.seen.bands.rows("modern"))
     times, rows = sample["time"][believed], sample["row"][believed]
     if len(times) < 3:
         return

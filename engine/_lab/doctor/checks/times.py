@@ -12,7 +12,7 @@ from engine._api.explain import spelled
 from engine._arrow.types import is_text, logical_type
 from engine._lab.doctor.evidence import Evidence
 from engine._lab.doctor.findings import Finding, finding
-from engine._lab.doctor.records import Era
+from engine._lab.doctor.records import TimeBand
 from engine._run.checks import BAD_ARRIVAL, BAD_TIME, FUTURE, NULL_TIME, OUT_OF_RANGE, REASONS, UNFIT, value_at
 from engine._times import Spelling, TimeReader
 from engine._times.reader import likely_unit
@@ -96,18 +96,19 @@ def _formats_that_read(values: list[Any]) -> list[str]:
 
 def wrong_unit(evidence: Evidence) -> Iterator[Finding]:
     """Report a log in which nearly all times are off by the same power of 1,000."""
-    era = max(evidence.seen.eras.of("scaled"), key=lambda era: era.rows)
-    job, modern = evidence.plan.job, evidence.seen.eras.rows("modern")
+    band = max(evidence.seen.bands.of("scaled"), key=lambda band: band.rows)
+    job, modern = evidence.plan.job, evidence.seen.bands.rows("modern")
     type = logical_type(evidence.plan.types[job.time])
     numbers = job.time_unit is not None and (is_text(type) or not pa.types.is_temporal(type))
     # Logs made for tests often count from the epoch: a few seconds or minutes after it prove little.
-    doubtful = era.scale < -1 and (not numbers or evidence.seen.highest > 1.25 * evidence.seen.lowest > 0)
-    if era.rows < 0.9 * (evidence.rows - modern) or era.rows <= modern or doubtful or _counts_from_zero(evidence, era):
+    doubtful = band.scale < -1 and (not numbers or evidence.seen.highest > 1.25 * evidence.seen.lowest > 0)
+    dominates = band.rows >= 0.9 * (evidence.rows - modern) and band.rows > modern
+    if not dominates or doubtful or _counts_from_zero(evidence, band):
         return
-    known = evidence.timing.datetime(era.first_time)
-    where = evidence.at(era.first_time) if known is None else f"{known:%B %Y}"
-    message = f"The log lies in {where}: {_describe_misreading(evidence, era)}"
-    unit = _true_unit(job.time_unit, era) if numbers else None
+    known = evidence.timing.datetime(band.first_time)
+    where = evidence.at(band.first_time) if known is None else f"{known:%B %Y}"
+    message = f"The log lies in {where}: {_describe_misreading(evidence, band)}"
+    unit = _true_unit(job.time_unit, band) if numbers else None
     if unit is not None:
         yield finding("unit-mismatch", True, message, time_unit=unit)
     else:
@@ -115,70 +116,70 @@ def wrong_unit(evidence: Evidence) -> Iterator[Finding]:
         yield finding("unit-mismatch", True, message, advice)
 
 
-def _counts_from_zero(evidence: Evidence, era: Era) -> bool:
-    """Return whether times run on into this range from lower ones, which misread times would not do."""
-    below = [each for each in evidence.seen.eras.of("1970") if each.rows and each.first_time < era.first_time]
-    return era.scale < 0 and sum(each.rows for each in below) > era.rows / 100
+def _counts_from_zero(evidence: Evidence, band: TimeBand) -> bool:
+    """Return whether times run on into this band from lower ones, which misread times would not do."""
+    below = [each for each in evidence.seen.bands.of("1970") if each.rows and each.first_time < band.first_time]
+    return band.scale < 0 and sum(each.rows for each in below) > band.rows / 100
 
 
-def _true_unit(read_as: str | None, era: Era) -> str | None:
+def _true_unit(read_as: str | None, band: TimeBand) -> str | None:
     units = list(_UNITS)
-    index = units.index(read_as) + era.scale if read_as else -1
+    index = units.index(read_as) + band.scale if read_as else -1
     return units[index] if 0 <= index < len(units) else None
 
 
-def _describe_misreading(evidence: Evidence, era: Era) -> str:
+def _describe_misreading(evidence: Evidence, band: TimeBand) -> str:
     read_as = evidence.plan.job.time_unit or evidence.timing.readers["time"].unit
-    unit, factor = _true_unit(read_as, era), 1000 ** abs(era.scale)
-    meant = era.first_time * factor if era.scale < 0 else era.first_time // factor
+    unit, factor = _true_unit(read_as, band), 1000 ** abs(band.scale)
+    meant = band.first_time * factor if band.scale < 0 else band.first_time // factor
     how = f"{_UNITS[unit]} read as {_UNITS[read_as]}" if unit else f"times off by a factor of {factor:,}"
     return (
-        f"{evidence.share(era.rows)} look like {how}. The first is {evidence.place(era.first_row)}, "
-        f"at {evidence.at(era.first_time)}, which would then be {evidence.at(meant)}."
+        f"{evidence.share(band.rows)} look like {how}. The first is {evidence.place(band.first_row)}, "
+        f"at {evidence.at(band.first_time)}, which would then be {evidence.at(meant)}."
     )
 
 
 def _mostly_modern(evidence: Evidence, odd: int) -> bool:
     """Return whether the `odd` rows stand apart from modern ones, unlike those of a log that reaches back decades."""
-    eras = evidence.seen.eras
-    return eras.rows("modern") > 0 and eras.rows("old") <= odd / 10
+    bands = evidence.seen.bands
+    return bands.rows("modern") > 0 and bands.rows("old") <= odd / 10
 
 
 def _sane_range(evidence: Evidence, *, start: bool) -> tuple[str | None, str | None]:
     """Return a `valid_range` that keeps the log's modern times, and bounds each side that has implausible ones."""
-    eras, times = evidence.seen.eras, evidence.seen.sample["time"]
-    times = times[(times >= eras.modern_from) & (times < eras.modern_until)]
-    ends = np.quantile(times, [0, 1]) if len(times) else (eras.modern_from, eras.modern_until)
+    bands, times = evidence.seen.bands, evidence.seen.sample["time"]
+    times = times[(times >= bands.modern_from) & (times < bands.modern_until)]
+    ends = np.quantile(times, [0, 1]) if len(times) else (bands.modern_from, bands.modern_until)
     first, last = (datetime.fromordinal(719_163 + int(each) // evidence.second // 86_400).year for each in ends)
     old = [None if each is None else str(each) for each in evidence.job.valid_range or (None, None)]
     return (
-        f"{first - 1}-01-01" if start or eras.rows("negative", "zero", "1970") else old[0],
+        f"{first - 1}-01-01" if start or bands.rows("negative", "zero", "1970") else old[0],
         f"{last + 2}-01-01" if some_too_large(evidence) else old[1],
     )
 
 
 def some_too_large(evidence: Evidence) -> bool:
     """Return whether any time looks like a modern time that is too large by a power of 1,000."""
-    return any(era.rows for era in evidence.seen.eras.of("scaled") if era.scale > 0)
+    return any(band.rows for band in evidence.seen.bands.of("scaled") if band.scale > 0)
 
 
 def mixed_units(evidence: Evidence) -> Iterator[Finding]:
     """Report rows in the wrong unit within a log of otherwise modern times."""
-    eras = sorted((era for era in evidence.seen.eras.of("scaled") if era.rows), key=lambda era: -era.rows)
-    if eras and _mostly_modern(evidence, eras[0].rows):
+    bands = sorted((band for band in evidence.seen.bands.of("scaled") if band.rows), key=lambda band: -band.rows)
+    if bands and _mostly_modern(evidence, bands[0].rows):
         advice = "That sets those rows aside. To keep them, mend the source that writes them."
-        valid_range = _sane_range(evidence, start=any(era.scale < 0 for era in eras))
-        message = " ".join(_describe_misreading(evidence, era) for era in eras)
+        valid_range = _sane_range(evidence, start=any(band.scale < 0 for band in bands))
+        message = " ".join(_describe_misreading(evidence, band) for band in bands)
         yield finding("unit-mismatch", True, message, advice, valid_range=valid_range)
 
 
 def placeholders(evidence: Evidence) -> Iterator[Finding]:
     """Report times of zero, below zero or in 1970 within a log of otherwise modern times."""
-    eras = [era for era in evidence.seen.eras.of("zero", "negative", "1970") if era.rows]
-    rows = sum(era.rows for era in eras)
+    bands = [band for band in evidence.seen.bands.of("zero", "negative", "1970") if band.rows]
+    rows = sum(band.rows for band in bands)
     if rows and _mostly_modern(evidence, rows):
-        first = min(eras, key=lambda era: era.first_row)
-        kinds = " or ".join(dict.fromkeys("in 1970" if era.kind == "1970" else era.kind for era in eras))
+        first = min(bands, key=lambda band: band.first_row)
+        kinds = " or ".join(dict.fromkeys("in 1970" if band.kind == "1970" else band.kind for band in bands))
         message = (
             f"{evidence.share(rows)} have times that are {kinds}, "
             f"decades before the rest. The first is {evidence.place(first.first_row)}, "

@@ -1,9 +1,9 @@
-"""One batch from end to end.
+"""The entry points that take one batch through the kernels.
 
     Batch  ->  scan  ->  steps  ->  apply, for each shard's rows  ->  that operator's output
           +->  route ->  each shard's rows
 
-`scan` must see batches in order, and so must each operator; all else can run on any thread at any time.
+`scan` and each operator must see the batches in order. Everything else can run on any thread at any time.
 """
 import numpy as np
 
@@ -11,7 +11,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, widen_extent
-from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk, ticks_of
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, stable_hash
 from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
 from engine._kernels.watermarks.scanner cimport Scanner
@@ -40,7 +40,7 @@ cdef Column any_column(array, Py_ssize_t rows):
 
 @cython.final
 cdef class Batch:
-    """Rows that have passed every check. Times, arrivals and gaps are int64 ticks with no nulls."""
+    """The columns of rows that have passed validation. Times, arrivals and gaps are int64 ticks with no nulls."""
     cdef readonly Py_ssize_t rows
     cdef readonly Column times
     cdef Column arrivals, partitions, gaps
@@ -48,8 +48,8 @@ cdef class Batch:
     cdef readonly object edges
     cdef readonly Codebook key_codes
     cdef Codebook partition_codes
-    # With a watermark for each key: a row for each of these, with its key's own watermark before it and after.
-    # A duplicate still moves that watermark, so `dedupe` hands it on with END in place of the first.
+    # With per-key watermarks, this array holds each row's key's watermark before and after that row. A duplicate still
+    # advances the watermark, so `dedupe` keeps it as a row and sets its first value to END.
     cdef public object marks
 
     def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, gaps=None, edges=None):
@@ -65,18 +65,19 @@ cdef class Batch:
         self.edges = edges
 
     def with_lanes(self, lanes, marks):
-        """The same rows and codebooks, with these lanes in place of its own."""
+        """Return a batch with the same rows and codebooks, but with these aggregate inputs and per-key watermarks."""
         cdef Batch twin = Batch.__new__(Batch, self.times, self.keys, lanes, gaps=self.gaps)
         twin.arrivals, twin.partitions, twin.edges, twin.marks = self.arrivals, self.partitions, self.edges, marks
         twin.key_codes, twin.partition_codes = self.key_codes, self.partition_codes
         return twin
 
     def number_keys(self):
-        """Speeds up what follows, if the distinct keys are few. Gives whether they are."""
+        """Dictionary-encode the keys if few are distinct, which speeds up later steps. Return whether they were."""
         self.key_codes = make_codebook(self.keys, self.rows)
         return self.key_codes is not None
 
     def number_partitions(self):
+        """Dictionary-encode the partitions if few are distinct. Return whether they were."""
         self.partition_codes = None if self.partitions is None else make_codebook((self.partitions,), self.rows)
         return self.partition_codes is not None
 
@@ -89,9 +90,9 @@ cdef const int64_t* marks_of(Batch batch) except? NULL:
 
 
 def extent(ticks):
-    """The lowest and highest of an int64 array with no nulls."""
+    """Return the minimum and maximum of an int64 array with no nulls."""
     cdef Column column = ticks_column(ticks, len(ticks))
-    cdef const int64_t* values = <const int64_t*>column.values.values + column.values.offset
+    cdef const int64_t* values = ticks_of(column)
     cdef int64_t lowest = END, highest = UNSET
     with nogil:
         widen_extent(values, column.length, &lowest, &highest)
@@ -99,17 +100,17 @@ def extent(ticks):
 
 
 def scan(Scanner scanner not None, Batch batch not None, given, Py_ssize_t start=0, stop=None):
-    """The batch's steps: a row of (position, watermark, clock) for each move of either.
+    """Run the watermark strategy over the batch, and return (position, watermark, clock) for each advance.
 
-    `given` is the ticks that the strategy is told for each row, if it needs any. A scan by key fills in the
-    batch's `marks`, and can be held to some of its rows.
+    `given` is an extra value for each row, for strategies that need one. With per-key watermarks, the scan fills in
+    `batch.marks`, and `start` and `stop` can limit it to a range of rows.
     """
     cdef Column given_ticks = ticks_column(given, batch.rows)
     cdef Py_ssize_t last = batch.rows if stop is None else min(stop, batch.rows)
     cdef Codebook codebook = batch.key_codes if scanner.by_key else batch.partition_codes
     scanner.marks = <int64_t*>marks_of(batch)
     if not 0 <= start <= last or (scanner.by_key and batch.marks is None):
-        raise TypeError("the batch lacks those rows, or room for its marks")
+        raise TypeError("the rows are out of range, or the batch has no array for per-key watermarks")
     names = batch.keys if scanner.by_key else (batch.partitions,)
     codebook = codebook if last - start == batch.rows else None
     return scanner.scan(batch.times, batch.arrivals, names, codebook, given_ticks, start, last)
@@ -120,7 +121,7 @@ cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
 
 
 def key_groups(Batch batch not None):
-    """Each row's key group, which is the same in every process."""
+    """Return each row's key group, which is the same in every process."""
     cdef uint16_t[::1] groups = np.empty(batch.rows, np.uint16)
     cdef KeyEncoder encoder = KeyEncoder(len(batch.keys))
     cdef Selection rows = Selection(0, consecutive(), 0)
@@ -137,17 +138,15 @@ def key_groups(Batch batch not None):
         return np.asarray(groups)
     encoder.bind(batch.keys)
     with nogil:
-        while rows.base < batch.rows:
-            rows.count = min(CHUNK, batch.rows - rows.base)
+        while next_chunk(&rows, batch.rows):
             encoder.encode(rows, cells)
             for i in range(rows.count):
                 groups[rows.base + i] = key_group(&cells[i])
-            rows.base += CHUNK
     return np.asarray(groups)
 
 
 def key_hashes(tuple columns, Py_ssize_t count):
-    """64 bits for the values of each row, which are the same in every process."""
+    """Return a 64-bit hash of each row's values, which is the same in every process."""
     cdef uint64_t[::1] hashes = np.empty(count, np.uint64)
     cdef KeyEncoder encoder = KeyEncoder(len(columns))
     cdef Selection rows = Selection(0, consecutive(), 0)
@@ -155,17 +154,15 @@ def key_hashes(tuple columns, Py_ssize_t count):
     cdef Py_ssize_t i
     encoder.bind(tuple([any_column(column, count) for column in columns]))
     with nogil:
-        while rows.base < count:
-            rows.count = min(CHUNK, count - rows.base)
+        while next_chunk(&rows, count):
             encoder.encode(rows, cells)
             for i in range(rows.count):
                 hashes[rows.base + i] = stable_hash(&cells[i])
-            rows.base += CHUNK
     return np.asarray(hashes)
 
 
 def route(Batch batch not None, Py_ssize_t shards):
-    """The positions of each shard's rows, in order. A shard owns a range of key groups."""
+    """Return the positions of each shard's rows, in order. A shard owns a range of key groups."""
     cdef const uint16_t[::1] groups = key_groups(batch)
     cdef int32_t[::1] positions = np.empty(batch.rows, np.int32)
     cdef int64_t[::1] cursors = np.zeros(shards + 1, np.int64)
@@ -186,9 +183,9 @@ def route(Batch batch not None, Py_ssize_t shards):
 
 
 def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps not None, const int32_t[::1] positions):
-    """Take an operator through the steps, with the batch's rows at `positions`: all if None, none if no batch.
+    """Feed an operator the steps and the batch's rows at `positions` (None for all). `batch` may be None.
 
-    Gives whether it got to the end. If not, take its output, and call again with the same arguments.
+    Return False if the operator's output filled up first. The caller then takes it and repeats the same call.
     """
     cdef Py_ssize_t count, total = 0 if batch is None else batch.rows if positions is None else positions.shape[0]
     cdef bint picked = positions is not None, finished = False

@@ -1,4 +1,4 @@
-"""Accumulators whose state is a few words."""
+"""Implements the accumulators whose state is a fixed number of words."""
 cimport cython
 
 from engine._kernels.base.arithmetic cimport (
@@ -12,7 +12,7 @@ cdef uint64_t SIGN = 1ULL << 63
 
 
 cdef class Accumulator:
-    """Emits and loads each word of the state as a column of its own."""
+    """The base class of accumulators. By default, each word of the state is emitted and loaded as a column."""
 
     def __init__(self, Py_ssize_t width):
         self.width = self.stride = width
@@ -31,15 +31,12 @@ cdef class Accumulator:
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil:
         self.states = <uint64_t*>resize(&self.usage, self.states, self.capacity, capacity, 8 * self.width)
         self.capacity = capacity
-        return 0
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
-        with gil:
-            raise NotImplementedError
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
+        raise NotImplementedError
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
-        with gil:
-            raise NotImplementedError
+        raise NotImplementedError
 
     cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
         return self.merge(&target, &source, 1)
@@ -79,7 +76,6 @@ cdef class Accumulator:
             self.to_stored(word, words, count)
             for i in range(count):
                 self.states[groups[i] * self.stride + word] = words[i]
-        return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
         pass
@@ -88,30 +84,30 @@ cdef class Accumulator:
         pass
 
 
-cdef inline bint has_hot_group(const Feed* feed) noexcept nogil:
-    """Whether nearly all rows seem to go to the first row's group. Each update in memory would wait for the last."""
-    cdef Py_ssize_t sample, stride = feed.count // 16
+cdef inline bint has_hot_group(const ValueChunk* chunk) noexcept nogil:
+    """Guess from a sample whether one group gets nearly all rows, and so should be updated in a register."""
+    cdef Py_ssize_t sample, stride = chunk.count // 16
     for sample in range(1, 16):
-        if stride == 0 or feed.groups[sample * stride] != feed.groups[0]:
+        if stride == 0 or chunk.groups[sample * stride] != chunk.groups[0]:
             return False
     return True
 
 
 cdef class RowCount(Accumulator):
-    """How many times a group was fed."""
+    """Counts the rows of each group."""
 
     def __init__(self):
         Accumulator.__init__(self, 1)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef uint64_t* counts = self.states
         cdef size_t stride = self.stride
-        cdef const uint32_t* groups = feed.groups
+        cdef const uint32_t* groups = chunk.groups
         cdef Py_ssize_t i, hot_rows = 0
         cdef uint32_t hot
-        if has_hot_group(feed):
+        if has_hot_group(chunk):
             hot = groups[0]
-            for i in range(feed.count):
+            for i in range(chunk.count):
                 ensure(groups[i] < self.capacity)
                 if likely(groups[i] == hot):
                     hot_rows += 1
@@ -119,10 +115,9 @@ cdef class RowCount(Accumulator):
                     counts[groups[i] * stride] += 1
             counts[hot * stride] += hot_rows
             return 0
-        for i in range(feed.count):
+        for i in range(chunk.count):
             ensure(groups[i] < self.capacity)
             counts[groups[i] * stride] += 1
-        return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* counts = self.states
@@ -139,17 +134,17 @@ cdef class RealSum(Accumulator):
     def __init__(self):
         Accumulator.__init__(self, 1)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef double* sums = <double*>self.states
         cdef size_t stride = self.stride
-        cdef const double* values = <const double*>feed.words
-        cdef const uint32_t* groups = feed.groups
+        cdef const double* values = <const double*>chunk.words
+        cdef const uint32_t* groups = chunk.groups
         cdef Py_ssize_t i
         cdef uint32_t hot
         cdef double hot_sum
-        if has_hot_group(feed):
+        if has_hot_group(chunk):
             hot, hot_sum = groups[0], sums[groups[0] * stride]
-            for i in range(feed.count):
+            for i in range(chunk.count):
                 prefetch(values + i + CHUNK)
                 if likely(groups[i] == hot):
                     hot_sum += values[i]
@@ -157,10 +152,9 @@ cdef class RealSum(Accumulator):
                     sums[groups[i] * stride] += values[i]
             sums[hot * stride] = hot_sum
             return 0
-        for i in range(feed.count):
+        for i in range(chunk.count):
             prefetch(values + i + CHUNK)
             sums[groups[i] * stride] += values[i]
-        return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef double* sums = <double*>self.states
@@ -182,14 +176,14 @@ cdef inline void add_wide(uint64_t* total, const uint64_t* term, Py_ssize_t widt
 
 @cython.final
 cdef class ExactSum(Accumulator):
-    """Two's complement, lowest word first, one word wider than the values: no log is long enough to overflow it."""
+    """Sums integers in little-endian two's complement, one word wider than the values so that it cannot overflow."""
     cdef bint signed
 
     def __init__(self, Py_ssize_t value_words, bint signed):
         Accumulator.__init__(self, value_words + 1)
         self.signed = signed
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef uint64_t[5] term
         cdef uint64_t* total
         cdef uint64_t* states = self.states
@@ -197,17 +191,16 @@ cdef class ExactSum(Accumulator):
         cdef uint64_t value, signed = self.signed
         cdef Py_ssize_t i, word, top = self.width - 1
         if top == 1:
-            for i in range(feed.count):
-                total, value = states + stride * feed.groups[i], feed.words[i]
+            for i in range(chunk.count):
+                total, value = states + stride * chunk.groups[i], chunk.words[i]
                 total[0] += value
                 total[1] += <uint64_t>(total[0] < value) - (value >> 63 & signed)
             return 0
-        for i in range(feed.count):
+        for i in range(chunk.count):
             for word in range(top):
-                term[word] = load_word(bytes_of(&feed.cells[i]) + 8 * word)
+                term[word] = load_word(bytes_of(&chunk.cells[i]) + 8 * word)
             term[top] = -(term[top - 1] >> 63)
-            add_wide(states + feed.groups[i] * stride, term, self.width)
-        return 0
+            add_wide(states + chunk.groups[i] * stride, term, self.width)
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
@@ -217,13 +210,13 @@ cdef class ExactSum(Accumulator):
 
 
 cdef inline void keep_higher(uint64_t* best, uint64_t rank) noexcept nogil:
-    """With no branch, which would wait for each cache miss in turn."""
+    """Store the maximum without a branch, since a branch would make the cache misses wait for each other."""
     best[0] ^= (best[0] ^ rank) & -<uint64_t>(rank > best[0])
 
 
 @cython.final
 cdef class Extreme(Accumulator):
-    """The minimum or maximum, stored as an unsigned rank of which the highest wins, so that 0 is empty."""
+    """Keeps the minimum or maximum, encoded as an unsigned rank in which the highest wins and 0 is empty."""
     cdef bint real
     cdef uint64_t flip
 
@@ -232,20 +225,19 @@ cdef class Extreme(Accumulator):
         self.real = real
         self.flip = (SIGN if signed and not real else 0) ^ (0 if highest else ~0ULL)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef uint64_t* best = self.states
         cdef size_t stride = self.stride
-        cdef const uint32_t* groups = feed.groups
-        cdef const uint64_t* words = feed.words
+        cdef const uint32_t* groups = chunk.groups
+        cdef const uint64_t* words = chunk.words
         cdef uint64_t flip = self.flip
         cdef Py_ssize_t i
         if self.real:
-            for i in range(feed.count):
+            for i in range(chunk.count):
                 keep_higher(best + groups[i] * stride, real_to_rank(words[i]) ^ flip)
         else:
-            for i in range(feed.count):
+            for i in range(chunk.count):
                 keep_higher(best + groups[i] * stride, words[i] ^ flip)
-        return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* best = self.states
@@ -258,7 +250,7 @@ cdef class Extreme(Accumulator):
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(count):
-            # Not real_to_rank: the empty state reads as a NaN, whose bits must survive.
+            # `real_to_rank` would change NaNs, and the empty state is saved as a NaN whose bits must survive.
             if self.real:
                 values[i] ^= <uint64_t>(<int64_t>values[i] >> 63) | SIGN
             values[i] ^= self.flip
@@ -273,7 +265,7 @@ cdef class Extreme(Accumulator):
 
 @cython.final
 cdef class Edge(Accumulator):
-    """The first or last value by event time, then by arrival. The words are the value and its time's rank."""
+    """Keeps the first or last value by event time, then by arrival. Its words are the value and the time's rank."""
     cdef bint last
     cdef uint64_t flip
 
@@ -287,11 +279,10 @@ cdef class Edge(Accumulator):
         if rank > state[1] or (self.last and rank == state[1]):
             state[0], state[1] = value, rank
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            self.offer(feed.groups[i], feed.words[i], <uint64_t>feed.times[i] ^ self.flip)
-        return 0
+        for i in range(chunk.count):
+            self.offer(chunk.groups[i], chunk.words[i], <uint64_t>chunk.times[i] ^ self.flip)
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
@@ -301,8 +292,9 @@ cdef class Edge(Accumulator):
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
-        for i in range(count if word == 1 else 0):
-            values[i] ^= self.flip
+        if word == 1:
+            for i in range(count):
+                values[i] ^= self.flip
 
     cdef void to_logical(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:
         self.to_stored(word, values, count)
@@ -316,22 +308,21 @@ cdef struct Welford:
 
 @cython.final
 cdef class Moments(Accumulator):
-    """Welford's update and Chan's merge, which stay accurate when the mean dwarfs the spread."""
+    """Tracks variance by Welford's update and Chan's merge, which stay accurate when the mean is large."""
 
     def __init__(self):
         Accumulator.__init__(self, 3)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Welford* state
         cdef double value, distance
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            state, value = <Welford*>(self.states + self.stride * feed.groups[i]), as_real(feed.words[i])
+        for i in range(chunk.count):
+            state, value = <Welford*>(self.states + self.stride * chunk.groups[i]), as_real(chunk.words[i])
             distance = value - state.mean
             state.count += 1
             state.mean += distance / state.count
             state.squares += distance * (value - state.mean)
-        return 0
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Welford* target

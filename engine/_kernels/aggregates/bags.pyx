@@ -1,14 +1,14 @@
-"""Accumulators that keep values: sets, lists, and single values too wide for a word."""
+"""Implements the accumulators that keep values: sets, lists, and single values too wide for a word."""
 cimport cython
 from libc.stdint cimport INT32_MAX, int8_t, uint8_t
 from libc.string cimport memcmp, memcpy
 
-from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.base.arithmetic cimport CHUNK, ensure, prefetch
-from engine._kernels.base.columns cimport Column, Selection, consecutive
-from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk
+from engine._kernels.base.memory cimport allocate, refuse, release, resize
 from engine._kernels.keys.cells cimport (
-    bytes_of, disown, encode_column, is_null, length_of, null_cell, own, process_salt, same, slot_hash,
+    bytes_of, copy_cell, encode_column, free_cell, is_null, length_of, null_cell, process_salt, same, slot_hash,
 )
 
 
@@ -36,7 +36,7 @@ cdef void sort_items(BagItem* items, BagItem* spare, size_t count) noexcept nogi
 
 
 cdef class BagAccumulator(Accumulator):
-    """Values are `size` bytes wide (-1 for text). A saved state is a list of (value, word)."""
+    """Keeps a bag of values of `size` bytes (-1 for text) for each group, and saves it as (value, word) pairs."""
 
     def __init__(self, Py_ssize_t size):
         Accumulator.__init__(self, 1)
@@ -47,7 +47,7 @@ cdef class BagAccumulator(Accumulator):
     def __dealloc__(self):
         cdef Py_ssize_t group
         for group in range(self.capacity):
-            BagAccumulator.free_bag(self, self.place(group))
+            BagAccumulator.free_bag(self, self.bag_at(group))
 
     cdef Bag* new_bag(self, uint64_t capacity) except NULL nogil:
         if capacity > INT32_MAX:
@@ -56,28 +56,27 @@ cdef class BagAccumulator(Accumulator):
         bag.capacity = capacity
         return bag
 
-    cdef void free_bag(self, Bag** place) noexcept nogil:
-        cdef Bag* bag = place[0]
+    cdef void free_bag(self, Bag** slot) noexcept nogil:
+        cdef Bag* bag = slot[0]
         cdef uint32_t i
         if bag != NULL:
-            for i in range(bag.capacity if bag.count else 0):
-                disown(&self.usage, &items_of(bag)[i].cell)
+            if bag.count:
+                for i in range(bag.capacity):
+                    free_cell(&self.usage, &items_of(bag)[i].cell)
             release(&self.usage, bag, bag_bytes(bag.capacity))
-            place[0] = NULL
+            slot[0] = NULL
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        with gil:
-            raise NotImplementedError
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        raise NotImplementedError
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
         return 0
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if feed.groups[i]:
-                self.add(self.place(feed.groups[i]), &feed.cells[i], feed.times[i])
-        return 0
+        for i in range(chunk.count):
+            if chunk.groups[i]:
+                self.add(self.bag_at(chunk.groups[i]), &chunk.cells[i], chunk.times[i])
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Bag* source
@@ -85,32 +84,40 @@ cdef class BagAccumulator(Accumulator):
         cdef int64_t effort = 0
         cdef Py_ssize_t i, j
         for i in range(count):
-            source = self.place(sources[i])[0]
+            source = self.bag_at(sources[i])[0]
             if source != NULL:
                 effort += bag_bytes(source.capacity)
-                self.expect(self.place(targets[i]), source.count)
+                self.make_room(self.bag_at(targets[i]), source.count)
                 for j in range(source.capacity):
                     item = items_of(source) + j
                     if item.cell.high:
-                        self.add(self.place(targets[i]), &item.cell, item.word)
+                        self.add(self.bag_at(targets[i]), &item.cell, item.word)
                         effort += length_of(&item.cell)
         return effort
 
     cdef void clear(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(count):
-            self.free_bag(self.place(groups[i]))
+            self.free_bag(self.bag_at(groups[i]))
 
     cdef int write_item(self, const Cell* cell, int64_t word) except -1 nogil:
         self.cells.write(cell, NULL, 1)
         return self.words.repeat(word, 1)
 
+    cdef int sort_by_word(self, Bag* bag) except -1 nogil:
+        if bag == NULL or bag.count < 2:
+            return 0
+        cdef BagItem* spare = <BagItem*>allocate(&self.usage, bag.count // 2 * sizeof(BagItem))
+        sort_items(items_of(bag), spare, bag.count)
+        release(&self.usage, spare, bag.count // 2 * sizeof(BagItem))
+
     cdef int write_state(self, Bag* bag) except -1 nogil:
         cdef Py_ssize_t before = self.words.size
         cdef uint32_t i
-        for i in range(0 if bag == NULL else bag.capacity):
-            if items_of(bag)[i].cell.high:
-                self.write_item(&items_of(bag)[i].cell, items_of(bag)[i].word)
+        if bag != NULL:
+            for i in range(bag.capacity):
+                if items_of(bag)[i].cell.high:
+                    self.write_item(&items_of(bag)[i].cell, items_of(bag)[i].word)
         return (<Spool>self.borrowed[0]).repeat((self.words.size - before) // 8, 1)
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
@@ -122,13 +129,13 @@ cdef class BagAccumulator(Accumulator):
         for i in range(count):
             ensure(0 < groups[i] < self.capacity)
             if whole or self.gives_states:
-                self.write_state(self.place(groups[i])[0])
+                self.write_state(self.bag_at(groups[i])[0])
             else:
-                effort += self.write_result(self.place(groups[i])[0])
+                effort += self.write_result(self.bag_at(groups[i])[0])
         return effort + self.cells.size() + self.words.size
 
     cdef object take(self):
-        """A word for each group (its result, or its number of items), the items' words, and their values."""
+        """Return a word for each group (its result or its item count), the items' words, and the items' values."""
         return [(<Spool>self.spools[0]).take(), self.words.take(), self.cells.take()[0]]
 
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, object saved, Py_ssize_t first) except -1:
@@ -142,20 +149,17 @@ cdef class BagAccumulator(Accumulator):
         if first + count >= offsets.shape[0] or words.shape[0] != values.length:
             raise ValueError("a state column is too short")
         for i in range(count):
-            rows.base, stop = offsets[first + i], offsets[first + i + 1]
+            rows.base, rows.count, stop = offsets[first + i], 0, offsets[first + i + 1]
             if not 0 <= rows.base <= stop <= values.length:
                 raise ValueError("a list of values is out of bounds")
             if stop > rows.base:
-                self.expect(self.place(groups[i]), stop - rows.base)
-            while rows.base < stop:
-                rows.count = min(CHUNK, stop - rows.base)
+                self.make_room(self.bag_at(groups[i]), stop - rows.base)
+            while next_chunk(&rows, stop):
                 encode_column(values, rows, False, cells)
                 for j in range(rows.count):
                     if is_null(&cells[j]):
-                        raise ValueError("a kept value is null")
-                    self.add(self.place(groups[i]), &cells[j], words[rows.base + j])
-                rows.base += rows.count
-        return 0
+                        raise ValueError("an aggregate's saved value is null")
+                    self.add(self.bag_at(groups[i]), &cells[j], words[rows.base + j])
 
 
 cdef inline BagItem* home_of(Bag* bag, const Cell* cell, uint64_t salt) noexcept nogil:
@@ -179,51 +183,48 @@ cdef inline BagItem* any_item(Bag* bag) noexcept nogil:
 
 
 cdef class Distinct(BagAccumulator):
-    """An exact set, by open addressing, at most three quarters full."""
+    """Keeps an exact set of values in an open-addressing table that is at most three quarters full."""
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
-        # Room is made before a merge, as items that come in slot order would pile up in a smaller table.
-        cdef Bag* old = place[0]
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
+        # Growing before a merge matters, since items that arrive in slot order would cluster in a smaller table.
+        cdef Bag* old = slot[0]
         cdef uint64_t capacity = 2 if old == NULL else old.capacity
         cdef uint32_t i
         while 4 * (more + (0 if old == NULL else old.count)) > 3 * capacity:
             capacity *= 2
         if old != NULL and capacity == old.capacity:
             return 0
-        place[0] = self.new_bag(capacity)
+        slot[0] = self.new_bag(capacity)
         if old != NULL:
             for i in range(old.capacity):
                 if items_of(old)[i].cell.high:
-                    probe(place[0], &items_of(old)[i].cell, self.salt)[0] = items_of(old)[i]
-            place[0].count = old.count
+                    probe(slot[0], &items_of(old)[i].cell, self.salt)[0] = items_of(old)[i]
+            slot[0].count = old.count
             release(&self.usage, old, bag_bytes(old.capacity))
-        return 0
 
-    cdef BagItem* find(self, Bag** place, const Cell* cell) except NULL nogil:
-        """The value's item, added with a word of 0 if it is new."""
-        if place[0] == NULL:
-            Distinct.expect(self, place, 1)
-        cdef BagItem* item = probe(place[0], cell, self.salt)
+    cdef BagItem* find(self, Bag** slot, const Cell* cell) except NULL nogil:
+        """Return the value's item, adding it with the word 0 if it is new."""
+        if slot[0] == NULL:
+            Distinct.make_room(self, slot, 1)
+        cdef BagItem* item = probe(slot[0], cell, self.salt)
         if item.cell.high == 0:
-            if 4 * (<uint64_t>place[0].count + 1) > 3 * <uint64_t>place[0].capacity:
-                Distinct.expect(self, place, 1)
-                item = probe(place[0], cell, self.salt)
-            own(&self.usage, &item.cell, cell)
-            place[0].count += 1
+            if 4 * (<uint64_t>slot[0].count + 1) > 3 * <uint64_t>slot[0].capacity:
+                Distinct.make_room(self, slot, 1)
+                item = probe(slot[0], cell, self.salt)
+            copy_cell(&self.usage, &item.cell, cell)
+            slot[0].count += 1
         return item
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        self.find(place, cell)
-        return 0
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        self.find(slot, cell)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if i + 12 < feed.count and self.place(feed.groups[i + 12])[0] != NULL:
-                prefetch(home_of(self.place(feed.groups[i + 12])[0], &feed.cells[i + 12], self.salt))
-            if feed.groups[i]:
-                Distinct.find(self, self.place(feed.groups[i]), &feed.cells[i])
-        return 0
+        for i in range(chunk.count):
+            if i + 12 < chunk.count and self.bag_at(chunk.groups[i + 12])[0] != NULL:
+                prefetch(home_of(self.bag_at(chunk.groups[i + 12])[0], &chunk.cells[i + 12], self.salt))
+            if chunk.groups[i]:
+                Distinct.find(self, self.bag_at(chunk.groups[i]), &chunk.cells[i])
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         return (<Spool>self.borrowed[0]).repeat(0 if bag == NULL else bag.count, 1)
@@ -231,15 +232,14 @@ cdef class Distinct(BagAccumulator):
 
 @cython.final
 cdef class DistinctCount(Distinct):
-    """The copy of a result is one of its values, whose word is the count: no firing copies a growing set."""
+    """Counts distinct values. `copy_result` stores one value with the count as its word, not the whole set."""
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        self.find(place, cell).word = word
-        return 0
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        self.find(slot, cell).word = word
 
     cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
-        cdef Bag* bag = self.place(source)[0]
-        return 0 if bag == NULL else self.add(self.place(target), &any_item(bag).cell, bag.count)
+        cdef Bag* bag = self.bag_at(source)[0]
+        return 0 if bag == NULL else self.add(self.bag_at(target), &any_item(bag).cell, bag.count)
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         if bag != NULL and bag.count == 1 and any_item(bag).word:
@@ -249,33 +249,27 @@ cdef class DistinctCount(Distinct):
 
 @cython.final
 cdef class Collection(BagAccumulator):
-    """Every value with its time, in arrival order until a result sorts them."""
+    """Keeps every value with its time, in arrival order until a result sorts them by time."""
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
-        cdef Bag* old = place[0]
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
+        cdef Bag* old = slot[0]
         if old == NULL:
-            place[0] = self.new_bag(more)
+            slot[0] = self.new_bag(more)
         elif old.count + more > old.capacity:
-            place[0] = self.new_bag(max(old.count + more, old.capacity + <uint64_t>old.capacity // 2 + 2))
-            place[0].count = old.count
-            memcpy(items_of(place[0]), items_of(old), old.count * sizeof(BagItem))
+            slot[0] = self.new_bag(max(old.count + more, old.capacity + <uint64_t>old.capacity // 2 + 2))
+            slot[0].count = old.count
+            memcpy(items_of(slot[0]), items_of(old), old.count * sizeof(BagItem))
             release(&self.usage, old, bag_bytes(old.capacity))
-        return 0
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        self.expect(place, 1)
-        cdef BagItem* item = items_of(place[0]) + place[0].count
-        own(&self.usage, &item.cell, cell)
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        self.make_room(slot, 1)
+        cdef BagItem* item = items_of(slot[0]) + slot[0].count
+        copy_cell(&self.usage, &item.cell, cell)
         item.word = word
-        place[0].count += 1
-        return 0
+        slot[0].count += 1
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
-        cdef BagItem* spare
-        if bag != NULL and bag.count > 1:
-            spare = <BagItem*>resize(&self.usage, NULL, 0, bag.count // 2, sizeof(BagItem))
-            sort_items(items_of(bag), spare, bag.count)
-            release(&self.usage, spare, bag.count // 2 * sizeof(BagItem))
+        self.sort_by_word(bag)
         return self.write_state(bag)
 
 
@@ -297,30 +291,29 @@ cdef int compare_decimals(const Cell* a, const Cell* b) noexcept nogil:
 
 @cython.final
 cdef class Chosen(BagAccumulator):
-    """One value with its time: the highest or lowest, by time or by value."""
+    """Keeps the one value that is highest or lowest, either by time or by value, together with its time."""
     cdef bint highest, by_time, decimal
 
     def __init__(self, Py_ssize_t size, bint highest, bint by_time, bint decimal):
         BagAccumulator.__init__(self, size)
         self.highest, self.by_time, self.decimal = highest, by_time, decimal
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        if place[0] == NULL:
-            place[0] = self.new_bag(1)
-        cdef BagItem* item = items_of(place[0])
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        if slot[0] == NULL:
+            slot[0] = self.new_bag(1)
+        cdef BagItem* item = items_of(slot[0])
         cdef int order
-        if place[0].count:
+        if slot[0].count:
             if self.by_time:
                 order = 1 if word >= item.word else -1
             else:
                 order = compare_decimals(cell, &item.cell) if self.decimal else compare_text(cell, &item.cell)
             if order <= 0 if self.highest else order >= 0:
                 return 0
-            disown(&self.usage, &item.cell)
-        own(&self.usage, &item.cell, cell)
+            free_cell(&self.usage, &item.cell)
+        copy_cell(&self.usage, &item.cell, cell)
         item.word = word
-        place[0].count = 1
-        return 0
+        slot[0].count = 1
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         cdef Cell nothing = null_cell()

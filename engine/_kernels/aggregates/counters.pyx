@@ -1,23 +1,23 @@
-"""The readings behind `increase`, kept so that a window that fires again need not go through them all."""
+"""Keeps the counter readings for `increase`, so that a window that fires again need not reread them all."""
 cimport cython
 from libc.math cimport INFINITY, floor
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove
 
 from engine._kernels.aggregates.bags cimport (
-    FEWEST_TO_INDEX, RESULTS_BEFORE_INDEX, Bag, BagAccumulator, BagItem, first_run, items_of, sort_items,
+    FEWEST_TO_INDEX, RESULTS_BEFORE_INDEX, Bag, BagAccumulator, BagItem, first_run, items_of,
 )
 from engine._kernels.base.arithmetic cimport as_bits, as_real
-from engine._kernels.base.memory cimport Spool, allocate, release
+from engine._kernels.base.memory cimport Spool
 from engine._kernels.keys.cells cimport Cell, word_cell
 
 
-# A bag's last place holds this. To `BagAccumulator`, that place is an unused one.
+# This struct occupies a bag's last item, which `BagAccumulator` sees as unused.
 cdef struct RunningTotal:
     uint64_t total      # the increase of the first `summed` readings, as a word of their type
-    uint64_t unused     # where an item has `cell.high`, so it stays 0
-    uint32_t summed     # these readings lie in two runs, each in order of time: see `first_run`
-    uint32_t results    # how many were given, up to RESULTS_BEFORE_INDEX; or GIVEN_UP
+    uint64_t unused     # overlaps an item's `cell.high`, so it must stay 0
+    uint32_t summed     # this many readings lie in two runs sorted by time: see `first_run`
+    uint32_t results    # the number of results so far, up to RESULTS_BEFORE_INDEX, or else GIVEN_UP
 
 
 cdef enum:
@@ -25,7 +25,7 @@ cdef enum:
 
 
 cdef inline RunningTotal* running_total(Bag* bag) noexcept nogil:
-    """Only a bag with room for over FEWEST_TO_INDEX items has one."""
+    """Return the running total of a bag, whose capacity must be over FEWEST_TO_INDEX."""
     return <RunningTotal*>(items_of(bag) + bag.capacity - 1)
 
 
@@ -42,11 +42,11 @@ cdef inline size_t count_up_to(const BagItem* items, size_t count, int64_t time)
 
 @cython.final
 cdef class CounterReadings(BagAccumulator):
-    """Holds each value with its time. A result is the list of them in order of time, as that of `Collection` is.
+    """Keeps each value with its time. A result is the list of values in time order, as for `Collection`.
 
-    A large window that keeps firing also keeps its increase up to date, and its result is then the list of 0 and
-    that increase, which has the same increase. This needs readings that are finite and not negative: the total then
-    only grows, so no digits cancel. For other readings, the result stays the whole list.
+    A large window that keeps firing also maintains a running increase. Its result is then the list [0, increase], which
+    has the same increase. That needs finite, non-negative readings, so that the total only grows and no digits cancel.
+    For other readings, the result stays the whole list.
     """
     cdef bint real, saves_words, may_round
 
@@ -59,31 +59,29 @@ cdef class CounterReadings(BagAccumulator):
         BagAccumulator.__init__(self, 8)
         self.real, self.saves_words, self.may_round = real, saves_words, may_round
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
-        cdef Bag* old = place[0]
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
+        cdef Bag* old = slot[0]
         cdef uint64_t needed = more + (0 if old == NULL else old.count)
         if old != NULL and needed + (old.capacity > FEWEST_TO_INDEX) <= old.capacity:
             return 0
         if old != NULL:
             needed = max(needed, old.capacity + <uint64_t>old.capacity // 2 + 2)
-        place[0] = self.new_bag(needed + (needed > FEWEST_TO_INDEX))
+        slot[0] = self.new_bag(needed + (needed > FEWEST_TO_INDEX))
         if old != NULL:
-            place[0].count = old.count
-            memcpy(items_of(place[0]), items_of(old), old.count * sizeof(BagItem))
+            slot[0].count = old.count
+            memcpy(items_of(slot[0]), items_of(old), old.count * sizeof(BagItem))
             if old.capacity > FEWEST_TO_INDEX:
-                running_total(place[0])[0] = running_total(old)[0]
+                running_total(slot[0])[0] = running_total(old)[0]
             old.count = 0
             self.free_bag(&old)
-        return 0
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        self.expect(place, 1)
-        items_of(place[0])[place[0].count] = BagItem(word_cell(cell.low), word)
-        place[0].count += 1
-        return 0
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        self.make_room(slot, 1)
+        items_of(slot[0])[slot[0].count] = BagItem(word_cell(cell.low), word)
+        slot[0].count += 1
 
     cdef inline bint is_usable(self, uint64_t word) noexcept nogil:
-        """Whether a reading or a total is one that the running total can stand."""
+        """Return whether a reading or total is in the range where the running total stays correct."""
         if word >> 63:
             return False
         if not self.real:
@@ -95,26 +93,21 @@ cdef class CounterReadings(BagAccumulator):
     cdef inline uint64_t plus_rise(
         self, uint64_t total, const BagItem* earlier, const BagItem* later, int sign
     ) noexcept nogil:
-        """Adds or takes away the step between two neighbours. Usable floats are in the order of their words."""
+        """Add `sign` times the increase between two adjacent readings to `total`. A drop counts as a reset to 0."""
         if earlier == NULL or later == NULL:
             return total
+        # Non-negative floats sort like their bits, so this comparison serves both types.
         cdef uint64_t start = earlier.cell.low if earlier.cell.low <= later.cell.low else 0
         if self.real:
             return as_bits(as_real(total) + sign * (as_real(later.cell.low) - as_real(start)))
         return total + <uint64_t><int64_t>sign * (later.cell.low - start)
 
-    cdef int sort(self, Bag* bag, size_t count) except -1 nogil:
-        cdef BagItem* spare = <BagItem*>allocate(&self.usage, count // 2 * sizeof(BagItem))
-        sort_items(items_of(bag), spare, count)
-        release(&self.usage, spare, count // 2 * sizeof(BagItem))
-        return 0
-
     cdef bint sum_all(self, Bag* bag) except -1 nogil:
-        """Works the total out afresh. Gives whether the readings allow that."""
+        """Recompute the running total from scratch. Return False if the readings do not allow one."""
         cdef RunningTotal* running = running_total(bag)
         cdef BagItem* items = items_of(bag)
         cdef uint32_t i
-        self.sort(bag, bag.count)
+        self.sort_by_word(bag)
         running.total, running.summed = 0, bag.count
         for i in range(bag.count):
             running.total = self.plus_rise(running.total, items + i - 1 if i else NULL, items + i, 1)
@@ -123,12 +116,13 @@ cdef class CounterReadings(BagAccumulator):
         return True
 
     cdef bint sum_next(self, Bag* bag) noexcept nogil:
-        """Moves one more reading into the second run. Among equal times, the first run's readings came earlier."""
+        """Insert the next reading into the second run and update the total. Return False if it is not usable."""
         cdef RunningTotal* running = running_total(bag)
         cdef size_t split = first_run(running.summed), rest = running.summed - split
         cdef BagItem* first = items_of(bag)
         cdef BagItem* second = first + split
         cdef BagItem item = first[running.summed]
+        # Among readings with equal times, those of the first run arrived earlier.
         cdef size_t i = count_up_to(first, split, item.word), j = count_up_to(second, rest, item.word)
         cdef BagItem* before = first + i - 1 if i else NULL
         cdef BagItem* after = first + i if i < split else NULL
@@ -146,7 +140,7 @@ cdef class CounterReadings(BagAccumulator):
         return self.is_usable(running.total)
 
     cdef bint has_total(self, Bag* bag) except -1 nogil:
-        """Counts one more result, and brings the total up to date if the window has fired often enough for one."""
+        """Count a result. If the window has fired often enough, update its running total and return True."""
         if bag == NULL or bag.count <= FEWEST_TO_INDEX:
             return False
         cdef RunningTotal* running = running_total(bag)
@@ -163,19 +157,18 @@ cdef class CounterReadings(BagAccumulator):
         return is_good
 
     cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
-        cdef Bag* bag = self.place(source)[0]
+        cdef Bag* bag = self.bag_at(source)[0]
         cdef Cell reading = word_cell(0)
         if not (self.saves_words and self.has_total(bag)):
             return self.merge(&target, &source, 1)
-        self.add(self.place(target), &reading, items_of(bag).word)
+        self.add(self.bag_at(target), &reading, items_of(bag).word)
         reading = word_cell(running_total(bag).total)
-        return self.add(self.place(target), &reading, items_of(bag).word)
+        return self.add(self.bag_at(target), &reading, items_of(bag).word)
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         cdef Cell reading = word_cell(0)
         if not self.has_total(bag):
-            if bag != NULL and bag.count > 1:
-                self.sort(bag, bag.count)
+            self.sort_by_word(bag)
             return self.write_state(bag)
         self.write_item(&reading, 0)
         reading = word_cell(running_total(bag).total)

@@ -1,12 +1,12 @@
-# The pool of groups. A group is one key's state in one pane or window: an id into `keys` and into every
-# accumulator. Ids are handed out in rising order from a bitmap, so groups made together lie together.
+# A group is one key's state in one pane or window. Its id indexes `keys` and every accumulator. Ids are allocated in
+# ascending order from a bitmap, so groups that are created together are close in memory.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.accumulate cimport Accumulator, RowCount
 from engine._kernels.base.arithmetic cimport prefetch_both_ends, trailing_zeros, unlikely
 from engine._kernels.base.columns cimport Column, Selection
 from engine._kernels.base.memory cimport Usage
-from engine._kernels.keys.cells cimport Cell, CellWriter, own
+from engine._kernels.keys.cells cimport Cell, CellWriter, copy_cell
 
 
 cpdef enum ReadAs:
@@ -18,22 +18,22 @@ cpdef enum ReadAs:
     STATES      # see `SavedStates`
 
 
-# A column of how many values lie behind each row, with what the lane's accumulators made of them.
+# This column counts the values behind each row, and carries the accumulator states built from those values.
 cdef class SavedStates(Column):
     cdef public list states     # as `Accumulator.load` takes them
 
 
-# One input column, read one way, and the accumulators that it feeds.
+# A lane is one input column, the way it is read, and the accumulators that it updates.
 cdef class Lane:
     cdef ReadAs read_as
     cdef readonly tuple accumulators
     cdef void** borrowed
     cdef Py_ssize_t width
     cdef Column column
-    cdef Py_ssize_t partner     # the lane whose column it reads too, as cells; -1 for none
+    cdef Py_ssize_t partner     # another lane whose column is read too, as cells, or -1
     cdef Column partner_column
     cdef RowCount nulls
-    cdef bint counts_nulls      # off until a null may have been seen: most columns have none
+    cdef bint counts_nulls      # false until a nullable column is bound, since most columns have no nulls
     cdef Usage usage
 
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil
@@ -46,16 +46,16 @@ cdef class Groups:
     cdef Py_ssize_t cursor      # the word of `vacant` in use
     cdef Py_ssize_t capacity
     cdef readonly Py_ssize_t live
-    # About how many bytes were emitted, or read in merging kept values, since the last `take`.
-    # It stands for both the memory and the time that a firing has used.
+    # `effort` approximates the bytes emitted, plus those read in merging bags, since the last `take`. It bounds both
+    # the memory and the time that a firing uses.
     cdef int64_t effort
-    cdef uint64_t* words        # a row of `stride` for each id, with the first few accumulators; `rows` comes first
+    cdef uint64_t* words        # `stride` words for each id, which hold `rows` and then other small accumulators
     cdef size_t stride
     cdef RowCount rows
     cdef tuple lanes
     cdef Py_ssize_t lane_count
     cdef void** borrowed_lanes
-    cdef list accumulators      # `rows`, then each lane's in use
+    cdef list accumulators      # `rows`, then those of the lanes
     cdef Py_ssize_t accumulator_count
     cdef void** borrowed
     cdef CellWriter key_writer
@@ -63,12 +63,12 @@ cdef class Groups:
     cdef int find_vacancy(self) except -1 nogil
 
     cdef inline uint32_t create(self, const Cell* key) except 0 nogil:
-        """A new, empty group. This may move `keys`, so `key` must not point into it."""
+        """Create an empty group and return its id. `key` must not point into `keys`, which may be reallocated."""
         if unlikely(self.vacant[self.cursor] == 0):
             self.find_vacancy()
         cdef uint64_t* word = &self.vacant[self.cursor]
         cdef uint32_t group = 64 * self.cursor + trailing_zeros(word[0])
-        own(&self.usage, &self.keys[group], key)
+        copy_cell(&self.usage, &self.keys[group], key)
         word[0] &= word[0] - 1
         self.live += 1
         return group
@@ -79,7 +79,7 @@ cdef class Groups:
     cdef inline void prefetch_words(self, uint32_t group) noexcept nogil:
         prefetch_both_ends(self.words + group * self.stride, 8 * self.stride)
 
-    # Each of these takes at most CHUNK groups.
+    # Each of these methods takes at most CHUNK groups.
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil
     cdef int copy_result(self, uint32_t target, uint32_t source) except -1 nogil

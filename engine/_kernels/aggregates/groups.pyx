@@ -1,15 +1,15 @@
-"""The pool of groups, and the feeding of their accumulators."""
+"""Allocates groups and updates their accumulators."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
 
-from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport BagAccumulator
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch_both_ends
-from engine._kernels.base.columns cimport SIGNED, REAL, consecutive, load_words
+from engine._kernels.base.columns cimport REAL, SIGNED, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.keys.cells cimport disown, encode_column, null_cell
+from engine._kernels.keys.cells cimport encode_column, free_cell, null_cell
 
 
 cdef enum:
@@ -19,7 +19,7 @@ cdef enum:
 
 
 cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
-    """A loop this short keeps more reads in flight than an update does."""
+    """Prefetch the groups' states. This short loop keeps more reads in flight than an update loop can."""
     cdef const uint64_t* states = accumulator.states
     cdef Py_ssize_t i, stride = accumulator.stride
     for i in range(count):
@@ -69,7 +69,7 @@ cdef class Lane:
                 nulls[groups[i]] += not valid[i]
             rows, groups, times = Selection(rows.base, &present_rows[0], kept), &present_groups[0], &present_times[0]
         # Given a bare array, a struct constructor would copy it to wherever the field points.
-        cdef Feed feed = Feed(rows.count, groups, times, &words[0], &cells[0], &partners[0])
+        cdef ValueChunk chunk = ValueChunk(rows.count, groups, times, &words[0], &cells[0], &partners[0])
         if self.read_as == PRESENCE or rows.count == 0:
             return 0
         if self.read_as >= CELLS:
@@ -85,12 +85,11 @@ cdef class Lane:
                         <double><int64_t>words[i] if self.column.values.layout == SIGNED else <double>words[i]
                     )
             elif at.rows == consecutive() and self.column.values.width == 8:
-                feed.words = <const uint64_t*>self.column.values.values + self.column.values.offset + at.base
+                chunk.words = <const uint64_t*>self.column.values.values + self.column.values.offset + at.base
             else:
                 load_words(&self.column.values, at, words)
         for i in range(self.width):
-            (<Accumulator>self.borrowed[i]).update(&feed)
-        return 0
+            (<Accumulator>self.borrowed[i]).update(&chunk)
 
 
 @cython.final
@@ -117,7 +116,7 @@ cdef class Groups:
     def __dealloc__(self):
         cdef Py_ssize_t group
         for group in range(self.capacity):
-            disown(&self.usage, &self.keys[group])
+            free_cell(&self.usage, &self.keys[group])
         release(&self.usage, self.keys, 0)
         release(&self.usage, self.words, 0)
         release(&self.usage, self.vacant, 0)
@@ -125,40 +124,36 @@ cdef class Groups:
         release(&self.usage, self.borrowed_lanes, 0)
 
     cdef int share_rows(self) except -1:
-        """Bags free what their words point to, so they keep those to themselves."""
+        """Interleave as many accumulators as fit in a cache line. Bags stay separate, as they free their words."""
         cdef Accumulator accumulator
         for accumulator in self.accumulators:
             if not isinstance(accumulator, BagAccumulator) and self.stride + accumulator.width <= MOST_ROW_WORDS:
                 release(&accumulator.usage, accumulator.states, 0)
                 accumulator.shares_rows = True
                 self.stride += accumulator.width
-        return 0
 
     cdef int use(self, Accumulator accumulator) except -1:
         accumulator.reserve(self.capacity)
         self.accumulators.append(accumulator)
         self.borrowed[self.accumulator_count] = <void*>accumulator
         self.accumulator_count += 1
-        return 0
 
     cdef int count_nulls(self, Lane lane) except -1:
         if not lane.counts_nulls:
             self.use(lane.nulls)
             lane.counts_nulls = True
-        return 0
 
     cdef int bind(self, tuple columns) except -1:
-        """Read from these columns, one for each lane; None lets go of them."""
+        """Set the input columns, one for each lane. None releases them."""
         cdef Lane lane
         for i, lane in enumerate(self.lanes):
             lane.column = None if columns is None else <Column?>columns[i]
             lane.partner_column = None if columns is None or lane.partner < 0 else <Column?>columns[lane.partner]
             if columns is not None and (lane.column.nullable or lane.read_as == STATES):
                 self.count_nulls(lane)
-        return 0
 
     cdef int find_vacancy(self) except -1 nogil:
-        """Growing at seven eighths full keeps the search for a free id short."""
+        """Move `cursor` to a free id. The pool grows at seven eighths full, which keeps this search short."""
         cdef Py_ssize_t i, words = self.capacity // 64
         cdef Py_ssize_t grown = words + words // 2 + 1
         if 8 * self.live < 7 * self.capacity:
@@ -173,7 +168,6 @@ cdef class Groups:
         for i in range(words, grown):
             self.vacant[i] = ~0ULL
         self.capacity, self.cursor = 64 * grown, words
-        return 0
 
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil:
         cdef Py_ssize_t i, offset = 0
@@ -185,26 +179,24 @@ cdef class Groups:
         for i in range(self.accumulator_count):
             if not (<Accumulator>self.borrowed[i]).shares_rows:
                 (<Accumulator>self.borrowed[i]).reserve(capacity)
-        return 0
 
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
-        cdef Feed feed = Feed(rows.count, groups, times, NULL, NULL, NULL)
+        cdef ValueChunk chunk = ValueChunk(rows.count, groups, times, NULL, NULL, NULL)
         cdef Py_ssize_t i
         if self.capacity > CACHED_GROUPS:
             for i in range(self.accumulator_count):
                 if i == 0 or not (<Accumulator>self.borrowed[i]).shares_rows:
                     prefetch_states(<Accumulator>self.borrowed[i], groups, rows.count)
-        self.rows.update(&feed)
+        self.rows.update(&chunk)
         for i in range(self.lane_count):
             if unlikely((<Lane>self.borrowed_lanes[i]).read_as == STATES):
                 with gil:
                     self.merge_states(<Lane>self.borrowed_lanes[i], rows, groups)
             else:
                 (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
-        return 0
 
     cdef int merge_states(self, Lane lane, Selection rows, const uint32_t* groups) except -1:
-        """Each row's state is loaded into a group of its own, and merged from there. The rows are consecutive."""
+        """Merge each row's saved state into its group, through a temporary group. The rows must be consecutive."""
         cdef int32_t[CHUNK] positions
         cdef uint8_t[CHUNK] valid
         cdef uint64_t[CHUNK] counts
@@ -220,7 +212,7 @@ cdef class Groups:
             loaded[i] = self.create(&key)
             if lane.column.nullable and not valid[i]:
                 counts[i] = 0
-            # The values of a group are its rows less its nulls, and this wraps around to make that so.
+            # A group's value count is its rows minus its nulls, so the null count wraps around to add `counts[i]`.
             lane.nulls.states[groups[i]] += 1 - counts[i]
             targets[kept], sources[kept] = groups[i], loaded[i]
             kept += groups[i] != 0 and counts[i] != 0
@@ -229,19 +221,16 @@ cdef class Groups:
             with nogil:
                 accumulator.merge(targets, sources, kept)
         self.destroy(loaded, rows.count)
-        return 0
 
     cdef int merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(self.accumulator_count):
             self.effort += (<Accumulator>self.borrowed[i]).merge(targets, sources, count)
-        return 0
 
     cdef int copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(self.accumulator_count):
             self.effort += (<Accumulator>self.borrowed[i]).copy_result(target, source)
-        return 0
 
     cdef int emit(self, const uint32_t* groups, Py_ssize_t count, bint whole) except -1 nogil:
         cdef Py_ssize_t i
@@ -250,7 +239,6 @@ cdef class Groups:
         self.effort += self.key_writer.size()
         for i in range(self.accumulator_count):
             self.effort += (<Accumulator>self.borrowed[i]).emit(groups, count, whole)
-        return 0
 
     cdef void destroy(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
@@ -258,7 +246,7 @@ cdef class Groups:
             (<Accumulator>self.borrowed[i]).clear(groups, count)
         for i in range(count):
             ensure(0 < groups[i] < self.capacity and self.keys[groups[i]].high != 0)
-            disown(&self.usage, &self.keys[groups[i]])
+            free_cell(&self.usage, &self.keys[groups[i]])
             self.vacant[groups[i] >> 6] |= 1ULL << (groups[i] & 63)
         self.live -= count
 
@@ -270,7 +258,7 @@ cdef class Groups:
         return total
 
     cdef tuple take(self):
-        """What was emitted: the key columns, the row counts, and for each lane its null counts and accumulators."""
+        """Return the emitted key columns and row counts, and each lane's null counts and accumulator outputs."""
         cdef Lane lane
         cdef Accumulator accumulator
         lanes = [
@@ -284,7 +272,7 @@ cdef class Groups:
         return self.key_writer.take(), self.rows.take()[0], lanes
 
     cdef int load(self, const uint32_t* groups, Py_ssize_t count, tuple saved, Py_ssize_t first) except -1:
-        """`saved` is the row counts, and for each lane its null counts and its accumulators' states."""
+        """Fill empty groups from `saved`: the row counts, then each lane's null counts and accumulator states."""
         cdef Lane lane
         cdef Accumulator accumulator
         self.rows.load(groups, count, [saved[0]], first)
@@ -294,10 +282,9 @@ cdef class Groups:
                 lane.nulls.load(groups, count, [nulls], first)
             for accumulator, state in zip(lane.accumulators, states, strict=True):
                 accumulator.load(groups, count, state, first)
-        return 0
 
     def states_of(self, Accumulator accumulator):
-        """One accumulator's state for every live group, in the order that `replace_states` takes them."""
+        """Return one accumulator's state for every live group, in the order that `replace_states` expects."""
         cdef const uint32_t[::1] live = self._live_ids()
         cdef Py_ssize_t first
         for first in range(0, live.shape[0], CHUNK):

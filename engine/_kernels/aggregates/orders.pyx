@@ -1,12 +1,12 @@
-"""The accumulator for the value beside the lowest or highest of another."""
+"""Implements the accumulator for `min_by` and `max_by`."""
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
-from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport Bag, BagAccumulator, BagItem, compare_decimals, compare_text, items_of
 from engine._kernels.base.arithmetic cimport real_to_rank
 from engine._kernels.base.memory cimport refuse
-from engine._kernels.keys.cells cimport Cell, CellWriter, disown, length_of, null_cell, own
+from engine._kernels.keys.cells cimport Cell, CellWriter, copy_cell, free_cell, length_of, null_cell
 
 
 cpdef enum Ordering:
@@ -19,9 +19,9 @@ cpdef enum Ordering:
 
 @cython.final
 cdef class ChosenBy(BagAccumulator):
-    """Two items, each with the row's time: the lane's lowest or highest value, and its partner's in that row.
+    """Keeps two items, each with the row's time: the lane's extreme value, and the partner column's in that row.
 
-    Values of `by_size` and `size` bytes are saved as bytes of any length.
+    The two values have `by_size` and `size` bytes, and both are saved as variable-length bytes.
     """
     cdef bint highest
     cdef Ordering ordering
@@ -42,47 +42,45 @@ cdef class ChosenBy(BagAccumulator):
             return (a.low > b.low) - (a.low < b.low)
         return (real_to_rank(a.low) > real_to_rank(b.low)) - (real_to_rank(a.low) < real_to_rank(b.low))
 
-    cdef int offer(self, Bag** place, const Cell* by, const Cell* value, int64_t time) except -1 nogil:
+    cdef int offer(self, Bag** slot, const Cell* by, const Cell* value, int64_t time) except -1 nogil:
         cdef BagItem* items
         cdef int order
-        if place[0] != NULL and place[0].count == 2:
-            items = items_of(place[0])
+        if slot[0] != NULL and slot[0].count == 2:
+            items = items_of(slot[0])
             order = self.compare(by, &items.cell)
             if time >= items.word if order == 0 else (order > 0) != self.highest:
                 return 0
-        if place[0] != NULL:
-            disown(&self.usage, &items_of(place[0])[0].cell)
-            disown(&self.usage, &items_of(place[0])[1].cell)
-            place[0].count = 0
-        self.add(place, by, time)
-        return self.add(place, value, time)
+        if slot[0] != NULL:
+            free_cell(&self.usage, &items_of(slot[0])[0].cell)
+            free_cell(&self.usage, &items_of(slot[0])[1].cell)
+            slot[0].count = 0
+        self.add(slot, by, time)
+        return self.add(slot, value, time)
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        if place[0] == NULL:
-            place[0] = self.new_bag(2)
-        cdef uint32_t count = place[0].count
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        if slot[0] == NULL:
+            slot[0] = self.new_bag(2)
+        cdef uint32_t count = slot[0].count
         if count == 2 or self.sizes[count] >= 0 and length_of(cell) != <size_t>self.sizes[count]:
-            refuse("a chosen row does not have the job's types")
-        own(&self.usage, &items_of(place[0])[count].cell, cell)
-        items_of(place[0])[count].word = word
-        place[0].count += 1
-        return 0
+            refuse("a saved min_by or max_by value does not have the job's types")
+        copy_cell(&self.usage, &items_of(slot[0])[count].cell, cell)
+        items_of(slot[0])[count].word = word
+        slot[0].count += 1
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if feed.groups[i]:
-                self.offer(self.place(feed.groups[i]), &feed.cells[i], &feed.partners[i], feed.times[i])
-        return 0
+        for i in range(chunk.count):
+            if chunk.groups[i]:
+                self.offer(self.bag_at(chunk.groups[i]), &chunk.cells[i], &chunk.partners[i], chunk.times[i])
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Bag* source
         cdef Py_ssize_t i
         for i in range(count):
-            source = self.place(sources[i])[0]
+            source = self.bag_at(sources[i])[0]
             if source != NULL and source.count == 2:
                 self.offer(
-                    self.place(targets[i]), &items_of(source)[0].cell, &items_of(source)[1].cell, items_of(source).word
+                    self.bag_at(targets[i]), &items_of(source)[0].cell, &items_of(source)[1].cell, items_of(source).word
                 )
         return 2 * count * sizeof(BagItem)
 

@@ -1,4 +1,4 @@
-"""Exact quantiles. A window's first results select among its values, and later ones keep the values in order."""
+"""Computes exact quantiles. A window's first results use quickselect, and later ones keep the values sorted."""
 import numpy as np
 
 cimport cython
@@ -7,7 +7,7 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcpy, memmove
 
-from engine._kernels.aggregates.accumulate cimport Feed
+from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport (
     FEWEST_TO_INDEX, RESULTS_BEFORE_INDEX, Bag, BagAccumulator, first_run, items_of,
 )
@@ -16,11 +16,11 @@ from engine._kernels.base.memory cimport Spool, duplicate, refuse, release
 from engine._kernels.keys.cells cimport Cell, scramble, word_cell
 
 
-# A bag here counts no items. In their place it holds this header, and then a word for each value.
+# These bags have an item count of 0. Their item space holds this header, followed by one word for each value.
 cdef struct RanksHeader:
     uint32_t count
-    # Up to RESULTS_BEFORE_INDEX, the results given so far. From FEWEST_TO_INDEX on, how many of the first words lie
-    # in sorted runs. UINT32_MAX marks the copy of a result, whose words are pairs of a share's tag and its quantile.
+    # Values up to RESULTS_BEFORE_INDEX count the results so far. From FEWEST_TO_INDEX on, this is the number of words
+    # in the sorted runs. UINT32_MAX marks a copied result, whose words are (tag, quantile) pairs.
     uint32_t ordered
 
 
@@ -33,7 +33,7 @@ cdef inline bint is_copy(const Bag* bag) noexcept nogil:
 
 
 cdef inline uint64_t tag_of(double share) noexcept nogil:
-    """The word that is saved beside a copy's quantile. Plain values are saved with 0."""
+    """Return the word that marks a copied result's quantile for `share`. Ordinary values are saved with 0."""
     return as_bits(share) + 1
 
 
@@ -46,13 +46,13 @@ cdef inline uint64_t count_of(const Bag* bag) noexcept nogil:
 
 
 cdef inline uint64_t* claim(Bag* bag, uint64_t more) noexcept nogil:
-    """Places at the end, in a bag that has room for them."""
+    """Append `more` words and return them for the caller to fill. The bag must have room."""
     header_of(bag).count += more
     return ranks_of(bag) + header_of(bag).count - more
 
 
 cdef inline size_t put_first(uint64_t* words, size_t count, uint64_t bound) noexcept nogil:
-    """Moves the words below `bound` to the front, with no branch to mispredict, and gives their number."""
+    """Move the words below `bound` to the front, without branching, and return their number."""
     cdef size_t i, below = 0
     cdef uint64_t word
     for i in range(count):
@@ -63,7 +63,7 @@ cdef inline size_t put_first(uint64_t* words, size_t count, uint64_t bound) noex
 
 
 cdef void select(uint64_t* words, size_t count, size_t wanted, uint64_t seed) noexcept nogil:
-    """Puts one word where sorting would, with none higher before it and none lower after it."""
+    """Quickselect: put the word of rank `wanted` at that index, with none higher before it or lower after it."""
     cdef uint64_t a, b, c, pivot
     cdef size_t below
     while count > 1:
@@ -76,7 +76,7 @@ cdef void select(uint64_t* words, size_t count, size_t wanted, uint64_t seed) no
             count = below
             continue
         if below == 0:
-            # No rank is the highest word, so this sets apart those that equal the pivot.
+            # No rank is UINT64_MAX, so `pivot + 1` cannot overflow. This separates the words that equal the pivot.
             below = put_first(words, count, pivot + 1)
             if wanted < below:
                 return
@@ -99,7 +99,7 @@ cdef inline size_t count_up_to(const uint64_t* words, size_t count, uint64_t bou
 
 
 cdef uint64_t word_at(const uint64_t* words, size_t count, size_t wanted) noexcept nogil:
-    """The word that sorting would put at `wanted`, of words that lie in two sorted runs."""
+    """Return the word of rank `wanted` among words that lie in two sorted runs."""
     cdef size_t split = first_run(count), taken = wanted + 1, middle
     cdef const uint64_t* second = words + split
     # The search is for how many of the `taken` lowest words lie in the second run.
@@ -129,69 +129,66 @@ cdef double ordered_quantile(const Bag* bag, double share) noexcept nogil:
 
 @cython.final
 cdef class ExactQuantiles(BagAccumulator):
-    """Every value, in 8 bytes. A group's result is a word for each of `shares`, which rise."""
+    """Keeps every value in 8 bytes. A group's result is one word for each of `shares`, which must ascend."""
     cdef const double[::1] shares
 
     def __init__(self, shares):
         BagAccumulator.__init__(self, 8)
         self.shares = np.array(shares, np.float64)
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
-        cdef Bag* old = place[0]
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
+        cdef Bag* old = slot[0]
         cdef uint64_t count = count_of(old)
         if old == NULL or count + more >= 3 * <uint64_t>old.capacity:
             if count + more > UINT32_MAX // 2:
                 refuse("one window holds more than a billion values")
-            place[0] = self.new_bag(max(count + more, 2 * count) // 3 + 1)
+            slot[0] = self.new_bag(max(count + more, 2 * count) // 3 + 1)
             if old != NULL:
-                memcpy(items_of(place[0]), items_of(old), 8 * (count + 1))
+                memcpy(items_of(slot[0]), items_of(old), 8 * (count + 1))
                 self.free_bag(&old)
-        return 0
 
-    cdef inline int append(self, Bag** place, uint64_t bits) except -1 nogil:
-        if unlikely(place[0] == NULL or count_of(place[0]) + 1 >= 3 * <uint64_t>place[0].capacity):
-            self.expect(place, 1)
-        claim(place[0], 1)[0] = real_to_rank(bits)
-        return 0
+    cdef inline int append(self, Bag** slot, uint64_t bits) except -1 nogil:
+        if unlikely(slot[0] == NULL or count_of(slot[0]) + 1 >= 3 * <uint64_t>slot[0].capacity):
+            self.make_room(slot, 1)
+        claim(slot[0], 1)[0] = real_to_rank(bits)
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
         if word == 0:
-            return self.append(place, cell.low)
-        self.expect(place, 2)
-        claim(place[0], 1)[0] = word
-        header_of(place[0]).ordered = UINT32_MAX
-        return self.append(place, cell.low)
+            return self.append(slot, cell.low)
+        self.make_room(slot, 2)
+        claim(slot[0], 1)[0] = word
+        header_of(slot[0]).ordered = UINT32_MAX
+        return self.append(slot, cell.low)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if feed.groups[i]:
-                self.append(self.place(feed.groups[i]), feed.words[i])
-        return 0
+        for i in range(chunk.count):
+            if chunk.groups[i]:
+                self.append(self.bag_at(chunk.groups[i]), chunk.words[i])
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef Bag* source
         cdef int64_t effort = 0
         cdef Py_ssize_t i
         for i in range(count):
-            source = self.place(sources[i])[0]
+            source = self.bag_at(sources[i])[0]
             if count_of(source):
-                self.expect(self.place(targets[i]), count_of(source))
-                memcpy(claim(self.place(targets[i])[0], count_of(source)), ranks_of(source), 8 * count_of(source))
+                self.make_room(self.bag_at(targets[i]), count_of(source))
+                memcpy(claim(self.bag_at(targets[i])[0], count_of(source)), ranks_of(source), 8 * count_of(source))
                 effort += 8 * count_of(source)
                 if is_copy(source):
-                    header_of(self.place(targets[i])[0]).ordered = UINT32_MAX
+                    header_of(self.bag_at(targets[i])[0]).ordered = UINT32_MAX
         return effort
 
     cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
-        cdef Bag* bag = self.place(source)[0]
+        cdef Bag* bag = self.bag_at(source)[0]
         cdef Py_ssize_t number
         cdef Cell value
         if count_of(bag) < FEWEST_TO_INDEX or header_of(bag).ordered != count_of(bag):
             return self.merge(&target, &source, 1)
         for number in range(self.shares.shape[0]):
             value = word_cell(as_bits(ordered_quantile(bag, self.shares[number])))
-            self.add(self.place(target), &value, tag_of(self.shares[number]))
+            self.add(self.bag_at(target), &value, tag_of(self.shares[number]))
         return 0
 
     cdef int write_state(self, Bag* bag) except -1 nogil:
@@ -218,7 +215,7 @@ cdef class ExactQuantiles(BagAccumulator):
         return effort
 
     cdef int64_t write_copied(self, Bag* bag) except -1 nogil:
-        """An upgrade may have dropped some of the shares since the copy was made, so each is found by its tag."""
+        """Write a copied result. Each share is found by its tag, since an upgrade may have dropped some shares."""
         cdef Py_ssize_t number
         cdef uint64_t i, bits
         for number in range(self.shares.shape[0]):
@@ -230,7 +227,7 @@ cdef class ExactQuantiles(BagAccumulator):
         return 0
 
     cdef int64_t put_in_order(self, Bag* bag) except -1 nogil:
-        """Takes the words that have come since the last result into the sorted runs. Gives the bytes that it read."""
+        """Merge the words added since the last result into the sorted runs. Return the number of bytes read."""
         cdef uint64_t* words = ranks_of(bag)
         cdef size_t count = count_of(bag), ordered = header_of(bag).ordered
         if ordered < FEWEST_TO_INDEX:
@@ -245,7 +242,7 @@ cdef class ExactQuantiles(BagAccumulator):
         return 8 * (count - split)
 
     cdef int merge_runs(self, uint64_t* words, size_t first, size_t second) except -1 nogil:
-        """Merges two sorted runs of these lengths, in place. The first is moved in blocks, as it is the longer."""
+        """Merge two adjacent sorted runs of these lengths in place. The first is longer, so it moves in blocks."""
         if first == 0 or second == 0:
             return 0
         cdef uint64_t* spare = <uint64_t*>duplicate(&self.usage, words + first, 8 * second)
@@ -256,7 +253,6 @@ cdef class ExactQuantiles(BagAccumulator):
             memmove(words + stay + left + 1, words + stay, 8 * (first - stay))
             words[stay + left], first = spare[left], stay
         release(&self.usage, spare, 8 * second)
-        return 0
 
     cdef int64_t write_selected(self, Bag* bag) except -1 nogil:
         cdef uint64_t above, count = count_of(bag)

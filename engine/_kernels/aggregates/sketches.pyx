@@ -1,12 +1,12 @@
-"""Approximate aggregates. Neither depends on the order of rows or merges, so both give one answer."""
+"""Implements the approximate aggregates. Their results do not depend on the order of rows or merges."""
 cimport cython
 from libc.float cimport DBL_EPSILON
 from libc.math cimport INFINITY, ceil, llround, log, sqrt
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.aggregates.accumulate cimport Feed
-from engine._kernels.aggregates.bags cimport Bag, Distinct, BagItem, items_of, sort_items
+from engine._kernels.aggregates.accumulate cimport ValueChunk
+from engine._kernels.aggregates.bags cimport Bag, BagItem, Distinct, items_of, sort_items
 from engine._kernels.base.arithmetic cimport fold, leading_zeros, load_word, rank_to_real, real_to_rank
 from engine._kernels.base.memory cimport Spool, release, resize
 from engine._kernels.keys.cells cimport Cell, bytes_of, is_long, length_of, scramble, stable_hash, word_cell
@@ -23,12 +23,12 @@ cdef enum:
 
 cdef uint64_t SIGN = 1ULL << 63
 cdef uint64_t INFINITE = 0x7FF0000000000000ULL
-# The value of a pinned result's item is this NaN, which `rounded` never gives, plus the number of values.
+# A pinned result's item holds this NaN, which `rounded` never returns, plus the number of values.
 cdef uint64_t PINNED = 0xFFF8000000000000ULL
 
 
 cdef inline uint64_t first_release_hash(const Cell* cell) noexcept nogil:
-    """For the sketches that format version 1 saved. Values that hold the constant's eight bytes can collide."""
+    """Return the hash that version 1 sketches use. Values that contain its constant's eight bytes can collide."""
     cdef const uint8_t* data = bytes_of(cell)
     cdef const uint8_t* last = data + length_of(cell) - 16
     cdef uint64_t state = length_of(cell) * 0x9E3779B97F4A7C15ULL
@@ -41,7 +41,7 @@ cdef inline uint64_t first_release_hash(const Cell* cell) noexcept nogil:
 
 
 cdef inline uint8_t* registers_of(Bag* bag) noexcept nogil:
-    """A bag that counts no items holds registers in their place."""
+    """Return the bag's registers, or NULL if it still holds a set of hashes."""
     return <uint8_t*>items_of(bag) if bag != NULL and bag.count == 0 and bag.capacity & 1 else NULL
 
 
@@ -62,9 +62,9 @@ cdef double empty_register_weight(double share) noexcept nogil:
 
 
 cdef int64_t estimate(const uint8_t* registers) noexcept nogil:
-    """Ertl's estimator ("New cardinality estimation algorithms for HyperLogLog sketches", 2017).
+    """Apply Ertl's estimator ("New cardinality estimation algorithms for HyperLogLog sketches", 2017).
 
-    Its correction for full registers is left out: 64-bit hashes do not fill them.
+    The correction for saturated registers is left out, since 64-bit hashes do not saturate them.
     """
     cdef int[HIGHEST_RANK + 1] histogram
     cdef double total = 0
@@ -80,9 +80,9 @@ cdef int64_t estimate(const uint8_t* registers) noexcept nogil:
 
 @cython.final
 cdef class HyperLogLog(Distinct):
-    """A set of hashes while that is small, then 16,384 registers: a standard error of 0.81 %.
+    """Keeps an exact set of hashes while it is small, then 16,384 registers, for a standard error of 0.81 %.
 
-    A saved register is a hash that would set it, with a word of 1.
+    A register is saved as a hash that would set it, with the word 1.
     """
     cdef int hash_version
 
@@ -90,41 +90,40 @@ cdef class HyperLogLog(Distinct):
         Distinct.__init__(self, 8)
         self.hash_version = hash_version
 
-    cdef uint8_t* densify(self, Bag** place) except NULL nogil:
-        if registers_of(place[0]) != NULL:
-            return registers_of(place[0])
-        # The odd capacity tells it from a set that has only been reserved.
+    cdef uint8_t* densify(self, Bag** slot) except NULL nogil:
+        if registers_of(slot[0]) != NULL:
+            return registers_of(slot[0])
+        # The odd capacity distinguishes this bag from an empty set, whose capacity is a power of two.
         cdef Bag* dense = self.new_bag((REGISTERS // sizeof(BagItem) + 1) | 1)
         cdef uint32_t i
-        for i in range(0 if place[0] == NULL else place[0].capacity):
-            if items_of(place[0])[i].cell.high:
-                raise_register(registers_of(dense), items_of(place[0])[i].cell.low)
-        self.free_bag(place)
-        place[0] = dense
+        if slot[0] != NULL:
+            for i in range(slot[0].capacity):
+                if items_of(slot[0])[i].cell.high:
+                    raise_register(registers_of(dense), items_of(slot[0])[i].cell.low)
+        self.free_bag(slot)
+        slot[0] = dense
         return registers_of(dense)
 
-    cdef int expect(self, Bag** place, uint64_t more) except -1 nogil:
+    cdef int make_room(self, Bag** slot, uint64_t more) except -1 nogil:
         return 0
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        if word or registers_of(place[0]) != NULL:
-            raise_register(self.densify(place), cell.low)
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        if word or registers_of(slot[0]) != NULL:
+            raise_register(self.densify(slot), cell.low)
         else:
-            self.find(place, cell)
-            if place[0].count > EXACT_UP_TO:
-                self.densify(place)
-        return 0
+            self.find(slot, cell)
+            if slot[0].count > EXACT_UP_TO:
+                self.densify(slot)
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef const Cell* value
         cdef Cell hashed
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if feed.groups[i]:
-                value = &feed.cells[i]
+        for i in range(chunk.count):
+            if chunk.groups[i]:
+                value = &chunk.cells[i]
                 hashed = word_cell(first_release_hash(value) if self.hash_version == 1 else stable_hash(value))
-                self.add(self.place(feed.groups[i]), &hashed, 0)
-        return 0
+                self.add(self.bag_at(chunk.groups[i]), &hashed, 0)
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef const uint8_t* source
@@ -132,11 +131,11 @@ cdef class HyperLogLog(Distinct):
         cdef int64_t effort = 0
         cdef Py_ssize_t i, j
         for i in range(count):
-            source = registers_of(self.place(sources[i])[0])
+            source = registers_of(self.bag_at(sources[i])[0])
             if source == NULL:
                 effort += Distinct.merge(self, targets + i, sources + i, 1)
             else:
-                target = self.densify(self.place(targets[i]))
+                target = self.densify(self.bag_at(targets[i]))
                 for j in range(REGISTERS):
                     target[j] = max(target[j], source[j])
                 effort += REGISTERS
@@ -179,10 +178,10 @@ cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
 
 @cython.final
 cdef class RoundedQuantile(Distinct):
-    """Counts of rounded values: at most 64 items for each doubling of the values' range.
+    """Approximates a quantile by counting rounded values, with at most 64 items for each power of two.
 
     The result is the value at rank ceil(q * n), counted from 1. A restored sketch may also hold a pinned result, which
-    stands for as long as it has the same number of values: see `_snapshot/withdrawals.py`.
+    is returned until the number of values changes: see `_snapshot/withdrawals.py`.
     """
     cdef double q
 
@@ -190,23 +189,21 @@ cdef class RoundedQuantile(Distinct):
         Distinct.__init__(self, 8)
         self.q = q
 
-    cdef int add(self, Bag** place, const Cell* cell, int64_t word) except -1 nogil:
-        self.find(place, cell).word += word
-        return 0
+    cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
+        self.find(slot, cell).word += word
 
-    cdef int update(self, const Feed* feed) except -1 nogil:
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Cell value
         cdef Py_ssize_t i
-        for i in range(feed.count):
-            if feed.groups[i]:
-                value = word_cell(rounded(feed.words[i]))
-                self.add(self.place(feed.groups[i]), &value, 1)
-        return 0
+        for i in range(chunk.count):
+            if chunk.groups[i]:
+                value = word_cell(rounded(chunk.words[i]))
+                self.add(self.bag_at(chunk.groups[i]), &value, 1)
 
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         if bag == NULL:
             return (<Spool>self.borrowed[0]).repeat(0, 1)
-        # In `ranked`, a word is the value's place in the order, and a cell holds its count.
+        # In `ranked`, an item's word is the value's sort key, and its cell holds the count.
         cdef BagItem* ranked = <BagItem*>resize(&self.usage, NULL, 0, 2 * <size_t>bag.count, sizeof(BagItem))
         cdef BagItem* item
         cdef BagItem* pin = NULL

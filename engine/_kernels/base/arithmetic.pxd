@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 
 
 cdef extern from "machine.h" nogil:
-    # The watermark or clock before there is one, and the watermark at the end of input.
+    # UNSET is the watermark or clock before it has a value. END is the watermark at the end of input.
     const int64_t UNSET "INT64_MIN"
     const int64_t END "INT64_MAX"
 
@@ -24,7 +24,7 @@ cdef extern from "machine.h" nogil:
     void roots_over "fm_roots_over"(double* squares, const double* divisors, int64_t count, double factor)
     bint is_ordered "fm_is_ordered"(const int64_t* values, int64_t count)
     uint64_t at_least "fm_at_least"(const int64_t* values, int64_t floor)
-    bint is_even "fm_is_even"(const int32_t* offsets, int64_t count)
+    bint same_lengths "fm_same_lengths"(const int32_t* offsets, int64_t count)
 
     ctypedef struct Span "fm_span":
         int64_t start
@@ -37,30 +37,32 @@ cdef extern from "machine.h" nogil:
 
 
 cdef enum:
-    # Rows worked on at a time, so that scratch arrays stay in the first-level caches.
+    # Kernels process this many rows at a time, so that scratch arrays stay in the first-level caches.
     CHUNK = 1024
+    # Loops prefetch this many rows ahead. A prefetch that another one depends on goes twice as far.
+    LOOKAHEAD = 16
 
 
 cdef inline void prefetch_both_ends(const void* record, size_t size) noexcept nogil:
-    """A record may lie across two cache lines."""
+    """Prefetch a record's first and last bytes, since it may span two cache lines."""
     prefetch(record)
     prefetch(<const char*>record + size - 1)
 
 
 cdef inline int64_t later(int64_t time, int64_t span) noexcept nogil:
-    """time + span, for span >= 0, saturating."""
+    """Return time + span, saturating at END. `span` must not be negative."""
     cdef int64_t total = 0
     return END if add_overflows(time, span, &total) else total
 
 
 cdef inline int64_t earlier(int64_t time, int64_t span) noexcept nogil:
-    """time - span, for span >= 0, saturating."""
+    """Return time - span, saturating at UNSET. `span` must not be negative."""
     cdef int64_t difference = 0
     return UNSET if subtract_overflows(time, span, &difference) else difference
 
 
 cdef inline int64_t floor_divide(int64_t value, int64_t positive) noexcept nogil:
-    """C rounds towards zero, which is wrong before 1970."""
+    """Divide, rounding down. C rounds towards zero, which is wrong for times before 1970."""
     return value // positive - (value % positive < 0)
 
 
@@ -69,12 +71,12 @@ cdef inline int64_t remainder(int64_t value, int64_t positive) noexcept nogil:
 
 
 cdef inline int64_t next_multiple(int64_t time, int64_t period) noexcept nogil:
-    """The lowest multiple of period above time, saturating."""
+    """Return the lowest multiple of `period` above `time`, saturating at END."""
     return later(time, period - remainder(time, period))
 
 
 cdef inline int64_t line_above(int64_t time, int64_t period, int64_t phase) noexcept nogil:
-    """The lowest time above this one that is `phase` past a multiple of period, saturating. phase < period."""
+    """Return the lowest k * period + phase above `time`, saturating at END. `phase` must be below `period`."""
     return later(time, period - remainder(remainder(time, period) - phase, period))
 
 
@@ -95,7 +97,7 @@ cdef inline uint64_t as_bits(double real) noexcept nogil:
 
 
 cdef inline uint64_t real_to_rank(uint64_t bits) noexcept nogil:
-    """An unsigned number that sorts as the float does, with every NaN above all numbers."""
+    """Map a double's bits to an unsigned integer with the same order. NaN sorts above every number."""
     if bits << 1 > 0xFFE0000000000000ULL:
         bits = 0x7FF8000000000000ULL
     return bits ^ (<uint64_t>(<int64_t>bits >> 63) | 1ULL << 63)

@@ -1,11 +1,11 @@
-"""Arrow arrays, read in place."""
+"""Reads Arrow arrays in place."""
 import pyarrow as pa
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int8_t, int16_t, uint16_t, uint32_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, load_word
+from engine._kernels.base.arithmetic cimport as_bits, ensure, load_word
 
 
 cdef struct ArrowSchema:
@@ -77,7 +77,6 @@ cdef int describe(Buffers* buffers, const ArrowSchema* schema, const ArrowArray*
     if buffers.layout != OPAQUE:
         buffers.values = array.buffers[1]
         buffers.data = array.buffers + 2
-    return 0
 
 
 cdef inline bint bit(const uint8_t* bits, int64_t position) noexcept nogil:
@@ -92,7 +91,7 @@ cdef void load_validity(const Buffers* buffers, Selection at, uint8_t* valid) no
         return
     while i < at.count:
         if at.rows == CONSECUTIVE and (first + i) & 7 == 0 and i + 8 <= at.count:
-            # Each byte gets a copy of the eight bits, keeps its own, and carries that up to its top.
+            # Expand eight bits to eight bytes: copy them to each byte, mask one bit in each, and turn it into 0 or 1.
             spread = buffers.validity[(first + i) >> 3] * 0x0101010101010101ULL & 0x8040201008040201ULL
             spread = (spread + 0x7F7F7F7F7F7F7F7FULL) >> 7 & 0x0101010101010101ULL & load_word(valid + i)
             memcpy(valid + i, &spread, 8)
@@ -146,7 +145,7 @@ cdef void load_words(const Buffers* buffers, Selection positions, uint64_t* word
 
 
 cdef bint all_below(const uint32_t* values, Py_ssize_t count, uint32_t size) noexcept nogil:
-    """For a size under 2**31."""
+    """Return whether every value is below `size`, which must be under 2**31."""
     cdef uint32_t suspect = 0
     cdef Py_ssize_t i
     for i in range(count):
@@ -163,8 +162,7 @@ cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
         return True
     if codes.width == 4 and all_below(<const uint32_t*>codes.values + codes.offset, codes.length, size):
         return True
-    while rows.base < codes.length:
-        rows.count = min(CHUNK, codes.length - rows.base)
+    while next_chunk(&rows, codes.length):
         load_words(codes, rows, words)
         suspect = 0
         for i in range(rows.count):
@@ -173,7 +171,6 @@ cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
             for i in range(rows.count):
                 if words[i] >= size and (codes.validity == NULL or bit(codes.validity, codes.offset + rows.base + i)):
                     return False
-        rows.base += CHUNK
     return True
 
 
@@ -181,7 +178,7 @@ cdef object VIEW_TYPES = {pa.string_view().id, pa.binary_view().id}
 
 
 cdef object exportable(array):
-    """A cast to views can leave out a buffer that no value needs, and older pyarrow crashes on exporting that."""
+    """Give view arrays an empty buffer for each missing one, since older pyarrow crashes when it exports those."""
     if isinstance(array, pa.DictionaryArray):
         if array.type.value_type.id not in VIEW_TYPES:
             return array
@@ -194,7 +191,7 @@ cdef object exportable(array):
 
 
 cdef class Column:
-    """One Arrow array. Raises ValueError for dictionary codes that point outside their dictionary."""
+    """A view of one Arrow array. The constructor raises ValueError if a dictionary code is out of range."""
 
     def __cinit__(self, array):
         self.owner = exportable(array).__arrow_c_array__()

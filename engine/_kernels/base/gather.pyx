@@ -1,4 +1,4 @@
-"""Takes rows of the commonest columns. Arrow's own `take` costs far more for each call, and for each string."""
+"""Implements `take` for the most common column types. Arrow's costs far more per call and per string."""
 import pyarrow as pa
 
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
@@ -49,7 +49,7 @@ cdef object gather_text(type, const Buffers* text, const uint32_t* codes, const 
 
 
 def gather(array, const int64_t[::1] positions not None):
-    """The values at these positions, with any dictionary looked up. None for nulls, and for other layouts."""
+    """Return the values at `positions`, decoding any dictionary, or None if the caller must use Arrow's `take`."""
     cdef Py_ssize_t i, count = positions.shape[0]
     type = array.type
     if not count or array.null_count or isinstance(getattr(type, "value_type", type), pa.BaseExtensionType):

@@ -1,4 +1,4 @@
-# A binary min-heap of (time, item). Ties go to the lower item.
+# Implements a binary min-heap of (time, item) entries. Ties go to the lower item.
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport qsort
 
@@ -37,7 +37,7 @@ cdef inline void sift_up(Heap* heap, Py_ssize_t at, Entry entry) noexcept nogil:
 
 
 cdef inline void replace_top(Heap* heap, Entry entry) noexcept nogil:
-    """The hole sinks to a leaf with no unpredictable branch, and the entry, which is usually late, rises from there."""
+    """Replace the minimum. The hole sinks to a leaf without branching, since the new entry usually belongs low."""
     cdef Entry* entries = heap.entries
     cdef Py_ssize_t at = 0, child = 1, line
     while child + 1 < heap.count:
@@ -59,7 +59,6 @@ cdef inline int push(Usage* usage, Heap* heap, int64_t time, uint64_t item) exce
         heap.capacity = 2 * heap.capacity + 8
     heap.count += 1
     sift_up(heap, heap.count - 1, Entry(time, item))
-    return 0
 
 
 cdef inline uint64_t pop(Heap* heap) noexcept nogil:
@@ -76,7 +75,7 @@ cdef inline int compare_entries(const void* a, const void* b) noexcept nogil:
 
 
 cdef inline void sort_heap(Heap* heap) noexcept nogil:
-    """Entries in order are still a heap."""
+    """Sort the entries in place. A sorted array is still a valid heap."""
     if heap.count:
         qsort(heap.entries, heap.count, sizeof(Entry), compare_entries)
 

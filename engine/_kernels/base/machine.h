@@ -1,4 +1,4 @@
-/* The few processor and system operations that Cython cannot spell. Little-endian, 64-bit targets. */
+/* Processor and system operations that Cython cannot express. The target must be 64-bit and little-endian. */
 #ifndef FLOODMARK_MACHINE_H
 #define FLOODMARK_MACHINE_H
 
@@ -41,14 +41,14 @@ static inline uint64_t fm_high_product(uint64_t a, uint64_t b) {
     return (__uint128_t)a * b >> 64;
 }
 
-/* Compiled for several instruction sets, of which the loader picks the best that the processor has. */
+/* These functions are compiled for several instruction sets, and the loader picks the best one available. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !FLOODMARK_CHECKED
 #define FM_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define FM_VECTORIZED
 #endif
 
-/* Hardware prefetching stops at the end of each page, so a first reading of a column asks this far ahead. */
+/* Hardware prefetching stops at the end of each page, so the first pass over a column prefetches this far ahead. */
 #define FM_BYTES_AHEAD 2048
 
 FM_VECTORIZED static void fm_widen_extent(const int64_t *values, int64_t count, int64_t *lowest, int64_t *highest) {
@@ -65,14 +65,14 @@ FM_VECTORIZED static void fm_widen_extent(const int64_t *values, int64_t count, 
     *lowest = low, *highest = high;
 }
 
-/* out[i] = values[i] - amount, saturating, for amount >= 0. */
+/* Sets out[i] to values[i] - amount, saturating. `amount` must not be negative. */
 FM_VECTORIZED static void fm_subtract(const int64_t *values, int64_t count, int64_t amount, int64_t *out) {
     int64_t least = INT64_MIN + amount;
     for (int64_t i = 0; i < count; i++)
         out[i] = (values[i] > least ? values[i] : least) - amount;
 }
 
-/* Each of `squares` becomes factor * its root / its divisor. */
+/* Sets squares[i] to factor * sqrt(squares[i]) / divisors[i]. */
 FM_VECTORIZED static void fm_roots_over(double *squares, const double *divisors, int64_t count, double factor) {
     for (int64_t i = 0; i < count; i++)
         squares[i] = factor * __builtin_sqrt(squares[i]) / divisors[i];
@@ -85,7 +85,7 @@ FM_VECTORIZED static int fm_is_ordered(const int64_t *values, int64_t count) {
     return !falls;
 }
 
-/* A bit for each of 64 values that is at least `floor`. */
+/* Compares 64 values with `floor`, and returns a mask in which bit i is set if values[i] >= floor. */
 FM_VECTORIZED static uint64_t fm_at_least(const int64_t *values, int64_t floor) {
     uint64_t bits = 0;
     for (uint64_t i = 0; i < 64; i++)
@@ -95,8 +95,8 @@ FM_VECTORIZED static uint64_t fm_at_least(const int64_t *values, int64_t floor) 
     return bits;
 }
 
-/* Whether all of `count` strings have the length of the first. */
-FM_VECTORIZED static int fm_is_even(const int32_t *offsets, int64_t count) {
+/* Returns whether all `count` strings have the same length. */
+FM_VECTORIZED static int fm_same_lengths(const int32_t *offsets, int64_t count) {
     int32_t length = offsets[1] - offsets[0], differs = 0;
     for (int64_t i = 1; i < count; i++)
         differs |= (offsets[i + 1] - offsets[i]) ^ length;
@@ -108,7 +108,7 @@ typedef struct {
     uint64_t length;
 } fm_span;
 
-/* out[i] is codes[i] where times[i] is in the first of two spans, `stride` more in the second, and else 0. */
+/* Sets out[i] to codes[i] if times[i] is in the first span, to codes[i] + stride if in the second, and else to 0. */
 FM_VECTORIZED static void fm_code_by_span(
     const int64_t *times, const uint16_t *codes, int64_t count, const fm_span *spans, uint32_t stride, uint32_t *out
 ) {

@@ -1,4 +1,4 @@
-# State is allocated against a Usage, so that its size is known. Output is spooled into Arrow's memory.
+# Every allocation of state is counted in a `Usage`. Output is appended to a `Spool`, which uses Arrow's memory.
 from libc.stdint cimport int64_t
 
 from engine._kernels.base.arithmetic cimport unlikely
@@ -8,15 +8,15 @@ cdef struct Usage:
     int64_t bytes
 
 
-# Raises MemoryError and leaves `block` valid on failure. New items are zero.
+# Reallocates an array and zeroes the new items. On failure it raises MemoryError and leaves `block` valid.
 cdef void* resize(Usage* usage, void* block, size_t old_count, size_t count, size_t item) except NULL nogil
-# Unlike `resize`, it leaves the bytes as they are.
+# Allocates uninitialized memory.
 cdef void* allocate(Usage* usage, size_t size) except NULL nogil
 cdef void* duplicate(Usage* usage, const void* source, size_t size) except NULL nogil
 cdef void release(Usage* usage, void* block, size_t size) noexcept nogil
 
-# Raises ValueError: a snapshot holds something that no run can have left.
-cdef int refuse(const char* reason) except -1 nogil
+# Raises ValueError from code that does not hold the GIL, for a corrupt snapshot or an exceeded hard limit.
+cdef int refuse(const char* reason) except -1 with gil
 
 
 cdef class Spool:
@@ -24,12 +24,12 @@ cdef class Spool:
     cdef char* data
     cdef Py_ssize_t size
     cdef Py_ssize_t capacity
-    cdef Py_ssize_t last_size   # the next run is likely as long, and growing in steps would copy it
+    cdef Py_ssize_t last_size   # the size last taken; the next is likely similar, and regrowing would copy it
 
     cdef int grow(self, Py_ssize_t extra) except -1 nogil
 
     cdef inline char* claim(self, Py_ssize_t size) except NULL nogil:
-        """Append `size` bytes for the caller to fill. The 16 bytes after them may be scribbled on."""
+        """Append `size` bytes and return them for the caller to fill. It may also overwrite the next 16 bytes."""
         if unlikely(self.size + size + 16 > self.capacity):
             self.grow(size + 16)
         self.size += size
@@ -40,6 +40,5 @@ cdef class Spool:
         cdef Py_ssize_t i
         for i in range(count):
             words[i] = word
-        return 0
 
     cdef object take(self)

@@ -1,4 +1,4 @@
-"""Allocation of state and of output."""
+"""Allocates memory for state and for output."""
 import pyarrow as pa
 
 from libc.stdint cimport SIZE_MAX, uintptr_t
@@ -18,9 +18,8 @@ cdef int out_of_memory() except -1 with gil:
     raise MemoryError()
 
 
-cdef int refuse(const char* reason) except -1 nogil:
-    with gil:
-        raise ValueError(reason.decode())
+cdef int refuse(const char* reason) except -1 with gil:
+    raise ValueError(reason.decode())
 
 
 cdef void* resize(Usage* usage, void* block, size_t old_count, size_t count, size_t item) except NULL nogil:
@@ -56,7 +55,7 @@ cdef void release(Usage* usage, void* block, size_t size) noexcept nogil:
 
 
 cdef class Spool:
-    """A growing run of bytes that becomes an Arrow buffer with no copy."""
+    """A growable byte buffer that becomes an Arrow buffer without a copy."""
 
     cdef int grow(self, Py_ssize_t extra) except -1 nogil:
         cdef Py_ssize_t capacity = max(self.size + extra, 2 * self.capacity, 512)
@@ -69,10 +68,9 @@ cdef class Spool:
                 self.buffer.resize(capacity)
             self.data = <char*><uintptr_t>self.buffer.address
         self.capacity = capacity
-        return 0
 
     cdef object take(self):
-        """Hand over the bytes, and start again."""
+        """Return the contents as an Arrow buffer, and leave the spool empty."""
         if self.size == 0:
             return NO_BYTES
         taken = self.buffer

@@ -1,10 +1,10 @@
-# What the watermark scan hands to the windows: every move of the watermark or the clock, in order.
-# It is all that windows know of time, so any thread or machine that is given it reaches the same answer.
+# The watermark scan gives the windows a step for each advance of the watermark or the clock, in order. Windows learn
+# about time only from steps, so any thread or machine with the same steps gets the same result.
 from libc.stdint cimport int64_t
 
 
 cdef struct TimeStep:
-    int64_t row         # it takes effect just before this row is judged
+    int64_t row         # the step takes effect just before this row is processed
     int64_t watermark
     int64_t clock
 
@@ -12,7 +12,7 @@ cdef struct TimeStep:
 cdef inline Py_ssize_t first_step(
     const TimeStep* steps, Py_ssize_t low, Py_ssize_t count, int64_t row, int64_t watermark, int64_t clock
 ) noexcept nogil:
-    """The first step from `low` on that is past `row`, or has reached `watermark` or `clock`. It is usually near."""
+    """Return the first step from `low` on that is past `row` or reaches `watermark` or `clock`, by galloping."""
     cdef Py_ssize_t high = low, stride = 1, middle
     while high < count and steps[high].row <= row and steps[high].watermark < watermark and steps[high].clock < clock:
         low, high, stride = high + 1, high + stride, 2 * stride

@@ -1,24 +1,23 @@
-"""The rows that one side of a join holds."""
+"""Buffers the rows of one side of a join."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t
 from libc.string cimport memcpy
 
-from engine._kernels.base.arithmetic cimport END, likely, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport END, LOOKAHEAD, likely, prefetch, unlikely
 from engine._kernels.base.heap cimport free_heap, precedes, push
 from engine._kernels.base.memory cimport allocate, refuse, release, resize
 
 
 cdef enum:
-    AHEAD = 16
     MOST_SHIFTS = 32
 
 cdef int64_t DISORDERED = 1LL << 31
 
 
 cdef void merge_entries(Entry* entries, size_t half, size_t count, Entry* spare) noexcept nogil:
-    """Two runs that are each in order, from their ends, so that it costs no more than what has to move."""
+    """Merge the sorted runs before and after `half`, from the back, so that entries already in place cost nothing."""
     cdef size_t left = half, right = count - half
     cdef bint from_left
     if half == 0 or precedes(entries[half - 1], entries[half]):
@@ -41,7 +40,7 @@ cdef void sort_entries(Entry* entries, size_t count, Entry* spare) noexcept nogi
 @cython.final
 cdef class Held:
     def __cinit__(self):
-        self.keys = Ledger()
+        self.keys = KeyMap()
 
     def __dealloc__(self):
         release(&self.usage, self.rows, 0)
@@ -55,19 +54,17 @@ cdef class Held:
         if wanted > self.capacity or 8 * wanted < self.capacity and not more:
             self.rows = <HeldRow*>resize(&self.usage, self.rows, self.capacity, 2 * wanted, sizeof(HeldRow))
             self.capacity = 2 * wanted
-        return 0
 
-    cdef int enlist(self, Py_ssize_t first) except -1 nogil:
-        """Puts the rows from this one on in their keys' lists."""
+    cdef int add_to_lists(self, Py_ssize_t first) except -1 nogil:
+        """Add the rows from `first` on to their keys' lists."""
         cdef Py_ssize_t i
         for i in range(first, self.count):
-            prefetch(&self.keys.words[self.rows[min(i + AHEAD, self.count - 1)].key])
+            prefetch(&self.keys.words[self.rows[min(i + LOOKAHEAD, self.count - 1)].key])
             if self.rows[i].key:
                 self.append(self.rows[i].key, Entry(self.rows[i].time, i))
         for i in range(self.disordered.count):
             self.put_in_order(self.disordered.entries[i].item, self.disordered.entries[i].time)
         self.disordered.count = 0
-        return 0
 
     cdef inline int append(self, uint32_t key, Entry entry) except -1 nogil:
         cdef int64_t word = max(self.keys.words[key], 0)
@@ -94,20 +91,18 @@ cdef class Held:
                     at -= 1
         entries[at] = entry
         self.keys.words[key] = word + 1
-        return 0
 
     cdef int put_in_order(self, uint32_t key, Py_ssize_t ordered) except -1 nogil:
         self.keys.words[key] = self.keys.words[key] & ~DISORDERED
-        cdef Listing listing = self.listing(key)
+        cdef KeyList listing = self.listing(key)
         cdef size_t size = (listing.count - ordered) * sizeof(Entry)
         cdef Entry* spare = <Entry*>allocate(&self.usage, size)
         sort_entries(<Entry*>listing.entries + ordered, listing.count - ordered, spare)
         merge_entries(<Entry*>listing.entries, ordered, listing.count, spare)
         release(&self.usage, spare, size)
-        return 0
 
     cdef int sweep(self) except -1 nogil:
-        """Forgets the rows that are done with, and the keys that have no others. It leaves the lists empty."""
+        """Remove the finished rows, and the keys left with no rows. The caller must then rebuild the keys' lists."""
         cdef Py_ssize_t i, kept = 0, keys = self.keys.table.count
         cdef uint32_t* renamed = <uint32_t*>resize(&self.usage, NULL, 0, keys + 1, 4)
         for i in range(self.count):
@@ -125,7 +120,7 @@ cdef class Held:
         if self.entries_capacity > 32 * self.count:
             release(&self.usage, self.entries, self.entries_capacity * sizeof(Entry))
             self.entries, self.entries_capacity = NULL, 0
-        self.keys.forget_up_to(-1)
+        self.keys.remove_up_to(-1)
         return self.reserve(0)
 
     @property
@@ -133,7 +128,7 @@ cdef class Held:
         return self.usage.bytes + self.keys.usage.bytes
 
     def earliest(self):
-        """The lowest time of a row that is not done with, or END."""
+        """Return the lowest time of an unfinished row, or END."""
         cdef int64_t time = END
         cdef Py_ssize_t i
         with nogil:
@@ -150,14 +145,14 @@ cdef class Held:
         return np.asarray(counts)
 
     def move(self, Py_ssize_t first, Py_ssize_t stop, uint32_t chunk, uint32_t offset):
-        """These rows' columns are now in this chunk, and so much further on."""
+        """Record that these rows' columns are now in `chunk`, with their positions shifted by `offset`."""
         cdef Py_ssize_t i
         with nogil:
             for i in range(first, stop):
                 self.rows[i].chunk, self.rows[i].position = chunk, self.rows[i].position + offset
 
     def pack(self, Py_ssize_t first, Py_ssize_t stop):
-        """The positions that these rows of one chunk use. They are then to stand end to end."""
+        """Return the positions that these rows of one chunk use, and renumber the rows for a chunk of only those."""
         cdef int64_t[::1] used = np.empty(stop - first, np.int64)
         cdef Py_ssize_t i, count = 0
         with nogil:
@@ -169,7 +164,7 @@ cdef class Held:
         return np.asarray(used)[:count]
 
     def describe(self):
-        """For each row that is not done with: its chunk, its position, its time, and whether it has had a match."""
+        """Return the chunk, position, time and matched flag of each unfinished row."""
         cdef int64_t[:, ::1] table = np.empty((4, self.count - self.done), np.int64)
         cdef Py_ssize_t i, at = 0
         with nogil:
@@ -181,7 +176,7 @@ cdef class Held:
         return np.asarray(table)
 
     def look_up(self, const int32_t[::1] numbers not None):
-        """The positions and the times of these rows."""
+        """Return the positions and the times of these rows."""
         cdef int64_t[:, ::1] table = np.empty((2, numbers.shape[0]), np.int64)
         cdef Py_ssize_t i
         with nogil:
@@ -190,9 +185,9 @@ cdef class Held:
         return np.asarray(table)
 
     def by_chunk(self, const int32_t[:, ::1] pairs not None, int side, Py_ssize_t chunks):
-        """The pairs in the order of the chunks of this side's rows, stably; and where each chunk's start.
+        """Sort the pairs stably by the chunk of this side's row, and return them with each chunk's start.
 
-        Pairs that have no row of this side, for which -1 stands, come first.
+        Pairs that have -1 for this side's row come first.
         """
         cdef Py_ssize_t i, chunk, total = pairs.shape[1]
         cdef int64_t[::1] starts = np.zeros(chunks + 3, np.int64)
@@ -203,7 +198,7 @@ cdef class Held:
         cdef int32_t* rights = &ordered[1, 0]
         cdef int64_t at = 0, run = 0
         cdef int32_t place = 0
-        # Neighbours mostly share a chunk, so its count stays in a register.
+        # Adjacent pairs mostly share a chunk, so the loops keep the current chunk's count in a register.
         with nogil:
             for i in range(total):
                 places[i] = 0 if numbers[i] < 0 else self.rows[numbers[i]].chunk + 1

@@ -1,7 +1,7 @@
-"""Which rows of two sides match, and when a row is done with. A pair is a number of each side's row, or -1.
+"""Matches the rows of a join's two sides, and decides when each row is finished.
 
-No row that comes is before its side's watermark, so the order in which the sides come changes only when a pair is
-found. The left side is 0, and the right 1.
+Side 0 is the left, and side 1 the right. A pair holds a row number for each side, or -1 for no row. Late rows never get
+here, so the order in which the sides arrive affects only when a pair is found.
 """
 import numpy as np
 
@@ -9,11 +9,11 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later, prefetch
-from engine._kernels.base.columns cimport Column, Selection
+from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, UNSET, earlier, later, prefetch
+from engine._kernels.base.columns cimport Selection
 from engine._kernels.base.memory cimport Spool, Usage, release, resize
 from engine._kernels.base.steps cimport TimeStep
-from engine._kernels.joins.held cimport Held, HeldRow, Listing, first_from, first_near
+from engine._kernels.joins.held cimport Held, HeldRow, KeyList, first_from, first_near
 from engine._kernels.joins.timers cimport BLOCK_ROWS, RowTimers, free_timers, set_timer, take_due
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, slot_hash
 from engine._kernels.keys.table cimport likely_id, prefetch_slot
@@ -22,24 +22,25 @@ from engine._kernels.keys.table cimport likely_id, prefetch_slot
 cdef enum:
     LEFT = 0
     RIGHT = 1
-    AHEAD = 16
     COVERED_KEYS = 256
 
 
 cdef inline int64_t shifted(int64_t time, int64_t span) noexcept nogil:
-    """It saturates below END, which is no time."""
+    """Return time + span for a span of either sign, saturating at END - 1 since END is not a valid time."""
     return min(later(time, span), END - 1) if span >= 0 else earlier(time, -span)
 
 
 def find_late(const int64_t[::1] times not None, const int64_t[:, ::1] steps not None, int64_t watermark):
-    """The positions of the rows that are before the watermark, which begins at this one, and those that they met."""
+    """Return the positions of the late rows and the watermark that each met. `watermark` is the initial one."""
     cdef Spool positions = Spool(), watermarks = Spool()
     cdef const TimeStep* step = <const TimeStep*>&steps[0, 0] if steps.shape[0] else NULL
     cdef const TimeStep* no_step = step + steps.shape[0]
     cdef Py_ssize_t i
     cdef int64_t highest = watermark if step == no_step else max(watermark, (no_step - 1).watermark)
+    if highest == UNSET:
+        return np.empty(0, np.int64), np.empty(0, np.int64)
     with nogil:
-        for i in range(times.shape[0] if highest != UNSET else 0):
+        for i in range(times.shape[0]):
             while step != no_step and step.row <= i:
                 watermark = step.watermark
                 step += 1
@@ -53,10 +54,10 @@ def scattered(
     const int64_t[::1] starts not None, const int64_t[::1] lengths not None, int64_t tried,
     const int64_t[::1] counts not None
 ):
-    """For each range, `count` of its places, after the first `tried` in an order that visits each place once.
+    """Return the next `counts[i]` positions of each range i, in a scattered order, skipping the first `tried`.
 
-    The order steps through a range by the golden ratio, so any few places in a row are spread evenly over it. Matches
-    that lie together, as they do where a value rises with time, are then found early.
+    The order visits each position once, stepping by the golden ratio, so that consecutive picks spread evenly over the
+    range. Matches that are clustered, as they are when a value rises with time, are then found early.
     """
     places = np.empty(np.sum(counts), np.int64)
     cdef int64_t[::1] out = places
@@ -84,7 +85,7 @@ cdef inline int64_t greatest_divisor(int64_t first, int64_t second) noexcept nog
 
 
 cdef class Matcher:
-    """`shows_unmatched` says, for each side, whether a row that is done with and has had no match is a pair."""
+    """The base class of joins. `shows_unmatched` says for each side whether unmatched rows are emitted with -1."""
     cdef readonly Held left, right
     cdef KeyEncoder encoder
     cdef Usage usage
@@ -93,9 +94,9 @@ cdef class Matcher:
     cdef int64_t unmatched[2]
     cdef int64_t watermarks[2]
     cdef Spool lefts, rights
-    # For the rows of the last `add`: their keys' ids on the other side, if it `finds_rivals`.
-    cdef uint32_t[::1] rivals
-    cdef bint finds_rivals
+    # If `probes_other` is set, this array has the other side's key id for each row of the last `add`.
+    cdef uint32_t[::1] other_keys
+    cdef bint probes_other
 
     def __init__(self, Py_ssize_t key_width, shows_unmatched):
         self.left, self.right, self.encoder = Held(), Held(), KeyEncoder(key_width)
@@ -111,46 +112,44 @@ cdef class Matcher:
     def state_bytes(self):
         return self.usage.bytes + self.left.state_bytes + self.right.state_bytes
 
-    # What each kind defines.
-    cdef bint may_be_sought(self, int side, int64_t time) noexcept nogil:
-        """Whether a later row may have to find this one by its key."""
+    # Each kind of join defines the next three methods.
+    cdef bint may_match_later(self, int side, int64_t time) noexcept nogil:
+        """Return whether a later row of the other side may need to find this row by its key."""
         return True
 
-    cdef int take_in(self, int side, Py_ssize_t first) except -1 nogil:
-        """Lists the rows from this one on, and sets their timers. They are new, or all have been swept."""
+    cdef int index_rows(self, int side, Py_ssize_t first) except -1 nogil:
+        """Index the rows from `first` on and set their timers. This runs for new rows, and for all after a sweep."""
         return 0
 
-    cdef int settle(self) except -1 nogil:
-        """Does what the watermarks call for."""
+    cdef int fire_timers(self) except -1 nogil:
+        """Match and finish the rows whose timers the watermarks have passed."""
         return 0
 
     cdef inline int emit(self, int32_t left, int32_t right) except -1 nogil:
         (<int32_t*>self.lefts.claim(4))[0], (<int32_t*>self.rights.claim(4))[0] = left, right
-        return 0
 
-    cdef inline int let_go(self, Held held, int side, uint32_t row) except -1 nogil:
+    cdef inline int finish_row(self, Held held, int side, uint32_t row) except -1 nogil:
         held.rows[row].done = True
         held.done += 1
         if not held.rows[row].matched:
             self.unmatched[side] += 1
             if self.shows_unmatched[side]:
                 self.emit(<int32_t>row if side == LEFT else -1, <int32_t>row if side == RIGHT else -1)
-        return 0
 
     cdef inline Py_ssize_t due_before(self, RowTimers* timers, int64_t watermark, uint32_t* rows) except -1 nogil:
-        """A timer of UNSET is due at once."""
+        """Pop some rows whose timers are before `watermark`, and return their number. UNSET is always due."""
         return take_due(&self.usage, timers, earlier(watermark, 1), rows)
 
     def add(
         self, int side, tuple keys, const int32_t[::1] positions not None, const int64_t[::1] times not None,
         uint32_t chunk, const int64_t[::1] matched=None
     ):
-        """Rows at rising positions of a chunk, each with a time. `matched` is given for rows of a saved state."""
+        """Buffer a chunk's rows at ascending `positions`. `matched` is given only when restoring saved state."""
         cdef Held own = self.right if side else self.left, other = self.left if side else self.right
         cdef Py_ssize_t i, done = 0, first = own.count, total = positions.shape[0]
         cdef Selection rows = Selection(0, NULL, 0)
         cdef bint is_saved = matched is not None
-        self.rivals = np.zeros(total + 1 if self.finds_rivals else 1, np.uint32)
+        self.other_keys = np.zeros(total + 1 if self.probes_other else 1, np.uint32)
         self.encoder.bind(keys)
         with nogil:
             own.reserve(total)
@@ -163,42 +162,35 @@ cdef class Matcher:
                 self.find_keys(side, own, other, rows, own.rows + first + done, done)
                 done += rows.count
             own.count += total
-            self.take_in(side, first)
+            self.index_rows(side, first)
         self.encoder.bind(None)
 
     cdef int find_keys(
         self, int side, Held own, Held other, Selection rows, HeldRow* fresh, Py_ssize_t at
     ) except -1 nogil:
         cdef Cell[CHUNK] cells
-        cdef uint32_t[CHUNK + 2 * AHEAD] hashes
-        cdef int32_t[CHUNK] scratch
-        cdef uint8_t[CHUNK] valid
-        cdef uint8_t[CHUNK] whole
-        cdef Py_ssize_t i, position
+        cdef uint32_t[CHUNK + 2 * LOOKAHEAD] hashes
+        cdef uint8_t[CHUNK] complete
+        cdef Py_ssize_t i
         self.encoder.encode(rows, cells)
-        memset(whole, 1, rows.count)
-        for position in range(self.encoder.width):
-            if (<Column>self.encoder.borrowed[position]).nullable:
-                (<Column>self.encoder.borrowed[position]).locate(rows, scratch, valid)
-                for i in range(rows.count):
-                    whole[i] &= valid[i] != 0
-        for i in range(rows.count + 2 * AHEAD):
+        self.encoder.find_complete(0, rows, complete)
+        for i in range(rows.count + 2 * LOOKAHEAD):
             hashes[i] = slot_hash(&cells[i], own.keys.salt) if i < rows.count else 0
-        for i in range(rows.count if self.finds_rivals else 0):
-            prefetch_slot(&other.keys.table, hashes[i + 2 * AHEAD])
-            prefetch(&other.keys.keys[likely_id(&other.keys.table, hashes[i + AHEAD])])
-            self.rivals[at + i] = other.keys.find(&cells[i], hashes[i]) if whole[i] else 0
+        if self.probes_other:
+            for i in range(rows.count):
+                prefetch_slot(&other.keys.table, hashes[i + 2 * LOOKAHEAD])
+                prefetch(&other.keys.keys[likely_id(&other.keys.table, hashes[i + LOOKAHEAD])])
+                self.other_keys[at + i] = other.keys.find(&cells[i], hashes[i]) if complete[i] else 0
         for i in range(rows.count):
-            if whole[i] and self.may_be_sought(side, fresh[i].time):
-                prefetch_slot(&own.keys.table, hashes[i + AHEAD])
-                fresh[i].key = own.keys.enter(&cells[i], hashes[i])
-        return 0
+            if complete[i] and self.may_match_later(side, fresh[i].time):
+                prefetch_slot(&own.keys.table, hashes[i + LOOKAHEAD])
+                fresh[i].key = own.keys.intern_key(&cells[i], hashes[i])
 
     def advance(self, int64_t left, int64_t right):
-        """To these watermarks. Then `take` the pairs."""
+        """Advance the two sides' watermarks. `take` then returns the resulting pairs."""
         self.watermarks[LEFT], self.watermarks[RIGHT] = left, right
         with nogil:
-            self.settle()
+            self.fire_timers()
 
     def take(self):
         return np.stack([np.frombuffer(each.take(), np.int32) for each in (self.lefts, self.rights)])
@@ -214,18 +206,18 @@ cdef class Matcher:
         return flags.view(np.bool_)
 
     def take_unmatched(self):
-        """How many rows of each side have been done with and had no match, since the last call."""
+        """Return and reset each side's count of rows that finished without a match."""
         counts = self.unmatched[LEFT], self.unmatched[RIGHT]
         self.unmatched[LEFT] = self.unmatched[RIGHT] = 0
         return counts
 
     def sweep(self, int side):
-        """The rows that are not done with get new numbers, in the same order."""
+        """Remove one side's finished rows, and renumber the others in the same order."""
         cdef Held held = self.right if side else self.left
         with nogil:
             free_timers(&self.usage, &self.timers[side])
             held.sweep()
-            self.take_in(side, 0)
+            self.index_rows(side, 0)
 
 
 cdef struct Covered:
@@ -239,82 +231,81 @@ cdef class IntervalMatcher(Matcher):
     # The times of the other side that a row at t matches are from t + lows[side] to t + highs[side].
     cdef int64_t lows[2]
     cdef int64_t highs[2]
-    # Where the search for the pairs of the last `add` stands.
+    # These fields record how far `search` has got through the rows of the last `add`.
     cdef int side
     cdef Py_ssize_t first, row, place
 
     def __init__(self, Py_ssize_t key_width, shows_unmatched, int64_t low, int64_t high):
         Matcher.__init__(self, key_width, shows_unmatched)
         self.lows[LEFT], self.highs[LEFT], self.lows[RIGHT], self.highs[RIGHT] = low, high, -high, -low
-        self.finds_rivals = True
+        self.probes_other = True
 
-    cdef bint may_be_sought(self, int side, int64_t time) noexcept nogil:
+    cdef bint may_match_later(self, int side, int64_t time) noexcept nogil:
         return shifted(time, self.highs[side]) >= self.watermarks[1 - side]
 
-    cdef int take_in(self, int side, Py_ssize_t first) except -1 nogil:
+    cdef int index_rows(self, int side, Py_ssize_t first) except -1 nogil:
         cdef void* held = <void*>self.right if side else <void*>self.left
         cdef const HeldRow* rows = (<Held>held).rows
         cdef Py_ssize_t i
         cdef int64_t time
-        (<Held>held).enlist(first)
+        (<Held>held).add_to_lists(first)
         for i in range(first, (<Held>held).count):
             time = shifted(rows[i].time, self.highs[side]) if rows[i].key else UNSET
             set_timer(&self.usage, &self.timers[side], i, time)
         self.side, self.first, self.row, self.place = side, first, first, -1
-        return 0
 
-    cdef int settle(self) except -1 nogil:
+    cdef int fire_timers(self) except -1 nogil:
         cdef uint32_t[BLOCK_ROWS + 1] rows
         cdef Py_ssize_t i, count
         cdef int side
         for side in range(2):
             while count := self.due_before(&self.timers[side], self.watermarks[1 - side], rows):
                 for i in range(count):
-                    self.let_go(<Held>(<void*>self.right if side else <void*>self.left), side, rows[i])
-        return 0
+                    self.finish_row(<Held>(<void*>self.right if side else <void*>self.left), side, rows[i])
 
     def search(self, Py_ssize_t most, bint are_matches):
-        """At most so many more pairs for the rows of the last `add`. Unless they `are_matches`, `confirm` some."""
+        """Return up to `most` more pairs for the last `add`. Unless `are_matches`, the caller must `confirm`."""
         cdef Held own = self.right if self.side else self.left, other = self.left if self.side else self.right
         cdef int32_t[:, ::1] pairs = np.empty((2, most), np.int32)
         cdef int32_t* mine = &pairs[self.side, 0]
         cdef int32_t* theirs = &pairs[1 - self.side, 0]
-        cdef const uint32_t* rivals = &self.rivals[0] - self.first
+        cdef const uint32_t* other_keys = &self.other_keys[0] - self.first
         cdef Py_ssize_t i, count = 0, row = self.row, place = self.place, last = own.count - 1
         cdef int64_t time, latest, low = self.lows[self.side], high = self.highs[self.side]
-        cdef Listing listing
+        cdef KeyList listing
         with nogil:
             while row <= last and count < most:
-                prefetch(&other.keys.words[rivals[min(row + 2 * AHEAD, last)]])
-                listing = other.listing(rivals[min(row + AHEAD, last)])
+                prefetch(&other.keys.words[other_keys[min(row + 2 * LOOKAHEAD, last)]])
+                listing = other.listing(other_keys[min(row + LOOKAHEAD, last)])
                 prefetch(listing.entries + listing.count - (listing.count > 0))
-                listing, time = other.listing(rivals[row]), own.rows[row].time
+                listing, time = other.listing(other_keys[row]), own.rows[row].time
                 place, latest = first_from(listing, shifted(time, low)) if place < 0 else place, shifted(time, high)
                 while place < listing.count and listing.entries[place].time <= latest and count < most:
                     mine[count], theirs[count] = row, listing.entries[place].item
                     count, place = count + 1, place + 1
                 if count < most:
                     row, place = row + 1, -1
-            for i in range(count if are_matches else 0):
-                own.rows[mine[i]].matched = other.rows[theirs[i]].matched = True
+            if are_matches:
+                for i in range(count):
+                    own.rows[mine[i]].matched = other.rows[theirs[i]].matched = True
         self.row, self.place = row, place
         return np.ascontiguousarray(np.asarray(pairs)[:, :count])
 
     def candidates(self):
-        """All that `search` gives, as ranges: `rows`, `starts`, `stops` and `others`.
+        """Return all the pairs that `search` would, as ranges: `rows`, `starts`, `stops` and `others`.
 
-        `rows` are those of the last `add` that have a pair. Each pairs with the rows of the other side in its range of
-        `others`. Both `starts` and `stops` rise.
+        `rows` lists the rows of the last `add` that have a pair. Each pairs with the other side's rows in its range of
+        `others`. Both `starts` and `stops` ascend.
         """
         cdef Held own = self.right if self.side else self.left, other = self.left if self.side else self.right
         found = np.empty((2, own.count - self.first), np.int64)
         cdef int64_t[:, ::1] edges = found
         cdef Py_ssize_t i
         cdef int64_t time, place
-        cdef Listing listing
+        cdef KeyList listing
         with nogil:
             for i in range(edges.shape[1]):
-                listing, time = other.listing(self.rivals[i]), own.rows[self.first + i].time
+                listing, time = other.listing(self.other_keys[i]), own.rows[self.first + i].time
                 place = listing.entries - other.entries
                 edges[0, i] = place + first_from(listing, shifted(time, self.lows[self.side]))
                 edges[1, i] = place + first_from(listing, shifted(time, self.highs[self.side]) + 1)
@@ -335,7 +326,7 @@ cdef class IntervalMatcher(Matcher):
         return (rows + self.first).astype(np.int32), ranges[0], ranges[1], np.frombuffer(others.take(), np.int32)
 
     def confirm(self, const int32_t[:, ::1] pairs not None):
-        """These are matches. `take` then gives each left row that has had its first, with no right row."""
+        """Mark these pairs as matches. `take` then returns (row, -1) for the first match of each left row."""
         cdef Py_ssize_t i
         with nogil:
             for i in range(pairs.shape[1]):
@@ -346,20 +337,19 @@ cdef class IntervalMatcher(Matcher):
         if side == LEFT and not held.rows[row].matched:
             self.emit(row, -1)
         held.rows[row].matched = True
-        return 0
 
     def confirm_all(self):
-        """`confirm` for all that `search` would give, without going over a hot key's rows again for each new one."""
+        """Confirm every pair that `search` would return, without revisiting a hot key's rows for each new row."""
         cdef Held own = self.right if self.side else self.left, other = self.left if self.side else self.right
         cdef Covered[COVERED_KEYS] covered
         cdef Covered* known
         cdef Py_ssize_t row, place, start, stop
         cdef uint32_t key
-        cdef Listing listing
+        cdef KeyList listing
         memset(covered, 0, sizeof(covered))
         with nogil:
             for row in range(self.first, own.count):
-                key = self.rivals[row - self.first]
+                key = self.other_keys[row - self.first]
                 listing, known = other.listing(key), &covered[key % COVERED_KEYS]
                 start = first_from(listing, shifted(own.rows[row].time, self.lows[self.side]))
                 stop = first_from(listing, shifted(own.rows[row].time, self.highs[self.side]) + 1)
@@ -376,7 +366,7 @@ cdef class IntervalMatcher(Matcher):
 
 
 cdef class AsofMatcher(Matcher):
-    """Each left row has one match at most, no further away than `within`."""
+    """The base class of as-of joins, in which a left row has at most one match, no further away than `within`."""
     cdef int64_t within
 
     def __init__(self, Py_ssize_t key_width, shows_unmatched, int64_t within):
@@ -384,34 +374,34 @@ cdef class AsofMatcher(Matcher):
         self.within = within
 
     cdef inline uint32_t key_in(self, Held other, Held own, uint32_t row) noexcept nogil:
-        """The other side's id of this row's key."""
+        """Return the other side's id for this row's key, or 0 if it has none."""
         cdef const Cell* key = &own.keys.keys[own.rows[row].key]
         return other.keys.find(key, slot_hash(key, own.keys.salt)) if own.rows[row].key else 0
 
     cdef inline int pair(self, uint32_t left, uint32_t right) except -1 nogil:
         self.left.rows[left].matched = self.right.rows[right].matched = True
         self.emit(left, right)
-        return self.let_go(self.left, LEFT, left)
+        return self.finish_row(self.left, LEFT, left)
 
 
-cdef struct KeyNotes:
-    uint32_t standing       # its row + 1
-    uint32_t place          # in its list, where the last search ended
+cdef struct KeyState:
+    uint32_t current    # the number of the key's current row + 1, or 0
+    uint32_t place          # where the last search of the key's list ended
 
 
 @cython.final
 cdef class BackwardMatcher(AsofMatcher):
-    """A left row is settled once the right watermark has passed it.
+    """Matches a left row with the latest right row at or before it, once the right watermark has passed it.
 
-    Of a key's right rows that both watermarks have passed, only the latest can still be a match: it *stands*.
+    Among a key's right rows that both watermarks have passed, only the latest can still match. It is the current row.
     """
-    cdef KeyNotes* notes            # by the right side's key
-    cdef Py_ssize_t noted_keys
+    cdef KeyState* by_key           # by the right side's key
+    cdef Py_ssize_t key_capacity
 
     def __dealloc__(self):
-        release(&self.usage, self.notes, 0)
+        release(&self.usage, self.by_key, 0)
 
-    cdef int take_in(self, int side, Py_ssize_t first) except -1 nogil:
+    cdef int index_rows(self, int side, Py_ssize_t first) except -1 nogil:
         cdef void* held = <void*>self.right if side else <void*>self.left
         cdef const HeldRow* rows = (<Held>held).rows
         cdef Py_ssize_t i, keys = self.right.keys.table.count + 1
@@ -420,67 +410,66 @@ cdef class BackwardMatcher(AsofMatcher):
         if side == LEFT:
             return 0
         if first == 0:
-            release(&self.usage, self.notes, sizeof(KeyNotes) * self.noted_keys)
-            self.notes, self.noted_keys = NULL, 0
-        if keys > self.noted_keys:
-            self.notes = <KeyNotes*>resize(&self.usage, self.notes, self.noted_keys, 2 * keys, sizeof(KeyNotes))
-            self.noted_keys = 2 * keys
-        return self.right.enlist(first)
+            release(&self.usage, self.by_key, sizeof(KeyState) * self.key_capacity)
+            self.by_key, self.key_capacity = NULL, 0
+        if keys > self.key_capacity:
+            self.by_key = <KeyState*>resize(&self.usage, self.by_key, self.key_capacity, 2 * keys, sizeof(KeyState))
+            self.key_capacity = 2 * keys
+        return self.right.add_to_lists(first)
 
-    cdef int settle(self) except -1 nogil:
+    cdef int fire_timers(self) except -1 nogil:
         cdef uint32_t[BLOCK_ROWS + 1] rows
         cdef uint32_t[BLOCK_ROWS] keys
-        cdef Listing listing
+        cdef KeyList listing
         cdef Py_ssize_t i, count, place
         cdef int64_t time
         while count := self.due_before(&self.timers[LEFT], self.watermarks[RIGHT], rows):
             for i in range(count):
                 keys[i] = self.key_in(self.right, self.left, rows[i])
                 if keys[i]:
-                    prefetch(self.right.listing(keys[i]).entries + self.notes[keys[i]].place + 1)
+                    prefetch(self.right.listing(keys[i]).entries + self.by_key[keys[i]].place + 1)
             for i in range(count):
                 listing, time, place = self.right.listing(keys[i]), self.left.rows[rows[i]].time, 0
                 if keys[i]:
-                    place = self.notes[keys[i]].place = first_near(listing, time + 1, self.notes[keys[i]].place)
+                    place = self.by_key[keys[i]].place = first_near(listing, time + 1, self.by_key[keys[i]].place)
                 if place and listing.entries[place - 1].time >= self.earliest_for(time):
                     self.pair(rows[i], listing.entries[place - 1].item)
                 else:
-                    self.let_go(self.left, LEFT, rows[i])
+                    self.finish_row(self.left, LEFT, rows[i])
         while count := self.due_before(&self.timers[RIGHT], min(self.watermarks[LEFT], self.watermarks[RIGHT]), rows):
             for i in range(count):
                 if not self.right.rows[rows[i]].done:
-                    self.pass_by(rows[i])
-        return 0
+                    self.update_current(rows[i])
 
     cdef inline int64_t earliest_for(self, int64_t time) noexcept nogil:
         return UNSET if self.within == END else earlier(time, self.within)
 
-    cdef int pass_by(self, uint32_t row) except -1 nogil:
-        """A row that stands already has come to the end of `within`. One that has got there stands on, done with."""
+    cdef int update_current(self, uint32_t row) except -1 nogil:
+        """Handle a right row's timer: make it the key's current row, or finish it if superseded or past `within`."""
         cdef const HeldRow* rows = self.right.rows
-        cdef uint32_t* standing = &self.notes[rows[row].key].standing
-        cdef uint32_t rival = standing[0] - 1
-        if rows[row].key == 0 or rival == row:
-            return self.let_go(self.right, RIGHT, row)
-        if standing[0]:
-            if rows[rival].time > rows[row].time or rows[rival].time == rows[row].time and rival > row:
-                return self.let_go(self.right, RIGHT, row)
-            if not rows[rival].done:
-                self.let_go(self.right, RIGHT, rival)
-        standing[0] = row + 1
+        cdef uint32_t* current = &self.by_key[rows[row].key].current
+        cdef uint32_t previous = current[0] - 1
+        if rows[row].key == 0 or previous == row:
+            return self.finish_row(self.right, RIGHT, row)
+        if current[0]:
+            if rows[previous].time > rows[row].time or rows[previous].time == rows[row].time and previous > row:
+                return self.finish_row(self.right, RIGHT, row)
+            if not rows[previous].done:
+                self.finish_row(self.right, RIGHT, previous)
+        current[0] = row + 1
         cdef int64_t time = END - 1 if self.within == END else shifted(rows[row].time, self.within)
         return set_timer(&self.usage, &self.timers[RIGHT], row, time)
 
 
 @cython.final
 cdef class ForwardMatcher(AsofMatcher):
-    """A left row is settled once the right watermark has reached its match, or has passed `within`."""
-    cdef RowTimers reached      # of right rows, for when the watermark reaches them
+    """Matches a left row with the earliest right row at or after it, once the right watermark reaches that row."""
+    cdef RowTimers reached      # fires when the right watermark reaches a right row
 
     def __dealloc__(self):
         free_timers(&self.usage, &self.reached)
 
-    cdef int take_in(self, int side, Py_ssize_t first) except -1 nogil:
+    cdef int index_rows(self, int side, Py_ssize_t first) except -1 nogil:
         cdef void* held = <void*>self.right if side else <void*>self.left
         cdef const HeldRow* rows = (<Held>held).rows
         cdef Py_ssize_t i
@@ -490,36 +479,36 @@ cdef class ForwardMatcher(AsofMatcher):
             set_timer(&self.usage, &self.timers[side], i, rows[i].time - (side == LEFT) if rows[i].key else UNSET)
             if side == RIGHT and rows[i].key:
                 set_timer(&self.usage, &self.reached, i, rows[i].time - 1)
-        return (<Held>held).enlist(first)
+        return (<Held>held).add_to_lists(first)
 
-    cdef int settle(self) except -1 nogil:
+    cdef int fire_timers(self) except -1 nogil:
         cdef uint32_t[BLOCK_ROWS + 1] rows
         cdef Py_ssize_t i, count, place
-        cdef Listing listing
+        cdef KeyList listing
         while count := self.due_before(&self.reached, self.watermarks[RIGHT], rows):
             for i in range(count):
-                # The rows before a settled one are settled too, or are new and have their own turn below.
+                # Left rows before a finished one are finished too, or are new and are handled by the next loop.
                 listing = self.left.listing(self.key_in(self.left, self.right, rows[i]))
                 place = first_from(listing, self.right.rows[rows[i]].time + 1) - 1
                 while place >= 0 and not self.left.rows[listing.entries[place].item].done:
-                    self.try_to_settle(listing.entries[place].item)
+                    self.try_to_match(listing.entries[place].item)
                     place -= 1
         while count := self.due_before(&self.timers[LEFT], self.watermarks[RIGHT], rows):
             for i in range(count):
                 if not self.left.rows[rows[i]].done:
-                    self.try_to_settle(rows[i])
+                    self.try_to_match(rows[i])
         while count := self.due_before(&self.timers[RIGHT], min(self.watermarks[LEFT], self.watermarks[RIGHT]), rows):
             for i in range(count):
-                self.let_go(self.right, RIGHT, rows[i])
-        return 0
+                self.finish_row(self.right, RIGHT, rows[i])
 
-    cdef int try_to_settle(self, uint32_t row) except -1 nogil:
+    cdef int try_to_match(self, uint32_t row) except -1 nogil:
+        """Match a left row, finish it if it can no longer match, or else set its timer for the end of `within`."""
         cdef int64_t time = self.left.rows[row].time, watermark = self.watermarks[RIGHT]
         cdef int64_t latest = END - 1 if self.within == END else shifted(time, self.within)
-        cdef Listing listing = self.right.listing(self.key_in(self.right, self.left, row))
+        cdef KeyList listing = self.right.listing(self.key_in(self.right, self.left, row))
         cdef Py_ssize_t place = first_from(listing, time)
         if place < listing.count and listing.entries[place].time <= min(latest, watermark):
             return self.pair(row, listing.entries[place].item)
         if latest < watermark or self.left.rows[row].key == 0:
-            return self.let_go(self.left, LEFT, row)
+            return self.finish_row(self.left, LEFT, row)
         return set_timer(&self.usage, &self.timers[LEFT], row, latest)

@@ -1,7 +1,7 @@
-# A time for each of some rows, which are numbered from 0 and come roughly in the order of those times.
+# Keeps a timer for each row of a join. Rows are numbered from 0, and arrive roughly in the order of their timers.
 #
-# Only blocks of rows stand in the heap, each by its soonest time. So a row costs no more than a few looks at it,
-# and in the worst order one pass over its block.
+# The heap holds only blocks of rows, each keyed by its earliest timer. A row is then usually examined a few times,
+# and in the worst order it costs one pass over its block.
 from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport END, unlikely
@@ -15,7 +15,7 @@ cdef enum:
 
 cdef struct RowTimers:
     int64_t* times          # END for none
-    int64_t* soonest        # of each block; an entry of the heap that disagrees with it is left over
+    int64_t* soonest        # each block's earliest timer; a heap entry that disagrees with it is stale
     Py_ssize_t blocks
     Heap heap
 
@@ -29,7 +29,6 @@ cdef inline int grow_timers(Usage* usage, RowTimers* timers, Py_ssize_t blocks) 
     for i in range(timers.blocks * BLOCK_ROWS, blocks * BLOCK_ROWS):
         timers.times[i] = END
     timers.blocks = blocks
-    return 0
 
 
 cdef inline int set_timer(Usage* usage, RowTimers* timers, uint32_t row, int64_t time) except -1 nogil:
@@ -40,11 +39,10 @@ cdef inline int set_timer(Usage* usage, RowTimers* timers, uint32_t row, int64_t
     if unlikely(time < timers.soonest[block]):
         timers.soonest[block] = time
         push(usage, &timers.heap, time, block)
-    return 0
 
 
 cdef inline Py_ssize_t take_due(Usage* usage, RowTimers* timers, int64_t limit, uint32_t* rows) except -1 nogil:
-    """Some of the rows, at most BLOCK_ROWS, whose times are at or before a limit below END. They then have none."""
+    """Pop up to BLOCK_ROWS rows whose timers are due by `limit`, which is below END, and return their number."""
     cdef Py_ssize_t row, block, count = 0
     cdef int64_t time, rest
     cdef bint is_due

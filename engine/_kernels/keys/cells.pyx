@@ -1,15 +1,15 @@
-"""Arrow values to cells, and back.
+"""Converts Arrow values to cells, and back.
 
-In a tuple of several key values, each is one byte of length (254: four more follow; 255: null) and
-its bytes. Numbers drop their high zero bytes, so that most pairs of integers stay short.
+In a composite key, each value is a length byte followed by its bytes. Length 254 means that a four-byte length follows,
+and 255 means null. Numbers drop their high zero bytes, so that most pairs of integers fit in a short cell.
 """
 import os
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t
-from libc.string cimport memcpy, memset
+from libc.stdint cimport INT32_MAX
+from libc.string cimport memcpy
 
-from engine._kernels.base.arithmetic cimport CHUNK, as_real, ensure, leading_zeros
+from engine._kernels.base.arithmetic cimport as_real, ensure, leading_zeros
 from engine._kernels.base.columns cimport BITS, FIXED, OFFSETS, REAL, Buffers, consecutive, load_words
 from engine._kernels.base.memory cimport Spool, refuse, resize
 
@@ -31,7 +31,7 @@ cdef uint64_t process_salt() noexcept nogil:
 
 
 cdef inline Cell bytes_cell(const uint8_t* data, size_t length, bint may_overread) noexcept nogil:
-    """With `may_overread`, 16 bytes from `data` are readable."""
+    """Make a cell from bytes. `may_overread` says that 16 bytes at `data` are readable, which is faster."""
     return short_cell(data, length) if likely(length <= 15 and may_overread) else text_cell(data, length)
 
 
@@ -133,7 +133,7 @@ cdef inline uint8_t* append_part(uint8_t* cursor, const Cell* part, bint is_word
 
 @cython.final
 cdef class KeyEncoder:
-    """Turns the rows of `width` columns into one cell each."""
+    """Encodes each row of `width` columns as one cell."""
 
     def __cinit__(self, Py_ssize_t width):
         self.width = width
@@ -151,7 +151,6 @@ cdef class KeyEncoder:
         if columns is not None:
             for i in range(self.width):
                 self.borrowed[i] = <void*><Column?>columns[i]
-        return 0
 
     cdef int encode(self, Selection rows, Cell* cells) except -1 nogil:
         cdef Py_ssize_t i
@@ -164,7 +163,6 @@ cdef class KeyEncoder:
             for i in range(self.width):
                 encode_column(<Column>self.borrowed[i], rows, True, self.parts + i * CHUNK)
             self.join(rows.count, cells)
-        return 0
 
     cdef int join(self, Py_ssize_t count, Cell* cells) except -1 nogil:
         cdef uint8_t* starts[CHUNK + 1]
@@ -189,12 +187,11 @@ cdef class KeyEncoder:
             if starts[i + 1] - starts[i] > INT32_MAX:
                 refuse("a key is longer than 2 GiB")
             cells[i] = bytes_cell(starts[i], starts[i + 1] - starts[i], True)
-        return 0
 
 
 @cython.final
 cdef class ColumnBuilder:
-    """The buffers of one output column: `size` bytes a value, or any number when `size` is -1."""
+    """Builds the buffers of one output column. Each value has `size` bytes, or any length if `size` is -1."""
     cdef Py_ssize_t size
     cdef Py_ssize_t nulls
     cdef Spool valid, values, ends
@@ -204,7 +201,7 @@ cdef class ColumnBuilder:
         self.valid, self.values, self.ends = Spool(), Spool(), Spool()
 
     cdef inline int append(self, const uint8_t* data, Py_ssize_t length) except -1 nogil:
-        """`data` is NULL for a null."""
+        """Append one value, or a null if `data` is NULL."""
         cdef Py_ssize_t size = length if self.size < 0 else self.size
         cdef char* target
         ensure(length <= size)
@@ -219,7 +216,6 @@ cdef class ColumnBuilder:
             memcpy(target, data, length)
         self.valid.claim(1)[0] = data != NULL
         self.nulls += data == NULL
-        return 0
 
     cdef int append_cells(self, const Cell* cells, const uint32_t* picks, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* words
@@ -238,7 +234,6 @@ cdef class ColumnBuilder:
                 self.append(NULL, 0)
             else:
                 self.append(bytes_of(&cells[picks[i]]), length_of(&cells[picks[i]]))
-        return 0
 
     cdef tuple take(self):
         nulls, self.nulls = self.nulls, 0
@@ -247,7 +242,7 @@ cdef class ColumnBuilder:
 
 @cython.final
 cdef class CellWriter:
-    """Turns cells back into columns, of `sizes` bytes a value (-1 for text)."""
+    """Decodes cells into columns. `sizes` gives each column's bytes per value, or -1 for text."""
 
     def __cinit__(self, sizes):
         self.builders = tuple([ColumnBuilder(size) for size in sizes])
@@ -267,7 +262,9 @@ cdef class CellWriter:
             picks = <const uint32_t*>consecutive()
         if self.width == 1:
             return (<ColumnBuilder>self.borrowed[0]).append_cells(cells, picks, count)
-        for i in range(count if self.width else 0):
+        if self.width == 0:
+            return 0
+        for i in range(count):
             cursor = bytes_of(&cells[picks[i]])
             for c in range(self.width):
                 length = cursor[0]
@@ -280,10 +277,9 @@ cdef class CellWriter:
                     cursor += 4
                 (<ColumnBuilder>self.borrowed[c]).append(cursor, length)
                 cursor += length
-        return 0
 
     cdef int64_t size(self) noexcept nogil:
-        """The bytes of the values that wait to be taken."""
+        """Return the size in bytes of the values that have been written and not yet taken."""
         cdef int64_t total = 0
         cdef Py_ssize_t c
         for c in range(self.width):
@@ -291,5 +287,5 @@ cdef class CellWriter:
         return total
 
     cdef list take(self):
-        """For each column: a validity byte per value, the number of nulls, the values, and offsets for text."""
+        """Return and reset each column's validity bytes, null count, values and (for text) offsets."""
         return [(<ColumnBuilder>builder).take() for builder in self.builders]

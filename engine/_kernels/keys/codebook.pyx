@@ -1,17 +1,20 @@
-"""Numbers the distinct keys of a batch."""
+"""Dictionary-encodes the keys of a batch."""
 cimport cython
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport BYTES_AHEAD, CHUNK, fold, is_even, likely, load_word, prefetch, unlikely
-from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, part_of
+from engine._kernels.base.arithmetic cimport (
+    BYTES_AHEAD, CHUNK, fold, likely, load_word, prefetch, same_lengths, unlikely,
+)
+from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, next_chunk, part_of
 from engine._kernels.base.memory cimport allocate, release
 from engine._kernels.keys.cells cimport (
-    HIGH_MASKS, LOW_MASKS, disown, encode_column, is_long, long_cell, own, process_salt, same, short_cell, text_cell,
+    HIGH_MASKS, LOW_MASKS, copy_cell, encode_column, free_cell, is_long, long_cell, process_salt, same, short_cell,
+    text_cell,
 )
 
 
 cdef enum:
-    # So sparse that nearly every key is in its home slot, which the processor can predict.
+    # The table is so sparse that nearly every key is in its home slot, which makes the branch predictable.
     SLOT_BITS = 15
     SLOTS = 1 << SLOT_BITS
 
@@ -21,7 +24,7 @@ cdef inline size_t home_of(uint64_t low, uint64_t high, uint64_t salt) noexcept 
 
 
 cdef inline uint32_t guess(const Cell* cells, const uint16_t* slots, Cell key, uint64_t salt) noexcept nogil:
-    """The code of a short key that is in its home slot, or else 0."""
+    """Return the code of a short key if it is in its home slot, and otherwise 0."""
     cdef uint32_t code = slots[home_of(key.low, key.high, salt)]
     return code if likely(cells[code].low == key.low and cells[code].high == key.high) else 0
 
@@ -34,10 +37,10 @@ cdef class Codebook:
         release(&self.usage, self.cells, 0)
 
     cdef uint32_t add(self, const Cell* cell) except? 0 nogil:
-        """Gives the new code, or 0 when there is no room."""
+        """Give the key a new code and return it, or return 0 if the codebook is full."""
         if self.count == self.most:
             return 0
-        own(&self.usage, &self.cells[self.count], cell)
+        copy_cell(&self.usage, &self.cells[self.count], cell)
         self.count += 1
         return self.count - 1
 
@@ -56,8 +59,7 @@ cdef class Codebook:
         cdef uint16_t* codes = self.codes
         cdef uint64_t salt = process_salt()
         cdef Py_ssize_t i
-        while chunk.base < rows:
-            chunk.count = min(CHUNK, rows - chunk.base)
+        while next_chunk(&chunk, rows):
             encoder.encode(chunk, keys)
             for i in range(chunk.count):
                 codes[i] = guess(cells, slots, keys[i], salt)
@@ -66,29 +68,28 @@ cdef class Codebook:
                     if codes[i] == 0:
                         return False
             codes += CHUNK
-            chunk.base += CHUNK
         return True
 
     cdef bint number_strings(self, const Buffers* text, uint16_t* slots) except -1 nogil:
-        """The commonest key, plain strings with no nulls, goes from its bytes to its code without leaving registers."""
+        """Assign codes to plain strings with no nulls, the most common key type, without writing cells to memory."""
         cdef const int32_t* offsets = <const int32_t*>text.values + text.offset
         cdef const uint8_t* data = text.data[0]
         cdef Py_ssize_t i = 0, stop, rows = text.length
         cdef int64_t last_wide_read = offsets[rows] - 16
         cdef uint64_t salt = process_salt()
-        cdef bint even
+        cdef bint is_uniform
         cdef Cell key
         while i < rows:
             stop = min(i + CHUNK, rows)
-            even = offsets[stop - 1] <= last_wide_read and offsets[i + 1] - offsets[i] <= 15
-            even = even and is_even(offsets + i, stop - i)
+            is_uniform = offsets[stop - 1] <= last_wide_read and offsets[i + 1] - offsets[i] <= 15
+            is_uniform = is_uniform and same_lengths(offsets + i, stop - i)
             while i < stop:
-                if even:
-                    i = self.guess_even(offsets, data, i, stop, slots, salt)
+                if is_uniform:
+                    i = self.guess_same_length(offsets, data, i, stop, slots, salt)
                 elif offsets[i + 1] - offsets[i] > 15:
                     i = self.guess_long(offsets, data, i, stop, slots, salt)
                 else:
-                    i = self.guess_uneven(offsets, data, i, stop, slots, salt, last_wide_read)
+                    i = self.guess_short(offsets, data, i, stop, slots, salt, last_wide_read)
                 if i < stop:
                     key = text_cell(data + offsets[i], offsets[i + 1] - offsets[i])
                     self.codes[i] = self.find(&key, slots, salt)
@@ -97,11 +98,11 @@ cdef class Codebook:
                     i += 1
         return True
 
-    cdef Py_ssize_t guess_even(
+    cdef Py_ssize_t guess_same_length(
         self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
         uint64_t salt,
     ) noexcept nogil:
-        """For short strings of one length, as identifiers often are. Gives the first row that `guess` cannot code."""
+        """Assign codes to short strings of one length, and return the first row for which `guess` fails."""
         cdef size_t length = offsets[i + 1] - offsets[i]
         cdef uint64_t low_mask = LOW_MASKS[length], high_mask = HIGH_MASKS[length], tag = (length + 1) << 56
         cdef const Cell* cells = self.cells
@@ -119,7 +120,7 @@ cdef class Codebook:
             i += 1
         return i
 
-    cdef Py_ssize_t guess_uneven(
+    cdef Py_ssize_t guess_short(
         self, const int32_t* offsets, const uint8_t* data, Py_ssize_t i, Py_ssize_t stop, const uint16_t* slots,
         uint64_t salt, int64_t last_wide_read,
     ) noexcept nogil:
@@ -160,7 +161,7 @@ cdef class Codebook:
         return i
 
     cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil:
-        """For a dictionary's positions, or small integers. Equal values at two positions get two codes, harmlessly."""
+        """Assign codes by indexing with dictionary indices or small integers. Equal values may get two codes."""
         cdef uint64_t[CHUNK] positions
         cdef int32_t[CHUNK] scratch
         cdef uint8_t[CHUNK] valid
@@ -172,8 +173,7 @@ cdef class Codebook:
         cdef const Buffers* numbers = &column.codes if column.encoded else &column.values
         if numbers.width == 4 and not column.nullable:
             return self.number_by_int32(column, numbers, slots)
-        while chunk.base < column.length:
-            chunk.count = min(CHUNK, column.length - chunk.base)
+        while next_chunk(&chunk, column.length):
             load_words(numbers, chunk, positions)
             if column.nullable:
                 column.locate(chunk, scratch, valid)
@@ -194,11 +194,10 @@ cdef class Codebook:
                         return False
                 codes[i] = slots[positions[i]]
             codes += CHUNK
-            chunk.base += CHUNK
         return True
 
     cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil:
-        """`number_by_position` for what Parquet gives, read in place."""
+        """Do `number_by_position` in place for 32-bit values with no nulls, which is what Parquet gives."""
         cdef const uint32_t* positions = <const uint32_t*>numbers.values + numbers.offset
         cdef uint16_t* codes = self.codes
         cdef Py_ssize_t i, rows = column.length
@@ -217,7 +216,7 @@ cdef class Codebook:
     cdef void clear(self) noexcept nogil:
         while self.count > 1:
             self.count -= 1
-            disown(&self.usage, &self.cells[self.count])
+            free_cell(&self.usage, &self.cells[self.count])
 
     cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
         memset(slots, 0, 2 * SLOTS)

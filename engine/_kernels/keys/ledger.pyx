@@ -1,23 +1,19 @@
-"""A map from cells to words, and the numbering of rows by it."""
+"""Maps cells to words, and uses that map to number distinct rows."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t
 from libc.string cimport memmove, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK
-from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.arithmetic cimport CHUNK, LOOKAHEAD
+from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk
 from engine._kernels.base.memory cimport allocate, duplicate, refuse, release, resize
 from engine._kernels.keys.cells cimport KeyEncoder, process_salt, slot_hash
 from engine._kernels.keys.table cimport free_table, grow_table, larger_table, prefetch_slot, table_bytes
 
 
-cdef enum:
-    AHEAD = 16
-
-
 @cython.final
-cdef class Ledger:
+cdef class KeyMap:
     def __cinit__(self):
         self.salt, self.highest_survivor = process_salt(), UNSET
         self.make_room(1)
@@ -37,12 +33,11 @@ cdef class Ledger:
             self.keys[i].low += <uint64_t>moved - <uint64_t>self.text if is_long(&self.keys[i]) else 0
         release(&self.usage, self.text, self.text_capacity)
         self.text, self.text_capacity = moved, capacity
-        return 0
 
     cdef int make_room(self, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t capacity
         if count > INT32_MAX // 2:
-            refuse("more than a billion keys are remembered on one thread")
+            refuse("one thread holds more than a billion keys")
         while self.table.room < count:
             capacity = larger_table(&self.table).room + 1
             if capacity > self.capacity:
@@ -50,9 +45,8 @@ cdef class Ledger:
                 self.words = <int64_t*>resize(&self.usage, self.words, self.capacity, capacity, 8)
                 self.capacity = capacity
             grow_table(&self.usage, &self.table)
-        return 0
 
-    cdef int forget_up_to(self, int64_t word) except -1 nogil:
+    cdef int remove_up_to(self, int64_t word) except -1 nogil:
         cdef uint32_t[CHUNK] hashes
         cdef Py_ssize_t i, first, count, kept = 0
         cdef uint64_t* slot
@@ -79,13 +73,13 @@ cdef class Ledger:
             for i in range(count):
                 hashes[i] = slot_hash(&self.keys[first + i], self.salt)
             for i in range(count):
-                prefetch_slot(&self.table, hashes[min(i + AHEAD, count - 1)])
+                prefetch_slot(&self.table, hashes[min(i + LOOKAHEAD, count - 1)])
                 slot = find_slot(&self.table, self.keys, &self.keys[first + i], hashes[i])
                 fill_slot(&self.table, slot, hashes[i], first + i)
         return self.move_text(2 * self.text_size) if self.text_capacity > 8 * self.text_size else 0
 
     cdef int shrink(self, Py_ssize_t kept) except -1 nogil:
-        """Leaves an empty table, and the first keys in place."""
+        """Shrink the arrays to their first `kept` keys, and replace the hash table with a smaller, empty one."""
         cdef Py_ssize_t capacity = kept + 1
         cdef Cell* keys = self.keys
         cdef int64_t* words = self.words
@@ -98,13 +92,12 @@ cdef class Ledger:
         free_table(&self.usage, &self.table)
         return self.make_room(2 * kept + 1)
 
-    cdef int tidy(self, int64_t word) except -1 nogil:
+    cdef int remove_lazily(self, int64_t word) except -1 nogil:
         if self.table.count and (word >= self.highest_survivor or self.table.count > 2 * self.survivors + 64):
-            self.forget_up_to(word)
-        return 0
+            self.remove_up_to(word)
 
     cdef object write(self, CellWriter keys, int64_t word):
-        self.forget_up_to(word)
+        self.remove_up_to(word)
         cdef Py_ssize_t i, count = self.table.count
         cdef int64_t[::1] words = np.empty(count, np.int64)
         for i in range(count):
@@ -115,19 +108,17 @@ cdef class Ledger:
 
 
 def number_rows(columns):
-    """Rows that are equal in all of these columns get one number. Numbers count from 0, in the order of coming."""
+    """Return a number for each row, from 0 in order of first appearance. Equal rows get the same number."""
     cdef Py_ssize_t i, total = len(columns[0])
     cdef int32_t[::1] numbers = np.empty(total, np.int32)
-    cdef Ledger ledger = Ledger()
+    cdef KeyMap key_map = KeyMap()
     cdef KeyEncoder encoder = KeyEncoder(len(columns))
     cdef Selection rows = Selection(0, consecutive(), 0)
     cdef Cell[CHUNK] cells
     encoder.bind(tuple([Column(column) for column in columns]))
     with nogil:
-        while rows.base < total:
-            rows.count = min(CHUNK, total - rows.base)
+        while next_chunk(&rows, total):
             encoder.encode(rows, cells)
             for i in range(rows.count):
-                numbers[rows.base + i] = ledger.enter(&cells[i], slot_hash(&cells[i], ledger.salt)) - 1
-            rows.base += CHUNK
+                numbers[rows.base + i] = key_map.intern_key(&cells[i], slot_hash(&cells[i], key_map.salt)) - 1
     return np.asarray(numbers)

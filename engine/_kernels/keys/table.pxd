@@ -1,4 +1,4 @@
-# An open-addressing table from cells to ids. The cells live elsewhere, in an array indexed by id.
+# Implements an open-addressing hash table from cells to ids. The caller keeps the cells in an array indexed by id.
 #
 # A slot is 32 bits of hash above a 32-bit id; id 0 is never stored, so an empty slot is 0. A key's home is
 # the top bits of its hash, so growing the table reads and writes in order and never touches a key.
@@ -28,7 +28,7 @@ cdef inline size_t table_bytes(const Table* table) noexcept nogil:
 
 
 cdef inline uint64_t* find_slot(const Table* table, const Cell* keys, const Cell* key, uint32_t hashed) noexcept nogil:
-    """The key's slot, or the empty one where it belongs."""
+    """Return the key's slot, or the empty slot where it would go."""
     cdef uint32_t at = hashed >> table.shift
     cdef uint64_t slot
     while True:
@@ -44,18 +44,18 @@ cdef inline void prefetch_slot(const Table* table, uint32_t hashed) noexcept nog
 
 
 cdef inline void prefetch_slots(const Table* table, uint32_t hashed) noexcept nogil:
-    """Those that `likelier_id` reads."""
+    """Prefetch the three slots that `likelier_id` reads."""
     prefetch_both_ends(&table.slots[hashed >> table.shift], 24)
 
 
 cdef inline uint32_t likely_id(const Table* table, uint32_t hashed) noexcept nogil:
-    """The id in the key's home slot if the hashes agree, else 0: a guess at what to prefetch."""
+    """Guess the key's id from its home slot alone, without comparing keys. Return 0 if the hashes differ."""
     cdef uint64_t slot = table.slots[hashed >> table.shift]
     return <uint32_t>slot & -<uint32_t>(slot >> 32 == hashed)
 
 
 cdef inline uint32_t likelier_id(const Table* table, uint32_t hashed) noexcept nogil:
-    """`likely_id` that looks in the next two slots too, for a caller whose wrong guess costs several misses."""
+    """Guess the key's id from its home slot and the next two, for callers whose wrong guesses are costly."""
     cdef uint32_t home = hashed >> table.shift, found = 0, step
     cdef uint64_t slot
     for step in range(3):
@@ -71,7 +71,7 @@ cdef inline void fill_slot(Table* table, uint64_t* slot, uint32_t hashed, uint32
 
 
 cdef inline void clear_slot(Table* table, uint64_t* slot) noexcept nogil:
-    """Later members of the run move back into the hole, so no tombstones build up."""
+    """Delete an entry by shifting later entries of its run back, so that no tombstones are needed."""
     cdef uint32_t hole = slot - table.slots
     cdef uint32_t at = (hole + 1) & table.mask
     cdef uint32_t home
@@ -86,7 +86,7 @@ cdef inline void clear_slot(Table* table, uint64_t* slot) noexcept nogil:
 
 
 cdef inline Table larger_table(const Table* table) noexcept nogil:
-    """The shape of the next size up, with no slots yet."""
+    """Return the dimensions of the next larger table, with no slots allocated."""
     cdef uint64_t size = max(8, 2 * (<uint64_t>table.mask + 1))
     return Table(NULL, size - 1, leading_zeros(size) - 31, 0, size // 4 if size <= CACHED_SLOTS else size // 2)
 
@@ -100,9 +100,10 @@ cdef inline void put_slot(Table* table, uint64_t slot) noexcept nogil:
 
 cdef inline void move_slots(const Table* old, Table* empty) noexcept nogil:
     cdef uint64_t i
-    for i in range(<uint64_t>old.mask + 1 if old.count else 0):
-        if old.slots[i] != 0:
-            put_slot(empty, old.slots[i])
+    if old.count:
+        for i in range(<uint64_t>old.mask + 1):
+            if old.slots[i] != 0:
+                put_slot(empty, old.slots[i])
     empty.count = old.count
 
 
@@ -112,17 +113,16 @@ cdef inline int grow_table(Usage* usage, Table* table) except -1 nogil:
     move_slots(table, &grown)
     release(usage, table.slots, table_bytes(table))
     table[0] = grown
-    return 0
 
 
 cdef inline int rename_slots(Usage* usage, Table* table, const uint32_t* new_ids, uint32_t count) except -1 nogil:
-    """Gives each id its new one, and drops those that get 0. So many are left."""
+    """Replace each id with `new_ids[id]`, dropping those that map to 0. `count` is the number that remain."""
     cdef Table renamed = Table(NULL, 0, 0, 0, 0)
     cdef uint64_t i, slot, kept = 0
     while renamed.room <= count:
         renamed = larger_table(&renamed)
     renamed.slots = <uint64_t*>resize(usage, NULL, 0, <size_t>renamed.mask + 1, 8)
-    # Packed first, since whether a slot stays cannot be predicted.
+    # Compact the slots first without branching, since whether a slot stays is unpredictable.
     for i in range(<uint64_t>table.mask + 1):
         slot = table.slots[i]
         table.slots[kept] = slot >> 32 << 32 | new_ids[<uint32_t>slot]
@@ -132,7 +132,6 @@ cdef inline int rename_slots(Usage* usage, Table* table, const uint32_t* new_ids
     renamed.count = count
     release(usage, table.slots, table_bytes(table))
     table[0] = renamed
-    return 0
 
 
 cdef inline void free_table(Usage* usage, Table* table) noexcept nogil:

@@ -1,40 +1,36 @@
-"""Remembers rows by their key and values, each with the highest time of it and its duplicates."""
+"""Drops duplicate rows. It maps each key and its values to the highest time of that row and its duplicates."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
-from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later, likely, unlikely
-from engine._kernels.base.columns cimport Column, Selection, consecutive
+from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, UNSET, earlier, later, likely, unlikely
+from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk, ticks_of
 from engine._kernels.base.lateness cimport Lateness, expiry_at
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.keys.cells cimport Cell, CellWriter, KeyEncoder, slot_hash
-from engine._kernels.keys.ledger cimport Ledger
+from engine._kernels.keys.ledger cimport KeyMap
 from engine._kernels.keys.table cimport prefetch_slot
 from engine._kernels.windows.grids cimport Grid, Pane
 
 
-cdef enum:
-    AHEAD = 16
-
-
 @cython.final
 cdef class Remembered:
-    """A late row is not remembered. A grid tells which those are, but only its sessions can tell that of a row.
+    """The rows that deduplication remembers. Late rows are not remembered.
 
-    So a row that may be late for a session is remembered in doubt, and `sift` stops before any row that might repeat
-    one, until `settle` has been told which were late.
+    A grid can tell at once whether a row is late, but for sessions only the window operator can. A row that may be late
+    for a session is remembered provisionally, or "in doubt". `sift` then stops before any row that might repeat it,
+    until `settle` is told which rows were late.
     """
-    cdef Ledger rows
+    cdef KeyMap rows
     cdef KeyEncoder encoder
     cdef list sizes
     cdef Py_ssize_t key_width
     cdef Grid grid                  # None for sessions
     cdef Lateness lateness
     cdef int64_t least_gap, span
-    cdef int64_t expiry             # of windows
-    cdef int64_t least_expiry       # with a watermark for each key, that of the floor
+    cdef int64_t expiry             # windows that end at or before this have expired
+    cdef int64_t least_expiry       # with per-key watermarks, the expiry at the floor
     cdef int64_t* marks             # see `Batch.marks`
     cdef public int64_t duplicates
     cdef int64_t highest_doubted    # UNSET when no row is in doubt
@@ -43,10 +39,10 @@ cdef class Remembered:
         self, key_sizes, value_sizes, Grid grid, int64_t least_gap, Lateness lateness, int64_t span, int64_t watermark
     ):
         self.sizes, self.key_width = [*key_sizes, *value_sizes], len(key_sizes)
-        self.rows, self.encoder = Ledger(), KeyEncoder(len(self.sizes))
+        self.rows, self.encoder = KeyMap(), KeyEncoder(len(self.sizes))
         self.grid, self.least_gap, self.lateness, self.span = grid, least_gap, lateness, span
         self.highest_doubted = UNSET
-        self.reach(watermark)
+        self.set_time(watermark)
 
     @property
     def state_bytes(self):
@@ -56,19 +52,20 @@ cdef class Remembered:
     def in_doubt(self):
         return self.highest_doubted != UNSET
 
-    cdef inline void reach(self, int64_t watermark) noexcept nogil:
+    cdef inline void set_time(self, int64_t watermark) noexcept nogil:
         self.expiry = self.least_expiry = expiry_at(&self.lateness, watermark)
 
     cdef inline int64_t forgotten(self) noexcept nogil:
-        """A row whose time is at or before this is forgotten."""
+        """Return the time at or before which a remembered row no longer counts."""
         return END if self.expiry == END else earlier(self.expiry, self.span)
 
     def sift(
         self, tuple columns, Column times not None, edges, const int32_t[::1] positions,
         const int64_t[:, ::1] steps not None, Py_ssize_t first, int64_t[:, ::1] marks,
     ):
-        """Of the rows at `positions` (None for all), from the `first` of them on: the positions of those that are no
-        duplicates, and the number of the one that it stopped before. `columns` are the keys and then the values.
+        """Return the positions of the rows that are not duplicates, and the index at which it stopped.
+
+        It reads `positions` (None for all rows) from index `first` on. `columns` holds the keys and then the values.
         """
         cdef Py_ssize_t taken, total = times.length if positions is None else positions.shape[0]
         cdef int32_t[::1] kept = np.empty(total - first + 1, np.int32)
@@ -86,7 +83,7 @@ cdef class Remembered:
             while first < total:
                 rows = Selection(0, &positions[first], 0) if picked else Selection(first, consecutive(), 0)
                 rows.count = min(CHUNK, total - first)
-                taken = self.sift_chunk(rows, times, &next_step, no_step, &next_kept)
+                taken = self.filter_chunk(rows, times, &next_step, no_step, &next_kept)
                 self.expiry = self.least_expiry
                 first += taken
                 if taken < rows.count:
@@ -94,37 +91,37 @@ cdef class Remembered:
         self.encoder.bind(None)
         return np.asarray(kept)[:next_kept - &kept[0]], first
 
-    cdef Py_ssize_t sift_chunk(
+    cdef Py_ssize_t filter_chunk(
         self, Selection rows, Column times, const TimeStep** next_step, const TimeStep* no_step, int32_t** kept
     ) except -1 nogil:
         cdef Cell[CHUNK] cells
-        cdef uint32_t[CHUNK + AHEAD] hashes
-        cdef uint8_t[CHUNK] whole
-        cdef const int64_t* ticks = <const int64_t*>times.values.values + times.values.offset
+        cdef uint32_t[CHUNK + LOOKAHEAD] hashes
+        cdef uint8_t[CHUNK] complete
+        cdef const int64_t* ticks = ticks_of(times)
         cdef const TimeStep* step = next_step[0]
         cdef int64_t row, time, forgotten = self.forgotten()
         cdef int64_t* remembered
         cdef uint32_t entry
         cdef Py_ssize_t i
-        self.rows.tidy(forgotten)
+        self.rows.remove_lazily(forgotten)
         self.encoder.encode(rows, cells)
-        self.find_whole(rows, whole)
-        for i in range(rows.count + AHEAD):
+        self.encoder.find_complete(self.key_width, rows, complete)
+        for i in range(rows.count + LOOKAHEAD):
             hashes[i] = slot_hash(&cells[i], self.rows.salt) if i < rows.count else 0
         for i in range(rows.count):
-            prefetch_slot(&self.rows.table, hashes[i + AHEAD])
+            prefetch_slot(&self.rows.table, hashes[i + LOOKAHEAD])
             row = rows.base + rows.rows[i]
             time = ticks[row]
             if step != no_step and step.row <= row:
                 while step != no_step and step.row <= row:
                     step += 1
-                self.reach((step - 1).watermark)
+                self.set_time((step - 1).watermark)
                 forgotten = self.forgotten()
             if unlikely(self.marks != NULL):
                 self.expiry = max(self.least_expiry, expiry_at(&self.lateness, self.marks[2 * row]))
                 forgotten = self.forgotten()
-            if likely(whole[i]):
-                entry = self.rows.enter(&cells[i], hashes[i])
+            if likely(complete[i]):
+                entry = self.rows.intern_key(&cells[i], hashes[i])
                 remembered = &self.rows.words[entry]
                 if unlikely(remembered[0] > forgotten):
                     if remembered[0] <= self.highest_doubted:
@@ -141,20 +138,8 @@ cdef class Remembered:
         next_step[0] = step
         return rows.count
 
-    cdef void find_whole(self, Selection rows, uint8_t* whole) noexcept nogil:
-        """Which rows have no null among their values."""
-        cdef int32_t[CHUNK] scratch
-        cdef uint8_t[CHUNK] valid
-        cdef Py_ssize_t i, position
-        memset(whole, 1, rows.count)
-        for position in range(self.key_width, self.encoder.width):
-            if (<Column>self.encoder.borrowed[position]).nullable:
-                (<Column>self.encoder.borrowed[position]).locate(rows, scratch, valid)
-                for i in range(rows.count):
-                    whole[i] &= valid[i] != 0
-
     cdef bint is_surely_late(self, int64_t time) noexcept nogil:
-        """Of a time before the expiry."""
+        """Return whether a time before the expiry is certainly late. If only sessions can tell, note the doubt."""
         cdef Pane pane
         if self.grid is not None:
             return not self.grid.locate(time, &pane) or pane.last_end <= self.expiry
@@ -163,8 +148,8 @@ cdef class Remembered:
         return False
 
     def settle(self, tuple columns, Column times not None, const int64_t[::1] late not None):
-        """Forget the rows in doubt that are at these positions, and keep the rest."""
-        cdef const int64_t* ticks = <const int64_t*>times.values.values + times.values.offset
+        """Resolve the rows in doubt: forget those at the positions `late`, and keep the rest."""
+        cdef const int64_t* ticks = ticks_of(times)
         cdef Cell cell
         cdef uint32_t entry
         cdef Py_ssize_t i
@@ -179,12 +164,12 @@ cdef class Remembered:
         self.highest_doubted = UNSET
 
     def advance(self, int64_t watermark):
-        self.reach(watermark)
+        self.set_time(watermark)
         with nogil:
-            self.rows.tidy(self.forgotten())
+            self.rows.remove_lazily(self.forgotten())
 
     def dump(self):
-        """The keys and the values, as `CellWriter.take` gives them, and the times."""
+        """Return the keys and values, in the form of `CellWriter.take`, and their times."""
         cdef CellWriter writer = CellWriter(self.sizes)
         times = self.rows.write(writer, self.forgotten())
         return writer.take(), times
@@ -196,11 +181,9 @@ cdef class Remembered:
         cdef uint32_t entry
         self.encoder.bind(columns)
         with nogil:
-            while rows.base < times.shape[0]:
-                rows.count = min(CHUNK, times.shape[0] - rows.base)
+            while next_chunk(&rows, times.shape[0]):
                 self.encoder.encode(rows, cells)
                 for i in range(rows.count):
-                    entry = self.rows.enter(&cells[i], slot_hash(&cells[i], self.rows.salt))
+                    entry = self.rows.intern_key(&cells[i], slot_hash(&cells[i], self.rows.salt))
                     self.rows.words[entry] = max(self.rows.words[entry], times[rows.base + i])
-                rows.base += CHUNK
         self.encoder.bind(None)

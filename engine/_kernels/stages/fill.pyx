@@ -1,9 +1,9 @@
-"""Finds the windows that exist only by `fill`, from the results of those that have rows.
+"""Finds the empty windows that `fill` emits, from the results of the windows that have rows.
 
-Each result tells the latest time among its rows. When a window closes, every earlier one has, so a key's latest time
-so far lies in the window just if the key has a row there, and otherwise is the one that `fill` counts from.
+Each result carries the latest time among its rows. Windows close in order, so a key's latest time so far is inside a
+closing window exactly if the key has a row there. Otherwise it is the time that `fill` counts from.
 
-Where late rows fire again, it also knows which closed windows each key has had, until they expire.
+If late rows can fire a window again, the filler also remembers each key's closed windows until they expire.
 """
 import numpy as np
 
@@ -12,18 +12,18 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, later
-from engine._kernels.base.columns cimport Selection, consecutive
+from engine._kernels.base.columns cimport Selection, consecutive, next_chunk
 from engine._kernels.base.lateness cimport Lateness, expiry_at
 from engine._kernels.base.memory cimport Spool, Usage, release, resize
 from engine._kernels.keys.cells cimport (
     Cell, CellWriter, KeyEncoder, bytes_of, is_null, length_of, null_cell, slot_hash, text_cell,
 )
-from engine._kernels.keys.ledger cimport Ledger
+from engine._kernels.keys.ledger cimport KeyMap
 from engine._kernels.windows.operator cimport CHANGELOG, FINAL, LATE, ON_TIME, Emit
 
 
 cdef enum:
-    # A window's name is its end, whether its key is null, and the bytes of its key.
+    # A window's name is its end (8 bytes), a flag for a null key (1 byte), and the bytes of its key.
     NAME_HEAD = 9
 
 
@@ -36,7 +36,7 @@ cdef struct WithRows:
 
 
 cdef struct Filled:
-    int64_t before      # the result that it comes before
+    int64_t before      # the index of the result that this window precedes
     int64_t start
     int64_t end
     int64_t firing
@@ -53,20 +53,20 @@ cdef class Filler:
     cdef Lateness lateness
     cdef int64_t span, most_effort
     cdef bint refires
-    cdef Ledger latest              # by key
-    cdef Ledger real, filled        # the ends of closed windows, by name
+    cdef KeyMap latest              # each key's latest event time
+    cdef KeyMap real, filled        # the ends of closed windows, by name
     cdef int64_t closed_to
-    cdef object windows_after       # gives the starts and ends of some windows that end after a time
+    cdef object windows_after       # returns the starts and ends of the next few windows that end after a time
     cdef const int64_t[::1] starts
     cdef const int64_t[::1] ends
     cdef int64_t listed_after
-    cdef Py_ssize_t listed          # the window in hand
+    cdef Py_ssize_t listed          # the current window's index in `starts` and `ends`
     cdef Usage usage
     cdef uint8_t* name
     cdef size_t name_capacity
     cdef CellWriter keys
     cdef Spool output
-    cdef Py_ssize_t row             # the result in hand
+    cdef Py_ssize_t row             # the index of the current result
 
     def __cinit__(
         self, sizes, Emit mode, int64_t span, Lateness lateness, windows_after, int64_t watermark, int64_t most_effort
@@ -75,7 +75,7 @@ cdef class Filler:
         self.refires = mode != FINAL and (lateness.span > 0 or lateness.floor < lateness.since)
         self.most_effort = most_effort
         self.encoder, self.keys, self.output = KeyEncoder(len(self.sizes)), CellWriter(self.sizes), Spool()
-        self.latest, self.real, self.filled = Ledger(), Ledger(), Ledger()
+        self.latest, self.real, self.filled = KeyMap(), KeyMap(), KeyMap()
         self.closed_to = self.horizon(watermark)
         self.windows_after, self.listed_after = windows_after, END
         self.starts = self.ends = np.empty(0, np.int64)
@@ -94,7 +94,7 @@ cdef class Filler:
         return self.output.size + self.keys.size() >= self.most_effort
 
     cdef bint find_window_after(self, int64_t time) except -1 nogil:
-        """Takes the first window that ends after `time` in hand, if there is one."""
+        """Make the first window that ends after `time` the current one. Return False if there is none."""
         cdef Py_ssize_t count = self.ends.shape[0]
         if not (count and self.listed_after <= time < self.ends[count - 1]):
             with gil:
@@ -107,7 +107,7 @@ cdef class Filler:
         return count > 0
 
     cdef int find_name(self, const Cell* key, int64_t end, Cell* name) except -1 nogil:
-        """It is valid until the next call."""
+        """Set `name` to a cell that identifies the key's window. The cell is valid until the next call."""
         cdef size_t length = 0 if is_null(key) else length_of(key)
         if NAME_HEAD + length > self.name_capacity:
             self.name = <uint8_t*>resize(&self.usage, self.name, self.name_capacity, 2 * (NAME_HEAD + length), 1)
@@ -116,27 +116,24 @@ cdef class Filler:
         self.name[8] = is_null(key)
         memcpy(self.name + NAME_HEAD, bytes_of(key), length)
         name[0] = text_cell(self.name, NAME_HEAD + length)
-        return 0
 
-    cdef bint has(self, Ledger windows, const Cell* key, int64_t end) except -1 nogil:
+    cdef bint has(self, KeyMap windows, const Cell* key, int64_t end) except -1 nogil:
         cdef Cell name
         self.find_name(key, end, &name)
         return windows.find(&name, slot_hash(&name, windows.salt)) != 0
 
-    cdef int note(self, Ledger windows, const Cell* key, int64_t end) except -1 nogil:
+    cdef int note(self, KeyMap windows, const Cell* key, int64_t end) except -1 nogil:
         cdef Cell name
         self.find_name(key, end, &name)
-        cdef uint32_t entry = windows.enter(&name, slot_hash(&name, windows.salt))
+        cdef uint32_t entry = windows.intern_key(&name, slot_hash(&name, windows.salt))
         windows.words[entry] = end
-        return 0
 
     cdef int note_latest(self, const Cell* key, int64_t time) except -1 nogil:
-        cdef uint32_t entry = self.latest.enter(key, slot_hash(key, self.latest.salt))
+        cdef uint32_t entry = self.latest.intern_key(key, slot_hash(key, self.latest.salt))
         self.latest.words[entry] = max(self.latest.words[entry], time)
-        return 0
 
     cdef int emit(self, const Cell* key, int firing, const WithRows* cause, int diff) except -1 nogil:
-        """The window in hand."""
+        """Emit the current window as an empty window of this key."""
         cdef int64_t start = self.starts[self.listed], end = self.ends[self.listed]
         self.keys.write(key, NULL, 1)
         (<Filled*>self.output.claim(sizeof(Filled)))[0] = Filled(
@@ -144,10 +141,9 @@ cdef class Filler:
         )
         if self.refires and end > expiry_at(&self.lateness, cause.watermark):
             self.note(self.filled, key, end)
-        return 0
 
     cdef bint close_until(self, int64_t limit, const WithRows* cause) except -1 nogil:
-        """Gives whether it got there. It stops only between windows."""
+        """Fill the windows that end by `limit`. Return False if the output filled up first, between two windows."""
         cdef int64_t start, too_old, time
         cdef Py_ssize_t entry, live
         while self.closed_to < limit and self.latest.table.count and self.find_window_after(self.closed_to):
@@ -161,7 +157,7 @@ cdef class Filler:
                 if too_old < time < start:
                     self.emit(&self.latest.keys[entry], ON_TIME, cause, 1)
             if 2 * live < self.latest.table.count:
-                self.latest.forget_up_to(too_old)
+                self.latest.remove_up_to(too_old)
             self.closed_to = self.ends[self.listed]
             if self.is_full():
                 return False
@@ -169,6 +165,7 @@ cdef class Filler:
         return True
 
     cdef int take_late(self, const Cell* key, const WithRows* result) except -1 nogil:
+        """Handle a late firing: retract its window's filled row, and fill the closed windows that now follow it."""
         cdef int64_t end = result.end
         if self.mode == CHANGELOG and self.has(self.filled, key, end) and not self.has(self.real, key, end):
             self.find_window_after(end - 1)
@@ -181,22 +178,21 @@ cdef class Filler:
                 break
             if not self.has(self.real, key, end) and not self.has(self.filled, key, end):
                 self.emit(key, LATE, result, 1)
-        return 0
 
     cdef bint take_step(self, int64_t watermark, int64_t clock) except -1 nogil:
-        """At the end of the input, no window is filled after the last that has a row."""
+        """Fill the windows that a step closes, and return whether it finished. The end of input fills no more."""
         cdef WithRows step = WithRows(0, 0, ON_TIME, watermark, clock)
         cdef int64_t expiry = expiry_at(&self.lateness, watermark)
         if watermark == END:
-            self.latest.forget_up_to(END)
+            self.latest.remove_up_to(END)
         if not self.close_until(self.horizon(watermark), &step):
             return False
-        self.real.tidy(expiry)
-        self.filled.tidy(expiry)
+        self.real.remove_lazily(expiry)
+        self.filled.remove_lazily(expiry)
         return True
 
     cdef int take_result(self, const Cell* key, const WithRows* result, const WithRows* following) except -1 nogil:
-        """Moves on to the next, unless it is full first."""
+        """Process one result and advance `row`, unless the output fills up first."""
         if result.firing == LATE:
             self.take_late(key, result)
         elif result.firing != ON_TIME:
@@ -213,12 +209,11 @@ cdef class Filler:
             following == NULL or following.end != result.end or following.firing != ON_TIME
         ):
             self.close_until(result.end, result)
-        return 0
 
     def follow(self, tuple keys, const int64_t[:, ::1] results, const int64_t[:, ::1] steps, row, Py_ssize_t step):
-        """Go through results and steps from these on, and give where it has got to. Then `take` the output.
+        """Process results from `row` and steps from `step` until the output is full, and return both positions.
 
-        `results` are rows of `WithRows`, in order, with each window's on-time ones together.
+        `results` holds `WithRows` structs in order, with each window's on-time results together.
         """
         cdef Py_ssize_t total = results.shape[0]
         cdef const WithRows* fired = <const WithRows*>&results[0, 0] if total else NULL
@@ -243,13 +238,13 @@ cdef class Filler:
         return self.row, step
 
     def take(self):
-        """The keys of the filled windows, as `CellWriter.take` gives them, and a row of `Filled` for each."""
+        """Return the filled windows' keys, in the form of `CellWriter.take`, and a `Filled` struct for each."""
         return self.keys.take(), np.frombuffer(self.output.take(), np.int64).reshape(-1, sizeof(Filled) // 8)
 
     def dump(self):
-        """Keys; and the times that go with them: the latest times, the real windows' ends and the filled windows'."""
+        """Return the keys, and three arrays of times: latest times, real windows' ends and filled windows' ends."""
         cdef CellWriter writer = CellWriter(self.sizes)
-        cdef Ledger windows
+        cdef KeyMap windows
         cdef const Cell* name
         cdef Cell key
         cdef Py_ssize_t entry
@@ -266,18 +261,16 @@ cdef class Filler:
         return writer.take(), times
 
     def load(self, tuple keys, const int64_t[::1] kinds not None, const int64_t[::1] times not None):
-        """`kinds` say which of the three lists of `dump` each time is from."""
+        """Restore dumped state. `kinds` says which of the three arrays of `dump` each time is from."""
         cdef Selection rows = Selection(0, consecutive(), 0)
         cdef Cell[CHUNK] cells
         cdef Py_ssize_t i
         self.encoder.bind(keys)
-        while rows.base < times.shape[0]:
-            rows.count = min(CHUNK, times.shape[0] - rows.base)
+        while next_chunk(&rows, times.shape[0]):
             self.encoder.encode(rows, cells)
             for i in range(rows.count):
                 if kinds[rows.base + i] == 0:
                     self.note_latest(&cells[i], times[rows.base + i])
                 else:
                     self.note(self.real if kinds[rows.base + i] == 1 else self.filled, &cells[i], times[rows.base + i])
-            rows.base += CHUNK
         self.encoder.bind(None)

@@ -1,13 +1,13 @@
-"""Finds the row of a table that has each key."""
+"""Finds each key's row in a lookup table."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET
-from engine._kernels.base.columns cimport SIGNED, UNSIGNED, Column, Selection, consecutive, load_words
+from engine._kernels.base.columns cimport SIGNED, UNSIGNED, Column, Selection, consecutive, load_words, next_chunk
 from engine._kernels.keys.cells cimport Cell, encode_column, is_null, slot_hash
-from engine._kernels.keys.ledger cimport Ledger
+from engine._kernels.keys.ledger cimport KeyMap
 from engine._kernels.keys.table cimport Table, likely_id
 
 
@@ -19,10 +19,10 @@ cdef enum:
 
 @cython.final
 cdef class KeyIndex:
-    """It does not change once it is made, so threads may share it."""
-    cdef Ledger rows
-    cdef readonly int64_t repeated      # the first row whose key an earlier one has, or -1
-    # For integers that lie close together: the row of each from `lowest` on, and then -1.
+    """An index from keys to row numbers. The index is immutable, so threads may share it."""
+    cdef KeyMap rows
+    cdef readonly int64_t repeated      # the first row that repeats an earlier key, or -1
+    # For dense integer keys, this array holds the row of each value from `lowest` on, followed by -1.
     cdef int32_t[::1] by_value
     cdef int64_t lowest
 
@@ -32,19 +32,17 @@ cdef class KeyIndex:
         cdef Cell[CHUNK] cells
         cdef Py_ssize_t i
         cdef uint32_t entry
-        self.rows, self.repeated, self.by_value = Ledger(), -1, None
+        self.rows, self.repeated, self.by_value = KeyMap(), -1, None
         with nogil:
             self.rows.make_room(max(column.length, min(3 * column.length, SPARSE_UP_TO)))
-            while rows.base < column.length and self.repeated < 0:
-                rows.count = min(CHUNK, column.length - rows.base)
+            while self.repeated < 0 and next_chunk(&rows, column.length):
                 encode_column(column, rows, True, cells)
                 for i in range(rows.count):
                     if not is_null(&cells[i]):
-                        entry = self.rows.enter(&cells[i], slot_hash(&cells[i], self.rows.salt))
+                        entry = self.rows.intern_key(&cells[i], slot_hash(&cells[i], self.rows.salt))
                         if self.rows.words[entry] != UNSET and self.repeated < 0:
                             self.repeated = rows.base + i
                         self.rows.words[entry] = rows.base + i
-                rows.base += CHUNK
         self.rows.words[0] = -1
         if column.values.layout in (SIGNED, UNSIGNED) and self.rows.table.count:
             self.list_by_value()
@@ -60,10 +58,9 @@ cdef class KeyIndex:
             self.by_value = np.full(highest - self.lowest + 2, -1, np.int32)
             for i in range(1, count + 1):
                 self.by_value[<int64_t>self.rows.keys[i].low - self.lowest] = self.rows.words[i]
-        return 0
 
     def find(self, keys):
-        """Each key's row, or -1; and whether there is any of those. The keys have the type of the table's."""
+        """Return each key's row (-1 if missing), and whether any is missing. `keys` must have the table's type."""
         cdef Column column = Column(keys)
         cdef int32_t[::1] found = np.empty(column.length, np.int32)
         cdef Selection rows = Selection(0, consecutive(), 0)
@@ -71,15 +68,13 @@ cdef class KeyIndex:
         cdef int32_t signs = 0
         cdef Py_ssize_t i
         with nogil:
-            while rows.base < column.length:
-                rows.count = min(CHUNK, column.length - rows.base)
+            while next_chunk(&rows, column.length):
                 if is_listed:
                     self.find_by_value(column, rows, &found[rows.base])
                 else:
                     self.find_by_hash(column, rows, &found[rows.base])
                 for i in range(rows.base, rows.base + rows.count):
                     signs |= found[i]
-                rows.base += CHUNK
         return np.asarray(found), signs < 0
 
     cdef void find_by_value(self, Column column, Selection rows, int32_t* found) noexcept nogil:
@@ -94,7 +89,7 @@ cdef class KeyIndex:
             found[i] = listed[min(words[i] - lowest, beyond)]
 
     cdef void find_by_hash(self, Column column, Selection rows, int32_t* found) noexcept nogil:
-        """The first loops take the keys that are in their home slots, with no branch, and list the others."""
+        """Find the keys in their home slots first, without branching, and then probe for the others."""
         cdef Cell[CHUNK] cells
         cdef uint32_t[CHUNK] hashes
         cdef uint32_t[CHUNK] guesses

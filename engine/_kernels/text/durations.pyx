@@ -1,4 +1,4 @@
-"""Reads lengths of time as programs write them: 0 days 00:01:30, 0:01:30, PT1M30S and 1m30s."""
+"""Parses durations as programs write them: 0 days 00:01:30, 0:01:30, PT1M30S and 1m30s."""
 
 import numpy as np
 
@@ -46,7 +46,7 @@ cdef inline bint add(int64_t* nanos, Amount amount, int64_t unit) noexcept nogil
 
 
 cdef int64_t read_unit(Unread* text) noexcept nogil:
-    """Its nanoseconds, or 0."""
+    """Read a unit, and return its length in nanoseconds, or 0 if there is none."""
     cdef int word = read_word(text, UNIT_WORDS)
     if word:
         return WORD_NANOS[word]
@@ -62,7 +62,7 @@ cdef int64_t read_unit(Unread* text) noexcept nogil:
 
 
 cdef bint read_clock(Unread text, Amount hours, int64_t* nanos) noexcept nogil:
-    """From after the first colon. Seconds are needed, as 3:25 may be minutes."""
+    """Read the rest of H:MM:SS after the first colon. Seconds are required, since 3:25 could mean minutes."""
     cdef int minutes, seconds, fraction = 0
     return (
         read_digits(&text, 2, 2, &minutes) and skip(&text, c':') and read_digits(&text, 2, 2, &seconds)
@@ -73,7 +73,7 @@ cdef bint read_clock(Unread text, Amount hours, int64_t* nanos) noexcept nogil:
 
 
 cdef bint read_iso(Unread text, int sign, int64_t* nanos) noexcept nogil:
-    """From after the P. Months and years have no fixed length."""
+    """Read an ISO 8601 duration after its P. Months and years are rejected, since their length varies."""
     cdef Amount amount
     cdef bint in_time = False
     cdef int64_t unit
@@ -100,12 +100,12 @@ cdef bint read_duration(Unread whole, int64_t* nanos) noexcept nogil:
     if skip(&text, c'P'):
         return read_iso(text, sign, nanos)
     if read_digits(&text, 1, 6, &days) and skip(&text, c'.') and read_digits(&text, 2, 2, &hours) and skip(&text, c':'):
-        return read_clock(text, Amount(24 * days + hours, 0, sign), nanos)  # .NET's 1.02:03:04.
+        return read_clock(text, Amount(24 * days + hours, 0, sign), nanos)  # .NET writes 1.02:03:04.
     text = whole
     while read_amount(&text, &amount):
-        if skip(&text, c':'):  # It has a sign of its own: -1 day, 23:59:59 is a second before.
+        if skip(&text, c':'):  # The clock part has its own sign: "-1 day, 23:59:59" is minus one second.
             return larger >= DAY and not amount.billionths and read_clock(text, amount, nanos)
-        amount.sign = min(amount.sign, sign)  # Go's -1m30s has one for all.
+        amount.sign = min(amount.sign, sign)  # In Go's -1m30s, one sign covers all parts.
         skip_spaces(&text)
         unit = read_unit(&text)
         if not (0 < unit < larger and add(nanos, amount, unit)):
@@ -119,7 +119,7 @@ cdef bint read_duration(Unread whole, int64_t* nanos) noexcept nogil:
 
 
 def parse_durations(const offset_t[::1] offsets, const uint8_t[::1] text):
-    """Each value's nanoseconds, and whether it is a duration."""
+    """Return each value's length in nanoseconds, and a mask of the values that are valid durations."""
     cdef Py_ssize_t row, rows = offsets.shape[0] - 1
     all_nanos, all_valid = np.zeros(rows, np.int64), np.zeros(rows, np.uint8)
     cdef int64_t[::1] nanos = all_nanos

@@ -6,5 +6,5 @@ def choose_passes(
     shifts: NDArray[np.int64],
     changes: NDArray[np.int64],
     partitions: NDArray[np.int32],
-    courses: NDArray[np.int64],
+    states: NDArray[np.int64],
 ) -> None: ...

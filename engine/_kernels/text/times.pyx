@@ -1,4 +1,4 @@
-"""Reads times written as text. A value that cannot be read costs no more than one that can."""
+"""Parses times written as text. An unreadable value costs no more than a readable one."""
 
 import numpy as np
 
@@ -14,17 +14,17 @@ cpdef enum:
     UNREADABLE = 0
     ZONELESS = 1
     INSTANT = 2
-    NAMED = 3  # Wall time, in a zone that it names.
+    NAMED = 3  # The value is a wall-clock time followed by a zone's name.
 
-cpdef enum:  # How to read a date of three numbers whose year is last.
+cpdef enum:  # These values say how to read a date of three numbers whose year is last.
     NO_ORDER = 0
     MONTH_FIRST = 1
-    DAY_FIRST = 2  # With a year of four digits: 25.01.29 may as well begin with its year.
+    DAY_FIRST = 2  # This needs a four-digit year, since 25.01.29 could also begin with its year.
     DAY_FIRST_ANY_YEAR = 3
 
 cdef struct Civil:
     int year, month, day, day_of_year
-    int days_after  # for a week's date, whose day may lie in another year
+    int days_after  # for a week date, whose day may lie in another year
     int hour, minute, second, nanosecond
     int half_day  # 0 on a 24-hour clock, 1 for AM, 2 for PM
     int offset  # seconds east of UTC
@@ -40,7 +40,7 @@ cdef const char* HALF_DAYS = b"am pm "
 
 cdef const char* ORDINALS = b"st nd rd th "
 
-# Dates that cannot be mistaken: the year comes first, or the month is a word. A time of day may follow each.
+# These formats are unambiguous, since the year comes first or the month is a word. A time of day may follow each.
 # %_ is the gap between two words of a date.
 cdef enum:
     DATE_SPELLINGS = 13
@@ -72,7 +72,7 @@ cdef inline bint read_offset(Unread* text, Civil* time) noexcept nogil:
 
 
 cdef bint read_zone_name(Unread* text, Civil* time) noexcept nogil:
-    """Such as CET, Europe/Paris or Etc/GMT+1. Whether there is such a zone is for the caller to say."""
+    """Read a name such as CET, Europe/Paris or Etc/GMT+1. The caller checks that the zone exists."""
     cdef bint has_slash = False
     time.zone.at = text.at
     while at_letter(text) or (text.at < text.end and text.at > time.zone.at and (
@@ -85,7 +85,7 @@ cdef bint read_zone_name(Unread* text, Civil* time) noexcept nogil:
 
 
 cdef bint read_zone(Unread* text, Civil* time) noexcept nogil:
-    """An offset or a name. An offset that came before stands."""
+    """Read an offset or a zone name. An offset that was read earlier takes precedence."""
     cdef Unread rest = text[0]
     cdef Civil other = time[0]
     if read_offset(&rest, &other):
@@ -164,7 +164,7 @@ cdef bint read_pattern(Unread* text, const char* pattern, Civil* time) noexcept 
 
 
 cdef inline bint read_time_of_day(Unread* text, Civil* time) noexcept nogil:
-    """Reads all that follows a date: nothing, or a time of day with or without a zone."""
+    """Read everything after a date: nothing, or a time of day with an optional zone."""
     if text.at == text.end:
         return True
     cdef bint dash = text.at[0] == c'-'  # 2025-01-29-05:00 is a date with an offset.
@@ -216,7 +216,7 @@ cdef inline bint read_ending(Unread* text, Civil* time) noexcept nogil:
 
 
 cdef bint read_remarks(Unread* text, Civil* time) noexcept nogil:
-    """Java's [Europe/Paris], JavaScript's (Central European Time), and Go's CET m=+0.1."""
+    """Read a suffix such as Java's [Europe/Paris], JavaScript's (Central European Time) or Go's CET m=+0.1."""
     skip_spaces(text)
     if skip(text, c'['):
         return read_zone(text, time) and skip(text, c']') and (text.at == text.end or text.at[0] == c'[')
@@ -228,7 +228,7 @@ cdef bint read_remarks(Unread* text, Civil* time) noexcept nogil:
 
 
 cdef bint read_year_last(Unread text, Civil* time) noexcept nogil:
-    """From after the month and the day of ctime's Jan 29 13:05:07 2025, with a zone before or after the year."""
+    """Read the rest of ctime's Jan 29 13:05:07 2025 after the day. A zone may come before or after the year."""
     skip_spaces(&text)
     if not read_clock(&text, time, False) or not (at_digit(&text) or read_zone(&text, time)):
         return False
@@ -240,7 +240,7 @@ cdef bint read_year_last(Unread text, Civil* time) noexcept nogil:
 
 
 cdef bint read_numbered_date(Unread* text, int order, Civil* time) noexcept nogil:
-    """29.01.2025, 1/29/25 and their like."""
+    """Read a date of three numbers with the year last, such as 29.01.2025 or 1/29/25."""
     cdef int first, second
     cdef const uint8_t* start = text.at
     memset(time, 0, sizeof(Civil))
@@ -257,7 +257,7 @@ cdef bint read_numbered_date(Unread* text, int order, Civil* time) noexcept nogi
     if read_directive(text, c'Y', time):
         return True
     text[0] = year
-    # 1.2.10 is a version.
+    # A two-digit year needs slashes or padded fields, since 1.2.10 is probably a version number.
     return order != DAY_FIRST and (mark == c'/' or year.at - start == 6) and read_directive(text, c'y', time)
 
 
@@ -294,7 +294,7 @@ cdef bint read_other_spelling(Unread whole, int order, Civil* time) noexcept nog
 
 
 cdef bint read_week_date(Unread* text, Civil* time) noexcept nogil:
-    """From after the W of 2025-W05-3. Week 1 is the one whose Thursday is the year's first."""
+    """Read the rest of 2025-W05-3 after the W. Week 1 contains the year's first Thursday."""
     cdef int week, weekday = 1, years = time.year - 1, days_before, thursday
     if not read_digits(text, 2, 2, &week):
         return False
@@ -307,7 +307,7 @@ cdef bint read_week_date(Unread* text, Civil* time) noexcept nogil:
 
 
 cdef bint read_short_form(Unread text, Civil* time) noexcept nogil:
-    """A date with no dashes or by its week, any character before the time, and an hour with no minutes."""
+    """Read ISO 8601's short forms: no dashes, week dates, any separator before the time, or an hour alone."""
     cdef Unread rest
     memset(time, 0, sizeof(Civil))
     if not read_digits(&text, 4, 4, &time.year):
@@ -362,7 +362,7 @@ cdef inline bint to_ticks(Civil* time, int digits, int64_t* ticks) noexcept nogi
 
 
 cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
-    """Reads a decimal number times 10 ** shift, rounded down, without passing through a float."""
+    """Read a decimal number times 10 ** shift, rounded down, without passing through a float."""
     cdef bint negative = skip(&text, c'-'), dropped = False, shrinks, is_signed = False
     cdef const uint8_t* digit
     cdef const uint8_t* last
@@ -408,7 +408,7 @@ cdef bint read_number(Unread text, int shift, int64_t* ticks) noexcept nogil:
 
 
 cdef bint read_json_date(Unread text, int digits, int64_t* ticks) noexcept nogil:
-    """From after the bracket of .NET's /Date(1738155907000+0100)/, whose offset only says how to show it."""
+    """Read the rest of .NET's /Date(1738155907000+0100)/ after the bracket. The offset does not change the instant."""
     cdef Unread number = text
     skip(&text, c'-')
     while at_digit(&text):
@@ -420,12 +420,12 @@ cdef bint read_json_date(Unread text, int digits, int64_t* ticks) noexcept nogil
 
 
 cdef inline int two_digits(const uint8_t* at) noexcept nogil:
-    """Negative if they are none."""
+    """Return the value of two digits, or a negative number if either character is not a digit."""
     return (at[0] - 48) * 10 + at[1] - 48 if (<uint8_t>(at[0] - 48) < 10) & (<uint8_t>(at[1] - 48) < 10) else -10_000
 
 
 cdef inline uint8_t read_usual(Unread text, int digits, int64_t* ticks) noexcept nogil:
-    """A shortcut for 2025-01-29T13:05:07, with or without a fraction and a Z. Its fields need not be looked for."""
+    """Read 2025-01-29T13:05:07, with an optional fraction and Z, from fixed positions. Return the time's kind."""
     cdef const uint8_t* at = text.at
     cdef Civil time
     if text.end - at < 19 or not (at[4] == at[7] == c'-' and at[13] == at[16] == c':' and at[10] in b"T "):
@@ -471,13 +471,13 @@ cdef inline uint8_t read_time(Unread whole, const Rules* rules, Civil* time, int
 def parse_times(
     const offset_t[::1] offsets, const uint8_t[::1] text, bytes pattern, int digits, int number_digits, int order
 ):
-    """Each value's ticks, of which a second has 10 ** digits; its kind; and, for each NAMED, where its zone's name is.
+    """Return each value's ticks (10 ** digits per second) and kind, and the span of each NAMED value's zone name.
 
-    Without a `pattern`, every spelling that cannot be mistaken is read. Plain numbers count in
-    10 ** -number_digits seconds, or are unreadable if `number_digits` is negative.
+    Without a `pattern`, every unambiguous format is accepted. Plain numbers count in units of 10 ** -number_digits
+    seconds, or are unreadable if `number_digits` is negative.
     """
     if not (0 <= digits <= 9 and number_digits <= digits):
-        raise ValueError("Times can only be read into a unit as fine as their own.")
+        raise ValueError("The target unit must be from seconds to nanoseconds, and no coarser than the numbers' unit.")
     cdef Py_ssize_t row, rows = offsets.shape[0] - 1, named = 0
     all_ticks, all_kinds, all_names = np.zeros(rows, np.int64), np.zeros(rows, np.uint8), np.empty((rows, 2), np.int64)
     cdef int64_t[::1] ticks = all_ticks
@@ -503,9 +503,9 @@ def parse_times(
 
 
 def parse_literal(bytes literal not None):
-    """The nanoseconds of one time, of any year; whether it has an offset; and its zone's name. None if it is no time.
+    """Parse one time of any year into (nanoseconds, has an offset, zone name), or return None if it is invalid.
 
-    Options take the forms of ISO 8601 that a column would be misread by, such as 20250129 for a day.
+    This is for options, so it also accepts ISO 8601 forms that would be ambiguous in a column, such as 20250129.
     """
     cdef const uint8_t* start = literal
     cdef Unread whole = trimmed(start, start + len(literal))

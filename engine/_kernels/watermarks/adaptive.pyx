@@ -1,20 +1,20 @@
-"""`adaptive`: a delay that is steered by the rows that it loses.
+"""Implements `adaptive`, a watermark delay that is controlled by the share of rows that are lost as late.
 
-For a given loss, the mean wait is least when every window closes as its stragglers thin out to the same rate. So:
+For a given loss, the mean wait is least when every window closes as its late arrivals thin out to the same rate.
 
-- An inner loop follows a high percentile of the lags, the level. A lag beyond it lengthens it by a step, and it shrinks
-  all the while, just so fast that the two balance when the share `tail` of the lags lies beyond it.
-- A swing of the level helps where lags drift. Where stragglers come in lumps, it only waits for rows that are lost
-  already. So the delay lies between the level and its long-run mean, and moves towards the level as far as rows fall
-  behind the watermark when following the level would have held it back, and not at other times.
-- An outer loop moves `tail` until rows are lost at the wanted rate. A lag beyond the delay is often harmless, since
-  the row's window may still be open: `Observation.given` holds the watermark at which each row is really late.
-- A partition that has lost more than its due is in debt, and waits longer until it is not.
-- A young log cannot show a lag longer than its age, so the watermark stands still while the level is above that age.
-  Steps are large at first, and the delay has a margin. Both wear off as the log is allowed more losses.
+- An inner loop tracks a high percentile of the lags, called the level. Each lag above the level raises it by a step.
+  The level also decays steadily, at a rate that balances those steps when the share `tail` of lags is above it.
+- Short-term changes in the level help if lags drift, but not if late rows come in bursts, which are over by then.
+  So the delay is a blend of the level and its long-run mean. The blend moves towards the level only if past changes
+  in the level predicted late rows.
+- An outer loop adjusts `tail` until rows are lost at the target rate. A lag above the delay is often harmless, since
+  the row's window may still be open. `Observation.given` holds the watermark at which each row is really late.
+- A partition that has lost more rows than its allowance uses a longer delay until it is back within it.
+- A young log cannot show a lag longer than its age, so the watermark stands still while the level exceeds that age.
+  Steps are large at first, and the delay has a margin. Both shrink as the allowance of lost rows grows.
 
-A watermark cannot be taken back, so a sudden leap of event time is believed only when several rows in a row agree.
-Only + - * / are used, which give the same answer on every processor.
+A watermark cannot go back, so a sudden leap in event time is accepted only when several consecutive rows agree.
+The code uses only + - * /, which give the same answer on every processor.
 """
 cimport cython
 from libc.math cimport fabs
@@ -27,48 +27,48 @@ from engine._kernels.watermarks.generators cimport Observation
 
 
 cdef enum:
-    SILENT_ROWS = 7         # no watermark before there is something to go by
-    OPENING_ROWS = 32       # the delay is twice the longest lag, until the loops take over
-    ROUND = 16              # rows between two turns of the loops
-    WITNESSES = 8           # rows in a row that confirm a leap
-    LEAP_PACES = 32         # a leap goes further than the delay and this many rows' worth of time
+    SILENT_ROWS = 7         # no watermark is proposed for the first rows
+    WARM_UP_ROWS = 32       # for this many rows, the delay is twice the longest lag
+    ROUND = 16              # the control loops run once per this many rows
+    LEAP_ROWS = 8           # this many consecutive rows confirm a leap
+    LEAP_PACES = 32         # a leap exceeds the level plus the time that this many rows usually span
     PACE_ROWS = 1024
     WORDS_OF_VERSION_1 = 17
 
-cdef double AIM = 0.9           # losses come in lumps, so a little of the allowance is kept back
+cdef double AIM = 0.9           # losses come in bursts, so the target is a little below the allowance
 cdef double STEP = 0.02, FIRST_STEP = 2, STEPS_TO_CALM = 6
 cdef double FIRST_MARGIN = 1.5, LOSSES_TO_QUARTER_MARGIN = 5
-cdef double HEADROOM = 1.2      # but for its margin, the delay stays within this of the longest recent lag
-cdef double PEAK_LOSSES = 20    # "recent" is as many rows as may lose this many
-cdef double MEAN_SPANS = 5      # the long-run mean forgets so many times in the log's life so far
-cdef double LEANING_STEP = 0.75, LEANING_LAGS = 600     # it remembers swings for this many lags beyond the level
-cdef double FIRST_INERTIA = 40, ALLOWANCE_PER_INERTIA = 3   # losses that move `tail` by about its own size
-cdef double LEAST_TAILS = 16    # so many of the least `tail` make up the loss; from lower, it is slow to recover
-cdef double DEBT_WEIGHT = 1.5   # a debt of the whole allowance adds so many times the delay
-# The outer loop and the mean calm down as the allowance grows, but only so far, or an old stream would not react.
+cdef double HEADROOM = 1.2      # before its margin, the delay is at most this times the longest recent lag
+cdef double PEAK_LOSSES = 20    # "recent" spans the number of rows in which this many may be lost
+cdef double MEAN_SPANS = 5      # the long-run mean averages over about 1 / MEAN_SPANS of the log so far
+cdef double BLEND_STEP = 0.75, BLEND_LAGS = 600     # `swings` averages over this many lags above the level
+cdef double FIRST_INERTIA = 40, ALLOWANCE_PER_INERTIA = 3   # this many losses about halve `tail`
+cdef double LEAST_TAILS = 16    # `tail` is at least loss / LEAST_TAILS, since it is slow to recover from lower
+cdef double DEBT_WEIGHT = 1.5   # overspending by the whole allowance adds this many times the delay
+# The outer loop and the mean slow down as the allowance grows. This cap keeps an old stream responsive.
 cdef double MOST_ALLOWANCE = 10_000
 
 
 cdef struct Controller:
     int64_t rows
-    int64_t front           # M, but for leaps in doubt
+    int64_t front           # the highest event time, excluding unconfirmed leaps
     int64_t watermark
     int64_t delay
     int64_t leap
-    int64_t witnesses, lowest_witness
-    int64_t peak, peak_before, peak_until   # the longest lags of this stretch of rows and the last; when it ends
+    int64_t leap_rows, lowest_leap
+    int64_t peak, peak_before, peak_until   # the longest lag of this period and the last, and the period's end
     int64_t round_front, round_late, round_beyond
     double level
     double tail
-    double credit           # rows that might have been lost and were not
+    double credit           # the allowance of lost rows that is still unused
     double pace             # how far the front moves for each row
-    int64_t first           # the front after the opening: age counted from a straggler would be too high
+    int64_t first           # the front after the warm-up; an age counted from a late row would be too high
     int64_t whole_level
     int64_t round_behind    # rows below the watermark
-    int64_t shadow          # the watermark that the level alone would give
+    int64_t level_mark          # the watermark that the level alone would give
     double mean
-    double leaning          # from 0, where the delay is the mean, to 1, where it is the level
-    double swings           # their recent sum, which sets the size of the leaning's steps
+    double blend        # from 0, where the delay is the mean, to 1, where it is the level
+    double swings           # the recent sum of the level's deviations, which scales the steps of `blend`
 
 
 cdef inline void begin_round(Controller* control) noexcept nogil:
@@ -89,13 +89,14 @@ cdef inline void move_level(Controller* control, double ceiling) noexcept nogil:
     control.whole_level = whole_ticks(control.level)
 
 
-cdef inline void move_leaning(Controller* control) noexcept nogil:
-    """It judges by the shadow, which cannot fall: a level that leaps after a lump of stragglers gets no credit."""
-    cdef double held = distance(control.front, control.shadow), expected = ROUND * control.tail
+cdef inline void move_blend(Controller* control) noexcept nogil:
+    """Move the blend towards the level if the level's deviation from the mean predicted this round's late rows."""
+    # This watermark cannot fall, so a level that jumps only after a burst of late rows gets no credit.
+    cdef double held = distance(control.front, control.level_mark), expected = ROUND * control.tail
     cdef double swing = (held - control.mean) / (held + control.mean + 1)
-    control.swings = control.swings * (1 - expected / LEANING_LAGS) + fabs(swing) * expected
-    control.leaning += LEANING_STEP * swing * (control.round_behind - expected) / (control.swings + 1)
-    control.leaning = min(max(control.leaning, 0.0), 1.0)
+    control.swings = control.swings * (1 - expected / BLEND_LAGS) + fabs(swing) * expected
+    control.blend += BLEND_STEP * swing * (control.round_behind - expected) / (control.swings + 1)
+    control.blend = min(max(control.blend, 0.0), 1.0)
 
 
 @cython.final
@@ -115,8 +116,7 @@ cdef class AdaptiveGenerator(Estimator):
         cdef Py_ssize_t i
         cdef Controller only
         if deadlines == NULL:
-            with gil:
-                raise TypeError("adaptive needs each row's deadline")
+            raise TypeError("adaptive needs each row's deadline")
         if self.is_alone():
             only = records[0]
             for i in range(observation.count):
@@ -125,43 +125,42 @@ cdef class AdaptiveGenerator(Estimator):
             return 0
         for i in range(observation.count):
             proposals[i] = self.take(records + numbers[i], times[i], deadlines[i])
-        return 0
 
     cdef inline int64_t take(self, Controller* control, int64_t time, int64_t deadline) noexcept nogil:
         if unlikely(time == UNSET):
             return UNSET
         if unlikely(control.rows == 0):
             control.front = control.round_front = time
-            control.watermark = control.shadow = UNSET
+            control.watermark = control.level_mark = UNSET
             control.delay = control.whole_level = control.leap = END
         control.rows += 1
         cdef int64_t front = max(control.front, time)
         if unlikely(distance(front, control.front) > control.leap):
-            front = time = self.doubt(control, time)
+            front = time = self.confirm_leap(control, time)
         else:
-            control.witnesses = 0
+            control.leap_rows = 0
         cdef int64_t lag = distance(front, time)
         control.front, control.peak = front, max(control.peak, lag)
         control.round_beyond += lag > control.whole_level
         control.round_behind += time < control.watermark
         control.round_late += control.watermark >= deadline
-        if unlikely(control.rows <= OPENING_ROWS):
-            self.open(control)
+        if unlikely(control.rows <= WARM_UP_ROWS):
+            self.warm_up(control)
             if control.rows <= SILENT_ROWS:
                 return UNSET
         elif unlikely(control.rows & (ROUND - 1) == 0):
-            self.steer(control)
+            self.adjust_delay(control)
         if likely(distance(front, control.first) >= control.whole_level):
             control.watermark = max(control.watermark, earlier(front, control.delay))
         return control.watermark
 
-    cdef inline int64_t doubt(self, Controller* control, int64_t time) noexcept nogil:
-        """Gives the front after a row that leaps."""
-        control.lowest_witness = min(control.lowest_witness, time) if control.witnesses else time
-        control.witnesses = (control.witnesses + 1) % WITNESSES
-        return control.front if control.witnesses else control.lowest_witness
+    cdef inline int64_t confirm_leap(self, Controller* control, int64_t time) noexcept nogil:
+        """Count a row that leaps ahead, and return the front, which moves only once enough such rows agree."""
+        control.lowest_leap = min(control.lowest_leap, time) if control.leap_rows else time
+        control.leap_rows = (control.leap_rows + 1) % LEAP_ROWS
+        return control.front if control.leap_rows else control.lowest_leap
 
-    cdef inline void open(self, Controller* control) noexcept nogil:
+    cdef inline void warm_up(self, Controller* control) noexcept nogil:
         control.mean = control.level = 2.0 * control.peak
         control.tail = min(self.loss, 0.5)
         if control.first != UNSET:  # see `read`
@@ -173,24 +172,24 @@ cdef class AdaptiveGenerator(Estimator):
         control.credit += self.loss - control.round_late
         begin_round(control)
 
-    cdef inline void steer(self, Controller* control) noexcept nogil:
+    cdef inline void adjust_delay(self, Controller* control) noexcept nogil:
         cdef double allowance = min(self.loss * control.rows, MOST_ALLOWANCE)
         cdef double ceiling = HEADROOM * max(control.peak, control.peak_before)
         cdef bint is_young = distance(control.front, control.first) < control.whole_level
         self.move_tail(control, allowance, is_young)
         move_level(control, ceiling)
-        control.shadow = max(control.shadow, earlier(control.front, control.whole_level))
+        control.level_mark = max(control.level_mark, earlier(control.front, control.whole_level))
         if is_young:
             control.mean = control.level
         else:
             control.mean += (control.level - control.mean) * min(MEAN_SPANS * ROUND * self.loss / allowance, 1.0)
-            move_leaning(control)
+            move_blend(control)
 
-        cdef double delay = control.mean + control.leaning * (control.level - control.mean)
+        cdef double delay = control.mean + control.blend * (control.level - control.mean)
         if control.credit < 0:
             delay *= 1 - control.credit / (1 + allowance / DEBT_WEIGHT)
-        cdef double wear = 1 + allowance / LOSSES_TO_QUARTER_MARGIN
-        control.delay = whole_ticks(min(delay, ceiling) * (1 + FIRST_MARGIN / (wear * wear)))
+        cdef double maturity = 1 + allowance / LOSSES_TO_QUARTER_MARGIN
+        control.delay = whole_ticks(min(delay, ceiling) * (1 + FIRST_MARGIN / (maturity * maturity)))
         control.leap = whole_ticks(control.level + LEAP_PACES * control.pace + 1)
         if control.rows >= control.peak_until and control.credit >= 0:
             control.peak_before, control.peak = control.peak, 0
@@ -208,7 +207,7 @@ cdef class AdaptiveGenerator(Estimator):
         control.tail = min(max(control.tail, self.loss / LEAST_TAILS), max(self.loss, 0.5))
 
     cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
-        """A record that stops short goes on with its level as its delay. With no age, its partition counts as old."""
+        """Load a record. An older, shorter one uses its level as its delay, and counts as old if it has no age."""
         cdef Controller whole
         if count != WORDS_OF_VERSION_1 and count != WORDS_OF_VERSION_1 + 1:
             return Estimator.read(self, record, words, count)
@@ -216,7 +215,7 @@ cdef class AdaptiveGenerator(Estimator):
         whole.first = UNSET
         memcpy(&whole, words, 8 * count)
         whole.whole_level = whole_ticks(whole.level) if whole.level >= 0 else 0
-        whole.shadow, whole.mean, whole.leaning = whole.watermark, whole.level, 1
+        whole.level_mark, whole.mean, whole.blend = whole.watermark, whole.level, 1
         return Estimator.read(self, record, <const int64_t*>&whole, sizeof(Controller) // 8)
 
     cdef bint check(self, const void* record) noexcept:
@@ -226,12 +225,12 @@ cdef class AdaptiveGenerator(Estimator):
             and min(control.delay, control.whole_level, control.leap, control.peak, control.peak_before) >= 0
             and min(control.round_late, control.round_beyond, control.round_behind) >= 0
             and max(control.round_late, control.round_beyond, control.round_behind) <= ROUND
-            and 0 <= control.witnesses < WITNESSES
-            and (control.witnesses == 0 or control.front <= control.lowest_witness)
-            and max(control.round_front, control.first, control.shadow) <= control.front
+            and 0 <= control.leap_rows < LEAP_ROWS
+            and (control.leap_rows == 0 or control.front <= control.lowest_leap)
+            and max(control.round_front, control.first, control.level_mark) <= control.front
             and 0 <= control.level < 1e20
             and 0 <= control.mean < 1e20
-            and 0 <= control.leaning <= 1
+            and 0 <= control.blend <= 1
             and 0 <= control.swings < 1e20
             and 0 <= control.tail <= 1
             and -1e19 < control.credit < 1e19

@@ -1,4 +1,4 @@
-"""The order in which `align` reads the rows of several files."""
+"""Decides the order in which `align` reads the rows of several files."""
 import numpy as np
 
 from libc.stdint cimport int32_t, int64_t, uintptr_t
@@ -9,19 +9,19 @@ from engine._kernels.base.arithmetic cimport UNSET, later
 cdef class Interleaver:
     """Chooses the file of each next row, from the times of the rows that are in memory.
 
-    A row whose time is UNSET goes first, and leaves the current file as it is.
+    A row whose time is UNSET goes first, and does not change the current file.
     """
 
     cdef int64_t slack
     cdef Py_ssize_t count, current
-    cdef int64_t[::1] heads  # The time of each file's next row.
-    cdef uintptr_t[::1] cursors, ends  # Where that time is in memory, and where the file's loaded times end.
-    cdef list loaded  # Owns that memory.
-    # A tournament: leaf `count + i` is file i, or -1 once it has ended; each node above holds the earlier of two.
+    cdef int64_t[::1] heads  # the time of each file's next row
+    cdef uintptr_t[::1] cursors, ends  # the address of that time, and the end of the file's loaded times
+    cdef list loaded  # keeps that memory alive
+    # In this tournament tree, leaf `count + i` is file i, or -1 once it ends. A parent holds its earlier child.
     cdef Py_ssize_t[::1] tree
 
     def __init__(self, first_times, int64_t slack):
-        """No file need be loaded before the turn of its first time has come."""
+        """Start from each file's first time. A file need not be loaded until `take` asks for it."""
         self.heads = np.array(first_times, np.int64)
         self.slack, self.count, self.current = slack, len(self.heads), -1
         self.cursors, self.ends = np.zeros(self.count, np.uintp), np.zeros(self.count, np.uintp)
@@ -46,7 +46,7 @@ cdef class Interleaver:
             tree[node] = winner
 
     def load(self, Py_ssize_t file, const int64_t[::1] times):
-        """Give the times of a file's next rows. An empty array ends the file."""
+        """Supply the times of a file's next rows. An empty array ends the file."""
         if not 0 <= file < self.count:
             raise IndexError(file)
         self.loaded[file] = times
@@ -60,12 +60,12 @@ cdef class Interleaver:
         self.replay_matches(file)
 
     def take(self, int32_t[::1] files, int32_t[::1] ranks, int32_t[::1] counts):
-        """Fills `files`. Returns how many it filled, and a file that must be loaded before it goes on, or None.
+        """Fill `files` with each next row's file. Return the row count, and a file that needs `load` or None.
 
-        `counts` tallies the rows of each file, and `ranks` gets each row's tally before it.
+        `counts` is incremented for each row of a file, and `ranks` gets the count before each row.
         """
         if ranks.shape[0] < files.shape[0] or counts.shape[0] < self.count:
-            raise ValueError("An array is too short.")
+            raise ValueError("`ranks` needs an item for each row, and `counts` one for each file.")
         cdef Py_ssize_t file, taken = 0, empty = -1
         with nogil:
             while taken < files.shape[0] and self.tree[1] >= 0:

@@ -1,4 +1,4 @@
-"""`lag_stddev` and `by_rate`: the estimates that look back over a period of the clock."""
+"""Implements `lag_stddev` and `by_rate`, the strategies that look back over a period of the clock."""
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
@@ -11,7 +11,7 @@ from engine._kernels.watermarks.generators cimport Observation
 
 cdef enum:
     MOST_SLICES = 8
-    HISTORY_WORDS = 8    # those of a LagHistory before its pointer
+    HISTORY_WORDS = 8   # the words of a LagHistory before its pointer
 
 
 cdef struct LagSums:
@@ -23,10 +23,10 @@ cdef struct LagHistory:
     int64_t slice_end   # the clock at which the newest slice ends
     LagSums newest
     LagSums older       # the sum of `slices`
-    LagSums* slices     # those before the newest, latest first; NULL until one has had rows
+    LagSums* slices     # the slices before the newest, latest first; NULL until they are needed
 
 
-# As of each row of a chunk. The roots are slow one by one, so they are taken together.
+# This struct holds the statistics after each row of a chunk, so that the square roots can be vectorized.
 cdef struct Spreads:
     int64_t highest[CHUNK]
     double squares[CHUNK]   # the variance, times the square of the count
@@ -39,14 +39,14 @@ cdef inline bint is_possible(const LagSums* moments) noexcept:
 
 @cython.final
 cdef class LagStddevGenerator(Estimator):
-    """The period is cut into at most eight slices, on a grid, and moves a slice at a time."""
+    """Delays by k standard deviations of recent lags. The period has at most eight slices, and slides by one."""
     cdef double k
     cdef int64_t width
     cdef Py_ssize_t kept    # slices before the newest
 
     def __cinit__(self, double k, int64_t over):
         if not k >= 0 or over < 1:
-            raise ValueError("lag_stddev needs a k that is not negative, and a period")
+            raise ValueError("lag_stddev needs a k that is not negative, and a positive period")
         self.k, self.width, self.record_size = k, (over - 1) // MOST_SLICES + 1, sizeof(LagHistory)
         self.kept = over // self.width - 1
 
@@ -62,18 +62,18 @@ cdef class LagStddevGenerator(Estimator):
         if slices == NULL and passed <= self.kept:
             slices = history.slices = <LagSums*>resize(&self.usage, NULL, 0, self.kept, sizeof(LagSums))
         history.older = nothing
-        for i in reversed(range(0 if slices == NULL else self.kept)):
-            slices[i] = slices[i - passed] if i >= passed else history.newest if i == passed - 1 else nothing
-            history.older.count += slices[i].count
-            history.older.total += slices[i].total
-            history.older.squares += slices[i].squares
+        if slices != NULL:
+            for i in reversed(range(self.kept)):
+                slices[i] = slices[i - passed] if i >= passed else history.newest if i == passed - 1 else nothing
+                history.older.count += slices[i].count
+                history.older.total += slices[i].total
+                history.older.squares += slices[i].squares
         history.newest, history.slice_end = nothing, next_multiple(clock, self.width)
-        return 0
 
     cdef inline int take(
         self, LagHistory* history, LagHistory* record, int64_t time, int64_t clock, Spreads* spreads, Py_ssize_t i
     ) except -1 nogil:
-        """`history` is the record, or a copy of it."""
+        """Add one row's lag, and store the statistics at `spreads[i]`. `history` is `record` or a copy of it."""
         if unlikely(time == UNSET):
             spreads.highest[i], spreads.squares[i], spreads.counts[i] = UNSET, 0, 1
             return 0
@@ -92,7 +92,6 @@ cdef class LagStddevGenerator(Estimator):
         cdef double total = history.newest.total + history.older.total
         cdef double squares = count * (history.newest.squares + history.older.squares) - total * total
         spreads.highest[i], spreads.squares[i], spreads.counts[i] = history.highest, max(0.0, squares), count
-        return 0
 
     cdef int observe(self, const Observation* observation, int64_t* proposals) except -1 nogil:
         cdef LagHistory* records = <LagHistory*>self.records
@@ -114,14 +113,12 @@ cdef class LagStddevGenerator(Estimator):
         roots_over(spreads.squares, spreads.counts, count, self.k)
         for i in range(count):
             proposals[i] = earlier(spreads.highest[i], whole_ticks(spreads.squares[i] + 0.5))
-        return 0
 
     cdef int write(self, const void* record, Spool words) except -1:
         cdef const LagHistory* history = <const LagHistory*>record
         memcpy(words.claim(8 * HISTORY_WORDS), record, 8 * HISTORY_WORDS)
         if history.slices != NULL:
             memcpy(words.claim(self.kept * sizeof(LagSums)), history.slices, self.kept * sizeof(LagSums))
-        return 0
 
     cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
         cdef LagHistory* history = <LagHistory*>record
@@ -137,7 +134,6 @@ cdef class LagStddevGenerator(Estimator):
                 &self.usage, history.slices, 0 if history.slices == NULL else self.kept, self.kept, sizeof(LagSums)
             )
             memcpy(history.slices, words + HISTORY_WORDS, self.kept * sizeof(LagSums))
-        return 0
 
 
 cdef struct Rate:
@@ -148,12 +144,12 @@ cdef struct Rate:
 
 @cython.final
 cdef class ByRateGenerator(Estimator):
-    """A partition is busy while this period of the clock, or the one before it, has more than `most` rows."""
+    """Delays by `busy` if this clock period or the previous one has over `most` rows, and otherwise by `quiet`."""
     cdef int64_t period, most, busy, quiet
 
     def __cinit__(self, int64_t period, int64_t most, int64_t busy, int64_t quiet):
         if period < 1 or min(most, busy, quiet) < 0:
-            raise ValueError("by_rate needs a period, and nothing negative")
+            raise ValueError("by_rate needs a positive period, and no negative row count or delay")
         self.period, self.most, self.busy, self.quiet, self.record_size = period, most, busy, quiet, sizeof(Rate)
 
     cdef inline int64_t take(self, Rate* rate, int64_t time, int64_t clock) noexcept nogil:
@@ -183,7 +179,6 @@ cdef class ByRateGenerator(Estimator):
             return 0
         for i in range(observation.count):
             proposals[i] = self.take(records + numbers[i], times[i], clocks[i])
-        return 0
 
     cdef bint check(self, const void* record) noexcept:
         cdef const Rate* rate = <const Rate*>record

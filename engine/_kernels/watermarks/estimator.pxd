@@ -1,5 +1,5 @@
-# What the strategies that estimate share: a record for each partition, and its saved form, a list of 64-bit words.
-# A record is all zeros until its partition's first row. Whatever is large hangs off it, and is allocated when needed.
+# An estimator is a strategy that keeps a record for each partition, and saves it as a list of 64-bit words. A record is
+# all zeros until its partition's first row. Large parts are allocated separately, when they are needed.
 from libc.stdint cimport int64_t
 
 from engine._kernels.base.arithmetic cimport END, subtract_overflows
@@ -12,22 +12,22 @@ cdef class Estimator(Generator):
     cdef Py_ssize_t record_size
     cdef Py_ssize_t capacity
 
-    # By default a record is saved as it is, and `check` judges one that has been loaded.
+    # By default, `write` and `read` copy a record's bytes, and `check` says whether a loaded record is valid.
     cdef int write(self, const void* record, Spool words) except -1
     cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1
     cdef bint check(self, const void* record) noexcept
 
     cdef inline bint is_alone(self) noexcept nogil:
-        """With one partition, a loop can work on a copy of its record, which then stays in registers."""
+        """Return whether there is one partition, so that a loop can keep a copy of its record in registers."""
         return self.capacity == 1
 
 
 cdef inline int64_t distance(int64_t high, int64_t low) noexcept nogil:
-    """high - low, for high >= low, saturating."""
+    """Return high - low, saturating at END. `high` must not be below `low`."""
     cdef int64_t difference = 0
     return END if subtract_overflows(high, low, &difference) else difference
 
 
 cdef inline int64_t whole_ticks(double span) noexcept nogil:
-    """Rounds down a span that is not negative, saturating."""
+    """Round a non-negative span down to ticks, saturating at END."""
     return <int64_t>span if span < 9.2e18 else END

@@ -1,4 +1,4 @@
-"""The records of the strategies that estimate."""
+"""Allocates, saves and loads the per-partition records of estimating strategies."""
 import numpy as np
 import pyarrow as pa
 
@@ -17,17 +17,14 @@ cdef class Estimator(Generator):
         if partitions > self.capacity:
             self.records = <char*>resize(&self.usage, self.records, self.capacity, partitions, self.record_size)
             self.capacity = partitions
-        return 0
 
     cdef int write(self, const void* record, Spool words) except -1:
         memcpy(words.claim(self.record_size), record, self.record_size)
-        return 0
 
     cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
         if 8 * count != self.record_size or not self.check(words):
             refuse("a partition's estimate of its delay is damaged")
         memcpy(record, words, self.record_size)
-        return 0
 
     cdef bint check(self, const void* record) noexcept:
         return False

@@ -1,4 +1,4 @@
-"""The generators that need no state of their own, and the bridge to those written in Python."""
+"""Implements the stateless watermark generators, and the bridge to generators written in Python."""
 import numpy as np
 
 cimport cython
@@ -8,7 +8,7 @@ from engine._kernels.base.arithmetic cimport END, UNSET, earlier, subtract_each
 
 
 cdef class Generator:
-    """By itself it proposes nothing, as `never()` does."""
+    """The base class of generators. It proposes no watermark, which implements `never()`."""
 
     @property
     def state_bytes(self):
@@ -21,7 +21,6 @@ cdef class Generator:
         cdef Py_ssize_t i
         for i in range(observation.count):
             proposals[i] = UNSET
-        return 0
 
     cdef bint is_past(self, int64_t time, int64_t proposal) noexcept nogil:
         return False
@@ -30,21 +29,22 @@ cdef class Generator:
         return END
 
     def on_clock(self, int64_t clock):
-        """Pairs of a partition and a proposal, for time that passes with no rows."""
+        """Return (partition, proposal) pairs for an advance of the clock without rows."""
         return ()
 
     def save(self, Py_ssize_t partitions):
-        """The state as an Arrow array with one item for each partition, or None if there is none."""
+        """Return the state as an Arrow array with one item for each partition, or None if there is no state."""
         return None
 
     def load(self, saved):
-        """Take up what `save` gave. Raises ValueError for what no run can have left."""
+        """Restore the state that `save` returned. Raise ValueError if it is invalid."""
         if saved is not None:
-            raise ValueError("a strategy that keeps no state was given some")
+            raise ValueError("there is saved state for a strategy that keeps none")
 
 
 @cython.final
 cdef class Delayed(Generator):
+    """Proposes each row's time minus a fixed delay."""
     cdef int64_t delay
 
     def __cinit__(self, int64_t delay):
@@ -52,7 +52,6 @@ cdef class Delayed(Generator):
 
     cdef int observe(self, const Observation* observation, int64_t* proposals) except -1 nogil:
         subtract_each(observation.times, observation.count, self.delay, proposals)
-        return 0
 
     cdef bint is_past(self, int64_t time, int64_t proposal) noexcept nogil:
         return earlier(time, self.delay) <= proposal
@@ -60,14 +59,15 @@ cdef class Delayed(Generator):
 
 @cython.final
 cdef class Given(Generator):
+    """Proposes the value that the batch supplies for each row, such as a punctuation."""
+
     cdef int observe(self, const Observation* observation, int64_t* proposals) except -1 nogil:
         memcpy(proposals, observation.given, 8 * observation.count)
-        return 0
 
 
 @cython.final
 cdef class TrailingClock(Generator):
-    """A row lifts its partition to the ceiling, where it then stays."""
+    """Sets a partition's watermark to the clock minus `delay`, from the partition's first row on."""
     cdef int64_t delay
 
     def __cinit__(self, int64_t delay):
@@ -77,7 +77,6 @@ cdef class TrailingClock(Generator):
         cdef Py_ssize_t i
         for i in range(observation.count):
             proposals[i] = END
-        return 0
 
     cdef int64_t ceiling(self, int64_t clock) noexcept nogil:
         return earlier(clock, self.delay)
@@ -97,11 +96,10 @@ cdef class Scripted(Generator):
                 np.array(<int64_t[:count]><int64_t*>observation.times),
                 np.array(<int64_t[:count]><int64_t*>observation.clocks),
             )
-        return 0
 
 
 def below_later(const int64_t[::1] times, int64_t lowest_after):
-    """What `hindsight` proposes for each time: one tick below the lowest that follows it."""
+    """Return `hindsight`'s proposal for each time, which is one tick below the lowest time after it."""
     cdef int64_t[::1] marks = np.empty(times.shape[0], np.int64)
     cdef int64_t lowest = lowest_after
     cdef Py_ssize_t i

@@ -1,8 +1,8 @@
-# Each partition's watermark, and which one is lowest.
+# Tracks each partition's watermark, and finds the lowest.
 #
-# Partitions are numbered from 0 as they are met. The active ones wait in a heap, under a watermark that they
-# once had. Watermarks only rise, so only the top needs to be true: it alone is refreshed, and checked for
-# idleness, and no row costs a scan.
+# Partitions are numbered from 0 in order of appearance. Active partitions are in a heap, keyed by a watermark that
+# may be stale. Watermarks only rise, so only the top must be up to date. Only the top is refreshed and checked for
+# idleness, so no row needs a pass over all partitions.
 from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport END, UNSET, later, prefetch
@@ -17,7 +17,7 @@ from engine._kernels.keys.table cimport Table
 cdef struct Partition:
     int64_t proposal        # the highest that its generator has made
     int64_t rows
-    int64_t last_clock      # at its last row; UNSET if there was no row, or no clock
+    int64_t last_clock      # the clock at its last row; UNSET if there was no row or no clock
     bint waiting            # whether it is in the heap
     bint retired            # it will have no more rows
 
@@ -28,21 +28,21 @@ cdef class Partitions:
     cdef readonly Py_ssize_t count
     cdef Py_ssize_t capacity
     cdef Heap active
-    cdef int64_t highest        # of all proposals
+    cdef int64_t highest        # the highest proposal of any partition
     cdef int64_t idle_after     # END for never
     cdef int64_t first_clock
     cdef KeyEncoder encoder
     cdef CellWriter writer
     cdef Table numbers          # name to number + 1
-    cdef Cell* names            # by number + 1
+    cdef Cell* names            # indexed by number + 1
 
     cdef int reserve(self, Py_ssize_t count) except -1 nogil
-    # Writes each row's partition. One that is new is numbered, but does not join.
+    # Writes each row's partition number. A new partition gets a number, but is not yet active.
     cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil
-    # The same for each code but 0. Codes are in the order of first appearance, as partitions' numbers must be.
+    # Writes the partition number of each code from 1 on. Both count in order of first appearance.
     cdef int identify_codes(self, Codebook codebook, uint32_t* numbers) except -1 nogil
     cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil
-    # Forgets all but these, whose numbers must rise, and numbers them anew. None holds the watermark back after it.
+    # Drops all partitions but `kept`, which must ascend, and renumbers those. All become inactive.
     cdef int keep(self, const int64_t[::1] kept) except -1
 
     cdef inline int activate(self, uint32_t number) except -1 nogil:
@@ -50,13 +50,13 @@ cdef class Partitions:
         return push(&self.usage, &self.active, self.all[number].proposal, number)
 
     cdef inline int64_t idle_from(self, const Partition* partition) noexcept nogil:
-        """The last clock at which it is still active."""
+        """Return the last clock value at which the partition is still active."""
         if self.first_clock == UNSET:
             return END
         return later(max(partition.last_clock, self.first_clock), self.idle_after)
 
     cdef inline void refresh_all(self) noexcept nogil:
-        """Where most of the heap is out of date, this is cheaper than mending its top again and again."""
+        """Rebuild the heap from current proposals, which beats repeated repairs of the top if most are stale."""
         cdef Py_ssize_t at
         cdef uint32_t number
         for at in range(self.active.count):
@@ -64,10 +64,10 @@ cdef class Partitions:
             sift_up(&self.active, at, Entry(self.all[number].proposal, number))
 
     cdef inline int64_t holder(self, int64_t clock) noexcept nogil:
-        """The active partition with the lowest watermark, or -1 when all are idle."""
+        """Return the active partition with the lowest watermark, or -1 if all are idle."""
         cdef Partition* top
         cdef uint32_t number, next
-        cdef Py_ssize_t patience = 3 + self.active.count // 8
+        cdef Py_ssize_t repairs_left = 3 + self.active.count // 8
         while self.active.count:
             number = self.active.entries[0].item
             top = &self.all[number]
@@ -79,9 +79,9 @@ cdef class Partitions:
                 pop(&self.active)
             elif top.proposal == self.active.entries[0].time:
                 return number
-            elif patience:
+            elif repairs_left:
                 replace_top(&self.active, Entry(top.proposal, number))
-                patience -= 1
+                repairs_left -= 1
             else:
                 self.refresh_all()
         return -1

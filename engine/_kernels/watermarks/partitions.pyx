@@ -1,27 +1,23 @@
-"""Partitions by name, and their saved form."""
+"""Numbers partitions by name, and saves and loads their state."""
 import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, prefetch, prefetch_both_ends, unlikely
-from engine._kernels.base.columns cimport Column, consecutive
+from engine._kernels.base.arithmetic cimport CHUNK, LOOKAHEAD, prefetch, prefetch_both_ends, unlikely
+from engine._kernels.base.columns cimport Column, consecutive, next_chunk
 from engine._kernels.base.heap cimport free_heap
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.keys.cells cimport disown, is_long, own, process_salt, slot_hash
+from engine._kernels.keys.cells cimport copy_cell, free_cell, is_long, process_salt, slot_hash
 from engine._kernels.keys.table cimport (
     CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likelier_id, prefetch_slots, rename_slots,
 )
 
 
-cdef enum:
-    AHEAD = 16      # rows between one prefetch and the next that depends on it
-
-
 @cython.final
 cdef class Partitions:
-    """Names have columns so many bytes wide (-1 for text). With None, the log is one partition, known at once."""
+    """A log's partitions. `name_sizes` has each name column's width (-1 for text), or is None for one partition."""
 
     def __cinit__(self, name_sizes, int64_t idle_after):
         self.idle_after = idle_after
@@ -39,7 +35,7 @@ cdef class Partitions:
     def __dealloc__(self):
         cdef Py_ssize_t number
         for number in range(self.capacity):
-            disown(&self.usage, &self.names[number + 1])
+            free_cell(&self.usage, &self.names[number + 1])
         release(&self.usage, self.names, 0)
         release(&self.usage, self.all, 0)
         free_table(&self.usage, &self.numbers)
@@ -56,7 +52,6 @@ cdef class Partitions:
         for number in range(self.capacity, capacity):
             self.all[number] = Partition(UNSET, 0, UNSET, False, False)
         self.capacity = capacity
-        return 0
 
     cdef int identify(self, Selection rows, uint32_t* numbers) except -1 nogil:
         cdef Cell[CHUNK] cells
@@ -67,10 +62,9 @@ cdef class Partitions:
         cdef Py_ssize_t first
         for first from 1 <= first < codebook.count by CHUNK:
             self.number(codebook.cells + first, min(CHUNK, codebook.count - first), numbers + first)
-        return 0
 
     cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil:
-        cdef uint32_t[CHUNK + 2 * AHEAD] hashes
+        cdef uint32_t[CHUNK + 2 * LOOKAHEAD] hashes
         cdef bint is_large = self.numbers.mask >= CACHED_SLOTS
         cdef uint32_t guess
         cdef uint64_t salt = process_salt()
@@ -78,13 +72,14 @@ cdef class Partitions:
         cdef Py_ssize_t i
         for i in range(count):
             hashes[i] = slot_hash(&cells[i], salt)
-        memset(&hashes[count], 0, 4 * 2 * AHEAD)
-        for i in range(2 * AHEAD if is_large else 0):
-            prefetch_slots(&self.numbers, hashes[i])
+        memset(&hashes[count], 0, 4 * 2 * LOOKAHEAD)
+        if is_large:
+            for i in range(2 * LOOKAHEAD):
+                prefetch_slots(&self.numbers, hashes[i])
         for i in range(count):
             if is_large:
-                prefetch_slots(&self.numbers, hashes[i + 2 * AHEAD])
-                guess = likelier_id(&self.numbers, hashes[i + AHEAD])
+                prefetch_slots(&self.numbers, hashes[i + 2 * LOOKAHEAD])
+                guess = likelier_id(&self.numbers, hashes[i + LOOKAHEAD])
                 prefetch(&self.names[guess])
                 prefetch_both_ends(self.all + guess - 1, sizeof(Partition))
             slot = find_slot(&self.numbers, self.names, &cells[i], hashes[i])
@@ -94,28 +89,25 @@ cdef class Partitions:
                 if self.numbers.count == self.numbers.room:
                     grow_table(&self.usage, &self.numbers)
                     slot = find_slot(&self.numbers, self.names, &cells[i], hashes[i])
-                own(&self.usage, &self.names[self.count + 1], &cells[i])
+                copy_cell(&self.usage, &self.names[self.count + 1], &cells[i])
                 self.count += 1
                 fill_slot(&self.numbers, slot, hashes[i], self.count)
             numbers[i] = <uint32_t>slot[0] - 1
-        return 0
 
     def declare(self, tuple names not None):
-        """Number these partitions, and let those that are new hold the watermark back."""
+        """Number these partitions and activate the new ones, so that they hold the watermark back."""
         cdef uint32_t[CHUNK] numbers
         cdef Selection rows = Selection(0, consecutive(), 0)
         cdef Py_ssize_t number, known = self.count, total = min([(<Column?>each).length for each in names])
         self.encoder.bind(names)
-        while rows.base < total:
-            rows.count = min(CHUNK, total - rows.base)
+        while next_chunk(&rows, total):
             self.identify(rows, numbers)
-            rows.base += CHUNK
         self.encoder.bind(None)
         for number in range(known, self.count):
             self.activate(number)
 
     def newer_than(self, int64_t clock, int64_t proposal):
-        """The numbers of those with a row at or after this clock, or with a higher proposal."""
+        """Return the partitions that had a row at or after `clock`, or whose proposal is above `proposal`."""
         cdef int64_t[::1] found = np.empty(self.count + 1, np.int64)
         cdef Py_ssize_t number, count = 0
         with nogil:
@@ -133,7 +125,7 @@ cdef class Partitions:
             rename_slots(&self.usage, &self.numbers, &renamed[0], count)
             for number in range(self.count):
                 if unlikely(is_long(&self.names[number + 1])) and not renamed[number + 1]:
-                    disown(&self.usage, &self.names[number + 1])
+                    free_cell(&self.usage, &self.names[number + 1])
             for number in range(count):
                 self.names[number + 1], self.all[number] = self.names[kept[number] + 1], self.all[kept[number]]
                 self.all[number].waiting = False
@@ -143,14 +135,14 @@ cdef class Partitions:
             return self.reserve(count + 1) if 4 * count < self.capacity else 0
 
     def take_names(self, Py_ssize_t start, Py_ssize_t stop):
-        """The names of a range of partitions, as `CellWriter.take` gives them."""
+        """Return the names of a range of partitions, in the form of `CellWriter.take`."""
         cdef Py_ssize_t first
         for first in range(max(start, 0), min(stop, self.count), CHUNK):
             self.writer.write(self.names + 1 + first, NULL, min(CHUNK, min(stop, self.count) - first))
         return self.writer.take()
 
     def save(self):
-        """A row for each partition: its highest proposal, its rows, the clock at its last row, and 1 if retired."""
+        """Return each partition's highest proposal, row count, clock at its last row, and 1 if it is retired."""
         cdef int64_t[:, ::1] saved = np.empty((self.count, 4), np.int64)
         cdef Py_ssize_t number
         for number in range(self.count):
@@ -159,7 +151,7 @@ cdef class Partitions:
         return np.asarray(saved)
 
     def load(self, const int64_t[:, ::1] saved):
-        """Take up what `save` gave, once the same partitions have been declared. Idle ones are found again."""
+        """Restore what `save` returned, after `declare`. All start active, and idleness is detected again."""
         cdef Py_ssize_t number
         if saved.shape[0] != self.count or saved.shape[1] != 4:
             raise ValueError("the partitions' states do not match their names")

@@ -1,7 +1,7 @@
-"""`percentile`: M minus a percentile of the last lags, at a constant cost a row.
+"""Implements `percentile`: the highest event time minus a percentile of recent lags, in O(1) per row.
 
-A lag is kept as the code of its bin. Bins are one tick wide up to 128 ticks, and beyond that under 1/64 of the lag;
-a bin stands for the highest lag in it. A cursor follows the percentile through the counts of the bins.
+A lag is stored as the code of its histogram bin. Bins are one tick wide up to 128 ticks, and under 1/64 of the lag
+beyond that. A bin represents its highest lag. A cursor tracks the percentile's bin as the counts change.
 """
 cimport cython
 from libc.math cimport ceil
@@ -16,7 +16,7 @@ from engine._kernels.watermarks.generators cimport Observation
 cdef enum:
     BINS_PER_OCTAVE = 64
     BINS = 58 * BINS_PER_OCTAVE
-    # Counts take kilobytes, so a partition does without them for its first rows.
+    # The histogram takes kilobytes, so a partition has none for its first rows.
     ROWS_WITHOUT_COUNTS = 32
 
 
@@ -28,7 +28,7 @@ cdef struct Lags:
     int32_t uncounted   # rows seen while `counts` was NULL
     int32_t cursor      # the code of the percentile
     int32_t above       # how many codes are higher
-    int32_t allowed     # how many may be
+    int32_t allowed     # how many codes may be higher
 
 
 cdef inline int32_t code_of(int64_t lag) noexcept nogil:
@@ -41,7 +41,7 @@ cdef inline int64_t lag_of(int32_t code) noexcept nogil:
     return (<uint64_t>(code - shift * BINS_PER_OCTAVE + 1) << shift) - 1
 
 
-cdef inline void follow(Lags* lags) noexcept nogil:
+cdef inline void move_cursor(Lags* lags) noexcept nogil:
     while lags.above > lags.allowed:
         lags.cursor += 1
         lags.above -= lags.counts[lags.cursor]
@@ -51,7 +51,7 @@ cdef inline void follow(Lags* lags) noexcept nogil:
 
 
 cdef void search(Lags* lags) noexcept nogil:
-    """Sets the cursor from the ring alone."""
+    """Set the cursor by binary search over the ring, for a partition that has no histogram yet."""
     cdef int32_t _bit, i, above, trial, step = 4096
     lags.cursor = 0
     for _bit in range(12):
@@ -70,7 +70,7 @@ cdef class PercentileGenerator(Estimator):
 
     def __cinit__(self, double share, int32_t rows):
         if not 0 <= share <= 1 or rows < 1:
-            raise ValueError("a percentile needs a share from 0 to 1, and a row")
+            raise ValueError("percentile needs a share from 0 to 1, and at least one row")
         self.share, self.rows, self.record_size = share, rows, sizeof(Lags)
 
     def __dealloc__(self):
@@ -86,17 +86,16 @@ cdef class PercentileGenerator(Estimator):
             lags.bins = bins
         lags.counts[code] += 1
         lags.above += code > lags.cursor
-        return 0
 
     cdef int add(self, Lags* lags, int32_t code) except -1 nogil:
-        """The general case, in which anything may have to grow."""
+        """Add a lag by the slow path, which can grow the ring and the histogram."""
         cdef int32_t i, room = min(max(2 * lags.room, 8), self.rows)
         if lags.size < self.rows:
             if lags.size == lags.room:
                 lags.ring = <uint16_t*>resize(&self.usage, lags.ring, lags.room, room, 2)
                 lags.room = room
             lags.size += 1
-            # The nearest rank. The margin keeps 7% of 100 from being more than 7.
+            # This is the nearest-rank method. The margin stops 7 % of 100 from rounding up to 8.
             lags.allowed = lags.size - max(<int32_t>ceil(self.share * lags.size - 1e-9), 1)
         elif lags.counts != NULL:
             lags.counts[lags.ring[lags.next]] -= 1
@@ -105,16 +104,16 @@ cdef class PercentileGenerator(Estimator):
         lags.next = (lags.next + 1) % self.rows
         if lags.counts != NULL:
             self.count(lags, code)
-            follow(lags)
+            move_cursor(lags)
             return 0
         search(lags)
         lags.uncounted += 1
-        for i in range(lags.size if lags.uncounted == ROWS_WITHOUT_COUNTS else 0):
-            self.count(lags, lags.ring[i])
-        return 0
+        if lags.uncounted == ROWS_WITHOUT_COUNTS:
+            for i in range(lags.size):
+                self.count(lags, lags.ring[i])
 
     cdef inline int64_t take(self, Lags* lags, Lags* record, int64_t time, int32_t rows) except? -1 nogil:
-        """Gives the proposal. `lags` is the record, or a copy of it."""
+        """Add one row's lag, and return the proposal. `lags` is `record` or a copy of it."""
         if unlikely(time == UNSET):
             return UNSET
         lags.highest = max(lags.highest, time) if likely(lags.size) else time
@@ -130,7 +129,7 @@ cdef class PercentileGenerator(Estimator):
             lags.counts[oldest] -= 1
             lags.counts[code] += 1
             if unlikely(<uint32_t>(lags.allowed - lags.above) >= <uint32_t>lags.counts[lags.cursor]):
-                follow(lags)
+                move_cursor(lags)
         return earlier(lags.highest, lag_of(lags.cursor))
 
     cdef int observe(self, const Observation* observation, int64_t* proposals) except -1 nogil:
@@ -148,16 +147,14 @@ cdef class PercentileGenerator(Estimator):
             return 0
         for i in range(observation.count):
             proposals[i] = self.take(records + numbers[i], records + numbers[i], times[i], rows)
-        return 0
 
     cdef int write(self, const void* record, Spool words) except -1:
-        """M, and the codes from the oldest on."""
+        """Write the highest event time, followed by the lags' codes from oldest to newest."""
         cdef const Lags* lags = <const Lags*>record
         cdef int32_t i
         words.repeat(lags.highest, 1)
         for i in range(lags.size):
             words.repeat(lags.ring[(lags.next + i) % lags.size], 1)
-        return 0
 
     cdef int read(self, void* record, const int64_t* words, Py_ssize_t count) except -1:
         cdef Py_ssize_t i
@@ -168,4 +165,3 @@ cdef class PercentileGenerator(Estimator):
             if not 0 <= words[i] < BINS:
                 refuse("a recent lag is out of range")
             self.add(<Lags*>record, words[i])
-        return 0

@@ -1,4 +1,4 @@
-"""Steps 1 and 3 of a row's life: the clock moves, the strategy sees the row, and the watermark is published."""
+"""Computes watermarks. For each row, the clock advances, the strategy observes it, and the watermark is published."""
 import numpy as np
 
 cimport cython
@@ -9,23 +9,19 @@ from engine._kernels.base.arithmetic cimport (
     CHUNK, END, UNSET, at_least, earlier, is_ordered, later, line_above, next_multiple, prefetch, trailing_zeros,
     unlikely, widen_extent,
 )
-from engine._kernels.base.columns cimport consecutive
+from engine._kernels.base.columns cimport consecutive, ticks_of
 from engine._kernels.base.memory cimport release, resize
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.watermarks.partitions cimport Partition
 
 
 cdef enum:
-    # The two words after a partition's recent times.
+    # These are the offsets of the two words that follow a partition's recent times.
     ROWS_SEEN = 0
     LOWEST_IN_BLOCK = 1
 
 EXACT_ROWS = CHUNK
 cdef object NO_STEPS = np.empty((0, 3), np.int64)
-
-
-cdef inline const int64_t* ticks_of(Column column) noexcept:
-    return NULL if column is None else <const int64_t*>column.values.values + column.values.offset
 
 
 cdef inline double distance(int64_t start, int64_t end) noexcept:
@@ -39,14 +35,14 @@ cdef inline void take_row(Partition* partition, int64_t clock, int64_t proposal)
 
 
 cdef inline bint raise_to(int64_t value, int64_t* highest, int64_t* out) noexcept nogil:
-    """Gives whether the value is lower."""
+    """Raise `highest` to `value` and store it in `out`. Return whether `value` was below it."""
     cdef bint is_below = value < highest[0]
     out[0] = highest[0] = max(highest[0], value)
     return is_below
 
 
 cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t highest, int64_t* out) noexcept nogil:
-    """Gives how many values are below an earlier one."""
+    """Write the running maximum to `out`, and return how many values are below an earlier one."""
     cdef int64_t below = 0
     cdef Py_ssize_t first, i
     for first from 0 <= first < count - 7 by 8:
@@ -71,9 +67,9 @@ cdef inline Py_ssize_t first_above(
 cdef inline Py_ssize_t find_new_highs(
     const int64_t* values, Py_ssize_t count, int64_t* highest, int64_t* below, int32_t* rows
 ) noexcept nogil:
-    """Lists the rows that are above all before them, and counts those that are below one.
+    """List the rows that set a new maximum, and return their number. Add the out-of-order rows to `below`.
 
-    In a disordered log few rows reach even the highest of an earlier block, and only those are looked at one by one.
+    In a disordered log few rows reach the maximum of the earlier blocks, and only those are examined one by one.
     """
     cdef int64_t high = highest[0], not_below = 0
     cdef Py_ssize_t i, first, kept = 0
@@ -120,7 +116,7 @@ cdef class Scanner:
 
     @property
     def ceiling(self):
-        """No partition's watermark is above this, whatever it has proposed."""
+        """The upper limit on every partition's watermark at the current clock."""
         return self.generator.ceiling(self.clock)
 
     @property
@@ -129,18 +125,18 @@ cdef class Scanner:
         return -1 if self.by_key else self.partitions.holder(self.clock)
 
     def set_grain(self, int64_t grain, int64_t phase):
-        """Promise that the watermark matters only at `phase` plus multiples of `grain`, and to rows before those."""
+        """Allow the scan to omit steps, given that windows end and expire only at k * grain + phase."""
         if not self.interval:
             self.grain, self.phase = grain, phase % grain
 
     def take_disorder(self):
-        """The rows that were out of order, and those whose arrival went backwards, since the last call."""
+        """Return and reset the counts of rows that were out of order, and of rows whose arrival time went back."""
         counts = self.out_of_order, self.arrival_backwards
         self.out_of_order = self.arrival_backwards = 0
         return counts
 
     def vitals(self):
-        """The watermark's lag and rate, and the spread of the partitions, in seconds. Each may be None."""
+        """Return the watermark's lag, its rate, and the spread of the partitions, in seconds. Each may be None."""
         cdef RateSample sample = self.newer if min(self.older.watermark, self.older.clock) == UNSET else self.older
         cdef int64_t holder = self.holder, ceiling = self.generator.ceiling(self.clock)
         cdef int64_t highest = min(self.partitions.highest, ceiling)
@@ -157,7 +153,7 @@ cdef class Scanner:
         return lag, rate, spread
 
     def make_room(self):
-        """For the partitions that have been declared."""
+        """Allocate state for the partitions that have been declared."""
         self.reserve()
 
     cdef int reserve(self) except -1 nogil:
@@ -168,8 +164,7 @@ cdef class Scanner:
         if self.by_key and self.interval:
             needed += 8 * (capacity - self.reserved)
         if unlikely(needed > self.most_bytes):
-            with gil:
-                raise OverflowError(needed)
+            raise OverflowError(needed)
         if capacity > self.reserved:
             self.generator.reserve(capacity)
             if self.confirm_rows > 1:
@@ -181,13 +176,12 @@ cdef class Scanner:
                 for number in range(self.reserved, capacity):
                     self.published[number] = UNSET
             self.reserved = capacity
-        return 0
 
     cdef void confirm(self, const Observation* observation, int64_t* seen) noexcept nogil:
-        """The lowest of each partition's last n times, at a constant cost a row.
+        """Set `seen` to the minimum of each row's partition's last n times, in amortized O(1) per row.
 
-        Times are kept in blocks of n. A full block is turned into the minima of its tails, and then
-        overwritten by the next: the last n rows are the new block's head and the old block's tail.
+        Times are kept in blocks of n. A full block is replaced by its suffix minima, and the next block overwrites it.
+        The last n rows are then a prefix of the new block and a suffix of the old one.
         """
         cdef Py_ssize_t i, j, at, n = self.confirm_rows
         cdef int64_t* block
@@ -208,10 +202,9 @@ cdef class Scanner:
 
     cdef int record(self, int64_t row) except -1 nogil:
         (<TimeStep*>self.steps.claim(sizeof(TimeStep)))[0] = TimeStep(row, self.watermark, self.clock)
-        return 0
 
     cdef int publish(self, int64_t row) except -1 nogil:
-        """Gives whether the watermark rose, which is then recorded."""
+        """Recompute the watermark. If it rose, record a step and return True."""
         cdef int64_t holder = -1 if self.by_key else self.partitions.holder(self.clock)
         cdef int64_t ceiling = min(self.generator.ceiling(self.clock), END - 1)
         cdef int64_t highest = min(self.partitions.highest, ceiling)
@@ -241,21 +234,20 @@ cdef class Scanner:
             self.next_publication = next_multiple(clock, self.interval)
         if self.records_clock and not recorded:
             self.record(row)
-        return 0
 
-    cdef int follow(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
+    cdef int apply_rows(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
         cdef bint only_idleness_moves = not self.interval and self.generator.ceiling(self.clock) == END
         cdef Py_ssize_t i = 0
         self.partitions.holder(self.clock)  # from here on, the top of the heap is the holder
         while True:
-            i = self.pass_quiet_rows(base, i, observation, proposals, only_idleness_moves)
+            i = self.apply_quiet_rows(base, i, observation, proposals, only_idleness_moves)
             if i == observation.count:
                 return 0
-            self.follow_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
+            self.apply_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
             i += 1
 
-    cdef int follow_row(self, int64_t row, uint32_t number, int64_t clock, int64_t proposal) except -1 nogil:
-        """The rule itself. The other ways to follow rows only pass over those for which it would change little."""
+    cdef int apply_row(self, int64_t row, uint32_t number, int64_t clock, int64_t proposal) except -1 nogil:
+        """Apply one row's clock and proposal. This is the general rule, which the other methods shortcut."""
         cdef Partition* partition = &self.partitions.all[number]
         if clock > self.clock:
             self.move_clock(row, clock)
@@ -267,8 +259,8 @@ cdef class Scanner:
             self.partitions.activate(number)
         return self.publish(row + 1) if moved and not self.interval else 0
 
-    cdef int follow_keys(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
-        """What follows the clock is the same for every key, and is left to the floor."""
+    cdef int apply_by_key(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
+        """Write each row's per-key watermarks. A strategy that trails the clock acts through the floor instead."""
         cdef int64_t most = END - 1 if self.generator.ceiling(observation.clocks[0]) == END else UNSET
         cdef int64_t* marks = self.marks + 2 * base
         cdef Partition* key
@@ -286,64 +278,63 @@ cdef class Scanner:
                 self.partitions.highest = proposals[i]
                 if not self.interval:
                     self.publish(base + i + 1)
-        return 0
 
     cdef int64_t publish_key(self, uint32_t number) noexcept nogil:
-        """A key has its turn at its first row since the clock reached a new multiple of the interval."""
+        """Return a key's watermark, publishing its proposal at its first row in each interval of the clock."""
         cdef const Partition* key = self.partitions.all + number
         if next_multiple(max(key.last_clock, self.partitions.first_clock), self.interval) <= self.clock:
             self.published[number] = key.proposal
         return self.published[number]
 
-    cdef int follow_coarsely(
+    cdef int apply_coarsely(
         self, int64_t base, const Observation* observation, const int64_t* proposals, const int64_t* times
     ) except -1 nogil:
         cdef Py_ssize_t i = 0
         while True:
-            i = self.pass_rows_within_grain(i, observation, proposals, times)
+            i = self.skip_rows_within_grain(i, observation, proposals, times)
             if i == observation.count:
                 return self.catch_up(base + i) if self.only_lines else 0
             self.catch_up(base + i)
-            self.follow_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
+            self.apply_row(base + i, observation.partitions[i], observation.clocks[i], proposals[i])
             i += 1
 
-    cdef Py_ssize_t pass_rows_within_grain(
+    cdef Py_ssize_t skip_rows_within_grain(
         self, Py_ssize_t i, const Observation* observation, const int64_t* proposals, const int64_t* times
     ) noexcept nogil:
-        """Takes the rows from i on for which no window needs the exact watermark, and gives the first that may.
+        """Skip the rows from i on for which no window needs the exact watermark, and return the first that may.
 
-        Windows end and expire only on the grain's lines. The watermark cannot reach the next line while one active
-        partition is below it and none is `max_hold` above it, and only a row before the last line can be late or fire
-        a window. Until a partition joins or wakes, the lowest active one only rises, so `catch_up` finds what
-        publishing all along would have.
+        Windows end and expire only on the grain's boundaries. The watermark cannot reach the next boundary while one
+        active partition is below it and none is `max_hold` above it. Only a row before the last boundary can be late or
+        fire a window. Until a partition joins or wakes, the lowest active one only rises, so `catch_up` finds the same
+        watermark as publishing after every row.
         """
         if i == observation.count:
             return i
         cdef Partition* partitions = self.partitions.all
-        cdef Partition* witness = partitions + self.partitions.active.entries[0].item
+        cdef Partition* lowest = partitions + self.partitions.active.entries[0].item
         cdef Partition* partition
-        cdef int64_t next_line = line_above(self.watermark, self.grain, self.phase)
-        cdef int64_t last_line = UNSET if self.only_lines else earlier(next_line, self.grain)
-        cdef int64_t forcing = END if self.max_hold == END else later(next_line, self.max_hold)
-        if self.clock == UNSET or not self.partitions.active.count or witness.retired or witness.proposal >= next_line:
+        cdef int64_t boundary = line_above(self.watermark, self.grain, self.phase)
+        cdef int64_t last_boundary = UNSET if self.only_lines else earlier(boundary, self.grain)
+        cdef int64_t forcing = END if self.max_hold == END else later(boundary, self.max_hold)
+        if self.clock == UNSET or not self.partitions.active.count or lowest.retired or lowest.proposal >= boundary:
             return i
-        if next_line == END or self.partitions.highest >= forcing:
+        if boundary == END or self.partitions.highest >= forcing:
             return i
         cdef const uint32_t* numbers = observation.partitions
         cdef const int64_t* clocks = observation.clocks
         cdef int64_t highest = self.partitions.highest
-        cdef int64_t last_clock = min(self.next_sample - 1, self.partitions.idle_from(witness))
+        cdef int64_t last_clock = min(self.next_sample - 1, self.partitions.idle_from(lowest))
         cdef int64_t awake_since = earlier(clocks[observation.count - 1], self.partitions.idle_after)
         cdef Py_ssize_t first = i, stop = observation.count
         if clocks[stop - 1] > last_clock:
             stop = first_above(clocks, i, stop, last_clock)
         while i < stop:
             partition = partitions + numbers[i]
-            if unlikely(times[i] < last_line or not partition.waiting):
+            if unlikely(times[i] < last_boundary or not partition.waiting):
                 break
             if unlikely(partition.last_clock < awake_since) and clocks[i] > self.partitions.idle_from(partition):
                 break
-            if unlikely(proposals[i] >= next_line) and (partition == witness or proposals[i] >= forcing):
+            if unlikely(proposals[i] >= boundary) and (partition == lowest or proposals[i] >= forcing):
                 break
             highest = max(highest, proposals[i])
             take_row(partition, clocks[i], proposals[i])
@@ -353,16 +344,16 @@ cdef class Scanner:
         return i
 
     cdef int catch_up(self, int64_t row) except -1 nogil:
+        """Publish the watermark and clock if rows have been skipped since the last step."""
         if self.unpublished and not self.publish(row) and self.records_clock:
             self.record(row)
         self.unpublished = False
-        return 0
 
-    cdef Py_ssize_t pass_quiet_rows(
+    cdef Py_ssize_t apply_quiet_rows(
         self, int64_t base, Py_ssize_t i, const Observation* observation, const int64_t* proposals,
         bint only_idleness_moves,
     ) except -1 nogil:
-        """Takes the rows from i on that cannot move the watermark, and gives the first that may."""
+        """Apply the rows from i on that cannot advance the watermark, and return the first that may."""
         cdef const uint32_t* numbers = observation.partitions
         cdef const int64_t* clocks = observation.clocks
         cdef Partition* partitions = self.partitions.all
@@ -375,7 +366,7 @@ cdef class Scanner:
             last_clock = min(self.next_sample - 1, self.partitions.idle_from(holder))
         cdef bint records_clock = self.records_clock
         cdef int64_t proposal, watermark = self.watermark
-        cdef Py_ssize_t room = (count - i) * records_clock, kept = 0
+        cdef Py_ssize_t room = count - i if records_clock else 0, kept = 0
         cdef TimeStep* steps = <TimeStep*>self.steps.claim(room * sizeof(TimeStep))
         while i < count:
             partition, proposal = partitions + numbers[i], proposals[i]
@@ -398,13 +389,13 @@ cdef class Scanner:
         self.partitions.highest = highest
         return i
 
-    cdef int follow_alone(
+    cdef int apply_single(
         self, Selection rows, const Observation* observation, const int64_t* proposals
     ) except -1 nogil:
-        """`follow` for one partition, whose highest proposal is the watermark.
+        """Do `apply_rows` for a single partition, whose highest proposal is the watermark.
 
-        Which rows move it cannot be predicted, so each row writes a step, and only those that count are kept.
-        The observation may leave out rows that move nothing.
+        Which rows advance it is unpredictable, so every row writes a step and only real advances are kept. The
+        observation may omit rows that advance nothing.
         """
         cdef Partition* partition = self.partitions.all
         cdef Py_ssize_t i, count = observation.count, most = 2 * count
@@ -429,21 +420,21 @@ cdef class Scanner:
         partition.proposal = self.partitions.highest = highest
         return 0 if partition.waiting else self.partitions.activate(0)
 
-    cdef bint follow_to_highest(
+    cdef bint apply_highest(
         self, int64_t base, const Observation* observation, const int64_t* proposals
     ) except -1 nogil:
-        """`follow_alone` in one step, after the last row. Does nothing if the watermark would reach a line."""
+        """Apply all rows in one step, unless the watermark would reach a boundary. Return whether it did so."""
         cdef int32_t last = observation.count - 1
         cdef int64_t lowest = END, highest = UNSET
         widen_extent(proposals, observation.count, &lowest, &highest)
         if highest >= line_above(self.watermark, self.grain, self.phase):
             return False
         cdef Observation last_row = Observation(1, NULL, NULL, observation.clocks + last, NULL)
-        self.follow_alone(Selection(base, &last, observation.count), &last_row, &highest)
+        self.apply_single(Selection(base, &last, observation.count), &last_row, &highest)
         return True
 
-    cdef int follow_rises(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
-        """`follow_alone` where the clock makes no steps, so that only a new highest proposal moves anything."""
+    cdef int apply_rises(self, int64_t base, const Observation* observation, const int64_t* proposals) except -1 nogil:
+        """Do `apply_single` for only the new highest proposals, which suffices if the clock records no steps."""
         cdef int32_t[CHUNK + 1] rows
         cdef int64_t[CHUNK + 1] clocks
         cdef int64_t[CHUNK + 1] highs
@@ -453,10 +444,10 @@ cdef class Scanner:
         for i in range(kept + 1):
             clocks[i], highs[i] = observation.clocks[rows[i]], proposals[rows[i]]
         cdef Observation rises = Observation(kept + 1, NULL, NULL, &clocks[0], NULL)
-        return self.follow_alone(Selection(base, &rows[0], observation.count), &rises, highs)
+        return self.apply_single(Selection(base, &rows[0], observation.count), &rises, highs)
 
     cdef bint scan_new_highs(self, int64_t base, Py_ssize_t count, const int64_t* times) except -1 nogil:
-        """Where only a row with a new highest time can move anything. Does nothing if the rows enter a new minute."""
+        """Scan only the rows with a new highest time. Return False, doing nothing, if they enter a new minute."""
         cdef int32_t[CHUNK + 1] rows
         cdef int64_t[CHUNK] highs
         cdef int64_t[CHUNK] proposals
@@ -474,13 +465,14 @@ cdef class Scanner:
         self.out_of_order += below
         cdef Observation observation = Observation(kept, &numbers[0], &highs[0], &highs[0], NULL)
         self.generator.observe(&observation, proposals)
-        self.follow_alone(Selection(base, &rows[0], count), &observation, proposals)
+        self.apply_single(Selection(base, &rows[0], count), &observation, proposals)
         return True
 
     cdef int scan_span(
         self, int64_t base, Py_ssize_t count, const int64_t* times, const int64_t* arrivals, const int64_t* given,
         int64_t* scratch,
     ) except -1 nogil:
+        """Compute the clocks and proposals for `count` rows, and apply them by the fastest method that is valid."""
         cdef int64_t* clocks = scratch
         cdef int64_t* proposals = scratch + count
         cdef int64_t* seen = scratch + 2 * count
@@ -526,31 +518,32 @@ cdef class Scanner:
         elif arrivals != NULL:
             self.arrival_backwards += running_highest(arrivals, count, self.highest_arrival, clocks)
             self.highest_arrival = clocks[count - 1]
-            for first in range(count if self.clock > clocks[0] else 0):
-                clocks[first] = max(clocks[first], self.clock)
+            if self.clock > clocks[0]:
+                for first in range(count):
+                    clocks[first] = max(clocks[first], self.clock)
         elif self.confirm_rows > 1 or not clock_is_highest_time:
             running_highest(observation.times, count, self.clock, clocks)
         self.generator.observe(&observation, proposals)
         if self.by_key:
-            return self.follow_keys(base, &observation, proposals)
+            return self.apply_by_key(base, &observation, proposals)
         if alone and observation.clocks[count - 1] < self.next_sample:
             if not self.records_clock and self.watermark >= self.partitions.all[0].proposal:
-                if self.only_lines and self.grain and self.follow_to_highest(base, &observation, proposals):
+                if self.only_lines and self.grain and self.apply_highest(base, &observation, proposals):
                     return 0
-                return self.follow_rises(base, &observation, proposals)
-            return self.follow_alone(Selection(base, consecutive(), count), &observation, proposals)
+                return self.apply_rises(base, &observation, proposals)
+            return self.apply_single(Selection(base, consecutive(), count), &observation, proposals)
         if self.grain and self.partitions.encoder is not None and self.generator.ceiling(self.clock) == END:
-            return self.follow_coarsely(base, &observation, proposals, times + base)
-        return self.follow(base, &observation, proposals)
+            return self.apply_coarsely(base, &observation, proposals, times + base)
+        return self.apply_rows(base, &observation, proposals)
 
     cdef object scan(
         self, Column times, Column arrivals, tuple names, Codebook codebook, Column given, Py_ssize_t base,
         Py_ssize_t total,
     ):
-        """The steps of a batch's rows from `base` to `total`. Every column but `names` is int64 with no nulls."""
+        """Return the steps for rows `base` to `total`. Every column but `names` is int64 with no nulls."""
         cdef const int64_t* time_ticks = ticks_of(times)
-        cdef const int64_t* arrival_ticks = ticks_of(arrivals)
-        cdef const int64_t* given_ticks = ticks_of(given)
+        cdef const int64_t* arrival_ticks = NULL if arrivals is None else ticks_of(arrivals)
+        cdef const int64_t* given_ticks = NULL if given is None else ticks_of(given)
         cdef Py_ssize_t span = total - base if self.generator.whole_batches else CHUNK
         cdef int64_t[4 * CHUNK] small
         cdef int64_t[::1] large
@@ -600,7 +593,7 @@ cdef class Scanner:
         return self.take_steps()
 
     def retire(self, Py_ssize_t number):
-        """A partition that will have no more rows stops holding the watermark back."""
+        """Stop a partition that has ended from holding the watermark back, and return the resulting steps."""
         if not 0 <= number < self.partitions.count:
             raise IndexError(number)
         self.partitions.all[number].retired = True
@@ -609,7 +602,7 @@ cdef class Scanner:
         return self.take_steps()
 
     def keep_keys(self, const int64_t[::1] kept not None, Generator generator not None):
-        """Forget all keys but these, which `Partitions.newer_than` gave. The generator knows only them."""
+        """Drop all keys but `kept`, which must ascend. `generator` must hold the state of only those keys."""
         cdef Py_ssize_t number, words = self.confirm_rows + 2
         self.reserve()
         self.partitions.keep(kept)
@@ -625,7 +618,7 @@ cdef class Scanner:
         self.reserve()
 
     def save_published(self):
-        """Each key's watermark, where an interval holds that behind its proposal. Otherwise None."""
+        """Return each key's published watermark, or None unless per-key watermarks have an interval."""
         self.reserve()
         if self.published != NULL:
             return np.array(<int64_t[:self.reserved]>self.published)[:self.partitions.count]
@@ -639,7 +632,7 @@ cdef class Scanner:
             self.published[number] = published[number]
 
     def save(self):
-        """The times, and the recent times of each partition (None without `confirm_rows`)."""
+        """Return the scalar state, and each partition's recent times (None without `confirm_rows`)."""
         cdef int64_t[:, ::1] recent = None
         self.reserve()
         if self.confirm_rows > 1:
@@ -660,7 +653,7 @@ cdef class Scanner:
         return numbers, np.asarray(recent) if self.confirm_rows > 1 else None
 
     def load(self, numbers, const int64_t[:, ::1] recent):
-        """Take up what `save` gave, after the partitions have."""
+        """Restore what `save` returned. The partitions must be loaded first."""
         cdef Py_ssize_t number
         self.reserve()
         self.watermark, self.clock = numbers["watermark"], numbers["clock"]

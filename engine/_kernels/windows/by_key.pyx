@@ -1,8 +1,8 @@
-"""Windows of any kind, where each key has a watermark of its own.
+"""Implements every kind of window for per-key watermarks.
 
-A key's windows are a tree, as its sessions are. One of a grid stands there as its last pane, and merges with
-no other. Each row brings its key's watermark from before it and after, and what that passes is fired from the front of
-the tree. Steps bring the floor, which is the least watermark of every key, and which the timers follow.
+A key's windows form a splay tree, as sessions do. A grid window is stored with the bounds of its last pane, and never
+merges. Each row carries its key's watermark from before and after it, which fires windows from the front of the tree.
+Steps carry the floor, a lower bound on every key's watermark, which drives the timers.
 """
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
@@ -31,9 +31,9 @@ cdef inline uint32_t first_unfired(const SessionState* windows, uint32_t node) n
 @cython.final
 cdef class ByKeyOperator(SessionOperator):
     cdef Grid grid              # None for sessions
-    cdef Pane pane              # of a recent row
-    cdef int64_t* key_marks     # for early firings to show: a key's watermark, by the group of its earliest window
-    cdef uint32_t closed[CHUNK]     # final results that have left their trees, and wait for their rows to be flushed
+    cdef Pane pane              # the pane of a recent row
+    cdef int64_t* key_marks     # for early firings: each key's watermark, indexed by its earliest window's group
+    cdef uint32_t closed[CHUNK]     # windows removed from their trees, to be freed after the next flush
     cdef Py_ssize_t closed_count
 
     def __init__(self, Grid grid, int64_t gap, int64_t within, *settings):
@@ -59,11 +59,11 @@ cdef class ByKeyOperator(SessionOperator):
         cdef Pane last
         if self.grid is None:
             return start
-        self.grid.recall(start, end, &last)
+        self.grid.locate_saved(start, end, &last)
         return self.grid.start_of(end, &last)
 
     cdef inline int64_t last_pane_start(self, int64_t end) noexcept nogil:
-        """Only for a window of the batch at hand: a calendar's grid knows no other."""
+        """Return the start of a window's last pane. A calendar grid knows only the current batch's windows."""
         cdef Pane last
         self.grid.locate(end - 1, &last)
         return last.start
@@ -83,25 +83,25 @@ cdef class ByKeyOperator(SessionOperator):
             slot, self.placed[i] = self.slot_of(&self.keys[i], self.hashes[i]), 0
             root = <uint32_t>slot[0]
             if likely(marks[0] != END):
-                self.reach(max(marks[0], floor), self.clock)
-                # On a grid, a final result that is overdue is in no row's way.
+                self.set_time(max(marks[0], floor), self.clock)
+                # A final grid window that is overdue cannot affect this row, so it can fire afterwards.
                 if self.grid is None or self.mode != FINAL:
-                    root = self.pass_windows(root, i)
+                    root = self.fire_key(root, i)
                 if self.grid is None:
                     self.keep_root(slot, i, root)
                     slot = self.place_in_session(i)
                     root = <uint32_t>slot[0]
                 else:
                     self.place_on_grid(i, &root)
-            self.reach(max(marks[1], floor), self.clock)
-            self.keep_root(slot, i, self.pass_windows(root, i + 1))
-            self.reach(floor, self.clock)
+            self.set_time(max(marks[1], floor), self.clock)
+            self.keep_root(slot, i, self.fire_key(root, i + 1))
+            self.set_time(floor, self.clock)
             if unlikely(self.due != due or self.is_full()):
                 return i + 1
         return stop
 
     cdef inline void keep_root(self, uint64_t* slot, Py_ssize_t i, uint32_t root) noexcept nogil:
-        """While a row is placed its key's slot is out of date, so no key may be looked up before this."""
+        """Store row i's key's new root. No key may be looked up between changing a tree and this call."""
         if root:
             self.set_root(slot, self.hashes[i], root)
         elif slot[0]:
@@ -133,7 +133,7 @@ cdef class ByKeyOperator(SessionOperator):
             end = self.grid.end_after(pane, end)
 
     cdef inline uint32_t window_of(self, Py_ssize_t i, uint32_t* root, int64_t end) except 0 nogil:
-        """Made if it is new. Nearly always it is the root or just after it, and then the tree keeps its shape."""
+        """Find or create the key's window with this end. Nearly always it is the root or its right child."""
         cdef uint32_t group = root[0], before = 0, rest = 0
         if not group:
             root[0] = self.open_window(i, end)
@@ -172,8 +172,8 @@ cdef class ByKeyOperator(SessionOperator):
         self.update_one(i, group)
         return self.fire(&group, 1, LATE) if self.sessions[group].fired else self.mark_changed(group)
 
-    cdef inline int64_t pass_windows(self, uint32_t root, Py_ssize_t placed) except -1 nogil:
-        """Fires and frees what the watermark has reached, and gives the new root. So many rows have been placed."""
+    cdef inline int64_t fire_key(self, uint32_t root, Py_ssize_t placed) except -1 nogil:
+        """Fire and free a key's due windows, and return the new root. The chunk's first `placed` rows are assigned."""
         cdef uint32_t group
         root = earliest(self.sessions, root)
         if self.mode != FINAL and root and self.sessions[root].end <= self.watermark:
@@ -186,7 +186,7 @@ cdef class ByKeyOperator(SessionOperator):
         return root
 
     cdef uint32_t fire_passed(self, uint32_t root, Py_ssize_t placed) except 0 nogil:
-        """Gives the new root, which is the earliest."""
+        """Fire the unfired windows that the watermark has passed. Return the earliest window, as the new root."""
         cdef uint32_t group = first_unfired(self.sessions, root)
         cdef int64_t start
         while group and self.sessions[group].end <= self.watermark:
@@ -212,8 +212,9 @@ cdef class ByKeyOperator(SessionOperator):
         cdef Py_ssize_t at, count = self.closed_count
         if self.mode == FINAL and count:
             self.show(self.closed, count, ON_TIME, 1)
-        for at in range(count if self.mode == CHANGELOG else 0):
-            self.forget_shown(self.closed[at], -1)
+        if self.mode == CHANGELOG:
+            for at in range(count):
+                self.retract_emitted(self.closed[at], -1)
         self.groups.destroy(self.closed, count)
         self.open_windows, self.closed_count = self.open_windows - count, 0
         return self.rebuild_timers() if count and self.timers.count > 2 * self.capacity else 0
@@ -226,8 +227,8 @@ cdef class ByKeyOperator(SessionOperator):
         self.free_closed()
         return SessionOperator.fire_due(self)
 
-    cdef int64_t mark_of(self, uint32_t group) noexcept nogil:
-        """If the floor has taken a key's earliest window, the floor is past that key's own watermark."""
+    cdef int64_t key_watermark(self, uint32_t group) noexcept nogil:
+        """Return the stored watermark of the group's key. It is stale only if the floor has already passed it."""
         cdef Cell* key = &self.groups.keys[group]
         cdef uint32_t node = <uint32_t>find_slot(&self.roots, self.groups.keys, key, slot_hash(key, self.salt))[0]
         while self.sessions[node].left:
@@ -237,10 +238,9 @@ cdef class ByKeyOperator(SessionOperator):
     cdef int fire(self, const uint32_t* groups, Py_ssize_t count, int firing) except -1 nogil:
         cdef int64_t floor = self.watermark
         if firing == EARLY:
-            self.reach(max(floor, self.mark_of(groups[0])), self.clock)
+            self.set_time(max(floor, self.key_watermark(groups[0])), self.clock)
         SessionOperator.fire(self, groups, count, firing)
-        self.reach(floor, self.clock)
-        return 0
+        self.set_time(floor, self.clock)
 
     cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil:
         cdef int64_t* starts = <int64_t*>self.starts.claim(8 * count)
@@ -249,19 +249,19 @@ cdef class ByKeyOperator(SessionOperator):
         for i in range(count):
             ends[i] = self.sessions[groups[i]].end
             starts[i] = self.start_of(self.sessions[groups[i]].start, ends[i])
-        for i in range(count if self.dumping and self.early else 0):
-            self.watermarks.repeat(self.mark_of(groups[i]), 1)
+        if self.dumping and self.early:
+            for i in range(count):
+                self.watermarks.repeat(self.key_watermark(groups[i]), 1)
         return self.emit(groups, count, firing, diff)
 
-    cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
-        """Without early firings, a window has been shown just if its key's watermark has passed it."""
+    cdef int restore_group(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
+        """Restore a window. Without early firings, its role tells whether its key's watermark has passed it."""
         cdef int64_t floor = self.watermark
-        cdef int64_t mark = self.saved_mark if self.early else end if role == SHOWN else UNSET
+        cdef int64_t mark = self.saved_watermark if self.early else end if role == SHOWN else UNSET
         if self.grid is not None and not self.grid.is_window(start, end):
             refuse("a window does not fit the job's grid")
         self.watermark = max(floor, mark)
-        SessionOperator.adopt(self, group, start if self.grid is None else self.last_pane_start(end), end, role)
+        SessionOperator.restore_group(self, group, start if self.grid is None else self.last_pane_start(end), end, role)
         self.watermark = floor
         if self.early:
             self.key_marks[group] = mark
-        return 0

@@ -1,5 +1,5 @@
-# Windows on a grid are cut into panes: spans of time whose rows all belong to the same windows.
-# A window is known by its end. Those of one pane end `step` apart, unless a clock is changed between them.
+# A grid cuts time into panes, which are spans whose rows all belong to the same windows. A window is identified by its
+# end. The windows of one pane end `step` apart, unless a clock change falls between them.
 from libc.stdint cimport int64_t, uint64_t
 
 
@@ -7,7 +7,7 @@ cdef struct Pane:
     int64_t index       # neighbouring panes have neighbouring indices
     int64_t start
     int64_t end
-    int64_t first_end   # of its windows
+    int64_t first_end   # the ends of the first and last windows that contain the pane
     int64_t last_end
 
 
@@ -16,21 +16,21 @@ cdef class Grid:
     cdef int64_t span   # the most panes in one window
     cdef bint even      # every pane is `step` long
 
-    # False in a gap between windows; `index` is set even then.
+    # Finds the pane that contains `time`. Returns False in a gap between windows, but still sets `index`.
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil
-    # The start of the window that ends at `end`, given one of its panes.
+    # Returns the start of the window that ends at `end`, given one of its panes.
     cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil
-    # The pane that a snapshot gives as [start, end). False if there is none such.
-    cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil
+    # Finds the pane that a snapshot saved as [start, end). Returns False if the grid has no such pane.
+    cdef bint locate_saved(self, int64_t start, int64_t end, Pane* pane) noexcept nogil
     cdef bint is_window(self, int64_t start, int64_t end) noexcept nogil
-    # The first end of the pane's windows that is past `time`, which must lie from its first end to before its last.
+    # Returns the first end of the pane's windows after `time`, which must be in [first_end, last_end).
     cdef int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil
     cpdef int bind(self, object edges) except -1
-    # No pane before `time` will be asked for, until a batch brings its edges again.
+    # Drops what the grid knows of panes before `time`. A later `bind` can supply them again.
     cdef int forget_before(self, int64_t time) except -1
 
 
-# Two neighbouring panes, which hold nearly all rows. Choosing between them takes no branch to mispredict.
+# This struct caches two adjacent panes, which hold nearly all rows. Choosing between them needs no branch.
 cdef struct RecentPanes:
     int64_t start, middle, end      # the earlier pane may be empty
     int64_t last_ends[2]
@@ -49,7 +49,7 @@ cdef inline bint is_recent(const RecentPanes* recent, int64_t time) noexcept nog
 
 
 cdef inline void remember(RecentPanes* recent, const Pane* pane) noexcept nogil:
-    """Takes in a pane that adjoins these. Strays replace them only now and then."""
+    """Cache a pane if it adjoins the cached ones. A distant pane replaces them only after many misses."""
     recent.misses += 1
     if pane.start == recent.end:
         recent.start, recent.middle, recent.end = recent.middle, recent.end, pane.end

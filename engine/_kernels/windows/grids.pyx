@@ -1,4 +1,4 @@
-"""Which pane, and so which windows, a time belongs to. Callers keep out times whose windows overflow."""
+"""Maps times to panes and windows. Callers must exclude times whose window bounds would overflow."""
 import numpy as np
 
 cimport cython
@@ -9,7 +9,7 @@ from engine._kernels.base.memory cimport Spool
 
 
 cdef inline int64_t cell_of(int64_t time, int64_t period, int64_t offset, int64_t* into) noexcept nogil:
-    """The number of the period that holds `time`, for 0 <= offset < period; `into` is how far into it time lies."""
+    """Return the index of the period that contains `time`, and set `into` to the time since that period began."""
     cdef int64_t number = floor_divide(time, period)
     into[0] = time - number * period - offset
     if into[0] < 0:
@@ -25,7 +25,7 @@ cdef class Grid:
     cdef int64_t start_of(self, int64_t end, const Pane* member) noexcept nogil:
         return member.start
 
-    cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
+    cdef bint locate_saved(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
         return (
             self.locate(start, pane)
             and pane.start == start < end == pane.end
@@ -47,7 +47,7 @@ cdef class Grid:
         return 0
 
     def last_ends(self, const int64_t[::1] times, int64_t[::1] ends, edges, int64_t plus):
-        """Write so much after the end of each time's last window, or after time + 1 where it has none."""
+        """Set `ends` to `plus` after the end of each time's last window, or after time + 1 if it has no window."""
         cdef Pane pane
         cdef RecentPanes recent = no_panes()
         cdef Py_ssize_t i
@@ -63,7 +63,7 @@ cdef class Grid:
                     ends[i] = later(later(times[i], 1), plus)
 
     def windows_of(self, const int64_t[::1] times, const int32_t[::1] positions, edges):
-        """For each window of the times at these positions: the position, and its end. Also how many have none."""
+        """Return a position and an end for each window of the times at `positions`, and how many had no window."""
         cdef Spool rows = Spool(), ends = Spool()
         cdef Pane pane = Pane(0, 0, 0, 0, 0)
         cdef Py_ssize_t i, in_gaps = 0
@@ -89,7 +89,7 @@ cdef class Grid:
 
 @cython.final
 cdef class SlidingGrid(Grid):
-    """Tumbling windows too. When size is no multiple of slide, each slide is two panes, cut where windows end."""
+    """Sliding and tumbling windows. If `slide` does not divide `size`, window ends cut each slide into two panes."""
     cdef int64_t size, offset, whole, rest
 
     def __cinit__(self, int64_t size, int64_t slide, int64_t offset):
@@ -137,7 +137,7 @@ cdef class CumulativeGrid(Grid):
 
 @cython.final
 cdef class ListedGrid(Grid):
-    """Windows of uneven length, such as calendar months. Each batch brings the bounds of its own."""
+    """Windows of uneven length, such as calendar months. Each batch supplies the bounds of its own windows."""
     cdef const int64_t[::1] starts
     cdef const int64_t[::1] ends
 
@@ -146,7 +146,6 @@ cdef class ListedGrid(Grid):
 
     cpdef int bind(self, object edges) except -1:
         self.starts, self.ends = edges
-        return 0
 
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
         cdef Py_ssize_t low = 0, count = self.starts.shape[0]
@@ -154,9 +153,9 @@ cdef class ListedGrid(Grid):
             low += count // 2 if self.starts[low + count // 2] <= time else 0
             count -= count // 2
         ensure(self.starts[low] <= time < self.ends[low])
-        return self.recall(self.starts[low], self.ends[low], pane)
+        return self.locate_saved(self.starts[low], self.ends[low], pane)
 
-    cdef bint recall(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
+    cdef bint locate_saved(self, int64_t start, int64_t end, Pane* pane) noexcept nogil:
         pane[0] = Pane(start, start, end, end, end)
         return start < end
 
@@ -165,13 +164,13 @@ cdef class ListedGrid(Grid):
 
 
 cdef struct Run:
-    # Panes of one length, within one period.
+    # A run is a sequence of panes of equal length within one period.
     int64_t start, end, length, period_start, period_end
 
 
 @cython.final
 cdef class LocalCumulativeGrid(Grid):
-    """Cumulative windows by a zone's clocks. Each batch brings the runs of its periods, which stay while needed."""
+    """Cumulative windows in a zone's local time. Each batch supplies its periods' runs, which are kept while needed."""
     cdef const int64_t[:, ::1] runs
     cdef int64_t second
 
@@ -186,14 +185,12 @@ cdef class LocalCumulativeGrid(Grid):
         new = places == np.searchsorted(known[:, 0], given[:, 0], "right")
         if new.any():
             self.runs = np.insert(known, places[new], given[new], axis=0)
-        return 0
 
     cdef int forget_before(self, int64_t time) except -1:
         cdef Py_ssize_t over = 0
         while over < self.runs.shape[0] and (<const Run*>&self.runs[over, 0]).period_end <= time:
             over += 1
         self.runs = self.runs[over:]
-        return 0
 
     cdef inline const Run* run_of(self, int64_t time) noexcept nogil:
         cdef Py_ssize_t low = 0, count = self.runs.shape[0]
@@ -204,7 +201,7 @@ cdef class LocalCumulativeGrid(Grid):
 
     cdef bint locate(self, int64_t time, Pane* pane) noexcept nogil:
         cdef const Run* run = self.run_of(time)
-        if run == NULL:  # Only for a damaged snapshot.
+        if run == NULL:  # Only a damaged snapshot can cause this.
             pane[0] = Pane(0, time, time, time, time)
             return False
         cdef int64_t start = time - (time - run.start) % run.length

@@ -1,4 +1,4 @@
-# A node is the groups of one span of time, by key: a pane, a block of panes, or a window.
+# A node maps keys to groups for one span of time: a pane, a block of panes, or a window.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.groups cimport Groups
@@ -16,15 +16,15 @@ cdef enum:
 
 cdef struct Members:
     Table table
-    uint32_t* groups    # in the order of their making, which output follows; `table.room` long
+    uint32_t* groups    # in creation order, which is also output order; `table.room` long
 
 
 cdef struct Node:
     Members members
     Pane span           # a block sets only `index`; a window's `index` is its end
-    Node* next          # in its bucket
+    Node* next          # the next node in its hash bucket
     int level
-    int children        # of a block
+    int children        # how many of a block's two halves exist
 
 
 cdef class Nodes:
@@ -34,7 +34,7 @@ cdef class Nodes:
     cdef Node** buckets
     cdef size_t mask
     cdef size_t count
-    cdef Members spare  # the table last freed: the next one likely needs its size, and fresh pages are slow
+    cdef Members spare  # the table last freed, kept because the next likely needs its size and new pages are slow
 
     cdef inline Node** bucket(self, int level, int64_t index) noexcept nogil:
         return &self.buckets[(<uint64_t>(index ^ <int64_t>level << 40) * 0x9E3779B97F4A7C15ULL >> 32) & self.mask]
@@ -46,7 +46,7 @@ cdef class Nodes:
         return node
 
     cdef inline uint32_t group_of(self, Members* members, const Cell* key, uint32_t hashed) except 0 nogil:
-        """The key's group, made if it is new."""
+        """Return the key's group, creating it if the key is new."""
         if unlikely(members.table.count == members.table.room):
             self.grow(members)
         cdef uint64_t* slot = find_slot(&members.table, self.groups.keys, key, hashed)
@@ -62,7 +62,7 @@ cdef class Nodes:
     cdef void remove(self, Node* node) noexcept nogil
     cdef int grow(self, Members* members) except -1 nogil
     cdef void empty(self, Members* members) noexcept nogil
-    # Writes the target's groups for the keys of `sources`, making those that are new.
+    # Sets `matches` to the target's group for each source group's key, creating groups as needed.
     cdef int match(self, Members* target, const uint32_t* sources, Py_ssize_t count, uint32_t* matches) except -1 nogil
     cdef int merge(self, Members* target, const Members* source) except -1 nogil
 

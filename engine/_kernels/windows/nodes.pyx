@@ -1,4 +1,4 @@
-"""Tables of groups by key, found by their span of time."""
+"""Keeps a table of groups by key for each span of time."""
 cimport cython
 from libc.string cimport memcpy, memset
 
@@ -27,7 +27,9 @@ cdef class Nodes:
     def __dealloc__(self):
         cdef Node* node
         cdef size_t i
-        for i in range(self.mask + 1 if self.buckets != NULL else 0):
+        if self.buckets == NULL:
+            return
+        for i in range(self.mask + 1):
             while self.buckets[i] != NULL:
                 node = self.buckets[i]
                 self.buckets[i] = node.next
@@ -70,7 +72,7 @@ cdef class Nodes:
         self.count -= 1
 
     cdef int grow(self, Members* members) except -1 nogil:
-        # Only a table well on its way to the spare's size may take it, so clearing it is paid for by its keys.
+        # A table takes the spare only if it has enough keys to amortize the cost of clearing it.
         cdef Members old = members[0]
         if old.table.room < self.spare.table.room <= 64 * <uint64_t>old.table.count:
             members[0] = self.spare
@@ -106,7 +108,6 @@ cdef class Nodes:
                 prefetch_slot(&target.table, hashes[i + 16])
             key = self.groups.keys[sources[i]]
             matches[i] = self.group_of(target, &key, hashes[i])
-        return 0
 
     cdef int merge(self, Members* target, const Members* source) except -1 nogil:
         cdef uint32_t[CHUNK] matches
@@ -115,4 +116,3 @@ cdef class Nodes:
             count = min(CHUNK, total - first)
             self.match(target, source.groups + first, count, matches)
             self.groups.merge(matches, source.groups + first, count)
-        return 0

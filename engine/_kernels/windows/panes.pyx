@@ -1,16 +1,18 @@
-"""Windows on a grid: tumbling, sliding, cumulative and calendar.
+"""Implements windows on a grid: tumbling, sliding, cumulative and calendar.
 
-A row updates its pane alone. A window is put together from its panes when it closes: at its end or,
-when only final results are wanted, at its expiry. Aligned blocks of 2, 4, 8... panes are merged once and
-kept, so that takes a logarithmic number of merges. A window that has fired and may fire again is kept
-whole, exactly as it was last shown, which is also what a changelog withdraws. An early firing moves
-every pane into such windows, so panes always hold just the rows that their windows have not shown.
+A row updates only its pane. A window is merged from its panes when it closes, which is at its end or, if only final
+results are wanted, at its expiry. Aligned blocks of 2, 4, 8... panes are merged once and cached, so a window takes a
+logarithmic number of merges. A window that has fired and may fire again is kept exactly as it was last emitted, which
+is also what a changelog retracts. An early firing moves every pane into such windows, so panes hold only the rows that
+their windows have not yet emitted.
 """
 cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, leading_zeros, likely, prefetch, trailing_zeros
+from engine._kernels.base.arithmetic cimport (
+    CHUNK, LOOKAHEAD, UNSET, Span, leading_zeros, likely, prefetch, trailing_zeros,
+)
 from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest, sort_heap
 from engine._kernels.base.lateness cimport expires_at
@@ -19,13 +21,11 @@ from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.keys.table cimport CACHED_SLOTS, Table, likely_id, prefetch_slot
 from engine._kernels.windows.grids cimport Grid, Pane
+from engine._kernels.windows.group_cache cimport (
+    ENTRIES, ROWS_AT_ONCE, GroupCache, cache_group, clear_cache, evict_closed, find_entries,
+)
 from engine._kernels.windows.nodes cimport WINDOW, Members, Node, Nodes, free_members
-from engine._kernels.windows.operator cimport (
-    CHANGED, CHANGELOG, EARLY, FINAL, LATE, LOOKAHEAD, ON_TIME, SHOWN, Operator,
-)
-from engine._kernels.windows.shortcuts cimport (
-    ENTRIES, ROWS_AT_ONCE, Shortcuts, close_shortcuts, find_entries, forget_shortcuts, note_group,
-)
+from engine._kernels.windows.operator cimport CHANGED, CHANGELOG, EARLY, FINAL, LATE, ON_TIME, SHOWN, Operator
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -41,23 +41,23 @@ cdef inline bint holds(const Node* pane, int64_t time) noexcept nogil:
 cdef class PaneOperator(Operator):
     cdef Grid grid
     cdef Nodes nodes
-    cdef int levels         # of blocks
+    cdef int levels         # the number of levels of blocks
     cdef Py_ssize_t block_groups
     cdef Heap panes         # by start; each has a window that is not closed
     cdef Heap unclosed      # windows that have fired only early, by end
     cdef Heap closed        # windows kept for late rows, by end
     cdef int64_t closed_to  # every window that ends at or before this is closed
-    cdef Members fresh      # the rows that the window being fired has not shown
-    # Where a firing has got to.
-    cdef Node* showing      # NULL between windows
-    cdef Py_ssize_t shown   # of its groups or, in an early firing, of `fresh`
-    cdef bint withdrawing
-    cdef int64_t shown_to   # the end of the last window of an early firing; UNSET between those
-    # The panes of the latest rows. None of their windows is closed.
+    cdef Members pending    # the groups of rows that the window being fired has not yet emitted
+    # These fields record the progress of a firing, so that it can resume.
+    cdef Node* current      # NULL between windows
+    cdef Py_ssize_t emitted     # how many of its groups are done or, in an early firing, how many of `pending`
+    cdef bint retracting
+    cdef int64_t early_until    # the end of an early firing's latest window; UNSET between early firings
+    # These are the panes of the most recent rows. None of their windows is closed.
     cdef Node* hot
     cdef Node* warm
-    cdef Py_ssize_t prefetched  # the rows of the chunk whose slots have been asked for
-    cdef Shortcuts shortcuts
+    cdef Py_ssize_t prefetched  # the chunk's rows before this one have had their slots prefetched
+    cdef GroupCache cache
     cdef int64_t late_before    # a row before this time is known to be late
 
     def __init__(self, Grid grid not None, *settings):
@@ -70,12 +70,12 @@ cdef class PaneOperator(Operator):
         free_heap(&self.usage, &self.panes)
         free_heap(&self.usage, &self.unclosed)
         free_heap(&self.usage, &self.closed)
-        free_members(&self.usage, &self.fresh)
-        release(&self.usage, self.shortcuts.groups, 0)
+        free_members(&self.usage, &self.pending)
+        release(&self.usage, self.cache.groups, 0)
 
     def start_at(self, int64_t watermark, int64_t clock):
         Operator.start_at(self, watermark, clock)
-        self.closed_to, self.late_before, self.shown_to = self.horizon(), UNSET, UNSET
+        self.closed_to, self.late_before, self.early_until = self.horizon(), UNSET, UNSET
 
     cdef int64_t count_bytes(self) noexcept nogil:
         return self.usage.bytes + self.groups.bytes() + self.nodes.usage.bytes
@@ -88,7 +88,7 @@ cdef class PaneOperator(Operator):
         return self.groups.live - self.block_groups
 
     def oldest_open(self):
-        """The bounds of the next window to close, or None."""
+        """Return the bounds of the next window to close, or None."""
         cdef int64_t end = self.next_to_close()
         if self.unclosed.count and soonest(&self.unclosed) == end:
             return top(&self.unclosed).span.start, end
@@ -96,27 +96,25 @@ cdef class PaneOperator(Operator):
 
     cdef int bind(self, Codebook codebook, object edges) except -1:
         self.codebook = codebook
-        forget_shortcuts(&self.shortcuts)
+        clear_cache(&self.cache)
         if codebook is not None:
-            self.shortcuts.codes = codebook.count
-            if self.shortcuts.groups == NULL:
-                self.shortcuts.groups = <uint32_t*>allocate(&self.usage, 4 * ENTRIES)
-                self.shortcuts.groups[0] = 0
+            self.cache.codes = codebook.count
+            if self.cache.groups == NULL:
+                self.cache.groups = <uint32_t*>allocate(&self.usage, 4 * ENTRIES)
+                self.cache.groups[0] = 0
         if edges is not None:
             self.grid.forget_before(soonest(&self.panes))
             self.grid.bind(edges)
-        return 0
 
     cdef int end_chunk(self) except -1 nogil:
-        self.shortcuts.strays = self.shortcuts.moves = self.shortcuts.known = self.prefetched = 0
-        return 0
+        self.cache.misses = self.cache.moves = self.cache.known = self.prefetched = 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
-        """Windows that end at or before this are to be closed."""
+        """Return the time up to which window ends are due to close."""
         return self.expiry if self.mode == FINAL else self.watermark
 
     cdef inline int64_t end_after(self, const Pane* pane, int64_t time) noexcept nogil:
-        """The first end of the pane's windows that is past `time`, which must be before its last."""
+        """Return the first end of the pane's windows after `time`, which must be before the last end."""
         return pane.first_end if pane.first_end > time else self.grid.end_after(pane, time)
 
     cdef int64_t next_to_close(self) noexcept nogil:
@@ -159,9 +157,9 @@ cdef class PaneOperator(Operator):
         return i
 
     cdef Py_ssize_t place_in_large(self, Py_ssize_t first, Py_ssize_t stop) except -1 nogil:
-        """`place_in_hot` for a table past the caches, where no branch may wait for memory.
+        """Do `place_in_hot` for a table that is too large for the caches, so that no branch waits for memory.
 
-        The first loop takes the keys that are in their home slots, and lists the others, most of them new.
+        The main loop assigns the keys that are in their home slots, and lists the others, most of which are new.
         """
         cdef uint16_t[CHUNK] others
         cdef Members* members = &self.hot.members
@@ -187,15 +185,16 @@ cdef class PaneOperator(Operator):
         return i
 
     cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
+        """Assign rows by their key codes, using the group cache where possible."""
         cdef int64_t due = self.due
         while i < stop:
-            if i >= self.shortcuts.known:
-                self.look_ahead(i)
-            i = self.take_shortcuts(i, min(stop, self.shortcuts.known))
-            if i == stop or i == self.shortcuts.known:
+            if i >= self.cache.known:
+                self.find_next_entries(i)
+            i = self.place_cached(i, min(stop, self.cache.known))
+            if i == stop or i == self.cache.known:
                 continue
             if self.times[i] < self.late_before:
-                i = self.take_among_late(i, min(stop, self.shortcuts.known))
+                i = self.place_cached_or_drop(i, min(stop, self.cache.known))
                 continue
             self.place_by_key(i, self.codebook.codes[self.rows.base + self.rows.rows[i]])
             i += 1
@@ -203,27 +202,27 @@ cdef class PaneOperator(Operator):
                 break
         return i
 
-    cdef inline Py_ssize_t take_shortcuts(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
-        cdef const uint32_t* groups = self.shortcuts.groups
+    cdef inline Py_ssize_t place_cached(self, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
+        cdef const uint32_t* groups = self.cache.groups
         cdef uint32_t group
         while i < stop:
-            group = groups[self.shortcuts.entries[i]]
+            group = groups[self.cache.entries[i]]
             if not likely(group != 0):
                 break
             self.placed[i] = group
             i += 1
         return i
 
-    cdef Py_ssize_t take_among_late(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
-        """`take_shortcuts` that also drops the rows known to be late, with no branch on which a row is."""
+    cdef Py_ssize_t place_cached_or_drop(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
+        """Do `place_cached`, and also drop the rows known to be late, without branching on lateness."""
         cdef uint16_t[ROWS_AT_ONCE] late
-        cdef const uint32_t* groups = self.shortcuts.groups
+        cdef const uint32_t* groups = self.cache.groups
         cdef int64_t late_before = self.late_before
         cdef Py_ssize_t count = 0
         cdef uint32_t group
         cdef bint is_late
         while i < stop:
-            group, is_late = groups[self.shortcuts.entries[i]], self.times[i] < late_before
+            group, is_late = groups[self.cache.entries[i]], self.times[i] < late_before
             if not likely(group + is_late):
                 break
             self.placed[i], late[count] = group, i
@@ -232,7 +231,7 @@ cdef class PaneOperator(Operator):
         self.drop_late_rows(late, count)
         return i
 
-    cdef void look_ahead(self, Py_ssize_t first) noexcept nogil:
+    cdef void find_next_entries(self, Py_ssize_t first) noexcept nogil:
         cdef uint16_t[ROWS_AT_ONCE] picked
         cdef const uint16_t* codes = self.codebook.codes + self.rows.base
         cdef Py_ssize_t i, count = min(ROWS_AT_ONCE, self.rows.count - first)
@@ -242,7 +241,7 @@ cdef class PaneOperator(Operator):
             for i in range(count):
                 picked[i] = codes[self.rows.rows[first + i]]
             codes = picked
-        find_entries(&self.shortcuts, first, count, self.times + first, codes)
+        find_entries(&self.cache, first, count, self.times + first, codes)
 
     cdef int place_by_key(self, Py_ssize_t i, size_t code) except -1 nogil:
         cdef int64_t time = self.times[i]
@@ -255,11 +254,10 @@ cdef class PaneOperator(Operator):
             self.place_elsewhere(i)
             node = self.hot if holds(self.hot, time) else self.warm
         if holds(node, time):
-            note_group(
-                &self.shortcuts, Span(node.span.start, node.span.end - node.span.start), self.grid.even, code,
+            cache_group(
+                &self.cache, Span(node.span.start, node.span.end - node.span.start), self.grid.even, code,
                 self.placed[i],
             )
-        return 0
 
     cdef int place_elsewhere(self, Py_ssize_t i) except -1 nogil:
         cdef Node* node = self.warm
@@ -268,35 +266,34 @@ cdef class PaneOperator(Operator):
             self.hot, self.warm = node, self.hot
         else:
             if not self.grid.locate(self.times[i], &pane):
-                return self.place_nowhere(i)
+                return self.drop_row(i)
             node = self.nodes.find(0, pane.index)
             if node == NULL or pane.first_end <= self.closed_to:
                 self.catch_up(i)
                 self.closed_to = self.horizon()
                 if pane.first_end <= self.closed_to:
-                    return self.place_behind(i, &pane)
+                    return self.place_late(i, &pane)
                 node = self.open_pane(&pane)
             self.warm = node
         self.placed[i] = self.nodes.group_of(&node.members, &self.keys[i], self.hashes[i])
-        return 0
 
-    cdef int place_nowhere(self, Py_ssize_t i) except -1 nogil:
+    cdef int drop_row(self, Py_ssize_t i) except -1 nogil:
+        """Count row i, which has no live window, as late or as unassigned."""
         self.catch_up(i)
         self.placed[i] = 0
         if self.times[i] < self.expiry:
             return self.drop_late(i)
         self.unassigned += 1
-        return 0
 
-    cdef int place_behind(self, Py_ssize_t i, const Pane* pane) except -1 nogil:
-        """Place a row of which at least one window is closed."""
+    cdef int place_late(self, Py_ssize_t i, const Pane* pane) except -1 nogil:
+        """Assign a row that has at least one closed window, and emit a late firing for each that has not expired."""
         cdef int64_t end = self.expiry
         cdef Node* node
         cdef uint32_t group
         cdef int level
         if pane.last_end <= end:
             self.late_before = max(self.late_before, pane.end)
-            return self.place_nowhere(i)
+            return self.drop_row(i)
         self.partly_late += pane.first_end <= end
         self.placed[i] = 0
         if pane.last_end > self.closed_to:
@@ -315,7 +312,6 @@ cdef class PaneOperator(Operator):
                 self.show(node.span.start, end, &group, 1, LATE, -1)
             self.update_one(i, group)
             self.show(node.span.start, end, &group, 1, LATE, 1)
-        return 0
 
     cdef Node* open_pane(self, const Pane* pane) except NULL nogil:
         cdef Node* node = self.nodes.find(0, pane.index)
@@ -325,7 +321,7 @@ cdef class PaneOperator(Operator):
             return node
         node = self.nodes.add(0, pane[0])
         push(&self.usage, &self.panes, pane.start, <uint64_t>node)
-        # A block exists, merged or not, exactly while it has a pane, so that empty time costs nothing.
+        # A block exists, merged or not, only while it contains a pane, so that gaps in time cost nothing.
         for level in range(1, self.levels + 1):
             block = self.nodes.find(level, pane.index >> level)
             if block == NULL:
@@ -373,14 +369,14 @@ cdef class PaneOperator(Operator):
                 return self.merge_block(target, level - 1, 2 * index + 1)
         return self.nodes.merge(target, &node.members)
 
-    cdef int64_t gather(self, int64_t end) except? -1 nogil:
-        """Fill `fresh` for the next window of the oldest pane, drop the panes that end with it, and give its start."""
+    cdef int64_t merge_panes(self, int64_t end) except? -1 nogil:
+        """Merge a window's panes into `pending`, drop those that no later window needs, and return its start."""
         cdef Node* oldest = top(&self.panes)
         cdef int64_t start = self.grid.start_of(end, &oldest.span)
         cdef Pane first, last
         cdef int level
         if self.grid.span == 1:
-            self.fresh = oldest.members
+            self.pending = oldest.members
             memset(&oldest.members, 0, sizeof(Members))
         else:
             self.grid.locate(start, &first)
@@ -389,7 +385,7 @@ cdef class PaneOperator(Operator):
                 level = min(
                     trailing_zeros(first.index | 1LL << self.levels), 63 - leading_zeros(last.index - first.index + 1)
                 )
-                self.merge_block(&self.fresh, level, first.index >> level)
+                self.merge_block(&self.pending, level, first.index >> level)
                 first.index += 1LL << level
         while self.panes.count and top(&self.panes).span.last_end <= end:
             self.drop_oldest_pane()
@@ -398,103 +394,101 @@ cdef class PaneOperator(Operator):
     cdef int show(
         self, int64_t start, int64_t end, const uint32_t* groups, Py_ssize_t total, int firing, int diff
     ) except -1 nogil:
+        """Write an output row for each group of one window, with `diff` 1 for a result and -1 for a retraction."""
         cdef Py_ssize_t first, count
         for first from 0 <= first < total by CHUNK:
             count = min(CHUNK, total - first)
             self.starts.repeat(start, count)
             self.ends.repeat(end, count)
             self.emit(groups + first, count, firing, diff)
-        return 0
 
     cdef int show_all(self, Node* node, int firing, int diff) except -1 nogil:
         return self.show(node.span.start, node.span.end, node.members.groups, node.members.table.count, firing, diff)
 
     cdef int begin_closing(self, int64_t end) except -1 nogil:
+        """Start the on-time firing of the window that ends at `end`. A changelog first retracts its early firings."""
         cdef int64_t start = 0
         if self.panes.count and self.end_after(&top(&self.panes).span, self.closed_to) == end:
-            start = self.gather(end)
+            start = self.merge_panes(end)
         self.closed_to = end
         if self.unclosed.count and soonest(&self.unclosed) == end:
-            self.showing, self.withdrawing = <Node*>pop(&self.unclosed), self.mode == CHANGELOG
-            return 0 if self.withdrawing else self.take_in_fresh()
-        self.showing = self.nodes.add(WINDOW, Pane(end, start, end, end, end))
-        self.showing.members = self.fresh
-        memset(&self.fresh, 0, sizeof(Members))
-        return 0
+            self.current, self.retracting = <Node*>pop(&self.unclosed), self.mode == CHANGELOG
+            return 0 if self.retracting else self.merge_pending()
+        self.current = self.nodes.add(WINDOW, Pane(end, start, end, end, end))
+        self.current.members = self.pending
+        memset(&self.pending, 0, sizeof(Members))
 
-    cdef int take_in_fresh(self) except -1 nogil:
-        self.nodes.merge(&self.showing.members, &self.fresh)
-        self.nodes.empty(&self.fresh)
-        return 0
+    cdef int merge_pending(self) except -1 nogil:
+        self.nodes.merge(&self.current.members, &self.pending)
+        self.nodes.empty(&self.pending)
 
-    cdef int close_a_chunk(self) except -1 nogil:
-        cdef Node* window = self.showing
-        cdef Py_ssize_t count = min(CHUNK, window.members.table.count - self.shown)
-        cdef int diff = -1 if self.withdrawing else 1
-        self.show(window.span.start, window.span.end, window.members.groups + self.shown, count, ON_TIME, diff)
-        self.shown += count
-        if self.shown < window.members.table.count:
+    cdef int close_chunk(self) except -1 nogil:
+        cdef Node* window = self.current
+        cdef Py_ssize_t count = min(CHUNK, window.members.table.count - self.emitted)
+        cdef int diff = -1 if self.retracting else 1
+        self.show(window.span.start, window.span.end, window.members.groups + self.emitted, count, ON_TIME, diff)
+        self.emitted += count
+        if self.emitted < window.members.table.count:
             return 0
-        self.shown = 0
-        if self.withdrawing:
-            self.withdrawing = False
-            return self.take_in_fresh()
-        self.showing = NULL
+        self.emitted = 0
+        if self.retracting:
+            self.retracting = False
+            return self.merge_pending()
+        self.current = NULL
         if window.span.end > self.expiry:
             return push(&self.usage, &self.closed, window.span.end, <uint64_t>window)
         self.nodes.remove(window)
-        return 0
 
     cdef bint fire_due(self) except -1 nogil:
         self.hot = self.warm = NULL
-        close_shortcuts(&self.shortcuts, self.horizon())
+        evict_closed(&self.cache, self.horizon())
         while self.closed.count and soonest(&self.closed) <= self.expiry:
             self.nodes.remove(<Node*>pop(&self.closed))
-        while self.showing != NULL or self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
+        while self.current != NULL or self.panes.count + self.unclosed.count and self.next_to_close() <= self.horizon():
             if self.is_full():
                 return False
-            if self.showing == NULL:
+            if self.current == NULL:
                 self.begin_closing(self.next_to_close())
-            self.close_a_chunk()
+            self.close_chunk()
         self.closed_to = self.horizon()
         self.set_due()
         return True
 
-    cdef int show_a_chunk_early(self) except -1 nogil:
+    cdef int fire_chunk_early(self) except -1 nogil:
         cdef uint32_t[CHUNK] matches
         cdef uint32_t[CHUNK] replaced
-        cdef Node* window = self.showing
-        cdef const uint32_t* fresh = self.fresh.groups + self.shown
-        cdef Py_ssize_t i, kept = 0, count = min(CHUNK, self.fresh.table.count - self.shown)
-        self.nodes.match(&window.members, fresh, count, matches)
-        for i in range(count if self.mode == CHANGELOG else 0):
-            replaced[kept] = matches[i]
-            kept += self.groups.row_count(matches[i]) != 0
+        cdef Node* window = self.current
+        cdef const uint32_t* pending = self.pending.groups + self.emitted
+        cdef Py_ssize_t i, kept = 0, count = min(CHUNK, self.pending.table.count - self.emitted)
+        self.nodes.match(&window.members, pending, count, matches)
+        if self.mode == CHANGELOG:
+            for i in range(count):
+                replaced[kept] = matches[i]
+                kept += self.groups.row_count(matches[i]) != 0
         self.show(window.span.start, window.span.end, replaced, kept, EARLY, -1)
-        self.groups.merge(matches, fresh, count)
+        self.groups.merge(matches, pending, count)
         self.show(window.span.start, window.span.end, matches, count, EARLY, 1)
-        self.shown += count
-        if self.shown == self.fresh.table.count:
-            self.showing, self.shown = NULL, 0
-            self.nodes.empty(&self.fresh)
-        return 0
+        self.emitted += count
+        if self.emitted == self.pending.table.count:
+            self.current, self.emitted = NULL, 0
+            self.nodes.empty(&self.pending)
 
     cdef bint fire_early(self) except -1 nogil:
         self.hot = self.warm = NULL
-        forget_shortcuts(&self.shortcuts)
-        while self.showing != NULL or self.panes.count:
+        clear_cache(&self.cache)
+        while self.current != NULL or self.panes.count:
             if self.is_full():
                 return False
-            if self.showing == NULL:
-                self.shown_to = self.end_after(&top(&self.panes).span, max(self.shown_to, self.watermark))
-                self.showing = self.open_window(self.gather(self.shown_to), self.shown_to, &self.unclosed)
-            self.show_a_chunk_early()
-        self.shown_to = UNSET
+            if self.current == NULL:
+                self.early_until = self.end_after(&top(&self.panes).span, max(self.early_until, self.watermark))
+                self.current = self.open_window(self.merge_panes(self.early_until), self.early_until, &self.unclosed)
+            self.fire_chunk_early()
+        self.early_until = UNSET
         self.set_due()
         return True
 
     cdef int emit_state(self) except -1 nogil:
-        """In order of time, so that one checkpoint differs little from the last."""
+        """Emit the state in time order, so that consecutive checkpoints differ little."""
         cdef Py_ssize_t i
         sort_heap(&self.panes)
         sort_heap(&self.unclosed)
@@ -505,15 +499,14 @@ cdef class PaneOperator(Operator):
             self.show_all(<Node*>self.unclosed.entries[i].item, SHOWN, 1)
         for i in range(self.closed.count):
             self.show_all(<Node*>self.closed.entries[i].item, SHOWN, 1)
-        return 0
 
-    cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
+    cdef int restore_group(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
         cdef Cell key = self.groups.keys[group]
         cdef Node* node
         cdef Pane pane
         cdef int level
         self.closed_to = self.horizon()
-        if role == CHANGED and self.grid.recall(start, end, &pane) and pane.last_end > self.closed_to:
+        if role == CHANGED and self.grid.locate_saved(start, end, &pane) and pane.last_end > self.closed_to:
             node = self.open_pane(&pane)
             for level in range(1, self.levels + 1):
                 self.block_groups -= self.nodes.find(level, pane.index >> level).members.table.count
@@ -525,4 +518,3 @@ cdef class PaneOperator(Operator):
         cdef uint32_t target = self.nodes.group_of(&node.members, &key, slot_hash(&key, self.salt))
         self.groups.merge(&target, &group, 1)
         self.groups.destroy(&group, 1)
-        return 0

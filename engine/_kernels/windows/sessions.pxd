@@ -1,36 +1,38 @@
-# See sessions.pyx.
+# sessions.pyx explains the design. The per-key operator shares these declarations.
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport UNSET, next_multiple, prefetch, prefetch_both_ends, unlikely
+from engine._kernels.base.arithmetic cimport LOOKAHEAD, UNSET, next_multiple, prefetch, prefetch_both_ends, unlikely
 from engine._kernels.base.heap cimport Entry, Heap, push
 from engine._kernels.base.lateness cimport expires_at
 from engine._kernels.base.wheel cimport Wheel, add_timer
 from engine._kernels.keys.cells cimport Cell
 from engine._kernels.keys.table cimport Table, fill_slot, find_slot, grow_table, likelier_id, prefetch_slots
-from engine._kernels.windows.operator cimport CHANGED, FINAL, LOOKAHEAD, SHOWN, Operator
+from engine._kernels.windows.operator cimport CHANGED, FINAL, SHOWN, Operator
 from engine._kernels.windows.trees cimport SessionState
 
 
 cdef class SessionOperator(Operator):
-    cdef int64_t gap            # 0 when each row brings its own
-    cdef int64_t within         # 0 for none
-    cdef SessionState* sessions      # by group
+    cdef int64_t gap            # 0 if each row has its own gap
+    cdef int64_t within         # sessions end at multiples of this period; 0 for no limit
+    cdef SessionState* sessions     # by group
     cdef Py_ssize_t capacity
     cdef readonly Py_ssize_t open_windows
     cdef Table roots
-    cdef Wheel timers           # entries that disagree with their session's `timer` are left over, and skipped
-    cdef Heap changes           # sessions marked `changed`, and leftovers likewise
+    cdef Wheel timers           # an entry that disagrees with its session's `timer` is stale, and is skipped
+    cdef Heap changes           # the sessions marked `changed`, and stale entries
     cdef bint midway_early      # `changes` holds the rest of an early firing, in order
 
+    # Grows the arrays that are indexed by group to the capacity of `groups`.
     cdef int follow_pool(self) except -1 nogil
     cdef int place_one(self, Py_ssize_t i) except -1 nogil
-    cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil
-    cdef uint32_t absorb(self, uint32_t part, uint32_t* rest) except 0 nogil
+    cdef uint32_t merge_sessions(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil
+    cdef uint32_t merge_loaded_part(self, uint32_t part, uint32_t* rest) except 0 nogil
     cdef int rebuild_timers(self) except -1 nogil
+    # Writes an output row for each session, with `diff` 1 for a result and -1 for a retraction.
     cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil
     cdef int fire(self, const uint32_t* groups, Py_ssize_t count, int firing) except -1 nogil
-    cdef int forget_shown(self, uint32_t group, int firing) except -1 nogil
+    cdef int retract_emitted(self, uint32_t group, int firing) except -1 nogil
     cdef int expire(self, const uint32_t* groups, Py_ssize_t count) except -1 nogil
     cdef int sort_changes(self) except -1 nogil
 
@@ -45,7 +47,7 @@ cdef class SessionOperator(Operator):
         return group
 
     cdef inline uint32_t prefetch_rows_after(self, Py_ssize_t i) noexcept nogil:
-        """Gives the group that it expects one of them to meet."""
+        """Prefetch the state for upcoming rows, and return the group that row i + LOOKAHEAD will likely use."""
         cdef uint32_t guess = likelier_id(&self.roots, self.hashes[i + LOOKAHEAD])
         prefetch_slots(&self.roots, self.hashes[i + 2 * LOOKAHEAD])
         prefetch(&self.groups.keys[guess])
@@ -53,7 +55,7 @@ cdef class SessionOperator(Operator):
         return guess
 
     cdef inline bint is_edge(self, int64_t time) noexcept nogil:
-        """Whether sessions that touch at this time stay apart."""
+        """Return whether `time` is a multiple of `within`, where sessions that touch do not merge."""
         return unlikely(self.within != 0) and time % self.within == 0
 
     cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
@@ -68,7 +70,8 @@ cdef class SessionOperator(Operator):
             slot[0] = <uint64_t>hashed << 32 | root
 
     cdef inline int64_t next_event(self, const SessionState* session) noexcept nogil:
-        """Final results count their timers against the expiry: a sum that saturates would lose their order."""
+        """Return the time for the session's timer: its end or, if it has fired, the watermark that expires it."""
+        # Timers of final results are compared with the expiry, since adding the lateness could saturate and lose order.
         return expires_at(&self.lateness, session.end) if session.fired else session.end
 
     cdef inline int schedule(self, uint32_t group) except -1 nogil:
@@ -79,16 +82,14 @@ cdef class SessionOperator(Operator):
             if self.mode != FINAL:
                 self.due = min(self.due, time)
             add_timer(&self.usage, &self.timers, Entry(time, group))
-        return 0
 
     cdef inline int mark_changed(self, uint32_t group) except -1 nogil:
         if self.early and not self.sessions[group].changed:
             self.sessions[group].changed = True
             push(&self.usage, &self.changes, 0, group)
-        return 0
 
     cdef inline int64_t end_of(self, Py_ssize_t i) noexcept nogil:
-        """Of a row's own session."""
+        """Return the end of the session that row i would form alone."""
         cdef int64_t end = self.times[i] + (self.gap if self.gap else self.gaps[i])
         return min(end, next_multiple(self.times[i], self.within)) if unlikely(self.within != 0) else end
 

@@ -1,26 +1,22 @@
-"""Session windows.
+"""Implements session windows.
 
 A session is one group. A key's sessions never overlap, and touch only where a period of `within` ends. They form a
-splay tree by time, whose root is the group that the key's slot names: most keys have one session, and the one last used
-is at the root.
-Each session has a timer at or before its next firing or expiry; growing a session leaves the timer alone.
+splay tree by time, whose root is in the key's hash slot. Most keys have one session, and the last one used is the root.
+Each session has a timer at or before its next firing or expiry, and extending a session leaves its timer alone.
 
-Final results do not say when they fired, so their timers wait for the end of a chunk, or until a row meets a session
-that has expired. Sessions then fire by the hundred, and their cache misses overlap.
+Final results do not record when they fired, so their timers wait until a chunk ends or a row meets an expired session.
+Many sessions then fire together, and their cache misses overlap.
 """
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, UNSET, ensure, likely, prefetch, unlikely
-from engine._kernels.base.heap cimport Entry, free_heap, pop, push
+from engine._kernels.base.arithmetic cimport CHUNK, ensure, likely
+from engine._kernels.base.heap cimport free_heap, pop
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.base.wheel cimport add_timer, clear_wheel, no_timer_before, take_timer
-from engine._kernels.keys.cells cimport Cell, slot_hash
-from engine._kernels.keys.table cimport clear_slot, find_slot, free_table, grow_table, prefetch_slot
-from engine._kernels.windows.operator cimport (
-    CHANGED, CHANGELOG, EARLY, FINAL, LATE, ON_TIME, REPLACED, SHOWN, Operator,
-)
-from engine._kernels.windows.trees cimport SessionState, earliest, join, splay, split
+from engine._kernels.base.wheel cimport clear_wheel, no_timer_before, take_timer
+from engine._kernels.keys.cells cimport slot_hash
+from engine._kernels.keys.table cimport clear_slot, free_table, prefetch_slot
+from engine._kernels.windows.operator cimport CHANGELOG, EARLY, LATE, ON_TIME, REPLACED
+from engine._kernels.windows.trees cimport earliest, join, splay, split
 
 
 cdef enum:
@@ -44,7 +40,7 @@ cdef class SessionOperator(Operator):
         return self.open_windows
 
     def oldest_open(self):
-        """The bounds of the next session to close, or None."""
+        """Return the bounds of the next session to close, or None."""
         cdef SessionState* oldest = NULL
         cdef SessionState* session
         cdef Py_ssize_t group
@@ -61,7 +57,6 @@ cdef class SessionOperator(Operator):
         for group in range(self.capacity, capacity):
             self.sessions[group].timer = UNSET
         self.capacity = capacity
-        return 0
 
     cdef Py_ssize_t place(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef int64_t due = self.due, end
@@ -84,6 +79,7 @@ cdef class SessionOperator(Operator):
 
     @cython.final
     cdef int place_row(self, Py_ssize_t i, int64_t start, int64_t end) except -1 nogil:
+        """Add row i to its key's sessions, merging any it bridges. Return MET_EXPIRED if one must expire first."""
         cdef uint64_t* slot = self.slot_of(&self.keys[i], self.hashes[i])
         cdef uint32_t group = <uint32_t>slot[0], before = 0, rest = 0, part
         cdef SessionState* session = &self.sessions[group]
@@ -101,7 +97,7 @@ cdef class SessionOperator(Operator):
             while rest and self.sessions[rest].start <= end - self.is_edge(end):
                 part, rest = rest, earliest(self.sessions, self.sessions[rest].right)
                 start, end = min(start, self.sessions[part].start), max(end, self.sessions[part].end)
-                group = self.unite(i, group, part) if group else part
+                group = self.merge_sessions(i, group, part) if group else part
             if group == 0:
                 if unlikely(end <= self.expiry):
                     if slot[0]:
@@ -125,14 +121,14 @@ cdef class SessionOperator(Operator):
     cdef int end_chunk(self) except -1 nogil:
         return self.start_firing() if self.mode == FINAL else 0
 
-    cdef uint32_t unite(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil:
-        """Merge two neighbours into the one with more rows, so that no kept value is copied often."""
-        cdef uint32_t* tail = &self.sessions[first].shown
+    cdef uint32_t merge_sessions(self, Py_ssize_t i, uint32_t first, uint32_t second) except 0 nogil:
+        """Merge two adjacent sessions into the one with more rows, which limits copying, and return that one."""
+        cdef uint32_t* tail = &self.sessions[first].emitted
         self.flush(i)
         while tail[0]:
-            tail = &self.sessions[tail[0]].shown
-        tail[0] = self.sessions[second].shown
-        self.sessions[second].shown = self.sessions[first].shown
+            tail = &self.sessions[tail[0]].emitted
+        tail[0] = self.sessions[second].emitted
+        self.sessions[second].emitted = self.sessions[first].emitted
         if self.groups.row_count(first) < self.groups.row_count(second):
             first, second = second, first
         self.groups.merge(&first, &second, 1)
@@ -152,7 +148,6 @@ cdef class SessionOperator(Operator):
                 add_timer(&self.usage, &self.timers, Entry(self.sessions[group].timer, group))
                 if self.sessions[group].changed:
                     push(&self.usage, &self.changes, 0, group)
-        return 0
 
     cdef int show(self, const uint32_t* groups, Py_ssize_t count, int firing, int diff) except -1 nogil:
         cdef int64_t* starts = <int64_t*>self.starts.claim(8 * count)
@@ -166,31 +161,30 @@ cdef class SessionOperator(Operator):
         cdef uint32_t group, copy
         cdef Cell key
         cdef Py_ssize_t i
-        for i in range(count if self.early else 0):
-            self.sessions[groups[i]].changed = False
+        if self.early:
+            for i in range(count):
+                self.sessions[groups[i]].changed = False
         if self.mode != CHANGELOG:
             return self.show(groups, count, firing, 1)
         for i in range(count):
             group = groups[i]
-            self.forget_shown(group, firing)
+            self.retract_emitted(group, firing)
             self.show(&group, 1, firing, 1)
             if self.sessions[group].end > self.expiry:
                 key = self.groups.keys[group]
                 copy = self.create(&key, self.sessions[group].start, self.sessions[group].end)
                 self.groups.copy_result(copy, group)
-                self.sessions[group].shown = copy
-        return 0
+                self.sessions[group].emitted = copy
 
-    cdef int forget_shown(self, uint32_t group, int firing) except -1 nogil:
-        """Free the copies of the session's firings, withdrawing them unless `firing` is -1."""
+    cdef int retract_emitted(self, uint32_t group, int firing) except -1 nogil:
+        """Free the copies of the session's earlier firings, and emit their retractions unless `firing` is -1."""
         cdef uint32_t copy
-        while self.sessions[group].shown:
-            copy = self.sessions[group].shown
-            self.sessions[group].shown = self.sessions[copy].shown
+        while self.sessions[group].emitted:
+            copy = self.sessions[group].emitted
+            self.sessions[group].emitted = self.sessions[copy].emitted
             if firing >= 0:
                 self.show(&copy, 1, firing, -1)
             self.groups.destroy(&copy, 1)
-        return 0
 
     cdef int expire(self, const uint32_t* groups, Py_ssize_t count) except -1 nogil:
         cdef uint32_t[CHUNK] hashes
@@ -203,7 +197,7 @@ cdef class SessionOperator(Operator):
             prefetch_slot(&self.roots, hashes[i])
         for i in range(count):
             if self.mode == CHANGELOG:
-                self.forget_shown(groups[i], -1)
+                self.retract_emitted(groups[i], -1)
             slot = find_slot(&self.roots, self.groups.keys, &self.groups.keys[groups[i]], hashes[i])
             root = <uint32_t>slot[0]
             if root != groups[i]:
@@ -217,7 +211,6 @@ cdef class SessionOperator(Operator):
                 clear_slot(&self.roots, slot)
         self.groups.destroy(groups, count)
         self.open_windows -= count
-        return 0
 
     cdef bint fire_due(self) except -1 nogil:
         cdef uint32_t[CHUNK] firing
@@ -260,7 +253,7 @@ cdef class SessionOperator(Operator):
         return True
 
     cdef int sort_changes(self) except -1 nogil:
-        """In place, by pushing each entry that still counts onto a heap that starts empty."""
+        """Order `changes` by session end and drop stale entries, by rebuilding the heap in place."""
         cdef Py_ssize_t i, listed = self.changes.count
         cdef uint32_t group
         self.changes.count = 0
@@ -269,7 +262,6 @@ cdef class SessionOperator(Operator):
             if self.sessions[group].changed:
                 self.sessions[group].changed = False
                 push(&self.usage, &self.changes, self.sessions[group].end, group)
-        return 0
 
     cdef bint fire_early(self) except -1 nogil:
         cdef uint32_t group
@@ -282,7 +274,7 @@ cdef class SessionOperator(Operator):
         return not self.midway_early
 
     cdef int emit_state(self) except -1 nogil:
-        """Sessions come before the copies that they hold, which is the order that `adopt` needs."""
+        """Emit the sessions and then the copies of their firings, which is the order that `restore_group` needs."""
         cdef uint32_t[CHUNK] listed
         cdef uint32_t group, copy
         cdef Py_ssize_t count
@@ -297,14 +289,15 @@ cdef class SessionOperator(Operator):
                         self.show(listed, count, role, 1)
                         count = 0
             self.show(listed, count, role, 1)
-        for group in range(1, self.capacity if self.mode == CHANGELOG else 0):
-            copy = self.sessions[group].shown if self.sessions[group].timer != UNSET else 0
+        if self.mode != CHANGELOG:
+            return 0
+        for group in range(1, self.capacity):
+            copy = self.sessions[group].emitted if self.sessions[group].timer != UNSET else 0
             while copy:
                 self.show(&copy, 1, REPLACED, 1)
-                copy = self.sessions[copy].shown
-        return 0
+                copy = self.sessions[copy].emitted
 
-    cdef int adopt(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
+    cdef int restore_group(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:
         cdef uint32_t hashed = slot_hash(&self.groups.keys[group], self.salt), before = 0, rest = 0
         cdef uint64_t* slot = self.slot_of(&self.groups.keys[group], hashed)
         cdef uint32_t* tail
@@ -320,14 +313,14 @@ cdef class SessionOperator(Operator):
             self.set_root(slot, hashed, join(self.sessions, before, rest))
         if role == REPLACED:
             if self.mode != CHANGELOG or rest == 0 or self.sessions[rest].start > start:
-                refuse("a firing to withdraw belongs to no session")
-            tail = &self.sessions[rest].shown
+                refuse("a firing that awaits retraction belongs to no session")
+            tail = &self.sessions[rest].emitted
             while tail[0]:
-                tail = &self.sessions[tail[0]].shown
+                tail = &self.sessions[tail[0]].emitted
             tail[0] = group
             return 0
         if is_part:
-            group = self.absorb(group, &rest)
+            group = self.merge_loaded_part(group, &rest)
             end = self.sessions[group].end
         elif meets:
             refuse("two sessions of one key overlap")
@@ -339,15 +332,15 @@ cdef class SessionOperator(Operator):
             self.mark_changed(group)
         return self.schedule(group)
 
-    cdef uint32_t absorb(self, uint32_t part, uint32_t* rest) except 0 nogil:
-        """A session that was spilled comes back in parts, oldest first. Unites one with the sessions that it meets."""
+    cdef uint32_t merge_loaded_part(self, uint32_t part, uint32_t* rest) except 0 nogil:
+        """Merge a loaded part into the sessions that it overlaps. A spilled session returns in parts, oldest first."""
         cdef int64_t start = self.sessions[part].start, end = self.sessions[part].end
         cdef uint32_t whole = 0, met
         while rest[0] and self.sessions[rest[0]].start <= end - self.is_edge(end):
             met = rest[0]
             rest[0] = earliest(self.sessions, self.sessions[met].right)
             start, end = min(start, self.sessions[met].start), max(end, self.sessions[met].end)
-            whole = self.unite(0, whole, met) if whole else met
+            whole = self.merge_sessions(0, whole, met) if whole else met
         self.groups.merge(&whole, &part, 1)
         self.groups.destroy(&part, 1)
         self.sessions[whole].start, self.sessions[whole].end = start, end

@@ -1,4 +1,4 @@
-# A key's sessions, which never overlap, as a splay tree by time. A node is a group, and 0 is none.
+# A key's sessions, which never overlap, form a splay tree by time. A node is a group id, and 0 means no node.
 from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport UNSET
@@ -7,18 +7,18 @@ from engine._kernels.base.arithmetic cimport UNSET
 cdef struct SessionState:
     int64_t start
     int64_t end
-    int64_t timer       # the time of its one valid timer; UNSET for a group that is no session
+    int64_t timer       # the time of its one valid timer; UNSET if the group is not a session
     uint32_t left
     uint32_t right
-    uint32_t shown      # in a changelog: a chain of copies of the firings that its next one withdraws
-    char fired          # on time or late, with its present end
-    char changed        # since it last fired; kept only for early firings
+    uint32_t emitted    # in a changelog, a linked list of copies of the firings that the next one retracts
+    char fired          # whether it has fired, on time or late, with its current end
+    char changed        # whether it has changed since it last fired; tracked only for early firings
 
 
 cdef inline uint32_t splay(SessionState* sessions, uint32_t root, int64_t time, int64_t reach) noexcept nogil:
-    """Bring to the root the session that holds `time` and ends at `reach` or later, or else one next to that place.
+    """Move to the root the session that starts by `time` and ends at or after `reach`, or else a neighbour.
 
-    Group 0 is scratch.
+    Group 0 serves as scratch space.
     """
     cdef uint32_t lower = 0, higher = 0, child
     sessions[0].left = sessions[0].right = 0
@@ -48,7 +48,7 @@ cdef inline uint32_t splay(SessionState* sessions, uint32_t root, int64_t time, 
 cdef inline void split(
     SessionState* sessions, uint32_t root, int64_t time, int64_t reach, uint32_t* before, uint32_t* rest
 ) noexcept nogil:
-    """Into the sessions that end before `reach`, and the rest, whose root is then their earliest."""
+    """Split a tree into the sessions that end before `reach` and the rest, whose root is then their earliest."""
     before[0] = rest[0] = 0
     if root == 0:
         return

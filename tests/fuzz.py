@@ -22,11 +22,12 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from engine import FloodmarkError, StateError
+from engine import FloodmarkError, JoinStream, StateError
+from engine._join.results import tables_of
 from engine._snapshot.container import Section, pack, unpack
 from engine._write.manifest import Manifest
 from tests.folders import JOB, make_log, write_files
-from tests.stored.jobs import JOBS, SAVED_AFTER, snapshot_of, wide_log
+from tests.stored.jobs import JOBS, JOINS, SAVED_AFTER, join_stream_of, snapshot_of, wide_log
 
 WORDS = [0, 1, 2, 3, -1, 64, 255, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1, -(2**63), 1 - 2**63]
 WORDS += [0x7FF0 << 48, 0x7FF8 << 48]  # Infinity and NaN.
@@ -75,7 +76,13 @@ def wrong_bytes(data, rng):
 def wrong_header(data, rng):
     _, header, sections = unpack(data)
     for _ in range(rng.choice([1, 1, 2])):
-        owner = rng.choice([header, header.get("time"), header.get("time"), header.get("counts"), header.get("times")])
+        log = (
+            rng.choice([*header["logs"], header.get("later") or header])
+            if isinstance(header.get("logs"), list) and header["logs"]
+            else header
+        )
+        log = log if isinstance(log, dict) else header
+        owner = rng.choice([header, log, log.get("time"), log.get("time"), log.get("counts"), log.get("times")])
         while isinstance(owner, dict) and isinstance(owner[name := rng.choice(list(owner))], dict) and owner[name]:
             owner = owner[name]
         if isinstance(owner, dict):
@@ -98,8 +105,8 @@ def wrong_values(data, rng):
 def wrong_rows(data, rng):
     """Repeats, drops and reorders rows, in all columns or in some."""
     _, header, sections = unpack(data)
-    number = rng.choice([1, 2, 2])
-    schema, (batch,), _ = sections[number]
+    number = rng.choice([number for number, section in enumerate(sections) if any(map(len, section.batches))])
+    schema, batch = sections[number].schema, rng.choice([each for each in sections[number].batches if len(each)])
     rows, whole = range(len(batch)), rng.random() < 0.5
     picks = pa.array(rng.choices(rows, k=rng.randrange(2 * len(rows)) if whole else len(rows)), pa.int64())
     columns = [column.take(picks) if whole or rng.random() < 0.2 else column for column in batch.columns]
@@ -109,17 +116,20 @@ def wrong_rows(data, rng):
 
 def run_on(stream, rest):
     with suppress(FloodmarkError):
-        results = [stream.push(rest), stream.advance(clock="1970-01-01T00:04:00")]
+        is_join = isinstance(stream, JoinStream)
+        results = [stream.push(left=rest, right=rest) if is_join else stream.push(rest)]
+        results.append(stream.advance(clock="1970-01-01T00:04:00"))
         stream.partitions.validate()
         stream.snapshot()
         for result in (*results, stream.finish()):
-            result.windows.validate()
+            (next(iter(tables_of(result).values())) if is_join else result.windows).validate()
 
 
 def fuzz(cases, seed, before_each=lambda: None):
     """Gives how often each kind of damage was refused, and how often it was run."""
     log, outcomes = wide_log(), Counter()
     corpus = [(name, job, snapshot_of(job, log)) for name, job in JOBS.items()]
+    corpus += [(name, join, join_stream_of(join, log).snapshot()) for name, join in JOINS.items()]
     gc.collect()
     allocated = pa.total_allocated_bytes()
     for case in range(cases):

@@ -18,11 +18,17 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from engine import Join, Side
 from engine._exec.disk import buckets
 from engine._snapshot import pages
-from tests.folders import JOB, TABLES, make_log, visible, write_files
+from tests.folders import JOB, make_log, visible, write_files
 
+SIDE = Side(time="ts", key=["user", "amount"], watermark="bounded(2s)", on_invalid="reject", keep=[])
 JOBS = [
+    Join(SIDE, SIDE.replace(dedupe="seen", dedupe_for="5s"), "interval(-3s, 3s)", how="full"),
+    Join(SIDE, SIDE, "asof()", how="left").then(
+        window="tumbling(10s)", key="user", aggregates={"last": "last(amount)"}
+    ),
     JOB.replace(window="sliding(30s, 10s)"),
     JOB.replace(window="session(4s)", emit="final"),
     JOB.replace(window="tumbling(20s)", emit="updates", early="9s", partition="user", arrival="seen", idle_after="5s"),
@@ -31,6 +37,7 @@ JOBS = [
 
 LIMIT, CONSTANT = 4_000_000, 300_000_000
 SPILLING_JOBS = [
+    Join(SIDE, SIDE, "interval(0s, 1h)", how="left"),
     JOB.replace(window="tumbling(1h)", watermark="bounded(20s)", emit="final", dedupe="amount", dedupe_for="1h"),
     JOB.replace(window="session(5m)", watermark="bounded(20s)", emit="final"),
     JOB.replace(window="sliding(4m, 2m)", watermark="bounded(20s)"),
@@ -43,19 +50,25 @@ def spilling(folder):
     return {"memory_limit": LIMIT, "spill": folder / "spill", "checkpoint_every": 50_000}
 
 
+def sources_of(job, files):
+    return [files] * (2 if isinstance(job, Join) else 1)
+
+
 def work(job, days, folder, threads, nights_left, started, spills):
     started.set()
     arguments = {"checkpoint": folder / "saved", "checkpoint_every": 10_000, "threads": threads}
     arguments |= spilling(folder) if spills else {}
     while nights_left.value:
-        job.write(days[-nights_left.value], folder / "out", finish=False, **arguments)
+        job.write(*sources_of(job, days[-nights_left.value]), folder / "out", finish=False, **arguments)
         nights_left.value -= 1
-    job.write(days, folder / "out", **arguments)
+    job.write(*sources_of(job, days), folder / "out", **arguments)
 
 
 def in_order(out, name):
-    """The sort is stable, so each key's windows are still in firing order."""
+    """The sort is stable, so each key's windows are still in firing order. Joined rows have no order."""
     table = visible(out, name)
+    if name == "joined":
+        return table.sort_by([(column, "ascending") for column in table.column_names])
     return table.sort_by("user") if name == "windows" else table
 
 
@@ -76,7 +89,7 @@ def soak(kills, seed, root, spills=False):
     seconds = []
     for number, job in enumerate(jobs):
         began = time.monotonic()
-        job.write(days, root / f"steady-{number}")
+        job.write(*sources_of(job, days), root / f"steady-{number}")
         seconds.append(time.monotonic() - began)
     while outcomes["kills"] < kills:
         number, folder, seen = rng.randrange(len(jobs)), root / "run", {}
@@ -104,7 +117,7 @@ def soak(kills, seed, root, spills=False):
             if spills:
                 outcomes["kills that left spilled files"] += any(folder.rglob("*.spill"))
                 outcomes["kills while pages were written or pruned"] += has_stray_pages(folder / "saved")
-        for name in TABLES:
+        for name in (path.name for path in (root / f"steady-{number}").glob("[!.]*/")):
             assert in_order(folder / "out", name) == in_order(root / f"steady-{number}", name), name
         assert not any(folder.rglob("*.staged")) and not any(folder.rglob("*.spill"))
         outcomes["runs that equal the undisturbed one"] += 1

@@ -9,9 +9,9 @@ from unittest import mock
 import pyarrow.parquet as pq
 import pytest
 
-from engine import JobError, StateError
+from engine import JobError, Join, Side, StateError
 from engine._sources.kafka.reading import TopicReader
-from tests.brokers import events, needs_the_mock
+from tests.brokers import Topic, events, needs_the_mock
 from tests.stored import VERSIONS
 from tests.stored.topics import JOB, at, filled_topic, interrupt_after
 
@@ -99,3 +99,14 @@ def test_a_damaged_start_is_an_error(topic, tmp_path):
     path.write_text("[")
     with pytest.raises(StateError, match="start afresh"):
         JOB.write(source, **folders)
+
+
+def test_both_sides_of_a_join_fix_latest_before_either_waits(topic, tmp_path):
+    side, folders = Side(time="ts", time_unit="s"), {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
+    join = Join(side, side, "asof()")
+    with closing(Topic()) as other:
+        with pytest.raises(KeyboardInterrupt), stopped_while_waiting():
+            join.write(*(each.source(start="latest", end=None) for each in (topic, other)), **folders)
+        topic.send(events(0, 2))
+        other.send(events(0, 1))
+        assert join.write(*(each.source(start="latest") for each in (topic, other)), **folders).emitted == 1

@@ -68,7 +68,7 @@ class JobQuery(Query[Result, Stats]):
 
     def result(self, graph: Graph, rows: pa.Table | None, set_aside: SetAside | None, stats: Stats) -> Result:
         (plan,) = graph.plans
-        windows = plan.no_windows if rows is None else rows
+        windows = graph.no_results() if rows is None else rows
         if set_aside is None:
             return Result(windows, plan.no_late, plan.no_rejected, stats)
         return Result(windows, set_aside.late, set_aside.rejected, stats)

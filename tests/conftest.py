@@ -1,6 +1,7 @@
 """Property tests are seeded and quick, and report a failing example as they found it.
 
 `--hypothesis-profile=shrink` tries the same examples and makes a failing one small, which can take minutes.
+`--hypothesis-profile=brief` tries a third as many, for `make test-lowest`.
 `--hypothesis-profile=thorough` searches afresh, and 20 times as long.
 """
 
@@ -20,6 +21,7 @@ SEEDED = settings(
     max_examples=QUICK_EXAMPLES, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("quick", SEEDED, phases=[Phase.explicit, Phase.generate], report_multiple_bugs=False)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=QUICK_EXAMPLES // 3)
 settings.register_profile("shrink", SEEDED)
 settings.register_profile("thorough", SEEDED, max_examples=20 * QUICK_EXAMPLES, derandomize=False)
 settings.load_profile("quick")

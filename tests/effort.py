@@ -1,12 +1,14 @@
 """How long a random search goes on. Each count is the one for `make test`, and the `thorough` profile multiplies it."""
 
+import math
+
 from hypothesis import settings
 
 QUICK_EXAMPLES = 100
 
 
 def scaled(count):
-    return count * settings().max_examples // QUICK_EXAMPLES
+    return math.ceil(count * settings().max_examples / QUICK_EXAMPLES)
 
 
 def examples(count):

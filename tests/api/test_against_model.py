@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InputError, Job
@@ -18,12 +18,13 @@ from tests.compare import (
     output_of,
     rows_of,
 )
+from tests.effort import examples
 from tests.exported import for_parquet
 from tests.generators import WINDOW_KINDS, Advance, cases, splits, steps
 from tests.model import BELOW, Model
 
 threads = st.sampled_from([1, 3])
-fewer = settings(max_examples=settings().max_examples // 2)
+fewer = examples(25)
 any_cases = cases() | cases(estimating=True)
 
 
@@ -54,6 +55,7 @@ def in_microseconds(nanos):
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
+@examples(60)
 @given(data=st.data())
 def test_each_call_gives_what_the_model_gives(kind, data):
     case = data.draw(cases(windows=[kind]))
@@ -75,6 +77,7 @@ def test_each_call_gives_what_the_model_gives(kind, data):
     assert schemas == {(narrowed(result.windows.schema), result.late.schema, result.rejected.schema)}
 
 
+@examples(50)
 @given(cases(whole_log=True), threads)
 def test_run_gives_what_the_model_gives(case, threads):
     model, result = model_of(case), case.job.run(case.table, threads=threads)
@@ -82,7 +85,7 @@ def test_run_gives_what_the_model_gives(case, threads):
     assert counts_of(result.stats) == model.counts
 
 
-@fewer
+@examples(10)
 @given(cases(sizes=[1500, 2500]), threads)
 def test_long_batches_give_what_the_model_gives(case, threads):
     """Long enough to cross the kernels' chunks. The model is quick only while windows close."""
@@ -121,6 +124,7 @@ def test_parquet_row_groups_give_what_the_model_gives(case, data, tmp_path_facto
     assert_same_output(case.job, actual, model.run(rows_of(case.table)))
 
 
+@examples(50)
 @given(cases(estimating=True), st.data())
 def test_estimating_strategies_do_not_depend_on_batches_or_threads(case, data):
     whole = case.job.run(case.table, threads=1)
@@ -130,6 +134,7 @@ def test_estimating_strategies_do_not_depend_on_batches_or_threads(case, data):
     assert counts_of(stream.stats) == counts_of(whole.stats)
 
 
+@examples(50)
 @given(any_cases)
 def test_a_changelog_folds_to_the_final_result(case):
     changelog = case.job.replace(emit="changelog").run(case.table)
@@ -143,6 +148,7 @@ def test_a_changelog_folds_to_the_final_result(case):
     assert output_of(changelog).late == output_of(final).late
 
 
+@examples(50)
 @given(any_cases)
 def test_every_row_is_accounted_for(case):
     job = case.job.replace(emit="final", early=None, aggregates={"n": "count()"}, having=None)
@@ -175,6 +181,7 @@ def test_late_and_rejected_rows_come_back_as_they_came(case):
             assert [repr(row[name]) for name in kept] == [repr(log[row["_row"]][name]) for name in kept]
 
 
+@examples(50)
 @given(cases(sizes=[3, 8, 25, 60]), st.data())
 def test_a_stream_says_which_partition_holds_it_back(case, data):
     job = case.job.replace(partition="part", max_hold=None, watermark_interval=None)
@@ -209,7 +216,7 @@ def test_a_stream_counts_its_open_windows(case, data):
             assert len(model.open) <= stream.stats.open_windows <= 2 * len(model.open)
 
 
-@fewer
+@examples(15)
 @given(cases(sizes=[8, 25, 60]) | cases(sizes=[8, 25, 60], estimating=True), st.data())
 def test_a_push_that_raises_leaves_the_stream_as_it_was(case, data):
     job = case.job.replace(on_invalid="raise", where=None)

@@ -83,7 +83,7 @@ def test_a_join_holds_them_in_memory_in_snapshots_and_on_disk(kind, monkeypatch)
 @pytest.mark.parametrize("options", [{}, {"arrival": "seen", "order": "arrival"}], ids=["input", "arrival"])
 def test_late_and_rejected_rows_keep_them(kind, options):
     source, job = disordered(kind), JOB.replace(**options)
-    with spilling() as spill:
+    with spilling(room=1 << 20) as spill:
         for result in (job.run(source), job.run(source, **spill)):
             assert_carried(source, result.late, result.rejected, at_least=200)
 

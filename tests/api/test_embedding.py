@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from engine import InputError, Job, StateError, doctor, tune
+from engine import Job, StateError, doctor, tune
 from engine._run.prepare import Preparer
 from engine.watermarks import Strategy
 
@@ -44,11 +44,11 @@ def test_an_empty_frame_fixes_no_type(empty, keys):
         assert (result.windows["k"].combine_chunks(), result.stats.late) == (pa.array(keys[1:]), 1)
 
 
-def test_a_stream_that_began_with_whole_numbers_says_how_to_declare_floats():
+def test_a_stream_that_began_with_whole_numbers_takes_floats():
     stream = JOB.start()
     stream.push(ROWS)
-    with pytest.raises(InputError, match=r"only whole numbers.*\('v', pyarrow.float64\(\)\)"):
-        stream.push([{"ts": 4, "k": "a", "v": 0.5}])
+    stream.push([{"ts": 4, "k": "a", "v": 0.5}])
+    assert stream.finish().windows.sort_by("k")["total"].to_pylist() == [3.0, 2.5]
 
 
 def test_results_as_frames():

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from tests.api.test_against_model import fewer, model_of, paths_of_large_logs, tell, threads  # noqa: F401
 from tests.compare import assert_same_output, counts_of, output_of, rows_of
+from tests.effort import examples
 from tests.generators import WINDOW_KINDS, steps
 from tests.pipelines import pipelines
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
+@fewer
 @given(data=st.data())
 def test_each_call_gives_what_the_model_gives(kind, data):
     case = data.draw(pipelines(windows=[kind]))
@@ -26,6 +28,7 @@ def test_each_call_gives_what_the_model_gives(kind, data):
     assert stream.stats.open_windows == 0
 
 
+@examples(50)
 @given(pipelines(whole_log=True), threads)
 def test_run_gives_what_the_model_gives(case, threads):
     model, result = model_of(case), case.job.run(case.table, threads=threads)

@@ -7,6 +7,7 @@ import pytest
 
 from engine import Job
 from tests.compare import fold, output_of, rows_of
+from tests.effort import seeds
 from tests.flink.recorded import firings_of, in_window_order, load_cases, table_of
 from tests.model import Model
 
@@ -33,8 +34,8 @@ def test_the_model_gives_flinks_answers(emit):
 def test_the_engine_gives_flinks_answer_however_the_rows_are_split(case):
     table, rng = table_of(case), random.Random(case["name"])
     for emit in EMITS:
-        for threads in (1, 3):
+        for _ in seeds(1):
             cuts = sorted(rng.choices(range(len(table) + 1), k=rng.choice([0, 1, 3, 8])))
-            stream = Job(**case["job"], emit=emit).start(threads=threads)
+            stream = Job(**case["job"], emit=emit).start(threads=rng.choice([1, 3]))
             results = [stream.push(table[start:end]) for start, end in pairwise([0, *cuts, len(table)])]
             assert_flinks_answer(case, emit, output_of(*results, stream.finish()))

@@ -16,6 +16,8 @@ from tests.exported import exported, writable_kinds
 from tests.model import windows_of
 
 SECOND = 10**9
+DATABASE = duckdb.connect(config={"threads": 1})
+"""Opening a database takes longer than a query. What a cursor registers is visible to that cursor alone."""
 KEY_TYPES = [
     (pa.int64(), pa.int64()),
     (pa.int8(), pa.uint32()),
@@ -108,7 +110,7 @@ def late_ids(side, log):
 def expected(case, how=None):
     """For each joined row: the left's id, the right's, and the end of the window, if any."""
     join, how = case.join, how or case.join.how
-    with duckdb.connect(config={"threads": 1}) as connection:
+    with DATABASE.cursor() as connection:
         for name, side, log in zip("lr", (join.left, join.right), case.logs, strict=True):
             late, rows = set(late_ids(side, log)), []
             for row in (row for row in rows_of(log) if row["id"] not in late):

@@ -7,19 +7,20 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job
 from engine._spec.matches import Asof, Interval
 from tests.compare import assert_same_windows, rows_of
+from tests.effort import examples
 from tests.exported import for_parquet
 from tests.joins.oracle import JoinCase, actual, assert_accounts, expected, join_cases, late_ids, watermarks_of
 from tests.pools import InProcess, standing_in
 from tests.spilling import rooms, spilling
 
 threads = st.sampled_from([1, 3])
-fewer = settings(max_examples=settings().max_examples // 2)
+fewer = examples(12)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -61,6 +62,7 @@ def streamed(data, case, join, **spill):
 
 
 @pytest.mark.parametrize("kind", ["interval", "asof", "window"])
+@examples(30)
 @given(data=st.data())
 def test_a_stream_gives_the_batch_answer(kind, data):
     case = data.draw(join_cases([kind]))
@@ -93,6 +95,7 @@ def is_final(join, row, left, right, marks):
     )
 
 
+@examples(20)
 @given(st.data())
 def test_a_row_is_emitted_as_soon_as_it_is_final(data):
     case = data.draw(join_cases(sizes=(2, 10, 40)))
@@ -111,6 +114,7 @@ def test_a_row_is_emitted_as_soon_as_it_is_final(data):
         assert set(actual(case, *tables)) == {row for row in so_far if is_final(join, row, *logs, marks)}
 
 
+@examples(30)
 @given(join_cases(sizes=(0, 10, 150, 400)), st.data())
 def test_run_gives_the_batch_answer(case, data):
     sources = [
@@ -146,6 +150,7 @@ def windows_of_batch(case, options):
     return job, rows_of(job.run(rows).windows)
 
 
+@examples(30)
 @given(join_cases(sizes=(2, 10, 40, 150)), st.data())
 def test_then_gives_the_windows_of_the_joined_rows(case, data):
     options = later_options(data, case.join)

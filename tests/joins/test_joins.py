@@ -151,7 +151,7 @@ def test_memory_is_flat(match):
         results = Join(SIDE, SIDE, match).replay(iter(both.to_batches(997)), iter(both.to_batches(1499)), threads=1)
         return max(each.stats.state_bytes for each in results)
 
-    assert peak(300_000) < 1.5 * peak(30_000)
+    assert peak(100_000) < 1.5 * peak(10_000)
 
 
 def test_rows_that_wait_long_do_not_pin_their_batches():

@@ -7,13 +7,13 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import product
 
-import duckdb
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from engine import InputError, Job, Join, Side
+from tests.joins.oracle import DATABASE
 from tests.spilling import spilling
 
 SIDE = Side(time="ts", time_unit="s", key="k")
@@ -119,7 +119,7 @@ def duckdb_pairs(left, right, type):
             )
         return keys
 
-    with duckdb.connect(config={"threads": 1}) as connection:
+    with DATABASE.cursor() as connection:
         connection.register("l", log(readable(left)))
         connection.register("r", log(readable(right)))
         equal = f"l.k::VARCHAR::{type} = r.k::VARCHAR::{type}"
@@ -208,7 +208,7 @@ def test_equal_keys_share_a_shard_a_bucket_and_a_snapshot(left, right, monkeypat
     monkeypatch.setattr("engine._operators.join_node.SPLIT_AT_ROWS", 4)
     keys = [uuid.UUID(int=random.Random(n).getrandbits(128)) for n in range(60)]
     logs, wanted = (log(UUIDS[left](keys)), log(UUIDS[right](keys))), [(n, n) for n in range(60)]
-    with spilling() as spill:
+    with spilling(room=3000) as spill:
         for options in ({"threads": 3}, spill):
             assert joined_pairs(*(iter(each.to_batches(7)) for each in logs), **options) == wanted
     stream = JOIN.start(*(each.schema for each in logs))

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Join, Side
 from engine._join.results import tables_of
 from tests.compare import rows_of
+from tests.effort import examples
 from tests.pools import InProcess, standing_in
 from tests.spilling import spilling
 from tests.widening import LABELS, NUMBERS, changing_logs, save, short_read_ahead, whole_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::engine.FloodmarkWarning")
-fewer = settings(max_examples=settings().max_examples // 3)
+fewer = examples(12)
 
 SIDE = Side(time="ts", time_unit="s", key="k", watermark="bounded(8s)")
 TOTALS = {"total": "sum(v_right)", "last": "last(v)", "different": "approx_distinct(v)"}

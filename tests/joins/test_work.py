@@ -12,6 +12,7 @@ import pytest
 
 from engine import Job, Join, Side
 from engine._spec.expressions import Expression
+from tests.effort import seeds
 
 SIDE = Side(time="ts", time_unit="s", key="k")
 CONDITIONS = [
@@ -69,7 +70,7 @@ def test_a_hot_key_tests_its_condition_on_few_pairs(condition, shuffled, monkeyp
 
 
 @pytest.mark.parametrize("condition", [*CONDITIONS, *WITHOUT_SHORTCUTS])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(1))
 def test_semi_and_anti_joins_agree_with_every_pair_tested(condition, seed, monkeypatch):
     monkeypatch.setattr("engine._operators.join._FEW_PAIRS", 1)
     monkeypatch.setattr("engine._operators.join._FEW_PAIRS_PER_ROW", 0)

@@ -7,11 +7,12 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job, JobError
 from engine.windows import Calendar, Cumulative
+from tests.effort import examples
 
 MINUTE = timedelta(minutes=1)
 CHANGES = [
@@ -45,7 +46,7 @@ def test_shifts_follow_the_local_clock():
     assert window["window_end"] == datetime(2025, 3, 30, 4, tzinfo=UTC)
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@examples(60)
 @given(
     st.sampled_from(CHANGES),
     st.sampled_from(

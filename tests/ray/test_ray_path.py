@@ -13,19 +13,20 @@ import pyarrow.csv
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.workloads import JOBS, make_log
 from engine import InputError, Job, JobError, StateError
 from engine._run.progress import observing
+from tests.effort import examples
 from tests.exported import for_parquet
 from tests.flink.recorded import load_cases, table_of
 from tests.generators import WINDOW_KINDS, cases
 from tests.pipelines import pipelines
 from tests.pools import InProcess, assert_same_folders, assert_same_stats, save_in_parts, standing_in, table_in
 
-fewer = settings(max_examples=settings().max_examples // 4)
+fewer = examples(12)
 SIZES = (0, 8, 25, 60, 120, 120)
 
 
@@ -55,12 +56,13 @@ def check_case(data, case):
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
-@fewer
+@examples(8)
 @given(data=st.data())
 def test_any_job_gives_the_local_answer(kind, data):
     check_case(data, data.draw(cases(windows=[kind], sizes=SIZES, whole_log=True)))
 
 
+@examples(25)
 @given(st.data())
 def test_pipelines_give_the_local_answer(data):
     check_case(data, data.draw(pipelines(sizes=SIZES, whole_log=True)))

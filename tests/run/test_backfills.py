@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InputError, Job, JobError
 from tests.compare import NANOS, assert_same_output, counts_of, output_of, rows_of
+from tests.effort import examples
 from tests.model import Model
 
 TIME = pa.timestamp("us")
@@ -26,7 +27,7 @@ BASE = Job(
     on_invalid="reject",
 )
 BROKEN = dict.fromkeys(SCHEMA.names)
-fewer = settings(max_examples=settings().max_examples * 3 // 5)
+fewer = examples(40)
 
 times = st.sampled_from([*range(60), None, None, None])
 rows = st.fixed_dictionaries({"ts": times, "seen": times, "key": st.sampled_from("abc"), "n": st.integers(0, 9)})

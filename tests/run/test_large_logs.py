@@ -82,7 +82,8 @@ def test_runs_of_keys_of_one_length(run, encode):
     """Keys of one length are read by another loop than mixed ones, and the two must meet at any row."""
     rng = np.random.default_rng(run)
     lengths = np.repeat(np.resize([3, 0, 15, 16, 8, 9, 1, 14], 30_000 // run), run)
-    keys = ["".join(rng.choice(["a", "\0"], 2)).rjust(length, "a")[:length] for length in lengths]
+    endings = rng.choice(["a", "\0"], (len(lengths), 2)).tolist()
+    keys = ["".join(ending).rjust(length, "a")[:length] for ending, length in zip(endings, lengths, strict=True)]
     column = pa.array(keys).dictionary_encode() if encode else pa.array(keys)
     table = pa.table({"ts": pa.array([0] * len(keys), pa.timestamp("s")), "key": column})[5:]
     windows = Job(time="ts", key="key", window="tumbling(1s)", aggregates={"n": "count()"}).run(table).windows

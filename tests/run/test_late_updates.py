@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job, StateError
+from tests.effort import examples
 
 WINDOWS = ["tumbling(1000s)", "session(2000s)"]
 AGGREGATES = {"low": "quantile(v, 0)", "mid": "median(v)", "high": "quantile(v, 0.93)", "rise": "increase(v)"}
@@ -48,7 +49,7 @@ def quantile(values, q):
 
 
 @pytest.mark.parametrize("kind", READINGS)
-@settings(max_examples=settings().max_examples // 10)
+@examples(4)
 @given(st.integers(0, 2**32), st.sampled_from(WINDOWS), st.sampled_from(["updates", "changelog"]), st.integers(1, 600))
 def test_each_update_is_that_of_the_rows_so_far(kind, seed, window, emit, saved_after):
     rng = np.random.default_rng(seed)

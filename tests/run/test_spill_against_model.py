@@ -4,18 +4,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.api.test_against_model import model_of, paths_of_large_logs, tell, threads  # noqa: F401
 from tests.compare import assert_same_output, counts_of, output_of, rows_of
+from tests.effort import examples
 from tests.generators import WINDOW_KINDS, cases, steps
 from tests.pipelines import pipelines
 from tests.pools import InProcess, assert_same_folders, assert_same_stats, standing_in
 from tests.ray.test_ray_path import SIZES, draw_log
 from tests.spilling import rooms, spilling
 
-fewer = settings(max_examples=settings().max_examples // 5)
+fewer = examples(5)
 limits = st.sampled_from([1, 1, 6000, 40_000])
 
 
@@ -57,7 +58,7 @@ def test_run_gives_what_the_model_gives(kind, data):
     assert counts_of(result.stats) == model.counts
 
 
-@fewer
+@examples(10)
 @given(st.data())
 def test_a_checkpoint_goes_on_in_memory_on_disk_or_on_a_pool(data):
     case = data.draw(cases(sizes=SIZES) | pipelines(sizes=SIZES))

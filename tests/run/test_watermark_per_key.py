@@ -14,6 +14,7 @@ from engine import Job, JobError, StateError, watermarks
 from engine._spec.windows import Calendar, Session
 from tests.api.test_against_model import fewer, paths_of_large_logs, tell, threads  # noqa: F401
 from tests.compare import NANOS, assert_same_output, assert_same_windows, counts_of, nanos_of, output_of, rows_of
+from tests.effort import examples
 from tests.generators import WINDOW_KINDS, cases, splits, steps
 from tests.model import ModelByKey
 from tests.model_values import label
@@ -44,7 +45,7 @@ def own_counts(counts):
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
-@fewer
+@examples(15)
 @given(data=st.data())
 def test_each_call_gives_what_the_model_gives(kind, data):
     case = data.draw(by_key(windows=[kind]))
@@ -110,13 +111,17 @@ def test_forgetting_keys_that_are_gone_leaves_the_others_as_they_were(options, m
     def run():
         stream = job.start(threads=1)
         results = list(map(stream.push, table.to_batches(30_000)))
-        return len(stream.partitions), output_of(*results, stream.finish())
+        keys_held = len(stream.partitions)
+        results.append(stream.finish())
+        windows, late = (pa.concat_tables(getattr(each, name) for each in results) for name in ("windows", "late"))
+        # The sort is stable, so each key's windows stay in firing order.
+        return keys_held, (windows.sort_by("k"), late, counts_of(stream.stats))
 
     fewer_keys, output = run()
     monkeypatch.setattr("engine._run.time_by_key._ROWS_BETWEEN_SWEEPS", 1 << 40)
     all_keys, expected = run()
     assert fewer_keys < 0.75 * all_keys
-    assert_same_output(job, output, expected)
+    assert output == expected
 
 
 @pytest.mark.parametrize("max_hold", [None, "15s"])

@@ -14,19 +14,20 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Files, FloodmarkWarning, InputError, Job, doctor, tune
 from tests import custom
 from tests.compare import assert_same_output, counts_of, output_of
+from tests.effort import examples
 from tests.folders import TABLES
 from tests.pools import InProcess, standing_in
 from tests.spilling import spilling
 from tests.widening import DECIMALS, NUMBERS, changing_logs, save, short_read_ahead, whole_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::engine.FloodmarkWarning")
-fewer = settings(max_examples=settings().max_examples // 2)
+fewer = examples(15)
 
 CALLS = ["count", "sum", "mean", "min", "max", "first", "last", "stddev", "median", "collect", "increase"]
 AGGREGATES = {kind: f"{kind}(v)" for kind in [*CALLS, "count_distinct", "approx_distinct"]} | {
@@ -73,6 +74,7 @@ def read_back(out):
     return SimpleNamespace(**{name: pq.read_table(out / name) for name in TABLES})
 
 
+@examples(40)
 @given(jobs, changing_logs(NUMBERS + DECIMALS), st.booleans(), st.booleans())
 def test_later_pushes_may_widen(job, runs, restores, spills):
     if not is_comparable(job, runs) or (

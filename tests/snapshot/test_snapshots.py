@@ -10,12 +10,13 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Job, StateError
 from engine._snapshot.container import VERSION, unpack
 from tests.compare import assert_same_output, fold, output_of, rows_of
+from tests.effort import examples
 from tests.fuzz import repacked
 from tests.generators import cases, steps
 
@@ -52,13 +53,13 @@ def check_restores_change_nothing(case, calls, threads):
         fold(windows)
 
 
-@settings(max_examples=2 * settings().max_examples)
+@examples(70)
 @given(cases() | cases(estimating=True), st.data())
 def test_a_restore_between_any_calls_changes_nothing(case, data):
     check_restores_change_nothing(case, data.draw(steps(case)), data.draw(st.sampled_from([1, 3])))
 
 
-@settings(max_examples=settings().max_examples // 2)
+@examples(12)
 @given(cases(sizes=[8, 25]) | cases(sizes=[25], estimating=True))
 def test_a_restore_after_every_row_changes_nothing(case):
     check_restores_change_nothing(case, [case.table[row : row + 1] for row in range(len(case.table))], 1)

@@ -11,6 +11,7 @@ from engine import InputError, Job, Join, Lookup, Side, StateError
 from tests.api.test_against_model import fewer, model_of, paths_of_large_logs, tell  # noqa: F401
 from tests.compare import assert_same_output, fold, nanos_of, output_of, rows_of
 from tests.custom import Spread
+from tests.effort import examples
 from tests.generators import BUILT_IN_AGGREGATES, cases, steps
 from tests.pipelines import CALLS, FORMULAS, pipelines
 
@@ -148,6 +149,7 @@ def test_a_shorter_lateness_fires_what_it_makes_due():
     assert result.late["_row"].to_pylist() == [4]
 
 
+@examples(25)
 @given(pipelines(), st.data())
 def test_no_change_of_lateness_loses_or_repeats_a_result(case, data):
     job, stream, results = case.job, case.job.start(), []

@@ -7,14 +7,15 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import FloodmarkError, InputError, JobError
 from engine._times import Spelling, TimeReader, compile_format, zone_info
+from tests.effort import examples
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+seeded = examples(200)
 
 
 def reader_of(array, time_unit=None, time_format=None, time_zone=None):

@@ -3,35 +3,61 @@ PYTHON ?= python3
 BIN := .venv/bin
 ROWS ?= 20000000
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Without stored bytecode, every process that a test starts would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 KERNELS := $(shell find engine -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+PACKAGED := $(shell find engine floodmark -type f ! -name '*.so' ! -name '*.pyc') README.md MANIFEST.in setup.py
+INSTALL := $(BIN)/uv pip install -q
+PYTEST := -m pytest -n auto --dist worksteal
 
-.PHONY: demo test test-checked test-lowest test-packages lint wheel bench bench-quick bench-features sanitize clean
+# `make test` runs every test. The two other runs leave out what their difference cannot break, so a new test file is
+# in both unless it is named here. An empty CHECKED_TESTS= or LOWEST_TESTS= on the command line runs everything.
+#
+# The checked build differs only inside the kernels. It leaves out the tests of the Python around them, which give the
+# kernels nothing new: options, commands, finding and following files, tables, topics, commits and Ray's processes.
+# The fuzzer of a checkpoint's pages stays, as it gives the kernels damaged state.
+CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/api/test_column_types.py \
+	'tests/sources/test_*' 'tests/sources/tables/*' 'tests/sources/kafka/*' 'tests/write/test_[!h]*' \
+	tests/ray/test_ray.py tests/run/test_spill.py tests/run/test_interleavings.py tests/plan/test_calendar.py \
+	tests/test_docs.py tests/test_structure.py tests/test_flights_example.py) \
+	-k 'not (test_history.py and not wrong_pages) and not the_model_gives_flinks'
+# Another version of a library breaks a call or a type, whatever the order of the rows. So the lowest versions get a
+# shorter random search, and leave out the tests that repeat the same calls for other rows, zones, schedules or faults.
+LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/kernels/*' 'tests/flink/*' \
+	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
+	tests/test_structure.py) \
+	-k 'not (any_step_of or every_zone or state_of_many_times or forgetting_keys or test_ray.py and not local_answer \
+	or worker_is_killed)'
+
+.PHONY: demo test test-checked test-lowest test-packages lint wheel prepare bench bench-quick bench-features sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
 
 test: .venv/.test .venv/.built
-	$(BIN)/python -m pytest -n auto --dist loadfile
+	$(BIN)/python $(PYTEST)
 
-# The same tests on a copy of the tree whose kernels check every index and invariant.
-test-checked: .venv/.test
-	rm -rf build/checked-tree && mkdir -p build/checked-tree
-	tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks README.md CHANGELOG.md setup.py pyproject.toml \
-		| tar -x -C build/checked-tree
-	cd build/checked-tree && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
-	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python -m pytest -n auto --dist loadfile
+# These tests run on a copy of the tree whose kernels check every index and invariant.
+test-checked: .venv/.test build/checked-tree/.built
+	cd build/checked-tree && rm -rf floodmark tests docs examples benchmarks && find engine -name '*.py' -delete
+	$(COPY_TREE)
+	cd build/checked-tree && PYTHONPATH=$$PWD ../../$(BIN)/python $(PYTEST) $(CHECKED_TESTS)
 
-# The same tests on the lowest version of each dependency that pyproject.toml allows.
+# These tests run on the lowest version of each dependency that pyproject.toml allows.
 test-lowest: .venv-lowest/.test .venv/.built
-	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH .venv-lowest/bin/python -m pytest -n auto --dist loadfile
+	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH .venv-lowest/bin/python $(PYTEST) $(LOWEST_TESTS)
 
-test-packages: .venv/.test
+test-packages: .venv/.test dist/.built
 	$(BIN)/python -m pytest -m packages
 
 # The source distribution and, from it, a wheel for this machine, in dist/. For other machines, run cibuildwheel.
-wheel: .venv/.base
-	$(BIN)/pip install -q build
-	$(BIN)/python -m build
+wheel: dist/.built
+
+# Sets up what every check needs. The tests get the wheel's own kernels, so that a new clone compiles them only once.
+prepare: .venv/.test .venv/.lint .venv-lowest/.test dist/.built build/checked-tree/.built
+	rm -rf build/wheel && $(BIN)/python -m zipfile -e dist/*.whl build/wheel
+	(cd build/wheel && find engine -name '*.so' | tar -c -T -) | tar -x
+	touch .venv/.built
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -66,27 +92,38 @@ clean:
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q --group build
-	FLOODMARK_BUILD=none $(BIN)/pip install -q --no-build-isolation -e '.[report]'
+	$(BIN)/pip install -q 'uv>=0.8'
+	$(INSTALL) -p .venv --group build
+	FLOODMARK_BUILD=none $(INSTALL) -p .venv --no-build-isolation-package floodmark -e '.[report]'
 	touch $@
 
 .venv/.built: .venv/.base setup.py $(KERNELS)
 	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
-.venv-lowest/.test: pyproject.toml tests/lowest.py
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q 'pip>=25.1'
-	$(@D)/bin/python tests/lowest.py > $(@D)/lowest.txt
-	$(@D)/bin/pip install -q -c $(@D)/lowest.txt --group build --group test
-	FLOODMARK_BUILD=none $(@D)/bin/pip install -q -c $(@D)/lowest.txt --no-build-isolation -e '.[report]'
+COPY_TREE = tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks \
+	README.md CHANGELOG.md setup.py pyproject.toml | tar -x -C build/checked-tree
+
+build/checked-tree/.built: .venv/.base setup.py $(KERNELS)
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(COPY_TREE)
+	cd $(@D) && FLOODMARK_BUILD=checked ../../$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
-.venv/.demo: .venv/.base
-	$(BIN)/pip install -q --group demo
+# pip builds the wheel in isolation, just as it does for a user who installs the source distribution.
+dist/.built: .venv/.base $(PACKAGED)
+	rm -rf dist
+	FLOODMARK_BUILD=none $(BIN)/uv build -q --sdist -p .venv
+	$(BIN)/pip wheel -q --no-deps --no-cache-dir --wheel-dir dist dist/*.tar.gz
 	touch $@
 
-.venv/.test .venv/.lint .venv/.bench: .venv/.%: .venv/.base
-	$(BIN)/pip install -q --group $*
+.venv-lowest/.test: .venv/.base tests/lowest.py
+	test -x $(@D)/bin/python || $(BIN)/uv venv -q -p .venv $(@D)
+	$(BIN)/python tests/lowest.py > $(@D)/lowest.txt
+	$(INSTALL) -p $(@D) -c $(@D)/lowest.txt --group build --group test
+	FLOODMARK_BUILD=none $(INSTALL) -p $(@D) -c $(@D)/lowest.txt --no-build-isolation-package floodmark -e '.[report]'
+	touch $@
+
+.venv/.demo .venv/.test .venv/.lint .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) -p .venv --group $*
 	touch $@

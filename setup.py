@@ -60,6 +60,7 @@ def build() -> None:
         "cdivision": True,
         "auto_pickle": False,
         "binding": False,
+        "show_performance_hints": not CHECKED,
     }
     setup(
         ext_modules=cythonize(

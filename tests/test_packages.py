@@ -1,4 +1,7 @@
-"""The wheel and the source distribution work far from the checkout. These tests compile, and install dependencies."""
+"""The wheel works far from the checkout, with only its declared dependencies.
+
+`make wheel` has pip build it from the source distribution, so this also shows that the latter is complete.
+"""
 
 import os
 import subprocess
@@ -16,19 +19,11 @@ def run(*command, folder):
     return subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """The wheel is built from the source distribution."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, folder=folder)
-    return folder
-
-
-@pytest.mark.parametrize("pattern", ["*.whl", "*.tar.gz"])
-def test_it_installs_and_runs_the_readme(built, pattern, tmp_path):
-    (package,), tools = built.glob(pattern), tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", "venv", folder=tmp_path)
-    run(tools / "pip", "install", "-q", f"{package}[report]", folder=tmp_path)
+def test_it_installs_and_runs_the_readme(tmp_path):
+    (wheel,), tools = (ROOT / "dist").glob("*.whl"), tmp_path / "venv" / "bin"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", folder=tmp_path)
+    install = sys.executable, "-m", "pip", "--python", "venv", "install", "-q", "--no-compile"
+    run(*install, f"{wheel}[report]", folder=tmp_path)
     assert run(tools / "python", "-P", ROOT / "tests" / "readme.py", folder=tmp_path) == "1 examples ran\n"
     run(tools / "floodmark", "sample", "log.parquet", "--rows", "2000", folder=tmp_path)
     job = "log.parquet", "--time", "ts", "--window", "tumbling(1m)"

@@ -1,6 +1,8 @@
 """The errors that Floodmark raises on purpose. Each message gives a cause and, where there is one, a cure."""
 
 import difflib
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,11 +33,14 @@ class LateRowsWarning(FloodmarkWarning):
 
 
 def warn(message: str, *, again: bool = False, category: type[Warning] = FloodmarkWarning) -> None:
-    """Issue a warning. With `again`, Python shows it even if it has shown the same warning before."""
+    """Warn at the line of the user's call. With `again`, Python shows even a warning that it has shown before."""
+    stack = list(traceback.walk_stack(inspect.currentframe()))
+    ours = [at for at, (frame, _) in enumerate(stack) if frame.f_globals.get("__name__", "").startswith("engine.")]
+    caller = min(ours[-1] + 1, len(stack) - 1)
     if again:
-        warnings.warn_explicit(message, category, __file__, 0)
+        warnings.warn_explicit(message, category, stack[caller][0].f_code.co_filename, stack[caller][1])
     else:
-        warnings.warn(message, category, stacklevel=2)
+        warnings.warn(message, category, stacklevel=caller + 1)
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -38,7 +38,8 @@ class JoinQuery(Query[JoinResult, JoinStats]):
     def __init__(self, join: JoinOptions) -> None:
         self.join, self.jobs = join, [reading_job(join, side) for side in (LEFT, RIGHT)]
         later = job_after(join)
-        self.output_name, self._later_job = ("joined", None) if later is None else ("windows", with_tables_read(later))
+        self.output_name = "joined" if later is None else "windows"
+        self._later_job = None if later is None else with_tables_read(later)
 
     def describe(self) -> dict[str, str]:
         return describe_join(self.join)

@@ -8,6 +8,7 @@ then has the null type again, and widens as it does in a new run.
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import pyarrow as pa
 
@@ -52,7 +53,7 @@ def _is_doubted(name: str, saved: pa.DataType, fresh: Plan | None) -> bool:
     return found != saved and (saved, found) != (pa.float64(), pa.int64())
 
 
-def _with_null_at(type: pa.DataType, path: tuple[int, ...]) -> pa.DataType:
+def _with_null_at(type: pa.DataType, path: tuple[int, ...]) -> Any:
     if not path:
         return pa.null()
     fields = [type.field(position) for position in range(type.num_fields)]

@@ -66,7 +66,7 @@ def _job_from_2(header: Any, sections: dict[str, Section]) -> Contents:
 def _join_from_2(header: Any, sections: Mapping[str, Section], pages: Pages | None) -> Contents:
     """Each side, and the windows after the join, had a whole snapshot within that of the join."""
     parts = [part for batch in sections["parts"].batches for part in python_values(checked(_PARTS, (), batch)[0])]
-    logs, flat, later = [], {}, None
+    logs, flat, later = [], dict[str, Section](), None
     for name, part, has_ended in zip(SIDES, parts, header["ended"], strict=False):
         own, own_sections = open_snapshot(part, pages and pages.within(f"{name} "))
         logs.append(own | {"ended": has_ended, "counts": own["counts"] | {"unmatched": header["counts"][name]}})

@@ -34,7 +34,8 @@ class DedupeNode(Node):
     def __init__(self, source: Node | Read, plan: Plan, table: str) -> None:
         super().__init__(source)
         self.plan, self.table, self.gives = plan, table, self.edge()
-        self.saved_types = [each.as_saved() for each in (*self.edge().keys, *map(plan.values.get, plan.job.dedupe))]
+        values = (plan.values[name] for name in plan.job.dedupe)
+        self.saved_types = [each.as_saved() for each in (*self.edge().keys, *values)]
         self.goes_by_own_times = plan.job.time == STAGE_TIME
         """After windows or a join no row is late, so the rows' own times decide and the watermark only frees memory."""
 

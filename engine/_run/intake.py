@@ -1,5 +1,6 @@
 """The serial part of a run: gives rows their numbers, stops at an invalid one, and takes the rest through time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -24,7 +25,7 @@ class Move(NamedTuple):
 
 FINISH = Move("watermark", END)
 Advance: TypeAlias = tuple[Literal["clock", "watermark"], Instant]
-"""A call of `Stream.advance`."""
+"""One move that a call of `Stream.advance` asks for."""
 
 
 def advances_of(watermark: InstantLike | None, clock: InstantLike | None) -> list[Advance]:
@@ -38,7 +39,7 @@ def advances_of(watermark: InstantLike | None, clock: InstantLike | None) -> lis
     return advances
 
 
-def check_advances(plan: Plan, advances: list[Advance]) -> None:
+def check_advances(plan: Plan, advances: Iterable[Advance]) -> None:
     """Refuse to move time that has no zone to an instant that has one."""
     for what, instant in advances:
         role = "arrival" if what == "clock" and plan.job.arrival else "time"

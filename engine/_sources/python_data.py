@@ -76,7 +76,7 @@ def _with_absent_fields(table: pa.Table, needs: Needs) -> pa.Table:
             continue
         nested: pa.DataType = pa.null()
         for part in reversed(rest):
-            nested = pa.struct({part: nested})
+            nested = pa.struct([(part, nested)])
         if (type := widen(table.field(index).type, nested)) is not None:
             table = table.set_column(index, root, cast_column(table[root].combine_chunks(), type))
     return table

@@ -39,6 +39,8 @@ from engine._write.tables import Staged, check_writable, write_empty
 class Call(Generic[Account]):
     """Within `with`, the folders are locked and the inputs are open."""
 
+    _state: RunState
+
     def __init__(
         self,
         query: Query[Any, Account],

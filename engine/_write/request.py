@@ -47,9 +47,9 @@ class Request:
         if checkpoint is None and (every is not None or not finish):
             name = "checkpoint_every" if finish else "finish=False (--no-finish)"
             raise JobError(f"{name} needs a folder to keep the open windows in. Add checkpoint=DIR (--checkpoint).")
-        if not finish and (name := next(filter(None, map(option_that_looks_ahead, jobs)), None)):
+        if not finish and (option := next(filter(None, map(option_that_looks_ahead, jobs)), None)):
             raise JobError(
-                f"{name} looks ahead through the whole log, and with finish=False some of the log is yet to come. "
+                f"{option} looks ahead through the whole log, and with finish=False some of the log is yet to come. "
                 "Remove one of the two."
             )
         is_time = isinstance(every, timedelta | np.timedelta64 | Duration) or (

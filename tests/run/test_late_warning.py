@@ -40,3 +40,9 @@ def test_a_nightly_call_is_judged_by_its_own_rows(tmp_path):
         arguments = {"checkpoint": tmp_path / "saved", "finish": False}
         found.append(warnings_of(lambda: JOB.write(tmp_path / "logs", tmp_path / "out", **arguments)))  # noqa: B023
     assert [len(each) for each in found] == [0, 1, 0]
+
+
+def test_the_warning_names_the_callers_line():
+    with pytest.warns(FloodmarkWarning) as caught:
+        JOB.run({"ts": [100, 0]})
+    assert [each.filename for each in caught] == [__file__]

@@ -28,5 +28,6 @@ class WindowCost(NamedTuple):
         rows, steps = KeyedRows(batch, np.arange(count, dtype=np.int32)), steps[steps[:, POSITION] < count]
         empty, start = shard.size.state_bytes, thread_time()
         shard.apply_whole(rows, steps)
-        seconds, (windows, size) = thread_time() - start, map(max, shard.size[:2], shard.operator(Windows).peak)
+        seconds, now, peak = thread_time() - start, shard.size, shard.operator(Windows).peak
+        windows, size = max(now.open_windows, peak.open_windows), max(now.state_bytes, peak.state_bytes)
         return cls(count, seconds / count, empty, (size - empty) / max(windows, 1))

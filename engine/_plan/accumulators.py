@@ -67,8 +67,12 @@ def _built_in(call: ColumnCall, columns: Sequence[tuple[str, Values]], planner: 
     follows_input = isinstance(call.aggregate, NUMERIC) and not isinstance(call.aggregate, Variance)
     if follows_input and pa.types.is_null(columns[0][1].type):
         # Later rows may show the column to hold integers, floats or durations.
-        return replace(measure, type=pa.null(), finish=lambda taken, present: nulls_of(len(present.counts)))
+        return always_null(measure, pa.null())
     return measure
+
+
+def always_null(measure: Measure, type: pa.DataType) -> Measure:
+    return replace(measure, type=type, finish=lambda taken, present: nulls_of(len(present.counts), type))
 
 
 def most_rows(job: Options) -> int | None:

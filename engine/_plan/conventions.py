@@ -30,6 +30,8 @@ class Conventions:
     """False for a run that began in format 2 or earlier, whose text of no settled type has been taken as text."""
     guesses_types: bool = False
     """See `Source.guesses_types`."""
+    is_pushed: bool = False
+    """Whether the rows come from `push`, whose results are never joined into one table or one output folder."""
     looked_up: Mapping[str, str] = field(default_factory=dict)
     """The type of each column that the stage takes from a lookup's table."""
     hashed_as_integers: Sequence[Sequence[str]] = ()
@@ -51,6 +53,7 @@ class Conventions:
             self.later or Conventions(),
             narrows_decimals=self.narrows_decimals,
             settles_text=self.settles_text,
+            is_pushed=self.is_pushed,
             hashed_as_integers=self.hashed_as_integers[1:],
         )
 

@@ -11,7 +11,7 @@ from engine._arrow.columns import column_type, find_column, read_column
 from engine._arrow.rows import empty_batch
 from engine._arrow.types import FLOAT64, INT64, logical_type, narrowed, timestamp_type
 from engine._errors import InputError, JobError
-from engine._plan.accumulators import Accumulators, most_rows
+from engine._plan.accumulators import Accumulators, always_null, most_rows
 from engine._plan.conventions import Conventions
 from engine._plan.conventions import Learned as Learned
 from engine._plan.date_order import Batches
@@ -30,6 +30,7 @@ from engine._plan.text_plan import TextPlan, value_name
 from engine._plan.timing import Timing, gap_column, time_columns
 from engine._plan.values import Values
 from engine._sources.schemas import needed_positions
+from engine._spec.aggregates import Max, Min
 from engine._spec.formulas import formulas_of
 from engine._spec.options import STAGE_TIME, Options, stages_after
 from engine._spec.ranks import RANK_COLUMN
@@ -65,6 +66,7 @@ class Plan:
         learned: Learned | None = None,
         declared_text: frozenset[str] = frozenset(),
         guesses_types: bool = False,
+        is_pushed: bool = False,
         whole: Callable[[], Iterable[pa.RecordBatch]] | None = None,
         earlier: Earlier | None = None,
         given: Mapping[str, ColumnType] | None = None,
@@ -77,7 +79,9 @@ class Plan:
         self.job = job = with_tables_read(job)
         self.schema, self.from_files, self._earlier = schema, from_files, earlier
         self.later = stages_after(job) if earlier is None else earlier.later
-        known = Conventions(guesses_types=guesses_types) if learned is None else learned.conventions
+        known = (
+            Conventions(guesses_types=guesses_types, is_pushed=is_pushed) if learned is None else learned.conventions
+        )
         known = known if earlier is None else earlier.conventions
         self.rules = rules = RowRules(job, schema, known.guesses_types if earlier is None else earlier.guessed)
         check_same_types(known.looked_up, rules.looked_up)
@@ -226,6 +230,8 @@ class Plan:
         job, stages, merged = self.job, (self.job, *self.later), self._earlier.calls if self._earlier else {}
         planned = Accumulators(stages, self.calls, self._columns_of, self.conventions, self.timing.unit, merged)
         self.lanes, self.dedupe_lanes, self.measures = planned.lanes, planned.dedupe_lanes, planned.measures
+        if self.conventions.is_pushed:
+            self._show_undecided_as_text()
         of_calls = calls_schema(job, self.keys, self.measures, self.timing, bound_type)
         results, preview = result_types(job, self.calls, getattr(bound_type, "tz", None), self.spelling), None
         computes = job.having or formulas_of(job.aggregates)
@@ -244,6 +250,15 @@ class Plan:
         self.narrows = self.next is None and self.conventions.narrows_decimals and narrowed(schema) != schema
         """Whether the widest decimals among the results are cut to 38 digits."""
         self._set_output(self.next.windows_schema if self.next else narrowed(schema) if self.narrows else schema)
+
+    def _show_undecided_as_text(self) -> None:
+        """Give `min` and `max` of text that has had no value the text's type, which most such columns turn out to keep.
+
+        Other runs leave them untyped, because an untyped column can later be joined with one of times or durations.
+        """
+        for name, (aggregate, columns) in self.calls.items():
+            if isinstance(aggregate, Min | Max) and self.text.converted.get(columns[0]) == "undecided":
+                self.measures[name] = always_null(self.measures[name], self.values[columns[0]].type)
 
     def _plan_next(self, rows: pa.Schema, calls: Mapping[str, Mergeable], preview: ResultPreview | None) -> "Plan":
         copied, sources = copied_columns(self.job, self.calls), self.rules.arguments.sources

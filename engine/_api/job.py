@@ -81,7 +81,7 @@ class Job(Options):
             ray: The address of a Ray cluster to run on; "local" starts one.
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
-        request = request.going_on(upgrade, keep_checkpoints, rewind_to)
+        request = request.resuming(upgrade, keep_checkpoints, rewind_to)
         return write(JobQuery(fitted_to(self, source)), [source], request, ray, (threads, memory_limit, spill))
 
     def start(

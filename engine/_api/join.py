@@ -76,7 +76,7 @@ class Join(JoinOptions):
         """
         query = JoinQuery(join_fitted_to(self, left, right))
         request = Request.parse(query.jobs, out, overwrite, checkpoint, checkpoint_every, finish)
-        request = request.going_on(upgrade, keep_checkpoints, rewind_to)
+        request = request.resuming(upgrade, keep_checkpoints, rewind_to)
         return write(query, (left, right), request, ray, (threads, memory_limit, spill))
 
     def start(

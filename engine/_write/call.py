@@ -65,7 +65,7 @@ class Call(Generic[Account]):
             query.describe(),
             request.out,
             request.checkpoint,
-            request.wishes,
+            request.resume,
             overwrite=request.overwrite,
             follows=self.follows,
         )
@@ -133,7 +133,7 @@ class Call(Generic[Account]):
         if last is not None:
             probes = dict(enumerate(each.probe for each in self.inputs))
             saved = read_snapshot(
-                query, *self.folder.read_snapshot(), upgrade=self.request.wishes.upgrade, probes=probes
+                query, *self.folder.read_snapshot(), upgrade=self.request.resume.upgrade, probes=probes
             )
         logs = []
         for number, name in enumerate(query.log_names):

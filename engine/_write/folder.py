@@ -20,7 +20,7 @@ from engine._errors import AFRESH, StateError
 from engine._snapshot.checks import check_same_job
 from engine._snapshot.pages import Pages
 from engine._write.disk import locked, make_folder, sync
-from engine._write.history import CallHistory, GoingOn, rewound
+from engine._write.history import CallHistory, ResumeOptions, rewound
 from engine._write.manifest import Manifest, Status, stats_to_json, without_this_call
 from engine._write.output import OutputFolder
 from engine._write.removed_input import ForgottenFiles
@@ -36,17 +36,17 @@ class Folder:
         job: dict[str, str],
         out: Path,
         checkpoint: Path | None,
-        going_on: GoingOn,
+        resume: ResumeOptions,
         *,
         overwrite: bool,
         follows: bool,
     ) -> None:
         """`job` describes the job or the join, and `follows` is set if it follows an input."""
-        self._job, self._going_on, self._follows = job, going_on, follows
+        self._job, self._resume, self._follows = job, resume, follows
         self._output = OutputFolder(out, overwrite=overwrite, is_checkpointed=checkpoint is not None, follows=follows)
         self._store = None if checkpoint is None else CheckpointFolder(checkpoint)
         self._forgotten = None if self._store is None else ForgottenFiles(self._store)
-        self.staging, self.history = self._output.staging, CallHistory(going_on, follows=follows)
+        self.staging, self.history = self._output.staging, CallHistory(resume, follows=follows)
         self.committed: Manifest | None = None
         """The manifest that is on disk."""
         self.last: Manifest | None = None
@@ -86,14 +86,14 @@ class Folder:
         with self.writing():
             if self._store is not None:
                 self.last = self.committed = self._store.read_manifest() if self._store.exists else None
-                if self._going_on.rewind_to is not None:
-                    self.last = rewound(self._store, self.committed, self._going_on.rewind_to)
+                if self._resume.rewind_to is not None:
+                    self.last = rewound(self._store, self.committed, self._resume.rewind_to)
                 if self.last is not None:
                     self._check_resumable(self._store, self.last)
             self._output.check_no_other_output(self.committed)
 
     def _check_resumable(self, store: CheckpointFolder, last: Manifest) -> None:
-        self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._going_on.upgrade))
+        self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._resume.upgrade))
         if (missing := self._output.first_missing(last)) is not None:
             raise StateError(
                 f"The checkpoint in {store.path} has written {missing}, which is missing or has changed. "

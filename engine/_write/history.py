@@ -19,7 +19,7 @@ _ROWS_TO_JUDGE = 10
 
 
 @dataclass(frozen=True)
-class GoingOn:
+class ResumeOptions:
     """The options of `write` for resuming: `upgrade`, `keep_checkpoints` and `rewind_to`."""
 
     upgrade: bool = False
@@ -30,7 +30,7 @@ class GoingOn:
 class CallHistory:
     """Numbers the calls of a run, and chooses those that each commit keeps."""
 
-    def __init__(self, options: GoingOn, *, follows: bool) -> None:
+    def __init__(self, options: ResumeOptions, *, follows: bool) -> None:
         self._options, self._follows = options, follows
         self._call_began: float | None = None
         """When the current call made its first commit, or None until this process has committed."""

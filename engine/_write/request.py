@@ -14,7 +14,7 @@ from engine._snapshot.checks import MOST_COUNT
 from engine._sources.locations import parse_folder
 from engine._spec.options import Options
 from engine._spec.quantities import Duration, parse_count, parse_span
-from engine._write.history import GoingOn
+from engine._write.history import ResumeOptions
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Request:
     """In rows."""
     finish: bool
     checkpoint_seconds: float | None = None
-    wishes: GoingOn = field(default_factory=GoingOn)
+    resume: ResumeOptions = field(default_factory=ResumeOptions)
 
-    def going_on(self, upgrade: bool, keep: object, rewind_to: object) -> Self:
+    def resuming(self, upgrade: bool, keep: object, rewind_to: object) -> Self:
         given = {"upgrade": upgrade or None, "keep_checkpoints": keep, "rewind_to": rewind_to}
         name = next((name for name, value in given.items() if value is not None), None)
         if name is not None and self.checkpoint is None:
@@ -38,7 +38,7 @@ class Request:
         counts = (
             None if given[name] is None else parse_count(given[name], name, MOST_COUNT) for name in list(given)[1:]
         )
-        return replace(self, wishes=GoingOn(upgrade, *counts))
+        return replace(self, resume=ResumeOptions(upgrade, *counts))
 
     @classmethod
     def parse(

@@ -20,7 +20,7 @@ from engine import InputError, Job, StateError
 from engine._run.results import Stats
 from engine._write import parts
 from engine._write.folder import Folder
-from engine._write.history import GoingOn
+from engine._write.history import ResumeOptions
 from engine._write.tables import ResultWriter
 from tests.effort import seeds
 from tests.folders import contents
@@ -47,7 +47,7 @@ def one_table(name="windows"):
 
 
 @contextmanager
-def call(*, checkpoint=SAVED, follows=False, **wishes):
+def call(*, checkpoint=SAVED, follows=False, **resume):
     """Yield a function that commits tables as one call's windows, with no job behind them."""
 
     def commit(*tables, status="running" if follows else "waiting"):
@@ -56,7 +56,7 @@ def call(*, checkpoint=SAVED, follows=False, **wishes):
             writer.add_table("windows", table)
         folder.commit(writer.take(), {}, Stats(), status, lambda file, pages: None)
 
-    with Folder({}, OUT, checkpoint, GoingOn(**wishes), overwrite=False, follows=follows) as folder:
+    with Folder({}, OUT, checkpoint, ResumeOptions(**resume), overwrite=False, follows=follows) as folder:
         folder.begin()
         yield commit
 

@@ -25,7 +25,7 @@ _CHECKSUM_ROWS = 1 << 17
 """Checkpoints store a checksum that depends on this number, so it must not change."""
 
 
-class Bookmark(NamedTuple):
+class SavedCursor(NamedTuple):
     """A checkpoint's folder, with the cursor and the status of its last commit."""
 
     folder: Path
@@ -35,13 +35,19 @@ class Bookmark(NamedTuple):
 
 
 def resume(
-    source: object, locations: Sequence[Location], needs: Needs, bookmark: Bookmark, *, fixed: bool, growing: bool
+    source: object,
+    locations: Sequence[Location],
+    needs: Needs,
+    saved_cursor: SavedCursor,
+    *,
+    fixed: bool,
+    growing: bool,
 ) -> Cursor:
-    """Return a cursor at the bookmark's position in a source. For `Files`, `locations` is their listing.
+    """Return a cursor at the saved position in a source. For `Files`, `locations` is their listing.
 
     `fixed` forbids the input to change, because the job looks ahead. `growing` says that later calls add input.
     """
-    folder, saved, status = bookmark
+    folder, saved, status = saved_cursor
     kind = "files" if isinstance(source, Files) else "a topic" if isinstance(source, Kafka) else "a table"
     if saved is not None:
         was = "files" if "files" in saved else "a topic" if "topic" in saved else "a table"

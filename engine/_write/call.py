@@ -24,7 +24,7 @@ from engine._snapshot.checks import reading_snapshot
 from engine._snapshot.pages import PageWriter
 from engine._snapshot.state import read_snapshot, write_snapshot
 from engine._sources.kafka.latest import with_fixed_start
-from engine._sources.resuming import Bookmark
+from engine._sources.resuming import SavedCursor
 from engine._spec.changes import note_upgrade
 from engine._write.folder import Folder
 from engine._write.inputs import Input
@@ -150,12 +150,12 @@ class Call(Generic[Account]):
 
     def _open_input(self, number: int, name: str, saved: LogState | None) -> LogState:
         """Open one input where its checkpoint left it, and return the state from which its log goes on."""
-        read, folder, last, bookmark = self.inputs[number], self.request.checkpoint, self.folder.last, None
+        read, folder, last, saved_cursor = self.inputs[number], self.request.checkpoint, self.folder.last, None
         if folder is not None and last is None:
-            bookmark = Bookmark(folder, None, None)
+            saved_cursor = SavedCursor(folder, None, None)
         elif folder is not None and last is not None:
-            bookmark = Bookmark(folder, last.input.get(name) if name else last.input, last.status)
-        read.open(bookmark, saved, growing=not self.request.finish)
+            saved_cursor = SavedCursor(folder, last.input.get(name) if name else last.input, last.status)
+        read.open(saved_cursor, saved, growing=not self.request.finish)
         plan = read.log.widen_again(wider for wider in self._widenings if wider.side == number)
         if saved is not None and (saved.is_typed or saved.time.watermark == END):
             log = saved.under(plan) if saved.is_typed else saved

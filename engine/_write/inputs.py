@@ -17,7 +17,7 @@ from engine._sources.contract import Cursor, Piece
 from engine._sources.files.source import FileSource
 from engine._sources.listing import NoFiles, list_files
 from engine._sources.opening import is_followed, named_files, open_source
-from engine._sources.resuming import Bookmark, resume
+from engine._sources.resuming import SavedCursor, resume
 from engine._sources.skipping import for_checkpoints, skipping
 from engine._spec.options import Options
 
@@ -39,18 +39,18 @@ class Input:
         self.follows = is_followed(source)
         self._leaps: LeapWatch | None = None
 
-    def open(self, bookmark: Bookmark | None, saved: LogState | None, *, growing: bool) -> None:
+    def open(self, saved_cursor: SavedCursor | None, saved: LogState | None, *, growing: bool) -> None:
         # The files of a folder that was followed may all have been removed.
-        if self._emptiness and not (bookmark and bookmark.saved and bookmark.saved.get("follows")):
+        if self._emptiness and not (saved_cursor and saved_cursor.saved and saved_cursor.saved.get("follows")):
             raise InputError(str(self._emptiness))
         plan = saved.plan if saved is not None and saved.is_typed else None
         needs = with_awaited_columns(self._job, self._needs, is_growing=growing)
         if plan is not None:
             needs = replace(needs, schema=plan.schema, as_in_format_2=not plan.conventions.settles_text)
         source = self.files or self._source
-        if bookmark is not None:
+        if saved_cursor is not None:
             fixed = option_that_looks_ahead(self._job) is not None
-            self.cursor = resume(source, self.locations, needs, bookmark, fixed=fixed, growing=growing)
+            self.cursor = resume(source, self.locations, needs, saved_cursor, fixed=fixed, growing=growing)
             source = self.cursor.source
         elif self.files is not None:
             source = FileSource(self.files, needs, self.locations)

@@ -26,8 +26,7 @@ CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/a
 LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/kernels/*' 'tests/flink/*' \
 	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
 	tests/test_structure.py) \
-	-k 'not (any_step_of or every_zone or state_of_many_times or forgetting_keys or test_ray.py and not local_answer \
-	or worker_is_killed)'
+	-k 'not (any_step_of or every_zone or state_of_many_times or forgetting_keys or worker_is_killed)'
 
 .PHONY: demo test test-checked test-lowest test-packages lint wheel prepare bench bench-quick bench-features sanitize clean
 
@@ -48,13 +47,14 @@ test-lowest: .venv-lowest/.test .venv/.built
 	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH .venv-lowest/bin/python $(PYTEST) $(LOWEST_TESTS)
 
 test-packages: .venv/.test dist/.built
-	$(BIN)/python -m pytest -m packages
+	$(BIN)/python -m pytest -m packages tests/test_packages.py
 
 # The source distribution and, from it, a wheel for this machine, in dist/. For other machines, run cibuildwheel.
 wheel: dist/.built
 
 # Sets up what every check needs. The tests get the wheel's own kernels, so that a new clone compiles them only once.
-prepare: .venv/.test .venv/.lint .venv-lowest/.test dist/.built build/checked-tree/.built
+prepare: .venv/.test .venv/.lint .venv-lowest/.test
+	$(MAKE) dist/.built build/checked-tree/.built
 	rm -rf build/wheel && $(BIN)/python -m zipfile -e dist/*.whl build/wheel
 	(cd build/wheel && find engine -name '*.so' | tar -c -T -) | tar -x
 	touch .venv/.built

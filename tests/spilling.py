@@ -7,8 +7,8 @@ from unittest import mock
 
 from hypothesis import strategies as st
 
-rooms = st.sampled_from([1, 3000, 1 << 20])
-"""For a bucket: it is always too large, sometimes, or never."""
+rooms = st.sampled_from([3000, 1 << 20, 3000, 1 << 20, 1])
+"""A bucket is sometimes too large, never, or always. The last is rare, as it splits every bucket down to one group."""
 
 
 @contextmanager

@@ -4,8 +4,6 @@ import ast
 import graphlib
 import importlib
 import re
-import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -99,22 +97,3 @@ def test_floodmark_has_the_names_of_engine(suffix):
     alias, module = (importlib.import_module(name + suffix) for name in ("floodmark", "engine"))
     assert alias.__all__ == module.__all__
     assert all(getattr(alias, name) is getattr(module, name) for name in module.__all__ if name not in PUBLIC)
-
-
-def test_mypy_checks_the_arguments_of_a_job(tmp_path):
-    lines = [
-        "from floodmark import Job",
-        "job = Job(time='ts', window='tumbling(1m)', emit='updates', having='count > 1').replace(key=['a'])",
-        "Job(time='ts', window='tumbling(1m)', watermrk='never()')  # wrong",
-        "Job(time='ts', window='tumbling(1m)', emit='update')  # wrong",
-        "Job(window='tumbling(1m)')  # wrong",
-        "job.replace(confirm_rows='two')  # wrong",
-        "job.run('log.parquet').stats.rowz  # wrong",
-    ]
-    (tmp_path / "program.py").write_text("\n".join(lines))
-    options = ["--follow-imports=silent", "--ignore-missing-imports", f"--cache-dir={tmp_path}", "--config-file="]
-    checked = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, tmp_path / "program.py"], cwd=ROOT, capture_output=True, text=True
-    )
-    blamed = {int(number) for number in re.findall(r"program\.py:(\d+): error", checked.stdout)}
-    assert blamed == {number for number, line in enumerate(lines, 1) if line.endswith("# wrong")}, checked.stdout

@@ -245,7 +245,7 @@ def test_a_push_that_raises_leaves_the_stream_as_it_was(case, data):
 @given(cases(sizes=[25, 60], windows=WINDOW_KINDS[:-1]), st.sampled_from(["number", "text"]))
 def test_times_as_numbers_or_text_give_what_timestamps_give(case, form):
     table, unit = case.table, case.time_type.unit
-    options = {"aggregates": {"n": "count()", "last": "last(value)"}, "valid_range": None}
+    options = {"aggregates": {"n": "count()", "last": "last(value)", "least": "min(value)"}, "valid_range": None}
     for name in ("ts", "arrival", "mark", "gap")[: 4 if form == "number" else 3]:
         column = table[name].cast(pa.int64())
         if form == "text":

@@ -29,6 +29,10 @@ class Pushed(NamedTuple):
     """Whether the rows were Python's own lists or dicts, which declare no types."""
 
 
+def plan_for_pushes(job: Options, schema: pa.Schema, rows: pa.RecordBatch | None = None) -> Plan:
+    return Plan(job, schema, rows, is_pushed=True)
+
+
 def awaits_rows_after_upgrade(log: LogState) -> bool:
     """Whether the log's next rows are to show what the columns hold that the upgraded job has begun to read."""
     return log.plan.conventions.unsettled_at == log.intake.rows
@@ -42,7 +46,10 @@ class PushReader:
         self._tools: tuple[Preparer, TypeCheck, TypeCheck] | None = None
 
     def convert(self, log: LogState, rows: object) -> Pushed:
-        needs, is_python_data = self._needs, isinstance(rows, list | tuple | Mapping)
+        needs, is_python_data = (
+            self._needs,
+            not isinstance(rows, pa.RecordBatch) and isinstance(rows, list | tuple | Mapping),
+        )
         if log.is_typed and not awaits_rows_after_upgrade(log):
             if not log.provisional:
                 needs = log.plan.rules.needs
@@ -58,7 +65,7 @@ class PushReader:
         """Check every row. With `may_replan`, provisional types give way to those that the first rows show."""
         first, provisional = pushed.chunks[0].batch, log.provisional if may_replan else None
         if not log.is_typed:
-            log = _begun_on(log, Plan(log.job, pushed.schema, first))
+            log = _begun_on(log, plan_for_pushes(log.job, pushed.schema, first))
         elif provisional and (plan := _better_plan(log.plan, provisional, pushed.schema, first)):
             log = _begun_on(log, plan)
         try:
@@ -66,7 +73,7 @@ class PushReader:
         except InputError:
             if provisional != "guessed":
                 raise
-            log, parts = self._in_widest_types(_begun_on(log, Plan(log.job, pushed.schema, first)), pushed)
+            log, parts = self._in_widest_types(_begun_on(log, plan_for_pushes(log.job, pushed.schema, first)), pushed)
         if not log.intake.rows:
             check_advances(log.plan, log.advances)
             check_surprises(log.plan, first)
@@ -102,7 +109,7 @@ def typed_by_empty_frame(log: LogState, schema: pa.Schema) -> LogState:
     """Give a log that has no types those of a frame with no rows, if they are of any use."""
     if not log.is_typed and schema.names and pa.null() not in schema.types:
         with suppress(InputError):
-            return LogState.begin(log.job, Plan(log.job, schema), log.advances, "guessed")
+            return LogState.begin(log.job, plan_for_pushes(log.job, schema), log.advances, "guessed")
     return log
 
 
@@ -113,7 +120,7 @@ def _begun_on(log: LogState, plan: Plan) -> LogState:
 def _better_plan(early: Plan, types: Provisional, schema: pa.Schema, rows: pa.RecordBatch) -> Plan | None:
     """Text shows what it holds only in rows, and the types of an empty frame are often its library's guess."""
     with suppress(InputError):
-        plan = Plan(early.job, schema if types == "guessed" else early.schema, rows)
+        plan = plan_for_pushes(early.job, schema if types == "guessed" else early.schema, rows)
         keys = zip(plan.keys, early.keys, strict=True)
         if plan.conventions != early.conventions or any(own.type not in (key.type, pa.null()) for own, key in keys):
             return plan

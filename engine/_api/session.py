@@ -10,11 +10,11 @@ from typing import Any, Generic, Self
 
 import pyarrow as pa
 
-from engine._api.pushes import Pushed, PushReader, awaits_rows_after_upgrade, typed_by_empty_frame
+from engine._api.pushes import Pushed, PushReader, awaits_rows_after_upgrade, plan_for_pushes, typed_by_empty_frame
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._exec.executor import Arrival, Executor
 from engine._graph.query import Account, Outcome, Query, RunState
-from engine._plan.plan import Learned, Plan
+from engine._plan.conventions import Learned
 from engine._plan.timing import UNSET
 from engine._run.driver import drive_one
 from engine._run.intake import FINISH, Advance, Move, check_advances, move_of
@@ -44,7 +44,7 @@ class Session(Generic[Outcome, Account]):
         logs = []
         for number, (job, schema) in enumerate(zip(query.jobs, schemas, strict=True)):
             with query.naming(number):
-                plan = None if schema is None else Plan(job, _as_schema(schema))
+                plan = None if schema is None else plan_for_pushes(job, _as_schema(schema))
             logs.append(LogState.begin(job, plan, provisional=None if plan is None else "declared"))
         return cls(RunState.begin(query, logs), resources)
 
@@ -137,7 +137,7 @@ class Session(Generic[Outcome, Account]):
 
     def _with_upgrade_finished(self, pushed: Mapping[int, Pushed]) -> RunState:
         probes = {
-            number: partial(Plan, self.executor.logs[number].job, each.schema, each.chunks[0].batch)
+            number: partial(plan_for_pushes, self.executor.logs[number].job, each.schema, each.chunks[0].batch)
             for number, each in pushed.items()
         }
         return read_snapshot(self._query, self.snapshot(), probes=probes)

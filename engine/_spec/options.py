@@ -13,7 +13,7 @@ from engine._spec.aggregates import Aggregate
 from engine._spec.attributes import functions_within, set_attributes, stable_text
 from engine._spec.combinations import check_job, rivals_of_watermark_per
 from engine._spec.expressions import Expression, ExpressionLike, parse_expression
-from engine._spec.formulas import follow_arrival, is_custom, parse_aggregate
+from engine._spec.formulas import is_custom, parse_aggregate
 from engine._spec.grammar import column_name
 from engine._spec.lookups import Lookup, parse_lookup
 from engine._spec.option_values import (
@@ -332,11 +332,6 @@ def stages_after(job: Options) -> tuple[Options, ...]:
     """Return the option `then`, which cannot be an attribute because a method has its name."""
     stages: tuple[Options, ...] = vars(job)["_later"]
     return stages
-
-
-def depends_on_row_order(stage: Options) -> bool:
-    """Return whether the stage's results can depend on the order of rows that have the same time."""
-    return bool(stage.dedupe) or follow_arrival(stage.aggregates)
 
 
 def could_go_by_key(job: Options) -> bool:

@@ -1,1 +1,1 @@
-"""What users hold: jobs, streams and explanations."""
+"""The public classes: jobs, joins, streams and explanations."""

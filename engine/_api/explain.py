@@ -1,4 +1,4 @@
-"""Says what one window waits for."""
+"""Explains what one window is waiting for."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ Bounds = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """Why a window has fired or not. `str` gives the message. Times are None where there is none to give."""
+    """Says why a window has or has not fired. `str` gives the message, and a time that does not apply is None."""
 
     message: str
     window_start: datetime | None = None
@@ -42,7 +42,7 @@ class Explanation:
     fired_at: datetime | None = None
     """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
     side: str | None = None
-    """For a join, "left" or "right", for the one that holds the output back."""
+    """The side of a join that holds the output back: "left" or "right"."""
 
     def __str__(self) -> str:
         return self.message
@@ -74,6 +74,7 @@ def partition_phrase(log: LogState, number: int) -> str:
 
 
 def needed_by(job: Options, timing: Timing, end: int) -> int:
+    """Return the watermark at which the window with this end gives its result."""
     return min(end + timing.lateness, END) if job.emit == "final" else end
 
 
@@ -149,7 +150,7 @@ def explain_window(log: LogState, job: Options, bounds: Bounds, watermark: int) 
         state = f"The watermark is {moment(timing, watermark)}, so the window has fired, if it had any rows."
     elif job.watermark_per is not None and not isinstance(job.watermark, Never):
         state = "Each key has its own, and the window waits only for the keys that are short of it. "
-        state += _floor(job, timing, watermark)
+        state += _max_hold_sentence(job, timing, watermark)
     elif isinstance(job.watermark, Never):
         state = (
             "The job's watermark is never(), so nothing fires before the input ends. "
@@ -172,7 +173,7 @@ def explain_window(log: LogState, job: Options, bounds: Bounds, watermark: int) 
     )
 
 
-def _floor(job: Options, timing: Timing, watermark: int) -> str:
+def _max_hold_sentence(job: Options, timing: Timing, watermark: int) -> str:
     if job.max_hold is None:
         return "A key that sends no more rows keeps its windows open until the input ends; max_hold closes them."
     return (
@@ -183,13 +184,14 @@ def _floor(job: Options, timing: Timing, watermark: int) -> str:
 
 
 def obstacle(log: LogState, needed: int) -> str:
+    """Return sentences on what keeps the log's watermark below `needed`."""
     job, timing, time = log.plan.job, log.plan.timing, log.time
     (marks, rows, last_clocks, _), holder = time.partitions(), time.holder
     ready = int(np.count_nonzero(marks >= needed))
     if job.watermark_interval is not None and ready and (holder < 0 or marks[holder] >= needed):
         return f"It will rise when it is next published, at a multiple of {job.watermark_interval} on the clock."
     if log.plan.partition is None or holder < 0:
-        return _awaited(job, timing, needed, int(rows.sum()))
+        return _what_it_waits_for(job, timing, needed, int(rows.sum()))
     who = partition_phrase(log, holder)
     silence = time.clock - max(int(last_clocks[holder]), time.first_clock)
     if not rows[holder]:
@@ -199,7 +201,7 @@ def obstacle(log: LogState, needed: int) -> str:
         quiet = f", and has been silent for {length(timing, silence)}" if silence else ""
         text = f"It is held back by {who}, which {mark}{quiet}."
     if not ready:
-        return f"{text} No partition is far enough yet. {_awaited(job, timing, needed, int(rows[holder]))}"
+        return f"{text} No partition is far enough yet. {_what_it_waits_for(job, timing, needed, int(rows[holder]))}"
     text += f" Of {len(marks):,} partitions, {ready:,} {'is' if ready == 1 else 'are'} far enough."
     if job.idle_after is None:
         return f"{text} idle_after stops the wait for a silent partition, and max_hold for a slow one."
@@ -207,7 +209,7 @@ def obstacle(log: LogState, needed: int) -> str:
     return f"{text} If it stays silent, it becomes idle once the clock passes {deadline}."
 
 
-def _awaited(job: Options, timing: Timing, needed: int, rows: int) -> str:
+def _what_it_waits_for(job: Options, timing: Timing, needed: int, rows: int) -> str:
     if rows < job.confirm_rows > 1:
         return f"The strategy sees nothing until there are {job.confirm_rows:,} rows (confirm_rows)."
     if isinstance(job.watermark, Punctuated):

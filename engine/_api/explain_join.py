@@ -17,7 +17,7 @@ from engine._spec.watermarks import Never
 
 
 class Wait(NamedTuple):
-    """A row, and what it needs of the other side. Times are in the join's ticks."""
+    """A row's side and time, and the watermark that it `needs` on the other side. Times are in the join's ticks."""
 
     side: int
     time: int

@@ -34,12 +34,12 @@ def plan_for_pushes(job: Options, schema: pa.Schema, rows: pa.RecordBatch | None
 
 
 def awaits_rows_after_upgrade(log: LogState) -> bool:
-    """Whether the log's next rows are to show what the columns hold that the upgraded job has begun to read."""
+    """Whether the job has been upgraded to read new columns, and no row has shown their types yet."""
     return log.plan.conventions.unsettled_at == log.intake.rows
 
 
 class PushReader:
-    """It changes no state of the log. Where the rows need another plan, it returns another `LogState`."""
+    """Prepares pushed rows without changing the log's state. Rows that need another plan get a new `LogState`."""
 
     def __init__(self, job: Options) -> None:
         self._needs = with_awaited_columns(job, needs_of(job), is_growing=True)
@@ -62,18 +62,18 @@ class PushReader:
         return Pushed(schema, [wrap(batch) for batch in batches if batch.num_rows], is_python_data)
 
     def prepare(self, log: LogState, pushed: Pushed, *, may_replan: bool) -> tuple[LogState, list[Prepared]]:
-        """Check every row. With `may_replan`, provisional types give way to those that the first rows show."""
+        """Check and prepare every row. With `may_replan`, the first rows' types may replace provisional ones."""
         first, provisional = pushed.chunks[0].batch, log.provisional if may_replan else None
         if not log.is_typed:
-            log = _begun_on(log, plan_for_pushes(log.job, pushed.schema, first))
+            log = _restarted(log, plan_for_pushes(log.job, pushed.schema, first))
         elif provisional and (plan := _better_plan(log.plan, provisional, pushed.schema, first)):
-            log = _begun_on(log, plan)
+            log = _restarted(log, plan)
         try:
             log, parts = self._in_widest_types(log, pushed)
         except InputError:
             if provisional != "guessed":
                 raise
-            log, parts = self._in_widest_types(_begun_on(log, plan_for_pushes(log.job, pushed.schema, first)), pushed)
+            log, parts = self._in_widest_types(_restarted(log, plan_for_pushes(log.job, pushed.schema, first)), pushed)
         if not log.intake.rows:
             check_advances(log.plan, log.advances)
             check_surprises(log.plan, first)
@@ -106,19 +106,19 @@ class PushReader:
 
 
 def typed_by_empty_frame(log: LogState, schema: pa.Schema) -> LogState:
-    """Give a log that has no types those of a frame with no rows, if they are of any use."""
+    """Give a log that has no types those of an empty frame, provisionally, if the job can be planned on them."""
     if not log.is_typed and schema.names and pa.null() not in schema.types:
         with suppress(InputError):
             return LogState.begin(log.job, plan_for_pushes(log.job, schema), log.advances, "guessed")
     return log
 
 
-def _begun_on(log: LogState, plan: Plan) -> LogState:
+def _restarted(log: LogState, plan: Plan) -> LogState:
     return LogState.begin(log.job, plan, log.advances)
 
 
 def _better_plan(early: Plan, types: Provisional, schema: pa.Schema, rows: pa.RecordBatch) -> Plan | None:
-    """Text shows what it holds only in rows, and the types of an empty frame are often its library's guess."""
+    """Return a plan made from the first real rows, if it reads text or keys otherwise than the provisional one."""
     with suppress(InputError):
         plan = plan_for_pushes(early.job, schema if types == "guessed" else early.schema, rows)
         keys = zip(plan.keys, early.keys, strict=True)

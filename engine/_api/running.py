@@ -1,4 +1,4 @@
-"""The ways to run whole logs, which jobs and joins share."""
+"""Runs whole logs, for both jobs and joins."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -26,7 +26,7 @@ def write(
     ray: str | None,
     limits: tuple[int | None, int | str | None, object],
 ) -> Account:
-    """`limits` are the arguments `threads`, `memory_limit` and `spill`."""
+    """Write the results, in this process or on Ray. `limits` are `threads`, `memory_limit` and `spill`."""
     with closing(resources := Resources.parse(*limits, on_ray=ray is not None)):
         if ray is not None:
             from engine._ray.write import write_on_ray  # Local runs need not wait for these imports.

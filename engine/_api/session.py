@@ -29,7 +29,7 @@ from engine._spec.changes import note_upgrade
 
 
 class Session(Generic[Outcome, Account]):
-    """Calls from several threads take turns. A call that raises an `InputError` changes nothing."""
+    """Runs a query on pushed rows. Threads take turns, and a call that raises an `InputError` changes nothing."""
 
     def __init__(self, state: RunState, resources: Resources) -> None:
         self.executor: Executor[Outcome, Account] = Executor(state, resources)
@@ -136,6 +136,7 @@ class Session(Generic[Outcome, Account]):
         return has_types and any(log.intake.rows for log in logs)
 
     def _with_upgrade_finished(self, pushed: Mapping[int, Pushed]) -> RunState:
+        """Return the state, planned again with the types that these rows show for an upgraded job's new columns."""
         probes = {
             number: partial(plan_for_pushes, self.executor.logs[number].job, each.schema, each.chunks[0].batch)
             for number, each in pushed.items()

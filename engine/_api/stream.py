@@ -1,4 +1,4 @@
-"""The public faces of a running job and of a running join."""
+"""Defines `Stream` and `JoinStream`, the public interfaces of a running job and of a running join."""
 
 from typing import Any, Generic
 

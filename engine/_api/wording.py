@@ -1,4 +1,4 @@
-"""These functions round numbers for people to read. They write an unknown value as a dash."""
+"""Rounds numbers for people to read, and writes an unknown value as a dash."""
 
 _UNKNOWN = "-"
 _SPANS = (("d", 86_400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1), ("us", 1e-6, 1))

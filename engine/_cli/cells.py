@@ -22,7 +22,7 @@ from engine._times.zones import offsets_at, zone_info
 TEXT = pa.large_string()
 
 _WHOLE = {4: pa.decimal32(9, 0), 8: pa.decimal64(18, 0), 16: pa.decimal128(38, 0), 32: pa.decimal256(76, 0)}
-"""These are the decimal types of scale 0, by their width in bytes."""
+"""The decimal types of scale 0, by their width in bytes."""
 _HAS_CONTROL = f"[{CONTROL_CHARACTERS}]"
 _FORMULA = r"^[\s\pZ]*[-=+@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"

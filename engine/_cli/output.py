@@ -1,4 +1,4 @@
-"""These flags say how a job or a join runs and where its results go. This module also prints those results."""
+"""Defines the flags for how a job or a join runs and where its results go, and prints those results."""
 
 import sys
 from collections.abc import Iterable, Iterator

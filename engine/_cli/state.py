@@ -43,16 +43,16 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     yield "Join" if "match" in manifest.job else "Job"
     yield from (f"  {name} = {text}" for name, text in manifest.job.items() if text != defaults[name])
     yield f"Status: {'following its log, or stopped' if manifest.follows else _STATUSES[manifest.status]}"
-    yield f"So far: {_account(manifest.stats)}"
+    yield f"So far: {_describe_stats(manifest.stats)}"
     yield f"State: {counted(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
     kept = "these" if manifest.calls_kept else "none"
     yield f"Calls: {manifest.calls:,} completed; --rewind-to can go back to the end of {kept}"
     for number, call in checkpoint.calls().items():
         made = "" if call.time is None else f"; saved at {call.time}"
-        yield f"  call {number}{_call_note(manifest, number)}: {_account(call.stats)}{made}"
+        yield f"  call {number}{_leap_or_progress_note(manifest, number)}: {_describe_stats(call.stats)}{made}"
 
 
-def _call_note(manifest: Manifest, call: int) -> str:
+def _leap_or_progress_note(manifest: Manifest, call: int) -> str:
     if call == manifest.before_leap:
         return ", the last before the watermark leapt"
     if call == manifest.before_jump:
@@ -60,7 +60,7 @@ def _call_note(manifest: Manifest, call: int) -> str:
     return ", so far" if call > manifest.calls else ""
 
 
-def _account(stats: Mapping[str, Any]) -> str:
+def _describe_stats(stats: Mapping[str, Any]) -> str:
     def log_counts(own: Mapping[str, Any]) -> str:
         waiting = f"{own['waiting']:,} waiting, " if "waiting" in own else ""
         counts = f"{counted(own['rows'], 'row')}, {own['late']:,} late, {own['rejected']:,} rejected"

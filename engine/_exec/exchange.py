@@ -48,7 +48,7 @@ class OrderedExchange(Exchange):
         return sum(map(bytes_of, self._held))
 
     def take(self, outputs: Sequence[Output], steps: Steps, *, in_parts: bool) -> Iterator[Message[pa.Table]]:
-        """With `in_parts`, the final results of one window may come in several messages if no node could tell."""
+        """Take the shards' next outputs. `in_parts` lets a window's final results be split if no node could tell."""
         for shard, output in enumerate(outputs):
             if output.rows is not None:
                 self._held.append(output.rows)

@@ -22,7 +22,7 @@ Account = TypeVar("Account")
 
 
 class SetAside(NamedTuple):
-    """The rows of one batch of a log that were turned away."""
+    """The late and rejected rows of one batch of a log."""
 
     log: int
     late: pa.Table
@@ -30,7 +30,7 @@ class SetAside(NamedTuple):
 
 
 class Query(ABC, Generic[Outcome, Account]):
-    """`Outcome` is the class of its results, and `Account` that of its stats."""
+    """A job or a join. `Outcome` is the class of its results, and `Account` that of its stats."""
 
     jobs: Sequence[Options]
     """How each log is read."""
@@ -80,6 +80,7 @@ class Query(ABC, Generic[Outcome, Account]):
         return 0
 
     def naming(self, log: int) -> AbstractContextManager[None]:
+        """Return a context that adds the log's name to the errors that are raised in it."""
         return naming_log(log, self.log_names[log])
 
     def table_name(self, log: int, kind: Literal["late", "rejected"]) -> str:

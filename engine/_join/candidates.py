@@ -25,17 +25,17 @@ class Candidates(NamedTuple):
         return int((self.stops - self.starts).sum())
 
     def pairs(self, rows: RowNumbers, places: Int64s) -> NDArray[np.int32]:
-        """These rows with these places of `others`, with the left side first."""
+        """Pair these rows with these positions in `others`. The result has the left side first."""
         return np.stack((rows, self.others[places])[:: -1 if self.side else 1])
 
     def turned(self) -> "Candidates":
-        """The same pairs, as ranges for the other side's rows."""
+        """Return the same pairs, as ranges for the other side's rows."""
         places = np.arange(len(self.others))
         starts, stops = (np.searchsorted(edges, places, "right") for edges in (self.stops, self.starts))
         return Candidates(1 - self.side, self.others, starts, stops, self.rows)
 
     def only(self, side: int, kept: Flags) -> "Candidates":
-        """Without the pairs of this side's rows that are not `kept`."""
+        """Drop the pairs of this side's rows that are not `kept`."""
         if side == self.side:
             return Candidates(side, self.rows[kept], self.starts[kept], self.stops[kept], self.others)
         before = np.append(0, np.cumsum(kept))
@@ -45,7 +45,7 @@ class Candidates(NamedTuple):
         return self.rows if side == self.side else self.others
 
     def where_equal(self, own: Int64s, theirs: Int64s) -> "Candidates":
-        """Only the pairs whose two ranks are equal. `own` has one for each of `rows`, and `theirs` for `others`."""
+        """Keep the pairs whose two ranks are equal. `own` ranks `rows`, and `theirs` ranks `others`."""
         width = len(self.others) + 1
         places = np.sort(theirs * width + np.arange(len(theirs)))
         order = np.argsort(own, kind="stable")
@@ -53,7 +53,7 @@ class Candidates(NamedTuple):
         return Candidates(self.side, self.rows[order], starts, stops, self.others[places % width])
 
     def highest(self, theirs: Int64s) -> Int64s:
-        """For each of `rows`, the place in its range that has the highest rank. No range may be empty."""
+        """Return the position of the highest rank in each row's range. No range may be empty."""
         width, lengths = len(theirs), self.stops - self.starts
         best, found, span = theirs * width + np.arange(width), np.zeros(len(lengths), np.int64), 1
         # `best[i]` is the best of the `span` places from i on. Two such spans cover a range of up to twice the length.

@@ -28,7 +28,7 @@ def condition_spelling(sides: Sequence[JoinSide], origins: Origins, zone: str | 
 
 
 def types_for_then(sides: Sequence[JoinSide], origins: Origins, zone: str | None) -> Mapping[str, ColumnType]:
-    """A join that began in format 2 has accumulated its text as text, and so hands no types on."""
+    """Return the column types that `then` inherits: none for a join from format 2, which accumulated raw text."""
     if not all(side.plan.conventions.settles_text for side in sides):
         return {}
     return condition_spelling(sides, origins, zone).types

@@ -26,7 +26,7 @@ class Conjuncts(NamedTuple):
 
 
 def conjuncts_of(condition: Expression, sides: Mapping[str, int]) -> Conjuncts:
-    """`sides` has the side of each column that the condition reads."""
+    """Extract the filters and comparisons from a condition. `sides` has the side of each column that it reads."""
     found = Conjuncts([], [])
     if condition.columns is None:
         return found

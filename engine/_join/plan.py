@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 
 
 class JoinPlan:
-    """Threads share the plan. Its times are in ticks of its own, which are as fine as those of either side."""
+    """A join's columns and times, shared by threads. Its ticks are as fine as those of either side."""
 
     def __init__(self, join: JoinOptions, sides: Sequence[JoinSide], later: Options | None = None) -> None:
         """`later` is the job of `then`."""
@@ -58,7 +58,7 @@ class JoinPlan:
         self._types = [projection.schema.types for projection in self._projections]
         self.shows_right = join.how not in ("semi", "anti")
         self.shows_unmatched = join.how in ("left", "full", "anti"), join.how in ("right", "full")
-        named = self._names()
+        named = self._origins_by_name()
         self.columns = {name: at for name, at in named.items() if self.shows_right or at.side == LEFT}
         self.schema = pa.schema([(name, self.type_of(origin)) for name, origin in self.columns.items()])
         is_whole = all(side.is_typed for side in sides)
@@ -103,7 +103,7 @@ class JoinPlan:
         types[len(projection.schema) : len(projection.schema)] = [INT64] * self._keeps_times
         return pa.schema([(f"key{n}" if n < len(keys) else f"column{n}", type) for n, type in enumerate(types)])
 
-    def _names(self) -> dict[str, Origin]:
+    def _origins_by_name(self) -> dict[str, Origin]:
         left, right = self._projections
         named = {name: Origin("key", position) for position, name in enumerate(self.join.left.key)}
         named |= {name: Origin("side", left.schema.get_field_index(name)) for name in left.shown}

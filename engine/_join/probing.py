@@ -38,27 +38,27 @@ class Prober:
         self._matcher, self._conjuncts, self._evaluate, self._most = matcher, conjuncts, evaluate, most
 
     def pairs(self, side: int) -> Iterator[Pairs]:
-        """Pairs for the rows of the last `add`, about `most` at a time. Confirm the matches before asking for more."""
+        """Yield about `most` pairs at a time for the rows of the last `add`. Confirm matches before asking for more."""
         found = Candidates(side, *self._matcher.candidates())
         for own, test in self._conjuncts.filters:
-            if _are_many(found) and (values := self._evaluate(test, own, found.of_side(own))) is not None:
+            if _is_worth_narrowing(found) and (values := self._evaluate(test, own, found.of_side(own))) is not None:
                 found = found.only(own, is_true(values))
         for comparison in self._conjuncts.comparisons:
-            if _are_many(found) and (ranked := self._ranked(found, comparison)) is not None:
+            if _is_worth_narrowing(found) and (ranked := self._ranked(found, comparison)) is not None:
                 found, ranks = ranked
                 if comparison.operator == "==":
                     found = found.where_equal(ranks[found.side], ranks[1 - found.side])
                     continue
                 for _ in (LEFT, RIGHT):
                     found, likeliest = _within_reach(found, ranks, comparison.operator)
-                    yield from self._unsettled(likeliest)
+                    yield from self._with_an_unmatched_row(likeliest)
                     found = found.turned()
         yield from self._rounds(found)
         # A row that is still unmatched has been tested against all its candidates, so they need not try it again.
         yield from self._rounds(found.only(side, self._matcher.are_matched(side, found.rows)).turned())
 
     def _ranked(self, found: Candidates, comparison: SideComparison) -> tuple[Candidates, list[Int64s]] | None:
-        """The candidates whose operands are not null, and each side's ranks of those among the values of both."""
+        """Return the candidates whose operands are not null, and each side's ranks among the values of both."""
         left, right = (self._evaluate(each, side, found.of_side(side)) for side, each in enumerate(comparison.operands))
         if left is None or right is None or (ranks := _ranks(left, right)) is None:
             return None
@@ -69,14 +69,14 @@ class Prober:
             found = found.only(side, present[side])
         return found, [ranks[: len(left)][present[LEFT]], ranks[len(left) :][present[RIGHT]]]
 
-    def _unsettled(self, pairs: Pairs) -> Iterator[Pairs]:
+    def _with_an_unmatched_row(self, pairs: Pairs) -> Iterator[Pairs]:
         for first in range(0, pairs.shape[1], self._most):
             some = np.ascontiguousarray(pairs[:, first : first + self._most])
             left, right = (self._matcher.are_matched(side, some[side]) for side in (LEFT, RIGHT))
             yield np.ascontiguousarray(some[:, ~(left & right)])
 
     def _rounds(self, found: Candidates) -> Iterator[Pairs]:
-        """Each unmatched row, with the candidates that it has yet to try."""
+        """Yield pairs of each unmatched row and its untried candidates, in rounds of growing size."""
         rows, starts, lengths, tried = found.rows, found.starts, found.stops - found.starts, 0
         while (seeking := (lengths > tried) & ~self._matcher.are_matched(found.side, rows)).any():
             rows, starts, lengths = rows[seeking], starts[seeking], lengths[seeking]
@@ -90,12 +90,12 @@ class Prober:
             tried += width
 
 
-def _are_many(found: Candidates) -> bool:
+def _is_worth_narrowing(found: Candidates) -> bool:
     return found.pair_count > _PAIRS_TO_NARROW * (len(found.rows) + len(found.others))
 
 
 def _ranks(left: Array, right: Array) -> Int64s | None:
-    """Dense ranks of both arrays end to end, or None unless they are sure to order the values as the condition does."""
+    """Return dense ranks of both arrays end to end, or None if the condition may order the values otherwise."""
     if pa.null() in (left.type, right.type):
         return np.zeros(len(left) + len(right), np.int64)
     kinds = is_number, is_text, pa.types.is_timestamp, pa.types.is_date, pa.types.is_duration, pa.types.is_boolean

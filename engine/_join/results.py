@@ -1,4 +1,4 @@
-"""What a join gives back."""
+"""Defines the results and the stats of a join."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from engine._run.widened_tables import as_one_table
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SideStats(Stats):
-    """The account of one side. Its accepted rows are those that took part in the join."""
+    """The counts of one side. Its accepted rows are those that took part in the join."""
 
     unmatched: int = 0
     """Accepted rows that are known to have no match. A window join counts each row once for each window."""
@@ -45,7 +45,7 @@ class JoinStats:
 
 @dataclass(frozen=True, repr=False)
 class SideResult:
-    """The rows of one side that were turned away, with its account so far."""
+    """The late and rejected rows of one side, with its counts so far."""
 
     late: pa.Table
     rejected: pa.Table
@@ -57,7 +57,7 @@ class SideResult:
 
 @dataclass(frozen=True, repr=False)
 class JoinResult:
-    """What a join has emitted and turned away. It has `joined` or, after `then`, `windows`."""
+    """The output of a join: `joined` or, after `then`, `windows`, and each side's late and rejected rows."""
 
     _name: str
     _table: pa.Table
@@ -91,11 +91,11 @@ class JoinResult:
         )
 
     def to_polars(self) -> Any:
-        """The joined rows, or the windows, as a Polars DataFrame."""
+        """Return the joined rows, or the windows, as a Polars DataFrame."""
         return as_polars(self._table)
 
     def to_pandas(self) -> Any:
-        """The joined rows, or the windows, as a pandas DataFrame. Integers stay integers where some are null."""
+        """Return the joined rows, or the windows, as a pandas DataFrame. Integers with nulls stay integers."""
         return as_pandas(self._table)
 
 

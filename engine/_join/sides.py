@@ -55,7 +55,7 @@ def reading_job(join: JoinOptions, side: int) -> Options:
 
 
 def _may_read_any_column(join: JoinOptions) -> bool:
-    """Which side has a column of the condition is not known until both are open, so each may have to read all."""
+    """Whether each side must read all its columns, since the condition's may turn out to be on either side."""
     if join.condition is None:
         return False
     named = {

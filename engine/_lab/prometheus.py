@@ -68,7 +68,7 @@ def families(executors: Mapping[str, Executor[Any, Any]], most_partitions: int) 
             ("busy_seconds", executor.computing_seconds, "computing"),
         ]
         for side, log, own in zip(query.log_names, executor.logs, query.stats_by_log(stats), strict=True):
-            of_log = [*_of_stats(own), *_of_time(log, most_partitions)]
+            of_log = [*_stats_measurements(own), *_time_measurements(log, most_partitions)]
             samples += [(*each, side) for each in of_log] if side else of_log
         for name, value, *labels in samples:
             if value is not None:
@@ -76,7 +76,7 @@ def families(executors: Mapping[str, Executor[Any, Any]], most_partitions: int) 
     return iter(found.values())
 
 
-def _of_stats(stats: Stats) -> Iterator[_Measurement]:
+def _stats_measurements(stats: Stats) -> Iterator[_Measurement]:
     yield "input_rows", stats.rows
     yield from (("rows", getattr(stats, fate), fate) for fate in _FATES)
     yield "out_of_order_rows", stats.out_of_order
@@ -89,7 +89,7 @@ def _of_stats(stats: Stats) -> Iterator[_Measurement]:
         yield "waiting_rows", stats.waiting
 
 
-def _of_time(log: LogState, most_partitions: int) -> list[_Measurement]:
+def _time_measurements(log: LogState, most_partitions: int) -> list[_Measurement]:
     plan, time = log.plan, log.time
     second = 10**9 // plan.timing.tick
 
@@ -130,11 +130,11 @@ def _labels(names: list[object]) -> list[str]:
     return list(labels)
 
 
-class _OfReplay(registry.Collector):
+class _ReplayCollector(registry.Collector):
     executor: Executor[Any, Any] | None = None
     lag: Mapping[int, int] = MappingProxyType({})
 
-    def follow(self, progress: Progress) -> None:
+    def note_progress(self, progress: Progress) -> None:
         self.executor = progress.executor
         self.lag = progress.lag or {}
 
@@ -151,7 +151,7 @@ class _OfReplay(registry.Collector):
 @contextmanager
 def serving(host: str, port: int) -> Iterator[int]:
     """Serve the metrics of any run in the block. Yield the port, which the system picks for 0."""
-    collector, metrics = _OfReplay(), CollectorRegistry()
+    collector, metrics = _ReplayCollector(), CollectorRegistry()
     metrics.register(collector)
     try:
         server, thread = start_http_server(port, host, metrics)
@@ -161,7 +161,7 @@ def serving(host: str, port: int) -> Iterator[int]:
             "Give another --metrics-port or --metrics-host."
         ) from None
     try:
-        with observing(collector.follow):
+        with observing(collector.note_progress):
             yield server.server_port
     finally:
         server.shutdown()

@@ -69,7 +69,7 @@ def _heavy_tail(events: _Events) -> None:
 
 
 def _drift(events: _Events) -> None:
-    """The typical delay swells from 0.2 s to 10 s and back, twice."""
+    """Make the typical delay swell from 0.2 s to 10 s and back, twice."""
     events.delay *= 50 ** np.sin(2 * np.pi * events.progress) ** 2
 
 
@@ -101,7 +101,7 @@ def _silent_partition(events: _Events) -> None:
 
 
 def _bad_clock(events: _Events) -> None:
-    """From a third of the way through, device-011 stamps its events 10 minutes ahead."""
+    """Make device-011 stamp its events 10 minutes ahead, from a third of the way through."""
     events.clock_error += 10 * _MINUTE * ((events.device == TROUBLED_DEVICE) & (events.progress >= 1 / 3))
 
 

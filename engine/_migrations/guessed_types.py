@@ -46,7 +46,7 @@ def without_guessed_types(state: RunState, number: int, probe: Probe) -> RunStat
 
 
 def _is_doubted(name: str, saved: pa.DataType, fresh: Plan | None) -> bool:
-    """Whole numbers are no reason to doubt floats, since JSON writes 20.0 as 20."""
+    """Whether a fresh plan gives the column another type. Integers pass for floats, as JSON writes 20.0 as 20."""
     if fresh is None or (path := search_fields(fresh.schema, name)) is None:
         return False
     found = column_type(fresh.schema, path)

@@ -40,7 +40,7 @@ def open_snapshot(data: bytes, pages: Pages | None) -> Contents:
 
 
 def _from_1(header: Any, sections: Mapping[str, Section]) -> Any:
-    """Two of the counts stood among the times, and results had other conventions."""
+    """Convert a header from format 1 to 2: move two counts out of the times, and record the old conventions."""
     time = {name.replace("_lap_", "_sample_"): value for name, value in header["time"].items()}
     counts = header["counts"] | {name: time.pop(name) for name in ("out_of_order", "arrival_backwards")}
     sketch_hash = 1 if any(batch.num_rows for batch in sections["windows"].batches) else 2
@@ -49,7 +49,7 @@ def _from_1(header: Any, sections: Mapping[str, Section]) -> Any:
 
 
 def _job_from_2(header: Any, sections: dict[str, Section]) -> Contents:
-    """Quantiles took the rank below, and times with no zone counted as UTC beside times that had one."""
+    """Convert a job from format 2, where quantiles took the rank below, and zoneless times could count as UTC."""
     if not sections:
         return header | {"counts": {"emitted": 0}}, sections
     if value_of(header["job"]["emit"]) == "changelog":
@@ -64,7 +64,7 @@ def _job_from_2(header: Any, sections: dict[str, Section]) -> Contents:
 
 
 def _join_from_2(header: Any, sections: Mapping[str, Section], pages: Pages | None) -> Contents:
-    """Each side, and the windows after the join, had a whole snapshot within that of the join."""
+    """Flatten a join from format 2, which nested a whole snapshot for each side and for the later windows."""
     parts = [part for batch in sections["parts"].batches for part in python_values(checked(_PARTS, (), batch)[0])]
     logs, flat, later = [], dict[str, Section](), None
     for name, part, has_ended in zip(SIDES, parts, header["ended"], strict=False):
@@ -95,7 +95,7 @@ def _with_time_first(rows: Section) -> Section:
 
 
 def in_plain_layouts(section: Section, schema: pa.Schema) -> Section:
-    """Version 2 kept the views and dictionaries within a join's nested columns as they came."""
+    """Convert to `schema` the views and dictionaries that format 2 kept within a join's nested columns."""
     if section.schema == schema or list(map(plain_type, section.schema.types)) != list(map(plain_type, schema.types)):
         return section
 
@@ -107,9 +107,9 @@ def in_plain_layouts(section: Section, schema: pa.Schema) -> Section:
 
 
 def _conventions_from_2(conventions: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 had one set of types for aggregates and another for expressions, and none for any other text.
+    """Merge format 2's two sets of text types, one for aggregates and one for expressions.
 
-    That other text has been accumulated as text, so such a run settles no further types.
+    Any other text has been accumulated as text, so such a run settles no further types.
     """
     rest = dict(conventions)
     meanings, operands = rest.pop("meanings", {}), rest.pop("operands", {})

@@ -79,7 +79,7 @@ class DedupeNode(Node):
 
 
 class Dedupe(Operator[KeyedRows, KeyedRows]):
-    """Only the windows that follow it know which rows were late for a session, so it takes over their losses."""
+    """Drops duplicates. It also reports the next operator's losses, as it needs them to tell which rows were late."""
 
     def __init__(self, node: DedupeNode, context: Context) -> None:
         self._node, self._consumer, self._disk = node, context.consumer, context.disk
@@ -132,7 +132,7 @@ class Dedupe(Operator[KeyedRows, KeyedRows]):
         return Size(0, self._remembered.state_bytes)
 
     def state(self) -> pa.RecordBatch:
-        """Return a row for each that is remembered in memory."""
+        """Return the rows that are remembered in memory."""
         (cells, times), width = self._remembered.dump(), len(self._node.edge().keys)
         names = [f"key{n}" if n < width else f"value{n - width}" for n in range(len(cells))]
         columns = [values.whole_from_cells(each) for values, each in zip(self._node.saved_types, cells, strict=True)]
@@ -143,7 +143,7 @@ class Dedupe(Operator[KeyedRows, KeyedRows]):
         yield self._node.table, self.state()
 
     def load(self, table: str, rows: pa.RecordBatch) -> None:
-        """Where a row has several copies, the highest time counts."""
+        """Load remembered rows. Where a row has several copies, the highest time counts."""
         if self._shelved is None:
             self._remember(rows)
         else:
@@ -169,7 +169,7 @@ class Dedupe(Operator[KeyedRows, KeyedRows]):
                 self._shelved.append((writer.add(hashes[order[part]].tobytes()), writer.add(rows), highest))
 
     def _recall(self, columns: tuple[Column, ...], count: int) -> None:
-        """Bring back copies of all that rows with these keys and values may repeat."""
+        """Load from disk every remembered row that these keys and values may duplicate."""
         timing = self._node.plan.timing
         forgotten = int(timing.expiry(self._watermark)) - timing.dedupe_span()
         self._shelved = [each for each in self._shelved or () if each[2] > forgotten]

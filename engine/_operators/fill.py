@@ -31,7 +31,7 @@ _KINDS = 3
 
 
 class FillNode(Node):
-    """It sees every key, because the end of the input fills up to the latest row of any key."""
+    """The node of `Fill`. It sees every key, because the end of the input fills up to the latest row of any key."""
 
     def __init__(self, source: Node, plan: Plan, table: str) -> None:
         super().__init__(source)

@@ -16,7 +16,7 @@ from engine._run.steps import NO_STEPS
 
 
 class CarriedRows(Edge):
-    """The `columns` of its rows are a record batch, which is also their portable form."""
+    """An edge whose rows keep their `columns` as a record batch, which is also their portable form."""
 
     drops_late_rows = True
 

@@ -32,7 +32,7 @@ class Formulas(_OfResults):
 
 
 class Having(_OfResults):
-    """A withdrawal repeats its row exactly, so it passes just if that row did, and no state is needed."""
+    """Filters results. A withdrawal repeats its row exactly, so both pass or fail alike, and no state is needed."""
 
     def change(self, results: pa.Table) -> pa.Table:
         return pa.Table.from_batches(map(self._passing, results.to_batches()), results.schema)
@@ -65,7 +65,7 @@ def order_of(columns: list[Array], descending: int = -1) -> Array:
 
 
 class Contenders(_OfResults):
-    """Drops what cannot be among the best. That holds for any part of a window, so each shard can do it."""
+    """Drops the results that cannot rank in the top n. Each shard can do this for its own part of a window."""
 
     @property
     def _rank(self) -> Ranking:

@@ -1,4 +1,4 @@
-"""Windows for one key group that is too large by itself. Those that lie ahead wait on disk while the rows go on."""
+"""Spills the future windows of one key group that is too large by itself. A shelf is the set that is on disk."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -35,7 +35,7 @@ def in_blocks(state: pa.RecordBatch, order: Int64s, size: int) -> Iterator[tuple
 class _Shelved(NamedTuple):
     block: SavedBlock
     first_start: int
-    """Any of its rows that start before this have been taken back."""
+    """The block's rows that start before this have been loaded back."""
     last_start: int
 
     def rows(self, stop: int = END) -> pa.RecordBatch:
@@ -45,14 +45,14 @@ class _Shelved(NamedTuple):
 
 
 class _Shelf:
-    """Panes and sessions that begin after the horizon. No row needs to see them, since their parts merge later."""
+    """Keeps on disk the panes and sessions that begin after the horizon. New rows start parts that merge later."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk, self.shelved = disk, list[_Shelved]()
 
     @property
     def needed_at(self) -> int:
-        """The horizon may not reach this time before a `recall`."""
+        """The earliest start on disk. `recall` must be called before the horizon reaches it."""
         return min((each.first_start for each in self.shelved), default=END)
 
     def shelve(self, state: pa.RecordBatch, horizon: int) -> pa.RecordBatch:
@@ -67,7 +67,7 @@ class _Shelf:
                 self.shelved.append(_Shelved(writer.add(rows), *starts[order[part][[0, -1]]].tolist()))
         return take_rows(state, int64_array(np.flatnonzero(~ahead)))
 
-    def _stop_within(self, size: int) -> int:
+    def _stop_within_bytes(self, size: int) -> int:
         lowest = self.needed_at
         for each in sorted(self.shelved, key=attrgetter("first_start")):
             if each.first_start > lowest and (size := size - each.block.size) < 0:
@@ -75,9 +75,9 @@ class _Shelf:
         return END
 
     def _clean_stop(self) -> int:
-        """Find a time that no window reaches across, since rows of one time must meet in the order of their coming."""
+        """Return a time to recall up to that no window spans, since rows of one time must merge in arrival order."""
         size = self._disk.room // 4 + 1
-        while (stop := self._stop_within(size)) != END:
+        while (stop := self._stop_within_bytes(size)) != END:
             parts = (each.rows(stop) for each in self.shelved if each.first_start < stop)
             bounds = [np.stack([numbers_of(each[name], np.int64) for name in ("start", "end")]) for each in parts]
             starts, ends = np.concatenate(bounds, axis=1)
@@ -104,7 +104,7 @@ class ShelvingWindows(Operator[KeyedRows, pa.Table]):
         self._dumped_from_shelf = self._unshelved_bytes = 0
 
     def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[pa.Table]]:
-        """A step that would pass a window on the shelf is taken in several."""
+        """Process a message, splitting any step that passes a window on disk so that the window is loaded first."""
         timing, steps, done = self._plan.timing, message.steps, 0
         while (needed_at := self._shelf.needed_at) != END:
             if (passing := int(np.searchsorted(timing.horizon(steps[:, WATERMARK]), needed_at))) == len(steps):
@@ -156,7 +156,7 @@ class ShelvingWindows(Operator[KeyedRows, pa.Table]):
 
     @property
     def size(self) -> Size:
-        """The windows on the shelf count once they have been dumped."""
+        """The size in memory, plus the number of windows on disk once they have been dumped."""
         return self._windows.size + Size(self._dumped_from_shelf)
 
     def dump(self) -> Iterator[TableRows]:

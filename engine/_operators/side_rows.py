@@ -17,7 +17,7 @@ from engine._run.prepare import Prepared
 
 
 class SideRows(CarriedRows):
-    """Times and steps are in the log's own ticks, and keys are as they came. The join converts them."""
+    """An edge that keeps times and steps in the log's own ticks, and keys as they came. The join converts them."""
 
     def __init__(self, plan: JoinPlan, side: int) -> None:
         self._plan, self._side, self._projection = plan, side, plan.sides[side].projection
@@ -26,13 +26,13 @@ class SideRows(CarriedRows):
         self._lanes = len(plan.sides[side].plan.lanes)
 
     def rows_of(self, prepared: Prepared) -> KeyedRows:
-        """The rows get their numbers, if they need any, once they have been scanned."""
+        """Convert a prepared batch. `admit` adds the rows' numbers later, if they need any."""
         columns = [prepared.times.events, *self._projection.columns(prepared)]
         names = self.schema.names[: len(columns)] + [f"lane{n}" for n in range(self._lanes)]
         return self.checked(pa.record_batch([*columns, *map(with_large_offsets, prepared.lanes)], names=names))
 
     def checked(self, columns: pa.RecordBatch) -> KeyedRows:
-        """Raise InputError for a time or a key that the join cannot hold."""
+        """Return the columns as keyed rows. Raise InputError for a time or a key that the join cannot hold."""
         self._plan.check_times(self._side, self.times_of(columns))
         return self.restored(columns)
 

@@ -19,7 +19,7 @@ from engine._run.steps import NO_STEPS, START, moment_after
 
 
 class SortNode(Node):
-    """It takes `CarriedRows`. `order` names the columns of integers, or times, to sort by, with the time first."""
+    """Sorts `CarriedRows`. `order` names the columns of integers, or times, to sort by, with the time first."""
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
 

@@ -14,7 +14,7 @@ from engine._run.prepare import Prepared
 
 
 class WindowRows(Edge):
-    """The `columns` of its rows are their `Prepared` batch or, once they have been restored, their portable form."""
+    """An edge whose rows' `columns` are their `Prepared` batch or, once restored, their portable form."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._codebooks = plan, Codebooks(plan.job)

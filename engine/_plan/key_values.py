@@ -188,7 +188,7 @@ def _as_number(keys: Any, type: Any) -> Array:
         if own.precision > _EXACT_FLOAT_DIGITS:
             floats = null_unless(floats, _are_spelled_by(floats, texts))
         return keys_as(floats, type)
-    if pa.types.is_decimal(type) and _holds(type, as_decimal(own)):
+    if pa.types.is_decimal(type) and _holds_every_decimal_of(type, as_decimal(own)):
         return keys.cast(as_decimal(own)).cast(type)  # type: ignore[no-any-return]
     if type == FLOAT64 or (pa.types.is_integer(own) and pa.types.is_integer(type)):
         with suppress(pa.ArrowException):  # Usually every value fits, which Arrow checks far more quickly.
@@ -200,7 +200,7 @@ def _as_number(keys: Any, type: Any) -> Array:
     return _with_exact_casts(keys_as(keys, FLOAT64) if pa.types.is_float16(type) else keys, type)
 
 
-def _holds(wide: Any, narrow: Any) -> bool:
+def _holds_every_decimal_of(wide: Any, narrow: Any) -> bool:
     if not pa.types.is_decimal(narrow):
         return False
     return bool(wide.scale >= narrow.scale and wide.precision - wide.scale >= narrow.precision - narrow.scale)

@@ -42,7 +42,7 @@ def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterato
             yield from map(pool.put, cut(source.only(names), rows))
             continue
         streams: deque[Iterator[Ref]] = deque()
-        for run in _runs(names, sizes, rows * BYTES_PER_ROW):
+        for run in _grouped_by_size(names, sizes, rows * BYTES_PER_ROW):
             streams.append(pool.stream(cut, source.only(run), rows))
             if len(streams) >= min(pool.cores, _FILES_AT_ONCE):
                 yield from streams.popleft()
@@ -50,7 +50,7 @@ def bundles_of(pool: Pool, source: FileSource, taken: int, rows: int) -> Iterato
             yield from streams.popleft()
 
 
-def _runs(names: Iterable[str], sizes: dict[str, int], enough: int) -> Iterator[list[str]]:
+def _grouped_by_size(names: Iterable[str], sizes: dict[str, int], enough: int) -> Iterator[list[str]]:
     run, size = [], 0
     for name in names:
         run.append(name)

@@ -120,9 +120,9 @@ class Cluster:
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
         # The task reserves no core, since it mostly waits for tasks that need one. Ray has no public backpressure.
         start = self._remote(task, "streaming", num_cpus=0, _generator_backpressure_num_objects=_STREAMED_AHEAD)
-        return self._read(start(*arguments))
+        return self._with_our_errors(start(*arguments))
 
-    def _read(self, refs: Iterator[Ref]) -> Iterator[Ref]:
+    def _with_our_errors(self, refs: Iterator[Ref]) -> Iterator[Ref]:
         with self._as_our_errors():
             yield from refs
 

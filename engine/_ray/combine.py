@@ -24,7 +24,7 @@ _LEAST_ROWS_PER_STATE = 3
 
 
 class Combiner:
-    """Tries every key group, and goes on with those whose rows shrink, such as a hot key's."""
+    """Pre-aggregates every key group on trial, and continues with those whose rows shrink, such as a hot key's."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment, self._shard, self.counts = segment, Shard(segment), NOTHING
@@ -33,12 +33,12 @@ class Combiner:
         self._worthwhile: NDArray[np.bool_] | None = None
 
     def take(self, rows: KeyedRows, ahead: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Take some of the rows that are `ahead`, and mark which."""
+        """Aggregate some of the rows that are `ahead`, and return a mask of those."""
         if self._worthwhile is None and self._tried.sum() >= TRIAL_ROWS:
-            kept = sum(_by_group(self._segment.key_groups(*each)) for each in self._shard.dump())
+            kept = sum(_count_by_group(self._segment.key_groups(*each)) for each in self._shard.dump())
             self._worthwhile = self._tried >= _LEAST_ROWS_PER_STATE * kept
         if self._worthwhile is None:
-            self._tried += _by_group(_core.key_groups(rows.batch)[ahead])
+            self._tried += _count_by_group(_core.key_groups(rows.batch)[ahead])
         elif not self._worthwhile.all():
             ahead = ahead & self._worthwhile[_core.key_groups(rows.batch)]
         for losses in self._shard.apply_whole(rows.only(np.flatnonzero(ahead).astype(np.int32)), NO_STEPS):
@@ -53,5 +53,5 @@ class Combiner:
         return shares
 
 
-def _by_group(key_groups: NDArray[np.uint16]) -> Int64s:
+def _count_by_group(key_groups: NDArray[np.uint16]) -> Int64s:
     return np.bincount(key_groups, minlength=_core.KEY_GROUPS)

@@ -43,14 +43,14 @@ class Receipt:
     files: dict[str, int]
     """The rows of each input file."""
     size: int
-    """Its share of `Source.size`."""
+    """The bundle's share of `Source.size`."""
     staged: Staged
     time: dict[str, int]
-    """The scanner's numbers after it."""
+    """The scanner's numbers after the bundle."""
     sent: int
-    """The bytes of its parcels."""
+    """The bytes of the bundle's parcels."""
     held: int
-    """The bytes of the pool's memory that it takes until its round ends."""
+    """The bytes of the pool's memory that the bundle takes until its round ends."""
 
 
 def dispatch(

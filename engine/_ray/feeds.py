@@ -22,14 +22,14 @@ class Feed:
         # Without summaries the fold scans rows, and the first bundle should not wait for the last.
         self._at_once = _SUMMARIES_PER_FOLD if has_summary(log.plan) and not exact else 1
         self._tick, self._bundles = log.plan.timing.tick, bundles
-        self._todo = zip(self._named_bundles(), self._look_ahead(log), strict=False)
+        self._todo = zip(self._read_bundles(), self._look_ahead(log), strict=False)
         self._surveyed: deque[tuple[Ref, Stops | None, Ref]] = deque()
         self.end: Ref = pool.put(
             BundleStart(log.time.dump(), log.time.watermark, log.counts.rows, log.intake.file_start)
         )
         """The `BundleStart` after the bundles that have been taken."""
 
-    def _named_bundles(self) -> Iterator[Ref]:
+    def _read_bundles(self) -> Iterator[Ref]:
         with self._naming():
             yield from self._bundles()
 
@@ -38,7 +38,7 @@ class Feed:
         if not needs_outlook(log.plan.job):
             return repeat(None)
         pool, whole = self._pool, Outlook(log.plan)
-        refs = (pool.submit(look, self._blueprint, bundle, part) for part, bundle in enumerate(self._named_bundles()))
+        refs = (pool.submit(look, self._blueprint, bundle, part) for part, bundle in enumerate(self._read_bundles()))
         under_way = list(islice(refs, 2 * pool.cores))
         while under_way:
             outlook: Outlook = pool.get(under_way.pop(0))

@@ -1,4 +1,4 @@
-"""What a run asks of the machines that it runs on."""
+"""Defines the interface through which a run submits tasks to a pool of machines."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
@@ -15,7 +15,7 @@ class Pool(Protocol):
     def put(self, value: object) -> Ref: ...
 
     def get(self, ref: Ref) -> Any:
-        """Waits for the value, or raises what its task raised."""
+        """Wait for the value, or raise what its task raised."""
 
     def submit(self, task: Callable[..., Any], *arguments: object) -> Ref: ...
 
@@ -23,7 +23,7 @@ class Pool(Protocol):
         """Submit a task that needs much memory. Such tasks go to different machines."""
 
     def scatter(self, count: int, task: Callable[..., Any], *arguments: object) -> list[Ref]:
-        """Submit a task that returns a sequence of two or more values, each of which goes its own way."""
+        """Submit a task that returns two or more values, and return a reference to each."""
 
     def stream(self, task: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Ref]:
-        """Starts a generator, which stays only a little ahead of its reader."""
+        """Start a generator, which stays only a little ahead of its reader."""

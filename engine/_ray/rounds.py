@@ -43,7 +43,7 @@ class _Round:
     exhausted: list[int]
     """The logs that have no more bundles."""
     inputs: list[Any]
-    """They are kept because no task can make them again, and a parcel that is lost with its node is made from them."""
+    """The round's inputs, which no task can make again. A parcel that is lost with its node is rebuilt from them."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Done:
 
 
 class Rounds:
-    """Its executor holds the logs' time, the counts and the later segments. The owners hold the first segment."""
+    """Runs the rounds. The executor holds the logs' time, the counts and later segments, and owners hold the first."""
 
     def __init__(self, pool: Pool, executor: Executor[Any, Any], staging: Staging, most_rows: int | None) -> None:
         """A round has about `most_rows` at most."""
@@ -92,7 +92,7 @@ class Rounds:
             yield Done(receipts, [*staged, self._through_later_segments(answers)], upcoming is None)
 
     def _round_size(self) -> int:
-        """Each round saves and loads the whole state, so rounds grow with it, as far as the pool has room."""
+        """Return the bundles for a round. Each round saves and loads all state, so rounds grow with it if they fit."""
         pool, bundles = self._pool, self._pool.cores
         if self._bundle_bytes:
             wanted = max(pool.cores * _ROUND_BYTES_PER_CORE, 3 * bytes_in(self._owners.buckets))
@@ -137,7 +137,7 @@ class Rounds:
         executor.update_stats()
 
     def _through_later_segments(self, answers: Sequence[Answer]) -> Staged:
-        """The round is one batch to them, of which each owner delivers a little at a time."""
+        """Run the owners' output through the later segments as one batch, taking a little from each owner in turn."""
         executor, in_parts = self._executor, self._allowance.room is not None
         queues = [[] if answer.forwarded is None else saved_batches(answer.forwarded) for answer in answers]
         with self._staging.writer() as writer:

@@ -28,7 +28,7 @@ class Staging:
     folder: Path
     """Every node sees it at this absolute path."""
 
-    def check(self) -> None:
+    def check_visible(self) -> None:
         if not self.folder.is_dir():
             raise JobError(
                 f"A node of the Ray cluster does not see {self.folder.parent}. "
@@ -37,7 +37,7 @@ class Staging:
 
     @contextmanager
     def writer(self) -> Iterator[ResultWriter]:
-        self.check()
+        self.check_visible()
         writer = ResultWriter(self.folder)
         try:
             yield writer
@@ -61,7 +61,7 @@ class Staging:
 
     @property
     def scratch(self) -> Scratch:
-        """A scratch removes only files that it made itself, so a task that runs again finds all that it was given."""
+        """A `Scratch` here. It removes only its own files, so a task that runs again finds all that it was given."""
         return Scratch(partial(staged_path, self.folder))
 
     def store(self, state: Iterable[TableRows], bucket: Bucket | None = None) -> Bucket:

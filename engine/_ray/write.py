@@ -41,7 +41,7 @@ def write_on_ray(
     *,
     every_core: bool,
 ) -> Account:
-    """Without `every_core`, `resources.threads` is the number of the cluster's cores to use.
+    """Run `write` on a Ray cluster, on `every_core` or else on `resources.threads` of its cores.
 
     When a worker meets rows that need wider types, the call starts again from its last checkpoint in those types.
     """
@@ -68,7 +68,7 @@ def write_on_ray(
 
 
 def _files_for_ray(job: Options, source: object, address: object) -> Files:
-    """Refuse what cannot run on Ray, before any folder is made."""
+    """Return the source as files. Refuse what cannot run on Ray, before any folder is made."""
     if not isinstance(address, str) or not address:
         raise JobError(f"ray cannot be {address!r}. Give a cluster's address, 'auto' or 'local'.")
     if "://" in address:
@@ -99,7 +99,7 @@ def _not_files() -> JobError:
 
 
 def _decide_zones(read: Input) -> None:
-    """Text tells by its first readable time whether times have offsets. Every worker must start from that."""
+    """Read until the first time in text shows whether times have offsets, so that all workers agree on that."""
     plan = read.log.plan
     if not plan.decided:
         any(plan.decided for _ in prepared_batches(read.pieces(), Preparer(plan)))

@@ -11,7 +11,7 @@ _BATCHES_TO_REST = 16
 
 
 class Codebooks:
-    """A try that finds too many values is wasted, so the next batches go without."""
+    """Dictionary-encodes keys and partitions. After finding too many values, it skips the next few batches."""
 
     def __init__(self, job: Options) -> None:
         self._rests: dict[Callable[[_core.Batch], bool], int] = {}

@@ -53,14 +53,14 @@ def move_of(plan: Plan, advance: Advance) -> Move:
 @dataclass(slots=True)
 class Scanned:
     prepared: Prepared | None
-    """None for a `Move`."""
+    """The batch, or None for a `Move`."""
     steps: Steps
     first_row: int
     stop_row: int
     counts: Counts
-    """What it adds, as far as the scan knows."""
+    """The counts that the batch adds, as far as the scan knows."""
     status: dict[str, Any]
-    """`Time.status` after it."""
+    """The result of `Time.status` after the batch."""
 
 
 class Intake:

@@ -15,7 +15,7 @@ from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight
 
 Stops: TypeAlias = dict[int, int]
-"""For the batches of one part, by the row at which each stops: a time."""
+"""Maps the row at which each batch of one part stops to a time."""
 
 
 class Outlook:
@@ -29,11 +29,11 @@ class Outlook:
         self.partitions: Array | None = None
         self._tick = plan.timing.tick
         self._lowest: dict[int, Stops] = {}
-        """By part, in order: the lowest time in each batch."""
+        """The lowest time in each batch, by part and in order."""
 
     @classmethod
     def of(cls, plan: Plan, batches: Iterable[Prepared], limit: int | None = None) -> Self:
-        """`limit` is on the bytes of the partitions."""
+        """Make the outlook of these batches. `limit` bounds the bytes of the partitions."""
         outlook, time = cls(plan), Time(plan) if plan.job.known_partitions == "scan" and plan.partition else None
         if time is not None and limit is not None:
             time.keep_within(limit)
@@ -45,6 +45,7 @@ class Outlook:
         return outlook
 
     def note(self, prepared: Prepared) -> None:
+        """Record a batch's lowest time."""
         stops = self._lowest.setdefault(prepared.part, {})
         stops[next(reversed(stops), 0) + prepared.chunk.batch.num_rows] = _core.extent(prepared.times.events)[0]
 
@@ -53,7 +54,7 @@ class Outlook:
         self._lowest |= other._lowest
 
     def lowest_after(self, tick: int) -> dict[int, Stops]:
-        """By part, for `with_lowest_after`, in ticks that may be finer than those of the first pass."""
+        """Return each part's stops for `with_lowest_after`, in ticks that may be finer than the first pass's."""
         after: dict[int, Stops] = {}
         lowest = END
         for part, stops in reversed(self._lowest.items()):
@@ -65,7 +66,7 @@ class Outlook:
 
 
 def with_lowest_after(batches: Iterable[Prepared], stops: Stops) -> Iterator[Prepared]:
-    """The batches of one part, each with its `lowest_after`."""
+    """Yield the batches of one part, each with its `lowest_after` set."""
     waiting, row = [], 0
     for prepared in batches:
         waiting.append(prepared)

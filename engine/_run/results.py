@@ -1,4 +1,4 @@
-"""What a run gives back."""
+"""Defines the results and the stats of a job."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -22,7 +22,7 @@ _ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stats:
-    """The account of a stream since its start: `rows == accepted + late + rejected + filtered + unassigned`."""
+    """The counts of a stream since its start: `rows == accepted + late + rejected + filtered + unassigned`."""
 
     rows: int = 0
     accepted: int = 0
@@ -94,7 +94,7 @@ def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """The windows that fired and the rows that were turned away, with the account so far."""
+    """The windows that fired, the late and rejected rows, and the counts so far."""
 
     windows: pa.Table
     late: pa.Table
@@ -110,11 +110,11 @@ class Result:
         return "".join([*parts, fields_html("Stats", {name: getattr(self.stats, name) for name in _ALWAYS_SHOWN})])
 
     def to_polars(self) -> Any:
-        """The windows as a Polars DataFrame."""
+        """Return the windows as a Polars DataFrame."""
         return as_polars(self.windows)
 
     def to_pandas(self) -> Any:
-        """The windows as a pandas DataFrame. Integers stay integers where some are null."""
+        """Return the windows as a pandas DataFrame. Integers stay integers where some are null."""
         return as_pandas(self.windows)
 
 

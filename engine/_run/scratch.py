@@ -1,4 +1,4 @@
-"""Where the files of spilled state go, and when they are removed."""
+"""Creates and removes the files of spilled state."""
 
 import os
 import re
@@ -97,6 +97,6 @@ class Scratch:
 
 
 def give_back_memory() -> None:
-    """Allocators keep freed memory for a while, and for each thread. The limit is on the whole process."""
+    """Return freed memory to the system. Allocators would keep it for a while, and the limit covers the process."""
     pa.default_memory_pool().release_unused()
     pa.system_memory_pool().release_unused()

@@ -1,4 +1,4 @@
-"""The watermark, the clock and the partitions of one stream. They give steps, and know nothing of keys."""
+"""Tracks the watermark, the clock and the partitions of one log, and reports their changes as steps."""
 
 import threading
 from collections.abc import Callable
@@ -31,7 +31,7 @@ _WORDS = ("proposal", "rows", "last_clock", "retired")
 
 
 def follows_topic(job: Options) -> bool:
-    """Whether its partitions are those that a topic tells of."""
+    """Whether the job's partitions are those of a Kafka topic."""
     return job.partition == PARTITION and PARTITION not in job.columns
 
 
@@ -41,17 +41,17 @@ class SavedTime(NamedTuple):
 
 
 class PartitionStates(NamedTuple):
-    """Arrays by partition number."""
+    """The state of all partitions, as arrays that are indexed by partition number."""
 
     marks: Int64s
-    """Their watermarks."""
+    """The partitions' watermarks."""
     rows: Int64s
     last_clocks: Int64s
     idle: NDArray[np.bool_]
 
 
 class Time:
-    """`strategy` stands in for the job's own, and `wrap` lets a caller look on as it works."""
+    """Generates a log's watermark. `strategy` replaces the job's own, and `wrap` lets a caller observe it."""
 
     def __init__(
         self, plan: Plan, strategy: Strategy | None = None, wrap: Callable[[Generator], Generator] = lambda same: same
@@ -65,15 +65,15 @@ class Time:
         """The nanoseconds of waiting that do not yet make a tick."""
         self._last_named: tuple[int, Any] = (-1, None)
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:
-            self.declare(self._known(job.known_partitions, plan.partition.type))
+            self.declare(self._typed_partitions(job.known_partitions, plan.partition.type))
 
     @property
-    def _named_by(self) -> list[Values]:
+    def _name_types(self) -> list[Values]:
         return [] if self._plan.partition is None else [self._plan.partition]
 
     @property
     def _max_hold(self) -> int:
-        """What hindsight proposes for one partition holds for all."""
+        """The job's `max_hold` in ticks. It is 0 under `hindsight()`, whose proposals hold for all partitions."""
         return 0 if isinstance(self._strategy, Hindsight) else self._plan.timing.span(self._plan.job.max_hold, END)
 
     def _new_generator(self) -> Generator:
@@ -83,7 +83,7 @@ class Time:
         plan, job, span = self._plan, self._plan.job, self._plan.timing.span
         return Scanner(
             self._new_generator(),
-            Partitions([each.size for each in self._named_by] or None, span(job.idle_after, END)),
+            Partitions([each.size for each in self._name_types] or None, span(job.idle_after, END)),
             span(job.watermark_interval),
             self._max_hold,
             job.confirm_rows,
@@ -91,8 +91,8 @@ class Time:
             10**9 // plan.timing.tick,
         )
 
-    def _known(self, values: tuple[Any, ...], type: pa.DataType) -> Array:
-        """Flags and TOML give text and numbers, whatever the column's type."""
+    def _typed_partitions(self, values: tuple[Any, ...], type: pa.DataType) -> Array:
+        """Cast `known_partitions` to the column's type, since flags and TOML give only text and numbers."""
         try:
             if pa.types.is_integer(type) and all(value.__class__ is int for value in values):
                 return int64_array(np.array(values, np.int64)).cast(type)
@@ -122,7 +122,7 @@ class Time:
                 self._make_room()
 
     def keep_within(self, limit: int) -> None:
-        """Refuse a partition that would take its state past this many bytes, before the memory is taken."""
+        """Limit the partitions' state to this many bytes. A new partition is refused before it takes the memory."""
         with self.lock:
             self._scanner.most_bytes = limit
             self._make_room()
@@ -145,27 +145,27 @@ class Time:
         return f"{self.partition_count:,} partitions. Partition by a coarser column{fewer}"
 
     def leave_out_unseen_steps(self) -> None:
-        """For a reader of steps that is only the job's stages. Their results stay the same."""
+        """Omit the steps that cannot change the job's results. Only the job's stages may then read the steps."""
         if (lines := self._plan.timing.grain()) is not None:
             self._scanner.set_grain(*lines)
 
     def leave_out_clock_steps(self) -> None:
-        """For a reader that needs the clock only where the watermark moves."""
+        """Omit the steps that move only the clock."""
         self._scanner.records_clock = False
 
     def leave_out_steps_between_lines(self) -> None:
-        """For a reader that needs no late row's watermark, disorder or state. Multiples of `EXACT_ROWS` stay exact."""
+        """Omit more steps, losing late rows' watermarks, disorder and state. Multiples of `EXACT_ROWS` stay exact."""
         if not self._scanner.generator.whole_batches:
             self.leave_out_unseen_steps()
             self._scanner.only_lines = True
 
     def given(self, prepared: Prepared) -> Array | None:
-        """What the strategy must be told of each row besides its times. Any thread may work it out ahead."""
+        """Return the strategy's input for each row, besides its times. Any thread may call this ahead of the scan."""
         return given_to(self._strategy, self._plan, prepared)
 
     def scan(self, prepared: Prepared, given: Array | None) -> Steps:
         with self.lock:
-            before = None if prepared.chunk.news is None else self._hear(prepared.chunk.news)
+            before = None if prepared.chunk.news is None else self._apply_source_events(prepared.chunk.news)
             try:
                 steps = self._scan_rows(prepared.batch, given)
             except OverflowError as error:
@@ -179,7 +179,7 @@ class Time:
     def _scan_rows(self, batch: _core.Batch, given: Array | None) -> Steps:
         return _core.scan(self._scanner, batch, given)
 
-    def _hear(self, news: News) -> list[Steps]:
+    def _apply_source_events(self, news: News) -> list[Steps]:
         job, steps = self._plan.job, list[Steps]()
         if follows_topic(job) and job.known_partitions is None:
             self.declare(pa.array(news.begun, pa.int32()))
@@ -195,7 +195,7 @@ class Time:
         return [number for number, name in enumerate(self.names().to_pylist()) if name in news.ended]
 
     def take_disorder(self) -> tuple[int, int]:
-        """`out_of_order` and `arrival_backwards`, since the last call."""
+        """Return the counts `out_of_order` and `arrival_backwards` since the last call."""
         return self._scanner.take_disorder()
 
     def advance_watermark(self, watermark: int) -> Steps:
@@ -226,7 +226,7 @@ class Time:
         return self._scanner.partitions.count
 
     def status(self) -> dict[str, Any]:
-        """Its part of `Stats`."""
+        """Return the fields of `Stats` that concern time and partitions."""
         scanner, timing = self._scanner, self._plan.timing
         lag, rate, spread = scanner.vitals()
         return {
@@ -242,15 +242,15 @@ class Time:
     def names(self, start: int = 0, stop: int | None = None) -> Array:
         stop = self.partition_count if stop is None else stop
         with self.lock:
-            return self._names_as(self._named_by, start, stop) if self._named_by else nulls_of(stop - start)
+            return self._names_as(self._name_types, start, stop) if self._name_types else nulls_of(stop - start)
 
     def _names_as(self, types: list[Values], start: int, stop: int) -> Array:
         cells = self._scanner.partitions.take_names(start, stop)
         columns = [values.whole_from_cells(each) for values, each in zip(types, cells, strict=True)]
         return columns[0] if len(columns) == 1 else pa.StructArray.from_arrays(columns, list(self._plan.job.key))
 
-    def _unpacked(self, names: Any) -> list[Array]:
-        return [names] if len(self._named_by) == 1 else list(names.flatten())
+    def _name_columns(self, names: Any) -> list[Array]:
+        return [names] if len(self._name_types) == 1 else list(names.flatten())
 
     def name(self, number: int) -> Any:
         name = self.names(number, number + 1)[0]
@@ -284,8 +284,8 @@ class Time:
         scanner = self._scanner
         numbers, recent = scanner.save()
         columns: dict[str, Any] = {}
-        if self._named_by:
-            columns["name"] = self._names_as([each.as_saved() for each in self._named_by], 0, self.partition_count)
+        if self._name_types:
+            columns["name"] = self._names_as([each.as_saved() for each in self._name_types], 0, self.partition_count)
         columns.update(zip(_WORDS, map(int64_array, scanner.partitions.save().T), strict=True))
         if recent is not None:
             columns["recent"] = pa.FixedSizeListArray.from_arrays(int64_array(recent.ravel()), recent.shape[1])
@@ -295,10 +295,10 @@ class Time:
 
     def declare_saved(self, partitions: pa.RecordBatch) -> None:
         if "name" in partitions.schema.names and partitions.num_rows:
-            self._scanner.partitions.declare(tuple(map(Column, self._unpacked(partitions["name"]))))
+            self._scanner.partitions.declare(tuple(map(Column, self._name_columns(partitions["name"]))))
 
     def load(self, saved: SavedTime) -> Self:
-        """Into one that has seen nothing. Raises ValueError for what no run can have left."""
+        """Load saved state into a new `Time`. Raise ValueError for state that no run can have left."""
         scanner, table, names = self._scanner, saved.partitions, saved.partitions.schema.names
         self.declare_saved(table)
         scanner.partitions.load(np.stack([numbers_of(table[name], np.int64) for name in _WORDS], axis=1))

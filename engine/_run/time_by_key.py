@@ -1,4 +1,4 @@
-"""Time under `watermark_per="key"`."""
+"""Tracks a watermark for each key, under `watermark_per="key"`."""
 
 from typing import Self
 
@@ -19,12 +19,12 @@ _ROWS_BETWEEN_SWEEPS = 1 << 14
 
 
 class TimeByKey(Time):
-    """Its partitions are the keys. Its own watermark is the floor that `max_hold` lays under theirs."""
+    """Treats each key as a partition. `watermark` is the lower bound that `max_hold` sets for all the keys."""
 
     _rows = 0
 
     @property
-    def _named_by(self) -> list[Values]:
+    def _name_types(self) -> list[Values]:
         return self._plan.keys
 
     @property
@@ -41,22 +41,21 @@ class TimeByKey(Time):
         return f"the watermarks of {self.partition_count:,} keys. A shorter max_hold lets quiet ones be forgotten"
 
     def leave_out_clock_steps(self) -> None:
-        """None can be: a key's watermark moves between the floor's steps."""
+        """Keep every step, because a key's watermark moves between the steps of the lower bound."""
 
     def _scan_rows(self, batch: _core.Batch, given: Array | None) -> Steps:
-        """Keys are forgotten at counts of rows, and not between batches: an estimate that is lost can show."""
+        """Scan rows, and forget quiet keys at fixed row counts, so that results do not depend on the batching."""
         batch.marks, start, steps = pooled_int64s(2 * batch.rows).reshape(-1, 2), 0, [NO_STEPS]
         while start < batch.rows:
-            stop = min(start + self._period - self._rows % self._period, batch.rows)
+            stop = min(start + self._rows_per_sweep - self._rows % self._rows_per_sweep, batch.rows)
             steps.append(_core.scan(self._scanner, batch, given, start, stop))
             self._rows, start = self._rows + stop - start, stop
-            if self._rows % self._period == 0:
+            if self._rows % self._rows_per_sweep == 0:
                 self._forget_quiet_keys()
         return np.concatenate(steps)
 
     @property
-    def _period(self) -> int:
-        """The rows between sweeps."""
+    def _rows_per_sweep(self) -> int:
         return END if self._max_hold == END else max(1 << self.partition_count.bit_length(), _ROWS_BETWEEN_SWEEPS)
 
     def _forget_quiet_keys(self) -> None:

@@ -27,7 +27,7 @@ def warn_if_nothing_fires(job: Options) -> None:
 
 
 def warn_if_loss_is_missed(strategy: Strategy, stats: Stats, rows: str = "rows") -> None:
-    """A watermark never falls, so no strategy can keep such a promise on every log."""
+    """Warn if `adaptive` has lost more rows than its target. A watermark never falls, so some logs force that."""
     counted = stats.rows - stats.filtered
     if isinstance(strategy, Adaptive) and stats.late > max(_LOSS_TOLERANCE * strategy.loss * counted, _FEW_ROWS):
         warn(
@@ -52,7 +52,7 @@ def warn_of_late_rows(strategy: Strategy, stats: Stats, rows: str = "rows") -> N
 
 
 class LeapWatch:
-    """Tells once if the watermark passes nine in ten of the latest rows by a day, and by ten times their spread."""
+    """Reports once if the watermark passes 90% of the latest rows by a day, and by ten times their spread."""
 
     def __init__(self) -> None:
         self._tick, self._recent, self._has_warned = 0, np.empty(0, np.int64), False

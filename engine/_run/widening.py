@@ -34,15 +34,15 @@ def converting(what: str) -> Iterator[None]:
         ) from None
 
 
-def _factor(old: Plan, new: Plan) -> int:
+def _tick_ratio(old: Plan, new: Plan) -> int:
     return old.timing.tick // new.timing.tick
 
 
 def widened_times(column: Array, old: Plan, new: Plan) -> Array:
-    return _times(column, _factor(old, new))
+    return _scaled(column, _tick_ratio(old, new))
 
 
-def _times(column: Array, factor: int) -> Array:
+def _scaled(column: Array, factor: int) -> Array:
     return int64_array(in_finer_ticks(numbers_of(column, np.int64), factor))
 
 
@@ -60,7 +60,7 @@ def widened_keys(keys: Array, old: Values, new: Values) -> Array:
 
 def widened_time(old: Plan, new: Plan, saved: SavedTime) -> SavedTime:
     """Convert the watermark, the clock and the partitions."""
-    factor, partitions = _factor(old, new), saved.partitions
+    factor, partitions = _tick_ratio(old, new), saved.partitions
     columns: dict[str, Any] = dict(zip(partitions.schema.names, partitions.columns, strict=True))
     with converting("the partitions"):
         if "name" in columns:
@@ -70,7 +70,7 @@ def widened_time(old: Plan, new: Plan, saved: SavedTime) -> SavedTime:
         times = {name: value for name, value in saved.numbers.items() if name != "rows"}
         numbers = dict(zip(times, in_finer_ticks(np.array(list(times.values())), factor).tolist(), strict=True))
         columns |= {
-            name: _times(columns[name], factor) for name in columns.keys() & {"proposal", "last_clock", "published"}
+            name: _scaled(columns[name], factor) for name in columns.keys() & {"proposal", "last_clock", "published"}
         }
         if "recent" in columns:
             width = new.job.confirm_rows + 2
@@ -84,7 +84,7 @@ def widened_time(old: Plan, new: Plan, saved: SavedTime) -> SavedTime:
 
 
 def _new_estimates(time: Time, partitions: pa.RecordBatch) -> Array:
-    """A built-in estimate counts in ticks, so it starts afresh as after an upgrade. Its proposals so far stand."""
+    """Return blank estimates for the partitions, since a built-in strategy's are in the old ticks."""
     time.declare_saved(partitions)
     return time.dump().partitions["strategy"][: partitions.num_rows]
 
@@ -104,7 +104,7 @@ def widened_courses(old: Plan, new: Plan, courses: Courses | None) -> Courses | 
     columns = [courses.column(0).cast(blank.schema.types[0])]
     with converting("the state of ambiguous='infer'"):
         for name in courses.schema.names[1:]:
-            columns.append(_times(courses[name], _factor(old, new) if name.endswith(("highest", "pace")) else 1))
+            columns.append(_scaled(courses[name], _tick_ratio(old, new) if name.endswith(("highest", "pace")) else 1))
     return pa.RecordBatch.from_arrays(columns, schema=blank.schema)
 
 
@@ -144,7 +144,7 @@ def _widened_lanes(olds: Sequence[Plan], news: Sequence[Plan], rows: pa.RecordBa
             Accumulated(stores[1], _columns_of(news, name)),
         )
         with converting(f"the state of the aggregate {owner_of(name)!r}"):
-            state = widened_state(rows[f"{was.name} {stores[0].name}"], present, source, target, _factor(old, new))
+            state = widened_state(rows[f"{was.name} {stores[0].name}"], present, source, target, _tick_ratio(old, new))
         columns[f"{lane.name} {stores[1].name}"] = state
     return columns
 

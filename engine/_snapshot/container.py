@@ -26,7 +26,7 @@ class Section(NamedTuple):
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
     key_groups: Callable[[pa.RecordBatch], NDArray[np.uint16]] | None = None
-    """If it is given, the rows are written in the order of their key groups."""
+    """A function that gives each row's key group. With it, the rows are written in that order."""
 
 
 class _Summing:

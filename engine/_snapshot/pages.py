@@ -85,6 +85,7 @@ class Pages(NamedTuple):
         return one_batch(batches)
 
     def picks_of(self, page: Mapping[str, Any]) -> Int64s | None:
+        """Return the positions of the page's current rows among `rows_of`, or None if they are all of those."""
         if page["picks"] is None:
             return None
         check_batch(steps := self._block(*page["picks"]), _PICKS, ())
@@ -113,12 +114,12 @@ class PageWriter:
             self.table[name] = [self._page(title, rows, earlier.get(title)) for title, rows in pages]
         return {**sections, **{name: Section(sections[name].schema, []) for name in taken}}, taken
 
-    def _add(self, rows: pa.RecordBatch, *, compressed: bool = False) -> list[Any]:
+    def _write_block(self, rows: pa.RecordBatch, *, compressed: bool = False) -> list[Any]:
         self._writer = self._writer or BlockWriter(self._path)
         return [self._path.name, *self._writer.add(rows, compressed=compressed)[1:]]
 
     def _page(self, name: str, rows: pa.RecordBatch, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        """Where one page has mostly changed, the next few probably have, and are not compared."""
+        """Write a page, or only its changes. After one that has mostly changed, the next few are not compared."""
         page: dict[str, Any] = {"name": name, "size": row_bytes(rows) * rows.num_rows}
         if earlier is not None and not self._resting:
             # Damage to an earlier page is healed by writing it whole.
@@ -126,21 +127,21 @@ class PageWriter:
                 known, were = self._last.rows_of(earlier, rows.schema), self._last.picks_of(earlier)
                 picks = places_in(known, rows)
                 if 2 * np.count_nonzero(picks < 0) < rows.num_rows:
-                    return page | self._changes(rows, picks, known.num_rows, earlier, were)
+                    return page | self._write_changes(rows, picks, known.num_rows, earlier, were)
             self._resting = _PAGES_TO_REST + 1
         self._resting = max(self._resting - 1, 0)
-        return page | {"blocks": [self._add(rows)], "picks": None}
+        return page | {"blocks": [self._write_block(rows)], "picks": None}
 
-    def _changes(
+    def _write_changes(
         self, rows: pa.RecordBatch, picks: Int64s, known: int, earlier: Mapping[str, Any], were: Int64s | None
     ) -> dict[str, Any]:
         if np.array_equal(picks, np.arange(known) if were is None else were):
             return {"blocks": earlier["blocks"], "picks": earlier["picks"]}
         new, picks = np.flatnonzero(picks < 0), picks.copy()
         picks[new] = known + np.arange(len(new))
-        added = [self._add(take_rows(rows, int64_array(new)))] if len(new) else []
+        added = [self._write_block(take_rows(rows, int64_array(new)))] if len(new) else []
         steps = pa.record_batch([np.diff(picks, prepend=0).astype(np.int32)], schema=_PICKS)
-        return {"blocks": [*earlier["blocks"], *added], "picks": self._add(steps, compressed=True)}
+        return {"blocks": [*earlier["blocks"], *added], "picks": self._write_block(steps, compressed=True)}
 
 
 def _is_worth_sharing(pages: Pages) -> bool:

@@ -94,7 +94,7 @@ class SavedLog:
         plan = self._plan() if "input" in self._sections or "tick" in self._header else None
         with reading_snapshot():
             provisional = self._header.get("provisional")
-            advances = [_advance(*each) for each in self._header["moves"]] if provisional or plan is None else []
+            advances = [_parse_advance(*each) for each in self._header["moves"]] if provisional or plan is None else []
             if plan is None:
                 log = LogState.begin(self._job, None, advances)
             else:
@@ -134,7 +134,7 @@ class SavedLog:
         return self._upgraded_plan(job, schema, self._probe() if reads_more and self._probe else None)
 
     def _upgraded_plan(self, job: Options, schema: pa.Schema, fresh: Plan | None) -> Plan:
-        """What is wrong with the changed job is no damage to the snapshot."""
+        """Plan the changed job, and convert the saved windows. A fault of that job is not reported as damage."""
         with reading_snapshot():
             new = new_aggregates(describe(job), self._header["job"])
             header = self._header = upgraded_header(job, self._header, self._changed, new, fresh)
@@ -170,16 +170,16 @@ class SavedLog:
             return blank
         if self._changed and self._sections["courses"].schema != blank.schema:
             return blank
-        return self._whole("courses", blank.schema, ["partition"])
+        return self._checked_section("courses", blank.schema, ["partition"])
 
-    def _whole(self, name: str, schema: pa.Schema, nullable: Collection[str]) -> pa.RecordBatch:
+    def _checked_section(self, name: str, schema: pa.Schema, nullable: Collection[str]) -> pa.RecordBatch:
         return one_batch([checked(schema, nullable, each) for each in self._sections[name].batches])
 
     def _time(self, plan: Plan) -> Time:
         time = time_of(plan)
         blank = time.dump()
         schema = self._sections["time"].schema if self._changed else blank.partitions.schema
-        partitions = self._whole("time", schema, ("name", "strategy"))
+        partitions = self._checked_section("time", schema, ("name", "strategy"))
         saved = SavedTime(integers(self._header["time"], blank.numbers, UNSET, END), partitions)
         rows = numbers_of(partitions["rows"], np.int64)
         if ((rows < 0) | (rows > MOST_COUNT)).any():
@@ -187,7 +187,7 @@ class SavedLog:
         return time.load(upgraded_time(plan, saved, self._changed) if self._changed else saved)
 
 
-def _advance(name: Any, nanos: object, zoned: object) -> Advance:
+def _parse_advance(name: Any, nanos: object, zoned: object) -> Advance:
     at = Instant(typed(nanos, int, "a time"), typed(zoned, bool, "a time's zone"))
     if name not in ("clock", "watermark") or abs(at.nanos) > _MOST_NANOS:
         raise ValueError("a move of time is not valid")

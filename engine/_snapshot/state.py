@@ -1,4 +1,4 @@
-"""From the state of a run to a snapshot, and back."""
+"""Writes the state of a run as a snapshot, and reads it back."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -28,7 +28,7 @@ KEY_GROUP = pa.field("key_group", pa.uint16())
 
 
 def write_snapshot(file: BinaryIO, state: RunState, pages: PageWriter | None = None) -> None:
-    """With `pages`, the large sections go there, and the snapshot has only their schemas."""
+    """Write a snapshot. With `pages`, the large sections go there, and the snapshot has only their schemas."""
     query, graph, sections = state.query, state.graph, dict[str, Section]()
     headers, own_sections = zip(*map(saved_form, state.logs), strict=True)
     for name, own in zip(query.log_names, own_sections, strict=True):
@@ -60,7 +60,7 @@ def _key_groups(rows: pa.RecordBatch) -> NDArray[np.uint16]:
 
 
 def _without_key_groups(section: Section) -> Section:
-    """The column only orders the stored rows. A reader works it out again."""
+    """Drop the column of key groups, which only orders the stored rows. A reader works them out again."""
     if section.schema.names[-1:] != [KEY_GROUP.name]:
         return section
     kept = range(len(section.schema) - 1)

@@ -32,6 +32,7 @@ def not_upgradable(cause: str) -> StateError:
 
 
 def is_unsettled(header: Any) -> bool:
+    """Whether no row has been read since an upgrade that made the job read more columns."""
     return bool(header["conventions"].get("unsettled_at") == header["counts"]["rows"])
 
 

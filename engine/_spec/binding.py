@@ -90,7 +90,7 @@ class _Binder:
                 return self._column(node.name)
             case tree.Chain():
                 return self._chain(node)
-        parts = [self._operand(each, node.takes_words) for each in node.operands]
+        parts = [self._bind_preferring_raw_text(each, node.takes_words) for each in node.operands]
         if (direct := _direct(node, parts)) is not None:
             return direct
         evaluators = [part.evaluate for part in parts]
@@ -123,7 +123,7 @@ class _Binder:
 
         return _Bound(read, plain_type(stored) if self._is_typed else None)
 
-    def _operand(self, node: tree.Node, takes_words: bool) -> _Bound:
+    def _bind_preferring_raw_text(self, node: tree.Node, takes_words: bool) -> _Bound:
         if takes_words and isinstance(node, tree.Column):
             position = self._schema.get_field_index(as_written(node.name).encode(errors="replace").decode())
             if position >= 0:
@@ -159,7 +159,7 @@ def _direct(node: tree.Node, parts: Sequence[_Bound]) -> _Bound | None:
     if isinstance(node, tree.Comparison) and node.symbol in tree.COMPARISONS:
         if are_numbers and FLOAT64 in types:
             parts = [_cast(*each, FLOAT64) for each in zip(node.operands, parts, strict=True)]
-        if are_numbers or (all(map(is_text, types)) and any(map(_is_plain_word, node.operands))):
+        if are_numbers or (all(map(is_text, types)) and any(map(_is_text_literal_but_no_time, node.operands))):
             return _Bound(_calling(tree.COMPARISONS[node.symbol], *parts), _BOOL, is_safe)
     if isinstance(node, tree.Arithmetic) and node.symbol in _KERNELS and are_numbers:
         type = FLOAT64 if FLOAT64 in types else INT64
@@ -169,7 +169,7 @@ def _direct(node: tree.Node, parts: Sequence[_Bound]) -> _Bound | None:
     return None
 
 
-def _is_plain_word(node: tree.Node) -> bool:
+def _is_text_literal_but_no_time(node: tree.Node) -> bool:
     text = tree.text_of(node)
     return text is not None and not tree.is_time_or_duration(node) and read_instant(text) is None
 
@@ -245,7 +245,7 @@ def guarded(guard: Array, evaluate: Evaluator, batch: pa.RecordBatch) -> Value:
 
 
 def _rows_where(test: Evaluator, batch: pa.RecordBatch) -> Value:
-    """A null condition is not true, as in SQL."""
+    """Return a mask of the rows where the test is true. A null condition is not true, as in SQL."""
     chosen: Value = broadcast(operators.condition(test(batch)), len(batch))
     return chosen.fill_null(False) if chosen.null_count else chosen
 

@@ -100,7 +100,7 @@ class Side:
         return getattr(self._job, name)
 
     def replace(self, **options: Unpack[SideOptions]) -> Self:
-        """A copy with these options changed."""
+        """Return a copy with these options changed."""
         changed: dict[str, Any] = {**{name: getattr(self, name) for name in SIDE_OPTION_NAMES}, **options}
         return type(self)(**changed)
 
@@ -162,7 +162,7 @@ class JoinOptions:
         _check_join(self)
 
     def replace(self, **options: Unpack[JoinChanges]) -> Self:
-        """A copy with these options changed."""
+        """Return a copy with these options changed."""
         own = {name: self._later if name == "then" else getattr(self, name) for name in JOIN_OPTION_NAMES}
         changed: dict[str, Any] = {**own, **options}
         return type(self)(**changed)
@@ -233,7 +233,7 @@ def sees_order(stage: Options) -> bool:
 
 
 def job_after(join: JoinOptions) -> Options | None:
-    """The job that windows the joined rows. Its watermark is moved from outside."""
+    """Return the job that windows the joined rows. Its watermark is moved from outside."""
     if not join._later:
         return None
     first, *rest = join._later
@@ -243,7 +243,7 @@ def job_after(join: JoinOptions) -> Options | None:
 
 
 def describe_join(join: JoinOptions) -> dict[str, str]:
-    """As `describe`. Snapshots store it, so its form must not change."""
+    """Return the text of every option, as `describe` does for a job. Snapshots store it, so its form is fixed."""
     texts = {"match": repr(str(join.match)), "how": repr(join.how)}
     texts |= {"condition": option_text(join.condition), "then": option_text(join._later)}
     for name, side in zip(SIDES, (join.left, join.right), strict=True):

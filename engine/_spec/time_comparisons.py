@@ -75,7 +75,7 @@ def compare_times(function: str, left: Value, right: Value, names: Names) -> Val
     if ":" not in text:  # A time of day may lack its seconds, and is then in the right order as text.
         report(bad_cells(names[0], left, lengths.valid, NO_DURATION))
         return _against(function, lengths.to_arrow(), nanos, "us")
-    return _or_as_text(function, _against(function, lengths.to_arrow(), nanos, "us"), left, right)
+    return _with_text_fallback(function, _against(function, lengths.to_arrow(), nanos, "us"), left, right)
 
 
 def _against(function: str, ticks: Array, nanos: int, unit: str) -> Value:
@@ -88,7 +88,7 @@ def _against(function: str, ticks: Array, nanos: int, unit: str) -> Value:
     return pc.call_function(function, [ticks, pa.scalar(bound, INT64)])
 
 
-def _or_as_text(function: str, by_value: Value, left: Value, right: Value) -> Value:
+def _with_text_fallback(function: str, by_value: Value, left: Value, right: Value) -> Value:
     return pc.coalesce(by_value, pc.call_function(function, [left, right])) if by_value.null_count else by_value
 
 
@@ -109,7 +109,7 @@ def _with_instant(function: str, column: Array, text: str, name: str) -> Value:
         ticks = Ticks(ticks.values, ticks.valid & zoned)
     by_time = _against(function, ticks.to_arrow(), instant.nanos_in(spelling.zone), unit)
     if any_text_will_do:
-        return _or_as_text(function, by_time, column, pa.scalar(text))
+        return _with_text_fallback(function, by_time, column, pa.scalar(text))
     report(bad_cells(name, column, ticks.valid, NO_TIME))
     return by_time
 
@@ -128,7 +128,7 @@ def _of_columns(function: str, left: Array, right: Array, names: Names) -> Value
         by_value = pc.coalesce(*tests)
         if (in_doubt := are_numbered_dates(left) & ~validity(by_value)).any():
             report(bad_cells(names[0], left, ~(in_doubt & are_numbered_dates(right)), NO_TIME))
-        return _or_as_text(function, by_value, left, right)
+        return _with_text_fallback(function, by_value, left, right)
     if texts == 1 and any(map(pa.types.is_duration, types)):
         return pc.call_function(function, [as_durations(*each) for each in zip((left, right), names, strict=True)])
     if not needs_reading(left, right):

@@ -12,7 +12,7 @@ Meaning: TypeAlias = Literal["number", "instant", "wall time", "duration", "text
 """A meaning is what a text column holds. An undecided column has had no value yet, and evaluates to null."""
 
 NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaT", "\\N")
-"""These words mean null in a column of numbers or times. In other text they do not: `NA` may be Namibia."""
+"""The words that mean null in a column of numbers or times. In other text they do not: `NA` may be Namibia."""
 
 
 class TimeRules(NamedTuple):
@@ -35,7 +35,7 @@ class ColumnType(NamedTuple):
     is_time: bool = False
     """If true, the values come from one of the job's time columns."""
     rules: TimeRules | None = None
-    """These are the rules of the column's log or window. None means the rules of the stage that reads it."""
+    """The rules of the column's log or window. None means the rules of the stage that reads it."""
 
     @property
     def is_converted(self) -> bool:

@@ -12,7 +12,7 @@ _HOURS = {
     **{"ACDT": 10.5, "AEDT": 11, "NZST": 12, "NZDT": 13, "HST": -10, "AKST": -9, "AKDT": -8},
     **{"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4},
 }
-"""These abbreviations have one common meaning. CST, CDT, BST and IST have several, so they need `time_zone`."""
+"""The abbreviations with one common meaning. CST, CDT, BST and IST have several, so they need `time_zone`."""
 
 
 @lru_cache(maxsize=16)

@@ -37,7 +37,7 @@ from engine._write.tables import Staged, check_writable, write_empty
 
 
 class Call(Generic[Account]):
-    """Within `with`, the folders are locked and the inputs are open."""
+    """One call of `write`. Within `with`, the folders are locked and the inputs are open."""
 
     _state: RunState
 
@@ -80,7 +80,7 @@ class Call(Generic[Account]):
         with reading_snapshot() if state.tables else nullcontext():
             return Executor(state, resources, entry=entry)
 
-    def account(self, stats: Account) -> Account:
+    def stats_with_this_call(self, stats: Account) -> Account:
         return stats if self.request.checkpoint is None else with_this_call(stats, self.folder.before)
 
     def idle_stats(self) -> Account:
@@ -88,7 +88,7 @@ class Call(Generic[Account]):
         assert self.folder.last is not None
         with closing(self.start_executor(Resources() if self.resources.spill is None else self.resources)) as executor:
             saved: Any = executor.stats
-        stats = self.account(replace(saved, state_bytes=self.folder.last.stats.get("state_bytes", 0)))
+        stats = self.stats_with_this_call(replace(saved, state_bytes=self.folder.last.stats.get("state_bytes", 0)))
         self.folder.commit_without_rows({name: table.schema for name, table in _no_results(self._state).items()})
         return stats
 
@@ -172,9 +172,9 @@ class Call(Generic[Account]):
         return status == "finished" or (status == "waiting" and not more and not self.folder.has_changed)
 
     def commit(self, staged: Staged, stats: Account, state: RunState, *, end: bool) -> None:
-        """With `end`, all the input has been read and, if `request.finish`, all windows have fired."""
+        """Commit output and state. With `end`, all input has been read and, if `request.finish`, all has fired."""
         status: Status = "running" if not end else "finished" if self.request.finish else "waiting"
-        stats = self.account(stats)
+        stats = self.stats_with_this_call(stats)
         tables, last = _no_results(state) if end else {}, self.folder.last
         with self.folder.writing():
             for name, table in tables.items():

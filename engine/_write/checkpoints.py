@@ -95,7 +95,7 @@ def carry_out(call: Call[Account], writer: Writer) -> Account:
                 signals.stop_holding_ctrl_c()
         commit(call, writer, end=True)
         signals.deliver()
-    call.query.warn_of_each_log(stats := call.account(writer.executor.stats), warn_of_late_rows)
+    call.query.warn_of_each_log(stats := call.stats_with_this_call(writer.executor.stats), warn_of_late_rows)
     return stats
 
 

@@ -94,7 +94,7 @@ def _with_values(state: RunState) -> Iterator[pa.Table]:
 
 
 def _as_stored(data: bytes, pages: Pages) -> Iterator[pa.Table]:
-    """Windows that overlap are stored as the panes between their edges."""
+    """Yield the stored windows with their row counts. Overlapping windows are shown as their panes."""
     with reading_snapshot():
         header, sections = open_snapshot(data, pages)
         schema, batches, _ = sections["windows"]
@@ -107,7 +107,7 @@ def _as_stored(data: bytes, pages: Pages) -> Iterator[pa.Table]:
 
 
 def _as_text(key: Any) -> Any:
-    """Text is saved as bytes."""
+    """Decode a key column that was saved as bytes, if it is valid text."""
     with suppress(pa.ArrowInvalid):
         return key.cast(pa.large_string()) if pa.types.is_large_binary(key.type) else key
     return key

@@ -23,7 +23,7 @@ class Request:
     overwrite: bool
     checkpoint: Path | None
     checkpoint_every: int | None
-    """In rows."""
+    """The number of rows between checkpoints."""
     finish: bool
     checkpoint_seconds: float | None = None
     resume: ResumeOptions = field(default_factory=ResumeOptions)

@@ -114,7 +114,7 @@ def test_a_workers_error_arrives_as_it_was_raised(nodes, tmp_path):
         Job(time="ts", window="tumbling(1s)").write(log, tmp_path / "out", ray="auto")
     assert type(raised.value) is InputError
     with connected("auto", None) as cluster, pytest.raises(JobError, match="shared file system"):
-        cluster.get(cluster.submit(Staging.check, Staging(tmp_path / "unmounted" / ".staging")))
+        cluster.get(cluster.submit(Staging.check_visible, Staging(tmp_path / "unmounted" / ".staging")))
 
 
 def test_a_file_that_is_cut_short_is_named(nodes, tmp_path):

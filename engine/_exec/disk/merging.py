@@ -1,4 +1,4 @@
-"""Buckets give their results one after another, and a segment that sees every key needs them in one order."""
+"""Merges the results of buckets, which come one after another, into one order for a segment that sees every key."""
 
 import heapq
 from collections import defaultdict

@@ -284,7 +284,7 @@ class Examination:
 
 
 class _PassedRows:
-    """These are the rows of a batch that were neither rejected nor filtered."""
+    """The rows of a batch that were neither rejected nor filtered."""
 
     def __init__(self, work: Scanned, prepared: Prepared, seen: _Tapped) -> None:
         self.prepared, self.seen, self.first = prepared, seen, work.first_row
@@ -293,7 +293,7 @@ class _PassedRows:
         self.arrivals = None if arrivals is None else numbers_of(arrivals, np.int64)
         passed = None if prepared.verdict is None else prepared.verdict.passed
         self.numbers: Int64s | None = None if passed is None else passed + self.first
-        """These are the rows' positions in the input, or None if those simply count on from `first`."""
+        """The rows' positions in the input, or None if those simply count on from `first`."""
         if prepared.chunk.numbers is not None:
             self.numbers = prepared.chunk.numbers if passed is None else prepared.chunk.numbers[passed]
 

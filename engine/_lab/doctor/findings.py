@@ -34,7 +34,7 @@ class Finding:
     fix: str
     """The fix says in words what to do."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """These arguments for `Job.replace` apply the fix. The mapping is empty if no option can cure the fault."""
+    """The arguments for `Job.replace` that apply the fix. The mapping is empty if no option can cure the fault."""
 
     def __str__(self) -> str:
         return f"{self.severity}: {self.code}: {self.message} Fix: {self.fix}"

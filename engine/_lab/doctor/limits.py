@@ -8,7 +8,7 @@ from engine._spec.quantities import Duration, parse_number, parse_share, parse_s
 
 @dataclass(frozen=True)
 class Limits:
-    """These thresholds include no allowance yet for the job's delay or the log's pace."""
+    """The doctor's thresholds, before any allowance for the job's delay or the log's pace."""
 
     lag: Duration
     rate: float

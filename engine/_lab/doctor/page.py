@@ -47,7 +47,7 @@ def write_report(
         partition_table=(text.PARTITION_HEADINGS, text.partition_rows(profile, _PARTITIONS_LISTED)),
         partitions=len(profile.partitions) if history.partitioned else 0,
         watermark_charts=[drawn.watermarks(), drawn.partition_lags()] if drawn else [],
-        vital_charts=[drawn.vital(*each) for each in vitals.items() if drawn.shows(*each)] if drawn else [],
+        vital_charts=[drawn.vital(*each) for each in vitals.items() if drawn.has_chart(*each)] if drawn else [],
         load_charts=[drawn.late(), drawn.state()] if drawn else [],
     )
 
@@ -141,7 +141,7 @@ class _Charts:
             charts.legend(axes)
             return charts.image(axes, "How far each partition's watermark is behind the clock")
 
-    def shows(self, name: str, vital: Vital) -> bool:
+    def has_chart(self, name: str, vital: Vital) -> bool:
         return not np.isnan(vital.series).all() and (name != "partition_spread" or self._history.partitioned)
 
     def vital(self, name: str, vital: Vital) -> Markup:

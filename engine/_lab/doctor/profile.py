@@ -24,9 +24,9 @@ class Profile:
     out_of_order: float
     """This share of the rows has an event time below that of an earlier row."""
     delays: dict[str, float]
-    """These are percentiles of arrival time minus event time. Without arrival times, they equal `lags`."""
+    """Percentiles of arrival time minus event time. Without arrival times, they equal `lags`."""
     lags: dict[str, float]
-    """These are percentiles of how far a row is behind the highest earlier time of its partition."""
+    """Percentiles of how far a row is behind the highest earlier time of its partition."""
     partitions: pa.Table = field(repr=False)
     """The columns are `partition`, `rows`, `rate` a second, mean `lag` behind the clock, `longest_silence` and `held`,
     which is the share of the clock's time for which the partition had the lowest watermark."""

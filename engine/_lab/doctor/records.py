@@ -1,4 +1,4 @@
-"""These classes summarise the batches for the doctor. Their memory is bounded, except for one `FileSpan` a file."""
+"""Summarises the batches for the doctor, in memory that is bounded except for one `FileSpan` a file."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def halvings(count: int, most: int) -> int:
 
 
 class SampledRows(NamedTuple):
-    """These are the columns of some sampled rows. An Arrow table for each batch would cost more than the sampling."""
+    """The columns of some sampled rows. An Arrow table for each batch would cost more than the sampling."""
 
     numbers: dict[str, NDArray[Any]]
     keys: list[Array]

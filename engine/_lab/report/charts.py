@@ -1,4 +1,4 @@
-"""These functions draw SVG charts in one style. They use no global state of pyplot, and so need no display."""
+"""Draws SVG charts in one style, without pyplot's global state, so that no display is needed."""
 
 import base64
 import io

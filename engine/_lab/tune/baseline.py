@@ -42,7 +42,7 @@ class Baseline:
     """With a watermark for each key, these are the rows' own watermarks, as in `Batch.marks`."""
     out_of_order: int
     rises: Steps
-    """These are the steps at which the watermark rises."""
+    """The steps at which the watermark rises."""
     scan_seconds: float
 
     def clocks_at(self, rows: Int64s) -> Int64s:

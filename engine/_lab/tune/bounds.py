@@ -21,7 +21,7 @@ class BoundSearch:
         self.allowed = most_late(survey.max_loss, survey.counted)
         self.late: dict[int, int] = dict(zip(delays.tolist(), late.tolist(), strict=True))
         self._at_most: dict[int, int] = {}
-        """These are upper bounds on the late rows at each delay, since merges may save some of the rows."""
+        """Upper bounds on the late rows at each delay, since merges may save some of the rows."""
         self._late_in_first_half: dict[int, int] = {}
         self.first_half = survey.half.bound
         enough = self.within(self.allowed)

@@ -1,4 +1,4 @@
-"""These classes hold the results of `tune` as plain data."""
+"""Holds the results of `tune` as plain data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Traces:
     watermarks: list[tuple[Strategy, NDArray[np.float64]]]
     """The table's strategies, the recommendation and its bound each have a watermark at each of `clocks`."""
     delays: NDArray[np.float64]
-    """These are the delays of an even sample of the rows."""
+    """The delays of an even sample of the rows."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Comparison:
     per_key: Mapping[str, Any] | None = None
     """If per-key watermarks need a far shorter delay, this holds their `options`, `late_share` and `wait_mean`."""
     settings: Mapping[str, str]
-    """These lines can be pasted: `floodmark` has the recommendation, and `flink` and `spark` a bound, if they apply."""
+    """Lines to paste: `floodmark` has the recommendation, and `flink` and `spark` a bound, if they apply."""
     holdout: pa.Table
     """The holdout shows how the first half's recommendation and smallest bound do on each half of the log."""
     max_loss: float

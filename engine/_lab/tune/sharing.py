@@ -44,7 +44,7 @@ class _Ends(NamedTuple):
 
 
 class _Contested(NamedTuple):
-    """These are a batch's contested rows, interleaved with the agreed sessions that they make contested."""
+    """A batch's contested rows, interleaved with the agreed sessions that they make contested."""
 
     rows: Int64s
     """Each entry has this position in the batch."""
@@ -162,7 +162,7 @@ class _SharingTrial:
         self.runner, self._timing = runner, timing
         self._unfired, self._unexpired = _PendingEnds(), _PendingEnds()
         self._steps = [NO_STEPS]
-        """These steps came since the last report. Their position column counts the agreed windows not handed over."""
+        """The steps since the last report. Their position column counts the agreed windows not handed over."""
         self._handed_over = self._expired = 0
         self.peak_agreed = 0
 

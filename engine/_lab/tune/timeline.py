@@ -18,7 +18,7 @@ _STRIDE = 1 << STRIDE_BITS
 
 
 class TimelineScan(NamedTuple):
-    """These are one strategy's watermark steps for one batch, or for the end of the log."""
+    """One strategy's watermark steps for one batch, or for the end of the log."""
 
     steps: Steps
     before: int

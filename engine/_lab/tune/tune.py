@@ -73,7 +73,7 @@ def tune(
         strategies = [strategies]
     threads = Resources.parse(threads, None).threads
     given = [job.replace(watermark=each).watermark for each in strategies or ()]
-    marks = tuple(name for each in given or [job.watermark] for name in _punctuation_columns(job, each))
+    marks = tuple(name for each in given or [job.watermark] for name in _punctuation_input_columns(job, each))
     needs = needs_of(job.replace(watermark=None, keep=None), threads)
     columns = tuple(dict.fromkeys(needs.columns + marks))
     needs = dataclasses.replace(needs, columns=columns, times=needs.times | {*marks}, time_order=time_order_of(job))
@@ -81,7 +81,7 @@ def tune(
         return in_widest_types(log, lambda: _Tuner(job, log, limits, threads).tuning(given))
 
 
-def _punctuation_columns(job: Options, strategy: Strategy) -> list[str]:
+def _punctuation_input_columns(job: Options, strategy: Strategy) -> list[str]:
     return [strategy.column] if isinstance(strategy, Punctuated) and strategy.column not in job.columns else []
 
 

@@ -17,7 +17,7 @@ from engine._sources.listing import is_young
 from engine._sources.locations import Location, reading
 
 _OBJECT_STORES = ("s3", "gcs", "abfs")
-"""These file systems list a file only once it is complete."""
+"""The file systems that list a file only once it is complete."""
 
 
 class FollowedFileList(FileList):

@@ -84,7 +84,7 @@ class FileSource(Source):
         self._hive = hive_types(locations, needs)
         schemas = [(file.location.name, _with_types(self._schema_of(file, needs), given)) for file in self._files]
         self.schema = self._schema_of_all(schemas, needs.schema)
-        self._add_awaited_columns(needs, is_growing=needs.is_growing or files.follow)
+        self._add_columns_yet_to_appear(needs, is_growing=needs.is_growing or files.follow)
         self._check_columns(needs, given)
         if needs.sieve is not None:
             self._exclude_row_groups(needs.sieve)
@@ -99,7 +99,7 @@ class FileSource(Source):
             earlier = widened_schema(earlier, own, name, to_text=_is_text_file(file))
         return earlier
 
-    def _add_awaited_columns(self, needs: Needs, *, is_growing: bool) -> None:
+    def _add_columns_yet_to_appear(self, needs: Needs, *, is_growing: bool) -> None:
         is_json_pipe = not self.rereadable and any(each.may_gain_columns for each in filter(_is_text_file, self._files))
         if is_growing or is_json_pipe:
             names = [name for file in self._files for name in _names_of(file)]

@@ -41,7 +41,7 @@ _FIXED = {
     "isolation.level": "read_committed",
     "allow.auto.create.topics": False,
 }
-"""These override the user's settings, since other values could lose a row or read it twice."""
+"""Settings that override the user's, since other values could lose a row or read it twice."""
 _OUT_OF_RANGE = {"_AUTO_OFFSET_RESET", "OFFSET_OUT_OF_RANGE", "_LOG_TRUNCATION"}
 _MISSING = {"UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC", "_UNKNOWN_PARTITION", "UNKNOWN_TOPIC_ID"}
 _TRANSIENT = {

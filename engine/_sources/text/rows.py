@@ -99,7 +99,7 @@ class TextPiece(Piece):
 
 
 def _check_boolean_label(column: TextColumn, type_so_far: pa.DataType | None) -> None:
-    """CSV may spell a boolean as True or as true, so the keys so far cannot be turned back into their text."""
+    """Refuse to widen a boolean key to text, because CSV may have spelled the earlier ones as True or as true."""
     if column.use is ColumnUse.LABEL and type_so_far == pa.bool_() != column.type:
         raise InputError(
             f"The column {column.name!r} began with true and false, and later holds other text. Say so from the "

@@ -23,7 +23,7 @@ from engine._run.counts import past_limit
 from engine._run.generators import create_generator, given_to
 from engine._run.prepare import Prepared
 from engine._run.steps import Steps
-from engine._sources.contract import BATCH_ROWS, PARTITION, News
+from engine._sources.contract import BATCH_ROWS, PARTITION, SourceEvents
 from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight, Strategy
 
@@ -179,7 +179,7 @@ class Time:
     def _scan_rows(self, batch: _core.Batch, given: Array | None) -> Steps:
         return _core.scan(self._scanner, batch, given)
 
-    def _apply_source_events(self, news: News) -> list[Steps]:
+    def _apply_source_events(self, news: SourceEvents) -> list[Steps]:
         job, steps = self._plan.job, list[Steps]()
         if follows_topic(job) and job.known_partitions is None:
             self.declare(pa.array(news.begun, pa.int32()))
@@ -189,7 +189,7 @@ class Time:
             steps.append(self.advance_clock(self.clock + ticks))
         return steps
 
-    def numbers_ended(self, news: News | None) -> list[int]:
+    def numbers_ended(self, news: SourceEvents | None) -> list[int]:
         if news is None or not news.ended or not follows_topic(self._plan.job):
             return []
         return [number for number, name in enumerate(self.names().to_pylist()) if name in news.ended]

@@ -123,7 +123,7 @@ TOMBSTONE = "The message has no value."
 """The reason in `Chunk.broken` that marks a row as filtered instead of rejected."""
 
 
-class News(NamedTuple):
+class SourceEvents(NamedTuple):
     """Changes in a source's partitions and idleness. They take effect before the rows of their chunk."""
 
     begun: Sequence[int] = ()
@@ -156,7 +156,7 @@ class Chunk:
     """If the rows were counted but not decoded, the schema that they would have had. `batch` then has no columns."""
     bad_cells: Sequence[BadCells] = ()
     """Values that could not be parsed. They are null in `batch`, and matter only in rows that the job keeps."""
-    news: News | None = None
+    news: SourceEvents | None = None
     """A chunk that has news is passed on even if it has no rows."""
 
     def slice(self, start: int, stop: int) -> "Chunk":
@@ -279,7 +279,7 @@ class Begun(Piece):
         return iter(self._chunks)
 
 
-def piece_of_news(schema: pa.Schema, news: News) -> Piece:
+def piece_of_news(schema: pa.Schema, news: SourceEvents) -> Piece:
     return Begun([Chunk(empty_batch(schema), news=news)])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from engine._errors import InputError, JobError, warn
-from engine._sources.contract import Cursor, Needs, News, Piece, Source, Waiting, piece_of_news
+from engine._sources.contract import Cursor, Needs, Piece, Source, SourceEvents, Waiting, piece_of_news
 from engine._sources.description import Files
 from engine._sources.files.cursor import FileCursor
 from engine._sources.listing import NoSuchPath, list_files
@@ -93,7 +93,7 @@ class FollowedFiles(Source, Cursor):
             if self._is_behind or is_missing:
                 waiting.interrupt()
             # A reader looks at most one piece ahead, so it has consumed the round once it asks for the next piece.
-            yield piece_of_news(self.schema, News(waited=waiting.goes_on()))
+            yield piece_of_news(self.schema, SourceEvents(waited=waiting.goes_on()))
             self._round.reach_end()
             self._warn_of_held_bytes()
             sleep(self._pause)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import int64_array, numbers_of
 from engine._errors import AFRESH, InputError, warn
-from engine._sources.contract import OFFSET, PARTITION, News, Waiting
+from engine._sources.contract import OFFSET, PARTITION, SourceEvents, Waiting
 from engine._sources.kafka.client import TIMESTAMP, Client, Extent, Polled, Unreachable
 from engine._sources.kafka.description import Kafka
 from engine._sources.kafka.merging import PartitionQueue, merged
@@ -83,41 +83,43 @@ class TopicReader:
     def _is_caught_up(self) -> bool:
         return all(each.is_caught_up for each in self._fetches.values())
 
-    def __iter__(self) -> Iterator[pa.RecordBatch | News]:
+    def __iter__(self) -> Iterator[pa.RecordBatch | SourceEvents]:
         """Yield messages and news. Empty news means that no message is ready, and lets the run handle signals."""
         waiting = Waiting()
         with closing(Client(self._kafka, len(self._fetches))) as client:
             self._check(client)
-            yield News(ended=[number for number, each in self._fetches.items() if each.end == each.position.offset])
+            yield SourceEvents(
+                ended=[number for number, each in self._fetches.items() if each.end == each.position.offset]
+            )
             while not all(each.is_done and not each.queue.parts for each in self._fetches.values()):
                 is_due = (
                     client.needs_check or self._down_since is not None or monotonic() - self._checked > CHECK_SECONDS
                 )
                 if is_due and (begun := self._check(client)):
-                    yield News(begun=begun)
+                    yield SourceEvents(begun=begun)
                 if self._down_since is not None:
                     waiting.interrupt()
                     sleep(0.1)
-                    yield News()
+                    yield SourceEvents()
                     continue
                 self._assign(client)
                 was_caught_up, began = self._is_caught_up, monotonic_ns()
                 polled = client.poll(with_keys=self._with_keys)
                 if was_caught_up and len(polled.messages) and not polled.is_full:
-                    yield News(waited=monotonic_ns() - began)
+                    yield SourceEvents(waited=monotonic_ns() - began)
                 selected_before = self._selected
                 if ended := self._queue_polled(client, polled):
-                    yield News(ended=ended)
+                    yield SourceEvents(ended=ended)
                 yield from self._in_order()
                 if len(polled.messages) or client.needs_check:
                     waiting.interrupt()
                 if self._is_caught_up:
                     passed = {number: each.given for number, each in self._fetches.items()}
-                    yield News(waited=waiting.goes_on(), passed=passed)
+                    yield SourceEvents(waited=waiting.goes_on(), passed=passed)
                 elif self._selected == selected_before or (self._follows and not polled.is_full):
-                    yield News()
+                    yield SourceEvents()
 
-    def _in_order(self) -> Iterator[pa.RecordBatch | News]:
+    def _in_order(self) -> Iterator[pa.RecordBatch | SourceEvents]:
         """Merge the queues until one is empty whose partition is neither done nor caught up, and so may be next."""
         fetches = self._fetches
         while all(each.queue.parts or each.is_done or each.is_caught_up for each in fetches.values()):
@@ -131,7 +133,7 @@ class TopicReader:
                 )
             yield messages
             if fetches[emptied].is_done:
-                yield News(ended=[emptied])
+                yield SourceEvents(ended=[emptied])
 
     def _queue_polled(self, client: Client, polled: Polled) -> list[int]:
         """Queue the messages, and return the partitions that have just reached their ends with empty queues."""

@@ -22,9 +22,9 @@ from engine._sources.contract import (
     Begun,
     Chunk,
     Needs,
-    News,
     Piece,
     Source,
+    SourceEvents,
 )
 from engine._sources.kafka.client import KEY, TIMESTAMP, VALUE
 from engine._sources.kafka.decoding import Decoder, decoder_for, spread
@@ -41,10 +41,12 @@ BATCH_MESSAGES, SAMPLE_MESSAGES = 1 << 16, 1 << 14
 
 class _Messages(NamedTuple):
     batch: pa.RecordBatch
-    news: News | None
+    news: SourceEvents | None
 
 
-def _batched(items: Iterable[pa.RecordBatch | News], *, is_prompt: bool, reports_ends: bool) -> Iterator[_Messages]:
+def _batched(
+    items: Iterable[pa.RecordBatch | SourceEvents], *, is_prompt: bool, reports_ends: bool
+) -> Iterator[_Messages]:
     """Gather messages into batches, whose boundaries depend on the messages alone.
 
     With `is_prompt`, a batch also ends whenever no more messages are ready.
@@ -53,13 +55,13 @@ def _batched(items: Iterable[pa.RecordBatch | News], *, is_prompt: bool, reports
 
     def take(count: int) -> _Messages:
         nonlocal held, rows, nbytes, ended
-        whole, news = joined(held), News(ended=sorted(ended)) if ended else None
+        whole, news = joined(held), SourceEvents(ended=sorted(ended)) if ended else None
         held, rows, ended = [whole[count:]], rows - count, []
         nbytes = _sizes(held[0]).sum()
         return _Messages(whole[:count], news)
 
     for item in items:
-        if not isinstance(item, News):
+        if not isinstance(item, SourceEvents):
             held.append(item)
             rows, nbytes = rows + len(item), nbytes + _sizes(item).sum()
             while rows >= BATCH_MESSAGES or nbytes >= BATCH_BYTES:
@@ -124,7 +126,7 @@ class KafkaSource(Source):
         """Read the first messages to find the schema. If the topic is followed, wait until it has a message."""
         rest, first, count, seen_all = self._read(), list[_Messages](), 0, True
         for messages in rest:
-            news = messages.news or News()
+            news = messages.news or SourceEvents()
             if len(messages.batch) or news.begun:
                 first.append(messages)
             count += len(messages.batch) - messages.batch[VALUE].null_count

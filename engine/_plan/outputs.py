@@ -33,7 +33,7 @@ FIRINGS = text_array(*(firing.name.lower() for firing in sorted(Firing)))
 
 
 def unseen_name(aggregate: str) -> str:
-    """Return the name of the column that `plan_unseen` plans for an aggregate."""
+    """Return the name of the column that counts a window's rows from before an upgrade added this aggregate."""
     return part_name(aggregate, "unseen")
 
 
@@ -63,7 +63,7 @@ class Outputs:
         self._states = [name for name in measures if "\0" not in name and name not in job.aggregates]
         self._added = {name for name in job.aggregates if unseen_name(name) in measures}
         self.needs_formulas = bool(self._formulas or self._added) or LATEST in measures
-        self.of_aggregates = self._computed(empty_batch(self.of_calls)).schema
+        self.of_aggregates = self._evaluate_formulas(empty_batch(self.of_calls)).schema
         self.ranked = self.of_aggregates.append(pa.field(RANK_COLUMN, INT64)) if job.rank else self.of_aggregates
         if job.having is not None:
             check_condition("having", job.having, self.having(empty_batch(self.of_aggregates)))
@@ -88,10 +88,10 @@ class Outputs:
 
     def with_formulas(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Compute the formulas, turning a batch with the schema `of_calls` into one with `of_aggregates`."""
-        made = self._computed(batch)
+        made = self._evaluate_formulas(batch)
         return made if made.schema == self.of_aggregates else made.cast(self.of_aggregates)
 
-    def _computed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def _evaluate_formulas(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = {name: batch[name] for name in self._frame}
         for name in self._job.aggregates:
             columns[name] = self._value_of(name, batch, columns) if name in self._formulas else batch[name]

@@ -45,7 +45,7 @@ class TimeReader:
     """Converts successive arrays of one column to ticks since the epoch."""
 
     unit: str
-    """This is the unit that the column's type and the options imply."""
+    """The unit that the column's type and the options imply."""
     zone: str | None
     """Results are shown in this zone. It is None for wall-clock times whose zone is unknown."""
 
@@ -144,7 +144,7 @@ class TimeReader:
             raise self._wrong_type(type)
         if self._time_unit is None:
             raise self._no_unit(None)
-        self._require(INSTANT)
+        self._check_kind(INSTANT)
         factor = self._factor(self._time_unit, unit)
         if pa.types.is_floating(type):
             return Ticks.of_floats(array, factor).to_arrow()
@@ -164,7 +164,7 @@ class TimeReader:
             )
         return int(10 ** (DIGITS[unit] - DIGITS[source_unit]))
 
-    def _require(self, kind: int) -> None:
+    def _check_kind(self, kind: int) -> None:
         if self._kind == UNREADABLE:
             self._kind = kind
         if kind != self._kind and self._local_zone is None:
@@ -176,7 +176,7 @@ class TimeReader:
     def _read_temporal(self, array: Array, unit: str) -> Array:
         type = array.type
         zoneless = pa.types.is_date(type) or type.tz is None
-        self._require(ZONELESS if zoneless else INSTANT)
+        self._check_kind(ZONELESS if zoneless else INSTANT)
         zone = self._local_zone if zoneless else None
         if pa.types.is_date32(type):
             ticks = Ticks.of_integers(array.view(pa.int32())).times(DAY * self._factor("s", unit))
@@ -205,7 +205,7 @@ class TimeReader:
         return Ticks(np.where(instants, values, local.values), instants | local.valid)
 
     def repeats(self, array: Array, ticks: Ticks, unit: str) -> tuple[Int64s, Int64s]:
-        """Return `first_passes` for the ticks that `read` gave, with no shift for times that had an offset."""
+        """Return each tick's shift to its second occurrence in a repeated hour (0 if none), and the clock change."""
         assert self._local_zone is not None
         shifts, changes = first_passes(ticks, self._local_zone, 10 ** DIGITS[unit])
         type = value_type(array.type)

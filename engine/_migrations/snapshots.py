@@ -71,6 +71,8 @@ def _join_from_2(header: Any, sections: Mapping[str, Section], pages: Pages | No
         own, own_sections = open_snapshot(part, pages and pages.within(f"{name} "))
         logs.append(own | {"ended": has_ended, "counts": own["counts"] | {"unmatched": header["counts"][name]}})
         flat |= {f"{name} {each}": rows for each, rows in own_sections.items() if each != "windows"}
+        if not own_sections:  # A side with no types has no rows, and its section has only stand-ins for types.
+            continue
         if header["settled"]:
             flat[name] = sections[name]
         else:

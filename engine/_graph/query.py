@@ -117,6 +117,8 @@ class RunState:
 
     def replanned(self, logs: Sequence[LogState], graph: Graph | None = None) -> Self:
         """Return the state as the graph for these logs would keep it."""
+        for log, earlier in zip(logs, self.logs, strict=True):
+            log.counts = earlier.counts  # Rows that waited on disk may have been counted since the log was copied.
         graph = graph or self.graph_for(logs)
         tables = self.tables if graph is self.graph else graph.converted(self.tables, self.graph)
         return replace(self, logs=logs, graph=graph, tables=tables)

@@ -316,3 +316,13 @@ def test_boolean_keys_in_csv_cannot_become_text(tmp_path):
     save([{"ts": 1, "v": 1, "k": True}, {"ts": 1, "v": 1, "k": "maybe"}], tmp_path / "logs/2.csv")
     with pytest.raises(InputError, match="column_types"):
         job.write(tmp_path / "logs", tmp_path / "out", **arguments)
+
+
+def test_rows_that_wait_on_disk_are_counted_across_a_widening():
+    job = Job(time="ts", time_unit="s", key="k", window="tumbling(1h)", dedupe="id", aggregates={"s": "sum(v)"})
+    with spilling(room=1 << 20) as limits:
+        stream = job.start(**limits)
+        for value in (1, 1, 1, 1.5):
+            stream.push([{"ts": 1, "k": 1, "id": 1, "v": value}] * 2)
+        stats = stream.finish().stats
+    assert (stats.accepted, stats.duplicates) == (1, 7)

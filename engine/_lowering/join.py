@@ -12,11 +12,10 @@ from engine._join.plan import ORDER, JoinPlan
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats, all_together, tables_of
 from engine._join.sides import JoinSide, reading_job
 from engine._lowering.job import window_stages
-from engine._operators.dedupe import DedupeNode
 from engine._operators.events import JoinedAsEventsNode
 from engine._operators.join_node import JoinNode
 from engine._operators.key_by import CarriedRows, KeyBy
-from engine._operators.side_rows import SideRows
+from engine._operators.side_rows import SideDedupeNode, SideRows
 from engine._operators.sort import SortNode
 from engine._plan.lookups import with_tables_read
 from engine._plan.plan import Learned, Plan
@@ -111,4 +110,4 @@ class JoinQuery(Query[JoinResult, JoinStats]):
 
 def _side(plan: JoinPlan, side: int) -> Node | Read:
     read, own = Read(side, SideRows(plan, side)), plan.sides[side].plan
-    return DedupeNode(read, own, f"{SIDES[side]} dedupe") if own.job.dedupe else read
+    return SideDedupeNode(read, own, f"{SIDES[side]} dedupe") if own.job.dedupe else read

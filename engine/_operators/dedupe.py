@@ -35,12 +35,16 @@ class DedupeNode(Node):
         super().__init__(source)
         self.plan, self.table, self.gives = plan, table, self.edge()
         values = (plan.values[name] for name in plan.job.dedupe)
-        self.saved_types = [each.as_saved() for each in (*self.edge().keys, *values)]
+        self.saved_types = [each.as_saved() for each in (*plan.keys, *values)]
         self.goes_by_own_times = plan.job.time == STAGE_TIME
         """After windows or a join no row is late, so the rows' own times decide and the watermark only frees memory."""
 
     def operator(self, context: Context) -> "Dedupe":
         return Dedupe(self, context)
+
+    def own_keys(self, rows: KeyedRows) -> Sequence[Column]:
+        """Return the keys by which rows are remembered, in the types of its plan."""
+        return rows.batch.keys
 
     def new_memory(self, watermark: int) -> Remembered:
         """Return an empty set of rows. A row that is late for the windows is not remembered, so it must know them."""
@@ -63,7 +67,7 @@ class DedupeNode(Node):
     def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
         old, new, width = earlier.plan, self.plan, len(self.edge().keys)
         with converting("the rows that dedupe remembers"):
-            columns = [self.edge().converted_keys(at, rows.column(at), earlier.edge()) for at in range(width)]
+            columns = list(map(widened_keys, rows.columns, old.keys, new.keys))
             for at, name in enumerate(new.job.dedupe, width):
                 columns.append(widened_keys(rows.column(at), old.values[name], new.values[name]))
             return pa.record_batch([*columns, widened_times(rows["time"], old, new)], names=rows.schema.names)
@@ -93,7 +97,8 @@ class Dedupe(Operator[KeyedRows, KeyedRows]):
         remembered, steps, rows = self._remembered, message.steps, message.rows
         if rows is not None:
             (batch, positions, _), done, total = rows, 0, rows.count_of_rows
-            columns, marks = (*batch.keys, *(batch.lanes[lane] for lane in self._node.plan.dedupe_lanes)), batch.marks
+            values, marks = (batch.lanes[lane] for lane in self._node.plan.dedupe_lanes), batch.marks
+            columns = (*self._node.own_keys(rows), *values)
             if self._shelved:
                 self._recall(columns, batch.rows)
             if self._node.goes_by_own_times:

@@ -1,6 +1,6 @@
 """The edge from one log of a join: each row's time, the columns that the join holds, and those that dedupe compares."""
 
-from typing import Self
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,12 @@ from engine._arrow.arrays import int64_array, nulls_of
 from engine._arrow.rows import with_large_offsets
 from engine._arrow.types import Array, is_text
 from engine._graph.contract import KeyedRows, LateRows
+from engine._graph.edge import key_batch
 from engine._join.plan import JoinPlan
+from engine._kernels.base.columns import Column
+from engine._operators.dedupe import DedupeNode
 from engine._operators.key_by import CarriedRows
+from engine._plan.values import Values
 from engine._run.intake import Scanned
 from engine._run.prepare import Prepared
 
@@ -41,7 +45,11 @@ class SideRows(CarriedRows):
         return KeyedRows(_core.Batch(portable.column(0), self.compared_keys(portable), lanes), None, portable)
 
     def compared_keys(self, columns: pa.RecordBatch) -> list[Array]:
-        widened = (self._plan.widened(self._side, at, columns.column(1 + at)) for at in range(len(self.keys)))
+        return self.compared(map(columns.column, range(1, 1 + len(self.keys))))
+
+    def compared(self, own_keys: Iterable[Array]) -> list[Array]:
+        """Convert this side's keys to the form in which they meet those of the other side."""
+        widened = (self._plan.widened(self._side, at, keys) for at, keys in enumerate(own_keys))
         return [match.comparable(keys) for match, keys in zip(self._plan.keys, widened, strict=True)]
 
     def admit(self, rows: KeyedRows, scanned: Scanned, watermark: int) -> tuple[KeyedRows, LateRows | None]:
@@ -51,9 +59,24 @@ class SideRows(CarriedRows):
             rows = rows._replace(columns=rows.columns.add_column(len(self.schema) - 1, self.schema.names[-1], numbers))
         return super().admit(rows, scanned, watermark)
 
-    def converted_keys(self, position: int, saved: Array, earlier: Self) -> Array:
-        old, new = earlier.keys[position], self._plan.keys[position]
-        if pa.types.is_null(old.type):
-            saved = nulls_of(len(saved))
-        keys = new.comparable(saved.view(pa.large_string()) if is_text(old.type) else saved)
-        return with_large_offsets(keys).view(new.values.as_saved().type)
+
+class SideDedupeNode(DedupeNode):
+    """It remembers rows by their keys as they came, since the join may see one key in several, such as no date.
+
+    The state still goes wherever the join's own form of those keys goes.
+    """
+
+    def own_keys(self, rows: KeyedRows) -> Sequence[Column]:
+        return [Column(key.adapt(rows.columns.column(at))) for at, key in enumerate(self.plan.keys, 1)]
+
+    def keys_of(self, table: str, rows: pa.RecordBatch) -> _core.Batch:
+        keys = map(_as_it_came, self.plan.keys, rows.columns)
+        return key_batch(self.edge().compared(keys), rows.num_rows)
+
+
+def _as_it_came(key: Values, saved: Array) -> Array:
+    if pa.types.is_null(key.type):
+        return nulls_of(len(saved))
+    if key.real:
+        return saved.cast(key.type)
+    return saved.view(pa.large_string()) if is_text(key.stored) else saved

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from datetime import date
+from decimal import Decimal
 from itertools import zip_longest
 
 import numpy as np
@@ -143,6 +145,36 @@ def test_a_side_remembers_its_rows_until_the_other_has_types_and_while_they_wide
     stream.push(right=[{"ts": 20, "k": "other", "id": 1}])
     stream.push(left=[{"ts": 2.5, "k": 7, "id": 1.0}, {"ts": 3, "k": 7, "id": 1.5}])
     assert (stream.stats.left.duplicates, stream.stats.left.accepted) == (1, 2)
+
+
+KEYS = {
+    "text that is no date": (pa.array(["abc", "def", None, "2020-01-01", "2020-01-02"]), pa.array([date(2020, 1, 1)])),
+    "one number in two spellings": (pa.array(["7", "7.0", "x", "8", "8.00"]).dictionary_encode(), pa.array([7])),
+    "integers and text": (pa.array([1, 2, 3, None, 5], pa.int8()), pa.array(["1"])),
+    "narrow floats and text": (pa.array([0.1, 0.2, 0.3, 4, -0.0], pa.float32()), pa.array(["0.1"])),
+    "half floats and floats": (pa.array(np.float16([0.1, 0.2, 0.3, 4])), pa.array([4.0])),
+    "decimals and floats": (pa.array(map(Decimal, ["0.1", "2", "3", "4"]), pa.decimal32(5, 1)), pa.array([0.1])),
+    "dates and text": (pa.array([1, 2, 3, 4], pa.date32()), pa.array(["1970-01-02"])),
+    "UUIDs and text": (pa.array([bytes([n]) * 16 for n in range(5)], pa.uuid()), pa.array(["x"])),
+    "bytes and text": (pa.array([b"a", b"b", b"c", b"d"]), pa.array(["a"])),
+    "nulls and text": (pa.nulls(1), pa.array(["a"])),
+}
+
+
+@pytest.mark.parametrize("first", ["left", "right"])
+@pytest.mark.parametrize("kind", KEYS)
+def test_the_other_side_has_no_say_in_what_is_a_duplicate(kind, first):
+    keys, others = KEYS[kind]
+    rows = {"left": pa.table({"ts": [1] * len(keys), "k": keys, "id": [1] * len(keys)})}
+    rows["right"] = pa.table({"ts": [0], "k": others})
+    join = Join(Side(**READING, dedupe="id", dedupe_for="1h"), Side(**READING), "asof()", how="left")
+    stream = join.start()
+    for side in sorted(rows, key=lambda each: each != first):
+        stream.push(**{side: rows[side]})
+    with spilling(1 << 20) as limits:  # A duplicate must meet the saved state in its bucket.
+        stream = join.restore(stream.snapshot(), **limits)
+        stream.push(left=rows["left"])
+        assert (stream.finish().stats.emitted, stream.stats.left.duplicates) == (len(keys), len(keys))
 
 
 def test_a_side_must_say_how_long_it_remembers():

@@ -10,13 +10,15 @@ from typing import Any
 
 from engine import _core
 from engine._arrow.rows import bytes_of
+from engine._exec.budget import Budget
 from engine._exec.disk.backlog import Backlog
 from engine._exec.disk.buckets import state_in
 from engine._exec.shard import Shard
-from engine._graph.contract import Operator
+from engine._graph.contract import Message, Operator
 from engine._graph.graph import Segment
 from engine._graph.node import Node
 from engine._graph.tables import TableRows, Tables, as_tables, rows_of_tables
+from engine._plan.timing import END
 from engine._run.counts import EMPTY, Size
 from engine._run.resources import Resources
 from engine._run.scratch import Scratch
@@ -26,6 +28,8 @@ from engine._run.steps import Moment
 class Backend(ABC):
     size = EMPTY
     """The size of the state when its results were last collected. State on disk takes no bytes."""
+    budget: Budget | None = None
+    """It has one if it must keep keyed state within a limit in this process."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
@@ -61,6 +65,7 @@ class LocalBackend(Backend):
         self._scratch = Scratch(resources.spill.new_path) if can_spill and resources.spill else None
         self.shards: list[Shard] = []
         self.backlog: Backlog | None = None
+        self.budget = Budget(segment) if resources.memory_limit is not None and segment.is_keyed else None
 
     def load(self, reached: Sequence[Moment], state: Iterator[TableRows], room: int) -> None:
         if self._scratch is None:
@@ -74,14 +79,35 @@ class LocalBackend(Backend):
             if self.shards[0].size.state_bytes + 2 * bytes_of(batch) > room:
                 self._spill(chain([(table, batch)], state))
                 return
-            self.shards[0].load([(table, batch)])
+            self.shards[0].load(self._noting([(table, batch)]))
         self.size = self.shards[0].size
 
     def _share_out(self, reached: Sequence[Moment], state: Iterable[TableRows], count: int) -> None:
-        self.shards = [Shard(self.segment, reached) for _ in range(count)]
-        for shard, rows in self.segment.shares(state, count):
+        # With spill, state moves before it grows too large, and the executor checks what cannot move.
+        limit = self._resources.memory_limit if self._resources.spill is None else END
+        self.shards = [Shard(self.segment, reached, limit=limit) for _ in range(count)]
+        for shard, rows in self.segment.shares(self._noting(state), count):
             self.shards[shard].load([rows])
         self.size = reduce(add, [shard.size for shard in self.shards])
+
+    def _noting(self, state: Iterable[TableRows]) -> Iterable[TableRows]:
+        return state if self.budget is None else self.budget.noting(state)
+
+    def pieces(self, port: int, message: Message[Any], room: int) -> Iterator[Message[Any]]:
+        """Cut a message whose rows the budget has noted. The state goes to disk before a piece that does not fit.
+
+        The caller must apply each piece, and update `size`, before it asks for the next.
+        """
+        while self.budget is not None and self.backlog is None:
+            head, rest, fits = self.budget.cut(port, message, self.size, self.shards[0].reached[port], room)
+            if not fits and self._scratch is not None:
+                self._spill()
+            elif rest is None:
+                break
+            else:
+                yield head
+                message = rest
+        yield message
 
     def _is_worth_splitting(self, size: Size, rows: int) -> bool:
         if len(self.shards) >= self._most_shards or self._most_shards == 1:
@@ -111,6 +137,7 @@ class LocalBackend(Backend):
     def _spill(self, more: Iterable[TableRows] = ()) -> None:
         assert self._scratch is not None
         self.backlog = Backlog(self.segment, self.shards[0].reached, self._scratch, self._resources.spill_limit)
+        self.budget = Budget(self.segment)
         shards = (self.shards.pop(0) for _ in range(len(self.shards)))
         self.backlog.buckets.add_state(self._measured(chain(chain.from_iterable(map(Shard.dump, shards)), more)))
 

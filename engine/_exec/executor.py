@@ -15,22 +15,24 @@ from engine import _core
 from engine._arrow.rows import join_tables
 from engine._errors import InputError
 from engine._exec.backends import Backend, LocalBackend
+from engine._exec.budget import Budget, headroom
 from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.pipeline import Pipeline
 from engine._exec.shard import Output, Shard, too_large
-from engine._graph.contract import KeyedRows, LateRows, Losses, late_among
+from engine._graph.contract import KeyedRows, LateRows, Losses, Message, late_among
 from engine._graph.edge import Edge
 from engine._graph.graph import Segment
 from engine._graph.query import Account, Outcome, Query, RunState, SetAside
 from engine._plan.timing import END
-from engine._run.counts import Size
+from engine._run.counts import NOTHING, Size
+from engine._run.driver import drive_scanned
 from engine._run.intake import Move, Scanned
 from engine._run.log_state import LogState, has_grown
 from engine._run.prepare import Prepared
 from engine._run.program import Program
 from engine._run.resources import Resources
 from engine._run.set_aside import late_rows, rejected_rows
-from engine._run.steps import Moment, Steps
+from engine._run.steps import Moment, Steps, moment_after
 from engine._run.time import Time
 
 
@@ -69,6 +71,9 @@ class Work:
     """The rows that the edge has set aside."""
     reached: Sequence[Moment] = ()
     """Where all the logs stand after it, if later segments need that."""
+    may_not_fit: bool = False
+    """Whether it may outgrow the room, so that the caller's thread takes it to the shards in pieces."""
+    holds_up_scans: bool = False
 
 
 class Observer(Protocol):
@@ -155,6 +160,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
 
     def scan(self, item: Arrival) -> Work:
         began, log = perf_counter(), self.logs[item.log]
+        before = None if self._entry.budget is None else log.reached
         if isinstance(item.item, Move):
             scanned = log.intake.scan(item.item)
             work = Work(item.log, scanned, scanned.steps)
@@ -166,9 +172,22 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
                     raise
         if self.pipeline.later:
             work.reached = [each.reached for each in self.logs]
+        if before is not None and (budget := self._entry.budget) is not None and self._entry.backlog is None:
+            self._charge(work, budget, before)
         spent = perf_counter() - began
         self.computing_seconds += spent
         return work
+
+    def _charge(self, work: Work, budget: Budget, before: Moment) -> None:
+        """The size leaves out the work that is under way, so that may only be work that adds little."""
+        size, rows = self._entry.size, 0 if work.rows is None else work.rows.count_of_rows
+        budget.note(work.log, work.rows)
+        growth = budget.growth(work.log, size, before, rows, work.steps)
+        work.may_not_fit = growth > max(self.pipeline.room - size.state_bytes, 0) + headroom()
+        work.holds_up_scans = growth > headroom() or (self.is_frugal and budget.depends_on_state)
+
+    def holds_up_scans(self, work: Work) -> bool:
+        return work.holds_up_scans
 
     def _scan_rows(self, log: LogState, arrival: Arrival, prepared: Prepared) -> Work:
         edge, watermark, observer = self.graph.edges[arrival.log], log.time.watermark, self._observer
@@ -193,7 +212,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
 
     def apply(self, work: Work, branch: int) -> Output:
         entry, rows, began = self._entry, work.rows, perf_counter()
-        if entry.backlog is not None:
+        if entry.backlog is not None or work.may_not_fit:
             return Output(None, True, size=entry.size)
         if rows is not None and work.routes is not None:
             rows = rows.only(work.routes[branch])
@@ -206,9 +225,24 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         return output
 
     def lead_up(self, work: Work, latest: Sequence[Output]) -> Iterable[Outcome]:
+        if work.may_not_fit:
+            return self._in_pieces(work)
         if self._entry.backlog is not None:
             return self._deferred(work, self._entry.backlog)
         return self._forwarded(work, latest) if self.pipeline.later else ()
+
+    def _in_pieces(self, work: Work) -> Iterator[Outcome]:
+        """Take each piece through the graph as a batch of its own. The first accounts for the rows of all."""
+        entry, scanned, late = self._entry, work.scanned, work.late
+        reached = entry.shards[0].reached
+        for message in entry.pieces(work.log, Message(work.rows, work.steps), self.pipeline.room):
+            rows, routes = message.rows, work.routes
+            if routes is not None and rows is not None and rows.positions is not None:
+                routes = [route[np.isin(route, rows.positions, kind="table")] for route in routes]
+            reached[work.log] = moment_after(message.steps, reached[work.log])
+            piece = Work(work.log, scanned, message.steps, rows, routes, late, reached)
+            yield from (result for _, result, _ in drive_scanned(self, piece))
+            scanned, late = replace(scanned, counts=NOTHING), None
 
     def _forwarded(self, work: Work, latest: Sequence[Output]) -> Iterator[Outcome]:
         yield from self.results_of([replace(output) for output in _taking_rows(latest)], work.steps, work.reached)
@@ -255,7 +289,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
 
     def collect(self, work: Work, applied: Sequence[Output]) -> Outcome:
         """Count a batch's rows, and hand back those that were turned away, with the last of its results."""
-        if self._entry.backlog is not None:
+        if self._entry.backlog is not None or work.may_not_fit:
             return self._result(None)
         tables = [output.rows for output in applied if output.rows is not None]
         rows, losses = join_tables(tables) if tables else None, [each for output in applied for each in output.losses]
@@ -276,9 +310,8 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
             late = late or (late_among(losses) if self._observer is None else None)
         if late is None and not scanned.counts.rejected:
             return self._result(rows)
-        return self._result(
-            rows, SetAside(work.log, late_rows(log.plan, scanned, late), rejected_rows(log.plan, scanned))
-        )
+        rejected = rejected_rows(log.plan, scanned) if scanned.counts.rejected else log.plan.no_rejected
+        return self._result(rows, SetAside(work.log, late_rows(log.plan, scanned, late), rejected))
 
     def _count(self, losses: Iterable[Losses]) -> None:
         for each in losses:

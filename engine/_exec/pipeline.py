@@ -31,7 +31,7 @@ class Pipeline:
         self.later = [LocalBackend(segment, resources, 1) for segment in later]
         self.backends = [self.entry, *self.later]
         self._exchanges = [Exchange() if each.order is None else OrderedExchange(each.order) for each in later]
-        self.room = END
+        self.room = END if resources.memory_limit is None else resources.memory_limit
         """The bytes that the state of each keyed segment may take in memory."""
         self.share_room(sum(log.status["state_bytes"] for log in state.logs))
         reached = [log.reached for log in state.logs]
@@ -88,6 +88,12 @@ class Pipeline:
         backend = self.later[number - 1]
         if backend.wants_rebalance(self.room, 0):
             backend.rebalance(self.room)
+        if backend.budget is not None and backend.backlog is None:
+            backend.budget.note(0, message.rows)
+        for piece in backend.pieces(0, message, self.room):
+            yield from self._process_piece(number, backend, piece)
+
+    def _process_piece(self, number: int, backend: LocalBackend, message: Message[Any]) -> Iterator[pa.Table | None]:
         if backend.backlog is not None:
             backend.backlog.add(0, message.rows, message.steps, None, self.room)
             if backend.backlog.is_overdue(self.room):

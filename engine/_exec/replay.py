@@ -10,10 +10,12 @@ import numpy as np
 
 from engine._arrow.arrays import numbers_of
 from engine._errors import changing_state, within_memory
+from engine._exec.budget import headroom
 from engine._exec.executor import Arrival, Executor, Work
 from engine._graph.query import Outcome, Query, RunState
 from engine._plan.timing import END
 from engine._plan.widening import WiderTypes
+from engine._run.counts import EMPTY
 from engine._run.driver import caught_up, drive, drive_one, prefetched
 from engine._run.intake import FINISH
 from engine._run.log import Log
@@ -24,6 +26,7 @@ from engine._run.program import Part, Phase
 from engine._run.progress import is_observed, report
 from engine._run.reading import Remaining
 from engine._run.resources import Resources
+from engine._run.steps import NO_STEPS, START
 from engine._run.unattended import warn_if_nothing_fires, warn_of_late_rows
 from engine._sources.contract import Piece
 from engine._sources.kafka.latest import with_fixed_start
@@ -33,7 +36,7 @@ from engine._spec.options import Options
 Turns: TypeAlias = Generator[tuple[Work, Outcome, Phase], None, None]
 Pieces: TypeAlias = Callable[[], Iterator[Piece]]
 """Gives the pieces of a log, and is called once for each pass over it."""
-_THREADS_TO_SPARE = 4
+_THREADS_TO_SPARE, _LEAST_BATCH_ROWS = 4, 1 << 10
 
 
 def replay(query: Query[Outcome, Any], sources: Sequence[object], resources: Resources) -> Iterator[Outcome]:
@@ -86,7 +89,14 @@ class _Reader:
         if needs_outlook(log.plan.job):
             outlook = log.look_ahead(self._remaining.pieces())
             state.time.declare(outlook.partitions)
-        return log.parts(log.plan, self._remaining.pieces(), outlook, self._executor.query.batch_rows)
+        return log.parts(log.plan, self._remaining.pieces(), outlook, self._batch_rows())
+
+    def _batch_rows(self) -> int | None:
+        """A join holds each batch until the other side has caught up, so under a limit a batch must add little."""
+        most, budget = self._executor.query.batch_rows, self._executor.pipeline.entry.budget
+        if most is None or budget is None:
+            return most
+        return min(most, max(headroom() // budget.growth(self.number, EMPTY, START, 1, NO_STEPS), _LEAST_BATCH_ROWS))
 
     def begin(self) -> None:
         """Start to read a batch at a time, unless it is reading already."""

@@ -9,6 +9,7 @@ from operator import add
 from typing import Any, TypeVar
 
 from engine._errors import StateError
+from engine._exec.budget import headroom
 from engine._graph.contract import Context, Disk, KeyedRows, Losses, Message, Operator
 from engine._graph.graph import Segment
 from engine._graph.node import Node
@@ -31,12 +32,18 @@ class Output:
 
 
 class Shard:
-    def __init__(self, segment: Segment, reached: Sequence[Moment] = (START,), disk: Disk | None = None) -> None:
-        """Start empty operators at the times that the segment's inputs have `reached`."""
+    def __init__(
+        self, segment: Segment, reached: Sequence[Moment] = (START,), disk: Disk | None = None, limit: int | None = None
+    ) -> None:
+        """Start empty operators at the times that the segment's inputs have `reached`.
+
+        With a `limit`, state that cannot go to disk is checked against it in the middle of a batch too.
+        """
+        self._limit = limit
         self.segment, self.operators = segment, dict[Node, Operator[Any, Any]]()
         for node in reversed(segment.nodes):
             consumer = self.operators[segment.consumers[node][0]] if node in segment.consumers else None
-            context = Context([reached[port] for port in segment.ports_of(node)], consumer, disk)
+            context = Context([reached[port] for port in segment.ports_of(node)], consumer, disk, limit is not None)
             self.operators[node] = node.operator(context)
         self._paths = [[partial(self.operators[node].process, at) for node, at in path] for path in segment.paths]
         self._stateful = [self.operators[node] for node in segment.stateful]
@@ -52,6 +59,8 @@ class Shard:
             self._messages = messages
         message = next(self._messages)
         if not message.last:
+            if self._limit is not None and (size := self.size).state_bytes > self._limit + headroom():
+                raise too_large(size.state_bytes, self._limit, self.causes_of_size(size))
             return Output(message.rows, False, message.steps)
         self._messages = None
         if len(steps):

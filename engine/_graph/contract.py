@@ -52,6 +52,12 @@ class KeyedRows(NamedTuple):
     def only(self, positions: NDArray[np.int32] | None) -> "KeyedRows":
         return KeyedRows(self.batch, positions, self.columns)
 
+    def cut(self, count: int) -> tuple["KeyedRows | None", "KeyedRows | None"]:
+        """Return the first rows and the others. None stands for no rows."""
+        positions = np.arange(self.batch.rows, dtype=np.int32) if self.positions is None else self.positions
+        head, rest = (self.only(each) if len(each) else None for each in (positions[:count], positions[count:]))
+        return head, rest
+
 
 class LateRows(NamedTuple):
     """The positions of the late rows in their batch, in order, and the watermark that each met."""
@@ -96,6 +102,8 @@ class Context(NamedTuple):
     consumer: "Operator[Any, Any] | None" = None
     """The operator of the same shard that takes its output."""
     disk: Disk | None = None
+    has_limit: bool = False
+    """Whether the run has a memory limit, so that small batches are worth their cost."""
 
 
 class Operator(ABC, Generic[In, Out]):

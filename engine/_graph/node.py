@@ -14,6 +14,7 @@ from engine import _core
 from engine._arrow.arrays import Int64s
 from engine._graph.contract import Context, Message, Operator
 from engine._graph.edge import Edge, key_batch
+from engine._graph.growth import Forecast
 from engine._graph.order import ResultOrder
 from engine._graph.tables import StateTable
 from engine._plan.timing import END, UNSET
@@ -117,6 +118,10 @@ class Node(ABC):
     def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
         """Convert dumped state from the node of an earlier plan, whose types were narrower."""
         return conform(rows, self.tables[table].schema, {}, "the saved state")
+
+    def forecast(self) -> Forecast:
+        """Return a new forecast for a state that is empty. Only a run with a memory limit asks for one."""
+        return Forecast()
 
     def cause_of_size(self, size: Size) -> str:
         """Say what takes its memory, in words that follow "Most of it is" and end in a cure."""

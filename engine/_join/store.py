@@ -5,16 +5,17 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from engine._arrow.arrays import Int64s, int64_array, numbers_of
+from engine._arrow.arrays import Int64s, int64_array
 from engine._arrow.rows import join_batches, row_bytes, take, take_rows
-from engine._arrow.types import Array, is_bytes, is_text
+from engine._arrow.types import Array
+from engine._arrow.weights import varying_bytes
+from engine._graph import contract
 from engine._kernels.base.gather import gather
 from engine._kernels.joins.held import Held
 
 _SMALL_BYTES, _SMALL_ROWS = 1 << 20, 1 << 14
-_LONG_VALUE = 1 << 12
+_LONG_VALUE = 1 << 7
 
 
 class Stored:
@@ -28,11 +29,9 @@ class Stored:
         self.extra: Int64s | None = None
         """Where some values are far longer than most: each row's bytes in those columns."""
         for column in columns.columns:
-            if (is_text(column.type) or is_bytes(column.type)) and column.nbytes > _LONG_VALUE:
-                lengths = pc.call_function("binary_length", [column])
-                if (pc.max(lengths).as_py() or 0) > _LONG_VALUE:
-                    own = numbers_of(lengths.fill_null(0).cast(pa.int64()), np.int64)
-                    self.extra = own if self.extra is None else self.extra + own
+            sizes = varying_bytes(column)
+            if sizes is not None and len(sizes) and sizes.max() > sizes.mean() + _LONG_VALUE:
+                self.extra = sizes if self.extra is None else self.extra + sizes
 
     @property
     def is_small(self) -> bool:
@@ -87,9 +86,11 @@ class Chunks:
         chunks, positions, times, matched = self.held.describe()
         starts = np.searchsorted(chunks, np.arange(len(self.all) + 1))
         for chunk, (first, stop) in zip(self.all, pairwise(starts.tolist()), strict=True):
-            if first < stop:
-                columns = rows_at(chunk.columns, positions[first:stop]).columns
-                words = int64_array(times[first:stop]), int64_array(matched[first:stop])
+            # A row of a window join is saved once for each of its windows.
+            most = max(2 * contract.OUTPUT_BYTES // max(chunk.row_bytes, 1), chunk.columns.num_rows)
+            for part in (slice(at, min(at + most, stop)) for at in range(first, stop, most)):
+                columns = rows_at(chunk.columns, positions[part]).columns
+                words = int64_array(times[part]), int64_array(matched[part])
                 yield pa.RecordBatch.from_arrays([*columns, *words], schema=saved_schema(self._schema))
 
 

@@ -39,12 +39,12 @@ class _AsEventsNode(Node):
 
     def __init__(self, source: Node, later: Plan) -> None:
         super().__init__(source)
-        self.later, self._preparer = later, Preparer(later)
+        self.later = later
         self.gives: WindowRows = WindowRows(later)
 
-    def events(self, batch: pa.RecordBatch) -> Iterator[KeyedRows]:
+    def events(self, batch: pa.RecordBatch, preparer: Preparer) -> Iterator[KeyedRows]:
         for first in range(0, batch.num_rows, BATCH_ROWS):
-            for prepared in self._preparer.prepare(Chunk(batch[first : first + BATCH_ROWS])):
+            for prepared in preparer.prepare(Chunk(batch[first : first + BATCH_ROWS])):
                 if prepared.verdict is not None and prepared.verdict.fault is not None:
                     raise InputError(f"In a row that then takes, {prepared.verdict.fault.cause}")
                 yield self.gives.rows_of(prepared)
@@ -69,7 +69,7 @@ class WindowsAsEventsNode(_AsEventsNode):
         self.plan, self.order = plan, ResultOrder(plan.job.emit == "final", sees_order(plan.next.job))
 
     def operator(self, context: Context) -> "WindowsAsEvents":
-        return WindowsAsEvents(self)
+        return WindowsAsEvents(self, context)
 
     def output_steps(self, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
         timing, times = self.plan.timing, steps[:, WATERMARK:].copy()
@@ -88,8 +88,8 @@ class WindowsAsEventsNode(_AsEventsNode):
 class WindowsAsEvents(Operator[pa.Table, KeyedRows]):
     """Holds results back while no later window is due, since a batch of ten rows costs much as one of a thousand."""
 
-    def __init__(self, node: WindowsAsEventsNode) -> None:
-        self._node, self._due = node, UNSET
+    def __init__(self, node: WindowsAsEventsNode, context: Context) -> None:
+        self._node, self._due, self._preparer = node, UNSET, Preparer(node.later, has_limit=context.has_limit)
         self._held, self._held_bytes = list[pa.Table](), 0
 
     def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[KeyedRows]]:
@@ -114,7 +114,7 @@ class WindowsAsEvents(Operator[pa.Table, KeyedRows]):
         for batch in results.combine_chunks().to_batches():
             ends = batch["window_end"]
             batch = batch.append_column(STAGE_TIME, int64_array(numbers_of(ends, np.int64) - 1, ends.type))
-            yield from (Message(rows, NO_STEPS, False) for rows in self._node.events(batch))
+            yield from (Message(rows, NO_STEPS, False) for rows in self._node.events(batch, self._preparer))
 
 
 class JoinedAsEventsNode(_AsEventsNode):
@@ -126,7 +126,7 @@ class JoinedAsEventsNode(_AsEventsNode):
         self.plan, self.table = plan, table
 
     def operator(self, context: Context) -> "JoinedAsEvents":
-        return JoinedAsEvents(self, context.reached[0][0])
+        return JoinedAsEvents(self, context)
 
     def output_steps(self, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
         return self._in_later_ticks(steps, steps[:, WATERMARK:].copy(), self.plan.timing.tick)
@@ -140,8 +140,9 @@ class JoinedAsEventsNode(_AsEventsNode):
 
 
 class JoinedAsEvents(Operator[pa.Table, KeyedRows]):
-    def __init__(self, node: JoinedAsEventsNode, watermark: int) -> None:
-        self._node, self._watermark, self._clock = node, watermark, UNSET
+    def __init__(self, node: JoinedAsEventsNode, context: Context) -> None:
+        self._node, self._watermark, self._clock = node, context.reached[0][0], UNSET
+        self._preparer = Preparer(node.later, has_limit=context.has_limit)
 
     def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[KeyedRows]]:
         node, steps = self._node, NO_STEPS
@@ -149,7 +150,7 @@ class JoinedAsEvents(Operator[pa.Table, KeyedRows]):
             for field in node.later.schema:
                 if field.name not in node.plan.columns and field.name != STAGE_TIME:  # Its side has never come.
                     batch = batch.append_column(field, nulls_of(batch.num_rows, field.type))
-            for rows in node.events(batch):
+            for rows in node.events(batch, self._preparer):
                 self._clock = max(self._clock, _core.extent(rows.columns.times.events)[1])
                 yield Message(rows, NO_STEPS, False)
         if (watermark := moment_after(message.steps, START)[0]) > self._watermark:

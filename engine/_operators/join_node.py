@@ -11,6 +11,7 @@ from engine import _core
 from engine._arrow.arrays import numbers_of
 from engine._graph.contract import Context
 from engine._graph.edge import key_batch
+from engine._graph.growth import Forecast
 from engine._graph.node import Node, Read, Scope, StepUse
 from engine._graph.tables import StateTable
 from engine._join.plan import JoinPlan
@@ -22,8 +23,10 @@ from engine._run.steps import NO_STEPS, Moment, Steps, step_to
 from engine._run.widening import converting, widened_times
 from engine._sources.schemas import conform
 from engine._spec.joins import LEFT, RIGHT, SIDES
+from engine._spec.windows import length_of, overlaps, stride_of
 
 SPLIT_AT_ROWS = 1 << 17
+_ENTRY_BYTES = 160
 
 
 class JoinNode(Node):
@@ -46,7 +49,7 @@ class JoinNode(Node):
 
     @cached_property
     def tables(self) -> Mapping[str, StateTable]:
-        schemas = dict(zip(SIDES, map(saved_schema, self.plan.stored), strict=True))
+        schemas: dict[str, pa.Schema] = dict(zip(SIDES, map(saved_schema, self.plan.stored), strict=True))
         schemas |= {name: self.edge(side).schema for side, name in enumerate(PENDING)}
         return {name: StateTable(each, set(each.names) - {"time", "matched"}) for name, each in schemas.items()}
 
@@ -69,12 +72,17 @@ class JoinNode(Node):
         old, new, what = earlier.plan.sides[side], self.plan.sides[side], "the rows that the join holds"
         with converting(what):
             times = widened_times(rows["time"], old.plan, new.plan)
-        columns = rows.drop_columns("time").rename_columns(old.projection.stored.names)
-        columns = conform(columns, new.projection.stored, {}, what).columns
+        stored = rows.drop_columns("time").rename_columns(old.projection.stored.names)
+        columns = conform(stored, new.projection.stored, {}, what).columns
         rows = pa.RecordBatch.from_arrays([times, *columns], schema=self.tables[table].schema)
         self.plan.check_times(side, numbers_of(times, np.int64))
         self.keys_of(table, rows)  # It raises for a key that the join cannot hold.
         return rows
+
+    def forecast(self) -> Forecast:
+        """A row of a window join has an entry for each of its windows."""
+        window = self.plan.window
+        return Forecast(_ENTRY_BYTES * (length_of(window) // stride_of(window) if window and overlaps(window) else 1))
 
     def cause_of_size(self, size: Size) -> str:
         left, right = size.waiting or (0, 0)

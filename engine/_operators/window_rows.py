@@ -8,6 +8,7 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take, with_large_offsets
 from engine._graph.contract import KeyedRows
 from engine._graph.edge import Edge, key_batch
+from engine._kernels.aggregates.groups import ReadAs
 from engine._plan.plan import Plan
 from engine._run.codebooks import Codebooks
 from engine._run.prepare import Prepared
@@ -19,6 +20,8 @@ class WindowRows(Edge):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._codebooks = plan, Codebooks(plan.job)
         self.keys, self.most_rows = plan.keys, plan.most_rows
+        self._of_states = [(at, lane) for at, lane in enumerate(plan.lanes) if lane.read_as == ReadAs.STATES]
+        """The lanes of `merge`. They are no Arrow arrays, so the portable form has the columns that they come from."""
 
     def rows_of(self, prepared: Prepared) -> KeyedRows:
         self._codebooks.add_to(prepared.batch)
@@ -26,7 +29,10 @@ class WindowRows(Edge):
 
     def portable(self, rows: KeyedRows) -> pa.RecordBatch:
         prepared: Prepared = rows.columns
-        columns = [prepared.times.events, *prepared.keys, *prepared.lanes]
+        lanes = list(prepared.lanes)
+        for at, lane in self._of_states:
+            lanes[at] = prepared.passed_values(lane.columns[0])
+        columns = [prepared.times.events, *prepared.keys, *lanes]
         if prepared.times.gaps is not None:
             columns.append(prepared.times.gaps)
         if (marks := rows.batch.marks) is not None:
@@ -42,6 +48,9 @@ class WindowRows(Edge):
             rest, marks = rest[:-2], np.column_stack([numbers_of(each, np.int64) for each in rest[-2:]])
         keys, lanes = rest[: len(plan.keys)], rest[len(plan.keys) :]
         gaps = lanes.pop() if len(lanes) > len(plan.lanes) else None
+        for at, lane in self._of_states:
+            assert lane.convert is not None
+            lanes[at] = lane.convert(lanes[at], times)
         batch = _core.Batch(times, keys, lanes, gaps=gaps, edges=plan.timing.edges(times))
         batch.marks = marks
         return KeyedRows(batch, None, portable)

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take_rows
 from engine._graph.contract import Context, KeyedRows, Operator
+from engine._graph.growth import Forecast
 from engine._graph.node import Deferral, Node, Read, Scope, StepUse
 from engine._graph.tables import StateTable
 from engine._kernels.windows.operator import Role
 from engine._operators.shelves import ShelvingWindows
+from engine._operators.window_growth import window_forecast
 from engine._operators.windows import Windows
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
@@ -52,6 +54,9 @@ class WindowsNode(Node):
     def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
         columns = widened_windows(earlier._plans, self._plans, rows)
         return pa.record_batch({name: columns[name] for name in self.tables[table].schema.names})
+
+    def forecast(self) -> Forecast:
+        return window_forecast(self._plan, self.edge(), self.tables[self._table].schema, self.keys_of)
 
     def cause_of_size(self, size: Size) -> str:
         return (

@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from engine._exec.backends import Backend
+from engine._exec.budget import Budget
 from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.disk.buckets import Bucket, paths_of, state_in
-from engine._exec.shard import Shard, too_large
-from engine._graph.contract import late_among
+from engine._exec.shard import Output, Shard, too_large
+from engine._graph.contract import KeyedRows, Message, late_among
 from engine._graph.graph import Graph, Segment
 from engine._graph.tables import TableRows, Tables
 from engine._plan.timing import END
@@ -134,15 +135,14 @@ class _Owner:
                 yield parcel, start, rows, steps
 
     def in_memory(self, limit: int | None) -> Iterator[Drained]:
-        shard = Shard(self._segment, self.state.reached)
+        shard, budget = Shard(self._segment, self.state.reached, limit=limit), Budget(self._segment)
         shard.load(chain.from_iterable(map(Bucket.state, self.state.buckets)))
         for parcel, start, rows, steps in self._batches():
             if not start:
                 shard.load(parcel.combined)
             log = parcel.log
-            for output in shard.outputs(log, None if rows is None else self._segment.edges[log].restored(rows), steps):
-                if limit is not None and output.size.state_bytes > limit:
-                    raise too_large(output.size.state_bytes, limit, shard.causes_of_size(output.size))
+            keyed = None if rows is None else self._segment.edges[log].restored(rows)
+            for output in _outputs_within(limit, budget, shard, log, Message(keyed, steps)):
                 late = late_among(output.losses)
                 shown = None if late is None else (log, parcel.late_rows(self._graph.plans[log], start, late))
                 yield Drained(output.rows, shown, output.losses)
@@ -156,3 +156,18 @@ class _Owner:
             backlog.add_portable(parcel.log, rows, steps, describe, room)
         yield from backlog.drain(room, 1, self._graph.segments[1].order if self.forwards else None)
         self.state = OwnerState(self._reached, backlog.buckets.all, backlog.size)
+
+
+def _outputs_within(
+    limit: int | None, budget: Budget, shard: Shard, log: int, message: Message[KeyedRows] | None
+) -> Iterator[Output]:
+    """Take a message through a shard in pieces, and raise as soon as one has taken the state past the limit."""
+    if limit is not None and message is not None:
+        budget.note(log, message.rows)
+    while (head := message) is not None:
+        message = None
+        if limit is not None:
+            head, message, _ = budget.cut(log, head, shard.size, shard.reached[log], limit)
+        yield from shard.outputs(log, head.rows, head.steps)
+        if limit is not None and (size := shard.size).state_bytes > limit:
+            raise too_large(size.state_bytes, limit, shard.causes_of_size(size))

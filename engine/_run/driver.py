@@ -43,8 +43,15 @@ def drive_one(
     end = Phase.PAUSED if pause is not None and pause(work) else Phase.DONE
     if threads > 1 and (helpful := min(threads, branches, program.rows_in(work) // _ROWS_WORTH_A_THREAD)) > 1:
         yield from Schedule(program, iter(()), helpful, None).run(InFlight(work, end, 0, branches))
-        return
-    latest = [program.apply(work, branch) for branch in range(branches)]
+    else:
+        yield from drive_scanned(program, work, end)
+
+
+def drive_scanned(
+    program: Program[Item, Work, Applied, Collected], work: Work, end: Phase = Phase.DONE
+) -> Iterator[tuple[Work, Collected, Phase]]:
+    """Take work through every branch on this thread."""
+    latest = [program.apply(work, branch) for branch in range(program.branches)]
     while unfinished := [branch for branch, each in enumerate(latest) if not each.last]:
         yield from collected(program, work, latest, end)
         for branch in unfinished:

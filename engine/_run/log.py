@@ -1,15 +1,16 @@
 """A source as a job reads it: opened, planned, put in order, and prepared a batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.types import Array
+from engine._errors import InputError, JobError
 from engine._plan.plan import Plan
 from engine._plan.surprises import check_surprises
 from engine._plan.timing import time_columns
@@ -19,17 +20,18 @@ from engine._run.by_arrival import ByArrival
 from engine._run.driver import prefetched
 from engine._run.job_sources import open_log
 from engine._run.outlook import Outlook, changed_input, with_lowest_after
-from engine._run.prepare import Prepared, Preparer
+from engine._run.prepare import SAMPLE_ROWS, Prepared, Preparer, made_bytes, rows_to_prepare
 from engine._run.program import Part
 from engine._run.reading import FittedSource, prepared_batches, type_check_for
 from engine._run.repeats import Courses
 from engine._run.resources import Resources
 from engine._run.time import follows_topic
-from engine._sources.contract import Begun, Piece
+from engine._sources.contract import Begun, Chunk, Piece
 from engine._spec.options import Options
 
 Planner: TypeAlias = Callable[..., Plan]
 """A function with the arguments of `Plan`."""
+_LEAST_SAMPLE = 1 << 10
 
 
 def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
@@ -56,8 +58,11 @@ class Log:
         self.source, self._resources = open_log(job, source, resources), resources
         self._begun: Iterator[Piece] | None = None
         self._sample: pa.RecordBatch | None = None
+        self._planning_rows: int | None = None
         if plan is None and self.source.schema is not None:
             self._begun = self._read_sample(_has_typed_times(job, self.source.schema))
+            if resources.memory_limit is not None:
+                self._shorten_sample(job, planner)
         self.plan = plan or self.plan_for(job, planner)
         if is_new_run and plan is None and self._sample is not None:
             check_surprises(self.plan, self._sample)
@@ -116,20 +121,36 @@ class Log:
                 break
         return chain(begun, pieces)
 
+    def _shorten_sample(self, job: Options, planner: Planner) -> None:
+        """Planning computes the job's columns for a whole batch, so a trial plan first measures how large they are."""
+        if self._sample is None or len(self._sample) <= _LEAST_SAMPLE:
+            return
+        with suppress(InputError, JobError):  # The real plan reports any fault.
+            trial = planner(job, self.source.schema, self._sample[:SAMPLE_ROWS], **self._facts)
+            fitting = rows_to_prepare(made_bytes(trial, Chunk(self._sample)), len(self._sample))
+            if fitting < len(self._sample):
+                self._planning_rows = max(fitting, _LEAST_SAMPLE)
+                self._sample = self._sample[: self._planning_rows]
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        source = self.source
+        return {
+            "declared_text": source.declared_text,
+            "guesses_types": source.guesses_types,
+            "from_files": bool(source.files),
+        }
+
     def plan_for(self, job: Options, planner: Planner = Plan) -> Plan:
         """Plan any job whose columns the source was opened with."""
         if self.source.schema is None:
             return Plan.blank(job)
-        source = self.source
-        facts: dict[str, object] = {
-            "declared_text": source.declared_text,
-            "whole": self._batches if source.rereadable else None,
-        }
-        facts |= {"guesses_types": source.guesses_types}
-        return planner(job, source.schema, self._sample, from_files=bool(source.files), **facts)
+        whole = self._batches if self.source.rereadable else None
+        return planner(job, self.source.schema, self._sample, whole=whole, **self._facts)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        return (chunk.batch for piece in self.source.pieces() for chunk in piece.chunks())
+        chunks = (chunk for piece in self.source.pieces() for chunk in piece.chunks())
+        return (each.batch for chunk in chunks for each in chunk.cut(self._planning_rows))
 
     def pieces(self) -> Iterator[Piece]:
         begun, self._begun = self._begun, None
@@ -146,7 +167,8 @@ class Log:
         self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None, most_rows: int | None = None
     ) -> Iterator[Part[Prepared]]:
         """Yield a part for each piece. Nothing is read until its batches are asked for."""
-        preparer, before = Preparer(plan, self.courses, most_rows), 0
+        preparer = Preparer(plan, self.courses, most_rows, has_limit=self._resources.memory_limit is not None)
+        before = 0
         size = None if isinstance(self.reordered, Aligned) else self.source.size
         after = None if outlook is None else outlook.lowest_after(plan.timing.tick)
         for number, piece in enumerate(pieces):

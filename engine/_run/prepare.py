@@ -4,6 +4,8 @@ It changes nothing, so any thread can do it for any batch, and a batch that fail
 The exception is `ambiguous="infer"`, for which one `Preparer` must see every batch in order.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +18,7 @@ from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import empty_batch, row_bytes, take
 from engine._arrow.types import INT64, Array
+from engine._arrow.weights import varying_bytes
 from engine._errors import InputError
 from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
@@ -24,8 +27,10 @@ from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
 from engine._run.repeats import Courses, infer_passes, no_courses
-from engine._sources.contract import TOMBSTONE, Chunk
+from engine._sources.contract import TOMBSTONE, Chunk, rows_that_fit
 from engine._times.meanings import read_values
+
+SAMPLE_ROWS = 128
 
 
 @dataclass(slots=True)
@@ -58,6 +63,8 @@ class Prepared:
     """See `Time.given`."""
     routes: list[NDArray[np.int32]] | None = None
     """The positions of each shard's rows."""
+    made_bytes: int = 0
+    """The bytes for each row that its computed columns and lanes take, if they were measured."""
 
     def __post_init__(self) -> None:
         events, arrivals, _, gaps = self.times
@@ -68,7 +75,13 @@ class Prepared:
 
     @property
     def nbytes(self) -> int:
-        return row_bytes(self.chunk.batch) * self.chunk.batch.num_rows
+        return (row_bytes(self.chunk.batch) + self.made_bytes) * self.chunk.batch.num_rows
+
+    def passed_values(self, name: str) -> Array:
+        """Return a column, which may be a computed one, for the rows that passed."""
+        assert self.rows is not None
+        values, passed = self.rows[name], None if self.verdict is None else self.verdict.passed
+        return values if passed is None else take(values, int64_array(passed))
 
     def in_chunk(self, positions: Int64s) -> Int64s:
         """Where some of the rows that passed stand in the chunk."""
@@ -98,17 +111,47 @@ def _without_tombstones(rows: int, wanted: Array | None, broken: dict[int, str])
     return pa.array(kept), {row: reason for row, reason in broken.items() if reason != TOMBSTONE}
 
 
+def made_bytes(plan: Plan, chunk: Chunk) -> int:
+    """Measure the bytes that a row gains, with its text decoded, on a sample that is the same on every reading."""
+    rules, made = plan.rules, 8.0 * len(plan.lanes)
+    if rules.computes:
+        sample = chunk.take(np.sort(np.random.default_rng(0).integers(chunk.batch.num_rows, size=SAMPLE_ROWS)))
+        with suppress(InputError):  # The fault is reported in its turn, after the rows before it.
+            computed, given = rules.computed(sample.batch, sample.bad_cells).batch, set(sample.batch.schema.names)
+            for name, column in zip(computed.schema.names, computed.columns, strict=True):
+                if name not in given or name in rules.shadowing:
+                    sizes = varying_bytes(column)
+                    made += 8 if sizes is None else 8 + sizes.mean()
+    return int(made)
+
+
+def rows_to_prepare(made: int, most: int) -> int:
+    """A batch may gain twice the usual bytes of a batch, as each further one costs a call for each expression."""
+    return rows_that_fit(made / 2, most)
+
+
 class Preparer:
-    def __init__(self, plan: Plan, courses: Courses | None = None, most_rows: int | None = None) -> None:
-        self._most_rows = most_rows or plan.most_rows
+    def __init__(
+        self, plan: Plan, courses: Courses | None = None, most_rows: int | None = None, *, has_limit: bool = False
+    ) -> None:
+        """If the run `has_limit` on its memory, batches are cut by the bytes that preparing them makes."""
+        self._most_rows, self._has_limit = most_rows or plan.most_rows, has_limit
         self.plan, self.courses = plan, no_courses(plan) if courses is None else courses
         self._binding: _Binding | None = None
         self._no_rows: Prepared | None = None
 
-    def prepare(self, chunk: Chunk) -> list[Prepared]:
+    def prepare(self, chunk: Chunk) -> Iterator[Prepared]:
         if chunk.unread is not None:
-            return [self._all_filtered(chunk, chunk.unread)]
-        return [self._prepare(each) for each in chunk.cut(self._most_rows)]
+            yield self._all_filtered(chunk, chunk.unread)
+            return
+        most, made = self._most_rows, 0
+        if self._has_limit and (rows := chunk.batch.num_rows) > SAMPLE_ROWS:
+            made = made_bytes(self.plan, chunk)
+            most = rows_to_prepare(made, most or rows)
+        for each in chunk.cut(most):
+            prepared = self._prepare(each)
+            prepared.made_bytes = made
+            yield prepared
 
     def _all_filtered(self, chunk: Chunk, schema: pa.Schema) -> Prepared:
         if self._no_rows is None:

@@ -58,6 +58,10 @@ class Program(ABC, Generic[Item, Work, Applied, Collected]):
         """Estimate how much there is to do."""
         return 0
 
+    def holds_up_scans(self, work: Work) -> bool:
+        """Whether the next scan must wait until this work has been collected."""
+        return False
+
     def wants_rebalance(self) -> bool:
         """The driver calls `rebalance` at most once between two scans, so this may still be true afterwards."""
         return False

@@ -74,7 +74,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
                 work, applied, phase = ready
                 yield from collected(self._program, work, applied, phase)
                 with self._changed:
-                    self._paused &= phase is not Phase.PAUSED
+                    self._paused &= bool(self._in_flight)  # The work that holds up the scans is the last.
                     self._changed.notify_all()
         finally:
             with self._changed:
@@ -224,7 +224,7 @@ class Schedule(Generic[Item, Work, Applied, Collected]):
             self._scanning, self._input_failure = False, failure
             if scanned is not None:
                 self._in_flight.append(scanned)
-                self._paused = scanned.end is Phase.PAUSED
+                self._paused = scanned.end is Phase.PAUSED or self._program.holds_up_scans(scanned.work)
             self._changed.notify_all()
 
     def _apply(self, branch: int, scanned: InFlight) -> None:

@@ -1,6 +1,7 @@
 """An operator that keeps the contract gets threads, snapshots, spilling and Ray, as `sort` shows on a whole log."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from engine import Job
 from engine._api import running
 from engine._api.session import Session
 from engine._exec.backends import LocalBackend
+from engine._exec.disk.backlog import Backlog
 from engine._graph.graph import Graph
 from engine._graph.node import Read
 from engine._lowering.job import JobQuery
@@ -57,7 +59,7 @@ def assert_sorted(emitted, late):
 
 @pytest.fixture
 def backends(monkeypatch):
-    """Each number of shards that the first segment has had after a rebalancing, where 0 means the disk."""
+    """Each number of shards that the first segment has had after a rebalancing."""
     rebalance, shards = LocalBackend.rebalance, []
 
     def noting(self, room):
@@ -76,10 +78,10 @@ def test_threads_share_it_by_key(backends, monkeypatch):
 
 
 @pytest.mark.parametrize("room", [1, 1 << 20])
-def test_it_spills(backends, room):
-    with spilling(room) as limits:
+def test_it_spills(room):
+    with spilling(room) as limits, mock.patch("engine._exec.backends.Backlog", wraps=Backlog) as backlog:
         result = running.run(Sorting(READING), [make_log().to_batches(200)], Resources.parse(2, **limits))
-    assert 0 in backends
+    assert backlog.called
     assert_sorted(result.windows, result.late)
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, int64_array
 from engine._arrow.rows import bytes_of, join_batches, plain
@@ -119,9 +121,13 @@ class _Input:
         return pa.Table.from_arrays(columns, schema=self._late_schema)
 
 
+def _described_among(positions: NDArray[np.int32], describe: DescribeLate, late: LateRows) -> pa.Table:
+    return describe(late._replace(positions=positions[late.positions].astype(np.int64)))
+
+
 def plain_batch(table: pa.Table) -> pa.RecordBatch:
     """Return a table of one chunk as a batch that can be joined with others."""
-    return pa.record_batch([plain(column.chunk(0)) for column in table.columns], names=table.column_names)
+    return pa.record_batch([plain(column) for column in table.to_batches()[0].columns], names=table.column_names)
 
 
 class Backlog:
@@ -144,7 +150,10 @@ class Backlog:
     def add(self, port: int, rows: KeyedRows | None, steps: Steps, describe: DescribeLate | None, room: int) -> None:
         """Let rows and their steps wait. `describe` is None if no row can be late."""
         portable = None if rows is None else self._segment.edges[port].portable(rows)
-        self.add_portable(port, portable, steps_among(None if rows is None else rows.positions, steps), describe, room)
+        positions = None if rows is None else rows.positions
+        if describe is not None and positions is not None:
+            describe = partial(_described_among, positions, describe)
+        self.add_portable(port, portable, steps_among(positions, steps), describe, room)
 
     def add_portable(
         self, port: int, rows: pa.RecordBatch | None, steps: Steps, describe: DescribeLate | None, room: int

@@ -21,14 +21,16 @@ from engine._arrow.arrays import int64_array
 from engine._arrow.blocks import SavedBlock
 from engine._arrow.rows import take_rows
 from engine._errors import StateError
-from engine._exec.disk.episodes import NOTES, Episode, replay_episode
+from engine._exec.budget import Budget
+from engine._exec.disk.episodes import Episode, Share, replay_piece, shares_of, without_notes
 from engine._exec.shard import Output, Shard
-from engine._graph.contract import Disk
+from engine._graph.contract import Disk, KeyedRows, Message
+from engine._graph.edge import steps_among
 from engine._graph.graph import Segment
 from engine._graph.tables import OnDisk, TableRows
 from engine._run.driver import side_by_side
 from engine._run.scratch import Scratch, give_back_memory
-from engine._run.steps import START, Moment, moment_after
+from engine._run.steps import Moment
 
 KeyGroups: TypeAlias = NDArray[np.uint16]
 Numbered: TypeAlias = tuple[int, Output]
@@ -71,8 +73,11 @@ class _Task(NamedTuple):
     bucket: Bucket
     origin: int
     """The number of the bucket for which rows were deferred. This bucket may be a part of that one."""
-    done: int
-    """The number of episodes that its state has taken in."""
+    reached: Sequence[Moment]
+    done: int = 0
+    """The number of episodes that its state has taken in whole."""
+    rest: Sequence[Share] | None = None
+    """What is left of the next episode, if its state has begun on that."""
 
 
 class Buckets:
@@ -109,8 +114,7 @@ class Buckets:
                     buckets[number].saved.append((table, writer.add(share)))
 
     def _key_groups(self, port: int, rows: pa.RecordBatch) -> KeyGroups:
-        own = rows.drop_columns([name for name in NOTES if name in rows.schema.names])
-        return _core.key_groups(self._segment.edges[port].keys_of(own))
+        return _core.key_groups(self._segment.edges[port].keys_of(without_notes(rows)))
 
     def defer(self, episode: Episode, rows: Mapping[int, pa.RecordBatch]) -> None:
         blocks = defaultdict[int, dict[int, SavedBlock]](dict)
@@ -125,14 +129,12 @@ class Buckets:
     def drain(self, reached: Sequence[Moment], room: int, threads: int) -> Generator[Numbered, None, None]:
         """Yield the outputs of every bucket, whose state is that at `reached`. The caller removes the old files."""
         workers = max(min(threads, _MOST_WORKERS, room // (4 * Scratch.LEAST_ROOM)), 1)
-        tasks, drained = deque(_Task(bucket, number, 0) for number, bucket in enumerate(self.all)), list[Bucket]()
+        tasks, drained = deque(_Task(each, number, reached) for number, each in enumerate(self.all)), list[Bucket]()
         disk = Disk(self._scratch, max(room // workers, Scratch.LEAST_ROOM), self._limit)
-        yield from side_by_side([self._work(tasks, drained, reached, disk) for _ in range(workers)])
+        yield from side_by_side([self._work(tasks, drained, disk) for _ in range(workers)])
         self.all, self._backlog, self.backlog_bytes = sorted(drained, key=attrgetter("low")), [], 0
 
-    def _work(
-        self, tasks: deque[_Task], drained: list[Bucket], reached: Sequence[Moment], disk: Disk
-    ) -> Generator[Numbered, None, None]:
+    def _work(self, tasks: deque[_Task], drained: list[Bucket], disk: Disk) -> Generator[Numbered, None, None]:
         """The parts of a bucket stay with one worker, which keeps each key's results in order."""
         while True:
             try:
@@ -140,14 +142,12 @@ class Buckets:
             except IndexError:
                 return
             while own:
-                yield from self._drain_one(own.pop(), own, drained, reached, disk)
+                yield from self._drain_one(own.pop(), own, drained, disk)
                 give_back_memory()
 
-    def _drain_one(
-        self, task: _Task, more: list[_Task], drained: list[Bucket], reached: Sequence[Moment], disk: Disk
-    ) -> Iterator[Numbered]:
-        """Drain one bucket or, if it outgrows its room, add tasks for its parts to `more`."""
-        (bucket, origin, done), backlog = task, self._backlog
+    def _drain_one(self, task: _Task, more: list[_Task], drained: list[Bucket], disk: Disk) -> Iterator[Numbered]:
+        """Drain one bucket or, before it outgrows its room, add tasks for its parts to `more`."""
+        (bucket, origin, reached, done, rest), backlog = task, self._backlog
         can_split = bucket.high - bucket.low > 1
         if not bucket.saved and not any(origin in blocks for _, blocks in backlog[done:]):
             drained.append(bucket)
@@ -156,10 +156,9 @@ class Buckets:
             more += self._split(task, bucket.state())
             yield _NO_OUTPUT
             return
-        if done:
-            reached = [moment_after(each.visible, START) for each in backlog[done - 1][0]]
         shard, shard_number = Shard(self._segment, reached, disk), next(self._shard_numbers)
-        for state in bucket.state():
+        budget = Budget(self._segment)
+        for state in budget.noting(bucket.state()):
             try:
                 shard.load([state])
             except ValueError as error:
@@ -169,24 +168,37 @@ class Buckets:
             if not can_split and shard.size.state_bytes > disk.room:
                 shard.make_room(disk.limit)
         for number, (episode, blocks) in enumerate(backlog[done:], done):
-            if shard.size.state_bytes > disk.room:
-                if can_split:
-                    more += self._split(_Task(bucket, origin, number), shard.dump())
-                    return
-                shard.make_room(disk.limit)
-            rows = {port: block.batch() for port, block in blocks.get(origin, {}).items()}
-            if bucket is not self.all[origin]:
-                rows = {port: self._within(bucket, port, each) for port, each in rows.items()}
-            yield from ((shard_number, output) for output in replay_episode(shard, episode, rows))
+            shares = rest if number == done and rest is not None else shares_of(episode, blocks.get(origin, {}))
+            batches = deque(batch for share in shares for batch in self._in_batches(task, share))
+            while batches:
+                port, noted, steps = share = batches.popleft()
+                rows = None if noted is None else self._segment.edges[port].restored(without_notes(noted))
+                budget.note(port, rows)
+                message: Message[KeyedRows] | None = Message(rows, steps)
+                while message is not None:
+                    head, later, fits = budget.cut(port, message, shard.size, shard.reached[port], disk.room)
+                    if can_split and not fits:
+                        left = [share.rest(message), *batches]
+                        more += self._split(_Task(bucket, origin, shard.reached, number, left), shard.dump())
+                        return
+                    if shard.size.state_bytes > disk.room:
+                        shard.make_room(disk.limit)
+                    yield from ((shard_number, output) for output in replay_piece(shard, episode, share, head))
+                    message = later
             if not can_split:
                 yield _NO_OUTPUT
         drained.append(renewed := Bucket(bucket.low, bucket.high))
         self._spread(shard.dump(), [renewed])
         yield shard_number, Output(None, True, size=shard.size)
 
-    def _within(self, bucket: Bucket, port: int, rows: pa.RecordBatch) -> pa.RecordBatch:
-        groups = self._key_groups(port, rows)
-        return take_rows(rows, int64_array(np.flatnonzero((bucket.low <= groups) & (groups < bucket.high))))
+    def _in_batches(self, task: _Task, share: Share) -> Iterator[Share]:
+        """Cut into batches those rows of a share that belong to the task's bucket."""
+        (port, rows, steps), bucket = share, task.bucket
+        if rows is not None and bucket is not self.all[task.origin]:
+            groups = self._key_groups(port, rows)
+            own = np.flatnonzero((bucket.low <= groups) & (groups < bucket.high))
+            rows, steps = take_rows(rows, int64_array(own)), steps_among(own, steps)
+        return (Share(port, some, among) for _, some, among in self._segment.edges[port].in_batches(rows, steps))
 
     def _split(self, task: _Task, state: Iterable[TableRows]) -> list[_Task]:
         low, high = task.bucket.low, task.bucket.high

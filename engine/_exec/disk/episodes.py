@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import numbers_of
 from engine._arrow.blocks import SavedBlock
 from engine._exec.shard import Output, Shard
-from engine._graph.contract import late_among
+from engine._graph.contract import KeyedRows, Message, late_among
 from engine._run.steps import CLOCK, POSITION, Steps
 
 WATERMARK_NOTE, CLOCK_NOTE, POSITION_NOTE, SUSPECT_NOTE = NOTES = "\0watermark", "\0clock", "\0position", "\0suspect"
@@ -33,19 +33,39 @@ Episode: TypeAlias = Sequence[DeferredRows]
 """The rows of each input that went to disk at once."""
 
 
-def replay_episode(shard: Shard, episode: Episode, rows: Mapping[int, pa.RecordBatch]) -> Iterator[Output]:
-    """Take a bucket's share of an episode through its shard, and flag the late rows. The outputs tell no size."""
-    for port, (deferred, edge) in enumerate(zip(episode, shard.segment.edges, strict=True)):
-        noted, own = rows.get(port), None
-        if noted is not None:
-            own = noted.drop_columns([name for name in NOTES if name in noted.schema.names])
-        shared = deferred.visible if deferred.sees_all else deferred.visible[-1:]
-        for start, some, steps in edge.in_batches(own, _steps_for(noted, shared)):
-            for output in shard.outputs(port, None if some is None else edge.restored(some), steps):
-                if noted is not None and (late := late_among(output.losses)) is not None:
-                    deferred.is_late[numbers_of(noted[SUSPECT_NOTE], np.int64)[start + late.positions]] = True
-                if output.rows is not None or output.losses or not output.last:
-                    yield Output(output.rows, False, losses=output.losses)
+class Share(NamedTuple):
+    """Some of a bucket's rows of one input, with their notes and the steps among them."""
+
+    port: int
+    rows: pa.RecordBatch | None
+    steps: Steps
+
+    def rest(self, message: Message[KeyedRows]) -> "Share":
+        """Return the end of the share, for which this message stands."""
+        if self.rows is None or message.rows is None:
+            return Share(self.port, None, message.steps)
+        first = self.rows.num_rows - message.rows.count_of_rows
+        return Share(self.port, self.rows[first:], message.steps - np.array([first, 0, 0]))
+
+
+def shares_of(episode: Episode, blocks: Mapping[int, SavedBlock]) -> Iterator[Share]:
+    """Read a bucket's share of each input of an episode."""
+    for port, deferred in enumerate(episode):
+        rows = blocks[port].batch() if port in blocks else None
+        yield Share(port, rows, _steps_for(rows, deferred.visible if deferred.sees_all else deferred.visible[-1:]))
+
+
+def without_notes(rows: pa.RecordBatch) -> pa.RecordBatch:
+    return rows.drop_columns([name for name in NOTES if name in rows.schema.names])
+
+
+def replay_piece(shard: Shard, episode: Episode, share: Share, piece: Message[KeyedRows]) -> Iterator[Output]:
+    """Take a piece of a share through its shard, and flag the late rows. The outputs tell no size."""
+    for output in shard.outputs(share.port, piece.rows, piece.steps):
+        if share.rows is not None and (late := late_among(output.losses)) is not None:
+            episode[share.port].is_late[numbers_of(share.rows[SUSPECT_NOTE], np.int64)[late.positions]] = True
+        if output.rows is not None or output.losses or not output.last:
+            yield Output(output.rows, False, losses=output.losses)
 
 
 def _steps_for(rows: pa.RecordBatch | None, shared: Steps) -> Steps:

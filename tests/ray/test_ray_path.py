@@ -195,7 +195,7 @@ def test_a_hot_key_among_unique_ones_is_combined(events, tmp_path, monkeypatch):
 def test_the_survey_reads_only_the_columns_of_time(log, tmp_path):
     job = FEW.replace(columns={"cents": "amount * 100", "odd": "part > 3"}, where="odd", keep=True)
     assert_as_local(job, log, tmp_path, pool := InProcess(2))
-    blueprint, bundle, _ = next(values for name, values, _ in pool.calls if name == "survey")
+    blueprint, bundle, *_ = next(values for name, values, _ in pool.calls if name == "survey")
     assert next(bundle.batches(blueprint.plan().for_time_alone())).chunk.batch.schema.names == ["ts", "part"]
 
 
@@ -222,7 +222,7 @@ def test_the_memory_limit_is_of_all_owners_together(log, tmp_path):
     with standing_in(pool := InProcess(4)):
         job.write(log, tmp_path / "whole", ray="auto")
     most = max(answer.state.size.state_bytes for answer in pool.results("own"))
-    with standing_in(InProcess(4)), pytest.raises(StateError, match=r"all nodes together.*open windows"):
+    with standing_in(InProcess(4)), pytest.raises(StateError, match=r"past the memory_limit.*open windows"):
         job.write(log, tmp_path / "limited", ray="auto", memory_limit=2 * most)
 
 

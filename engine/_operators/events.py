@@ -22,7 +22,7 @@ from engine._operators.window_rows import WindowRows
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.prepare import Preparer
-from engine._run.steps import CLOCK, NO_STEPS, START, WATERMARK, Moment, Steps, moment_after
+from engine._run.steps import CLOCK, NO_STEPS, WATERMARK, Moment, Steps
 from engine._run.widening import widened_times
 from engine._sources.contract import BATCH_ROWS, Chunk
 from engine._spec.joins import sees_order
@@ -124,6 +124,7 @@ class JoinedAsEventsNode(_AsEventsNode):
         assert plan.later is not None
         super().__init__(source, plan.later)
         self.plan, self.table = plan, table
+        self.fills = any(job.fill is not None for job in (plan.later.job, *plan.later.later))
 
     def operator(self, context: Context) -> "JoinedAsEvents":
         return JoinedAsEvents(self, context)
@@ -153,8 +154,10 @@ class JoinedAsEvents(Operator[pa.Table, KeyedRows]):
             for rows in node.events(batch, self._preparer):
                 self._clock = max(self._clock, _core.extent(rows.columns.times.events)[1])
                 yield Message(rows, NO_STEPS, False)
-        if (watermark := moment_after(message.steps, START)[0]) > self._watermark:
-            self._watermark, steps = watermark, node.output_steps(message.steps[-1:], (), END)
+        if len(later := message.steps[message.steps[:, WATERMARK] > self._watermark]):
+            # The step before the end of the input matters to `fill`.
+            self._watermark = int(later[-1, WATERMARK])
+            steps = node.output_steps(later[-2:] if node.fills else later[-1:], (), END)
             steps[:, CLOCK] = self._clock
         yield Message(None, steps, message.last)
 

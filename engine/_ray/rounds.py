@@ -129,9 +129,11 @@ class Rounds:
                     counts, numbers = counts + receipt.counts, raised(numbers, receipt.time)
             if counts.rows != end.rows:
                 raise changed_input()
-            numbers["watermark"] = answers[0].state.reached[number][0]
+            watermark = answers[0].state.reached[number][0]
+            if watermark != END:
+                numbers["watermark"] = watermark
             time = time_of(log.plan).load(SavedTime(numbers, end.time.partitions))
-            if numbers["watermark"] == END:
+            if watermark == END:
                 time.advance_watermark(END)
             executor.logs[number] = replace(log, time=time, counts=counts)
         executor.update_stats()

@@ -63,6 +63,8 @@ class Time:
         self._scanner = self._new_scanner()
         self._waited = 0
         """The nanoseconds of waiting that do not yet make a tick."""
+        self.watermark_before_end = UNSET
+        """Once the log has ended, the watermark that it had until then. A dump has that one."""
         self._last_named: tuple[int, Any] = (-1, None)
         if isinstance(job.known_partitions, tuple) and plan.partition is not None:
             self.declare(self._typed_partitions(job.known_partitions, plan.partition.type))
@@ -199,6 +201,8 @@ class Time:
         return self._scanner.take_disorder()
 
     def advance_watermark(self, watermark: int) -> Steps:
+        if watermark == END and self.watermark != END:
+            self.watermark_before_end = self.watermark
         return self._scanner.advance_watermark(watermark)
 
     def advance_clock(self, clock: int) -> Steps:
@@ -283,6 +287,8 @@ class Time:
     def dump(self) -> SavedTime:
         scanner = self._scanner
         numbers, recent = scanner.save()
+        if self.watermark == END:
+            numbers["watermark"] = self.watermark_before_end
         columns: dict[str, Any] = {}
         if self._name_types:
             columns["name"] = self._names_as([each.as_saved() for each in self._name_types], 0, self.partition_count)

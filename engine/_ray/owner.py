@@ -112,7 +112,7 @@ def own(
 
 
 class _Owner:
-    """Its `state` is that after the round once one of its two generators has ended."""
+    """Runs one owner's round. `state` is up to date once `in_memory` or `on_disk` has ended."""
 
     def __init__(
         self, graph: Graph, staging: Staging, state: OwnerState, parcels: Sequence[Parcel], ending: Sequence[int]
@@ -149,7 +149,7 @@ class _Owner:
         self.state = OwnerState(self._reached, [self._staging.store(shard.dump())], shard.size)
 
     def on_disk(self, limit: int, room: int) -> Iterator[Drained]:
-        """Its parcels have nothing `combined`."""
+        """Run the round with the state on disk. The parcels must have nothing `combined`."""
         backlog = Backlog(self._segment, self.state.reached, self._staging.scratch, limit, self.state.buckets)
         for parcel, start, rows, steps in self._batches():
             describe = partial(parcel.late_rows, self._graph.plans[parcel.log], start)

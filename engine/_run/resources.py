@@ -1,4 +1,4 @@
-"""What a run may use."""
+"""Parses and divides the threads, the memory and the spill folder that a run may use."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Resources:
     memory_limit: int | None = None
     spill: SpillFolder | None = None
     reserved: int = 0
-    """Of the limit, for threads."""
+    """The bytes of the memory limit that are reserved for threads."""
 
     @classmethod
     def parse(
@@ -44,7 +44,7 @@ class Resources:
 
     @property
     def spill_limit(self) -> int:
-        """On the state that cannot go to disk."""
+        """The limit in bytes on the state that cannot go to disk."""
         return max(self.memory_limit or 0, LEAST_LIMIT)
 
     def _in_one_process(self) -> Self:
@@ -55,7 +55,7 @@ class Resources:
         return replace(self, threads=min(self.threads, _FREE_THREADS + more), reserved=more * _BYTES_PER_THREAD)
 
     def room_beside(self, fixed: int) -> int:
-        """For the state that can go to disk, beside so many bytes that cannot. To dump it is to copy it."""
+        """Return the bytes for state that can spill, beside `fixed` bytes that cannot. Half is left for a dump."""
         assert self.memory_limit is not None
         return max((self.memory_limit - self.reserved - fixed) // 2, self.memory_limit // 16)
 
@@ -78,7 +78,7 @@ def _usable_cores() -> int:
 
 
 def memory_advice(job: Options, resources: Resources) -> str:
-    """What to try when the machine runs out of memory. It names nothing that is so already."""
+    """Say what to try when the machine runs out of memory, leaving out what is already so."""
     cures = {
         "Set a watermark, so that windows close.": isinstance(job.watermark, Never),
         "Set memory_limit, to learn what grows.": resources.memory_limit is None,

@@ -94,7 +94,8 @@ class PushReader:
         if self._tools is None or self._tools[0].plan is not log.plan:
             self._tools = Preparer(log.plan), TypeCheck(log.plan, to_text=False), TypeCheck(log.plan, to_text=True)
         preparer, check = self._tools[0], self._tools[2] if pushed.is_python_data else self._tools[1]
-        preparer.courses, parts, rows_ahead = log.courses, list[Prepared](), 0
+        preparer.courses, rows_ahead = log.courses, 0
+        parts: list[Prepared] = []
         for chunk in pushed.chunks:
             batch = check.fitted(chunk.batch)
             parts += preparer.prepare(chunk if batch is chunk.batch else Chunk(batch, bad_cells=chunk.bad_cells))

@@ -91,8 +91,9 @@ class Session(Generic[Outcome, Account]):
 
     def _take(self, rows_by_log: Mapping[int, object]) -> list[Arrival]:
         """Prepare and check all the rows, and only then bring the executor to the plans that they need."""
-        executor, state, pushed, parts = self.executor, None, {}, list[tuple[int, Prepared]]()
+        executor, state, pushed = self.executor, None, {}
         number, logs = 0, executor.logs.copy()
+        parts: list[tuple[int, Prepared]] = []
         try:
             for number, rows in rows_by_log.items():
                 pushed[number] = self._readers[number].convert(logs[number], rows)

@@ -291,15 +291,14 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         """Count a batch's rows, and hand back those that were turned away, with the last of its results."""
         if self._entry.backlog is not None or work.may_not_fit:
             return self._result(None)
-        tables = [output.rows for output in applied if output.rows is not None]
-        rows, losses = join_tables(tables) if tables else None, [each for output in applied for each in output.losses]
-        if applied[0].last:
-            self._entry.size = reduce(add, [output.size for output in applied])
-            result = self._accounted(work, rows, losses)
+        output = applied[0] if len(applied) == 1 else _of_all_shards(applied)
+        if output.last:
+            self._entry.size = output.size
+            result = self._accounted(work, output.rows, output.losses)
         else:
-            result = self._result(rows)
+            result = self._result(output.rows)
         if self._observer is not None:
-            self._observer.collected(work.scanned, result, late_among(losses), is_last=applied[0].last)
+            self._observer.collected(work.scanned, result, late_among(output.losses), is_last=output.last)
         return result
 
     def _accounted(self, work: Work, rows: pa.Table | None, losses: Sequence[Losses]) -> Outcome:
@@ -358,6 +357,14 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         """Let go of the operators' state. Time and the stats can still be read."""
         self.pipeline.close()
         self.is_closed = True
+
+
+def _of_all_shards(outputs: Sequence[Output]) -> Output:
+    """Put the shards' outputs together. The driver offers either the last of every shard or the last of none."""
+    tables = [output.rows for output in outputs if output.rows is not None]
+    losses = [each for output in outputs for each in output.losses]
+    size = reduce(add, [output.size for output in outputs])
+    return Output(join_tables(tables) if tables else None, outputs[0].last, losses=losses, size=size)
 
 
 def _taking_rows(outputs: Sequence[Output]) -> Iterator[Output]:

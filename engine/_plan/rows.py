@@ -56,6 +56,7 @@ class RowRules:
         self.arguments = CallColumns(job, self.is_column)
         self.named = named_columns(job, self.arguments.calls.values())
         self.derived = [*job.columns.values(), *self.arguments.computed.values()]
+        self.computes = bool(self.derived or self._tables)
         self.expressions = [*self.derived, *filter(None, [job.where])]
         self._offer_columns(self.expressions)
         self.looked_up = {name: type for table in self._tables.values() for name, type in table.types.items()}
@@ -68,10 +69,6 @@ class RowRules:
         self._only_tested = tested - read - named
         always = (needs.columns if each.columns is None else each.root.always_read for each in self.derived)
         self._only_guarded = (read - tested - named).difference(*always)
-
-    @property
-    def computes(self) -> bool:
-        return bool(self.derived or self._tables)
 
     def read_as(self, spelling: Spelling, within_columns: Spelling | None = None) -> None:
         """Set the types that the plan has settled. Within `columns`, a name may mean a column that is then replaced."""

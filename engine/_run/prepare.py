@@ -95,6 +95,7 @@ class _Binding:
         job = plan.job
         self.raw, self.computed = raw, schema
         self.times = {role: raw_getter(schema, name) for role, name in time_columns(job).items()}
+        self.aggregated_times = {role: name for role, name in time_columns(job).items() if name in plan.text.timed}
         gap = gap_column(job)
         self.gap = None if gap is None else typed_getter(schema, gap, plan.types[gap])
         self.texts = {name: raw_getter(schema, name) for name in plan.text.converted}
@@ -170,8 +171,10 @@ class Preparer:
             or (plan.rules.computes and batch.schema != binding.computed)
         ):
             binding = self._binding = _Binding(plan, schema, batch.schema)
-        raw = {role: get(batch) for role, get in binding.times.items()}
-        ticks = {role: plan.timing.readers[role].read(array, plan.timing.unit) for role, array in raw.items()}
+        raw, ticks = {}, {}
+        for role, get in binding.times.items():
+            raw[role] = get(batch)
+            ticks[role] = plan.timing.readers[role].read(raw[role], plan.timing.unit)
         if not plan.decided:
             plan.settle()
         columns = {name: get(batch) for name, get in binding.values.items()}
@@ -189,9 +192,8 @@ class Preparer:
             wanted, broken = _without_tombstones(len(batch), wanted, {**broken, **chunk.broken})
         if self.courses is not None:
             ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
-        for role, name in time_columns(job).items():
-            if name in plan.text.timed:
-                columns[value_name(name)] = ticks[role]
+        for role, name in binding.aggregated_times.items():
+            columns[value_name(name)] = ticks[role]
         verdict = None
         if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):
             times = Times(ticks["time"], ticks.get("arrival"))

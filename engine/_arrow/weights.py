@@ -6,13 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.arrays import Int64s
 from engine._arrow.rows import plain
-from engine._arrow.types import INT64, Array, is_bytes, is_text
+from engine._arrow.types import Array, is_bytes, is_text
 
 
 def varying_bytes(array: Array) -> Int64s | None:
     """Return about the bytes of each value once it is decoded, or None if the type gives all values one size."""
+    if pa.types.is_primitive(array.type):
+        return None
     if isinstance(array, pa.DictionaryArray):
         sizes = varying_bytes(array.dictionary) if len(array.dictionary) else None
         return None if sizes is None else sizes[_filled(array.indices)]
@@ -30,8 +32,9 @@ def varying_bytes(array: Array) -> Int64s | None:
         offsets = values.offsets.to_numpy().astype(np.int64)
     items = varying_bytes(values.values[offsets[0] : offsets[-1]])
     own = 0 if items is None else np.diff(np.append(0, np.cumsum(items))[offsets - offsets[0]])
-    return 8 * np.diff(offsets) + own
+    return np.asarray(8 * np.diff(offsets) + own, np.int64)
 
 
 def _filled(numbers: Any) -> Int64s:
-    return numbers_of(numbers.cast(INT64).fill_null(0), np.int64)
+    filled = numbers.fill_null(0) if numbers.null_count else numbers
+    return np.asarray(filled.to_numpy(), np.int64)

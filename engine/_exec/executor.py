@@ -179,12 +179,17 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         return work
 
     def _charge(self, work: Work, budget: Budget, before: Moment) -> None:
-        """The size leaves out the work that is under way, so that may only be work that adds little."""
+        """The size leaves out work that is under way. With spill, that work must therefore add little.
+
+        Without spill, the shards' own checks stop it in time.
+        """
         size, rows = self._entry.size, 0 if work.rows is None else work.rows.count_of_rows
         budget.note(work.log, work.rows)
         growth = budget.growth(work.log, size, before, rows, work.steps)
-        work.may_not_fit = growth > max(self.pipeline.room - size.state_bytes, 0) + headroom()
-        work.holds_up_scans = growth > headroom() or (self.is_frugal and budget.depends_on_state)
+        free = max(self.pipeline.room - size.state_bytes, 0)
+        work.may_not_fit = growth > free + headroom()
+        adds_much = budget.depends_on_state or growth > max(free // 4, headroom())
+        work.holds_up_scans = work.may_not_fit or (self.is_frugal and adds_much)
 
     def holds_up_scans(self, work: Work) -> bool:
         return work.holds_up_scans

@@ -37,7 +37,7 @@ class Shard:
     ) -> None:
         """Start empty operators at the times that the segment's inputs have `reached`.
 
-        With a `limit`, state that cannot go to disk is checked against it in the middle of a batch too.
+        With a `limit`, the size is checked at every output. The executor checks it exactly between batches.
         """
         self._limit = limit
         self.segment, self.operators = segment, dict[Node, Operator[Any, Any]]()
@@ -58,9 +58,9 @@ class Shard:
                 messages = chain.from_iterable(map(process, messages))
             self._messages = messages
         message = next(self._messages)
+        if self._limit is not None and (size := self.size).state_bytes > self._limit + headroom():
+            raise too_large(size.state_bytes, self._limit, self.causes_of_size(size))
         if not message.last:
-            if self._limit is not None and (size := self.size).state_bytes > self._limit + headroom():
-                raise too_large(size.state_bytes, self._limit, self.causes_of_size(size))
             return Output(message.rows, False, message.steps)
         self._messages = None
         if len(steps):

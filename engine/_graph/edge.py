@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,6 @@ from engine._run.counts import Counts
 from engine._run.intake import Scanned
 from engine._run.prepare import Prepared
 from engine._run.steps import POSITION, Steps
-from engine._run.widening import widened_keys
 from engine._sources.contract import BATCH_ROWS, rows_that_fit
 
 
@@ -68,10 +67,6 @@ class Edge(ABC):
     def late_before(self, watermarks: Int64s) -> Int64s:
         """Return, for each watermark, the time before which a row that meets it may be late."""
         return watermarks
-
-    def converted_keys(self, position: int, saved: Array, earlier: Self) -> Array:
-        """Convert one key column, as operators save it, from the types of an earlier plan's edge."""
-        return widened_keys(saved, earlier.keys[position], self.keys[position])
 
     def in_batches(
         self, portable: pa.RecordBatch | None, steps: Steps

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from engine import _core
+from engine._arrow.arrays import int64_array
 from engine._arrow.rows import row_bytes
+from engine._arrow.types import Array
 from engine._graph.contract import KeyedRows
 from engine._graph.edge import Edge
 from engine._graph.growth import Forecast
@@ -17,7 +19,7 @@ from engine._run.counts import Size
 from engine._run.steps import WATERMARK, Moment, Steps, moment_after
 from engine._spec.windows import length_of, overlaps, stride_of
 
-_GROUP_BYTES, _KEY_BITS = 48, 16
+_GROUP_BYTES, _TREE_BYTES, _KEY_BITS = 64, 96, 16
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 """The hashes of one bucket's keys share some bits, and multiplying by this number spreads them again."""
 
@@ -64,12 +66,12 @@ class _Overlapping(Forecast):
             is_restored = isinstance(rows.columns, pa.RecordBatch)
             self._value_bytes = row_bytes(rows.columns if is_restored else self._edge.portable(sample))
         if self.depends_on_state:
-            self._note(rows.batch, pa.array(self._edge.times_of(rows.columns)))
+            self._note(rows.batch, int64_array(self._edge.times_of(rows.columns)))
 
     def note_state(self, table: str, rows: pa.RecordBatch) -> None:
         self._note(self._keys_of(table, rows), rows["start"])
 
-    def _note(self, keys: _core.Batch, times: pa.Int64Array) -> None:
+    def _note(self, keys: _core.Batch, times: Array) -> None:
         lowest, highest = _core.extent(times)
         self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
         self._seen[(_core.key_hashes(keys.keys, keys.rows) * _MIXER >> (64 - _KEY_BITS)).view(np.int64)] = True
@@ -85,8 +87,8 @@ class _Overlapping(Forecast):
 
     def growth(self, size: Size, before: Moment, rows: int, steps: Steps) -> int:
         timing, overlap, each = self._plan.timing, self._overlap, self.row_bytes + self._value_bytes
-        if self._plan.is_by_key:  # It has no panes.
-            return rows * overlap * each
+        if self._plan.is_by_key:  # It has no panes, and each window is a node of its key's tree.
+            return rows * overlap * (each + _TREE_BYTES)
         after, groups, added = moment_after(steps, before), size.open_windows + rows, rows * each
         keys, copies = min(self._keys, groups), 0
         if self._ends_between(int(timing.horizon(before[0])), int(timing.horizon(after[0]))):

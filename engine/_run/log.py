@@ -31,7 +31,7 @@ from engine._spec.options import Options
 
 Planner: TypeAlias = Callable[..., Plan]
 """A function with the arguments of `Plan`."""
-_LEAST_SAMPLE = 1 << 10
+_LEAST_SAMPLE, _ROWS_BETWEEN_STOPS = 1 << 10, 1 << 12
 
 
 def _has_typed_times(job: Options, schema: pa.Schema) -> bool:
@@ -184,13 +184,17 @@ class Log:
             self.source.rereadable and not self.source.waits and plan.decided and plan.job.ambiguous != "infer"
         )
 
-    def prefetched(self, plan: Plan, pieces: Iterable[Piece]) -> AbstractContextManager[Iterator[Prepared]]:
-        return prefetched(self.parts(plan, pieces), self._resources.threads, self.may_read_ahead(plan))
+    def prefetched(
+        self, plan: Plan, pieces: Iterable[Piece], most_rows: int | None = None
+    ) -> AbstractContextManager[Iterator[Prepared]]:
+        return prefetched(self.parts(plan, pieces, None, most_rows), self._resources.threads, self.may_read_ahead(plan))
 
     def look_ahead(self, pieces: Iterable[Piece]) -> Outlook:
         plan = self.plan.for_time_alone()
+        # The second pass holds its batches from one stop of this pass to the next, with all that it has computed.
+        may_be_wide = self._resources.memory_limit is not None and self.plan.rules.computes
         try:
-            with self.prefetched(plan, pieces) as batches:
+            with self.prefetched(plan, pieces, _ROWS_BETWEEN_STOPS if may_be_wide else None) as batches:
                 return Outlook.of(plan, batches, None if self._resources.spill is None else self._resources.spill_limit)
         except WiderTypes as wider:
             raise WiderTypes(wider.schema, wider.sample) from None  # The run has taken none of these pieces.

@@ -127,8 +127,13 @@ def made_bytes(plan: Plan, chunk: Chunk) -> int:
 
 
 def rows_to_prepare(made: int, most: int) -> int:
-    """A batch may gain twice the usual bytes of a batch, as each further one costs a call for each expression."""
-    return rows_that_fit(made / 2, most)
+    """Return how many rows to prepare at once, if each gains so many bytes.
+
+    They may gain twice the bytes of a batch, as each batch costs a call for each expression. A cut is a power of two,
+    so that two passes over a log share their stops even if they compute different columns.
+    """
+    rows = rows_that_fit(made / 2, most)
+    return most if rows == most else 1 << (rows.bit_length() - 1)
 
 
 class Preparer:

@@ -126,6 +126,14 @@ def test_rows_are_prepared_by_the_bytes_that_they_gain(columns):
     assert max(*rows, len(log._sample)) * 5000 <= 2 * BATCH_BYTES
 
 
+def test_hindsight_holds_few_wide_batches():
+    job, table = long_lookups(5)
+    job = job.replace(watermark="hindsight()", columns={"loud": "upper(k.d)"}, aggregates={"last": "max(loud)"})
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in job.replay(table, threads=1, memory_limit=LIMIT)]
+    assert max(held) < 5000 * len(table) / 4
+
+
 @pytest.mark.parametrize(
     ("long", "short"),
     [("x" * 4000, "x"), ([7] * 500, []), ({"a": ["x" * 4000]}, {"a": None})],

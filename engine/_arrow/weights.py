@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine._arrow.arrays import Int64s
+from engine._arrow.arrays import Int64s, numbers_of, validity
 from engine._arrow.rows import plain
-from engine._arrow.types import Array, is_bytes, is_text
+from engine._arrow.types import INT64, Array, is_bytes, is_text
 
 
 def varying_bytes(array: Array) -> Int64s | None:
@@ -29,12 +29,13 @@ def varying_bytes(array: Array) -> Int64s | None:
     if isinstance(values, pa.FixedSizeListArray):
         offsets = (values.offset + np.arange(len(values) + 1)) * values.type.list_size
     else:
-        offsets = values.offsets.to_numpy().astype(np.int64)
+        offsets = _filled(values.offsets)
     items = varying_bytes(values.values[offsets[0] : offsets[-1]])
     own = 0 if items is None else np.diff(np.append(0, np.cumsum(items))[offsets - offsets[0]])
     return np.asarray(8 * np.diff(offsets) + own, np.int64)
 
 
 def _filled(numbers: Any) -> Int64s:
-    filled = numbers.fill_null(0) if numbers.null_count else numbers
-    return np.asarray(filled.to_numpy(), np.int64)
+    """Arrow's own `fill_null` and `to_numpy` would import pandas."""
+    words = numbers_of(numbers.cast(INT64), np.int64)
+    return np.where(validity(numbers), words, 0) if numbers.null_count else words

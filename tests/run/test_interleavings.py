@@ -165,7 +165,7 @@ def test_the_seed_alone_chooses_the_interleaving():
 
 def test_a_stall_is_detected(monkeypatch):
     """A scheduler that holds back scans for as long as the program wants a split must stall."""
-    monkeypatch.setattr(Schedule, "_split_is_due", lambda self: self._program.wants_split())
+    monkeypatch.setattr(Schedule, "_rebalance_is_due", lambda self: self._program.wants_rebalance())
     with pytest.raises(Stall, match="threads are waiting"):
         for seed in range(SEEDS):
             run_random_program(seed)

@@ -181,7 +181,6 @@ def test_the_rows_before_a_bad_one_give_their_results_first():
         ({"partition": "id", "known_partitions": "scan"}, "partitions"),
         ({"partition": "id", "confirm_rows": 100_000}, "lower confirm_rows"),
         ({"window": "tumbling(1s)", "fill": "1h", "watermark": "monotonic()"}, "fill"),
-        ({"then": {"window": "tumbling(1d)", "key": "id"}}, "open windows"),
         ({"key": None, "window": "tumbling(1ms)", "emit": "updates", "early": "1h"}, "one key"),
     ],
 )

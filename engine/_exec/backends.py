@@ -56,7 +56,7 @@ class Backend(ABC):
 
 
 class LocalBackend(Backend):
-    """It has either `shards` or, while its state is on disk, a `backlog`."""
+    """Keeps a segment in this process: in `shards` or, while its state is on disk, in a `backlog`."""
 
     def __init__(self, segment: Segment, resources: Resources, most_shards: int) -> None:
         super().__init__(segment)

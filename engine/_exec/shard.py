@@ -93,7 +93,7 @@ class Shard:
         return next(each for each in self._stateful if isinstance(each, kind))
 
     def causes_of_size(self, whole: Size) -> Counter[str]:
-        """Weigh in bytes what takes its memory. `whole` is the size of all the segment's shards."""
+        """Return the bytes of each cause of the shard's size. `whole` is the size of all the segment's shards."""
         causes = Counter[str]()
         for node, operator in zip(self.segment.stateful, self._stateful, strict=True):
             causes.update({node.cause_of_size(whole): operator.size.state_bytes} | operator.large_parts(whole))

@@ -19,7 +19,7 @@ _LONG_VALUE = 1 << 7
 
 
 class Stored:
-    """One chunk."""
+    """The columns of one chunk of held rows."""
 
     def __init__(self, columns: pa.RecordBatch, first: int) -> None:
         self.columns, self.first = columns, first
@@ -52,7 +52,7 @@ class Chunks:
         return self.held.state_bytes + sum(chunk.nbytes for chunk in self.all)
 
     def add(self, columns: pa.RecordBatch) -> int:
-        """For the rows that are to be held next. Gives its number."""
+        """Add a chunk for the rows that are to be held next, and return its number."""
         while len(self.all) > 1 and self._can_merge(*self.all[-2:]):
             last, before = self.all.pop(), self.all.pop()
             self.held.move(last.first, self.held.count, len(self.all), before.columns.num_rows)
@@ -62,7 +62,7 @@ class Chunks:
 
     @staticmethod
     def _can_merge(before: Stored, last: Stored) -> bool:
-        """Small batches merge as the digits of a counter carry, so a row is copied only a few times."""
+        """Whether two small chunks are of like size. Merging only those copies each row just a few times."""
         return before.is_small and last.is_small and before.columns.num_rows <= 2 * last.columns.num_rows
 
     @property
@@ -70,7 +70,7 @@ class Chunks:
         return self.held.done > 2 * (self.held.count - self.held.done) or (bool(self.all) and not self.held.count)
 
     def repack(self) -> None:
-        """After a sweep. A chunk that is mostly done with gives way to a copy of the rest."""
+        """After a sweep, drop empty chunks, and replace each that is less than half used with a copy of its rows."""
         counts, chunks, self.all = self.held.counts_by_chunk(len(self.all)), self.all, []
         for chunk, (first, stop) in zip(chunks, pairwise([0, *np.cumsum(counts).tolist()]), strict=True):
             if first == stop:
@@ -82,7 +82,7 @@ class Chunks:
             self.all.append(chunk)
 
     def dump(self) -> Iterator[pa.RecordBatch]:
-        """The rows that are not done with, in order, each with its `time` and whether it has `matched`."""
+        """Yield the rows that are still held, in order, each with its `time` and whether it has `matched`."""
         chunks, positions, times, matched = self.held.describe()
         starts = np.searchsorted(chunks, np.arange(len(self.all) + 1))
         for chunk, (first, stop) in zip(self.all, pairwise(starts.tolist()), strict=True):
@@ -99,7 +99,7 @@ def saved_schema(stored: pa.Schema) -> pa.Schema:
 
 
 def rows_at(columns: pa.RecordBatch, positions: Int64s) -> pa.RecordBatch:
-    """A batch with no columns only counts its rows."""
+    """Take the rows at these positions, even from a batch that has no columns."""
     return take_rows(columns, int64_array(positions)) if columns.num_columns else _no_columns(len(positions))
 
 

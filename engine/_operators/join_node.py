@@ -30,7 +30,7 @@ _ENTRY_BYTES = 160
 
 
 class JoinNode(Node):
-    """No order of the two sides changes its answer, so it needs only their watermarks after each batch."""
+    """The node of a join. Its answer is the same in any order of the sides, so it needs only each batch's last step."""
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
 

@@ -69,9 +69,9 @@ class Log:
         self.courses: Courses | None = None
         """The state of ambiguous="infer" after the rows before those that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
-        self._reorder()
+        self._set_up_reordering()
 
-    def _reorder(self) -> None:
+    def _set_up_reordering(self) -> None:
         plan = self.plan
         try:
             if plan.job.align is not None:
@@ -87,7 +87,7 @@ class Log:
         self.plan = widened_plan(self.plan, wider.schema, wider.sample, declared_text=source.declared_text)
         source.widen(self.plan.schema)
         self._begun = None if source.rereadable and not source.waits else self._begun
-        self._reorder()
+        self._set_up_reordering()
         return self.plan
 
     def widen_again(self, widenings: Iterable[WiderTypes]) -> Plan:
@@ -107,7 +107,7 @@ class Log:
         return self.plan
 
     def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
-        """Read up to the first rows, and return all the pieces. Empty ones stay, so that every pass has the same."""
+        """Read up to the first rows, and return all the pieces. Empty ones stay, so that all passes have the same."""
         pieces, begun = self.source.pieces(), list[Piece]()
         for piece in pieces:
             if piece.excluded and any_rows_will_do:

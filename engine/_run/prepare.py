@@ -40,17 +40,17 @@ class Prepared:
     chunk: Chunk
     carried: Any
     times: Times
-    """Of the rows that passed, as are the four that follow."""
+    """The times of the rows that passed. The next four fields also cover only those rows."""
     keys: list[Array]
     lanes: list[Array]
     partitions: Array | None
     edges: Edges | None
     verdict: Verdict | None
-    """None when every row passed."""
+    """The outcome of the checks, or None if every row passed."""
     courses: Courses | None = None
-    """As these rows leave them."""
+    """The state of `ambiguous="infer"` after these rows."""
     rows: pa.RecordBatch | None = None
-    """All of the chunk's, with the computed columns."""
+    """All of the chunk's rows, with the computed columns."""
     batch: _core.Batch = field(init=False)
     # The rest is filled in on the way to the scan, by whoever has a use for it.
     part: int = 0
@@ -84,7 +84,7 @@ class Prepared:
         return values if passed is None else take(values, int64_array(passed))
 
     def in_chunk(self, positions: Int64s) -> Int64s:
-        """Where some of the rows that passed stand in the chunk."""
+        """Convert positions among the rows that passed to positions in the chunk."""
         return positions if self.verdict is None or self.verdict.passed is None else self.verdict.passed[positions]
 
 
@@ -104,7 +104,7 @@ class _Binding:
 
 
 def _without_tombstones(rows: int, wanted: Array | None, broken: dict[int, str]) -> tuple[Array | None, dict[int, str]]:
-    """They are filtered, as if by `where`."""
+    """Move Kafka's tombstones from the `broken` rows to those that are filtered, as if by `where`."""
     if TOMBSTONE not in broken.values():
         return wanted, broken
     kept = np.ones(rows, np.bool_) if wanted is None else is_true(wanted).copy()

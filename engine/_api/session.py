@@ -80,7 +80,7 @@ class Session(Generic[Outcome, Account]):
             except BaseException as error:
                 for plan, learned in undecided:
                     plan.timing.readers = Learned.from_json(plan.job, learned).readers
-                    plan.settle()
+                    plan.fix_zone()
                 if isinstance(error, MemoryError):
                     raise state_error(error, self._memory_advice) from error
                 if isinstance(error, InputError):

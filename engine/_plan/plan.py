@@ -107,7 +107,7 @@ class Plan:
         self._plan_input(rules.computed(first).batch, learned)
         self.most_rows = most_rows(job)
         self._settled_for: object = None
-        self.settle(preview)
+        self.fix_zone(preview)
         if learned is None:
             later = None if self.next is None else self.next.conventions
             self.conventions = replace(self.conventions, looked_up=rules.looked_up, later=later)
@@ -199,13 +199,13 @@ class Plan:
         """Return the types that a call accumulates, one for each of its columns."""
         return [values for _, values in self._columns_of(call)]
 
-    def settle(self, sample: Batches | None = None) -> None:
+    def fix_zone(self, sample: Batches | None = None) -> None:
         """Work out all that depends on the zone of the times, which text may show only after some rows.
 
         Only a new plan has a `sample` of its input, from which it learns the types of text that is made later on.
         """
         timing = self.timing
-        timing.settle()
+        timing.fix_zone()
         self.decided = timing.decided
         zones = [(reader.shown_zone, reader.decided) for reader in timing.readers.values()]
         if zones == self._settled_for:

@@ -106,14 +106,14 @@ class Timing:
             zip(("span", "since", "floor"), (self.lateness, *(expired or (UNSET, UNSET))), strict=True)
         )
         """The fields of the kernels' `Lateness`."""
-        self.settle()
+        self.fix_zone()
 
     @property
     def decided(self) -> bool:
         """Whether all text has shown if its times have offsets. Until then, only one thread may read at a time."""
         return all(reader.decided for reader in self.readers.values())
 
-    def settle(self) -> None:
+    def fix_zone(self) -> None:
         """Work out what depends on the zone, which text may reveal late."""
         job, reader = self._job, self.readers["time"]
         self.zone = reader.shown_zone

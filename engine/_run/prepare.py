@@ -181,7 +181,7 @@ class Preparer:
             raw[role] = get(batch)
             ticks[role] = plan.timing.readers[role].read(raw[role], plan.timing.unit)
         if not plan.decided:
-            plan.settle()
+            plan.fix_zone()
         columns = {name: get(batch) for name, get in binding.values.items()}
         partitions = columns.get(job.partition) if job.partition else None
         if job.align is not None:

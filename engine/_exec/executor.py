@@ -115,7 +115,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         self._install(state, Pipeline(state, resources, entry and entry(state.graph.segments[0])))
 
     def _install(self, state: RunState, pipeline: Pipeline) -> None:
-        self.logs, self.graph, self.pipeline = list(state.logs), state.graph, pipeline
+        self.logs, self.graph, self.pipeline = pipeline.logs, state.graph, pipeline
         self._entry: LocalBackend = pipeline.entry  # type: ignore[assignment]  # Nothing drives another kind.
         for log in self.logs:
             if self._observer is None and pipeline.entry.segment.allows_coarse_steps:

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from engine._exec.backends import Backend, LocalBackend
@@ -15,7 +16,7 @@ from engine._exec.shard import Output
 from engine._graph.contract import Message
 from engine._graph.query import RunState
 from engine._graph.tables import Tables, rows_of_tables
-from engine._plan.timing import END
+from engine._plan.timing import END, UNSET
 from engine._run.counts import Size
 from engine._run.resources import Resources
 from engine._run.steps import NO_STEPS, START, Moment, Steps, moment_after, step_to
@@ -26,7 +27,7 @@ _HELD_WINDOWS = "the results of one window, which fill, rank or then take togeth
 class Pipeline:
     def __init__(self, state: RunState, resources: Resources, entry: Backend | None = None) -> None:
         """Load the state. The first segment runs on `entry`, or else in this process."""
-        self._resources, (first, *later) = resources, state.graph.segments
+        self._resources, (first, *later), self.logs = resources, state.graph.segments, list(state.logs)
         self.entry = entry or LocalBackend(first, resources, resources.threads)
         self.later = [LocalBackend(segment, resources, 1) for segment in later]
         self.backends = [self.entry, *self.later]
@@ -77,12 +78,22 @@ class Pipeline:
         if segment.is_keyed:
             # Each shard or bucket may have seen only some of the steps, so the node works out those of its output.
             steps = segment.output_steps(steps, reached, min(output.size.hold for output in outputs))
+            if len(reached) > 1 and moment_after(steps, START)[0] == END:
+                steps = np.concatenate([self._step_before_end(reached), steps])
             messages = self._exchanges[number].take(outputs, steps, in_parts=in_parts)
         else:
             messages = (Message(output.rows, output.steps) for output in outputs)
         for message in messages:
             if message.rows is not None or len(message.steps):
                 yield from self._process(number + 1, message)
+
+    def _step_before_end(self, reached: Sequence[Moment]) -> Steps:
+        """Return the highest watermark that the first segment could have given, had its logs ended in any order."""
+        marks = [UNSET]
+        for port, log in enumerate(self.logs):
+            almost = [*reached[:port], (log.time.watermark_before_end, UNSET), *reached[port + 1 :]]
+            marks.append(moment_after(self.entry.segment.output_steps(NO_STEPS, almost, END), START)[0])
+        return step_to(max(mark for mark in marks if mark != END), UNSET)
 
     def _process(self, number: int, message: Message[Any]) -> Iterator[pa.Table | None]:
         backend = self.later[number - 1]

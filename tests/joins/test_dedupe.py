@@ -62,6 +62,8 @@ def outcome(query, logs, way, folder, monkeypatch):
         stream, results = query.start(), []
         for batches in zip_longest(*(each.to_batches(50) for each in logs)):
             for side, batch in zip(("left", "right"), batches, strict=False):
+                if batch is None:
+                    continue
                 results.append(stream.push(**{side: batch}) if len(logs) > 1 else stream.push(batch))
                 stream = query.restore(stream.snapshot())
         results.append(stream.finish())

@@ -66,7 +66,7 @@ class _Input:
             self._batches.append(rows)
             self.nbytes += bytes_of(rows)
         if len(steps):
-            steps = steps[-1:] if self._use is StepUse.LAST else steps
+            steps = steps[-2:] if self._use is StepUse.LAST else steps
             self._steps.append(steps + np.array([self._rows, 0, 0]))
             self.nbytes += steps.nbytes
             self.deferral = self.deferral._replace(after=moment_after(steps, START))

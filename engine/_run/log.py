@@ -59,13 +59,14 @@ class Log:
         self._begun: Iterator[Piece] | None = None
         self._sample: pa.RecordBatch | None = None
         self._planning_rows: int | None = None
+        """The most rows that planning may compute at once, if the memory limit asks for fewer than a batch."""
         if plan is None and self.source.schema is not None:
             self._begun = self._read_sample(_has_typed_times(job, self.source.schema))
             if resources.memory_limit is not None:
-                self._shorten_sample(job, planner)
+                self._limit_planning_rows(job, planner)
         self.plan = plan or self.plan_for(job, planner)
         if is_new_run and plan is None and self._sample is not None:
-            check_surprises(self.plan, self._sample)
+            check_surprises(self.plan, self._sample[: self._planning_rows])
         self.courses: Courses | None = None
         """The state of ambiguous="infer" after the rows before those that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
@@ -121,7 +122,7 @@ class Log:
                 break
         return chain(begun, pieces)
 
-    def _shorten_sample(self, job: Options, planner: Planner) -> None:
+    def _limit_planning_rows(self, job: Options, planner: Planner) -> None:
         """Planning computes the job's columns for a whole batch, so a trial plan first measures how large they are."""
         if self._sample is None or len(self._sample) <= _LEAST_SAMPLE:
             return
@@ -130,7 +131,6 @@ class Log:
             fitting = rows_to_prepare(made_bytes(trial, Chunk(self._sample)), len(self._sample))
             if fitting < len(self._sample):
                 self._planning_rows = max(fitting, _LEAST_SAMPLE)
-                self._sample = self._sample[: self._planning_rows]
 
     @property
     def _facts(self) -> dict[str, Any]:
@@ -145,11 +145,15 @@ class Log:
         """Plan any job whose columns the source was opened with."""
         if self.source.schema is None:
             return Plan.blank(job)
-        whole = self._batches if self.source.rereadable else None
-        return planner(job, self.source.schema, self._sample, whole=whole, **self._facts)
+        sample = None if self._sample is None else self._sample[: self._planning_rows]
+        whole = self._batches if self.source.rereadable or self._planning_rows else None
+        return planner(job, self.source.schema, sample, whole=whole, **self._facts)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        chunks = (chunk for piece in self.source.pieces() for chunk in piece.chunks())
+        """Yield all the rows that a plan may learn from. Of a log that can be read only once, that is the sample."""
+        chunks: Iterable[Chunk] = () if self._sample is None else [Chunk(self._sample)]
+        if self.source.rereadable:
+            chunks = (chunk for piece in self.source.pieces() for chunk in piece.chunks())
         return (each.batch for chunk in chunks for each in chunk.cut(self._planning_rows))
 
     def pieces(self) -> Iterator[Piece]:

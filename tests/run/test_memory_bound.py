@@ -1,5 +1,6 @@
 """One batch, or one step of the watermark, cannot take the state far past the memory limit."""
 
+from datetime import datetime
 from unittest import mock
 
 import numpy as np
@@ -158,3 +159,18 @@ def test_a_long_match_comes_in_pieces(long, short):
 )
 def test_each_value_of_a_slice_is_measured(values, type, expected):
     assert varying_bytes(pa.array(values, type)[1:]).tolist() == expected
+
+
+def test_a_limit_does_not_change_what_the_first_batch_shows():
+    days = ["01/02/2024"] * 3000 + ["13/01/2024"] * 3000
+    log = pa.table({"ts": pa.array(range(6000), pa.timestamp("s")), "k": [0] * 6000, "day": days})
+    job = Job(
+        time="ts",
+        window="tumbling(1d)",
+        watermark="monotonic",
+        lookup={"k": pa.table({"k": [0], "text": ["x" * 10_000]})},
+        columns={"loud": "upper(k.text)"},
+        aggregates={"latest": "max(day)", "loud": "last(loud)"},
+    )
+    windows = job.run(log.to_reader(), memory_limit="64MB").windows
+    assert windows["latest"].to_pylist() == [datetime(2024, 2, 1)]

@@ -1,4 +1,4 @@
-"""Runs a query: it takes the logs' batches through time and through the graph, and keeps the account."""
+"""Runs a query: takes the logs' batches through time and through the graph, and keeps the counts."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -70,14 +70,14 @@ class Work:
     late: LateRows | None = None
     """The rows that the edge has set aside."""
     reached: Sequence[Moment] = ()
-    """Where all the logs stand after it, if later segments need that."""
+    """Where all the logs stand after this arrival, if later segments need that."""
     may_not_fit: bool = False
     """Whether it may outgrow the room, so that the caller's thread takes it to the shards in pieces."""
     holds_up_scans: bool = False
 
 
 class Observer(Protocol):
-    """Looks on at a run, as the doctor does. It is told of the late rows, so the results have none."""
+    """Watches a run, as the doctor does. An observer gets the late rows, so the results have none."""
 
     def before_scan(self, prepared: Prepared) -> None: ...
 
@@ -133,10 +133,10 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
     def dump(self, *, with_tables: bool = True) -> RunState:
         """Return the state of the run. Nothing may be under way, and the caller must have had all the results."""
         if with_tables:
-            self._count_all()
+            self._count_deferred_rows()
         return RunState(self.query, self.logs, self.graph, self.pipeline.dump() if with_tables else {}, self.emitted)
 
-    def _count_all(self) -> None:
+    def _count_deferred_rows(self) -> None:
         for drained in self.pipeline.catch_up(counts_too=True):
             assert drained.rows is None and drained.late is None
             self._result_of(drained)
@@ -144,11 +144,11 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
     def operators(self, table: str) -> Iterator[Any]:
         """Yield operators to look at, one at a time, that together hold one table of the first segment."""
         if self._entry.backlog is not None:
-            self._count_all()
+            self._count_deferred_rows()
         return self._entry.operators(self.graph.owners[table])
 
     def ready(self, log: int, prepared: Prepared) -> Arrival:
-        """Do ahead, on any thread, all that needs no state."""
+        """Do the work on a batch that needs no state. Any thread may call this ahead of the scan."""
         arrival = Arrival.of(log, self.logs[log].time, self.graph.edges[log], prepared)
         if (shards := len(self._entry.shards)) > 1 and arrival.rows is not None:
             arrival.routes = _core.route(arrival.rows.batch, shards)
@@ -263,13 +263,13 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
     def _deferred(self, work: Work, backlog: Backlog) -> Iterator[Outcome]:
         describe = partial(late_rows, self.logs[work.log].plan, work.scanned)
         backlog.add(work.log, work.rows, work.steps, describe, self.pipeline.room)
-        yield self._accounted(work, None, ())
+        yield self._result_with_counts(work, None, ())
         if backlog.is_overdue(self.pipeline.room):
             yield from self._timed(self.pipeline.drain(0, self._entry))
         yield from self._catch_up_with_source(work)
 
     def _catch_up_with_source(self, work: Work) -> Iterator[Outcome]:
-        """A source that has had to wait wants its results now, but the run may not spend all its time on draining."""
+        """Drain the deferred rows while the source is idle, but for at most a third of the run's time."""
         news = None if work.scanned.prepared is None else work.scanned.prepared.chunk.news
         if news is not None and news.waited is not None and monotonic() >= self._no_drain_before:
             yield from self.catch_up(counts_too=False)
@@ -293,20 +293,20 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         return self._result(drained.rows, SetAside(log, late, self.logs[log].plan.no_rejected))
 
     def collect(self, work: Work, applied: Sequence[Output]) -> Outcome:
-        """Count a batch's rows, and hand back those that were turned away, with the last of its results."""
+        """Count a batch's rows, and return the last of its results with its late and rejected rows."""
         if self._entry.backlog is not None or work.may_not_fit:
             return self._result(None)
         output = applied[0] if len(applied) == 1 else _of_all_shards(applied)
         if output.last:
             self._entry.size = output.size
-            result = self._accounted(work, output.rows, output.losses)
+            result = self._result_with_counts(work, output.rows, output.losses)
         else:
             result = self._result(output.rows)
         if self._observer is not None:
             self._observer.collected(work.scanned, result, late_among(output.losses), is_last=output.last)
         return result
 
-    def _accounted(self, work: Work, rows: pa.Table | None, losses: Sequence[Losses]) -> Outcome:
+    def _result_with_counts(self, work: Work, rows: pa.Table | None, losses: Sequence[Losses]) -> Outcome:
         log, scanned, late = self.logs[work.log], work.scanned, work.late
         log.counts, log.status = log.counts + scanned.counts, scanned.status
         if losses:

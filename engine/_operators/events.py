@@ -35,7 +35,7 @@ _TABLE_BYTES = 1 << 14
 
 
 class _AsEventsNode(Node):
-    """Its watermark trails that of its input, so that none of its rows is late for the `later` stage."""
+    """A node whose watermark trails that of its input, so that none of its rows is late for the `later` stage."""
 
     def __init__(self, source: Node, later: Plan) -> None:
         super().__init__(source)

@@ -189,7 +189,7 @@ class Backlog:
         return any(self._segment.may_emit(port, each.deferral) for port, each in enumerate(self._inputs))
 
     def is_overdue(self, room: int) -> bool:
-        """Draining costs as much as the state is large, so rows wait until they outweigh it, or time has ended."""
+        """Whether to drain now. That costs as much as the state is large, so rows wait until they outweigh it."""
         if self._held_bytes >= _MOST_HELD_BYTES or all(watermark == END for watermark, _ in self.reached):
             return True
         if not self.buckets.is_overdue(room, quiet=False):

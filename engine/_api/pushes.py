@@ -94,7 +94,7 @@ class PushReader:
         if self._tools is None or self._tools[0].plan is not log.plan:
             self._tools = Preparer(log.plan), TypeCheck(log.plan, to_text=False), TypeCheck(log.plan, to_text=True)
         preparer, check = self._tools[0], self._tools[2] if pushed.is_python_data else self._tools[1]
-        preparer.courses, rows_ahead = log.courses, 0
+        preparer.clock_changes, rows_ahead = log.clock_changes, 0
         parts: list[Prepared] = []
         for chunk in pushed.chunks:
             batch = check.fitted(chunk.batch)

@@ -204,7 +204,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         if observer is not None:
             observer.before_scan(prepared)
         scanned = log.intake.scan(prepared)
-        log.courses = prepared.courses
+        log.clock_changes = prepared.clock_changes
         rows, late = edge.admit(rows, scanned, watermark)
         if (shards := len(self._entry.shards)) <= 1:
             routes = None

@@ -85,7 +85,7 @@ class _Reader:
         """Begin a pass over the remaining pieces, after a look ahead if the job needs one."""
         state, log, outlook = self._executor.logs[self.number], self.log, None
         state.time.declare(log.known_partitions)
-        log.courses, self._rows_before = state.courses, state.intake.rows
+        log.clock_changes, self._rows_before = state.clock_changes, state.intake.rows
         if needs_outlook(log.plan.job):
             outlook = log.look_ahead(self._remaining.pieces())
             state.time.declare(outlook.partitions)

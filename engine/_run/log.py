@@ -23,7 +23,7 @@ from engine._run.outlook import Outlook, changed_input, with_lowest_after
 from engine._run.prepare import SAMPLE_ROWS, Prepared, Preparer, made_bytes, rows_to_prepare
 from engine._run.program import Part
 from engine._run.reading import FittedSource, prepared_batches, type_check_for
-from engine._run.repeats import Courses
+from engine._run.repeats import ClockChangeState
 from engine._run.resources import Resources
 from engine._run.time import follows_topic
 from engine._sources.contract import Begun, Chunk, Piece
@@ -67,7 +67,7 @@ class Log:
         self.plan = plan or self.plan_for(job, planner)
         if is_new_run and plan is None and self._sample is not None:
             check_surprises(self.plan, self._sample[: self._planning_rows])
-        self.courses: Courses | None = None
+        self.clock_changes: ClockChangeState | None = None
         """The state of ambiguous="infer" after the rows before those that are to be read."""
         self.reordered: Aligned | ByArrival | None = None
         self._set_up_reordering()
@@ -171,7 +171,7 @@ class Log:
         self, plan: Plan, pieces: Iterable[Piece], outlook: Outlook | None = None, most_rows: int | None = None
     ) -> Iterator[Part[Prepared]]:
         """Yield a part for each piece. Nothing is read until its batches are asked for."""
-        preparer = Preparer(plan, self.courses, most_rows, has_limit=self._resources.memory_limit is not None)
+        preparer = Preparer(plan, self.clock_changes, most_rows, has_limit=self._resources.memory_limit is not None)
         before = 0
         size = None if isinstance(self.reordered, Aligned) else self.source.size
         after = None if outlook is None else outlook.lowest_after(plan.timing.tick)

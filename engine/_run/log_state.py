@@ -11,11 +11,11 @@ from engine._plan.timing import END
 from engine._plan.widening import WiderTypes
 from engine._run.counts import NOTHING, Counts
 from engine._run.intake import Advance, Intake, move_of
-from engine._run.repeats import Courses, no_courses
+from engine._run.repeats import ClockChangeState, empty_clock_changes
 from engine._run.steps import Moment
 from engine._run.time import Time
 from engine._run.time_by_key import time_of
-from engine._run.widening import widened_courses, widened_time
+from engine._run.widening import widened_clock_changes, widened_time
 from engine._spec.options import Options
 
 Provisional: TypeAlias = Literal["declared", "guessed"]
@@ -29,7 +29,7 @@ class LogState:
     time: Time
     counts: Counts = NOTHING
     """The counts of the rows whose results have been given. Later rows may have been scanned already."""
-    courses: Courses | None = None
+    clock_changes: ClockChangeState | None = None
     is_typed: bool = True
     """False for a log that has shown no types. Its plan is then a blank one, and only its moves of time are real."""
     provisional: Provisional | None = None
@@ -38,8 +38,8 @@ class LogState:
 
     def __post_init__(self) -> None:
         self.intake, self.status = Intake(self.plan, self.time, self.counts.rows), self.time.status()
-        if self.courses is None:
-            self.courses = no_courses(self.plan)
+        if self.clock_changes is None:
+            self.clock_changes = empty_clock_changes(self.plan)
 
     @classmethod
     def begin(
@@ -63,7 +63,9 @@ class LogState:
         time = time_of(plan).load(widened_time(self.plan, plan, self.time.dump()))
         if self.time.watermark == END:
             time.advance_watermark(END)
-        log = replace(self, plan=plan, time=time, courses=widened_courses(self.plan, plan, self.courses))
+        log = replace(
+            self, plan=plan, time=time, clock_changes=widened_clock_changes(self.plan, plan, self.clock_changes)
+        )
         log.intake.file_start = self.intake.file_start
         return log
 

@@ -26,7 +26,7 @@ from engine._plan.plan import Plan
 from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
 from engine._run.checks import Times, Verdict, all_pass, judge
-from engine._run.repeats import Courses, infer_passes, no_courses
+from engine._run.repeats import ClockChangeState, empty_clock_changes, infer_passes
 from engine._sources.contract import TOMBSTONE, Chunk, rows_that_fit
 from engine._times.meanings import read_values
 
@@ -47,7 +47,7 @@ class Prepared:
     edges: Edges | None
     verdict: Verdict | None
     """The outcome of the checks, or None if every row passed."""
-    courses: Courses | None = None
+    clock_changes: ClockChangeState | None = None
     """The state of `ambiguous="infer"` after these rows."""
     rows: pa.RecordBatch | None = None
     """All of the chunk's rows, with the computed columns."""
@@ -138,11 +138,16 @@ def rows_to_prepare(made: int, most: int) -> int:
 
 class Preparer:
     def __init__(
-        self, plan: Plan, courses: Courses | None = None, most_rows: int | None = None, *, has_limit: bool = False
+        self,
+        plan: Plan,
+        clock_changes: ClockChangeState | None = None,
+        most_rows: int | None = None,
+        *,
+        has_limit: bool = False,
     ) -> None:
         """If the run `has_limit` on its memory, batches are cut by the bytes that preparing them makes."""
         self._most_rows, self._has_limit = most_rows or plan.most_rows, has_limit
-        self.plan, self.courses = plan, no_courses(plan) if courses is None else courses
+        self.plan, self.clock_changes = plan, empty_clock_changes(plan) if clock_changes is None else clock_changes
         self._binding: _Binding | None = None
         self._no_rows: Prepared | None = None
 
@@ -164,7 +169,7 @@ class Preparer:
             self._no_rows = self._prepare(Chunk(empty_batch(schema)))
         assert self._no_rows.verdict is not None
         verdict = replace(self._no_rows.verdict, filtered=len(chunk.batch))
-        return replace(self._no_rows, chunk=chunk, verdict=verdict, courses=self.courses)
+        return replace(self._no_rows, chunk=chunk, verdict=verdict, clock_changes=self.clock_changes)
 
     def _prepare(self, chunk: Chunk) -> Prepared:
         plan, job = self.plan, self.plan.job
@@ -195,8 +200,8 @@ class Preparer:
         wanted, broken = plan.rules.wanted(rows, bad_cells)
         if chunk.broken:
             wanted, broken = _without_tombstones(len(batch), wanted, {**broken, **chunk.broken})
-        if self.courses is not None:
-            ticks, self.courses = infer_passes(plan, self.courses, raw, ticks, partitions, wanted)
+        if self.clock_changes is not None:
+            ticks, self.clock_changes = infer_passes(plan, self.clock_changes, raw, ticks, partitions, wanted)
         for role, name in binding.aggregated_times.items():
             columns[value_name(name)] = ticks[role]
         verdict = None
@@ -225,6 +230,6 @@ class Preparer:
             partitions,
             plan.timing.edges(times.events),
             verdict,
-            self.courses,
+            self.clock_changes,
             batch,
         )

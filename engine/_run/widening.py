@@ -15,7 +15,7 @@ from engine._plan.derivation import state_name
 from engine._plan.plan import Plan
 from engine._plan.values import TEXT, Values
 from engine._plan.widened_stores import Accumulated, NotConvertible, in_finer_ticks, widened_state, widened_values
-from engine._run.repeats import Courses, no_courses
+from engine._run.repeats import ClockChangeState, empty_clock_changes
 from engine._run.time import SavedTime, Time
 from engine._run.time_by_key import time_of
 from engine._spec.aggregates import Merge
@@ -98,13 +98,15 @@ def _partition_names(old: Plan, new: Plan, names: Any) -> Array:
     return pa.StructArray.from_arrays(list(map(widened_keys, names.flatten(), old.keys, new.keys)), list(new.job.key))
 
 
-def widened_courses(old: Plan, new: Plan, courses: Courses | None) -> Courses | None:
-    if courses is None or (blank := no_courses(new)) is None:
+def widened_clock_changes(old: Plan, new: Plan, clock_changes: ClockChangeState | None) -> ClockChangeState | None:
+    if clock_changes is None or (blank := empty_clock_changes(new)) is None:
         return None
-    columns = [courses.column(0).cast(blank.schema.types[0])]
+    columns = [clock_changes.column(0).cast(blank.schema.types[0])]
     with converting("the state of ambiguous='infer'"):
-        for name in courses.schema.names[1:]:
-            columns.append(_scaled(courses[name], _tick_ratio(old, new) if name.endswith(("highest", "pace")) else 1))
+        for name in clock_changes.schema.names[1:]:
+            columns.append(
+                _scaled(clock_changes[name], _tick_ratio(old, new) if name.endswith(("highest", "pace")) else 1)
+            )
     return pa.RecordBatch.from_arrays(columns, schema=blank.schema)
 
 

@@ -16,7 +16,7 @@ from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts
 from engine._run.intake import FINISH, Advance
 from engine._run.log_state import LogState
-from engine._run.repeats import Courses, no_courses
+from engine._run.repeats import ClockChangeState, empty_clock_changes
 from engine._run.time import SavedTime, Time
 from engine._run.time_by_key import time_of
 from engine._snapshot.checks import (
@@ -70,8 +70,8 @@ def saved_form(log: LogState) -> tuple[dict[str, Any], dict[str, Section]]:
         "input": Section(log.plan.schema.remove_metadata(), []),
         "time": Section(partitions.schema, [partitions]),
     }
-    if log.courses is not None:
-        sections["courses"] = Section(log.courses.schema, [log.courses])
+    if log.clock_changes is not None:
+        sections["courses"] = Section(log.clock_changes.schema, [log.clock_changes])
     return header, sections
 
 
@@ -102,7 +102,7 @@ class SavedLog:
                 if counts.accepted < 0:
                     raise ValueError("its counts of rows do not add up")
                 log = LogState(
-                    self._job, plan, self._time(plan), counts, self._courses(plan), True, provisional, advances
+                    self._job, plan, self._time(plan), counts, self._clock_changes(plan), True, provisional, advances
                 )
             if self._header.get("ended"):
                 log.status = log.intake.scan(FINISH).status
@@ -165,8 +165,8 @@ class SavedLog:
         if (windows := self._sections.get("windows")) is not None:
             self._sections["windows"] = realigned(windows, Windows(plan).state().schema, plan.rules.is_column, new)
 
-    def _courses(self, plan: Plan) -> Courses | None:
-        if (blank := no_courses(plan)) is None or "ambiguous" in self._changed:
+    def _clock_changes(self, plan: Plan) -> ClockChangeState | None:
+        if (blank := empty_clock_changes(plan)) is None or "ambiguous" in self._changed:
             return blank
         if self._changed and self._sections["courses"].schema != blank.schema:
             return blank

@@ -105,9 +105,9 @@ class Projection:
         arrays = [
             each if each.type == type else each.cast(type) for each, type in zip(arrays, self._stored, strict=True)
         ]
-        if arrays and prepared.verdict is not None and prepared.verdict.passed is not None:
+        if arrays and prepared.validation is not None and prepared.validation.passed is not None:
             batch = pa.record_batch(arrays, names=self.schema.names)
-            return take_rows(batch, int64_array(prepared.verdict.passed)).columns
+            return take_rows(batch, int64_array(prepared.validation.passed)).columns
         return arrays
 
 

@@ -45,8 +45,8 @@ class _AsEventsNode(Node):
     def events(self, batch: pa.RecordBatch, preparer: Preparer) -> Iterator[KeyedRows]:
         for first in range(0, batch.num_rows, BATCH_ROWS):
             for prepared in preparer.prepare(Chunk(batch[first : first + BATCH_ROWS])):
-                if prepared.verdict is not None and prepared.verdict.fault is not None:
-                    raise InputError(f"In a row that then takes, {prepared.verdict.fault.cause}")
+                if prepared.validation is not None and prepared.validation.fault is not None:
+                    raise InputError(f"In a row that then takes, {prepared.validation.fault.cause}")
                 yield self.gives.rows_of(prepared)
 
     def _in_later_ticks(self, steps: Steps, times: Int64s, tick: int) -> Steps:

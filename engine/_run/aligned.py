@@ -36,7 +36,7 @@ def _event_times(chunk: Chunk, preparer: Preparer) -> Int64s:
     parts = []
     for prepared in preparer.prepare(chunk):
         parts.append(np.full(prepared.chunk.batch.num_rows, UNSET, np.int64))
-        passed = None if prepared.verdict is None else prepared.verdict.passed
+        passed = None if prepared.validation is None else prepared.validation.passed
         parts[-1][slice(None) if passed is None else passed] = numbers_of(prepared.times.events, np.int64)
     return np.concatenate(parts)
 

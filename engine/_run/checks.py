@@ -50,7 +50,7 @@ class Fault(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Validation:
     """The rows of a chunk that were accepted, rejected or filtered, with the reason for each rejection."""
 
     passed: NDArray[np.intp] | None
@@ -63,7 +63,7 @@ class Verdict:
 
 
 def all_pass(plan: Plan, ticks: Mapping[str, Array]) -> bool:
-    """Tell from the least and greatest times alone whether every row is valid, so that `judge` can be skipped."""
+    """Tell from the least and greatest times alone whether every row is valid, so that `validate` can be skipped."""
     timing, events, arrivals = plan.timing, ticks["time"], ticks.get("arrival")
     if events.null_count or "mark" in ticks:
         return False
@@ -87,13 +87,13 @@ def _is_outside_valid_range(plan: Plan, times: Int64s) -> NDArray[np.bool_]:
     return (times < plan.timing.valid_from) | (times >= plan.timing.valid_until)
 
 
-def judge(
+def validate(
     plan: Plan,
     raw: Mapping[str, Array],
     ticks: Mapping[str, Array],
     wanted: Array | None,
     broken: Mapping[int, str],
-) -> tuple[Times, Verdict]:
+) -> tuple[Times, Validation]:
     """Validate each row, and return the times of the accepted rows with an account of the others.
 
     `raw` and `ticks` hold the time columns by role, before and after parsing. `wanted` is the result of `where`, and
@@ -161,7 +161,7 @@ def judge(
     if broken:
         texts = [broken.get(at, reason) for at, reason in zip(rejected.tolist(), reasons.to_pylist(), strict=True)]
         reasons = pa.array(texts, pa.string())
-    return Times._make(kept), Verdict(passed, rejected, reasons, filtered, ignored, fault)
+    return Times._make(kept), Validation(passed, rejected, reasons, filtered, ignored, fault)
 
 
 def value_at(array: Array, position: int) -> Any:

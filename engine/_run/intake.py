@@ -70,9 +70,9 @@ class Intake:
 
     def check(self, prepared: Prepared, rows_ahead: int = 0) -> None:
         """Raise for an invalid row. `rows_ahead` come before this batch, and have not been scanned."""
-        if prepared.verdict is None or prepared.verdict.fault is None:
+        if prepared.validation is None or prepared.validation.fault is None:
             return
-        (position, cause), chunk = prepared.verdict.fault, prepared.chunk
+        (position, cause), chunk = prepared.validation.fault, prepared.chunk
         row, file, within = self.rows + rows_ahead + position, chunk.file, ""
         if chunk.numbers is not None:
             row = int(chunk.numbers[position])
@@ -95,10 +95,10 @@ class Intake:
         if isinstance(item, Move):
             steps = time.advance_clock(item.ticks) if item.what == "clock" else time.advance_watermark(item.ticks)
             return Scanned(None, steps, first_row, first_row, NOTHING, time.status())
-        chunk, verdict, judged = item.chunk, item.verdict, (0, 0, 0)
-        if verdict is not None:
+        chunk, validation, judged = item.chunk, item.validation, (0, 0, 0)
+        if validation is not None:
             self.check(item)
-            judged = len(verdict.rejected), verdict.filtered, verdict.ignored_marks
+            judged = len(validation.rejected), validation.filtered, validation.ignored_marks
         if chunk.file != self.file_start[0]:
             self.file_start = chunk.file, first_row
         self.rows += chunk.batch.num_rows

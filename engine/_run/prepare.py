@@ -25,7 +25,7 @@ from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
 from engine._plan.plan import Plan
 from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
-from engine._run.checks import Times, Verdict, all_pass, judge
+from engine._run.checks import Times, Validation, all_pass, validate
 from engine._run.repeats import ClockChangeState, empty_clock_changes, infer_passes
 from engine._sources.contract import TOMBSTONE, Chunk, rows_that_fit
 from engine._times.meanings import read_values
@@ -45,7 +45,7 @@ class Prepared:
     lanes: list[Array]
     partitions: Array | None
     edges: Edges | None
-    verdict: Verdict | None
+    validation: Validation | None
     """The outcome of the checks, or None if every row passed."""
     clock_changes: ClockChangeState | None = None
     """The state of `ambiguous="infer"` after these rows."""
@@ -80,12 +80,16 @@ class Prepared:
     def passed_values(self, name: str) -> Array:
         """Return a column, which may be a computed one, for the rows that passed."""
         assert self.rows is not None
-        values, passed = self.rows[name], None if self.verdict is None else self.verdict.passed
+        values, passed = self.rows[name], None if self.validation is None else self.validation.passed
         return values if passed is None else take(values, int64_array(passed))
 
     def in_chunk(self, positions: Int64s) -> Int64s:
         """Convert positions among the rows that passed to positions in the chunk."""
-        return positions if self.verdict is None or self.verdict.passed is None else self.verdict.passed[positions]
+        return (
+            positions
+            if self.validation is None or self.validation.passed is None
+            else self.validation.passed[positions]
+        )
 
 
 class _Binding:
@@ -167,9 +171,9 @@ class Preparer:
     def _all_filtered(self, chunk: Chunk, schema: pa.Schema) -> Prepared:
         if self._no_rows is None:
             self._no_rows = self._prepare(Chunk(empty_batch(schema)))
-        assert self._no_rows.verdict is not None
-        verdict = replace(self._no_rows.verdict, filtered=len(chunk.batch))
-        return replace(self._no_rows, chunk=chunk, verdict=verdict, clock_changes=self.clock_changes)
+        assert self._no_rows.validation is not None
+        validation = replace(self._no_rows.validation, filtered=len(chunk.batch))
+        return replace(self._no_rows, chunk=chunk, validation=validation, clock_changes=self.clock_changes)
 
     def _prepare(self, chunk: Chunk) -> Prepared:
         plan, job = self.plan, self.plan.job
@@ -204,16 +208,16 @@ class Preparer:
             ticks, self.clock_changes = infer_passes(plan, self.clock_changes, raw, ticks, partitions, wanted)
         for role, name in binding.aggregated_times.items():
             columns[value_name(name)] = ticks[role]
-        verdict = None
+        validation = None
         if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):
             times = Times(ticks["time"], ticks.get("arrival"))
         else:
             if binding.gap is not None:
                 as_read = columns.get(value_name(gap_column(job) or ""))
                 raw["gap"] = binding.gap(batch) if as_read is None else as_read
-            times, verdict = judge(plan, raw, ticks, wanted, broken)
-            if verdict.passed is not None:
-                passed = int64_array(verdict.passed)
+            times, validation = validate(plan, raw, ticks, wanted, broken)
+            if validation.passed is not None:
+                passed = int64_array(validation.passed)
                 columns = {name: take(array, passed) for name, array in columns.items()}
                 partitions = None if partitions is None else take(partitions, passed)
         return Prepared(
@@ -229,7 +233,7 @@ class Preparer:
             ],
             partitions,
             plan.timing.edges(times.events),
-            verdict,
+            validation,
             self.clock_changes,
             batch,
         )

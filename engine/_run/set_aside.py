@@ -32,8 +32,8 @@ def late_rows(plan: Plan, scanned: Scanned, late: tuple[Int64s, Int64s] | None) 
 
 
 def rejected_rows(plan: Plan, scanned: Scanned) -> pa.Table:
-    verdict = None if scanned.prepared is None else scanned.prepared.verdict
-    if verdict is None or not len(verdict.rejected):
+    validation = None if scanned.prepared is None else scanned.prepared.validation
+    if validation is None or not len(validation.rejected):
         return plan.no_rejected
-    columns = origins(plan, scanned, verdict.rejected)
-    return pa.Table.from_arrays([*columns, verdict.reasons], schema=plan.rejected_schema)
+    columns = origins(plan, scanned, validation.rejected)
+    return pa.Table.from_arrays([*columns, validation.reasons], schema=plan.rejected_schema)

@@ -291,7 +291,7 @@ class _PassedRows:
         events, arrivals, *_ = prepared.times
         self.times = numbers_of(events, np.int64)
         self.arrivals = None if arrivals is None else numbers_of(arrivals, np.int64)
-        passed = None if prepared.verdict is None else prepared.verdict.passed
+        passed = None if prepared.validation is None else prepared.validation.passed
         self.numbers: Int64s | None = None if passed is None else passed + self.first
         """The rows' positions in the input, or None if those simply count on from `first`."""
         if prepared.chunk.numbers is not None:

@@ -62,10 +62,10 @@ class Baseline:
 
     def passed_before(self, rows: Any) -> Any:
         """Count the batch's rows that reach the windows before each of these positions in the input."""
-        verdict, within = self.prepared.verdict, np.maximum(rows - self.first_row, 0)
-        if verdict is None or verdict.passed is None:
+        validation, within = self.prepared.validation, np.maximum(rows - self.first_row, 0)
+        if validation is None or validation.passed is None:
             return np.minimum(within, self.prepared.batch.rows)
-        return np.searchsorted(verdict.passed, within)
+        return np.searchsorted(validation.passed, within)
 
 
 class BaselineScan:

@@ -100,7 +100,7 @@ class PushReader:
             batch = check.fitted(chunk.batch)
             parts += preparer.prepare(chunk if batch is chunk.batch else Chunk(batch, bad_cells=chunk.bad_cells))
         for part in parts:
-            if part.verdict is not None:
+            if part.validation is not None:
                 log.intake.check(part, rows_ahead)
             rows_ahead += part.chunk.batch.num_rows
         return parts

@@ -95,7 +95,7 @@ class Survey:
         self.out_of_order += scanned.out_of_order
         if plan.partition is not None:
             self._note_partition_lags(scanned)
-        counted, taken = size - (prepared.verdict.filtered if prepared.verdict else 0), 0
+        counted, taken = size - (prepared.validation.filtered if prepared.validation else 0), 0
         while (row := self._next_split) <= scanned.stop_row:
             self._next_split = row * (_SPLIT_SPACING + 1) // _SPLIT_SPACING + 1
             if 2 * self._next_split <= scanned.stop_row:

@@ -29,7 +29,7 @@ class Backend(ABC):
     size = EMPTY
     """The size of the state when its results were last collected. State on disk takes no bytes."""
     budget: Budget | None = None
-    """It has one if it must keep keyed state within a limit in this process."""
+    """The memory budget, if the backend must keep keyed state within a limit in this process."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment

@@ -22,7 +22,7 @@ def headroom() -> int:
 
 class Cut(NamedTuple):
     head: Message[KeyedRows]
-    """As many rows and steps as fit, and at least one of either."""
+    """The first rows and steps, as many as fit, and at least one of either."""
     rest: Message[KeyedRows] | None
     fits: bool
     """If not, the state should be moved or split before it takes the head."""

@@ -61,7 +61,7 @@ class SideRows(CarriedRows):
 
 
 class SideDedupeNode(DedupeNode):
-    """It remembers rows by their keys as they came, since the join may see one key in several, such as no date.
+    """Dedupes a side by its keys as they came, since the join may convert several different keys to one.
 
     The state still goes wherever the join's own form of those keys goes.
     """

@@ -13,15 +13,18 @@ import resource
 import shutil
 import tempfile
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from engine import Join, Side
+from engine import Join, LateRowsWarning, Side
 from engine._exec.disk import buckets
 from engine._snapshot import pages
 from tests.folders import JOB, make_log, visible, write_files
+
+warnings.simplefilter("ignore", LateRowsWarning)  # The logs have late rows on purpose.
 
 SIDE = Side(time="ts", key=["user", "amount"], watermark="bounded(2s)", on_invalid="reject", keep=[])
 JOBS = [
@@ -94,6 +97,7 @@ def soak(kills, seed, root, spills=False):
     while outcomes["kills"] < kills:
         number, folder, seen = rng.randrange(len(jobs)), root / "run", {}
         nights_left = context.RawValue("i", rng.choice([0, 0, len(days)]))
+        longest = (6 if spills else 1.5) * seconds[number]
         while True:
             started = context.Event()
             process = context.Process(
@@ -101,7 +105,8 @@ def soak(kills, seed, root, spills=False):
             )
             process.start()
             started.wait()
-            process.join(rng.uniform(0, (6 if spills else 1.5) * seconds[number]))
+            process.join(rng.uniform(0, longest))
+            longest *= 1.1  # One checkpoint may take longer than the whole undisturbed run, which has none.
             process.kill()
             process.join()
             files = published(folder / "out")

@@ -84,7 +84,7 @@ def test_streams_may_come_and_go():
     text = generate_latest(registry).decode()
     assert values(text, "input_rows_total") == {"new": 0, "done": 1}
     assert values(text, "watermark_timestamp_seconds") == values(text, "held_by") == {}
-    with pytest.raises(JobError, match=r"job\.start"):
+    with pytest.raises(JobError, match=r"streams that start\(\) gives"):
         Collector(JOB)
 
 

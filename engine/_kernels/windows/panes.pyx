@@ -107,6 +107,7 @@ cdef class PaneOperator(Operator):
             self.grid.bind(edges)
 
     cdef int end_chunk(self) except -1 nogil:
+        """Reset the cache's counts and the prefetching, which are kept for one chunk of rows."""
         self.cache.misses = self.cache.moves = self.cache.known = self.prefetched = 0
 
     cdef inline int64_t horizon(self) noexcept nogil:
@@ -232,6 +233,7 @@ cdef class PaneOperator(Operator):
         return i
 
     cdef void find_next_entries(self, Py_ssize_t first) noexcept nogil:
+        """Look up a block of rows from `first` on in the cache of entries, by their keys' codes."""
         cdef uint16_t[ROWS_AT_ONCE] picked
         cdef const uint16_t* codes = self.codebook.codes + self.rows.base
         cdef Py_ssize_t i, count = min(ROWS_AT_ONCE, self.rows.count - first)
@@ -419,6 +421,7 @@ cdef class PaneOperator(Operator):
         memset(&self.pending, 0, sizeof(Members))
 
     cdef int merge_pending(self) except -1 nogil:
+        """Move the pending members into the current window."""
         self.nodes.merge(&self.current.members, &self.pending)
         self.nodes.empty(&self.pending)
 

@@ -1,4 +1,4 @@
-"""These are the per-row loops of `tune`, which runs one log under many strategies at once."""
+"""The per-row loops of `tune` run one log under many strategies at once."""
 import numpy as np
 
 from libc.stdint cimport int32_t, int64_t, uint16_t

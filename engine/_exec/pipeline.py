@@ -14,6 +14,7 @@ from engine._exec.disk.backlog import Drained
 from engine._exec.exchange import Exchange, OrderedExchange
 from engine._exec.shard import Output
 from engine._graph.contract import Message
+from engine._graph.graph import Segment
 from engine._graph.query import RunState
 from engine._graph.tables import Tables, rows_of_tables
 from engine._plan.timing import END, UNSET
@@ -40,7 +41,7 @@ class Pipeline:
             for backend in self.backends:
                 backend.load(reached, rows_of_tables(state.tables, backend.segment.owners), self.room)
                 if backend is not self.backends[-1]:
-                    steps = backend.segment.output_steps(step_to(*reached[0]), reached, backend.size.hold)
+                    steps = self._output_steps(backend.segment, step_to(*reached[0]), reached, backend.size.hold)
                     reached = [moment_after(steps, START)]
         except BaseException:
             self.close()
@@ -77,9 +78,7 @@ class Pipeline:
         messages: Iterable[Message[Any]]
         if segment.is_keyed:
             # Each shard or bucket may have seen only some of the steps, so the node works out those of its output.
-            steps = segment.output_steps(steps, reached, min(output.size.hold for output in outputs))
-            if len(reached) > 1 and moment_after(steps, START)[0] == END:
-                steps = np.concatenate([self._step_before_end(reached), steps])
+            steps = self._output_steps(segment, steps, reached, min(output.size.hold for output in outputs))
             messages = self._exchanges[number].take(outputs, steps, in_parts=in_parts)
         else:
             messages = (Message(output.rows, output.steps) for output in outputs)
@@ -87,13 +86,26 @@ class Pipeline:
             if message.rows is not None or len(message.steps):
                 yield from self._process(number + 1, message)
 
-    def _step_before_end(self, reached: Sequence[Moment]) -> Steps:
+    def _output_steps(self, segment: Segment, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
+        """Return the steps of a segment's output. The last before the end is the same whichever log ends first."""
+        steps = segment.output_steps(steps, reached, hold)
+        if len(reached) == 1 or all(watermark != END for watermark, _ in reached):
+            return steps
+        if moment_after(segment.output_steps(NO_STEPS, reached, END), START)[0] != END:
+            return steps
+        watermark, last = moment_after(steps, START)[0], self._watermark_before_end(reached)
+        if watermark == END:
+            return np.concatenate([step_to(last, UNSET), steps])
+        # Only rows that the segment holds keep its output from ending, and they may lie past that last watermark.
+        return steps if last == UNSET else step_to(min(watermark, last), UNSET)
+
+    def _watermark_before_end(self, reached: Sequence[Moment]) -> int:
         """Return the highest watermark that the first segment could have given, had its logs ended in any order."""
         marks = [UNSET]
         for port, log in enumerate(self.logs):
             almost = [*reached[:port], (log.time.watermark_before_end, UNSET), *reached[port + 1 :]]
             marks.append(moment_after(self.entry.segment.output_steps(NO_STEPS, almost, END), START)[0])
-        return step_to(max(mark for mark in marks if mark != END), UNSET)
+        return max(mark for mark in marks if mark != END)
 
     def _process(self, number: int, message: Message[Any]) -> Iterator[pa.Table | None]:
         backend = self.later[number - 1]

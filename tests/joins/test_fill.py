@@ -21,3 +21,12 @@ def test_the_log_that_reaches_further_decides_how_far_fill_goes(match, aggregate
     join = Join(SIDE, SIDE, match).then(window="tumbling(5s)", key="k", fill="1h", aggregates={"a": aggregate})
     rows, _ = outcome(join, list(map(log_up_to, ends)), way, tmp_path, monkeypatch)
     assert sorted(int(row["window_start"].timestamp()) for row in rows) == list(range(0, 100, 5))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_row_that_waits_past_the_last_watermark_does_not_extend_fill(way, tmp_path, monkeypatch):
+    side = SIDE.replace(watermark="bounded(12s)")
+    join = Join(side, side, "asof(direction=forward)").then(window="tumbling(5s)", key="k", fill="1h")
+    logs = [pa.table({"ts": [1, 50], "k": [1, 2]}), pa.table({"ts": [2, 20], "k": [1, 3]})]
+    rows, _ = outcome(join, logs, way, tmp_path, monkeypatch)
+    assert sorted(int(row["window_start"].timestamp()) for row in rows) == list(range(0, 35, 5))

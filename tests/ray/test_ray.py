@@ -15,7 +15,7 @@ import pytest
 from benchmarks.workloads import JOBS, make_log
 from engine import InputError, Job, JobError, Join, Side
 from engine._lab.prometheus import serving
-from engine._ray import bundles, rounds
+from engine._ray import bundles, feeds, rounds
 from engine._ray.cluster import connected
 from engine._ray.staging import Staging
 from engine._run.progress import observing
@@ -78,13 +78,19 @@ def kill(monkeypatch, tmp_path):
     assert all(marker.exists() for marker in markers)
 
 
-VICTIMS = {"few-keys": "survey", "many-keys": "dispatch", "sliding": "fold", "session": "own", "partitioned": "own"}
+VICTIMS = {
+    "few-keys": (feeds, "survey"),
+    "many-keys": (rounds, "dispatch"),
+    "sliding": (feeds, "fold"),
+    "session": (rounds, "own"),
+    "partitioned": (rounds, "own"),
+}
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_workload_gives_the_local_answer_and_again_when_a_worker_is_killed(name, log, assert_as_local, kill):
     assert_as_local(Job(**JOBS[name]), log, "whole")
-    kill(rounds, VICTIMS[name])
+    kill(*VICTIMS[name])
     assert_as_local(Job(**JOBS[name]), log, "killed")
 
 

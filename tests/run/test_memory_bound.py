@@ -124,7 +124,7 @@ def test_rows_are_prepared_by_the_bytes_that_they_gain(columns):
     log = Log(job, table, Resources(memory_limit=LIMIT))
     rows = [prepared.batch.rows for part in log.parts(log.plan, log.pieces()) for prepared in part]
     assert sum(rows) == len(table)
-    assert max(*rows, len(log._sample)) * 5000 <= 2 * BATCH_BYTES
+    assert max(*rows, log._planning_rows) * 5000 <= 2 * BATCH_BYTES
 
 
 def test_hindsight_holds_few_wide_batches():

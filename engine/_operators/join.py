@@ -219,6 +219,8 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
 
     def _runs(self, pairs: Pairs) -> Iterator[tuple[_PairRun, int]]:
         """Cut pairs into runs of a bounded number of bytes, and yield each with its bytes."""
+        if not pairs.size:
+            return
         left, right = self._sides
         by_left, starts = left.held.by_chunk(pairs, LEFT, len(left.all))
         for left_chunk in np.flatnonzero(np.diff(starts)).tolist():

@@ -317,3 +317,10 @@ def test_a_script_shows_the_last_stage():
         row["count"]
         for row in testing.play(job, testing.event("1s", k=1), testing.event("2s", k=2), testing.finish())[-1].windows
     ] == [2]
+
+
+def test_merge_takes_the_states_of_the_windows_that_dedupe_lets_through():
+    log = pa.table({"ts": pa.array(range(6), pa.timestamp("s")), "id": [0, 0, 1, 1, 2, 2], "v": [1, 2, 4, 8, 16, 32]})
+    first = Job(time="ts", window="tumbling(1s)", aggregates={"id": "max(id)", "sum": "sum(v)", "mid": "median(v)"})
+    job = first.then(window="tumbling(1m)", dedupe="id", aggregates={"sum": "merge(sum)", "mid": "merge(mid)"})
+    assert job.run(log).windows.select(["sum", "mid"]).to_pylist() == [{"sum": 21, "mid": 4}]

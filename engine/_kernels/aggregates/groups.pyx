@@ -196,7 +196,7 @@ cdef class Groups:
                 (<Lane>self.borrowed_lanes[i]).update(rows, groups, times)
 
     cdef int merge_states(self, Lane lane, Selection rows, const uint32_t* groups) except -1:
-        """Merge each row's saved state into its group, through a temporary group. The rows must be consecutive."""
+        """Merge each row's saved state into its group, through a temporary group."""
         cdef int32_t[CHUNK] positions
         cdef uint8_t[CHUNK] valid
         cdef uint64_t[CHUNK] counts
@@ -205,8 +205,7 @@ cdef class Groups:
         cdef uint32_t[CHUNK] sources
         cdef Cell key = null_cell()
         cdef Accumulator accumulator
-        cdef Py_ssize_t i, kept = 0
-        ensure(rows.rows == consecutive())
+        cdef Py_ssize_t i, first, kept = 0
         load_words(&lane.column.values, lane.column.locate(rows, positions, valid), counts)
         for i in range(rows.count):
             loaded[i] = self.create(&key)
@@ -217,7 +216,12 @@ cdef class Groups:
             targets[kept], sources[kept] = groups[i], loaded[i]
             kept += groups[i] != 0 and counts[i] != 0
         for accumulator, states in zip(lane.accumulators, (<SavedStates?>lane.column).states, strict=True):
-            accumulator.load(loaded, rows.count, states, rows.base)
+            # An accumulator loads a range of states, so it gets each run of consecutive rows by itself.
+            first = 0
+            for i in range(1, rows.count + 1):
+                if i == rows.count or rows.rows[i] != rows.rows[i - 1] + 1:
+                    accumulator.load(&loaded[first], i - first, states, rows.base + rows.rows[first])
+                    first = i
             with nogil:
                 accumulator.merge(targets, sources, kept)
         self.destroy(loaded, rows.count)

@@ -1,0 +1,3 @@
+from engine._arrow.arrays import Int64s
+
+def time_order(times: Int64s) -> Int64s: ...

@@ -27,8 +27,10 @@ LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/ker
 	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
 	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py) \
 	-k 'not (crowded or any_step_of or every_zone or state_of_many_times or forgetting_keys or worker_is_killed)'
+# Each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
+KAFKA_TESTS ?= -n 2 --dist worksteal
 
-.PHONY: demo test test-checked test-lowest test-packages lint wheel prepare bench bench-quick bench-features sanitize clean
+.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -45,6 +47,10 @@ test-checked: .venv/.test build/checked-tree/.built
 # These tests run on the lowest version of each dependency that pyproject.toml allows.
 test-lowest: .venv-lowest/.test .venv/.built
 	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH .venv-lowest/bin/python $(PYTEST) $(LOWEST_TESTS)
+
+# These tests start Apache Kafka, so they need Java 17 or later, and Maven to fetch it.
+test-kafka: .venv/.test .venv/.built
+	$(BIN)/python -m pytest -m kafka $(KAFKA_TESTS)
 
 test-packages: .venv/.test dist/.built
 	$(BIN)/python -m pytest -m packages tests/test_packages.py

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from tests.effort import QUICK_EXAMPLES
 
-pytest_plugins = ["tests.browser"]
+pytest_plugins = ["tests.browser", "tests.kafka_broker.fixtures"]
 pytest.register_assert_rewrite("tests.compare", "tests.doctoring")
 
 SEEDED = settings(

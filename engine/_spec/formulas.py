@@ -1,8 +1,8 @@
 """Parses the text of an aggregate, which is one call or a formula over calls and earlier aggregates."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 from engine._errors import JobError, suggest
 from engine._spec.aggregates import (
@@ -24,6 +24,8 @@ from engine._spec.grammar import LONGEST_TEXT, column_name, parse_call, tokens
 from engine._spec.parser import parse_tree
 from engine._spec.places import Place
 from engine._spec.quantities import show
+
+T = TypeVar("T")
 
 _ELSEWHERE = {
     name: advice
@@ -48,9 +50,7 @@ class Formula(Aggregate):
     column = None
 
     def __init__(self, text: str) -> None:
-        names = {place: f"_call_{number}_" for number, place in enumerate(_calls_in(text))}
-        self.calls: Mapping[str, Aggregate] = {name: _call(place) for place, name in names.items()}
-        self.expression = Expression(text, parse_tree(text, names))
+        self.expression, self.calls = parse_formula(text, KINDS)
 
     @property
     def names(self) -> dict[str, Place]:
@@ -70,12 +70,19 @@ class Formula(Aggregate):
         return Formula, (str(self),)
 
 
-def _calls_in(text: str) -> Iterator[Place]:
+def parse_formula(text: str, makers: Mapping[str, Callable[..., T]]) -> tuple[Expression, Mapping[str, T]]:
+    """Return the expression, and what `makers` make of each call in it, by the column that stands for that call."""
+    names = {place: f"_call_{number}_" for number, place in enumerate(_calls_in(text, makers))}
+    calls = {name: _call(place, makers) for place, name in names.items()}
+    return Expression(text, parse_tree(text, names)), calls
+
+
+def _calls_in(text: str, kinds: Collection[str]) -> Iterator[Place]:
     start, depth = None, 0
     for token in tokens(text):
         word = token[0]
         if word[0].isalpha() and word not in _NOT_CALLS and _OPENS.match(text, token.end()):
-            _check_name(Place(text, *token.span()), inside=start is not None)
+            _check_name(Place(text, *token.span()), kinds, inside=start is not None)
             start = token.start() if start is None else start
         elif start is not None and word in "()":
             depth += 1 if word == "(" else -1
@@ -86,11 +93,13 @@ def _calls_in(text: str) -> Iterator[Place]:
         yield Place(text, start, len(text))
 
 
-def _check_name(place: Place, *, inside: bool) -> None:
+def _check_name(place: Place, kinds: Collection[str], *, inside: bool) -> None:
     name, wrong = place.part.lower(), f"Cannot read the aggregate {show(place.text)}"
-    if name in KINDS and inside:
-        cure = "one aggregate cannot take another. For a window of windows, use then; quote a column's odd name."
-    elif name in KINDS:
+    if name in kinds and inside:
+        cure = (
+            "one aggregate cannot take another. Use then or a later step for the outer one; quote a column's odd name."
+        )
+    elif name in kinds:
         return
     elif name in _ELSEWHERE:
         cure = f"{_ELSEWHERE[name]}."
@@ -100,13 +109,13 @@ def _check_name(place: Place, *, inside: bool) -> None:
             'Put a name that holds brackets in quotes, as in sum("price (net)").'
         )
     else:
-        cure = f"there is no aggregate called {show(place.part)}. {suggest(name, [*KINDS, *FUNCTIONS])}"
+        cure = f"there is no aggregate called {show(place.part)}. {suggest(name, [*kinds, *FUNCTIONS])}"
     raise JobError(f"{wrong}: {cure}{place.pointer()}")
 
 
-def _call(place: Place) -> Aggregate:
+def _call(place: Place, makers: Mapping[str, Callable[..., T]]) -> T:
     try:
-        return parse_call(place.part, "aggregate", KINDS, "sum(amount)")
+        return parse_call(place.part, "aggregate", makers, "sum(amount)")
     except JobError as error:
         if "\n" in str(error) or place.part == place.text:
             raise
@@ -117,7 +126,7 @@ def _from_text(text: str) -> Aggregate:
     if len(text) > LONGEST_TEXT or text.lower() in KINDS or not text:
         return parse_call(text, "aggregate", KINDS, "sum(amount)")
     whole = Place(text, 0, len(text))
-    return _call(whole) if list(_calls_in(text)) == [whole] else Formula(text)
+    return _call(whole, KINDS) if list(_calls_in(text, KINDS)) == [whole] else Formula(text)
 
 
 def parse_aggregate(value: object) -> Aggregate:

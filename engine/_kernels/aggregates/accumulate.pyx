@@ -1,6 +1,7 @@
 """Implements the accumulators whose state is a fixed number of words."""
 cimport cython
 
+from engine._kernels.aggregates.numbers cimport Welford, add_to_moments, add_wide, merge_moments
 from engine._kernels.base.arithmetic cimport (
     CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank,
 )
@@ -165,15 +166,6 @@ cdef class RealSum(Accumulator):
         return 0
 
 
-cdef inline void add_wide(uint64_t* total, const uint64_t* term, Py_ssize_t width) noexcept nogil:
-    cdef uint64_t carry = 0, partial
-    cdef Py_ssize_t word
-    for word in range(width):
-        partial = term[word] + carry
-        total[word] += partial
-        carry = (partial < carry) | (total[word] < partial)
-
-
 @cython.final
 cdef class ExactSum(Accumulator):
     """Sums integers in little-endian two's complement, one word wider than the values so that it cannot overflow."""
@@ -300,12 +292,6 @@ cdef class Edge(Accumulator):
         self.to_stored(word, values, count)
 
 
-cdef struct Welford:
-    double count
-    double mean
-    double squares      # the sum of squared distances from the mean
-
-
 @cython.final
 cdef class Moments(Accumulator):
     """Tracks variance by Welford's update and Chan's merge, which stay accurate when the mean is large."""
@@ -314,29 +300,14 @@ cdef class Moments(Accumulator):
         Accumulator.__init__(self, 3)
 
     cdef int update(self, const ValueChunk* chunk) except -1 nogil:
-        cdef Welford* state
-        cdef double value, distance
         cdef Py_ssize_t i
         for i in range(chunk.count):
-            state, value = <Welford*>(self.states + self.stride * chunk.groups[i]), as_real(chunk.words[i])
-            distance = value - state.mean
-            state.count += 1
-            state.mean += distance / state.count
-            state.squares += distance * (value - state.mean)
+            add_to_moments(<Welford*>(self.states + self.stride * chunk.groups[i]), as_real(chunk.words[i]))
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
-        cdef Welford* target
-        cdef Welford* source
-        cdef double distance, share
         cdef Py_ssize_t i
         for i in range(count):
-            target = <Welford*>(self.states + self.stride * targets[i])
-            source = <Welford*>(self.states + self.stride * sources[i])
-            if target.count == 0:
-                target[0] = source[0]
-            elif source.count != 0:
-                distance, share = source.mean - target.mean, source.count / (target.count + source.count)
-                target.squares += source.squares + distance * distance * target.count * share
-                target.mean += distance * share
-                target.count += source.count
+            merge_moments(
+                <Welford*>(self.states + self.stride * targets[i]), <Welford*>(self.states + self.stride * sources[i])
+            )
         return 0

@@ -3,18 +3,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 from engine._kernels.aggregates.accumulate cimport ValueChunk
-from engine._kernels.aggregates.bags cimport Bag, BagAccumulator, BagItem, compare_decimals, compare_text, items_of
-from engine._kernels.base.arithmetic cimport real_to_rank
+from engine._kernels.aggregates.bags cimport Bag, BagAccumulator, BagItem, items_of
 from engine._kernels.base.memory cimport refuse
 from engine._kernels.keys.cells cimport Cell, CellWriter, copy_cell, free_cell, length_of, null_cell
-
-
-cpdef enum Ordering:
-    AS_SIGNED
-    AS_UNSIGNED
-    AS_REAL
-    AS_DECIMAL
-    AS_TEXT
 
 
 @cython.final
@@ -33,21 +24,12 @@ cdef class ChosenBy(BagAccumulator):
         self.sizes[0], self.sizes[1], self.ordering, self.highest = by_size, size, ordering, highest
         self.results = CellWriter([size])
 
-    cdef inline int compare(self, const Cell* a, const Cell* b) noexcept nogil:
-        if self.ordering >= AS_DECIMAL:
-            return compare_decimals(a, b) if self.ordering == AS_DECIMAL else compare_text(a, b)
-        if self.ordering == AS_SIGNED:
-            return (<int64_t>a.low > <int64_t>b.low) - (<int64_t>a.low < <int64_t>b.low)
-        if self.ordering == AS_UNSIGNED:
-            return (a.low > b.low) - (a.low < b.low)
-        return (real_to_rank(a.low) > real_to_rank(b.low)) - (real_to_rank(a.low) < real_to_rank(b.low))
-
     cdef int offer(self, Bag** slot, const Cell* by, const Cell* value, int64_t time) except -1 nogil:
         cdef BagItem* items
         cdef int order
         if slot[0] != NULL and slot[0].count == 2:
             items = items_of(slot[0])
-            order = self.compare(by, &items.cell)
+            order = compare_cells(self.ordering, by, &items.cell)
             if time >= items.word if order == 0 else (order > 0) != self.highest:
                 return 0
         if slot[0] != NULL:

@@ -2,7 +2,6 @@
 import numpy as np
 
 cimport cython
-from libc.math cimport isfinite
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcpy, memmove
@@ -11,6 +10,7 @@ from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport (
     FEWEST_TO_INDEX, RESULTS_BEFORE_INDEX, Bag, BagAccumulator, first_run, items_of,
 )
+from engine._kernels.aggregates.numbers cimport between
 from engine._kernels.base.arithmetic cimport as_bits, as_real, rank_to_real, real_to_rank, unlikely
 from engine._kernels.base.memory cimport Spool, duplicate, refuse, release
 from engine._kernels.keys.cells cimport Cell, scramble, word_cell
@@ -111,11 +111,6 @@ cdef uint64_t word_at(const uint64_t* words, size_t count, size_t wanted) noexce
         else:
             high = middle
     return max(second[low - 1] if low else 0, words[taken - low - 1] if low < taken else 0)
-
-
-cdef inline double between(double low, double high, double share) noexcept nogil:
-    cdef double value = low + share * (high - low)
-    return value if isfinite(value) else low if low == high else low * (1 - share) + high * share
 
 
 cdef double ordered_quantile(const Bag* bag, double share) noexcept nogil:

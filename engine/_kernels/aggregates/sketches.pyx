@@ -1,12 +1,11 @@
 """Implements the approximate aggregates. Their results do not depend on the order of rows or merges."""
 cimport cython
-from libc.float cimport DBL_EPSILON
-from libc.math cimport INFINITY, ceil, llround, log, sqrt
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.math cimport INFINITY, llround, log, sqrt
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport Bag, BagItem, Distinct, items_of, sort_items
+from engine._kernels.aggregates.numbers cimport percentile_rank, rounded
 from engine._kernels.base.arithmetic cimport fold, leading_zeros, load_word, rank_to_real, real_to_rank
 from engine._kernels.base.memory cimport Spool, release, resize
 from engine._kernels.keys.cells cimport Cell, bytes_of, is_long, length_of, scramble, stable_hash, word_cell
@@ -18,13 +17,17 @@ cdef enum:
     HIGHEST_RANK = 65 - INDEX_BITS
     # A set of this many hashes takes as much room as the registers.
     EXACT_UP_TO = 384
-    # Rounding to this many significant bits moves a value by at most 1/128 of itself.
-    QUANTILE_BITS = 7
 
 cdef uint64_t SIGN = 1ULL << 63
-cdef uint64_t INFINITE = 0x7FF0000000000000ULL
 # A pinned result's item holds this NaN, which `rounded` never returns, plus the number of values.
 cdef uint64_t PINNED = 0xFFF8000000000000ULL
+
+
+# A histogram follows a sketch's registers. It is kept up to date from the first result on, so that later results need
+# not read the registers.
+cdef struct Histogram:
+    uint16_t is_kept
+    uint16_t counts[HIGHEST_RANK + 1]   # the number of registers with each value
 
 
 cdef inline uint64_t first_release_hash(const Cell* cell) noexcept nogil:
@@ -45,9 +48,18 @@ cdef inline uint8_t* registers_of(Bag* bag) noexcept nogil:
     return <uint8_t*>items_of(bag) if bag != NULL and bag.count == 0 and bag.capacity & 1 else NULL
 
 
+cdef inline Histogram* histogram_of(uint8_t* registers) noexcept nogil:
+    return <Histogram*>(registers + REGISTERS)
+
+
 cdef inline void raise_register(uint8_t* registers, uint64_t hashed) noexcept nogil:
     cdef uint8_t rank = leading_zeros(hashed << INDEX_BITS | 1ULL << (INDEX_BITS - 1)) + 1
-    registers[hashed >> (64 - INDEX_BITS)] = max(registers[hashed >> (64 - INDEX_BITS)], rank)
+    cdef uint8_t old = registers[hashed >> (64 - INDEX_BITS)]
+    cdef Histogram* histogram = histogram_of(registers)
+    registers[hashed >> (64 - INDEX_BITS)] = max(old, rank)
+    if histogram.is_kept:
+        histogram.counts[old] -= 1
+        histogram.counts[max(old, rank)] += 1
 
 
 cdef double empty_register_weight(double share) noexcept nogil:
@@ -61,20 +73,23 @@ cdef double empty_register_weight(double share) noexcept nogil:
     return total
 
 
-cdef int64_t estimate(const uint8_t* registers) noexcept nogil:
+cdef int64_t estimate(uint8_t* registers) noexcept nogil:
     """Apply Ertl's estimator ("New cardinality estimation algorithms for HyperLogLog sketches", 2017).
 
     The correction for saturated registers is left out, since 64-bit hashes do not saturate them.
     """
-    cdef int[HIGHEST_RANK + 1] histogram
+    cdef Histogram* histogram = histogram_of(registers)
     cdef double total = 0
     cdef int i
-    memset(histogram, 0, sizeof(histogram))
-    for i in range(REGISTERS):
-        histogram[registers[i]] += 1
+    if not histogram.is_kept:
+        for i in range(HIGHEST_RANK + 1):
+            histogram.counts[i] = 0
+        for i in range(REGISTERS):
+            histogram.counts[registers[i]] += 1
+        histogram.is_kept = True
     for i in range(HIGHEST_RANK, 0, -1):
-        total = (total + histogram[i]) / 2
-    total += REGISTERS * empty_register_weight(<double>histogram[0] / REGISTERS)
+        total = (total + histogram.counts[i]) / 2
+    total += REGISTERS * empty_register_weight(<double>histogram.counts[0] / REGISTERS)
     return llround(min(<double>REGISTERS * REGISTERS / (2 * log(2) * total), sqrt(8e37)))
 
 
@@ -94,7 +109,7 @@ cdef class HyperLogLog(Distinct):
         if registers_of(slot[0]) != NULL:
             return registers_of(slot[0])
         # The odd capacity distinguishes this bag from an empty set, whose capacity is a power of two.
-        cdef Bag* dense = self.new_bag((REGISTERS // sizeof(BagItem) + 1) | 1)
+        cdef Bag* dense = self.new_bag(((REGISTERS + sizeof(Histogram)) // sizeof(BagItem) + 1) | 1)
         cdef uint32_t i
         if slot[0] != NULL:
             for i in range(slot[0].capacity):
@@ -138,6 +153,7 @@ cdef class HyperLogLog(Distinct):
                 target = self.densify(self.bag_at(targets[i]))
                 for j in range(REGISTERS):
                     target[j] = max(target[j], source[j])
+                histogram_of(target).is_kept = False
                 effort += REGISTERS
         return effort
 
@@ -158,22 +174,9 @@ cdef class HyperLogLog(Distinct):
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         if registers_of(bag) == NULL:
             return Distinct.write_result(self, bag)
+        cdef int64_t effort = sizeof(Histogram) if histogram_of(registers_of(bag)).is_kept else REGISTERS
         (<Spool>self.borrowed[0]).repeat(estimate(registers_of(bag)), 1)
-        return REGISTERS
-
-
-cdef inline uint64_t rounded(uint64_t bits) noexcept nogil:
-    cdef uint64_t magnitude = bits & ~SIGN, unit, nearest
-    cdef int dropped = min(53, 64 - leading_zeros(magnitude | 1)) - QUANTILE_BITS
-    if magnitude > INFINITE:
-        return INFINITE | 1ULL << 51
-    if dropped <= 0:
-        return bits if magnitude else 0
-    unit = 1ULL << dropped
-    nearest = (magnitude + unit // 2) & -unit
-    if nearest == INFINITE and magnitude != INFINITE:
-        nearest = INFINITE - 1
-    return bits & SIGN | nearest
+        return effort
 
 
 @cython.final
@@ -218,8 +221,7 @@ cdef class RoundedQuantile(Distinct):
                 total += item.word
                 count += 1
         sort_items(ranked, ranked + count, count)
-        # In floats, 0.07 * 100 is a little over 7.
-        cdef double wanted = ceil(self.q * <double>total * (1 - 2 * DBL_EPSILON))
+        cdef uint64_t wanted = percentile_rank(self.q, total)
         for i in range(count):
             passed += ranked[i].cell.low
             result = rank_to_real(<uint64_t>ranked[i].word ^ SIGN)

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from operator import add
 from typing import Any
+
+import pyarrow as pa
 
 from engine import _core
 from engine._arrow.rows import bytes_of
@@ -14,10 +16,10 @@ from engine._exec.budget import Budget
 from engine._exec.disk.backlog import Backlog
 from engine._exec.disk.buckets import state_in
 from engine._exec.shard import Shard
-from engine._graph.contract import Message, Operator
-from engine._graph.graph import Segment
+from engine._graph.contract import Disk, Message, Operator
 from engine._graph.node import Node
-from engine._graph.tables import TableRows, Tables, as_tables, rows_of_tables
+from engine._graph.segment import Segment
+from engine._graph.tables import OnDisk, TableRows, Tables, as_tables, rows_of_tables
 from engine._plan.timing import END
 from engine._run.counts import EMPTY, Size
 from engine._run.resources import Resources
@@ -61,13 +63,23 @@ class LocalBackend(Backend):
     def __init__(self, segment: Segment, resources: Resources, most_shards: int) -> None:
         super().__init__(segment)
         self._resources, self._most_shards = resources, min(most_shards, _core.KEY_GROUPS) if segment.can_split else 1
-        can_spill = resources.spill is not None and segment.is_keyed
-        self._scratch = Scratch(resources.spill.new_path) if can_spill and resources.spill else None
+        self._scratch: Scratch | None = None
+        """The files of a keyed segment, whose whole state can go to disk."""
+        self._disk: Disk | None = None
+        """The disk of any other segment, whose operators can only make room."""
+        if resources.spill is not None and segment.is_keyed:
+            self._scratch = Scratch(resources.spill.new_path)
+        elif resources.spill is not None:
+            room = max(resources.room_beside(0), Scratch.LEAST_ROOM) // 2
+            self._disk = Disk(Scratch(resources.spill.new_path), room, resources.spill_limit)
         self.shards: list[Shard] = []
         self.backlog: Backlog | None = None
         self.budget = Budget(segment) if resources.memory_limit is not None and segment.is_keyed else None
 
     def load(self, reached: Sequence[Moment], state: Iterator[TableRows], room: int) -> None:
+        if self._disk is not None:
+            self._share_out(reached, state, 1)
+            return
         if self._scratch is None:
             batches = list(state)
             # Splitting first saves moving a large state.
@@ -85,10 +97,15 @@ class LocalBackend(Backend):
     def _share_out(self, reached: Sequence[Moment], state: Iterable[TableRows], count: int) -> None:
         # With spill, state moves before it grows too large, and the executor checks what cannot move.
         limit = self._resources.memory_limit if self._resources.spill is None else END
-        self.shards = [Shard(self.segment, reached, limit=limit) for _ in range(count)]
+        self.shards = [Shard(self.segment, reached, self._disk, limit) for _ in range(count)]
         for shard, rows in self.segment.shares(self._noting(state), count):
             self.shards[shard].load([rows])
         self.size = reduce(add, [shard.size for shard in self.shards])
+
+    @property
+    def reached(self) -> list[Moment]:
+        """Where time stands on each input."""
+        return self.shards[0].reached if self.backlog is None else self.backlog.reached
 
     def _noting(self, state: Iterable[TableRows]) -> Iterable[TableRows]:
         return state if self.budget is None else self.budget.noting(state)
@@ -145,7 +162,13 @@ class LocalBackend(Backend):
         """Return the state. Any backlog must have been drained."""
         if self.backlog is not None:
             return state_in(self.backlog.buckets.all, self.segment.owners)
+        if self._disk is not None:
+            return {table: OnDisk(partial(self._dump_of, table)) for table in self.segment.owners}
         return as_tables(chain.from_iterable(map(Shard.dump, self.shards)))
+
+    def _dump_of(self, table: str) -> Iterator[pa.RecordBatch]:
+        operator = self.shards[0].operators[self.segment.owners[table]]
+        return (rows for name, rows in operator.dump() if name == table and rows.num_rows)
 
     def operators(self, node: Node) -> Iterator[Operator[Any, Any]]:
         """Yield operators to look at, one at a time, that together hold the node's state."""
@@ -162,5 +185,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         self.shards, self.backlog = [], None
+        if self._disk is not None:
+            self._disk.scratch.keep_only(())
         if self._scratch is not None:
             self._scratch.keep_only(())

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine._graph.contract import KeyedRows, Message
 from engine._graph.edge import steps_among
-from engine._graph.graph import Segment
+from engine._graph.segment import Segment
 from engine._graph.tables import TableRows
 from engine._run.counts import Size
 from engine._run.scratch import Scratch

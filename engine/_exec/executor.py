@@ -18,11 +18,11 @@ from engine._exec.backends import Backend, LocalBackend
 from engine._exec.budget import Budget, headroom
 from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.pipeline import Pipeline
-from engine._exec.shard import Output, Shard, too_large
+from engine._exec.shard import Output, Shard, taking_rows, too_large
 from engine._graph.contract import KeyedRows, LateRows, Losses, Message, late_among
 from engine._graph.edge import Edge
-from engine._graph.graph import Segment
 from engine._graph.query import Account, Outcome, Query, RunState, SetAside
+from engine._graph.segment import Segment
 from engine._plan.timing import END
 from engine._run.counts import NOTHING, Size
 from engine._run.driver import drive_scanned
@@ -250,7 +250,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
             scanned, late = replace(scanned, counts=NOTHING), None
 
     def _forwarded(self, work: Work, latest: Sequence[Output]) -> Iterator[Outcome]:
-        yield from self.results_of([replace(output) for output in _taking_rows(latest)], work.steps, work.reached)
+        yield from self.results_of(taking_rows(latest), work.steps, work.reached)
         if self.is_frugal and all(output.last for output in latest):
             yield from self._catch_up_with_source(work)
 
@@ -370,10 +370,3 @@ def _of_all_shards(outputs: Sequence[Output]) -> Output:
     losses = [each for output in outputs for each in output.losses]
     size = reduce(add, [output.size for output in outputs])
     return Output(join_tables(tables) if tables else None, outputs[0].last, losses=losses, size=size)
-
-
-def _taking_rows(outputs: Sequence[Output]) -> Iterator[Output]:
-    """Take each output's rows away once it has been seen, since a shard's last output is offered again and again."""
-    for output in outputs:
-        yield output
-        output.rows = None

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import chain
 from operator import add
@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from engine._errors import StateError
 from engine._exec.budget import headroom
 from engine._graph.contract import Context, Disk, KeyedRows, Losses, Message, Operator
-from engine._graph.graph import Segment
 from engine._graph.node import Node
+from engine._graph.segment import Segment
 from engine._graph.tables import TableRows
+from engine._plan.timing import END
 from engine._run.counts import EMPTY, Size, past_limit
 from engine._run.steps import NO_STEPS, START, Moment, Steps, moment_after, step_to
 
@@ -29,6 +30,7 @@ class Output:
     steps: Steps = field(default_factory=lambda: NO_STEPS)
     losses: Sequence[Losses] = ()
     size: Size = EMPTY
+    outlet: int = 0
 
 
 class Shard:
@@ -37,9 +39,11 @@ class Shard:
     ) -> None:
         """Start empty operators at the times that the segment's inputs have `reached`.
 
-        With a `limit`, the size is checked at every output. The executor checks it exactly between batches.
+        With a `limit`, the size is checked at every output. The executor checks it exactly between batches. The state
+        of a segment that has no key cannot be split, so with a `disk` its operators make room whenever it is too large.
         """
         self._limit = limit
+        self._room = END if disk is None or segment.is_keyed else disk.room
         self.segment, self.operators = segment, dict[Node, Operator[Any, Any]]()
         for node in reversed(segment.nodes):
             consumer = self.operators[segment.consumers[node][0]] if node in segment.consumers else None
@@ -61,12 +65,19 @@ class Shard:
         if self._limit is not None and (size := self.size).state_bytes > self._limit + headroom():
             raise too_large(size.state_bytes, self._limit, self.causes_of_size(size))
         if not message.last:
-            return Output(message.rows, False, message.steps)
+            return Output(message.rows, False, message.steps, outlet=message.outlet)
         self._messages = None
         if len(steps):
             self._latest_steps[port] = steps
         losses = [each for operator in self._stateful for each in operator.take_losses()]
-        return Output(message.rows, True, message.steps, losses, self.size)
+        return Output(message.rows, True, message.steps, losses, self._size_within_room(), message.outlet)
+
+    def _size_within_room(self) -> Size:
+        if (size := self.size).state_bytes <= self._room:
+            return size
+        for operator in self._stateful:
+            operator.make_room()
+        return self.size
 
     def outputs(self, port: int, rows: Any, steps: Steps) -> Iterator[Output]:
         while not (output := self.apply(port, rows, steps)).last:
@@ -105,6 +116,8 @@ class Shard:
     def load(self, state: Iterable[TableRows]) -> None:
         for table, rows in state:
             self.operators[self.segment.owners[table]].load(table, rows)
+            if self._room != END:
+                self._size_within_room()
 
     def make_room(self, limit: int) -> None:
         """Let each operator move state to disk. Raise if those that cannot are past the limit."""
@@ -118,3 +131,11 @@ _ONE_KEY = "the rows of one key. Use a finer key, watermarks that move, or fewer
 
 def too_large(state_bytes: int, limit: int, causes: Counter[str], *, spills: bool = False) -> StateError:
     return past_limit(state_bytes, limit, causes.most_common(1)[0][0], spills=spills)
+
+
+def taking_rows(outputs: Sequence[Output]) -> list[Output]:
+    """Copy the outputs and take their rows away, since the driver offers a shard's last output again and again."""
+    copies = [replace(output) for output in outputs]
+    for output in outputs:
+        output.rows = None
+    return copies

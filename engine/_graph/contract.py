@@ -27,13 +27,16 @@ OUTPUT_BYTES = 4 << 20
 class Message(Generic[In]):
     """Rows on their way to an operator, with the steps of time among them.
 
-    Only among `KeyedRows` does the position of a step mean anything. With a table, steps come after the rows.
+    The position of a step means something only among `KeyedRows`, and in the tables that a `Fork` gives. With any
+    other table, steps come after the rows.
     """
 
     rows: In | None
     steps: Steps
     last: bool = True
     """Whether this message ends the batch that it came from."""
+    outlet: int = 0
+    """The output of a `Fork` by which it leaves."""
 
 
 class KeyedRows(NamedTuple):
@@ -85,7 +88,7 @@ def late_among(losses: Iterable[Losses]) -> LateRows | None:
 
 
 class Disk(NamedTuple):
-    """What an operator may use while it works on one bucket of spilled state."""
+    """What an operator may use while it works on one bucket of spilled state, or on state that has no key."""
 
     scratch: Scratch
     room: int
@@ -141,5 +144,5 @@ class Operator(ABC, Generic[In, Out]):
         raise NotImplementedError
 
     def make_room(self) -> bool:
-        """Move what can wait to the `Disk`, since one key group has outgrown its room. Return whether it is able to."""
+        """Move what can wait to the `Disk`, since state that cannot be split is too large. Return whether it can."""
         return False

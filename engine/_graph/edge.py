@@ -22,22 +22,33 @@ from engine._run.steps import POSITION, Steps
 from engine._sources.contract import BATCH_ROWS, rows_that_fit
 
 
-class Edge(ABC):
-    """One edge of a graph that carries `KeyedRows`. Threads share it."""
+class Inlet(ABC):
+    """Puts the rows of a log on an edge."""
 
-    keys: Sequence[Values]
-    """The types in which the key's columns are compared. With none, all rows have one key."""
     drops_late_rows = False
     """Whether a row before its log's watermark is set aside at once. Otherwise the operators judge it."""
-    most_rows: int | None = None
-    """The most rows that the operators want in one batch."""
 
     def rows_of(self, prepared: Prepared) -> KeyedRows:
         """Convert a prepared batch. Any thread may call it."""
         raise NotImplementedError
 
+    @abstractmethod
     def admit(self, rows: KeyedRows, scanned: Scanned, watermark: int) -> tuple[KeyedRows, LateRows | None]:
-        """Return the scanned rows that go on to the operators, and the late ones. `watermark` is that before them."""
+        """Return the scanned rows that go on to the operators, and the late ones. `watermark` is that before them.
+
+        An inlet that has dropped rows changes the steps, the origins and the counts of `scanned` to match.
+        """
+
+
+class Edge(Inlet):
+    """One edge of a graph that carries `KeyedRows`. Threads share it."""
+
+    keys: Sequence[Values]
+    """The types in which the key's columns are compared. With none, all rows have one key."""
+    most_rows: int | None = None
+    """The most rows that the operators want in one batch."""
+
+    def admit(self, rows: KeyedRows, scanned: Scanned, watermark: int) -> tuple[KeyedRows, LateRows | None]:
         if not self.drops_late_rows:
             return rows, None
         late = LateRows(*find_late(self.times_of(rows.columns), scanned.steps, watermark))

@@ -1,95 +1,34 @@
 """A graph of nodes, cut into segments wherever rows must be exchanged."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial, reduce
-from itertools import chain
-from operator import attrgetter
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from engine import _core
-from engine._arrow.arrays import Int64s, int64_array
-from engine._arrow.rows import take_rows
-from engine._graph.edge import Edge
-from engine._graph.node import Deferral, Node, Read, Scope, StepUse, Transform
-from engine._graph.tables import TableRows, Tables, mapped
+from engine._graph.edge import Inlet
+from engine._graph.node import Node, Outlet, Read, Scope, Source
+from engine._graph.order import ResultOrder
+from engine._graph.segment import Segment
+from engine._graph.tables import Tables, mapped
 from engine._plan.plan import Plan
-from engine._run.counts import Size
-from engine._run.steps import Moment, Steps
 
 
-class Segment:
-    """Nodes that rows pass through with no exchange. A keyed segment can be shared out by key, and another cannot.
+class Link(NamedTuple):
+    """Leads from an output of one segment to a port of a later one. Segments are given by their numbers."""
 
-    Only the last node with state may give a watermark of its own, so all its nodes have the time of its inputs.
-    """
-
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes, self.is_keyed = nodes, nodes[0].scope is Scope.ONE_KEY
-        self.stateful = [node for node in nodes if not isinstance(node, Transform)]
-        self.consumers = {source: (node, port) for node in nodes for port, source in enumerate(node.inputs)}
-        """The node that takes the output of each node or log, and the port at which it does."""
-        sources = sorted((each for each in self.consumers if each not in nodes), key=attrgetter("log"))
-        self.paths = [list(self._path_from(source)) for source in sources]
-        """For each input of the segment, the nodes that its rows go through."""
-        self._stateful_paths = [[node for node, _ in path if node in self.stateful] for path in self.paths]
-        self.edges: Sequence[Edge] = [source.gives for source in sources if source.gives is not None]
-        self.can_split = self.is_keyed and bool(self.edges[0].keys)
-        self.allows_combining = all(node.allows_combining for node in self.stateful)
-        self.allows_coarse_steps = all(node.allows_coarse_steps for node in self.stateful)
-        orders = [node.order for node in nodes if node.order is not None]
-        self.order = max(orders, key=attrgetter("whole_windows"), default=None)
-
-    def _path_from(self, source: Node | Read) -> Iterator[tuple[Node, int]]:
-        while source in self.consumers:
-            yield (step := self.consumers[source])
-            source = step[0]
-
-    @cached_property
-    def owners(self) -> dict[str, Node]:
-        """The node that keeps each table."""
-        return {table: node for node in self.stateful for table in node.tables}
-
-    def ports_of(self, node: Node) -> list[int]:
-        """Return the inputs of the segment that lead to a node."""
-        return [port for port, path in enumerate(self.paths) if any(each is node for each, _ in path)]
-
-    def output_steps(self, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
-        return self.stateful[-1].output_steps(steps, reached, hold) if self.stateful else steps
-
-    def key_groups(self, table: str, rows: pa.RecordBatch) -> NDArray[np.uint16]:
-        return _core.key_groups(self.owners[table].keys_of(table, rows))
-
-    def shares(self, state: Iterable[TableRows], shards: int) -> Iterator[tuple[int, TableRows]]:
-        """Yield each part of the state with the number of the shard that owns its keys."""
-        for table, rows in state:
-            if shards == 1:
-                yield 0, (table, rows)
-                continue
-            for shard, positions in enumerate(_core.route(self.owners[table].keys_of(table, rows), shards)):
-                if len(positions):
-                    yield shard, (table, take_rows(rows, int64_array(positions)))
-
-    def measure(self, table: str, rows: pa.RecordBatch) -> Size:
-        return self.owners[table].measure(table, rows)
-
-    def step_use(self, port: int) -> StepUse:
-        return max(node.step_use for node in self._stateful_paths[port])
-
-    def visible_steps(self, port: int, steps: Steps) -> NDArray[np.bool_]:
-        return reduce(np.logical_or, (node.visible_steps(steps) for node in self._stateful_paths[port]))
-
-    def horizon(self, port: int, watermarks: Int64s) -> Int64s:
-        return reduce(np.maximum, (node.horizon(watermarks) for node in self._stateful_paths[port]))
-
-    def may_emit(self, port: int, deferral: Deferral) -> bool:
-        return any(node.may_emit(deferral) for node in self._stateful_paths[port])
+    producer: int
+    outlet: int
+    consumer: int
+    port: int
 
 
 class Graph:
-    """A query fitted to the types of its logs. The first segment reads the logs, and each other the one before it."""
+    """A query fitted to the types of its logs.
+
+    The first segment reads all the logs, each other one takes the output of earlier ones, and the last has the results.
+    """
 
     def __init__(
         self, last: Node, plans: Sequence[Plan], no_results: Callable[[], pa.Table], later: Plan | None = None
@@ -97,8 +36,21 @@ class Graph:
         """`plans` are those of the logs. `later` is a plan of its own, if any, whose conventions must be saved."""
         self.plans, self.no_results, self.later = plans, no_results, later
         self.segments = list(map(Segment, _cut(_in_order(last))))
-        self.edges = self.segments[0].edges
+        reads = (each for each in self.segments[0].sources if isinstance(each, Read))
+        self.edges: Sequence[Inlet] = [each.inlet or each.gives for each in reads]
+        """How the rows of each log enter the graph."""
+        self.links = _links(self.segments)
         self._undecided = [plan for plan in plans if not plan.timing.readers["time"].decided]
+
+    @property
+    def learned(self) -> Any:
+        """What has been learned for the steps after the logs, as JSON for `Query.lower`, or None."""
+        return None if self.later is None else self.later.learned.to_json()
+
+    def order_after(self, number: int) -> ResultOrder | None:
+        """Return the order in which a later segment must get this segment's output, if one must."""
+        orders = (self.segments[link.consumer].order for link in self.links if link.producer == number)
+        return next(filter(None, orders), None)
 
     @property
     def is_stale(self) -> bool:
@@ -118,17 +70,41 @@ class Graph:
         }
 
 
-def _in_order(node: Node | Read) -> list[Node]:
-    """List a node after all the nodes that feed it."""
-    return [] if isinstance(node, Read) else [*chain.from_iterable(map(_in_order, node.inputs)), node]
+def _in_order(last: Node) -> list[Node]:
+    """List each node once, after all the nodes that feed it."""
+    found, waiting = dict[Node, None](), [last]
+    while waiting:
+        inputs = (each.fork if isinstance(each, Outlet) else each for each in waiting[-1].inputs)
+        unlisted = [each for each in inputs if isinstance(each, Node) and each not in found]
+        if unlisted:
+            waiting += reversed(unlisted)
+        else:
+            found[waiting.pop()] = None
+    return list(found)
 
 
 def _cut(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Begin a new segment at each node whose scope the present one does not meet."""
-    segments = [[nodes[0]]]
-    for node in nodes[1:]:
-        if node.scope in (Scope.ANY_ROWS, segments[-1][0].scope):
-            segments[-1].append(node)
-        else:
-            segments.append([node])
+    """Put a node in the segment of its inputs, if nothing else takes those and that segment meets its scope."""
+    consumers = Counter(source for node in nodes for source in node.inputs)
+    segments: list[list[Node]] = [[]]
+    homes: dict[Source, int] = {source: 0 for source in consumers if isinstance(source, Read)}
+    for node in nodes:
+        home = homes.get(node.inputs[0], -1)
+        follows_alone = all(homes.get(each) == home and consumers[each] == 1 for each in node.inputs)
+        if not follows_alone or (segments[home] and node.scope not in (Scope.ANY_ROWS, segments[home][0].scope)):
+            home = len(segments)
+            segments.append([])
+        segments[home].append(node)
+        homes[node] = home
     return segments
+
+
+def _links(segments: Sequence[Segment]) -> list[Link]:
+    numbers: dict[Source, int] = {segment.nodes[-1]: number for number, segment in enumerate(segments)}
+    return [
+        Link(numbers[source.fork], source.number, consumer, port)
+        if isinstance(source, Outlet)
+        else Link(numbers[source], 0, consumer, port)
+        for consumer, segment in enumerate(segments[1:], 1)
+        for port, source in enumerate(segment.sources)
+    ]

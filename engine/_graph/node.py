@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from engine import _core
 from engine._arrow.arrays import Int64s
 from engine._graph.contract import Context, Message, Operator
-from engine._graph.edge import Edge, key_batch
+from engine._graph.edge import Edge, Inlet, key_batch
 from engine._graph.growth import Forecast
 from engine._graph.order import ResultOrder
 from engine._graph.tables import StateTable
 from engine._plan.timing import END, UNSET
 from engine._run.counts import EMPTY, Size
+from engine._run.log_state import LogState
 from engine._run.steps import Moment, Steps
 from engine._sources.schemas import conform
 
@@ -61,6 +62,17 @@ class Read(NamedTuple):
 
     log: int
     gives: Edge
+    inlet: Inlet | None = None
+    """What puts the rows on the edge, if the edge does not do that itself."""
+
+
+class Outlet(NamedTuple):
+    """One of the outputs of a `Fork`, as the input of another node."""
+
+    fork: "Fork"
+    number: int
+    log: int
+    gives: None = None
 
 
 class Node(ABC):
@@ -79,7 +91,7 @@ class Node(ABC):
     allows_coarse_steps = False
     """Whether the scan may leave out the steps between the lines of `Timing.grain`."""
 
-    def __init__(self, *inputs: "Node | Read") -> None:
+    def __init__(self, *inputs: "Source") -> None:
         self.inputs = inputs
         self.log: int = inputs[0].log
         """The log in whose account its losses count, if they are its first input's."""
@@ -97,6 +109,10 @@ class Node(ABC):
         `steps` have brought its inputs to `reached`. `hold` is that of the `Size` of all its shards together.
         """
         return steps
+
+    def final_clock(self, logs: Sequence[LogState]) -> int | None:
+        """Return the clock that its input is to show when it ends, if it needs its own. The first segment gets none."""
+        return None
 
     @cached_property
     def tables(self) -> Mapping[str, StateTable]:
@@ -147,7 +163,23 @@ class Node(ABC):
         return True
 
 
-class Transform(Node, Operator[pa.Table, pa.Table]):
+Source: TypeAlias = Node | Read | Outlet
+"""What a node can take its rows from."""
+
+
+class Fork(Node):
+    """A node with several outputs, each with a watermark of its own. Its messages name their `outlet`."""
+
+    @abstractmethod
+    def outlet_moment(self, number: int, reached: Sequence[Moment], hold: int) -> Moment:
+        """Return where time stands on one output. The other arguments are those of `output_steps`."""
+
+
+class Stateless(Node):
+    """A node that keeps nothing between messages."""
+
+
+class Transform(Stateless, Operator[pa.Table, pa.Table]):
     """A node that changes each table by itself. It keeps no state, so it is its own operator."""
 
     scope = Scope.ANY_ROWS
@@ -160,4 +192,5 @@ class Transform(Node, Operator[pa.Table, pa.Table]):
 
     def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[pa.Table]]:
         changed = None if message.rows is None else self.change(message.rows)
-        yield Message(changed if changed is not None and changed.num_rows else None, message.steps, message.last)
+        steps = self.output_steps(message.steps, (), END)
+        yield Message(changed if changed is not None and changed.num_rows else None, steps, message.last)

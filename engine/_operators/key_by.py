@@ -10,7 +10,7 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take_rows
 from engine._graph.contract import Context, KeyedRows, Message, Operator
 from engine._graph.edge import Edge, key_batch
-from engine._graph.node import Node
+from engine._graph.node import Source, Stateless
 from engine._plan.values import Values
 from engine._run.steps import NO_STEPS
 
@@ -36,8 +36,8 @@ class CarriedRows(Edge):
         return numbers_of(columns[self.time], np.int64)
 
 
-class KeyBy(Node, Operator[pa.Table, KeyedRows]):
-    def __init__(self, source: Node, edge: CarriedRows) -> None:
+class KeyBy(Stateless, Operator[pa.Table, KeyedRows]):
+    def __init__(self, source: Source, edge: CarriedRows) -> None:
         super().__init__(source)
         self.gives: CarriedRows = edge
 

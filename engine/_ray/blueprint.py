@@ -42,14 +42,14 @@ class GraphBlueprint:
 
     @classmethod
     def of(cls, state: RunState) -> Self:
-        query, later = state.query.portable(state.graph), state.graph.later
+        query = state.query.portable(state.graph)
         logs = [
             Blueprint(log.plan.job, log.plan.schema, log.plan.learned.to_json(), number, name)
             if log.is_typed
             else Blueprint(query.jobs[number], None, {}, number, name)
             for number, (name, log) in enumerate(zip(query.log_names, state.logs, strict=True))
         ]
-        return cls(query, logs, None if later is None else later.learned.to_json())
+        return cls(query, logs, state.graph.learned)
 
     def graph(self) -> Graph:
         logs = [LogState.begin(each.job, None if each.schema is None else each.plan()) for each in self.logs]

@@ -14,7 +14,7 @@ from engine._arrow.rows import join_batches, take_rows
 from engine._exec.disk.backlog import DescribeLate, plain_batch
 from engine._graph.contract import KeyedRows, LateRows
 from engine._graph.edge import steps_among
-from engine._graph.graph import Segment
+from engine._graph.segment import Segment
 from engine._graph.tables import TableRows
 from engine._plan.timing import UNSET
 from engine._ray.blueprint import GraphBlueprint

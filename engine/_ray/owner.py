@@ -5,29 +5,37 @@ recovery there is.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from engine._arrow.blocks import BlockWriter, SavedBlock
 from engine._exec.backends import Backend
 from engine._exec.budget import Budget
 from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.disk.buckets import Bucket, paths_of, state_in
 from engine._exec.shard import Output, Shard, too_large
-from engine._graph.contract import KeyedRows, Message, late_among
-from engine._graph.graph import Graph, Segment
+from engine._graph.contract import Disk, KeyedRows, Message, late_among
+from engine._graph.graph import Graph
+from engine._graph.segment import Segment
 from engine._graph.tables import TableRows, Tables
 from engine._plan.timing import END
 from engine._ray.blueprint import GraphBlueprint
 from engine._ray.parcels import Parcel
 from engine._ray.staging import Allowance, Staging
 from engine._run.counts import EMPTY, NOTHING, Counts, Size
-from engine._run.steps import WATERMARK, Moment, Steps, moment_after, step_to
+from engine._run.scratch import Scratch
+from engine._run.steps import NO_STEPS, WATERMARK, Moment, Steps, moment_after, step_to
 from engine._write.tables import Staged
+
+_WithLate: TypeAlias = tuple[Output, tuple[int, pa.Table] | None]
+"""An output, and any late rows with the number of their log."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,18 @@ class OwnerState:
     size: Size = EMPTY
 
 
+class Forwarded(NamedTuple):
+    """One output of an owner, for later segments. Only a segment that has no key gives steps of its own."""
+
+    rows: SavedBlock | None
+    steps: Steps = NO_STEPS
+    outlet: int = 0
+
+    def output(self) -> Output:
+        rows = None if self.rows is None else pa.Table.from_batches([self.rows.batch()])
+        return Output(rows, False, self.steps, outlet=self.outlet)
+
+
 @dataclass(frozen=True)
 class Answer:
     counts: Sequence[Counts]
@@ -44,8 +64,8 @@ class Answer:
     emitted: int
     staged: Staged
     state: OwnerState
-    forwarded: Path | None
-    """A file of its output, if later segments are to take that."""
+    forwarded: Sequence[Forwarded]
+    """Its output, if later segments are to take that."""
     steps: Steps
     """The steps that later segments need."""
 
@@ -90,29 +110,45 @@ def own(
     """Take an owner's parcels, and then end the time of the logs that are `ending`."""
     query, owner = blueprint.query, _Owner(blueprint.graph(), staging, state, parcels, ending)
     counts, emitted = [NOTHING] * len(query.jobs), 0
-
-    def rows_to_forward() -> Iterator[pa.RecordBatch]:
-        nonlocal emitted
-        limit, room = allowance
-        for rows, late, losses in owner.in_memory(limit) if room is None else owner.on_disk(limit or 0, room):
-            for each in losses:
+    with staging.writer() as writer, closing(_Forwarder(staging)) as forwarder:
+        for output, late in owner.outputs(allowance):
+            for each in output.losses:
                 counts[each.log] += each.counts
             if late is not None:
                 writer.add_table(query.table_name(late[0], "late"), late[1])
-            if rows is not None and owner.forwards:
-                yield from rows.to_batches()
-            elif rows is not None:
-                writer.add_table(query.output_name, rows)
-                emitted += rows.num_rows
-
-    with staging.writer() as writer:
-        forwarded = staging.save(rows_to_forward())
+            if owner.forwards:
+                forwarder.add(output)
+            elif output.rows is not None:
+                writer.add_table(query.output_name, output.rows)
+                emitted += output.rows.num_rows
         steps = np.concatenate([*owner.steps, step_to(*owner.state.reached[0])])
-        return Answer(counts, emitted, writer.take(), owner.state, forwarded, steps)
+        return Answer(counts, emitted, writer.take(), owner.state, forwarder.saved, steps)
+
+
+class _Forwarder:
+    """Saves an owner's outputs in one file, which it makes when the first rows come."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging, self.saved = staging, list[Forwarded]()
+        self._writer: BlockWriter | None = None
+
+    def add(self, output: Output) -> None:
+        # Only a table of one batch has steps among its rows.
+        batches = [] if output.rows is None else [each for each in output.rows.to_batches() if each.num_rows]
+        if batches:
+            self._writer = writer = self._writer or self._staging.scratch.writer()
+            self.saved += (Forwarded(writer.add(each), outlet=output.outlet) for each in batches)
+        if len(output.steps):
+            rows = self.saved.pop().rows if batches else None
+            self.saved.append(Forwarded(rows, output.steps, output.outlet))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
 
 class _Owner:
-    """Runs one owner's round. `state` is up to date once `in_memory` or `on_disk` has ended."""
+    """Runs one owner's round. `state` is up to date once `outputs` has ended."""
 
     def __init__(
         self, graph: Graph, staging: Staging, state: OwnerState, parcels: Sequence[Parcel], ending: Sequence[int]
@@ -129,13 +165,26 @@ class _Owner:
                 # The bundle was scanned with a watermark that may be too low: see `prefix`.
                 before = self._reached[parcel.log]
                 marks = steps[:, WATERMARK] = np.maximum(steps[:, WATERMARK], before[0])
-                if self.forwards:
+                if self.forwards and self._segment.is_keyed:
                     self.steps.append(steps[(marks > np.append(before[0], marks[:-1])) & (marks < END)])
                 self._reached[parcel.log] = moment_after(steps, before)
                 yield parcel, start, rows, steps
 
-    def in_memory(self, limit: int | None) -> Iterator[Drained]:
-        shard, budget = Shard(self._segment, self.state.reached, limit=limit), Budget(self._segment)
+    def outputs(self, allowance: Allowance) -> Iterator[_WithLate]:
+        limit, room = allowance
+        if room is not None and self._segment.is_keyed:
+            drained = self._on_disk(limit or 0, room)
+            yield from ((Output(each.rows, False, losses=each.losses), each.late) for each in drained)
+        elif room is not None:
+            disk = Disk(self._staging.scratch, max(room, Scratch.LEAST_ROOM) // 2, limit or 0)
+            yield from self._in_memory(limit, disk)
+            disk.scratch.keep_only(())
+        else:
+            yield from self._in_memory(limit)
+
+    def _in_memory(self, limit: int | None, disk: Disk | None = None) -> Iterator[_WithLate]:
+        shard = Shard(self._segment, self.state.reached, disk, limit)
+        budget = Budget(self._segment) if limit is not None and self._segment.is_keyed else None
         shard.load(chain.from_iterable(map(Bucket.state, self.state.buckets)))
         for parcel, start, rows, steps in self._batches():
             if not start:
@@ -145,28 +194,28 @@ class _Owner:
             for output in _outputs_within(limit, budget, shard, log, Message(keyed, steps)):
                 late = late_among(output.losses)
                 shown = None if late is None else (log, parcel.late_rows(self._graph.plans[log], start, late))
-                yield Drained(output.rows, shown, output.losses)
+                yield replace(output, steps=NO_STEPS) if self._segment.is_keyed else output, shown
         self.state = OwnerState(self._reached, [self._staging.store(shard.dump())], shard.size)
 
-    def on_disk(self, limit: int, room: int) -> Iterator[Drained]:
+    def _on_disk(self, limit: int, room: int) -> Iterator[Drained]:
         """Run the round with the state on disk. The parcels must have nothing `combined`."""
         backlog = Backlog(self._segment, self.state.reached, self._staging.scratch, limit, self.state.buckets)
         for parcel, start, rows, steps in self._batches():
             describe = partial(parcel.late_rows, self._graph.plans[parcel.log], start)
             backlog.add_portable(parcel.log, rows, steps, describe, room)
-        yield from backlog.drain(room, 1, self._graph.segments[1].order if self.forwards else None)
+        yield from backlog.drain(room, 1, self._graph.order_after(0))
         self.state = OwnerState(self._reached, backlog.buckets.all, backlog.size)
 
 
 def _outputs_within(
-    limit: int | None, budget: Budget, shard: Shard, log: int, message: Message[KeyedRows] | None
+    limit: int | None, budget: Budget | None, shard: Shard, log: int, message: Message[KeyedRows] | None
 ) -> Iterator[Output]:
     """Take a message through a shard in pieces, and raise as soon as one has taken the state past the limit."""
-    if limit is not None and message is not None:
+    if budget is not None and message is not None:
         budget.note(log, message.rows)
     while (head := message) is not None:
         message = None
-        if limit is not None:
+        if budget is not None and limit is not None:
             head, message, _ = budget.cut(log, head, shard.size, shard.reached[log], limit)
         yield from shard.outputs(log, head.rows, head.steps)
         if limit is not None and (size := shard.size).state_bytes > limit:

@@ -5,9 +5,8 @@ Two rounds are under way at most: while the owners take one, the next is read. T
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
 
 from engine._exec.disk.buckets import bytes_in
 from engine._exec.executor import Executor
@@ -19,7 +18,7 @@ from engine._ray.feeds import Feed
 from engine._ray.owner import Answer, Owners, own
 from engine._ray.pool import Pool, Ref
 from engine._ray.prefix import BundleStart, raised
-from engine._ray.staging import Allowance, Staging, saved_batches
+from engine._ray.staging import Allowance, Staging
 from engine._run.log_state import has_grown
 from engine._run.outlook import changed_input
 from engine._run.time import SavedTime
@@ -141,13 +140,11 @@ class Rounds:
     def _through_later_segments(self, answers: Sequence[Answer]) -> Staged:
         """Run the owners' output through the later segments as one batch, taking a little from each owner in turn."""
         executor, in_parts = self._executor, self._allowance.room is not None
-        queues = [[] if answer.forwarded is None else saved_batches(answer.forwarded) for answer in answers]
+        queues = [answer.forwarded for answer in answers]
         with self._staging.writer() as writer:
             for turn in range(max(map(len, queues)) + 1):
                 outputs = [
-                    Output(pa.Table.from_batches([queue[turn]]), False)
-                    if turn < len(queue)
-                    else Output(None, True, size=answer.state.size)
+                    queue[turn].output() if turn < len(queue) else Output(None, True, size=answer.state.size)
                     for queue, answer in zip(queues, answers, strict=True)
                 ]
                 for result in executor.results_of(
@@ -156,7 +153,7 @@ class Rounds:
                     writer.add(executor.query.tables_of(result))
             for result in executor.catch_up():
                 writer.add(executor.query.tables_of(result))
-            for path in filter(None, (answer.forwarded for answer in answers)):
-                path.unlink()
+            for path in {each.rows.path for queue in queues for each in queue if each.rows is not None}:
+                Path(path).unlink()
             executor.update_stats()
             return writer.take()

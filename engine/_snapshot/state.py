@@ -11,8 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import buffer_of, numbers_of
-from engine._graph.graph import Segment
 from engine._graph.query import Query, RunState
+from engine._graph.segment import Segment
 from engine._graph.tables import StateTable, mapped
 from engine._migrations.guessed_types import without_guessed_types
 from engine._migrations.snapshots import in_plain_layouts, open_snapshot
@@ -43,8 +43,8 @@ def write_snapshot(file: BinaryIO, state: RunState, pages: PageWriter | None = N
                 sections[table] = Section(schema, batches)
     header = headers[0] if len(headers) == 1 else {"job": query.describe(), "logs": headers}
     header["counts"] = header.get("counts", {}) | {"emitted": state.emitted}
-    if graph.later is not None:
-        header["later"] = graph.later.learned.to_json()
+    if (learned := graph.learned) is not None:
+        header["later"] = learned
     if pages is not None:
         sections, header["paged"] = pages.take(sections)
     pack(file, header | {"sections": list(sections)}, sections.values())

@@ -16,9 +16,9 @@ from engine._exec.disk.episodes import CLOCK_NOTE, POSITION_NOTE, SUSPECT_NOTE, 
 from engine._exec.disk.merging import Queues
 from engine._graph.contract import KeyedRows, LateRows, Losses
 from engine._graph.edge import steps_among
-from engine._graph.graph import Segment
 from engine._graph.node import Deferral, StepUse
 from engine._graph.order import ResultOrder
+from engine._graph.segment import Segment
 from engine._plan.inputs import take_carried
 from engine._plan.timing import END
 from engine._run.counts import EMPTY

@@ -26,7 +26,7 @@ from engine._exec.disk.episodes import Episode, Share, replay_piece, shares_of, 
 from engine._exec.shard import Output, Shard
 from engine._graph.contract import Disk, KeyedRows, Message
 from engine._graph.edge import steps_among
-from engine._graph.graph import Segment
+from engine._graph.segment import Segment
 from engine._graph.tables import OnDisk, TableRows
 from engine._run.driver import side_by_side
 from engine._run.scratch import Scratch, give_back_memory

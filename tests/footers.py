@@ -16,8 +16,8 @@ def _read_number(file):
     return number | byte << shift
 
 
-def _number(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _number(number >> 7)
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
 def _read(file, kind):
@@ -43,14 +43,14 @@ def _written(kind, value):
     if kind in (_TRUE, _FALSE, _BYTE):
         return value
     if kind == BINARY:
-        return _number(len(value)) + value
+        return varint(len(value)) + value
     if kind == LIST:
         item, items = value
-        return bytes([0xF0 | item]) + _number(len(items)) + b"".join(_written(item, each) for each in items)
+        return bytes([0xF0 | item]) + varint(len(items)) + b"".join(_written(item, each) for each in items)
     if kind == STRUCT:
-        fields = (bytes([each[0]]) + _number(2 * number) + _written(*each) for number, each in sorted(value.items()))
+        fields = (bytes([each[0]]) + varint(2 * number) + _written(*each) for number, each in sorted(value.items()))
         return b"".join(fields) + b"\0"
-    return _number(value)
+    return varint(value)
 
 
 def edit_footer(path, edit):

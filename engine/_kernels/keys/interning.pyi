@@ -1,0 +1,9 @@
+import pyarrow as pa
+
+class Interner:
+    rows: int
+    def __init__(self, type: pa.DataType) -> None: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def size(self) -> int: ...

@@ -25,6 +25,7 @@ from engine._arrow.types import (
 )
 from engine._arrow.uuids import uuid_texts
 from engine._spec import choices
+from engine._spec.json_text import json_field, parse_path
 from engine._spec.operands import READING, OperandError, Takes, Value, describe, report
 from engine._spec.operators import as_float, widened
 from engine._spec.time_arithmetic import as_timestamps
@@ -206,6 +207,10 @@ def _extract(pattern: object, group: object = None) -> OfOneOperand:
     return lambda value, name: pc.struct_field(matches(value, name), [wanted])
 
 
+def _json(path: object) -> OfOneOperand:
+    return partial(json_field, parse_path(_setting(path, str)))
+
+
 def _well_formed(texts: Value, name: str, pattern: str, kind: str) -> Value:
     trimmed = pc.utf8_trim_whitespace(texts)
     good = pc.match_substring_regex(trimmed, pattern)
@@ -333,6 +338,7 @@ FUNCTIONS = {
     "split_part": _textual("text, separator, number", _split_part),
     "matches": _textual("text, pattern", partial(_of_text, "match_substring_regex")),
     "extract": _textual("text, pattern, group=1", _extract),
+    "json": _textual("text, path", _json),
     "int": _of_one("x", lambda: _int, INT64),
     "float": _of_one("x", lambda: _float, FLOAT64),
     "str": _textual("x", lambda: _str),

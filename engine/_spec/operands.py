@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
+from engine._arrow.arrays import python_texts
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.rows import null_unless
 from engine._arrow.types import Array, is_text
@@ -63,7 +64,7 @@ def report(found: list[BadCells]) -> None:
     if known is not None:
         known += found
     elif found:
-        reason = found[0].reason(found[0].texts.drop_null()[0].as_py())
+        reason = found[0].reason(python_texts(found[0].texts.drop_null()[:1])[0])
         raise OperandError(reason[0].lower() + reason[1:])
 
 

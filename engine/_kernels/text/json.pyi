@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 ABSENT: int
@@ -18,3 +19,12 @@ def find_fields(
 def gather_fields(
     text: NDArray[np.uint8], fields: NDArray[np.int32]
 ) -> tuple[NDArray[np.int32], NDArray[np.uint8]]: ...
+
+class TextValues:
+    is_good: NDArray[np.uint8]
+    is_array: NDArray[np.uint8]
+    row_ends: NDArray[np.int64]
+    def __init__(
+        self, offsets: NDArray[np.int64], data: NDArray[np.uint8], valid: NDArray[np.uint8], path: bytes | None
+    ) -> None: ...
+    def take(self) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer]: ...

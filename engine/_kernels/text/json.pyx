@@ -1,4 +1,4 @@
-"""Checks lines of JSON, and picks the wanted fields out of them.
+"""Checks lines of JSON, or a column of JSON texts, and picks the wanted fields out of them.
 
 Arrow's reader fails a whole block on one bad line or one change of type, and does not say which line it was.
 The grammar is RFC 8259's, with NaN and the infinities as Python writes them. The text must end with a line end,
@@ -7,8 +7,14 @@ which no token can hold, so no scan needs to check its bounds.
 
 import numpy as np
 
-from libc.stdint cimport int32_t, uint8_t
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memchr, memcmp, memcpy
+
+from engine._kernels.base.memory cimport Spool
+
+cdef enum:
+    LONGEST_TEXT = (1 << 30) - 1
 
 cpdef enum:
     ABSENT  # The field is missing or null.
@@ -41,6 +47,7 @@ cdef struct Scan:
     Py_ssize_t stride  # The number of fields from one slot to the next.
     uint8_t* scratch
     bint has_other_key  # The current row has a key that no path leads to or through.
+    bint names_items  # A key such as 0 also names an item of an array.
 
 
 cdef uint8_t[256] IS_PLAIN = [32 <= code < 128 and chr(code) not in '"\\' for code in range(256)]
@@ -174,11 +181,21 @@ cdef inline const Key* find_key(
     return NULL
 
 
+cdef const Key* find_item(const Scan* scan, const Key* parent, int32_t index) noexcept nogil:
+    """Find the wanted key whose name is this index in decimal digits."""
+    cdef uint8_t[10] digits
+    cdef int32_t length = 0, first_child = 0
+    while index or not length:
+        length += 1
+        digits[10 - length], index = c'0' + index % 10, index // 10
+    return find_key(scan, parent, &digits[10 - length], length, &first_child)
+
+
 cdef Unread scan_container(Scan* scan, Unread at, const Key* key, int depth) noexcept nogil:
     cdef uint8_t closing = at[0] + 2
     cdef Unread name
     cdef const Key* child = NULL
-    cdef int32_t kind, next_child = 0
+    cdef int32_t kind, next_child = 0, index = 0
     cdef Py_ssize_t length
     if depth > MAX_DEPTH:
         return NULL
@@ -201,6 +218,8 @@ cdef Unread scan_container(Scan* scan, Unread at, const Key* key, int depth) noe
             if at[0] != c':':
                 return NULL
             at = skip_spaces(at + 1)
+        elif scan.names_items and key and key.children:
+            child, index = find_item(scan, key, index), index + 1
         at = scan_value(scan, at, child, depth)
         if not at:
             return NULL
@@ -270,7 +289,7 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint has_sh
     With `one_row_a_line`, a blank line and a line of several objects are bad lines.
     """
     cdef Py_ssize_t size = text.shape[0], slots = len(paths), rows = 0, bad_rows = 0, wider_rows = 0, capacity
-    if not 0 < size < 1 << 30 or not is_line_end(text[size - 1]):
+    if not 0 < size <= LONGEST_TEXT or not is_line_end(text[size - 1]):
         raise ValueError("A block must hold from 1 byte to 1 GiB, and end with a line end.")
     cdef Unread first = &text[0], last = first + size, at = first, start
     with nogil:
@@ -283,7 +302,9 @@ def find_fields(const uint8_t[::1] text, paths, bint one_row_a_line, bint has_sh
     cdef int32_t[:, ::1] keys = tree, bad = all_bad, wider = all_wider
     cdef int32_t[:, :, ::1] fields = all_fields
     cdef uint8_t[::1] scratch = np.empty(size, np.uint8)
-    cdef Scan scan = Scan(first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0], 0)
+    cdef Scan scan = Scan(
+        first, <bytes>names, <Key*>&keys[0, 0], <Field*>&fields[0, 0, 0], capacity, &scratch[0], False, False
+    )
     with nogil:
         while at < last:
             start = skip_word(at, b"\xef\xbb\xbf")  # Files joined end to end keep their byte order marks.
@@ -336,3 +357,103 @@ def gather_fields(const uint8_t[::1] text, const int32_t[:, ::1] fields):
             total += length
             offsets[row + 1] = total
     return all_offsets, all_bytes[:total]
+
+
+def _tree_of_dotted(bytes path):
+    """Return a tree of `Key` in which each dot of the path either leads to a child or is part of a key's name."""
+    starts = [0, *[at + 1 for at in range(len(path)) if path[at] == c'.'], len(path) + 1]
+    parts = len(starts) - 1
+    # The keys that begin with one part are siblings, and are the children of every key that ends before that part.
+    firsts = np.cumsum([1, *range(parts, 0, -1)]).tolist()
+    keys = [(0, 0, 1, parts, -1)]
+    for first in range(parts):
+        for stop in range(first + 1, parts + 1):
+            length = starts[stop] - 1 - starts[first]
+            keys.append((starts[first], length, firsts[stop], parts - stop, 0 if stop == parts else -1))
+    return np.array(keys, np.int32)
+
+
+cdef void copy_as_line(Unread text, Py_ssize_t length, uint8_t* line) noexcept nogil:
+    """Copy a text and end it with a line end. Its own line ends become tabs, which JSON allows in the same places."""
+    cdef Py_ssize_t i
+    for i in range(length):
+        line[i] = c'\t' if is_line_end(text[i]) else text[i]
+    line[length] = c'\n'
+
+
+cdef Key WHOLE_VALUE = Key(0, 0, 0, 0, 0)
+
+
+@cython.final
+cdef class TextValues:
+    """Reads a column of JSON texts, and finds the value at a dotted `path` in each or, for None, each array's items.
+
+    `is_good` tells the rows that could be read, and `is_array` those that hold an array. Row i's values lie between
+    `row_ends[i]` and `row_ends[i + 1]`. With a path, every row has one value, which may be null.
+    """
+    cdef readonly object is_good, is_array, row_ends
+    cdef Spool valid, ends, values
+    cdef Scan scan
+    cdef Field field
+    cdef Unread original    # the current text, of which `scan.text` is a copy
+
+    def __init__(self, const int64_t[::1] offsets, const uint8_t[::1] data, const uint8_t[::1] valid, bytes path):
+        cdef Py_ssize_t row, length, rows = valid.shape[0]
+        cdef bint has_path = path is not None
+        lengths = np.diff(offsets)
+        if len(lengths) != rows or offsets[0] < 0 or offsets[rows] > data.shape[0] or lengths.min(initial=0) < 0:
+            raise ValueError("The offsets do not fit the text.")
+        cdef Py_ssize_t longest = min(lengths.max(initial=0), LONGEST_TEXT)
+        self.is_good, self.is_array = np.zeros(rows, np.uint8), np.zeros(rows, np.uint8)
+        self.row_ends = np.zeros(rows + 1, np.int64)
+        self.valid, self.ends, self.values = Spool(), Spool(), Spool()
+        cdef uint8_t[::1] is_good = self.is_good, is_array = self.is_array
+        cdef int64_t[::1] row_ends = self.row_ends
+        cdef uint8_t[::1] line = np.empty(longest + 1, np.uint8), scratch = np.empty(longest + 1, np.uint8)
+        path = path or b""
+        cdef int32_t[:, ::1] keys = _tree_of_dotted(path)
+        self.scan = Scan(&line[0], path, <Key*>&keys[0, 0], &self.field, 0, &scratch[0], False, True)
+        self.ends.repeat(0, 1)
+        with nogil:
+            for row in range(rows):
+                length = offsets[row + 1] - offsets[row]
+                if valid[row] and 0 < length <= longest:
+                    self.original = &data[offsets[row]]
+                    copy_as_line(self.original, length, &line[0])
+                    is_good[row] = self.scan_text(self.scan.keys if has_path else &WHOLE_VALUE, length)
+                if has_path:
+                    self.append(self.field if is_good[row] else Field(0, 0, ABSENT))
+                elif is_good[row] and self.field.kind != ABSENT:
+                    is_good[row] = is_array[row] = self.field.kind == CONTAINER and line[self.field.start] == c'['
+                    if is_array[row]:
+                        self.append_items(&line[self.field.start])
+                row_ends[row + 1] = self.valid.size
+
+    cdef bint scan_text(self, const Key* root, Py_ssize_t length) noexcept nogil:
+        """Look for the wanted value, and return whether the current text is one valid JSON value."""
+        cdef Unread start = skip_word(self.scan.text, b"\xef\xbb\xbf")
+        self.field = Field(0, 0, ABSENT)
+        cdef Unread end = scan_value(&self.scan, skip_spaces(start if start else self.scan.text), root, 0)
+        return end != NULL and skip_spaces(end) == self.scan.text + length
+
+    cdef int append_items(self, Unread array) except -1 nogil:
+        """Append the items of an array that is known to be valid."""
+        cdef Unread at = skip_spaces(array + 1)
+        while at[0] != c']':
+            at = skip_spaces(scan_value(&self.scan, at, &WHOLE_VALUE, 1))
+            at = skip_spaces(at + (at[0] == c','))
+            self.append(self.field)
+
+    cdef int append(self, Field field) except -1 nogil:
+        cdef Py_ssize_t length = field.end - field.start
+        cdef uint8_t* out = <uint8_t*>self.values.claim(length)
+        if field.kind == ESCAPED_TEXT:
+            self.values.size -= length - unescape(self.scan.text + field.start, self.scan.text + field.end, out)
+        elif length:
+            memcpy(out, self.original + field.start, length)
+        self.valid.claim(1)[0] = field.kind != ABSENT
+        return self.ends.repeat(self.values.size, 1)
+
+    def take(self):
+        """Return a validity byte for each value, and the 64-bit offsets and the bytes of the values."""
+        return self.valid.take(), self.ends.take(), self.values.take()

@@ -4,6 +4,7 @@ import pyarrow as pa
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
+from engine._kernels.base.arithmetic cimport END, UNSET, widen_extent
 from engine._kernels.base.columns cimport OFFSETS, REAL, Buffers, Column
 
 ctypedef fused Word:
@@ -50,16 +51,17 @@ cdef object gather_text(type, const Buffers* text, const uint32_t* codes, const 
 
 def gather(array, const int64_t[::1] positions not None):
     """Return the values at `positions`, decoding any dictionary, or None if the caller must use Arrow's `take`."""
-    cdef Py_ssize_t i, count = positions.shape[0]
+    cdef Py_ssize_t count = positions.shape[0]
     type = array.type
     if not count or array.null_count or isinstance(getattr(type, "value_type", type), pa.BaseExtensionType):
         return None
     cdef Column column = Column(array)
     cdef const Buffers* values = &column.values
     cdef const int64_t* rows = &positions[0]
-    for i in range(count):
-        if <uint64_t>rows[i] >= <uint64_t>column.length:
-            raise IndexError(rows[i])
+    cdef int64_t lowest = END, highest = UNSET
+    widen_extent(rows, count, &lowest, &highest)
+    if lowest < 0 or highest >= column.length:
+        raise IndexError(lowest if lowest < 0 else highest)
     if column.nullable or column.encoded and column.codes.width != 4:
         return None
     if values.layout == OFFSETS and values.width == 4 and column.encoded:

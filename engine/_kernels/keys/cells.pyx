@@ -114,21 +114,34 @@ cdef void encode_column(Column column, Selection rows, bint canonical, Cell* cel
                 cells[i] = null_cell()
 
 
-cdef inline uint8_t* append_part(uint8_t* cursor, const Cell* part, bint is_word) noexcept nogil:
+cdef void append_words(const Cell* parts, Py_ssize_t count, uint8_t** cursors) noexcept nogil:
+    """Append a number or a null to each composite key. Each key must have room for 9 bytes."""
+    cdef uint8_t* cursor
+    cdef size_t length
+    cdef Py_ssize_t i
+    for i in range(count):
+        cursor, length = cursors[i], 0 if is_null(&parts[i]) else (71 - leading_zeros(parts[i].low | 1)) >> 3
+        cursor[0] = length if length else <size_t>NULL_PART
+        memcpy(cursor + 1, &parts[i].low, 8)
+        cursors[i] = cursor + 1 + length
+
+
+cdef void append_bytes(const Cell* parts, Py_ssize_t count, uint8_t** cursors) noexcept nogil:
+    """Append bytes or a null to each composite key. Each key must have room for 17 bytes, plus those of a long part."""
+    cdef uint8_t* cursor
     cdef uint32_t length
-    if is_null(part):
-        cursor[0] = NULL_PART
-        return cursor + 1
-    length = (71 - leading_zeros(part.low | 1)) >> 3 if is_word else length_of(part)
-    cursor[0] = min(length, <uint32_t>LONG_PART)
-    if not is_long(part):
-        memcpy(cursor + 1, part, 16)
-        return cursor + 1 + length
-    if length >= LONG_PART:
-        memcpy(cursor + 1, &length, 4)
-        cursor += 4
-    memcpy(cursor + 1, bytes_of(part), length)
-    return cursor + 1 + length
+    cdef Py_ssize_t i
+    for i in range(count):
+        cursor, length = cursors[i], 0 if is_null(&parts[i]) else length_of(&parts[i])
+        cursor[0] = <uint32_t>NULL_PART if is_null(&parts[i]) else min(length, <uint32_t>LONG_PART)
+        if length >= LONG_PART:
+            memcpy(cursor + 1, &length, 4)
+            cursor += 4
+        if is_long(&parts[i]):
+            memcpy(cursor + 1, bytes_of(&parts[i]), length)
+        else:
+            memcpy(cursor + 1, &parts[i], 16)
+        cursors[i] = cursor + 1 + length
 
 
 @cython.final
@@ -165,28 +178,45 @@ cdef class KeyEncoder:
             self.join(rows.count, cells)
 
     cdef int join(self, Py_ssize_t count, Cell* cells) except -1 nogil:
-        cdef uint8_t* starts[CHUNK + 1]
-        cdef uint8_t* cursor
-        cdef size_t needed = 32
+        """Put the parts together column by column, with room after each key for the writes that overshoot."""
+        cdef size_t[CHUNK + 1] starts
+        cdef uint8_t* cursors[CHUNK]
+        cdef const Cell* parts
+        cdef size_t length, room = 0
         cdef Py_ssize_t i, c
+        memset(starts, 0, 8 * (count + 1))
         for c in range(self.width):
+            if (<Column>self.borrowed[c]).values.layout <= BITS:
+                room += 9
+                continue
+            room, parts = room + 17, self.parts + c * CHUNK
             for i in range(count):
-                needed += 5 + length_of(&self.parts[c * CHUNK + i])
-        if needed > self.joined_capacity:
-            self.joined = <uint8_t*>resize(&self.usage, self.joined, self.joined_capacity, 2 * needed, 1)
-            self.joined_capacity = 2 * needed
-        cursor = starts[0] = self.joined
+                starts[i + 1] += length_of(&parts[i]) if is_long(&parts[i]) else 0
+        length = 0
         for i in range(count):
-            for c in range(self.width):
-                cursor = append_part(
-                    cursor, &self.parts[c * CHUNK + i], (<Column>self.borrowed[c]).values.layout <= BITS
-                )
-            starts[i + 1] = cursor
-        ensure(cursor + 16 <= self.joined + self.joined_capacity)
+            length += starts[i + 1] + room
+            starts[i + 1] = length
+        if length > self.joined_capacity:
+            self.joined = <uint8_t*>resize(&self.usage, self.joined, self.joined_capacity, length + length // 2, 1)
+            self.joined_capacity = length + length // 2
         for i in range(count):
-            if starts[i + 1] - starts[i] > INT32_MAX:
+            cursors[i] = self.joined + starts[i]
+        for c in range(self.width):
+            if (<Column>self.borrowed[c]).values.layout <= BITS:
+                append_words(self.parts + c * CHUNK, count, cursors)
+            else:
+                append_bytes(self.parts + c * CHUNK, count, cursors)
+        for i in range(count):
+            length = cursors[i] - (self.joined + starts[i])
+            ensure(starts[i] + max(length, <size_t>16) <= starts[i + 1])
+            if length > INT32_MAX:
                 refuse("a key is longer than 2 GiB")
-            cells[i] = bytes_cell(starts[i], starts[i + 1] - starts[i], True)
+            cells[i] = bytes_cell(self.joined + starts[i], length, True)
+
+
+cdef struct KeyReader:
+    const uint8_t* start    # the bytes of a composite key, of which at least 16 are readable
+    size_t taken            # how many of them belong to the columns that have been read
 
 
 @cython.final
@@ -235,6 +265,42 @@ cdef class ColumnBuilder:
             else:
                 self.append(bytes_of(&cells[picks[i]]), length_of(&cells[picks[i]]))
 
+    cdef int append_next_parts(self, KeyReader* keys, Py_ssize_t count) except -1 nogil:
+        """Append the next part of each composite key."""
+        cdef const uint8_t* cursor
+        cdef uint32_t length
+        cdef Py_ssize_t i
+        if self.size == 8:
+            return self.append_next_words(keys, count)
+        for i in range(count):
+            cursor = keys[i].start + keys[i].taken + 1
+            length = cursor[-1]
+            if length == NULL_PART:
+                self.append(NULL, 0)
+                keys[i].taken += 1
+                continue
+            if length == LONG_PART:
+                memcpy(&length, cursor, 4)
+                cursor += 4
+            self.append(cursor, length)
+            keys[i].taken = cursor + length - keys[i].start
+
+    cdef int append_next_words(self, KeyReader* keys, Py_ssize_t count) except -1 nogil:
+        cdef uint64_t* words = <uint64_t*>self.values.claim(8 * count)
+        cdef char* valid = self.valid.claim(count)
+        cdef size_t first, length, loaded
+        cdef Py_ssize_t i, nulls = 0
+        for i in range(count):
+            first, length = keys[i].taken + 1, keys[i].start[keys[i].taken]
+            valid[i], nulls = length != NULL_PART, nulls + (length == NULL_PART)
+            length = 0 if length == NULL_PART else length
+            ensure(length <= 8)
+            # The key may end with this part, so the load takes the eight bytes that end there.
+            loaded = max(first + length, <size_t>8) - 8
+            words[i] = load_word(keys[i].start + loaded) >> (8 * (first - loaded) & 63) & LOW_MASKS[length]
+            keys[i].taken = first + length
+        self.nulls += nulls
+
     cdef tuple take(self):
         nulls, self.nulls = self.nulls, 0
         return self.valid.take(), nulls, self.values.take(), self.ends.take()
@@ -255,8 +321,7 @@ cdef class CellWriter:
         release(&self.usage, self.borrowed, 0)
 
     cdef int write(self, const Cell* cells, const uint32_t* picks, Py_ssize_t count) except -1 nogil:
-        cdef const uint8_t* cursor
-        cdef uint32_t length
+        cdef KeyReader[CHUNK] keys
         cdef Py_ssize_t i, c
         if picks == NULL:
             picks = <const uint32_t*>consecutive()
@@ -265,18 +330,9 @@ cdef class CellWriter:
         if self.width == 0:
             return 0
         for i in range(count):
-            cursor = bytes_of(&cells[picks[i]])
-            for c in range(self.width):
-                length = cursor[0]
-                cursor += 1
-                if length == NULL_PART:
-                    (<ColumnBuilder>self.borrowed[c]).append(NULL, 0)
-                    continue
-                if length == LONG_PART:
-                    memcpy(&length, cursor, 4)
-                    cursor += 4
-                (<ColumnBuilder>self.borrowed[c]).append(cursor, length)
-                cursor += length
+            keys[i] = KeyReader(bytes_of(&cells[picks[i]]), 0)
+        for c in range(self.width):
+            (<ColumnBuilder>self.borrowed[c]).append_next_parts(keys, count)
 
     cdef int64_t size(self) noexcept nogil:
         """Return the size in bytes of the values that have been written and not yet taken."""

@@ -1,15 +1,19 @@
-"""Dictionary-encodes the keys of a batch."""
+"""Dictionary-encodes the keys of a batch.
+
+A key of several columns is not put together for each row. Each column gets codes of its own, those codes are combined,
+and only the first row of each combination is encoded as a cell.
+"""
 cimport cython
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport (
     BYTES_AHEAD, CHUNK, fold, likely, load_word, prefetch, same_lengths, unlikely,
 )
 from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, next_chunk, part_of
-from engine._kernels.base.memory cimport allocate, release
+from engine._kernels.base.memory cimport allocate, release, resize
 from engine._kernels.keys.cells cimport (
-    HIGH_MASKS, LOW_MASKS, copy_cell, encode_column, free_cell, is_long, long_cell, process_salt, same, short_cell,
-    text_cell,
+    HIGH_MASKS, LOW_MASKS, KeyEncoder, bytes_of, encode_column, is_long, length_of, long_cell, null_cell, process_salt,
+    same, short_cell, text_cell, word_cell,
 )
 
 
@@ -32,19 +36,19 @@ cdef inline uint32_t guess(const Cell* cells, const uint16_t* slots, Cell key, u
 @cython.final
 cdef class Codebook:
     def __dealloc__(self):
-        self.clear()
+        release(&self.usage, self.text, 0)
         release(&self.usage, self.codes, 0)
         release(&self.usage, self.cells, 0)
 
-    cdef uint32_t add(self, const Cell* cell) except? 0 nogil:
+    cdef uint32_t add(self, const Cell* cell) noexcept nogil:
         """Give the key a new code and return it, or return 0 if the codebook is full."""
         if self.count == self.most:
             return 0
-        copy_cell(&self.usage, &self.cells[self.count], cell)
+        self.cells[self.count] = cell[0]
         self.count += 1
         return self.count - 1
 
-    cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) except? 0 nogil:
+    cdef uint32_t find(self, const Cell* key, uint16_t* slots, uint64_t salt) noexcept nogil:
         cdef size_t at = home_of(0 if is_long(key) else key.low, key.high, salt)
         while slots[at] and not same(&self.cells[slots[at]], key):
             at = (at + 1) & (SLOTS - 1)
@@ -52,15 +56,15 @@ cdef class Codebook:
             slots[at] = self.add(key)
         return slots[at]
 
-    cdef bint number_by_hash(self, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
+    cdef bint number_by_hash(self, Column column, uint16_t* slots) noexcept nogil:
         cdef Cell[CHUNK] keys
         cdef Selection chunk = Selection(0, consecutive(), 0)
         cdef const Cell* cells = self.cells
         cdef uint16_t* codes = self.codes
         cdef uint64_t salt = process_salt()
         cdef Py_ssize_t i
-        while next_chunk(&chunk, rows):
-            encoder.encode(chunk, keys)
+        while next_chunk(&chunk, column.length):
+            encode_column(column, chunk, True, keys)
             for i in range(chunk.count):
                 codes[i] = guess(cells, slots, keys[i], salt)
                 if unlikely(codes[i] == 0):
@@ -70,7 +74,7 @@ cdef class Codebook:
             codes += CHUNK
         return True
 
-    cdef bint number_strings(self, const Buffers* text, uint16_t* slots) except -1 nogil:
+    cdef bint number_strings(self, const Buffers* text, uint16_t* slots) noexcept nogil:
         """Assign codes to plain strings with no nulls, the most common key type, without writing cells to memory."""
         cdef const int32_t* offsets = <const int32_t*>text.values + text.offset
         cdef const uint8_t* data = text.data[0]
@@ -160,7 +164,7 @@ cdef class Codebook:
             i += 1
         return i
 
-    cdef bint number_by_position(self, Column column, uint16_t* slots) except -1 nogil:
+    cdef bint number_by_position(self, Column column, uint16_t* slots) noexcept nogil:
         """Assign codes by indexing with dictionary indices or small integers. Equal values may get two codes."""
         cdef uint64_t[CHUNK] positions
         cdef int32_t[CHUNK] scratch
@@ -196,7 +200,7 @@ cdef class Codebook:
             codes += CHUNK
         return True
 
-    cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) except -1 nogil:
+    cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) noexcept nogil:
         """Do `number_by_position` in place for 32-bit values with no nulls, which is what Parquet gives."""
         cdef const uint32_t* positions = <const uint32_t*>numbers.values + numbers.offset
         cdef uint16_t* codes = self.codes
@@ -213,39 +217,123 @@ cdef class Codebook:
             codes[i] = slots[positions[i]]
         return True
 
-    cdef void clear(self) noexcept nogil:
-        while self.count > 1:
-            self.count -= 1
-            free_cell(&self.usage, &self.cells[self.count])
-
-    cdef bint number(self, Column only, KeyEncoder encoder, Py_ssize_t rows, uint16_t* slots) except -1 nogil:
+    cdef bint number(self, Column column, uint16_t* slots) noexcept nogil:
+        self.count = 1
         memset(slots, 0, 2 * SLOTS)
-        if only is not None and (only.encoded or only.values.layout <= UNSIGNED):
-            if self.number_by_position(only, slots):
+        if column.encoded or column.values.layout <= UNSIGNED:
+            if self.number_by_position(column, slots):
                 return True
             if self.count == self.most:
                 return False
-            self.clear()
+            self.count = 1
             memset(slots, 0, 2 * SLOTS)
-        elif only is not None and only.values.layout == OFFSETS and only.values.width == 4 and not only.nullable:
-            return self.number_strings(&only.values, slots)
-        return self.number_by_hash(encoder, rows, slots)
+        elif column.values.layout == OFFSETS and column.values.width == 4 and not column.nullable:
+            return self.number_strings(&column.values, slots)
+        return self.number_by_hash(column, slots)
 
 
-cdef Codebook make_codebook(tuple columns, Py_ssize_t rows):
+cdef bint combine(Codebook book, Codebook other, Py_ssize_t rows, uint16_t* slots, int32_t* first_rows) noexcept nogil:
+    """Give `book` a code for each pair of its own code and the other's, and record each new code's first row.
+
+    Return False if there are too many pairs. The cells of `book` are left meaningless.
+    """
+    cdef uint16_t* codes = book.codes
+    cdef const uint16_t* others = other.codes
+    cdef uint64_t stride = other.count, salt = process_salt()
+    cdef bint fits_slots = book.count * other.count <= SLOTS
+    cdef Py_ssize_t i, known
+    cdef uint32_t code
+    cdef Cell pair
+    book.count = 1
+    memset(slots, 0, 2 * SLOTS)
+    for i in range(rows):
+        pair = word_cell(codes[i] * stride + others[i])
+        code = slots[pair.low] if fits_slots else guess(book.cells, slots, pair, salt)
+        if unlikely(code == 0):
+            known = book.count
+            if fits_slots:
+                slots[pair.low] = code = book.add(&pair)
+            else:
+                code = book.find(&pair, slots, salt)
+            if code == 0:
+                return False
+            if code == known:
+                first_rows[code] = i
+        codes[i] = code
+    return True
+
+
+cdef int encode_first_rows(Codebook book, KeyEncoder encoder, const int32_t* first_rows) except -1 nogil:
+    """Set each code's cell to the key of its first row."""
+    cdef Py_ssize_t first, code, count
+    cdef size_t size = 0, grown
+    cdef Cell* cells = book.cells
+    for first from 1 <= first < book.count by CHUNK:
+        count, grown = min(CHUNK, book.count - first), size
+        encoder.encode(Selection(0, first_rows + first, count), cells + first)
+        for code in range(first, first + count):
+            grown += length_of(&cells[code]) if is_long(&cells[code]) else 0
+        book.text = <uint8_t*>resize(&book.usage, book.text, size, grown, 1)
+        # The text may yet move, so a long cell holds its offset until all of the text is there.
+        for code in range(first, first + count):
+            if is_long(&cells[code]):
+                memcpy(book.text + size, bytes_of(&cells[code]), length_of(&cells[code]))
+                cells[code].low = size
+                size += length_of(&cells[code])
+    for code in range(1, book.count):
+        if is_long(&cells[code]):
+            cells[code].low += <uint64_t>book.text
+
+
+cdef bint number_combinations(Codebook book, Py_ssize_t rows, uint16_t* slots) except -1:
+    cdef int32_t[MOST_CODES] first_rows
+    cdef Codebook other = empty_codebook(book.columns, rows)
+    cdef KeyEncoder encoder = KeyEncoder(len(book.columns))
+    cdef Py_ssize_t i
+    encoder.bind(book.columns)
+    with nogil:
+        if not book.number(<Column>encoder.borrowed[0], slots):
+            return False
+        for i in range(1, encoder.width):
+            if not (other.number(<Column>encoder.borrowed[i], slots) and combine(book, other, rows, slots, first_rows)):
+                return False
+        encode_first_rows(book, encoder, first_rows)
+    return True
+
+
+cdef Codebook empty_codebook(tuple columns, Py_ssize_t rows):
     cdef Codebook book = Codebook()
-    cdef KeyEncoder encoder = KeyEncoder(len(columns))
-    cdef Column only = columns[0] if len(columns) == 1 else None
-    cdef bint complete
-    book.most = min(MOST_CODES, rows // 8 + 16)
+    book.columns, book.most = columns, min(MOST_CODES, rows // 8 + 16)
     book.codes = <uint16_t*>allocate(&book.usage, 2 * rows)
     book.cells = <Cell*>allocate(&book.usage, book.most * sizeof(Cell))
     book.cells[0], book.count = Cell(0, 0), 1
-    encoder.bind(columns)
+    return book
+
+
+cdef void give_one_code(Codebook book, Py_ssize_t rows) noexcept nogil:
+    """Number the rows of a job that has no key."""
+    cdef uint16_t* codes = book.codes
+    cdef Py_ssize_t i
+    book.cells[1], book.count = null_cell(), 1 + (rows > 0)
+    for i in range(rows):
+        codes[i] = 1
+
+
+cdef Codebook make_codebook(tuple columns, Py_ssize_t rows):
+    cdef Codebook book = empty_codebook(columns, rows)
+    cdef Column only
+    cdef bint complete
+    if not columns:
+        give_one_code(book, rows)
+        return book
     cdef uint16_t* slots = <uint16_t*>allocate(&book.usage, 2 * SLOTS)
     try:
-        with nogil:
-            complete = book.number(only, encoder, rows, slots)
+        if len(columns) == 1:
+            only = columns[0]
+            with nogil:
+                complete = book.number(only, slots)
+        else:
+            complete = number_combinations(book, rows, slots)
     finally:
         release(&book.usage, slots, 2 * SLOTS)
     return book if complete else None

@@ -21,6 +21,7 @@ from engine._spec.aggregates import (
     Quantile,
     Stddev,
     Sum,
+    TopK,
     Variance,
 )
 
@@ -45,5 +46,6 @@ __all__ = [
     "Quantile",
     "Stddev",
     "Sum",
+    "TopK",
     "Variance",
 ]

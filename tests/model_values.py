@@ -104,6 +104,8 @@ def aggregate(kind, rows):
             return min(rows, key=lambda row: sort_key(row[2]))[1]
         case aggregates.MaxBy():
             return max(rows, key=lambda row: sort_key(row[2]))[1]
+        case aggregates.TopK():
+            return [row[1] for row in sorted(rows, key=lambda row: sort_key(row[-1]), reverse=True)[: kind.n]]
         case aggregates.Increase():
             return sum(now if now < before else now - before for before, now in pairwise(values)) + (
                 0.0 if isinstance(values[0], float) else 0

@@ -17,6 +17,8 @@ CALLS = [
     *("count(where=value > 9)", "sum(value * 3 - 1)", "last(text, where=real < 5)", "count(text, where=value < 20)"),
     *("max(value + real)", "count_distinct(value % 3, where=value > 2)", "min_by(real, value, where=real > 1)"),
     *("sum(price, where=value > 4)", "collect(value if real > 4 else -1, where=real > 0)"),
+    *("top_k(value, 3)", "top_k(text, 2, by=value)", "top_k(real, 1)", "top_k(ts, 4, by=text)", "top_k(price, 2)"),
+    "top_k(real, 2, by=value % 2, where=real > 1)",
     WeightedMean("value", "value"),
     Spread("value", where="real > 2"),
 ]

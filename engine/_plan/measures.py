@@ -22,6 +22,7 @@ from engine._kernels.aggregates.groups import ReadAs
 from engine._kernels.aggregates.orders import ChosenBy, Ordering
 from engine._kernels.aggregates.quantiles import ExactQuantiles
 from engine._kernels.aggregates.sketches import HyperLogLog, RoundedQuantile
+from engine._kernels.aggregates.word_sets import DistinctWordCount
 from engine._plan.stores import LanePlan, Lanes, Store, offsets_of
 from engine._plan.values import Values
 from engine._plan.widened_sketches import lane_of_widened
@@ -72,7 +73,7 @@ def lane_of(column: str, read_as: ReadAs) -> LanePlan:
 
 def ordered_by(aggregate: kinds.Aggregate, columns: tuple[str, ...]) -> tuple[str, ...]:
     """Return the columns that a call puts in order, such as that of `max`. They need not be numbers."""
-    return columns[-1:] if isinstance(aggregate, kinds.Min | kinds.Max | kinds.MinBy | kinds.MaxBy) else ()
+    return columns[-1:] if isinstance(aggregate, kinds.Min | kinds.Max | kinds.MinBy | kinds.MaxBy | kinds.TopK) else ()
 
 
 def _check_type(aggregate: kinds.Aggregate, argument: str, values: Values) -> None:
@@ -114,6 +115,7 @@ class MeasurePlanner:
             DISTINCT: partial(_distinct, sketches),
             (kinds.Quantile, kinds.Median): self._exact_quantile,
             (kinds.MinBy, kinds.MaxBy): self._chosen_by,
+            kinds.TopK: self._top_k,
             (kinds.Collect, kinds.Increase): self._in_order_of_time,
         }
 
@@ -149,22 +151,36 @@ class MeasurePlanner:
                 return Collection(values.size)
             return CounterReadings(values.real, values.stored.bit_width == 64, not self._is_changelog)
 
-        column_of = _collect if isinstance(aggregate, kinds.Collect) else _increase
+        column_of = _lists_of if isinstance(aggregate, kinds.Collect) else _increase
         return lane_of(column, ReadAs.CELLS), Store("list", create, items=_items(values)), *column_of(values)
 
     def _chosen_by(self, aggregate: Any, column: str, values: Values, by: str, order: Values) -> "Planned":
+        highest = isinstance(aggregate, kinds.MaxBy)
+        store = _chosen_rows("max" if highest else "min", values, order, highest)
+        return self._pairs(column, by, order), store, values.type, lambda taken, _: values.from_cells(taken[3])
+
+    def _top_k(self, aggregate: Any, column: str, values: Values, *ordered: Any) -> "Planned":
+        by, order = ordered or (column, values)
+        store = _chosen_rows(f"top {aggregate.n}", values, order, True, aggregate.n)
+        return self._pairs(column, by, order), store, *_lists_of(values, 3)
+
+    def _pairs(self, column: str, by: str, order: Values) -> LanePlan:
+        """Return the lane that reads `by`, with `column` as its partner, in the rows that have both."""
+
         def of_rows_with_both(keys: Array, chosen: Array, times: Array) -> Array:
             return null_unless(order.adapt(keys), plain(chosen).is_valid()) if _may_have_nulls(chosen) else keys
 
         partner, _ = self._lanes.place(lane_of(column, ReadAs.PRESENCE))
-        lane = LanePlan(f"pairs({by}, {column})", (by, column), ReadAs.IDENTITIES, of_rows_with_both, partner)
+        return LanePlan(f"pairs({by}, {column})", (by, column), ReadAs.IDENTITIES, of_rows_with_both, partner)
+
+
+def _chosen_rows(name: str, values: Values, order: Values, highest: bool, n: int | None = None) -> Store:
+    if order.word:
         ordering = Ordering.AS_REAL if order.real else Ordering.AS_SIGNED if order.signed else Ordering.AS_UNSIGNED
-        if not order.word:
-            ordering = Ordering.AS_DECIMAL if order.decimal else Ordering.AS_TEXT
-        highest = isinstance(aggregate, kinds.MaxBy)
-        create = partial(ChosenBy, order.size, values.size, ordering, highest)
-        store = Store("max" if highest else "min", create, items=Values(pa.large_binary()))
-        return lane, store, values.type, lambda taken, _: values.from_cells(taken[3])
+    else:
+        ordering = Ordering.AS_DECIMAL if order.decimal else Ordering.AS_TEXT
+    create = partial(ChosenBy, order.size, values.size, ordering, highest, n)
+    return Store(name, create, items=Values(pa.large_binary()))
 
 
 def plan_latest(lanes: Lanes) -> Measure:
@@ -356,11 +372,14 @@ def _distinct(sketches: Sketches, aggregate: Any, column: str, values: Values) -
         if column in sketches.hashed_as_integers:
             lane = lane_of_widened(column)
     else:
-        store = Store("set", partial(DistinctCount, values.size), items=_items(values))
+        create = DistinctWordCount if values.size == 8 else partial(DistinctCount, values.size)
+        store = Store("set", create, items=_items(values))
     return lane, store, INT64, lambda taken, _: words_array(INT64, taken[0])
 
 
-def _collect(values: Values) -> tuple[pa.DataType, Finish]:
+def _lists_of(values: Values, output: int = 2) -> tuple[pa.DataType, Finish]:
+    """Plan a result that is a list, whose values are at position `output` in what the accumulator gives."""
+
     def lists(offsets: Int64s, items: Any, absent: NDArray[np.bool_]) -> list[Array]:
         part = items[offsets[0] : offsets[-1]]
         if isinstance(part, pa.ChunkedArray):
@@ -371,7 +390,7 @@ def _collect(values: Values) -> tuple[pa.DataType, Finish]:
         return [pa.ListArray.from_arrays(pa.array(offsets - offsets[0], pa.int32()), part, mask=pa.array(absent))]
 
     def finish(taken: list[Any], present: Present) -> ChunkedArray:
-        return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[2]), present.counts == 0))
+        return pa.chunked_array(lists(offsets_of(taken[0]), values.from_cells(taken[output]), present.counts == 0))
 
     return pa.list_(values.type), finish
 

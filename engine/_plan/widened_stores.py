@@ -88,7 +88,7 @@ def widened_state(state: Any, present: NDArray[np.bool_], old: Accumulated, new:
         return _own_states(state, old.store, new.store, factor)
     if not new.columns:  # The latest event time of each window.
         return _words(new.store, [in_finer_ticks(numbers_of(state.field(0), np.int64), factor)])
-    if len(new.columns) == 2:
+    if len(new.columns) == 2 or kind.startswith("top "):
         return _chosen_rows(state, old.columns, new.columns, factor)
     (before,), (after,) = old.columns, new.columns
     if kind == "sum":
@@ -181,12 +181,15 @@ def _as_words(values: Array, type: Values) -> NDArray[np.uint64]:
 
 
 def _chosen_rows(state: Any, before: Sequence[Values], after: Sequence[Values], factor: int) -> Array:
-    """Convert the state of `min_by` or `max_by`, whose items are the bytes of `by` and then those of the value."""
+    """Convert the state of `min_by`, `max_by` or `top_k`, whose items are the bytes of `by` and then of the value.
+
+    The last column is `by`, and the first is the value. They are one column in a `top_k` without `by`.
+    """
 
     def convert(items: Array) -> Array:
         count = len(items) // 2
         halves = []
-        for start, column in enumerate((1, 0)):
+        for start, column in enumerate((-1, 0)):
             values = _from_bytes(items.take(int64_array(np.arange(start, len(items), 2))), before[column])
             halves.append(_as_bytes(widened_values(values, after[column], may_round=True), after[column]))
         return pa.concat_arrays(halves).take(int64_array(np.arange(2 * count).reshape(2, count).T.ravel()))

@@ -12,7 +12,9 @@ from engine._errors import JobError
 from engine._spec.attributes import set_attributes, stable_text
 from engine._spec.expressions import parse_expression
 from engine._spec.grammar import call_text, column_name, quote
-from engine._spec.quantities import number_text, parse_share, show
+from engine._spec.quantities import number_text, parse_count, parse_share, show
+
+_MOST_TOP_VALUES = 1_000_000_000
 
 
 class Aggregate:
@@ -184,6 +186,29 @@ class MaxBy(_OfPair, name="max_by"):
     """The value in the row with the highest `by`. Ties go to the earlier event time, then to the earlier arrival."""
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class TopK(_OfColumn, name="top_k"):
+    """A list of the `n` highest values or, with `by`, of the values in the `n` rows with the highest `by`.
+
+    The highest comes first. Ties go to the earlier event time, then to the earlier arrival.
+    """
+
+    n: int
+    by: str | None
+
+    def __init__(self, column: str, n: int | str, by: str | None = None, *, where: str | None = None) -> None:
+        count = parse_count(n, "The n of top_k()", _MOST_TOP_VALUES)
+        set_attributes(self, column=column, n=count, by=by, where=where)
+        self.__post_init__()
+
+    def _columns(self) -> list[Any]:
+        return [self.column] if self.by is None else [self.column, self.by]
+
+    def __str__(self) -> str:
+        by = None if self.by is None else quote(self.by)
+        return call_text(self._name, quote(self.column), self.n, by=by, where=self.where)
+
+
 class Increase(_OfColumn, name="increase"):
     """A counter's growth within the window, in the order of event time. A fall is a restart from 0."""
 
@@ -203,7 +228,7 @@ def condition_of(aggregate: Aggregate) -> str | None:
 
 def arguments_of(aggregate: Aggregate) -> tuple[str, ...]:
     """Return the names of the columns, or the texts of the expressions, that the aggregate takes."""
-    if isinstance(aggregate, MinBy | MaxBy):
-        return aggregate.column, aggregate.by
+    if isinstance(aggregate, BuiltIn):
+        return tuple(aggregate._columns())
     column: Any = aggregate.column
     return () if column is None else (column,) if isinstance(column, str) else tuple(column)

@@ -16,6 +16,7 @@ from engine._spec.aggregates import (
     MaxBy,
     Merge,
     MinBy,
+    TopK,
     arguments_of,
 )
 from engine._spec.expressions import Expression
@@ -176,5 +177,5 @@ def owner_of(call_name: str) -> str:
 
 def follow_arrival(aggregates: Mapping[str, Aggregate]) -> bool:
     """Return whether any aggregate depends on the order of rows that have the same time. A `merge` may do so."""
-    kinds = (First, Last, Collect, Increase, MinBy, MaxBy, Merge)
+    kinds = (First, Last, Collect, Increase, MinBy, MaxBy, TopK, Merge)
     return any(isinstance(each, kinds) for each in calls_of(aggregates).values())

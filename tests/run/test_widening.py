@@ -34,13 +34,15 @@ AGGREGATES = {kind: f"{kind}(v)" for kind in [*CALLS, "count_distinct", "approx_
     "high": "approx_percentile(v, 90%)",
     "who": "max_by(k, v)",
     "when": "min_by(v, ts)",
+    "best": "top_k(v, 3)",
+    "leaders": "top_k(k, 2, by=v)",
     "keys": "count_distinct(k)",
     "sketched_keys": "approx_distinct(k)",
     "twice": "sum(v * 2, where=v > 0)",
     "range": "max(v) - min(v)",
 }
 BASE = Job(time="ts", time_unit="s", key="k", window="tumbling(20s)", watermark="bounded(5s)", aggregates=AGGREGATES)
-MERGED = {name: f"merge({name})" for name in [*CALLS[:-2], "count_distinct", "approx_distinct", "who"]}
+MERGED = {name: f"merge({name})" for name in [*CALLS[:-2], "count_distinct", "approx_distinct", "who", "best"]}
 JOBS = [
     BASE,
     BASE.replace(key=None, window="sliding(30s, 10s)", emit="changelog", allowed_lateness="10s", early="4s"),
@@ -59,6 +61,8 @@ def assert_as_if_declared(job, runs, results, stats):
     output, keys_are_text = output_of(*results), pa.types.is_string(whole_table(runs).schema.field("k").type)
     for row in output.windows if keys_are_text else ():
         row |= {name: str(row[name]) for name in ("k", "who") if row.get(name) is not None}
+        if row.get("leaders"):
+            row["leaders"] = list(map(str, row["leaders"]))
     assert_same_output(job, output, output_of(expected))
     assert counts_of(stats) == counts_of(expected.stats)
 

@@ -49,6 +49,7 @@ any_strategy = st.one_of(
 )
 SECOND_ARGUMENTS = dict.fromkeys(["approx_quantile", "approx_percentile", "quantile"], (shares,))
 SECOND_ARGUMENTS |= dict.fromkeys(["min_by", "max_by"], (names,))
+SECOND_ARGUMENTS["top_k"] = st.integers(1, 10**9), st.none() | names
 any_aggregate = st.one_of(
     st.just(aggregates.Count()),
     *(

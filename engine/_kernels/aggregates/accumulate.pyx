@@ -3,7 +3,7 @@ cimport cython
 
 from engine._kernels.aggregates.numbers cimport Welford, add_to_moments, add_wide, merge_moments
 from engine._kernels.base.arithmetic cimport (
-    CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank,
+    CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank, unlikely,
 )
 from engine._kernels.base.memory cimport Spool, release, resize
 from engine._kernels.keys.cells cimport bytes_of
@@ -201,9 +201,28 @@ cdef class ExactSum(Accumulator):
         return 0
 
 
-cdef inline void keep_higher(uint64_t* best, uint64_t rank) noexcept nogil:
-    """Store the maximum without a branch, since a branch would make the cache misses wait for each other."""
-    best[0] ^= (best[0] ^ rank) & -<uint64_t>(rank > best[0])
+cdef inline bint keep_higher(uint64_t* best, uint64_t rank, bint may_branch) noexcept nogil:
+    """Store the maximum, and return whether it is `rank`. A branch is the faster way only if that is rare."""
+    cdef bint wins = rank > best[0]
+    if not may_branch:
+        best[0] ^= (best[0] ^ rank) & -<uint64_t>wins
+    elif unlikely(wins):
+        best[0] = rank
+    return wins
+
+
+cdef inline Py_ssize_t keep_highest(
+    uint64_t* best, size_t stride, const ValueChunk* chunk, uint64_t flip, bint real, bint may_branch
+) noexcept nogil:
+    """Update each group's maximum, and return how many rows raised one. Callers give the two flags as constants."""
+    cdef const uint32_t* groups = chunk.groups
+    cdef const uint64_t* words = chunk.words
+    cdef Py_ssize_t i, wins = 0
+    cdef uint64_t rank
+    for i in range(chunk.count):
+        rank = (real_to_rank(words[i]) if real else words[i]) ^ flip
+        wins += keep_higher(best + groups[i] * stride, rank, may_branch)
+    return wins
 
 
 @cython.final
@@ -211,6 +230,7 @@ cdef class Extreme(Accumulator):
     """Keeps the minimum or maximum, encoded as an unsigned rank in which the highest wins and 0 is empty."""
     cdef bint real
     cdef uint64_t flip
+    cdef bint wins_are_rare     # few rows of the last chunk were a new extreme of their group
 
     def __init__(self, bint highest, bint real, bint signed):
         Accumulator.__init__(self, 1)
@@ -218,25 +238,24 @@ cdef class Extreme(Accumulator):
         self.flip = (SIGN if signed and not real else 0) ^ (0 if highest else ~0ULL)
 
     cdef int update(self, const ValueChunk* chunk) except -1 nogil:
-        cdef uint64_t* best = self.states
-        cdef size_t stride = self.stride
-        cdef const uint32_t* groups = chunk.groups
-        cdef const uint64_t* words = chunk.words
-        cdef uint64_t flip = self.flip
-        cdef Py_ssize_t i
-        if self.real:
-            for i in range(chunk.count):
-                keep_higher(best + groups[i] * stride, real_to_rank(words[i]) ^ flip)
+        cdef bint may_branch = self.wins_are_rare or has_hot_group(chunk)
+        cdef Py_ssize_t wins
+        if self.real and may_branch:
+            wins = keep_highest(self.states, self.stride, chunk, self.flip, True, True)
+        elif self.real:
+            wins = keep_highest(self.states, self.stride, chunk, self.flip, True, False)
+        elif may_branch:
+            wins = keep_highest(self.states, self.stride, chunk, self.flip, False, True)
         else:
-            for i in range(chunk.count):
-                keep_higher(best + groups[i] * stride, words[i] ^ flip)
+            wins = keep_highest(self.states, self.stride, chunk, self.flip, False, False)
+        self.wins_are_rare = 32 * wins < chunk.count
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         cdef uint64_t* best = self.states
         cdef size_t stride = self.stride
         cdef Py_ssize_t i
         for i in range(count):
-            keep_higher(best + targets[i] * stride, best[sources[i] * stride])
+            keep_higher(best + targets[i] * stride, best[sources[i] * stride], False)
         return 0
 
     cdef void to_stored(self, Py_ssize_t word, uint64_t* values, Py_ssize_t count) noexcept nogil:

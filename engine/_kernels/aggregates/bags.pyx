@@ -221,6 +221,8 @@ cdef class Distinct(BagAccumulator):
     cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef Py_ssize_t i
         for i in range(chunk.count):
+            prefetch(self.bag_at(chunk.groups[i])[0])  # A bag's header tells where a value's home is.
+        for i in range(chunk.count):
             if i + 12 < chunk.count and self.bag_at(chunk.groups[i + 12])[0] != NULL:
                 prefetch(home_of(self.bag_at(chunk.groups[i + 12])[0], &chunk.cells[i + 12], self.salt))
             if chunk.groups[i]:

@@ -6,7 +6,8 @@ from engine._kernels.aggregates.accumulate cimport Accumulator, RowCount
 from engine._kernels.base.arithmetic cimport prefetch_both_ends, trailing_zeros, unlikely
 from engine._kernels.base.columns cimport Column, Selection
 from engine._kernels.base.memory cimport Usage
-from engine._kernels.keys.cells cimport Cell, CellWriter, copy_cell
+from engine._kernels.keys.cells cimport Cell, CellWriter
+from engine._kernels.keys.text_pool cimport TextPool, copy_to_pool
 
 
 cpdef enum ReadAs:
@@ -42,6 +43,7 @@ cdef class Lane:
 cdef class Groups:
     cdef Usage usage
     cdef Cell* keys             # empty for free ids
+    cdef TextPool key_text      # the bytes of the long keys
     cdef uint64_t* vacant       # a bit for each free id
     cdef Py_ssize_t cursor      # the word of `vacant` in use
     cdef Py_ssize_t capacity
@@ -68,7 +70,7 @@ cdef class Groups:
             self.find_vacancy()
         cdef uint64_t* word = &self.vacant[self.cursor]
         cdef uint32_t group = 64 * self.cursor + trailing_zeros(word[0])
-        copy_cell(&self.usage, &self.keys[group], key)
+        copy_to_pool(&self.usage, &self.key_text, &self.keys[group], key)
         word[0] &= word[0] - 1
         self.live += 1
         return group

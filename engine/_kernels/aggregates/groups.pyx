@@ -2,14 +2,17 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, uint8_t
+from libc.stdint cimport INT32_MAX, int32_t, uint8_t, uint16_t
+from libc.string cimport memset
 
 from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport BagAccumulator
+from engine._kernels.aggregates.orders cimport ChosenBy
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch_both_ends
-from engine._kernels.base.columns cimport REAL, SIGNED, consecutive, load_words
+from engine._kernels.base.columns cimport BITS, REAL, SIGNED, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.keys.cells cimport encode_column, free_cell, null_cell
+from engine._kernels.keys.cells cimport encode_column, null_cell
+from engine._kernels.keys.text_pool cimport free_pool, return_to_pool
 
 
 cdef enum:
@@ -26,6 +29,65 @@ cdef inline void prefetch_states(Accumulator accumulator, const uint32_t* groups
         prefetch_both_ends(states + groups[i] * stride, 8 * stride)
 
 
+cdef struct FewerRows:
+    # This struct has room for what is left of a chunk once some rows are dropped.
+    int32_t rows[CHUNK]
+    uint32_t groups[CHUNK]
+    int64_t times[CHUNK]
+
+
+cdef void keep_rows(const uint8_t* wanted, Selection* rows, ValueChunk* chunk, FewerRows* room) noexcept nogil:
+    """Reduce `rows` and `chunk` to the rows whose byte in `wanted` is 1. The two may point into `room` already."""
+    cdef uint16_t[CHUNK] picks
+    cdef const int32_t* positions = rows.rows
+    cdef const uint32_t* groups = chunk.groups
+    cdef const int64_t* times = chunk.times
+    cdef Py_ssize_t i, kept = 0
+    for i in range(rows.count):
+        picks[kept] = i
+        kept += wanted[i]
+    for i in range(kept):
+        room.rows[i], room.groups[i], room.times[i] = positions[picks[i]], groups[picks[i]], times[picks[i]]
+    rows.rows, chunk.groups, chunk.times = &room.rows[0], &room.groups[0], &room.times[0]
+    rows.count = chunk.count = kept
+
+
+cdef void add_nulls(uint64_t* nulls, const uint32_t* groups, const uint8_t* valid, Py_ssize_t count) noexcept nogil:
+    """Count each group's nulls. A chunk of one group is added at once, as each addition would wait for the last."""
+    cdef uint32_t differences = count == 0 or groups[0] != groups[count - 1], present = 0
+    cdef Py_ssize_t i
+    if not differences:
+        for i in range(count):
+            differences |= groups[i] ^ groups[0]
+            present += valid[i]
+    if differences:
+        for i in range(count):
+            nulls[groups[i]] += 1 - valid[i]
+    else:
+        nulls[groups[0]] += count - present
+
+
+cdef inline bint has_few_windows(const uint32_t* groups, Py_ssize_t count) noexcept nogil:
+    """Guess from a sample whether most rows belong to no window, as in a log that is mostly late."""
+    cdef Py_ssize_t sample, dropped = 0
+    if count < 64:
+        return False
+    for sample in range(8):
+        dropped += groups[sample * (count // 8)] == 0
+    return dropped > 4
+
+
+cdef void mark_contenders(Lane lane, Selection rows, const uint32_t* groups, uint8_t* wanted) noexcept nogil:
+    """Set `wanted` to 1 for the rows that an accumulator of this lane of pairs may keep, and to 0 for the others."""
+    cdef int32_t[CHUNK] scratch
+    cdef uint64_t[CHUNK] words
+    cdef Py_ssize_t i
+    load_words(&lane.column.values, lane.column.locate(rows, scratch, wanted), words)
+    memset(wanted, 0, rows.count)
+    for i in range(lane.width):
+        (<ChosenBy>lane.borrowed[i]).mark_contenders(words, groups, rows.count, wanted)
+
+
 @cython.final
 cdef class SavedStates(Column):
     pass
@@ -40,6 +102,8 @@ cdef class Lane:
         self.borrowed = <void**>resize(&self.usage, NULL, 0, self.width, sizeof(void*))
         for i in range(self.width):
             self.borrowed[i] = <void*><Accumulator?>self.accumulators[i]
+            if partner >= 0 and not isinstance(self.accumulators[i], ChosenBy):
+                raise TypeError("a lane with a partner can feed only ChosenBy")
         self.nulls = RowCount()
 
     def __dealloc__(self):
@@ -51,26 +115,22 @@ cdef class Lane:
         cdef uint64_t[CHUNK] words
         cdef Cell[CHUNK] cells
         cdef Cell[CHUNK] partners
-        cdef int32_t[CHUNK] present_rows
-        cdef uint32_t[CHUNK] present_groups
-        cdef int64_t[CHUNK] present_times
+        cdef FewerRows room
         cdef Selection at
-        cdef uint64_t* nulls = self.nulls.states
-        cdef Py_ssize_t i, kept = 0
-        if self.column.nullable:
-            self.column.locate(rows, positions, valid)
-            if self.read_as == PRESENCE:
-                for i in range(rows.count):
-                    nulls[groups[i]] += not valid[i]
-                return 0
-            for i in range(rows.count):
-                present_rows[kept], present_groups[kept], present_times[kept] = rows.rows[i], groups[i], times[i]
-                kept += valid[i]
-                nulls[groups[i]] += not valid[i]
-            rows, groups, times = Selection(rows.base, &present_rows[0], kept), &present_groups[0], &present_times[0]
+        cdef Py_ssize_t i
         # Given a bare array, a struct constructor would copy it to wherever the field points.
         cdef ValueChunk chunk = ValueChunk(rows.count, groups, times, &words[0], &cells[0], &partners[0])
-        if self.read_as == PRESENCE or rows.count == 0:
+        if self.column.nullable:
+            self.column.locate(rows, positions, valid)
+            add_nulls(self.nulls.states, groups, valid, rows.count)
+        if self.read_as == PRESENCE:
+            return 0
+        if self.column.nullable:
+            keep_rows(valid, &rows, &chunk, &room)
+        if self.partner >= 0 and self.column.values.layout <= BITS:
+            mark_contenders(self, rows, chunk.groups, valid)
+            keep_rows(valid, &rows, &chunk, &room)
+        if rows.count == 0:
             return 0
         if self.read_as >= CELLS:
             encode_column(self.column, rows, self.read_as == IDENTITIES, cells)
@@ -116,7 +176,8 @@ cdef class Groups:
     def __dealloc__(self):
         cdef Py_ssize_t group
         for group in range(self.capacity):
-            free_cell(&self.usage, &self.keys[group])
+            return_to_pool(&self.usage, &self.key_text, &self.keys[group])
+        free_pool(&self.usage, &self.key_text)
         release(&self.usage, self.keys, 0)
         release(&self.usage, self.words, 0)
         release(&self.usage, self.vacant, 0)
@@ -182,7 +243,14 @@ cdef class Groups:
 
     cdef int update(self, Selection rows, const uint32_t* groups, const int64_t* times) except -1 nogil:
         cdef ValueChunk chunk = ValueChunk(rows.count, groups, times, NULL, NULL, NULL)
+        cdef uint8_t[CHUNK] wanted
+        cdef FewerRows room
         cdef Py_ssize_t i
+        if unlikely(has_few_windows(groups, rows.count)):
+            for i in range(rows.count):
+                wanted[i] = groups[i] != 0
+            keep_rows(wanted, &rows, &chunk, &room)
+            groups, times = chunk.groups, chunk.times
         if self.capacity > CACHED_GROUPS:
             for i in range(self.accumulator_count):
                 if i == 0 or not (<Accumulator>self.borrowed[i]).shares_rows:
@@ -250,9 +318,11 @@ cdef class Groups:
             (<Accumulator>self.borrowed[i]).clear(groups, count)
         for i in range(count):
             ensure(0 < groups[i] < self.capacity and self.keys[groups[i]].high != 0)
-            free_cell(&self.usage, &self.keys[groups[i]])
+            return_to_pool(&self.usage, &self.key_text, &self.keys[groups[i]])
             self.vacant[groups[i] >> 6] |= 1ULL << (groups[i] & 63)
         self.live -= count
+        if self.live == 0:
+            free_pool(&self.usage, &self.key_text)
 
     cdef int64_t bytes(self) noexcept nogil:
         cdef int64_t total = self.usage.bytes

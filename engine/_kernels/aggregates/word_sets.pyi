@@ -1,0 +1,3 @@
+from engine._kernels.aggregates.accumulate import Accumulator
+
+class DistinctWordCount(Accumulator): ...

@@ -3,7 +3,11 @@
     Batch  ->  scan  ->  steps  ->  apply, for each shard's rows  ->  that operator's output
           +->  route ->  each shard's rows
 
-`scan` and each operator must see the batches in order. Everything else can run on any thread at any time.
+A batch with few keys can take a shorter way, on which most of the work needs no state:
+
+    Batch  ->  ScanAhead  ->  combine  ->  ScanAhead.confirm  ->  steps  ->  apply, for the rows that are left
+
+`scan`, `confirm` and each operator must see the batches in order. Everything else can run on any thread at any time.
 """
 import numpy as np
 
@@ -15,6 +19,7 @@ from engine._kernels.base.columns cimport Column, Selection, consecutive, next_c
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, stable_hash
 from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
 from engine._kernels.watermarks.scanner cimport Scanner
+from engine._kernels.windows.combiner cimport Combined, Combiner
 from engine._kernels.windows.operator cimport Operator
 
 
@@ -22,6 +27,10 @@ cdef enum:
     KEY_GROUP_BITS = 10
 
 KEY_GROUPS = 1 << KEY_GROUP_BITS
+
+
+cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
+    return stable_hash(key) >> (64 - KEY_GROUP_BITS)
 
 
 cdef Column ticks_column(array, Py_ssize_t rows):
@@ -51,6 +60,11 @@ cdef class Batch:
     # With per-key watermarks, this array holds each row's key's watermark before and after that row. A duplicate still
     # advances the watermark, so `dedupe` keeps it as a row and sets its first value to END.
     cdef public object marks
+    # If some rows have been combined, an operator merges their states, and must be given only the others' positions.
+    cdef Combined combined
+    # Once the batch is routed, `owners` has the shard of each key code, and an operator merges only `shard`'s keys.
+    cdef bytes owners
+    cdef Py_ssize_t shard, shards
 
     def __cinit__(self, times, keys=(), lanes=(), arrivals=None, partitions=None, gaps=None, edges=None):
         self.rows = (<Column>times).length if isinstance(times, Column) else len(times)
@@ -71,6 +85,21 @@ cdef class Batch:
         twin.key_codes, twin.partition_codes = self.key_codes, self.partition_codes
         return twin
 
+    def for_shard(self, Py_ssize_t shard, Py_ssize_t shards):
+        """Return the batch as one shard must see it, which merges the combined rows of its own keys alone."""
+        if self.combined is None:
+            return self
+        cdef uint16_t[MOST_CODES] owners
+        cdef Py_ssize_t code
+        cdef Batch twin = self.with_lanes(self.lanes, None)
+        if self.owners is None or self.shards != shards:
+            owners[0] = 0
+            for code in range(1, self.key_codes.count):
+                owners[code] = key_group(&self.key_codes.cells[code]) * shards >> KEY_GROUP_BITS
+            self.owners, self.shards = (<char*>owners)[:2 * self.key_codes.count], shards
+        twin.combined, twin.owners, twin.shard = self.combined, self.owners, shard
+        return twin
+
     def number_keys(self):
         """Dictionary-encode the keys if few are distinct, which speeds up later steps. Return whether they were."""
         self.key_codes = make_codebook(self.keys, self.rows)
@@ -83,10 +112,12 @@ cdef class Batch:
 
 
 cdef const int64_t* marks_of(Batch batch) except? NULL:
+    if batch.marks is None:
+        return NULL
     cdef const int64_t[:, ::1] marks = batch.marks
-    if marks is not None and (marks.shape[0], marks.shape[1]) != (batch.rows, 2):
+    if (marks.shape[0], marks.shape[1]) != (batch.rows, 2):
         raise TypeError("the columns of a batch must be of one length")
-    return NULL if marks is None or not batch.rows else &marks[0, 0]
+    return &marks[0, 0] if batch.rows else NULL
 
 
 def extent(ticks):
@@ -116,8 +147,66 @@ def scan(Scanner scanner not None, Batch batch not None, given, Py_ssize_t start
     return scanner.scan(batch.times, batch.arrivals, names, codebook, given_ticks, start, last)
 
 
-cdef inline uint16_t key_group(const Cell* key) noexcept nogil:
-    return stable_hash(key) >> (64 - KEY_GROUP_BITS)
+@cython.final
+cdef class ScanAhead:
+    """Scans a batch before its turn, on a copy of the log's scanner that may have missed some earlier batches.
+
+    The scanner's state is made of maxima, so the copy has usually caught up after the first rows, the `head`. In the
+    batch's turn, the scanner takes only the head. If it then agrees with the copy, it adopts the rest of the copy's
+    work. The generator must keep no state, and watermarks must be neither per key nor confirmed by several rows.
+    """
+    cdef Scanner scanner, before, after
+    cdef readonly Py_ssize_t head
+    # The rows after the head meet this watermark, and then these steps.
+    cdef readonly int64_t watermark
+    cdef readonly object steps
+    cdef readonly bint is_confirmed
+
+    def __cinit__(self, Scanner scanner not None, Py_ssize_t head):
+        """Copy the scanner, which no other thread may be using."""
+        self.scanner, self.after, self.head = scanner, scanner.copy(), head
+
+    def scan(self, Batch batch not None, given):
+        """Scan the batch. Return False if it has new partitions, which only the log's scanner may number."""
+        cdef Py_ssize_t partitions = self.after.partitions.count
+        cdef Column given_ticks = ticks_column(given, batch.rows)
+        if not 0 <= self.head < batch.rows:
+            raise TypeError("the head is out of range")
+        names = (batch.partitions,)
+        if self.head:
+            self.after.scan(batch.times, batch.arrivals, names, batch.partition_codes, given_ticks, 0, self.head)
+        self.before, self.watermark = self.after.copy(), self.after.watermark
+        self.steps = self.after.scan(
+            batch.times, batch.arrivals, names, batch.partition_codes, given_ticks, self.head, batch.rows
+        )
+        return self.after.partitions.count == partitions
+
+    def confirm(self, Scanner scanner not None, Batch batch not None, given):
+        """Do `scan` in the batch's turn. The copy's work is used only if it is right, which sets `is_confirmed`."""
+        first = scan(scanner, batch, given, 0, self.head) if self.head else None
+        self.is_confirmed = scanner is self.scanner and scanner.behaves_like(self.before)
+        if self.is_confirmed:
+            scanner.skip_ahead(self.before, self.after)
+        rest = self.steps if self.is_confirmed else scan(scanner, batch, given, self.head)
+        return rest if first is None else np.concatenate([first, rest])
+
+
+def combine(
+    Combiner combiner not None, Batch batch not None, Py_ssize_t first_row, const int64_t[:, ::1] steps not None,
+    int64_t watermark,
+):
+    """Aggregate rows from `first_row` on, which meet `watermark` and then the steps, if they are ahead of it.
+
+    Return a batch that carries their states and the positions of all other rows, or None if that would not pay.
+    """
+    if batch.key_codes is None or first_row < 0:
+        return None
+    found = combiner.combine(batch.times, batch.key_codes, batch.lanes, first_row, steps, watermark)
+    if found is None:
+        return None
+    cdef Batch twin = batch.with_lanes(batch.lanes, None)
+    twin.combined = found[0]
+    return twin, found[1]
 
 
 def key_groups(Batch batch not None):
@@ -161,25 +250,40 @@ def key_hashes(tuple columns, Py_ssize_t count):
     return np.asarray(hashes)
 
 
-def route(Batch batch not None, Py_ssize_t shards):
-    """Return the positions of each shard's rows, in order. A shard owns a range of key groups."""
-    cdef const uint16_t[::1] groups = key_groups(batch)
-    cdef int32_t[::1] positions = np.empty(batch.rows, np.int32)
+cdef object key_groups_at(Batch batch, const int32_t[::1] positions):
+    """Return the key groups of some rows of a batch that has a codebook."""
+    cdef uint16_t[::1] groups = np.empty(positions.shape[0], np.uint16)
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(positions.shape[0]):
+            groups[i] = key_group(&batch.key_codes.cells[batch.key_codes.codes[positions[i]]])
+    return groups
+
+
+def route(Batch batch not None, Py_ssize_t shards, const int32_t[::1] left=None):
+    """Return the positions of each shard's rows, in order. A shard owns a range of key groups.
+
+    If the batch has been combined, only the rows that are `left` are routed.
+    """
+    cdef bint picked = batch.combined is not None and left is not None
+    cdef const uint16_t[::1] groups = key_groups_at(batch, left) if picked else key_groups(batch)
+    cdef int32_t[::1] positions = np.empty(groups.shape[0], np.int32)
     cdef int64_t[::1] cursors = np.zeros(shards + 1, np.int64)
     cdef int64_t[::1] sizes = np.zeros(KEY_GROUPS, np.int64)
     cdef Py_ssize_t i, shard
     with nogil:
-        for i in range(batch.rows):
+        for i in range(groups.shape[0]):
             sizes[groups[i]] += 1
         for i in range(1 << KEY_GROUP_BITS):
             cursors[(i * shards >> KEY_GROUP_BITS) + 1] += sizes[i]
         for shard in range(shards):
             cursors[shard + 1] += cursors[shard]
-        for i in range(batch.rows):
+        for i in range(groups.shape[0]):
             shard = groups[i] * shards >> KEY_GROUP_BITS
-            positions[cursors[shard]] = i
+            positions[cursors[shard]] = left[i] if picked else i
             cursors[shard] += 1
-    return np.split(np.asarray(positions), np.asarray(cursors)[:shards - 1])
+    routed = np.asarray(positions)
+    return [routed[cursors[shard - 1] if shard else 0:cursors[shard]] for shard in range(shards)]
 
 
 def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps not None, const int32_t[::1] positions):
@@ -188,9 +292,17 @@ def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps n
     Return False if the operator's output filled up first. The caller then takes it and repeats the same call.
     """
     cdef Py_ssize_t count, total = 0 if batch is None else batch.rows if positions is None else positions.shape[0]
-    cdef bint picked = positions is not None, finished = False
+    cdef bint picked = positions is not None, finished = False, must_merge = False
+    cdef Py_ssize_t head = 0  # the number of rows that precede the combined ones
+    cdef const uint16_t* owners = NULL
     cdef Selection rows
     cdef Column times = None, gaps = None
+    if batch is not None and batch.combined is not None and not operator.has_merged:
+        if not picked:
+            raise TypeError("a combined batch needs the positions of the rows that are left")
+        must_merge, owners = True, NULL if batch.owners is None else <const uint16_t*><const char*>batch.owners
+        while head < total and positions[head] < batch.combined.first_row:
+            head += 1
     if batch is None:
         operator.begin(None, None, None, None, steps)
     else:
@@ -199,7 +311,10 @@ def apply(Operator operator not None, Batch batch, const int64_t[:, ::1] steps n
     try:
         with nogil:
             while not finished and not operator.is_full():
-                count = min(CHUNK, total - operator.rows_taken)
+                if must_merge and operator.rows_taken == head:
+                    operator.merge_combined(batch.combined, owners, batch.shard)
+                    must_merge, operator.has_merged = False, True
+                count = min(CHUNK, (head if must_merge else total) - operator.rows_taken)
                 if picked and count:
                     rows = Selection(0, &positions[operator.rows_taken], count)
                 else:

@@ -149,17 +149,26 @@ class Session(Generic[Outcome, Account]):
         if not arrivals:
             return self._query.result(executor.graph, None, None, executor.stats)
         try:
-            threads = executor.resources.threads
-            results = [result for each in arrivals for _, result, _ in drive_one(executor, each, threads)]
-            results += executor.catch_up(counts_too=False)
-            return results[0] if len(results) == 1 else self._query.concatenated(results)
+            return self._results_of(arrivals)
         except BaseException as error:
+            if self._is_undone(error):
+                raise
             failure = error if isinstance(error, StateError) else state_error(error, self._memory_advice)
             self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
             executor.resources.close()
             if failure is error or not isinstance(error, Exception):
                 raise
             raise failure from error
+
+    def _results_of(self, arrivals: Sequence[Arrival]) -> Outcome:
+        executor, threads = self.executor, self.executor.resources.threads
+        results = [result for each in arrivals for _, result, _ in drive_one(executor, each, threads)]
+        results += executor.catch_up(counts_too=False)
+        return results[0] if len(results) == 1 else self._query.concatenated(results)
+
+    def _is_undone(self, error: BaseException) -> bool:
+        """Whether the state is as it was before the call that raised this, so that the session can go on."""
+        return False
 
     def advance(self, numbers: Sequence[int], advances: Sequence[Advance]) -> Outcome:
         """Move the time of the logs with these numbers."""

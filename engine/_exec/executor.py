@@ -16,6 +16,7 @@ from engine._arrow.rows import join_tables
 from engine._errors import InputError
 from engine._exec.backends import Backend, LocalBackend
 from engine._exec.budget import Budget, headroom
+from engine._exec.combining import Combining
 from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.pipeline import Pipeline
 from engine._exec.shard import Output, Shard, taking_rows, too_large
@@ -47,6 +48,8 @@ class Arrival:
     rows: KeyedRows | None = None
     routes: list[NDArray[np.int32]] | None = None
     """The positions of each shard's rows."""
+    combined: KeyedRows | None = None
+    """The same rows with most of them combined, to be used if the scan confirms that. `routes` are then for these."""
 
     @classmethod
     def of(cls, log: int, time: Time, edge: Edge, prepared: Prepared) -> Self:
@@ -122,6 +125,10 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
                 log.time.leave_out_unseen_steps()
             if self.resources.spill is not None:
                 log.time.keep_within(self.resources.spill_limit)
+        self._combining: Combining | None = None
+        # Combined rows add their state all at once, which a budget cannot cut and an observer must not see.
+        if self._observer is None and self.resources.memory_limit is None and len(self.logs) == 1:
+            self._combining = Combining.of(pipeline.entry.segment, 0, self.resources.threads)
         self.update_stats()
 
     def take_over(self, state: RunState) -> None:
@@ -150,8 +157,12 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
     def ready(self, log: int, prepared: Prepared) -> Arrival:
         """Do the work on a batch that needs no state. Any thread may call this ahead of the scan."""
         arrival = Arrival.of(log, self.logs[log].time, self.graph.edges[log], prepared)
-        if (shards := len(self._entry.shards)) > 1 and arrival.rows is not None:
-            arrival.routes = _core.route(arrival.rows.batch, shards)
+        assert arrival.rows is not None
+        if self._combining is not None:
+            arrival.combined = self._combining.before_scan(self.logs[log].time, prepared, arrival.rows)
+        if (shards := len(self._entry.shards)) > 1:
+            rows = arrival.combined or arrival.rows
+            arrival.routes = _core.route(rows.batch, shards, rows.positions)
         return arrival
 
     @property
@@ -198,18 +209,22 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         edge, watermark, observer = self.graph.edges[arrival.log], log.time.watermark, self._observer
         if watermark == END and (name := self.query.log_names[arrival.log]):
             raise has_grown(name)
-        rows, routes = arrival.rows, arrival.routes
+        rows, routes, combined = arrival.rows, arrival.routes, arrival.combined
         if rows is None or arrival.edge is not edge:
-            rows, routes = edge.rows_of(prepared), None
+            rows, routes, combined = edge.rows_of(prepared), None, None
         if observer is not None:
             observer.before_scan(prepared)
         scanned = log.intake.scan(prepared)
         log.clock_changes = prepared.clock_changes
+        if combined is not None and self._combining is not None and self._combining.confirm(prepared, combined):
+            rows = combined
+        elif combined is not None:
+            routes = None
         rows, late = edge.admit(rows, scanned, watermark)
         if (shards := len(self._entry.shards)) <= 1:
             routes = None
         elif routes is None or len(routes) != shards:  # The state has been shared out since the batch was made ready.
-            routes = _core.route(rows.batch, shards)
+            routes = _core.route(rows.batch, shards, rows.positions)
         if routes is not None and late is not None:
             routes = [route[~np.isin(route, late.positions, kind="table")] for route in routes]
         steps = scanned.steps if observer is None else observer.after_scan(scanned)
@@ -220,7 +235,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         if entry.backlog is not None or work.may_not_fit:
             return Output(None, True, size=entry.size)
         if rows is not None and work.routes is not None:
-            rows = rows.only(work.routes[branch])
+            rows = KeyedRows(rows.batch.for_shard(branch, len(work.routes)), work.routes[branch], rows.columns)
         shard = entry.shards[branch]
         output = shard.apply(work.log, rows, work.steps)
         if self._observer is not None and not self._observer.keeps_state(shard, output.size, len(entry.shards)):
@@ -349,6 +364,8 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
 
     def wants_rebalance(self) -> bool:
         rows = self.logs[0].counts.rows if len(self.logs) == 1 else sum(log.counts.rows for log in self.logs)
+        if self._combining is not None:
+            rows -= self._combining.rows  # Those rows have cost the shards next to nothing.
         return self._entry.wants_rebalance(self.pipeline.room, rows) or self.graph.is_stale
 
     def rebalance(self) -> None:

@@ -12,6 +12,7 @@ from engine._errors import StateError
 from engine._graph import contract
 from engine._graph.contract import KeyedRows, LateRows, Losses, Message, Operator
 from engine._graph.tables import TableRows
+from engine._kernels.aggregates.accumulate import Accumulator
 from engine._kernels.aggregates.groups import Groups, Lane
 from engine._kernels.base.columns import Column
 from engine._kernels.windows import operator as kernels
@@ -28,6 +29,13 @@ from engine._spec.windows import Session
 _LEAST_ROWS_BETWEEN_COMPACTIONS = 256
 
 
+def new_groups(plan: Plan) -> tuple[Groups, list[list[Accumulator]]]:
+    """Return an empty pool of groups for the plan's keys and aggregates, and the accumulators of each lane."""
+    accumulators = [[store.create() for store in lane.stores] for lane in plan.lanes]
+    lanes = [Lane(lane.read_as, each, lane.partner) for lane, each in zip(plan.lanes, accumulators, strict=True)]
+    return Groups([key.size for key in plan.keys], lanes), accumulators
+
+
 class Windows(Operator[KeyedRows, pa.Table]):
     least_output = 1
     """Fewer results than this wait for a later message, in buffers that a dump or a compaction needs empty."""
@@ -35,11 +43,7 @@ class Windows(Operator[KeyedRows, pa.Table]):
     def __init__(self, plan: Plan, reached: Moment = START, table: str = "windows", log: int = 0) -> None:
         job, timing = plan.job, plan.timing
         self._plan, self.table, self._log = plan, table, log
-        self._accumulators = [[store.create() for store in lane.stores] for lane in plan.lanes]
-        lanes = [
-            Lane(lane.read_as, each, lane.partner) for lane, each in zip(plan.lanes, self._accumulators, strict=True)
-        ]
-        self._groups = Groups([key.size for key in plan.keys], lanes)
+        self._groups, self._accumulators = new_groups(plan)
         settings = (
             self._groups,
             len(plan.keys),
@@ -82,9 +86,9 @@ class Windows(Operator[KeyedRows, pa.Table]):
         yield Message(windows, message.steps, message.last)
 
     def take_losses(self) -> Sequence[Losses]:
-        late, unassigned, partly_late, positions, watermarks = self._operator.take_losses()
-        if not (late or unassigned or partly_late):
+        if (losses := self._operator.take_losses()) is None:
             return ()
+        late, unassigned, partly_late, positions, watermarks = losses
         counts = Counts(late=late, unassigned=unassigned, partly_late=partly_late)
         found = LateRows(view_of(positions, np.int64), view_of(watermarks, np.int64)) if late else None
         return [Losses(self._log, counts, found)]

@@ -13,11 +13,15 @@ from engine._arrow.rows import take_rows
 from engine._graph.contract import Context, KeyedRows, Operator
 from engine._graph.growth import Forecast
 from engine._graph.node import Deferral, Node, Read, Scope, StepUse
+from engine._graph.shortcuts import TakesLogRows
 from engine._graph.tables import StateTable
+from engine._kernels.aggregates.groups import ReadAs
+from engine._kernels.windows.combiner import Combiner
 from engine._kernels.windows.operator import Role
 from engine._operators.shelves import ShelvingWindows
 from engine._operators.window_growth import window_forecast
-from engine._operators.windows import Windows
+from engine._operators.window_rows import WindowRows
+from engine._operators.windows import Windows, new_groups
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Size
@@ -26,7 +30,7 @@ from engine._run.widening import widened_windows
 from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, stride_of
 
 
-class WindowsNode(Node):
+class WindowsNode(TakesLogRows):
     scope, allows_coarse_steps = Scope.ONE_KEY, True
 
     def __init__(self, source: Node | Read, plans: Sequence[Plan], table: str) -> None:
@@ -40,6 +44,18 @@ class WindowsNode(Node):
     def operator(self, context: Context) -> Operator[KeyedRows, pa.Table]:
         create, (reached,) = partial(Windows, self._plan, table=self._table, log=self.log), context.reached
         return create(reached) if context.disk is None else ShelvingWindows(self._plan, create, reached, context.disk)
+
+    def reads_log(self) -> bool:
+        source = self.inputs[0]
+        return isinstance(source, Read) and source.inlet is None and type(source.gives) is WindowRows
+
+    def combiner(self) -> Combiner | None:
+        plan = self._plan
+        if not self.allows_combining or plan.timing.even_panes() is None:
+            return None
+        if any(lane.read_as == ReadAs.STATES or any(store.items for store in lane.stores) for lane in plan.lanes):
+            return None
+        return Combiner(plan.timing.grid(), new_groups(plan)[0], plan.timing.lateness_rule, plan.job.emit == "final")
 
     @cached_property
     def tables(self) -> Mapping[str, StateTable]:
@@ -67,7 +83,13 @@ class WindowsNode(Node):
     def horizon(self, watermarks: Int64s) -> Int64s:
         if self._plan.is_by_key:
             return super().horizon(watermarks)
-        return self._plan.timing.horizon(watermarks)  # type: ignore[no-any-return]
+        horizons: Int64s = self._plan.timing.horizon(watermarks)
+        if not self.allows_combining or (panes := self._plan.timing.even_panes()) is None:
+            return horizons
+        # The pane that holds the horizon has no closed window, and the combiner takes its rows too.
+        length, phase = panes
+        before_pane = horizons - (horizons % length - phase) % length - 1
+        return np.where((horizons > UNSET + length) & (horizons != END), before_pane, horizons)
 
     def visible_steps(self, steps: Steps) -> NDArray[np.bool_]:
         """Final results do not show when they fired, so they need only the last step."""

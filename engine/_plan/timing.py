@@ -245,6 +245,13 @@ class Timing:
             return LocalCumulativeGrid(self.span(window.size), self.span(window.step), NANOS["s"] // self.tick)
         return ListedGrid()
 
+    def even_panes(self) -> tuple[int, int] | None:
+        """Return the length and the phase of the panes, or None unless they have one length and leave no gaps."""
+        settings = self._grid_settings()
+        if settings is None or settings[1] % settings[2]:
+            return None
+        return settings[2], settings[3] % settings[2]
+
     def windows_after(self, time: int) -> tuple[Int64s, Int64s]:
         """Return the starts and the ends of the first few windows of a grid that end after this time, if any fit."""
         if self.calendar is not None:

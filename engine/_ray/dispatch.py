@@ -19,7 +19,7 @@ from engine._graph.tables import TableRows
 from engine._plan.timing import UNSET
 from engine._ray.blueprint import GraphBlueprint
 from engine._ray.bundles import Bundle
-from engine._ray.combine import Combiner
+from engine._ray.combine import Combiner, are_ahead, positions_of
 from engine._ray.parcels import Parcel
 from engine._ray.prefix import BundleStart, has_summary
 from engine._ray.staging import Staging
@@ -100,7 +100,7 @@ class _Packer:
 
     def __init__(self, segment: Segment, log: int, bound: int, combines: bool) -> None:
         self._segment, self._log, self._edge, self._bound = segment, log, segment.edges[log], bound
-        self.combiner = Combiner(segment) if combines and segment.allows_combining else None
+        self.combiner = Combiner(segment, log) if combines and segment.allows_combining else None
         self._rows: list[pa.RecordBatch] = []
         self._origins: list[pa.RecordBatch] = []
         self._suspects: list[NDArray[np.bool_]] = []
@@ -112,17 +112,11 @@ class _Packer:
 
     def add(self, rows: KeyedRows, steps: Steps, describe: DescribeLate) -> None:
         edge, times = self._edge, self._edge.times_of(rows.columns)
+        if self.combiner is not None:
+            rows = self.combiner.take(rows, steps, self._bound)
+        behind = positions_of(rows)[~are_ahead(self._segment, self._log, rows, steps, self._bound)].astype(np.int64)
         watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
         self._bound = int(watermarks[-1])
-        lengths = np.diff(steps[:, POSITION], prepend=0, append=len(times))
-        ahead = times > np.repeat(self._segment.horizon(self._log, watermarks), lengths)
-        behind = (
-            np.flatnonzero(~ahead)
-            if rows.positions is None
-            else rows.positions[~ahead[rows.positions]].astype(np.int64)
-        )
-        if self.combiner is not None:
-            rows = rows.only(np.flatnonzero(~self.combiner.take(rows, ahead)).astype(np.int32))
         # 0 is the step that was in force when the batch began.
         in_force = np.searchsorted(steps[:, POSITION], behind, "right")
         met = (

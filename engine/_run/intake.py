@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from engine._arrow.arrays import Int64s
 from engine._errors import InputError, JobError
 from engine._plan.plan import Plan
 from engine._plan.timing import END
@@ -61,6 +62,8 @@ class Scanned:
     """The counts that the batch adds, as far as the scan knows."""
     status: dict[str, Any]
     """The result of `Time.status` after the batch."""
+    origins: Int64s | None = None
+    """If the edge dropped some rows, the position of each of the others among the rows that passed."""
 
 
 class Intake:

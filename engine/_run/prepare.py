@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of
@@ -61,8 +60,8 @@ class Prepared:
     """The lowest time in all later batches: see `Outlook`."""
     given: Array | None = None
     """See `Time.given`."""
-    routes: list[NDArray[np.int32]] | None = None
-    """The positions of each shard's rows."""
+    ahead: _core.ScanAhead | None = None
+    """See `Time.scan_ahead`."""
     made_bytes: int = 0
     """The bytes for each row that its computed columns and lanes take, if they were measured."""
 

@@ -27,6 +27,8 @@ def late_rows(plan: Plan, scanned: Scanned, late: tuple[Int64s, Int64s] | None) 
     if late is None or scanned.prepared is None:
         return plan.no_late
     positions, watermarks = late
+    if scanned.origins is not None:
+        positions = scanned.origins[positions]
     columns = origins(plan, scanned, scanned.prepared.in_chunk(positions))
     return pa.Table.from_arrays([*columns, int64_array(watermarks, plan.timing.type)], schema=plan.late_schema)
 

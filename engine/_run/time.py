@@ -13,7 +13,7 @@ from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
 from engine._arrow.types import Array
 from engine._errors import JobError
 from engine._kernels.base.columns import Column
-from engine._kernels.watermarks.generators import Generator
+from engine._kernels.watermarks.generators import Delayed, Generator, Given, TrailingClock
 from engine._kernels.watermarks.partitions import Partitions
 from engine._kernels.watermarks.scanner import Scanner
 from engine._plan.plan import Plan
@@ -28,6 +28,8 @@ from engine._spec.options import Options
 from engine._spec.watermarks import Hindsight, Strategy
 
 _WORDS = ("proposal", "rows", "last_clock", "retired")
+_STATELESS = (Generator, Delayed, Given, TrailingClock)
+_MOST_COPIED_PARTITIONS = 1 << 10
 
 
 def follows_topic(job: Options) -> bool:
@@ -165,11 +167,28 @@ class Time:
         """Return the strategy's input for each row, besides its times. Any thread may call this ahead of the scan."""
         return given_to(self._strategy, self._plan, prepared)
 
+    def scan_ahead(self, prepared: Prepared, head: int) -> _core.ScanAhead | None:
+        """Scan a batch before its turn, on any thread, if the watermark's state is small and made of maxima alone.
+
+        `scan` then takes only the first `head` rows, provided that the guess turns out to be right.
+        """
+        scanner = self._scanner
+        if type(scanner.generator) not in _STATELESS or scanner.by_key or self._plan.job.confirm_rows > 1:
+            return None
+        with self.lock:
+            if self.partition_count > _MOST_COPIED_PARTITIONS or (not head and scanner.clock == UNSET):
+                return None
+            ahead = _core.ScanAhead(scanner, head)
+        return ahead if ahead.scan(prepared.batch, prepared.given) else None
+
     def scan(self, prepared: Prepared, given: Array | None) -> Steps:
         with self.lock:
             before = None if prepared.chunk.news is None else self._apply_source_events(prepared.chunk.news)
             try:
-                steps = self._scan_rows(prepared.batch, given)
+                if prepared.ahead is None:
+                    steps = self._scan_rows(prepared.batch, given)
+                else:
+                    steps = prepared.ahead.confirm(self._scanner, prepared.batch, given)
             except OverflowError as error:
                 raise self._past_limit(error) from None
             steps = steps if before is None else np.concatenate([*before, steps])

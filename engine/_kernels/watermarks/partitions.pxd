@@ -44,6 +44,9 @@ cdef class Partitions:
     cdef int number(self, const Cell* cells, Py_ssize_t count, uint32_t* numbers) except -1 nogil
     # Drops all partitions but `kept`, which must ascend, and renumbers those. All become inactive.
     cdef int keep(self, const int64_t[::1] kept) except -1
+    cdef Partitions copy(self)
+    # Makes the heap of active partitions equal to that of a copy.
+    cdef int copy_active(self, Partitions other) except -1
 
     cdef inline int activate(self, uint32_t number) except -1 nogil:
         self.all[number].waiting = True

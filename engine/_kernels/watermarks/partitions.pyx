@@ -3,15 +3,15 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport CHUNK, LOOKAHEAD, prefetch, prefetch_both_ends, unlikely
 from engine._kernels.base.columns cimport Column, consecutive, next_chunk
 from engine._kernels.base.heap cimport free_heap
-from engine._kernels.base.memory cimport refuse, release, resize
+from engine._kernels.base.memory cimport duplicate, refuse, release, resize
 from engine._kernels.keys.cells cimport copy_cell, free_cell, is_long, process_salt, slot_hash
 from engine._kernels.keys.table cimport (
-    CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likelier_id, prefetch_slots, rename_slots,
+    CACHED_SLOTS, fill_slot, find_slot, free_table, grow_table, likelier_id, prefetch_slots, rename_slots, table_bytes,
 )
 
 
@@ -133,6 +133,30 @@ cdef class Partitions:
                 self.names[number + 1].high, self.all[number] = 0, Partition(UNSET, 0, UNSET, False, False)
             self.count, self.active.count = count, 0
             return self.reserve(count + 1) if 4 * count < self.capacity else 0
+
+    cdef Partitions copy(self):
+        cdef Partitions twin = Partitions.__new__(Partitions, None, self.idle_after)
+        cdef Py_ssize_t number
+        cdef uint64_t* slots
+        if self.encoder is not None:
+            twin.encoder = KeyEncoder(self.encoder.width)
+            twin.reserve(self.count + 1)
+            slots = <uint64_t*>duplicate(&twin.usage, self.numbers.slots, table_bytes(&self.numbers))
+            twin.numbers = self.numbers
+            twin.numbers.slots = slots
+            for number in range(1, self.count + 1):
+                copy_cell(&twin.usage, &twin.names[number], &self.names[number])
+        twin.count, twin.highest, twin.first_clock = self.count, self.highest, self.first_clock
+        twin.all[0].waiting = False  # a new object has one active partition, and this one may have none
+        memcpy(twin.all, self.all, self.count * sizeof(Partition))
+        twin.copy_active(self)
+        return twin
+
+    cdef int copy_active(self, Partitions other) except -1:
+        cdef Py_ssize_t at
+        self.active.count = 0
+        for at in range(other.active.count):
+            push(&self.usage, &self.active, other.active.entries[at].time, other.active.entries[at].item)
 
     def take_names(self, Py_ssize_t start, Py_ssize_t stop):
         """Return the names of a range of partitions, in the form of `CellWriter.take`."""

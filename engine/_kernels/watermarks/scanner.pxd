@@ -89,3 +89,8 @@ cdef class Scanner:
         Py_ssize_t total,
     )
     cdef object take_steps(self)
+
+    # These methods let a copy scan rows ahead of their turn: see `ScanAhead`.
+    cdef Scanner copy(self)
+    cdef bint behaves_like(self, Scanner other) noexcept
+    cdef int skip_ahead(self, Scanner before, Scanner after) except -1

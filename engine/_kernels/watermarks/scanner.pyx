@@ -2,6 +2,7 @@
 import numpy as np
 
 cimport cython
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
@@ -19,9 +20,11 @@ cdef enum:
     # These are the offsets of the two words that follow a partition's recent times.
     ROWS_SEEN = 0
     LOWEST_IN_BLOCK = 1
+    # Up to this many steps are copied out, which costs less than giving the spool a new buffer.
+    COPIED_STEPS = 1024
 
 EXACT_ROWS = CHUNK
-cdef object NO_STEPS = np.empty((0, 3), np.int64)
+cdef object empty_array = np.empty, INT64 = np.dtype(np.int64), NO_STEPS = np.empty((0, 3), np.int64)
 
 
 cdef inline double distance(int64_t start, int64_t end) noexcept:
@@ -86,6 +89,12 @@ cdef inline Py_ssize_t find_new_highs(
     highest[0] = high
     below[0] += count - not_below
     return kept
+
+
+cdef inline void set_time(Scanner target, Scanner source) noexcept:
+    target.watermark, target.clock = source.watermark, source.clock
+    target.highest_time, target.highest_arrival = source.highest_time, source.highest_arrival
+    target.next_sample, target.next_publication = source.next_sample, source.next_publication
 
 
 @cython.final
@@ -569,7 +578,69 @@ cdef class Scanner:
         return self.take_steps()
 
     cdef object take_steps(self):
-        return np.frombuffer(self.steps.take(), np.int64).reshape(-1, 3) if self.steps.size else NO_STEPS
+        cdef Py_ssize_t count = self.steps.size // sizeof(TimeStep)
+        if count == 0:
+            return NO_STEPS
+        if count > COPIED_STEPS:
+            return np.frombuffer(self.steps.take(), np.int64).reshape(-1, 3)
+        steps = empty_array((count, 3), INT64)
+        cdef Py_buffer view
+        PyObject_GetBuffer(steps, &view, PyBUF_WRITABLE)
+        memcpy(view.buf, self.steps.data, self.steps.size)
+        PyBuffer_Release(&view)
+        self.steps.size = 0
+        return steps
+
+    cdef Scanner copy(self):
+        """Return a copy that shares the generator, which must keep no state. Rows must need no confirming."""
+        cdef Scanner twin = Scanner.__new__(
+            Scanner, self.generator, self.partitions.copy(), self.interval, self.max_hold, 1, self.records_clock,
+            self.second,
+        )
+        twin.grain, twin.phase, twin.older, twin.newer = self.grain, self.phase, self.older, self.newer
+        twin.out_of_order, twin.arrival_backwards = self.out_of_order, self.arrival_backwards
+        set_time(twin, self)
+        return twin
+
+    cdef bint behaves_like(self, Scanner other) noexcept:
+        """Return whether a copy would give the same steps for any further rows. Counts and samples may differ."""
+        cdef const Partition* own = self.partitions.all
+        cdef const Partition* others = other.partitions.all
+        cdef Py_ssize_t number
+        if not (
+            self.watermark == other.watermark and UNSET != self.clock == other.clock
+            and self.highest_time == other.highest_time and self.highest_arrival == other.highest_arrival
+            and self.next_sample == other.next_sample and self.next_publication == other.next_publication
+            and self.partitions.count == other.partitions.count and self.partitions.highest == other.partitions.highest
+        ):
+            return False
+        for number in range(self.partitions.count):
+            if not (
+                own[number].proposal == others[number].proposal and own[number].retired == others[number].retired
+                and own[number].last_clock == others[number].last_clock
+                and self.partitions.idle_from(own + number) == other.partitions.idle_from(others + number)
+            ):
+                return False
+        return True
+
+    cdef int skip_ahead(self, Scanner before, Scanner after) except -1:
+        """Take over what some rows did to a copy, which behaved like this scanner `before` them."""
+        cdef Partition* own = self.partitions.all
+        cdef Py_ssize_t number
+        cdef int64_t rows
+        self.partitions.copy_active(after.partitions)
+        for number in range(self.partitions.count):
+            rows = own[number].rows + after.partitions.all[number].rows - before.partitions.all[number].rows
+            own[number] = after.partitions.all[number]
+            own[number].rows = rows
+        self.partitions.highest = after.partitions.highest
+        self.out_of_order += after.out_of_order - before.out_of_order
+        self.arrival_backwards += after.arrival_backwards - before.arrival_backwards
+        # A sample holds the clock from before a move, so those that the rows took are from the present clock on.
+        if after.newer.clock >= before.clock:
+            self.older = after.older if after.older.clock >= before.clock else self.newer
+            self.newer = after.newer
+        set_time(self, after)
 
     def advance_watermark(self, int64_t watermark):
         if watermark > self.watermark:

@@ -62,6 +62,15 @@ cdef class Grid:
                 else:
                     ends[i] = later(later(times[i], 1), plus)
 
+    def first_ends(self, const int64_t[::1] times, int64_t[::1] ends, edges):
+        """Set `ends` to the end of each time's first window, or to UNSET if it has no window."""
+        cdef Pane pane
+        cdef Py_ssize_t i
+        self.bind(edges)
+        with nogil:
+            for i in range(min(times.shape[0], ends.shape[0])):
+                ends[i] = pane.first_end if self.locate(times[i], &pane) else UNSET
+
     def windows_of(self, const int64_t[::1] times, const int32_t[::1] positions, edges):
         """Return a position and an end for each window of the times at `positions`, and how many had no window."""
         cdef Spool rows = Spool(), ends = Spool()

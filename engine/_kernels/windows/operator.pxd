@@ -15,6 +15,7 @@ from engine._kernels.base.memory cimport Spool, Usage
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.keys.cells cimport Cell, KeyEncoder
 from engine._kernels.keys.codebook cimport Codebook
+from engine._kernels.windows.combiner cimport Combined
 
 
 cpdef enum Emit:
@@ -55,6 +56,7 @@ cdef class Operator:
     cdef Py_ssize_t step_count
     cdef Py_ssize_t next_step
     cdef Py_ssize_t rows_taken      # rows of the current batch that have been processed
+    cdef bint has_merged            # whether it has merged the current batch's combined rows
     cdef const int64_t* marks       # see `Batch.marks`
     cdef int64_t saved_watermark        # the key's watermark, for `restore_group`
     cdef bint pending_due, pending_early  # the last step triggered these firings, and they have not finished
@@ -115,5 +117,7 @@ cdef class Operator:
     cdef bint fire_due(self) except -1 nogil
     cdef bint fire_early(self) except -1 nogil
     cdef int emit_state(self) except -1 nogil
+    # Merges combined rows. If `owners` is not NULL, it gives each code's shard, and only one shard's keys are merged.
+    cdef int merge_combined(self, Combined combined, const uint16_t* owners, uint16_t shard) except -1 nogil
     # Inserts a group that was loaded from saved state into the operator's windows.
     cdef int restore_group(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil

@@ -52,7 +52,7 @@ cdef class Operator:
     cdef int end(self, bint finished) except -1:
         """Release the batch. Unless it is `finished`, the next `begin` must pass the same batch."""
         if finished:
-            self.next_step = self.rows_taken = 0
+            self.next_step = self.rows_taken = self.has_merged = 0
         self.encoder.bind(None)
         self.groups.bind(None)
         self.codebook = None
@@ -168,7 +168,12 @@ cdef class Operator:
         return count, bounds, marks, self.groups.take()
 
     def take_losses(self):
-        """Return and reset the late, unassigned and partly late counts, and late rows' positions and watermarks."""
+        """Return and reset the late, unassigned and partly late counts, and late rows' positions and watermarks.
+
+        Return None if all are zero.
+        """
+        if not (self.late or self.unassigned or self.partly_late):
+            return None
         losses = self.late, self.unassigned, self.partly_late, self.late_rows.take(), self.late_watermarks.take()
         self.late = self.unassigned = self.partly_late = 0
         return losses
@@ -233,6 +238,9 @@ cdef class Operator:
         raise NotImplementedError
 
     cdef int emit_state(self) except -1 nogil:
+        raise NotImplementedError
+
+    cdef int merge_combined(self, Combined combined, const uint16_t* owners, uint16_t shard) except -1 nogil:
         raise NotImplementedError
 
     cdef int restore_group(self, uint32_t group, int64_t start, int64_t end, int role) except -1 nogil:

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.base.arithmetic cimport (
-    CHUNK, LOOKAHEAD, UNSET, Span, leading_zeros, likely, prefetch, trailing_zeros,
+    CHUNK, LOOKAHEAD, UNSET, Span, ensure, leading_zeros, likely, prefetch, trailing_zeros,
 )
 from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest, sort_heap
@@ -20,12 +20,17 @@ from engine._kernels.base.memory cimport allocate, refuse, release
 from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
 from engine._kernels.keys.table cimport CACHED_SLOTS, Table, likely_id, prefetch_slot
+from engine._kernels.windows.combiner cimport Combined
 from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.group_cache cimport (
     ENTRIES, ROWS_AT_ONCE, GroupCache, cache_group, clear_cache, evict_closed, find_entries,
 )
 from engine._kernels.windows.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.windows.operator cimport CHANGED, CHANGELOG, EARLY, FINAL, LATE, ON_TIME, SHOWN, Operator
+
+
+cdef enum:
+    MERGED_AT_ONCE = 128    # each needs a temporary group
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -314,6 +319,29 @@ cdef class PaneOperator(Operator):
                 self.show(node.span.start, end, &group, 1, LATE, -1)
             self.update_one(i, group)
             self.show(node.span.start, end, &group, 1, LATE, 1)
+
+    cdef int merge_combined(self, Combined combined, const uint16_t* owners, uint16_t shard) except -1 nogil:
+        cdef uint32_t[MERGED_AT_ONCE] targets
+        cdef uint32_t[MERGED_AT_ONCE] entries
+        cdef const Cell* key
+        cdef Node* node = NULL
+        cdef Pane pane
+        cdef Py_ssize_t entry, count = 0
+        self.closed_to = self.horizon()
+        for entry in range(combined.count):
+            if owners != NULL and owners[combined.codes[entry]] != shard:
+                continue
+            if not holds(node, combined.starts[entry]):
+                self.grid.locate(combined.starts[entry], &pane)
+                ensure(pane.first_end > self.closed_to)
+                node = self.open_pane(&pane)
+            key = &combined.codebook.cells[combined.codes[entry]]
+            targets[count], entries[count] = self.nodes.group_of(&node.members, key, slot_hash(key, self.salt)), entry
+            count += 1
+            if count == MERGED_AT_ONCE:
+                combined.merge_into(self.groups, targets, entries, count)
+                count = 0
+        return combined.merge_into(self.groups, targets, entries, count)
 
     cdef Node* open_pane(self, const Pane* pane) except NULL nogil:
         cdef Node* node = self.nodes.find(0, pane.index)

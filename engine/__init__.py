@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from engine import aggregates, testing, values, watermarks, windows
+from engine import aggregates, sinks, testing, values, watermarks, windows
 from engine._api.explain import Explanation
 from engine._api.job import Job
 from engine._api.join import Join
@@ -50,6 +50,7 @@ __all__ = [
     "Tuning",
     "aggregates",
     "doctor",
+    "sinks",
     "testing",
     "tune",
     "values",
@@ -61,7 +62,7 @@ __all__ = [
 def _use_public_names() -> dict[str, object]:
     """Name each exported class and function after its public module, since pickles store that name."""
     public = {}
-    for module in (_sys.modules[__name__], aggregates, values, watermarks, windows):
+    for module in (_sys.modules[__name__], aggregates, sinks, values, watermarks, windows):
         for name in module.__all__:
             if callable(exported := getattr(module, name)):
                 exported.__module__, exported.__qualname__ = module.__name__, name

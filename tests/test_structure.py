@@ -11,12 +11,26 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path for path in (ROOT / "engine").rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
-PUBLIC = ("aggregates", "metrics", "testing", "values", "watermarks", "windows")
+PUBLIC = ("aggregates", "metrics", "sinks", "testing", "values", "watermarks", "windows")
 LAYERS = {
     "engine": [
         ("__main__", "__init__"),
         PUBLIC,
-        *zip(("_cli", "_lab", "_api", "_ray", "_write", "_snapshot", "_exec", "_lowering", "_operators", "_join")),
+        *zip(
+            (
+                "_cli",
+                "_lab",
+                "_api",
+                "_ray",
+                "_sinks",
+                "_write",
+                "_snapshot",
+                "_exec",
+                "_lowering",
+                "_operators",
+                "_join",
+            )
+        ),
         *zip(("_graph", "_run", "_plan", "_sources", "_spec", "_times", "_arrow", "_core", "_kernels", "_errors")),
     ],
     "engine._kernels": [("stages", "joins"), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],

@@ -12,6 +12,7 @@ from engine._run.display import fields_html
 from engine._run.job_sources import fitted_to
 from engine._run.resources import Resources
 from engine._run.results import Result, Stats
+from engine._sinks.parsing import SinksLike
 from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
 from engine._spec.options import Options, given_options
@@ -55,6 +56,7 @@ class Job(Options):
         source: object,
         out: FolderLike,
         *,
+        to: SinksLike | None = None,
         overwrite: bool = False,
         checkpoint: FolderLike | None = None,
         checkpoint_every: int | DurationLike | None = None,
@@ -70,6 +72,8 @@ class Job(Options):
         """Replay a log into Parquet files in `out/windows`, `out/late` and `out/rejected`, with `out/stats.json`.
 
         Args:
+            to: A sink from `engine.sinks` that takes the results instead, or a dict from the names of tables to sinks.
+                `out` then holds `stats.json`, the rows that have yet to be delivered, and the tables with no sink.
             overwrite: Replace the output of another run, and nothing else, once this one has output to show.
             checkpoint: A folder for progress. The same call then goes on after a crash, and writes each row once.
             checkpoint_every: The rows, or the duration, between checkpoints. The default is 25 million rows, or more
@@ -82,7 +86,7 @@ class Job(Options):
         """
         request = Request.parse([self], out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.resuming(upgrade, keep_checkpoints, rewind_to)
-        return write(JobQuery(fitted_to(self, source)), [source], request, ray, (threads, memory_limit, spill))
+        return write(JobQuery(fitted_to(self, source)), [source], request, ray, (threads, memory_limit, spill), to)
 
     def start(
         self,

@@ -11,6 +11,7 @@ from engine._join.results import JoinResult, JoinStats
 from engine._join.sides import join_fitted_to
 from engine._lowering.join import JoinQuery
 from engine._run.resources import Resources
+from engine._sinks.parsing import SinksLike
 from engine._sources.locations import FolderLike
 from engine._sources.opening import require_end
 from engine._spec.joins import JoinOptions
@@ -58,6 +59,7 @@ class Join(JoinOptions):
         right: object,
         out: FolderLike,
         *,
+        to: SinksLike | None = None,
         overwrite: bool = False,
         checkpoint: FolderLike | None = None,
         checkpoint_every: int | DurationLike | None = None,
@@ -77,7 +79,7 @@ class Join(JoinOptions):
         query = JoinQuery(join_fitted_to(self, left, right))
         request = Request.parse(query.jobs, out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.resuming(upgrade, keep_checkpoints, rewind_to)
-        return write(query, (left, right), request, ray, (threads, memory_limit, spill))
+        return write(query, (left, right), request, ray, (threads, memory_limit, spill), to)
 
     def start(
         self,

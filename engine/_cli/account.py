@@ -1,7 +1,7 @@
 """The account at the end of a run tells what became of the rows, and what to do about those that were lost."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from engine._api.job import Job
 from engine._api.wording import counted
@@ -10,13 +10,16 @@ from engine._run.unattended import WORRYING_LATE_SHARE
 from engine._spec.changes import upgrade_note
 from engine._spec.joins import SIDES
 
+Places: TypeAlias = Mapping[str, str]
+"""The folder or the sink of each table that was written. The results are under the empty name."""
 
-def print_job_account(job: Job, whole: Any, first_rejection: str | None, out: str | None, looks_ahead: bool) -> None:
+
+def print_job_account(job: Job, whole: Any, first_rejection: str | None, places: Places, looks_ahead: bool) -> None:
     """Print a job's counts and warnings. `looks_ahead` allows advice that needs a first pass over the whole log."""
     stats = whole.this_call or whole
     say(f"{_row_counts(stats)}.")
     notes = [
-        (True, _results(stats, out)),
+        (True, _results(stats, places.get(""))),
         (stats.open_windows, f"{counted(stats.open_windows, 'window')} left open"),
         (stats.out_of_order, f"{counted(stats.out_of_order, 'row')} out of order"),
         (stats.partly_late, f"{stats.partly_late:,} late for some of their windows"),
@@ -33,20 +36,20 @@ def print_job_account(job: Job, whole: Any, first_rejection: str | None, out: st
     if (late := _share(stats, "late")) > WORRYING_LATE_SHARE:
         warn(f"{_percent(late)} of the rows came too late to count. {_late_cure(job, whole, looks_ahead)}")
     if stats.rejected:
-        message = _rejections(stats, "row", first_rejection, out and f"{out}/rejected")
+        message = _rejections(stats, "row", first_rejection, places.get("rejected"))
         if stats.rejected == stats.rows - stats.filtered and job.on_invalid != "raise":
             message += " No row was usable: --on-invalid raise tells what is wrong with the first, and the cure."
             message += _upgrade(whole, "on_invalid")
         warn(message)
 
 
-def print_join_account(whole: Any, first_rejections: Mapping[str, str], out: str | None, looks_ahead: bool) -> None:
+def print_join_account(whole: Any, first_rejections: Mapping[str, str], places: Places, looks_ahead: bool) -> None:
     stats = whole.this_call or whole
     sides = {name: getattr(stats, name) for name in SIDES}
     for name, side in sides.items():
         waiting = f"; {side.waiting:,} waiting" if side.waiting else ""
         say(f"{name.capitalize()}, {_row_counts(side)}; {side.unmatched:,} with no match{waiting}.")
-    say(f"{_results(stats, out)}.")
+    say(f"{_results(stats, places.get(''))}.")
     for name in SIDES:
         _say_all_calls(getattr(whole, name), f" on the {name}")
     for name, side in sides.items():
@@ -57,7 +60,7 @@ def print_join_account(whole: Any, first_rejections: Mapping[str, str], out: str
                 f"--{name}-watermark 'bounded(DELAY)'{hindsight}.{_upgrade(whole, 'watermark')}"
             )
         if side.rejected:
-            warn(_rejections(side, f"{name} row", first_rejections.get(name), out and f"{out}/{name}_rejected"))
+            warn(_rejections(side, f"{name} row", first_rejections.get(name), places.get(f"{name}_rejected")))
 
 
 def check_limits(stats: Any, limits: Mapping[str, float], rows: str) -> None:

@@ -3,12 +3,8 @@
 import json
 import math
 import re
-import string
-from collections.abc import Callable
-from datetime import timedelta, timezone
 from decimal import Decimal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,66 +12,15 @@ from engine._arrow.arrays import python_values
 from engine._arrow.rows import plain
 from engine._arrow.types import Array, is_bytes, is_number
 from engine._cli.terminal import CONTROL_CHARACTERS, printable
-from engine._times.ticks import DIGITS, Ticks
-from engine._times.zones import offsets_at, zone_info
+from engine._sinks.texts import TEXT, change_where, decimal_texts, joined, timestamp_texts
 
-TEXT = pa.large_string()
-
-_WHOLE = {4: pa.decimal32(9, 0), 8: pa.decimal64(18, 0), 16: pa.decimal128(38, 0), 32: pa.decimal256(76, 0)}
-"""The decimal types of scale 0, by their width in bytes."""
 _HAS_CONTROL = f"[{CONTROL_CHARACTERS}]"
 _FORMULA = r"^[\s\pZ]*[-=+@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
 
-def joined(*parts: Array | str, separator: str = "") -> Array:
-    values = (pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, separator))
-    return pc.binary_join_element_wise(*values)  # type: ignore[return-value, type-var]
-
-
-def _change_where(texts: Array, pattern: str, change: Callable[[str], str]) -> Array:
-    """Apply a Python function to the texts that match `pattern`, once for each distinct text."""
-    odd = pc.unique(texts.filter(pc.match_substring_regex(texts, pattern)))
-    if not len(odd):
-        return texts
-    changed = pa.array(map(change, python_values(odd)), TEXT)
-    return pc.coalesce(changed.take(pc.index_in(texts, odd)), texts)
-
-
 def _is_unquoted(type: pa.DataType) -> bool:
     return bool(is_number(type) or pa.types.is_boolean(type) or pa.types.is_null(type))
-
-
-def _timestamps(times: Array, between: str) -> Array:
-    """Format times with NumPy and `zoneinfo`, since Arrow needs the system's zone files and wraps years past 32767."""
-    coded, type = times.dictionary_encode(), times.type
-    ticks, per_second = Ticks.of_integers(coded.dictionary.view(pa.int64())), 10 ** DIGITS[type.unit]
-    seconds, fractions = np.divmod(ticks.values, per_second)
-    offsets = offsets_at(ticks, zone_info(type.tz), per_second) if type.tz else np.zeros_like(seconds)
-    walls = pa.array(np.datetime_as_string((seconds + offsets).view("datetime64[s]")), TEXT)
-    digits = pc.utf8_slice_codeunits(pa.array(fractions + per_second).cast(TEXT), 1)
-    decimals = pc.utf8_rtrim(joined(".", digits), ".0")
-    distinct, picks = np.unique(offsets, return_inverse=True)
-    zones = pa.array([_offset_text(each, type.tz) for each in distinct.tolist()], TEXT).take(picks)
-    return joined(pc.replace_substring(walls, "T", between), decimals, zones).take(coded.indices)
-
-
-def _offset_text(seconds: int, zone: str | None) -> str:
-    if zone in (None, "UTC"):
-        return "Z" if zone else ""
-    return timezone(timedelta(seconds=seconds)).tzname(None).removeprefix("UTC") or "+00:00"
-
-
-def _decimals(array: Array) -> Array:
-    """Format decimals in fixed notation. Arrow would write zeros and small values with an exponent, as in `0E-10`."""
-    type = array.type
-    unscaled = pa.Array.from_buffers(_WHOLE[type.byte_width], len(array), array.buffers(), offset=array.offset)
-    texts = unscaled.cast(TEXT)
-    if type.scale <= 0:
-        return pc.replace_substring_regex(texts, "^(-?[1-9][0-9]*)$", r"\1" + "0" * -type.scale)
-    digits = pc.utf8_lpad(pc.utf8_ltrim(texts, "-"), type.scale + 1, "0")
-    whole, fraction = pc.utf8_slice_codeunits(digits, 0, -type.scale), pc.utf8_slice_codeunits(digits, -type.scale)
-    return joined(pc.utf8_rtrim(texts, string.digits), whole, ".", fraction)
 
 
 def _python_json(value: object) -> str:
@@ -94,9 +39,9 @@ def _as_text(array: Array, between: str = " ") -> Array:
     if isinstance(type, pa.BaseExtensionType) and type.extension_name == "arrow.json":
         return array.storage.cast(TEXT)  # type: ignore[attr-defined, no-any-return]
     if pa.types.is_timestamp(type):
-        return _timestamps(array, between)
+        return timestamp_texts(array, between)
     if pa.types.is_decimal(type):
-        return _decimals(array)
+        return decimal_texts(array)
     if pa.types.is_list(type) or pa.types.is_large_list(type):
         items = pa.LargeListArray.from_arrays(array.offsets.cast(pa.int64()), json_cells(array.values))  # type: ignore[attr-defined]
         return pc.if_else(array.is_valid(), joined("[", pc.binary_join(items, pa.scalar(",", TEXT)), "]"), None)  # type: ignore[arg-type, no-any-return]
@@ -126,7 +71,7 @@ def csv_cells(array: Array, *, on_terminal: bool) -> Array:
         formulas = pc.and_not(pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER))
         if formulas.true_count:
             texts = pc.if_else(formulas, joined("'", texts), texts)
-        texts = _change_where(texts, _HAS_CONTROL, lambda text: printable(text, keep="" if on_terminal else "\n\t"))
+        texts = change_where(texts, _HAS_CONTROL, lambda text: printable(text, keep="" if on_terminal else "\n\t"))
         # Where a spreadsheet splits on semicolons or tabs, quotes keep what follows one from starting a cell.
         awkward = pc.match_substring_regex(texts, r'^$|[",;\t\n]')
         if awkward.true_count:
@@ -139,10 +84,10 @@ def json_cells(array: Array) -> Array:
     array = plain(array)
     texts = _as_text(array, "T")
     if pa.types.is_floating(array.type):
-        texts = _change_where(texts, "n", lambda text: f'"{json.dumps(float(text))}"')
+        texts = change_where(texts, "n", lambda text: f'"{json.dumps(float(text))}"')
     elif not (_is_unquoted(array.type) or pa.types.is_nested(array.type)):
         if not pa.types.is_temporal(array.type):
-            texts = _change_where(texts, rf'{_HAS_CONTROL}|["\\]', _json_escaped)
+            texts = change_where(texts, rf'{_HAS_CONTROL}|["\\]', _json_escaped)
         texts = joined('"', texts, '"')
     return texts.fill_null("null")
 

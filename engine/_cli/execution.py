@@ -1,7 +1,7 @@
 """The commands `run` and `join` share this way of running a job or a join and reporting on it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from engine._cli.account import check_limits, print_job_account, print_join_acco
 from engine._cli.metrics import MetricsFlags
 from engine._cli.output import RunFlags, print_tables
 from engine._cli.terminal import progress_bar
+from engine._sources.opening import is_followed
 from engine._spec.joins import SIDES, job_after
 
 _OPEN_FILES = 10_240
@@ -23,6 +24,7 @@ def execute(job: Job | Join, sources: Sequence[Any], run: RunFlags, metrics: Met
     limits, arguments, format = run.limits(), run.for_write(), run.format_for(*sources)
     table = "joined" if isinstance(job, Join) and job_after(job) is None else "windows"
     sides = SIDES if isinstance(job, Join) else ("",)
+    sinks = run.sinks(table, dict(zip(sides, sources, strict=True)))
     stats: Any = None
     first_rejections: dict[str, str] = {}
 
@@ -40,14 +42,19 @@ def execute(job: Job | Join, sources: Sequence[Any], run: RunFlags, metrics: Met
             print_tables(tables(job.replay(*sources, **run.resources)), format)
         else:
             write: Callable[..., Any] = job.write
-            with progress_bar():
-                stats = write(*sources, run.out, **arguments, **run.resources)
-            run.print_written(table, stats)
+            by_commit = run.format is not None and (table in sinks or any(map(is_followed, sources)))
+            with run.printing_commits() if by_commit else nullcontext(), progress_bar(hidden=by_commit):
+                stats = write(*sources, run.out, to=sinks, **arguments, **run.resources)
+            if not by_commit:
+                run.print_written(table, stats)
     out, looks_ahead = run.out and (run.out.rstrip("/") or run.out), run.may_look_ahead(*sources)
+    rejected = [f"{side}_rejected" if side else "rejected" for side in sides]
+    places = {} if out is None else {"": out} | {name: f"{out}/{name}" for name in rejected}
+    places |= {"" if name == table else name: repr(sink) for name, sink in sinks.items()}
     if isinstance(job, Join):
-        print_join_account(stats, first_rejections, out, looks_ahead)
+        print_join_account(stats, first_rejections, places, looks_ahead)
     else:
-        print_job_account(job, stats, first_rejections.get(""), out, looks_ahead)
+        print_job_account(job, stats, first_rejections.get(""), places, looks_ahead)
     for side in sides:
         check_limits(_side_of(stats, side), limits, f"{side} rows".lstrip())
 

@@ -1,15 +1,17 @@
 """Defines the flags for how a job or a join runs and where its results go, and prints those results."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import pyarrow as pa
 
-from engine._cli.flags import Text, flag, switch
-from engine._cli.printers import Format, print_text, render_table, stream_lines
+from engine._cli.flags import Text, Texts, flag, switch
+from engine._cli.printers import Format, LinePrinter, print_text, render_table
+from engine._cli.sinks import sinks_of
 from engine._cli.terminal import LogFormat, progress_bar
 from engine._errors import JobError
 from engine._join.results import JoinStats
@@ -19,8 +21,10 @@ from engine._sources.description import Files
 from engine._sources.opening import is_followed, open_source
 from engine._sources.skipping import skipping
 from engine._spec.quantities import parse_share
+from engine._write.sink import Sink
+from engine._write.watching import output_watcher, watching
 
-_OUTPUT, _RUNNING = "Output", "Running"
+_OUTPUT, _RUNNING, _SINKS = "Output", "Running", "Sinks"
 _FOR_WRITE = (
     "overwrite",
     "checkpoint",
@@ -59,6 +63,12 @@ class RunFlags:
         int | None, flag(_RUNNING, "N", "First go back to the end of call N, and remove later output.")
     ] = None
     ray: Annotated[Text, flag(_RUNNING, "ADDRESS", "Run on a Ray cluster; 'local' starts one.")] = None
+    to: Annotated[
+        Texts, flag(_SINKS, "SINK", "Deliver the results to, say, delta:PATH or postgresql://HOST/DB?table=NAME.")
+    ] = None
+    late_to: Annotated[Texts, flag(_SINKS, "[LOG=]SINK", "Deliver late rows to, say, kafka://HOST:PORT/TOPIC.")] = None
+    rejected_to: Annotated[Texts, flag(_SINKS, "[LOG=]SINK", "Deliver rejected rows likewise.")] = None
+    to_kafka_config: Annotated[Text, flag(_SINKS, "FILE", "librdkafka's settings for the topics written to.")] = None
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -72,6 +82,13 @@ class RunFlags:
         if given and self.out is None:
             raise JobError(f"--{next(iter(given)).replace('_', '-')} applies to results in a folder. Add --out DIR.")
         return {"finish": not given.pop("no_finish", False), **given}
+
+    def sinks(self, output: str, logs: Mapping[str, object]) -> dict[str, Sink]:
+        """Return the sink of each table, given the name of the results' table and the sources by their logs' names."""
+        given = {"": self.to or [], "late": self.late_to or [], "rejected": self.rejected_to or []}
+        if any(given.values()) and self.out is None:
+            raise JobError("A sink needs a folder in which rows wait until they are delivered. Add --out DIR.")
+        return sinks_of(given, self.to_kafka_config, output, logs)
 
     def may_look_ahead(self, *sources: object) -> bool:
         """Return whether the log is complete, and one process can read it twice."""
@@ -89,9 +106,19 @@ class RunFlags:
             return self.format
         if self.limits():
             raise JobError("--max-late and --max-rejected judge a run at its end, and --follow has none. Use metrics.")
-        if self.format is Format.table or (self.format is not None and self.out is not None):
-            raise JobError("That --format prints at the end, and --follow has none. Use csv or jsonl, without --out.")
+        if self.format is Format.table:
+            raise JobError("That --format prints at the end, and --follow has none. Use csv or jsonl.")
         return self.format or Format.csv
+
+    @contextmanager
+    def printing_commits(self) -> Iterator[None]:
+        """Print the results of each commit in the block, for a run whose results cannot be read back at its end."""
+        assert self.format is not None
+        held: list[pa.Table] = []
+        with watching(output_watcher, held.append if self.format is Format.table else LinePrinter(self.format).print):
+            yield
+        if self.format is Format.table:
+            print_tables(held, self.format)
 
     def print_written(self, table: str, stats: Stats | JoinStats) -> None:
         """If --format was given with --out, read back and print the rows that this call wrote to `table`."""
@@ -108,7 +135,9 @@ def print_tables(tables: Iterable[pa.Table], format: Format | None) -> None:
         print_text(text)
     else:
         with progress_bar(hidden=on_terminal):
-            stream_lines(tables, format or Format.csv)
+            printer = LinePrinter(format or Format.csv)
+            for table in tables:
+                printer.print(table)
 
 
 def _written(folder: Path, earlier: int) -> Iterator[pa.Table]:

@@ -10,8 +10,9 @@ from rich.cells import cell_len
 
 from engine._arrow.arrays import python_values
 from engine._arrow.types import Array, ChunkedArray, Field, is_number
-from engine._cli.cells import TEXT, csv_cells, joined, json_cells, table_cells
+from engine._cli.cells import csv_cells, json_cells, table_cells
 from engine._cli.terminal import printable
+from engine._sinks.texts import TEXT, joined
 from engine._sources.memory import resized
 
 _ROWS_AT_EACH_END = 20
@@ -24,17 +25,19 @@ class Format(StrEnum):
     jsonl = "jsonl"
 
 
-def stream_lines(tables: Iterable[pa.Table], format: Format) -> None:
-    """Print the tables as CSV or JSON Lines, in UTF-8 whatever the locale."""
-    on_terminal = sys.stdout.isatty()
-    needs_header = format is Format.csv
-    for table in tables:
-        names = pa.array(table.column_names, TEXT)
-        if needs_header and len(names):
+class LinePrinter:
+    """Prints tables as CSV or JSON Lines, in UTF-8 whatever the locale. CSV has one header."""
+
+    def __init__(self, format: Format) -> None:
+        self._format, self._needs_header = format, format is Format.csv
+
+    def print(self, table: pa.Table) -> None:
+        names, on_terminal = pa.array(table.column_names, TEXT), sys.stdout.isatty()
+        if self._needs_header and len(names):
             _write(",".join(python_values(csv_cells(names, on_terminal=on_terminal))).encode() + b"\n")
-            needs_header = False
+            self._needs_header = False
         for batch in resized(table.to_batches()):
-            if format is Format.csv:
+            if self._format is Format.csv:
                 cells = [csv_cells(column, on_terminal=on_terminal) for column in batch.columns]
                 lines = joined(joined(*cells, separator=","), "\n")
             else:

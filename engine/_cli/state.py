@@ -45,6 +45,10 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     yield f"Status: {'following its log, or stopped' if manifest.follows else _STATUSES[manifest.status]}"
     yield f"So far: {_describe_stats(manifest.stats)}"
     yield f"State: {counted(manifest.stats['open_windows'], 'open window')}, {checkpoint.state_bytes:,} bytes on disk"
+    for table, delivery in manifest.deliveries.items():
+        waiting = f", and checkpoint {delivery.pending} is yet to be delivered" if delivery.pending else ""
+        held = f"checkpoint {delivery.acknowledged}" if delivery.acknowledged else "nothing"
+        yield f"Sink of {table}: it has acknowledged {held} of the run {delivery.run}{waiting}"
     kept = "these" if manifest.calls_kept else "none"
     yield f"Calls: {manifest.calls:,} completed; --rewind-to can go back to the end of {kept}"
     for number, call in checkpoint.calls().items():

@@ -27,7 +27,7 @@ def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
             raise JobError("--follow never ends, so it cannot go with --end. Remove one.")
         flags["end"] = None
     if "kafka_config" in flags:
-        flags["config"] = _properties(flags.pop("kafka_config"))
+        flags["config"] = read_properties(flags.pop("kafka_config"))
     if for_files := flags.keys() - {"format", "start", "end", "config", "column_types"}:
         raise JobError(f"--{min(for_files).replace('_', '-')} is for files, and this log is a topic. Remove it.")
     for name in ("start", "end"):
@@ -36,7 +36,7 @@ def topic_of(logs: Sequence[str], flags: dict[str, Any]) -> Kafka:
     return Kafka(servers, topic, **flags)
 
 
-def _properties(path: str) -> dict[str, str]:
+def read_properties(path: str) -> dict[str, str]:
     """Read a properties file. An error never quotes a line, because the line may hold a secret."""
     settings = {}
     for number, line in enumerate(Path(path).read_text("utf-8-sig", "replace").splitlines(), 1):

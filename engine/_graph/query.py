@@ -29,6 +29,19 @@ class SetAside(NamedTuple):
     rejected: pa.Table
 
 
+class OutputShape(NamedTuple):
+    """What a sink may assume of a query's results. The defaults are the cautious ones."""
+
+    updates: bool = True
+    """Whether a later row may replace an earlier one."""
+    key: tuple[str, ...] = ()
+    """The columns that identify a result, if the results have such columns: a window's key and its bounds."""
+    as_changelog: "Callable[[], Query[Any, Any]] | None" = None
+    """Returns the same query with a changelog for its results, which must have the column `_diff`."""
+    whole_micros: tuple[str, ...] = ()
+    """The columns whose times are whole microseconds, whatever their unit."""
+
+
 class Query(ABC, Generic[Outcome, Account]):
     """A job or a join. `Outcome` is the class of its results, and `Account` that of its stats."""
 
@@ -85,6 +98,14 @@ class Query(ABC, Generic[Outcome, Account]):
 
     def table_name(self, log: int, kind: Literal["late", "rejected"]) -> str:
         return f"{self.log_names[log]}_{kind}".removeprefix("_")
+
+    @property
+    def table_names(self) -> list[str]:
+        logs = range(len(self.log_names))
+        return [self.output_name, *(self.table_name(log, kind) for log in logs for kind in ("late", "rejected"))]
+
+    def output_shape(self) -> OutputShape:
+        return OutputShape()
 
     def empty_tables(self, graph: Graph, logs: Sequence[LogState]) -> Mapping[str, pa.Table]:
         return self.tables_of(self.result(graph, None, None, self.stats(logs, EMPTY, 0)))

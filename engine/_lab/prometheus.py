@@ -1,7 +1,8 @@
 """An executor's numbers as Prometheus metrics. Any thread may ask for them while the executor works."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from time import monotonic
 from types import MappingProxyType
 from typing import Any
 
@@ -18,6 +19,7 @@ from engine._plan.timing import END, UNSET
 from engine._run.log_state import LogState
 from engine._run.progress import Progress, observing
 from engine._run.results import Stats
+from engine._write.watching import SinkStatus, sink_watcher, watching
 
 MOST_PARTITIONS = 100
 _LONGEST_LABEL = 200
@@ -130,7 +132,28 @@ def _labels(names: list[object]) -> list[str]:
     return list(labels)
 
 
+def _sink_families(sinks: Mapping[str, SinkStatus]) -> Iterator[Metric]:
+    def waited(status: SinkStatus) -> float:
+        since = status.busy_since
+        return 0.0 if since is None else monotonic() - since
+
+    measures: list[tuple[Any, str, str, Callable[[SinkStatus], float]]] = [
+        (CounterMetricFamily, "rows", "Rows that the sink has acknowledged.", lambda each: each.delivered_rows),
+        (CounterMetricFamily, "failures", "Attempts that failed and were repeated.", lambda each: each.failures),
+        (CounterMetricFamily, "busy_seconds", "Time for which it held the run.", lambda each: each.busy_seconds),
+        (GaugeMetricFamily, "pending_rows", "Rows that are yet to be delivered.", lambda each: each.pending_rows),
+        (GaugeMetricFamily, "up", "0 while the sink's last attempt has failed.", lambda each: not each.is_away),
+        (GaugeMetricFamily, "waiting_seconds", "How long the run has now been waiting for it.", waited),
+    ]
+    for kind, name, text, measure in measures:
+        family = kind(f"floodmark_sink_{name}", text, labels=["stream", "table"])
+        for table, status in sinks.items():
+            family.add_metric(["default", table], float(measure(status)))
+        yield family
+
+
 class _ReplayCollector(registry.Collector):
+    sinks: Mapping[str, SinkStatus] = MappingProxyType({})
     executor: Executor[Any, Any] | None = None
     lag: Mapping[int, int] = MappingProxyType({})
 
@@ -138,7 +161,12 @@ class _ReplayCollector(registry.Collector):
         self.executor = progress.executor
         self.lag = progress.lag or {}
 
+    def note_sinks(self, sinks: Mapping[str, SinkStatus]) -> None:
+        self.sinks = sinks
+
     def collect(self) -> Iterator[Metric]:
+        if self.sinks:
+            yield from _sink_families(self.sinks)
         yield from families({} if self.executor is None else {"default": self.executor}, MOST_PARTITIONS)
         if lag := self.lag:
             text, labels = "Offsets of a topic that are yet to be read.", ["stream", "partition"]
@@ -161,7 +189,7 @@ def serving(host: str, port: int) -> Iterator[int]:
             "Give another --metrics-port or --metrics-host."
         ) from None
     try:
-        with observing(collector.note_progress):
+        with observing(collector.note_progress), watching(sink_watcher, collector.note_sinks):
             yield server.server_port
     finally:
         server.shutdown()

@@ -1,13 +1,13 @@
 """Lowers a job: one log, through its stages of windows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
 
 from engine._graph.graph import Graph
 from engine._graph.node import Node, Read
-from engine._graph.query import Query, SetAside
+from engine._graph.query import OutputShape, Query, SetAside
 from engine._operators.dedupe import DedupeNode
 from engine._operators.events import WindowsAsEventsNode
 from engine._operators.fill import FillNode
@@ -19,7 +19,9 @@ from engine._run.counts import Size
 from engine._run.log_state import LogState
 from engine._run.resources import Resources, memory_advice
 from engine._run.results import Result, Stats, join_results, stats_of
-from engine._spec.options import Options, describe
+from engine._spec.combinations import BOUNDS
+from engine._spec.options import Options, describe, stages_after
+from engine._spec.windows import Calendar, Cumulative, Sliding, Tumbling, length_of, stride_of
 
 
 def window_stages(source: Node | Read, plans: Sequence[Plan], prefix: str = "") -> Node:
@@ -43,6 +45,20 @@ def window_stages(source: Node | Read, plans: Sequence[Plan], prefix: str = "") 
 
 def job_graph(plan: Plan) -> Graph:
     return Graph(window_stages(Read(0, WindowRows(plan)), [plan]), [plan], lambda: plan.no_windows)
+
+
+def shape_of_windows(stage: Options, as_changelog: Callable[[], Query[Any, Any]]) -> OutputShape:
+    """Describe results that are the windows of this stage."""
+    window = stage.window
+    has_whole_micros = isinstance(window, Tumbling | Sliding | Cumulative | Calendar) and not any(
+        nanos % 1000 for nanos in (length_of(window), stride_of(window), window.offset.nanos)
+    )
+    return OutputShape(stage.emit != "final", (*stage.key, *BOUNDS), as_changelog, BOUNDS if has_whole_micros else ())
+
+
+def ending_in_changelog(stages: Sequence[Options]) -> Any:
+    """Return the value of `then` for these stages, with a changelog from the last."""
+    return [*stages[:-1], stages[-1].replace(emit="changelog")]
 
 
 class JobQuery(Query[Result, Stats]):
@@ -78,6 +94,12 @@ class JobQuery(Query[Result, Stats]):
 
     def concatenated(self, results: Sequence[Result]) -> Result:
         return join_results(results)
+
+    def output_shape(self) -> OutputShape:
+        job, later = self.jobs[0], stages_after(self.jobs[0])
+        if later:
+            return shape_of_windows(later[-1], lambda: JobQuery(job.replace(then=ending_in_changelog(later))))
+        return shape_of_windows(job, lambda: JobQuery(job.replace(emit="changelog")))
 
     def memory_advice(self, resources: Resources) -> str:
         return memory_advice(self.jobs[0], resources)

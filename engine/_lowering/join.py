@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from engine._graph.graph import Graph
 from engine._graph.node import Node, Read
-from engine._graph.query import Query, SetAside
+from engine._graph.query import OutputShape, Query, SetAside
 from engine._join.plan import ORDER, JoinPlan
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats, all_together, tables_of
 from engine._join.sides import JoinSide, reading_job
-from engine._lowering.job import window_stages
+from engine._lowering.job import ending_in_changelog, shape_of_windows, window_stages
 from engine._operators.events import JoinedAsEventsNode
 from engine._operators.join_node import JoinNode
 from engine._operators.key_by import CarriedRows, KeyBy
@@ -96,6 +96,11 @@ class JoinQuery(Query[JoinResult, JoinStats]):
 
     def concatenated(self, results: Sequence[JoinResult]) -> JoinResult:
         return all_together(results)
+
+    def output_shape(self) -> OutputShape:
+        if not (later := stages_of(self.join)):
+            return OutputShape(updates=False)
+        return shape_of_windows(later[-1], lambda: JoinQuery(self.join.replace(then=ending_in_changelog(later))))
 
     def memory_advice(self, resources: Resources) -> str:
         return (

@@ -12,8 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import pyarrow as pa
-
 from engine import _core
 from engine._errors import JobError, StateError
 from engine._exec.disk.buckets import Bucket
@@ -27,6 +25,8 @@ from engine._write.tables import ResultWriter, staged_path
 class Staging:
     folder: Path
     """Every node sees it at this absolute path."""
+    for_sinks: tuple[str, ...] = ()
+    """The tables that have sinks."""
 
     def check_visible(self) -> None:
         if not self.folder.is_dir():
@@ -38,7 +38,7 @@ class Staging:
     @contextmanager
     def writer(self) -> Iterator[ResultWriter]:
         self.check_visible()
-        writer = ResultWriter(self.folder)
+        writer = ResultWriter(self.folder, self.for_sinks)
         try:
             yield writer
         except OSError as error:
@@ -47,17 +47,6 @@ class Staging:
             ) from error
         finally:
             writer.abandon()
-
-    def save(self, batches: Iterable[pa.RecordBatch]) -> Path | None:
-        """Write a file for `saved_batches`, if there are rows."""
-        filled = (batch for batch in batches if batch.num_rows)
-        if (first := next(filled, None)) is None:
-            return None
-        path = staged_path(self.folder)
-        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
-            for batch in chain([first], filled):
-                writer.write_batch(batch)
-        return path
 
     @property
     def scratch(self) -> Scratch:
@@ -86,10 +75,3 @@ class Allowance(NamedTuple):
         if resources.spill is None:
             return cls(resources.memory_limit)
         return cls(resources.spill_limit, resources.room_beside(0) // owners)
-
-
-def saved_batches(path: Path) -> list[pa.RecordBatch]:
-    """Map the batches of a file, which stay on disk until they are read."""
-    with pa.memory_map(str(path)) as file:
-        reader = pa.ipc.open_file(file)
-        return [reader.get_batch(number) for number in range(reader.num_record_batches)]

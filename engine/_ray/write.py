@@ -110,7 +110,7 @@ class RayWriter(Generic[Account]):
 
     def __init__(self, pool: Pool, call: Call[Account]) -> None:
         self._pool, self._call, self._staged = pool, call, defaultdict[str, list[Path]](list)
-        staging = Staging(call.folder.staging)
+        staging = Staging(call.folder.staging, tuple(call.request.sinks))
         with call.folder.writing():
             owners = partial(Owners, staging, min(pool.cores, MOST_OWNERS))
             self.executor: Executor[Any, Account] = call.start_executor(call.resources, owners)

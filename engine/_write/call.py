@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO, Generic, Self
 
 import pyarrow as pa
@@ -11,8 +13,8 @@ from engine._errors import AFRESH, FloodmarkError, JobError, warn
 from engine._exec.backends import Backend
 from engine._exec.executor import Executor
 from engine._exec.replay import begun
-from engine._graph.graph import Segment
 from engine._graph.query import Account, Query, RunState
+from engine._graph.segment import Segment
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._plan.widening import WiderTypes
@@ -29,11 +31,14 @@ from engine._spec.changes import note_upgrade
 from engine._write.folder import Folder
 from engine._write.inputs import Input
 from engine._write.manifest import Status
-from engine._write.places import check_apart
+from engine._write.output import tables_in
+from engine._write.places import check_apart, check_output_folder
 from engine._write.removed_input import check_rereadable
 from engine._write.request import Request
+from engine._write.routing import layout_of
 from engine._write.store import MANIFEST
-from engine._write.tables import Staged, check_writable, write_empty
+from engine._write.tables import Staged, check_writable, decoded, opened_rows, write_empty
+from engine._write.watching import output_watcher
 
 
 class Call(Generic[Account]):
@@ -68,9 +73,12 @@ class Call(Generic[Account]):
             request.resume,
             overwrite=request.overwrite,
             follows=self.follows,
+            tables=query.table_names,
+            sinks=request.sinks,
         )
+        check_output_folder(request, tables := tables_in(request.out, query.table_names))
         for each in inputs:
-            check_apart(request.out, request.checkpoint, each.files, each.locations)
+            check_apart(request, tables, each.files, each.locations)
 
     def start_executor(
         self, resources: Resources, entry: Callable[[Segment], Backend] | None = None
@@ -102,11 +110,31 @@ class Call(Generic[Account]):
         try:
             if self.folder.last is not None or not fresh:
                 self._open()
+            self._open_sinks()
             self.folder.begin()
+            self._check_columns()
         except BaseException as error:
             self.__exit__(None, error)
             raise
         return self
+
+    def _open_sinks(self) -> None:
+        folder = self.folder
+        folder.deliveries.open(partial(layout_of, self.query, self.request.sinks), folder.committed)
+        if folder.is_rewinding and folder.last is not None:
+            folder.deliveries.check_rewind(folder.last)
+
+    def _check_columns(self) -> None:
+        """Have the sinks check the columns, as far as their types are known before any row is read."""
+        logs = self._state.logs
+        if not self.request.sinks or not all(log.is_typed for log in logs):
+            return
+        for name, table in _no_results(self._state).items():
+            schema = decoded(table).schema
+            if not all(log.plan.decided for log in logs):
+                # Text has yet to show whether its times have a zone. The null type stands for any.
+                schema = pa.schema([f.with_type(pa.null()) if pa.types.is_timestamp(f.type) else f for f in schema])
+            self.folder.deliveries.check(name, pa.Table.from_batches([], schema))
 
     def __exit__(self, kind: object, error: BaseException | None, *trace: object) -> None:
         if isinstance(error, FloodmarkError) and self.folder.last is not None and self.request.checkpoint is not None:
@@ -141,7 +169,9 @@ class Call(Generic[Account]):
                 logs.append(self._open_input(number, name, None if saved is None else saved.logs[number]))
             self.folder.history.see(number, 0, _in_nanos(logs[-1].plan, logs[-1].time.watermark))
         self._state = RunState.begin(query, logs) if saved is None else saved.replanned(logs)
-        check_writable(_no_results(self._state))
+        check_writable(
+            {name: each for name, each in _no_results(self._state).items() if name not in self.request.sinks}
+        )
         if self.folder.is_rewinding:
             checkpoint, committed = self.request.checkpoint, self.folder.committed
             assert checkpoint is not None and committed is not None and last is not None
@@ -173,14 +203,25 @@ class Call(Generic[Account]):
 
     def commit(self, staged: Staged, stats: Account, state: RunState, *, end: bool) -> None:
         """Commit output and state. With `end`, all input has been read and, if `request.finish`, all has fired."""
+        if (watcher := output_watcher.get()) is None:
+            self._commit(staged, stats, state, end=end)
+            return
+        name = self.query.output_name
+        results = opened_rows(staged.get(name, []), for_sink=name in self.request.sinks)
+        self._commit(staged, stats, state, end=end)
+        for rows in chain(results, [_no_results(state)[name]] if end else []):
+            watcher(rows)
+
+    def _commit(self, staged: Staged, stats: Account, state: RunState, *, end: bool) -> None:
         status: Status = "running" if not end else "finished" if self.request.finish else "waiting"
         stats = self.stats_with_this_call(stats)
         tables, last = _no_results(state) if end else {}, self.folder.last
         with self.folder.writing():
             for name, table in tables.items():
                 # A table with no files gets an empty one, so that its readers find the columns.
-                if not staged.get(name) and not (last and last.counts[name]):
-                    staged[name] = [write_empty(self.folder.staging, table)]
+                for_sink = name in self.request.sinks
+                if not staged.get(name) and not (last and last.has_written(name, for_sink=for_sink)):
+                    staged[name] = [write_empty(self.folder.staging, table, for_sink=for_sink)]
         declared = {name: table.schema for name, table in tables.items()}
         if self.request.checkpoint is None:
             self.folder.commit(staged, declared, stats)

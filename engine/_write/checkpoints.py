@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
@@ -81,6 +82,7 @@ def carry_out(call: Call[Account], writer: Writer) -> Account:
         return checkpointing and (signals.pending is not None or spacing.is_due(rows))
 
     with HeldSignals(active=checkpointing) as signals, closing(writer), closing(writer.run(is_due)) as phases:
+        call.folder.deliveries.on_wait = partial(signals.deliver, "The same call goes on from the last checkpoint.")
         has_decided = any(each.cursor is not None and each.cursor.has_decided for each in call.inputs)
         # An upgrade or a rewind must not take effect before the call has read a row.
         if has_decided and not (call.folder.is_rewinding or call.folder.has_changed):

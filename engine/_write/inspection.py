@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from engine._arrow.rows import empty_batch
 from engine._errors import FloodmarkError, JobError, StateError
 from engine._exec.shard import Shard
-from engine._graph.graph import Segment
 from engine._graph.node import Read
 from engine._graph.query import RunState
+from engine._graph.segment import Segment
 from engine._graph.tables import TableRows, rows_of_tables
 from engine._kernels.windows.operator import Role
 from engine._lowering.job import JobQuery

@@ -16,7 +16,7 @@ from engine._write.tables import ResultWriter, Staged
 class LocalWriter(Generic[Account]):
     def __init__(self, call: Call[Account]) -> None:
         self.executor: Executor[Any, Account] = call.start_executor(call.resources)
-        self._call, self._files = call, ResultWriter(call.folder.staging)
+        self._call, self._files = call, ResultWriter(call.folder.staging, call.request.sinks)
 
     def run(self, is_due: Callable[[int], bool]) -> Generator[Phase, None, None]:
         call, executor = self._call, self.executor

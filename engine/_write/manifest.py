@@ -16,7 +16,8 @@ from engine._migrations.checkpoints import upgraded_manifest
 from engine._snapshot.checks import typed
 from engine._snapshot.pages import PageTable, files_of
 from engine._spec.joins import SIDES
-from engine._write.tables import TABLES
+from engine._write.sink import CheckpointNumber
+from engine._write.tables import TABLE
 
 VERSION = 3
 Status: TypeAlias = Literal["running", "waiting", "finished"]
@@ -25,6 +26,46 @@ Status: TypeAlias = Literal["running", "waiting", "finished"]
 PART = re.compile(r"part-[0-9]{6,}(-[0-9a-f]{8})?\.parquet")
 STAGED = re.compile(r"[0-9a-f]{32}\.staged")
 STATE = re.compile(r"(state|call)-[0-9]{6,}-[0-9a-f]{8}\.(snapshot|pages|json)")
+_RUN = re.compile("[0-9a-f]{16}")
+_NUMBERS = ("acknowledged", "discarded", "pending")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What one table's sink holds of a run, and what a commit has yet to give it."""
+
+    run: str
+    """A random id by which the sink knows this table of this run."""
+    acknowledged: CheckpointNumber = field(default=CheckpointNumber(0))
+    """The latest checkpoint that the sink is known to hold, and is to keep."""
+    discarded: CheckpointNumber | None = None
+    """After a rewind, the checkpoint from which the sink has yet to go back to `acknowledged`."""
+    pending: CheckpointNumber | None = None
+    """The checkpoint whose rows the sink has yet to acknowledge."""
+    files: dict[str, int] = field(default_factory=dict)
+    """The staged files that hold those rows, in order, with their sizes."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.pending is None and self.discarded is None
+
+    @property
+    def latest(self) -> CheckpointNumber:
+        """The checkpoint that the sink holds once this delivery is done."""
+        return self.acknowledged if self.pending is None else self.pending
+
+    def to_json(self) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) for name in _NUMBERS}
+        return vars(self) | {name: None if each is None else [int(each), each.stamp] for name, each in numbers.items()}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        numbers = {name: CheckpointNumber(*saved[name]) for name in _NUMBERS if saved[name] is not None}
+        delivery = cls(saved["run"], files=typed(saved["files"], dict, "files"), **numbers)
+        has_valid_names = _RUN.fullmatch(delivery.run) and all(map(STAGED.fullmatch, delivery.files))
+        if not has_valid_names or (delivery.pending is None) == bool(delivery.files):
+            raise ValueError("a delivery in it is not valid")
+        return delivery
 
 
 @dataclass(frozen=True)
@@ -67,6 +108,16 @@ class Manifest:
     """In a run that follows, the kept call after which the watermark last rose by over a day at once."""
     forgotten: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each kept call and input, the `count` and first `files` that were read later and have since been removed."""
+    deliveries: dict[str, Delivery] = field(default_factory=dict)
+    """The tables that go to sinks, each with the state of its delivery."""
+
+    @property
+    def is_delivered(self) -> bool:
+        return all(each.is_done for each in self.deliveries.values())
+
+    def has_written(self, table: str, *, for_sink: bool) -> bool:
+        """Whether the run has committed anything to a table's sink, or else to its folder, even with no rows."""
+        return bool(table in self.deliveries and self.deliveries[table].latest if for_sink else self.counts[table])
 
     @property
     def files(self) -> list[str]:
@@ -84,7 +135,9 @@ class Manifest:
 
     @property
     def places(self) -> dict[str, Any]:
-        """The saved cursor of each input, keyed by the side of a join. The key of a job's only input is ""."""
+        """The saved cursor of each input, by a join's side or a flow's log. The key of a job's only input is ""."""
+        if "steps" in self.job:
+            return {name: self.input.get(name, {}) for name in self.stats["logs"]}
         return {side: self.input.get(side, {}) for side in SIDES} if "match" in self.job else {"": self.input}
 
     @property
@@ -94,7 +147,7 @@ class Manifest:
 
     def rows_of(self, side: str) -> int:
         """Return the number of rows consumed from an input, which is named as in `places`."""
-        return int((self.stats[side] if side else self.stats)["rows"])
+        return int((self.stats.get("logs", self.stats)[side] if side else self.stats)["rows"])
 
     def name_for(self, call: int | str) -> str:
         """Return the file name under which the last manifest of a kept call is saved."""
@@ -106,7 +159,7 @@ class Manifest:
 
     def _table_and_number(self, name: str) -> tuple[str, int] | None:
         """Return the table and the number of an output file, or None if its name is not of this run."""
-        part = re.fullmatch(rf"(\w+)/part-([0-9]+)-{self.run}\.parquet", name)
+        part = re.fullmatch(rf"([\w-]+)/part-([0-9]+)-{self.run}\.parquet", name)
         return None if part is None else (part[1], int(part[2]))
 
     def may_be_removed(self, name: str) -> bool:
@@ -127,7 +180,8 @@ class Manifest:
         return f"state-{self.number:06}-{self.run}.snapshot"
 
     def to_bytes(self) -> bytes:
-        saved = {"version": VERSION, "crc32": _checksum(vars(self)), "checkpoint": vars(self)}
+        fields = vars(self) | {"deliveries": {table: each.to_json() for table, each in self.deliveries.items()}}
+        saved = {"version": VERSION, "crc32": _checksum(fields), "checkpoint": fields}
         return json.dumps(saved, indent=None if self.pages else 1).encode() + b"\n"
 
     @classmethod
@@ -141,7 +195,9 @@ class Manifest:
                 )
             if saved["version"] < 1 or saved["crc32"] != _checksum(saved["checkpoint"]):
                 raise ValueError("its checksum does not match")
-            manifest = cls(**upgraded_manifest(saved["checkpoint"], saved["version"]))
+            fields = upgraded_manifest(saved["checkpoint"], saved["version"])
+            deliveries = {table: Delivery.from_json(each) for table, each in fields.pop("deliveries", {}).items()}
+            manifest = cls(**fields, deliveries=deliveries)
             manifest._check()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(
@@ -160,7 +216,7 @@ class Manifest:
             all(type(count) is int and count >= 0 for count in counts)
             and all(map(STATE.fullmatch, chain(self.files, *self.kept.values(), map(self.name_for, self.kept))))
             and self.status in get_args(Status)
-            and all(table in TABLES and PART.fullmatch(name) for table, _, name in parts)
+            and all(TABLE.fullmatch(table) and PART.fullmatch(name) for table, _, name in parts)
             and all(self.owns(name) and STAGED.fullmatch(staged) for name, staged in self.staged.items())
         ):
             raise ValueError("a name in it is not valid")

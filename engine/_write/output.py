@@ -3,8 +3,9 @@
 import json
 import os
 import secrets
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,23 +15,36 @@ import pyarrow as pa
 from engine._errors import JobError
 from engine._write.disk import make_folder, names_in, sync
 from engine._write.manifest import PART, STAGED, Manifest
-from engine._write.tables import TABLES, Staged, staged_path
+from engine._write.tables import TABLE, Staged, staged_path
 from engine._write.unifying import TableUnifier
 
 STATS, STAGING = "stats.json", ".staging"
 _MOST_LISTED = 16
 """The manifest of a run that follows its input lists only this many of the latest output files."""
+_USUAL_TABLES = ("windows", "late", "rejected", "joined", "left_late", "left_rejected", "right_late", "right_rejected")
+
+
+def tables_in(out: Path, own: Sequence[str]) -> list[str]:
+    """Name the folders in `out` that count as output: the query's `own`, any job's or join's, and an earlier flow's."""
+    earlier = []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        logs = json.loads((out / STATS).read_bytes())["logs"]
+        earlier = ["rows", *(f"{name}_{kind}" for name in logs for kind in ("late", "rejected"))]
+    return list(dict.fromkeys([*own, *_USUAL_TABLES, *filter(TABLE.fullmatch, earlier)]))
 
 
 class OutputFolder:
-    def __init__(self, path: Path, *, overwrite: bool, is_checkpointed: bool, follows: bool) -> None:
-        self.path, self.staging = path, path / STAGING
+    def __init__(
+        self, path: Path, own: Sequence[str], *, overwrite: bool, is_checkpointed: bool, follows: bool
+    ) -> None:
+        self.path, self.staging, self.tables = path, path / STAGING, tables_in(path, own)
         self._may_overwrite, self._is_checkpointed, self._follows = overwrite, is_checkpointed, follows
-        self._unifiers = {table: TableUnifier(self.staging) for table in TABLES}
+        self._unifiers = defaultdict[str, TableUnifier](partial(TableUnifier, self.staging))
 
     def _visible(self) -> list[str]:
         """List the files in the tables' folders, except names that start with _ or a dot, which readers skip."""
-        return [f"{table}/{name}" for table in TABLES for name in names_in(self.path / table) if name[0] not in "._"]
+        tables = self.tables
+        return [f"{table}/{name}" for table in tables for name in names_in(self.path / table) if name[0] not in "._"]
 
     def check_no_other_output(self, last: Manifest | None) -> None:
         """Raise JobError if the folder holds output that is not this commit's and may not be overwritten."""
@@ -42,7 +56,9 @@ class OutputFolder:
                 f"{self.path} holds other output already ({others[0]}). "
                 "Name another folder, or use overwrite=True (--overwrite)."
             )
-        blocked = [name for name in TABLES if os.path.lexists(self.path / name) and not (self.path / name).is_dir()]
+        blocked = [
+            name for name in self.tables if os.path.lexists(self.path / name) and not (self.path / name).is_dir()
+        ]
         blocked += (name for name in others if _is_parquet(name) and not _is_part(name))
         if blocked:
             raise JobError(
@@ -63,16 +79,17 @@ class OutputFolder:
     def is_complete(self, manifest: Manifest) -> bool:
         """Whether this commit ended a call, and its `stats.json` has been published."""
         stats = self.path / STATS
-        return manifest.has_ended and stats.exists() and stats.read_bytes() == _stats_json(manifest)
+        is_due = manifest.has_ended and manifest.is_delivered
+        return is_due and stats.exists() and stats.read_bytes() == _stats_json(manifest)
 
     def prepare(self, last: Manifest | None, staged: Staged, declared: Mapping[str, pa.Schema]) -> Manifest:
         """Give each table one schema, sync the staged files, and return `last` with those files listed in it."""
         last = last or Manifest(secrets.token_hex(4), 0, "running", {}, {}, {}, {}, {}, is_uniform=True)
         suffix, counts = f"-{last.run}" if self._is_checkpointed else "", last.counts
         added, rewritten = dict[str, Path](), dict[str, Path]()
-        for table, unifier in self._unifiers.items():
+        for table in dict.fromkeys([*staged, *declared, *counts]):
             paths, published = staged.get(table, []), partial(self._published_files, last, table)
-            copies = unifier.unify(paths, declared.get(table), published, is_uniform=last.is_uniform)
+            copies = self._unifiers[table].unify(paths, declared.get(table), published, is_uniform=last.is_uniform)
             for number, path in enumerate(paths, counts[table]):
                 if path in copies:
                     path.unlink()
@@ -98,9 +115,11 @@ class OutputFolder:
     def publish(self, manifest: Manifest) -> None:
         """Move a commit's staged files into place, and delete those that it supersedes. This is idempotent.
 
-        `stats.json` is removed first and written last, so that its presence marks a complete folder.
+        `stats.json` is removed first and written last, so that its presence marks a complete folder. It also waits
+        for the sinks, so a commit that has deliveries is published again once those are done.
         """
-        if not (manifest.output or manifest.has_ended or manifest.is_rewound):
+        has_output = manifest.output or any(each.latest for each in manifest.deliveries.values())
+        if not (has_output or manifest.has_ended or manifest.is_rewound):
             return  # Output that is to be overwritten stays until this run has written some.
         waiting = {name: self.staging / staged for name, staged in manifest.staged.items()}
         waiting = {name: path for name, path in waiting.items() if path.exists()}
@@ -120,7 +139,7 @@ class OutputFolder:
                 os.replace(path, self.path / name)
         for table in tables:
             sync(self.path / table)
-        if manifest.has_ended and not stats.exists():
+        if manifest.has_ended and manifest.is_delivered and not stats.exists():
             draft = staged_path(self.staging)
             draft.write_bytes(_stats_json(manifest))
             sync(draft)

@@ -60,7 +60,7 @@ class PartFile:
             return True
         try:
             for column in self._column(name):
-                _converted(_converted(column, type), own)
+                converted(converted(column, type), own)
         except _NOT_CONVERTIBLE:
             return False
         return True
@@ -80,7 +80,7 @@ class PartFile:
                     elif field.name in moved:
                         arrays.append(_rounded(columns[field.name], field.type))
                     else:
-                        arrays.append(_converted(columns[sources[field.name]], field.type))
+                        arrays.append(converted(columns[sources[field.name]], field.type))
                 writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
     def _column(self, name: str) -> Iterator[Array]:
@@ -97,7 +97,7 @@ class PartFile:
                 rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_BATCH_ROWS)
                 for batch in file.iter_batches(rows, [number], list(stored.values()), use_threads=False):
                     columns = {
-                        name: _converted(batch[at], self.original.field(name).type) for name, at in stored.items()
+                        name: converted(batch[at], self.original.field(name).type) for name, at in stored.items()
                     }
                     yield batch.num_rows, columns
 
@@ -126,7 +126,7 @@ def _decoded_origin(text: bytes) -> tuple[pa.Schema, Mapping[str, str]]:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(origin["schema"]))), origin["moved"]
 
 
-def _converted(array: Any, type: Any) -> Array:
+def converted(array: Any, type: Any) -> Array:
     """Cast in either direction between a type and a wider one. The fields of structs are matched by name."""
     own = array.type
     if own == type:
@@ -135,10 +135,10 @@ def _converted(array: Any, type: Any) -> Array:
         return nulls_of(len(array), type)
     if pa.types.is_struct(own) and pa.types.is_struct(type):
         known = {field.name: array.field(index) for index, field in enumerate(own)}
-        children = [_converted(known.get(field.name, nulls_of(len(array))), field.type) for field in type]
+        children = [converted(known.get(field.name, nulls_of(len(array))), field.type) for field in type]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=array.is_null())
     if is_list(own) and is_list(type):
-        items = _converted(array.values, type.field(0).type)
+        items = converted(array.values, type.field(0).type)
         outer = with_inner_fields(own, [type.field(0)])
         buffers = array.buffers()[: own.num_buffers]
         return laid_out(pa.Array.from_buffers(outer, len(array), buffers, -1, array.offset, [items]), type)

@@ -1,6 +1,7 @@
 """The arguments of `write`, checked."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +16,9 @@ from engine._sources.locations import parse_folder
 from engine._spec.options import Options
 from engine._spec.quantities import Duration, parse_count, parse_span
 from engine._write.history import ResumeOptions
+from engine._write.sink import Sink
+
+_NOT_A_FOLDER = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|(delta|iceberg|parquet):", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Request:
     finish: bool
     checkpoint_seconds: float | None = None
     resume: ResumeOptions = field(default_factory=ResumeOptions)
+    sinks: Mapping[str, Sink] = field(default_factory=dict)
+    """The sink of each table that has one."""
 
     def resuming(self, upgrade: bool, keep: object, rewind_to: object) -> Self:
         given = {"upgrade": upgrade or None, "keep_checkpoints": keep, "rewind_to": rewind_to}
@@ -51,6 +57,11 @@ class Request:
             raise JobError(
                 f"{option} looks ahead through the whole log, and with finish=False some of the log is yet to come. "
                 "Remove one of the two."
+            )
+        if isinstance(out, str) and (scheme := _NOT_A_FOLDER.match(out)):
+            raise JobError(
+                f"out cannot be a {scheme[0]} URI, because it needs locks and atomic renames. Name a local or mounted "
+                "folder, and deliver the results with a sink, such as to=Parquet(URI) (--to URI)."
             )
         is_time = isinstance(every, timedelta | np.timedelta64 | Duration) or (
             isinstance(every, str) and every.strip()[-1:].isalpha()

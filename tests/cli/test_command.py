@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 from engine._cli import app
 from engine._cli.flags import JobFlags
-from engine._cli.printers import Format, stream_lines
+from engine._cli.printers import Format, LinePrinter
 from engine._spec.options import OPTION_NAMES
 
 JOB = ["--time", "ts", "--time-unit", "s", "--window", "tumbling(10s)"]
@@ -166,12 +166,12 @@ def test_every_type_can_be_printed(capsys):
         "flag": ([True, None], [True, None]),
     }
     table = pa.table({name: column for name, (column, _) in values.items()})
-    stream_lines([table], Format.jsonl)
+    LinePrinter(Format.jsonl).print(table)
     records = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert {name: [record[name] for record in records] for name in values} == {
         name: expected for name, (_, expected) in values.items()
     }
-    stream_lines([table], Format.csv)
+    LinePrinter(Format.csv).print(table)
     assert capsys.readouterr().out.splitlines()[2] == "0.1,,,,,,,"
 
 

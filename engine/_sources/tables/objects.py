@@ -24,7 +24,7 @@ class DeltaObject:
 
     @property
     def secrets(self) -> list[str]:
-        return _secrets(dict(self.options))
+        return secrets_among(dict(self.options))
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class IcebergObject:
 
     @property
     def secrets(self) -> list[str]:
-        return _secrets({**getattr(self.table.catalog, "properties", {}), **self.table.io.properties})
+        return secrets_among({**getattr(self.table.catalog, "properties", {}), **self.table.io.properties})
 
 
 TableObject: TypeAlias = DeltaObject | IcebergObject
@@ -85,5 +85,5 @@ def _name(location: str) -> str:
     return (location if uri is None else uri.name).rstrip("/")
 
 
-def _secrets(options: Mapping[str, object]) -> list[str]:
+def secrets_among(options: Mapping[str, object]) -> list[str]:
     return [str(value) for name, value in options.items() if _SECRET.search(name)]

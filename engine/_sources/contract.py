@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import pairwise
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -142,6 +143,7 @@ class Chunk:
 
     batch: pa.RecordBatch
     file: str | None = None
+    """The file of the first row."""
     broken: Mapping[int, str] = field(default_factory=dict)
     """Positions in `batch` of lines that could not be read, with the reason. Their columns are null."""
     files: Array | None = None
@@ -151,27 +153,44 @@ class Chunk:
     finished: int | None = None
     """The number of a partition that has no rows after these."""
     ends_file: bool = False
-    """Whether these are known to be the last rows of `file`."""
+    """Whether these are known to be the last rows of their last file."""
     unread: pa.Schema | None = None
     """If the rows were counted but not decoded, the schema that they would have had. `batch` then has no columns."""
     bad_cells: Sequence[BadCells] = ()
     """Values that could not be parsed. They are null in `batch`, and matter only in rows that the job keeps."""
     news: SourceEvents | None = None
     """A chunk that has news is passed on even if it has no rows."""
+    later_files: Sequence[tuple[int, str]] = ()
+    """If the rows go on in further files, the position of each one's first row, with its name."""
+
+    def file_at(self, position: int) -> tuple[int, str | None]:
+        """Return the position at which a row's file begins in the chunk, with that file's name."""
+        for start, name in reversed(self.later_files):
+            if start <= position:
+                return start, name
+        return 0, self.file
+
+    def by_file(self) -> list["Chunk"]:
+        """Split the chunk into one for each of its files."""
+        if not self.later_files:
+            return [self]
+        bounds = [0, *(position for position, _ in self.later_files), self.batch.num_rows]
+        return [self.slice(start, stop) for start, stop in pairwise(bounds)]
 
     def slice(self, start: int, stop: int) -> "Chunk":
         to_the_end = stop >= self.batch.num_rows
         return Chunk(
             self.batch[start:stop],
-            self.file,
+            self.file_at(start)[1],
             {at - start: reason for at, reason in self.broken.items() if start <= at < stop},
             None if self.files is None else self.files[start:stop],
             None if self.numbers is None else self.numbers[start:stop],
             self.finished if to_the_end else None,
-            self.ends_file and to_the_end,
+            self.ends_file if to_the_end else any(at == stop for at, _ in self.later_files),
             self.unread,
             [each._replace(texts=each.texts[start:stop]) for each in self.bad_cells],
             None if start else self.news,
+            [(at - start, name) for at, name in self.later_files if start < at < stop],
         )
 
     def take(self, rows: Int64s) -> "Chunk":
@@ -333,6 +352,10 @@ class Source(ABC):
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         """Yield the pieces lazily and in order. With `files`, yield only the pieces of those paths."""
 
+    def joined_pieces(self) -> Iterator[Piece]:
+        """Yield the same rows as `pieces`, in pieces that may span files and that need not be picklable."""
+        return self.pieces()
+
 
 class Cursor(ABC):
     """A checkpoint's position in a source. It is saved as JSON, from which `resume` restores it."""
@@ -353,8 +376,9 @@ class Cursor(ABC):
 
     def take(self, chunk: Chunk) -> None:
         """Record that a chunk was consumed."""
-        if chunk.file is not None:
-            self.advance(chunk.file, chunk.batch.num_rows, chunk.ends_file)
+        for part in chunk.by_file():
+            if part.file is not None:
+                self.advance(part.file, part.batch.num_rows, part.ends_file)
 
     def reach_end(self) -> None:  # noqa: B027
         """Record that all rows were consumed."""

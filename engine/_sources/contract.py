@@ -367,6 +367,11 @@ class Cursor(ABC):
     has_decided: bool = False
     """Whether it has made a choice that a retry must repeat, such as where the log ends."""
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether it has moved since the last `to_json`, as a topic's can without any row being taken."""
+        return False
+
     def rows_to_skip(self, rows_taken: int) -> int:
         """Return how many rows of `source` are among the `rows_taken` by earlier calls. Call it before `advance`."""
         return rows_taken

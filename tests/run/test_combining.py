@@ -80,7 +80,7 @@ def random_log(rng, rows, *, is_tame=False):
 def random_job(rng):
     options = {
         "key": rng.choice(["name", "name", ["name", "part"], "part"]),
-        "window": rng.choice(["tumbling(1m)", "tumbling(45s, offset=7s)", "sliding(8m, 1m)", "cumulative(4m, 40s)"]),
+        "window": rng.choice(["tumbling(1m)", "tumbling(100s, offset=7s)", "sliding(16m, 2m)", "cumulative(6m, 90s)"]),
         "watermark": rng.choice(["bounded(2s)", "bounded(2s)", "bounded(20s)", "monotonic()", "never()"]),
         "emit": rng.choice(["final", "final", "updates", "changelog"]),
         "allowed_lateness": rng.choice(["0s", "0s", "10s"]),
@@ -142,7 +142,7 @@ def test_a_scan_ahead_leaves_the_state_of_a_plain_scan(outcomes, monkeypatch):
     monkeypatch.setattr(Executor, "close", lambda self: (dumps.append(self.logs[0].time.dump()), close(self)))
     rng = random.Random(1)
     log = random_log(rng, 30 * BATCH, is_tame=True)
-    job = Job(time="ts", key="name", window="tumbling(1m)", watermark="bounded(2s)", partition="part", idle_after="5s")
+    job = Job(time="ts", key="name", window="tumbling(5m)", watermark="bounded(2s)", partition="part", idle_after="5s")
     with interleaved(1):
         job.run(log, threads=3)
     monkeypatch.setattr(Combining, "of", lambda *_: None)
@@ -164,5 +164,7 @@ def test_the_workers_of_ray_combine_with_the_same_kernel(outcomes, monkeypatch, 
     rng = random.Random(seed)
     job = random_job(rng).replace(key="part", partition=None, known_partitions=None, idle_after=None, max_hold=None)
     log = save_in_parts(random_log(rng, 4 * BATCH, is_tame=True), tmp_path / "log", range(BATCH, 4 * BATCH, BATCH))
-    assert_as_local(job.replace(watermark="bounded(2s)"), log, tmp_path, InProcess(2), 2 * BATCH)
+    assert_as_local(
+        job.replace(watermark="bounded(2s)", window="sliding(15m, 5m)"), log, tmp_path, InProcess(2), 2 * BATCH
+    )
     assert any(combined)

@@ -163,7 +163,9 @@ def test_the_workers_of_ray_combine_with_the_same_kernel(outcomes, monkeypatch, 
     monkeypatch.setattr("engine._ray.combine.TRIAL_ROWS", BATCH)
     rng = random.Random(seed)
     job = random_job(rng).replace(key="part", partition=None, known_partitions=None, idle_after=None, max_hold=None)
-    log = save_in_parts(random_log(rng, 4 * BATCH, is_tame=True), tmp_path / "log", range(BATCH, 4 * BATCH, BATCH))
+    log = save_in_parts(
+        random_log(rng, 4 * BATCH, is_tame=True).drop_columns("name"), tmp_path / "log", range(BATCH, 4 * BATCH, BATCH)
+    )
     assert_as_local(
         job.replace(watermark="bounded(2s)", window="sliding(15m, 5m)"), log, tmp_path, InProcess(2), 2 * BATCH
     )

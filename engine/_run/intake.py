@@ -76,13 +76,13 @@ class Intake:
         if prepared.validation is None or prepared.validation.fault is None:
             return
         (position, cause), chunk = prepared.validation.fault, prepared.chunk
-        row, file, within = self.rows + rows_ahead + position, chunk.file, ""
+        row, (file_begins, file), within = self.rows + rows_ahead + position, chunk.file_at(position), ""
         if chunk.numbers is not None:
             row = int(chunk.numbers[position])
         if chunk.files is not None:
             file = chunk.files[position].as_py()
         elif file is not None:
-            in_file = row - self.file_start[1] if file == self.file_start[0] else position
+            in_file = row - self.file_start[1] if file == self.file_start[0] else position - file_begins
             within = "" if in_file == row else f", which is row {in_file}"
         place = f"row {row}" if file is None else f"row {row}{within} of {file}"
         place += " (counting from 0)"
@@ -102,8 +102,9 @@ class Intake:
         if validation is not None:
             self.check(item)
             judged = len(validation.rejected), validation.filtered, validation.ignored_marks
-        if chunk.file != self.file_start[0]:
-            self.file_start = chunk.file, first_row
+        file_begins, file = chunk.file_at(chunk.batch.num_rows)
+        if file != self.file_start[0]:
+            self.file_start = file, first_row + file_begins
         self.rows += chunk.batch.num_rows
         steps = time.scan(item, item.given)
         counts = Counts(self.rows - first_row, *judged, *time.take_disorder())

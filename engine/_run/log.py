@@ -109,7 +109,7 @@ class Log:
 
     def _read_sample(self, any_rows_will_do: bool) -> Iterator[Piece]:
         """Read up to the first rows, and return all the pieces. Empty ones stay, so that all passes have the same."""
-        pieces, begun = self.source.pieces(), list[Piece]()
+        pieces, begun = self.source.joined_pieces(), list[Piece]()
         for piece in pieces:
             if piece.excluded and any_rows_will_do:
                 begun.append(piece)
@@ -158,7 +158,7 @@ class Log:
 
     def pieces(self) -> Iterator[Piece]:
         begun, self._begun = self._begun, None
-        return self.reordered.pieces() if self.reordered else begun or self.source.pieces()
+        return self.reordered.pieces() if self.reordered else begun or self.source.joined_pieces()
 
     @property
     def known_partitions(self) -> Array | None:

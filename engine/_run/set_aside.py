@@ -1,8 +1,9 @@
 """Builds the tables of late and rejected rows."""
 
+import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array, repeated_text
+from engine._arrow.arrays import Int64s, int64_array, repeated_text, text_array
 from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
@@ -17,6 +18,9 @@ def origins(plan: Plan, scanned: Scanned, positions: Int64s) -> list[Array]:
     columns.append(int64_array(positions + scanned.first_row if chunk.numbers is None else chunk.numbers[positions]))
     if chunk.files is not None:
         columns.append(chunk.files.take(int64_array(positions)).cast(pa.string()))
+    elif chunk.later_files:
+        starts, names = zip((0, str(chunk.file)), *chunk.later_files, strict=True)
+        columns.append(text_array(*names).take(int64_array(np.searchsorted(starts, positions, "right") - 1)))
     elif plan.from_files:
         columns.append(repeated_text(str(chunk.file), len(positions)))
     return columns

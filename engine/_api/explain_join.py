@@ -31,7 +31,7 @@ def wait_of(plan: JoinPlan, side: int, time: int) -> Wait:
     if plan.window is not None:
         time = int(next(iter(plan.timing.windows_after(time)[1]), END)) - 1
     if isinstance(match, Asof):
-        return Wait(side, time, time + 1)
+        return Wait(side, time, time if side == LEFT and match.strict and not match.looks_forward else time + 1)
     return Wait(side, time, min(time + (plan.high if side == LEFT else -plan.low) + 1, END - 1))
 
 
@@ -75,9 +75,10 @@ def explain_wait(plan: JoinPlan, sides: Sequence[LogState], watermarks: Sequence
         first = int(timing.windows_after(wait.time)[0][0])
         start, end = timing.datetime(first), timing.datetime(needs)
         row = f"A {SIDES[wait.side]} row in the window [{moment(timing, first)}, {moment(timing, needs)})"
-    if isinstance(match := plan.join.match, Asof) and match.forward and wait.side == LEFT:
+    if isinstance(match := plan.join.match, Asof) and match.looks_forward and wait.side == LEFT:
         needs = max(needs, min(watermark, END - 2) + 1)
-        message = f"{row} waits for the right watermark to reach the next right row of its key."
+        message = f"{row} waits for the right watermark to reach the next right row of its key"
+        message += ", or to rule out a nearer one." if match.nearest else "."
     else:
         message = f"{row} has all its matches once the {name} watermark is {moment(timing, needs)}."
     if watermark >= needs:

@@ -1,4 +1,4 @@
-"""Takes whole logs through an executor. Of several logs, it reads next from the one that is behind."""
+"""Takes whole logs through an executor. Several logs are read in turns, as `ReadOrder` says."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -6,12 +6,10 @@ from contextlib import ExitStack, closing
 from time import perf_counter
 from typing import Any, Generic, TypeAlias
 
-import numpy as np
-
-from engine._arrow.arrays import numbers_of
 from engine._errors import changing_state, within_memory
 from engine._exec.budget import headroom
 from engine._exec.executor import Arrival, Executor, Work
+from engine._exec.read_order import ReadOrder
 from engine._graph.query import Outcome, Query, RunState
 from engine._plan.timing import END
 from engine._plan.widening import WiderTypes
@@ -78,8 +76,6 @@ class _Reader:
         self._remaining, self._reading = Remaining(log.source, pieces), ExitStack()
         self._batches: Iterator[Prepared] | None = None
         self._rows_before, self.has_ended = executor.logs[number].intake.rows, False
-        self.reached = -np.inf
-        """The median of its latest times, in nanoseconds. No stray row moves that, and it needs no scan."""
 
     def parts(self) -> Iterator[Part[Prepared]]:
         """Begin a pass over the remaining pieces, after a look ahead if the job needs one."""
@@ -110,8 +106,6 @@ class _Reader:
         assert self._batches is not None
         prepared = next(self._batches, None)
         self.has_ended = prepared is None
-        if prepared is not None and len(latest := numbers_of(prepared.times.events, np.int64)[-255:]):
-            self.reached = float(np.sort(latest)[len(latest) // 2]) * self.log.plan.timing.tick
         return prepared
 
     def widened(self, wider: WiderTypes) -> LogState:
@@ -136,6 +130,7 @@ class Replay(Generic[Outcome]):
             _Reader(executor, number, log, log.pieces if pieces is None else pieces[number])
             for number, log in enumerate(logs)
         ]
+        self._order = ReadOrder(executor.query, logs)
 
     def read(self, pause: Callable[[Work], bool] | None = None, *, finish: bool = True) -> Turns[Outcome]:
         """Yield every result, widening the plans where rows need it. With `finish`, each log's time then ends."""
@@ -203,18 +198,18 @@ class Replay(Generic[Outcome]):
             began = perf_counter()
 
     def _interleaved(self, *, finish: bool) -> Iterator[Arrival]:
-        """Yield a batch at a time from the log that is behind. A followed log that has caught up gives way."""
+        """Yield a batch at a time from the log whose turn it is. A followed log that has caught up gives way."""
         executor, query, idle = self._executor, self._executor.query, None
         while unread := [reader for reader in self._readers if not reader.has_ended]:
-            reader, began = (
-                min(unread, key=lambda each: (each is idle, each.reached - query.lead(each.number))),
-                perf_counter(),
-            )
+            reader = min(unread, key=lambda each: (each is idle, self._order.position(each.number)))
+            began = perf_counter()
             with query.naming(reader.number):
                 prepared = reader.next_batch()
                 arrival = (
                     Arrival(reader.number, FINISH) if prepared is None else executor.ready(reader.number, prepared)
                 )
+            if prepared is not None:
+                self._order.note(reader.number, prepared)
             executor.reading_seconds += perf_counter() - began
             news = None if prepared is None else prepared.chunk.news
             idle = reader if news is not None and news.waited is not None else None

@@ -92,6 +92,13 @@ class Query(ABC, Generic[Outcome, Account]):
         """Return the nanoseconds of event time by which a log is best read ahead of the others."""
         return 0
 
+    def reach(self, log: int) -> int | None:
+        """Return by how many nanoseconds the other of two logs' watermark must be past a row that need not be held.
+
+        None, the default, means that the log's rows are held however far the other is read ahead.
+        """
+        return None
+
     def naming(self, log: int) -> AbstractContextManager[None]:
         """Return a context that adds the log's name to the errors that are raised in it."""
         return naming_log(log, self.log_names[log])

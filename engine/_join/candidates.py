@@ -9,6 +9,8 @@ from engine._arrow.arrays import Int64s
 from engine._spec.outcomes import Flags
 
 RowNumbers: TypeAlias = NDArray[np.int32]
+Pairs: TypeAlias = tuple[RowNumbers, RowNumbers]
+"""The numbers of held left rows and of right ones, or -1 for no row."""
 
 
 class Candidates(NamedTuple):
@@ -24,9 +26,9 @@ class Candidates(NamedTuple):
     def pair_count(self) -> int:
         return int((self.stops - self.starts).sum())
 
-    def pairs(self, rows: RowNumbers, places: Int64s) -> NDArray[np.int32]:
+    def pairs(self, rows: RowNumbers, places: Int64s) -> Pairs:
         """Pair these rows with these positions in `others`. The result has the left side first."""
-        return np.stack((rows, self.others[places])[:: -1 if self.side else 1])
+        return (self.others[places], rows) if self.side else (rows, self.others[places])
 
     def turned(self) -> "Candidates":
         """Return the same pairs, as ranges for the other side's rows."""

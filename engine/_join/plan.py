@@ -46,8 +46,17 @@ class Origin(NamedTuple):
 class JoinPlan:
     """A join's columns and times, shared by threads. Its ticks are as fine as those of either side."""
 
-    def __init__(self, join: JoinOptions, sides: Sequence[JoinSide], later: Options | None = None) -> None:
-        """`later` is the job of `then`."""
+    def __init__(
+        self,
+        join: JoinOptions,
+        sides: Sequence[JoinSide],
+        later: Options | None = None,
+        *,
+        suffix: str = SUFFIX,
+        feeds_state: bool = False,
+    ) -> None:
+        """`later` is the job of `then`. Without one, `feeds_state` says that a later step needs the watermark."""
+        self._suffix = suffix
         self.join, self.sides, self._projections = join, sides, [side.projection for side in sides]
         self.is_settled = all(side.is_settled for side in sides)
         self.keys = [_key_match(sides, position) for position in range(len(join.left.key))]
@@ -70,7 +79,8 @@ class JoinPlan:
         self.is_ordered = follows_order(join)
         self.later = None if later is None else self._plan_later(later, sides, is_whole=is_whole)
         self.used_later = [name for name in self.columns if self.later and name not in self.later.unused]
-        self.left_rows_hold_time_back = later is not None and isinstance(join.match, Asof) and join.match.forward
+        looks_forward = isinstance(join.match, Asof) and join.match.looks_forward
+        self.left_rows_hold_time_back = looks_forward and (later is not None or feeds_state)
         """Whether a left row may wait beyond both watermarks, so that the join's own watermark must wait for it."""
 
     def _plan_times(self, sides: Sequence[JoinSide]) -> None:
@@ -114,7 +124,7 @@ class JoinPlan:
         for name in right.shown:
             free = name
             while free in named or free in bounds or (free != name and free in own):
-                free += SUFFIX
+                free += self._suffix
             named[free] = Origin("side", right.schema.get_field_index(name), RIGHT)
         return named | bounds
 
@@ -131,7 +141,7 @@ class JoinPlan:
         for side, projection in enumerate(self._projections):
             for position, name in enumerate(projection.schema.names):
                 origin = Origin("key", position) if position < len(self.keys) else Origin("side", position, side)
-                for spelled in (name, f"{SIDES[side]}.{name}", name + SUFFIX * side):
+                for spelled in (name, f"{SIDES[side]}.{name}", name + self._suffix * side):
                     known.setdefault(spelled, origin)
         for name, place in (condition.columns or {}).items():
             if name not in known:
@@ -262,7 +272,7 @@ class JoinPlan:
         if both in (UNSET, END):
             return both
         if isinstance(match, Asof):
-            return left if match.forward else both
+            return left if match.looks_forward else both
         if self.window is not None:
             starts: Any = self.timing.windows_after(both)[0]
             return min(both, int(starts[0])) if len(starts) else both

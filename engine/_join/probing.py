@@ -12,19 +12,16 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, is_true, validity
 from engine._arrow.types import Array, is_number, is_text
-from engine._join.candidates import Candidates, RowNumbers
+from engine._join.candidates import Candidates, Pairs, RowNumbers
 from engine._join.conjuncts import MIRRORED, Conjuncts, SideComparison
-from engine._kernels.joins.matchers import IntervalMatcher, scattered
+from engine._kernels.joins.interval import IntervalMatcher, scattered
 from engine._sources.schemas import widen
 from engine._spec.expressions import Expression
 from engine._spec.joins import LEFT, RIGHT
 
-Pairs: TypeAlias = NDArray[np.int32]
-"""Two rows: the numbers of held left rows and of right ones, or -1."""
 Evaluate: TypeAlias = Callable[[Expression, int, RowNumbers], Array | None]
 """Gives an expression's values for held rows of one side, or None if they cannot be used apart from the condition."""
 _LEAST_PAIRS = 1024
@@ -36,9 +33,10 @@ _PAIRS_TO_NARROW = 8
 class Prober:
     def __init__(self, matcher: IntervalMatcher, conjuncts: Conjuncts, evaluate: Evaluate, most: int) -> None:
         self._matcher, self._conjuncts, self._evaluate, self._most = matcher, conjuncts, evaluate, most
+        self._held = matcher.left, matcher.right
 
     def pairs(self, side: int) -> Iterator[Pairs]:
-        """Yield about `most` pairs at a time for the rows of the last `add`. Confirm matches before asking for more."""
+        """Yield about `most` pairs at a time for the matcher's listed rows. Confirm matches before asking for more."""
         found = Candidates(side, *self._matcher.candidates())
         for own, test in self._conjuncts.filters:
             if _is_worth_narrowing(found) and (values := self._evaluate(test, own, found.of_side(own))) is not None:
@@ -55,7 +53,7 @@ class Prober:
                     found = found.turned()
         yield from self._rounds(found)
         # A row that is still unmatched has been tested against all its candidates, so they need not try it again.
-        yield from self._rounds(found.only(side, self._matcher.are_matched(side, found.rows)).turned())
+        yield from self._rounds(found.only(side, self._held[side].are_matched(found.rows)).turned())
 
     def _ranked(self, found: Candidates, comparison: SideComparison) -> tuple[Candidates, list[Int64s]] | None:
         """Return the candidates whose operands are not null, and each side's ranks among the values of both."""
@@ -70,15 +68,15 @@ class Prober:
         return found, [ranks[: len(left)][present[LEFT]], ranks[len(left) :][present[RIGHT]]]
 
     def _with_an_unmatched_row(self, pairs: Pairs) -> Iterator[Pairs]:
-        for first in range(0, pairs.shape[1], self._most):
-            some = np.ascontiguousarray(pairs[:, first : first + self._most])
-            left, right = (self._matcher.are_matched(side, some[side]) for side in (LEFT, RIGHT))
-            yield np.ascontiguousarray(some[:, ~(left & right)])
+        for first in range(0, len(pairs[LEFT]), self._most):
+            lefts, rights = (rows[first : first + self._most] for rows in pairs)
+            is_open = ~(self._held[LEFT].are_matched(lefts) & self._held[RIGHT].are_matched(rights))
+            yield lefts[is_open], rights[is_open]
 
     def _rounds(self, found: Candidates) -> Iterator[Pairs]:
         """Yield pairs of each unmatched row and its untried candidates, in rounds of growing size."""
         rows, starts, lengths, tried = found.rows, found.starts, found.stops - found.starts, 0
-        while (seeking := (lengths > tried) & ~self._matcher.are_matched(found.side, rows)).any():
+        while (seeking := (lengths > tried) & ~self._held[found.side].are_matched(rows)).any():
             rows, starts, lengths = rows[seeking], starts[seeking], lengths[seeking]
             width = min(max(tried, _LEAST_PAIRS // len(rows), 1), self._most)
             counts = np.minimum(lengths - tried, width)

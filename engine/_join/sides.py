@@ -29,9 +29,9 @@ def follows_order(join: JoinOptions) -> bool:
     return later is not None and sees_order(later)
 
 
-def own_names(name: str, side: int) -> list[str]:
+def own_names(name: str, side: int, suffix: str = SUFFIX) -> list[str]:
     """List the names that a side may have for a column that the condition or `then` reads."""
-    return list(dict.fromkeys([name, name.removeprefix(f"{SIDES[side]}."), name.removesuffix(SUFFIX * side)]))
+    return list(dict.fromkeys([name, name.removeprefix(f"{SIDES[side]}."), name.removesuffix(suffix * side)]))
 
 
 def join_demands(join: JoinOptions) -> Demands:
@@ -67,13 +67,13 @@ def _may_read_any_column(join: JoinOptions) -> bool:
 class Projection:
     """The columns of one side that the join holds, with the key first. They do not depend on the other side."""
 
-    def __init__(self, join: JoinOptions, side: int, plan: Plan) -> None:
+    def __init__(self, join: JoinOptions, side: int, plan: Plan, suffix: str) -> None:
         options, job = getattr(join, SIDES[side]), plan.job
         computed = plan.rules.computed(empty_batch(plan.schema)).batch.schema
         readable = list(dict.fromkeys([*plan.carried.names, *options.columns]))
         self.shown = [name for name in (readable if options.keep is True else options.keep) if name not in job.key]
         names = () if join.condition is None else join.condition.columns
-        tested = readable if names is None else [own for name in names for own in own_names(name, side)]
+        tested = readable if names is None else [own for name in names for own in own_names(name, side, suffix)]
         held = [*self.shown, *(name for name in tested if name not in job.key and search_fields(computed, name))]
 
         def type_of(name: str) -> pa.DataType:
@@ -114,8 +114,13 @@ class Projection:
 class JoinSide:
     """What is known of one side's types when the join is planned."""
 
-    def __init__(self, join: JoinOptions, side: int, plan: Plan, is_typed: bool = True) -> None:
-        self.join, self.plan, self.is_typed, self.projection = join, plan, is_typed, Projection(join, side, plan)
+    def __init__(self, join: JoinOptions, side: int, plan: Plan, is_typed: bool = True, suffix: str = SUFFIX) -> None:
+        self.join, self.plan, self.is_typed, self.projection = (
+            join,
+            plan,
+            is_typed,
+            Projection(join, side, plan, suffix),
+        )
         self.is_settled = is_typed and plan.timing.readers["time"].decided
         """Whether all that the join's plan takes from this side is known."""
         self.has_times = self.is_settled and plan.types[plan.job.time] != pa.null()

@@ -1,97 +1,196 @@
 """The columns of the rows that one side holds. They stay in the batches that they came in, for as long as that pays."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, int64_array
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, nulls_of, words_array
 from engine._arrow.rows import join_batches, row_bytes, take, take_rows
-from engine._arrow.types import Array
+from engine._arrow.types import INT64, Array, is_bytes, is_text
 from engine._arrow.weights import varying_bytes
 from engine._graph import contract
-from engine._kernels.base.gather import gather
+from engine._join.candidates import RowNumbers
+from engine._kernels.joins.chunks import Chunk, Picked
 from engine._kernels.joins.held import Held
 
 _SMALL_BYTES, _SMALL_ROWS = 1 << 20, 1 << 14
 _LONG_VALUE = 1 << 7
 
 
-class Stored:
-    """The columns of one chunk of held rows."""
+class Store:
+    """The chunks of one side. They cover its rows, from the ring's tail or before it to its head, without a gap."""
 
-    def __init__(self, columns: pa.RecordBatch, first: int) -> None:
-        self.columns, self.first = columns, first
-        """`first` is the number of the first held row that lies in it."""
-        self.row_bytes = row_bytes(columns)
-        self.nbytes = self.row_bytes * columns.num_rows
-        self.extra: Int64s | None = None
-        """Where some values are far longer than most: each row's bytes in those columns."""
-        for column in columns.columns:
-            sizes = varying_bytes(column)
-            if sizes is not None and len(sizes) and sizes.max() > sizes.mean() + _LONG_VALUE:
-                self.extra = sizes if self.extra is None else self.extra + sizes
-
-    @property
-    def is_small(self) -> bool:
-        return self.nbytes < _SMALL_BYTES and self.columns.num_rows < _SMALL_ROWS
-
-    def take(self, column: int, positions: Int64s) -> Array:
-        values = self.columns.column(column)
-        return gather(values, positions) or take(values, int64_array(positions), checked=False)
-
-
-class Chunks:
     def __init__(self, held: Held, schema: pa.Schema) -> None:
-        self.held, self._schema = held, schema
-        self.all: list[Stored] = []
+        self.held, self._schema, self._types = held, schema, schema.types
+        self._chunks: list[Chunk] = []
+        self._unchecked = 0
+        """The number of chunks at the end that `release` has not seen."""
+        self.nbytes = 0
 
-    @property
-    def nbytes(self) -> int:
-        return self.held.state_bytes + sum(chunk.nbytes for chunk in self.all)
+    def add(self, columns: pa.RecordBatch, positions: NDArray[np.int32] | None) -> None:
+        """Add the columns of the rows that the ring is to take next: those at `positions`, or all if that is None."""
+        self._append(_chunk(columns, self.held.head, positions))
+        self._unchecked += 1
 
-    def add(self, columns: pa.RecordBatch) -> int:
-        """Add a chunk for the rows that are to be held next, and return its number."""
-        while len(self.all) > 1 and self._can_merge(*self.all[-2:]):
-            last, before = self.all.pop(), self.all.pop()
-            self.held.move(last.first, self.held.count, len(self.all), before.columns.num_rows)
-            self.all.append(Stored(_joined([before.columns, last.columns]), before.first))
-        self.all.append(Stored(columns, self.held.count))
-        return len(self.all) - 1
+    def _append(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        self.nbytes += _bytes_of(chunk)
 
-    @staticmethod
-    def _can_merge(before: Stored, last: Stored) -> bool:
-        """Whether two small chunks are of like size. Merging only those copies each row just a few times."""
-        return before.is_small and last.is_small and before.columns.num_rows <= 2 * last.columns.num_rows
+    def _pop(self) -> Chunk:
+        self.nbytes -= _bytes_of(self._chunks[-1])
+        return self._chunks.pop()
 
-    @property
-    def wants_sweep(self) -> bool:
-        return self.held.done > 2 * (self.held.count - self.held.done) or (bool(self.all) and not self.held.count)
+    def release(self) -> bool:
+        """Drop the chunks behind the ring's tail. Return whether so many of the rest are finished that a sweep pays."""
+        dropped = bisect_right(self._chunks, self.held.tail, key=lambda chunk: chunk.first + chunk.count)
+        self.nbytes -= sum(map(_bytes_of, self._chunks[:dropped]))
+        del self._chunks[:dropped]
+        if self._chunks and self.held.head - self._chunks[0].first > 3 * self.held.live:
+            return True
+        fresh = [self._pop() for _ in range(min(self._unchecked, len(self._chunks)))]
+        for chunk in reversed(fresh):
+            self._append_compactly(chunk)
+        self._unchecked = 0
+        return False
 
-    def repack(self) -> None:
-        """After a sweep, drop empty chunks, and replace each that is less than half used with a copy of its rows."""
-        counts, chunks, self.all = self.held.counts_by_chunk(len(self.all)), self.all, []
-        for chunk, (first, stop) in zip(chunks, pairwise([0, *np.cumsum(counts).tolist()]), strict=True):
-            if first == stop:
-                continue
-            if 2 * (stop - first) < chunk.columns.num_rows:
-                chunk = Stored(rows_at(chunk.columns, self.held.pack(first, stop)), first)
-            chunk.first = first
-            self.held.move(first, stop, len(self.all), 0)
-            self.all.append(chunk)
+    def renumber(self, kept: RowNumbers) -> None:
+        """Follow a sweep of the ring, which has kept these rows."""
+        chunks, self._chunks, self._unchecked, self.nbytes = self._chunks, [], 0, 0
+        starts = np.searchsorted(kept, np.array([chunk.first for chunk in chunks], np.int32)).tolist()
+        for chunk, (start, stop) in zip(chunks, pairwise([*starts, len(kept)]), strict=True):
+            if stop - start == chunk.count:
+                chunk.first = self.held.tail + start
+                self._append_compactly(chunk)
+            elif start < stop:
+                among = kept[start:stop] - chunk.first
+                positions = among if chunk.positions is None else chunk.positions[among]
+                self._append_compactly(_chunk(chunk.columns, self.held.tail + start, positions))
+
+    def _append_compactly(self, chunk: Chunk) -> None:
+        """Append a chunk, or a copy of its rows if they are only a part of its batch, and merge small chunks."""
+        if chunk.positions is not None and 3 * _rows_in_use(chunk.positions) < 2 * chunk.columns.num_rows:
+            chunk = _packed(chunk)
+        while self._chunks and _can_merge(self._chunks[-1], chunk):
+            chunk = _merged(self._pop(), chunk)
+        self._append(chunk)
+
+    def pick(self, rows: RowNumbers) -> Picked:
+        return Picked(self._chunks, rows)
+
+    def column(self, rows: Picked, column: int) -> Array:
+        """Return one column of the picked rows. Most of a batch, in its own order, is passed on without a copy."""
+        if rows.is_slice and 2 * rows.count > (columns := rows.chunks[0].columns).num_rows:
+            return columns.column(column).slice(int(rows.where()[1][0]), rows.count)
+        return _copied(rows, column, self._types[column])
 
     def dump(self) -> Iterator[pa.RecordBatch]:
         """Yield the rows that are still held, in order, each with its `time` and whether it has `matched`."""
-        chunks, positions, times, matched = self.held.describe()
-        starts = np.searchsorted(chunks, np.arange(len(self.all) + 1))
-        for chunk, (first, stop) in zip(self.all, pairwise(starts.tolist()), strict=True):
+        live, schema = self.held.live_rows(), saved_schema(self._schema)
+        starts = np.searchsorted(live, np.array([chunk.first for chunk in self._chunks], np.int32)).tolist()
+        for chunk, (first, stop) in zip(self._chunks, pairwise([*starts, len(live)]), strict=True):
             # A row of a window join is saved once for each of its windows.
             most = max(2 * contract.OUTPUT_BYTES // max(chunk.row_bytes, 1), chunk.columns.num_rows)
-            for part in (slice(at, min(at + most, stop)) for at in range(first, stop, most)):
-                columns = rows_at(chunk.columns, positions[part]).columns
-                words = int64_array(times[part]), int64_array(matched[part])
-                yield pa.RecordBatch.from_arrays([*columns, *words], schema=saved_schema(self._schema))
+            for rows in (live[at : min(at + most, stop)] for at in range(first, stop, most)):
+                picked = self.pick(rows)
+                columns = [_copied(picked, column, type) for column, type in enumerate(self._types)]
+                words = int64_array(self.held.times_of(rows)), int64_array(self.held.are_matched(rows).view(np.uint8))
+                yield pa.RecordBatch.from_arrays([*columns, *words], schema=schema)
+
+
+def extra_bytes(rows: Picked) -> Int64s:
+    """Return each row's bytes in the columns in which some values are far longer than most."""
+    extra, (chunk_numbers, positions) = np.zeros(rows.count, np.int64), rows.where()
+    for number, chunk in enumerate(rows.chunks):
+        if chunk.extra is not None:
+            is_own = chunk_numbers == number
+            extra[is_own] = chunk.extra[positions[is_own]]
+    return extra
+
+
+def _chunk(columns: pa.RecordBatch, first: int, positions: NDArray[np.int32] | None) -> Chunk:
+    chunk = Chunk(columns, first, positions)
+    chunk.row_bytes = row_bytes(columns)
+    for number, type in enumerate(columns.schema.types):
+        if pa.types.is_primitive(type):
+            continue
+        if (is_text(type) or is_bytes(type)) and chunk.longest_value(number) <= _LONG_VALUE:
+            continue
+        sizes = varying_bytes(columns.column(number))
+        if sizes is not None and sizes.max() > sizes.mean() + _LONG_VALUE:
+            chunk.extra = sizes if chunk.extra is None else chunk.extra + sizes
+    return chunk
+
+
+def _bytes_of(chunk: Chunk) -> int:
+    return chunk.row_bytes * chunk.columns.num_rows + (0 if chunk.positions is None else 4 * chunk.count)
+
+
+def _rows_in_use(positions: NDArray[np.int32]) -> int:
+    return 1 + int(np.count_nonzero(positions[1:] != positions[:-1]))
+
+
+def _packed(chunk: Chunk) -> Chunk:
+    """Return a chunk with only the values that this one's rows use. The rows of a window join may share theirs."""
+    assert chunk.positions is not None
+    is_new = np.append(True, chunk.positions[1:] != chunk.positions[:-1])
+    if is_new.all():
+        rows, positions = np.arange(chunk.first, chunk.first + chunk.count, dtype=np.int32), None
+    else:
+        rows, positions = (np.flatnonzero(is_new) + chunk.first).astype(np.int32), is_new.cumsum(dtype=np.int32) - 1
+    picked, schema = Picked([chunk], rows), chunk.columns.schema
+    arrays = [_copied(picked, column, type) for column, type in enumerate(schema.types)]
+    columns = pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else no_columns(len(rows))
+    return _chunk(columns, chunk.first, positions)
+
+
+def _can_merge(before: Chunk, last: Chunk) -> bool:
+    """Whether two small chunks are of like size. Merging only those copies each row just a few times."""
+    are_small = all(_bytes_of(each) < _SMALL_BYTES and each.count < _SMALL_ROWS for each in (before, last))
+    return are_small and before.count <= 2 * last.count
+
+
+def _merged(before: Chunk, last: Chunk) -> Chunk:
+    offset, positions = before.columns.num_rows, None
+    if before.positions is not None or last.positions is not None:
+        early, late = (
+            np.arange(each.count, dtype=np.int32) if each.positions is None else each.positions
+            for each in (before, last)
+        )
+        positions = np.concatenate([early, late + offset])
+    if not before.columns.num_columns:
+        return _chunk(no_columns(offset + last.columns.num_rows), before.first, positions)
+    return _chunk(join_batches([before.columns, last.columns]), before.first, positions)
+
+
+def _copied(rows: Picked, column: int, type: pa.DataType) -> Array:
+    if not rows.chunks:
+        return nulls_of(rows.count, type)
+    is_flat = not type.num_fields and not isinstance(type, pa.BaseExtensionType)
+    values = rows.take(column, type) if is_flat else None
+    return _taken_by_arrow(rows, column) if values is None else values
+
+
+def _taken_by_arrow(rows: Picked, column: int) -> Array:
+    """Take the values from one chunk at a time, and then put them in the rows' order."""
+    chunk_numbers, positions = rows.where()
+    is_present = chunk_numbers < len(rows.chunks)
+    bitmap = None if is_present.all() else bitmap_of(is_present)
+    if len(rows.chunks) == 1:
+        values, places = rows.chunks[0].columns.column(column), positions.astype(np.int64)
+    else:
+        order, places = np.argsort(chunk_numbers, kind="stable"), np.zeros(rows.count, np.int64)
+        starts = np.searchsorted(chunk_numbers[order], np.arange(len(rows.chunks) + 1)).tolist()
+        values = pa.concat_arrays(
+            take(chunk.columns.column(column), int64_array(positions[order[start:stop]]), checked=False)
+            for chunk, (start, stop) in zip(rows.chunks, pairwise(starts), strict=True)
+            if start < stop
+        )
+        places[order[: len(values)]] = np.arange(len(values))
+    return take(values, words_array(INT64, buffer_of(places), bitmap), checked=False)
 
 
 def saved_schema(stored: pa.Schema) -> pa.Schema:
@@ -100,12 +199,8 @@ def saved_schema(stored: pa.Schema) -> pa.Schema:
 
 def rows_at(columns: pa.RecordBatch, positions: Int64s) -> pa.RecordBatch:
     """Take the rows at these positions, even from a batch that has no columns."""
-    return take_rows(columns, int64_array(positions)) if columns.num_columns else _no_columns(len(positions))
+    return take_rows(columns, int64_array(positions)) if columns.num_columns else no_columns(len(positions))
 
 
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return join_batches(batches) if batches[0].num_columns else _no_columns(sum(map(len, batches)))
-
-
-def _no_columns(rows: int) -> pa.RecordBatch:
+def no_columns(rows: int) -> pa.RecordBatch:
     return pa.record_batch({"row": pa.nulls(rows)}).select([])

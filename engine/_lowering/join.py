@@ -25,7 +25,7 @@ from engine._run.log_state import LogState
 from engine._run.resources import Resources
 from engine._run.results import Stats, stats_of
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, describe_join, job_after, stages_of
-from engine._spec.matches import Interval
+from engine._spec.matches import Interval, reach_of
 from engine._spec.options import STAGE_TIME, stages_after
 
 
@@ -111,6 +111,9 @@ class JoinQuery(Query[JoinResult, JoinStats]):
     def lead(self, log: int) -> int:
         match = self.join.match
         return min(max(0, match.low.nanos), match.high.nanos) if log == RIGHT and isinstance(match, Interval) else 0
+
+    def reach(self, log: int) -> int | None:
+        return reach_of(self.join.match, is_left=log == LEFT)
 
 
 def _side(plan: JoinPlan, side: int) -> Node | Read:

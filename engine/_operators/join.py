@@ -1,30 +1,29 @@
 """The operator that holds the rows of both sides of a join, and emits the joined rows."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, int64_array, is_true, nulls_of, numbers_of
-from engine._arrow.layouts import laid_out
+from engine._arrow.arrays import Int64s, int64_array, is_true, numbers_of
 from engine._arrow.rows import plain, row_bytes
 from engine._arrow.types import Array
 from engine._errors import InputError
 from engine._graph import contract
 from engine._graph.contract import KeyedRows, Losses, Message, Operator
 from engine._graph.tables import TableRows
-from engine._join.candidates import RowNumbers
+from engine._join.candidates import Pairs, RowNumbers
 from engine._join.column_types import is_compared_as_it_is
-from engine._join.plan import ORDER, JoinPlan, Origin
-from engine._join.probing import Pairs, Prober
-from engine._join.store import Chunks, Stored, rows_at
+from engine._join.output import JoinedRows
+from engine._join.plan import JoinPlan
+from engine._join.probing import Prober
+from engine._join.store import Store, rows_at
 from engine._kernels.base.columns import Column
-from engine._kernels.joins.matchers import BackwardMatcher, ForwardMatcher, IntervalMatcher, Matcher
+from engine._kernels.joins.asof import AsofMatcher
+from engine._kernels.joins.interval import IntervalMatcher, pairs_where
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts, Size
 from engine._run.steps import NO_STEPS, WATERMARK
@@ -34,7 +33,9 @@ from engine._spec.matches import Asof
 
 PENDING = "left pending", "right pending"
 """The tables of the rows that wait, unmatched and as they came, until the types of both sides are known."""
-_MOST_PAIRS = 1 << 17
+_MOST_PAIRS = _MOST_SPARE_ROWS = 1 << 17
+_LINK_STEPS = 4096, 8
+"""The steps along a key's links, for a batch and for each of its rows, beyond which sorted lists cost less."""
 _FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 32
 """Up to so many, a semi or anti join tests every pair, which costs less than choosing among them."""
 
@@ -43,32 +44,25 @@ def side_of(table: str) -> int:
     return LEFT if table.startswith(SIDES[LEFT]) else RIGHT
 
 
-class _PairRun(NamedTuple):
-    """Pairs whose rows lie in one chunk of each side, or in none."""
-
-    pairs: Pairs
-    chunks: tuple[Stored | None, ...]
-    positions: tuple[Int64s, ...]
-    times: tuple[Int64s, ...]
-
-    def part(self, picks: slice | NDArray[np.intp]) -> "_PairRun":
-        positions, times = (tuple(each[picks] for each in both) for both in (self.positions, self.times))
-        return _PairRun(np.ascontiguousarray(self.pairs[:, picks]), self.chunks, positions, times)
+def _matcher_for(plan: JoinPlan) -> IntervalMatcher | AsofMatcher:
+    match, shared = plan.join.match, (len(plan.keys), plan.shows_unmatched, _LINK_STEPS)
+    if isinstance(match, Asof):
+        within = plan.timing.span(match.within, END)
+        return AsofMatcher(*shared, not match.forward, match.looks_forward, match.strict, within)
+    return IntervalMatcher(*shared, plan.low, plan.high)
 
 
 class JoinOperator(Operator[KeyedRows, pa.Table]):
     """A row of a window join is held once for each of its windows, at the window's last tick."""
 
-    def __init__(self, plan: JoinPlan, watermarks: Sequence[int]) -> None:
-        """Each watermark is in the ticks of its own log."""
-        self._plan, self._watermarks, match = plan, list(watermarks), plan.join.match
-        self._matcher: Matcher
-        if isinstance(match, Asof):
-            kind = ForwardMatcher if match.forward else BackwardMatcher
-            self._matcher = kind(len(plan.keys), plan.shows_unmatched, plan.timing.span(match.within, END))
-        else:
-            self._matcher = IntervalMatcher(len(plan.keys), plan.shows_unmatched, plan.low, plan.high)
-        self._sides = Chunks(self._matcher.left, plan.stored[LEFT]), Chunks(self._matcher.right, plan.stored[RIGHT])
+    def __init__(self, plan: JoinPlan, watermarks: Sequence[int], prefix: str = "", *, has_limit: bool = False) -> None:
+        """Each watermark is in the ticks of its own log, and the names of the tables begin with `prefix`."""
+        self._prefix = prefix
+        self._plan, self._watermarks, self._matcher = plan, list(watermarks), _matcher_for(plan)
+        self._stores = Store(self._matcher.left, plan.stored[LEFT]), Store(self._matcher.right, plan.stored[RIGHT])
+        self._rows = JoinedRows(plan, self._stores)
+        self._spare_rows, self._most_spare_rows = [0, 0], 0 if has_limit else _MOST_SPARE_ROWS
+        """Unless memory is limited, each ring keeps room for a batch like its last, and so is not made anew."""
         self._grid = None if plan.window is None else plan.timing.grid()
         self._unassigned = [0, 0]
         self._pending: list[tuple[int, pa.RecordBatch]] = []
@@ -90,10 +84,7 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
             if batch is not None:
                 batches.append(batch)
             effort += spent
-        for side, chunks in enumerate(self._sides):
-            if chunks.wants_sweep:
-                self._matcher.sweep(side)
-                chunks.repack()
+        self._release_finished_rows()
         yield Message(pa.Table.from_batches(batches) if batches else None, NO_STEPS, message.last)
 
     def take_losses(self) -> Sequence[Losses]:
@@ -103,8 +94,8 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
 
     @property
     def size(self) -> Size:
-        waiting = [each.held.count - each.held.done for each in self._sides]
-        state_bytes = self._matcher.state_bytes + sum(each.nbytes for each in self._sides)
+        waiting = [each.held.live for each in self._stores]
+        state_bytes = self._matcher.state_bytes + sum(each.nbytes for each in self._stores)
         hold = self.earliest(LEFT) if self._plan.left_rows_hold_time_back else END
         for side, rows in self._pending:
             waiting[side] += rows.num_rows
@@ -114,27 +105,28 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
 
     def earliest(self, side: int) -> int:
         """Return the lowest time among the held rows of one side."""
-        return self._sides[side].held.earliest()
+        return self._stores[side].held.earliest()
 
     def _joined(self, port: int, rows: KeyedRows | None) -> Iterator[tuple[pa.RecordBatch | None, int]]:
         """Yield batches of joined rows, each with about the bytes that it took to make it."""
         matcher, plan = self._matcher, self._plan
         pending, self._pending = self._pending, []
         additions = [(side, self._add(side, *plan.admitted(side, columns))) for side, columns in pending]
-        if rows is not None and 2 * rows.count_of_rows < rows.batch.rows:
-            few = _rows_that_count(rows.columns, rows.positions)  # The other shards' rows are not worth holding.
-            additions.append((port, self._add(port, *plan.admitted(port, few))))
-        elif rows is not None:
+        if rows is not None:
             additions.append(
                 (port, self._add(port, *plan.admitted(port, rows.columns), rows.positions, rows.batch.keys))
             )
-        for side, counts in additions:
-            for count in counts:
+        for side, parts in additions:
+            for _ in parts:
                 if isinstance(matcher, IntervalMatcher):
-                    yield from self._new_matches(matcher, side, count)
+                    yield from self._new_matches(matcher, side)
         matcher.advance(*map(plan.in_ticks, (LEFT, RIGHT), self._watermarks))
-        pairs = matcher.take()
-        yield from self._rows_of(np.ascontiguousarray(pairs[:, pairs[RIGHT] < 0]) if plan.join.how == "anti" else pairs)
+        lefts, rights = matcher.take()
+        if plan.join.how == "anti":
+            lefts, rights = pairs_where((lefts, rights), (rights < 0).view(np.uint8))
+        with_left = int(np.count_nonzero(lefts >= 0)) if plan.shows_unmatched[RIGHT] else len(lefts)
+        yield from self._rows_of((lefts[:with_left], rights[:with_left]))
+        yield from self._rows_of((lefts[with_left:], rights[with_left:]))
 
     def _add(
         self,
@@ -144,142 +136,98 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         positions: NDArray[np.int32] | None = None,
         keys: tuple[Column, ...] | None = None,
         matched: Int64s | None = None,
-    ) -> Iterator[int]:
-        """Add rows in parts, and yield the size of each. Only rows from a dump say whether they have `matched`."""
-        places = np.arange(len(times), dtype=np.int32) if positions is None else positions
-        if not len(places):
+    ) -> Iterator[None]:
+        """Add rows in parts, and yield after each. Only rows from a dump say whether they have `matched`."""
+        if not (count := len(times if positions is None else positions)):
             return
-        plan, chunk = self._plan, self._sides[side].add(columns)
+        plan, store = self._plan, self._stores[side]
         keys = keys or tuple(map(Column, plan.key_arrays(columns)))
+        self._spare_rows[side] = min(count, self._most_spare_rows)
         if self._grid is None or matched is not None:
-            self._matcher.add(side, keys, places, times if positions is None else times[positions], chunk, matched)
-            yield len(places)
+            store.add(columns, positions)
+            self._matcher.add(side, keys, positions, times, True, matched)
+            yield
             return
+        places = np.arange(count, dtype=np.int32) if positions is None else positions
         edges = plan.timing.edges(int64_array(times))
-        for first in range(0, len(places), plan.rows_at_once):
+        for first in range(0, count, plan.rows_at_once):
             rows, ends, in_gaps = self._grid.windows_of(times, places[first : first + plan.rows_at_once], edges)
             self._unassigned[side] += in_gaps
-            self._matcher.add(side, keys, rows, ends - 1, chunk)
-            yield len(rows)
+            if len(rows):
+                is_each_row_once = len(rows) == len(times) == count <= plan.rows_at_once and not in_gaps
+                store.add(columns, None if is_each_row_once else rows)
+                self._matcher.add(side, keys, rows, ends - 1, False)
+                yield
 
-    def _new_pairs(self, matcher: IntervalMatcher, side: int, rows: int) -> Iterator[Pairs]:
+    def _new_pairs(self, matcher: IntervalMatcher, side: int) -> Iterator[Pairs]:
         """Yield the pairs to emit or to test, for the rows that were just added."""
         plan = self._plan
+        yield from _in_parts(matcher.take_found())
+        if not matcher.listed_rows:
+            return
         if plan.shows_right:
-            while (pairs := matcher.search(_MOST_PAIRS, plan.join.condition is None)).size:
+            while len((pairs := matcher.search(_MOST_PAIRS))[LEFT]):
                 yield pairs
         elif plan.join.condition is None:
-            matcher.confirm_all()
+            matcher.confirm_all(plan.join.how == "semi")
         else:
-            allowed = _FEW_PAIRS + _FEW_PAIRS_PER_ROW * rows
-            while allowed and (pairs := matcher.search(min(allowed, _MOST_PAIRS), False)).size:
-                allowed -= pairs.shape[1]
+            allowed = _FEW_PAIRS + _FEW_PAIRS_PER_ROW * matcher.listed_rows
+            while allowed and len((pairs := matcher.search(min(allowed, _MOST_PAIRS)))[LEFT]):
+                allowed -= len(pairs[LEFT])
                 yield pairs
             if not allowed:
                 yield from Prober(matcher, plan.conjuncts, self._values_of, _MOST_PAIRS).pairs(side)
 
     def _values_of(self, expression: Expression, side: int, rows: RowNumbers) -> Array | None:
         """Evaluate a part of the condition that reads one side, for these rows of that side."""
-        plan, pairs = self._plan, np.full((2, len(rows)), -1, np.int32)
+        plan, none = self._plan, np.full(len(rows), -1, np.int32)
         columns = {name: plan.tested[name] for name in expression.columns or ()}
-        pairs[side], numbers, parts = rows, [], []
         try:
-            for run, _ in self._runs(pairs):
-                numbers.append(run.pairs[side])
-                parts.append(plain(expression.evaluate(self._batch(run, columns), plan.spelling)))
-            values = pa.concat_arrays(parts)
+            values = pa.concat_arrays(
+                plain(expression.evaluate(self._rows.batch(run, columns), plan.spelling))
+                for run, _ in self._rows.runs((none, rows) if side == RIGHT else (rows, none))
+            )
         except (InputError, pa.ArrowException):  # The rest of the condition may guard against this fault.
             return None
-        if not is_compared_as_it_is(values.type, columns, plan.spelling):
-            return None  # The condition converts these before it compares them.
-        places = np.empty(len(rows), np.int64)
-        places[np.argsort(rows)] = np.argsort(np.concatenate(numbers))
-        return values.take(int64_array(places))
+        # The condition converts some values before it compares them.
+        return values if is_compared_as_it_is(values.type, columns, plan.spelling) else None
 
-    def _new_matches(
-        self, matcher: IntervalMatcher, side: int, rows: int
-    ) -> Iterator[tuple[pa.RecordBatch | None, int]]:
-        plan = self._plan
-        condition = plan.join.condition
-        for pairs in self._new_pairs(matcher, side, rows):
-            for run, spent in self._runs(pairs):
-                if condition is not None:
-                    tested = self._batch(run, plan.tested)
-                    run = run.part(np.flatnonzero(is_true(plain(condition.evaluate(tested, plan.spelling)))))
-                    matcher.confirm(run.pairs)
-                yield self._output(run) if plan.shows_right and run.pairs.size else None, spent
-        first_matches = matcher.take()
-        if plan.join.how == "semi":
-            yield from self._rows_of(first_matches)
+    def _new_matches(self, matcher: IntervalMatcher, side: int) -> Iterator[tuple[pa.RecordBatch | None, int]]:
+        plan, rows = self._plan, self._rows
+        condition, is_semi = plan.join.condition, plan.join.how == "semi"
+        for pairs in self._new_pairs(matcher, side):
+            if condition is None:
+                matcher.confirm(pairs, is_semi)
+                if plan.shows_right:
+                    yield from self._rows_of(pairs, side)
+                continue
+            for run, spent in rows.runs(pairs, side):
+                passed = is_true(plain(condition.evaluate(rows.batch(run, plan.tested), plan.spelling)))
+                matches = pairs_where(run.pairs, passed.view(np.uint8))
+                matcher.confirm(matches, is_semi)
+                is_shown = plan.shows_right and len(matches[LEFT])
+                yield rows.output(rows.run_of(matches, side)) if is_shown else None, spent
+        if is_semi:
+            yield from self._rows_of(matcher.take())
 
-    def _rows_of(self, pairs: Pairs) -> Iterator[tuple[pa.RecordBatch, int]]:
-        for first in range(0, pairs.shape[1], _MOST_PAIRS):
-            for run, spent in self._runs(np.ascontiguousarray(pairs[:, first : first + _MOST_PAIRS])):
-                yield self._output(run), spent
+    def _rows_of(self, pairs: Pairs, key_side: int = LEFT) -> Iterator[tuple[pa.RecordBatch, int]]:
+        for part in _in_parts(pairs):
+            for run, spent in self._rows.runs(part, key_side):
+                yield self._rows.output(run), spent
 
-    def _runs(self, pairs: Pairs) -> Iterator[tuple[_PairRun, int]]:
-        """Cut pairs into runs of a bounded number of bytes, and yield each with its bytes."""
-        if not pairs.size:
-            return
-        left, right = self._sides
-        by_left, starts = left.held.by_chunk(pairs, LEFT, len(left.all))
-        for left_chunk in np.flatnonzero(np.diff(starts)).tolist():
-            some = np.ascontiguousarray(by_left[:, starts[left_chunk] : starts[left_chunk + 1]])
-            by_right, own = right.held.by_chunk(some, RIGHT, len(right.all))
-            for right_chunk in np.flatnonzero(np.diff(own)).tolist():
-                part = np.ascontiguousarray(by_right[:, own[right_chunk] : own[right_chunk + 1]])
-                yield from _bounded(self._run_of(part, (left_chunk - 1, right_chunk - 1)))
-
-    def _run_of(self, pairs: Pairs, numbers: tuple[int, int]) -> _PairRun:
-        chunks = tuple(
-            None if number < 0 else side.all[number] for side, number in zip(self._sides, numbers, strict=True)
-        )
-        found = {side: self._sides[side].held.look_up(pairs[side]) for side in (LEFT, RIGHT) if chunks[side]}
-        both = [found.get(side, found.get(1 - side)) for side in (LEFT, RIGHT)]
-        return _PairRun(pairs, chunks, *(tuple(each[row] for each in both if each is not None) for row in range(2)))
-
-    def _column(self, run: _PairRun, origin: Origin) -> Array:
-        plan, type = self._plan, self._plan.type_of(origin)
-        if origin.kind == "bound":
-            ends = run.times[LEFT] + 1
-            return int64_array(ends if origin.position else plan.timing.starts_of(ends), type)
-        side = RIGHT if origin.kind == "key" and run.chunks[LEFT] is None else origin.side
-        if (chunk := run.chunks[side]) is None:
-            return nulls_of(run.pairs.shape[1], type)
-        return laid_out(chunk.take(origin.position, run.positions[side]), type)
-
-    def _batch(self, run: _PairRun, columns: Mapping[str, Origin]) -> pa.RecordBatch:
-        arrays = [self._column(run, origin) for origin in columns.values()]
-        return pa.record_batch(arrays, names=list(columns)) if arrays else rows_at(pa.record_batch({}), run.times[LEFT])
-
-    def _output(self, run: _PairRun) -> pa.RecordBatch:
-        plan = self._plan
-        if plan.later is None:
-            return self._batch(run, plan.columns)
-        columns = {name: self._column(run, plan.columns[name]) for name in plan.used_later}
-        first = RIGHT if run.chunks[LEFT] is None else LEFT
-        hidden = [self._own_times(run, first)]
-        for side in (LEFT, RIGHT) if plan.is_ordered else ():
-            chunk = run.chunks[side] if plan.shows_right or side == LEFT else None
-            last = np.full(run.pairs.shape[1], END)
-            hidden.append(
-                int64_array(last) if chunk is None else chunk.take(len(plan.stored[side]) - 1, run.positions[side])
-            )
-        return pa.record_batch(columns | dict(zip(ORDER, hidden, strict=False)))
-
-    def _own_times(self, run: _PairRun, side: int) -> Array:
-        chunk, plan = run.chunks[side], self._plan
-        if plan.window is None or chunk is None:
-            return int64_array(run.times[side], plan.timing.type)
-        return chunk.take(plan.time_position(side), run.positions[side]).view(plan.timing.type)
+    def _release_finished_rows(self) -> None:
+        for side, store in enumerate(self._stores):
+            spare = 0 if self._watermarks[side] == END else self._spare_rows[side]
+            if self._matcher.release(side, spare) | store.release():
+                store.renumber(self._matcher.sweep(side, spare))
 
     def dump(self) -> Iterator[TableRows]:
-        for name, chunks in zip(SIDES, self._sides, strict=True):
-            yield from ((name, rows) for rows in chunks.dump())
-        yield from ((PENDING[side], rows) for side, rows in self._pending)
+        for name, store in zip(SIDES, self._stores, strict=True):
+            yield from ((self._prefix + name, rows) for rows in store.dump())
+        yield from ((self._prefix + PENDING[side], rows) for side, rows in self._pending)
 
     def load(self, table: str, rows: pa.RecordBatch) -> None:
-        times = numbers_of(rows["time"], np.int64)
+        table, times = table.removeprefix(self._prefix), numbers_of(rows["time"], np.int64)
         if ((times == UNSET) | (times == END)).any():
             raise ValueError("a row's time is out of range")
         if table in PENDING:
@@ -293,15 +241,6 @@ def _rows_that_count(columns: pa.RecordBatch, positions: NDArray[np.int32] | Non
     return columns if positions is None else rows_at(columns, positions.astype(np.int64))
 
 
-def _bounded(run: _PairRun) -> Iterator[tuple[_PairRun, int]]:
-    count, most = run.pairs.shape[1], 2 * contract.OUTPUT_BYTES
-    present = [(chunk, positions) for chunk, positions in zip(run.chunks, run.positions, strict=True) if chunk]
-    each = 16 + sum(chunk.row_bytes for chunk, _ in present)
-    extras = [chunk.extra[positions] for chunk, positions in present if chunk.extra is not None]
-    if not extras and count * each <= most:
-        yield run, count * each
-        return
-    totals = np.cumsum(np.full(count, each) + sum(extras))
-    cuts = np.flatnonzero(np.diff(totals // most)) + 1
-    for first, stop in pairwise([0, *cuts.tolist(), count]):
-        yield run.part(slice(first, stop)), int(totals[stop - 1] - (totals[first - 1] if first else 0))
+def _in_parts(pairs: Pairs) -> Iterator[Pairs]:
+    for first in range(0, len(pairs[LEFT]), _MOST_PAIRS):
+        yield pairs[LEFT][first : first + _MOST_PAIRS], pairs[RIGHT][first : first + _MOST_PAIRS]

@@ -12,7 +12,7 @@ from engine._arrow.arrays import numbers_of
 from engine._graph.contract import Context
 from engine._graph.edge import key_batch
 from engine._graph.growth import Forecast
-from engine._graph.node import Node, Read, Scope, StepUse
+from engine._graph.node import Node, Scope, Source, StepUse
 from engine._graph.tables import StateTable
 from engine._join.plan import JoinPlan
 from engine._join.store import saved_schema
@@ -34,12 +34,14 @@ class JoinNode(Node):
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
 
-    def __init__(self, left: Node | Read, right: Node | Read, plan: JoinPlan) -> None:
+    def __init__(self, left: Source, right: Source, plan: JoinPlan, prefix: str = "") -> None:
+        """The names of its tables begin with `prefix`."""
         super().__init__(left, right)
-        self.plan = plan
+        self.plan, self.prefix = plan, prefix
 
     def operator(self, context: Context) -> JoinOperator:
-        return JoinOperator(self.plan, [watermark for watermark, _ in context.reached])
+        watermarks = [watermark for watermark, _ in context.reached]
+        return JoinOperator(self.plan, watermarks, self.prefix, has_limit=context.has_limit)
 
     def output_steps(self, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
         watermarks = [watermark for watermark, _ in reached]
@@ -51,13 +53,18 @@ class JoinNode(Node):
     def tables(self) -> Mapping[str, StateTable]:
         schemas: dict[str, pa.Schema] = dict(zip(SIDES, map(saved_schema, self.plan.stored), strict=True))
         schemas |= {name: self.edge(side).schema for side, name in enumerate(PENDING)}
-        return {name: StateTable(each, set(each.names) - {"time", "matched"}) for name, each in schemas.items()}
+        return {
+            self.prefix + name: StateTable(each, set(each.names) - {"time", "matched"})
+            for name, each in schemas.items()
+        }
 
     def keys_of(self, table: str, rows: pa.RecordBatch) -> _core.Batch:
+        table = table.removeprefix(self.prefix)
         keys = self.plan.key_arrays(rows) if table in SIDES else self.edge(side_of(table)).compared_keys(rows)
         return key_batch(keys, rows.num_rows)
 
     def measure(self, table: str, rows: pa.RecordBatch) -> Size:
+        table = table.removeprefix(self.prefix)
         side, lowest = side_of(table), _core.extent(rows["time"])[0]
         if table in PENDING:
             hold = self.plan.in_ticks(side, lowest)
@@ -66,8 +73,9 @@ class JoinNode(Node):
         return Size(0, 0, (0, rows.num_rows) if side == RIGHT else (rows.num_rows, 0), hold)
 
     def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
-        side = side_of(table)
-        if table in SIDES:
+        name = table.removeprefix(self.prefix)
+        side = side_of(name)
+        if name in SIDES:
             return self.plan.readmitted(side, rows, earlier.plan)
         old, new, what = earlier.plan.sides[side], self.plan.sides[side], "the rows that the join holds"
         with converting(what):

@@ -8,7 +8,7 @@ from engine._errors import JobError
 from engine._spec.grammar import call_text, parse_call
 from engine._spec.option_values import choice
 from engine._spec.quantities import Duration, parse_duration, parse_span, show
-from engine._spec.windows import WINDOW_KINDS, Session, Window, parse_window
+from engine._spec.windows import WINDOW_KINDS, Session, Window, length_of, parse_window
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,29 @@ class Interval:
 
 @dataclass(frozen=True)
 class Asof:
-    """Matches the latest right row at or before the left row or, if `forward`, the earliest at or after it."""
+    """Matches each left row with at most one right row, which by default is the latest at or before it."""
 
     within: Duration | None
+    """How far away the match may be, or None for any distance."""
     forward: bool
+    """Whether the match is the earliest right row at or after the left row."""
+    nearest: bool = False
+    """Whether the match is the nearer of those before and after, or the earlier of two as near."""
+    strict: bool = False
+    """Whether right rows with the left row's own time are left out."""
+
+    def __post_init__(self) -> None:
+        if self.nearest and self.forward:
+            raise JobError("asof has one direction. Choose forward or nearest.")
+
+    @property
+    def looks_forward(self) -> bool:
+        """Whether the match may be later than the left row."""
+        return self.forward or self.nearest
 
     def __str__(self) -> str:
-        return call_text("asof", within=self.within, direction="forward" if self.forward else None)
+        direction = "nearest" if self.nearest else "forward" if self.forward else None
+        return call_text("asof", within=self.within, direction=direction, strict="true" if self.strict else None)
 
 
 Match: TypeAlias = Interval | Asof | Window
@@ -43,9 +59,11 @@ def _interval(low: str, high: str) -> Interval:
     return interval
 
 
-def _asof(within: str = "none", direction: str = "backward") -> Asof:
+def _asof(within: str = "none", direction: str = "backward", strict: str = "false") -> Asof:
     span = None if within.lower() == "none" else parse_span(within, "asof's within", zero=True)
-    return Asof(span, choice(direction.lower(), "asof's direction", ("backward", "forward")) == "forward")
+    way = choice(direction.lower(), "asof's direction", ("backward", "forward", "nearest"))
+    is_strict = choice(strict.lower(), "asof's strict", ("true", "false")) == "true"
+    return Asof(span, forward=way == "forward", nearest=way == "nearest", strict=is_strict)
 
 
 def parse_match(value: object) -> Match:
@@ -61,6 +79,18 @@ def parse_match(value: object) -> Match:
             f"match cannot be {show(value)}. Give text such as 'interval(0s, 15m)', 'asof()' or 'tumbling(1m)'."
         )
     return parse_window(value)
+
+
+def reach_of(match: Match, *, is_left: bool) -> int | None:
+    """Return the nanoseconds after a row by which the other side's watermark usually settles all its matches.
+
+    A right row of an as-of join has none, as it waits for the next row of its own side.
+    """
+    if isinstance(match, Interval):
+        return match.high.nanos if is_left else -match.low.nanos
+    if isinstance(match, Asof):
+        return 0 if is_left else None
+    return length_of(match)
 
 
 def durations_of(match: Match) -> list[Duration]:

@@ -77,7 +77,8 @@ def join_cases(draw, kinds=("interval", "asof", "window"), sizes=(0, 2, 10, 40, 
         low = seconds(-8, 8)
         match = f"interval({low}s, {low + seconds(0, 12)}s)"
     elif kind == "asof":
-        match = f"asof(within={pick('none', f'{seconds(0, 9)}s')}, direction={pick('backward', 'forward')})"
+        within, direction = pick("none", f"{seconds(0, 9)}s"), pick("backward", "forward", "nearest")
+        match = f"asof(within={within}, direction={direction}, strict={pick('false', 'true')})"
     else:
         size, step = seconds(1, 8), seconds(1, 5)
         match = pick(f"tumbling({size}s, offset=1s)", f"sliding({size}s, {step}s)", f"cumulative({3 * step}s, {step}s)")
@@ -130,10 +131,11 @@ def sql_of(join, how):
         on += f" AND r.t BETWEEN l.t + {match.low.nanos} AND l.t + {match.high.nanos}"
     elif isinstance(match, Asof):
         # DuckDB's own ASOF breaks ties at random.
-        gap, order = ("r.t - l.t", "r.t, r.id") if match.forward else ("l.t - r.t", "r.t DESC, r.id DESC")
+        gap = "abs(r.t - l.t)" if match.nearest else "r.t - l.t" if match.forward else "l.t - r.t"
+        order = f"{gap}, r.t, " + ("r.id" if match.forward else "if(r.t > l.t, r.id, -r.id)")
         within = 2**62 if match.within is None else match.within.nanos
         chosen = f"""SELECT l.id l_id, first(r.id ORDER BY {order}) r_id
-            FROM l JOIN r ON {on} AND {gap} BETWEEN 0 AND {within} GROUP BY l.id"""
+            FROM l JOIN r ON {on} AND {gap} BETWEEN {int(match.strict)} AND {within} GROUP BY l.id"""
         rows = f"FROM l LEFT JOIN ({chosen}) ON l.id = l_id"
         kept = {"left": "true", "anti": "r_id IS NULL"}.get(how, "r_id IS NOT NULL")
         return f"SELECT l.id, {'NULL' if how in ('semi', 'anti') else 'r_id'}, 0 {rows} WHERE {kept}"

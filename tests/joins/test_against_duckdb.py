@@ -30,6 +30,7 @@ def paths_of_large_logs():
         patch.setattr("engine._operators.join._MOST_PAIRS", 23)
         patch.setattr("engine._operators.join._FEW_PAIRS", 2)
         patch.setattr("engine._operators.join._FEW_PAIRS_PER_ROW", 0)
+        patch.setattr("engine._operators.join._LINK_STEPS", (3, 1))
         patch.setattr("engine._join.probing._LEAST_PAIRS", 4)
         patch.setattr("engine._join.store._SMALL_ROWS", 6)
         patch.setattr("engine._graph.contract.OUTPUT_BYTES", 600)
@@ -86,13 +87,12 @@ def is_final(join, row, left, right, marks):
         if isinstance(match, Interval):
             return marks[0] > own["ts"] - match.low.nanos if left_id is None else marks[1] > time + match.high.nanos
         return marks[left_id is not None] >= end
-    if not match.forward:
-        return marks[1] > time
-    return (
-        marks[1] >= right[right_id]["ts"]
-        if right_id is not None
-        else bool(match.within) and marks[1] > time + match.within.nanos
-    )
+    if not match.looks_forward:
+        return marks[1] >= time if match.strict else marks[1] > time
+    if right_id is None:
+        return bool(match.within) and marks[1] > time + match.within.nanos
+    distance = abs(right[right_id]["ts"] - time)
+    return marks[1] >= time + distance and (match.forward or marks[1] > time)
 
 
 @examples(20)

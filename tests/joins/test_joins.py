@@ -92,7 +92,8 @@ def test_sides_that_do_not_go_together(right, cause):
     [
         ({"match": "session(1m)"}, "cannot match by sessions"),
         ({"match": "interval(5s, 1s)"}, "Swap them"),
-        ({"match": "asof(direction=nearest)"}, "Choose from"),
+        ({"match": "asof(direction=closest)"}, "Choose from"),
+        ({"match": "asof(strict=maybe)"}, "Choose from"),
         ({"match": "asof()", "how": "full"}, "has no how='full'"),
         ({"match": "asof()", "condition": "v > 1"}, "cannot take a condition"),
         ({"right": Side(time="ts")}, "same number of columns"),

@@ -75,6 +75,7 @@ def test_semi_and_anti_joins_agree_with_every_pair_tested(condition, seed, monke
     monkeypatch.setattr("engine._operators.join._FEW_PAIRS", 1)
     monkeypatch.setattr("engine._operators.join._FEW_PAIRS_PER_ROW", 0)
     monkeypatch.setattr("engine._operators.join._MOST_PAIRS", 200)
+    monkeypatch.setattr("engine._operators.join._LINK_STEPS", (50, 0))
     monkeypatch.setattr("engine._join.probing._LEAST_PAIRS", 8)
     monkeypatch.setattr("engine._join.probing._PAIRS_TO_NARROW", 0)
     rng, logs = random.Random(f"{condition}{seed}"), []

@@ -1,221 +1,211 @@
-"""Buffers the rows of one side of a join."""
+"""Holds the rows of one side of a join."""
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t
+from libc.stdint cimport INT32_MAX, uintptr_t
 from libc.string cimport memcpy
 
-from engine._kernels.base.arithmetic cimport END, LOOKAHEAD, likely, prefetch, unlikely
-from engine._kernels.base.heap cimport free_heap, precedes, push
-from engine._kernels.base.memory cimport allocate, refuse, release, resize
+from engine._kernels.base.arithmetic cimport END, UNSET, at_least, load_word, prefer_huge_pages
+from engine._kernels.base.memory cimport allocate, refuse, release
 
 
 cdef enum:
-    MOST_SHIFTS = 32
+    CACHE_LINE = 64
+    HUGE_RING = 1 << 21
 
-cdef int64_t DISORDERED = 1LL << 31
-
-
-cdef void merge_entries(Entry* entries, size_t half, size_t count, Entry* spare) noexcept nogil:
-    """Merge the sorted runs before and after `half`, from the back, so that entries already in place cost nothing."""
-    cdef size_t left = half, right = count - half
-    cdef bint from_left
-    if half == 0 or precedes(entries[half - 1], entries[half]):
-        return
-    memcpy(spare, entries + half, right * sizeof(Entry))
-    while left and right:
-        from_left = precedes(spare[right - 1], entries[left - 1])
-        entries[left + right - 1] = (entries + left - 1 if from_left else spare + right - 1)[0]
-        left, right = left - from_left, right - (not from_left)
-    memcpy(entries, spare, right * sizeof(Entry))
+cdef uint64_t ALL_ROWS = ~0ULL
 
 
-cdef void sort_entries(Entry* entries, size_t count, Entry* spare) noexcept nogil:
-    if count > 1:
-        sort_entries(entries, count // 2, spare)
-        sort_entries(entries + count // 2, count - count // 2, spare)
-        merge_entries(entries, count // 2, count, spare)
+cdef inline uint64_t packed(const uint8_t* flags, Py_ssize_t count) noexcept nogil:
+    """Return a bit for each of up to 64 flags. The bits past `count` are arbitrary."""
+    cdef uint64_t bits = 0
+    cdef Py_ssize_t i
+    for i from 0 <= i < count by 8:
+        bits |= (load_word(flags + i) & 0x0101010101010101ULL) * 0x0102040810204080ULL >> 56 << i
+    return bits
+
+
+cdef inline int64_t lowest_time(const int64_t* times, uint64_t bits) noexcept nogil:
+    cdef RowSet rows = RowSet(0, bits)
+    cdef int64_t lowest = END
+    while rows.bits:
+        lowest = min(lowest, times[pop_row(&rows)])
+    return lowest
 
 
 @cython.final
 cdef class Held:
-    def __cinit__(self):
-        self.keys = KeyMap()
+    def __cinit__(self, size_t record_size):
+        self.record_size, self.tail, self.head = record_size, FIRST_ROW, FIRST_ROW
+        self.ring = self.new_ring(0)
 
     def __dealloc__(self):
-        release(&self.usage, self.rows, 0)
-        release(&self.usage, self.entries, 0)
-        free_heap(&self.usage, &self.disordered)
+        release(&self.usage, self.ring.memory, 0)
 
-    cdef int reserve(self, Py_ssize_t more) except -1 nogil:
-        cdef Py_ssize_t wanted = self.count + more
-        if wanted > INT32_MAX // 8:
+    cdef Ring new_ring(self, Py_ssize_t rows) except * nogil:
+        cdef Ring ring
+        cdef Py_ssize_t i, capacity = BLOCK_ROWS
+        while capacity < rows:
+            capacity *= 2
+        # The rows may straddle one more group than they fill.
+        cdef Py_ssize_t blocks = capacity // BLOCK_ROWS, groups = max(2 * capacity // GROUP_ROWS, 2)
+        ring.mask, ring.group_mask = capacity - 1, groups - 1
+        ring.size = capacity * (self.record_size + 8) + blocks * (8 + sizeof(Block) + sizeof(RowSet)) + 8 * groups
+        ring.size += CACHE_LINE
+        ring.memory = allocate(&self.usage, ring.size)
+        if ring.size >= HUGE_RING:
+            prefer_huge_pages(ring.memory, ring.size)
+        ring.records = <char*>ring.memory + (-<uintptr_t>ring.memory & (CACHE_LINE - 1))
+        ring.times = <int64_t*>(ring.records + capacity * self.record_size)
+        ring.blocks = <Block*>(ring.times + capacity)
+        ring.matched = <uint64_t*>(ring.blocks + blocks)
+        ring.due = <RowSet*>(ring.matched + blocks)
+        ring.soonest = <int64_t*>(ring.due + blocks)
+        for i in range(groups):
+            ring.soonest[i] = UNSET
+        return ring
+
+    cdef bint reserve(self, Py_ssize_t more) except -1 nogil:
+        cdef Py_ssize_t row, start = self.tail & -BLOCK_ROWS, wanted = self.head + more - start
+        cdef size_t size = self.record_size
+        if wanted <= self.ring.mask + 1:
+            return False
+        if self.live + more > INT32_MAX // 8 or self.head + more > INT32_MAX:
             refuse("one side of a join holds over 250 million rows on one thread")
-        if wanted > self.capacity or 8 * wanted < self.capacity and not more:
-            self.rows = <HeldRow*>resize(&self.usage, self.rows, self.capacity, 2 * wanted, sizeof(HeldRow))
-            self.capacity = 2 * wanted
+        cdef Ring old = self.ring, new = self.new_ring(wanted)
+        for row from start <= row < self.head by BLOCK_ROWS:
+            block_of(&new, row)[0], matched_word(&new, row)[0] = block_of(&old, row)[0], matched_word(&old, row)[0]
+            memcpy(new.times + (row & new.mask), old.times + (row & old.mask), 8 * BLOCK_ROWS)
+            if self.recorded_rows(row).bits:
+                memcpy(new.records + (row & new.mask) * size, old.records + (row & old.mask) * size, size * BLOCK_ROWS)
+        self.ring = new
+        release(&self.usage, old.memory, old.size)
+        return True
 
-    cdef int add_to_lists(self, Py_ssize_t first) except -1 nogil:
-        """Add the rows from `first` on to their keys' lists."""
-        cdef Py_ssize_t i
-        for i in range(first, self.count):
-            prefetch(&self.keys.words[self.rows[min(i + LOOKAHEAD, self.count - 1)].key])
-            if self.rows[i].key:
-                self.append(self.rows[i].key, Entry(self.rows[i].time, i))
-        for i in range(self.disordered.count):
-            self.put_in_order(self.disordered.entries[i].item, self.disordered.entries[i].time)
-        self.disordered.count = 0
+    cdef void append(self, const int64_t* times, const uint8_t* may_match, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t offset, some, done = 0
+        cdef uint64_t bits
+        cdef Block* block
+        ensure(self.head + count - (self.tail & -BLOCK_ROWS) <= self.ring.mask + 1)
+        while done < count:
+            offset, block = self.head % BLOCK_ROWS, block_of(&self.ring, self.head)
+            some = min(BLOCK_ROWS - offset, count - done)
+            if offset == 0:
+                block.live = block.timed = block.spent = matched_word(&self.ring, self.head)[0] = 0
+            memcpy(self.ring.times + (self.head & self.ring.mask), times + done, 8 * some)
+            bits = ALL_ROWS >> (BLOCK_ROWS - some) << offset
+            block.live |= bits
+            block.timed |= bits
+            block.spent |= bits & ~(packed(may_match + done, some) << offset)
+            block.soonest = self.ring.soonest[self.head // GROUP_ROWS & self.ring.group_mask] = UNSET
+            self.head += some
+            done += some
+        self.live += count
 
-    cdef inline int append(self, uint32_t key, Entry entry) except -1 nogil:
-        cdef int64_t word = max(self.keys.words[key], 0)
-        cdef Py_ssize_t room, count = word & 0x7FFFFFFF, at = count
-        if count & (count - 1) == 0:
-            room = max(2 * count, 1)
-            if unlikely(self.entries_used + room > self.entries_capacity):
-                self.entries = <Entry*>resize(
-                    &self.usage, self.entries, self.entries_capacity, 2 * (self.entries_used + room), sizeof(Entry)
-                )
-                self.entries_capacity = 2 * (self.entries_used + room)
-            if count:
-                memcpy(self.entries + self.entries_used, self.entries + (word >> 32), count * sizeof(Entry))
-            word = self.entries_used << 32 | word & 0xFFFFFFFFLL
-            self.entries_used += room
-        cdef Entry* entries = self.entries + (word >> 32)
-        if likely(not word & DISORDERED):
-            if unlikely(count > MOST_SHIFTS and entry.time < entries[count - MOST_SHIFTS].time):
-                push(&self.usage, &self.disordered, count, key)
-                word |= DISORDERED
-            else:
-                while at and entry.time < entries[at - 1].time:
-                    entries[at] = entries[at - 1]
-                    at -= 1
-        entries[at] = entry
-        self.keys.words[key] = word + 1
+    cdef void take_due(self, int64_t before) noexcept nogil:
+        cdef Py_ssize_t group, row, start, stop
+        cdef int64_t* soonest
+        before = max(before, UNSET + 1)
+        self.due_sets = self.due_rows = 0
+        for group in range(self.tail // GROUP_ROWS, (self.head + GROUP_ROWS - 1) // GROUP_ROWS):
+            soonest = &self.ring.soonest[group & self.ring.group_mask]
+            if soonest[0] >= before:
+                continue
+            soonest[0] = END
+            start, stop = max(group * GROUP_ROWS, self.tail & -BLOCK_ROWS), min((group + 1) * GROUP_ROWS, self.head)
+            for row from start <= row < stop by BLOCK_ROWS:
+                if block_of(&self.ring, row).soonest < before:
+                    self.fire_block(row, before)
+                soonest[0] = min(soonest[0], block_of(&self.ring, row).soonest)
 
-    cdef int put_in_order(self, uint32_t key, Py_ssize_t ordered) except -1 nogil:
-        self.keys.words[key] = self.keys.words[key] & ~DISORDERED
-        cdef KeyList listing = self.listing(key)
-        cdef size_t size = (listing.count - ordered) * sizeof(Entry)
-        cdef Entry* spare = <Entry*>allocate(&self.usage, size)
-        sort_entries(<Entry*>listing.entries + ordered, listing.count - ordered, spare)
-        merge_entries(<Entry*>listing.entries, ordered, listing.count, spare)
-        release(&self.usage, spare, size)
+    cdef inline void fire_block(self, Py_ssize_t first, int64_t before) noexcept nogil:
+        cdef Block* block = block_of(&self.ring, first)
+        cdef const int64_t* times = self.ring.times + (first & self.ring.mask)
+        cdef uint64_t due = block.timed
+        if due & ~block.spent:
+            due &= block.spent | ~at_least(times, before)
+        block.timed ^= due
+        block.soonest = lowest_time(times, block.timed)
+        if due:
+            self.ring.due[self.due_sets] = RowSet(first, due)
+            self.due_sets += 1
+            self.due_rows += count_bits(due)
 
-    cdef int sweep(self) except -1 nogil:
-        """Remove the finished rows, and the keys left with no rows. The caller must then rebuild the keys' lists."""
-        cdef Py_ssize_t i, kept = 0, keys = self.keys.table.count
-        cdef uint32_t* renamed = <uint32_t*>resize(&self.usage, NULL, 0, keys + 1, 4)
-        for i in range(self.count):
-            self.rows[kept] = self.rows[i]
-            renamed[self.rows[i].key] |= not self.rows[i].done
-            kept += not self.rows[i].done
-        self.count, self.done, self.entries_used, renamed[0], kept = kept, 0, 0, 0, 0
-        for i in range(1, keys + 1):
-            self.keys.words[i] = <int64_t>renamed[i] - 1
-            kept += renamed[i]
-            renamed[i] = kept
-        for i in range(self.count):
-            self.rows[i].key = renamed[self.rows[i].key]
-        release(&self.usage, renamed, 4 * (keys + 1))
-        if self.entries_capacity > 32 * self.count:
-            release(&self.usage, self.entries, self.entries_capacity * sizeof(Entry))
-            self.entries, self.entries_capacity = NULL, 0
-        self.keys.remove_up_to(-1)
-        return self.reserve(0)
+    cdef void restart_timers(self) noexcept nogil:
+        cdef Py_ssize_t row
+        for row from self.tail & -BLOCK_ROWS <= row < self.head by BLOCK_ROWS:
+            block_of(&self.ring, row).timed = block_of(&self.ring, row).live
+            block_of(&self.ring, row).soonest = self.ring.soonest[row // GROUP_ROWS & self.ring.group_mask] = UNSET
+
+    cdef void move_tail(self) noexcept nogil:
+        cdef Py_ssize_t row = self.tail & -BLOCK_ROWS
+        if not self.live:
+            self.tail = self.head
+            return
+        while not block_of(&self.ring, row).live:
+            row += BLOCK_ROWS
+        self.tail = row + trailing_zeros(block_of(&self.ring, row).live)
+
+    cdef int keep(self, const int32_t* rows, Py_ssize_t count, Py_ssize_t spare) except -1 nogil:
+        cdef Ring old = self.ring, new = self.new_ring(count + spare)
+        cdef Py_ssize_t i, row
+        cdef size_t size = self.record_size
+        cdef uint64_t bit
+        cdef Block* block
+        for i in range(count):
+            row, block, bit = FIRST_ROW + i, block_of(&new, FIRST_ROW + i), bit_of(i)
+            if bit == 1:
+                block[0], matched_word(&new, row)[0] = Block(0, 0, 0, UNSET), 0
+            block.live |= bit
+            block.timed |= bit if block_of(&old, rows[i]).timed & bit_of(rows[i]) else 0
+            block.spent |= bit if block_of(&old, rows[i]).spent & bit_of(rows[i]) else 0
+            matched_word(&new, row)[0] |= bit if self.is_matched(rows[i]) else 0
+            new.times[row & new.mask] = self.time_of(rows[i])
+            memcpy(new.records + (row & new.mask) * size, old.records + (rows[i] & old.mask) * size, size)
+        self.ring, self.tail, self.head = new, FIRST_ROW, FIRST_ROW + count
+        release(&self.usage, old.memory, old.size)
 
     @property
-    def state_bytes(self):
-        return self.usage.bytes + self.keys.usage.bytes
+    def capacity(self):
+        return self.ring.mask + 1
+
+    def live_rows(self):
+        """Return the numbers of the rows that are not finished, in order."""
+        numbers = np.empty(self.live, np.int32)
+        cdef int32_t[::1] out = numbers
+        cdef Py_ssize_t first, count = 0
+        cdef RowSet rows
+        with nogil:
+            for first from self.tail & -BLOCK_ROWS <= first < self.head by BLOCK_ROWS:
+                rows = RowSet(first, block_of(&self.ring, first).live)
+                while rows.bits:
+                    out[count] = pop_row(&rows)
+                    count += 1
+        return numbers
 
     def earliest(self):
-        """Return the lowest time of an unfinished row, or END."""
+        """Return the lowest time of a row that is not finished, or END."""
         cdef int64_t time = END
-        cdef Py_ssize_t i
+        cdef Py_ssize_t row
         with nogil:
-            for i in range(self.count):
-                time = min(time, END if self.rows[i].done else self.rows[i].time)
+            for row from self.tail & -BLOCK_ROWS <= row < self.head by BLOCK_ROWS:
+                time = min(time, lowest_time(self.ring.times + (row & self.ring.mask), block_of(&self.ring, row).live))
         return time
 
-    def counts_by_chunk(self, Py_ssize_t chunks):
-        cdef int64_t[::1] counts = np.zeros(chunks, np.int64)
+    def times_of(self, const int32_t[::1] rows not None):
+        times = np.empty(rows.shape[0], np.int64)
+        cdef int64_t[::1] out = times
         cdef Py_ssize_t i
         with nogil:
-            for i in range(self.count):
-                counts[self.rows[i].chunk] += 1
-        return np.asarray(counts)
+            for i in range(rows.shape[0]):
+                out[i] = self.time_of(rows[i])
+        return times
 
-    def move(self, Py_ssize_t first, Py_ssize_t stop, uint32_t chunk, uint32_t offset):
-        """Record that these rows' columns are now in `chunk`, with their positions shifted by `offset`."""
+    def are_matched(self, const int32_t[::1] rows not None):
+        flags = np.empty(rows.shape[0], np.uint8)
+        cdef uint8_t[::1] out = flags
         cdef Py_ssize_t i
         with nogil:
-            for i in range(first, stop):
-                self.rows[i].chunk, self.rows[i].position = chunk, self.rows[i].position + offset
-
-    def pack(self, Py_ssize_t first, Py_ssize_t stop):
-        """Return the positions that these rows of one chunk use, and renumber the rows for a chunk of only those."""
-        cdef int64_t[::1] used = np.empty(stop - first, np.int64)
-        cdef Py_ssize_t i, count = 0
-        with nogil:
-            for i in range(first, stop):
-                if count == 0 or used[count - 1] != self.rows[i].position:
-                    used[count] = self.rows[i].position
-                    count += 1
-                self.rows[i].position = count - 1
-        return np.asarray(used)[:count]
-
-    def describe(self):
-        """Return the chunk, position, time and matched flag of each unfinished row."""
-        cdef int64_t[:, ::1] table = np.empty((4, self.count - self.done), np.int64)
-        cdef Py_ssize_t i, at = 0
-        with nogil:
-            for i in range(self.count):
-                if not self.rows[i].done:
-                    table[0, at], table[1, at] = self.rows[i].chunk, self.rows[i].position
-                    table[2, at], table[3, at] = self.rows[i].time, self.rows[i].matched
-                    at += 1
-        return np.asarray(table)
-
-    def look_up(self, const int32_t[::1] numbers not None):
-        """Return the positions and the times of these rows."""
-        cdef int64_t[:, ::1] table = np.empty((2, numbers.shape[0]), np.int64)
-        cdef Py_ssize_t i
-        with nogil:
-            for i in range(numbers.shape[0]):
-                table[0, i], table[1, i] = self.rows[numbers[i]].position, self.rows[numbers[i]].time
-        return np.asarray(table)
-
-    def by_chunk(self, const int32_t[:, ::1] pairs not None, int side, Py_ssize_t chunks):
-        """Sort the pairs stably by the chunk of this side's row, and return them with each chunk's start.
-
-        Pairs that have -1 for this side's row come first.
-        """
-        cdef Py_ssize_t i, chunk, total = pairs.shape[1]
-        cdef int64_t[::1] starts = np.zeros(chunks + 3, np.int64)
-        cdef int32_t[::1] places = np.empty(total, np.int32)
-        cdef int32_t[:, ::1] ordered = np.empty((2, total), np.int32)
-        cdef const int32_t* numbers = &pairs[side, 0]
-        cdef int32_t* lefts = &ordered[0, 0]
-        cdef int32_t* rights = &ordered[1, 0]
-        cdef int64_t at = 0, run = 0
-        cdef int32_t place = 0
-        # Adjacent pairs mostly share a chunk, so the loops keep the current chunk's count in a register.
-        with nogil:
-            for i in range(total):
-                places[i] = 0 if numbers[i] < 0 else self.rows[numbers[i]].chunk + 1
-            for i in range(total):
-                if unlikely(places[i] != place):
-                    starts[place + 2] += run
-                    place, run = places[i], 0
-                run += 1
-            starts[place + 2] += run
-            for chunk in range(chunks + 2):
-                starts[chunk + 1] += starts[chunk]
-            at = starts[place + 1]
-            for i in range(total):
-                if unlikely(places[i] != place):
-                    starts[place + 1], place = at, places[i]
-                    at = starts[place + 1]
-                lefts[at], rights[at] = pairs[0, i], pairs[1, i]
-                at += 1
-            starts[place + 1] = at
-        return np.asarray(ordered), np.asarray(starts)[:chunks + 2]
+            for i in range(rows.shape[0]):
+                out[i] = self.is_matched(rows[i])
+        return flags.view(np.bool_)

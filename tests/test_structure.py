@@ -33,7 +33,13 @@ LAYERS = {
         ),
         *zip(("_graph", "_run", "_plan", "_sources", "_spec", "_times", "_arrow", "_core", "_kernels", "_errors")),
     ],
-    "engine._kernels": [("stages", "joins"), ("windows", "text"), ("watermarks", "aggregates"), ("keys",), ("base",)],
+    "engine._kernels": [
+        ("stages", "rolling", "joins"),
+        ("windows", "text", "parquet"),
+        ("watermarks", "aggregates"),
+        ("keys",),
+        ("base",),
+    ],
     "engine._lab": [("tune", "doctor", "samples", "prometheus"), ("report",)],
 }
 """From the top down. Those side by side do not import each other."""

@@ -1,71 +1,100 @@
-"""The operator that emits each key's rows in order of time, once the watermark has passed them."""
+"""The operator that emits each key's rows in order of time. It is the base of those that need rows in that order."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from engine import _core
-from engine._arrow.arrays import int64_array, numbers_of
-from engine._arrow.rows import bytes_of, join_batches, take_rows
-from engine._graph import contract
 from engine._graph.contract import Context, KeyedRows, Message, Operator
-from engine._graph.node import Node, Read, Scope, StepUse
+from engine._graph.node import Deferral, Node, Scope, Source, StepUse
 from engine._graph.tables import StateTable, TableRows
-from engine._operators.shelves import in_blocks
+from engine._operators.time_buffer import TimeBuffer
 from engine._run.counts import Size
-from engine._run.steps import NO_STEPS, START, moment_after
+from engine._run.steps import NO_STEPS, Moment, moment_after
 
 
 class SortNode(Node):
-    """Sorts `CarriedRows`. `order` names the columns of integers, or times, to sort by, with the time first."""
+    """Sorts `CarriedRows`. `order` names the column of the time, and then those that order the rows of one time."""
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
 
-    def __init__(self, source: Node | Read, order: Sequence[str], table: str) -> None:
+    def __init__(self, source: Source, order: Sequence[str], table: str) -> None:
         super().__init__(source)
         self.sorted_by, self.table = order, table
 
     def operator(self, context: Context) -> "Sort":
-        return Sort(self)
+        return Sort(self, context)
 
     @cached_property
     def tables(self) -> Mapping[str, StateTable]:
-        schema = self.edge().schema
-        return {self.table: StateTable(schema, set(schema.names).difference(self.sorted_by))}
+        return {self.table: self.table_of(self.edge().schema), **self.own_tables()}
+
+    def own_tables(self) -> Mapping[str, StateTable]:
+        """Return the tables that a subclass keeps besides that of the rows which wait for the watermark."""
+        return {}
+
+    def table_of(self, schema: pa.Schema) -> StateTable:
+        return StateTable(schema, set(schema.names) - {self.sorted_by[0]})
 
     def keys_of(self, table: str, rows: pa.RecordBatch) -> _core.Batch:
         return self.edge().keys_of(rows)  # type: ignore[no-any-return]
 
+    def may_emit(self, deferral: Deferral) -> bool:
+        return deferral.after[0] > deferral.before[0]
+
 
 class Sort(Operator[KeyedRows, pa.Table]):
-    def __init__(self, node: SortNode) -> None:
-        self._node, self._edge = node, node.edge()
-        self._held: list[tuple[int, int, pa.RecordBatch]] = []
-        """Batches, each with its lowest time and its bytes."""
+    """Holds rows until the watermark has passed them. A subclass gets them in order, through `take`."""
+
+    def __init__(self, node: SortNode, context: Context) -> None:
+        self._table, self._edge, self._disk = node.table, node.edge(), context.disk
+        self._buffer = TimeBuffer(self._edge.schema, node.sorted_by)
+        self.reached: Moment = context.reached[0]
+        """Where time stands after the latest message."""
+
+    def take(self, rows: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """Yield the results of the next rows, which include all the rows of their times."""
+        yield rows
+
+    def advance(self, watermark: int) -> Iterator[pa.RecordBatch]:
+        """Yield the results that are due, now that all the rows before the watermark have been taken."""
+        return iter(())
 
     def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[pa.Table]]:
-        if message.rows is not None and message.rows.count_of_rows:
-            self.load(self._node.table, self._edge.portable(message.rows))
-        watermark = moment_after(message.steps, START)[0]
-        if due := [batch for lowest, _, batch in self._held if lowest < watermark]:
-            self._held, rows = [each for each in self._held if each[0] >= watermark], join_batches(due)
-            is_ready = self._edge.times_of(rows) < watermark
-            if not is_ready.all():
-                self.load(self._node.table, take_rows(rows, int64_array(np.flatnonzero(~is_ready))))
-            ready = np.flatnonzero(is_ready)
-            order = np.lexsort([numbers_of(rows[name], np.int64)[ready] for name in reversed(self._node.sorted_by)])
-            for _, batch in in_blocks(rows, ready[order], contract.OUTPUT_BYTES):
-                yield Message(pa.Table.from_batches([batch]), NO_STEPS, False)
-        yield Message(None, message.steps, message.last)
+        if message.rows is not None:
+            self._buffer.add(self._edge.portable(message.rows.only(None)), message.rows.positions)
+        self.reached = moment_after(message.steps, self.reached)
+        watermark, latest = self.reached[0], None
+        # The last results go with the steps, which saves a message.
+        for batch in self._results(watermark):
+            if latest is not None:
+                yield Message(latest, NO_STEPS, False)
+            latest = pa.Table.from_batches([batch])
+        yield Message(latest, message.steps, message.last)
+
+    def _results(self, watermark: int) -> Iterator[pa.RecordBatch]:
+        yield from chain.from_iterable(map(self.take, self._buffer.release(watermark)))
+        yield from self.advance(watermark)
+
+    @property
+    def own_size(self) -> Size:
+        """The size of what a subclass keeps besides the rows that wait for the watermark."""
+        return Size()
 
     @property
     def size(self) -> Size:
-        return Size(0, sum(size for _, size, _ in self._held))
+        return self.own_size + Size(0, self._buffer.nbytes)
 
     def dump(self) -> Iterator[TableRows]:
-        return ((self._node.table, batch) for _, _, batch in self._held)
+        return ((self._table, batch) for batch in self._buffer.dump())
 
     def load(self, table: str, rows: pa.RecordBatch) -> None:
-        self._held.append((int(self._edge.times_of(rows).min()), bytes_of(rows), rows))
+        self._buffer.add(rows)
+
+    def make_room(self) -> bool:
+        assert self._disk is not None
+        if 4 * self._buffer.nbytes > self._disk.room:
+            self._buffer.shelve(self._disk)
+        return self.own_size.state_bytes <= self._disk.limit

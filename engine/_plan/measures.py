@@ -174,12 +174,19 @@ class MeasurePlanner:
         return LanePlan(f"pairs({by}, {column})", (by, column), ReadAs.IDENTITIES, of_rows_with_both, partner)
 
 
+def finish_of(aggregate: kinds.Aggregate, columns: Sequence[tuple[str, Values]]) -> Finish:
+    """Return the function that makes a call's results, for another kernel whose output is like its accumulator's."""
+    return MeasurePlanner(Lanes(), Sketches(), is_changelog=False).plan(aggregate, columns).finish
+
+
+def ordering_of(values: Values) -> Ordering:
+    if values.word:
+        return Ordering.AS_REAL if values.real else Ordering.AS_SIGNED if values.signed else Ordering.AS_UNSIGNED
+    return Ordering.AS_DECIMAL if values.decimal else Ordering.AS_TEXT
+
+
 def _chosen_rows(name: str, values: Values, order: Values, highest: bool, n: int | None = None) -> Store:
-    if order.word:
-        ordering = Ordering.AS_REAL if order.real else Ordering.AS_SIGNED if order.signed else Ordering.AS_UNSIGNED
-    else:
-        ordering = Ordering.AS_DECIMAL if order.decimal else Ordering.AS_TEXT
-    create = partial(ChosenBy, order.size, values.size, ordering, highest, n)
+    create = partial(ChosenBy, order.size, values.size, ordering_of(order), highest, n)
     return Store(name, create, items=Values(pa.large_binary()))
 
 

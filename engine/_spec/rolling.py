@@ -31,22 +31,25 @@ class Frame:
 
     def __str__(self) -> str:
         closed = None if self.closed == "right" else self.closed
-        return call_text("frame", over=self.over, rows=self.rows, closed=closed)
+        return call_text("", over=self.over, rows=self.rows, closed=closed)[1:-1]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Lag(Aggregate):
     """The value in the first row of a frame of rows, or null until that frame is full."""
 
     column: str
 
-    def __str__(self) -> str:
-        return call_text("lag", quote(self.column))
-
 
 class FramedCall(NamedTuple):
     aggregate: Aggregate
     frame: Frame
+
+    def __str__(self) -> str:
+        if isinstance(self.aggregate, Lag):
+            return call_text("lag", quote(self.aggregate.column), self.frame.rows)
+        name, _, arguments = str(self.aggregate)[:-1].partition("(")
+        return call_text(name, arguments or None, str(self.frame) or None)
 
 
 def _frame(over: str | None, rows: str | None, closed: str) -> Frame:
@@ -143,6 +146,15 @@ class Rolling:
             raise JobError(f"rolling can have {MOST_CALLS:,} calls, and this one has {count:,}. Split it into two.")
         span = optional_span(forget_after, "forget_after", zero=True)
         set_attributes(self, key=key_columns(key), columns=parsed, forget_after=span)
+
+    @property
+    def calls(self) -> list[FramedCall]:
+        """The calls of all columns, each once."""
+        return list(dict.fromkeys(call for column in self.columns.values() for call in column.calls.values()))
+
+    @property
+    def durations(self) -> list[Duration]:
+        return [each for each in (self.forget_after, *(call.frame.over for call in self.calls)) if each is not None]
 
     @property
     def options(self) -> dict[str, Any]:

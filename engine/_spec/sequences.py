@@ -57,6 +57,10 @@ class EventSequence:
         return [*self.steps.values(), *filter(None, [self.unless])]
 
     @property
+    def durations(self) -> list[Duration]:
+        return [] if self.within is None else [self.within]
+
+    @property
     def options(self) -> dict[str, Any]:
         """The arguments that make an equal step, as plain values. A pyarrow expression gives only its description."""
         options = {

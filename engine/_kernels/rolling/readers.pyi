@@ -1,0 +1,13 @@
+from engine._kernels.rolling.frames import Aggregator, FrameLane
+
+class Counts(Aggregator):
+    def __init__(self, lane: FrameLane | None) -> None: ...
+
+class Lags(Aggregator):
+    def __init__(self, lane: FrameLane, rows: int) -> None: ...
+
+class Lists(Aggregator):
+    def __init__(self, lane: FrameLane) -> None: ...
+
+class DistinctCounts(Aggregator):
+    def __init__(self, lane: FrameLane) -> None: ...

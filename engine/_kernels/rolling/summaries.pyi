@@ -1,0 +1,23 @@
+from engine._kernels.aggregates.orders import Ordering
+from engine._kernels.rolling.frames import Aggregator, FrameLane
+
+class RealSums(Aggregator):
+    def __init__(self, lane: FrameLane) -> None: ...
+
+class IntegerSums(Aggregator):
+    def __init__(self, lane: FrameLane, signed: bool) -> None: ...
+
+class DecimalSums(Aggregator):
+    def __init__(self, lane: FrameLane) -> None: ...
+
+class Extremes(Aggregator):
+    def __init__(self, lane: FrameLane, highest: bool, real: bool, signed: bool) -> None: ...
+
+class Spreads(Aggregator):
+    def __init__(self, lane: FrameLane) -> None: ...
+
+class Increases(Aggregator):
+    def __init__(self, lane: FrameLane, real: bool, signed: bool) -> None: ...
+
+class Choices(Aggregator):
+    def __init__(self, lane: FrameLane, by: FrameLane, highest: bool, ordering: Ordering | None = None) -> None: ...

@@ -137,6 +137,41 @@ def log(**times):
     return pa.table({"k": [key for key, _ in rows], "ts": pa.array([time for _, time in rows], pa.timestamp("s"))})
 
 
+@pytest.mark.parametrize("window", ["tumbling(7s)", "sliding(20s, 3s)", "sliding(2s, 5s)", "cumulative(24s, 4s)"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_hold": "9s", "allowed_lateness": "4s"},
+        {"max_hold": "2s", "emit": "changelog", "allowed_lateness": "6s"},
+        {"emit": "updates", "watermark_interval": "2s", "dedupe": "v"},
+    ],
+)
+@pytest.mark.parametrize("repeats_a_key", [False, True])
+def test_the_cache_of_key_codes_changes_no_result(window, options, repeats_a_key, monkeypatch):
+    """The keys have clocks of their own and go quiet in turn, and some rows are far behind."""
+    rng, rows = np.random.default_rng(0), 3000
+    codes = (rng.integers(0, 5, rows) + np.arange(rows) // 400) % 8
+    times = np.arange(rows) // 20 - 2 * codes - rng.geometric(0.3, rows) ** 2 // 4
+    times[2000:] += 100
+    keys = pa.DictionaryArray.from_arrays(codes, list("abcdefga" if repeats_a_key else "abcdefgh"))
+    log = pa.table({"ts": pa.array(times, pa.timestamp("s")), "k": keys, "v": rng.integers(0, 500, rows)})
+    aggregates = {"n": "count()", "first": "first(v)", "last": "last(v)", "top": "top_k(v, 2, by=v % 3)"}
+    job = JOB.replace(window=window, watermark="bounded(3s)", aggregates=aggregates, **options)
+    monkeypatch.setattr("engine._graph.contract.OUTPUT_BYTES", 20_000)
+
+    def outputs(least_rows):
+        monkeypatch.setattr("engine._run.codebooks.LEAST_ROWS", least_rows)
+        stream = job.start()
+        results = [stream.push(log[start : start + 1300]) for start in range(0, rows, 1300)]
+        return [*map(output_of, results), output_of(stream.finish())], counts_of(stream.stats)
+
+    (cached, cached_counts), (plain, plain_counts) = outputs(1), outputs(rows)
+    for actual, expected in zip(cached, plain, strict=True):
+        assert_same_output(job, actual, expected)
+    assert cached_counts == plain_counts
+
+
 def test_a_slow_key_neither_loses_rows_nor_delays_the_others():
     stream = JOB.start()
     result = stream.push(log(fast=[1, 1000], slow=[2, 3]))

@@ -272,21 +272,34 @@ cdef class Scanner:
         """Write each row's per-key watermarks. A strategy that trails the clock acts through the floor instead."""
         cdef int64_t most = END - 1 if self.generator.ceiling(observation.clocks[0]) == END else UNSET
         cdef int64_t* marks = self.marks + 2 * base
-        cdef Partition* key
-        cdef Py_ssize_t i
-        for i in range(observation.count):
-            key = self.partitions.all + observation.partitions[i]
-            if observation.clocks[i] > self.clock:
-                self.move_clock(base + i, observation.clocks[i])
-            if unlikely(self.interval):
-                marks[2 * i] = marks[2 * i + 1] = min(self.publish_key(observation.partitions[i]), most)
-            else:
-                marks[2 * i], marks[2 * i + 1] = min(key.proposal, most), min(max(key.proposal, proposals[i]), most)
-            take_row(key, self.clock, proposals[i])
+        cdef const int64_t* clocks = observation.clocks
+        cdef const uint32_t* numbers = observation.partitions
+        cdef Partition* keys = self.partitions.all
+        cdef Py_ssize_t i, count = observation.count
+        cdef int64_t before, lowest = END, highest = self.partitions.highest
+        if self.interval:
+            for i in range(count):
+                if clocks[i] > self.clock:
+                    self.move_clock(base + i, clocks[i])
+                marks[2 * i] = marks[2 * i + 1] = min(self.publish_key(numbers[i]), most)
+                take_row(keys + numbers[i], self.clock, proposals[i])
+                self.partitions.highest = max(self.partitions.highest, proposals[i])
+            return 0
+        for i in range(count):
+            before = keys[numbers[i]].proposal
+            take_row(keys + numbers[i], clocks[i], proposals[i])
+            marks[2 * i], marks[2 * i + 1] = min(before, most), min(max(before, proposals[i]), most)
+        if self.max_hold == END and not self.records_clock and clocks[count - 1] < self.next_sample:
+            # There is no floor, so these rows give no step.
+            widen_extent(proposals, count, &lowest, &highest)
+            self.partitions.highest, self.clock = highest, clocks[count - 1]
+            return 0
+        for i in range(count):
+            if clocks[i] > self.clock:
+                self.move_clock(base + i, clocks[i])
             if proposals[i] > self.partitions.highest:
                 self.partitions.highest = proposals[i]
-                if not self.interval:
-                    self.publish(base + i + 1)
+                self.publish(base + i + 1)
 
     cdef int64_t publish_key(self, uint32_t number) noexcept nogil:
         """Return a key's watermark, publishing its proposal at its first row in each interval of the clock."""

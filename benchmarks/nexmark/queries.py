@@ -1,8 +1,12 @@
 """Each query as a job or a join, and as DuckDB's SQL, which gives the expected answer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 from polars.testing import assert_frame_equal
 
 from benchmarks.nexmark.generator import SIDE_KEYS
@@ -33,10 +37,13 @@ class Query(NamedTuple):
     columns: str
     """Of the job's results, in the order of the SQL's."""
     sql: str
+    reshape: Callable = lambda rows: rows
+    """Brings the results to the form that the SQL gives. Its time counts."""
 
     def run(self, tables, threads):
         result = self.job.run(*(tables[name] for name in self.tables.split()), threads=threads)
-        return getattr(result, "joined" if hasattr(result, "joined") else "windows").select(self.columns.split())
+        rows = getattr(result, "joined" if hasattr(result, "joined") else "windows")
+        return self.reshape(rows).select(self.columns.split())
 
 
 def side(key, keep, **options):
@@ -45,6 +52,14 @@ def side(key, keep, **options):
 
 def daily(key, aggregates, **options):
     return Job(**TIME, key=key, window="tumbling(1d)", aggregates=aggregates, **options)
+
+
+def one_row_a_bid(auctions):
+    """Unnest the lists of each auction's best bids, and number those bids from 1."""
+    lengths = pc.list_value_length(auctions["event"]).to_numpy()
+    places = np.arange(1, lengths.sum() + 1) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    bids = {name: pc.list_flatten(auctions[name]) for name in ("event", "offer")}
+    return pa.table({"auction": np.repeat(auctions["auction"].to_numpy(), lengths), **bids, "place": places})
 
 
 open_bids = Join(
@@ -157,11 +172,12 @@ QUERIES = {
         "select bidder, auction, arg_max(price, event) from bid group by all",
     ),
     "q19": Query(
-        daily(["auction", "event"], {"offer": "max(price)"}, rank="top(10, by=offer, per=auction)"),
+        daily("auction", {"event": "top_k(event, 10, by=price)", "offer": "top_k(price, 10)"}),
         "bid",
-        "auction event offer _rank",
+        "auction event offer place",
         "select auction, event, price, row_number() over (partition by auction order by price desc, event) place "
         "from bid qualify place <= 10",
+        one_row_a_bid,
     ),
     "q20": Query(
         Join(

@@ -18,7 +18,7 @@ CALLS = [
     *("max(value + real)", "count_distinct(value % 3, where=value > 2)", "min_by(real, value, where=real > 1)"),
     *("sum(price, where=value > 4)", "collect(value if real > 4 else -1, where=real > 0)"),
     *("top_k(value, 3)", "top_k(text, 2, by=value)", "top_k(real, 1)", "top_k(ts, 4, by=text)", "top_k(price, 2)"),
-    "top_k(real, 2, by=value % 2, where=real > 1)",
+    *("top_k(real, 2, by=value % 2, where=real > 1)", "count_distinct(value, where=real > 3)"),
     WeightedMean("value", "value"),
     Spread("value", where="real > 2"),
 ]

@@ -379,7 +379,7 @@ def _distinct(sketches: Sketches, aggregate: Any, column: str, values: Values) -
         if column in sketches.hashed_as_integers:
             lane = lane_of_widened(column)
     else:
-        create = DistinctWordCount if values.size == 8 else partial(DistinctCount, values.size)
+        create = partial(DistinctWordCount, aggregate.column) if values.word else partial(DistinctCount, values.size)
         store = Store("set", create, items=_items(values))
     return lane, store, INT64, lambda taken, _: words_array(INT64, taken[0])
 

@@ -10,6 +10,7 @@ import pytest
 
 from engine import InputError, Job, JobError, _core
 from engine.aggregates import TopK
+from tests.model_values import label
 
 ROWS = 12_000
 JOB = Job(time="ts", time_unit="s", window="tumbling(100s)", watermark="never()")
@@ -118,6 +119,21 @@ def test_distinct_counts_and_top_values(keys, kind):
             "latest": [row["v"] for row in sorted(rows, key=lambda row: -row["id"])[:1500]] or None,
             "lowest": min(rows, key=lambda row: row["v"])["id"] if rows else None,
         }
+
+
+@pytest.mark.parametrize("emit", ["final", "changelog"])
+def test_many_distinct_counts_of_one_column(emit):
+    """Eight counts share their sets, so eleven need two tables. The last has a lane that a sketch reads too."""
+    rng = np.random.default_rng(2)
+    values = pa.array(rng.choice([0.0, -0.0, np.nan, -np.nan, *range(1, 300)], ROWS), mask=rng.random(ROWS) < 0.1)
+    log = pa.table({"ts": np.arange(ROWS) // 100, "v": values, "band": rng.integers(0, 200, ROWS)})
+    calls = {str(n): f"count_distinct(v, where=band < {n * n})" for n in range(10)}
+    calls |= {"sketch": "approx_distinct(v)", "15": "count_distinct(v)"}
+    early = {"early": "25s"} if emit == "changelog" else {}
+    results = results_of(JOB.replace(window="session(5s)", aggregates=calls, emit=emit, **early), log)
+    present = [(label(row["v"]), row["band"]) for row in log.to_pylist() if row["v"] is not None]
+    expected = {name: len({v for v, band in present if band < int(name) ** 2}) for name in calls if name.isdigit()}
+    assert {name: sum(row[name] * row.get("_diff", 1) for row in results) for name in expected} == expected
 
 
 def test_top_k_keeps_a_bounded_state_when_every_row_is_a_new_best():

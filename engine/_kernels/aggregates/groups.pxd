@@ -28,8 +28,9 @@ cdef class SavedStates(Column):
 cdef class Lane:
     cdef ReadAs read_as
     cdef readonly tuple accumulators
+    # `borrowed` has `width` accumulators. The first `counters` are each a DistinctWordCount.
     cdef void** borrowed
-    cdef Py_ssize_t width
+    cdef Py_ssize_t width, counters
     cdef Column column
     cdef Py_ssize_t partner     # another lane whose column is read too, as cells, or -1
     cdef Column partner_column
@@ -91,6 +92,7 @@ cdef class Groups:
 
     cdef int merge_states(self, Lane lane, Selection rows, const uint32_t* groups) except -1
     cdef int bind(self, tuple columns) except -1
+    cdef int link_counters(self) except -1
     cdef int share_rows(self) except -1
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil
     cdef int use(self, Accumulator accumulator) except -1

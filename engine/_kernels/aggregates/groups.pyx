@@ -8,6 +8,7 @@ from libc.string cimport memset
 from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport BagAccumulator
 from engine._kernels.aggregates.orders cimport ChosenBy
+from engine._kernels.aggregates.word_sets cimport DistinctWordCount
 from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch_both_ends
 from engine._kernels.base.columns cimport BITS, REAL, SIGNED, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
@@ -100,9 +101,11 @@ cdef class Lane:
         self.accumulators = tuple(accumulators)
         self.width = len(self.accumulators)
         self.borrowed = <void**>resize(&self.usage, NULL, 0, self.width, sizeof(void*))
-        for i in range(self.width):
-            self.borrowed[i] = <void*><Accumulator?>self.accumulators[i]
-            if partner >= 0 and not isinstance(self.accumulators[i], ChosenBy):
+        counters = [each for each in self.accumulators if isinstance(each, DistinctWordCount)]
+        self.counters = len(counters)
+        for i, accumulator in enumerate(counters + [each for each in self.accumulators if each not in counters]):
+            self.borrowed[i] = <void*><Accumulator?>accumulator
+            if partner >= 0 and not isinstance(accumulator, ChosenBy):
                 raise TypeError("a lane with a partner can feed only ChosenBy")
         self.nulls = RowCount()
 
@@ -120,10 +123,15 @@ cdef class Lane:
         cdef Py_ssize_t i
         # Given a bare array, a struct constructor would copy it to wherever the field points.
         cdef ValueChunk chunk = ValueChunk(rows.count, groups, times, &words[0], &cells[0], &partners[0])
+        if self.column.nullable or self.counters:
+            at = self.column.locate(rows, positions, valid)
         if self.column.nullable:
-            self.column.locate(rows, positions, valid)
             add_nulls(self.nulls.states, groups, valid, rows.count)
-        if self.read_as == PRESENCE:
+        for i in range(self.counters):
+            (<DistinctWordCount>self.borrowed[i]).take_rows(
+                self.column, at, &valid[0] if self.column.nullable else NULL, groups
+            )
+        if self.width == self.counters:
             return 0
         if self.column.nullable:
             keep_rows(valid, &rows, &chunk, &room)
@@ -148,7 +156,7 @@ cdef class Lane:
                 chunk.words = <const uint64_t*>self.column.values.values + self.column.values.offset + at.base
             else:
                 load_words(&self.column.values, at, words)
-        for i in range(self.width):
+        for i in range(self.counters, self.width):
             (<Accumulator>self.borrowed[i]).update(&chunk)
 
 
@@ -163,6 +171,7 @@ cdef class Groups:
         most = 1 + sum([1 + lane.width for lane in self.lanes])
         self.borrowed = <void**>resize(&self.usage, NULL, 0, most, sizeof(void*))
         self.accumulators = []
+        self.link_counters()
         self.rows = RowCount()
         self.use(self.rows)
         for i, lane in enumerate(self.lanes):
@@ -183,6 +192,18 @@ cdef class Groups:
         release(&self.usage, self.vacant, 0)
         release(&self.usage, self.borrowed, 0)
         release(&self.usage, self.borrowed_lanes, 0)
+
+    cdef int link_counters(self) except -1:
+        """Let the distinct counts of one source share their sets. Those that merge saved states take no rows."""
+        cdef Lane lane
+        cdef DistinctWordCount counter
+        cdef Py_ssize_t i
+        owners = {}
+        for lane in self.lanes:
+            for i in range(0 if lane.read_as == STATES else lane.counters):
+                counter = <DistinctWordCount>lane.borrowed[i]
+                if counter.source not in owners or not (<DistinctWordCount>owners[counter.source]).link(counter):
+                    owners[counter.source] = counter
 
     cdef int share_rows(self) except -1:
         """Interleave as many accumulators as fit in a cache line. Bags stay separate, as they free their words."""

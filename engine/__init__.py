@@ -4,6 +4,8 @@ import sys as _sys
 
 from engine import aggregates, sinks, testing, values, watermarks, windows
 from engine._api.explain import Explanation
+from engine._api.flow import Flow
+from engine._api.flow_stream import FlowStream
 from engine._api.job import Job
 from engine._api.join import Join
 from engine._api.stream import JoinStream, Stream
@@ -16,6 +18,7 @@ from engine._lab.doctor.joins import JoinDiagnosis
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._migrations import pickles as _old_pickles
+from engine._run.flow_results import FlowResult, FlowStats, LogResult
 from engine._run.results import Result, Stats
 from engine._sources.description import Files
 from engine._sources.kafka.description import Kafka
@@ -29,6 +32,10 @@ __all__ = [
     "Finding",
     "FloodmarkError",
     "FloodmarkWarning",
+    "Flow",
+    "FlowResult",
+    "FlowStats",
+    "FlowStream",
     "InputError",
     "Job",
     "JobError",
@@ -39,6 +46,7 @@ __all__ = [
     "JoinStream",
     "Kafka",
     "LateRowsWarning",
+    "LogResult",
     "Lookup",
     "Result",
     "Side",

@@ -56,6 +56,17 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
+def naming_step(name: str) -> Iterator[None]:
+    """Make an error in the block say which step of a flow it comes from."""
+    try:
+        yield
+    except (InputError, JobError) as error:
+        cause = str(error).removeprefix("In then: ").replace("The input has", "Its input has", 1)
+        error.args = (f"In {name}: {cause}",)
+        raise
+
+
+@contextmanager
 def changing_state(advice: str = "") -> Iterator[None]:
     """Turn any exception but a FloodmarkError into a StateError. `advice` is added if memory ran out."""
     try:

@@ -1,17 +1,17 @@
 """Prometheus metrics of running streams. It needs the extra `metrics`: pip install '.[metrics]'"""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from prometheus_client import Metric, registry
 
-from engine._api.stream import JoinStream, Stream, executor_of
+from engine._api.stream import StreamBase, executor_of
 from engine._errors import JobError
 from engine._lab.prometheus import MOST_PARTITIONS, families
 from engine._spec.quantities import parse_count
 
 __all__ = ["Collector"]
-AnyStream: TypeAlias = Stream | JoinStream
+AnyStream: TypeAlias = StreamBase[Any, Any]
 
 
 class Collector(registry.Collector):
@@ -25,7 +25,7 @@ class Collector(registry.Collector):
         self._streams = streams if isinstance(streams, Mapping) else {"default": streams}
         self._most = 0 if max_partitions == 0 else parse_count(max_partitions, "max_partitions", 10**6)
         for stream in self._streams.values():
-            if not isinstance(stream, Stream | JoinStream):
+            if not isinstance(stream, StreamBase):
                 raise JobError(f"A Collector takes the streams that start() gives, not a {type(stream).__name__}.")
 
     def collect(self) -> Iterator[Metric]:

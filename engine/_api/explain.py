@@ -43,6 +43,10 @@ class Explanation:
     """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
     side: str | None = None
     """The side of a join that holds the output back: "left" or "right"."""
+    log: str | None = None
+    """The name of the flow's log that holds the output back."""
+    step: str | None = None
+    """The flow's step at which it does so, such as "step 2 (join)"."""
 
     def __str__(self) -> str:
         return self.message

@@ -19,7 +19,7 @@ from engine._spec.option_values import choice
 from engine._spec.quantities import InstantLike, parse_instant
 
 
-class _Facade(Generic[Outcome, Account]):
+class StreamBase(Generic[Outcome, Account]):
     def __init__(self, session: Session[Outcome, Account]) -> None:
         self._session = session
 
@@ -37,7 +37,7 @@ class _Facade(Generic[Outcome, Account]):
         return self._session.executor.stats
 
 
-class Stream(_Facade[Result, Stats]):
+class Stream(StreamBase[Result, Stats]):
     """A job that its caller feeds, made by `Job.start` or `Job.restore`. Calls from several threads take turns."""
 
     def __repr__(self) -> str:
@@ -70,7 +70,7 @@ class Stream(_Facade[Result, Stats]):
             return explain(self._session.executor, instant, log.job, log.time.watermark)
 
 
-class JoinStream(_Facade[JoinResult, JoinStats]):
+class JoinStream(StreamBase[JoinResult, JoinStats]):
     """A join that its caller feeds, made by `Join.start` or `Join.restore`. Calls from several threads take turns.
 
     Nothing is joined until the types of both sides are known.
@@ -102,16 +102,8 @@ class JoinStream(_Facade[JoinResult, JoinStats]):
     def partitions(self) -> pa.Table:
         """A row for each partition of each side: its `side`, and the columns of `Stream.partitions`."""
         with self._session.lock:
-            time_type = join_plan_of(self._session.executor).timing.type
-            tables = [log.time.table() for log in self._session.executor.logs]
-        names = {each["partition"].type for each in tables} - {pa.null()}
-        types = {"partition": pa.string() if len(names) > 1 else next(iter(names), pa.null())}
-        types |= {"watermark": time_type, "last_arrival": time_type}
-        schema = pa.schema([(field.name, types.get(field.name, field.type)) for field in tables[LEFT].schema])
-        return pa.concat_tables(
-            each.cast(schema, safe=False).add_column(0, "side", repeated_text(name, len(each)))
-            for name, each in zip(SIDES, tables, strict=True)
-        )
+            executor = self._session.executor
+            return partitions_of_logs(executor, "side", join_plan_of(executor).timing.type)
 
     def explain(self, time: InstantLike | None = None) -> Explanation:
         """Say which side holds the output back, and why. With `time`, say what a left row at that time waits for."""
@@ -121,6 +113,19 @@ class JoinStream(_Facade[JoinResult, JoinStats]):
             return explain_join(self._session.executor, instant)
 
 
-def executor_of(stream: Stream | JoinStream) -> Executor[Any, Any]:
+def partitions_of_logs(executor: Executor[Any, Any], column: str, time_type: pa.DataType) -> pa.Table:
+    """Return the partitions of all the logs in one table, which begins with a `column` of the logs' names."""
+    tables = [log.time.table() for log in executor.logs]
+    names = {each["partition"].type for each in tables} - {pa.null()}
+    types = {"partition": pa.string() if len(names) > 1 else next(iter(names), pa.null())}
+    types |= {"watermark": time_type, "last_arrival": time_type}
+    schema = pa.schema([(field.name, types.get(field.name, field.type)) for field in tables[0].schema])
+    return pa.concat_tables(
+        each.cast(schema, safe=False).add_column(0, column, repeated_text(name, len(each)))
+        for name, each in zip(executor.query.log_names, tables, strict=True)
+    )
+
+
+def executor_of(stream: StreamBase[Any, Any]) -> Executor[Any, Any]:
     """Return a stream's executor for metrics, which any thread may read."""
     return stream._session.executor

@@ -149,10 +149,11 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
             self._result_of(drained)
 
     def operators(self, table: str) -> Iterator[Any]:
-        """Yield operators to look at, one at a time, that together hold one table of the first segment."""
-        if self._entry.backlog is not None:
+        """Yield operators to look at, one at a time, that together hold one table."""
+        backend = next(each for each in (self._entry, *self.pipeline.later) if table in each.segment.owners)
+        if backend.backlog is not None:
             self._count_deferred_rows()
-        return self._entry.operators(self.graph.owners[table])
+        return backend.operators(self.graph.owners[table])
 
     def ready(self, log: int, prepared: Prepared) -> Arrival:
         """Do the work on a batch that needs no state. Any thread may call this ahead of the scan."""

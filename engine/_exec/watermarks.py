@@ -16,7 +16,8 @@ class Watermarks:
     """The time between the segments of one run.
 
     `fill` depends on the last watermark before the end of its input. Where several inputs meet, that would depend on
-    which of them ends first, so it is replaced by the highest that any order of their ends could have given.
+    which of them ends first, and after a node that holds time back, on the cuts between batches. So it is replaced by
+    the highest that the logs' own last watermarks allow.
     """
 
     def __init__(self, graph: Graph, logs: Sequence[LogState]) -> None:
@@ -37,13 +38,15 @@ class Watermarks:
     def with_last_before_end(self, number: int, steps: Steps, reached: Sequence[Moment]) -> Steps:
         """Make the steps that a segment has given the same, at its end, whichever of its inputs ended first."""
         segment = self._graph.segments[number]
-        if len(reached) == 1 or all(watermark != END for watermark, _ in reached):
+        if all(watermark != END for watermark, _ in reached) or not (
+            len(reached) > 1 or segment.nodes[0].holds_time_back
+        ):
             return steps
         if isinstance(segment.nodes[-1], Fork) or _watermark_after(segment, reached) != END:
             return steps
         watermark, last = moment_after(steps, START)[0], self._last_before_end(number, reached)
         if watermark == END:
-            return np.concatenate([step_to(last, UNSET), steps])
+            return np.concatenate([step_to(last, UNSET), steps[-1:]])
         # Only rows that the segment holds keep its output from ending, and they may lie past that last watermark.
         return steps if last == UNSET or not len(steps) else step_to(min(watermark, last), UNSET)
 

@@ -35,7 +35,9 @@ class Graph:
     ) -> None:
         """`plans` are those of the logs. `later` is a plan of its own, if any, whose conventions must be saved."""
         self.plans, self.no_results, self.later = plans, no_results, later
-        self.segments = list(map(Segment, _cut(_in_order(last))))
+        parts = _cut(_in_order(last))
+        last_keyed = max((at for at, nodes in enumerate(parts) if nodes[0].scope is Scope.ONE_KEY), default=0)
+        self.segments = [Segment(nodes, feeds_state=at < last_keyed) for at, nodes in enumerate(parts)]
         reads = (each for each in self.segments[0].sources if isinstance(each, Read))
         self.edges: Sequence[Inlet] = [each.inlet or each.gives for each in reads]
         """How the rows of each log enter the graph."""

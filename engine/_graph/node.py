@@ -83,6 +83,8 @@ class Node(ABC):
     """The edge of its output, if that is `KeyedRows`. Otherwise it gives tables."""
     order: ResultOrder | None = None
     """The order in which it must get the windows of all shards, if any."""
+    holds_time_back = False
+    """Whether its output's watermark depends on the `hold` of its state, although it has only one input."""
 
     # The shortcuts that it allows.
     step_use = StepUse.EVERY

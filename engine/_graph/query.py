@@ -1,4 +1,4 @@
-"""What the executor must know of a job or a join: its logs, its graph, and the shape of its results."""
+"""What the executor must know of a job, a join or a flow: its logs, its graph, and the shape of its results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -43,13 +43,15 @@ class OutputShape(NamedTuple):
 
 
 class Query(ABC, Generic[Outcome, Account]):
-    """A job or a join. `Outcome` is the class of its results, and `Account` that of its stats."""
+    """A job, a join or a flow. `Outcome` is the class of its results, and `Account` that of its stats."""
 
     jobs: Sequence[Options]
     """How each log is read."""
     log_names: Sequence[str] = ("",)
     """The only log of a query has no name."""
     output_name: str
+    has_job_windows = False
+    """Whether the table `windows` holds the windows of the first log's own job, which an upgrade can change."""
     batch_rows: int | None = None
     """The most rows to read from a log at a time, if fewer than usual are best."""
 
@@ -99,9 +101,17 @@ class Query(ABC, Generic[Outcome, Account]):
         """
         return None
 
+    def log_phrase(self, log: int) -> str:
+        """Return the words with which an error says that it comes from this log, if it needs any."""
+        return f"On the {self.log_names[log]} side" if self.log_names[log] else ""
+
+    def saved_job(self, log: int, saved: Mapping[str, str], learned: Any) -> Mapping[str, str]:
+        """Return the description with which to compare a log's job, given the one that a snapshot has `saved`."""
+        return saved
+
     def naming(self, log: int) -> AbstractContextManager[None]:
         """Return a context that adds the log's name to the errors that are raised in it."""
-        return naming_log(log, self.log_names[log])
+        return naming_log(log, self.log_phrase(log))
 
     def table_name(self, log: int, kind: Literal["late", "rejected"]) -> str:
         return f"{self.log_names[log]}_{kind}".removeprefix("_")

@@ -9,9 +9,12 @@ import pyarrow as pa
 
 from engine._arrow.arrays import nulls_of
 from engine._arrow.columns import read_column, search_fields
+from engine._arrow.layouts import laid_out
 from engine._arrow.rows import plain
 from engine._arrow.types import is_text
+from engine._errors import InputError
 from engine._plan.plan import Plan
+from engine._spec.lookups import lookup_of
 from engine._spec.options import STAGE_TIME, Options
 from engine._spec.quantities import NANOS
 from engine._times.spelling import ColumnType
@@ -26,7 +29,7 @@ def no_sample() -> None:
 
 @dataclass(frozen=True)
 class RowType:
-    """The type of the rows after one step. A batch of them has exactly `schema`, and no dictionaries or views."""
+    """The type of the rows after one step. Only an operator with state can count on batches without dictionaries."""
 
     columns: pa.Schema
     """The columns that users see."""
@@ -55,6 +58,19 @@ class RowType:
         """The nanoseconds in a tick."""
         return NANOS[self.time_type.unit]
 
+    def conformed(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Return the columns of `schema`, in exactly its types."""
+        if rows.schema.equals(self.schema):
+            return rows
+        try:
+            arrays = [laid_out(rows.column(each.name), each.type) for each in self.schema]
+        except pa.ArrowInvalid as error:
+            raise InputError(f"A value does not fit the type of its column: {error}. Convert it to a float.") from None
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def without_hidden(self) -> Self:
+        return replace(self, has_time=False, order=pa.schema([]))
+
     def only(self, names: Collection[str]) -> Self:
         """Return the type without the visible columns that are not named."""
         return replace(self, columns=pa.schema([each for each in self.columns if each.name in names]))
@@ -66,6 +82,9 @@ class RowType:
         `types` are those of the others.
         """
         inherited = {name: self.types[source] for name, source in copied.items() if source in self.types}
+        for path, type in self.types.items():
+            if holder := "." in path and lookup_of(path, copied.values()):
+                inherited |= {name + path[len(holder) :]: type for name, source in copied.items() if source == holder}
         guessed = frozenset(name for name, source in copied.items() if source in self.guessed)
         sample = cache(lambda: _copied_sample(self.sample(), columns, copied))
         return replace(self, columns=columns, types=inherited | dict(types), guessed=guessed, sample=sample)

@@ -24,7 +24,9 @@ class Segment:
     Only the last node with state may give a watermark of its own, so all its nodes have the time of its inputs.
     """
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], *, feeds_state: bool = False) -> None:
+        """`feeds_state` says that a later keyed segment follows this one's watermark, even where no rows come out."""
+        self._feeds_state = feeds_state
         self.nodes, self.is_keyed = nodes, nodes[0].scope is Scope.ONE_KEY
         self.stateful = [node for node in nodes if not isinstance(node, Stateless)]
         self.consumers = {source: (node, port) for node in nodes for port, source in enumerate(node.inputs)}
@@ -40,7 +42,7 @@ class Segment:
         self.edges: Sequence[Edge] = [source.gives for source in sources if source.gives is not None]
         self.can_split = self.is_keyed and bool(self.edges[0].keys)
         self.allows_combining = all(node.allows_combining for node in self.stateful)
-        self.allows_coarse_steps = all(node.allows_coarse_steps for node in self.stateful)
+        self.allows_coarse_steps = not feeds_state and all(node.allows_coarse_steps for node in self.stateful)
         orders = [node.order for node in nodes if node.order is not None]
         self.order = max(orders, key=attrgetter("whole_windows"), default=None)
 
@@ -91,4 +93,6 @@ class Segment:
         return reduce(np.maximum, (node.horizon(watermarks) for node in self._stateful_paths[port]))
 
     def may_emit(self, port: int, deferral: Deferral) -> bool:
+        if self._feeds_state and deferral.after != deferral.before:
+            return True
         return any(node.may_emit(deferral) for node in self._stateful_paths[port])

@@ -6,7 +6,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from engine._graph.graph import Graph
-from engine._graph.node import Node, Read
+from engine._graph.node import Node, Read, Source
 from engine._graph.query import OutputShape, Query, SetAside
 from engine._operators.dedupe import DedupeNode
 from engine._operators.events import WindowsAsEventsNode
@@ -24,12 +24,17 @@ from engine._spec.options import Options, describe, stages_after
 from engine._spec.windows import Calendar, Cumulative, Sliding, Tumbling, length_of, stride_of
 
 
-def window_stages(source: Node | Read, plans: Sequence[Plan], prefix: str = "") -> Node:
+def window_stages(source: Source, plans: Sequence[Plan], prefix: str = "") -> Node:
     """Add the nodes of the last plan's stage and of all later ones. Their tables' names begin with `prefix`."""
     plan, job, node = plans[-1], plans[-1].job, source
     if job.dedupe:
         node = DedupeNode(node, plan, f"{prefix}dedupe")
-    node = WindowsNode(node, plans, f"{prefix}windows")
+    return after_windows(WindowsNode(node, plans, f"{prefix}windows"), plans, prefix)
+
+
+def after_windows(node: Any, plans: Sequence[Plan], prefix: str) -> Any:
+    """Add the nodes that take the last plan's windows from this source, and return the last of them, or the source."""
+    plan, job = plans[-1], plans[-1].job
     if job.fill is not None:
         node = FillNode(node, plan, f"{prefix}fill")
     if plan.outputs.needs_formulas:
@@ -62,7 +67,7 @@ def ending_in_changelog(stages: Sequence[Options]) -> Any:
 
 
 class JobQuery(Query[Result, Stats]):
-    output_name = "windows"
+    output_name, has_job_windows = "windows", True
 
     def __init__(self, job: Options) -> None:
         self.jobs = [job]

@@ -25,14 +25,16 @@ from engine._run.log_state import LogState
 from engine._run.resources import Resources
 from engine._run.results import Stats, stats_of
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, describe_join, job_after, stages_of
-from engine._spec.matches import Interval, reach_of
+from engine._spec.matches import Interval, Match, reach_of
 from engine._spec.options import STAGE_TIME, stages_after
+
+BATCH_ROWS_OF_SEVERAL_LOGS = 1 << 16
+"""A log is held for about a batch of another, so shorter batches keep less in memory and more in the caches."""
 
 
 class JoinQuery(Query[JoinResult, JoinStats]):
     log_names = SIDES
-    batch_rows = 1 << 16
-    """A side is held for about a batch of the other, so shorter batches keep less in memory and more in the caches."""
+    batch_rows = BATCH_ROWS_OF_SEVERAL_LOGS
 
     def __init__(self, join: JoinOptions) -> None:
         self.join, self.jobs = join, [reading_job(join, side) for side in (LEFT, RIGHT)]
@@ -109,11 +111,15 @@ class JoinQuery(Query[JoinResult, JoinStats]):
         )
 
     def lead(self, log: int) -> int:
-        match = self.join.match
-        return min(max(0, match.low.nanos), match.high.nanos) if log == RIGHT and isinstance(match, Interval) else 0
+        return lead_of(self.join.match, log)
 
     def reach(self, log: int) -> int | None:
         return reach_of(self.join.match, is_left=log == LEFT)
+
+
+def lead_of(match: Match, side: int) -> int:
+    """Return `Query.lead` for one side of a join."""
+    return min(max(0, match.low.nanos), match.high.nanos) if side == RIGHT and isinstance(match, Interval) else 0
 
 
 def _side(plan: JoinPlan, side: int) -> Node | Read:

@@ -2,42 +2,85 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Generic, Self
 
 import numpy as np
 import pyarrow as pa
 
-from engine import _core
-from engine._arrow.arrays import int64_array, numbers_of, view_of
-from engine._arrow.blocks import SavedBlock
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take_rows
-from engine._graph.contract import Context, KeyedRows, Losses, Message, Operator, late_among
-from engine._graph.node import Deferral, Node, Read, Scope, StepUse
+from engine._graph.contract import Context, In, KeyedRows, Losses, Message, Operator, late_among
+from engine._graph.node import Deferral, Node, Scope, Source, StepUse
 from engine._graph.tables import StateTable, TableRows
 from engine._kernels.base.columns import Column
-from engine._kernels.stages.dedupe import Remembered
-from engine._operators.shelves import in_blocks
+from engine._operators.dedupe_memory import CAUSE_OF_SIZE, DedupeMemory, DedupeRules
+from engine._plan.inputs import value_getter
 from engine._plan.plan import Plan
 from engine._plan.timing import END
 from engine._run.counts import Counts, Size
-from engine._run.steps import NO_STEPS, POSITION, START, WATERMARK
-from engine._run.widening import converting, widened_keys, widened_times
+from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
 from engine._spec.options import STAGE_TIME
-from engine._spec.windows import Session
-
-_BLOCKS_IN_ROOM = 16
 
 
-class DedupeNode(Node):
+class _RememberingNode(Node):
     scope, step_use = Scope.ONE_KEY, StepUse.AT_ROWS
 
-    def __init__(self, source: Node | Read, plan: Plan, table: str) -> None:
+    def __init__(self, source: Source, rules: DedupeRules, table: str) -> None:
         super().__init__(source)
-        self.plan, self.table, self.gives = plan, table, self.edge()
-        values = (plan.values[name] for name in plan.job.dedupe)
-        self.saved_types = [each.as_saved() for each in (*plan.keys, *values)]
+        self.rules, self.plan, self.table = rules, rules.plan, table
+
+    @cached_property
+    def tables(self) -> Mapping[str, StateTable]:
+        return {self.table: self.rules.state_table()}
+
+    def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
+        return self.rules.converted(rows, earlier.rules)
+
+    def cause_of_size(self, size: Size) -> str:
+        return CAUSE_OF_SIZE
+
+    def may_emit(self, deferral: Deferral) -> bool:
+        return False
+
+
+class _Remembering(Operator[In, In], Generic[In]):
+    def __init__(self, node: _RememberingNode, context: Context) -> None:
+        self._table, self._memory = node.table, DedupeMemory(node.rules, context.reached[0][0], context.disk)
+
+    def _advance(self, steps: Steps) -> None:
+        if len(steps):
+            self._memory.advance(int(steps[-1, WATERMARK]))
+
+    @property
+    def size(self) -> Size:
+        return Size(0, self._memory.kernel.state_bytes)
+
+    def dump(self) -> Iterator[TableRows]:
+        return ((self._table, rows) for rows in self._memory.dump())
+
+    def load(self, table: str, rows: pa.RecordBatch) -> None:
+        self._memory.load(rows)
+
+    def make_room(self) -> bool:
+        self._memory.make_room()
+        return True
+
+
+def _own_marks(times: Int64s) -> Int64s:
+    """Make each row its own watermark. The kernel then marks a duplicate with END, and does not drop it."""
+    return np.repeat(times, 2).reshape(-1, 2)
+
+
+class DedupeNode(_RememberingNode):
+    """Dedupes the rows on their way into a job's windows or into a join."""
+
+    def __init__(self, source: Source, plan: Plan, table: str) -> None:
         self.goes_by_own_times = plan.job.time == STAGE_TIME
         """After windows or a join no row is late, so the rows' own times decide and the watermark only frees memory."""
+        assert source.gives is not None
+        knows_windows = not (self.goes_by_own_times or source.gives.drops_late_rows)
+        super().__init__(source, DedupeRules(plan, knows_windows=knows_windows), table)
+        self.gives = source.gives
 
     def operator(self, context: Context) -> "Dedupe":
         return Dedupe(self, context)
@@ -46,64 +89,23 @@ class DedupeNode(Node):
         """Return the keys by which rows are remembered, in the types of its plan."""
         return rows.batch.keys
 
-    def new_memory(self, watermark: int) -> Remembered:
-        """Return an empty set of rows. A row that is late for the windows is not remembered, so it must know them."""
-        timing, window, width = self.plan.timing, self.plan.job.window, len(self.edge().keys)
-        grid, least_gap = None, 1
-        if not (self.goes_by_own_times or self.edge().drops_late_rows):
-            if not isinstance(window, Session):
-                grid = timing.grid()
-            elif window.within is None:
-                least_gap = timing.span(window.gap, 1)
-        sizes = [each.size for each in self.saved_types]
-        settings = grid, least_gap, timing.lateness_rule, timing.dedupe_span(), watermark
-        return Remembered(sizes[:width], sizes[width:], *settings)
 
-    @cached_property
-    def tables(self) -> Mapping[str, StateTable]:
-        schema = Dedupe(self, Context([START])).state().schema
-        return {self.table: StateTable.with_keys(schema, len(self.edge().keys))}
-
-    def converted(self, table: str, rows: pa.RecordBatch, earlier: Self) -> pa.RecordBatch:
-        old, new, width = earlier.plan, self.plan, len(self.edge().keys)
-        with converting("the rows that dedupe remembers"):
-            columns = list(map(widened_keys, rows.columns, old.keys, new.keys))
-            for at, name in enumerate(new.job.dedupe, width):
-                columns.append(widened_keys(rows.column(at), old.values[name], new.values[name]))
-            return pa.record_batch([*columns, widened_times(rows["time"], old, new)], names=rows.schema.names)
-
-    def cause_of_size(self, size: Size) -> str:
-        return (
-            "the rows that dedupe remembers. A watermark that moves lets it forget them: try bounded(...), "
-            "or a shorter dedupe_for"
-        )
-
-    def may_emit(self, deferral: Deferral) -> bool:
-        return False
-
-
-class Dedupe(Operator[KeyedRows, KeyedRows]):
+class Dedupe(_Remembering[KeyedRows]):
     """Drops duplicates. It also reports the next operator's losses, as it needs them to tell which rows were late."""
 
     def __init__(self, node: DedupeNode, context: Context) -> None:
-        self._node, self._consumer, self._disk = node, context.consumer, context.disk
-        self._watermark = context.reached[0][0]
-        self._remembered = node.new_memory(self._watermark)
-        self._losses: list[Losses] = []
-        self._shelved: list[tuple[SavedBlock, SavedBlock, int]] | None = None
-        """Blocks on disk, each sorted by a hash: the hashes, the rows and their highest time."""
+        super().__init__(node, context)
+        self._node, self._consumer, self._losses = node, context.consumer, list[Losses]()
 
     def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[KeyedRows]]:
-        remembered, steps, rows = self._remembered, message.steps, message.rows
+        remembered, steps, rows = self._memory.kernel, message.steps, message.rows
         if rows is not None:
             (batch, positions, _), done, total = rows, 0, rows.count_of_rows
             values, marks = (batch.lanes[lane] for lane in self._node.plan.dedupe_lanes), batch.marks
             columns = (*self._node.own_keys(rows), *values)
-            if self._shelved:
-                self._recall(columns, batch.rows)
+            self._memory.recall(columns, batch.rows)
             if self._node.goes_by_own_times:
-                # Each row is its own watermark. The kernel then marks a duplicate with END, and does not drop it.
-                marks = np.repeat(self._node.edge().times_of(rows.columns), 2).reshape(-1, 2)
+                marks = _own_marks(self._node.edge().times_of(rows.columns))
             while done < total:
                 kept, done = remembered.sift(columns, batch.times, batch.edges, positions, steps, done, marks)
                 if marks is not None and self._node.goes_by_own_times:
@@ -123,66 +125,50 @@ class Dedupe(Operator[KeyedRows, KeyedRows]):
                 remembered.settle(columns, batch.times, NO_STEPS[:, 0] if late is None else late.positions)
             else:
                 rows = None
-        if len(message.steps):
-            self._watermark = int(message.steps[-1, WATERMARK])
-            remembered.advance(self._watermark)
+        self._advance(message.steps)
         yield Message(rows, steps, message.last)
 
     def take_losses(self) -> Sequence[Losses]:
         losses, self._losses = self._losses, []
         return losses
 
-    @property
-    def size(self) -> Size:
-        return Size(0, self._remembered.state_bytes)
 
-    def state(self) -> pa.RecordBatch:
-        """Return the rows that are remembered in memory."""
-        (cells, times), width = self._remembered.dump(), len(self._node.edge().keys)
-        names = [f"key{n}" if n < width else f"value{n - width}" for n in range(len(cells))]
-        columns = [values.whole_from_cells(each) for values, each in zip(self._node.saved_types, cells, strict=True)]
-        return pa.record_batch([*columns, int64_array(times)], names=[*names, "time"])
+def identities_of(plan: Plan, rows: pa.RecordBatch) -> tuple[Column, ...]:
+    """Return the columns that identify each row, for a plan that has `dedupe` and no key."""
+    return tuple(Column(value_getter(rows.schema, name, plan.values[name])(rows)) for name in plan.job.dedupe)
 
-    def dump(self) -> Iterator[TableRows]:
-        yield from ((self._node.table, block.batch()) for _, block, _ in self._shelved or ())
-        yield self._node.table, self.state()
 
-    def load(self, table: str, rows: pa.RecordBatch) -> None:
-        """Load remembered rows. Where a row has several copies, the highest time counts."""
-        if self._shelved is None:
-            self._remember(rows)
-        else:
-            self._shelve(rows)
+class SortedDedupeNode(_RememberingNode):
+    """Dedupes the tables that a sort gives, by the rows' own times. That sort's key must be what identifies a row."""
 
-    def _remember(self, rows: pa.RecordBatch) -> None:
-        self._remembered.load(tuple(map(Column, rows.columns[:-1])), numbers_of(rows["time"], np.int64))
+    step_use = StepUse.LAST
 
-    def make_room(self) -> bool:
-        assert self._disk is not None
-        if 4 * self._remembered.state_bytes > self._disk.room:
-            self._shelve(self.state())
-            self._remembered = self._node.new_memory(self._watermark)
-        return True
+    def operator(self, context: Context) -> "SortedDedupe":
+        return SortedDedupe(self, context)
 
-    def _shelve(self, state: pa.RecordBatch) -> None:
-        assert self._disk is not None
-        hashes, self._shelved = _core.key_hashes(tuple(state.columns[:-1]), state.num_rows), self._shelved or []
-        order = np.argsort(hashes)
-        with self._disk.scratch.writer() as writer:
-            for part, rows in in_blocks(state, order, self._disk.room // _BLOCKS_IN_ROOM):
-                highest = _core.extent(rows["time"])[1]
-                self._shelved.append((writer.add(hashes[order[part]].tobytes()), writer.add(rows), highest))
+    def edge(self, port: int = 0) -> Any:
+        (sort,) = self.inputs
+        assert isinstance(sort, Node)
+        return sort.edge()
 
-    def _recall(self, columns: tuple[Column, ...], count: int) -> None:
-        """Load from disk every remembered row that these keys and values may duplicate."""
-        timing = self._node.plan.timing
-        forgotten = int(timing.expiry(self._watermark)) - timing.dedupe_span()
-        self._shelved = [each for each in self._shelved or () if each[2] > forgotten]
-        wanted = np.sort(_core.key_hashes(columns, count))
-        for index, block, _ in self._shelved:
-            hashes = view_of(index.read(), np.uint64)
-            near = wanted[np.searchsorted(wanted, hashes[0]) : np.searchsorted(wanted, hashes[-1], "right")]
-            if len(found := near[hashes[np.searchsorted(hashes, near)] == near]):
-                self._remember(
-                    take_rows(block.batch(), int64_array(np.flatnonzero(np.isin(hashes, found, kind="sort"))))
-                )
+
+class SortedDedupe(_Remembering[pa.Table]):
+    def __init__(self, node: SortedDedupeNode, context: Context) -> None:
+        super().__init__(node, context)
+        self._plan = node.plan
+
+    def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[pa.Table]]:
+        batches = (
+            [] if message.rows is None else [self._sifted(each) for each in message.rows.to_batches() if len(each)]
+        )
+        self._advance(message.steps)
+        yield Message(pa.Table.from_batches(batches) if any(map(len, batches)) else None, message.steps, message.last)
+
+    def _sifted(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        columns, times = identities_of(self._plan, rows), numbers_of(rows[STAGE_TIME], np.int64)
+        self._memory.recall(columns, len(rows))
+        self._memory.kernel.sift(
+            columns, Column(int64_array(times)), None, None, NO_STEPS, 0, marks := _own_marks(times)
+        )
+        kept = np.flatnonzero(marks[:, 0] != END)
+        return rows if len(kept) == len(rows) else take_rows(rows, int64_array(kept))

@@ -25,7 +25,8 @@ class Demands(defaultdict[str, set[str]]):
     """The names of columns, by their use.
 
     The uses are those of `Uses`, and two more. A column is "read" if its value matters in any way, and "checked" if a
-    bad cell in it matters in every row.
+    bad cell in it matters in every row. A flow adds three. A column is among the "labels" if it tells rows apart,
+    "wanted" if it must be carried in case the rows have it, and "required" if they must have it.
     """
 
     def __init__(self, *_: object) -> None:
@@ -58,7 +59,7 @@ class Demands(defaultdict[str, set[str]]):
 
 
 class SideJob(Options):
-    """The job that reads one side of a join, with the join's demands on its columns, which no option expresses."""
+    """A job with the demands of a join or a flow on its columns, which no option expresses."""
 
     demands: Demands
 
@@ -70,6 +71,11 @@ class SideJob(Options):
 
     def replace(self, **options: Unpack[Changes]) -> Self:
         return self.of(super().replace(**options), self.demands)
+
+
+def wanted_by(job: Options) -> list[str]:
+    """Return the columns that a flow wants of this job's rows. ANY_COLUMN stands for all of them."""
+    return sorted(job.demands.get("wanted", ())) if isinstance(job, SideJob) else []
 
 
 def later_demands(job: Options, arguments: CallColumns, later: Sequence[Options] = ()) -> Demands:
@@ -91,9 +97,9 @@ def stage_demands(stages: Sequence[Options]) -> Demands:
         arguments = CallColumns(stage, lambda name, answer=is_column: answer)  # type: ignore[misc]
         own = _of_results(stage, stages[1:], arguments.calls)
         own.add(call_demands(stage, arguments.calls.values()))
-        found.add(_through(own, arguments.computed))
+        found.add(through_columns(own, arguments.computed))
     found.add(Demands.of(stage.where))
-    found = _through(found, stage.columns)
+    found = through_columns(found, stage.columns)
     if stage.where is not None:
         found["checked"] = set()
     return found
@@ -144,7 +150,7 @@ def _of_results(stage: Options, later: Sequence[Options], calls: Mapping[str, Co
     return result_demands(stage, later).renamed(lambda name: [copied[name]] if name in copied else [])
 
 
-def _through(demands: Demands, computed: Mapping[str, Expression]) -> Demands:
+def through_columns(demands: Demands, computed: Mapping[str, Expression]) -> Demands:
     """Turn demands on rows that have these computed columns into demands on the rows that they are computed from."""
     found = demands.renamed(lambda name: () if name in computed else [name])
     for name, expression in computed.items():

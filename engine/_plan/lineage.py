@@ -1,6 +1,6 @@
 """Hands the types that were settled where columns entered on to what is computed from them, stage after stage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from engine._plan.demands import COPYING
 from engine._plan.derivation import CallColumns, ColumnCall, Derivation
@@ -12,6 +12,7 @@ from engine._spec.operations import inherited_type
 from engine._spec.options import Options
 from engine._spec.tree import Column
 from engine._spec.windows import Window, is_local
+from engine._times import TimeReader
 from engine._times.spelling import UNTYPED, ColumnType, Spelling
 
 
@@ -19,6 +20,14 @@ def exported_type(name: str, spelling: Spelling) -> ColumnType:
     """Return a column's type with its rules for times filled in, since the stage that takes it has other rules."""
     type = spelling.type_of(name)
     return type._replace(rules=type.rules or spelling.rules)
+
+
+def entry_type(name: str, spelling: Spelling, readers: Iterable[TimeReader]) -> ColumnType:
+    """Return the type with which a column leaves its log. The reader of a column of times knows what those mean."""
+    type, reader = exported_type(name, spelling), next((each for each in readers if each.name == name), None)
+    if reader is None or type.meaning is not None or not reader.decided:
+        return type
+    return type._replace(meaning="instant" if reader.shown_zone else "wall time")
 
 
 def bound_types(window: Window | None, zone: str | None, spelling: Spelling) -> dict[str, ColumnType]:

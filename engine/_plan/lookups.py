@@ -102,6 +102,11 @@ class LookupTable:
         types = {name: logical_type(column.type) for name, column in self._columns.items()}
         return {name: "text" if is_text(type) else str(type) for name, type in types.items()}
 
+    @property
+    def names(self) -> list[str]:
+        """The names under which a job can read the table's columns, except for its key."""
+        return [f"{self.name}.{name}" for name in self._rows.schema.names if name != self._on]
+
     def has(self, name: str) -> bool:
         return search_fields(self._rows.schema, name.removeprefix(f"{self.name}.")) is not None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine._plan.demands import ANY_COLUMN, later_demands
+from engine._plan.demands import ANY_COLUMN, later_demands, wanted_by
 from engine._plan.derivation import CallColumns, ColumnCall, as_expression, holder_of
 from engine._plan.measures import DISTINCT, NUMERIC, ordered_by
 from engine._plan.timing import gap_column, time_columns
@@ -51,7 +51,10 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
     own = {name for name, expression in job.columns.items() if name in (expression.columns or ())}
     needs = _joined([inputs, _only(computed, lambda name: not lookup_of(name, job.lookup))])
     doubtful = [name for name in needs.columns if holder_of(name, job.columns) and name not in own]
-    fallbacks = dict.fromkeys(doubtful, Needs(()))
+    known = {ANY_COLUMN, *needs.columns}
+    if wanted := [name for name in wanted_by(job) if name not in known and is_input(name)]:
+        needs = replace(needs, columns=(*needs.columns, *wanted))
+    fallbacks = dict.fromkeys([*doubtful, *wanted], Needs(()))
     for text, fallback in named.fallbacks.items():
         fallback = _only(fallback, is_input)
         # A column of a lookup's table may have that name.
@@ -87,13 +90,14 @@ def time_order_of(job: Options) -> TimeOrder | None:
 def needs_of_tables(job: Options) -> dict[str, Needs]:
     """Return, for each lookup, which columns of its table the job uses and how they are to be read."""
     named, computed = _ColumnNeeds(job).all()
-    asked, tables = _joined([named, computed, *named.fallbacks.values()]), {}
+    wanted = Needs(tuple(wanted_by(job)))
+    asked, tables = _joined([named, computed, wanted, *named.fallbacks.values()]), {}
     for name, lookup in job.lookup.items():
         key, start = lookup.on or name, len(name) + 1
         own = _only(asked, lambda each, name=name: lookup_of(each, job.lookup) == name)  # type: ignore[misc]
         hints: Any = {use: frozenset(each[start:] for each in getattr(own, use)) for use in HINTS}
         optional = frozenset(each[start:] for each in own.columns) - {key}
-        needs = Needs((key, *sorted(optional)), optional=optional, **hints)
+        needs = Needs((key, *sorted(optional)), ANY_COLUMN in wanted.columns, optional=optional, **hints)
         tables[name] = replace(needs, labels=needs.labels | {key})
     return tables
 
@@ -115,10 +119,11 @@ class _ColumnNeeds:
             "numbers": [gap_column(job), *_taken(calls, NUMERIC)],
             "ranked": [name for call in calls for name in ordered_by(call.aggregate, call.columns)],
         }
-        for use in ("numbers", "ranked", "worded"):
+        for use in ("labels", "numbers", "ranked", "worded"):
             asked[use] = [*asked.get(use, ()), *self._later[use]]
         expressions = [*([job.where] if job.where else []), *hidden.values()]
-        direct = self._of([*named_columns(job, calls), *job.lookup], expressions, asked, through=hidden)
+        names = [*named_columns(job, calls), *job.lookup, *sorted(self._later["required"])]
+        direct = self._of(names, expressions, asked, through=hidden)
         fallbacks = {}
         for text in (name for call in calls for name in call.columns):
             text = self._arguments.sources.get(text, text)

@@ -15,7 +15,7 @@ from engine._plan.accumulators import Accumulators, always_null, most_rows
 from engine._plan.conventions import Conventions
 from engine._plan.conventions import Learned as Learned
 from engine._plan.date_order import Batches
-from engine._plan.demands import copied_columns
+from engine._plan.demands import copied_columns, wanted_by
 from engine._plan.derivation import ColumnCall
 from engine._plan.inputs import carried_fields
 from engine._plan.lineage import exported_type, result_types
@@ -89,6 +89,8 @@ class Plan:
         self.unused = frozenset(name for position, name in enumerate(schema.names) if position not in read)
         """The log's columns that this job does not read."""
         self.calls, self.carried = rules.arguments.calls, carried_fields(rules.needs, schema)
+        self.sample = sample if wanted_by(job) else None
+        """The log's first rows, if a flow may need them to plan its steps."""
         first = empty_batch(schema) if sample is None else sample
 
         def batches() -> Iterator[pa.RecordBatch]:

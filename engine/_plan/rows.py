@@ -16,6 +16,7 @@ from engine._arrow.columns import find_column, read_column, search_fields
 from engine._arrow.rows import plain, take_rows
 from engine._arrow.types import Array, is_number
 from engine._errors import InputError
+from engine._plan.demands import ANY_COLUMN, wanted_by
 from engine._plan.derivation import Addition, CallColumns, Derivation
 from engine._plan.lookups import LookupTable
 from engine._plan.needs import named_columns, needs_of, spelling_of
@@ -81,11 +82,12 @@ class RowRules:
 
     def _offer_columns(self, expressions: Iterable[Expression]) -> None:
         places: dict[str, Place] = {name: place for each in expressions for name, place in (each.columns or {}).items()}
-        own = {*self._job.columns, *self.arguments.computed}
-        names = [name for name in dict.fromkeys([*self.named, *self._tables, *places]) if name not in own]
+        computed, wanted = {*self._job.columns, *self.arguments.computed}, wanted_by(self._job)
+        names = [name for name in dict.fromkeys([*self.named, *self._tables, *places]) if name not in computed]
         for table in self._tables.values():
-            wanted = (name for name in names if lookup_of(name, self._tables) == table.name)
-            table.offer(wanted, replace(self.needs, places=places))
+            carried = table.names if ANY_COLUMN in wanted else filter(table.has, wanted)
+            own = (name for name in dict.fromkeys([*carried, *names]) if lookup_of(name, self._tables) == table.name)
+            table.offer(own, replace(self.needs, places=places))
 
     def computed(self, batch: pa.RecordBatch, bad_cells: Sequence[BadCells] = ()) -> Computed:
         """Add the computed and looked-up columns. Each replaces any input column of its name."""

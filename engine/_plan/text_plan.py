@@ -110,7 +110,7 @@ class TextPlan:
         inputs = self.conventions.spelling(job)
         within, after = with_computed_columns(job, rules.derivation, rules.arguments, inputs, rules.shadowing)
         rules.read_as(after, within)
-        if preview is not None and (rules.computes or job.where):
+        if preview is not None and (rules.computes or job.where or self._demands["typed"]):
             demands = later_demands(job, rules.arguments, later)
             demands.add(self._demands)
             survey = self._survey(demands, {})

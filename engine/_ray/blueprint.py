@@ -16,14 +16,14 @@ from engine._spec.options import Options
 
 @dataclass(frozen=True)
 class Blueprint:
-    """The plan of one log, with the log's number and name."""
+    """The plan of one log, with the log's number and its `Query.log_phrase`."""
 
     job: Options
     schema: pa.Schema | None
     """None for a log that has shown no types."""
     learned: dict[str, Any]
     log: int
-    name: str
+    phrase: str
 
     def plan(self) -> Plan:
         if self.schema is None:
@@ -31,7 +31,7 @@ class Blueprint:
         return Plan(self.job, self.schema, from_files=True, learned=Learned.from_json(self.job, self.learned))
 
     def naming(self) -> AbstractContextManager[None]:
-        return naming_log(self.log, self.name)
+        return naming_log(self.log, self.phrase)
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class GraphBlueprint:
     def of(cls, state: RunState) -> Self:
         query = state.query.portable(state.graph)
         logs = [
-            Blueprint(log.plan.job, log.plan.schema, log.plan.learned.to_json(), number, name)
+            Blueprint(log.plan.job, log.plan.schema, log.plan.learned.to_json(), number, query.log_phrase(number))
             if log.is_typed
-            else Blueprint(query.jobs[number], None, {}, number, name)
-            for number, (name, log) in enumerate(zip(query.log_names, state.logs, strict=True))
+            else Blueprint(query.jobs[number], None, {}, number, query.log_phrase(number))
+            for number, log in enumerate(state.logs)
         ]
         return cls(query, logs, state.graph.learned)
 

@@ -58,8 +58,11 @@ class LogState:
 
     def under(self, plan: Plan) -> Self:
         """Return a log that goes on from this one under a wider plan. This one stays as it was."""
-        if plan is self.plan:
-            return self
+        return self if plan is self.plan else self.copy(plan)
+
+    def copy(self, plan: Plan | None = None) -> Self:
+        """Return a log that shares no state with this one, under its own plan or a wider one."""
+        plan = plan or self.plan
         time = time_of(plan).load(widened_time(self.plan, plan, self.time.dump()))
         if self.time.watermark == END:
             time.advance_watermark(END)
@@ -71,16 +74,16 @@ class LogState:
 
 
 @contextmanager
-def naming_log(number: int, name: str) -> Iterator[None]:
-    """Make an error in the block say which log it comes from, if the log has a name."""
+def naming_log(number: int, phrase: str) -> Iterator[None]:
+    """Make an error in the block begin with a phrase that says which log it comes from, unless that is empty."""
     try:
         yield
     except WiderTypes as wider:
         wider.side = number
         raise
     except FloodmarkError as error:
-        if name:
-            error.args = (f"On the {name} side: {error}",)
+        if phrase:
+            error.args = (f"{phrase}: {error}",)
         raise
 
 

@@ -66,7 +66,7 @@ class Stats:
         return fields_html("Stats", self._notable())
 
 
-def stats_of(kind: type[AnyStats], counts: Counts, status: Mapping[str, Any], size: Size, **more: int) -> AnyStats:
+def stats_of(kind: type[AnyStats], counts: Counts, status: Mapping[str, Any], size: Size, **more: Any) -> AnyStats:
     """Make stats from a log's counts, its `Time.status` and the operators' size. `__init__` would slow each push."""
     values = dict(zip(_OF_EVERY_LOG, counts, strict=False), **status, **more)
     values["accepted"], values["open_windows"] = counts.accepted, size.open_windows
@@ -78,16 +78,24 @@ def stats_of(kind: type[AnyStats], counts: Counts, status: Mapping[str, Any], si
 
 
 def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
-    """Add `this_call` to the stats of a job or a join, given its stats `before` the call as JSON."""
+    """Add `this_call` to the stats of any query, given its stats `before` the call as JSON."""
     whole: Any = stats
     changes = {
         name: with_this_call(each, before.get(name, {}))
         for name, each in vars(whole).items()
         if isinstance(each, Stats)
     }
-    since = {name: value - before.get(name, 0) for name, value in vars(whole).items() if name in _COUNTED}
+    logs = {
+        name: with_this_call(each, before.get("logs", {}).get(name, {}))
+        for name, each in vars(whole).get("logs", {}).items()
+    }
+    since: dict[str, Any] = {
+        name: value - before.get(name, 0) for name, value in vars(whole).items() if name in _COUNTED
+    }
     if "late" in since:
         since["late_share"] = since["late"] / max(since["rows"] - since["filtered"], 1)
+    if logs:
+        since["logs"], whole = {name: each.this_call for name, each in logs.items()}, replace(whole, logs=logs)
     this_call = replace(whole, **since, **{name: each.this_call for name, each in changes.items()})
     return replace(whole, **changes, this_call=this_call)  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from engine._errors import FloodmarkError, StateError
 from engine._snapshot.container import damaged
-from engine._spec.changes import Change, changes_between, with_defaults
+from engine._spec.changes import Change, changes_between, kind_of, with_defaults
 
 MOST_COUNT = 1 << 62
 Kind = TypeVar("Kind")
@@ -29,14 +29,18 @@ def integers(saved: Any, names: Collection[str], low: int = 0, high: int = MOST_
 
 def check_same_job(now: Mapping[str, str], saved: Mapping[str, str], what: str, *, upgrade: bool = False) -> set[str]:
     """Compare two descriptions of a job, and return the options that an upgrade changes."""
-    if ("match" in now) != ("match" in saved):
-        kinds = ("a join", "a job") if "match" in saved else ("a job", "a join")
-        raise StateError(f"The {what} is of {kinds[0]}, and this is {kinds[1]}. Start afresh without this {what}.")
+    if kind_of(now) != kind_of(saved):
+        raise StateError(
+            f"The {what} is of a {kind_of(saved)}, and this is a {kind_of(now)}. Start afresh without this {what}."
+        )
     changes, before = changes_between(now, saved), with_defaults(now, saved)
     refused = {name: kind for name, kind in changes.items() if not upgrade or kind is not Change.UPGRADE}
     if not refused:
         return set(changes)
-    differences = [f"{name} was {before[name]}, and is {now.get(name, 'unknown to this release')}" for name in refused]
+    differences = [
+        f"{name} was {before[name]}, and is {now.get(name, 'gone' if 'steps' in now else 'unknown to this release')}"
+        for name in refused
+    ]
     verdicts = {
         Change.FIXED: "No upgrade can change {}.",
         Change.MEANING: "No upgrade can take this change to {}: it alters the meaning of the time, key or partition.",

@@ -45,7 +45,10 @@ from engine._spec.combinations import merged_names
 from engine._spec.options import Options, describe
 from engine._spec.quantities import Instant
 
-OTHER_COLUMNS = "the key, a column that then takes, or the rows that a join holds would have other columns or types"
+OTHER_COLUMNS = (
+    "the key, a column that then takes, or the rows that a join or a step holds would have other columns or types"
+)
+LOG_SECTIONS = ("input", "time", "courses")
 _MOST_NANOS = 2**63 * 10**9
 
 
@@ -82,12 +85,20 @@ class SavedLog:
     """
 
     def __init__(
-        self, job: Options, header: Any, sections: dict[str, Section], upgrade: bool, probe: Probe | None
+        self,
+        job: Options,
+        header: Any,
+        sections: dict[str, Section],
+        upgrade: bool,
+        probe: Probe | None,
+        has_other_steps: bool,
     ) -> None:
+        """If a flow `has_other_steps` than it had, it may read other columns under the same options."""
         self._header, self._sections, self._may_upgrade, self._probe = header, sections, upgrade, probe
         with reading_snapshot():
             saved_job = typed(header["job"], dict, "the job")
             self._changed = check_same_job(describe(job), saved_job, "snapshot", upgrade=upgrade)
+            self._changed |= {"steps"} if has_other_steps else set()
             self._job = as_it_began(job, saved_job)
 
     def state(self) -> LogState:
@@ -159,6 +170,7 @@ class SavedLog:
             self._realign_windows(plan, new)
         except KeyError:
             raise not_upgradable(OTHER_COLUMNS) from None
+        plan.sample = None if fresh is None else fresh.sample
         return plan
 
     def _realign_windows(self, plan: Plan, new: Collection[str]) -> None:

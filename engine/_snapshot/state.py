@@ -1,6 +1,7 @@
 """Writes the state of a run as a snapshot, and reads it back."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from operator import methodcaller
 from types import MappingProxyType
@@ -11,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import buffer_of, numbers_of
+from engine._graph.graph import Graph
 from engine._graph.query import Query, RunState
 from engine._graph.segment import Segment
 from engine._graph.tables import StateTable, mapped
@@ -21,7 +23,7 @@ from engine._snapshot.checks import check_same_job, checked, integers, reading_s
 from engine._snapshot.container import Section, pack
 from engine._snapshot.lanes import realigned
 from engine._snapshot.pages import Pages, PageWriter
-from engine._snapshot.saved_log import OTHER_COLUMNS, SavedLog, saved_form
+from engine._snapshot.saved_log import LOG_SECTIONS, OTHER_COLUMNS, SavedLog, saved_form
 from engine._snapshot.upgrade import Probe, not_upgradable
 
 KEY_GROUP = pa.field("key_group", pa.uint16())
@@ -41,7 +43,7 @@ def write_snapshot(file: BinaryIO, state: RunState, pages: PageWriter | None = N
                 sections[table] = Section(schema.append(KEY_GROUP), batches, _key_groups)
             else:
                 sections[table] = Section(schema, batches)
-    header = headers[0] if len(headers) == 1 else {"job": query.describe(), "logs": headers}
+    header = headers[0] if not query.log_names[0] else {"job": query.describe(), "logs": headers}
     header["counts"] = header.get("counts", {}) | {"emitted": state.emitted}
     if (learned := graph.learned) is not None:
         header["later"] = learned
@@ -84,22 +86,42 @@ def read_snapshot(
         }
         emitted = integers(header["counts"], ["emitted"])["emitted"]
         parts = list(zip(query.jobs, query.log_names, header.get("logs", [header]), strict=True))
-    logs = []
+    logs, learned = [], header.get("later")
     for number, (job, name, own_header) in enumerate(parts):
-        own = {each.removeprefix(f"{name} "): sections[each] for each in sections if each.startswith(f"{name} ")}
-        logs.append(SavedLog(job, own_header, own if name else sections, upgrade, probes.get(number)).state())
+        prefix = f"{name} ".lstrip()
+        own = {each: sections[prefix + each] for each in LOG_SECTIONS if prefix + each in sections}
+        if query.has_job_windows and "windows" in sections:
+            own["windows"] = sections["windows"]
+        with reading_snapshot():
+            own_header = own_header | {"job": query.saved_job(number, own_header["job"], learned)}
+        logs.append(SavedLog(job, own_header, own, upgrade, probes.get(number), "steps" in changed).state())
+        sections |= {"windows": own["windows"]} if "windows" in own else {}
+    # A changed query may have faults of its own.
+    with nullcontext() if changed else reading_snapshot():
+        graph = query.lower(logs, learned=learned)
     with reading_snapshot():
-        graph, tables = query.lower(logs, learned=header.get("later")), {}
-        for name, node in graph.owners.items():
-            if name in sections or (any(log.is_typed for log in logs) and not header.get("omits_empty_tables")):
-                tables[name] = _checked_table(
-                    sections[name], node.tables[name], logs[0].plan, is_upgraded=bool(changed)
-                )
+        if "steps" in changed:
+            _check_same_tables(graph, sections, query.log_names)
+        are_all_saved = any(log.is_typed for log in logs) and not (
+            header.get("omits_empty_tables") or "steps" in changed
+        )
+        tables = {
+            name: _checked_table(sections[name], node.tables[name], logs[0].plan, is_upgraded=bool(changed))
+            for name, node in graph.owners.items()
+            if name in sections or are_all_saved
+        }
     state = RunState(query, logs, graph, tables, emitted)
     for number, (_, _, own_header) in enumerate(parts):
         if own_header.get("may_have_guessed_types") and number in probes:
             state = without_guessed_types(state, number, probes[number])
     return state
+
+
+def _check_same_tables(graph: Graph, sections: Mapping[str, Section], log_names: Iterable[str]) -> None:
+    """Refuse a change of a flow's steps after which some of its saved state would have no place."""
+    known = {*graph.owners, *(f"{name} {each}" for name in log_names for each in LOG_SECTIONS)}
+    if any(rows.num_rows for name, section in sections.items() if name not in known for rows in section.batches):
+        raise not_upgradable("a step would keep its state in another way")
 
 
 def _checked_table(section: Section, table: StateTable, plan: Plan, *, is_upgraded: bool) -> Iterable[pa.RecordBatch]:

@@ -23,7 +23,7 @@ from engine._spec.quantities import NANOS, parse_span
 
 Probe: TypeAlias = Callable[[], Plan | None]
 """A function that plans the changed job afresh on the log, if there is one to look at."""
-READS_MORE = frozenset(("columns", "where", "keep", "aggregates", "watermark", "time_format"))
+READS_MORE = frozenset(("columns", "where", "keep", "aggregates", "watermark", "time_format", "steps"))
 """The options by which a job may come to read other columns, or in another way."""
 
 

@@ -20,7 +20,7 @@ from engine._spec.windows import parse_window
 UPGRADABLE = (
     *("watermark", "allowed_lateness", "idle_after", "max_hold", "watermark_interval", "known_partitions"),
     *("confirm_rows", "max_future", "valid_range", "on_invalid", "time_format", "ambiguous"),
-    *("columns", "where", "keep", "having", "rank", "aggregates"),
+    *("columns", "where", "keep", "having", "rank", "aggregates", "steps"),
 )
 _OF_TIME = ("time_unit", "time_zone")
 _VALUES_DIGEST = re.compile(" #values:[0-9a-f]{16}")
@@ -33,6 +33,11 @@ class Change(Enum):
     MEANING = auto()
     """The change gives the time, the key or the partition another meaning, so the saved state no longer applies."""
     FIXED = auto()
+
+
+def kind_of(description: Mapping[str, str]) -> str:
+    """Return whether this describes a "job", a "join" or a "flow"."""
+    return "join" if "match" in description else "flow" if "steps" in description else "job"
 
 
 def value_of(text: str | None) -> Any:
@@ -98,7 +103,7 @@ def as_it_began(job: Options, saved: Mapping[str, str]) -> Options:
 
 
 def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[str, Change]:
-    """Return the kind of each changed option. The options of a join's sides start with `left.` or `right.`."""
+    """Return the kind of each changed option. The options of a log or a step begin with its name and a dot."""
     before, changes = with_defaults(now, saved), {}
     for name in (name for name, text in before.items() if text != now.get(name)):
         side, dot, option = name.rpartition(".")
@@ -106,11 +111,15 @@ def changes_between(now: Mapping[str, str], saved: Mapping[str, str]) -> dict[st
             continue
         if name in now and _means_the_same(option, now[name], before[name]):
             continue
-        if option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
+        if name not in now:
+            changes[name] = Change.FIXED
+        elif option in _OF_TIME or (option == "columns" and _redefines_identity(now, before, side + dot)):
             changes[name] = Change.MEANING
         elif option == "allowed_lateness" and value_of(now.get("watermark_per")) is not None:
             changes[name] = Change.FIXED  # Each key has its own watermark, so no one time tells what has expired.
-        elif option in UPGRADABLE and not (side and _changes_held_columns(option, now[name], before[name])):
+        elif option in UPGRADABLE and not (
+            side and "match" in now and _changes_held_columns(option, now[name], before[name])
+        ):
             changes[name] = Change.UPGRADE
         else:
             changes[name] = Change.FIXED

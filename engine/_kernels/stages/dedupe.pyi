@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -6,6 +7,11 @@ from numpy.typing import NDArray
 
 from engine._kernels.base.columns import Column
 from engine._kernels.windows.grids import Grid
+
+class Verdict(IntEnum):
+    ON_TIME = 0
+    IN_DOUBT = 1
+    LATE = 2
 
 class Remembered:
     duplicates: int
@@ -23,6 +29,8 @@ class Remembered:
     def state_bytes(self) -> int: ...
     @property
     def in_doubt(self) -> bool: ...
+    @property
+    def forgotten_until(self) -> int: ...
     def sift(
         self,
         columns: tuple[Column, ...],
@@ -32,6 +40,7 @@ class Remembered:
         steps: NDArray[np.int64],
         first: int,
         marks: NDArray[np.int64] | None,
+        verdicts: NDArray[np.uint8] | None = None,
     ) -> tuple[NDArray[np.int32], int]: ...
     def settle(self, columns: tuple[Column, ...], times: Column, late: NDArray[np.int64]) -> None: ...
     def advance(self, watermark: int) -> None: ...

@@ -14,6 +14,13 @@ from engine._kernels.keys.table cimport prefetch_slot
 from engine._kernels.windows.grids cimport Grid, Pane
 
 
+cpdef enum Verdict:
+    # A caller that knows the later steps may say, for each row, whether it is late there.
+    ON_TIME = 0
+    IN_DOUBT = 1
+    LATE = 2
+
+
 @cython.final
 cdef class Remembered:
     """The rows that deduplication remembers. Late rows are not remembered.
@@ -32,6 +39,7 @@ cdef class Remembered:
     cdef int64_t expiry             # windows that end at or before this have expired
     cdef int64_t least_expiry       # with per-key watermarks, the expiry at the floor
     cdef int64_t* marks             # see `Batch.marks`
+    cdef const uint8_t* verdicts
     cdef public int64_t duplicates
     cdef int64_t highest_doubted    # UNSET when no row is in doubt
 
@@ -52,6 +60,10 @@ cdef class Remembered:
     def in_doubt(self):
         return self.highest_doubted != UNSET
 
+    @property
+    def forgotten_until(self):
+        return self.forgotten()
+
     cdef inline void set_time(self, int64_t watermark) noexcept nogil:
         self.expiry = self.least_expiry = expiry_at(&self.lateness, watermark)
 
@@ -62,10 +74,12 @@ cdef class Remembered:
     def sift(
         self, tuple columns, Column times not None, edges, const int32_t[::1] positions,
         const int64_t[:, ::1] steps not None, Py_ssize_t first, int64_t[:, ::1] marks,
+        const uint8_t[::1] verdicts=None,
     ):
         """Return the positions of the rows that are not duplicates, and the index at which it stopped.
 
         It reads `positions` (None for all rows) from index `first` on. `columns` holds the keys and then the values.
+        With `verdicts`, it does not work out which rows are late.
         """
         cdef Py_ssize_t taken, total = times.length if positions is None else positions.shape[0]
         cdef int32_t[::1] kept = np.empty(total - first + 1, np.int32)
@@ -75,6 +89,7 @@ cdef class Remembered:
         cdef bint picked = positions is not None
         cdef Selection rows
         self.marks = NULL if marks is None or not total else &marks[0, 0]
+        self.verdicts = NULL if verdicts is None or not total else &verdicts[0]
         self.encoder.bind(columns)
         if self.grid is not None and edges is not None:
             self.grid.forget_before(END)
@@ -131,6 +146,11 @@ cdef class Remembered:
                     if self.marks == NULL:
                         continue
                     self.marks[2 * row] = END
+                elif unlikely(self.verdicts != NULL):
+                    if self.verdicts[row] != LATE and time > forgotten:
+                        remembered[0] = time
+                        if self.verdicts[row] == IN_DOUBT:
+                            self.highest_doubted = max(self.highest_doubted, time)
                 elif likely(time >= self.expiry) or time > forgotten and not self.is_surely_late(time):
                     remembered[0] = time
             kept[0][0] = row

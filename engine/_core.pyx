@@ -111,6 +111,54 @@ cdef class Batch:
         return self.partition_codes is not None
 
 
+@cython.final
+cdef class TimeLimits:
+    """The event times that are valid, and how far they may lie ahead of the arrival times."""
+    cdef int64_t lowest, highest
+    cdef uint64_t most_ahead
+
+    def __cinit__(self, int64_t lowest, int64_t highest, uint64_t most_ahead):
+        self.lowest, self.highest, self.most_ahead = lowest, highest, most_ahead
+
+    cpdef bint hold(self, Column times, Column arrivals) except -1:
+        """Tell from the least and greatest ticks alone whether every row is valid. `arrivals` may be None."""
+        cdef int64_t lowest = END, highest = UNSET, first = END, last = UNSET
+        cdef bint has_arrivals = arrivals is not None
+        if times.nullable or (has_arrivals and arrivals.nullable):
+            return False
+        ticks_column(times, times.length)
+        ticks_column(arrivals, times.length)
+        with nogil:
+            widen_extent(ticks_of(times), times.length, &lowest, &highest)
+            if has_arrivals:
+                widen_extent(ticks_of(arrivals), arrivals.length, &first, &last)
+        if lowest < self.lowest or highest > self.highest or first == UNSET or last == END:
+            return False
+        return highest <= first or <uint64_t>(highest - first) <= self.most_ahead
+
+
+@cython.final
+cdef class BatchMaker:
+    """Makes a `Batch` of columns in this order: the times, any arrivals, any partitions, the keys and the lanes."""
+    cdef TimeLimits limits
+    cdef Py_ssize_t keys
+    cdef bint has_arrivals, has_partitions
+
+    def __cinit__(self, TimeLimits limits not None, Py_ssize_t keys, bint has_arrivals, bint has_partitions):
+        self.limits, self.keys, self.has_arrivals, self.has_partitions = limits, keys, has_arrivals, has_partitions
+
+    def make(self, tuple columns not None):
+        """Return None unless every row is valid."""
+        cdef Py_ssize_t first_key = 1 + self.has_arrivals + self.has_partitions
+        arrivals = columns[1] if self.has_arrivals else None
+        if not self.limits.hold(columns[0], arrivals):
+            return None
+        keys, lanes = columns[first_key:first_key + self.keys], columns[first_key + self.keys:]
+        return Batch.__new__(
+            Batch, columns[0], keys, lanes, arrivals, columns[first_key - 1] if self.has_partitions else None
+        )
+
+
 cdef const int64_t* marks_of(Batch batch) except? NULL:
     if batch.marks is None:
         return NULL

@@ -14,8 +14,10 @@ from engine._plan.surprises import check_surprises
 from engine._plan.widening import TypeCheck, WiderTypes, widened_plan, with_awaited_columns
 from engine._run.intake import check_advances
 from engine._run.log_state import LogState, Provisional
+from engine._run.plain import PlainReader
 from engine._run.prepare import Prepared, Preparer
 from engine._sources.contract import Chunk
+from engine._sources.known_types import KnownTypes
 from engine._sources.opening import as_batches
 from engine._sources.python_data import chunk_of, is_of_bad_cells
 from engine._spec.options import Options
@@ -44,8 +46,25 @@ class PushReader:
     def __init__(self, job: Options) -> None:
         self._needs = with_awaited_columns(job, needs_of(job), is_growing=True)
         self._tools: tuple[Preparer, TypeCheck, TypeCheck] | None = None
+        self._known: tuple[Plan, KnownTypes] | None = None
+
+    def quickly_converted(self, log: LogState, rows: object) -> pa.RecordBatch | None:
+        """Return rows of another form as one batch, if the log's types are settled and that takes little work."""
+        if not log.is_typed or log.provisional or awaits_rows_after_upgrade(log):
+            return None
+        if self._known is None or self._known[0] is not log.plan:
+            self._known = log.plan, KnownTypes(log.plan.schema, log.plan.rules.needs)
+        return self._known[1].batch_of(rows)
+
+    def plain_reader(self, log: LogState, schema: pa.Schema) -> PlainReader | None:
+        """Return a shortcut for more batches like the last one, if that had this schema and there can be one."""
+        if self._tools is None or self._tools[0].plan is not log.plan or not self._tools[1].leaves_unchanged(schema):
+            return None
+        return self._tools[0].plain_reader(schema)
 
     def convert(self, log: LogState, rows: object) -> Pushed:
+        if not isinstance(rows, pa.RecordBatch) and (batch := self.quickly_converted(log, rows)) is not None:
+            return Pushed(batch.schema, [Chunk(batch)], False)
         needs, is_python_data = (
             self._needs,
             not isinstance(rows, pa.RecordBatch) and isinstance(rows, list | tuple | Mapping),

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import is_not
 from time import perf_counter
-from typing import Any, Generic, Self
+from typing import Any, Generic, NoReturn, Self
 
 import pyarrow as pa
 
 from engine._api.pushes import Pushed, PushReader, awaits_rows_after_upgrade, plan_for_pushes, typed_by_empty_frame
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
+from engine._exec.direct import DirectPath, direct_path
 from engine._exec.executor import Arrival, Executor
 from engine._graph.query import Account, Outcome, Query, RunState
 from engine._plan.conventions import Learned
@@ -37,6 +38,8 @@ class Session(Generic[Outcome, Account]):
         self._readers = [PushReader(log.job) for log in state.logs]
         self.lock = threading.RLock()
         self._refusal: str | None = None
+        self._direct: DirectPath[Outcome] | None = None
+        self._direct_was_sought_for: tuple[object, pa.Schema] | None = None
 
     @classmethod
     def start(cls, query: Query[Outcome, Account], schemas: Sequence[Any], resources: Resources) -> Self:
@@ -68,6 +71,35 @@ class Session(Generic[Outcome, Account]):
         """Raise if the session has failed. One that has finished can still be looked at."""
         if not self.executor.is_closed:
             self._check_usable()
+
+    def push_only_log(self, rows: object) -> Outcome:
+        """Do `push` for a query with one log. Batches like the last one take the `DirectPath` if they can."""
+        with self.lock:
+            began, direct = perf_counter(), self._direct
+            if type(rows) is pa.RecordBatch:
+                batch: pa.RecordBatch | None = rows
+            else:
+                batch = self._readers[0].quickly_converted(self.executor.logs[0], rows)
+            if batch is None:
+                return self.push({0: rows})
+            if direct is None or self._refusal is not None or (read := direct.read(batch)) is None:
+                result = self.push({0: batch})
+                self._seek_direct_path(batch.schema)
+                return result
+            try:
+                return direct.take(batch, read, began)
+            except BaseException as error:
+                self._fail(error)
+
+    def _seek_direct_path(self, schema: pa.Schema) -> None:
+        executor, log = self.executor, self.executor.logs[0]
+        if self._direct is not None and not self._direct.is_current:
+            self._direct = self._direct_was_sought_for = None  # It would keep the old state alive.
+        if log.provisional or not log.intake.rows or not log.plan.decided or awaits_rows_after_upgrade(log):
+            return
+        if self._direct_was_sought_for != (executor.graph, schema):
+            self._direct_was_sought_for, reader = (executor.graph, schema), self._readers[0].plain_reader(log, schema)
+            self._direct = None if reader is None else direct_path(executor, schema, reader)
 
     def push(self, rows_by_log: Mapping[int, object]) -> Outcome:
         with self.lock:
@@ -153,12 +185,16 @@ class Session(Generic[Outcome, Account]):
         except BaseException as error:
             if self._is_undone(error):
                 raise
-            failure = error if isinstance(error, StateError) else state_error(error, self._memory_advice)
-            self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
-            executor.resources.close()
-            if failure is error or not isinstance(error, Exception):
-                raise
-            raise failure from error
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Refuse all further calls, since the state may have changed in part, and raise the error for this one."""
+        failure = error if isinstance(error, StateError) else state_error(error, self._memory_advice)
+        self._refusal = f"This stream cannot go on; restore a snapshot, or start again. {failure}"
+        self.executor.resources.close()
+        if failure is error or not isinstance(error, Exception):
+            raise error
+        raise failure from error
 
     def _results_of(self, arrivals: Sequence[Arrival]) -> Outcome:
         executor, threads = self.executor, self.executor.resources.threads
@@ -200,6 +236,7 @@ class Session(Generic[Outcome, Account]):
             self._check_usable()
             result = self._apply([Arrival(number, FINISH) for number in range(len(self._readers))])
             self._refusal = "This stream has finished. Start another, or restore a snapshot from before finish()."
+            self._direct = None
             self.executor.close()
             self.executor.resources.close()
             self._query.warn_of_each_log(self.executor.stats, warn_if_loss_is_missed)

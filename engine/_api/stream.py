@@ -49,7 +49,7 @@ class Stream(StreamBase[Result, Stats]):
 
         An `InputError` leaves the stream as it was.
         """
-        return self._session.push({0: batch})
+        return self._session.push_only_log(batch)
 
     def advance(self, *, watermark: InstantLike | None = None, clock: InstantLike | None = None) -> Result:
         """Let time pass with no rows: move the clock, or raise the watermark, or both in that order."""

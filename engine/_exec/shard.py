@@ -51,7 +51,8 @@ class Shard:
             self.operators[node] = node.operator(context)
         self._paths = [[partial(self.operators[node].process, at) for node, at in path] for path in segment.paths]
         self._stateful = [self.operators[node] for node in segment.stateful]
-        self._latest_steps = [step_to(*each) for each in reached]
+        self.latest_steps = [step_to(*each) for each in reached]
+        """For each input, the last steps that it has brought."""
         self._messages: Iterator[Message[Any]] | None = None
 
     def apply(self, port: int, rows: Any, steps: Steps) -> Output:
@@ -68,7 +69,7 @@ class Shard:
             return Output(message.rows, False, message.steps, outlet=message.outlet)
         self._messages = None
         if len(steps):
-            self._latest_steps[port] = steps
+            self.latest_steps[port] = steps
         losses = [each for operator in self._stateful for each in operator.take_losses()]
         return Output(message.rows, True, message.steps, losses, self._size_within_room(), message.outlet)
 
@@ -94,7 +95,7 @@ class Shard:
 
     @property
     def reached(self) -> list[Moment]:
-        return [moment_after(steps, START) for steps in self._latest_steps]
+        return [moment_after(steps, START) for steps in self.latest_steps]
 
     @property
     def size(self) -> Size:

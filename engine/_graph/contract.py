@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine import _core
 from engine._arrow.arrays import Int64s
 from engine._graph.tables import TableRows
+from engine._kernels.windows import operator as kernels
 from engine._run.counts import EMPTY, Counts, Size
 from engine._run.scratch import Scratch
 from engine._run.steps import Moment, Steps
@@ -118,6 +119,10 @@ class Operator(ABC, Generic[In, Out]):
 
         The final one is `last` if `message` is. Nothing else is called until the final one has been taken.
         """
+
+    def bare_kernel(self) -> kernels.Operator | None:
+        """Return its kernel, if a caller may give rows to `_core.apply` itself and call `process` only for output."""
+        return None
 
     def flush(self) -> Iterator[Message[Out]]:
         """Yield any rows that it has held back only to make larger batches. They are no part of its state."""

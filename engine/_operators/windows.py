@@ -85,6 +85,9 @@ class Windows(Operator[KeyedRows, pa.Table]):
             self._compact()
         yield Message(windows, message.steps, message.last)
 
+    def bare_kernel(self) -> kernels.Operator | None:
+        return None if self._compactable else self._operator
+
     def take_losses(self) -> Sequence[Losses]:
         if (losses := self._operator.take_losses()) is None:
             return ()

@@ -7,6 +7,7 @@ those rows, converts its state for a wider plan, and goes on.
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,10 +22,12 @@ from engine._plan.timing import END, UNSET, finest, time_columns
 from engine._sources.contract import Needs
 from engine._sources.schemas import cast_column, needed_positions, widen
 from engine._spec.aggregates import ApproxDistinct
-from engine._spec.options import Options, windows_alone
+from engine._spec.options import Options
 from engine._times import TimeReader
 
 _FieldNames = tuple[str, ...]
+_DECISIVE = WeakKeyDictionary[Options, frozenset[str]]()
+"""The columns that a log must have for each job. Finding them makes a second job, which is slow for a short run."""
 
 
 class WiderTypes(InputError):
@@ -50,9 +53,14 @@ def with_awaited_columns(job: Options, needs: Needs, *, is_growing: bool) -> Nee
 
     A wrong name among those shows as nulls in the result. Any other wrong name would drop or regroup rows in silence.
     """
-    bare = needs_of(windows_alone(job).replace(aggregates=None, keep=None))
-    all_named, decisive = (set(each.given(lambda name: False).required) for each in (needs, bare))
-    return replace(needs, awaited=frozenset(all_named - decisive), is_growing=is_growing)
+    if (decisive := _DECISIVE.get(job)) is None:
+        bare = job.replace(fill=None, having=None, rank=None, then=None, aggregates=None, keep=None)
+        decisive = _DECISIVE[job] = _named_in(needs_of(bare))
+    return replace(needs, awaited=_named_in(needs) - decisive, is_growing=is_growing)
+
+
+def _named_in(needs: Needs) -> frozenset[str]:
+    return frozenset(needs.given(lambda name: False).required)
 
 
 class TypeCheck:
@@ -70,6 +78,10 @@ class TypeCheck:
         if plan.undecided and plan.decides(batch):
             raise WiderTypes(plan.schema, batch)
         return batch
+
+    def leaves_unchanged(self, schema: pa.Schema) -> bool:
+        """Whether `fitted` has found that batches of this schema need no conversion, whatever their values."""
+        return schema.equals(self._unchanged)
 
     def _converted(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         planned, needs = self._plan.schema, self._plan.rules.needs

@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine import _core
-from engine._arrow.arrays import Int64s, int64_array, is_true, validity
+from engine._arrow.arrays import Int64s, int64_array, is_true, text_array, validity
 from engine._arrow.rows import plain
 from engine._arrow.types import Array
+from engine._kernels.base.columns import Column
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, gap_column
 from engine._spec.quantities import show
@@ -31,6 +32,7 @@ REASONS = (
     "past max_future",
 )
 PASSED, BROKEN, NULL_TIME, BAD_TIME, UNFIT, NULL_ARRIVAL, BAD_ARRIVAL, BAD_GAP, OUT_OF_RANGE, FUTURE = range(10)
+_ANY_SPAN, _NO_REASONS = END - UNSET, text_array()
 
 
 class Times(NamedTuple):
@@ -62,20 +64,21 @@ class Validation:
     fault: Fault | None
 
 
-def all_pass(plan: Plan, ticks: Mapping[str, Array]) -> bool:
+def time_limits(plan: Plan) -> _core.TimeLimits:
+    timing = plan.timing
+    lowest, highest = max(timing.lowest, timing.valid_from), min(timing.highest, timing.valid_until - 1)
+    return _core.TimeLimits(lowest, max(highest, UNSET), min(timing.span(plan.job.max_future, _ANY_SPAN), _ANY_SPAN))
+
+
+def all_pass(limits: _core.TimeLimits, ticks: Mapping[str, Array]) -> bool:
     """Tell from the least and greatest times alone whether every row is valid, so that `validate` can be skipped."""
-    timing, events, arrivals = plan.timing, ticks["time"], ticks.get("arrival")
-    if events.null_count or "mark" in ticks:
-        return False
-    lowest, highest = _core.extent(events)
-    if lowest < max(timing.lowest, timing.valid_from) or highest > min(timing.highest, timing.valid_until - 1):
-        return False
-    if arrivals is None:
-        return True
-    if arrivals.null_count:
-        return False
-    first, last = _core.extent(arrivals)
-    return first > UNSET and last < END and highest - first <= timing.span(plan.job.max_future, 2 * END + 1)
+    arrivals = ticks.get("arrival")
+    return "mark" not in ticks and limits.hold(Column(ticks["time"]), None if arrivals is None else Column(arrivals))
+
+
+def only_filtered(rows: int, passed: NDArray[np.intp]) -> Validation | None:
+    """Return the account of a chunk of valid rows, of which `where` has kept those that `passed`."""
+    return None if len(passed) == rows else Validation(passed, passed[:0], _NO_REASONS, rows - len(passed), 0, None)
 
 
 def _is_past_max_future(plan: Plan, times: Int64s, arrivals: Int64s) -> NDArray[np.bool_]:

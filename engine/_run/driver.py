@@ -11,6 +11,7 @@ from engine._run.program import Applied, Collected, Item, Part, Phase, Program, 
 from engine._run.schedule import InFlight, Schedule
 
 _ROWS_WORTH_A_THREAD = 1 << 12
+ROWS_WORTH_THREADS = 2 * _ROWS_WORTH_A_THREAD
 
 
 def drive(

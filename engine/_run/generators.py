@@ -64,6 +64,11 @@ def create_generator(strategy: Strategy, plan: Plan) -> Generator:
     return _UserDefinedGenerator(strategy, plan.timing.unit)
 
 
+def needs_given(strategy: Strategy) -> bool:
+    """Whether `given_to` gives the strategy anything."""
+    return isinstance(strategy, Adaptive | Hindsight | Punctuated)
+
+
 def given_to(strategy: Strategy, plan: Plan, prepared: Prepared) -> Array | None:
     """Return the value for each row that a strategy's generator needs besides the event time, if it needs one."""
     if isinstance(strategy, Adaptive) and isinstance(plan.job.window, NoWindow):

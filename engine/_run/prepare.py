@@ -19,12 +19,14 @@ from engine._arrow.rows import empty_batch, row_bytes, take
 from engine._arrow.types import INT64, Array
 from engine._arrow.weights import varying_bytes
 from engine._errors import InputError
+from engine._kernels.base.gather import gather, true_positions
 from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
 from engine._plan.plan import Plan
 from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
-from engine._run.checks import Times, Validation, all_pass, validate
+from engine._run.checks import Times, Validation, all_pass, only_filtered, time_limits, validate
+from engine._run.plain import PlainReader
 from engine._run.repeats import ClockChangeState, empty_clock_changes, infer_passes
 from engine._sources.contract import TOMBSTONE, Chunk, rows_that_fit
 from engine._times.meanings import read_values
@@ -106,6 +108,12 @@ class _Binding:
         self.carrier = Carrier(raw, plan.carried)
 
 
+def _taken(array: Array, positions: Int64s) -> Array:
+    """Return the values at these positions. A dictionary stays one, as its keys then need no hashing."""
+    gathered = None if isinstance(array, pa.DictionaryArray) else gather(array, positions)
+    return take(array, int64_array(positions)) if gathered is None else gathered
+
+
 def _without_tombstones(rows: int, wanted: Array | None, broken: dict[int, str]) -> tuple[Array | None, dict[int, str]]:
     """Move Kafka's tombstones from the `broken` rows to those that are filtered, as if by `where`."""
     if TOMBSTONE not in broken.values():
@@ -154,6 +162,13 @@ class Preparer:
         self._binding: _Binding | None = None
         self._no_rows: Prepared | None = None
 
+    def plain_reader(self, schema: pa.Schema) -> PlainReader | None:
+        """Return a shortcut for more batches like the last one, if that had this schema and there can be one."""
+        binding = self._binding
+        if binding is None or not schema.equals(binding.raw) or self._most_rows is not None:
+            return None
+        return PlainReader.of(self.plan, schema, binding.computed)
+
     def prepare(self, chunk: Chunk) -> Iterator[Prepared]:
         if chunk.unread is not None:
             yield self._all_filtered(chunk, chunk.unread)
@@ -170,8 +185,7 @@ class Preparer:
     def _all_filtered(self, chunk: Chunk, schema: pa.Schema) -> Prepared:
         if self._no_rows is None:
             self._no_rows = self._prepare(Chunk(empty_batch(schema)))
-        assert self._no_rows.validation is not None
-        validation = replace(self._no_rows.validation, filtered=len(chunk.batch))
+        validation = only_filtered(len(chunk.batch), np.empty(0, np.intp))
         return replace(self._no_rows, chunk=chunk, validation=validation, clock_changes=self.clock_changes)
 
     def _prepare(self, chunk: Chunk) -> Prepared:
@@ -207,18 +221,20 @@ class Preparer:
             ticks, self.clock_changes = infer_passes(plan, self.clock_changes, raw, ticks, partitions, wanted)
         for role, name in binding.aggregated_times.items():
             columns[value_name(name)] = ticks[role]
-        validation = None
-        if wanted is None and binding.gap is None and not broken and all_pass(plan, ticks):
+        if binding.gap is None and not broken and all_pass(time_limits(plan), ticks):
             times = Times(ticks["time"], ticks.get("arrival"))
+            validation = None if wanted is None else only_filtered(len(batch), true_positions(wanted))
+            if validation is not None and validation.passed is not None:
+                times = Times._make(None if each is None else _taken(each, validation.passed) for each in times)
         else:
             if binding.gap is not None:
                 as_read = columns.get(value_name(gap_column(job) or ""))
                 raw["gap"] = binding.gap(batch) if as_read is None else as_read
             times, validation = validate(plan, raw, ticks, wanted, broken)
-            if validation.passed is not None:
-                passed = int64_array(validation.passed)
-                columns = {name: take(array, passed) for name, array in columns.items()}
-                partitions = None if partitions is None else take(partitions, passed)
+        if validation is not None and (passed := validation.passed) is not None:
+            columns = {name: _taken(array, passed) for name, array in columns.items()}
+            if partitions is not None:
+                partitions = columns[job.partition] if job.partition else _taken(partitions, passed)
         return Prepared(
             chunk,
             binding.carrier.columns(chunk.batch),

@@ -16,7 +16,6 @@ from engine._run.widened_tables import as_one_table
 Accounted = TypeVar("Accounted")
 AnyStats = TypeVar("AnyStats", bound="Stats")
 _COUNTED = (*Counts._fields, "accepted", "emitted")
-_OF_EVERY_LOG = Counts._fields[: Counts._fields.index("unmatched")]
 _ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 
@@ -68,9 +67,26 @@ class Stats:
 
 def stats_of(kind: type[AnyStats], counts: Counts, status: Mapping[str, Any], size: Size, **more: Any) -> AnyStats:
     """Make stats from a log's counts, its `Time.status` and the operators' size. `__init__` would slow each push."""
-    values = dict(zip(_OF_EVERY_LOG, counts, strict=False), **status, **more)
-    values["accepted"], values["open_windows"] = counts.accepted, size.open_windows
-    values["late_share"] = counts.late / (counts.rows - counts.filtered) if counts.late else 0.0
+    rows, rejected, filtered, ignored_marks, out_of_order, backwards, late, unassigned, partly_late, duplicates, _ = (
+        counts
+    )
+    values = {
+        "rows": rows,
+        "accepted": counts.accepted,
+        "late": late,
+        "rejected": rejected,
+        "filtered": filtered,
+        "duplicates": duplicates,
+        "unassigned": unassigned,
+        "partly_late": partly_late,
+        "out_of_order": out_of_order,
+        "arrival_backwards": backwards,
+        "ignored_marks": ignored_marks,
+        "open_windows": size.open_windows,
+        "late_share": late / (rows - filtered) if late else 0.0,
+        **status,
+        **more,
+    }
     values["state_bytes"] += size.state_bytes
     stats = object.__new__(kind)
     object.__setattr__(stats, "__dict__", values)

@@ -197,6 +197,11 @@ class Time:
             after = self._scanner.retire(prepared.chunk.finished)
         return np.concatenate([steps, after + np.array([prepared.batch.rows, 0, 0])])
 
+    def scan_plain(self, batch: _core.Batch) -> tuple[Steps, tuple[int, int], dict[str, Any]]:
+        """Do `scan`, `take_disorder` and `status` for rows that come with nothing else, under no memory limit."""
+        with self.lock:
+            return self._scan_rows(batch, None), self._scanner.take_disorder(), self.status()
+
     def _scan_rows(self, batch: _core.Batch, given: Array | None) -> Steps:
         return _core.scan(self._scanner, batch, given)
 
@@ -256,7 +261,7 @@ class Time:
             "state_bytes": scanner.state_bytes,
             "watermark": timing.datetime(scanner.watermark),
             "clock": timing.datetime(scanner.clock),
-            "held_by": self.held_by(),
+            "held_by": None if self._plan.partition is None else self.held_by(),
             "watermark_lag": lag,
             "watermark_rate": rate,
             "partition_spread": spread,

@@ -127,6 +127,10 @@ class TimeReader:
             cure = f"If its bytes are text, say so in column_types (--column-type '{self.name}=string')."
         return InputError(f"The column {self.name!r} has the type {type}, which holds no instants. {cure}")
 
+    def holds_ticks(self, type: pa.DataType, unit: str) -> bool:
+        """Whether `read` has found that arrays of this type need no conversion."""
+        return (type, unit) == self._ready
+
     def read(self, array: Array, unit: str) -> Array:
         """Return int64 ticks in `unit`. Null, unreadable, out-of-range and skipped local times give null."""
         type = array.type

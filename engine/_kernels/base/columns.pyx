@@ -190,29 +190,79 @@ cdef object exportable(array):
     return pa.Array.from_buffers(array.type, len(array), [validity, views, *data], offset=array.offset)
 
 
+cdef int view(Column column, owner, const ArrowSchema* schema, const ArrowArray* exported) except -1:
+    cdef bint fit
+    column.owner, column.length, column.encoded = owner, exported.length, schema.dictionary != NULL
+    if column.encoded:
+        describe(&column.codes, schema, exported)
+        describe(&column.values, schema.dictionary, exported.dictionary)
+        column.values.all_null |= column.codes.all_null
+        with nogil:
+            fit = column.values.length <= INT32_MAX and codes_fit(&column.codes, column.values.length)
+        if not fit:
+            raise ValueError("a dictionary code points outside its dictionary")
+    else:
+        describe(&column.values, schema, exported)
+    column.nullable = column.length and (
+        column.values.all_null or column.values.validity != NULL or column.codes.validity != NULL
+    )
+
+
+cdef inline const ArrowSchema* schema_in(tuple capsules) except NULL:
+    return <ArrowSchema*>PyCapsule_GetPointer(capsules[0], "arrow_schema")
+
+
+cdef inline const ArrowArray* array_in(tuple capsules) except NULL:
+    return <ArrowArray*>PyCapsule_GetPointer(capsules[1], "arrow_array")
+
+
+cdef object LATER = object()
+
+
+cdef bint is_flat(data_type) except -1:
+    """Return whether the type holds no views at any depth, which only `exportable` makes safe to export."""
+    if isinstance(data_type, pa.DictionaryType):
+        return is_flat(data_type.value_type)
+    if data_type.num_fields or isinstance(data_type, pa.BaseExtensionType):
+        return False
+    return data_type.id not in VIEW_TYPES
+
+
+cdef class ColumnPicker:
+    """Views the columns at some positions in record batches of one schema."""
+    cdef tuple positions
+    cdef bint exports_whole     # one export costs less than one for each column, unless most are not wanted
+
+    def __cinit__(self, schema, positions):
+        self.positions = tuple(positions)
+        self.exports_whole = len(schema) <= 3 * len(self.positions)
+        for field_type in schema.types:
+            self.exports_whole &= is_flat(field_type)
+
+    def pick(self, batch):
+        """Return a tuple of `Column`. The batch must have the schema."""
+        cdef Py_ssize_t at
+        if not self.exports_whole:
+            return tuple([Column(batch.column(at)) for at in self.positions])
+        owner, columns = batch.__arrow_c_array__(), []
+        cdef const ArrowSchema* schema = schema_in(owner)
+        cdef const ArrowArray* exported = array_in(owner)
+        for at in self.positions:
+            if not 0 <= at < exported.n_children:
+                raise IndexError(at)
+            column = Column.__new__(Column, LATER)
+            view(column, owner, schema.children[at], exported.children[at])
+            columns.append(column)
+        return tuple(columns)
+
+
 cdef class Column:
     """A view of one Arrow array. The constructor raises ValueError if a dictionary code is out of range."""
 
     def __cinit__(self, array):
-        self.owner = exportable(array).__arrow_c_array__()
-        cdef const ArrowSchema* schema = <ArrowSchema*>PyCapsule_GetPointer(self.owner[0], "arrow_schema")
-        cdef const ArrowArray* exported = <ArrowArray*>PyCapsule_GetPointer(self.owner[1], "arrow_array")
-        cdef bint fit
-        self.length = exported.length
-        self.encoded = schema.dictionary != NULL
-        if self.encoded:
-            describe(&self.codes, schema, exported)
-            describe(&self.values, schema.dictionary, exported.dictionary)
-            self.values.all_null |= self.codes.all_null
-            with nogil:
-                fit = self.values.length <= INT32_MAX and codes_fit(&self.codes, self.values.length)
-            if not fit:
-                raise ValueError("a dictionary code points outside its dictionary")
-        else:
-            describe(&self.values, schema, exported)
-        self.nullable = self.length and (
-            self.values.all_null or self.values.validity != NULL or self.codes.validity != NULL
-        )
+        if array is not LATER:
+            owner = exportable(array).__arrow_c_array__()
+            view(self, owner, schema_in(owner), array_in(owner))
 
     cdef Selection locate(self, Selection rows, int32_t* scratch, uint8_t* valid) noexcept nogil:
         cdef uint64_t[CHUNK] codes

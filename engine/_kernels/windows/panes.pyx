@@ -141,7 +141,7 @@ cdef class PaneOperator(Operator):
         if self.codebook is not None:
             return self.place_coded(start, stop)
         while True:
-            if self.hot != NULL:
+            if self.hot != NULL and self.hot.members.table.count:
                 if self.hot.members.table.mask < CACHED_SLOTS:
                     i = self.place_in_hot(i, stop)
                 else:
@@ -157,8 +157,14 @@ cdef class PaneOperator(Operator):
         cdef Members* members = &self.hot.members
         cdef int64_t start = self.hot.span.start
         cdef uint64_t length = self.hot.span.end - start
+        cdef const Cell* known
+        cdef uint32_t group
         while i < stop and likely(<uint64_t>(self.times[i] - start) < length):
-            self.placed[i] = self.nodes.group_of(members, &self.keys[i], self.hashes[i])
+            group = likely_id(&members.table, self.hashes[i])
+            known = &self.groups.keys[group]
+            if not likely(known.low == self.keys[i].low and known.high == self.keys[i].high):
+                group = self.nodes.group_of(members, &self.keys[i], self.hashes[i])
+            self.placed[i] = group
             i += 1
         return i
 

@@ -6,7 +6,9 @@ Pickles refer to them by these names. If one is renamed, import it here under th
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Vital
+from engine._lab.outcome import Outcome
 from engine._lab.tune.comparison import Grounds, Traces
+from engine._lab.tune.tuning import FlowTuning
 from engine._plan.timing import ZonesDiffer
 from engine._sources.listing import NoFiles, NoSuchPath
 from engine._sources.tables.objects import DeltaObject, IcebergObject, TablePath
@@ -24,6 +26,7 @@ __all__ = [
     "Asof",
     "DeltaObject",
     "Duration",
+    "FlowTuning",
     "Formula",
     "FrozenMapping",
     "Grounds",
@@ -36,6 +39,7 @@ __all__ = [
     "NoSuchPath",
     "NoWindow",
     "Options",
+    "Outcome",
     "Profile",
     "Ranking",
     "TablePath",

@@ -40,7 +40,12 @@ LAYERS = {
         ("keys",),
         ("base",),
     ],
-    "engine._lab": [("tune", "doctor", "samples", "prometheus"), ("report",)],
+    "engine._lab": [
+        ("tune", "samples", "prometheus"),
+        ("doctor",),
+        ("outcome", "report"),
+        ("subjects", "durations"),
+    ],
 }
 """From the top down. Those side by side do not import each other."""
 

@@ -30,6 +30,7 @@ def command(
     report: Annotated[Text, flag(_DOCTOR, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_DOCTOR, "N", "The default is one for each core.")] = None,
     memory_limit: Annotated[Text, flag(_DOCTOR, "SIZE", "Drop state past this size. The default is 1GiB.")] = None,
+    checkpoint: Annotated[Text, flag(_DOCTOR, "DIR", "The job's checkpoint, to be told how to go on from it.")] = None,
     max_lag: Annotated[Text, flag(_VITALS, "DURATION", "The lag behind the clock. The default is 30s.")] = None,
     min_rate: Annotated[Text, flag(_VITALS, "RATIO", "Seconds gained each second. The default is 0.9.")] = None,
     max_late: Annotated[Text, flag(_VITALS, "SHARE", "The share of late rows. The default is 0.1%.")] = None,
@@ -44,7 +45,7 @@ def command(
     job = Job(**defaults | options)
     if report is not None:
         require_extra()
-    given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit}
+    given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit, "checkpoint": checkpoint}
     given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
     given = {name: value for name, value in given.items() if value is not None}
     with progress_bar():
@@ -70,6 +71,12 @@ def _as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     rows = zip(names, table.drop_columns("partition").to_pylist(), strict=True)
     return {
         "findings": [asdict(each) for each in diagnosis.findings],
+        "prescription": diagnosis.prescription,
+        "is_tried": diagnosis.is_tried,
+        "before": diagnosis.before and asdict(diagnosis.before),
+        "after": diagnosis.after and asdict(diagnosis.after),
+        "uncovered": [asdict(each) for each in diagnosis.uncovered],
+        "remaining": [asdict(each) for each in diagnosis.remaining],
         "explanation": vars(diagnosis.explanation),
         "profile": vars(diagnosis.profile) | {"partitions": [{"partition": name, **row} for name, row in rows]},
         "vitals": {

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import pyarrow as pa
@@ -9,9 +10,10 @@ from rich.console import Console
 
 from engine._api.job import Job
 from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag, switch
-from engine._cli.terminal import progress_bar, say
+from engine._cli.job_file import write_job_file
+from engine._cli.terminal import fail, progress_bar, say
 from engine._lab.report import require_extra
-from engine._lab.tune.summary import print_summary
+from engine._lab.tune.summary import print_summaries
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning
 from engine._spec.quantities import NANOS, parse_share
@@ -31,30 +33,42 @@ def command(
         Text, flag(_TUNING, "N|SHARE", "How many windows may lack a row, such as 10 or 1%.")
     ] = None,
     max_wait: Annotated[Text, flag(_TUNING, "DURATION", "The longest mean wait.")] = None,
+    engine: Annotated[
+        Text, flag(_TUNING, "ENGINE", "flink, flink-sql or spark: compare only what it can do.", "--for")
+    ] = None,
+    no_check: Annotated[bool, switch(_TUNING, "--no-check", "Take the log as it is, and mend nothing.")] = False,
+    save: Annotated[Text, flag(_TUNING, "FILE.toml", "Save the recommended job as a job file.")] = None,
     as_json: Annotated[bool, switch(_TUNING, "--json", "Print all results as JSON.")] = False,
     report: Annotated[Text, flag(_TUNING, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_TUNING, "N", "The default is one for each core.")] = None,
 ) -> None:
-    """Compare watermark strategies on a log, and recommend one.
+    """Check a log, compare watermarks on it, and recommend one job.
 
     For example: floodmark tune events.parquet --time ts --arrival arrival --window 'tumbling(1m)'
     """
-    job = Job(**job_flags.options())
+    options = job_flags.options()
+    job = Job(**options)
     loss = None if max_loss is None else parse_share(max_loss, "--max-loss")
     if report is not None:
         require_extra()
     limits: dict[str, Any] = {"max_loss": loss, "max_wrong_windows": max_wrong_windows, "max_wait": max_wait}
+    limits |= {"engine": engine or "floodmark", "check": not no_check}
     with progress_bar():
         tuning = tune(job, file_flags.source(logs), strategies, threads=threads, **limits)
     if as_json:
         print(json.dumps(_as_json(tuning)))
     elif sys.stdout.isatty():
-        print_summary(tuning, Console())
+        print_summaries({"": tuning}, Console())
     else:
         print(tuning)
     if report is not None:
         tuning.write_report(report)
         say(f"The report is in {report}.")
+    if save is not None:
+        if tuning.job is None:
+            fail(f"Nothing keeps all the limits, so {save} was not written. Loosen a limit.", 1)
+        write_job_file(save, options | tuning.changes)
+        say(f"The job is in {save}.")
 
 
 def _as_json(tuning: Tuning) -> dict[str, Any]:
@@ -62,6 +76,11 @@ def _as_json(tuning: Tuning) -> dict[str, Any]:
     seconds = delays.cast(pa.int64()).to_numpy() / (NANOS["s"] // NANOS[delays.type.unit])
     return {
         **{name: getattr(tuning, name) for name in ("rows", "windows", "clock", "max_loss", "settings", "per_key")},
+        **{name: getattr(tuning, name) for name in ("engine", "changes", "loss_range", "caveats")},
+        "before": tuning.before and asdict(tuning.before),
+        "after": tuning.after and asdict(tuning.after),
+        "findings": [asdict(each) for each in tuning.findings],
+        "stretches": [] if tuning.stretches is None else tuning.stretches.to_pylist(),
         "recommended": None if tuning.recommended is None else str(tuning.recommended),
         "smallest_bound": tuning.smallest_bound and str(tuning.smallest_bound),
         "table": tuning.table.to_pylist(),

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import engine
 from engine import Job
 from engine._cli import app
-from engine._lab.tune.summary import cells, print_summary
+from engine._lab.tune.summary import cells, print_summaries
 from tests.custom import Trailing
 from tests.samples import sample_table
 
@@ -59,11 +59,11 @@ def test_a_mistake_is_one_message_and_writes_nothing(arguments, message, tmp_pat
 
 def test_a_narrow_terminal_shows_every_figure():
     tuning, text = engine.tune(JOB, sample_table("drift", 3000)), io.StringIO()
-    print_summary(tuning, Console(file=text, width=80))
+    print_summaries({"": tuning}, Console(file=text, width=80))
     for row in tuning.table.to_pylist():
         lines = [line.split() for line in text.getvalue().splitlines() if line.startswith(row["strategy"])]
         shown = [word for line in lines for word in line[len(row["strategy"].split()) :] if word != "*"]
-        assert shown == " ".join(cells(row)).split()
+        assert shown == " ".join(cells(tuning, row)).split()
 
 
 def test_a_report_of_an_empty_log(tmp_path):

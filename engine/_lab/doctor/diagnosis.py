@@ -1,32 +1,45 @@
-"""The doctor returns a `Diagnosis` for a job."""
+"""The doctor returns a `Diagnosis` for a job, and a `FlowDiagnosis` with one for each log of a join or a flow."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from engine._api.explain import Explanation, explain
-from engine._lab.doctor.checks import findings_of
-from engine._lab.doctor.evidence import Evidence
-from engine._lab.doctor.examination import Examination
-from engine._lab.doctor.findings import Finding
-from engine._lab.doctor.history import History, history_of
-from engine._lab.doctor.limits import Limits
-from engine._lab.doctor.profile import Profile, profile_of
-from engine._lab.doctor.text import text_of
-from engine._lab.doctor.vitals import Vital, vitals_of
-from engine._lab.doctor.why import oldest_at_the_end
+from engine._api.explain import Explanation
+from engine._lab.doctor.findings import Finding, worst_first
+from engine._lab.doctor.history import History
+from engine._lab.doctor.profile import Profile
+from engine._lab.doctor.text import Report, prescription_lines, text_of
+from engine._lab.doctor.vitals import Vital
+from engine._lab.outcome import Outcome
 from engine._lab.report import require_extra
+from engine._lab.subjects import log_phrase
 from engine._run.display import text_html
 from engine._run.results import Stats
-from engine._spec.options import Options
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Diagnosis:
-    """A diagnosis holds what the doctor found. `str` gives the text that `floodmark doctor` prints."""
+    """A diagnosis holds what the doctor found in one log. `str` gives the text that `floodmark doctor` prints."""
 
     findings: list[Finding]
-    """Errors come before warnings, and causes before their symptoms."""
+    """These are the faults of the job as it was given. Errors come before warnings, and causes before symptoms."""
+    prescription: dict[str, Any] = field(default_factory=dict)
+    """These arguments for `replace` cure all the findings that options can cure. The dict is empty if none helps."""
+    job: Any = None
+    """This is the job, join or flow that the doctor was given, with the prescription applied."""
+    is_tried: bool = False
+    """Whether the advice was replayed on the log. A source that can be read only once does not allow that."""
+    before: Outcome | None = None
+    """The job as it was given had this outcome. It is None if that job stops with an error, or if `after` is None."""
+    after: Outcome | None = None
+    """The prescription had this outcome. It is None if the prescription is empty or untried."""
+    uncovered: Sequence[Finding] = ()
+    """The prescription also cures these faults, which showed only once others were mended."""
+    remaining: Sequence[Finding] = ()
+    """These errors are left under the prescription. The `fix` of each says why."""
     profile: Profile
+    """The profile describes the log's times and partitions."""
     vitals: dict[str, Vital]
     """Each vital sign has the same name here as in `Stats`."""
     explanation: Explanation
@@ -35,8 +48,12 @@ class Diagnosis:
     """The stats are taken after the last row, before the end of the input fires the remaining windows."""
     _history: History
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle. The diagnosis of an earlier release has no prescription."""
+        vars(self).update({"prescription": {}} | state)
+
     def __str__(self) -> str:
-        return text_of(self.findings, self.profile, self.vitals, self.explanation, self._history)
+        return text_of(_report_of(self))
 
     def __repr__(self) -> str:
         codes = ", ".join(each.code for each in self.findings) or "no findings"
@@ -47,26 +64,69 @@ class Diagnosis:
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page. This method needs the extra `report`."""
-        require_extra()
-        from engine._lab.doctor.page import write_report
-
-        write_report(path, self.findings, self.profile, self.vitals, self.explanation, self._history)
+        _write_page(path, {"": self})
 
 
-def diagnosis_of(job: Options, seen: Examination, limits: Limits) -> Diagnosis:
-    evidence = Evidence(seen, limits)
-    if seen.firing is None:
-        watermark = evidence.watermark if seen.floor is None else seen.floor
-        explanation = oldest_at_the_end(seen.executor, job, watermark, seen.forgotten)
-    elif seen.floor is not None:  # Keys fire the window at different times.
-        explanation = explain(seen.executor, seen.firing.time, job, seen.floor)
-    else:
-        explanation = seen.firing.explanation(seen.executor, evidence.watermark)
-    return Diagnosis(
-        findings=findings_of(evidence),
-        profile=profile_of(evidence),
-        vitals=vitals_of(evidence),
-        explanation=explanation,
-        stats=evidence.stats,
-        _history=history_of(evidence),
+def _report_of(diagnosis: Diagnosis) -> Report:
+    lines = prescription_lines(
+        diagnosis.prescription, diagnosis.before, diagnosis.after, diagnosis.remaining, diagnosis._history
     )
+    return Report(
+        diagnosis.findings,
+        diagnosis.uncovered,
+        lines,
+        diagnosis.profile,
+        diagnosis.vitals,
+        diagnosis.explanation,
+        diagnosis._history,
+    )
+
+
+def _write_page(path: str | os.PathLike[str], logs: Mapping[str, Diagnosis]) -> None:
+    require_extra()
+    from engine._lab.doctor.page import write_report
+
+    write_report(path, {name: _report_of(each) for name, each in logs.items()})
+
+
+class ByLog:
+    """This base class presents the diagnoses of a query's logs together."""
+
+    @property
+    def logs(self) -> Mapping[str, Diagnosis]:
+        """Return each log's diagnosis, by the log's name."""
+        raise NotImplementedError
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Return the findings of all logs, worst first. Each message names the log whose options its fix is for."""
+        return worst_first(
+            [
+                replace(each, message=f"{log_phrase(name)}: {each.message}")
+                for name, diagnosis in self.logs.items()
+                for each in diagnosis.findings
+            ]
+        )
+
+    @property
+    def prescription(self) -> dict[str, dict[str, Any]]:
+        """Return the prescription of each log that has one, by the log's name."""
+        return {name: each.prescription for name, each in self.logs.items() if each.prescription}
+
+    @property
+    def job(self) -> Any:
+        """Return the join or the flow, with the prescriptions of all its logs applied."""
+        return next(iter(self.logs.values())).job
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"{log_phrase(name)}:\n\n{each}" for name, each in self.logs.items())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {', '.join(each.code for each in self.findings) or 'no findings'}>"
+
+    def _repr_html_(self) -> str:
+        return text_html(str(self))
+
+    def write_report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page, with a section for each log. This method needs the extra `report`."""
+        _write_page(path, self.logs)

@@ -1,20 +1,27 @@
-"""The function `doctor` checks its arguments, and examines the log of a job or the two logs of a join."""
+"""The function `doctor` examines each log of a job or a join, and has its prescription tried."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TypedDict, Unpack, overload
 
 from engine._api.job import Job
 from engine._api.join import Join
-from engine._errors import JobError
 from engine._join.sides import join_fitted_to
-from engine._lab.doctor.diagnosis import Diagnosis, diagnosis_of
-from engine._lab.doctor.examination import examine
-from engine._lab.doctor.joins import JoinDiagnosis, diagnose_join
+from engine._lab.doctor import fixes
+from engine._lab.doctor.diagnosis import Diagnosis
+from engine._lab.doctor.evidence import Evidence
+from engine._lab.doctor.examination import Examination, examine
+from engine._lab.doctor.history import history_of
+from engine._lab.doctor.joins import JoinDiagnosis, explain_join
 from engine._lab.doctor.limits import Limits
-from engine._run.job_sources import fitted_to
+from engine._lab.doctor.prescription import Checkup, Prescriber, untried
+from engine._lab.doctor.profile import profile_of
+from engine._lab.doctor.vitals import vitals_of
+from engine._lab.subjects import subjects_of, with_changes
 from engine._run.resources import Resources
-from engine._sources.opening import require_end
+from engine._sources.locations import FolderLike, parse_folder
 from engine._spec.quantities import DurationLike, InstantLike, parse_instant
+from engine._write.store import CheckpointFolder
 
 
 class _DoctorSettings(TypedDict, total=False):
@@ -25,6 +32,7 @@ class _DoctorSettings(TypedDict, total=False):
     max_spread: DurationLike
     threads: int | None
     memory_limit: int | str
+    checkpoint: FolderLike | None
 
 
 @overload
@@ -32,7 +40,7 @@ def doctor(job: Job, source: object, **settings: Unpack[_DoctorSettings]) -> Dia
 
 
 @overload
-def doctor(job: Join, source: object, right: object, **settings: Unpack[_DoctorSettings]) -> JoinDiagnosis: ...
+def doctor(job: Join, source: object, right: object = None, **settings: Unpack[_DoctorSettings]) -> JoinDiagnosis: ...
 
 
 def doctor(
@@ -47,21 +55,72 @@ def doctor(
     max_spread: DurationLike = "5s",
     threads: int | None = None,
     memory_limit: int | str = "1GiB",
+    checkpoint: FolderLike | None = None,
 ) -> Diagnosis | JoinDiagnosis:
-    """Replay a log once, and say what keeps the job's windows from firing, or from being right.
+    """Say what keeps a job's windows from firing, or from being right, and give one prescription that was replayed.
 
-    A join takes its left and its right log. `why` is a time whose window to explain. The next four are the thresholds
-    of the vital signs. State that grows past `memory_limit` is dropped and reported, and the replay goes on.
+    Args:
+        source: The log. A join takes its left log here and its `right` log next, or a dict of both.
+        why: A time whose window to explain. By default, the doctor explains the oldest that is open at the end.
+        max_lag: How far a healthy watermark may trail the clock, beyond the job's delay.
+        min_rate: The seconds that a healthy watermark gains for each second of the clock.
+        max_late: The share of the rows that may be late.
+        max_spread: How far the watermarks of healthy partitions may lie apart.
+        threads: By default, the cores that the process may use.
+        memory_limit: State that grows past this size is dropped and reported, and the replay goes on.
+        checkpoint: The job's checkpoint folder. If that holds a checkpoint, the prescription says how to go on from it.
     """
-    if not isinstance(job, Job | Join):
-        raise JobError(f"doctor takes a Job and then a source, not a {type(job).__name__} first.")
-    if isinstance(job, Join) == (right is None):
-        raise JobError("doctor takes a Job and one source, or a Join and two: doctor(join, left, right).")
-    require_end("doctor", source, right)
+    subjects = subjects_of("doctor", job, source, right)
     limits, resources = Limits.parse(max_lag, min_rate, max_late, max_spread), Resources.parse(threads, memory_limit)
     time = None if why is None else parse_instant(why, "why")
-    if isinstance(job, Join):
-        return diagnose_join(join_fitted_to(job, source, right), (source, right), resources, limits, time)
-    job = fitted_to(job, source)
-    with closing(examine(job, source, resources, limits, time)) as seen:
-        return diagnosis_of(job, seen, limits)
+    has_checkpoint = checkpoint is not None and CheckpointFolder(parse_folder(checkpoint, "checkpoint")).exists
+    seen, first = list[Examination](), list[tuple[Diagnosis, Checkup]]()
+    with ExitStack() as stack:
+        for subject in subjects:
+            with subject.naming():
+                examination = examine(subject, subject.job, resources, limits, None if subject.by_row else time)
+            seen.append(stack.enter_context(closing(examination)))
+            first.append(_observed(Evidence(examination, limits), has_checkpoint))
+        explanation = (
+            explain_join(join_fitted_to(job, *(each.source for each in subjects)), seen, time)
+            if isinstance(job, Join)
+            else None
+        )
+
+    diagnoses = {}
+    for subject, (diagnosis, checkup) in zip(subjects, first, strict=True):
+        if is_tried := subject.open(subject.job, resources).rereadable:
+            with subject.naming():
+                prescription = Prescriber(subject, resources, limits, checkup).prescribe()
+        else:
+            prescription = untried(subject, checkup.findings)
+        diagnoses[subject.name] = replace(
+            diagnosis,
+            findings=fixes.as_prescribed(checkup.findings, prescription, flags=not subject.name),
+            prescription=prescription.options,
+            is_tried=is_tried,
+            before=prescription.before,
+            after=prescription.after,
+            uncovered=fixes.uncovered(checkup.findings, prescription, flags=not subject.name),
+            remaining=fixes.remaining(checkup.findings, prescription),
+            explanation=explanation or diagnosis.explanation,
+        )
+    cured = with_changes(job, {name: each.prescription for name, each in diagnoses.items()})
+    diagnoses = {name: replace(each, job=cured) for name, each in diagnoses.items()}
+    if explanation is None:
+        return diagnoses[""]
+    return JoinDiagnosis(left=diagnoses["left"], right=diagnoses["right"], explanation=explanation)
+
+
+def _observed(evidence: Evidence, has_checkpoint: bool) -> tuple[Diagnosis, Checkup]:
+    """Gather all that needs the state of the examination, so that the state can be freed before any further replay."""
+    checkup = Checkup.of(evidence)
+    diagnosis = Diagnosis(
+        findings=checkup.findings,
+        profile=profile_of(evidence),
+        vitals=vitals_of(evidence),
+        explanation=evidence.seen.explanation(evidence.watermark),
+        stats=evidence.stats,
+        _history=history_of(evidence, has_checkpoint=has_checkpoint),
+    )
+    return diagnosis, checkup

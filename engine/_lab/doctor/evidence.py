@@ -1,5 +1,6 @@
 """Evidence combines what the replay showed with what is normal for this job and log. Times are in ticks."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -21,13 +22,16 @@ from engine._lab.doctor.examination import Examination
 from engine._lab.doctor.holding import StallTracker
 from engine._lab.doctor.limits import Limits
 from engine._lab.doctor.records import Sample
+from engine._lab.durations import in_two_digits
 from engine._plan.timing import END, UNSET
-from engine._spec.quantities import INT64_MAX, NANOS, Duration
+from engine._spec.quantities import Duration
 from engine._spec.watermarks import Punctuated
 from engine._spec.windows import Calendar, Session, local_step
 
 _CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91, "year": 365}
 _LEAST_TO_BLAME = 5
+_MOST_PARTITIONS_LISTED = 64
+_PLAIN_NAME = re.compile(r"\w[\w.:/-]{0,40}", re.ASCII)
 
 
 def distance(start: Int64s, end: Int64s) -> NDArray[np.float64]:
@@ -64,6 +68,29 @@ class Evidence:
             self.stats = replace(self.stats, watermark=None, held_by=None, watermark_lag=None, watermark_rate=None)
         self.partitioned = self.plan.partition is not None
         self.loses_rows = self.stats.late_share > limits.late
+
+    @cached_property
+    def longest_silences(self) -> NDArray[np.float64]:
+        """Return each partition's longest time on the clock without a row, up to the end of the log."""
+        time = self.seen.time
+        ongoing = distance(np.maximum(self.last_clocks, time.first_clock), np.array([time.clock]))
+        longest: NDArray[np.float64] = np.maximum(self.paces["silence"], ongoing)
+        return longest
+
+    @cached_property
+    def partitions_to_declare(self) -> tuple[int | str, ...] | str | None:
+        """Return a value for `known_partitions`, or None if the job has no undeclared partitions.
+
+        A list also serves a live job, so it is preferred wherever flags and TOML can spell it.
+        """
+        job, count = self.job, self.seen.time.partition_count
+        if job.partition is None or job.known_partitions is not None or self.seen.subject.is_topic or not self.rows:
+            return None
+        if count > _MOST_PARTITIONS_LISTED:
+            return "scan"
+        names = [self.seen.time.name(number) for number in range(count)]
+        are_plain = all(type(name) is int or (type(name) is str and _PLAIN_NAME.fullmatch(name)) for name in names)
+        return tuple(sorted(names)) if are_plain and names != ["scan"] else "scan"
 
     # These properties estimate what is normal.
 
@@ -152,11 +179,7 @@ class Evidence:
 
     def rounded(self, ticks: float, *, down: bool = False) -> Duration:
         """Round up, or `down`, to a duration of at most two significant digits."""
-        nanos = max(int(ticks), 1) * self.timing.tick
-        unit = next((NANOS[unit] for unit in ("d", "h", "m") if nanos >= 5 * NANOS[unit]), None)
-        unit = unit or next(NANOS[unit] for unit in ("s", "ms", "us", "ns") if nanos >= NANOS[unit])
-        unit *= 10 ** max(len(str(nanos // unit)) - 2, 0)
-        return Duration(min(nanos // unit if down else -(-nanos // unit), INT64_MAX // unit) * unit)
+        return in_two_digits(max(int(ticks), 1) * self.timing.tick, down=down)
 
     # These methods attribute rows to keys, partitions and files.
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._api.explain import Bounds
+from engine._api.explain import Bounds, Explanation, explain
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take, with_large_offsets
 from engine._exec.executor import Executor
@@ -24,7 +24,8 @@ from engine._lab.doctor.holding import StallTracker
 from engine._lab.doctor.limits import Limits
 from engine._lab.doctor.records import FileSpan, Rejections, Sample, SampledRows, TimeBands, TimeSeries, WindowCounts
 from engine._lab.doctor.tap import Tap
-from engine._lab.doctor.why import FiringWatch
+from engine._lab.doctor.why import FiringWatch, oldest_at_the_end
+from engine._lab.subjects import Subject
 from engine._lowering.job import JobQuery
 from engine._operators.windows import Windows
 from engine._plan.plan import Plan
@@ -33,7 +34,6 @@ from engine._run.checks import Times
 from engine._run.counts import Size
 from engine._run.deadlines import deadlines
 from engine._run.intake import Scanned
-from engine._run.job_sources import open_log
 from engine._run.log import Log
 from engine._run.log_state import LogState
 from engine._run.prepare import Prepared
@@ -46,9 +46,9 @@ from engine._run.time_by_key import TimeByKey
 from engine._sources.contract import BATCH_ROWS, Altered, Chunk, Piece
 from engine._spec.aggregates import Count
 from engine._spec.options import Options, windows_alone
-from engine._spec.quantities import NANOS, Duration, Instant
+from engine._spec.quantities import NANOS, Instant
 from engine._spec.watermarks import Monotonic, Never
-from engine._spec.windows import Session, Tumbling
+from engine._spec.windows import Session
 from engine._times.reader import MissingUnit
 
 _ROWS_IN_WINDOW = " rows in window"
@@ -56,9 +56,9 @@ _FIRST_BATCH_ROWS = 1 << 11
 
 
 def examine(
-    job: Options, source: object, resources: Resources, limits: Limits, why: Instant | None, *, by_row: bool = False
+    subject: Subject, job: Options, resources: Resources, limits: Limits, why: Instant | None = None
 ) -> "Examination":
-    """Replay the log. With `by_row`, a row is late as in a join: as soon as the watermark is past it."""
+    """Replay the subject's log under `job`, which is its own job or a variant of that."""
     changes: dict[str, Any] = {"on_invalid": "reject" if job.on_invalid == "raise" else job.on_invalid}
     if not isinstance(job.window, Session):
         # Each window then comes once, with its number of rows.
@@ -69,27 +69,19 @@ def examine(
 
     def with_the_likely_unit(job: Options, *arguments: Any, **options: Any) -> Plan:
         try:
-            return Plan(job, *arguments, **options)
+            return subject.plan(job, *arguments, **options)
         except MissingUnit as error:
             if error.likely is None:
                 raise
             missing_units.append(error)
-            return Plan(job.replace(time_unit=error.likely), *arguments, **options)
-
-    def planner(job: Options, *arguments: Any, **options: Any) -> Plan:
-        plan = with_the_likely_unit(job, *arguments, **options)
-        return (
-            Plan(plan.job.replace(window=Tumbling(Duration(plan.timing.tick))), *arguments, **options)
-            if by_row
-            else plan
-        )
+            return subject.plan(job.replace(time_unit=error.likely), *arguments, **options)
 
     examined = windows_alone(job).replace(keep=None, **changes)
-    opened = open_log(examined, source, resources, in_time_order=True)
+    opened = subject.open(examined, resources)
 
     def attempt() -> "Examination":
-        log = Log(examined, opened, resources, planner=planner, is_new_run=False)
-        examination = Examination(job, log.plan, next(iter(missing_units), None), resources, limits, why)
+        log = Log(examined, opened, resources, planner=with_the_likely_unit, is_new_run=False)
+        examination = Examination(subject, job, log.plan, next(iter(missing_units), None), resources, limits, why)
         try:
             deque(
                 Replay(examination.executor, [log], [lambda: _small_at_first(log.pieces())]).read_in_planned_types(),
@@ -142,6 +134,7 @@ class Examination:
 
     def __init__(
         self,
+        subject: Subject,
         job: Options,
         plan: Plan,
         missing_unit: MissingUnit | None,
@@ -149,7 +142,7 @@ class Examination:
         limits: Limits,
         why: Instant | None,
     ) -> None:
-        self.job, self.missing_unit, timing = job, missing_unit, plan.timing
+        self.subject, self.job, self.missing_unit, timing = subject, job, missing_unit, plan.timing
         self.shadowed = isinstance(job.watermark, Never)
         self.state_limit = resources.memory_limit or END
         self.forgotten: list[Bounds] = []
@@ -178,6 +171,15 @@ class Examination:
     def floor(self) -> int | None:
         """Return the floor under all per-key watermarks, which alone holds for every window, or None without them."""
         return None if self._by_key is None else self._by_key.watermark
+
+    def explanation(self, watermark: int) -> Explanation:
+        """Explain the window that was asked about, or else the oldest that is open under the last `watermark`."""
+        floor = self.floor
+        if self.firing is None:
+            return oldest_at_the_end(self.executor, self.job, watermark if floor is None else floor, self.forgotten)
+        if floor is not None:  # Keys fire the window at different times.
+            return explain(self.executor, self.firing.time, self.job, floor)
+        return self.firing.explanation(self.executor, watermark)
 
     def _tap_into(self, generator: Generator) -> Generator:
         self._tap = Tap(generator)

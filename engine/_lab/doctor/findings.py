@@ -2,10 +2,8 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
-
-from engine._spec.changes import upgrade_note
 
 CODES = (
     "unit-mismatch",
@@ -23,12 +21,19 @@ CODES = (
     "hot-key",
 )
 """Causes come before their symptoms."""
+READING_CODES = ("unit-mismatch", "bad-times", "zone-offset", "files-overlap", "not-in-arrival-order")
+STRAY_CODES = ("clock-skew", "future-outlier")
+STALL_CODES = ("idle-partition", "watermark-stall")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """A finding is one fault that the doctor found in a log, or in the job that reads it."""
+
     code: str
+    """The code names the kind of fault, such as "idle-partition"."""
     severity: Literal["error", "warning"]
+    """An error stops a run, loses rows or keeps windows from firing."""
     message: str
     """The message says what is wrong, and gives the evidence."""
     fix: str
@@ -44,22 +49,34 @@ def finding(code: str, is_error: object, message: str, advice: str = "", **optio
     """Make a finding whose fix says to set the `options`, if there are any, and continues with `advice`."""
     assert code in CODES
     options = {name: value if isinstance(value, int | tuple | None) else str(value) for name, value in options.items()}
-    fix = advice
-    if options:
-        fix = " ".join(filter(None, [f"Set {_as_python_and_flags(options)}.", upgrade_note(list(options)), advice]))
     severity: Any = "error" if is_error else "warning"
-    return Finding(code=code, severity=severity, message=message[0].upper() + message[1:], fix=fix, options=options)
+    bare = Finding(code=code, severity=severity, message=message[0].upper() + message[1:], fix="")
+    return with_fix(bare, options, advice)
 
 
-def _as_python_and_flags(options: Mapping[str, Any]) -> str:
+def with_fix(found: Finding, options: Mapping[str, Any], advice: str, *, flags: bool = True) -> Finding:
+    """Return the finding with a fix that says to set the `options`, if there are any, and continues with `advice`."""
+    fix = f"{instruction(options, flags=flags)} {advice}".strip()
+    return replace(found, fix=fix, options=dict(options))
+
+
+def advice_of(found: Finding) -> str:
+    """Return the fix of a finding from `finding`, without the sentence that says what to set."""
+    return found.fix.removeprefix(instruction(found.options)).lstrip()
+
+
+def instruction(options: Mapping[str, Any], *, flags: bool = True) -> str:
+    """Return a sentence that says to set the options, in Python and optionally as flags. No options give no text."""
+    if not options:
+        return ""
     python = ", ".join(f"{name}={value!r}" for name, value in options.items())
     texts = {
-        name: ",".join(part or "" for part in value) if isinstance(value, tuple) else str(value)
+        name: ",".join("" if part is None else str(part) for part in value) if isinstance(value, tuple) else str(value)
         for name, value in options.items()
         if value is not None
     }
-    flags = " ".join(f"--{name.replace('_', '-')} {shlex.quote(text)}" for name, text in texts.items())
-    return f"{python} ({flags})"
+    spelled = " ".join(f"--{name.replace('_', '-')} {shlex.quote(text)}" for name, text in texts.items())
+    return f"Set {python} ({spelled})." if flags and spelled else f"Set {python}."
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""A report's charts are drawn from a `History`, which holds none of the replay's state."""
+"""A report's charts and words rest on a `History`, which holds none of the replay's state."""
 
 from dataclasses import dataclass
 
@@ -29,9 +29,12 @@ class History:
     stalls: list[tuple[float, float]]
     states: Floats
     """Each row holds the clock, the rows so far and the bytes of state after a sampled batch."""
+    name: str = ""
+    """Only the log of a join or a flow has a name."""
+    has_checkpoint: bool = False
 
 
-def history_of(evidence: Evidence) -> History:
+def history_of(evidence: Evidence, *, has_checkpoint: bool) -> History:
     def seconds(ticks: Int64s) -> Floats:
         return np.where((ticks > UNSET) & (ticks < END), ticks / evidence.second, np.nan)
 
@@ -49,4 +52,6 @@ def history_of(evidence: Evidence) -> History:
         late_rows=evidence.stats.late,
         stalls=list(zip(seconds(stalls["start"]).tolist(), seconds(stalls["end"]).tolist(), strict=True)),
         states=np.column_stack([seconds(states[:, 0]), states[:, 1:]]),
+        name=evidence.seen.subject.name,
+        has_checkpoint=has_checkpoint,
     )

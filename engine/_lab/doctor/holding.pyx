@@ -18,7 +18,7 @@ cdef enum:
 # A pace summarises how one partition's rows and watermark advance.
 cdef struct Pace:
     int64_t held            # The partition was the lowest active one for this much clock time.
-    int64_t silence         # This is the longest clock time between two of its rows.
+    int64_t silence         # This is the longest clock time for which one of its rows was awaited.
     int64_t next_silence    # This is the second longest, which a single outage does not change.
     int64_t first_mark
     int64_t rises
@@ -34,7 +34,7 @@ cdef struct Stall:
     int64_t first_row
     int64_t rows
     int64_t holder          # This partition held the watermark longest at a stretch. It is -1 if none did.
-    int64_t silence         # The holder had been silent for this long at the end of that stretch.
+    int64_t silence         # This is the holder's longest silence in that stretch.
     int64_t highest         # This is the highest of the partitions' watermarks when the stall ended.
     int64_t ended
 
@@ -61,17 +61,18 @@ cdef class StallTracker:
     # This is a copy of the scan's partitions, which have moved on by the time that a batch is examined.
     cdef Partitions partitions
     cdef Pace* paces
-    cdef Py_ssize_t capacity
+    cdef Py_ssize_t capacity, declared
     cdef readonly int64_t rows, clock
     cdef int64_t holder
     cdef Stall stall
-    cdef int64_t jump, last_holder, hold, longest_hold
+    cdef int64_t jump, last_holder, hold, hold_silence, longest_hold
     cdef Stall[STALLS_KEPT] longest
     cdef Py_ssize_t shortest
 
     def __cinit__(self, Generator generator not None, int64_t idle_after, Py_ssize_t declared):
         cdef Py_ssize_t number
         self.generator, self.partitions = generator, Partitions(None, idle_after)
+        self.declared = declared
         self.reserve(max(declared, 1))
         for number in range(1, declared):
             self.partitions.activate(number)
@@ -124,11 +125,14 @@ cdef class StallTracker:
         if self.holder < 0:
             return
         self.paces[self.holder].held += step
-        self.hold = step + (self.hold if self.last_holder == self.holder else 0)
-        self.last_holder = self.holder
+        if self.last_holder != self.holder:
+            self.last_holder, self.hold, self.hold_silence = self.holder, 0, 0
+        self.hold += step
+        # A stall can outlast the silence: until the next publication, or until the holder's rows pass its old ones.
+        self.hold_silence = max(self.hold_silence, self.silence_of(self.holder, clock))
         if self.hold > self.longest_hold:
             self.longest_hold = self.hold
-            self.stall.holder, self.stall.silence = self.holder, self.silence_of(self.holder, clock)
+            self.stall.holder, self.stall.silence = self.holder, self.hold_silence
 
     cdef inline int64_t rise(self, int64_t watermark, int64_t row) noexcept nogil:
         """Apply a watermark step, and return the partition that had held the watermark back."""
@@ -142,8 +146,10 @@ cdef class StallTracker:
         cdef Partition* partition = &self.partitions.all[number]
         cdef Pace* pace = &self.paces[number]
         cdef int64_t silence = gap(partition.last_clock, clock)
-        if unlikely(silence > pace.next_silence) and partition.last_clock != UNSET:
-            pace.next_silence = min(silence, pace.silence)
+        if unlikely(silence > pace.next_silence):
+            if partition.last_clock == UNSET:  # Only a declared partition is waited for before its first row.
+                silence = self.silence_of(number, clock) if number < self.declared else 0
+            pace.next_silence = max(pace.next_silence, min(silence, pace.silence))
             pace.silence = max(silence, pace.silence)
         partition.last_clock = clock
 

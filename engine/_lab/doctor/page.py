@@ -1,7 +1,7 @@
 """This module writes the doctor's HTML report, whose size does not grow with the rows or the partitions."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,45 +11,43 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from engine._api import wording
-from engine._api.explain import Explanation, spelled
+from engine._api.explain import spelled
 from engine._lab.doctor import text
 from engine._lab.doctor.evidence import python_value
-from engine._lab.doctor.findings import Finding
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Floats, Vital
 from engine._lab.report import charts
 from engine._lab.report.page import write_page
+from engine._lab.subjects import log_phrase
 
 _PARTITIONS_DRAWN, _PARTITIONS_LISTED = 8, 25
 _YEAR_1, _YEAR_9999 = -62_000_000_000, 253_000_000_000
 
 
-def write_report(
-    path: str | os.PathLike[str],
-    findings: Sequence[Finding],
-    profile: Profile,
-    vitals: Mapping[str, Vital],
-    why: Explanation,
-    history: History,
-) -> None:
+def write_report(path: str | os.PathLike[str], reports: Mapping[str, text.Report]) -> None:
+    """Write a section for each log. The only log of a job has no name."""
+    write_page(path, "doctor.html.j2", logs=[_section(name, report) for name, report in reports.items()])
+
+
+def _section(name: str, report: text.Report) -> dict[str, object]:
+    profile, vitals, history = report.profile, report.vitals, report.history
     drawn = _Charts(history, profile) if history.rows[-1] > 1 else None
-    write_page(
-        path,
-        "doctor.html.j2",
-        job=repr(history.job),
-        verdict=text.verdict(findings),
-        all_clear=text.all_clear(history),
-        findings=findings,
-        why=why,
-        about=text.about_the_log(profile, history),
-        vital_table=(text.VITAL_HEADINGS, text.vital_rows(vitals)),
-        partition_table=(text.PARTITION_HEADINGS, text.partition_rows(profile, _PARTITIONS_LISTED)),
-        partitions=len(profile.partitions) if history.partitioned else 0,
-        watermark_charts=[drawn.watermarks(), drawn.partition_lags()] if drawn else [],
-        vital_charts=[drawn.vital(*each) for each in vitals.items() if drawn.has_chart(*each)] if drawn else [],
-        load_charts=[drawn.late(), drawn.state()] if drawn else [],
-    )
+    return {
+        "title": log_phrase(name) if name else "",
+        "job": "" if name else repr(history.job),
+        "verdict": text.verdict(report.findings),
+        "all_clear": text.all_clear(history),
+        "uncovered_heading": text.UNCOVERED,
+        "report": report,
+        "about": text.about_the_log(profile, history),
+        "vital_table": (text.VITAL_HEADINGS, text.vital_rows(vitals)),
+        "partition_table": (text.PARTITION_HEADINGS, text.partition_rows(profile, _PARTITIONS_LISTED)),
+        "partitions": len(profile.partitions) if history.partitioned else 0,
+        "watermark_charts": [drawn.watermarks(), drawn.partition_lags()] if drawn else [],
+        "vital_charts": [drawn.vital(*each) for each in vitals.items() if drawn.has_chart(*each)] if drawn else [],
+        "load_charts": [drawn.late(), drawn.state()] if drawn else [],
+    }
 
 
 def _dates(seconds: Any) -> Any:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from engine._arrow.arrays import Int64s
 from engine._lab.doctor.disorder import quantile
-from engine._lab.doctor.evidence import Evidence, distance
+from engine._lab.doctor.evidence import Evidence
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1}
 
@@ -39,13 +39,12 @@ def profile_of(evidence: Evidence) -> Profile:
         return {name: quantile(histogram, share) / second for name, share in _PERCENTILES.items()}
 
     time, span = seen.time, evidence.clock_span
-    ongoing = distance(np.maximum(evidence.last_clocks, time.first_clock), np.array([time.clock]))
     partitions = {
         "partition": time.names(),
         "rows": np.ascontiguousarray(rows),
         "rate": pa.array(rows * (second / max(span, 1)), mask=np.full(len(rows), not span)),
         "lag": pa.array(evidence.lag_sums / np.maximum(rows, 1) / second, mask=rows == 0),
-        "longest_silence": np.maximum(evidence.paces["silence"], ongoing) / second,
+        "longest_silence": evidence.longest_silences / second,
         "held": evidence.paces["held"] / float(max(span, 1)),
     }
     return Profile(

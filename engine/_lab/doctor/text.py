@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,30 @@ from engine._api import wording
 from engine._api.explain import Explanation, spelled
 from engine._api.wording import counted
 from engine._lab.doctor.evidence import python_value
-from engine._lab.doctor.findings import Finding
+from engine._lab.doctor.findings import Finding, instruction
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Vital
+from engine._lab.outcome import Outcome, effect, is_worse_in_both
+from engine._spec.changes import upgrade_note
 
 _WIDTH = 100
 _PARTITIONS_PRINTED = 8
 VITAL_HEADINGS = ("Vital sign", "Value", "Healthy", "")
 PARTITION_HEADINGS = ("Partition", "Rows", "Rows a second", "Lag", "Longest silence", "Held the watermark")
+UNCOVERED = "With some of the fixes above in place, the doctor also found this:"
+
+
+class Report(NamedTuple):
+    """A report holds all that is said about one log."""
+
+    findings: Sequence[Finding]
+    uncovered: Sequence[Finding]
+    prescription: Sequence[str]
+    profile: Profile
+    vitals: Mapping[str, Vital]
+    why: Explanation
+    history: History
 
 
 def rate(value: float | None) -> str:
@@ -88,21 +103,56 @@ def partition_rows(profile: Profile, most: int) -> list[tuple[str, ...]]:
     return rows
 
 
-def text_of(
-    findings: Sequence[Finding], profile: Profile, vitals: Mapping[str, Vital], why: Explanation, history: History
-) -> str:
+def prescription_lines(
+    options: Mapping[str, Any],
+    before: Outcome | None,
+    after: Outcome | None,
+    remaining: Sequence[Finding],
+    history: History,
+) -> list[str]:
+    """Say what to set, what that did in a replay, and which errors are left. The first line stands alone."""
+    if not options:
+        return []
+    lines = [instruction(options, flags=not history.name)]
+    if after is None:
+        lines.append("This advice is untried, as the log can be read only once. Save it to a file to have it replayed.")
+    else:
+        lines.append(effect(before, after))
+        if before is not None and is_worse_in_both(after, before):
+            lines[-1] += " The job as given misreads the log, so its own figures say little."
+        job = history.job.replace(**options)
+        if job.emit == "final" and job.allowed_lateness.nanos:
+            lines[-1] += f" With emit='final', a result also waits for the allowed_lateness of {job.allowed_lateness}."
+        if not remaining:
+            lines.append("No error is left.")
+    lines += [f"The error {each.code} is left. {each.message} {each.fix}" for each in remaining]
+    if history.has_checkpoint:
+        lines.append(upgrade_note(list(options)))
+    return lines
+
+
+def text_of(report: Report) -> str:
+    findings, profile, history = report.findings, report.profile, report.history
     blocks = [verdict(findings) if findings else f"{verdict(findings)} {all_clear(history)}"]
-    for each in findings:
-        # The fix stays on one line, so that its flags can be copied.
-        blocks.append(f"{each.severity.upper()} {each.code}\n{_wrapped(each.message, '  ')}\n  Fix: {each.fix}")
-    blocks += [_wrapped(why.message), "\n".join(about_the_log(profile, history))]
-    blocks.append(_table([VITAL_HEADINGS, *vital_rows(vitals)]))
+    blocks += map(_finding_text, findings)
+    if report.uncovered:
+        blocks += [UNCOVERED, *map(_finding_text, report.uncovered)]
+    if report.prescription:
+        first, *others = report.prescription
+        blocks.append("\n".join(["PRESCRIPTION", f"  {first}", *(_wrapped(line, "  ") for line in others)]))
+    blocks += [_wrapped(report.why.message), "\n".join(about_the_log(profile, history))]
+    blocks.append(_table([VITAL_HEADINGS, *vital_rows(report.vitals)]))
     if history.partitioned:
         more = len(profile.partitions) - _PARTITIONS_PRINTED
         blocks.append(_table([PARTITION_HEADINGS, *partition_rows(profile, _PARTITIONS_PRINTED)]))
         if more > 0:
             blocks[-1] += f"\n... and {more:,} more"
     return "\n\n".join(blocks)
+
+
+def _finding_text(finding: Finding) -> str:
+    # The fix stays on one line, so that its flags can be copied.
+    return f"{finding.severity.upper()} {finding.code}\n{_wrapped(finding.message, '  ')}\n  Fix: {finding.fix}"
 
 
 def _wrapped(text: str, indent: str = "") -> str:

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-INK, MUTED, GRID, ALARM = "#1c2733", "#66727f", "#e3e8ed", "#c0392b"
+INK, MUTED, GRID, ALARM, GOOD = "#1c2733", "#66727f", "#e3e8ed", "#c0392b", "#007a58"
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b61c4", "#8c6d31", "#7a9a01", "#444444")
 
 _LONGEST_LABEL = 48

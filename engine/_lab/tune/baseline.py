@@ -1,31 +1,71 @@
 """The baseline is the watermark steps of `monotonic()`. Any `bounded` has the same steps, lowered by its delay."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
-from pathlib import Path
+from functools import cached_property
 from time import thread_time
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, nulls_of
+from engine._arrow.arrays import Int64s
 from engine._arrow.types import Array
+from engine._lab.subjects import Subject
 from engine._lab.tune.loops import in_force, rising
 from engine._plan.plan import Plan
 from engine._run.codebooks import Codebooks
 from engine._run.intake import Intake
-from engine._run.prepare import Prepared
-from engine._run.steps import CLOCK, WATERMARK, Steps
+from engine._run.log import Log, Planner
+from engine._run.outlook import Outlook
+from engine._run.prepare import Prepared, Preparer
+from engine._run.resources import Resources
+from engine._run.steps import CLOCK, POSITION, WATERMARK, Steps
 from engine._run.time import Time
 from engine._run.time_by_key import time_of
-from engine._sources.contract import Needs, Source
-from engine._sources.opening import open_source
+from engine._spec.options import Options
 from engine._spec.watermarks import Monotonic, Strategy
+
+_WHOLE_CHUNKS = 1 << 30
+
+
+class TunedLog(Log):
+    """Every pass of `tune` reads this log, which is put in order only once. The check has counted its `rows`."""
+
+    def __init__(self, subject: Subject, job: Options, resources: Resources, rows: int) -> None:
+        self.subject, self.rows, self.threads = subject, rows, resources.threads
+        super().__init__(job, subject.open(job, resources), resources, planner=subject.plan)
+
+    def plan_for(self, job: Options, planner: Planner = Plan) -> Plan:
+        return super().plan_for(job, self.subject.plan)
+
+    def partitions_for(self, job: Options) -> Array | None:
+        """Return the partitions that hold the watermark back from the start, besides any that the job lists."""
+        if job.known_partitions == "scan":
+            return self._scanned_partitions
+        return None if job.partition is None and job.align is None else self.known_partitions
+
+    @cached_property
+    def _scanned_partitions(self) -> Array | None:
+        job = self.plan.job.replace(known_partitions="scan")
+        plan = self.plan_for(job.replace(where=None) if self.subject.filters_after_watermarks else job).for_time_alone()
+        with self.prefetched(plan, self.pieces()) as batches:
+            return Outlook.of(plan, batches).partitions
+
+
+@dataclass(frozen=True)
+class TimedRows:
+    """These rows move the watermark. Where a filter follows the watermark, only some of them reach the windows."""
+
+    prepared: Prepared
+    kept: Int64s | None = None
+    """The rows at these positions reach the windows. None means that all do."""
+
+    def for_windows(self, steps: Steps, marks: Int64s | None) -> tuple[Steps, Int64s | None]:
+        """Convert the steps, and the rows' own watermarks, from these rows to those that reach the windows."""
+        if self.kept is None:
+            return steps, marks
+        moved = steps.copy()
+        moved[:, POSITION] = np.searchsorted(self.kept, steps[:, POSITION])
+        return moved, None if marks is None else marks[self.kept]
 
 
 @dataclass(frozen=True)
@@ -33,6 +73,7 @@ class Baseline:
     """A baseline holds one batch and its watermark steps under `monotonic()`."""
 
     prepared: Prepared
+    timed: TimedRows
     first_row: int
     stop_row: int
     steps: Steps
@@ -67,46 +108,53 @@ class Baseline:
             return np.minimum(within, self.prepared.batch.rows)
         return np.searchsorted(validation.passed, within)
 
+    def counted_before(self, rows: Int64s) -> Int64s:
+        """Count the batch's rows that passed `where`, rejected or not, before each of these positions in the input."""
+        counts: Int64s = self.passed_before(rows)
+        if self.prepared.validation is None:
+            return counts
+        return counts + np.searchsorted(self.prepared.validation.rejected, rows - self.first_row)
+
+    def sampled_rows(self, spacing: int) -> Int64s:
+        """Return the positions in this batch of a sample that is evenly spaced over the input."""
+        first = self.first_row + -self.first_row % spacing
+        rows: Int64s = self.passed_before(np.arange(first, self.stop_row, spacing))
+        return rows[rows < self.prepared.batch.rows]
+
 
 class BaselineScan:
-    """This class scans one pass under `monotonic()`. The `partitions` hold the watermark back from the start."""
+    """This class scans one pass under `monotonic()`. Of several that share batches, one `encodes` them for all."""
 
-    def __init__(self, plan: Plan, partitions: Array | None) -> None:
-        self.plan, self._partitions = plan, partitions
+    def __init__(self, log: TunedLog, plan: Plan, *, encodes: bool = True) -> None:
+        self.plan, self._partitions, self.rejected = plan, log.partitions_for(plan.job), 0
         self.time = self.time_under(Monotonic())
-        self._intake, self._codebooks = Intake(plan, self.time), Codebooks(plan.job)
+        self._intake, self._codebooks = Intake(plan, self.time), Codebooks(plan.job) if encodes else None
+        self._unfiltered: Preparer | None = None
+        if log.subject.filters_after_watermarks:
+            unfiltered = log.plan_for(plan.job.replace(where=None)).for_time_alone()
+            self._unfiltered = Preparer(unfiltered, most_rows=_WHOLE_CHUNKS)
 
     def time_under(self, strategy: Strategy) -> Time:
         time = time_of(self.plan, strategy)
         time.declare(self._partitions)
         return time
 
+    def _timed(self, prepared: Prepared) -> TimedRows:
+        if self._unfiltered is None:
+            return TimedRows(prepared)
+        self._intake.check(prepared)
+        (timed,) = self._unfiltered.prepare(prepared.chunk)
+        everyone, wanted = (each.in_chunk(np.arange(each.batch.rows)) for each in (timed, prepared))
+        return TimedRows(timed, np.searchsorted(everyone, wanted))
+
     def scan(self, prepared: Prepared) -> Baseline:
-        before = np.array([0, self.time.watermark, self.time.clock])
-        self._codebooks.add_to(prepared.batch)
+        before, timed = np.array([0, self.time.watermark, self.time.clock]), self._timed(prepared)
+        if self._codebooks is not None:
+            self._codebooks.add_to(prepared.batch)
         start = thread_time()
-        scanned = self._intake.scan(prepared)
-        seconds, rises = thread_time() - start, rising(scanned.steps, before[WATERMARK])
-        rows, marks = (scanned.first_row, scanned.stop_row), prepared.batch.marks
-        return Baseline(prepared, *rows, scanned.steps, before, marks, scanned.counts.out_of_order, rises, seconds)
-
-
-@contextmanager
-def rereadable(source: object, needs: Needs) -> Iterator[Source]:
-    """Open the source. If it can be read only once, copy the needed columns to temporary files and open those."""
-    opened = open_source(source, needs)
-    if opened.rereadable:
-        yield opened
-    elif opened.schema is None:
-        yield open_source(pa.table({name: nulls_of(0) for name in needs.columns}), needs)
-    else:
-        with tempfile.TemporaryDirectory(prefix="floodmark-") as folder:
-            paths: list[Path] = []
-            batches = (chunk.batch for piece in opened.pieces() for chunk in piece.chunks())
-            # Later rows may have wider types, and a file has one schema.
-            for schema, run in groupby(batches, attrgetter("schema")):
-                paths.append(Path(folder) / f"{len(paths)}.arrow")
-                with pa.ipc.new_stream(str(paths[-1]), schema) as writer:
-                    for batch in run:
-                        writer.write_batch(batch)
-            yield open_source(paths or pa.Table.from_batches([], opened.schema), needs)
+        scanned = self._intake.scan(timed.prepared)
+        seconds = thread_time() - start
+        steps, marks = timed.for_windows(scanned.steps, timed.prepared.batch.marks)
+        self.rejected += scanned.counts.rejected
+        rows, rises = (scanned.first_row, scanned.stop_row), rising(steps, before[WATERMARK])
+        return Baseline(prepared, timed, *rows, steps, before, marks, scanned.counts.out_of_order, rises, seconds)

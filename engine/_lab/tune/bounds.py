@@ -31,7 +31,7 @@ class BoundSearch:
             if enough or self.first_half:
                 spread = np.geomspace(1, float(delays[-1]), _DELAYS_A_PASS + 1)[:-1].astype(np.int64).tolist()
                 self._run([0, enough, *spread])
-                self._search(most_late(survey.max_loss, survey.half.counted))
+                self._search(survey.allowed_by_half[0])
             else:
                 self._at_most = {0: int(late[0])}
         elif enough <= survey.delays.rounded_up_to:
@@ -40,6 +40,11 @@ class BoundSearch:
     def within(self, allowed: int) -> int:
         """Return the least delay that is known to lose at most `allowed` rows."""
         return min(delay for delay, late in (self._at_most | self.late).items() if late <= allowed)
+
+    def within_half(self, half: int, allowed: int) -> int | None:
+        """Return the least delay that was run and loses at most `allowed` rows of one half, if there is one."""
+        late = {delay: self.late[delay] - first if half else first for delay, first in self._late_in_first_half.items()}
+        return min((delay for delay, count in late.items() if count <= allowed), default=None)
 
     def _run(self, delays: Sequence[int]) -> None:
         delays = sorted({min(delay, self._longest) for delay in delays})

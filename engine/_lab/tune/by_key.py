@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from engine._lab.tune.baseline import TunedLog
+from engine._lab.tune.engines import FLOODMARK
 from engine._lab.tune.rounding import rounded_up
-from engine._lab.tune.survey import Survey
+from engine._lab.tune.survey import Survey, surveys_of
 from engine._lab.tune.trial_pass import TrialPass
-from engine._run.log import Log
-from engine._run.resources import Resources
 from engine._spec.options import Options
 from engine._spec.quantities import Duration
 from engine._spec.watermarks import Bounded, Monotonic
 
 
-def try_by_key(job: Options, log: Log, survey: Survey, plain: Bounded, threads: int) -> dict[str, Any] | None:
+def try_by_key(job: Options, log: TunedLog, survey: Survey, plain: Bounded) -> dict[str, Any] | None:
     """Return `Comparison.per_key`, or None unless per-key watermarks at least halve the delay of `plain`.
 
     `plain` is the bound that a single watermark needs. The trial sets `max_hold`, so that quiet keys still fire.
@@ -24,12 +24,11 @@ def try_by_key(job: Options, log: Log, survey: Survey, plain: Bounded, threads: 
         if getattr(job, name) is not None:
             options[name] = None
     job = job.replace(**options)
-    log = Log(job, log.source, Resources(threads))
-    own = Survey(log, log.plan.for_time_alone(), survey.max_loss)
+    (own,) = surveys_of(log, [job], survey.max_loss, FLOODMARK)
     if (ticks := own.safe_delay()) is None or 2 * ticks * own.timing.tick > plain.delay.nanos:
         return None
     strategy = Bounded(Duration(ticks * own.timing.tick)) if ticks else Monotonic()
-    (trial,) = TrialPass(job, log, [strategy], own, threads, scored=False).trials
+    (trial,) = TrialPass(job, log, [strategy], own, scored=False).trials
     return {
         "options": {"watermark": str(strategy), **options},
         "late_share": sum(trial.late) / max(own.counted, 1),

@@ -1,7 +1,7 @@
 """Holds the results of `tune` as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.types import FLOAT64, INT64
+from engine._lab.doctor.findings import Finding
+from engine._lab.outcome import Outcome
 from engine._spec.options import Options
 from engine._spec.watermarks import Bounded, Strategy
 
@@ -33,6 +35,9 @@ HOLDOUT_SCHEMA = pa.schema(
     {"strategy": pa.string()}
     | {f"{half}_{name}": FLOAT64 for half in ("first", "second") for name in ("late_share", "wait_mean")}
 )
+STRETCH_SCHEMA = pa.schema(
+    {"first_row": INT64, "rows": INT64, "strategy": pa.string(), "late": INT64, "late_share": FLOAT64}
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,11 @@ class Traces:
     """The table's strategies, the recommendation and its bound each have a watermark at each of `clocks`."""
     delays: NDArray[np.float64]
     """The delays of an even sample of the rows."""
+    labels: Mapping[str, str] | None = None
+    """This maps the text of each strategy to the name under which it is shown for the engine."""
+    by_row: bool = False
+    """Whether each row is judged by its own time, so that the log has no windows to report on."""
+    filters_after_watermarks: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,14 +74,36 @@ class Grounds:
     most_wrong: int | None
     most_wait: float | None
     has_tried_keys: bool
-    holdups: NDArray[np.float64]
-    """Partitions held the watermark back by this many seconds, at a sample of the rows."""
+    smallest: Strategy | None = None
+    """This is the smallest fixed bound, rounded up for display."""
+    own: Strategy | None = None
+    """This is the job's own strategy, if it was run."""
+    keeps_each_half: bool = True
+    is_fitted: bool = True
+    """Whether `closest` is a bound that was fitted to the log."""
+    may_trade_for_lateness: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Comparison:
     """A comparison tells how each strategy did on a log."""
 
+    job: Any = None
+    """This is the job, join or flow with all that `tune` recommends. It is None if nothing keeps the limits."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    """These arguments for `replace` turn the options of the log as they were given into those of `job`."""
+    before: Outcome | None = None
+    """The job as it was given had this outcome. It is None if that job stops with an error, or if `job` is None."""
+    after: Outcome | None = None
+    """`job` had this outcome."""
+    findings: Sequence[Finding] = ()
+    """The check found these faults in the log. The `fix` and `options` of each say what `tune` did about it."""
+    stretches: pa.Table | None = None
+    """This table has the loss in each tenth of the log, under a choice that did not see that tenth."""
+    caveats: Sequence[str] = ()
+    """These sentences say if the log is too short, or if a few stalls decide the delay."""
+    engine: str = "floodmark"
+    """The advice is for this engine, which is also a key of `settings`."""
     table: pa.Table
     """The table has a row for each strategy. Waits are in seconds."""
     curve: pa.Table
@@ -83,7 +115,7 @@ class Comparison:
     per_key: Mapping[str, Any] | None = None
     """If per-key watermarks need a far shorter delay, this holds their `options`, `late_share` and `wait_mean`."""
     settings: Mapping[str, str]
-    """Lines to paste: `floodmark` has the recommendation, and `flink` and `spark` a bound, if they apply."""
+    """Text to paste: `floodmark` has the `changes`, and `flink`, `flink_sql` and `spark` a bound, if they apply."""
     holdout: pa.Table
     """The holdout shows how the first half's recommendation and smallest bound do on each half of the log."""
     max_loss: float
@@ -95,6 +127,18 @@ class Comparison:
     """Waits are measured on this clock: "arrival", or "event time" when the job has no `arrival`."""
     _traces: Traces
     _grounds: Grounds
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle. The tuning of an earlier release lists no changes."""
+        vars(self).update({"changes": {}} | state)
+
+    @property
+    def loss_range(self) -> tuple[float, float] | None:
+        """Return the least and the greatest late share among `stretches`, or None for a log with no rows."""
+        if self.stretches is None or not len(self.stretches):
+            return None
+        shares = self.stretches["late_share"].to_numpy()
+        return float(shares.min()), float(shares.max())
 
 
 def traces_of(comparison: Comparison) -> Traces:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Self
 
 from engine._errors import JobError
-from engine._lab.tune.survey import Survey
+from engine._lab.tune.survey import Survey, by_half
 from engine._lab.tune.trial import Trial
 from engine._spec.quantities import DurationLike, parse_share, parse_span
 
@@ -47,4 +47,4 @@ class Constraints:
 
 def keeps_loss(trial: Trial, survey: Survey) -> bool:
     """Return whether the trial stays within the allowed loss on each half of the log."""
-    return all(late <= allowed for late, allowed in zip(trial.late, survey.allowed_by_half, strict=True))
+    return all(late <= allowed for late, allowed in zip(by_half(trial.late), survey.allowed_by_half, strict=True))

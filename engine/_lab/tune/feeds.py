@@ -58,10 +58,10 @@ class Feed(ABC):
         self._runners = [Runner(trial, plain if number else first) for number, trial in enumerate(trials)]
 
     @abstractmethod
-    def work_for(self, scanned: Baseline, scans: list[TimelineScan], first_half_rows: int) -> BatchWork: ...
+    def work_for(self, scanned: Baseline, scans: list[TimelineScan], stretches: Int64s) -> BatchWork: ...
 
     def final_work(self, scans: list[TimelineScan]) -> BatchWork:
-        runs = [runner.run(None, each.steps, 0) for runner, each in zip(self._runners, scans, strict=True)]
+        runs = [runner.run(None, each.steps) for runner, each in zip(self._runners, scans, strict=True)]
         return BatchWork(runs, max(runner.trial.peak_windows for runner in self._runners))
 
     def hold_firings(self, holds: bool) -> None:
@@ -92,7 +92,7 @@ class CombiningFeed(Feed):
         own = batch.lanes[: len(self._weighted.plan.lanes) - 1]  # This is empty if the trials only count.
         return batch.with_lanes([*own, *map(int64_array, lanes)], marks)
 
-    def work_for(self, scanned: Baseline, scans: list[TimelineScan], first_half_rows: int) -> BatchWork:
+    def work_for(self, scanned: Baseline, scans: list[TimelineScan], stretches: Int64s) -> BatchWork:
         """Combine rows once for all trials, then again for each trial except the first, which carries the marks."""
         prepared, count = scanned.prepared, scanned.prepared.batch.rows
         if self._lanes.shape[1] < count:
@@ -110,7 +110,7 @@ class CombiningFeed(Feed):
             if kept is not None and number:
                 positions, lanes = self._thin(prepared, [scan], weights[number], kept, weights[0]), [weights[number]]
             batch = self._with_weights(prepared.batch, lanes, scan.marks)
-            yield from self._runners[number].run(KeyedRows(batch, positions), scan.steps, first_half_rows)
+            yield from self._runners[number].run(KeyedRows(batch, positions), scan.steps, stretches)
 
         return BatchWork(list(map(run, range(len(scans)), scans)), count if kept is None else len(kept))
 

@@ -1,8 +1,9 @@
 """This module draws the charts and writes the page of `floodmark tune --report`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from engine._api import wording
 from engine._lab.report import charts
 from engine._lab.report.page import write_page
+from engine._lab.subjects import log_phrase
 from engine._lab.tune import advice, summary
 from engine._lab.tune.comparison import Comparison, grounds_of, traces_of
 from engine._spec.quantities import NANOS
@@ -22,20 +24,24 @@ _MARKERS = "osD^vP"
 _DATES_THAT_PLOT = (-6e10, 2.5e11)  # These are the years 1 to 9999 in seconds, with a margin.
 
 
-def write_report(tuning: Comparison, path: str | os.PathLike[str]) -> None:
+def write_report(logs: Mapping[str, Comparison], path: str | os.PathLike[str]) -> None:
+    """Write a section for each log. The only log of a job has no name."""
+    sections = [_section(name, tuning) for name, tuning in logs.items()]
+    write_page(path, "tuning.html.j2", logs=sections, summary=summary, advice=advice)
+
+
+def _section(name: str, tuning: Comparison) -> dict[str, object]:
     with trade_off(tuning) as axes:
         trade_off_image = charts.image(axes, "Late rows against the mean wait, for each strategy and fixed bound")
-    write_page(
-        path,
-        "tuning.html.j2",
-        tuning=tuning,
-        summary=summary,
-        advice=advice,
-        job=traces_of(tuning).job,
-        trade_off=trade_off_image,
-        delays=_delay_chart(tuning),
-        watermarks=_watermark_chart(tuning),
-    )
+    return {
+        "title": log_phrase(name) if name else "",
+        "tuning": tuning,
+        "time": traces_of(tuning).job.time,
+        "trade_off": trade_off_image,
+        "stretches": _stretch_chart(tuning),
+        "delays": _delay_chart(tuning),
+        "watermarks": _watermark_chart(tuning),
+    }
 
 
 def _colour(number: int) -> str:
@@ -74,26 +80,8 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
         axes.axhline(
             tuning.max_loss, color=charts.ALARM, linestyle=":", label=f"limit: {wording.share(tuning.max_loss)}"
         )
-        rows, best = tuning.table.to_pylist(), str(tuning.recommended)
-        if tuning.recommended is not None and best not in (row["strategy"] for row in rows):
-            rows.append(traces_of(tuning).rows[best])
-        for number, row in enumerate(rows):
-            if row["wait_mean"] is not None:
-                chosen = row["strategy"] == best
-                waits.append(row["wait_mean"])
-                axes.plot(
-                    row["wait_mean"],
-                    row["late_share"],
-                    "*" if chosen else _MARKERS[number % len(_MARKERS)],
-                    color=_colour(number),
-                    # The rings differ in size, so that all of them show where they coincide.
-                    markersize=13 if chosen else 7 + 3.5 * (number % 4),
-                    markerfacecolor=_colour(number) if chosen else "none",
-                    markeredgewidth=0 if chosen else 1.5,
-                    zorder=4 if chosen else 3,
-                    clip_on=False,
-                    label=charts.label(row["strategy"]) + (": recommended" if chosen else ""),
-                )
+        rows = _mark_strategies(axes, tuning)
+        waits += [row["wait_mean"] for row in rows if row["wait_mean"] is not None]
         least = 10 ** np.floor(np.log10(max(1 / max(tuning.rows, 1), tuning.max_loss / 100)))
         axes.set_yscale("symlog", linthresh=least, linscale=0.6)
         highest = max(
@@ -104,6 +92,53 @@ def trade_off(tuning: Comparison) -> Iterator[Axes]:
         _span_axis(axes, "x", waits)
         charts.legend(axes)
         yield axes
+
+
+def _mark_strategies(axes: Axes, tuning: Comparison) -> list[dict[str, Any]]:
+    """Draw a point for the table's strategies, the recommendation and the job's own, and return their rows."""
+    rows, best, own = tuning.table.to_pylist(), str(tuning.recommended), str(grounds_of(tuning).own)
+    for text in (best, own):
+        if text in traces_of(tuning).rows and all(row["strategy"] != text for row in rows):
+            rows.append(traces_of(tuning).rows[text])
+    for number, row in enumerate(rows):
+        if row["wait_mean"] is None:
+            continue
+        place, is_best, is_own = (row["wait_mean"], row["late_share"]), row["strategy"] == best, row["strategy"] == own
+        name = charts.label(advice.label(tuning, row["strategy"]))
+        roles = [role for role, applies in (("recommended", is_best), ("the job's own", is_own)) if applies]
+        # The rings differ in size, so that all of them show where they coincide.
+        style: dict[str, Any] = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 7 + 3.5 * (number % 4)}
+        style |= {"color": _colour(number), "markerfacecolor": "none", "markeredgewidth": 1.5, "zorder": 3}
+        if roles:
+            colour = charts.GOOD if is_best else charts.INK
+            style = {
+                "marker": "*" if is_best else "X",
+                "markersize": 16 if is_best else 11,
+                "color": colour,
+                "zorder": 4,
+            }
+            name += f": {', and '.join(roles)}"
+        axes.plot(*place, linestyle="none", clip_on=False, label=name, **style)
+        if is_own:
+            axes.annotate("the job's own", place, xytext=(8, 8), textcoords="offset points", fontweight="bold")
+    return rows
+
+
+def _stretch_chart(tuning: Comparison) -> Markup:
+    if tuning.stretches is None or tuning.loss_range is None:
+        return Markup()
+    shares = tuning.stretches["late_share"].to_numpy()
+    with charts.chart("Tenths of the log", "Rows lost", height=2.4) as axes:
+        colours = [charts.ALARM if each > tuning.max_loss else charts.COLOURS[0] for each in shares]
+        bars = axes.bar(np.arange(1, len(shares) + 1), shares, color=colours)
+        axes.bar_label(bars, list(map(wording.share, shares)), padding=2)
+        axes.axhline(
+            tuning.max_loss, color=charts.ALARM, linestyle=":", label=f"limit: {wording.share(tuning.max_loss)}"
+        )
+        axes.set(xticks=np.arange(1, len(shares) + 1), ylim=(0, 1.25 * max(shares.max(), tuning.max_loss, 1e-4)))
+        charts.word_ticks(axes.yaxis, wording.share)
+        charts.legend(axes)
+        return charts.image(axes, "The loss in each tenth of the log, under a choice that did not see it")
 
 
 def _delay_chart(tuning: Comparison) -> Markup:
@@ -134,7 +169,7 @@ def _watermark_chart(tuning: Comparison) -> Markup:
             chosen, is_fixed = strategy == grounds.closest, isinstance(strategy, Monotonic | Bounded | Hindsight)
             lag = (traces.clocks - marks)[shown] if len(marks) == len(shown) else np.empty(0)
             known = np.flatnonzero(np.isfinite(lag))
-            if len(known) and (chosen or strategy == grounds.bound or not is_fixed):
+            if len(known) and (chosen or strategy in (grounds.bound, grounds.own) or not is_fixed):
                 parts = np.array_split(known, min(len(known), _MOST_LINE_POINTS))
                 lags += (medians := [float(np.median(lag[part])) for part in parts])
                 axes.plot(
@@ -143,7 +178,8 @@ def _watermark_chart(tuning: Comparison) -> Markup:
                     color=_colour(number),
                     linewidth=2.2 if chosen else 1.2,
                     zorder=3 if chosen else 2,
-                    label=charts.label(str(strategy)),
+                    label=charts.label(advice.label(tuning, strategy))
+                    + (": the job's own" if strategy == grounds.own else ""),
                 )
         if lags:
             charts.date_ticks(axes.xaxis)

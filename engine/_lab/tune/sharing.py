@@ -81,7 +81,7 @@ class SharingFeed(Feed):
         starts, within = numbers_of(prepared.times.events, np.int64), self._plan.timing.span(window.within)
         return _session_keys(keys, starts // within) if within else keys, starts, ends
 
-    def work_for(self, scanned: Baseline, scans: list[TimelineScan], first_half_rows: int) -> BatchWork:
+    def work_for(self, scanned: Baseline, scans: list[TimelineScan], stretches: Int64s) -> BatchWork:
         agreed, (keys, starts, ends) = self._agreed, self._as_sessions(scanned.prepared)
         made_before = agreed.expect(len(keys), ceilings_of(scans, len(keys)), STRIDE_BITS)
         _core.apply(agreed, _batch_of(keys, starts, ends), scans[0].steps, None)
@@ -97,7 +97,7 @@ class SharingFeed(Feed):
         if _OPEN_WINDOWS_A_ROW * self._rows_since_report >= agreed.open_windows:
             reported = self._take_ends(max(each.after for each in scans))
         runs = [
-            shared.run(its_batch, scan, contested, first_half_rows, reported)
+            shared.run(its_batch, scan, contested, stretches, reported)
             for shared, its_batch, scan in zip(self._trials, batches, scans, strict=True)
         ]
         return BatchWork(runs, len(rows) + (0 if reported is None else len(reported.ends)))
@@ -167,7 +167,7 @@ class _SharingTrial:
         self.peak_agreed = 0
 
     def run(
-        self, batch: _core.Batch, scan: TimelineScan, contested: _Contested, first_half: int, reported: _Ends | None
+        self, batch: _core.Batch, scan: TimelineScan, contested: _Contested, stretches: Int64s, reported: _Ends | None
     ) -> Iterator[Firings]:
         rows, keys, ends, held, made_before = contested
         sessions = np.flatnonzero(held)
@@ -184,7 +184,7 @@ class _SharingTrial:
         positions, steps = scan.steps[:, POSITION], scan.steps.copy()
         steps[:, POSITION] = np.searchsorted(rows, positions)
         kept = np.delete(np.arange(len(rows), dtype=np.int32), gone)
-        yield from self.runner.run(KeyedRows(batch, kept), steps, int(np.searchsorted(rows, first_half)))
+        yield from self.runner.run(KeyedRows(batch, kept), steps, np.searchsorted(rows, stretches))
         steps = scan.steps.copy()
         steps[:, POSITION] = made_before[positions] - self._handed_over - np.searchsorted(rows[taken], positions)
         self._steps.append(steps)
@@ -193,7 +193,7 @@ class _SharingTrial:
             self._catch_up(reported)
 
     def finish(self, steps: Steps, made: int, reported: _Ends) -> Iterator[Firings]:
-        yield from self.runner.run(None, steps, 0)
+        yield from self.runner.run(None, steps)
         self._catch_up(reported)
         self.peak_agreed = max(self.peak_agreed, made - self._handed_over - self._expired)
         for at, ends, counts in self._unfired.take(steps[:, WATERMARK]):

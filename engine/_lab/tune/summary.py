@@ -1,6 +1,6 @@
 """This module formats a tuning's table and prints its summary on a terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich import box
@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engine._api.wording import count, share, size, span
+from engine._lab.subjects import log_phrase
 from engine._lab.tune import advice
 from engine._lab.tune.comparison import Comparison, traces_of
 
@@ -32,21 +33,30 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "peak_state_bytes": ("Peak state", size),
     "rows_per_second": ("Rows /s", _speed),
 }
-ENGINES = {"floodmark": "Floodmark", "flink": "Flink", "spark": "Spark"}
+_WITHOUT_WINDOWS = ("late", "late_share", "wait_mean", "wait_median", "wait_p99")
 
 
-def cells(row: dict[str, Any]) -> list[str]:
-    return [wording(row[name]) for name, (_, wording) in COLUMNS.items()]
+def columns_of(tuning: Comparison) -> list[str]:
+    return list(_WITHOUT_WINDOWS if traces_of(tuning).by_row else COLUMNS)
+
+
+def cells(tuning: Comparison, row: dict[str, Any]) -> list[str]:
+    return [COLUMNS[name][1](row[name]) for name in columns_of(tuning)]
 
 
 def scope(tuning: Comparison) -> str:
+    if traces_of(tuning).by_row:
+        return f"{count(tuning.rows)} rows, each of which is late if the watermark has passed its time."
     return f"{count(tuning.rows)} rows in {count(tuning.windows)} windows of {traces_of(tuning).job.window}."
 
 
 def clock_note(tuning: Comparison) -> str:
+    wait = "A wait runs from a window's end to its on-time firing"
+    if traces_of(tuning).by_row:
+        wait = "A wait runs from a row's time until the watermark passes it"
     if tuning.clock == "arrival":
-        return "A wait runs from a window's end to its on-time firing, on the arrival clock."
-    return "A wait runs from a window's end to its on-time firing. The job has no arrival, so waits are in event time."
+        return f"{wait}, on the arrival clock."
+    return f"{wait}. The job has no arrival, so waits are in event time."
 
 
 def _escaped(text: str, style: str = "") -> Text:
@@ -58,10 +68,14 @@ def _tables(tuning: Comparison, width: int) -> list[Table]:
     """Split the columns over as many tables as it takes to show each in full within `width`."""
     rows = tuning.table.to_pylist()
     chosen = [row["strategy"] == str(tuning.recommended) for row in rows]
-    names = [_escaped(row["strategy"] + (" *" if best else "")) for row, best in zip(rows, chosen, strict=True)]
+    names = [
+        _escaped(advice.label(tuning, row["strategy"]) + (" *" if best else ""))
+        for row, best in zip(rows, chosen, strict=True)
+    ]
+    values_by_column = zip(*(cells(tuning, row) for row in rows), strict=True)
     columns = [
-        [heading.replace(" ", "\n"), *values]
-        for (heading, _), values in zip(COLUMNS.values(), zip(*map(cells, rows), strict=True), strict=True)
+        [COLUMNS[name][0].replace(" ", "\n"), *values]
+        for name, values in zip(columns_of(tuning), values_by_column, strict=True)
     ]
     name_width = min(max(8, *(name.cell_len for name in names)), max(width // 2, 8))
     groups: list[list[list[str]]] = []
@@ -86,10 +100,25 @@ def _tables(tuning: Comparison, width: int) -> list[Table]:
     return tables
 
 
-def print_summary(tuning: Comparison, console: Console) -> None:
+def print_summaries(logs: Mapping[str, Comparison], console: Console) -> None:
+    """Print the summary of each log. The only log of a job has no name."""
+    for number, (name, tuning) in enumerate(logs.items()):
+        if number:
+            console.print()
+        if name:
+            console.print(_escaped(f"{log_phrase(name)}:", "bold"), end="\n\n")
+        _print_summary(tuning, console)
+
+
+def _print_summary(tuning: Comparison, console: Console) -> None:
     def say(text: str = "", style: str = "") -> None:
         console.print(_escaped(text, style), soft_wrap=True)
 
+    for finding in tuning.findings:
+        say(f"{'MENDED' if finding.options else 'NOTED'} {finding.code}", "bold yellow")
+        say(f"  {finding.message}")
+        say(f"  {finding.fix}")
+        say()
     say(scope(tuning))
     say(clock_note(tuning))
     for table in _tables(tuning, console.width):
@@ -97,10 +126,10 @@ def print_summary(tuning: Comparison, console: Console) -> None:
         console.print(table)
     say()
     say(advice.headline(tuning), "bold green" if tuning.recommended is not None else "bold yellow")
-    say(advice.verdict(tuning))
-    say(advice.bound_note(tuning))
-    for engine, line in tuning.settings.items():
-        say(f"  {ENGINES[engine]:<10} {line}")
-    say()
-    for note in [*advice.other_notes(tuning), *advice.holdout_notes(tuning)]:
-        say(note)
+    for line in advice.text_to_paste(tuning).splitlines():
+        say(f"  {line}", "bold")
+    for notes in (advice.verdict(tuning), advice.confidence_notes(tuning), advice.other_notes(tuning)):
+        if notes:
+            say()
+        for note in notes:
+            say(note)

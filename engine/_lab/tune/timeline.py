@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from engine._arrow.arrays import Int64s
-from engine._lab.tune.baseline import Baseline, BaselineScan
+from engine._lab.tune.baseline import Baseline, BaselineScan, TimedRows
 from engine._lab.tune.loops import in_force, lowered, lowered_to_lines
 from engine._plan.timing import UNSET
 from engine._run.steps import WATERMARK, Steps
-from engine._spec.watermarks import Bounded, Monotonic, Strategy
+from engine._spec.watermarks import Bounded, Hindsight, Monotonic, Strategy
 
 STRIDE_BITS = 6
 _STRIDE = 1 << STRIDE_BITS
@@ -51,7 +51,7 @@ class Timeline:
     def __init__(self, strategy: Strategy, baseline: BaselineScan, *, coarse: bool) -> None:
         self._lines = baseline.plan.timing.grain() if coarse else None
         self.time, self._delay, self._is_by_key = baseline.time, None, baseline.plan.is_by_key
-        self.watermark = UNSET
+        self.watermark, self._looks_ahead = UNSET, isinstance(strategy, Hindsight)
         self.seconds = 0.0
         """A real run under this strategy would have spent this long on its scan."""
         if isinstance(strategy, Monotonic | Bounded):
@@ -69,10 +69,12 @@ class Timeline:
 
     def _scan(self, scanned: Baseline) -> TimelineScan:
         # A scan by key leaves its marks on the batch, which other threads are reading.
-        prepared, start = replace(scanned.prepared) if self._is_by_key else scanned.prepared, thread_time()
+        timed = TimedRows(scanned.prepared) if self._looks_ahead else scanned.timed
+        prepared, start = replace(timed.prepared) if self._is_by_key else timed.prepared, thread_time()
         steps = self.time.scan(prepared, self.time.given(prepared))
         self.seconds += thread_time() - start
-        return TimelineScan(steps, self.watermark, prepared.batch.marks)
+        steps, marks = timed.for_windows(steps, prepared.batch.marks)
+        return TimelineScan(steps, self.watermark, marks)
 
     def _lower(self, scanned: Baseline, delay: int) -> TimelineScan:
         """Derive the steps of a fixed bound by lowering the baseline's steps by its delay."""

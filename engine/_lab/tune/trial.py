@@ -12,6 +12,7 @@ from engine._arrow.arrays import Int64s, numbers_of
 from engine._exec.shard import Shard
 from engine._graph.contract import KeyedRows, late_among
 from engine._lab.tune.scoring import Firings, Score
+from engine._lab.tune.survey import STRETCHES
 from engine._lab.tune.tally import Tally, run_starts
 from engine._lowering.job import job_graph
 from engine._operators.windows import Windows
@@ -27,16 +28,22 @@ _FIRINGS_WORTH_NOTES = 1 << 14
 
 
 class Trial:
-    """A trial holds one strategy's results. Each pair is for the two halves of the log, and waits are in ticks."""
+    """A trial holds one strategy's results. Waits are in ticks, and each pair is for the two halves of the log."""
 
     def __init__(self, strategy: Strategy, tick: int, half_clock: int) -> None:
         self.strategy, self.tick, self._half_clock = strategy, tick, half_clock
-        self.late = [0, 0]
+        self.late = [0] * STRETCHES
+        """Each stretch of the log has this many late rows."""
         self.waits, self.wait_totals, self.wait_counts = Tally(), [0.0, 0.0], [0, 0]
         self.refirings = self.peak_windows = self.peak_bytes = 0
         self.score = Score()
         self.rows_per_second: float | None = None
         self.watermarks: list[Int64s] = []
+
+    def note_late(self, positions: Int64s, stretches: Int64s) -> None:
+        """Count late rows. `stretches` has the position in their batch at which each stretch of the log begins."""
+        counts = np.bincount(np.searchsorted(stretches, positions, "right") - 1, minlength=STRETCHES)
+        self.late = (counts + self.late).tolist()
 
     def note_firings(self, ends: Int64s, clocks: Int64s, counts: Int64s | None, *, at_the_end: bool) -> None:
         """Record the waits of on-time firings. A negative count cancels windows that another call records."""
@@ -47,6 +54,9 @@ class Trial:
             if chosen.any():
                 waits = _saturating_waits(ends[chosen], clocks[chosen])
                 starts = run_starts(waits)
+                if counts is None and 2 * len(starts) > len(waits):  # Sorting here is far quicker than in the tally.
+                    waits.sort()
+                    starts = run_starts(waits)
                 runs = np.diff(starts, append=len(waits)) if counts is None else np.add.reduceat(counts[chosen], starts)
                 self.waits.add(waits[starts], runs)
                 self.wait_totals[half] += float(np.multiply(waits[starts], runs, dtype=np.float64).sum())
@@ -103,8 +113,8 @@ class Runner:
         """Set whether `run` may buffer a small number of firings until a later call."""
         self._windows.least_output = _FIRINGS_WORTH_NOTES if holds else 1
 
-    def run(self, rows: KeyedRows | None, steps: Steps, first_half_rows: int) -> Iterator[Firings]:
-        """Apply rows and watermark steps, and yield the firings. `rows` is None at the end of the log."""
+    def run(self, rows: KeyedRows | None, steps: Steps, stretches: Int64s | None = None) -> Iterator[Firings]:
+        """Apply rows and watermark steps, and yield the firings. The end of the log has no `rows` or `stretches`."""
         if rows is None:
             self.hold_firings(False)
             held = (each.rows for each in self._shard.outputs(0, None, NO_STEPS))
@@ -115,9 +125,8 @@ class Runner:
         trial, peak = self.trial, self._windows.peak
         trial.peak_windows = max(trial.peak_windows, peak.open_windows, output.size.open_windows)
         trial.peak_bytes = max(trial.peak_bytes, peak.state_bytes, output.size.state_bytes)
-        if (late := late_among(output.losses)) is not None:
-            in_first_half = int(np.count_nonzero(late.positions < first_half_rows))
-            trial.late = [trial.late[0] + in_first_half, trial.late[1] + len(late.positions) - in_first_half]
+        if stretches is not None and (late := late_among(output.losses)) is not None:
+            trial.note_late(late.positions, stretches)
 
     def _note(self, fired: pa.Table, *, at_the_end: bool) -> Firings:
         """Record the waits and refirings of these windows in the trial, and return them in the scorer's form."""

@@ -1,4 +1,4 @@
-"""The second pass runs every strategy on the same batches, which are read and prepared only once."""
+"""A trial pass runs every strategy on the same batches, which are read and prepared only once."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engine import _core
 from engine._arrow.arrays import Int64s, numbers_of
 from engine._kernels.watermarks.scanner import EXACT_ROWS
-from engine._lab.tune.baseline import Baseline, BaselineScan
+from engine._lab.tune.baseline import Baseline, BaselineScan, TunedLog
 from engine._lab.tune.cost import MOST_ROWS
 from engine._lab.tune.feeds import BatchWork, CombiningFeed, CountingFeed, Feed, may_skip_rows
+from engine._lab.tune.row_feed import RowFeed
 from engine._lab.tune.scoring import Firings, Scorer
 from engine._lab.tune.sharing import SHAREABLE, SharingFeed
 from engine._lab.tune.survey import Survey
@@ -19,7 +21,6 @@ from engine._lab.tune.timeline import Timeline, TimelineScan
 from engine._lab.tune.trial import Trial
 from engine._plan.timing import END, UNSET
 from engine._run.driver import drive, drive_one
-from engine._run.log import Log
 from engine._run.prepare import Prepared
 from engine._run.program import Program
 from engine._run.progress import report
@@ -98,14 +99,16 @@ class TrialPass(Program[Prepared, Baseline, TimelineScan, None]):
     """
 
     def __init__(
-        self, job: Options, log: Log, strategies: Sequence[Strategy], survey: Survey, threads: int, *, scored: bool
+        self, job: Options, log: TunedLog, strategies: Sequence[Strategy], survey: Survey, *, scored: bool
     ) -> None:
-        job = windows_alone(job).replace(watermark=_planned_for(strategies), emit="updates", early=None, keep=None)
+        planned_for = _planned_for([*strategies, Bounded(Duration(survey.timing.tick))])
+        job = windows_alone(job).replace(watermark=planned_for, emit="updates", early=None, keep=None)
         self._plan = plan = log.plan_for(job)
-        self._baseline, self._survey, self.tick = BaselineScan(plan, survey.partitions), survey, plan.timing.tick
-        self._threads, asked = threads, len(strategies)
+        self._baseline, self._survey, self.tick = BaselineScan(log, plan), survey, plan.timing.tick
+        self._threads, asked = log.threads, len(strategies)
         self._may_estimate = survey.rows >= _ROWS_WORTH_ESTIMATES and may_skip_rows(plan)
-        self._may_share = self._may_estimate and isinstance(job.window, SHAREABLE)
+        self._by_row = log.subject.by_row
+        self._may_share = self._may_estimate and isinstance(job.window, SHAREABLE) and not self._by_row
         if scored or self._may_share:
             strategies = [Hindsight(), *(each for each in strategies if not isinstance(each, Hindsight))]
         finer = survey.timing.tick // self.tick
@@ -120,7 +123,10 @@ class TrialPass(Program[Prepared, Baseline, TimelineScan, None]):
         self._feed: Feed | None = None
         self.clocks: list[Int64s] = []
         self.delays: list[NDArray[np.float64]] = []
-        deque(drive(self, log.parts(plan, log.pieces(), survey.outlook), threads, log.may_read_ahead(plan)), maxlen=0)
+        deque(
+            drive(self, log.parts(plan, log.pieces(), survey.outlook), log.threads, log.may_read_ahead(plan)), maxlen=0
+        )
+        self.rejected = self._baseline.rejected
         self.exact_windows = self._finish() + scorer.exact_windows
         self.inexact_by_delay = scorer.overtaken()
         """This counts the inexact windows of `bounded` at each round delay, or is None if this pass cannot tell."""
@@ -142,20 +148,25 @@ class TrialPass(Program[Prepared, Baseline, TimelineScan, None]):
     def collect(self, work: Baseline, applied: Sequence[TimelineScan]) -> None:
         batch, scans = work.prepared.batch, list(applied)
         if self._feed is None and batch.rows:
-            is_shared = self._may_share and (isinstance(self._plan.job.window, Session) or not batch.number_keys())
-            kind = SharingFeed if is_shared else CountingFeed if self._may_estimate else CombiningFeed
-            self._feed = kind(self._plan, self.trials, marks=self._has_marks)
+            self._feed = self._feed_for(batch)(self._plan, self.trials, marks=self._has_marks)
         self._sample(work, scans)
         if (feed := self._feed) is not None:
             scorer = self._scorer if self._scorer and self._scorer.is_due else None
             feed.hold_firings(scorer is None)
-            self._run(feed.work_for(work, scans, int(work.passed_before(self._survey.half.row))))
+            self._run(feed.work_for(work, scans, work.passed_before(self._survey.stretch_starts)))
             if scorer:
                 scorer.complete_to(min(each.after for each in scans))
             if self._scorer and min(batch.rows, MOST_ROWS) > 8 * feed.cost.rows:
                 typical = scans[min(len(scans) - 1, 1)]
                 feed.measure(batch.with_lanes(batch.lanes, typical.marks), typical.steps)
         report(work.prepared.fraction, Stats(rows=work.stop_row))
+
+    def _feed_for(self, batch: _core.Batch) -> type[RowFeed | SharingFeed | CombiningFeed]:
+        if self._by_row:
+            return RowFeed
+        if self._may_share and (isinstance(self._plan.job.window, Session) or not batch.number_keys()):
+            return SharingFeed
+        return CountingFeed if self._may_estimate else CombiningFeed
 
     def _run(self, work: BatchWork) -> None:
         deque(drive_one(_BatchTrial(len(self.trials), self._scorer), work, self._threads), maxlen=0)
@@ -190,7 +201,4 @@ class TrialPass(Program[Prepared, Baseline, TimelineScan, None]):
 
     def _sample_rows(self, scanned: Baseline, most: int) -> Int64s:
         """Return the positions in this batch of a sample of at most `most` rows, evenly spaced over the log."""
-        spacing = self._survey.rows // most + 1
-        first = scanned.first_row + -scanned.first_row % spacing
-        rows: Int64s = scanned.passed_before(np.arange(first, scanned.stop_row, spacing))
-        return rows[rows < scanned.prepared.batch.rows]
+        return scanned.sampled_rows(self._survey.rows // most + 1)

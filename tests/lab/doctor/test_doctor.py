@@ -56,9 +56,11 @@ def test_the_profile_agrees_with_numpy():
 def test_a_diagnosis_depends_on_neither_batches_nor_threads():
     log = sample("offline")
     whole = doctor(TIMED.replace(partition="partition"), log, threads=2)
-    pieces = doctor(TIMED.replace(partition="partition"), iter(log.to_batches(777)), threads=1)
+    pieces = doctor(TIMED.replace(partition="partition"), pa.Table.from_batches(log.to_batches(777)), threads=1)
     assert whole.findings
     assert str(whole) == str(pieces)
+    once = doctor(TIMED.replace(partition="partition"), iter(log.to_batches(777)), threads=1)
+    assert (once.findings, once.profile) == (whole.findings, whole.profile)
 
 
 @pytest.mark.parametrize("options", [{}, {"watermark_interval": "2s"}, {"idle_after": "90s"}])

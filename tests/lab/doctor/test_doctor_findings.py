@@ -272,8 +272,8 @@ def test_a_slow_partition(options):
 
 def test_times_that_stop_for_a_while():
     log = planted(slice(20_000, 40_000), lambda times: times[0])
-    words = "stayed at 2024-01-01 00:03:1", "behind_clock"
-    diagnosed(TIMED, log, "watermark-stall", *words, leaves=LATE)
+    words = "stayed at 2024-01-01 00:03:1", "Waiting costs less than the cure", "behind_clock"
+    assert diagnosed(TIMED, log, "watermark-stall", *words, curable=False).severity == "warning"
 
 
 def test_marks_that_stop_for_a_while():

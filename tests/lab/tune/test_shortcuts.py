@@ -7,10 +7,12 @@ import pytest
 
 from engine import Job, tune
 from engine._kernels.watermarks.scanner import EXACT_ROWS
+from engine._lab.subjects import Subject
 from engine._lab.tune import feeds, scoring, sharing, trial, trial_pass
-from engine._lab.tune.survey import Survey
+from engine._lab.tune.baseline import TunedLog
+from engine._lab.tune.engines import FLOODMARK
+from engine._lab.tune.survey import surveys_of
 from engine._run import codebooks
-from engine._run.log import Log
 from engine._run.resources import Resources
 from tests.compare import rows_of
 from tests.samples import sample_table
@@ -51,10 +53,11 @@ def case(seed, windows, folder, density=1):
 
 
 def pass_of(job, log, threads=1):
-    log = Log(job, log, Resources(threads))
-    survey = Survey(log, log.plan.for_time_alone(), 0.02)
+    rows = len(log) if isinstance(log, pa.Table) else pq.read_metadata(log).num_rows
+    log = TunedLog(Subject(job, log), job, Resources(threads), rows)
+    (survey,) = surveys_of(log, [job], 0.02, FLOODMARK)
     strategies = [job.replace(watermark=each).watermark for each in STRATEGIES]
-    return survey, trial_pass.TrialPass(job, log, strategies, survey, threads, scored=True)
+    return survey, trial_pass.TrialPass(job, log, strategies, survey, scored=True)
 
 
 def figures(job, log, threads=1):

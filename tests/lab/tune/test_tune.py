@@ -154,7 +154,8 @@ def test_the_default_spread_and_its_recommendation():
     log, job = sample_table("drift", 60_000), JOB.replace(watermark="bounded(1m)")
     tuning = engine.tune(job, log, max_loss=0.01)
     rows = {row["strategy"]: row for row in tuning.table.to_pylist()}
-    assert {"monotonic()", "bounded(1m)", str(tuning.smallest_bound), "hindsight()"} < set(rows)
+    rounded = Bounded(f"{math.ceil(tuning.smallest_bound.delay.total_seconds())}s")
+    assert {"monotonic()", "bounded(1m)", str(rounded), "hindsight()"} < set(rows)
     fit = [name for name, row in rows.items() if row["late_share"] <= 0.01 and name != "hindsight()"]
     assert str(tuning.recommended) == min(fit, key=lambda name: rows[name]["wait_mean"])
     assert tuning.recommended != tuning.smallest_bound
@@ -182,6 +183,8 @@ def test_settings_for_other_engines():
         "floodmark": 'watermark = "bounded(600ms)"',
         "flink": "WatermarkStrategy.<Event>forBoundedOutOfOrderness(Duration.ofMillis(600))"
         ".withTimestampAssigner((event, timestamp) -> event.the__time_).withIdleness(Duration.ofMillis(60000))",
+        "flink_sql": 'WATERMARK FOR `the "time"` AS `the "time"` - INTERVAL \'1.601\' SECOND\n'
+        "SET 'pipeline.auto-watermark-interval' = '200 ms';\nSET 'table.exec.source.idle-timeout' = '60 s';",
         "spark": r'.withWatermark("the \"time\"", "1600 milliseconds")',
     }
 
@@ -205,11 +208,11 @@ def test_files_that_are_read_in_another_order(options, log, tmp_path):
     assert late == [job.replace(watermark=each).run(tmp_path).stats.late for each in strategies]
 
 
-def test_a_file_is_read_three_times_and_threads_do_not_matter(path, monkeypatch):
+def test_a_file_is_read_four_times_and_threads_do_not_matter(path, monkeypatch):
     readings, pieces = [], FileSource.pieces
     monkeypatch.setattr(FileSource, "pieces", lambda *arguments: readings.append(1) or pieces(*arguments))
     one, four = (engine.tune(JOB, path, threads=threads).table for threads in (1, 4))
-    assert len(readings) == 2 * 3
+    assert len(readings) == 2 * 4
     assert one.drop(["rows_per_second", "peak_state_bytes"]) == four.drop(["rows_per_second", "peak_state_bytes"])
 
 
@@ -223,7 +226,7 @@ def test_logs_with_nothing_to_tune(log):
 @pytest.mark.parametrize("window", ["tumbling(1s)", "session(1s)"])
 def test_rows_too_old_for_any_bound(window):
     log = pa.table({"ts": pa.array([1_700_000_000, -60_000_000_000], pa.timestamp("s"))})
-    tuning = engine.tune(Job(time="ts", window=window), log, "monotonic()")
+    tuning = engine.tune(Job(time="ts", window=window), log, "monotonic()", check=False)
     assert (tuning.smallest_bound, str(tuning.recommended)) == (None, "never()")
     assert "valid_range" in str(tuning)
 
@@ -235,5 +238,5 @@ def test_mistakes_are_named(log):
         engine.tune(JOB.replace(arrival=None), log, ["behind_clock(1s)"])
     with pytest.raises(JobError, match="max_loss"):
         engine.tune(JOB, log, max_loss=5)
-    with pytest.raises(InputError, match="row 1 "):
+    with pytest.raises(InputError, match=r"row 1\b"):
         engine.tune(Job(time="ts", window="tumbling(1s)"), pa.table({"ts": pa.array([1, None], pa.timestamp("s"))}))

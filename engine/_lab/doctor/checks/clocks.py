@@ -13,7 +13,7 @@ from engine._lab.doctor.findings import Finding, finding
 from engine._times import zone_info
 
 _HOUR = 3600
-_OFFSETS = np.array([*range(-14 * _HOUR, 14 * _HOUR + 1, _HOUR // 2), 20_700, 31_500, 45_900, -20_700])
+_OFFSETS = np.sort([*range(-14 * _HOUR, 14 * _HOUR + 1, _HOUR // 2), 20_700, 31_500, 45_900, -20_700])
 _ZONES = (
     *(f"Etc/GMT{hours:+}" for hours in range(-14, 13) if hours),
     "UTC",
@@ -33,13 +33,13 @@ def zone_offset(evidence: Evidence) -> Iterator[Finding]:
     if job.arrival is None:
         return
     ahead = distance(sample["arrival"], sample["time"]) / evidence.second
-    if np.abs(ahead).max() <= 1500:
+    if np.count_nonzero(np.abs(ahead) > 1500) < 3:
         return
     # A row may take five minutes to arrive, and a clock may be a minute fast.
-    offsets = _OFFSETS[np.abs(ahead[:, None] + 120 - _OFFSETS).argmin(1)]
+    offsets = _OFFSETS[np.searchsorted((_OFFSETS[:-1] + _OFFSETS[1:]) / 2, ahead + 120)]
     fits = (np.abs(ahead + 120 - offsets) <= 180) & ((offsets > 0) | (-offsets * evidence.second > evidence.delay))
     fits &= offsets != 0
-    shared = _shared_offset(offsets, fits)
+    shared = _shared_offset(ahead, offsets, fits)
     if shared is not None:
         yield _whole_log_finding(evidence, shared, sample["arrival"][fits], offsets[fits])
         return
@@ -47,7 +47,7 @@ def zone_offset(evidence: Evidence) -> Iterator[Finding]:
     fitting = np.bincount(numbers.searchsorted(sample["partition"]), fits)
     for number in numbers[(sizes >= 10) & (fitting >= 0.9 * sizes)][:3]:
         own = sample["partition"] == number
-        shared = _shared_offset(offsets[own], fits[own])
+        shared = _shared_offset(ahead[own], offsets[own], fits[own])
         if shared is not None:
             message = _describe_offset(evidence, f"The event times of {evidence.partition(number)}", shared)
             message += f" That is {evidence.share(evidence.partition_rows[number])}."
@@ -55,14 +55,18 @@ def zone_offset(evidence: Evidence) -> Iterator[Finding]:
             yield finding("zone-offset", shared > 0, message, advice)
 
 
-def _shared_offset(offsets: Int64s, fits: NDArray[np.bool_]) -> int | None:
-    """Return the commonest offset if nearly all rows have it, allowing an hour's difference for summer time."""
-    if len(fits) < 3 or fits.mean() < 0.9:
+def _shared_offset(ahead: NDArray[np.float64], offsets: Int64s, fits: NDArray[np.bool_]) -> int | None:
+    """Return the commonest offset if most rows have it, or an hour's difference for summer time.
+
+    Nearly all other rows must merely have taken longer to arrive, or come from a clock that is a little fast.
+    """
+    if len(fits) < 3 or fits.mean() < 0.5:
         return None
     values, counts = np.unique(offsets[fits], return_counts=True)
     common = int(values[counts.argmax()])
-    same = counts[(values == common) | (np.abs(values - common) == _HOUR)].sum()
-    return common if same >= 0.9 * len(fits) else None
+    same = fits & ((offsets == common) | (np.abs(offsets - common) == _HOUR))
+    is_near = np.abs(ahead - common) < _HOUR / 3
+    return common if same.mean() >= 0.5 and (same | is_near).mean() >= 0.9 else None
 
 
 def _describe_offset(evidence: Evidence, whose: str, offset: int) -> str:
@@ -107,10 +111,11 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
     tolerance, share = evidence.rounded(evidence.seen.tolerance), early.total / evidence.rows
     if (early.total >= _LEAST_SKEWED_ROWS and (blamed or share >= 0.001)) or (early.total > 1 and share > 0.3):
         message = (
-            f"{evidence.share(early.total)}{f', from {blamed},' if blamed else ''} happened after they arrived, "
-            f"typically by {evidence.long(np.median(ahead))} and by up to {evidence.long(ahead.max())}. "
+            f"{evidence.share(early.total)}{f', from {blamed},' if blamed else ''} happened over "
+            f"{evidence.long(evidence.seen.tolerance)} after they arrived, "
+            f"typically by {evidence.long(np.median(ahead))} and by as much as {evidence.long(ahead.max())}. "
             f"The first is {evidence.place(early['row'][0], early['partition'][0])}, "
-            f"which arrived at {evidence.at(early['arrival'][0])}.{_harm(evidence, int(early['arrival'][0]))}"
+            f"which arrived at {evidence.at(early['arrival'][0])}.{_harm(evidence)}"
         )
         if share > 0.4:
             advice = "Set the clock of the source, or of whatever stamps arrivals. max_future would reject these rows."
@@ -126,7 +131,7 @@ def early_rows(evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"{evidence.place(early['row'][worst], early['partition'][worst])} has the time "
             f"{evidence.at(early['time'][worst])}, {evidence.long(ahead[worst])} after it arrived."
-            f"{_others(len(far) * early.total // len(ahead) - 1)}{_harm(evidence, int(early['arrival'][far[0]]))}"
+            f"{_others(len(far) - 1)}{_harm(evidence)}"
         )
         limit = evidence.rounded(max(ahead[ahead <= harmless].max(initial=0), evidence.seen.tolerance))
         advice = "Such rows then go to `rejected`."
@@ -142,14 +147,16 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
     """Report forward jumps in event time that later rows did not follow, and that normal disorder does not explain."""
     disorder = np.quantile(evidence.seen.sample["behind"], 0.9)
     found = evidence.outliers
-    found = found[found["excess"] > max(evidence.delay, 3 * evidence.pace, 4 * disorder)]
+    # Without arrival times, the outliers drive the clock, and so would pass for long silences.
+    pace = evidence.rise if evidence.job.arrival is None else evidence.pace
+    found = found[found["excess"] > max(evidence.delay, 3 * pace, 4 * disorder)]
     found = found[found["rows"] >= evidence.job.confirm_rows]
     if len(found):
         worst = found[0]
         message = (
             f"{evidence.place(worst['row'], worst['partition'])} has the time {evidence.at(worst['time'])}, "
             f"{evidence.long(worst['excess'])} ahead of the rows around it.{_others(int(found['rows'].sum()) - 1)}"
-            f"{_harm(evidence, None)}"
+            f"{_harm(evidence)}"
         )
         advice = "Time then moves on only when that many rows in a row agree."
         # Frequent outliers will come several in a row in a longer log.
@@ -157,18 +164,20 @@ def outliers(evidence: Evidence) -> Iterator[Finding]:
         yield finding("future-outlier", evidence.loses_rows, message, advice, confirm_rows=rows)
 
 
+def guards(evidence: Evidence, strays: list[Finding]) -> list[Finding]:
+    """Return each guard that may stop these strays. `confirm_rows` comes last, and rejects no row."""
+    found = (each for each in (*strays, *outliers(evidence)) if each.options) if strays else ()
+    return list({tuple(each.options.items()): each for each in found}.values())
+
+
 def _others(count: int) -> str:
     return f" At least {counted(count, 'other row')} did the same." if count > 0 else ""
 
 
-def _harm(evidence: Evidence, clock: int | None) -> str:
-    """Return a sentence on the rows that came late after this clock time, or in the whole log."""
+def _harm(evidence: Evidence) -> str:
+    """Return a sentence on the late rows. Only a replay with a guard can tell how many are due to the strays."""
     if evidence.seen.shadowed:
-        return " That would push a watermark forward, and make the rows after it late."
-    before = 0 if clock is None else evidence.late_so_far[evidence.moments["clock"] < clock].max(initial=0)
-    late = evidence.stats.late - int(before)
-    if not late:
+        return " That would push a watermark forward, which can make the rows after it late."
+    if not evidence.stats.late:
         return " No row was late for it this time."
-    if not evidence.loses_rows:
-        return f" After it, {evidence.share(late)} came late."
-    return f" That pushed the watermark forward, and {evidence.share(late)} came late."
+    return f" That can push the watermark forward. In the whole log, {evidence.share(evidence.stats.late)} came late."

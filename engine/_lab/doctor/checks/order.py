@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from engine._api import wording
 from engine._api.explain import fixed_delay
 from engine._api.wording import counted
 from engine._lab.doctor.evidence import Evidence, distance
 from engine._lab.doctor.findings import Finding, finding
 from engine._spec.watermarks import Hindsight
+
+_LEAST_RUN = 50
 
 
 def _order_matters(evidence: Evidence) -> bool:
@@ -25,7 +26,7 @@ def _harmless_disorder(evidence: Evidence) -> int:
 
 def _harm(evidence: Evidence) -> str:
     if evidence.seen.shadowed:
-        return "Any watermark that moves would lose rows."
+        return "A watermark that moves would lose rows, or wait for them."
     return f"{evidence.share(evidence.stats.late)} came late."
 
 
@@ -80,7 +81,7 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
         if len(far) >= len(backwards) / 100:
             message = (
                 f"The log is not in arrival order: at {evidence.share(evidence.stats.arrival_backwards)}"
-                f" the arrival time runs backwards, by up to {evidence.long(backwards.max())}, "
+                f" the arrival time runs backwards, by as much as {evidence.long(backwards.max())}, "
                 f"as at {evidence.place(sample['row'][far[0]])}. {_harm(evidence)}"
             )
             yield finding("not-in-arrival-order", evidence.loses_rows, message, "It sorts in memory.", order="arrival")
@@ -93,13 +94,19 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if len(times) > run:  # Also measure across partitions, from a time that several rows in a row have reached.
         agreed = np.maximum.accumulate(np.lib.stride_tricks.sliding_window_view(times[:-1], run).min(1))
         behind[run:] = np.maximum(behind[run:], distance(times[run:], agreed))
-    typical, (first, last) = np.median(behind), np.quantile(times.astype(float), [0.01, 0.99])
-    # In a log that is shuffled, reversed or sorted by something else, a typical row lies half the log behind.
-    if typical > max(_harmless_disorder(evidence), 0.22 * (last - first)):
+    first, last = np.quantile(times.astype(float), [0.01, 0.99])
+    far = behind > max(_harmless_disorder(evidence), 0.22 * (last - first))
+    # In a log that is shuffled, reversed or sorted by something else, most rows lie far behind. In one that was
+    # exported a part at a time, a long run of consecutive rows does.
+    edges = np.flatnonzero(np.diff(far, prepend=False, append=False))
+    longest_run = (edges[1::2] - edges[::2]).max(initial=0)
+    if far.mean() > 0.5 or longest_run >= max(_LEAST_RUN, len(far) / 50):
+        typical = np.median(behind[far])
         message = (
-            f"The log does not look to be in the order in which it arrived: a typical row is {evidence.long(typical)} "
-            f"behind an earlier one, which is {wording.share(min(typical / max(last - first, 1), 1))} of the span. "
-            f"See {evidence.place(rows[np.argmax(behind >= typical)])}. {_harm(evidence)}"
+            f"The log does not look to be in the order in which it arrived: about {far.mean():.0%} of the rows are far "
+            f"behind an earlier one, typically by {evidence.long(typical)}, where the log spans about "
+            f"{evidence.long(last - first)}. See {evidence.place(rows[np.argmax(behind >= typical)])}. "
+            f"{_harm(evidence)}"
         )
         advice = "That loses no row. If a column says when each row arrived, set arrival to it and order='arrival'."
         yield finding("not-in-arrival-order", evidence.loses_rows, message, advice, watermark="hindsight()")

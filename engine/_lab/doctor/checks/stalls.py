@@ -11,6 +11,7 @@ from engine._lab.doctor.disorder import quantile
 from engine._lab.doctor.evidence import Evidence, distance
 from engine._lab.doctor.findings import Finding, finding
 from engine._plan.timing import UNSET
+from engine._spec.quantities import Duration
 from engine._spec.watermarks import Hindsight, Punctuated
 from engine._spec.windows import Session
 
@@ -62,7 +63,7 @@ def _describe_stall(evidence: Evidence, stall: Any) -> str:
 
 def _windows_due(evidence: Evidence, stall: Any) -> int:
     window: Any = evidence.job.window
-    if isinstance(window, Session):
+    if isinstance(window, Session) or evidence.seen.subject.by_row:
         return 0
     period = evidence.timing.span(getattr(window, "slide", None) or getattr(window, "step", None))
     return int(stall["end"] - stall["start"]) // (period or evidence.window_size)
@@ -85,14 +86,14 @@ def _idle_findings(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Fin
     worst = stalls[0]
     holder = int(worst["holder"])
     if evidence.partition_rows[holder]:
-        message = f"{evidence.partition(holder)} was silent for {evidence.long(worst['silence'])}. "
+        message = f"{evidence.partition(holder)} was silent for {evidence.long(evidence.longest_silences[holder])}. "
     else:
-        message = f"{evidence.partition(holder)} is among the known_partitions, and never sent a row. "
+        usable = " that the job could use" if evidence.rows < evidence.stats.rows else ""
+        message = f"{evidence.partition(holder)} is among the known_partitions, and never sent a row{usable}. "
     message += _describe_stall(evidence, worst)
     if len(stalls) > 1:
         message += f" Silence stopped it for long at least {counted(len(stalls) - 1, 'more time')}."
-    ongoing = distance(np.maximum(evidence.last_clocks, worst["start"]), evidence.moments["clock"][-1:])
-    quiet = np.flatnonzero(np.maximum(evidence.paces["silence"], ongoing) > evidence.lag_limit)
+    quiet = np.flatnonzero(evidence.longest_silences > evidence.lag_limit)
     others = [each for each in dict.fromkeys([*stalls["holder"].tolist(), *absent, *quiet]) if each != holder]
     if others:
         message += f" Also silent for long: {_name_partitions(evidence, others)}."
@@ -101,6 +102,14 @@ def _idle_findings(evidence: Evidence, stalls: NDArray[np.void]) -> Iterator[Fin
         advice += " Silence is measured in event time until arrival is set."
     idle_after = min(idle_after, evidence.rounded(worst["length"] / 2, down=True))
     yield finding("idle-partition", _is_error(evidence, worst), message, advice, idle_after=idle_after)
+
+
+def patient_idleness(evidence: Evidence) -> Duration | None:
+    """Return an `idle_after` that outlasts every silence from which a partition returned, if one has lasted longer."""
+    returned = evidence.paces["silence"].max(initial=0)
+    idle_after = evidence.rounded(1.2 * returned)
+    is_useful = evidence.timing.span(idle_after) < evidence.longest_silences.max(initial=0)
+    return idle_after if is_useful and idle_after > evidence.idle_after else None
 
 
 def _name_partitions(evidence: Evidence, numbers: list[int]) -> str:
@@ -144,10 +153,10 @@ def _slow_findings(evidence: Evidence, slow: dict[int, tuple[float, float, int]]
     if not slow:
         return
     (holder, (trail, share, since)), *others = slow.items()
-    effect = "A watermark would wait" if evidence.seen.shadowed else "Every window waits"
+    effect = "a watermark would wait" if evidence.seen.shadowed else "the watermark waits"
     message = (
-        f"{evidence.partition(holder)} trails the foremost partition by {evidence.long(trail)}, and is the lowest for "
-        f"{share:.0%} of the time, from {evidence.at(since)}. {effect} that much longer for its "
+        f"{evidence.partition(holder)} trails the others by {evidence.long(trail)} or so, and is the lowest, for about "
+        f"{share:.0%} of the time, from {evidence.at(since)}. In that time, {effect} for its "
         f"{evidence.share(evidence.partition_rows[holder])}."
     )
     if others:
@@ -161,7 +170,8 @@ def _stall_finding(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
     worst, job = stalls[0], evidence.job
     message = _describe_stall(evidence, worst)
     if evidence.partitioned and worst["holder"] >= 0:
-        message += f" It was held by {evidence.partition(worst['holder'])}, which was not silent."
+        silence = evidence.long(evidence.longest_silences[worst["holder"]])
+        message += f" It was held by {evidence.partition(worst['holder'])}, whose longest silence is {silence}."
     if len(stalls) > 1:
         message += f" It stalled at least {counted(len(stalls) - 1, 'more time')}."
     is_error = _is_error(evidence, worst)
@@ -171,9 +181,9 @@ def _stall_finding(evidence: Evidence, stalls: NDArray[np.void]) -> Finding:
         advice = "That needs no marks. Or find why the source stopped sending them."
         return finding("watermark-stall", is_error, message, advice, watermark=f"bounded({delay})")
     if job.confirm_rows > 1:
-        message += f" With confirm_rows={job.confirm_rows}, frequent old rows hold the watermark back."
+        message += f" With confirm_rows={job.confirm_rows}, frequent old rows can hold the watermark back."
         return finding("watermark-stall", is_error, message, "Or reject old rows with valid_range.", confirm_rows=1)
-    message += " Their times were no later than earlier ones: a backlog, a replay, or a clock that stopped."
+    message += " The usual causes are a backlog, a replay, and a clock that has stopped."
     return finding("watermark-stall", is_error, message, **_follow_the_clock(evidence))
 
 

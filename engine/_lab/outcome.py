@@ -1,0 +1,115 @@
+"""Advice is judged by what a run with it loses, and by how long its results wait."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from engine._api import wording
+from engine._exec.executor import Executor
+from engine._exec.replay import Replay, begun
+from engine._graph.query import RunState
+from engine._lab.subjects import Subject, without_state
+from engine._lowering.job import JobQuery
+from engine._run.log import Log
+from engine._run.resources import Resources
+from engine._run.results import Result, Stats
+from engine._spec.options import Options, windows_alone
+from engine._spec.quantities import NANOS
+from engine._spec.watermarks import Never
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """An outcome tells what one run over a whole log lost, and how long it waited."""
+
+    rows: int
+    """This many rows passed `where`."""
+    late: int
+    rejected: int
+    wait_mean: float | None
+    """The mean seconds on the clock from a window's end to its on-time firing, as in the table of `tune`.
+
+    The wait is None under `never()`, if no window ended before the log did, or if the state passed the memory limit.
+    """
+
+    @property
+    def late_share(self) -> float:
+        """Return the late rows as a fraction of `rows`."""
+        return self.late / max(self.rows, 1)
+
+    @property
+    def lost(self) -> int:
+        """Return the number of rows that reached no result, as they were late or rejected."""
+        return self.late + self.rejected
+
+
+def outcome_from(stats: Stats, wait_mean: float | None) -> Outcome:
+    rows = stats.rows - stats.filtered + stats.duplicates
+    return Outcome(rows=rows, late=stats.late, rejected=stats.rejected, wait_mean=wait_mean)
+
+
+def is_worse_in_both(after: Outcome, before: Outcome) -> bool:
+    if after.wait_mean is None or before.wait_mean is None:
+        return False
+    return after.wait_mean > before.wait_mean and (after.late > before.late or after.lost > before.lost)
+
+
+def outcome_of(subject: Subject, job: Options, resources: Resources) -> Outcome:
+    """Run a variant of the subject's job through the ordinary executor. Raise whatever such a run raises."""
+    never_fires = isinstance(job.watermark, Never)
+    job = without_state(job) if never_fires or subject.by_row else windows_alone(job)
+    job = job.replace(emit="updates", early=None, keep=None)
+    log = Log(job, subject.open(job, resources), resources, planner=subject.plan)
+    query = JobQuery(log.plan.job)
+    executor: Executor[Result, Stats] = Executor(RunState.begin(query, [begun(log.plan.job, log)]), resources)
+    total, count = 0.0, 0
+    with closing(executor), closing(Replay(executor, [log]).read()) as turns:
+        for _, result, _ in turns:
+            if result.windows.num_rows:
+                waits = _waits_of(result.windows, by_row=subject.by_row)
+                total, count = total + float(waits.sum()), count + len(waits)
+    return outcome_from(executor.stats, total / count if count and not never_fires else None)
+
+
+def _waits_of(firings: pa.Table, *, by_row: bool) -> NDArray[np.float64]:
+    """Return the seconds that each on-time firing, or each row in one, waited.
+
+    The end of the log also fires windows that have not ended, which do not count.
+    """
+    firings = firings.select(["window_end", "_firing", "_watermark", "_fired_at", *(["count"] if by_row else [])])
+    firings = firings.filter((pc.field("_firing") == "on_time") & pc.field("_fired_at").is_valid())
+    ends, clocks = firings["window_end"], firings["_fired_at"]
+    tick = NANOS[clocks.type.unit]
+    end_ticks = ends.cast(pa.int64()).to_numpy() * float(NANOS[ends.type.unit] // tick)
+    waits: NDArray[np.float64] = (clocks.cast(pa.int64()).to_numpy() - end_ticks) * (tick / 1e9)
+    has_ended = (waits >= 0) | firings["_watermark"].is_valid().to_numpy()
+    return np.repeat(waits, firings["count"].to_numpy() * has_ended) if by_row else waits[has_ended]
+
+
+def _late_rows(outcome: Outcome) -> str:
+    return f"{outcome.late:,} ({wording.share(outcome.late_share)})"
+
+
+def effect(before: Outcome | None, after: Outcome) -> str:
+    """Return a sentence that compares two outcomes. `before` is None if the job as it was given cannot run."""
+    wait = "unknown" if after.wait_mean is None else wording.span(after.wait_mean)
+    if before is None:
+        rejected = f", rejected rows {after.rejected:,}" if after.rejected else ""
+        return (
+            f"The job as given stops with an error. With the changes, late rows are {_late_rows(after)}{rejected}, "
+            f"and the mean wait is {wait}."
+        )
+    parts = [f"late rows go from {_late_rows(before)} to {_late_rows(after)}"]
+    if before.rejected != after.rejected:
+        parts.append(f"rejected rows from {before.rejected:,} to {after.rejected:,}")
+    if before.wait_mean is not None:
+        parts.append(f"the mean wait from {wording.span(before.wait_mean)} to {wait}")
+    elif after.wait_mean is not None:
+        parts.append(f"the mean wait is then {wait}")
+    if len(parts) > 1:
+        parts[-1] = f"and {parts[-1]}"
+    return f"Replayed on this log, {', '.join(parts)}."

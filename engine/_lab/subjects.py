@@ -55,7 +55,7 @@ class Subject:
 
     def naming(self) -> AbstractContextManager[None]:
         """Return a context that adds the log's name to the errors that are raised in it."""
-        return naming_log(self._number, self.name)
+        return naming_log(self._number, log_phrase(self.name) if self.name else "")
 
     def _needs(self, job: Options, threads: int) -> Needs:
         """Return the needs of the subject's own job, with the times read as `job` reads them."""

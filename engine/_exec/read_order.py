@@ -34,6 +34,7 @@ class _Progress:
         """The median of its latest times, which no stray row moves."""
         self.span, self.held_bytes = 0.0, 0
         """The time that its last batch covered, and the bytes that a join would hold of that batch."""
+        self._row_bytes = 0
 
     def note(self, prepared: Prepared, tick: int) -> None:
         if not len(times := numbers_of(prepared.times.events, np.int64)):
@@ -41,7 +42,8 @@ class _Progress:
         start = _median(times[:_SAMPLE_ROWS]) * tick if self.reached == -inf else self.reached
         self.reached = _median(times[-_SAMPLE_ROWS:]) * tick
         self.span = max(self.reached - start, 0)
-        self.held_bytes = len(times) * (row_bytes(prepared.chunk.batch) + _INDEX_BYTES)
+        self._row_bytes = self._row_bytes or row_bytes(prepared.chunk.batch) + _INDEX_BYTES
+        self.held_bytes = len(times) * self._row_bytes
 
     def is_much_denser(self, other: "_Progress") -> bool:
         return self.held_bytes * other.span > 2 * other.held_bytes * self.span
@@ -59,13 +61,24 @@ class ReadOrder:
         return any(each.lag != inf for each in self._progress)
 
     def _first_choice(self) -> int | None:
-        if self._has_watermarks or len(self._reaches) == 1:
-            return min(self._reaches, key=lambda number: (self._reaches[number], -number))
-        # With no watermark, one log is held whole. It should be the smaller, and only sizes of one kind tell which.
+        """Choose the passing log before any rows have been read: the much larger one, or that of the least reach."""
+        nearest = min(self._reaches, key=lambda number: (self._reaches[number], -number))
         left, right = (log.source for log in self._logs)
-        if type(left) is not type(right) or left.size is None or right.size is None:
-            return None
-        return int(right.size >= left.size)
+        if len(self._reaches) == 1:
+            return nearest
+        if type(left) is not type(right) or left.size is None or right.size is None:  # Their sizes differ in unit.
+            return nearest if self._has_watermarks else None  # Without watermarks, a wrong choice holds a whole log.
+        is_close = left.size <= 2 * right.size and right.size <= 2 * left.size
+        return nearest if is_close and self._has_watermarks else int(right.size >= left.size)
+
+    def batch_scale(self, number: int) -> int:
+        """Return how many times longer than the query's own a log's batches should be, as each has a fixed cost.
+
+        The query keeps them short because a join holds about a batch of each log, but it holds none of a passing log.
+        """
+        if self._passing is None or not self._can_pass(self._passing):
+            return 1
+        return 4 if number == self._passing else 2
 
     def note(self, number: int, prepared: Prepared) -> None:
         """Take account of a batch that has been read."""

@@ -71,8 +71,8 @@ def _results(executor: Executor[Outcome, Any], logs: Sequence[Log]) -> Iterator[
 class _Reader:
     """Reads one log. What it has read ahead stays good while another log's plan widens."""
 
-    def __init__(self, executor: Executor[Any, Any], number: int, log: Log, pieces: Pieces) -> None:
-        self._executor, self.number, self.log = executor, number, log
+    def __init__(self, executor: Executor[Any, Any], number: int, log: Log, pieces: Pieces, batch_scale: int) -> None:
+        self._executor, self.number, self.log, self._batch_scale = executor, number, log, batch_scale
         self._remaining, self._reading = Remaining(log.source, pieces), ExitStack()
         self._batches: Iterator[Prepared] | None = None
         self._rows_before, self.has_ended = executor.logs[number].intake.rows, False
@@ -90,8 +90,10 @@ class _Reader:
     def _batch_rows(self) -> int | None:
         """A join holds each batch until the other side has caught up, so under a limit a batch must add little."""
         most, budget = self._executor.query.batch_rows, self._executor.pipeline.entry.budget
-        if most is None or budget is None:
-            return most
+        if most is None:
+            return None
+        if budget is None:
+            return most * self._batch_scale
         return min(most, max(headroom() // budget.growth(self.number, EMPTY, START, 1, NO_STEPS), _LEAST_BATCH_ROWS))
 
     def begin(self) -> None:
@@ -126,11 +128,13 @@ class Replay(Generic[Outcome]):
     ) -> None:
         """Read all of each log, or only its `pieces`."""
         self._executor, self._fractions = executor, [0.0] * len(logs)
+        self._order = ReadOrder(executor.query, logs)
         self._readers = [
-            _Reader(executor, number, log, log.pieces if pieces is None else pieces[number])
+            _Reader(
+                executor, number, log, log.pieces if pieces is None else pieces[number], self._order.batch_scale(number)
+            )
             for number, log in enumerate(logs)
         ]
-        self._order = ReadOrder(executor.query, logs)
 
     def read(self, pause: Callable[[Work], bool] | None = None, *, finish: bool = True) -> Turns[Outcome]:
         """Yield every result, widening the plans where rows need it. With `finish`, each log's time then ends."""

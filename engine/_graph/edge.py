@@ -13,7 +13,7 @@ from engine._arrow.arrays import Int64s, int64_array
 from engine._arrow.rows import row_bytes
 from engine._arrow.types import Array
 from engine._graph.contract import KeyedRows, LateRows
-from engine._kernels.joins.matchers import find_late
+from engine._kernels.joins.matchers import find_late, without_late
 from engine._plan.values import Values
 from engine._run.counts import Counts
 from engine._run.intake import Scanned
@@ -55,7 +55,7 @@ class Edge(Inlet):
         if not len(late.positions):
             return rows, None
         scanned.counts += Counts(late=len(late.positions))
-        return rows.only(np.delete(np.arange(rows.batch.rows, dtype=np.int32), late.positions)), late
+        return rows.only(without_late(np.arange(rows.batch.rows, dtype=np.int32), late.positions)), late
 
     @abstractmethod
     def portable(self, rows: KeyedRows) -> pa.RecordBatch:

@@ -1,5 +1,6 @@
 """Makes the columns of joined rows from pairs of held rows."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -58,11 +59,15 @@ class JoinedRows:
         if not extras and count * each <= most:
             yield run, count * each
             return
-        totals = np.cumsum(np.full(count, each) + sum(extras))
-        cuts = np.flatnonzero(np.diff(totals // most)) + 1
-        for first, stop in pairwise([0, *cuts.tolist(), count]):
+        extra = np.sum(extras, axis=0) if extras else np.empty(0, np.int64)
+        if extras:
+            cuts = (np.flatnonzero(np.diff(np.cumsum(extra + each) // most)) + 1).tolist()
+        else:
+            step = math.ceil(count / math.ceil(count * each / most))
+            cuts = list(range(step, count, step))
+        for first, stop in pairwise([0, *cuts, count]):
             part = self.run_of((pairs[LEFT][first:stop], pairs[RIGHT][first:stop]), key_side)
-            yield part, int(totals[stop - 1] - (totals[first - 1] if first else 0))
+            yield part, (stop - first) * each + int(extra[first:stop].sum())
 
     def batch(self, run: PairRun, columns: Mapping[str, Origin]) -> pa.RecordBatch:
         arrays = [self._column(run, origin) for origin in columns.values()]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of, validity
 from engine._arrow.layouts import plain_type
 from engine._arrow.rows import empty_batch, plain
@@ -17,10 +18,10 @@ from engine._join.conjuncts import Conjuncts, conjuncts_of
 from engine._join.sides import ROW, SUFFIX, JoinSide, Projection, follows_order
 from engine._join.store import saved_schema
 from engine._plan.keys import IncomparableError, KeyMatch
-from engine._plan.needs import needs_of
+from engine._plan.needs import needs_of, spelling_of
 from engine._plan.outputs import check_condition
 from engine._plan.plan import Plan
-from engine._plan.timing import END, UNSET, finest
+from engine._plan.timing import END, UNSET, Timing, finest
 from engine._sources.schemas import cast_column
 from engine._spec.combinations import BOUNDS
 from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions
@@ -28,6 +29,7 @@ from engine._spec.matches import Asof, Interval, durations_of
 from engine._spec.options import STAGE_TIME, Options
 from engine._spec.quantities import NANOS, Duration
 from engine._spec.windows import Tumbling, Window, length_of, overlaps, stride_of
+from engine._times.reader import TimeReader
 
 ORDER = (STAGE_TIME, f"{ROW} left", f"{ROW} right")
 """The last columns of joined rows on their way to `then`. The second and third are there if `follows_order`."""
@@ -98,8 +100,10 @@ class JoinPlan:
         )
         self.window = match if isinstance(match, Window) else None
         # A job on one column of times works out the tick, and the windows.
-        clock = Options(time="time", window=self.window or Tumbling(Duration(_coarseness(finest_duration))))
-        self.timing = timing = Plan(clock, pa.schema({"time": timestamp_type(unit, zone)})).timing
+        window = self.window or Tumbling(Duration(_coarseness(finest_duration)))
+        clock = Options(time="time", window=window, aggregates={})
+        reader = TimeReader("time", timestamp_type(unit, zone), None, spelling_of(clock))
+        self.timing = timing = Timing(clock, {"time": reader}, None)
         self._ticks = [side.plan.timing.tick for side in sides]
         self.low, self.high = (
             (timing.span(match.low), timing.span(match.high)) if isinstance(match, Interval) else (0, 0)
@@ -233,7 +237,8 @@ class JoinPlan:
     def _scaled(self, side: int, times: Int64s, factor: int) -> Int64s:
         if not (factor > 1 or self.window) or not len(times):
             return times
-        if int(times.min()) * factor < self.timing.lowest or int(times.max()) * factor > self.timing.highest:
+        lowest, highest = _core.extent(int64_array(times))
+        if lowest * factor < self.timing.lowest or highest * factor > self.timing.highest:
             raise InputError(
                 f"The {SIDES[side]} side has a time that the join cannot count in {self.timing.unit}, as it must. "
                 "Check the unit of its times, or set such rows aside with valid_range."

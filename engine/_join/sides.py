@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from engine._arrow.arrays import int64_array
 from engine._arrow.columns import column_type, search_fields
-from engine._arrow.rows import empty_batch, plain, take_rows
+from engine._arrow.rows import empty_batch, plain, take
 from engine._arrow.types import INT64, Array, logical_type
+from engine._kernels.base.gather import gather
 from engine._plan.demands import Demands, SideJob, stage_demands
 from engine._plan.inputs import Carrier
 from engine._plan.plan import Plan
@@ -105,9 +106,8 @@ class Projection:
         arrays = [
             each if each.type == type else each.cast(type) for each, type in zip(arrays, self._stored, strict=True)
         ]
-        if arrays and prepared.validation is not None and prepared.validation.passed is not None:
-            batch = pa.record_batch(arrays, names=self.schema.names)
-            return take_rows(batch, int64_array(prepared.validation.passed)).columns
+        if prepared.validation is not None and (passed := prepared.validation.passed) is not None:
+            return [gather(each, passed) or take(each, int64_array(passed)) for each in arrays]
         return arrays
 
 

@@ -1,8 +1,10 @@
 """The columns of the rows that one side holds. They stay in the batches that they came in, for as long as that pays."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, nulls_of, words_array
 from engine._arrow.rows import join_batches, row_bytes, take, take_rows
-from engine._arrow.types import INT64, Array, is_bytes, is_text
+from engine._arrow.types import INT64, Array
 from engine._arrow.weights import varying_bytes
 from engine._graph import contract
 from engine._join.candidates import RowNumbers
@@ -19,6 +21,9 @@ from engine._kernels.joins.held import Held
 
 _SMALL_BYTES, _SMALL_ROWS = 1 << 20, 1 << 14
 _LONG_VALUE = 1 << 7
+_TEXT_TYPES = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+_Contents: TypeAlias = tuple[pa.RecordBatch, int, NDArray[np.int32] | None]
+"""The arguments of a `Chunk`."""
 
 
 class Store:
@@ -26,6 +31,7 @@ class Store:
 
     def __init__(self, held: Held, schema: pa.Schema) -> None:
         self.held, self._schema, self._types = held, schema, schema.types
+        self._chunk = _Measurer(self._types).chunk
         self._chunks: list[Chunk] = []
         self._unchecked = 0
         """The number of chunks at the end that `release` has not seen."""
@@ -33,7 +39,7 @@ class Store:
 
     def add(self, columns: pa.RecordBatch, positions: NDArray[np.int32] | None) -> None:
         """Add the columns of the rows that the ring is to take next: those at `positions`, or all if that is None."""
-        self._append(_chunk(columns, self.held.head, positions))
+        self._append(self._chunk(columns, self.held.head, positions))
         self._unchecked += 1
 
     def _append(self, chunk: Chunk) -> None:
@@ -68,22 +74,22 @@ class Store:
             elif start < stop:
                 among = kept[start:stop] - chunk.first
                 positions = among if chunk.positions is None else chunk.positions[among]
-                self._append_compactly(_chunk(chunk.columns, self.held.tail + start, positions))
+                self._append_compactly(self._chunk(chunk.columns, self.held.tail + start, positions))
 
     def _append_compactly(self, chunk: Chunk) -> None:
         """Append a chunk, or a copy of its rows if they are only a part of its batch, and merge small chunks."""
         if chunk.positions is not None and 3 * _rows_in_use(chunk.positions) < 2 * chunk.columns.num_rows:
-            chunk = _packed(chunk)
+            chunk = self._chunk(*_packed(chunk))
         while self._chunks and _can_merge(self._chunks[-1], chunk):
-            chunk = _merged(self._pop(), chunk)
+            chunk = self._chunk(*_merged(self._pop(), chunk))
         self._append(chunk)
 
     def pick(self, rows: RowNumbers) -> Picked:
         return Picked(self._chunks, rows)
 
     def column(self, rows: Picked, column: int) -> Array:
-        """Return one column of the picked rows. Most of a batch, in its own order, is passed on without a copy."""
-        if rows.is_slice and 2 * rows.count > (columns := rows.chunks[0].columns).num_rows:
+        """Return one column of the picked rows. A large part of a batch, in its own order, is not copied."""
+        if rows.is_slice and 4 * rows.count > (columns := rows.chunks[0].columns).num_rows:
             return columns.column(column).slice(int(rows.where()[1][0]), rows.count)
         return _copied(rows, column, self._types[column])
 
@@ -111,18 +117,33 @@ def extra_bytes(rows: Picked) -> Int64s:
     return extra
 
 
-def _chunk(columns: pa.RecordBatch, first: int, positions: NDArray[np.int32] | None) -> Chunk:
-    chunk = Chunk(columns, first, positions)
-    chunk.row_bytes = row_bytes(columns)
-    for number, type in enumerate(columns.schema.types):
-        if pa.types.is_primitive(type):
-            continue
-        if (is_text(type) or is_bytes(type)) and chunk.longest_value(number) <= _LONG_VALUE:
-            continue
-        sizes = varying_bytes(columns.column(number))
-        if sizes is not None and sizes.max() > sizes.mean() + _LONG_VALUE:
-            chunk.extra = sizes if chunk.extra is None else chunk.extra + sizes
-    return chunk
+class _Measurer:
+    """Makes chunks of one schema, with the sizes of their rows."""
+
+    def __init__(self, types: Sequence[pa.DataType]) -> None:
+        self._fixed_bytes, self._texts, self._others = 0.0, list[int](), list[int]()
+        for column, type in enumerate(types):
+            if type in _TEXT_TYPES:
+                self._texts.append(column)
+            elif pa.types.is_primitive(type) and type != pa.null():
+                self._fixed_bytes += type.bit_width / 8
+            else:
+                self._others.append(column)
+
+    def chunk(self, columns: pa.RecordBatch, first: int, positions: NDArray[np.int32] | None) -> Chunk:
+        chunk, uneven = Chunk(columns, first, positions), list(self._others)
+        size = self._fixed_bytes + (row_bytes(columns.select(self._others)) if self._others else 0)
+        for column in self._texts:
+            mean, longest = chunk.measure_text(column)
+            size += mean
+            if longest > mean + _LONG_VALUE:
+                uneven.append(column)
+        chunk.row_bytes = math.ceil(size)
+        for column in uneven:
+            sizes = varying_bytes(columns.column(column))
+            if sizes is not None and sizes.max() > sizes.mean() + _LONG_VALUE:
+                chunk.extra = sizes if chunk.extra is None else chunk.extra + sizes
+        return chunk
 
 
 def _bytes_of(chunk: Chunk) -> int:
@@ -133,7 +154,7 @@ def _rows_in_use(positions: NDArray[np.int32]) -> int:
     return 1 + int(np.count_nonzero(positions[1:] != positions[:-1]))
 
 
-def _packed(chunk: Chunk) -> Chunk:
+def _packed(chunk: Chunk) -> _Contents:
     """Return a chunk with only the values that this one's rows use. The rows of a window join may share theirs."""
     assert chunk.positions is not None
     is_new = np.append(True, chunk.positions[1:] != chunk.positions[:-1])
@@ -144,7 +165,7 @@ def _packed(chunk: Chunk) -> Chunk:
     picked, schema = Picked([chunk], rows), chunk.columns.schema
     arrays = [_copied(picked, column, type) for column, type in enumerate(schema.types)]
     columns = pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else no_columns(len(rows))
-    return _chunk(columns, chunk.first, positions)
+    return columns, chunk.first, positions
 
 
 def _can_merge(before: Chunk, last: Chunk) -> bool:
@@ -153,7 +174,7 @@ def _can_merge(before: Chunk, last: Chunk) -> bool:
     return are_small and before.count <= 2 * last.count
 
 
-def _merged(before: Chunk, last: Chunk) -> Chunk:
+def _merged(before: Chunk, last: Chunk) -> _Contents:
     offset, positions = before.columns.num_rows, None
     if before.positions is not None or last.positions is not None:
         early, late = (
@@ -162,8 +183,8 @@ def _merged(before: Chunk, last: Chunk) -> Chunk:
         )
         positions = np.concatenate([early, late + offset])
     if not before.columns.num_columns:
-        return _chunk(no_columns(offset + last.columns.num_rows), before.first, positions)
-    return _chunk(join_batches([before.columns, last.columns]), before.first, positions)
+        return no_columns(offset + last.columns.num_rows), before.first, positions
+    return join_batches([before.columns, last.columns]), before.first, positions
 
 
 def _copied(rows: Picked, column: int, type: pa.DataType) -> Array:

@@ -33,7 +33,7 @@ from engine._spec.matches import Asof
 
 PENDING = "left pending", "right pending"
 """The tables of the rows that wait, unmatched and as they came, until the types of both sides are known."""
-_MOST_PAIRS = _MOST_SPARE_ROWS = 1 << 17
+_MOST_PAIRS, _MOST_SPARE_ROWS = 1 << 17, 1 << 18
 _LINK_STEPS = 4096, 8
 """The steps along a key's links, for a batch and for each of its rows, beyond which sorted lists cost less."""
 _FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 32
@@ -143,21 +143,36 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         plan, store = self._plan, self._stores[side]
         keys = keys or tuple(map(Column, plan.key_arrays(columns)))
         self._spare_rows[side] = min(count, self._most_spare_rows)
-        if self._grid is None or matched is not None:
-            store.add(columns, positions)
-            self._matcher.add(side, keys, positions, times, True, matched)
-            yield
+        if self._grid is not None and matched is None:
+            places = np.arange(count, dtype=np.int32) if positions is None else positions
+            yield from self._add_windows(side, columns, keys, times, places)
             return
-        places = np.arange(count, dtype=np.int32) if positions is None else positions
+        if positions is None or 8 * count >= 7 * len(times):
+            store.add(columns, None)  # The few rows left out get numbers too, so that a number tells a row's position.
+            self._matcher.add(side, keys, times, positions, matched)
+        else:
+            store.add(columns, positions)
+            self._matcher.add_some(side, keys, times, positions, True)
+        yield
+
+    def _add_windows(
+        self, side: int, columns: pa.RecordBatch, keys: tuple[Column, ...], times: Int64s, places: NDArray[np.int32]
+    ) -> Iterator[None]:
+        assert self._grid is not None
+        plan = self._plan
         edges = plan.timing.edges(int64_array(times))
-        for first in range(0, count, plan.rows_at_once):
+        for first in range(0, len(places), plan.rows_at_once):
             rows, ends, in_gaps = self._grid.windows_of(times, places[first : first + plan.rows_at_once], edges)
             self._unassigned[side] += in_gaps
-            if len(rows):
-                is_each_row_once = len(rows) == len(times) == count <= plan.rows_at_once and not in_gaps
-                store.add(columns, None if is_each_row_once else rows)
-                self._matcher.add(side, keys, rows, ends - 1, False)
-                yield
+            if not len(rows):
+                continue
+            if len(rows) == len(times) == len(places) <= plan.rows_at_once and not in_gaps:  # Each has one window.
+                self._stores[side].add(columns, None)
+                self._matcher.add(side, keys, ends - 1)
+            else:
+                self._stores[side].add(columns, rows)
+                self._matcher.add_some(side, keys, ends - 1, rows, False)
+            yield
 
     def _new_pairs(self, matcher: IntervalMatcher, side: int) -> Iterator[Pairs]:
         """Yield the pairs to emit or to test, for the rows that were just added."""

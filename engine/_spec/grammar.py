@@ -7,6 +7,7 @@ Every argument reaches its constructor as text, so Python, TOML and flags share 
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 from engine._errors import JobError, suggest
@@ -15,6 +16,8 @@ from engine._spec.quantities import show
 T = TypeVar("T")
 
 LONGEST_TEXT = 10_000
+
+_signature_of = lru_cache(inspect.signature)
 
 _CALL = re.compile(r"(\w+)\s*(?:\((.*)\))?", re.DOTALL)
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
@@ -100,7 +103,7 @@ def parse_call(text: str, kind: str, makers: Mapping[str, Callable[..., T]], exa
     if name not in makers:
         raise JobError(f"{wrong}: there is no {kind} called {show(match[1])}. {suggest(name, makers)}")
     arguments, keywords = _split(re.sub(r"^\*\s*(,|$)", "", inside) if name == "count" else inside, wrong)
-    signature = inspect.signature(makers[name])
+    signature = _signature_of(makers[name])
     form = f"The form is {call_text(name, *signature.parameters)}."
     if unknown := [keyword for keyword in keywords if keyword not in signature.parameters]:
         raise JobError(f"{wrong}: {name} has no argument called {show(unknown[0])}. {form}")

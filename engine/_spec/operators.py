@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import int64_array, numbers_of, pooled_int64s
 from engine._arrow.rows import plain
 from engine._arrow.types import Scalar, as_decimal, is_number, is_text
 from engine._spec.operands import Names, OperandError, Value, describe, mismatch
@@ -101,6 +102,12 @@ def _tight_decimal(value: Value) -> Value:
 
 def _floor_division(symbol: str, left: Value, right: Value) -> Value:
     """Compute `//` or `%` with NumPy, which rounds down as Python does. Arrow rounds towards zero."""
+    whole = right.as_py() if isinstance(right, pa.Int64Scalar) and right.is_valid else 0
+    if isinstance(left, pa.Int64Array) and not left.null_count and whole > 0:
+        # NumPy has a fast loop for `//` by one number, but none for `%`.
+        values = numbers_of(left, np.int64)
+        out = np.floor_divide(values, whole, out=pooled_int64s(len(values)))
+        return int64_array(out if symbol == "//" else np.subtract(values, np.multiply(out, whole, out), out))
     constant = isinstance(left, pa.Scalar) and isinstance(right, pa.Scalar)
     rows = 1 if constant else len(right if isinstance(left, pa.Scalar) else left)
     left, right = (pa.repeat(side, rows) if isinstance(side, pa.Scalar) else side for side in (left, right))  # type: ignore[call-overload]

@@ -287,6 +287,8 @@ def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES,
 
 def option_text(value: object) -> str:
     """Return an option's value as a Python literal that the option accepts, where there is one."""
+    if value is None:  # Most options are, and the tests below are slow.
+        return "None"
     if isinstance(value, Expression):
         return repr(value.description)
     if isinstance(value, Lookup):  # A lookup's table may move or change while the job stays the same.

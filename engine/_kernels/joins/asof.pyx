@@ -8,15 +8,18 @@ behind the cursor follows its key's links back. If such rows take too many steps
 cimport cython
 from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint32_t, uint64_t
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, UNSET, earlier, later, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, UNSET, earlier, ensure, later, prefetch, unlikely
 from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push, soonest
-from engine._kernels.base.memory cimport Usage, allocate, release, resize
+from engine._kernels.base.memory cimport Spool, Usage, allocate, release, resize
 from engine._kernels.base.sorting cimport order_by_time
-from engine._kernels.joins.held cimport BLOCK_ROWS, FIRST_ROW, Held, RowSet, block_of, count_bits, pop_row
+from engine._kernels.joins.held cimport (
+    BLOCK_ROWS, FIRST_ROW, Held, Ring, RowSet, bit_of, block_of, count_bits, matched_word, pop_row,
+)
 from engine._kernels.joins.lists cimport KeyList, KeyLists, first_from
 from engine._kernels.joins.matchers cimport LEFT, RIGHT, Matcher, NewRows
+from engine._kernels.keys.cells cimport Cell
 from engine._kernels.keys.ledger cimport KeyMap
-from engine._kernels.keys.table cimport CACHED_SLOTS, prefetch_slot
+from engine._kernels.keys.table cimport Table, likely_id, prefetch_slot
 
 
 # A settled right row. Nodes are numbered from 1, and node 0 stands for none.
@@ -24,8 +27,8 @@ cdef struct Node:
     int64_t time
     uint32_t key
     uint32_t row            # 0 once the row is finished
-    uint32_t earlier        # the key's last node with a lower time
-    uint32_t next           # the key's next node
+    uint32_t earlier        # the key's previous node or, if the join looks forward, its last one with a lower time
+    uint32_t next           # the key's next node, if the join looks forward
 
 
 cdef struct KeyNodes:
@@ -49,10 +52,25 @@ cdef struct DueRows:
     int64_t* spare
     uint32_t* rows
     uint32_t* keys
+    uint32_t* found         # shares the space of `spare`, and has room for LOOKAHEAD more
 
 
 cdef enum:
     WAITS = -1
+
+
+cdef inline void link(Node* nodes, uint32_t number, KeyNodes* key, bint looks_forward) noexcept nogil:
+    """Make a node the last of its key."""
+    cdef uint32_t last = key.last
+    nodes[number].earlier, nodes[number].next, key.last = last, 0, number
+    if not looks_forward:
+        return
+    if nodes[last].time == nodes[number].time:
+        nodes[number].earlier = nodes[last].earlier
+    if last:
+        nodes[last].next = number
+    else:
+        key.first = number
 
 
 @cython.final
@@ -79,6 +97,7 @@ cdef class AsofMatcher(Matcher):
     cdef Waiter* waiters
     cdef Py_ssize_t waiter_count, waiter_capacity
     cdef Heap deadlines             # for each waiter, the right watermark at which no better match can come
+    cdef Spool scratch              # lasts for one advance; Arrow's pool, unlike malloc, keeps its pages for the next
 
     def __init__(
         self, Py_ssize_t key_width, shows_unmatched, steps, bint looks_back, bint looks_forward, bint is_strict,
@@ -125,41 +144,55 @@ cdef class AsofMatcher(Matcher):
         cdef void* held = <void*>self.right if side else <void*>self.left
         cdef uint32_t* records = <uint32_t*>(<Held>held).ring.records
         cdef Py_ssize_t i, mask = (<Held>held).ring.mask
-        cdef bint is_large = self.keys.table.mask > CACHED_SLOTS
+        cdef Py_ssize_t first = rows.first, unknown = 0
+        cdef uint32_t[CHUNK] others
+        cdef uint32_t key
+        # Most keys are known and in their home slot. A loop with no branch finds those, and notes the others.
+        cdef Table table = self.keys.table
+        cdef const Cell* known = self.keys.keys
         for i in range(rows.count):
-            if is_large:
-                prefetch_slot(&self.keys.table, rows.hashes[i + LOOKAHEAD])
-            if rows.may_match[i]:
-                records[(rows.first + i) & mask] = self.keys.intern_key(&rows.cells[i], rows.hashes[i])
+            prefetch_slot(&table, rows.hashes[i + LOOKAHEAD])
+            key = likely_id(&table, rows.hashes[i])
+            records[(first + i) & mask], others[unknown] = key, i
+            unknown += (key == 0) | (known[key].low != rows.cells[i].low) | (known[key].high != rows.cells[i].high)
+        for i in range(unknown):
+            if rows.may_match[others[i]]:
+                key = self.keys.intern_key(&rows.cells[others[i]], rows.hashes[others[i]])
+                records[(first + others[i]) & mask] = key
 
     cdef int end_rows(self, int side) except -1 nogil:
         if self.keys.table.count >= self.key_capacity:
             self.resize_keys(self.keys.table.room + 1)
 
+    def advance(self, int64_t left, int64_t right):
+        self.scratch = Spool()
+        Matcher.advance(self, left, right)
+        self.scratch = None
+
     cdef int fire_timers(self) except -1 nogil:
         cdef int64_t watermark = self.watermarks[RIGHT]
         self.right.take_due(later(watermark, 1))
         self.left.take_due(UNSET if watermark == UNSET else later(watermark, self.cut))
-        cdef size_t size = 32 * max(self.left.due_rows, self.right.due_rows)
-        cdef int64_t* scratch = <int64_t*>allocate(&self.usage, size)
+        self.scratch.claim(32 * max(self.left.due_rows, self.right.due_rows) + 4 * LOOKAHEAD)
         cdef DueRows due
-        try:
-            self.copy_due(self.right, RIGHT, scratch, &due)
-            self.settle(due)
-            self.copy_due(self.left, LEFT, scratch, &due)
-            self.match(due)
-        finally:
-            release(&self.usage, scratch, size)
+        self.copy_due(self.right, RIGHT, &due)
+        self.settle(due)
+        self.copy_due(self.left, LEFT, &due)
+        self.match(due)
         while self.deadlines.count and soonest(&self.deadlines) <= watermark:
             self.resolve(self.waiters[pop(&self.deadlines)], 0)
         self.expire(min(self.watermarks[LEFT], watermark))
+        if self.node_count > 3 * self.right.live + 1:
+            self.compact_queue()
         if self.keys.table.count > 2 * (self.node_count + self.waiter_count + self.left.live + self.right.live):
             self.forget_keys()
 
-    cdef int copy_due(self, Held held, int side, int64_t* words, DueRows* due) except -1 nogil:
-        """Copy a side's due rows to `words`, which has four for each. Those with a null key are finished instead."""
+    cdef int copy_due(self, Held held, int side, DueRows* due) except -1 nogil:
+        """Copy a side's due rows to the scratch space. Those with a null key are finished instead."""
+        cdef int64_t* words = <int64_t*>self.scratch.data
         cdef Py_ssize_t i, row, most = held.due_rows, count = 0, mask = held.ring.mask
-        cdef uint32_t* numbers = <uint32_t*>(words + 3 * most)
+        cdef uint32_t* numbers = <uint32_t*>(words + 2 * most)
+        cdef int64_t* spare = words + 3 * most
         cdef const uint32_t* keys = <uint32_t*>held.ring.records
         cdef const int64_t* times = held.ring.times
         cdef RowSet rows, spent
@@ -167,6 +200,8 @@ cdef class AsofMatcher(Matcher):
             rows = held.ring.due[i]
             spent = RowSet(rows.first, rows.bits & block_of(&held.ring, rows.first).spent)
             rows.bits ^= spent.bits
+            if side == LEFT:
+                held.finish_all(rows)   # `wait` revives the few that cannot be matched yet.
             while rows.bits:
                 row = pop_row(&rows)
                 words[count], numbers[count], numbers[most + count] = times[row & mask], row, keys[row & mask]
@@ -176,68 +211,70 @@ cdef class AsofMatcher(Matcher):
                 self.unmatched[side] += count_bits(spent.bits)
                 while self.shows_unmatched[side] and spent.bits:
                     self.emit(pop_row(&spent), -1)
-        due[0] = DueRows(count, words, words + most, words + 2 * most, numbers, numbers + most)
+        due[0] = DueRows(count, words, words + most, spare, numbers, numbers + most, <uint32_t*>spare)
 
     cdef int settle(self, DueRows due) except -1 nogil:
         """Append right rows to the queue, and match the left rows that wait for them."""
-        cdef Py_ssize_t i, at
+        cdef Py_ssize_t i, at, first = self.node_count
         cdef uint32_t key, waiter
         if self.node_count + due.count > self.node_capacity:
             self.resize_nodes((self.node_count + due.count) * 3 // 2)
         order_by_time(due.times, due.count, due.order, due.spare)
+        cdef Node* nodes = self.nodes
+        cdef KeyNodes* by_key = self.by_key
+        cdef bint looks_forward = self.looks_forward
         for i in range(due.count):
-            prefetch(&self.by_key[due.keys[due.order[min(i + LOOKAHEAD, due.count - 1)]]])
             at = due.order[i]
             key = due.keys[at]
-            self.nodes[self.node_count] = Node(due.times[at], key, due.rows[at], 0, 0)
-            if self.looks_forward:
+            nodes[first + i] = Node(due.times[at], key, due.rows[at], 0, 0)
+            if looks_forward:
                 waiter, self.last_waiter[key] = self.last_waiter[key], 0
                 while waiter:
-                    self.resolve(self.waiters[waiter], self.node_count)
+                    self.resolve(self.waiters[waiter], first + i)
                     waiter = self.waiters[waiter].next
-            self.link(self.node_count)
-            self.node_count += 1
-
-    cdef inline void link(self, uint32_t number) noexcept nogil:
-        """Make a node the last of its key."""
-        cdef Node* node = &self.nodes[number]
-        cdef KeyNodes* key = &self.by_key[node.key]
-        cdef Node* last = &self.nodes[key.last]
-        node.earlier, node.next = last.earlier if last.time == node.time else key.last, 0
-        if key.last:
-            last.next = number
-        else:
-            key.first = number
-        key.last = number
+            link(nodes, first + i, &by_key[key], looks_forward)
+        self.node_count += due.count
 
     cdef int match(self, DueRows due) except -1 nogil:
         """Match the left rows that the right watermark has passed, or make them wait."""
-        cdef Py_ssize_t i, count = 0, steps = self.free_steps + self.steps_per_row * due.count
-        cdef uint32_t* found = <uint32_t*>due.spare
-        cdef uint32_t node, next_node
-        cdef int64_t cut, chosen
+        cdef Py_ssize_t i, count = 0, unmatched = 0, steps = self.free_steps + self.steps_per_row * due.count
+        cdef uint32_t* found = due.found
+        cdef uint32_t node, row
+        cdef int64_t time, chosen, cut = self.cut
         if due.count == 0:
             return 0
         self.sweep_queue(due, found)
+        for i in range(LOOKAHEAD):
+            found[due.count + i] = 0
         cdef int32_t* lefts = <int32_t*>self.lefts.claim(4 * due.count)
         cdef int32_t* rights = <int32_t*>self.rights.claim(4 * due.count)
+        cdef const Node* nodes = self.nodes
+        cdef Ring right_ring = self.right.ring
+        cdef bint looks_forward = self.looks_forward, shows_unmatched = self.shows_unmatched[LEFT]
+        cdef uint64_t within = self.within
         if self.listed > 1:
             steps = 0
         for i in range(due.count):
-            prefetch(&self.nodes[found[min(i + LOOKAHEAD, due.count - 1)]])
-            node, cut = found[i], due.times[i] - self.cut
-            while unlikely(self.nodes[node].time > cut):
-                node = self.nodes[node].earlier if steps > 0 else self.search_list(due.keys[i], cut)
+            prefetch(&nodes[found[i + LOOKAHEAD]])
+            node, time = found[i], due.times[i]
+            while unlikely(nodes[node].time > time - cut):
+                node = nodes[node].earlier if steps > 0 else self.search_list(due.keys[i], time - cut)
                 steps -= 1
-            next_node = 0
-            if self.looks_forward:
-                next_node = self.nodes[node].next if node else self.by_key[due.keys[i]].first
-            chosen = self.choose(due.times[i], node, next_node)
-            if unlikely(chosen == WAITS):
-                self.wait(due.rows[i], due.keys[i], self.deadline(due.times[i], self.match_before(due.times[i], node)))
-                continue
-            lefts[count], rights[count] = due.rows[i], self.pair(due.rows[i], chosen)
-            count += chosen != 0 or self.shows_unmatched[LEFT]
+            if looks_forward:
+                chosen = self.choose(time, node, nodes[node].next if node else self.by_key[due.keys[i]].first)
+                if chosen == WAITS:
+                    self.wait(due.rows[i], due.keys[i], self.deadline(time, self.match_before(time, node)))
+                    continue
+                node = chosen
+            elif <uint64_t>(time - nodes[node].time) > within:
+                node = 0
+            row = nodes[node].row
+            ensure(node == 0 or self.right.is_live(row))
+            matched_word(&right_ring, row)[0] |= bit_of(row) if node else 0
+            lefts[count], rights[count] = due.rows[i], <int32_t>row if node else -1
+            count += (node != 0) | shows_unmatched
+            unmatched += node == 0
+        self.unmatched[LEFT] += unmatched
         self.lefts.size = self.rights.size = self.lefts.size - 4 * (due.count - count)
 
     cdef void sweep_queue(self, DueRows due, uint32_t* found) noexcept nogil:
@@ -300,21 +337,13 @@ cdef class AsofMatcher(Matcher):
             return next_node if self.nodes[next_node].time < deadline else before
         return <int64_t>before if deadline <= self.watermarks[RIGHT] else <int64_t>WAITS
 
-    cdef inline int32_t pair(self, uint32_t row, uint32_t node) noexcept nogil:
-        """Finish a left row, and return the right row of its match, or -1."""
-        self.left.finish(row)
-        if node == 0:
-            self.unmatched[LEFT] += 1
-            return -1
-        self.right.set_matched(self.nodes[node].row)
-        return self.nodes[node].row
-
     cdef int wait(self, uint32_t row, uint32_t key, int64_t deadline) except -1 nogil:
         cdef Py_ssize_t number = self.waiter_count
         if number >= self.waiter_capacity:
             self.waiters = <Waiter*>resize(&self.usage, self.waiters, self.waiter_capacity, 2 * number, sizeof(Waiter))
             self.waiter_capacity = 2 * number
         push(&self.usage, &self.deadlines, deadline, number)
+        self.left.revive(row)
         self.waiters[number] = Waiter(row, key, self.last_waiter[key])
         self.last_waiter[key], self.waiter_count = number, number + 1
 
@@ -323,9 +352,13 @@ cdef class AsofMatcher(Matcher):
         if not self.left.is_live(waiter.row):
             return 0
         cdef uint32_t node = self.choose(self.left.time_of(waiter.row), self.by_key[waiter.key].last, next_node)
-        cdef int32_t right = self.pair(waiter.row, node)
-        if node or self.shows_unmatched[LEFT]:
-            self.emit(waiter.row, right)
+        self.left.finish(waiter.row)
+        if node:
+            self.right.set_matched(self.nodes[node].row)
+            return self.emit(waiter.row, self.nodes[node].row)
+        self.unmatched[LEFT] += 1
+        if self.shows_unmatched[LEFT]:
+            self.emit(waiter.row, -1)
 
     cdef void expire(self, int64_t watermark) noexcept nogil:
         """Finish the right rows that no left row at or after the watermark can match."""
@@ -355,12 +388,12 @@ cdef class AsofMatcher(Matcher):
             node.row = 0
 
     cdef Py_ssize_t entry_count(self, int side) noexcept nogil:
-        return (self.node_count if side else self.waiter_count) - 1
+        return 0 if side else self.waiter_count - 1     # The queue is compacted apart from the ring.
 
     cdef int renumber(self, int side, const int32_t* rows, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         if side == RIGHT:
-            return self.compact_queue(rows, count)
+            return self.renumber_nodes(rows, count)
         for i in range(1, self.waiter_count):
             self.last_waiter[self.waiters[i].key] = 0
         release(&self.usage, self.waiters, self.waiter_capacity * sizeof(Waiter))
@@ -368,26 +401,34 @@ cdef class AsofMatcher(Matcher):
         self.waiters, self.waiter_count, self.waiter_capacity = NULL, 1, 0
         self.left.restart_timers()      # The rows that were waiting fall due again, and so become waiters anew.
 
-    cdef int compact_queue(self, const int32_t* rows, Py_ssize_t count) except -1 nogil:
-        """Remove the nodes of finished rows, and link the others again under their rows' new numbers."""
-        cdef Py_ssize_t i, kept = 1, lowest = rows[0] if count else 0
+    cdef int renumber_nodes(self, const int32_t* rows, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t i, lowest = rows[0] if count else 0
         cdef Py_ssize_t span = rows[count - 1] + 1 - lowest if count else 0
         cdef uint32_t* new_rows = <uint32_t*>allocate(&self.usage, 4 * span)
         for i in range(count):
             new_rows[rows[i] - lowest] = FIRST_ROW + i
         for i in range(1, self.node_count):
-            self.by_key[self.nodes[i].key] = KeyNodes(0, 0, 0, 0)
-            self.nodes[kept] = self.nodes[i]
-            kept += self.nodes[i].row != 0
-        for i in range(1, kept):
-            self.nodes[i].row = new_rows[self.nodes[i].row - lowest]
-            self.link(i)
+            if self.nodes[i].row:
+                self.nodes[i].row = new_rows[self.nodes[i].row - lowest]
         release(&self.usage, new_rows, 4 * span)
+        if self.node_capacity > 8 * (self.right.ring.mask + 1):
+            self.resize_nodes(self.node_count)
+
+    cdef void compact_queue(self) noexcept nogil:
+        """Remove the nodes of finished rows, and link the others again."""
+        cdef Node* nodes = self.nodes
+        cdef KeyNodes* by_key = self.by_key
+        cdef Py_ssize_t i, kept = 1
+        for i in range(1, self.node_count):
+            by_key[nodes[i].key] = KeyNodes(0, 0, 0, 0)
+            if nodes[i].row:
+                nodes[kept] = nodes[i]
+                kept += 1
+        for i in range(1, kept):
+            link(nodes, i, &by_key[nodes[i].key], self.looks_forward)
         self.lists.clear()
         self.node_count = kept
         self.cursor = self.passed = self.expired = self.listed = 1
-        if self.node_capacity > 2 * (self.right.ring.mask + 1):
-            self.resize_nodes(kept)
 
     cdef int forget_keys(self) except -1 nogil:
         """Remove the keys that nothing refers to. The others get new ids, in the same order."""

@@ -51,6 +51,12 @@ cdef inline void* address_of(buffer) except? NULL:
     return <void*><uintptr_t>buffer.address
 
 
+cdef inline int64_t offset_at(const Buffers* text, int64_t position) noexcept:
+    if text.width == 4:
+        return (<const int32_t*>text.values)[text.offset + position]
+    return (<const int64_t*>text.values)[text.offset + position]
+
+
 cdef class Chunk:
     """The columns of `count` held rows with consecutive numbers. `positions` says where each is, unless it is None."""
     cdef readonly object columns, positions
@@ -72,14 +78,15 @@ cdef class Chunk:
             self.views[column] = Column(self.columns.column(column))
         return self.views[column]
 
-    def longest_value(self, Py_ssize_t column):
-        """Return the bytes of the longest value in a column of text or bytes."""
+    def measure_text(self, Py_ssize_t column):
+        """Return the mean bytes of a value with its offset, and those of the longest, in a column of text or bytes."""
         cdef const Buffers* text = &self.view(column).values
         if text.layout != OFFSETS:
-            return text.width
+            raise TypeError("the column has no offsets")
+        cdef double mean = text.width + <double>(offset_at(text, text.length) - offset_at(text, 0)) / text.length
         if text.width == 4:
-            return longest_text(<const int32_t*>text.values + text.offset, text.length)
-        return longest_text(<const int64_t*>text.values + text.offset, text.length)
+            return mean, longest_text(<const int32_t*>text.values + text.offset, text.length)
+        return mean, longest_text(<const int64_t*>text.values + text.offset, text.length)
 
 
 cdef Offset longest_text(const Offset* offsets, Py_ssize_t count) noexcept nogil:
@@ -103,13 +110,17 @@ cdef Py_ssize_t chunk_of(list chunks, Py_ssize_t row) except -1:
 
 
 cdef void find_places(
-    const Extent* extents, uint32_t chunks, const int32_t* rows, Py_ssize_t count, Place* places
+    const Extent* extents, uint32_t chunks, const int32_t* rows, Py_ssize_t count, bint has_missing, Place* places
 ) noexcept nogil:
     """Find the rows among chunks that follow each other without a gap. A table by row number guesses each chunk."""
     cdef uint32_t[1 << GUIDE_BITS] guide
     cdef uint32_t first = extents[0].first, last = extents[chunks - 1].stop - 1 - first, chunk = 0, position
     cdef Py_ssize_t i
     cdef int shift = 0
+    if chunks == 1 and not has_missing and extents[0].positions == NULL:
+        for i in range(count):
+            places[i] = Place(0, rows[i] - first)
+        return
     while last >> shift >= min(1 << GUIDE_BITS, 256 * chunks):
         shift += 1
     for i in range((last >> shift) + 1):
@@ -207,7 +218,7 @@ cdef class Picked:
             if chunk.positions is not None:
                 extents[i].positions = &chunk.position_view[0]
         with nogil:
-            find_places(extents, chunk_count, &rows[0], count, self.places)
+            find_places(extents, chunk_count, &rows[0], count, self.has_missing, self.places)
         self.is_slice = chunk_count == 1 and not self.has_missing and not disorder and extents[0].positions == NULL
 
     def where(self):
@@ -245,7 +256,8 @@ cdef class Picked:
             sources[i] = Source(values.values + values.offset * width, values.validity, NULL, values.offset, 0)
             has_nulls |= values.validity != NULL
             if layout == OFFSETS:
-                sources[i].text, sources[i].last_wide_read = values.data[0], end_of_text(values) - WIDE_COPY
+                sources[i].text = values.data[0]
+                sources[i].last_wide_read = offset_at(values, values.length) - WIDE_COPY
         sources[len(self.chunks)] = Source(zeros, zeros, zeros, 0, 0)
         validity = self.bits(sources, True) if has_nulls else None
         if layout == OFFSETS:
@@ -301,9 +313,3 @@ cdef class Picked:
             else:
                 gather_text(sources, self.places, self.count, <const int64_t*>ends, out)
         return [offsets, text]
-
-
-cdef inline int64_t end_of_text(const Buffers* text) noexcept:
-    if text.width == 4:
-        return (<const int32_t*>text.values)[text.offset + text.length]
-    return (<const int64_t*>text.values)[text.offset + text.length]

@@ -95,6 +95,17 @@ cdef class Held:
         block_of(&self.ring, row).live ^= bit_of(row)
         self.live -= 1
 
+    cdef inline void discard(self, Py_ssize_t row) noexcept nogil:
+        """Finish a live row, and cancel its timer."""
+        block_of(&self.ring, row).timed &= ~bit_of(row)
+        self.finish(row)
+
+    cdef inline void revive(self, Py_ssize_t row) noexcept nogil:
+        """Undo `finish`, which the tail must not have moved since."""
+        ensure(self.tail <= row < self.head and not self.is_live(row))
+        block_of(&self.ring, row).live |= bit_of(row)
+        self.live += 1
+
     cdef inline void finish_all(self, RowSet rows) noexcept nogil:
         ensure(not rows.bits & ~block_of(&self.ring, rows.first).live)
         block_of(&self.ring, rows.first).live ^= rows.bits

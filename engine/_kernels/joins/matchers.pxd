@@ -5,6 +5,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, earlier, later
+from engine._kernels.base.columns cimport Selection
 from engine._kernels.base.memory cimport Spool
 from engine._kernels.joins.held cimport Held
 from engine._kernels.keys.cells cimport Cell, KeyEncoder
@@ -44,11 +45,14 @@ cdef class Matcher:
     cdef inline int emit(self, int32_t left, int32_t right) except -1 nogil:
         (<int32_t*>self.lefts.claim(4))[0], (<int32_t*>self.rights.claim(4))[0] = left, right
 
+    # Fills in `rows` for the next rows of a side, before they are appended to its ring.
+    cdef int describe(self, int side, Held own, Selection picks, const int64_t* times, NewRows* rows) except -1 nogil
+
     # Each kind of join defines the methods below.
 
     # Returns the time before which no later row of the other side can match a row of this side.
     cdef int64_t spent_before(self, int side) noexcept nogil
-    # `add` calls these three: before its rows, for each chunk of them, and after them.
+    # Adding calls these three: before the rows, for each chunk of them, and after them.
     cdef int begin_rows(self, int side, Py_ssize_t count, bint has_grown, bint is_saved) except -1 nogil
     cdef int take_rows(self, int side, NewRows* rows) except -1 nogil
     cdef int end_rows(self, int side) except -1 nogil

@@ -7,6 +7,7 @@ from engine._kernels.joins.held import Held
 def find_late(
     times: NDArray[np.int64], steps: NDArray[np.int64], watermark: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
+def without_late(positions: NDArray[np.int32], late: NDArray[np.int64]) -> NDArray[np.int32]: ...
 
 class Matcher:
     @property
@@ -17,10 +18,17 @@ class Matcher:
         self,
         side: int,
         keys: tuple[Column, ...],
-        positions: NDArray[np.int32] | None,
         times: NDArray[np.int64],
-        times_by_position: bool,
+        included: NDArray[np.int32] | None = None,
         matched: NDArray[np.int64] | None = None,
+    ) -> None: ...
+    def add_some(
+        self,
+        side: int,
+        keys: tuple[Column, ...],
+        times: NDArray[np.int64],
+        positions: NDArray[np.int32],
+        times_by_position: bool,
     ) -> None: ...
     def advance(self, left: int, right: int) -> None: ...
     def take(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...

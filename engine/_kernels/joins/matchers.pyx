@@ -2,10 +2,10 @@
 import numpy as np
 
 from libc.stdint cimport uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport UNSET, at_least, widen_extent
-from engine._kernels.base.columns cimport Selection, consecutive
+from engine._kernels.base.columns cimport consecutive
 from engine._kernels.base.steps cimport TimeStep
 from engine._kernels.joins.held cimport BLOCK_ROWS, RowSet, pop_row
 from engine._kernels.keys.cells cimport process_salt, slot_hash
@@ -46,6 +46,40 @@ def find_late(const int64_t[::1] times not None, const int64_t[:, ::1] steps not
     return np.frombuffer(positions.take(), np.int64), np.frombuffer(watermarks.take(), np.int64)
 
 
+def without_late(const int32_t[::1] positions not None, const int64_t[::1] late not None):
+    """Return the `positions` that are not among the `late` ones. Both ascend."""
+    kept = np.empty(positions.shape[0] + 1, np.int32)
+    cdef int32_t[::1] out = kept
+    cdef Py_ssize_t i, at = 0, count = 0, total = positions.shape[0]
+    cdef int64_t stop
+    with nogil:
+        for i in range(late.shape[0] + 1):
+            stop = late[i] if i < late.shape[0] else END
+            while at + 8 <= total and positions[at + 7] < stop:
+                memcpy(&out[count], &positions[at], 32)
+                at, count = at + 8, count + 8
+            while at < total and positions[at] <= stop:
+                out[count] = positions[at]
+                at, count = at + 1, count + (positions[at] != stop)
+    return kept[:count]
+
+
+cdef Py_ssize_t find_holes(
+    const int32_t* positions, Py_ssize_t available, Py_ssize_t start, Py_ssize_t count, int32_t* holes
+) noexcept nogil:
+    """List the offsets below `count` from `start` that the ascending positions lack, and return their number."""
+    cdef Py_ssize_t offset = 0, found = 0, at
+    while offset < count:
+        at = offset - found
+        if offset + 16 <= count and at + 16 <= available and positions[at + 15] == start + offset + 15:
+            offset += 16
+            continue
+        holes[found] = offset
+        found += at == available or positions[at] != start + offset
+        offset += 1
+    return found
+
+
 cdef class Matcher:
     """The base class of joins. `shows_unmatched` says for each side whether unmatched rows are emitted with -1."""
 
@@ -78,47 +112,31 @@ cdef class Matcher:
         return 0
 
     def add(
-        self, int side, tuple keys, const int32_t[::1] positions, const int64_t[::1] times not None,
-        bint times_by_position, const int64_t[::1] matched=None
+        self, int side, tuple keys, const int64_t[::1] times not None, const int32_t[::1] included=None,
+        const int64_t[::1] matched=None
     ):
-        """Hold a batch's rows at ascending `positions`, or all of its rows if that is None.
+        """Give each row of a batch a number, and hold those at the ascending positions `included`, by default all.
 
-        `times` is indexed like the batch if `times_by_position`, and otherwise like `positions`. `matched` is given
-        only for saved rows, which have met the other side already.
+        `matched` is given only for saved rows, which have met the other side already.
         """
         cdef Held own = self.right if side else self.left
-        cdef bint is_picked = positions is not None, is_saved = matched is not None
-        cdef Py_ssize_t i, done, total = positions.shape[0] if is_picked else times.shape[0]
-        cdef int64_t[CHUNK] picked_times
-        cdef int64_t spent_before = self.spent_before(side)
-        cdef uint64_t salt = process_salt()
-        cdef Selection picks
+        cdef bint has_holes = included is not None, is_saved = matched is not None
+        cdef Py_ssize_t i, done, holes = 0, seen = 0, total = times.shape[0]
+        cdef int32_t[CHUNK] left_out
         cdef NewRows rows
         self.encoder.bind(keys)
         with nogil:
             self.begin_rows(side, total, own.reserve(total), is_saved)
             for done from 0 <= done < total by CHUNK:
-                rows.first, rows.count, rows.times = own.head, min(CHUNK, total - done), &times[done]
-                picks = Selection(done, consecutive(), rows.count)
-                if is_picked:
-                    picks.base, picks.rows = 0, &positions[done]
-                if is_picked and times_by_position:
-                    for i in range(rows.count):
-                        picked_times[i] = times[picks.rows[i]]
-                    rows.times = picked_times
-                rows.lowest, rows.highest = END, UNSET
-                widen_extent(rows.times, rows.count, &rows.lowest, &rows.highest)
-                self.encoder.encode(picks, rows.cells)
-                for i in range(rows.count):
-                    rows.hashes[i] = slot_hash(&rows.cells[i], salt)
-                memset(&rows.hashes[rows.count], 0, 4 * 2 * LOOKAHEAD)
-                self.encoder.find_complete(0, picks, rows.may_match)
-                if rows.highest < spent_before:
-                    memset(rows.may_match, 0, rows.count)
-                elif rows.lowest < spent_before:
-                    for i in range(rows.count):
-                        rows.may_match[i] &= rows.times[i] >= spent_before
+                self.describe(side, own, Selection(done, consecutive(), min(CHUNK, total - done)), &times[done], &rows)
+                if has_holes:
+                    holes = find_holes(&included[0] + seen, included.shape[0] - seen, done, rows.count, left_out)
+                    seen += rows.count - holes
+                for i in range(holes):
+                    rows.cells[left_out[i]], rows.may_match[left_out[i]] = Cell(0, 0), False    # No key has this cell.
                 own.append(rows.times, rows.may_match, rows.count)
+                for i in range(holes):
+                    own.discard(rows.first + left_out[i])
                 if is_saved:
                     for i in range(rows.count):
                         if matched[done + i]:
@@ -126,6 +144,49 @@ cdef class Matcher:
                 self.take_rows(side, &rows)
             self.end_rows(side)
         self.encoder.bind(None)
+
+    def add_some(
+        self, int side, tuple keys, const int64_t[::1] times not None, const int32_t[::1] positions not None,
+        bint times_by_position
+    ):
+        """Hold a row for each of the ascending `positions` in a batch. A position may repeat.
+
+        `times` is indexed like the batch if `times_by_position`, and otherwise like `positions`.
+        """
+        cdef Held own = self.right if side else self.left
+        cdef Py_ssize_t i, done, total = positions.shape[0]
+        cdef int64_t[CHUNK] own_times
+        cdef Selection picks
+        cdef NewRows rows
+        self.encoder.bind(keys)
+        with nogil:
+            self.begin_rows(side, total, own.reserve(total), False)
+            for done from 0 <= done < total by CHUNK:
+                picks = Selection(0, &positions[done], min(CHUNK, total - done))
+                for i in range(picks.count):
+                    own_times[i] = times[picks.rows[i] if times_by_position else done + i]
+                self.describe(side, own, picks, own_times, &rows)
+                own.append(rows.times, rows.may_match, rows.count)
+                self.take_rows(side, &rows)
+            self.end_rows(side)
+        self.encoder.bind(None)
+
+    cdef int describe(self, int side, Held own, Selection picks, const int64_t* times, NewRows* rows) except -1 nogil:
+        cdef int64_t spent_before = self.spent_before(side)
+        cdef uint64_t salt = process_salt()
+        cdef Py_ssize_t i
+        rows.first, rows.count, rows.times, rows.lowest, rows.highest = own.head, picks.count, times, END, UNSET
+        widen_extent(times, picks.count, &rows.lowest, &rows.highest)
+        self.encoder.encode(picks, rows.cells)
+        for i in range(picks.count):
+            rows.hashes[i] = slot_hash(&rows.cells[i], salt)
+        memset(&rows.hashes[picks.count], 0, 4 * 2 * LOOKAHEAD)
+        self.encoder.find_complete(0, picks, rows.may_match)
+        if rows.highest < spent_before:
+            memset(rows.may_match, 0, picks.count)
+        elif rows.lowest < spent_before:
+            for i in range(picks.count):
+                rows.may_match[i] &= times[i] >= spent_before
 
     def advance(self, int64_t left, int64_t right):
         """Advance the two sides' watermarks. `take` then returns the resulting pairs."""

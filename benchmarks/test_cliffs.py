@@ -10,8 +10,6 @@ from benchmarks import peers, scores
 from benchmarks.workloads import JOBS, make_log
 from engine import Job
 
-ROWS = 10_000_000
-
 
 def with_key(log, key):
     return log.select(["ts", "amount"]).append_column("key", key if hasattr(key, "type") else pa.array(key))
@@ -43,8 +41,8 @@ LOGS = {
 
 
 @pytest.fixture(scope="module")
-def logs():
-    return make_log(ROWS), make_log(ROWS // 10)
+def logs(reference_log):
+    return reference_log, make_log(len(reference_log) // 10)
 
 
 @pytest.mark.parametrize("name", LOGS)
@@ -62,4 +60,4 @@ def test_cliff(benchmark, logs, peer_threads, name):
     references = {"tenth": lambda: job.run(tenth, threads=peer_threads)}
     ours, times = scores.race(benchmark, lambda: job.run(log, threads=peer_threads), rivals, references)
     peers.assert_right(job, log, sql, log, peer_threads)
-    scores.record("cliffs", log=name, **peers.speeds(ROWS, ours, times), growth=ours / times["tenth"])
+    scores.record("cliffs", log=name, **peers.speeds(len(log), ours, times), growth=ours / times["tenth"])

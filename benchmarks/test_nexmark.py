@@ -1,6 +1,7 @@
 """Nexmark from memory, beside Polars and DuckDB and, where it is installed, Flink SQL. Every answer is checked."""
 
 from functools import partial
+from statistics import geometric_mean
 
 import duckdb
 import pytest
@@ -24,8 +25,17 @@ def tables(events):
     return make_tables(events)
 
 
+@pytest.fixture(scope="module")
+def ratios(peer_threads):
+    """Collects each query's ratio to the fastest peer, and adds their geometric mean to the table."""
+    found = []
+    yield found
+    if found:
+        scores.record(f"nexmark-{peer_threads}", query=f"geometric mean of {len(found)}", ratio=geometric_mean(found))
+
+
 @pytest.mark.parametrize("name", QUERIES)
-def test_against_batch_engines(benchmark, tables, events, peer_threads, name):
+def test_against_batch_engines(benchmark, tables, events, peer_threads, ratios, name):
     query, plan = QUERIES[name], polars_queries(tables)[name]
     connection = duckdb.connect(config={"threads": peer_threads})
     for each in tables.items():
@@ -41,7 +51,8 @@ def test_against_batch_engines(benchmark, tables, events, peer_threads, name):
     ours, times = scores.race(benchmark, partial(query.run, tables, peer_threads), rivals)
     best = {"Floodmark": ours, "Polars": min(times["Polars"], times["Polars streaming"]), "DuckDB": times["DuckDB"]}
     speeds = {each: events / 1e6 / seconds for each, seconds in best.items()}
-    scores.record(f"nexmark-{peer_threads}", query=name, **speeds, ratio=min(times.values()) / ours)
+    ratios.append(min(times.values()) / ours)
+    scores.record(f"nexmark-{peer_threads}", query=name, **speeds, ratio=ratios[-1])
 
 
 def test_against_flink(flink_jars, tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from benchmarks import scores
 from benchmarks.workloads import JOBS, make_log
 from engine import Job, tune
 
@@ -84,11 +83,3 @@ def test_the_line_for_flink_compiles(flink_jars, tmp_path, options):
     )
     subprocess.run(["javac", "-proc:none", "-cp", flink_jars[1], tmp_path / "Pasted.java"], check=True)
     assert (tmp_path / "Pasted.class").exists()
-
-
-def test_a_watermark_for_each_key(benchmark, reference_log, peer_threads):
-    plain = Job(**JOBS["many-keys"])
-    by_key = plain.replace(watermark_per="key", max_hold="2m")
-    peers = {"plain": lambda: plain.run(reference_log, threads=peer_threads)}
-    ours, theirs = scores.race(benchmark, lambda: by_key.run(reference_log, threads=peer_threads), peers)
-    scores.record("by key", threads=peer_threads, seconds=ours, speed=theirs["plain"] / ours)

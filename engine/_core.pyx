@@ -191,7 +191,7 @@ def scan(Scanner scanner not None, Batch batch not None, given, Py_ssize_t start
     if not 0 <= start <= last or (scanner.by_key and batch.marks is None):
         raise TypeError("the rows are out of range, or the batch has no array for per-key watermarks")
     names = batch.keys if scanner.by_key else (batch.partitions,)
-    codebook = codebook if last - start == batch.rows else None
+    codebook = codebook if scanner.by_key or last - start == batch.rows else None
     return scanner.scan(batch.times, batch.arrivals, names, codebook, given_ticks, start, last)
 
 

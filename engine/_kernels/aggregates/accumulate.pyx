@@ -2,8 +2,9 @@
 cimport cython
 
 from engine._kernels.aggregates.numbers cimport Welford, add_to_moments, add_wide, merge_moments
+from engine._kernels.aggregates.one_group cimport is_one_group
 from engine._kernels.base.arithmetic cimport (
-    CHUNK, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank, unlikely,
+    CHUNK, END, UNSET, as_real, ensure, likely, load_word, prefetch, rank_to_real, real_to_rank, unlikely, widen_extent,
 )
 from engine._kernels.base.memory cimport Spool, release, resize
 from engine._kernels.keys.cells cimport bytes_of
@@ -228,18 +229,23 @@ cdef inline Py_ssize_t keep_highest(
 @cython.final
 cdef class Extreme(Accumulator):
     """Keeps the minimum or maximum, encoded as an unsigned rank in which the highest wins and 0 is empty."""
-    cdef bint real
+    cdef bint real, signed
     cdef uint64_t flip
     cdef bint wins_are_rare     # few rows of the last chunk were a new extreme of their group
 
     def __init__(self, bint highest, bint real, bint signed):
         Accumulator.__init__(self, 1)
-        self.real = real
-        self.flip = (SIGN if signed and not real else 0) ^ (0 if highest else ~0ULL)
+        self.real, self.signed = real, signed and not real
+        self.flip = (SIGN if self.signed else 0) ^ (0 if highest else ~0ULL)
 
     cdef int update(self, const ValueChunk* chunk) except -1 nogil:
         cdef bint may_branch = self.wins_are_rare or has_hot_group(chunk)
+        cdef int64_t[2] extremes = [END, UNSET]
+        cdef ValueChunk two = ValueChunk(2, chunk.groups, NULL, <const uint64_t*>&extremes[0], NULL, NULL)
         cdef Py_ssize_t wins
+        if self.signed and is_one_group(chunk.groups, chunk.count):
+            widen_extent(<const int64_t*>chunk.words, chunk.count, &extremes[0], &extremes[1])
+            chunk = &two
         if self.real and may_branch:
             wins = keep_highest(self.states, self.stride, chunk, self.flip, True, True)
         elif self.real:

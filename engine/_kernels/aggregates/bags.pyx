@@ -12,6 +12,18 @@ from engine._kernels.keys.cells cimport (
 )
 
 
+cdef enum:
+    BAGS_AHEAD = 4
+
+
+cdef inline void prefetch_bag(const Bag* bag) noexcept nogil:
+    """Prefetch the first few cache lines of a bag, which may be NULL."""
+    cdef int line
+    if bag != NULL:
+        for line in range(4):
+            prefetch(<const char*>bag + 64 * line)
+
+
 cdef inline size_t bag_bytes(uint64_t capacity) noexcept nogil:
     return sizeof(Bag) + capacity * sizeof(BagItem)
 
@@ -98,6 +110,7 @@ cdef class BagAccumulator(Accumulator):
     cdef void clear(self, const uint32_t* groups, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(count):
+            prefetch_bag(self.bag_at(groups[min(i + BAGS_AHEAD, count - 1)])[0])
             self.free_bag(self.bag_at(groups[i]))
 
     cdef int write_item(self, const Cell* cell, int64_t word) except -1 nogil:
@@ -128,6 +141,7 @@ cdef class BagAccumulator(Accumulator):
         cdef Py_ssize_t i
         for i in range(count):
             ensure(0 < groups[i] < self.capacity)
+            prefetch_bag(self.bag_at(groups[min(i + BAGS_AHEAD, count - 1)])[0])
             if whole or self.gives_states:
                 self.write_state(self.bag_at(groups[i])[0])
             else:

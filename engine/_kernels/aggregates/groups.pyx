@@ -3,13 +3,14 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t, uint16_t
-from libc.string cimport memset
+from libc.string cimport memchr, memset
 
 from engine._kernels.aggregates.accumulate cimport ValueChunk
 from engine._kernels.aggregates.bags cimport BagAccumulator
+from engine._kernels.aggregates.one_group cimport is_one_group
 from engine._kernels.aggregates.orders cimport ChosenBy
 from engine._kernels.aggregates.word_sets cimport DistinctWordCount
-from engine._kernels.base.arithmetic cimport CHUNK, as_bits, ensure, prefetch_both_ends
+from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, as_bits, ensure, prefetch_both_ends, widen_extent
 from engine._kernels.base.columns cimport BITS, REAL, SIGNED, consecutive, load_words
 from engine._kernels.base.memory cimport refuse, release, resize
 from engine._kernels.keys.cells cimport encode_column, null_cell
@@ -55,17 +56,15 @@ cdef void keep_rows(const uint8_t* wanted, Selection* rows, ValueChunk* chunk, F
 
 cdef void add_nulls(uint64_t* nulls, const uint32_t* groups, const uint8_t* valid, Py_ssize_t count) noexcept nogil:
     """Count each group's nulls. A chunk of one group is added at once, as each addition would wait for the last."""
-    cdef uint32_t differences = count == 0 or groups[0] != groups[count - 1], present = 0
+    cdef uint32_t present = 0
     cdef Py_ssize_t i
-    if not differences:
+    if is_one_group(groups, count):
         for i in range(count):
-            differences |= groups[i] ^ groups[0]
             present += valid[i]
-    if differences:
+        nulls[groups[0]] += count - present
+    else:
         for i in range(count):
             nulls[groups[i]] += 1 - valid[i]
-    else:
-        nulls[groups[0]] += count - present
 
 
 cdef inline bint has_few_windows(const uint32_t* groups, Py_ssize_t count) noexcept nogil:
@@ -78,15 +77,32 @@ cdef inline bint has_few_windows(const uint32_t* groups, Py_ssize_t count) noexc
     return dropped > 4
 
 
-cdef void mark_contenders(Lane lane, Selection rows, const uint32_t* groups, uint8_t* wanted) noexcept nogil:
-    """Set `wanted` to 1 for the rows that an accumulator of this lane of pairs may keep, and to 0 for the others."""
-    cdef int32_t[CHUNK] scratch
-    cdef uint64_t[CHUNK] words
+cdef bint mark_contenders(
+    Lane lane, const uint64_t* words, const uint32_t* groups, Py_ssize_t count, uint8_t* wanted
+) noexcept nogil:
+    """Set `wanted` to 1 for the rows that an accumulator of a lane of pairs may keep. Return whether there is any."""
     cdef Py_ssize_t i
-    load_words(&lane.column.values, lane.column.locate(rows, scratch, wanted), words)
-    memset(wanted, 0, rows.count)
+    memset(wanted, 0, count)
     for i in range(lane.width):
-        (<ChosenBy>lane.borrowed[i]).mark_contenders(words, groups, rows.count, wanted)
+        (<ChosenBy>lane.borrowed[i]).mark_contenders(words, groups, count, wanted)
+    return memchr(wanted, 1, count) != NULL
+
+
+cdef void keep_contenders(Lane lane, Selection* rows, ValueChunk* chunk, FewerRows* room) noexcept nogil:
+    """Drop the rows that cannot be kept, judging by the lane's words alone, so that few rows need cells."""
+    cdef int32_t[CHUNK] scratch
+    cdef uint8_t[CHUNK] wanted
+    cdef uint64_t[CHUNK] words
+    cdef int64_t[2] extremes = [END, UNSET]
+    cdef bint has_any = True
+    load_words(&lane.column.values, lane.column.locate(rows[0], scratch, wanted), words)
+    if lane.column.values.layout == SIGNED and is_one_group(chunk.groups, rows.count):
+        widen_extent(<const int64_t*>words, rows.count, &extremes[0], &extremes[1])
+        has_any = mark_contenders(lane, <const uint64_t*>extremes, chunk.groups, 2, wanted)
+    if has_any and mark_contenders(lane, words, chunk.groups, rows.count, wanted):
+        keep_rows(wanted, rows, chunk, room)
+    else:
+        rows.count = chunk.count = 0
 
 
 @cython.final
@@ -136,8 +152,7 @@ cdef class Lane:
         if self.column.nullable:
             keep_rows(valid, &rows, &chunk, &room)
         if self.partner >= 0 and self.column.values.layout <= BITS:
-            mark_contenders(self, rows, chunk.groups, valid)
-            keep_rows(valid, &rows, &chunk, &room)
+            keep_contenders(self, &rows, &chunk, &room)
         if rows.count == 0:
             return 0
         if self.read_as >= CELLS:

@@ -153,8 +153,9 @@ cdef class ChosenBy(BagAccumulator):
         cdef size_t capacity, most = self.n + self.n // 2
         cdef ChosenRow copy = row[0]
         if bag == NULL:
-            self.bag_at(group)[0] = bag = <Bag*>allocate(&self.usage, bag_bytes(1))
-            bag[0] = Bag(0, 1)
+            capacity = min(most, 4)
+            self.bag_at(group)[0] = bag = <Bag*>allocate(&self.usage, bag_bytes(capacity))
+            bag[0] = Bag(0, capacity)
         elif (self.floors[group] or self.n == bag.count == 1) and not beats(self, row, &rows_of(bag)[self.n - 1]):
             return 0
         if self.ordering >= AS_DECIMAL:

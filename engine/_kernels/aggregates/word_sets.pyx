@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memset
 
 from engine._kernels.aggregates.bags cimport Bag
-from engine._kernels.base.arithmetic cimport as_real, ensure, fold, prefetch, unlikely
+from engine._kernels.base.arithmetic cimport as_real, ensure, fold, prefetch_both_ends, unlikely
 from engine._kernels.base.columns cimport REAL, load_words
 from engine._kernels.base.memory cimport Spool, refuse, release, resize
 from engine._kernels.keys.cells cimport Cell, word_cell
@@ -19,6 +19,8 @@ from engine._kernels.keys.cells cimport Cell, word_cell
 
 cdef enum:
     MOST_COUNTERS = 8
+    # Each set may lie in a page of its own, and the processor remembers the addresses of only so many pages.
+    ROWS_AT_ONCE = 64
 
 cdef WordSlot NO_SLOT = WordSlot(0, 0)
 
@@ -143,24 +145,26 @@ cdef class DistinctWordCount(BagAccumulator):
             (<DistinctWordCount>self.owner).count_rows(groups, count)
 
     cdef int count_rows(self, const uint32_t* groups, Py_ssize_t count) except -1 nogil:
-        cdef const WordSlot* homes[CHUNK]
-        cdef uint16_t[CHUNK] others
+        cdef const WordSlot* homes[ROWS_AT_ONCE]
+        cdef uint16_t[ROWS_AT_ONCE] others
         cdef const uint64_t* words = self.row_words
         cdef const uint8_t* counters = self.row_counters
         cdef const char* sets = self.sets
         cdef const WordSet* values
+        cdef const WordSlot* home
         cdef uint64_t salt = self.salt, set_size = self.set_size
-        cdef Py_ssize_t i, row, left = 0
-        for i in range(count):
-            values = <const WordSet*>(sets + groups[i] * set_size)
-            homes[i] = values.slots + home_of(values, words[i], salt) if values.capacity else &NO_SLOT
-            prefetch(homes[i])
-        for i in range(count):
-            others[left] = i
-            left += (groups[i] != 0) & ((counters[i] & ~(homes[i].counters & -(homes[i].word == words[i]))) != 0)
-        for i in range(left):
-            row = others[i]
-            insert(self, set_of(self, groups[row]), words[row], counters[row])
+        cdef Py_ssize_t i, first, stop, left
+        for first from 0 <= first < count by ROWS_AT_ONCE:
+            stop, left = min(first + ROWS_AT_ONCE, count), 0
+            for i in range(first, stop):
+                values = <const WordSet*>(sets + groups[i] * set_size)
+                homes[i - first] = values.slots + home_of(values, words[i], salt) if values.capacity else &NO_SLOT
+                prefetch_both_ends(homes[i - first], 3 * sizeof(WordSlot))
+            for i in range(first, stop):
+                home, others[left] = homes[i - first], i
+                left += (groups[i] != 0) & ((counters[i] & ~(home.counters & -(home.word == words[i]))) != 0)
+            for i in range(left):
+                insert(self, set_of(self, groups[others[i]]), words[others[i]], counters[others[i]])
 
     cdef int64_t merge(self, const uint32_t* targets, const uint32_t* sources, Py_ssize_t count) except -1 nogil:
         """Merge the sets. Linked counters are always merged together, so the owner does it for all."""

@@ -3,7 +3,7 @@ import numpy as np
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport int32_t, uint64_t
+from libc.stdint cimport UINT32_MAX, int32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from engine._kernels.base.arithmetic cimport (
@@ -89,6 +89,19 @@ cdef inline Py_ssize_t find_new_highs(
     highest[0] = high
     below[0] += count - not_below
     return kept
+
+
+cdef int identify_codes_of_rows(
+    Partitions keys, Codebook codebook, Py_ssize_t start, Py_ssize_t stop, uint32_t* numbers
+) except -1:
+    """Number the keys of a range of rows alone, since a key must not be remembered before its row."""
+    cdef const uint16_t* codes = codebook.codes
+    cdef Py_ssize_t row
+    with nogil:
+        memset(numbers, 0xFF, 4 * codebook.count)
+        for row in range(start, stop):
+            if unlikely(numbers[codes[row]] == UINT32_MAX):
+                keys.number(codebook.cells + codes[row], 1, numbers + codes[row])
 
 
 cdef inline void set_time(Scanner target, Scanner source) noexcept:
@@ -577,7 +590,10 @@ cdef class Scanner:
         self.codes = NULL
         if codebook is not None and self.partitions.encoder is not None:
             coded_partitions = np.empty(codebook.count, np.uint32)
-            self.partitions.identify_codes(codebook, &coded_partitions[0])
+            if self.by_key and total - base < times.length:
+                identify_codes_of_rows(self.partitions, codebook, base, total, &coded_partitions[0])
+            else:
+                self.partitions.identify_codes(codebook, &coded_partitions[0])
             self.codes, self.coded_partitions = codebook.codes, &coded_partitions[0]
         if self.partitions.encoder is not None:
             self.partitions.encoder.bind(names)

@@ -286,7 +286,7 @@ cdef class ByKeyOperator(SessionOperator):
                 count = 0
             if end == pane.last_end:
                 return 0
-            end = self.grid.end_after(pane, end)
+            end = self.next_end(pane, end)
             group = self.window_after(&self.keys[i], group, end)
 
     cdef int place_in_cache(self, Py_ssize_t i, uint32_t* root, CachedKey* cached) except -1 nogil:
@@ -332,7 +332,7 @@ cdef class ByKeyOperator(SessionOperator):
                 count = 0
             if end == pane.last_end:
                 break
-            end = self.grid.end_after(&pane, end)
+            end = self.next_end(&pane, end)
             group = self.window_after(&key, group, end)
         self.groups.destroy(&entry.group, 1)
         entry.is_buffer, entry.length = False, 0
@@ -359,6 +359,10 @@ cdef class ByKeyOperator(SessionOperator):
                     self.merge_buffer(entry, &root)
                     self.set_root(slot, hashed, root)
         self.first_buffer_end, self.watermark = first_end, floor
+
+    cdef inline int64_t next_end(self, const Pane* pane, int64_t end) noexcept nogil:
+        """Return the end of the pane's next window, without a division where the grid is even."""
+        return end + self.grid.step if self.grid.even else self.grid.end_after(pane, end)
 
     cdef inline uint32_t window_of(self, const Cell* key, uint32_t* root, int64_t end) except 0 nogil:
         """Find or create the key's window with this end. It is then the root or, like most, the root's right child."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, buffer_of, int64_array, view_of
-from engine._arrow.rows import null_unless
+from engine._arrow.rows import null_unless, take
 from engine._arrow.types import FLOAT64, INT64, Array
 from engine._graph import contract
 from engine._kernels.base.columns import Column
@@ -84,6 +84,7 @@ class _Kernel:
 
     def __init__(self, plan: BoundedFrame, nullable: frozenset[str]) -> None:
         self.nullable, self._rows = nullable, plan.frame.rows or 0
+        self._places: Int64s | None = None
         self.lanes: dict[tuple[str, _Form], FrameLane] = {}
         self.aggregators: dict[object, Aggregator] = {}
         self.kept = {name: values for name, (_, _, values) in plan.sources().items()}
@@ -165,15 +166,18 @@ class _Kernel:
 
     def begin(self, keys: tuple[Column, ...], times: Int64s, arguments: Mapping[str, Array]) -> None:
         columns = (_as_reals(arguments[name]) if form is _Form.REALS else arguments[name] for name, form in self.lanes)
-        self.frames.begin(keys, times, tuple(map(Column, columns)))
+        self._places = self.frames.begin(keys, times, tuple(map(Column, columns)))
 
     def take(self) -> Results:
         taken: dict[Aggregator | None, list[Any]] = {each: each.take() for each in self.aggregators.values()}
         present = {each: _present(taken[each][0]) for each in {counts for _, counts, _, _ in self.outputs}}
-        return {
+        results = {
             call.name: finished(call, finish, taken.get(aggregator, []), present[counts])
             for call, counts, aggregator, finish in self.outputs
         }
+        if self._places is None:
+            return results
+        return {name: take(values, int64_array(self._places), checked=False) for name, values in results.items()}
 
 
 def _as_reals(values: Array) -> Array:

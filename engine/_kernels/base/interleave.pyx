@@ -5,7 +5,8 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base.columns cimport BITS, OFFSETS, Buffers, Column
+from engine._kernels.base.arithmetic cimport prefetch
+from engine._kernels.base.columns cimport BITS, OFFSETS, Buffers, Column, Layout
 from engine._kernels.base.memory cimport Usage, release, resize
 
 
@@ -22,6 +23,7 @@ ctypedef fused Offset:
 
 cdef enum:
     WIDEST = 32
+    AHEAD = 48      # Picks jump about too much for the processor to foresee, so loops prefetch this many ahead.
 
 cdef uint8_t[WIDEST] ZEROS
 
@@ -30,8 +32,8 @@ cdef struct Source:
     const uint8_t* values   # these begin at the array's offset, unless they are bits
     const uint8_t* validity
     const uint8_t* text
+    const uint8_t* text_end
     int64_t offset
-    int64_t last_wide_read  # the last position in `text` from which 16 bytes can be read
 
 
 cdef inline uint8_t* address_of(buffer) except? NULL:
@@ -44,7 +46,10 @@ cdef inline bint bit(const uint8_t* bits, int64_t position) noexcept nogil:
 
 cdef void gather_words(const Source* sources, const int64_t* picks, Py_ssize_t count, Word* out) noexcept nogil:
     cdef Py_ssize_t i
+    cdef int64_t later
     for i in range(count):
+        later = picks[min(i + AHEAD, count - 1)]
+        prefetch(<const Word*>sources[later >> 32].values + <uint32_t>later)
         out[i] = (<const Word*>sources[picks[i] >> 32].values)[<uint32_t>picks[i]]
 
 
@@ -62,31 +67,37 @@ cdef void gather_bits(
         out[i >> 3] |= (bits == NULL or bit(bits, source.offset + <uint32_t>picks[i])) << (i & 7)
 
 
-cdef int64_t measure_text(const Source* sources, const int64_t* picks, Py_ssize_t count, Offset* ends) noexcept nogil:
+cdef int64_t locate_text(
+    const Source* sources, const int64_t* picks, Py_ssize_t count, Offset* ends, const uint8_t** starts
+) noexcept nogil:
+    """Write where each text begins, and where it will end. Return the length of all."""
+    cdef const Source* source
     cdef const Offset* offsets
-    cdef int64_t size = 0
+    cdef int64_t later, size = 0
     cdef Py_ssize_t i
     ends[0] = 0
     for i in range(count):
-        offsets = <const Offset*>sources[picks[i] >> 32].values + <uint32_t>picks[i]
+        later, source = picks[min(i + AHEAD, count - 1)], &sources[picks[i] >> 32]
+        prefetch(<const Offset*>sources[later >> 32].values + <uint32_t>later)
+        offsets = <const Offset*>source.values + <uint32_t>picks[i]
         size += offsets[1] - offsets[0]
-        ends[i + 1] = size
+        starts[i], ends[i + 1] = source.text + offsets[0], size
     return size
 
 
 cdef void gather_text(
-    const Source* sources, const int64_t* picks, Py_ssize_t count, const Offset* ends, uint8_t* out
+    const Source* sources, const int64_t* picks, Py_ssize_t count, const Offset* ends, const uint8_t** starts,
+    uint8_t* out,
 ) noexcept nogil:
-    cdef const Source* source
-    cdef int64_t start, length
+    cdef int64_t length
     cdef Py_ssize_t i
     for i in range(count):
-        source = &sources[picks[i] >> 32]
-        start, length = (<const Offset*>source.values)[<uint32_t>picks[i]], ends[i + 1] - ends[i]
-        if length <= 16 and start <= source.last_wide_read:
-            memcpy(out + ends[i], source.text + start, 16)
+        prefetch(starts[min(i + AHEAD, count - 1)])
+        length = ends[i + 1] - ends[i]
+        if length <= 16 and starts[i] + 16 <= sources[picks[i] >> 32].text_end:
+            memcpy(out + ends[i], starts[i], 16)
         elif length:
-            memcpy(out + ends[i], source.text + start, length)
+            memcpy(out + ends[i], starts[i], length)
 
 
 @cython.final
@@ -100,15 +111,16 @@ cdef class Picks:
     cdef const int64_t[::1] lengths
     cdef Source* sources
     cdef object bitmap      # the picks that are not 0, or None if all are
+    cdef dict taken         # the buffers made from each table of sources, since a column is often a copy of another
 
     def __cinit__(self, const int64_t[::1] picks not None, const int64_t[::1] lengths not None):
         cdef Py_ssize_t i, count = picks.shape[0], batches = lengths.shape[0]
         cdef uint64_t batch
         cdef bint has_nulls = False, fits = True
         cdef uint8_t* bits
-        self.picks, self.lengths = picks, lengths
+        self.picks, self.lengths, self.taken = picks, lengths, {}
         self.sources = <Source*>resize(&self.usage, NULL, 0, batches + 1, sizeof(Source))
-        self.sources[0] = Source(&ZEROS[0], &ZEROS[0], &ZEROS[0], 0, 0)
+        self.sources[0] = Source(&ZEROS[0], &ZEROS[0], &ZEROS[0], &ZEROS[0] + WIDEST, 0)
         # The lengths are checked without a branch, by way of the table of sources.
         self.sources[0].offset = 1
         for i in range(batches):
@@ -141,7 +153,6 @@ cdef class Picks:
             return None
         cdef Buffers first = (<Column?>columns[0]).values
         cdef const Buffers* own
-        cdef const int64_t* picks = &self.picks[0]
         cdef Source* source
         cdef Column column
         cdef bint nullable = False
@@ -153,30 +164,38 @@ cdef class Picks:
                 return None
             if column.length != self.lengths[i]:
                 raise ValueError("a column does not have the length of its batch")
-            source[0] = Source(own.values + own.offset * own.width, own.validity, NULL, own.offset, -1)
+            source[0] = Source(own.values + own.offset * own.width, own.validity, NULL, NULL, own.offset)
             nullable |= column.nullable
             if own.layout == OFFSETS and own.length:
                 source.text = own.data[0]
-                source.last_wide_read = -16 + (
+                source.text_end = source.text + (
                     (<const int32_t*>source.values)[own.length] if own.width == 4
                     else (<const int64_t*>source.values)[own.length]
                 )
-        bitmap = pa.allocate_buffer((count + 7) // 8) if nullable else self.bitmap
-        cdef uint8_t* out
-        if nullable:
-            out = address_of(bitmap)
-            with nogil:
-                gather_bits(self.sources, picks, count, True, out)
-        buffers = self.text(first.width) if first.layout == OFFSETS else [self.words(first.layout == BITS, first.width)]
-        return None if buffers is None else pa.Array.from_buffers(type, count, [bitmap, *buffers])
+        key = first.layout, first.width, nullable, (<char*>self.sources)[:(len(columns) + 1) * sizeof(Source)]
+        if key not in self.taken:
+            buffers = self.text(first.width) if first.layout == OFFSETS else [self.words(first.layout, first.width)]
+            if buffers is None:
+                return None
+            # The columns are kept, so that no others can have their addresses.
+            self.taken[key] = [self.validity() if nullable else self.bitmap, *buffers], columns
+        return pa.Array.from_buffers(type, count, self.taken[key][0])
 
-    cdef object words(self, bint are_bits, Py_ssize_t width):
+    cdef object validity(self):
+        cdef Py_ssize_t count = self.picks.shape[0]
+        bitmap = pa.allocate_buffer((count + 7) // 8)
+        cdef uint8_t* out = address_of(bitmap)
+        with nogil:
+            gather_bits(self.sources, &self.picks[0], count, True, out)
+        return bitmap
+
+    cdef object words(self, Layout layout, Py_ssize_t width):
         cdef Py_ssize_t i, count = self.picks.shape[0]
         cdef const int64_t* picks = &self.picks[0]
-        taken = pa.allocate_buffer((count + 7) // 8 if are_bits else width * count)
+        taken = pa.allocate_buffer((count + 7) // 8 if layout == BITS else width * count)
         cdef uint8_t* out = address_of(taken)
         with nogil:
-            if are_bits:
+            if layout == BITS:
                 gather_bits(self.sources, picks, count, False, out)
             elif width == 8:
                 gather_words(self.sources, picks, count, <uint64_t*>out)
@@ -196,20 +215,21 @@ cdef class Picks:
         cdef Py_ssize_t count = self.picks.shape[0]
         cdef const int64_t* picks = &self.picks[0]
         cdef int64_t size
-        offsets = pa.allocate_buffer(width * (count + 1))
+        offsets, spare = pa.allocate_buffer(width * (count + 1)), pa.allocate_buffer(8 * count)
         cdef uint8_t* ends = address_of(offsets)
+        cdef const uint8_t** starts = <const uint8_t**>address_of(spare)
         with nogil:
             if width == 4:
-                size = measure_text(self.sources, picks, count, <int32_t*>ends)
+                size = locate_text(self.sources, picks, count, <int32_t*>ends, starts)
             else:
-                size = measure_text(self.sources, picks, count, <int64_t*>ends)
+                size = locate_text(self.sources, picks, count, <int64_t*>ends, starts)
         if width == 4 and size > INT32_MAX:
             return None
         text = pa.allocate_buffer(size + 16)
         cdef uint8_t* out = address_of(text)
         with nogil:
             if width == 4:
-                gather_text(self.sources, picks, count, <const int32_t*>ends, out)
+                gather_text(self.sources, picks, count, <const int32_t*>ends, starts, out)
             else:
-                gather_text(self.sources, picks, count, <const int64_t*>ends, out)
+                gather_text(self.sources, picks, count, <const int64_t*>ends, starts, out)
         return [offsets, text]

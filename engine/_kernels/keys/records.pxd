@@ -30,7 +30,8 @@ cdef class KeyRecords:
         return self.usage.bytes + self.keys.usage.bytes
 
     # Writes the id of each row's key, and adds the keys that are new. The key's columns must be bound to `encoder`.
-    cdef int find(self, Selection rows, uint32_t* ids) except -1 nogil
+    # If the caller `reads_records` next, they are prefetched.
+    cdef int find(self, Selection rows, uint32_t* ids, bint reads_records) except -1 nogil
     cdef int reserve(self, Py_ssize_t capacity) except -1 nogil
     # Returns whether to remove the keys that have had no row for longer than `span` at the time `now`. The caller's
     # whole state takes `state_bytes`, and its latest row had the time `latest`.

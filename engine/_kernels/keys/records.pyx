@@ -27,7 +27,7 @@ cdef class KeyRecords:
         self.words = <uint64_t*>resize(&self.usage, self.words, self.capacity, capacity, 8 * self.stride)
         self.capacity = capacity
 
-    cdef int find(self, Selection rows, uint32_t* ids) except -1 nogil:
+    cdef int find(self, Selection rows, uint32_t* ids, bint reads_records) except -1 nogil:
         cdef Cell[CHUNK] cells
         cdef uint32_t[CHUNK] hashes
         cdef uint64_t salt = self.keys.salt
@@ -40,7 +40,8 @@ cdef class KeyRecords:
         for i in range(rows.count):
             ids[i] = likelier_id(&self.keys.table, hashes[i])
             prefetch(&self.keys.keys[ids[i]])
-            prefetch_both_ends(self.record(ids[i]), 8 * self.stride)
+            if reads_records:
+                prefetch_both_ends(self.record(ids[i]), 8 * self.stride)
         for i in range(rows.count):
             if likely(ids[i] and same(&self.keys.keys[ids[i]], &cells[i])):
                 continue

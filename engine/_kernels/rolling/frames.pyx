@@ -5,8 +5,10 @@ cimport cython
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memcpy
 
-from engine._kernels.base.arithmetic cimport END, UNSET, earlier, ensure, prefetch_both_ends, unlikely
-from engine._kernels.base.columns cimport Selection, consecutive, load_words
+from engine._kernels.base.arithmetic cimport (
+    END, LOOKAHEAD, UNSET, earlier, ensure, prefetch, prefetch_both_ends, unlikely, widen_extent,
+)
+from engine._kernels.base.columns cimport Selection, consecutive, load_words, next_chunk
 from engine._kernels.base.memory cimport Usage, allocate, refuse, release, resize
 from engine._kernels.keys.cells cimport CellWriter, copy_cell, encode_column, free_cell, null_cell
 from engine._kernels.keys.records cimport KeyRecords
@@ -14,6 +16,10 @@ from engine._kernels.keys.records cimport KeyRecords
 
 cdef enum:
     MOST_ENTRIES = 1 << 30
+    # With more keys than this, their rings do not stay in the cache from one of a key's rows to the next.
+    CACHED_KEYS = 1 << 10
+    MOST_PREFETCHED_ROWS = 64
+    AT_ONCE = 4         # the rows that are tested together for whether they leave a frame
 
 
 # This struct begins a key's record. The ring holds the rows from `start` up to `appended`.
@@ -84,9 +90,11 @@ cdef class Frames:
     cdef uint32_t rows
     cdef bint is_open, has_cells
     cdef uint64_t most_items
-    # The batch in progress
+    # The batch in progress, with its times and its keys' ids in the order in which its rows are taken
     cdef const int64_t[::1] times
     cdef uint32_t[::1] ids
+    cdef int32_t[::1] order         # the position of each of those rows, if `is_grouped`
+    cdef bint is_grouped
     cdef Py_ssize_t appended, done
 
     def __cinit__(self, key_sizes, lanes, aggregators, int64_t reach, uint32_t rows, bint is_open, int64_t patience):
@@ -171,19 +179,18 @@ cdef class Frames:
         for i in range(self.aggregator_count):
             (<Aggregator>self.borrowed[self.lane_count + i]).note_resize(<uint64_t*>ring)
 
-    cdef int append(self, Selection rows) except -1 nogil:
-        """Append consecutive rows of the batch to their keys' rings."""
-        cdef uint32_t* ids = &self.ids[rows.base]
-        cdef const int64_t* times = &self.times[rows.base]
+    cdef int append(self) except -1 nogil:
+        """Append the next rows of the batch to their keys' rings."""
+        cdef Selection rows = Selection(self.appended, consecutive(), min(MOVES, self.ids.shape[0] - self.appended))
+        cdef const uint32_t* ids = &self.ids[self.appended]
+        cdef const int64_t* times = &self.times[self.appended]
         cdef uint32_t[MOVES] numbers
         cdef uint64_t* entries[MOVES]
         cdef Py_ssize_t i, j, stride = self.stride
         cdef Ring* ring
-        self.keys.find(rows, ids)
-        for i in range(rows.count):
-            ring = <Ring*>self.keys.record(ids[i])
-            prefetch_both_ends(self.entry(ring, ring.appended), 8 * stride)
-            prefetch_both_ends(self.entry(ring, ring.start), 16 * stride)
+        if self.is_grouped:
+            rows.base, rows.rows = 0, &self.order[self.appended]
+        self.appended += rows.count
         for i in range(rows.count):
             ring = <Ring*>self.keys.record(ids[i])
             if unlikely(ring.entries == NULL):
@@ -204,7 +211,6 @@ cdef class Frames:
             entries[i][0] = times[i]
         for i in range(self.lane_count):
             self.fill(<FrameLane>self.borrowed[i], rows, ids, entries)
-        self.latest = max(self.latest, times[rows.count - 1])
 
     cdef int fill(self, FrameLane lane, Selection rows, const uint32_t* ids, uint64_t** entries) except -1 nogil:
         cdef int32_t[MOVES] scratch
@@ -244,10 +250,20 @@ cdef class Frames:
         cdef int64_t time, lowest, reach = self.reach, patience = self.patience
         cdef bint is_open = self.is_open, flips
         cdef uint64_t items = 0
-        cdef uint32_t own, start, end
+        cdef uint32_t own, start, end, row, removed
         cdef Ring* ring
-        cdef Py_ssize_t i
+        cdef uint32_t repeats = 0
+        cdef Py_ssize_t i, ahead, last = self.ids.shape[0] - 1 - self.done
         for i in range(count):
+            # The entries that the next pass needs are fetched while this one computes.
+            ahead = min(i + MOVES, last)
+            prefetch_both_ends(self.keys.record(ids[min(ahead + LOOKAHEAD, last)]), 8 * self.keys.stride)
+            ring = <Ring*>self.keys.record(ids[ahead])
+            repeats = (repeats + 1) & -<uint32_t>(ids[ahead] == ids[max(ahead - 1, 0)])
+            prefetch(self.entry(ring, ring.appended + repeats) + self.stride - 1)
+            prefetch(self.entry(ring, ring.start + repeats))
+            prefetch(self.entry(ring, ring.start + repeats + 2))
+            prefetch(self.entry(ring, ring.start + repeats + AT_ONCE))
             ring, time = <Ring*>self.keys.record(ids[i]), times[i]
             own, start = ring.next, ring.start
             # A frame never starts after its own row, so the ring still has the key's row before this one.
@@ -259,22 +275,26 @@ cdef class Frames:
             else:
                 lowest = earlier(time, reach)
                 # A row mostly removes a few others, and a branch on how many would be mispredicted.
-                start += self.time_of(ring, start) < lowest
-                start += self.time_of(ring, start) < lowest
-                start += self.time_of(ring, start) < lowest
-                while self.time_of(ring, start) < lowest:
-                    start += 1
+                removed = AT_ONCE
+                while removed == AT_ONCE:
+                    removed = 0
+                    for row in range(AT_ONCE):
+                        removed += (row < <uint32_t>(own - start)) & (self.time_of(ring, start + row) < lowest)
+                    start += removed
                 if is_open:
                     end = ring.end
                     while self.time_of(ring, end) < time:
                         end += 1
                 else:
                     end = own + 1 if <int32_t>(ring.end - own) <= 0 else ring.end
-                    while unlikely(end != ring.appended and self.time_of(ring, end) == time):
+                    while unlikely((end != ring.appended) & (self.time_of(ring, end) == time)):
                         end += 1
             ensure(<uint32_t>(end - start) <= <uint32_t>(ring.appended - start))
             flips = <int32_t>(start - ring.split) >= 0
             moves[i] = Move(<uint64_t*>ring, ring.entries, ring.mask, ring.start, start, ring.end, end, flips)
+            if flips:
+                for row in range(min(<uint32_t>(end - start), <uint32_t>MOST_PREFETCHED_ROWS)):
+                    prefetch(self.entry(ring, end - 1 - row))
             ring.next, ring.start, ring.end, ring.split = own + 1, start, end, end if flips else ring.split
             if unlikely(self.most_items):
                 items += min(<uint64_t><uint32_t>(end - start), self.most_items)
@@ -295,9 +315,16 @@ cdef class Frames:
                 self.resize_ring(ring)
 
     def begin(self, tuple keys, const int64_t[::1] times not None, tuple columns):
-        """Take the next batch, with a column for each lane. `advance` then gives its results."""
+        """Take the next batch, with a column for each lane. `advance` then gives its results.
+
+        Return None if those come in the order of the rows. Otherwise they come all at once, and this returns the
+        position among them of each row's result.
+        """
         cdef FrameLane lane
         cdef Column column
+        cdef Py_ssize_t total = times.shape[0]
+        cdef Selection rows = Selection(0, consecutive(), 0)
+        cdef int64_t lowest = END
         for column in (*keys, *columns):
             if column.length != times.shape[0]:
                 raise ValueError("the columns of a batch must be of one length")
@@ -305,15 +332,44 @@ cdef class Frames:
             if column.nullable and not lane.has_nulls:
                 raise ValueError("a lane that takes no nulls was given some")
             lane.column = column
+        self.times, self.ids, self.appended, self.done = times, np.empty(total, np.uint32), 0, 0
         self.keys.encoder.bind(keys)
-        self.times, self.ids, self.appended, self.done = times, np.empty(times.shape[0], np.uint32), 0, 0
+        with nogil:
+            while next_chunk(&rows, total):
+                self.keys.find(rows, &self.ids[rows.base], False)
+            widen_extent(&times[0] if total else NULL, total, &lowest, &self.latest)
+        self.keys.encoder.bind(None)
+        # Results whose size depends on the values may have to come in parts.
+        self.is_grouped = CACHED_KEYS < self.keys.count() < total // 2 and not (self.has_cells or self.most_items)
+        return self.group_by_key() if self.is_grouped else None
+
+    cdef object group_by_key(self):
+        """Put the rows in order of their keys, so that each ring is fetched from memory only once."""
+        cdef Py_ssize_t i, key, total = self.times.shape[0]
+        cdef uint32_t[::1] next_places = np.zeros(self.keys.count() + 1, np.uint32), ids = np.empty(total, np.uint32)
+        cdef int64_t[::1] places = np.empty(total, np.int64), times = np.empty(total, np.int64)
+        cdef int32_t[::1] order = np.empty(total, np.int32)
+        cdef uint32_t place = 0
+        cdef const uint32_t[::1] given_ids = self.ids
+        cdef const int64_t[::1] given_times = self.times
+        with nogil:
+            for i in range(total):
+                next_places[given_ids[i]] += 1
+            for key in range(next_places.shape[0]):
+                next_places[key], place = place, place + next_places[key]
+            for i in range(total):
+                place = next_places[given_ids[i]]
+                next_places[given_ids[i]], places[i], order[place] = place + 1, place, i
+            for i in range(total):
+                ids[i], times[i] = given_ids[order[i]], given_times[order[i]]
+        self.ids, self.times, self.order = ids, times, order
+        return np.asarray(places)
 
     def end(self):
         """Let go of the batch."""
         for lane in self.lanes:
             (<FrameLane>lane).column = None
-        self.keys.encoder.bind(None)
-        self.times, self.ids = np.empty(0, np.int64), np.empty(0, np.uint32)
+        self.times, self.ids, self.order = np.empty(0, np.int64), np.empty(0, np.uint32), np.empty(0, np.int32)
 
     def advance(self, int64_t most_bytes):
         """Give the aggregators the results of the next rows, and return the number of those.
@@ -324,16 +380,14 @@ cdef class Frames:
         cdef Py_ssize_t i, stop, count, first = self.done, total = self.times.shape[0]
         cdef int64_t size = 0
         with nogil:
-            while self.done < total and size < most_bytes:
+            while self.done < total and (size < most_bytes or self.is_grouped):
                 stop = min(self.done + MOVES, total)
                 # The frame of a row holds the later rows of its time too.
                 while self.appended < stop or (
                     self.reach >= 0 and not self.is_open
                     and self.appended < total and self.times[self.appended] == self.times[stop - 1]
                 ):
-                    count = min(<Py_ssize_t>MOVES, total - self.appended)
-                    self.append(Selection(self.appended, consecutive(), count))
-                    self.appended += count
+                    self.append()
                 count = self.move(stop - self.done, moves, most_bytes // 32)
                 self.done += count
                 size = 0
@@ -380,11 +434,11 @@ cdef class Frames:
 
     def load(self):
         """Append the rows of the batch to their keys' rings, and give no results. The next row takes them in."""
-        cdef Py_ssize_t i, first, total = self.times.shape[0]
+        cdef Py_ssize_t i, total = self.times.shape[0]
         cdef Ring* ring
         with nogil:
-            for first from 0 <= first < total by MOVES:
-                self.append(Selection(first, consecutive(), min(<Py_ssize_t>MOVES, total - first)))
+            while self.appended < total:
+                self.append()
             for i in range(total):
                 ring = <Ring*>self.keys.record(self.ids[i])
                 ring.next = ring.appended

@@ -91,7 +91,7 @@ cdef class Running:
             while self.done < total and (self.done == first or self.groups.effort < most_bytes):
                 if self.found == self.done:
                     count = min(<Py_ssize_t>CHUNK, total - self.found)
-                    self.keys.find(Selection(self.found, consecutive(), count), &self.ids[self.found])
+                    self.keys.find(Selection(self.found, consecutive(), count), &self.ids[self.found], True)
                     self.found += count
                 count = self.next_run(groups)
                 if self.is_open:
@@ -145,7 +145,7 @@ cdef class Running:
         cdef Py_ssize_t i
         self.keys.encoder.bind(keys)
         while next_chunk(&rows, times.shape[0]):
-            self.keys.find(rows, ids)
+            self.keys.find(rows, ids, True)
             for i in range(rows.count):
                 record = <Record*>self.keys.record(ids[i])
                 if record.group:

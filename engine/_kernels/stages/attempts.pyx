@@ -13,7 +13,9 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memmove, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, earlier, ensure, leading_zeros
+from engine._kernels.base.arithmetic cimport (
+    CHUNK, END, LOOKAHEAD, UNSET, earlier, ensure, leading_zeros, prefetch_both_ends,
+)
 from engine._kernels.base.columns cimport BITS, Buffers, Column, Selection, consecutive, next_chunk
 from engine._kernels.base.memory cimport Spool, Usage, refuse, release, resize
 from engine._kernels.keys.records cimport KeyRecords
@@ -29,9 +31,20 @@ cpdef enum Ending:
 cdef struct Attempt:
     int64_t time
     uint32_t earlier        # the key's attempt before this one, or 0
-    uint8_t reached
-    uint8_t ending
+    uint32_t ending
     # A pick of the row that met each step follows, as for `Picks`. It is 0 for a step that has not been met.
+
+
+# A walk goes down a key's chain from `number` to just above `floor`, and stops at an attempt that started before
+# `lowest`. Each attempt on the way meets `step` with the row `pick`. The step 0 stands for `unless`, which ends it.
+cdef struct Walk:
+    int64_t lowest, pick
+    uint32_t number, floor
+    int step
+
+
+cdef enum:
+    MOST_STEPS = 63
 
 
 cdef inline int64_t* picks_of(Attempt* attempt) noexcept nogil:
@@ -61,7 +74,7 @@ cdef class Attempts:
     cdef Spool ended                    # the numbers of the attempts that have ended since `take_ended`
 
     def __cinit__(self, key_sizes, Py_ssize_t steps, int64_t within, bint overlaps):
-        if not 1 <= steps < 64:
+        if not 1 <= steps <= MOST_STEPS:
             raise ValueError("a sequence has from 1 to 63 steps")
         self.steps, self.stride, self.within, self.overlaps = steps, sizeof(Attempt) // 8 + steps, within, overlaps
         self.keys, self.ended = KeyRecords(key_sizes, (steps + 1) // 2), Spool()
@@ -89,6 +102,12 @@ cdef class Attempts:
         ensure(self.first <= number <= self.count)
         return <Attempt*>(self.words + (number - self.first) * self.stride)
 
+    cdef inline Py_ssize_t steps_met(self, Attempt* attempt) noexcept nogil:
+        cdef Py_ssize_t step, count = 0
+        for step in range(self.steps):
+            count += picks_of(attempt)[step] != 0
+        return count
+
     cdef inline int64_t lowest_open(self, int64_t time) noexcept nogil:
         """Return the earliest start of an attempt that can take a row of this time."""
         return UNSET if self.within == END else earlier(time, self.within)
@@ -102,16 +121,6 @@ cdef class Attempts:
             self.words = <uint64_t*>resize(&self.usage, self.words, self.capacity, capacity, 8 * self.stride)
             self.capacity = capacity
 
-    cdef inline Attempt* start(self, uint32_t* newest, int64_t time) noexcept nogil:
-        self.count += 1
-        self.open += 1
-        cdef Attempt* attempt = self.at(self.count)
-        cdef Py_ssize_t step
-        attempt.time, attempt.earlier, attempt.ending, newest[0] = time, newest[0], OPEN, self.count
-        for step in range(1, self.steps):
-            picks_of(attempt)[step] = 0
-        return attempt
-
     cdef inline int finish(self, uint32_t number, Ending ending) except -1 nogil:
         self.at(number).ending = ending
         self.open -= 1
@@ -124,39 +133,72 @@ cdef class Attempts:
                 self.finish(self.oldest, EXPIRED)
             self.oldest += 1
 
-    cdef inline int take_row(self, uint32_t* newest, uint64_t met, int64_t time, int64_t pick) except -1 nogil:
-        """Take a row that meets the steps whose bits are set in `met`. The bit after those is that of `unless`."""
+    cdef inline Attempt* draft(self, const uint32_t* newest, int64_t time, int64_t pick) noexcept nogil:
+        """Write the attempt that a row would start. It counts only once `count` has been raised."""
+        cdef Attempt* attempt = <Attempt*>(self.words + (self.count + 1 - self.first) * self.stride)
+        cdef Py_ssize_t step
+        attempt.time, attempt.earlier, attempt.ending, picks_of(attempt)[0] = time, newest[0], OPEN, pick
+        for step in range(1, self.steps):
+            picks_of(attempt)[step] = 0
+        return attempt
+
+    cdef inline Walk* take_row(
+        self, uint32_t* newest, uint64_t met, int64_t time, int64_t pick, Walk* walk
+    ) except NULL nogil:
+        """Take a row that meets the steps whose bits are set in `met`. The bit after those is that of `unless`.
+
+        It writes the walks that are due from `walk` on, and returns their end. Which steps a row meets is hard to
+        predict, so the common cases take no branch.
+        """
         cdef Py_ssize_t step, last = self.steps - 1
         cdef int64_t lowest = self.lowest_open(time)
-        cdef uint64_t later = met >> 1
-        cdef uint32_t number, floor
-        cdef Attempt* attempt
+        cdef uint32_t floor, moves, starts = met & 1, ended = self.oldest - 1
         if met >> self.steps:
-            number, floor, later = newest[0], max(newest[last], self.oldest - 1), 0
-            while number > floor and self.at(number).time >= lowest:
-                self.finish(number, UNLESS)
-                number = self.at(number).earlier
+            walk[0] = Walk(lowest, 0, newest[0], max(newest[last], ended), 0)
+            walk += walk.number > walk.floor
             for step in range(1, self.steps):
                 newest[step] = newest[0]
-        while later:
-            # The last step comes first, so that no attempt moves twice.
-            step = 64 - leading_zeros(later)
-            later ^= 1ULL << (step - 1)
-            number, floor = newest[step - 1], max(newest[step], self.oldest - 1)
-            while number > floor and self.at(number).time >= lowest:
-                attempt = self.at(number)
-                attempt.reached, picks_of(attempt)[step] = step + 1, pick
-                if step == last:
-                    self.finish(number, COMPLETE)
-                number = attempt.earlier
-            newest[step] = newest[step - 1]
-        if met & 1:
-            number = newest[0]
-            if self.overlaps or number <= max(newest[last], self.oldest - 1) or self.at(number).time < lowest:
-                attempt = self.start(newest, time)
-                attempt.reached, picks_of(attempt)[0] = 1, pick
-                if last == 0:
-                    self.finish(self.count, COMPLETE)
+        # The last step comes first, so that no attempt moves twice.
+        for step in range(last, 0, -1):
+            moves, floor = -<uint32_t>(met >> step & 1), max(newest[step], ended)
+            walk[0] = Walk(lowest, pick, newest[step - 1] & moves, floor, step)
+            walk += walk.number > floor
+            newest[step] ^= (newest[step] ^ newest[step - 1]) & moves
+        if not self.overlaps and starts and newest[0] > max(newest[last], ended):
+            starts = self.at(newest[0]).time < lowest
+        self.draft(newest, time, pick)
+        self.count += starts
+        self.open += starts
+        newest[0] ^= (newest[0] ^ self.count) & -starts
+        if last == 0 and starts:
+            self.finish(self.count, COMPLETE)
+        return walk
+
+    cdef int follow(self, Walk* walks, Py_ssize_t count) except -1 nogil:
+        """Take the walks to their ends. They go side by side, so that none waits for its next attempt to be fetched."""
+        cdef Py_ssize_t i, kept, last = self.steps - 1
+        cdef uint32_t* ended
+        cdef uint32_t ends
+        cdef Attempt* attempt
+        cdef Walk walk
+        while count:
+            kept, ended = 0, <uint32_t*>self.ended.claim(4 * count)
+            for i in range(count):
+                prefetch_both_ends(self.at(walks[min(i + LOOKAHEAD, count - 1)].number), 8 * self.stride)
+                walk = walks[i]
+                attempt = self.at(walk.number)
+                if attempt.time < walk.lowest:
+                    continue
+                ends = (walk.step == last) | (walk.step == 0)
+                if walk.step:
+                    picks_of(attempt)[walk.step] = walk.pick
+                attempt.ending |= (COMPLETE if walk.step else UNLESS) & -ends
+                ended[0], walk.number = walk.number, attempt.earlier
+                ended += ends
+                self.open -= ends
+                walks[kept] = walk
+                kept += walk.number > walk.floor
+            self.ended.size, count = <char*>ended - self.ended.data, kept
 
     def take_rows(self, tuple keys, const int64_t[::1] times not None, conditions, int64_t batch):
         """Take the rows of the batch with this number. `conditions` are boolean arrays with no nulls.
@@ -167,8 +209,11 @@ cdef class Attempts:
         cdef uint64_t[CHUNK] met
         cdef int32_t[CHUNK] chosen
         cdef uint32_t[CHUNK] ids
-        cdef const Buffers* tests[64]
+        cdef const Buffers* tests[MOST_STEPS + 1]
+        cdef Walk[CHUNK + 2 * MOST_STEPS] walks
+        cdef Walk* walk = walks
         cdef Py_ssize_t i, step, row, count, width = len(conditions), total = times.shape[0]
+        cdef uint32_t* newest
         cdef Column column
         columns = [Column(each) for each in conditions]
         if not self.steps <= width <= self.steps + 1 or any([column.length != total for column in (*keys, *columns)]):
@@ -188,12 +233,15 @@ cdef class Attempts:
                 for i in range(rows.count):
                     chosen[count] = i
                     count += met[i] != 0
-                self.keys.find(Selection(rows.base, &chosen[0], count), ids)
+                self.keys.find(Selection(rows.base, &chosen[0], count), ids, True)
                 self.reserve(count)
                 self.expire_before(self.lowest_open(times[rows.base]))
                 for i in range(count):
-                    row = rows.base + chosen[i]
-                    self.take_row(<uint32_t*>self.keys.record(ids[i]), met[chosen[i]], times[row], batch << 32 | row)
+                    row, newest = rows.base + chosen[i], <uint32_t*>self.keys.record(ids[i])
+                    walk = self.take_row(newest, met[chosen[i]], times[row], batch << 32 | row, walk)
+                    if walk - walks >= CHUNK or i == count - 1:
+                        self.follow(walks, walk - walks)
+                        walk = walks
         self.keys.encoder.bind(None)
 
     def advance(self, int64_t watermark):
@@ -209,8 +257,8 @@ cdef class Attempts:
             self.first = self.oldest
 
     def take_ended(self):
-        """Return the numbers of the attempts that have ended since the last call."""
-        return np.frombuffer(self.ended.take(), np.uint32)
+        """Return the numbers of the attempts that have ended since the last call, in the order of their starts."""
+        return np.sort(np.frombuffer(self.ended.take(), np.uint32))
 
     def open_numbers(self):
         cdef uint32_t[::1] numbers = np.empty(self.open + 1, np.uint32)
@@ -234,7 +282,8 @@ cdef class Attempts:
         with nogil:
             for i in range(count):
                 attempt = self.at(numbers[i])
-                words[0, i], words[1, i] = attempt.reached, attempt.ending
+                prefetch_both_ends(self.at(numbers[min(i + 2 * LOOKAHEAD, count - 1)]), 8 * self.stride)
+                words[0, i], words[1, i] = self.steps_met(attempt), attempt.ending
                 for step in range(self.steps):
                     words[2 + step, i] = max(picks_of(attempt)[step] - (dropped << 32), 0)
         found = np.asarray(words)
@@ -253,14 +302,15 @@ cdef class Attempts:
         with nogil:
             self.reserve(times.shape[0])
             while next_chunk(&rows, times.shape[0]):
-                self.keys.find(rows, ids)
+                self.keys.find(rows, ids, True)
                 for i in range(rows.count):
                     row, newest = rows.base + i, <uint32_t*>self.keys.record(ids[i])
-                    most = self.at(newest[0]).reached if newest[0] else self.steps - 1
+                    most = self.steps_met(self.at(newest[0])) if newest[0] else self.steps - 1
                     if not 0 < reached[row] <= most:
                         refuse("an open attempt of a sequence has met an impossible number of steps")
-                    attempt = self.start(newest, times[row])
-                    attempt.reached = reached[row]
+                    attempt = self.draft(newest, times[row], 0)
+                    self.count += 1
+                    self.open += 1
                     for step in range(reached[row]):
                         newest[step], picks_of(attempt)[step] = self.count, batch << 32 | row
         self.keys.encoder.bind(None)

@@ -166,6 +166,25 @@ def test_a_hot_key_whose_ring_grows_and_shrinks(frame):
     assert_as_modelled(step, found, rows)
 
 
+@pytest.mark.parametrize(("keys", "count"), [(1, 3_000), (1_500, 12_000)])
+def test_long_frames_and_many_keys(keys, count):
+    """With many keys that each come several times, a batch of words is taken key by key."""
+    random = np.random.default_rng(keys)
+    values = np.where(random.random(count) < 0.2, None, random.integers(0, 60, count)).tolist()
+    rows = [
+        {"k": int(key), "v": value, "s": f"{value!s:20}", "_time": n // 100 * SECOND, ORDER: n}
+        for n, (key, value) in enumerate(zip(random.integers(0, keys, count), values, strict=True))
+    ]
+    of_words = {"sum": "sum(v, over=60s)", "last": "last(v, over=60s)", "distinct": "count_distinct(v, over=60s)"}
+    columns = {"distinct": "count_distinct(s, rows=30)"} if keys == 1 else of_words | {"lag": "lag(v, 2)"}
+    step = Rolling(key="k", columns=columns, forget_after="40s")
+    driver = Driver(node_of(RollingNode, step, row_type({"k": pa.int64(), "v": pa.int64(), "s": pa.string()})))
+    for first in range(0, count, count // 3):
+        driver.push(batch_of(driver.node, rows[first : first + count // 3]), (first + count // 3) // 100)
+    sample = [row for row in rows if row["k"] < 200]
+    assert_as_modelled(step, [row for row in model_rows(driver.tables) if row["k"] < 200], sample)
+
+
 def run(columns, values, **options):
     """Return the new columns for rows of one key, one second apart."""
     table = pa.table(values)

@@ -3,7 +3,7 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, uint8_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport (
     END, LOOKAHEAD, UNSET, earlier, ensure, prefetch, prefetch_both_ends, unlikely, widen_extent,
@@ -86,6 +86,7 @@ cdef class Frames:
     cdef void** borrowed            # the lanes, and then the aggregators
     cdef Py_ssize_t lane_count, aggregator_count
     cdef Py_ssize_t stride          # the words in an entry
+    cdef Py_ssize_t value_words     # those before its scratch words, which may be in use while it holds no row
     cdef int64_t reach, patience, latest
     cdef uint32_t rows
     cdef bint is_open, has_cells
@@ -116,6 +117,7 @@ cdef class Frames:
             lane.place.value, lane.place.is_cell = self.stride, lane.width == 2
             self.stride += lane.width
             self.has_cells |= lane.place.is_cell
+        self.value_words = self.stride
         for i, aggregator in enumerate(self.aggregators, self.lane_count):
             self.borrowed[i] = <void*>aggregator
             aggregator.scratch, aggregator.state = self.stride, record_words
@@ -186,7 +188,7 @@ cdef class Frames:
         cdef const int64_t* times = &self.times[self.appended]
         cdef uint32_t[MOVES] numbers
         cdef uint64_t* entries[MOVES]
-        cdef Py_ssize_t i, j, stride = self.stride
+        cdef Py_ssize_t i
         cdef Ring* ring
         if self.is_grouped:
             rows.base, rows.rows = 0, &self.order[self.appended]
@@ -203,8 +205,7 @@ cdef class Frames:
             ring.appended += 1
             if unlikely(self.has_cells):
                 # If memory runs out below, no cell may be left that looks as if it owned some.
-                for j in range(stride):
-                    self.entry(ring, numbers[i])[j] = 0
+                memset(self.entry(ring, numbers[i]), 0, 8 * self.value_words)
         # A later row may have moved the ring of an earlier one.
         for i in range(rows.count):
             entries[i] = self.entry(<Ring*>self.keys.record(ids[i]), numbers[i])

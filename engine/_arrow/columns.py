@@ -14,6 +14,8 @@ from engine._errors import InputError, suggest
 
 ColumnPath: TypeAlias = tuple[Any, ...]
 """A path has an integer position for each field and a string for each map key."""
+STAGE_TIME = "window_end - 1 tick"
+"""The hidden column with the event time of the rows that a stage of `then`, or a step of a flow, takes."""
 
 
 def find_column(schema: pa.Schema, name: str) -> ColumnPath:
@@ -72,7 +74,8 @@ def _positions(fields: pa.Schema | pa.StructType, name: str) -> list[int]:
 
 
 def missing_column(name: str, choices: Iterable[str], where: str = "The input") -> InputError:
-    return InputError(f"{where} has no column {name!r}. {suggest(name, choices)}")
+    shown = (each for each in choices if each != STAGE_TIME and "\0" not in each)
+    return InputError(f"{where} has no column {name!r}. {suggest(name, shown)}")
 
 
 def column_names(fields: Iterable[Field]) -> Iterator[str]:

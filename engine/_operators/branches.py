@@ -263,19 +263,17 @@ class ExitToWindows(Exit):
         times, ends = times.clip(self._timing.lowest, self._timing.highest), np.empty_like(times)
         self._timing.grid().last_ends(times, ends, self._timing.edges(int64_array(times)), self.lateness)
         deadlines = ends - 1
-        if self._has_gaps:
-            deadlines[self._first_ends(times) <= times] = END
         return Deadlines(deadlines, deadlines)
 
     def _judged(self, rows: Rows) -> Fates:
         fates, times = _all(rows, Fate.ACCEPTED), rows.times.clip(self._timing.lowest, self._timing.highest)
+        if self._has_gaps:
+            fates[self._first_ends(times) <= times] = Fate.UNASSIGNED
         behind, watermarks = find_late(times, rows.steps, rows.before)
         if len(behind):
             if self._overlaps:
                 fates[behind[_later(self._first_ends(times[behind]), self.lateness) <= watermarks]] = Fate.PARTLY_LATE
             fates[behind[self.deadlines(times[behind]).possible < watermarks]] = Fate.LATE
-        if self._has_gaps:
-            fates[self._first_ends(times) <= times] = Fate.UNASSIGNED
         return fates
 
 

@@ -185,12 +185,12 @@ def _check_feeding(flow: FlowGraph, before: int, step: Step) -> None:
     earlier = flow[before]
     if isinstance(earlier, Windows) and (emit := earlier.stages[-1].emit) != "final" and not isinstance(step, Union):
         raise JobError(f"{step.kind} takes each window once, so {flow.name(before)} needs emit='final', not {emit!r}.")
-    elif isinstance(earlier, JoinStep) and isinstance(match := earlier.match, Asof):
-        if match.looks_forward and match.within is None:
-            raise JobError(
-                f"In {flow.name(before)}, a row may wait for its match for ever, so {step.kind} could never go on. "
-                "Give asof a limit, as in asof(direction=forward, within=1h)."
-            )
+    match = earlier.match if isinstance(earlier, JoinStep) else None
+    if isinstance(match, Asof) and match.looks_forward and match.within is None:
+        raise JobError(
+            f"In {flow.name(before)}, a row may wait for its match for ever, so {step.kind} could never go on. "
+            "Give asof a limit, as in asof(direction=forward, within=1h)."
+        )
     has_length = isinstance(step, Windows) and not isinstance(step.stage.window, Session)
     if isinstance(earlier, Dedupe) and earlier.within is None and not has_length:
         raise _needs_within(flow, before)

@@ -8,6 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, Self, Unpack, get_args
 
+from engine._arrow.columns import STAGE_TIME as STAGE_TIME
 from engine._errors import JobError, suggest
 from engine._spec.aggregates import Aggregate
 from engine._spec.attributes import functions_within, set_attributes, stable_text
@@ -48,8 +49,6 @@ Arguments = ParamSpec("Arguments")
 
 MOST_CONFIRM_ROWS = 100_000
 MOST_STAGES = 16
-STAGE_TIME = "window_end - 1 tick"
-"""The event time of the rows that a stage of `then` takes."""
 STAGE_OPTION_NAMES = tuple(StageOptions.__annotations__)
 
 

@@ -56,7 +56,7 @@ def _hidden(flow: FlowGraph, at: int, source: int) -> set[str]:
         return _HIDDEN
     if isinstance(step, steps.Dedupe) or (isinstance(step, steps.Windows) and sees_order(step.stage)):
         return _HIDDEN if flow.is_judged[source] else {STAGE_TIME}
-    return {STAGE_TIME} if isinstance(step, steps.Windows | steps.JoinStep) else set()
+    return {STAGE_TIME} if isinstance(step, steps.Windows | steps.JoinStep) or not flow.is_judged[source] else set()
 
 
 def _of_stages(stages: list[Options]) -> Demands:

@@ -1,5 +1,6 @@
 """Takes the steps of a flow in order, and makes its graph."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from engine._operators.branches import Exit
 from engine._operators.row_steps import Conforming, RowStepsNode
 from engine._operators.union import Union, UnionNode
 from engine._operators.window_rows import WindowRows
+from engine._plan.demands import ANY_COLUMN
 from engine._plan.lineage import entry_type
 from engine._plan.needs import needs_of
 from engine._plan.plan import Plan
@@ -36,6 +38,8 @@ from engine._spec import flow_steps as steps
 from engine._spec.flow_graph import FlowGraph
 from engine._spec.quantities import NANOS
 from engine._spec.windows import Window, length_of
+
+_CHOICES = re.compile(r"(has no column .*?\.) (Choose from .*\.|There are none\.)")
 
 
 class FlowAsGraph(Graph):
@@ -168,6 +172,9 @@ class Lowering:
                 return self._fitted(at, inputs, site)
         except (InputError, JobError) as error:
             if all(self._logs[each].is_typed for each in self._logs_of(at)) or at == self.start.step:
+                if len(self._logs_of(at)) > 1 and ANY_COLUMN not in self._demands.before[at][0]["wanted"]:
+                    # Each log has been asked only for the columns that are named, so the others are not known here.
+                    error.args = (_CHOICES.sub(r"\1", str(error)),)
                 raise
             rows = replace(inputs[0].rows, columns=pa.schema([]), is_open=True)
             if not flow.is_judged[at]:  # No row comes before the log has types, and the flow is then planned again.

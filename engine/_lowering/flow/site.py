@@ -25,7 +25,10 @@ from engine._spec.options import STAGE_TIME
 def narrowed(rows: RowType, asked: Demands) -> RowType:
     """Return the type without the columns, hidden or not, that are not wanted."""
     wanted = asked["wanted"]
-    if ANY_COLUMN not in wanted:
+    # The error for a column that is missing lists those that there are.
+    if ANY_COLUMN not in wanted and (
+        rows.is_open or all(search_fields(rows.columns, name) for name in asked["required"])
+    ):
         rows = rows.only({holder for name in wanted for holder in holders_of(name)})
     order = rows.order if ORDER in wanted else pa.schema([])
     return replace(rows, has_time=rows.has_time and STAGE_TIME in wanted, order=order)

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from engine._kernels.keys.interning import Interner
 from engine._kernels.parquet.footer import Codec, Footer, PhysicalType
 from engine._kernels.parquet.reader import ColumnReader
+from engine._sources.files.codecs import decompressor
 from tests.footers import varint
 
 SETTINGS = struct.Struct("<BBBH")
@@ -41,7 +42,7 @@ def exact_copy(data, size=None):
     return np.frombuffer(data, np.uint8).copy()
 
 
-CODECS = [(Codec.UNCOMPRESSED, None), (Codec.ZSTD, exact_copy), (Codec.SNAPPY, pa.Codec("snappy").decompress)]
+CODECS = [(Codec.UNCOMPRESSED, None), (Codec.ZSTD, exact_copy), (Codec.SNAPPY, decompressor(Codec.SNAPPY))]
 
 
 class Pages(bytes):

@@ -71,7 +71,8 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         assert self.filesystem is not None
-        file = self.filesystem.open_input_file(self.path)
+        # Only an OSFile tells its descriptor, through which kernels read without the GIL.
+        file = pa.OSFile(self.path) if self.is_local else self.filesystem.open_input_file(self.path)
         if self.part is None:
             return file
         if file.size() < self.part.end or checksum_of_ends(file, self.part.end) != self.part.ends:
@@ -114,6 +115,8 @@ class Location:
 
     def hive_values(self) -> dict[str, str | None]:
         """Return the `name=value` folders above the file or, for a table's file, those above the table."""
+        if "=" not in (self.path if self.member is None else self.member.table):
+            return {}
         folders = self.path.split("/")[:-1] if self.member is None else self.member.table.split("/")
         return {
             unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)

@@ -46,7 +46,11 @@ def merge_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     """Return a schema that holds every column of the given (file name, schema) pairs without loss."""
     types: dict[str, pa.DataType] = {}
     origins: dict[str, str] = {}
+    latest = None
     for file, schema in schemas:
+        if schema is latest:  # The files of a folder mostly share one schema.
+            continue
+        latest = schema
         for field in schema:
             if len(schema.get_all_field_indices(field.name)) > 1:
                 raise InputError(f"{file} has several columns named {field.name!r}. Rename all but one.")

@@ -59,5 +59,5 @@ def for_checkpoints(pieces: Iterable[Piece], most: int | None) -> Iterator[Piece
 
 def _cut(most: int | None, ends_file: bool, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     if ends_file:
-        chunks = (replace(chunk, ends_file=following is None) for chunk, following in _with_next(chunks))
+        chunks = (replace(each, ends_file=each.ends_file or after is None) for each, after in _with_next(chunks))
     return (part for chunk in chunks for part in chunk.cut(most))

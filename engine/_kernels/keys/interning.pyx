@@ -5,14 +5,12 @@ import pyarrow as pa
 
 cimport cython
 from libc.stdint cimport INT32_MAX, uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
-from engine._kernels.base.arithmetic cimport likely, prefetch, prefetch_both_ends
-from engine._kernels.base.memory cimport release, resize
-from engine._kernels.keys.cells cimport bytes_of, is_long, length_of, long_cell, short_cell, slot_hash, text_cell
-from engine._kernels.keys.table cimport (
-    fill_slot, find_slot, free_table, grow_table, larger_table, likelier_id, prefetch_slots,
-)
+from engine._kernels.base.arithmetic cimport CHUNK, likely, prefetch, prefetch_both_ends
+from engine._kernels.base.columns cimport Selection, consecutive, next_chunk
+from engine._kernels.base.memory cimport allocate, release, resize
+from engine._kernels.keys.cells cimport Cell, long_cell, null_cell, short_cell, slot_hash, stable_hash, text_cell
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -24,17 +22,115 @@ cdef extern from "<pthread.h>" nogil:
 
 
 cdef enum:
-    # A lookup reads a slot, a cell and a string. Each is prefetched for this many strings before any is used.
-    BLOCK = 128
+    # A lookup reads a slot, an offset and a string. Each is prefetched for this many strings before any is used.
+    BLOCK = 64
+    FIRST_BITS = 8
+    MOST_BITS = 31
 
 
-cdef inline Cell cell_of(const Strings* strings, Py_ssize_t i, uint64_t salt) noexcept nogil:
-    cdef size_t start = strings.slices[i] >> 32, length = <uint32_t>strings.slices[i]
+cdef inline Cell cell_at(const uint8_t* base, size_t size, size_t start, size_t length, uint64_t salt) noexcept nogil:
     if length > 15:
-        return long_cell(strings.base + start, length, salt)
-    if likely(start + 16 <= strings.size):
-        return short_cell(strings.base + start, length)
-    return text_cell(strings.base + start, length)
+        return long_cell(base + start, length, salt)
+    return short_cell(base + start, length) if likely(start + 16 <= size) else text_cell(base + start, length)
+
+
+cdef inline uint32_t hash_of(const Strings* strings, Py_ssize_t i, uint64_t salt) noexcept nogil:
+    cdef Cell cell = cell_at(strings.base, strings.size, strings.slices[i] >> 32, <uint32_t>strings.slices[i], salt)
+    return slot_hash(&cell, salt)
+
+
+cdef inline bint same_bytes(const uint8_t* first, const uint8_t* second, size_t length) noexcept nogil:
+    """Compare inline, since a call to `memcmp` for each string would keep later strings' loads from overlapping."""
+    cdef size_t at = 0
+    if length < 8:
+        return memcmp(first, second, length) == 0
+    cdef uint64_t difference = load_word(first + length - 8) ^ load_word(second + length - 8)
+    while at + 8 < length:
+        difference |= load_word(first + at) ^ load_word(second + at)
+        at += 8
+    return difference == 0
+
+
+cdef inline int64_t start_of(Interner interner, size_t place) noexcept nogil:
+    return offset_in(interner.offsets, interner.has_large_offsets, place)
+
+
+cdef inline void end_entry(Interner interner, size_t place) noexcept nogil:
+    if interner.has_large_offsets:
+        (<int64_t*>interner.offsets)[place + 1] = interner.size
+    else:
+        (<int32_t*>interner.offsets)[place + 1] = interner.size
+
+
+cdef inline bint is_entry(Interner interner, uint32_t place, const Strings* strings, Py_ssize_t i) noexcept nogil:
+    cdef size_t start = start_of(interner, place), length = start_of(interner, place + 1) - start
+    if length != <uint32_t>strings.slices[i]:
+        return False
+    return same_bytes(interner.data + start, strings.base + (strings.slices[i] >> 32), length)
+
+
+cdef inline uint32_t next_candidate(const uint32_t* slots, uint32_t bits, uint32_t hashed, uint32_t at) noexcept nogil:
+    """Return the first slot from `at` on that is empty or has this hash."""
+    while slots[at] and (slots[at] ^ hashed << bits) >> bits:
+        at = (at + 1) & ((1U << bits) - 1)
+    return at
+
+
+cdef uint32_t* find_slot(Interner interner, const Strings* strings, Py_ssize_t i, uint32_t hashed) noexcept nogil:
+    """Return the string's slot, or the empty slot where it would go."""
+    cdef uint32_t bits = interner.bits, mask = (1U << bits) - 1
+    cdef uint32_t at = next_candidate(interner.slots, bits, hashed, hashed >> (32 - bits))
+    while interner.slots[at] and not is_entry(interner, interner.slots[at] & mask, strings, i):
+        at = next_candidate(interner.slots, bits, hashed, (at + 1) & mask)
+    return &interner.slots[at]
+
+
+cdef Py_ssize_t find_known(Interner interner, Strings strings, uint32_t* places) noexcept nogil:
+    """Write each string's place, or 0 if it is new, and return how many are new."""
+    cdef uint32_t[BLOCK] hashes
+    cdef const uint32_t* slots = interner.slots
+    cdef uint32_t bits = interner.bits, mask = (1U << bits) - 1
+    cdef uint64_t salt = process_salt()
+    cdef Py_ssize_t i, first, count, unknown = 0
+    for first from 0 <= first < strings.count by BLOCK:
+        count = min(BLOCK, strings.count - first)
+        for i in range(count):
+            hashes[i] = hash_of(&strings, first + i, salt)
+            prefetch(&slots[hashes[i] >> (32 - bits)])
+        for i in range(count):
+            places[i] = slots[next_candidate(slots, bits, hashes[i], hashes[i] >> (32 - bits))] & mask
+            prefetch(interner.offsets + (<size_t>places[i] << (2 + interner.has_large_offsets)))
+        for i in range(count):
+            prefetch_both_ends(interner.data + start_of(interner, places[i]), <uint32_t>strings.slices[first + i])
+        for i in range(count):
+            if places[i] and not likely(is_entry(interner, places[i], &strings, first + i)):
+                places[i] = find_slot(interner, &strings, first + i, hashes[i])[0] & mask
+            unknown += places[i] == 0
+        places += count
+    return unknown
+
+
+cdef int add_unknown(Interner interner, Strings strings, uint32_t* places) except -1 nogil:
+    """Find or add the strings whose place is 0. Another thread, or an earlier string, may have added them by now."""
+    cdef uint64_t salt = process_salt()
+    cdef uint32_t hashed, length
+    cdef uint32_t* slot
+    cdef Py_ssize_t i
+    for i in range(strings.count):
+        if places[i]:
+            continue
+        if interner.count == 1U << (interner.bits - 1):
+            grow_entries(interner, interner.bits + 1)
+        hashed, length = hash_of(&strings, i, salt), <uint32_t>strings.slices[i]
+        slot = find_slot(interner, &strings, i, hashed)
+        if slot[0] == 0:
+            if interner.size + length > interner.capacity:
+                grow_data(interner, length)
+            memcpy(interner.data + interner.size, strings.base + (strings.slices[i] >> 32), length)
+            interner.size, interner.count = interner.size + length, interner.count + 1
+            end_entry(interner, interner.count)
+            slot[0] = hashed << interner.bits | interner.count
+        places[i] = slot[0] & ((1U << interner.bits) - 1)
 
 
 cdef object larger_copy(const uint8_t* block, size_t used, size_t capacity):
@@ -45,6 +141,43 @@ cdef object larger_copy(const uint8_t* block, size_t used, size_t capacity):
     return buffer
 
 
+cdef int grow_offsets(Interner interner, uint32_t bits) except -1 with gil:
+    cdef size_t width = 8 if interner.has_large_offsets else 4, used = interner.count + 2 if interner.bits else 0
+    if bits > MOST_BITS:
+        raise pa.ArrowCapacityError("a dictionary has over a billion values")
+    interner.offsets_buffer = larger_copy(interner.offsets, width * used, width * ((1U << (bits - 1)) + 2))
+    interner.offsets = <uint8_t*><uintptr_t>interner.offsets_buffer.address
+
+
+cdef int grow_data(Interner interner, size_t extra) except -1 with gil:
+    cdef size_t capacity = max(2 * (interner.size + extra), <size_t>4096)
+    if not interner.has_large_offsets:
+        capacity = min(capacity, <size_t>INT32_MAX)
+        if interner.size + extra > capacity:
+            raise pa.ArrowCapacityError("the distinct values of one batch take over 2 GiB")
+    interner.data_buffer = larger_copy(interner.data, interner.size, capacity)
+    interner.data, interner.capacity = <uint8_t*><uintptr_t>interner.data_buffer.address, capacity
+
+
+cdef int grow_entries(Interner interner, uint32_t bits) except -1 nogil:
+    cdef uint64_t salt = process_salt()
+    cdef uint32_t place, hashed, at
+    cdef size_t start
+    cdef Cell cell
+    grow_offsets(interner, bits)
+    cdef uint32_t* slots = <uint32_t*>resize(&interner.usage, NULL, 0, <size_t>1 << bits, 4)
+    for place in range(1, interner.count + 1):
+        start = start_of(interner, place)
+        cell = cell_at(interner.data, interner.size, start, start_of(interner, place + 1) - start, salt)
+        hashed = slot_hash(&cell, salt)
+        at = hashed >> (32 - bits)
+        while slots[at]:
+            at = (at + 1) & ((1U << bits) - 1)
+        slots[at] = hashed << bits | place
+    release(&interner.usage, interner.slots, 0)
+    interner.slots, interner.bits = slots, bits
+
+
 @cython.final
 cdef class Interner:
     """Interns values of `type`, which is string or binary, with offsets of either size."""
@@ -53,122 +186,56 @@ cdef class Interner:
         cdef uint64_t[2] hidden = [as_ascii(process_salt()), as_ascii(int.from_bytes(os.urandom(8), "little") | 1)]
         pthread_rwlock_init(&self.lock, NULL)
         self.type, self.has_large_offsets = type, type in (pa.large_string(), pa.large_binary())
-        self.grow_entries()
-        self.grow_data(HIDDEN_BYTES)
+        grow_entries(self, FIRST_BITS)
+        grow_data(self, HIDDEN_BYTES)
         memcpy(self.data, hidden, HIDDEN_BYTES)
         (<int64_t*>self.offsets)[0], self.size = 0, HIDDEN_BYTES
-        self.end_entry(0)
+        end_entry(self, 0)
 
     def __dealloc__(self):
         pthread_rwlock_destroy(&self.lock)
-        free_table(&self.usage, &self.table)
-        release(&self.usage, self.keys, 0)
-
-    @property
-    def count(self):
-        return self.table.count
+        release(&self.usage, self.slots, 0)
 
     cdef Py_ssize_t intern(self, Strings strings, uint32_t* ids) except -1 nogil:
         cdef Py_ssize_t i, count, unknown
         pthread_rwlock_rdlock(&self.lock)
-        unknown, count = self.find_known(strings, ids), self.table.count
+        unknown, count = find_known(self, strings, ids), self.count
         pthread_rwlock_unlock(&self.lock)
         if unknown:
             pthread_rwlock_wrlock(&self.lock)
             try:
-                self.add_unknown(strings, ids)
-                count = self.table.count
+                add_unknown(self, strings, ids)
+                count = self.count
             finally:
                 pthread_rwlock_unlock(&self.lock)
         for i in range(strings.count):
             ids[i] -= 1
         return count
 
-    cdef Py_ssize_t find_known(self, Strings strings, uint32_t* places) noexcept nogil:
-        """Write each string's place, or 0 if it is new, and return how many are new."""
-        cdef Cell[BLOCK] cells
-        cdef uint32_t[BLOCK] hashes
-        cdef uint64_t salt = process_salt()
-        cdef Py_ssize_t i, first, count, unknown = 0
-        for first from 0 <= first < strings.count by BLOCK:
-            count = min(BLOCK, strings.count - first)
-            for i in range(count):
-                cells[i] = cell_of(&strings, first + i, salt)
-                hashes[i] = slot_hash(&cells[i], salt)
-                prefetch_slots(&self.table, hashes[i])
-            for i in range(count):
-                places[i] = likelier_id(&self.table, hashes[i])
-                prefetch(&self.keys[places[i]])
-            for i in range(count):
-                if is_long(&self.keys[places[i]]):
-                    prefetch_both_ends(bytes_of(&self.keys[places[i]]), length_of(&self.keys[places[i]]))
-            for i in range(count):
-                places[i] = <uint32_t>find_slot(&self.table, self.keys, &cells[i], hashes[i])[0]
-                unknown += places[i] == 0
-            places += count
-        return unknown
-
-    cdef int add_unknown(self, Strings strings, uint32_t* places) except -1 nogil:
-        cdef uint64_t salt = process_salt()
-        cdef Py_ssize_t i
-        cdef Cell key
-        for i in range(strings.count):
-            if places[i] == 0:
-                key = cell_of(&strings, i, salt)
-                places[i] = self.add(key, slot_hash(&key, salt))
-
-    cdef uint32_t add(self, Cell key, uint32_t hashed) except 0 nogil:
-        """Return the string's place. It may have been added since `find_known`, by this thread or another."""
-        cdef size_t length = length_of(&key)
-        if self.table.count == self.table.room:
-            self.grow_entries()
-        cdef uint64_t* slot = find_slot(&self.table, self.keys, &key, hashed)
-        if slot[0]:
-            return <uint32_t>slot[0]
-        if self.size + length > self.capacity:
-            self.grow_data(length)
-        cdef uint32_t place = self.table.count + 1
-        memcpy(self.data + self.size, bytes_of(&key), length)
-        if is_long(&key):
-            key.low = <uintptr_t>(self.data + self.size)
-        self.keys[place], self.size = key, self.size + length
-        self.end_entry(place)
-        fill_slot(&self.table, slot, hashed, place)
-        return place
-
-    cdef int grow_entries(self) except -1 nogil:
-        cdef size_t width = 8 if self.has_large_offsets else 4, room = larger_table(&self.table).room
-        cdef size_t used = 0 if self.keys == NULL else self.table.count + 1
-        self.keys = <Cell*>resize(&self.usage, self.keys, used, room + 1, sizeof(Cell))
-        with gil:
-            self.offsets_buffer = larger_copy(self.offsets, width * (used + 1) if used else 0, width * (room + 2))
-            self.offsets = <uint8_t*><uintptr_t>self.offsets_buffer.address
-        grow_table(&self.usage, &self.table)
-
-    cdef int grow_data(self, size_t extra) except -1 nogil:
-        cdef size_t place, capacity = max(2 * (self.size + extra), <size_t>4096)
-        with gil:
-            if not self.has_large_offsets:
-                capacity = min(capacity, <size_t>INT32_MAX)
-                if self.size + extra > capacity:
-                    raise pa.ArrowCapacityError("the distinct values of one batch take over 2 GiB")
-            self.data_buffer = larger_copy(self.data, self.size, capacity)
-            self.data, self.capacity = <uint8_t*><uintptr_t>self.data_buffer.address, capacity
-        for place in range(1, self.table.count + 1):
-            if is_long(&self.keys[place]):
-                self.keys[place].low = <uintptr_t>(self.data + self.offset(place))
-
-    cdef int64_t offset(self, size_t place) noexcept nogil:
-        return (<int64_t*>self.offsets)[place] if self.has_large_offsets else (<int32_t*>self.offsets)[place]
-
-    cdef void end_entry(self, size_t place) noexcept nogil:
-        if self.has_large_offsets:
-            (<int64_t*>self.offsets)[place + 1] = self.size
-        else:
-            (<int32_t*>self.offsets)[place + 1] = self.size
-
     cdef object dictionary(self, Py_ssize_t count):
         # This needs no lock: entries never change, and a buffer is replaced by its copy only under the GIL.
+        cdef Py_ssize_t size = start_of(self, count + 1)
         offsets = self.offsets_buffer.slice(0, (8 if self.has_large_offsets else 4) * (count + 2))
-        data = self.data_buffer.slice(0, self.offset(count + 1))
-        return pa.Array.from_buffers(self.type, count, [None, offsets, data], 0, 1)
+        return pa.Array.from_buffers(self.type, count, [None, offsets, self.data_buffer.slice(0, size)], 0, 1)
+
+
+cdef int hash_interned(Column column, int bits, uint16_t* out) except -1 nogil:
+    cdef const Buffers* text = &column.values
+    cdef Usage usage = Usage(0)
+    cdef uint16_t* by_id = <uint16_t*>allocate(&usage, 2 * text.length)
+    cdef int32_t[CHUNK] ids
+    cdef uint8_t[CHUNK] valid
+    cdef Selection rows = Selection(0, consecutive(), 0)
+    cdef size_t start, stop, size = offset_in(text.values, text.width == 8, text.length + 1)
+    cdef Cell cell = null_cell()
+    cdef uint16_t of_null = stable_hash(&cell) >> (64 - bits)
+    cdef Py_ssize_t i
+    for i in range(text.length):
+        start, stop = offset_in(text.values, text.width == 8, i + 1), offset_in(text.values, text.width == 8, i + 2)
+        cell = cell_at(text.data[0], size, start, stop - start, 0)
+        by_id[i] = stable_hash(&cell) >> (64 - bits)
+    while next_chunk(&rows, column.length):
+        column.locate(rows, ids, valid)
+        for i in range(rows.count):
+            out[rows.base + i] = of_null if column.nullable and not valid[i] else by_id[ids[i]]
+    release(&usage, by_id, 0)

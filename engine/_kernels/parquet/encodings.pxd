@@ -1,6 +1,8 @@
 # Decodes Parquet's two encodings of integers. Both can stop after any value, and both raise OSError on damaged bytes.
 from libc.stdint cimport INT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
+from engine._kernels.base.arithmetic cimport load_word
 from engine._kernels.parquet.thrift cimport (
     Bytes, damaged, read_little_endian, read_varint, read_zigzag, remaining, take,
 )
@@ -8,10 +10,16 @@ from engine._kernels.parquet.thrift cimport (
 
 cdef extern from "../parquet/unpack.h" nogil:
     const int WIDEST_GROUP "FM_WIDEST_GROUP"
+    uint64_t load_up_to_word "fm_load_up_to_word"(const uint8_t* at, const uint8_t* end)
     uint64_t unpack_one "fm_unpack_one"(const uint8_t* packed, const uint8_t* end, int width, int64_t index)
+    int count_ones "__builtin_popcountll"(uint64_t word)
     bint look_up_groups "fm_look_up"(
         const uint8_t* packed, int width, int64_t groups, const void* entries, uint64_t size, int item, void* out
     )
+
+
+cdef enum:
+    BITS_AT_ONCE = 56   # So many bits lie within one word, wherever in a byte they start.
 
 
 ctypedef fused Word:
@@ -97,8 +105,36 @@ cdef inline int look_up(Runs* runs, const Word* entries, uint64_t size, Word* ou
                 for i in range(taken):
                     out[i] = entry
         if not fits:
-            damaged("A page has a level or a dictionary index that is out of range")
+            damaged("A page has a dictionary index or a boolean that is out of range")
         runs.left, out, count = runs.left - taken, out + taken, count - taken
+
+
+cdef inline int64_t mark_nulls(Runs* levels, uint8_t* bitmap, int64_t row, int64_t count) except -1 nogil:
+    """Take the next `count` levels of one bit, clear the bit of each row whose level is 0, and return how many did.
+
+    The bitmap must be set from `row` on, and reach a word past the last row.
+    """
+    cdef int64_t taken, nulls = 0, stop = row + count
+    cdef const uint8_t* packed
+    cdef uint64_t missing, word
+    while row < stop:
+        if levels.left == 0:
+            next_run(levels)
+        taken = min(levels.left, stop - row)
+        if levels.packed != NULL or levels.value != 1:
+            taken = min(taken, BITS_AT_ONCE)
+            missing = (1ULL << taken) - 1
+            if levels.packed != NULL:
+                packed = levels.packed + (levels.index >> 3)
+                missing &= ~(load_up_to_word(packed, levels.source.end) >> (levels.index & 7))
+                levels.index += taken
+            elif levels.value:
+                damaged("A page has a level that is out of range")
+            word = load_word(bitmap + (row >> 3)) ^ missing << (row & 7)
+            memcpy(bitmap + (row >> 3), &word, 8)
+            nulls += count_ones(missing)
+        levels.left, row = levels.left - taken, row + taken
+    return nulls
 
 
 # DELTA_BINARY_PACKED has a first value, and then blocks of differences. A block has its least difference, and a bit

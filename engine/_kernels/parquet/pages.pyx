@@ -117,7 +117,7 @@ cdef bint unwrap_snappy_literal(Bytes* body, int64_t size) except -1 nogil:
     Packed indices seldom compress, so most pages of a column with a dictionary need no call and no copy.
     """
     cdef Bytes block = body[0]
-    # pyarrow would leave the rest of its output unwritten. Three bytes of Snappy give at most 64.
+    # A codec would leave the rest of its output unwritten. Three bytes of Snappy give at most 64.
     if read_varint(&block) != <uint64_t>size or <size_t>size > 22 * remaining(&block):
         damaged("A page decompresses to another size than its header gives")
     cdef uint8_t tag = read_byte(&block)

@@ -5,10 +5,10 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from engine._kernels.base.arithmetic cimport CHUNK, ensure, likely
+from engine._kernels.base.arithmetic cimport CHUNK, ensure, likely, load_word
 from engine._kernels.base.memory cimport Spool, Usage, allocate, release
 from engine._kernels.keys.interning cimport Interner, Strings
-from engine._kernels.parquet.encodings cimport Runs, Word, look_up, next_run, runs_of
+from engine._kernels.parquet.encodings cimport BITS_AT_ONCE, Runs, Word, mark_nulls, runs_of
 from engine._kernels.parquet.footer cimport BYTE_ARRAY, RLE_DICTIONARY, ColumnChunk
 from engine._kernels.parquet.pages cimport Page, PageReader
 from engine._kernels.parquet.thrift cimport damaged
@@ -19,32 +19,20 @@ ctypedef fused Offset:
     int32_t
     int64_t
 
-cdef uint32_t[2] NULL_AND_VALID = [0, 1]
 cdef object INDEX_TYPE = pa.int32(), LARGE_TYPES = (pa.large_string(), pa.large_binary())
 
 
-cdef inline void spread(const Word* values, const uint32_t* valid, Word* out, Py_ssize_t rows) noexcept nogil:
+cdef inline void spread(
+    const Word* values, const uint8_t* bitmap, Py_ssize_t first, Word* out, Py_ssize_t rows
+) noexcept nogil:
     """Give each valid row the next value, and each null row zero. The word after the last value must be readable."""
-    cdef Py_ssize_t i
-    for i in range(rows):
-        out[i] = values[0] & -<Word>valid[i]
-        values += valid[i]
-
-
-cdef void mark_nulls(uint8_t* bitmap, Py_ssize_t first, const uint32_t* valid, Py_ssize_t rows) noexcept nogil:
-    """Clear the bit of each null row. All bits from `first` on must be set."""
-    cdef Py_ssize_t i = 0, bit
-    cdef uint32_t byte
-    while i < rows:
-        if (first + i) & 7 == 0 and i + 8 <= rows:
-            byte = 0
-            for bit in range(8):
-                byte |= valid[i + bit] << bit
-            bitmap[(first + i) >> 3] = byte
-            i += 8
-        else:
-            bitmap[(first + i) >> 3] ^= (valid[i] ^ 1) << ((first + i) & 7)
-            i += 1
+    cdef Py_ssize_t i, start
+    cdef uint64_t valid
+    for start from 0 <= start < rows by BITS_AT_ONCE:
+        valid = load_word(bitmap + ((first + start) >> 3)) >> ((first + start) & 7)
+        for i in range(start, min(start + BITS_AT_ONCE, rows)):
+            out[i] = values[0] & -<Word>(valid & 1)
+            values, valid = values + (valid & 1), valid >> 1
 
 
 cdef inline int append_strings(Strings strings, Spool text, Offset* ends) except -1 nogil:
@@ -140,8 +128,8 @@ cdef class ColumnReader:
         self.words = <char*><uintptr_t>self.words_buffer.address
         memset(self.words, 0, self.item)
         if self.nullable:
-            self.bitmap_buffer = pa.allocate_buffer((capacity + 7) // 8)
-            self.bitmap = <uint8_t*><uintptr_t>self.bitmap_buffer.address
+            self.bitmap_buffer = pa.allocate_buffer(capacity // 8 + 8)  # It is read and written a word at a time.
+            self.bitmap = <uint8_t*>memset(<void*><uintptr_t>self.bitmap_buffer.address, 255, capacity // 8 + 8)
 
     def read(self, Py_ssize_t rows):
         """Append the chunk's next rows to the array."""
@@ -189,40 +177,21 @@ cdef class ColumnReader:
         self.levels, self.left, self.unopened = runs_of(page.levels, 1), page.count, self.unopened - page.count
 
     cdef int read_from_page(self, Py_ssize_t rows) except -1 nogil:
-        cdef uint32_t[CHUNK] valid
         cdef uint64_t[CHUNK + 1] dense
-        cdef Py_ssize_t count = self.read_levels(valid, rows) if self.nullable else rows
         cdef char* out = self.words + self.item * self.rows
         ensure(self.rows + rows <= self.capacity)
+        cdef Py_ssize_t count = rows - mark_nulls(&self.levels, self.bitmap, self.rows, rows) if self.nullable else rows
+        self.has_nulls |= count < rows
         if self.is_text and self.interner is None:
-            return self.read_text(valid, rows, count)
+            return self.read_text(rows, count)
         if count == rows:
             return self.read_words(out, rows)
         self.read_words(dense, count)
         memset(<char*>dense + self.item * count, 0, self.item)
         if self.item == 4:
-            spread(<const uint32_t*>dense, valid, <uint32_t*>out, rows)
+            spread(<const uint32_t*>dense, self.bitmap, self.rows, <uint32_t*>out, rows)
         else:
-            spread(<const uint64_t*>dense, valid, <uint64_t*>out, rows)
-
-    cdef Py_ssize_t read_levels(self, uint32_t* valid, Py_ssize_t rows) except -1 nogil:
-        """Return how many of the next rows have a value. Unless all do, `valid` says which."""
-        cdef uint32_t count = 0
-        cdef Py_ssize_t i
-        if self.levels.left == 0:
-            next_run(&self.levels)
-        if self.levels.packed == NULL and self.levels.value == 1 and self.levels.left >= rows:
-            self.levels.left -= rows
-            return rows
-        look_up(&self.levels, &NULL_AND_VALID[0], 2, valid, rows)
-        for i in range(rows):
-            count += valid[i]
-        if count < rows:
-            if not self.has_nulls:
-                self.has_nulls = True
-                memset(self.bitmap, 255, (self.capacity + 7) // 8)
-            mark_nulls(self.bitmap, self.rows, valid, rows)
-        return count
+            spread(<const uint64_t*>dense, self.bitmap, self.rows, <uint64_t*>out, rows)
 
     cdef int read_words(self, void* out, Py_ssize_t count) except -1 nogil:
         """Write the next values as numbers or as interned ids."""
@@ -239,15 +208,15 @@ cdef class ColumnReader:
             self.interned = self.interner.intern(self.values.dictionary, self.ids)
         return self.values.read_ids(self.ids, <uint32_t*>out, count)
 
-    cdef int read_text(self, const uint32_t* valid, Py_ssize_t rows, Py_ssize_t count) except -1 nogil:
+    cdef int read_text(self, Py_ssize_t rows, Py_ssize_t count) except -1 nogil:
         cdef uint64_t[CHUNK + 1] dense
         cdef uint64_t[CHUNK] slices
         cdef Strings strings
         self.values.read_strings(dense, count, &strings)
         if count < rows:
             dense[count] = 0
-            spread(&dense[0], valid, &slices[0], rows)
-            strings.slices, strings.count = slices, rows
+            spread(&dense[0], self.bitmap, self.rows, &slices[0], rows)
+            strings.slices, strings.count = &slices[0], rows
         if self.item == 4:
             return append_strings(strings, self.text, <int32_t*>self.words + self.rows + 1)
         return append_strings(strings, self.text, <int64_t*>self.words + self.rows + 1)

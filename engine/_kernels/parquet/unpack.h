@@ -5,16 +5,21 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Returns value number `index`, of 0 to 64 bits. All its bits must lie before `end`, and no byte from there is read. */
-static inline uint64_t fm_unpack_one(const uint8_t *packed, const uint8_t *end, int width, int64_t index) {
-    const uint8_t *at = packed + (index * width >> 3);
-    int shift = index * width & 7;
+/* Loads the eight bytes at `at`, or as many as lie before `end`. */
+static inline uint64_t fm_load_up_to_word(const uint8_t *at, const uint8_t *end) {
     uint64_t word = 0;
     if (end - at >= 8)
         memcpy(&word, at, 8);
     else
         memcpy(&word, at, end - at);
-    word >>= shift;
+    return word;
+}
+
+/* Returns value number `index`, of 0 to 64 bits. All its bits must lie before `end`, and no byte from there is read. */
+static inline uint64_t fm_unpack_one(const uint8_t *packed, const uint8_t *end, int width, int64_t index) {
+    const uint8_t *at = packed + (index * width >> 3);
+    int shift = index * width & 7;
+    uint64_t word = fm_load_up_to_word(at, end) >> shift;
     if (shift + width > 64)
         word |= (uint64_t)at[8] << (64 - shift);
     return width == 64 ? word : word & ((1ULL << width) - 1);

@@ -3,7 +3,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX
 from libc.string cimport memcpy, memmove
 
-from engine._kernels.base.arithmetic cimport CHUNK, ensure, unlikely
+from engine._kernels.base.arithmetic cimport BYTES_AHEAD, CHUNK, ensure, prefetch, unlikely
 from engine._kernels.base.memory cimport allocate, release, resize
 from engine._kernels.parquet.encodings cimport (
     Word, begin_deltas, begin_leading_deltas, begin_packed_run, look_up, read_deltas, runs_of,
@@ -29,6 +29,7 @@ cdef int read_plain_strings(Bytes* source, const uint8_t* base, uint64_t* slices
     for i in range(count):
         if unlikely(at + 4 > size):
             too_few_values()
+        prefetch(base + min(at + BYTES_AHEAD, size))
         memcpy(&length, base + at, 4)
         slices[i] = (at + 4) << 32 | length
         at += 4 + <size_t>length

@@ -43,7 +43,7 @@ from engine._run.results import Result, Stats
 from engine._run.steps import NO_STEPS, Steps
 from engine._run.time import Time
 from engine._run.time_by_key import TimeByKey
-from engine._sources.contract import BATCH_ROWS, Altered, Chunk, Piece
+from engine._sources.contract import Altered, Chunk, Piece
 from engine._spec.aggregates import Count
 from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS, Instant
@@ -96,16 +96,16 @@ def examine(
 
 
 def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Cut the first batches small, because the size of the state is known only between batches."""
+    """Cut the first batches small, and all where a file ends: state and files are measured only between batches."""
 
     def cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
-        for chunk in chunks:
+        for chunk in (part for each in chunks for part in each.by_file()):
             yield from chunk.cut(max(rows // 8, _FIRST_BATCH_ROWS, chunk.batch.num_rows // 12 + 1))
             rows += chunk.batch.num_rows
 
     before = 0
     for piece in pieces:
-        yield piece if before // 8 >= BATCH_ROWS else Altered(piece, partial(cut, rows=before))
+        yield Altered(piece, partial(cut, rows=before))
         before += piece.likely_rows
 
 

@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,8 +10,9 @@ import pyarrow.parquet as pq
 from engine._arrow.layouts import plain_type
 from engine._arrow.rows import row_bytes
 from engine._arrow.types import Array, Field, is_bytes, is_text
-from engine._kernels.parquet.footer import Codec, ColumnChunk, PhysicalType
+from engine._kernels.parquet.footer import ColumnChunk, PhysicalType
 from engine._kernels.parquet.reader import ColumnReader
+from engine._sources.files.codecs import decompressor
 from engine._sources.files.interners import Interners
 
 # A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
@@ -44,7 +43,7 @@ def has_faulty_writer(metadata: pq.FileMetaData) -> bool:
         return False
 
 
-def flat_column(stored: pq.ColumnSchema, field: Field, *, is_label: bool) -> FlatColumn | None:
+def flat_column(stored: pq.ColumnSchema, field: Field, is_label: bool) -> FlatColumn | None:
     """Describe a top-level leaf, unless pyarrow must read it because its values need converting."""
     physical, type = PhysicalType.__members__.get(stored.physical_type), plain_type(field.type)
     if physical is None or stored.max_repetition_level or not _is_stored_as_read(physical, type):
@@ -67,19 +66,6 @@ def _is_stored_as_read(physical: PhysicalType, type: pa.DataType) -> bool:
     return type == others[physical]
 
 
-def _read_stream(codec: str, data: Any, size: int) -> pa.Buffer:
-    """Decompress a page as a stream, since for these codecs `Codec.decompress` does not tell how much it wrote."""
-    return pa.CompressedInputStream(pa.BufferReader(data), codec).read_buffer(size + 1)  # type: ignore[arg-type]
-
-
-def _decompressor(codec: int) -> Callable[[Any, int], Any] | None:
-    """Return pyarrow's codec, which works without the GIL. No public interface lets a kernel call it directly."""
-    if codec == Codec.UNCOMPRESSED:
-        return None
-    name: Any = Codec(codec).name.lower()
-    return pa.Codec(name).decompress if codec in (Codec.SNAPPY, Codec.ZSTD) else partial(_read_stream, name)
-
-
 def is_dictionary_coded(has_dictionary: bool, uncompressed_size: int, rows: int) -> bool:
     """Whether a column chunk is mostly dictionary indices. A plain string takes over four bytes, and an index less."""
     return has_dictionary and uncompressed_size < 4 * rows
@@ -98,7 +84,6 @@ class FlatReader:
         self._is_text = column.physical_type == PhysicalType.BYTE_ARRAY
         self._is_narrow = not self._is_text and self._type.bit_width < 32
         self._kernel = self._new_kernel()
-        self._decompressors: dict[int, Callable[[Any, int], Any] | None] = {}
         self._interners, self._is_coded = None, False
         if column.is_label:
             own = Interners(self._type)
@@ -113,7 +98,7 @@ class FlatReader:
         """Go on with this column chunk, and return about how many bytes each of its values takes once decoded."""
         self._point(self._kernel, file, chunk)
         if not self._is_text:
-            return 8 if self._is_narrow is False and self._type.bit_width == 64 else 4
+            return max(self._type.bit_width // 8, 4)
         self._is_coded = is_dictionary_coded(chunk.has_dictionary, chunk.uncompressed_size, chunk.rows)
         mean, longest = self._kernel.dictionary_lengths()
         width = max(chunk.uncompressed_size / chunk.rows, 4 + mean, longest / _LONGEST_OVER_MEAN)
@@ -126,10 +111,8 @@ class FlatReader:
         return max(width, row_bytes(pa.record_batch([sample.take(rows)], [""])))
 
     def _point(self, kernel: ColumnReader, file: pa.NativeFile, chunk: ColumnChunk) -> None:
-        if chunk.codec not in self._decompressors:
-            self._decompressors[chunk.codec] = _decompressor(chunk.codec)
         descriptor, buffer = (file.fileno(), LOCAL_BUFFER) if isinstance(file, pa.OSFile) else (-1, REMOTE_BUFFER)
-        kernel.begin(file, descriptor, buffer, chunk, self._decompressors[chunk.codec])
+        kernel.begin(file, descriptor, buffer, chunk, decompressor(chunk.codec))
 
     def start_array(self, rows: int) -> None:
         interner = None
@@ -141,7 +124,6 @@ class FlatReader:
         array = self._kernel.take(rows)
         return array.cast(self._type, safe=False) if self._is_narrow else array
 
-
-def are_readable(columns: Mapping[int, FlatColumn], chunks: Mapping[int, ColumnChunk]) -> set[int]:
-    """Return the leaves whose chunks the page reader can read."""
-    return {leaf for leaf, chunk in chunks.items() if chunk.is_readable(columns[leaf].nullable)}
+    def field_of(self, array: Array) -> Field:
+        """Return the column's field, which has its id in a table, with the type of this array."""
+        return self._column.field.with_type(array.type)

@@ -1,42 +1,33 @@
-"""Reads Parquet files in pieces of one or a few row groups."""
+"""Reads Parquet files in pieces: a large row group, a few small ones, or a few small files.
+
+The footer decides who decodes each column: the page reader if it knows the type, the codec and the encodings, and
+pyarrow otherwise.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import islice
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from engine._arrow.arrays import Int64s
-from engine._arrow.rows import row_bytes
-from engine._errors import InputError
-from engine._sources.contract import BATCH_ROWS, Chunk, Piece, rows_that_fit
+from engine._sources.contract import BATCH_ROWS, Chunk, Piece
+from engine._sources.files.flat_batches import FlatBatches, GroupChunks, with_flat_columns
+from engine._sources.files.flat_columns import SharedInterners
+from engine._sources.files.footers import CURE, SharedFooter, open_with_pyarrow, read_footer
 from engine._sources.files.int96 import Int96Check
 from engine._sources.files.projection import NamePath, Projection, Projections
+from engine._sources.files.pyarrow_batches import PyarrowBatches
 from engine._sources.files.statistics import Span, bounds_of, keeps_its_bounds, spans_of
 from engine._sources.locations import Location, reading
 from engine._spec.sieve import Ranges
 
-_CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
-# A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
-_LOCAL_BUFFER, _REMOTE_BUFFER = 64 << 10, 8 << 20
-_SAMPLE_ROWS = 64
 _EXCLUDED_ROWS = 16 * BATCH_ROWS
 """The most rows in an excluded piece. A reader that must decode them anyway can still use several threads."""
-_LONG_VALUE = 64
-"""Writers leave out bounds that are long, or cut them to this length."""
-
-
-def _open(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
-    reader = pq.ParquetReader()
-    # Pre-buffering keeps every byte that was read. INT96 in nanoseconds wraps after the year 2262.
-    options |= {"arrow_extensions_enabled": True, "page_checksum_verification": True}
-    reader.open(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
-    return reader
 
 
 class ParquetFile:
@@ -46,14 +37,18 @@ class ParquetFile:
 
     def __init__(self, location: Location, projections: Projections) -> None:
         self.location = location
-        with reading(location.name, _CURE), location.open() as file:
-            parquet = _open(file)
-            projection = self._projection = projections.of(parquet, location.member)
-            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            self._spans = spans_of(parquet.metadata, projection.bounded)
+        with reading(location.name, CURE), location.open() as file:
+            footer, parquet = read_footer(file), cache(lambda: open_with_pyarrow(file))
+            projection = self._projection = projections.of(footer.description, parquet, location.member)
+            self._spans = spans_of(parquet().metadata, projection.bounded) if projection.bounded else {}
+            self.group_rows, self.rows = footer.group_rows, sum(footer.group_rows)
+            # Each request for a remote file waits, so those are better spread over threads.
+            self._is_small_and_flat = location.is_local and self.rows < BATCH_ROWS
+            if self._is_small_and_flat:
+                groups = [footer.chunks(at, projection.flat) for at, rows in enumerate(self.group_rows) if rows]
+                self._is_small_and_flat = _are_all(_readable_leaves(projection, groups), projection)
         self.names, self.schema = projection.names, projection.schema
-        self.group_rows = [group.num_rows for group in groups]
-        self._excluded = [False] * len(groups)
+        self._excluded = [False] * len(self.group_rows)
 
     def spans(self, name: NamePath, type: pa.DataType) -> list[Span]:
         """Return each row group's statistics for a column of the filter, if they hold when it is read as `type`."""
@@ -74,18 +69,38 @@ class ParquetFile:
     def pieces(self) -> Iterator[Piece]:
         return (piece for _, piece in self.pieces_with_groups())
 
-    def pieces_with_groups(self) -> Iterator[tuple[list[int], Piece]]:
+    def pieces_with_groups(self, interners: SharedInterners | None = None) -> Iterator[tuple[list[int], Piece]]:
         """Yield each piece that has undeleted rows, with the numbers of its row groups."""
-        total, done, footer = sum(self.group_rows), 0, _Footer(self.location, self.group_rows)
+        total, done, footer = self.rows, 0, SharedFooter(self.location, self.group_rows)
         deleted = np.empty(0, np.int64) if self.location.member is None else self.location.member.deleted
         for groups, rows in _runs_of_groups(self.group_rows, self._excluded):
-            piece = _RowGroups(footer, groups, self._projection, list(self._projection.roots))
+            piece = _RowGroups(footer, groups, self._projection, list(self._projection.roots), interners)
             piece.file, piece.rows, piece.excluded = self.location.name, rows, self._excluded[groups[0]]
             piece.size = self.location.size * (done + rows) // total - self.location.size * done // total
             gone = deleted[slice(*np.searchsorted(deleted, [done, done + rows]))] - done if len(deleted) else deleted
             done += rows
             if len(gone) < rows:
                 yield groups, _WithoutRows(piece, gone) if len(gone) else piece
+
+    @property
+    def _is_joinable(self) -> bool:
+        member = self.location.member
+        return self._is_small_and_flat and not any(self._excluded) and (member is None or not len(member.deleted))
+
+    def can_follow(self, files: Sequence["ParquetFile"]) -> bool:
+        """Whether this file can be read in one piece with these, which can be with each other."""
+        return (
+            self._is_joinable
+            and files[0]._is_joinable
+            and self.rows + sum(each.rows for each in files) <= BATCH_ROWS
+            and self._projection.reads_like(files[0]._projection)
+        )
+
+
+def pieces_of(files: Sequence[ParquetFile], interners: SharedInterners) -> Iterator[Piece]:
+    """Yield the pieces of one file, or the one piece of several of which each `can_follow` those before it."""
+    pieces = (piece for file in files for _, piece in file.pieces_with_groups(interners))
+    return pieces if len(files) == 1 else iter([_JoinedFiles(cast(list[_RowGroups], list(pieces)))])
 
 
 class _WithoutRows(Piece):
@@ -126,61 +141,25 @@ def _runs_of_groups(group_rows: Sequence[int], excluded: Sequence[bool]) -> Iter
         yield groups, rows
 
 
-def _is_dictionary_coded(metadata: pq.FileMetaData, groups: Sequence[int], leaf: int) -> bool:
-    """Whether a column's pages are mostly dictionary codes. If not, reading it as a dictionary is far slower.
-
-    The footer does not say so directly, but a plain string takes over four bytes, and a code takes less.
-    """
-    chunks = [metadata.row_group(group).column(leaf) for group in groups]
-    return all(
-        any("DICTIONARY" in encoding for encoding in chunk.encodings)
-        and chunk.total_uncompressed_size < 4 * chunk.num_values
-        for chunk in chunks
-    )
+def _readable_leaves(projection: Projection, groups: Sequence[GroupChunks]) -> list[int]:
+    """Return the leaves that the page reader can read in all these row groups."""
+    flat = projection.flat.items()
+    return [leaf for leaf, column in flat if all(chunks[leaf].is_readable(column.nullable) for chunks in groups)]
 
 
-@dataclass
-class _Footer:
-    """A file's footer, which its pieces share. It is parsed on first use, and pickled unparsed."""
-
-    location: Location
-    group_rows: list[int]
-    """The row count of each row group when the source was opened, by which a changed file is detected."""
-    metadata: pq.FileMetaData | None = field(default=None, repr=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_footer, (self.location, self.group_rows)
-
-    def parsed(self, file: pa.NativeFile) -> pq.FileMetaData:
-        if self.metadata is None:
-            metadata = _open(file).metadata
-            rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-            if rows != self.group_rows:
-                raise InputError(f"{self.location.name} changed while the log was read. Run again once it is whole.")
-            self.metadata = metadata
-        return self.metadata
-
-
-_latest_footer: list[_Footer] = []
-
-
-def _unpickle_footer(location: Location, group_rows: list[int]) -> _Footer:
-    """Reuse this process's last footer if it is of the same file, as parsing can take longer than a piece."""
-    for known in _latest_footer[:]:
-        if (known.location, known.group_rows) == (location, group_rows) and location.modified_ns is not None:
-            return known
-    _latest_footer[:] = [footer := _Footer(location, group_rows)]
-    return footer
+def _are_all(leaves: list[int], projection: Projection) -> bool:
+    return 0 < len(leaves) == len(projection.roots)
 
 
 @dataclass
 class _RowGroups(Piece):
-    footer: _Footer
+    footer: SharedFooter
     groups: list[int]
     projection: Projection
     leaves: list[int]
+    interners: SharedInterners | None
 
-    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> "_RowGroups":
         piece = copy.copy(self)
         piece.leaves = [leaf for leaf in self.leaves if self.projection.roots[leaf] not in columns] or self.leaves
         return piece
@@ -191,57 +170,57 @@ class _RowGroups(Piece):
             dropped += group_rows[self.groups.pop(0)]
         return dropped
 
+    @contextmanager
+    def opened(self) -> Iterator[tuple[pa.NativeFile, list[GroupChunks]]]:
+        """Open the file, and give each row group's chunks of the flat columns. Any failure within names the file."""
+        location = self.footer.location
+        with reading(location.name, CURE), location.unchanged() as file:
+            footer = self.footer.parsed(file)
+            yield file, [footer.chunks(group, self.projection.flat) for group in self.groups]
+
     def chunks(self) -> Iterator[Chunk]:
-        location, int96 = self.footer.location, self.projection.int96
-        with reading(location.name, _CURE), location.unchanged() as file:
-            metadata = self.footer.parsed(file)
-            coded = [leaf for leaf in self.projection.labels if _is_dictionary_coded(metadata, self.groups, leaf)]
-            read = partial(self._batches, file, coded, self._rows_in_a_batch(file, coded))
-            batches = map(self.projection.viewed, read(self.leaves, "us"))
-            if not int96:
-                yield from (Chunk(batch, self.file) for batch in batches)
-                return
-            check = Int96Check(read(int96, "us"), read(int96, "ms"))
-            for batch in batches:
-                yield check.apply(batch, self.file)
+        with self.opened() as (file, groups):
+            readable = _readable_leaves(self.projection, groups)
+            if _are_all(readable, self.projection):
+                rows = sum(self.footer.group_rows[group] for group in self.groups)
+                batches = FlatBatches(self.projection, self.leaves, self.interners, rows)
+                yield from batches.read(str(self.file), file, groups)
+                yield batches.take()
+            else:
+                yield from self._with_pyarrow(file, groups, [leaf for leaf in readable if leaf in self.leaves])
 
-    def _batches(
-        self, file: pa.NativeFile, coded: list[int], rows: int, leaves: list[int], int96_unit: str
-    ) -> Iterator[pa.RecordBatch]:
-        buffer = _LOCAL_BUFFER if self.footer.location.is_local else _REMOTE_BUFFER
-        metadata = self.footer.parsed(file)
-        parquet = _open(file, int96_unit, metadata=metadata, read_dictionary=coded or None, buffer_size=buffer)
-        for groups in [[group] for group in self.groups] if self.projection.nests_dictionaries else [self.groups]:
-            yield from parquet.iter_batches(rows, groups, leaves, use_threads=False)
-
-    def _rows_in_a_batch(self, file: pa.NativeFile, stay_coded: list[int]) -> int:
-        """Size batches by the widest row group. Omitted columns count too, so that every reading is cut alike."""
-        widest, metadata = 0.0, self.footer.parsed(file)
-        for number in self.groups:
-            group = metadata.row_group(number)
-            chunks = {leaf: group.column(leaf) for leaf in self.projection.roots}
-            width = sum(map(_least_decoded_bytes, chunks.values())) / group.num_rows
-            if doubtful := [leaf for leaf, chunk in chunks.items() if _may_expand(chunk, leaf in stay_coded)]:
-                # Reading a few rows loads the whole dictionary, which shows the length of its values.
-                coded = [leaf for leaf in doubtful if chunks[leaf].has_dictionary_page]
-                parquet = _open(file, metadata=metadata, read_dictionary=coded or None, buffer_size=_LOCAL_BUFFER)
-                sample = parquet.iter_batches(_SAMPLE_ROWS, [number], doubtful, use_threads=False)
-                width += sum(map(row_bytes, islice(sample, 1)))
-            widest = max(widest, width)
-        return rows_that_fit(widest, self.projection.batch_rows)
+    def _with_pyarrow(self, file: pa.NativeFile, groups: list[GroupChunks], flat: list[int]) -> Iterator[Chunk]:
+        """Let pyarrow cut the batches and read the other leaves, and add the `flat` ones to each batch."""
+        projection, pyarrow = self.projection, PyarrowBatches(self.footer, file, self.groups, self.projection)
+        batches = pyarrow.read([leaf for leaf in self.leaves if leaf not in flat])
+        if flat:
+            batches = with_flat_columns(batches, projection, self.leaves, flat, self.interners, file, groups)
+        batches = map(projection.viewed, batches)
+        if not projection.int96:
+            return (Chunk(batch, self.file) for batch in batches)
+        check = Int96Check(pyarrow.read(projection.int96), pyarrow.read(projection.int96, "ms"))
+        return (check.apply(batch, self.file) for batch in batches)
 
 
-def _least_decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
-    return max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+class _JoinedFiles(Piece):
+    """Small files that are decoded straight into shared batches, since each batch costs many Python calls."""
 
+    def __init__(self, parts: list[_RowGroups]) -> None:
+        self._parts, self.file = parts, parts[0].file
+        self.rows, self.size = sum(part.likely_rows for part in parts), sum(part.size for part in parts)
 
-def _may_expand(chunk: pq.ColumnChunkMetaData, stays_coded: bool) -> bool:
-    """Whether a column chunk's values may be far larger once decoded than they are in the file."""
-    if "BYTE_ARRAY" not in chunk.physical_type or not (
-        chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings
-    ):
-        return False
-    bounds = chunk.statistics
-    if bounds is None or not bounds.has_min_max or max(len(bounds.min_raw), len(bounds.max_raw)) >= _LONG_VALUE:  # type: ignore[arg-type]
-        return True
-    return not stays_coded and chunk.total_uncompressed_size < 16 * chunk.num_values
+    def without(self, columns: frozenset[str], *, sifted: bool = False) -> Piece:
+        return _JoinedFiles([part.without(columns) for part in self._parts])
+
+    def chunks(self) -> Iterator[Chunk]:
+        first = self._parts[0]
+        batches = FlatBatches(first.projection, first.leaves, first.interners, self.likely_rows)
+        try:
+            for part in self._parts:
+                with part.opened() as (file, groups):
+                    yield from batches.read(str(part.file), file, groups)
+                batches.end_file()
+        except Exception:
+            yield from batches.take_ended_files()  # A fault waits its turn, as it would if each file were read alone.
+            raise
+        yield batches.take()

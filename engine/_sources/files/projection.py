@@ -1,7 +1,7 @@
 """Maps a job's columns to the leaves of a Parquet file, and gives them the input's names and types."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +10,7 @@ from engine._arrow.columns import column_names, column_type, names_along, search
 from engine._arrow.types import Field, inner_fields, is_text, value_type
 from engine._sources.contract import Needs
 from engine._sources.files.defaults import roots_with_defaults, with_defaults
+from engine._sources.files.flat_columns import FlatColumn, flat_column, has_faulty_writer
 from engine._sources.files.statistics import has_bounds
 from engine._sources.schemas import needed_paths
 from engine._sources.tables.members import GONE, Member
@@ -39,7 +40,8 @@ class Projection:
         """Maps the index of each leaf to read to the name of its top-level column."""
         self.int96 = [leaf for leaf in self.roots if parquet.metadata.schema.column(leaf).physical_type == "INT96"]
         self._instants = {paths[leaf] for leaf in self.int96 if _is_instant(paths[leaf], parquet.metadata, needs)}
-        self.schema = self._as_in_input(parquet.read_row_groups([], list(self.roots), use_threads=False).schema)
+        as_read = parquet.read_row_groups([], list(self.roots), use_threads=False).schema
+        self.schema = self._as_in_input(as_read)
         self.nests_dictionaries = any(map(_nests_dictionaries, self.schema.types))
         """Whether a column has a nested dictionary, which pyarrow cannot read across row groups."""
         self.labels = [
@@ -47,6 +49,14 @@ class Projection:
             for leaf, root in self.roots.items()
             if len(paths[leaf]) == 1 and root in needs.labels and _can_be_dictionary(value_type(whole.field(root).type))
         ]
+        self.flat: dict[int, FlatColumn] = {}
+        """The leaves whose types the page reader knows. It reads them wherever it knows the encodings too."""
+        if not has_faulty_writer(parquet.metadata):
+            for leaf in self.roots:
+                if len(paths[leaf]) == 1 and (at := as_read.get_field_index(paths[leaf][0])) >= 0:
+                    column = flat_column(parquet.metadata.schema.column(leaf), as_read.field(at), leaf in self.labels)
+                    if column is not None:
+                        self.flat[leaf] = column
         self.bounded: dict[NamePath, tuple[int, pa.DataType]] = {}
         """Maps the path of each column whose statistics are needed to its leaf and its type."""
         bounded = list(needs.sieve.columns if needs.sieve else ())
@@ -56,6 +66,10 @@ class Projection:
             path = search_fields(whole, name)
             if path and names_along(stored, path) in paths and has_bounds(type := value_type(column_type(whole, path))):
                 self.bounded[names_along(whole, path)] = paths.index(names_along(stored, path)), type
+
+    def reads_like(self, other: "Projection") -> bool:
+        """Whether the page reader gives the same batches under both, although the files' metadata may differ."""
+        return self is other or (self.flat == other.flat and self.schema.equals(other.schema))
 
     def _as_in_input(self, stored: pa.Schema) -> pa.Schema:
         if self._instants:
@@ -90,21 +104,14 @@ class Projections:
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
-        self._latest: tuple[object, pq.FileMetaData, Projection] | None = None
+        self._latest: tuple[object, Projection] | None = None
 
-    def of(self, parquet: pq.ParquetReader, member: Member | None) -> Projection:
-        metadata = parquet.metadata
-        # Schemas that are `equal` may differ in their structs' names, in their fields' ids, and in the zones that
-        # Arrow's writers keep in the key-value metadata.
-        details = parquet.column_paths, metadata.metadata, member and (member.table, _schema_text(metadata))
-        if self._latest is None or self._latest[0] != details or not self._latest[1].schema.equals(metadata.schema):
-            self._latest = details, metadata, Projection(parquet, self._needs, member)
-        return self._latest[2]
-
-
-def _schema_text(metadata: pq.FileMetaData) -> str:
-    """Return the Parquet schema as text, without the first line, which has the object's address."""
-    return str(metadata.schema).partition("\n")[2]
+    def of(self, description: bytes, parquet: Callable[[], pq.ParquetReader], member: Member | None) -> Projection:
+        """Return the projection for a footer's `description`. Only a new one needs the file opened by `parquet`."""
+        details = description, member and member.table
+        if self._latest is None or self._latest[0] != details:
+            self._latest = details, Projection(parquet(), self._needs, member)
+        return self._latest[1]
 
 
 def _is_instant(names: NamePath, metadata: pq.FileMetaData, needs: Needs) -> bool:

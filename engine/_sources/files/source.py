@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,11 @@ from engine._arrow.types import Scalar, is_text
 from engine._errors import InputError
 from engine._sources.contract import Begun, Chunk, Needs, Piece, Source
 from engine._sources.description import Files
+from engine._sources.files.flat_columns import SharedInterners
 from engine._sources.files.hive import hive_types
 from engine._sources.files.ipc import IpcFile
 from engine._sources.files.merging import MergedFile, table_columns
-from engine._sources.files.parquet import ParquetFile
+from engine._sources.files.parquet import ParquetFile, pieces_of
 from engine._sources.files.projection import NamePath, Projections
 from engine._sources.files.statistics import Span, bounds_of, constant_span, has_bounds
 from engine._sources.files.table_files import with_tables_opened
@@ -37,6 +39,8 @@ _EXTENSIONS = {
 }
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _SIDE_BY_SIDE_ROWS, _LEAST_BATCH_ROWS = 1 << 21, 1 << 14
+_MOST_JOINED_FILES = 64
+"""Opening a file takes time however few rows it has, and threads share the work by pieces."""
 
 
 class OpenFile(Protocol):
@@ -125,7 +129,7 @@ class FileSource(Source):
     def _schema_of(self, file: OpenFile, needs: Needs) -> pa.Schema:
         own = file.schema if file.location.member is None else table_columns(file.location, needs)
         in_path = [name for name in file.location.hive_values() if name in self._hive and name not in own.names]
-        return pa.schema([*own, *((name, self._hive[name]) for name in in_path)])
+        return pa.schema([*own, *((name, self._hive[name]) for name in in_path)]) if in_path else own
 
     def _check_columns(self, needs: Needs, given: Mapping[str, pa.DataType]) -> None:
         names = dict.fromkeys(name for file in self._files for name in [*_names_of(file), *file.location.hive_values()])
@@ -191,6 +195,36 @@ class FileSource(Source):
             constants = self._constants(file)
             for piece in file.pieces():
                 yield _Conformed(piece, self.schema, constants, _is_text_file(file))
+
+    def joined_pieces(self) -> Iterator[Piece]:
+        """Join small Parquet files, and let all Parquet files share one interner for each column of keys.
+
+        A piece has at most as many files as have been read before it. So a job is planned on the same first rows as
+        from `pieces`, its first results come as early, and a short log is still shared among threads.
+        """
+        interners: SharedInterners = {}
+        unread = deque(file for file in self._files if not isinstance(file, ParquetFile) or file.rows)
+        files_read = 0
+        while unread:
+            first, has_read = unread.popleft(), False
+            constants, run = self._constants(first), []
+            if isinstance(first, ParquetFile):
+                run = self._take_run(first, unread, min(files_read, _MOST_JOINED_FILES))
+            for piece in pieces_of(run, interners) if run else first.pieces():
+                has_read |= not piece.excluded
+                yield _Conformed(piece, self.schema, constants, _is_text_file(first))
+            if has_read:
+                files_read += len(run) or 1
+
+    def _take_run(self, first: ParquetFile, unread: deque[OpenFile], most: int) -> list[ParquetFile]:
+        """Return a file with those that can share its piece, which are removed from the start of `unread`."""
+        run, constants = [first], self._constants(first)
+        while unread and len(run) < most and isinstance(file := unread[0], ParquetFile):
+            if not file.can_follow(run) or self._constants(file) != constants:
+                break
+            run.append(file)
+            unread.popleft()
+        return run
 
 
 def _is_text_file(file: OpenFile) -> TypeGuard["TextFile"]:
@@ -287,6 +321,12 @@ class _Conformed(Piece):
                 wanted, file = self._schema, str(self.file)
                 if self._may_widen:
                     wanted = widened_schema(wanted, schema, file, to_text=True)
-                chunk = replace(chunk, batch=conform(chunk.batch, wanted, self._constants, file))
+                try:
+                    chunk = replace(chunk, batch=conform(chunk.batch, wanted, self._constants, file))
+                except InputError:
+                    # The error must name the file whose values do not fit, after the rows of the files before it.
+                    for part in chunk.by_file():
+                        yield replace(part, batch=conform(part.batch, wanted, self._constants, part.file or file))
+                    raise
                 conforming = schema if chunk.batch.schema.equals(schema) else None
             yield chunk

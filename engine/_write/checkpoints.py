@@ -56,14 +56,18 @@ class _Spacing:
         assert discarded is not None
         return rows > sum(map(discarded.rows_of, discarded.places)) or monotonic() - self._quiet_since >= _QUIET_SECONDS
 
+    def _has_read(self, rows: int) -> bool:
+        cursors = (each.cursor for each in self._call.inputs)
+        return rows > self._last.rows or any(cursor is not None and cursor.has_moved for cursor in cursors)
+
     def is_due(self, rows: int) -> bool:
         request, stats, seconds = self._call.request, self._writer.executor.stats, monotonic() - self._since
         if self._call.folder.is_rewinding:
             return self._has_caught_up(rows)
-        has_rows, has_results = rows > self._last.rows, stats.emitted > self._last.emitted
+        has_results = stats.emitted > self._last.emitted
         if request.checkpoint_seconds is not None:
-            return (has_rows or has_results) and seconds >= request.checkpoint_seconds
-        is_wanted = (has_results and seconds >= _RESULTS_SECONDS) or (has_rows and seconds >= _ROWS_SECONDS)
+            return seconds >= request.checkpoint_seconds and (has_results or self._has_read(rows))
+        is_wanted = (has_results and seconds >= _RESULTS_SECONDS) or (seconds >= _ROWS_SECONDS and self._has_read(rows))
         if self._call.follows and is_wanted and seconds >= _COSTS_BETWEEN * self._cost:
             return True
         # A checkpoint's cost follows the size of the state, and so does the default spacing.

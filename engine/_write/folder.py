@@ -168,6 +168,8 @@ class Folder:
         # This counts from `committed`, because after a rewind the numbers after `last` are still in use.
         number = 1 if committed is None else committed.number + 1
         deliveries = self.deliveries.planned(staged, number, last, committed)
+        if begins_call := self.history.begins_call(last):
+            self._output.close_files()
         with self.writing():
             if self._store is not None:
                 for path in (path for table in deliveries for path in staged.get(table, ())):
@@ -187,7 +189,7 @@ class Folder:
             )
             if self._store is not None:
                 assert save_state is not None and self._forgotten is not None
-                manifest = self.history.added_to(manifest, last)
+                manifest = self.history.added_to(manifest, last, begins_call=begins_call)
                 manifest = replace(manifest, forgotten=self._forgotten.after(manifest, last))
                 manifest = self._store.save_state(manifest, last, save_state)
                 if committed is not None and str(committed.call) in manifest.kept:

@@ -68,16 +68,22 @@ class CallHistory:
             self._before_leap = call if last is not None and call in last.calls_kept else 0
         return self._before_leap
 
-    def added_to(self, manifest: Manifest, last: Manifest | None) -> Manifest:
+    def begins_call(self, last: Manifest | None) -> bool:
+        """Whether the next commit is the first of a call, so that `last` ends the one before."""
+        if last is None or self._call_began is None or any(map(self._has_jumped, self._watermarks)):
+            return True
+        is_new_leap = self._before_leap == last.call != last.before_leap
+        return is_new_leap or monotonic() - self._call_began >= _FOLLOWED_CALL_SECONDS
+
+    def added_to(self, manifest: Manifest, last: Manifest | None, *, begins_call: bool) -> Manifest:
         """Return the next commit's manifest with its count of calls, and with the calls that it keeps."""
         has_jumped, began = any(map(self._has_jumped, self._watermarks)), self._call_began
         self._committed = dict(self._watermarks)
         if last is None:
             self._call_began, keeps = monotonic(), self._options.keep or (_FOLLOWED_CALLS_KEPT if self._follows else 1)
             return replace(manifest, calls=int(manifest.has_ended), keeps=keeps, before_leap=self._before_leap)
-        is_new_leap = self._before_leap == last.call != last.before_leap
         calls, known, before_jump = last.calls, dict(last.kept), last.before_jump
-        if began is None or has_jumped or is_new_leap or monotonic() - began >= _FOLLOWED_CALL_SECONDS:
+        if begins_call:
             self._call_began = monotonic()
             if last.call is not None:
                 calls, known[str(last.call)] = last.call, last.files

@@ -1,19 +1,15 @@
-"""A Kafka broker on loopback: librdkafka's mock cluster, or the one that FLOODMARK_KAFKA names as host:port."""
+"""A topic on loopback, in librdkafka's mock cluster or on a real broker."""
 
 import ctypes
 import json
-import os
+import time
 import uuid
 from pathlib import Path
 
 import confluent_kafka
-import pytest
-from confluent_kafka.admin import AdminClient, NewTopic
 
 from engine import Kafka
 
-REAL = os.environ.get("FLOODMARK_KAFKA")
-needs_the_mock = pytest.mark.skipif(bool(REAL), reason="it breaks the broker")
 START = 1_700_000_000_000
 
 
@@ -42,44 +38,73 @@ class _Mock:
 
 
 class Topic:
-    def __init__(self, partitions=3, name=None):
-        self.mock = None if REAL else _Mock()
-        self.servers, self.name = REAL or self.mock.servers, name or f"floodmark-{uuid.uuid4().hex[:12]}"
-        self.url, self._partitions = f"kafka://{self.servers}/{self.name}", partitions
+    def __init__(self, partitions=3, name=None, broker=None, **options):
+        """`broker` is a `tests.kafka_broker.cluster.Brokers`, to whose `create_topic` the options go."""
+        self.broker, self.mock = broker, None if broker else _Mock()
+        self.servers, self.name = (broker or self.mock).servers, name or f"floodmark-{uuid.uuid4().hex[:12]}"
+        self.url, self._partitions, self._options = f"kafka://{self.servers}/{self.name}", partitions, options
         self._create()
 
     def _create(self):
-        if REAL:
-            admin = AdminClient({"bootstrap.servers": REAL})
-            kept = NewTopic(self.name, self._partitions, config={"retention.ms": "-1"})
-            admin.create_topics([kept])[self.name].result()
+        if self.broker:
+            self.broker.create_topic(self.name, self._partitions, **self._options)
         else:
             self.mock.call("topic_create", self.name.encode(), self._partitions, 1)
-        settings = {"bootstrap.servers": self.servers, "log_level": 0, "queue.buffering.max.messages": 0}
-        self._producer = confluent_kafka.Producer(settings | {"linger.ms": 2000})  # The mock is slow with many batches.
+        self.reconnect()
+
+    def reconnect(self):
+        """Send with a new producer, which knows of all the topic's partitions."""
+        self._producer = self.producer({"linger.ms": 2000})  # The mock is slow with many batches.
+
+    def producer(self, settings):
+        own = {"bootstrap.servers": self.servers, "log_level": 0, "queue.buffering.max.messages": 0}
+        return confluent_kafka.Producer(own | {"reconnect.backoff.max.ms": 200} | settings)
+
+    def transactional_producer(self):
+        producer = self.producer({"transactional.id": uuid.uuid4().hex, "retry.backoff.ms": 10})
+        producer.init_transactions(90)
+        return producer
+
+    def delete(self):
+        if self.broker:
+            self.broker.delete_topic(self.name)
+        else:
+            self.mock.call("topic_delete", self.name.encode())
 
     def make_again(self):
-        self.mock.call("topic_delete", self.name.encode())
+        self.delete()
         self._create()
 
-    def send(self, messages):
-        """Each is its partition, its timestamp in milliseconds from START, its value, and perhaps its key."""
-        for partition, millis, value, *key in messages:
+    def send(self, messages, producer=None):
+        """Each is its partition, its timestamp in milliseconds from START, its value, and perhaps a key and headers."""
+        producer = self._producer if producer is None else producer
+        for partition, millis, value, *more in messages:
             text = json.dumps(value) if isinstance(value, dict) else value
-            self._producer.produce(self.name, text, *key, partition=partition, timestamp=START + millis)
-        assert self._producer.flush(30) == 0
+            named = dict(zip(("key", "headers"), more, strict=False))
+            producer.produce(self.name, text, partition=partition, timestamp=START + millis, **named)
+        assert producer.flush(90) == 0
+
+    def send_in_transaction(self, producer, messages, *, commits=True):
+        producer.begin_transaction()
+        self.send(messages, producer)
+        (producer.commit_transaction if commits else producer.abort_transaction)(90)
 
     def source(self, **options):
         return Kafka(self.servers, self.name, **options)
 
     def close(self):
         self._producer = None
-        if REAL:
-            admin = AdminClient({"bootstrap.servers": REAL})
-            admin.delete_topics([self.name])[self.name].result()
-        else:
-            self.mock.close()
+        self.delete() if self.broker else self.mock.close()
 
 
 def events(partition, *seconds, **fields):
     return [(partition, int(at * 1000), {"ts": at, **fields}) for at in seconds]
+
+
+def until(results, condition, seconds=30):
+    """Return the first result of a followed log that meets the condition."""
+    deadline = time.monotonic() + seconds
+    for each in results:
+        if condition(each):
+            return each
+        assert time.monotonic() < deadline, "No result has met the condition."

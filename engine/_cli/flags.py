@@ -50,7 +50,7 @@ Logs = Annotated[
 @dataclass(frozen=True)
 class FileFlags:
     input_format: Annotated[
-        Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl; for a topic, json or avro.")
+        Text, flag(_INPUT, "FORMAT", "parquet, arrow, csv or jsonl; for a topic, json, avro or protobuf.")
     ] = None
     delimiter: Annotated[Text, flag(_INPUT, "CHAR", "What separates CSV fields, such as ';' or tab.")] = None
     encoding: Annotated[Text, flag(_INPUT, "NAME", "The encoding of text, if not UTF-8.")] = None

@@ -133,8 +133,6 @@ class SourceEvents(NamedTuple):
     """The partitions that have no more rows."""
     waited: int | None = None
     """If the source has caught up, the nanoseconds for which it has been idle since the last report."""
-    passed: Mapping[int, int] = {}
-    """For each partition, an offset before which every message has been delivered."""
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from engine._run.progress import observing
 from engine._sources.files import following
 from engine._write import checkpoints
 from examples import kafka_stall
-from tests.brokers import Topic, events
+from tests.brokers import Topic, events, until
 from tests.effort import scaled
 
 ROOT = Path(__file__).parents[2]
@@ -53,11 +53,6 @@ def folder(tmp_path):
 def log(request, folder):
     with closing(Topic(partitions=1)) as topic:
         yield topic if request.param == "topic" else folder
-
-
-def until(results, condition):
-    deadline = time.monotonic() + 30
-    return next(each for each in results if condition(each) or time.monotonic() > deadline)
 
 
 def test_a_result_follows_the_row_that_closes_it(log):

@@ -1,1 +1,1 @@
-"""A Kafka topic as a log. Only `client` touches confluent-kafka's consumer, and it is imported on first use."""
+"""A Kafka topic as a log. confluent-kafka and the libraries of each format are imported on first use."""

@@ -15,7 +15,7 @@ from engine._spec import redaction
 from engine._spec.attributes import set_attributes
 from engine._spec.quantities import Instant, InstantLike, parse_instant, show
 
-FORMATS = ("json", "avro")
+FORMATS = ("json", "avro", "protobuf")
 REGISTRY = "schema.registry."
 Bound: TypeAlias = str | Instant | Mapping[int, int]
 """A start or an end is a keyword, a time, or offsets by partition."""
@@ -31,7 +31,8 @@ class Kafka:
 
     Args:
         servers: One `host:port`, or a list of them.
-        format: ``"json"``, or ``"avro"`` with `schema.registry.url` in `config`.
+        topic: The topic's name.
+        format: ``"json"``, the default; or ``"avro"`` or ``"protobuf"``, with `schema.registry.url` in `config`.
         start: ``"earliest"``, ``"latest"``, an instant, or offsets by partition. A checkpoint overrides it.
         end: ``"now"``, an instant, or offsets by partition, all exclusive. None follows the topic for ever.
         config: librdkafka's settings, such as those of TLS and SASL.
@@ -70,8 +71,8 @@ class Kafka:
             raise JobError("config maps librdkafka's settings to their values, as in {'security.protocol': 'ssl'}.")
         if decode is not None and (not callable(decode) or kind != "json"):
             raise JobError("decode is a function from an Arrow binary array to a table, and replaces format.")
-        if kind == "avro" and f"{REGISTRY}url" not in (config or {}):
-            raise JobError(f"Avro needs a schema registry. Set {REGISTRY}url in config (--kafka-config).")
+        if kind != "json" and f"{REGISTRY}url" not in (config or {}):
+            raise JobError(f"{kind.title()} needs a schema registry. Set {REGISTRY}url in config (--kafka-config).")
         set_attributes(
             self,
             servers=listed,
@@ -83,6 +84,11 @@ class Kafka:
             decode=decode,
             column_types=parse_column_types(column_types),
         )
+
+    @property
+    def uses_registry(self) -> bool:
+        """Whether the messages' schemas are looked up in a schema registry."""
+        return self.decode is None and f"{REGISTRY}url" in self.config
 
 
 def _bound(given: object, name: str, words: tuple[str, ...]) -> Bound:
@@ -107,6 +113,7 @@ def registry_settings(kafka: Kafka) -> dict[str, Any]:
         own[_USER_INFO] = kafka.config[_USER_INFO]
     own = {key: int(value) if str(value).isdecimal() else value for key, value in own.items()}
     own.pop("basic.auth.credentials.source", None)
+    own.pop("subject", None)
     if isinstance(own["url"], str) and "@" in own["url"] and _USER_INFO not in own:
         urls = [_REGISTRY_URL.split(each.strip())[1:4] for each in _NEXT_URL.split(own["url"])]
         user, _, password = next(credentials for _, credentials, _ in urls if credentials is not None).partition(":")

@@ -6,14 +6,13 @@ A checkpoint needs the columns' types, and so a message. Until one has come, a s
 import json
 import os
 import zlib
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from engine._errors import AFRESH, JobError, StateError
-from engine._sources.kafka.client import PATIENCE, Client, Unreachable
+from engine._errors import AFRESH, StateError
 from engine._sources.kafka.description import Kafka
+from engine._sources.kafka.spans import span_of
 
 AnySource = TypeVar("AnySource")
 
@@ -22,21 +21,14 @@ def with_fixed_start(source: AnySource, checkpoint: Path | None) -> AnySource | 
     """Return the source with offsets in place of "latest". A checkpoint folder keeps them for the next call."""
     if not isinstance(source, Kafka) or source.start != "latest":
         return source
-    with closing(Client(source)) as client:
-        try:
-            offsets = {number: extent.high for number, extent in client.extents(PATIENCE).items()}
-        except Unreachable as cause:
-            raise client.no_answer(cause) from None
+    span = span_of(replace(source, end=None))
+    offsets = {number: start.offset for number, start in span.starts.items()}
     if checkpoint is None:
         return replace(source, start=offsets)
     # The sides of a join may read topics of one name from two clusters, and a cluster's address may change.
-    path = checkpoint / f"start-{zlib.crc32(f'{client.cluster_id}/{source.topic}'.encode()):08x}.json"
+    path = checkpoint / f"start-{zlib.crc32(f'{span.cluster_id}/{source.topic}'.encode()):08x}.json"
     try:
         if not path.exists():
-            if source.end is not None:
-                raise JobError(
-                    "From start='latest' to an end, there is never a message. Give a time, or follow the topic."
-                )
             _write_durably(path, json.dumps(offsets))
         return replace(source, start={int(number): int(at) for number, at in json.loads(path.read_text()).items()})
     except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import empty_batch, one_batch
-from engine._sources.kafka.client import MESSAGES, TIMESTAMP
+from engine._sources.kafka.fetching import MESSAGES, TIMESTAMP
 
 
 @dataclass
@@ -54,7 +54,7 @@ def merged(queues: Iterable[tuple[int, PartitionQueue]]) -> tuple[pa.RecordBatch
     if len(taken) == 1:
         return taken[0][0], emptied
     order = np.argsort(np.concatenate([highest for _, highest in taken]), kind="stable")
-    return joined([messages for messages, _ in taken]).take(order), emptied
+    return joined([messages for messages, _ in taken]).take(int64_array(order)), emptied
 
 
 def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

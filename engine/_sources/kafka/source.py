@@ -1,20 +1,21 @@
 """Turns a topic's messages into batches of rows."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from engine._arrow.arrays import numbers_of, validity
+from engine._arrow.arrays import bitmap_of, buffer_of, numbers_of, validity, words_array
+from engine._arrow.columns import search_fields
 from engine._arrow.rows import empty_batch, take_rows
-from engine._arrow.types import is_text
+from engine._arrow.types import Array, is_text
+from engine._errors import AFRESH, InputError
 from engine._sources.contract import (
-    BATCH_BYTES,
     OFFSET,
     PARTITION,
     TOMBSTONE,
@@ -26,59 +27,30 @@ from engine._sources.contract import (
     Source,
     SourceEvents,
 )
-from engine._sources.kafka.client import KEY, TIMESTAMP, VALUE
-from engine._sources.kafka.decoding import Decoder, decoder_for, spread
+from engine._sources.kafka.batching import Messages, batched
 from engine._sources.kafka.description import Kafka
+from engine._sources.kafka.fetching import KEY, TIMESTAMP, VALUE
+from engine._sources.kafka.formats.decoding import Decoder, FunctionDecoder, spread
+from engine._sources.kafka.formats.json_messages import JsonDecoder
+from engine._sources.kafka.formats.registered import RegisteredDecoder
 from engine._sources.kafka.merging import joined
 from engine._sources.kafka.reading import TopicReader
 from engine._sources.kafka.spans import OffsetSpan, span_of
-from engine._sources.schemas import conform, widened_schema
+from engine._sources.schemas import awaited_columns, conform, widened_schema
 
 _TYPES: list[pa.DataType] = [pa.int32(), pa.int64(), pa.timestamp("ms", "UTC"), pa.binary()]
 ADDED = pa.schema(zip((PARTITION, OFFSET, TIMESTAMP, KEY), _TYPES, strict=True))
-BATCH_MESSAGES, SAMPLE_MESSAGES = 1 << 16, 1 << 14
+SAMPLE_MESSAGES = 1 << 14
 
 
-class _Messages(NamedTuple):
-    batch: pa.RecordBatch
-    news: SourceEvents | None
+@dataclass
+class Memory:
+    """What the readings of a topic have found out. A checkpoint hands it to the next call."""
 
-
-def _batched(
-    items: Iterable[pa.RecordBatch | SourceEvents], *, is_prompt: bool, reports_ends: bool
-) -> Iterator[_Messages]:
-    """Gather messages into batches, whose boundaries depend on the messages alone.
-
-    With `is_prompt`, a batch also ends whenever no more messages are ready.
-    """
-    held, rows, nbytes, ended = list[pa.RecordBatch](), 0, 0, list[int]()
-
-    def take(count: int) -> _Messages:
-        nonlocal held, rows, nbytes, ended
-        whole, news = joined(held), SourceEvents(ended=sorted(ended)) if ended else None
-        held, rows, ended = [whole[count:]], rows - count, []
-        nbytes = _sizes(held[0]).sum()
-        return _Messages(whole[:count], news)
-
-    for item in items:
-        if not isinstance(item, SourceEvents):
-            held.append(item)
-            rows, nbytes = rows + len(item), nbytes + _sizes(item).sum()
-            while rows >= BATCH_MESSAGES or nbytes >= BATCH_BYTES:
-                held = [joined(held)]
-                yield take(min(int(np.cumsum(_sizes(held[0])).searchsorted(BATCH_BYTES)) + 1, BATCH_MESSAGES, rows))
-        elif reports_ends if item.ended else is_prompt:
-            if rows:
-                yield take(rows)
-            ended += item.ended
-            if not item.ended:
-                yield _Messages(joined([]), item)
-    if rows:
-        yield take(rows)
-
-
-def _sizes(messages: pa.RecordBatch) -> Any:
-    return pc.binary_length(messages[VALUE]).fill_null(0).to_numpy()  # type: ignore[call-overload]
+    messages: int | None = None
+    """The number of messages in the span, once it has been read to its end."""
+    schemas: list[bytes] = field(default_factory=list)
+    """The registry's ids of the schemas that messages have had. The decoder appends to it."""
 
 
 class KafkaSource(Source):
@@ -89,17 +61,20 @@ class KafkaSource(Source):
         kafka: Kafka,
         needs: Needs,
         span: OffsetSpan | None = None,
+        memory: Memory | None = None,
         *,
         growing: bool = False,
         is_prompt: bool = False,
     ) -> None:
-        """If the topic is `growing`, later calls read past this one's end. `_batched` explains `is_prompt`."""
-        self._kafka, self._span = kafka, span or span_of(kafka)
+        """If the topic is `growing`, later calls read past this one's end. `batched` explains `is_prompt`."""
+        self._kafka, self._span, self.memory = kafka, span or span_of(kafka), memory or Memory()
+        self._name, self._growing, self._is_prompt = f"the topic {kafka.topic!r}", growing, is_prompt
+        self._counted_before = self.memory.messages
         self._decoder: Decoder | None = None
-        self._batching = {"is_prompt": is_prompt or kafka.end is None, "reports_ends": not growing}
-        self._reader: TopicReader | None = None
-        self._begun: Iterator[_Messages] | None = None
-        starts, ends, _ = self._span
+        self.reader: TopicReader | None = None
+        """The reader of the latest pass over the topic."""
+        self._begun: Iterator[Messages] | None = None
+        starts, ends = self._span.starts, self._span.ends
         self.rereadable, self.partitions = ends is not None, pa.array(sorted(starts), pa.int32())
         self.size = None if ends is None else sum(ends[number] - start.offset for number, start in starts.items())
         given = dict(kafka.column_types)
@@ -109,22 +84,29 @@ class KafkaSource(Source):
         self._added = [
             each.with_type(given.get(each.name, each.type)) for each in ADDED if needs.everything or each.name in named
         ]
-        own = (
-            None if needs.schema is None else pa.schema([each for each in needs.schema if each.name not in ADDED.names])
-        )
         fallbacks = {
             text: each.without(ADDED.names) for text, each in needs.fallbacks.items() if text not in ADDED.names
         }
+        own = None if needs.schema is None else _without_added(needs.schema)
         self._needs = replace(needs.without(ADDED.names), schema=own, fallbacks=fallbacks)
         self.schema = needs.schema or self._infer_schema()
 
-    def _read(self) -> Iterator[_Messages]:
-        self._reader = TopicReader(self._kafka, *self._span, any(each.name == KEY for each in self._added))
-        return _batched(self._reader, **self._batching)
+    def _new_reader(self) -> TopicReader:
+        return TopicReader(self._kafka, self._span, with_keys=any(each.name == KEY for each in self._added))
+
+    def _read(self) -> Iterator[Messages]:
+        self.reader = reader = self._new_reader()
+        yield from batched(reader, is_prompt=self._is_prompt or not self.rereadable, reports_ends=not self._growing)
+        if self._counted_before not in (None, reader.count):
+            raise InputError(
+                f"The topic {self._kafka.topic!r} had {self._counted_before:,} messages to read before this retry, and "
+                f"has been compacted to {reader.count:,}. The rows that were taken can no longer be told, so {AFRESH}."
+            )
+        self.memory.messages = reader.count
 
     def _infer_schema(self) -> pa.Schema | None:
         """Read the first messages to find the schema. If the topic is followed, wait until it has a message."""
-        rest, first, count, seen_all = self._read(), list[_Messages](), 0, True
+        rest, first, count, seen_all = self._read(), list[Messages](), 0, True
         for messages in rest:
             news = messages.news or SourceEvents()
             if len(messages.batch) or news.begun:
@@ -138,22 +120,54 @@ class KafkaSource(Source):
             return None
         sample = joined([each.batch for each in first])[VALUE].drop_null()[:SAMPLE_MESSAGES]
         decoder = self._decoder_of(sample if count else pa.array([b"{}"], sample.type), seen_all=seen_all)
-        return pa.schema([*(each for each in decoder.schema if each.name not in ADDED.names), *self._added])
+        if self.rereadable and not seen_all:
+            self._search_for_columns(decoder)
+        if self._growing or not self.rereadable:
+            has = partial(search_fields, decoder.schema)
+            if awaited := awaited_columns(self._needs.given(has), has, decoder.names):
+                decoder.widen(pa.schema([*decoder.schema, *((name, pa.null()) for name in awaited)]))
+        if missing := self._missing_columns(decoder):
+            cure = "If it comes later, list it in column_types."
+            raise self._needs.missing(missing[0], decoder.names, f"The topic {self._kafka.topic!r}", cure)
+        return pa.schema([*_without_added(decoder.schema), *self._added])
 
-    def _decoder_of(self, sample: Any, *, seen_all: bool = False) -> Decoder:
-        self._decoder = decoder = self._decoder or decoder_for(self._kafka, self._needs, sample, seen_all=seen_all)
-        return decoder
+    def _missing_columns(self, decoder: Decoder) -> list[str]:
+        has = partial(search_fields, decoder.schema)
+        return [name for name in self._needs.given(has).required if not has(name)]
+
+    def _search_for_columns(self, decoder: Decoder) -> None:
+        """Read on until each column has shown itself. A name that is close to another's is likely a mistake."""
+        missing = self._missing_columns(decoder)
+        others = [name.casefold() for name in decoder.names if name not in self._needs.columns]
+        if not missing or any(get_close_matches(name.casefold(), others, 1, 0.8) for name in missing):
+            return
+        with closing(self._new_reader().__iter__()) as items:
+            for messages in batched(items, is_prompt=False, reports_ends=False):
+                decoder.look_for(missing, messages.batch[VALUE].drop_null())
+                if not (missing := self._missing_columns(decoder)):
+                    return
+
+    def _decoder_of(self, sample: Array, *, seen_all: bool = False) -> Decoder:
+        kafka, needs = self._kafka, self._needs
+        if self._decoder is not None:
+            return self._decoder
+        if kafka.decode is not None:
+            self._decoder = FunctionDecoder(kafka, needs, sample)
+        elif kafka.format == "json":
+            self._decoder = JsonDecoder(kafka, needs, sample, seen_all=seen_all)
+        else:
+            self._decoder = RegisteredDecoder(kafka, needs, sample, self.memory.schemas)
+        return self._decoder
 
     def widen(self, schema: pa.Schema) -> None:
-        self.schema = schema
-        own = pa.schema([each for each in schema if each.name not in ADDED.names])
+        self.schema, own = schema, _without_added(schema)
         self._needs = replace(self._needs, schema=own)
         if self._decoder is not None:
             self._decoder.widen(own)
 
     @property
     def lag(self) -> Mapping[int, int]:
-        return {} if self._reader is None else self._reader.lag
+        return {} if self.reader is None else self.reader.lag
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
         if self.schema is None:
@@ -164,15 +178,16 @@ class KafkaSource(Source):
             piece.size, piece.held = len(messages.batch), messages.batch.nbytes
             yield piece
 
-    def _chunks(self, messages: _Messages, _: object) -> Iterator[Chunk]:
+    def _chunks(self, messages: Messages, _: object) -> Iterator[Chunk]:
         assert self.schema is not None
-        batch, is_there = messages.batch, validity(messages.batch[VALUE])
+        batch = messages.batch
         if not len(batch):
             yield Chunk(empty_batch(self.schema), news=messages.news)
             return
         values = batch[VALUE].drop_null()
         chunk = self._decoder_of(values).rows(values) if len(values) else Chunk(batch.select([]))
         if len(values) < len(batch):
+            is_there = validity(batch[VALUE])
             places, indices = np.flatnonzero(is_there), spread(is_there)
             broken = {int(places[row]): reason for row, reason in chunk.broken.items()}
             broken |= dict.fromkeys(np.flatnonzero(~is_there).tolist(), TOMBSTONE)
@@ -182,10 +197,12 @@ class KafkaSource(Source):
         times = numbers_of(batch[TIMESTAMP], np.int64)
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
         columns |= {name: batch[name] for name in ADDED.names}
-        columns[TIMESTAMP] = pa.array(times, ADDED.field(TIMESTAMP).type, mask=times < 0)
-        schema, name = self.schema, f"the topic {self._kafka.topic!r}"
-        if self.guesses_types and len(values):
-            decoded = pa.schema([each for each in chunk.batch.schema if each.name not in ADDED.names])
-            schema = widened_schema(schema, decoded, name, to_text=True)
-        rows = conform(pa.record_batch(columns), schema, {}, name)
+        has_time = None if times.min() >= 0 else bitmap_of(times >= 0)
+        columns[TIMESTAMP] = words_array(ADDED.field(TIMESTAMP).type, buffer_of(times), has_time)
+        schema = widened_schema(self.schema, _without_added(chunk.batch.schema), self._name, to_text=True)
+        rows = conform(pa.record_batch(columns), schema, {}, self._name)
         yield replace(chunk, batch=rows, news=messages.news)
+
+
+def _without_added(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([each for each in schema if each.name not in ADDED.names])

@@ -9,9 +9,9 @@ from unittest import mock
 import pyarrow.parquet as pq
 import pytest
 
-from engine import JobError, Join, Side, StateError
+from engine import Join, Side, StateError
 from engine._sources.kafka.reading import TopicReader
-from tests.brokers import Topic, events, needs_the_mock
+from tests.brokers import Topic, events
 from tests.stored import VERSIONS
 from tests.stored.topics import JOB, at, filled_topic, interrupt_after
 
@@ -59,7 +59,6 @@ def test_calls_with_any_ends_take_each_message_once(topic, tmp_path, seed):
     assert collected(pq.read_table(tmp_path / "out/windows")) == [n for n, second in enumerate(sent) if second >= 10]
 
 
-@needs_the_mock
 @pytest.mark.parametrize(("status", "end", "more"), [("running", at(7), []), ("waiting", "now", [7, 8, 9])])
 def test_a_released_checkpoint_goes_on_between_the_offsets_that_it_chose(tmp_path, status, end, more):
     shutil.unpack_archive(VERSIONS[1] / "topics.tar.xz", tmp_path, filter="data")
@@ -77,14 +76,25 @@ def stopped_while_waiting():
 def test_latest_is_kept_by_a_run_that_stops_before_its_first_message(topic, tmp_path, earlier, saved):
     topic.send(events(0, *earlier))
     folders = {"out": tmp_path / "out", "checkpoint": tmp_path / saved}
-    with pytest.raises(JobError, match="never a message"):
-        JOB.write(topic.source(start="latest"), **folders)
     with pytest.raises(KeyboardInterrupt), stopped_while_waiting():
         JOB.write(topic.source(start="latest", end=None), **folders)
     topic.send(events(0, 61) + events(2, 62))
     with pytest.raises(KeyboardInterrupt), interrupt_after(0), warnings.catch_warnings(action="ignore"):
         JOB.write(topic.source(start="latest", end=None), **folders, checkpoint_every=1)
     JOB.write(topic.source(start="latest"), **folders)
+    assert collected(pq.read_table(tmp_path / "out/windows")) == [61, 62]
+
+
+@pytest.mark.filterwarnings("ignore:Under the watermark never")
+@pytest.mark.parametrize(("start", "earlier"), [("latest", [1]), ("latest", []), ("earliest", [])])
+def test_a_first_call_that_finds_no_message_stores_its_place(topic, tmp_path, start, earlier):
+    topic.send(events(0, *earlier))
+    folders = {"out": tmp_path / "out", "checkpoint": tmp_path / "saved"}
+    for _ in range(2):
+        assert JOB.write(topic.source(start=start), **folders, finish=False).rows == 0
+    topic.send(events(0, 61) + events(2, 62))
+    assert JOB.write(topic.source(start=start), **folders, finish=False).rows == 2
+    JOB.write(topic.source(start=start), **folders)
     assert collected(pq.read_table(tmp_path / "out/windows")) == [61, 62]
 
 

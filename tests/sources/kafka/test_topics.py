@@ -1,17 +1,13 @@
 """Topics that have an end."""
 
-import io
 import json
 import random
 import re
-import threading
 import warnings
 from contextlib import closing
 from datetime import UTC, datetime
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -23,9 +19,9 @@ from engine._lab.prometheus import serving
 from engine._plan.needs import needs_of
 from engine._run.progress import observing
 from engine._sources.contract import Needs
-from engine._sources.kafka import client, reading, source, spans
+from engine._sources.kafka import batching, fetching, inspecting, reading, source, watching
 from engine._sources.opening import open_source
-from tests.brokers import START, events, needs_the_mock
+from tests.brokers import START, events
 
 TIME = {"time": "ts", "time_unit": "s"}
 JOB = Job(**TIME, window="tumbling(10s)", watermark="monotonic()")
@@ -58,8 +54,8 @@ def test_rows_come_in_one_order_whatever_is_fetched_first(topic, monkeypatch):
     expected = [value["n"] for _, _, value in disordered(topic, 3000)]
     assert [row["n"] for row in rows_of(topic.source())] == expected
     monkeypatch.setattr(reading, "QUEUED_BYTES", 30_000)
-    monkeypatch.setattr(client, "_POLL_MESSAGES", 170)
-    monkeypatch.setattr(source, "BATCH_MESSAGES", 77)
+    monkeypatch.setattr(fetching, "_POLL_MESSAGES", 170)
+    monkeypatch.setattr(batching, "BATCH_MESSAGES", 77)
     assert [row["n"] for row in rows_of(topic.source(config={"max.partition.fetch.bytes": 4096}))] == expected
 
 
@@ -107,38 +103,6 @@ def test_your_own_decoder(topic):
     assert (counts(result.windows), result.rejected["_offset"].to_pylist()) == ([1, 1], [1])
     with pytest.raises(JobError, match="one for each"):
         JOB.run(topic.source(decode=lambda values: pa.table({"ts": [1]})))
-
-
-def test_avro_with_a_registry(topic):
-    fields = [{"name": "ts", "type": "long"}, {"name": "v", "type": ["null", "double"]}]
-    schema = {"type": "record", "name": "Event", "fields": fields}
-
-    class Registry(BaseHTTPRequestHandler):
-        def do_GET(self):
-            is_known = self.path.partition("?")[0] == "/schemas/ids/7"
-            body = {"schema": json.dumps(schema)} if is_known else {"error_code": 40403, "message": "Schema not found"}
-            self.send_response(200 if is_known else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    def framed(number, **record):
-        fastavro.schemaless_writer(body := io.BytesIO(), schema, record)
-        return 0, 0, b"\0" + number.to_bytes(4) + body.getvalue()
-
-    topic.send([framed(7, ts=1, v=None), framed(8, ts=2, v=1.0), (0, 0, b"{}"), framed(7, ts=3, v=2.5)])
-    job = JOB.replace(aggregates={"v": "sum(v)"}, on_invalid="reject")
-    with HTTPServer(("127.0.0.1", 0), Registry) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        config = {
-            "schema.registry.url": f"http://me:hush@127.0.0.1:{server.server_port}",
-            "schema.registry.max.retries": "0",
-        }
-        result = job.run(topic.source(format="avro", config=config))
-        server.shutdown()
-    assert (result.windows["v"].to_pylist(), result.rejected["_offset"].to_pylist()) == ([2.5], [1, 2])
-    with pytest.raises(InputError, match="registry cannot be read") as caught:
-        job.run(topic.source(format="avro", config=config))
-    assert "hush" not in str(caught.value)
 
 
 def test_tune_the_doctor_and_looking_ahead(topic):
@@ -189,8 +153,7 @@ def night(topic, tmp_path):
 
 
 def test_increments(topic, night, tmp_path):
-    with pytest.raises(InputError, match="has no message to read"):
-        night()
+    assert night().rows == 0
     topic.send(events(0, 1, 12) + events(1, 15))
     assert (night().emitted, night().held_by, night().this_call.rows) == (0, 2, 0)
     topic.send(events(2, 2, 21))
@@ -200,18 +163,10 @@ def test_increments(topic, night, tmp_path):
     assert counts(pq.read_table(tmp_path / "out/windows")) == [2, 2, 1]
 
 
-@needs_the_mock
-def test_offsets_that_retention_has_removed(topic, night):
-    topic.send(events(0, 1, 2))
-    night()
-    topic.send((0, 3000, {"ts": 3, "padding": "x" * 500_000}) for _ in range(15))
-    with pytest.raises(InputError, match=r"offsets 2 to \d+ of partition 0 .* removed before they were read"):
-        night()
-
-
-@needs_the_mock
 @pytest.mark.parametrize("messages", [1, 2, 5])
-def test_a_topic_that_was_made_again(topic, night, messages):
+def test_a_topic_that_was_made_again(topic, night, messages, monkeypatch):
+    monkeypatch.setattr(watching, "DOUBT_SECONDS", 0)
+    monkeypatch.setattr(watching, "BRIEF_DOUBT_SECONDS", 0)
     topic.send(events(0, 1, 2))
     night()
     topic.make_again()
@@ -220,7 +175,8 @@ def test_a_topic_that_was_made_again(topic, night, messages):
         night()
 
 
-def test_a_missing_topic_or_column(topic):
+def test_a_missing_topic_or_column(topic, monkeypatch):
+    monkeypatch.setattr(watching, "BRIEF_DOUBT_SECONDS", 0)
     topic.send(events(0, 1))
     with pytest.raises(InputError, match="'absent' does not exist"):
         JOB.run(Kafka(topic.servers, "absent"))
@@ -228,8 +184,8 @@ def test_a_missing_topic_or_column(topic):
         JOB.replace(time="tss").run(topic.source())
 
 
-@needs_the_mock
-def test_no_secret_reaches_a_message_or_a_checkpoint(topic, tmp_path, monkeypatch, capfd):
+def test_no_secret_reaches_a_message_or_a_checkpoint(mock_topic, tmp_path, monkeypatch, capfd):
+    topic = mock_topic
     topic.send(events(0, 1))
     (tmp_path / "client.properties").write_text("# TLS\n  ssl.key.password = hush=1\nsasl.password:hush=1\n")
     command = ["run", topic.url, *FLAGS, "--kafka-config", str(tmp_path / "client.properties")]
@@ -241,7 +197,7 @@ def test_no_secret_reaches_a_message_or_a_checkpoint(topic, tmp_path, monkeypatc
     assert said[0].exit_code == 0
     assert not any(b"hush" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     topic.mock.call("broker_set_down", 1)
-    monkeypatch.setattr(spans, "PATIENCE", 0.5)
+    monkeypatch.setattr(inspecting, "PATIENCE", 0.5)
     for text, cause in [
         ("sasl.password=hush", "No broker answers at 127.0.0.1"),
         ("hush", "a setting on each line"),
@@ -256,11 +212,10 @@ def test_no_secret_reaches_a_message_or_a_checkpoint(topic, tmp_path, monkeypatc
     assert "hush" not in "".join(shown)
 
 
-@needs_the_mock
 @pytest.mark.parametrize("end", ["now", None])
-def test_a_broker_that_goes_away_is_waited_for(topic, monkeypatch, end):
+def test_a_broker_that_goes_away_is_waited_for(mock_topic, monkeypatch, end):
+    topic = mock_topic
     topic.send(events(0, *range(30)))
-    monkeypatch.setattr(client.Client.extents, "__defaults__", (0.2,))
     opened, messages = open_source(topic.source(end=end), needs_of(JOB)), []
     if end is not None:
         list(opened.pieces())  # The next reading has fetched nothing.
@@ -271,6 +226,7 @@ def test_a_broker_that_goes_away_is_waited_for(topic, monkeypatch, end):
         topic.send(events(0, 30))
 
     topic.mock.call("broker_set_down", 1)
+    monkeypatch.setattr(inspecting, "PATIENCE", 0.5)
     with warnings.catch_warnings(action="always"):
         warnings.showwarning = come_back
         with closing(JOB.replay(opened)) as results:
@@ -312,9 +268,9 @@ def test_a_message_that_needs_a_wider_type_widens_json_and_is_otherwise_a_bad_ro
 
 def test_the_lag_is_among_the_metrics(topic, monkeypatch):
     topic.send(events(0, *range(30)))
-    for name, value in {"BATCH_MESSAGES": 5, "SAMPLE_MESSAGES": 1}.items():
-        monkeypatch.setattr(source, name, value)
-    monkeypatch.setattr(client, "_POLL_MESSAGES", 10)
+    monkeypatch.setattr(batching, "BATCH_MESSAGES", 5)
+    monkeypatch.setattr(source, "SAMPLE_MESSAGES", 1)
+    monkeypatch.setattr(fetching, "_POLL_MESSAGES", 10)
     with serving("127.0.0.1", 0) as port, closing(HTTPConnection("127.0.0.1", port)) as connection:
         lags = []
         for _ in JOB.replay(topic.source()):

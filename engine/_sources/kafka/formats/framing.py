@@ -1,0 +1,153 @@
+"""The bytes that a schema registry's serializers put before a payload, and guesses at a message's format.
+
+A frame is a zero byte and a schema's 4-byte id, or a byte of 1 and its 16-byte GUID. For Protobuf, a list of indexes
+follows, which leads to the message's type within its schema.
+"""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from engine._arrow.arrays import Int64s, int64_array, is_true, view_of
+from engine._arrow.types import Array
+
+_ID_BYTES = {0: 5, 1: 17}
+"""The size of a schema's id, counting the first byte, which tells its kind."""
+_SIGNATURES = {
+    b"Obj\x01": "a whole Avro file",
+    b"\xc3\x01": "Avro's single-object encoding",
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PAR1": "a Parquet file",
+    b"<": "XML",
+}
+_OWN_DECODER = "Give a function that reads it as decode"
+
+
+class Frame(NamedTuple):
+    schema: bytes
+    """The id or the GUID, with its first byte."""
+    indexes: tuple[int, ...] = ()
+
+
+class Framed(NamedTuple):
+    """The messages of one batch that have the same frame."""
+
+    frame: Frame
+    rows: Int64s
+    payloads: Array
+
+
+def schema_name(schema: bytes) -> str:
+    return str(uuid.UUID(bytes=schema[1:]) if schema[0] else int.from_bytes(schema[1:]))
+
+
+def id_sizes(values: Array) -> Int64s:
+    """Return the size of the schema's id with which each message starts, or 0."""
+    starts = view_of(values.buffers()[1], np.int64)[values.offset : values.offset + len(values) + 1]
+    data = view_of(values.buffers()[2] or b"\xff", np.uint8)
+    firsts, lengths = data.take(starts[:-1], mode="clip"), np.diff(starts)
+    sizes = np.zeros(len(values), np.int64)
+    for first, size in _ID_BYTES.items():
+        sizes[(firsts == first) & (lengths >= size)] = size
+    return sizes
+
+
+def without_prefix(values: Array, size: int) -> Array:
+    return pc.binary_slice(values, size, max(values.get_total_buffer_size(), size))  # type: ignore[attr-defined, no-any-return]
+
+
+def by_frame(values: Array, *, has_indexes: bool = False) -> Iterator[Framed]:
+    """Group the messages by their frames. Messages that have no whole frame are left out."""
+    rows = np.flatnonzero(id_sizes(values))
+    while len(rows):
+        rest: Any = values if len(rows) == len(values) else values.take(int64_array(rows))
+        first = rest[0].as_py()
+        size = _ID_BYTES[first[0]]
+        try:
+            indexes, end = _message_indexes(first, size) if has_indexes else ((), size)
+        except ValueError:
+            rows = rows[1:]
+            continue
+        is_alike = pc.starts_with(rest, first[:end])
+        mask: NDArray[np.bool_] = is_true(is_alike)
+        alike = rest if mask.all() else rest.filter(is_alike)
+        yield Framed(Frame(first[:size], indexes), rows[mask], without_prefix(alike, end))
+        rows = rows[~mask]
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """Return the unsigned number that starts at `at`, and the position after it."""
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise ValueError
+
+
+def _message_indexes(data: bytes, at: int) -> tuple[tuple[int, ...], int]:
+    """Read a count and that many indexes, all doubled by zigzag encoding. A count of 0 stands for the first type."""
+    count, at = _varint(data, at)
+    indexes = []
+    for _ in range(count // 2):
+        index, at = _varint(data, at)
+        indexes.append(index // 2)
+    return tuple(indexes) or (0,), at
+
+
+def _is_protobuf(data: bytes) -> bool:
+    """Whether the bytes are a whole series of Protobuf's fields."""
+    at = 0
+    try:
+        while at < len(data):
+            tag, at = _varint(data, at)
+            if tag < 8 or tag & 7 not in (0, 1, 2, 5):
+                return False
+            if tag & 7 in (0, 2):
+                value, at = _varint(data, at)
+                at += value if tag & 7 == 2 else 0
+            else:
+                at += 8 if tag & 7 == 1 else 4
+    except ValueError:
+        return False
+    return at == len(data) > 0
+
+
+def _is_text(data: bytes) -> bool:
+    return not any(byte < 9 or 13 < byte < 32 for byte in data[:200]) and "\ufffd" not in data[:200].decode(
+        errors="replace"
+    ).rstrip("\ufffd")
+
+
+def use_format(name: str) -> str:
+    registry = "" if name == "json" else ", with schema.registry.url in config"
+    return f"Use format={name!r} (--input-format {name}){registry}"
+
+
+def likely_format(message: bytes, expected: str) -> str | None:
+    """Return sentences that name the message's likely format and the cure, if that is not the `expected` one."""
+    size = _ID_BYTES.get(message[0], 0) if message else 0
+    is_framed = 0 < size <= len(message)
+    payload = message[size:] if is_framed else message
+    if payload.lstrip()[:1] in (b"{", b"[") and _is_text(payload):
+        return None if expected == "json" else f"It looks like JSON. {use_format('json')}."
+    if is_framed:
+        name = "protobuf" if payload[:1] == b"\0" and _is_protobuf(payload[1:]) else "avro"
+        return None if expected == name else f"It looks like {name.title()} from a schema registry. {use_format(name)}."
+    if signed := next((name for start, name in _SIGNATURES.items() if message.startswith(start)), None):
+        return f"It looks like it is {signed}. {_OWN_DECODER}."
+    if _is_text(message):
+        return f"It looks like plain text or CSV. {_OWN_DECODER}." if message and expected != "json" else None
+    name = "protobuf" if _is_protobuf(message) else "avro"
+    in_header = f"If a header has its schema's id: {use_format(name)}. Otherwise: " if expected == "json" else ""
+    return f"It looks like {name.title()} with no schema's id before it. {in_header}{_OWN_DECODER}."
+
+
+def large_binary(*values: bytes) -> Array:
+    return pa.array(values, pa.large_binary())

@@ -1,7 +1,10 @@
 """Advice is judged by what a run with it loses, and by how long its results wait."""
 
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,17 +12,27 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine._api import wording
+from engine._api.flow import Flow, query_for
+from engine._errors import FloodmarkError
 from engine._exec.executor import Executor
 from engine._exec.replay import Replay, begun
-from engine._graph.query import RunState
+from engine._graph.query import Query, RunState
 from engine._lab.subjects import Subject, without_state
+from engine._lowering.flow.query import FlowQuery
 from engine._lowering.job import JobQuery
 from engine._run.log import Log
 from engine._run.resources import Resources
-from engine._run.results import Result, Stats
+from engine._run.results import Stats
+from engine._spec.flow_steps import LOG_OPTION_NAMES
+from engine._spec.flows import graph_of
 from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import NANOS
 from engine._spec.watermarks import Never
+
+INEXACT = (
+    "The flow filters, repeats or judges this log's rows in ways that a replay of the log alone does not. So only the "
+    "late rows before and after are the flow's own, and only if the whole flow could be run on the logs again."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,21 +71,56 @@ def is_worse_in_both(after: Outcome, before: Outcome) -> bool:
     return after.wait_mean > before.wait_mean and (after.late > before.late or after.lost > before.lost)
 
 
+def _results(query: Query[Any, Any], sources: Sequence[object], resources: Resources) -> Iterator[Any]:
+    """Replay the logs without the warning of late rows, which the lab reports itself."""
+    logs = [Log(job, source, resources) for job, source in zip(query.jobs, sources, strict=True)]
+    state = RunState.begin(query, [begun(job, log) for job, log in zip(query.jobs, logs, strict=True)])
+    with closing(Executor[Any, Any](state, resources)) as executor, closing(Replay(executor, logs).read()) as turns:
+        yield from (result for _, result, _ in turns)
+
+
 def outcome_of(subject: Subject, job: Options, resources: Resources) -> Outcome:
     """Run a variant of the subject's job through the ordinary executor. Raise whatever such a run raises."""
     never_fires = isinstance(job.watermark, Never)
     job = without_state(job) if never_fires or subject.by_row else windows_alone(job)
-    job = job.replace(emit="updates", early=None, keep=None)
-    log = Log(job, subject.open(job, resources), resources, planner=subject.plan)
-    query = JobQuery(log.plan.job)
-    executor: Executor[Result, Stats] = Executor(RunState.begin(query, [begun(log.plan.job, log)]), resources)
+    job, source = job.replace(emit="updates", early=None, keep=None), subject.open(job, resources)
+    if subject.by_row:
+        job = subject.for_rows(job, Log(job.replace(order="input", align=None), source, resources).plan.timing.tick)
+    query = JobQuery(job) if subject.stand_in.later_where is None else _with_later_where(subject, job)
     total, count = 0.0, 0
-    with closing(executor), closing(Replay(executor, [log]).read()) as turns:
-        for _, result, _ in turns:
-            if result.windows.num_rows:
-                waits = _waits_of(result.windows, by_row=subject.by_row)
-                total, count = total + float(waits.sum()), count + len(waits)
-    return outcome_from(executor.stats, total / count if count and not never_fires else None)
+    for result in _results(query, [source], resources):
+        firings = next(iter(query.tables_of(result).values()))
+        if firings.num_rows:
+            waits = _waits_of(firings, by_row=subject.by_row)
+            total, count = total + float(waits.sum()), count + len(waits)
+    return outcome_from(result.stats, total / count if count and not never_fires else None)
+
+
+def _with_later_where(subject: Subject, job: Options) -> FlowQuery:
+    options = {name: getattr(job, name) for name in LOG_OPTION_NAMES} | {"where": subject.stand_in.job.where}
+    assert subject.stand_in.later_where is not None
+    flow = Flow(**options).where(subject.stand_in.later_where)
+    if job.dedupe:
+        flow = flow.dedupe(job.dedupe, within=job.dedupe_for)
+    return FlowQuery(
+        graph_of(flow.window(job.window, key=job.key, allowed_lateness=job.allowed_lateness, emit="updates"))
+    )
+
+
+def with_counts_of_flow(
+    outcomes: Mapping[str, Outcome | None], flow: object, subjects: Sequence[Subject], resources: Resources
+) -> Mapping[str, Outcome | None]:
+    """Where a log's stand-in is not exact, put the counts of a run of the whole flow into its outcome, if that runs."""
+    inexact = [each.name for each in subjects if not each.stand_in.is_exact and outcomes[each.name] is not None]
+    if not inexact or not isinstance(flow, Flow) or not all(each.can_be_opened_again for each in subjects):
+        return outcomes
+    try:
+        query, sources = query_for(flow, {each.name: each.source for each in subjects})
+        (last,) = deque(_results(query, sources, resources), maxlen=1)
+    except FloodmarkError:
+        return outcomes
+    real = {name: outcome_from(last.stats.logs[name], getattr(outcomes[name], "wait_mean", None)) for name in inexact}
+    return {**outcomes, **real}
 
 
 def _waits_of(firings: pa.Table, *, by_row: bool) -> NDArray[np.float64]:

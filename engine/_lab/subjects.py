@@ -11,26 +11,30 @@ from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
+from engine._api.flow import Flow
 from engine._api.job import Job
 from engine._api.join import Join
+from engine._api.logs_by_name import sources_of
 from engine._arrow.arrays import nulls_of
 from engine._errors import JobError
 from engine._join.sides import join_fitted_to
+from engine._lab.stand_ins import StandIn, both, stand_in_for
 from engine._plan.needs import needs_of, time_order_of
 from engine._plan.plan import Plan
 from engine._plan.widening import with_awaited_columns
-from engine._run.job_sources import fitted_to, open_log
+from engine._run.job_sources import fitted_to, open_log, partition_for
 from engine._run.log_state import naming_log
 from engine._run.resources import Resources
 from engine._sources.contract import Altered, Needs, Piece, Source
 from engine._sources.kafka.description import Kafka
 from engine._sources.opening import named_files, open_source, require_end
+from engine._spec.flows import graph_of
 from engine._spec.joins import SIDES, job_of
 from engine._spec.options import Options, windows_alone
 from engine._spec.quantities import Duration, show
 from engine._spec.windows import Session, Tumbling
 
-AnyQuery: TypeAlias = Job | Join
+AnyQuery: TypeAlias = Job | Join | Flow
 SameQuery = TypeVar("SameQuery", bound=AnyQuery)
 Changes: TypeAlias = dict[str, Any]
 """The arguments for `replace`, in forms that Python, TOML and flags can all spell."""
@@ -42,16 +46,35 @@ READING_OPTIONS = ("time", "time_unit", "time_format", "time_zone", "order", "al
 class Subject:
     """A subject is one log of a query, with a job that reads it and finds the same rows late as the query does."""
 
-    def __init__(self, job: Options, source: object, number: int = 0, name: str = "", *, by_row: bool = False) -> None:
-        """Only the log of a `Job` has no `name`. With `by_row`, a row is late as soon as the watermark is past it."""
-        self.job, self.name, self.by_row, self._number = job, name, by_row, number
-        self.is_topic = isinstance(source, Kafka)
-        self.filters_after_watermarks = False
-        """Whether the rows that the job's `where` drops still move the watermark."""
+    def __init__(self, stand_in: StandIn, source: object, number: int = 0, name: str = "") -> None:
+        """Only the log of a `Job` has no `name`."""
+        self.stand_in, self.name, self.by_row, self._number = stand_in, name, stand_in.by_row, number
+        self.job = stand_in.job
+        """This job's `where` keeps only the rows that can be late. `timed` gives those that move the watermark."""
+        if stand_in.later_where is not None:
+            self.job = self.job.replace(where=both(self.job.where, stand_in.later_where))
+        self._timed_where = stand_in.job.where
+        self.is_topic, self._is_copied = isinstance(source, Kafka), False
         self.more_times: Sequence[str] = ()
         """These columns of times are read besides the job's own."""
         self.source = named_files(source)[1]
         self._opened: tuple[list[object], Source] | None = None
+
+    @property
+    def filters_after_watermarks(self) -> bool:
+        return self._timed_where is not self.job.where
+
+    @property
+    def can_be_opened_again(self) -> bool:
+        """Return whether `source` gives all its columns and rows once more. The subject must have been opened."""
+        return not self._is_copied and self._opened is not None and self._opened[1].rereadable
+
+    def let_dropped_rows_move_the_watermark(self) -> None:
+        self._timed_where = None
+
+    def timed(self, job: Options) -> Options:
+        """Return a variant of the subject's job, changed so that it keeps every row that moves the watermark."""
+        return job.replace(where=self._timed_where) if self.filters_after_watermarks else job
 
     def naming(self) -> AbstractContextManager[None]:
         """Return a context that adds the log's name to the errors that are raised in it."""
@@ -84,6 +107,7 @@ class Subject:
         """If the source can be read only once, read a temporary copy of the needed columns in its place."""
         needs = self._needs(self.job, resources.threads)
         opened = open_source(self.source, needs)
+        self._is_copied = not opened.rereadable
         if opened.rereadable:
             self._opened = [getattr(self.job, name) for name in READING_OPTIONS], opened
             yield
@@ -97,11 +121,15 @@ class Subject:
                 yield
 
     def plan(self, job: Options, *arguments: Any, **options: Any) -> Plan:
-        """Make a `Plan`. Windows of one tick stand for a step that judges each row by its own time."""
+        """Make a `Plan`, with the windows of `for_rows` if the subject is judged by row."""
         plan = Plan(job, *arguments, **options)
-        if not self.by_row:
-            return plan
-        return Plan(plan.job.replace(window=Tumbling(Duration(plan.timing.tick))), *arguments, **options)
+        return Plan(self.for_rows(plan.job, plan.timing.tick), *arguments, **options) if self.by_row else plan
+
+    def for_rows(self, job: Options, tick: int) -> Options:
+        """Return the job with windows of one tick, which stand for a step that judges each row by its own time."""
+        grace = (self.stand_in.grace or Duration(0)).nanos
+        lateness = Duration(max(-(-grace // tick) - 1, 0) * tick)
+        return job.replace(window=Tumbling(Duration(tick)), allowed_lateness=lateness)
 
 
 def _copy(source: Source, folder: Path) -> list[Path]:
@@ -149,12 +177,16 @@ def without_state(job: Options) -> Options:
 def subjects_of(caller: str, query: object, source: object, right: object = None) -> list[Subject]:
     """Split a query into its logs. `caller` is the name of the public function, for messages."""
     if not isinstance(query, AnyQuery):
-        raise JobError(f"{caller} takes a Job or a Join and then its logs, but was first given {show(query)}.")
+        raise JobError(f"{caller} takes a Job, a Join or a Flow and then its logs, but was first given {show(query)}.")
+    if right is not None and not isinstance(query, Join):
+        raise JobError(
+            f"{caller} takes one argument for the logs: a list for several files, or a dict for a flow's logs."
+        )
     if isinstance(query, Job):
-        if right is not None:
-            raise JobError(f"{caller} takes one source for a Job. Give several files as a list.")
         require_end(caller, source)
-        return [Subject(fitted_to(query, source), source)]
+        return [Subject(StandIn(fitted_to(query, source)), source)]
+    if isinstance(query, Flow):
+        return _subjects_of_flow(caller, query, source)
     sources = [source, right]
     if right is None:
         if not isinstance(source, Mapping) or set(source) != set(SIDES):
@@ -164,7 +196,19 @@ def subjects_of(caller: str, query: object, source: object, right: object = None
     join = join_fitted_to(query, *sources)
     # A side sets its late rows aside before it looks for duplicates.
     jobs = [job_of(getattr(join, name)).replace(keep=None, dedupe=None, dedupe_for=None) for name in SIDES]
-    return [Subject(jobs[side], sources[side], side, name, by_row=True) for side, name in enumerate(SIDES)]
+    return [Subject(StandIn(jobs[side], by_row=True), sources[side], side, name) for side, name in enumerate(SIDES)]
+
+
+def _subjects_of_flow(caller: str, flow: Flow, given: object) -> list[Subject]:
+    graph, subjects = graph_of(flow), list[Subject]()
+    graph.check_complete()
+    sources = sources_of(graph, given)
+    require_end(caller, *sources)
+    for number, ((at, log), source) in enumerate(zip(graph.logs.items(), sources, strict=True)):
+        stand_in = stand_in_for(graph, at)
+        job = stand_in.job.replace(partition=partition_for(stand_in.job, source), keep=None)
+        subjects.append(Subject(stand_in._replace(job=job), source, number, log.name))
+    return subjects
 
 
 def with_changes(query: SameQuery, changes: Mapping[str, Changes]) -> SameQuery:
@@ -173,6 +217,8 @@ def with_changes(query: SameQuery, changes: Mapping[str, Changes]) -> SameQuery:
     for name, options in changes.items():
         if isinstance(changed, Job):
             changed = changed.replace(**options)
+        elif isinstance(changed, Flow):
+            changed = changed.with_log(name, **options)
         else:
             changed = changed.replace(**{name: getattr(changed, name).replace(**options)})
     return changed  # type: ignore[no-any-return]

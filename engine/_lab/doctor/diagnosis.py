@@ -130,3 +130,15 @@ class ByLog:
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with a section for each log. This method needs the extra `report`."""
         _write_page(path, self.logs)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FlowDiagnosis(ByLog):
+    """The doctor returns this for a flow. `str` gives the text that `floodmark doctor` prints."""
+
+    _logs: Mapping[str, Diagnosis]
+
+    @property
+    def logs(self) -> Mapping[str, Diagnosis]:
+        """Return each log's diagnosis, by the log's name."""
+        return self._logs

@@ -48,7 +48,7 @@ def weighted_median(values: NDArray[Any], weights: NDArray[Any]) -> float:
 
 class Evidence:
     def __init__(self, seen: Examination, limits: Limits) -> None:
-        self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.executor.stats
+        self.seen, self.limits, self.job, self.stats = seen, limits, seen.job, seen.stats
         self.plan, self.timing = seen.plan, seen.plan.timing
         self.second = 10**9 // self.timing.tick
         holding = seen.holding or StallTracker(Generator(), END, 0)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from engine._lab.doctor.holding import StallTracker
 from engine._lab.doctor.limits import Limits
 from engine._lab.doctor.records import FileSpan, Rejections, Sample, SampledRows, TimeBands, TimeSeries, WindowCounts
 from engine._lab.doctor.tap import Tap
-from engine._lab.doctor.why import FiringWatch, oldest_at_the_end
+from engine._lab.doctor.why import FiringWatch, explain_row, oldest_at_the_end
 from engine._lab.subjects import Subject
 from engine._lowering.job import JobQuery
 from engine._operators.windows import Windows
@@ -36,7 +36,7 @@ from engine._run.deadlines import deadlines
 from engine._run.intake import Scanned
 from engine._run.log import Log
 from engine._run.log_state import LogState
-from engine._run.prepare import Prepared
+from engine._run.prepare import Prepared, Preparer
 from engine._run.reading import in_widest_types
 from engine._run.resources import Resources
 from engine._run.results import Result, Stats
@@ -76,12 +76,16 @@ def examine(
             missing_units.append(error)
             return subject.plan(job.replace(time_unit=error.likely), *arguments, **options)
 
-    examined = windows_alone(job).replace(keep=None, **changes)
+    judged = windows_alone(job).replace(keep=None, **changes)
+    # Kept columns are read even though the run has no use for them, so that the later filter finds its own.
+    examined = subject.timed(judged).replace(keep=True) if subject.filters_after_watermarks else judged
     opened = subject.open(examined, resources)
 
     def attempt() -> "Examination":
         log = Log(examined, opened, resources, planner=with_the_likely_unit, is_new_run=False)
         examination = Examination(subject, job, log.plan, next(iter(missing_units), None), resources, limits, why)
+        if subject.filters_after_watermarks:
+            examination.later_filter = Preparer(log.plan_for(judged, with_the_likely_unit), most_rows=END)
         try:
             deque(
                 Replay(examination.executor, [log], [lambda: _small_at_first(log.pieces())]).read_in_planned_types(),
@@ -165,7 +169,22 @@ class Examination:
         """This histogram counts the late rows by the ticks by which they missed their deadlines."""
         self.files: list[FileSpan] = []
         self.lowest, self.highest = END, UNSET
-        self.firing = None if why is None else FiringWatch(job, plan, why)
+        self._why = why
+        self.firing = None if why is None or subject.by_row else FiringWatch(job, plan, why)
+        self.later_filter: Preparer | None = None
+        """This drops the rows that move the watermark and cannot be late, where the subject has such rows."""
+        self._dropped = self._dropped_late = 0
+
+    @property
+    def stats(self) -> Stats:
+        """Return the run's stats, in which the rows that the later filter drops count as filtered."""
+        stats = self.executor.stats
+        if not self._dropped:
+            return stats
+        late, filtered = stats.late - self._dropped_late, stats.filtered + self._dropped
+        accepted = stats.accepted - self._dropped + self._dropped_late
+        share = late / max(stats.rows - filtered, 1)
+        return replace(stats, late=late, filtered=filtered, accepted=accepted, late_share=share)
 
     @property
     def floor(self) -> int | None:
@@ -175,6 +194,9 @@ class Examination:
     def explanation(self, watermark: int) -> Explanation:
         """Explain the window that was asked about, or else the oldest that is open under the last `watermark`."""
         floor = self.floor
+        if self.subject.by_row:
+            time = self.highest if self._why is None else self.plan.timing.instant(self._why)
+            return explain_row(self.log, self.job, time, watermark)
         if self.firing is None:
             return oldest_at_the_end(self.executor, self.job, watermark if floor is None else floor, self.forgotten)
         if floor is not None:  # Keys fire the window at different times.
@@ -214,7 +236,17 @@ class Examination:
         self._take_in_windows(result.windows)
         if is_last:
             rows = _PassedRows(scanned, scanned.prepared, self._seen.popleft())
-            self._take_in(rows, late or LateRows(*np.empty((2, 0), np.int64)), result)
+            self._take_in(rows, self._filtered(scanned.prepared, late or LateRows(*np.empty((2, 0), np.int64))), result)
+
+    def _filtered(self, prepared: Prepared, late: LateRows) -> LateRows:
+        """Return the late rows that pass the later filter, and count those that it drops."""
+        if self.later_filter is None:
+            return late
+        (passing,) = self.later_filter.prepare(prepared.chunk)
+        kept = np.isin(prepared.in_chunk(late.positions), passing.in_chunk(np.arange(passing.batch.rows)))
+        self._dropped += prepared.batch.rows - passing.batch.rows
+        self._dropped_late += len(kept) - int(kept.sum())
+        return LateRows(late.positions[kept], late.watermarks[kept])
 
     def _take_in_windows(self, windows: pa.Table) -> None:
         if not windows.num_rows:

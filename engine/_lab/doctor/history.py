@@ -32,6 +32,8 @@ class History:
     name: str = ""
     """Only the log of a join or a flow has a name."""
     has_checkpoint: bool = False
+    is_exact: bool = True
+    """See `StandIn.is_exact`."""
 
 
 def history_of(evidence: Evidence, *, has_checkpoint: bool) -> History:
@@ -54,4 +56,5 @@ def history_of(evidence: Evidence, *, has_checkpoint: bool) -> History:
         states=np.column_stack([seconds(states[:, 0]), states[:, 1:]]),
         name=evidence.seen.subject.name,
         has_checkpoint=has_checkpoint,
+        is_exact=evidence.seen.subject.stand_in.is_exact,
     )

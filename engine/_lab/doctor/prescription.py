@@ -246,6 +246,8 @@ class Prescriber:
                 continue
             if warning.options.keys() & _CHANGE_THE_QUESTION:
                 self._refusals[warning.code] = Refusal("It changes what the job computes.", may_be_chosen=True)
+            elif self._subject.name and "allowed_lateness" in warning.options:
+                self._refusals[warning.code] = Refusal("It is an option of the flow's window.", may_be_chosen=True)
             elif warning.code == "slow-partition" and isinstance(self._subject.job.watermark, Never):
                 self._refusals[warning.code] = Refusal("Under never(), no replay shows its price.", may_be_chosen=True)
             elif not any(step.options == warning.options for step in attempt.steps):

@@ -14,7 +14,7 @@ from engine._lab.doctor.findings import Finding, instruction
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Vital
-from engine._lab.outcome import Outcome, effect, is_worse_in_both
+from engine._lab.outcome import INEXACT, Outcome, effect, is_worse_in_both
 from engine._spec.changes import upgrade_note
 
 _WIDTH = 100
@@ -74,7 +74,7 @@ def about_the_log(profile: Profile, history: History) -> list[str]:
     for title, values in (("Delay in arriving", profile.delays), ("Behind earlier rows", profile.lags)):
         if history.job.arrival is not None or values is profile.lags:
             lines.append(f"{title}: {', '.join(f'{name} {wording.span(value)}' for name, value in values.items())}.")
-    return lines
+    return lines if history.is_exact else [*lines, INEXACT]
 
 
 def vital_rows(vitals: Mapping[str, Vital]) -> list[tuple[str, ...]]:

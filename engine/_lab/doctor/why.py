@@ -17,6 +17,7 @@ from engine._api.explain import (
     length,
     moment,
     needed_by,
+    obstacle,
     oldest_open,
     partition_phrase,
     window_phrase,
@@ -25,8 +26,10 @@ from engine._arrow.arrays import Int64s
 from engine._exec.executor import Executor
 from engine._plan.plan import Plan
 from engine._plan.timing import UNSET
+from engine._run.log_state import LogState
 from engine._spec.options import Options
 from engine._spec.quantities import NANOS, Instant
+from engine._spec.watermarks import Never
 from engine._spec.windows import Session
 
 
@@ -103,6 +106,27 @@ def oldest_at_the_end(
     if bounds is None:
         return Explanation(message="No window is open when the log ends.", watermark=timing.datetime(watermark))
     return _at_the_end(explain_window(executor.logs[0], job, bounds, watermark))
+
+
+def explain_row(log: LogState, job: Options, time: int, watermark: int) -> Explanation:
+    """Explain what a row at this time waits for when the log ends, where rows are judged by their own times."""
+    timing = log.plan.timing
+    if time == UNSET:
+        return Explanation(message="The log has no usable row.")
+    text = f"A row at {moment(timing, time)} waits until the watermark has passed it."
+    is_waiting = watermark <= time and not isinstance(job.watermark, Never)
+    if isinstance(job.watermark, Never):
+        text += " The log's watermark is never(), so that happens only when the input ends."
+    else:
+        level = "there is no watermark" if watermark == UNSET else f"the watermark is {moment(timing, watermark)}"
+        text += f" When the log ends, {level}.{' ' + obstacle(log, time + 1) if is_waiting else ''}"
+    return Explanation(
+        message=text,
+        needs=timing.datetime(time + 1),
+        watermark=timing.datetime(watermark),
+        held_by=log.time.held_by() if is_waiting else None,
+        fired=watermark > time,
+    )
 
 
 def _at_the_end(explanation: Explanation) -> Explanation:

@@ -10,7 +10,7 @@ from engine._api.wording import count, share, span
 from engine._lab.outcome import effect, is_worse_in_both
 from engine._lab.subjects import READING_OPTIONS
 from engine._lab.tune.comparison import Comparison, grounds_of, traces_of
-from engine._lab.tune.engines import ENGINES, FLINK_SQL, SPARK
+from engine._lab.tune.engines import ENGINES, SPARK
 from engine._lab.tune.rounding import round_delays, rounded_up
 from engine._spec.quantities import NANOS, Duration
 from engine._spec.watermarks import Bounded, Hindsight, Strategy
@@ -147,12 +147,12 @@ def _engine_notes(tuning: Comparison) -> Iterator[str]:
     if lacking := [name for name in engine.lacks if name in tuning.changes]:
         note += f" It ran without the job's {' and '.join(lacking)}, which {engine.title} lacks."
     yield note
-    if engine is FLINK_SQL and traces.filters_after_watermarks:
+    if traces.filters_after_watermarks:
         yield "The rows that WHERE drops moved the watermark, as they do in Flink SQL and not under a job's where."
     if engine is SPARK:
         yield "Spark uses each watermark one micro-batch later, so it may lose fewer rows and wait a trigger longer."
     if traces.by_row:
-        yield f"{engine.title} judges a join's rows by the lower of the two watermarks, so it may lose fewer."
+        yield f"{engine.title} judges the rows of several logs by their lowest watermark, so it may lose fewer."
 
 
 def _round(nanos: float) -> Duration:

@@ -46,7 +46,7 @@ class TunedLog(Log):
     @cached_property
     def _scanned_partitions(self) -> Array | None:
         job = self.plan.job.replace(known_partitions="scan")
-        plan = self.plan_for(job.replace(where=None) if self.subject.filters_after_watermarks else job).for_time_alone()
+        plan = self.plan_for(self.subject.timed(job)).for_time_alone()
         with self.prefetched(plan, self.pieces()) as batches:
             return Outlook.of(plan, batches).partitions
 
@@ -131,7 +131,7 @@ class BaselineScan:
         self._intake, self._codebooks = Intake(plan, self.time), Codebooks(plan.job) if encodes else None
         self._unfiltered: Preparer | None = None
         if log.subject.filters_after_watermarks:
-            unfiltered = log.plan_for(plan.job.replace(where=None)).for_time_alone()
+            unfiltered = log.plan_for(log.subject.timed(plan.job)).for_time_alone()
             self._unfiltered = Preparer(unfiltered, most_rows=_WHOLE_CHUNKS)
 
     def time_under(self, strategy: Strategy) -> Time:

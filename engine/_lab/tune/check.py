@@ -47,8 +47,6 @@ def check_log(subject: Subject, job: Options, resources: Resources, *, heeds_fin
     """Examine the log until no mend is left. Without `heeds_findings`, only count its rows and list its partitions."""
     # Under never(), the doctor shows what would disturb any watermark, whatever delay the job has now.
     plain = without_state(job).replace(watermark=None)
-    if subject.filters_after_watermarks:
-        plain = plain.replace(where=None)
     mends, mended = Changes(), list[Finding]()
     for _ in range(_MOST_ROUNDS):
         with closing(examine(subject, plain.replace(**mends), resources, _LIMITS)) as seen:

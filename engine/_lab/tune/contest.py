@@ -368,5 +368,6 @@ class Contest:
                 if each
             },
             by_row=self._by_row,
-            filters_after_watermarks=self._log.subject.filters_after_watermarks,
+            filters_after_watermarks=self._log.subject.stand_in.job.where is not None
+            and self._engine.filters_after_watermarks,
         )

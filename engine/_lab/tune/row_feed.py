@@ -1,4 +1,4 @@
-"""The log of a join has no windows: each row is late, or waits until the watermark passes its time."""
+"""A log that is judged by row has no windows: each row is late, or waits until the watermark passes its time."""
 
 from collections.abc import Iterator
 
@@ -23,12 +23,13 @@ class RowFeed(Feed):
 
     def work_for(self, scanned: Baseline, scans: list[TimelineScan], stretches: Int64s) -> BatchWork:
         times = numbers_of(scanned.prepared.times.events, np.int64)
-        positions = np.arange(len(times))
+        positions, timing = np.arange(len(times)), self._plan.timing
 
         def run(number: int, scan: TimelineScan) -> Iterator[Firings]:
-            is_late = times < scan.watermarks_at(positions)
-            self._trials[number].note_late(np.flatnonzero(is_late), stretches)
-            self._waiting[number] = np.sort(np.concatenate([self._waiting[number], times[~is_late]]))
+            watermarks = scan.watermarks_at(positions)
+            behind = np.flatnonzero(times < watermarks)
+            self._trials[number].note_late(behind[times[behind] < timing.expiry(watermarks[behind])], stretches)
+            self._waiting[number] = np.sort(np.concatenate([self._waiting[number], np.delete(times, behind)]))
             yield from self._release(number, scan, at_the_end=False)
 
         return BatchWork(list(map(run, range(len(scans)), scans)), len(times))

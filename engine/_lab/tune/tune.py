@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypedDict, Unpack, overload
 
+from engine._api.flow import Flow
 from engine._api.job import Job
 from engine._api.join import Join
 from engine._errors import FloodmarkError, JobError, changing_state
-from engine._lab.outcome import Outcome, is_worse_in_both, outcome_of
+from engine._lab.outcome import INEXACT, Outcome, is_worse_in_both, outcome_of, with_counts_of_flow
 from engine._lab.subjects import READING_OPTIONS, Changes, Subject, subjects_of, with_changes
 from engine._lab.tune.baseline import TunedLog
 from engine._lab.tune.check import Checked, check_log
@@ -46,7 +47,7 @@ def tune(
 
 @overload
 def tune(
-    job: Join,
+    job: Join | Flow,
     source: object,
     strategies: object = None,
     max_loss: float | str | None = None,
@@ -55,7 +56,7 @@ def tune(
 
 
 def tune(
-    job: Job | Join,
+    job: Job | Join | Flow,
     source: object,
     strategies: object = None,
     max_loss: float | str | None = None,
@@ -69,7 +70,7 @@ def tune(
     """Check a log, replay it under several watermarks, and give the job that waits least within `max_loss`.
 
     Args:
-        source: The log. A join takes a dict of its logs, or `tune(join, left, right)` with no strategies.
+        source: The log. A join or a flow takes a dict of its logs; `tune(join, left, right)` works too.
         strategies: The strategies to compare. By default, `tune` tries a range that suits the log.
         max_loss: The share of the rows that may be late. The default is 0.001.
         max_wrong_windows: The number, or the share, of the windows that may lack a row. By default there is no limit.
@@ -94,7 +95,11 @@ def tune(
             tunings[subject.name] = _LogTuner(subject, named, limits, target, resources).tuning(check=check)
     if all(each.recommended is not None for each in tunings.values()):
         tuned = with_changes(job, {name: each.changes for name, each in tunings.items()})
-        tunings = {name: replace(each, job=tuned) for name, each in tunings.items()}
+        before = with_counts_of_flow({name: each.before for name, each in tunings.items()}, job, subjects, resources)
+        after = with_counts_of_flow({name: each.after for name, each in tunings.items()}, tuned, subjects, resources)
+        tunings = {
+            name: replace(each, job=tuned, before=before[name], after=after[name]) for name, each in tunings.items()
+        }
     return tunings[""] if isinstance(job, Job) else FlowTuning(logs=tunings)
 
 
@@ -110,9 +115,16 @@ class _LogTuner:
             raise JobError(f"{engine.title} has no equal of {unknown[0]}. Try bounded(), in whole milliseconds.")
         if not engine.has_window(job):
             raise JobError(f"{engine.title} has no equal of {job.window}. Give the window that it will run.")
+        if subject.name and "allowed_lateness" in engine.restrictions(job):
+            raise JobError(f"{engine.title} has no allowed lateness. Remove allowed_lateness from the flow's window.")
+        if not subject.stand_in.needs_watermark:
+            raise JobError(
+                "No step of this flow waits for a watermark or takes a row as late, so there is none to tune."
+            )
         marks = (each.column for each in self._named if isinstance(each, Punctuated))
         subject.more_times = [name for name in marks if name not in job.columns]
-        subject.filters_after_watermarks |= engine.filters_after_watermarks and job.where is not None
+        if engine.filters_after_watermarks:
+            subject.let_dropped_rows_move_the_watermark()
 
     def tuning(self, *, check: bool) -> Tuning:
         subject, engine, resources = self._subject, self._engine, self._resources
@@ -142,6 +154,8 @@ class _LogTuner:
         contest = Contest(job, log, variant.survey, self._limits, self._engine, self._named)
         findings = with_responses(checked, variant.options, self._engine)
         tuning = replace(contest.tuning(), findings=findings)
+        if not self._subject.stand_in.is_exact:
+            tuning = replace(tuning, caveats=[*tuning.caveats, INEXACT])
         if tuning.recommended is None:
             return tuning
         strategy = tuning.recommended

@@ -7,6 +7,7 @@ import pytest
 
 from engine import Job, tune
 from engine._kernels.watermarks.scanner import EXACT_ROWS
+from engine._lab.stand_ins import StandIn
 from engine._lab.subjects import Subject
 from engine._lab.tune import feeds, scoring, sharing, trial, trial_pass
 from engine._lab.tune.baseline import TunedLog
@@ -54,7 +55,7 @@ def case(seed, windows, folder, density=1):
 
 def pass_of(job, log, threads=1):
     rows = len(log) if isinstance(log, pa.Table) else pq.read_metadata(log).num_rows
-    log = TunedLog(Subject(job, log), job, Resources(threads), rows)
+    log = TunedLog(Subject(StandIn(job), log), job, Resources(threads), rows)
     (survey,) = surveys_of(log, [job], 0.02, FLOODMARK)
     strategies = [job.replace(watermark=each).watermark for each in STRATEGIES]
     return survey, trial_pass.TrialPass(job, log, strategies, survey, scored=True)

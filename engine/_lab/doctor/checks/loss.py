@@ -47,7 +47,7 @@ def _message(evidence: Evidence) -> str:
         f"{evidence.share(late)} came {when}, and were lost; the limit is "
         f"{wording.share(evidence.limits.late)}.{f' Most are from {blamed}.' if blamed else ''} "
         f"The first is {evidence.place(seen.late['row'][0], seen.late['partition'][0])}."
-        f"{'' if seen.subject.by_row else _worst_windows(evidence)}"
+        f"{'' if seen.subject.by_row or seen.later_filter else _worst_windows(evidence)}"
     )
 
 

@@ -43,7 +43,7 @@ def _peak_text(evidence: Evidence) -> str:
 def _long_lateness(evidence: Evidence) -> Iterator[Finding]:
     """Report an `allowed_lateness` that spans many windows and is far longer than any row needs."""
     lateness, size = evidence.timing.lateness, evidence.window_size
-    if evidence.seen.shadowed or not size or lateness <= _LATENESS_IN_WINDOWS * size:
+    if evidence.seen.shadowed or evidence.seen.subject.by_row or not size or lateness <= _LATENESS_IN_WINDOWS * size:
         return
     sample = evidence.seen.sample
     # Rows can be behind the watermark without being behind their partition, when that was idle or is new.
@@ -62,7 +62,7 @@ def _long_lateness(evidence: Evidence) -> Iterator[Finding]:
 def _endless_sessions(evidence: Evidence) -> Iterator[Finding]:
     """Report sessions that are still open after spanning most of the log."""
     gap, seen = evidence.window_size, evidence.seen
-    if not isinstance(evidence.job.window, Session) or not gap:
+    if not isinstance(evidence.job.window, Session) or not gap or seen.later_filter:
         return
     first, last = np.quantile(seen.sample["time"].astype(float), [0.01, 0.99])
     if last - first < _ENDLESS_IN_GAPS * gap:
@@ -122,7 +122,7 @@ def _where_without(evidence: Evidence, keys: list[tuple[Any, ...]]) -> str | Non
 def hot_key(evidence: Evidence) -> Iterator[Finding]:
     """Report a key that has a large share of the rows, and several times as many as the next keys."""
     sample = evidence.seen.sample
-    if not evidence.job.key or evidence.rows < _LEAST_ROWS:
+    if not evidence.job.key or evidence.rows < _LEAST_ROWS or evidence.seen.later_filter:
         return
     total = sample.size
     (key, count), *others = islice(evidence.key_counts(sample), 2 * _HOT_TIMES_OTHERS + 1)

@@ -11,12 +11,12 @@ from engine._api.join import Join
 from engine._api.stream import JoinStream, Stream
 from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, LateRowsWarning, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
-from engine._lab.doctor.diagnosis import Diagnosis
+from engine._lab.doctor.diagnosis import Diagnosis, FlowDiagnosis
 from engine._lab.doctor.doctor import doctor
 from engine._lab.doctor.findings import Finding
 from engine._lab.doctor.joins import JoinDiagnosis
 from engine._lab.tune.tune import tune
-from engine._lab.tune.tuning import Tuning
+from engine._lab.tune.tuning import FlowTuning, Tuning
 from engine._migrations import pickles as _old_pickles
 from engine._run.flow_results import FlowResult, FlowStats, LogResult
 from engine._run.results import Result, Stats
@@ -33,9 +33,11 @@ __all__ = [
     "FloodmarkError",
     "FloodmarkWarning",
     "Flow",
+    "FlowDiagnosis",
     "FlowResult",
     "FlowStats",
     "FlowStream",
+    "FlowTuning",
     "InputError",
     "Job",
     "JobError",

@@ -8,7 +8,6 @@ from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Vital
 from engine._lab.outcome import Outcome
 from engine._lab.tune.comparison import Grounds, Traces
-from engine._lab.tune.tuning import FlowTuning
 from engine._plan.timing import ZonesDiffer
 from engine._sources.listing import NoFiles, NoSuchPath
 from engine._sources.tables.objects import DeltaObject, IcebergObject, TablePath
@@ -26,7 +25,6 @@ __all__ = [
     "Asof",
     "DeltaObject",
     "Duration",
-    "FlowTuning",
     "Formula",
     "FrozenMapping",
     "Grounds",

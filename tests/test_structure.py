@@ -45,6 +45,7 @@ LAYERS = {
         ("doctor",),
         ("outcome", "report"),
         ("subjects", "durations"),
+        ("stand_ins",),
     ],
 }
 """From the top down. Those side by side do not import each other."""

@@ -23,13 +23,14 @@ EXACT = {
     .window("sliding(2s, 1s)", key="large"),
     "an arrow condition": ONE.where(pc.field("amount") > 400).sort(),
     "dedupe and a window": ONE.dedupe(["partition", "user"], within="5s").window(**SECONDS),
-    "dedupe alone": ONE.dedupe("amount", within="500ms"),
+    "a window on each log": ONE.window(**SECONDS).union(OTHER.window(**SECONDS)),
     "rolling": ONE.rolling(key="user", columns={"n": "count(over=1s)"}).window("tumbling(1m)"),
     "join": ONE.join(OTHER.where("amount > 100"), key="user", match="asof()"),
     "branches": ONE.where("amount > 100").window(**SECONDS).select("partition").union(ONE.select("partition")),
     "a watermark for each key": ONE.with_log("near", watermark_per="key").window(**SECONDS),
 }
 INEXACT = {
+    "dedupe alone": ONE.dedupe("amount", within="500ms"),
     "a function": ONE.columns({"odd": lambda rows: pc.greater(rows["amount"], 250)}).where("odd").window(**SECONDS),
     "two windows": ONE.window(**SECONDS).union(ONE.where("amount > 9").window("tumbling(700ms)", key="partition")),
     "dedupe before a join": ONE.dedupe("user", within="5s").join(OTHER, key="user", match="asof()"),

@@ -22,7 +22,7 @@ from engine._run.reading import in_widest_types
 from engine._run.resources import Resources
 from engine._spec.options import Options
 from engine._spec.quantities import DurationLike
-from engine._spec.watermarks import Hindsight, Punctuated, Strategy
+from engine._spec.watermarks import Adaptive, Hindsight, Punctuated, Strategy
 
 Strategies = Iterable[Strategy | str] | Strategy | str | None
 
@@ -113,6 +113,8 @@ class _LogTuner:
         self._named = [job.replace(watermark=each).watermark for each in named]
         if unknown := [each for each in self._named if not engine.allows(each)]:
             raise JobError(f"{engine.title} has no equal of {unknown[0]}. Try bounded(), in whole milliseconds.")
+        if not subject.stand_in.has_same_adaptive and any(isinstance(each, Adaptive) for each in self._named):
+            raise JobError("tune cannot replay adaptive() as this flow runs it. Try it on a job with the same window.")
         if not engine.has_window(job):
             raise JobError(f"{engine.title} has no equal of {job.window}. Give the window that it will run.")
         if subject.name and "allowed_lateness" in engine.restrictions(job):

@@ -14,10 +14,10 @@ PYTEST := -m pytest -n auto --dist worksteal
 # in both unless it is named here. An empty CHECKED_TESTS= or LOWEST_TESTS= on the command line runs everything.
 #
 # The checked build differs only inside the kernels. It leaves out the tests of the Python around them, which give the
-# kernels nothing new: options, commands, finding and following files, tables, topics, commits, metrics and Ray's processes.
+# kernels nothing new: options, commands, finding and following files, tables, topics, sinks, commits, metrics and Ray's processes.
 # The fuzzer of a checkpoint's pages stays, as it gives the kernels damaged state.
 CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/api/test_column_types.py \
-	'tests/sources/test_*' 'tests/sources/tables/*' 'tests/sources/kafka/*' 'tests/write/test_[!h]*' \
+	'tests/sources/test_*' 'tests/sources/tables/*' 'tests/sources/kafka/*' 'tests/write/test_[!h]*' 'tests/sinks/*' \
 	tests/ray/test_ray.py tests/run/test_spill.py tests/run/test_interleavings.py tests/plan/test_calendar.py \
 	tests/lab/test_metrics.py tests/test_docs.py tests/test_structure.py tests/test_flights_example.py) \
 	-k 'not (test_history.py and not wrong_pages) and not the_model_gives_flinks'
@@ -25,7 +25,7 @@ CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/a
 # shorter random search, and leave out the tests that repeat the same calls for other rows, zones, schedules or faults.
 LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/kernels/*' 'tests/flink/*' \
 	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
-	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py) \
+	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py tests/sinks/test_exactly_once.py) \
 	-k 'not (crowded or any_step_of or every_zone or state_of_many_times or forgetting_keys or worker_is_killed)'
 # Each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
 KAFKA_TESTS ?= -n 2 --dist worksteal
@@ -83,9 +83,9 @@ bench-quick: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 1
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 2
 
-# Tuning, the doctor, checkpoints, spilling, text formats, Kafka, Ray, Nexmark and, where they are installed, Flink and Bytewax.
+# Tuning, the doctor, checkpoints, spilling, text formats, Kafka, sinks, Ray, Nexmark and, where they are installed, Flink and Bytewax.
 bench-features: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints spill text_formats kafka following ray stream_engines)
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints spill text_formats kafka sinks following ray stream_engines)
 	$(BIN)/python -m pytest benchmarks/test_nexmark.py --rows 5000000 --threads 1 --seconds 1
 	$(BIN)/python -m benchmarks.tune_chart
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine._arrow.arrays import python_values
 from engine._arrow.types import inner_fields, is_bytes, is_text
 from engine._errors import JobError, suggest
 from engine._sinks.columns import (
@@ -28,7 +29,7 @@ from engine._sinks.failures import cannot_rewind, library, storage_may_recover, 
 from engine._sinks.places import open_storage, parse_place
 from engine._sources.tables.objects import DeltaObject, secrets_among, table_path
 from engine._spec.redaction import redacted, split_uri, without_secrets
-from engine._write.sink import BuiltInSink, CheckpointNumber
+from engine._write.sink import FILE_COMMIT_SECONDS, BuiltInSink, CheckpointNumber
 
 _UNUSABLE_PATH = re.compile(r"%[0-9a-fA-F]{2}|[][^|\\]")
 """`deltalake` decodes a local path twice, and panics at some characters."""
@@ -46,6 +47,8 @@ class Delta(BuiltInSink):
         partition_by: The columns that partition a new table. By default it has none, and an existing one keeps its own.
         storage_options: The settings of `deltalake` for an object store. By default they come from the environment.
     """
+
+    commit_seconds = FILE_COMMIT_SECONDS
 
     def __init__(
         self,
@@ -200,7 +203,7 @@ class Delta(BuiltInSink):
         """Return the actions that added the run's files after `number`. Raise unless all of those are unchanged."""
         at, added = int(_held(table, run)), list[dict[str, Any]]()
         store, folder = import_module("engine._sources.tables.delta_storage").storage_of(table_path(table).table)  # type: ignore[union-attr]
-        live, changed = set(map(unquote, pa.table(table.get_add_actions())["path"].to_pylist())), set[str]()
+        live, changed = set(map(unquote, python_values(pa.table(table.get_add_actions())["path"]))), set[str]()
         for commit, note in _commits(table, run):
             if at <= number:
                 break

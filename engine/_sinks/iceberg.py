@@ -21,7 +21,7 @@ from engine._sinks.failures import cannot_rewind, library, storage_may_recover, 
 from engine._sinks.slices import slices
 from engine._sources.tables.objects import IcebergObject, secrets_among, table_path
 from engine._spec.redaction import without_secrets
-from engine._write.sink import BuiltInSink, CheckpointNumber
+from engine._write.sink import FILE_COMMIT_SECONDS, BuiltInSink, CheckpointNumber
 
 SNAPSHOT_BYTES = 256 << 20
 """pyiceberg holds all the rows of an append in memory, so a larger checkpoint is several snapshots in one commit."""
@@ -30,8 +30,12 @@ _PASSING = (
     *("ServiceUnavailableError", "ServerError", "TooManyRequestsError", "ConnectionError", "HTTPClientError"),
     *("OperationalError", "InterfaceError", "TTransportException"),
 )
-_NEW_TABLES = {"commit.manifest-merge.enabled": "true", "write.metadata.delete-after-commit.enabled": "true"}
-"""Without these, a table gains a manifest and a copy of its metadata for every checkpoint."""
+_NEW_TABLES = {
+    # Without these two, a table gains a manifest and a copy of its metadata for every checkpoint.
+    "commit.manifest-merge.enabled": "true",
+    "write.metadata.delete-after-commit.enabled": "true",
+    "write.target-file-size-bytes": str(SNAPSHOT_BYTES // 2),  # pyiceberg writes the files of an append in parallel.
+}
 _RUN, _NUMBER, _PREVIOUS = "floodmark.run", "floodmark.checkpoint", "floodmark.previous"
 
 
@@ -42,6 +46,8 @@ class Iceberg(BuiltInSink):
         table: A pyiceberg `Table`, or a name such as ``"sales.windows"``. A named table that is missing is made.
         catalog: For a name, a pyiceberg `Catalog` or the name of one. The default is pyiceberg's default catalog.
     """
+
+    commit_seconds = FILE_COMMIT_SECONDS
 
     def __init__(self, table: Any, catalog: Any = None) -> None:
         if (path := table_path(table)) is not None and isinstance(path.table, IcebergObject) and catalog is None:

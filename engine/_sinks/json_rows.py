@@ -45,7 +45,7 @@ def json_values(array: Any) -> Array:
     if type == pa.uuid():
         return _quoted(uuid_texts(array.storage))
     if isinstance(type, pa.BaseExtensionType):
-        return array.storage.cast(TEXT) if type.extension_name == "arrow.json" else json_values(array.storage)  # type: ignore[no-any-return]
+        return array.storage.cast(TEXT) if type.extension_name == "arrow.json" else json_values(array.storage)
     if pa.types.is_struct(type):
         objects = json_objects([field.name for field in type], array.flatten(), len(array))
         return pc.if_else(array.is_valid(), objects, None)  # type: ignore[no-any-return]
@@ -63,7 +63,7 @@ def json_values(array: Any) -> Array:
         array = array.cast(pa.float32()) if type == pa.float16() else array
         if pc.all(pc.is_finite(array)).as_py() is False:
             return change_where(array.cast(TEXT), "n", lambda text: f'"{json.dumps(float(text))}"')
-    return decimal_texts(array) if pa.types.is_decimal(type) else array.cast(TEXT)  # type: ignore[no-any-return]
+    return decimal_texts(array) if pa.types.is_decimal(type) else array.cast(TEXT)
 
 
 _CONTROLS = {code: f"\\u{code:04x}" for code in range(32)}
@@ -81,7 +81,7 @@ def _containers(array: Any) -> Array:
         items, (opening, closing) = joined(keys, ":", values.fill_null("null")), "{}"
     else:
         items, (opening, closing) = json_values(lists.values).fill_null("null"), "[]"
-    inner = pc.binary_join(pa.LargeListArray.from_arrays(lists.offsets, items), pa.scalar(",", TEXT))  # type: ignore[arg-type]
+    inner = pc.binary_join(pa.LargeListArray.from_arrays(lists.offsets, items), pa.scalar(",", TEXT))
     return pc.if_else(lists.is_valid(), joined(opening, inner, closing), None)  # type: ignore[arg-type, no-any-return]
 
 

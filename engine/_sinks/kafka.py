@@ -186,6 +186,7 @@ class KafkaTopic(BuiltInSink):
         settings = {"group.id": "floodmark"} | self._settings() | _READING | {"isolation.level": isolation}
         settings.pop("transactional.id", None)
         with closing(kafka.Consumer(settings)) as consumer:
+            consumer.list_topics(self._side, ANSWER_SECONDS)  # Otherwise the first fetch waits half a second for this.
             consumer.assign([kafka.TopicPartition(self._side, 0, kafka.OFFSET_BEGINNING)])
             while (message := consumer.poll(ANSWER_SECONDS)) is not None:
                 if message.error() is None:

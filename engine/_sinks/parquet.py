@@ -21,7 +21,7 @@ from engine._sources.tables.members import Storage
 from engine._spec.redaction import redacted, without_secrets
 from engine._write.disk import make_folder, sync
 from engine._write.places import check_not_a_table
-from engine._write.sink import BuiltInSink, CheckpointNumber, Layout
+from engine._write.sink import FILE_COMMIT_SECONDS, BuiltInSink, CheckpointNumber, Layout
 from engine._write.tables import ParquetWriter, check_writable, stored_schema
 
 FILE_BYTES = 1 << 30
@@ -38,6 +38,8 @@ class Parquet(BuiltInSink):
         uri: A path, or a URI such as ``s3://bucket/folder``.
         filesystem: A pyarrow file system in which `uri` is a path. By default, `uri` names the file system.
     """
+
+    commit_seconds = FILE_COMMIT_SECONDS
 
     def __init__(self, uri: FolderLike, *, filesystem: fs.FileSystem | None = None) -> None:
         self._uri, folder = parse_place(uri, "Parquet")
@@ -170,7 +172,7 @@ class Parquet(BuiltInSink):
 
 def _comparable(schema: pa.Schema) -> pa.Schema:
     """Ignore the width of offsets, which Parquet does not store."""
-    same = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+    same: dict[pa.DataType, pa.DataType] = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
     def change(type: pa.DataType) -> pa.DataType:
         return pa.list_(type.field(0)) if pa.types.is_large_list(type) else same.get(type, type)

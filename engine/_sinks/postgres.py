@@ -160,10 +160,9 @@ class Postgres(BuiltInSink):
     def check(self, rows: pa.Table) -> None:
         if rows.schema != self._checked:
             with self._transaction(roll_back=True) as cursor:
-                if (table := self._describe(cursor)) is None:
-                    self._create(cursor, rows.schema)  # This shows a name or a right that the server refuses.
-                else:
+                if (table := self._describe(cursor)) is not None:
                     self._alterations(cursor, table, self._wanted(rows.schema, table))
+                self._create(cursor, rows.schema)  # This shows a name or a right that the server refuses.
             self._checked = rows.schema
         if name := next((name for name in rows.column_names if any(map(has_nul, rows[name].chunks))), None):
             raise JobError(

@@ -47,7 +47,7 @@ _BY_NAME = {name: type for type, (name, _) in _TYPES.items()} | {"numeric": ANY_
 def postgres_type(type: Any) -> pa.DataType:
     """Return the Arrow type that stands for the column in which PostgreSQL keeps such values."""
     own = getattr(type, "storage_type", type)
-    if pa.types.is_nested(own) and not (is_list(own) and not _is_nested(own.value_type)):
+    if _is_nested(own) and not (is_list(own) and not _is_nested(own.value_type)):
         json_type(type)
         return JSONB
     return common_type(type, lambda leaf: pa.int16() if leaf == pa.int8() else leaf)
@@ -129,16 +129,16 @@ def _records(*fields: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> A
     for name, each in zip(layout.names or (), fields, strict=True):
         records[name] = each
     offsets = np.arange(len(records) + 1, dtype=np.int64) * layout.itemsize
-    buffers = [None if valid is None else bitmap_of(valid), buffer_of(offsets), pa.py_buffer(records.view(np.uint8))]
-    return pa.Array.from_buffers(_BYTES, len(records), buffers)  # type: ignore[arg-type]
+    buffers = [None if valid is None else bitmap_of(valid), buffer_of(offsets), buffer_of(records.view(np.uint8))]
+    return pa.Array.from_buffers(_BYTES, len(records), buffers)
 
 
 def _cells(array: Any) -> Array:
     """Encode each value after its length. The length of null is -1."""
     array, count = getattr(array, "storage", array), len(array)
     if is_list(array.type) or pa.types.is_fixed_size_binary(array.type) or not _is_fixed(array.type):
-        values = _arrays(array) if is_list(array.type) else array.cast(_BYTES)
-        lengths = pc.binary_length(values).fill_null(0).to_numpy().astype(np.int32)
+        values: Any = _arrays(array) if is_list(array.type) else array.cast(_BYTES)
+        lengths = np.diff(view_of(values.buffers()[1], np.int64)[values.offset :][: count + 1]).astype(np.int32)
         cells = _concatenated(_records(lengths), values)
     else:
         fields = _fields(array)
@@ -167,7 +167,8 @@ def _fields(array: Any) -> list[NDArray[Any]]:
 
 def _numerics(array: Any) -> list[NDArray[Any]]:
     """Return the count of digits, the first one's weight, the sign, the scale, and the digits in base 10,000."""
-    scale, texts = array.type.scale, decimal_texts(array).fill_null("0")
+    texts: Any = decimal_texts(array).fill_null("0")
+    scale = array.type.scale
     whole, fraction = -(-(array.type.precision - scale + 1) // 4), -(-scale // 4)
     digits = joined(pc.replace_substring(pc.utf8_ltrim(texts, "-"), ".", ""), "0" * (4 * fraction - scale))
     letters = np.frombuffer(_data_of(pc.utf8_lpad(digits, 4 * (whole + fraction), "0")), np.uint8)  # type: ignore[call-overload]
@@ -182,5 +183,6 @@ def _arrays(lists: Any) -> Array:
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     header = np.tile(np.array([1, 1, _oid_of(lists.type.value_type), 0, 1], np.int32), (len(lists), 1))
     header[:, 3] = lengths
-    items = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), _cells(lists.flatten()))
+    offsets: Any = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    items = pa.LargeListArray.from_arrays(offsets, _cells(lists.flatten()))
     return _concatenated(_records(header, valid=validity(lists)), pc.binary_join(items, pa.scalar(b"", _BYTES)))  # type: ignore[arg-type]

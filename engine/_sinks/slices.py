@@ -18,7 +18,7 @@ def slices(rows: pa.Table, most_bytes: int, *, is_changelog: bool = False) -> It
     while start < len(rows):
         stop = start + length
         if is_changelog and stop < len(rows):
-            stop += max(pc.index(rows[DIFF].slice(stop - 1, length), 1).as_py(), 0)  # type: ignore[call-overload]
+            stop += max(pc.index(rows[DIFF].slice(stop - 1, length), 1).as_py(), 0)
         yield rows.slice(start, stop - start)
         start = stop
 

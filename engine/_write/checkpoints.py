@@ -21,6 +21,8 @@ _RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.3, 10.0, 3
 _QUIET_SECONDS = 1.0
 _COSTS_BY_DEFAULT = 50
 """Otherwise a run goes on for this many times as long as its last checkpoint took."""
+_BURST_COMMITS = 20
+"""A run that follows may get this many commits ahead of the pace that the sink of its results asks for."""
 LOGGER = logging.getLogger("floodmark")
 
 
@@ -43,9 +45,14 @@ class _Spacing:
     def __init__(self, call: Call[Any], writer: Writer) -> None:
         self._call, self._writer = call, writer
         self._rows_seen, self._quiet_since = -1, 0.0
+        sink = call.request.sinks.get(call.query.output_name)
+        self._pace, self._paced_until = 0.0 if sink is None else sink.commit_seconds, float("-inf")
+        self._last = writer.executor.stats
         self.restart(0)
 
     def restart(self, seconds_spent: float) -> None:
+        if self._writer.executor.stats.emitted > self._last.emitted:
+            self._paced_until = max(self._paced_until, monotonic()) + self._pace
         self._last, self._since, self._cost = self._writer.executor.stats, monotonic(), seconds_spent
 
     def _has_caught_up(self, rows: int) -> bool:
@@ -68,6 +75,8 @@ class _Spacing:
         if request.checkpoint_seconds is not None:
             return seconds >= request.checkpoint_seconds and (has_results or self._has_read(rows))
         is_wanted = (has_results and seconds >= _RESULTS_SECONDS) or (seconds >= _ROWS_SECONDS and self._has_read(rows))
+        if has_results and self._paced_until - monotonic() > (_BURST_COMMITS - 1) * self._pace:
+            is_wanted = False
         if self._call.follows and is_wanted and seconds >= _COSTS_BETWEEN * self._cost:
             return True
         # A checkpoint's cost follows the size of the state, and so does the default spacing.

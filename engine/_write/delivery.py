@@ -36,7 +36,8 @@ class _Channel:
     def __init__(self, sink: Sink, on_wait: Callable[[], None], *, follows: bool) -> None:
         self.sink, self._on_wait, self._follows = sink, on_wait, follows
         self.run, self.status = secrets.token_hex(8), SinkStatus()
-        self.has_answered = False
+        self.is_known = False
+        """Whether the sink has answered, or the run has committed. Until then, silence may mean a wrong address."""
 
     def patiently(self, action: Callable[[], None]) -> None:
         """Repeat an action on the sink until the sink answers. A run that follows never gives up on a known sink."""
@@ -55,7 +56,7 @@ class _Channel:
                     cause = without_secrets(error).rstrip(".") or type(error).__name__
                 status.failures, status.is_away, now = status.failures + 1, True, monotonic()
                 failed_at = now if failed_at is None else failed_at
-                patience = FIRST_PATIENCE if not self.has_answered else float("inf") if self._follows else PATIENCE
+                patience = FIRST_PATIENCE if not self.is_known else float("inf") if self._follows else PATIENCE
                 if now - failed_at >= patience:
                     raise StateError(
                         f"The run gave up on {name} after {now - failed_at:.0f} s: {cause}. Check its address and that "
@@ -92,7 +93,7 @@ class _Channel:
         """Ask the sink for its latest checkpoint, which is 0 if it has none. Return None if it cannot tell."""
         if not defines(self.sink, "committed"):
             return None
-        held, self.has_answered = CheckpointNumber.of(self.sink.committed(run)), True
+        held, self.is_known = CheckpointNumber.of(self.sink.committed(run)), True
         return held
 
     def _expect(self, held: CheckpointNumber, expected: CheckpointNumber) -> None:
@@ -149,7 +150,7 @@ class Deliveries:
             watcher({table: channel.status for table, channel in self._channels.items()})
         for table, channel in self._channels.items():
             known = None if committed is None else committed.deliveries.get(table)
-            channel.has_answered = known is not None
+            channel.is_known = known is not None
             self._opened.callback(channel.sink.close)
             is_new = known is None or not (known.acknowledged or known.pending)
             channel.patiently(partial(channel.sink.open, layout_of(table, is_new)))
@@ -201,8 +202,8 @@ class Deliveries:
             self._channels[table].status.pending_rows = len(own)
         for table, delivery in due.items():
             channel, status = self._channels[table], self._channels[table].status
+            channel.is_known = True
             channel.patiently(partial(channel.deliver, delivery, rows.pop(table, None)))
-            channel.has_answered = True
             status.delivered_rows, status.pending_rows = status.delivered_rows + status.pending_rows, 0
             yield table, Delivery(delivery.run, delivery.latest)
 

@@ -103,9 +103,10 @@ class Folder:
             self._output.check_no_other_output(self.committed)
 
     def _check_resumable(self, store: CheckpointFolder, last: Manifest) -> None:
-        self.has_changed = bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._resume.upgrade))
         assert self.committed is not None
-        self.has_changed |= self.deliveries.check_same_tables(last, self.committed, upgrade=self._resume.upgrade)
+        # The sinks come first, because a forgotten one that upserts also changes the job's `emit`.
+        self.has_changed = self.deliveries.check_same_tables(last, self.committed, upgrade=self._resume.upgrade)
+        self.has_changed |= bool(check_same_job(self._job, last.job, "checkpoint", upgrade=self._resume.upgrade))
         if missing := self._output.first_missing(last) or self.deliveries.first_missing(self.committed):
             raise StateError(
                 f"The checkpoint in {store.path} has written {missing}, which is missing or has changed. "

@@ -9,6 +9,9 @@ import pyarrow as pa
 
 from engine._errors import JobError
 
+FILE_COMMIT_SECONDS = 30.0
+"""The `commit_seconds` of the sinks to which each commit adds a file."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -64,6 +67,8 @@ class Sink(ABC):
 
     upserts: bool = False
     """Set this to get a changelog even under `emit="updates"`, and to refuse updates that have no key."""
+    commit_seconds: float = 0.0
+    """The mean time between the commits of a run that follows, once a burst is over, if its results go to this sink."""
 
     @abstractmethod
     def publish(self, run: str, number: int, rows: pa.Table) -> None:

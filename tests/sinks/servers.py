@@ -47,7 +47,7 @@ class PostgresServer:
         self._run("pg_ctl", "start", "-l", self._data / "log")
 
     def stop(self, kill=True):
-        """With `kill`, every process quits at once and writes nothing more, and the next start recovers from the log."""
+        """With `kill`, every process quits at once, and the next start recovers from the log."""
         self._run("pg_ctl", "stop", "-m", "immediate" if kill else "fast")
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from engine import FloodmarkWarning, Job, JobError
+from engine import FloodmarkError, FloodmarkWarning, Job, JobError
 from engine._run.progress import observing
 from engine.sinks import Delta, Postgres
 from tests.folders import contents
@@ -240,6 +240,6 @@ def test_postgres_fills_a_table_of_the_users_own(postgres):
     [("k" * 64, "a", "a name has 1 to 63 bytes"), ("k", "a\0", "character NUL"), ("xmin", "a", "system column")],
 )
 def test_postgres_refuses_what_it_would_cut_short_or_cannot_hold(postgres, key, value, message):
-    with pytest.raises(Exception, match=message):
+    with pytest.raises(FloodmarkError, match=message):
         write({"ts": [1], key: [value]}, Postgres(postgres.dsn, "elsewhere.refused"), JOB.replace(key=key))
     assert not SAVED.exists()

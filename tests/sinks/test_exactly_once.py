@@ -16,7 +16,7 @@ from tests.sinks.calls import LOG, OUT, SAVED, Crash, Steps, nights, write
 from tests.sinks.conftest import KAFKA
 from tests.sinks.targets import FINAL, assert_holds, in_order
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run waits", "ignore:Iceberg scan planning")
+pytestmark = pytest.mark.filterwarnings("ignore:The run waits")
 in_files = pytest.mark.parametrize("kind", ["parquet", "delta", "iceberg"])
 upserting = pytest.mark.parametrize("kind", ["postgres", KAFKA])
 

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from deltalake import write_deltalake
 
-from engine import Files, FloodmarkWarning, JobError, Join, Side, StateError
+from engine import Files, FloodmarkWarning, Flow, Job, JobError, Join, Side, StateError
 from engine._run.progress import observing
-from engine._write import delivery
+from engine._write import checkpoints, delivery
 from engine.sinks import Delta, Layout, Parquet, Sink
 from tests.folders import JOB, contents, visible
 from tests.pools import InProcess, standing_in
@@ -118,7 +118,7 @@ def test_a_sink_that_is_away_holds_the_run_back_and_loses_nothing():
 def test_a_run_with_an_end_gives_up_and_a_run_that_follows_waits_for_a_signal(monkeypatch):
     monkeypatch.setattr(delivery, "PATIENCE", 0)
     days, sink, attempts = nights(), Memory(), itertools.count()
-    with pytest.raises(StateError, match="gave up on the sink Memory.*TimeoutError"):
+    with pytest.raises(StateError, match=r"gave up on the sink Memory.*TimeoutError"):
         write("logs", Steps("before publish", TimeoutError).on(sink), finish=False)
     assert not (OUT / "stats.json").exists() and visible(OUT, "late")
     start_afresh()
@@ -204,6 +204,39 @@ def test_a_join_takes_sinks():
     assert joined.layout == Layout()
     join.then(window="tumbling(1m)", emit="updates").write(LOG, LOG, "windows", to=(sink := Upserting()))
     assert "_diff" in sink.rows().column_names
+
+
+def test_a_flow_takes_sinks():
+    clicks = Flow(name="clicks", time="ts", watermark="bounded(2s)", on_invalid="reject")
+    counts = clicks.window("tumbling(10s)", key="user", emit="updates", allowed_lateness="5s")
+    write(LOG, {"rows": (rows := Upserting()), "clicks_late": (late := Memory())}, counts, checkpoint_every=100)
+    assert_holds(late, counts.run(LOG).late)
+    assert rows.layout.key == ("user", "window_start", "window_end") and -1 in rows.rows()["_diff"].to_pylist()
+    with pytest.raises(JobError, match="These results update"):
+        counts.select("user", "count").write(LOG, "other", to=Upserting())
+
+
+def test_a_run_that_follows_keeps_to_its_sinks_pace_after_a_burst(monkeypatch):
+    """The clock gains a second with each look at the folder, and each look finds a row that fires a window."""
+    Path("logs").mkdir()
+    sink, seconds = Memory(), [0]
+    sink.commit_seconds = 10
+    monkeypatch.setattr(checkpoints, "monotonic", lambda: seconds[0])
+    monkeypatch.setattr(checkpoints, "_BURST_COMMITS", 3)
+
+    def add_row(progress=None):
+        if progress is not None and progress.stats.rows <= seconds[0]:
+            return
+        seconds[0] += progress is not None
+        if seconds[0] > 24:
+            raise Crash
+        pq.write_table(pa.table({"ts": [seconds[0]]}), f"logs/{seconds[0]}.parquet")
+
+    add_row()
+    job = Job(time="ts", time_unit="s", window="tumbling(1s)", watermark="monotonic()")
+    with pytest.raises(Crash), observing(add_row):
+        write(Files("logs", follow=True), sink, job)
+    assert [len(rows) for *_, rows in sink.calls] == [1, 1, 1, 8, 10]
 
 
 def test_ray_delivers_each_row_once():

@@ -37,6 +37,7 @@ _ELSEWHERE = {
         "count_if countif sum_if sumif": "give the condition as where, as in count(where=status >= 500)",
         "n_unique nunique distinct": "use count_distinct, as in count_distinct(user)",
         "arg_min arg_max argmin argmax": "use min_by or max_by, as in max_by(user, amount)",
+        "topk approx_top_k": "top_k gives the highest values; for the most frequent, make them a key and use rank",
     }.items()
     for name in names.split()
 }

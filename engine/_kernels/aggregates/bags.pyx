@@ -4,16 +4,18 @@ from libc.stdint cimport INT32_MAX, int8_t, uint8_t
 from libc.string cimport memcmp, memcpy
 
 from engine._kernels.aggregates.accumulate cimport ValueChunk
-from engine._kernels.base.arithmetic cimport CHUNK, ensure, prefetch
+from engine._kernels.base.arithmetic cimport CHUNK, LOOKAHEAD, ensure, prefetch
 from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk
 from engine._kernels.base.memory cimport allocate, refuse, release, resize
 from engine._kernels.keys.cells cimport (
-    bytes_of, copy_cell, encode_column, free_cell, is_null, length_of, null_cell, process_salt, same, slot_hash,
+    bytes_of, copy_cell, encode_column, free_cell, is_long, is_null, length_of, null_cell, process_salt, same,
+    slot_hash,
 )
 
 
 cdef enum:
     BAGS_AHEAD = 4
+    LARGEST_TEXT_BLOCK = 1 << 16    # unless one value is longer
 
 
 cdef inline void prefetch_bag(const Bag* bag) noexcept nogil:
@@ -196,6 +198,17 @@ cdef inline BagItem* any_item(Bag* bag) noexcept nogil:
     return item
 
 
+cdef inline BagItem* item_for(Distinct self, Bag** slot, const Cell* cell) except NULL nogil:
+    """Return the value's item, or else an unused one that the set has room to fill with it."""
+    if slot[0] == NULL:
+        Distinct.make_room(self, slot, 1)
+    cdef BagItem* item = probe(slot[0], cell, self.salt)
+    if item.cell.high == 0 and 4 * (<uint64_t>slot[0].count + 1) > 3 * <uint64_t>slot[0].capacity:
+        Distinct.make_room(self, slot, 1)
+        return probe(slot[0], cell, self.salt)
+    return item
+
+
 cdef class Distinct(BagAccumulator):
     """Keeps an exact set of values in an open-addressing table that is at most three quarters full."""
 
@@ -218,13 +231,8 @@ cdef class Distinct(BagAccumulator):
 
     cdef BagItem* find(self, Bag** slot, const Cell* cell) except NULL nogil:
         """Return the value's item, adding it with the word 0 if it is new."""
-        if slot[0] == NULL:
-            Distinct.make_room(self, slot, 1)
-        cdef BagItem* item = probe(slot[0], cell, self.salt)
+        cdef BagItem* item = item_for(self, slot, cell)
         if item.cell.high == 0:
-            if 4 * (<uint64_t>slot[0].count + 1) > 3 * <uint64_t>slot[0].capacity:
-                Distinct.make_room(self, slot, 1)
-                item = probe(slot[0], cell, self.salt)
             copy_cell(&self.usage, &item.cell, cell)
             slot[0].count += 1
         return item
@@ -232,26 +240,78 @@ cdef class Distinct(BagAccumulator):
     cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
         self.find(slot, cell)
 
-    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
-        cdef Py_ssize_t i
-        for i in range(chunk.count):
-            prefetch(self.bag_at(chunk.groups[i])[0])  # A bag's header tells where a value's home is.
-        for i in range(chunk.count):
-            if i + 12 < chunk.count and self.bag_at(chunk.groups[i + 12])[0] != NULL:
-                prefetch(home_of(self.bag_at(chunk.groups[i + 12])[0], &chunk.cells[i + 12], self.salt))
-            if chunk.groups[i]:
-                Distinct.find(self, self.bag_at(chunk.groups[i]), &chunk.cells[i])
-
     cdef int64_t write_result(self, Bag* bag) except -1 nogil:
         return (<Spool>self.borrowed[0]).repeat(0 if bag == NULL else bag.count, 1)
 
 
+# `size` bytes follow this header.
+cdef struct TextBlock:
+    TextBlock* earlier
+    uint32_t size, used
+
+
 @cython.final
 cdef class DistinctCount(Distinct):
-    """Counts distinct values. `copy_result` stores one value with the count as its word, not the whole set."""
+    """Counts distinct values. `copy_result` stores one value with the count as its word, not the whole set.
+
+    A set only grows until it is freed, so the bytes of its long values are appended to a list of blocks.
+    """
+    cdef TextBlock** texts      # each group's latest block
+
+    def __dealloc__(self):
+        cdef Py_ssize_t group
+        for group in range(self.capacity):
+            DistinctCount.free_bag(self, <Bag**>self.states + group)
+        release(&self.usage, self.texts, 0)
+
+    cdef int reserve(self, Py_ssize_t capacity) except -1 nogil:
+        self.texts = <TextBlock**>resize(&self.usage, self.texts, self.capacity, capacity, sizeof(TextBlock*))
+        return Distinct.reserve(self, capacity)
+
+    cdef void free_bag(self, Bag** slot) noexcept nogil:
+        cdef TextBlock** latest = self.texts + (slot - <Bag**>self.states)
+        cdef TextBlock* block
+        if slot[0] == NULL:
+            return
+        while latest[0] != NULL:
+            block, latest[0] = latest[0], latest[0].earlier
+            release(&self.usage, block, sizeof(TextBlock) + block.size)
+        release(&self.usage, slot[0], bag_bytes(slot[0].capacity))
+        slot[0] = NULL
+
+    cdef void* keep_text(self, TextBlock** latest, const Cell* cell) except NULL nogil:
+        """Copy the bytes of a long value to a group's blocks, and return their address."""
+        cdef TextBlock* block = latest[0]
+        cdef size_t size, length = length_of(cell)
+        if block == NULL or block.size - block.used < length:
+            size = length if block == NULL else max(length, min(2 * <size_t>block.size, <size_t>LARGEST_TEXT_BLOCK))
+            block = <TextBlock*>allocate(&self.usage, sizeof(TextBlock) + size)
+            block[0] = TextBlock(latest[0], size, 0)
+            latest[0] = block
+        block.used += length
+        return memcpy(<char*>(block + 1) + block.used - length, bytes_of(cell), length)
 
     cdef int add(self, Bag** slot, const Cell* cell, int64_t word) except -1 nogil:
-        self.find(slot, cell).word = word
+        cdef BagItem* item = item_for(self, slot, cell)
+        cdef Cell kept = cell[0]
+        if item.cell.high == 0:
+            if is_long(cell):
+                kept.low = <uint64_t>self.keep_text(self.texts + (slot - <Bag**>self.states), cell)
+            item.cell = kept
+            slot[0].count += 1
+        item.word = word
+
+    cdef int update(self, const ValueChunk* chunk) except -1 nogil:
+        cdef Bag* ahead
+        cdef Py_ssize_t i
+        for i in range(chunk.count):
+            if i + 2 * LOOKAHEAD < chunk.count:
+                prefetch(self.bag_at(chunk.groups[i + 2 * LOOKAHEAD])[0])  # A bag's header tells where a home is.
+            ahead = self.bag_at(chunk.groups[i + LOOKAHEAD])[0] if i + LOOKAHEAD < chunk.count else NULL
+            if ahead != NULL:
+                prefetch(home_of(ahead, &chunk.cells[i + LOOKAHEAD], self.salt))
+            if chunk.groups[i]:
+                self.add(self.bag_at(chunk.groups[i]), &chunk.cells[i], 0)
 
     cdef int64_t copy_result(self, uint32_t target, uint32_t source) except -1 nogil:
         cdef Bag* bag = self.bag_at(source)[0]

@@ -139,10 +139,16 @@ cdef class Operator:
     cdef int drop_late_rows(self, const uint16_t* chunk_rows, Py_ssize_t count) except -1 nogil:
         cdef int64_t* positions = <int64_t*>self.late_rows.claim(8 * count)
         cdef int64_t* watermarks = <int64_t*>self.late_watermarks.claim(8 * count)
+        cdef Selection rows = self.rows
+        cdef int64_t row, watermark = UNSET, next_move = UNSET
         cdef Py_ssize_t i
         for i in range(count):
-            self.catch_up(chunk_rows[i])
-            positions[i], watermarks[i] = self.rows.base + self.rows.rows[chunk_rows[i]], self.watermark
+            row = rows.base + rows.rows[chunk_rows[i]]
+            if row >= next_move:
+                self.catch_up(chunk_rows[i])
+                watermark = self.watermark
+                next_move = self.steps[self.next_step].row if self.next_step < self.step_count else END
+            positions[i], watermarks[i] = row, watermark
         self.late += count
 
     cdef int drop_late(self, Py_ssize_t i) except -1 nogil:

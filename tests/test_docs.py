@@ -1,4 +1,7 @@
-"""Every `python` block in the README and the manual runs. The blocks of a page share one namespace."""
+"""Every `python` block in the README and the manual runs. The blocks of a page share one namespace.
+
+A `text` block that follows one directly is what it prints.
+"""
 
 import re
 import sys
@@ -9,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```python\n(.*?)^```$(?:\n\n^```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
 
 
 def name_of(page):
@@ -17,7 +20,7 @@ def name_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=name_of)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # Dataclasses and pickle look a class's module up by name.
     module = types.ModuleType("example")
@@ -26,6 +29,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
+        printed = capsys.readouterr().out
+        if block[2] is not None:
+            assert [line.rstrip() for line in printed.splitlines()] == block[2].splitlines()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

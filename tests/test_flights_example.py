@@ -40,6 +40,18 @@ def test_the_example_prints_departures_and_late_flights(log, capsys, monkeypatch
     assert [word for word in five_oclock.split() if word.isdigit()] == ["2", "3", "1"]
 
 
+def test_each_flight_gets_the_previous_delay_that_polars_gives_it(log, capsys, monkeypatch):
+    result = flights.WITH_PREVIOUS_DELAY.run(log)
+    assert result.stats.late == 0
+    in_order = pl.from_arrow(log).sort("scheduled", maintain_order=True)
+    expected = in_order.with_columns(previous_delay=pl.col("dep_delay").shift().over("tailnum"))
+    assert_frame_equal(result.to_polars(), expected, check_row_order=False)
+    monkeypatch.setattr(flights, "load_flights", lambda: log)
+    flights.show_previous_delays()
+    mean = expected.filter(pl.col("previous_delay") > 60)["dep_delay"].mean()
+    assert f"over an hour, a plane's next flight left {mean:.0f} minutes" in capsys.readouterr().out
+
+
 def test_the_example_tunes_and_writes_a_report(log, capsys, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(flights, "load_flights", lambda: log[:20_000])

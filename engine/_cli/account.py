@@ -63,6 +63,23 @@ def print_join_account(whole: Any, first_rejections: Mapping[str, str], places: 
             warn(_rejections(side, f"{name} row", first_rejections.get(name), places.get(f"{name}_rejected")))
 
 
+def print_flow_account(whole: Any, first_rejections: Mapping[str, str], places: Places) -> None:
+    stats = whole.this_call or whole
+    for name, log in stats.logs.items():
+        say(f"{name}, {_row_counts(log)}.")
+    say(f"{_results(stats, places.get(''))}.")
+    for name, log in whole.logs.items():
+        _say_all_calls(log, f" in {name}")
+    for name, log in stats.logs.items():
+        if (late := _share(log, "late")) > WORRYING_LATE_SHARE:
+            warn(
+                f"{_percent(late)} of the rows of {name} came too late to count. Give that log a watermark that waits "
+                f"longer; floodmark tune compares them.{_upgrade(whole, 'watermark')}"
+            )
+        if log.rejected:
+            warn(_rejections(log, f"{name} row", first_rejections.get(name), places.get(f"{name}_rejected")))
+
+
 def check_limits(stats: Any, limits: Mapping[str, float], rows: str) -> None:
     """Exit with 1 if this call's share of late or rejected rows is over its limit."""
     for kind, limit in limits.items():

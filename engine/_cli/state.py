@@ -10,7 +10,7 @@ from engine._cli.output import print_tables
 from engine._cli.printers import Format, print_text
 from engine._cli.terminal import printable
 from engine._sources.locations import parse_folder
-from engine._spec.changes import with_defaults
+from engine._spec.changes import kind_of, with_defaults
 from engine._spec.joins import SIDES
 from engine._write.inspection import Checkpoint
 from engine._write.manifest import Manifest
@@ -40,7 +40,7 @@ def command(
 def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     manifest = checkpoint.manifest
     defaults = with_defaults(manifest.job, {}) | {"time": "", "window": ""}
-    yield "Join" if "match" in manifest.job else "Job"
+    yield kind_of(manifest.job).capitalize()
     yield from (f"  {name} = {text}" for name, text in manifest.job.items() if text != defaults[name])
     yield f"Status: {'following its log, or stopped' if manifest.follows else _STATUSES[manifest.status]}"
     yield f"So far: {_describe_stats(manifest.stats)}"
@@ -70,5 +70,6 @@ def _describe_stats(stats: Mapping[str, Any]) -> str:
         counts = f"{counted(own['rows'], 'row')}, {own['late']:,} late, {own['rejected']:,} rejected"
         return f"{counts}, {waiting}watermark {own['watermark'] or 'none'}"
 
-    logs = [f"{side}: {log_counts(stats[side])}" for side in SIDES if side in stats] or [log_counts(stats)]
+    named = stats.get("logs") or {side: stats[side] for side in SIDES if side in stats}
+    logs = [f"{name}: {log_counts(own)}" for name, own in named.items()] or [log_counts(stats)]
     return "; ".join([*logs, counted(stats["emitted"], "result")])

@@ -83,10 +83,12 @@ def _log(kind: type[AnyFlow], name: str, options: Mapping[str, Any]) -> AnyFlow:
 
 
 def _with_step(flow: AnyFlow, arguments: dict[str, Any], take: Any) -> AnyFlow:
-    """A step's table begins with the step's kind, whose value is its first argument, or `true` if it has none."""
-    kind = next(iter(arguments), None)
-    if kind not in _KINDS:
-        raise JobError(f'A step begins with its kind, as in where = "amount > 0". {suggest(kind or "", _KINDS)}')
+    """A step's table has the step's kind, whose value is its first argument, or `true` if it has none."""
+    # `columns` is also an argument of rolling.
+    kind = "rolling" if "rolling" in arguments else next((name for name in arguments if name in _KINDS), None)
+    if kind is None:
+        cure = suggest(next(iter(arguments), ""), _KINDS)
+        raise JobError(f'A step needs its kind, as in where = "amount > 0". {cure}')
     value, method = arguments.pop(kind), getattr(flow, kind)
     listed = value if isinstance(value, list) else [value]
     first = {"join": lambda: [take(value)], "union": lambda: list(map(take, listed)), "select": lambda: listed}

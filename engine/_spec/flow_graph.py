@@ -89,6 +89,11 @@ class FlowGraph:
         for consumer, _ in self.consumers[at]:
             yield from [consumer] if self[consumer].keeps_state else self.next_with_state(consumer)
 
+    def judges(self, at: int) -> Iterator[int]:
+        """Yield, for each branch after a log or a step, the first step that judges its rows."""
+        for consumer, _ in self.consumers[at]:
+            yield from [consumer] if self[consumer].judges_rows else self.judges(consumer)
+
     def last_with_state(self, at: int) -> int:
         """Return this step or the nearest before it that keeps state, or else their log."""
         while self.inputs(at) and not self[at].keeps_state:

@@ -270,8 +270,13 @@ def _undescribed(options: Options) -> list[object]:
 
 def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES, owner: str = "job") -> dict[str, Any]:
     """Return the options in a job file. Only their names are checked, since flags may add to them."""
+    check_names(path, options := load_toml(path), names, owner)
+    return options
+
+
+def load_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise JobError(f"Cannot read the job file {os.fspath(path)}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
@@ -279,9 +284,11 @@ def read_toml(path: str | os.PathLike[str], names: Sequence[str] = OPTION_NAMES,
             f"The job file {os.fspath(path)} is not TOML in UTF-8: {error}. "
             'Write one option a line, with text in quotes: window = "tumbling(1m)".'
         ) from None
+
+
+def check_names(path: str | os.PathLike[str], options: Iterable[str], names: Sequence[str], owner: str) -> None:
     if (name := next((each for each in options if each not in names), None)) is not None:
         raise JobError(f"In {os.fspath(path)}: a {owner} has no option called {show(name)}. {suggest(name, names)}")
-    return options
 
 
 def option_text(value: object) -> str:

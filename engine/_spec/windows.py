@@ -79,10 +79,11 @@ class Tumbling(Window):
 
 
 class NoWindow(Tumbling):
-    """A side of a join is read as a job is, and a job has a window. No row ever joins this one."""
+    """A log of a join or a flow is read as a job is, and a job has a window. No row ever joins this one."""
 
-    def __init__(self) -> None:
-        super().__init__("1s")
+    def __init__(self, tick: DurationLike = "1s") -> None:
+        """The job counts time in ticks of at most this length."""
+        super().__init__(tick)
 
 
 @dataclass(frozen=True, init=False, repr=False)

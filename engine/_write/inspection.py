@@ -26,7 +26,7 @@ from engine._run.steps import step_to
 from engine._snapshot.checks import checked, reading_snapshot
 from engine._snapshot.pages import GROUPS_IN_RANGE, Pages
 from engine._snapshot.state import read_snapshot
-from engine._spec.changes import value_of
+from engine._spec.changes import kind_of, value_of
 from engine._spec.formulas import parse_aggregate
 from engine._spec.options import Options
 from engine._write.manifest import Manifest
@@ -51,8 +51,8 @@ class Checkpoint:
 
     def open_windows(self) -> Iterator[pa.Table]:
         """Yield the open windows with their values or, if the job cannot be built from its texts, their row counts."""
-        if "match" in self.manifest.job:
-            raise JobError("--windows shows the windows of a job, and this checkpoint is of a join. Remove it.")
+        if (kind := kind_of(self.manifest.job)) != "job":
+            raise JobError(f"--windows shows the windows of a job, and this checkpoint is of a {kind}. Remove it.")
         saved = self._store.read_state(self.manifest)
         try:
             state = read_snapshot(JobQuery(_job_of(self.manifest.job)), *saved, upgrade=True)

@@ -1,5 +1,6 @@
 """Chooses how the logs of a flow enter its graph, and makes the job that reads each."""
 
+import math
 from enum import Enum, auto
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from engine._spec.flow_graph import FlowGraph
 from engine._spec.lookups import lookup_of
 from engine._spec.options import STAGE_TIME, Options, stages_after
 from engine._spec.quantities import NANOS, Duration
-from engine._spec.windows import Tumbling
+from engine._spec.windows import NoWindow
 
 
 class Way(Enum):
@@ -79,12 +80,24 @@ def reading_job(flow: FlowGraph, at: int, start: Start, demands: FlowDemands) ->
     made = (name for name in asked["required"] if holder_of(name, log.job.columns) or lookup_of(name, log.job.lookup))
     asked["required"] -= set(made)
     changes: dict[str, Any] = {"keep": True} if ANY_COLUMN in asked["wanted"] else {}
-    # The first step counts in the log's own ticks, and the scan leaves out the steps that the log's windows cannot see.
-    if start.way is Way.DIRECTLY and isinstance(step := flow[start.step], steps.Windows):
-        changes |= {name: getattr(step.stage, name) for name in ("window", "allowed_lateness", "emit", "early")}
-    elif start.way is Way.DIRECTLY:
-        changes["window"] = Tumbling(Duration(finest_tick(flow)))
-    return SideJob.of(log.job.replace(**changes), asked)
+    return SideJob.of(log.job.replace(**changes, **_for_the_scan(flow, at, start)), asked)
+
+
+def _for_the_scan(flow: FlowGraph, log: int, start: Start) -> dict[str, Any]:
+    """Return the options of the windows that judge a log's rows, as far as its scan depends on them.
+
+    The scan leaves out the steps that such windows cannot see, and `adaptive` aims at their deadlines.
+    """
+    judges = [flow[at] for at in flow.judges(log)]
+    stages = [each.stage for each in judges if isinstance(each, steps.Windows)]
+    # A step that takes the log's rows directly counts in the log's own ticks.
+    options: dict[str, Any] = {"window": NoWindow(Duration(finest_tick(flow)) if start.way is Way.DIRECTLY else "1s")}
+    are_alike = len(stages) == len(judges) and len({(each.window, each.allowed_lateness) for each in stages}) == 1
+    if are_alike and gap_column(stages[0]) is None:
+        options = {name: getattr(stages[0], name) for name in ("window", "allowed_lateness", "emit")}
+    if periods := [each.early.nanos for each in stages if each.early is not None]:
+        options |= {"emit": "updates", "early": Duration(math.gcd(*periods))}
+    return options
 
 
 def _as_a_job(flow: FlowGraph, log: steps.Log, at: int, demands: FlowDemands) -> Options:

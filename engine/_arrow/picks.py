@@ -56,11 +56,12 @@ def take_picks(batches: Sequence[HeldBatch], picks: Int64s, fields: Sequence[Fie
         for each in fields
     }
     if others := [name for name, values in taken.items() if values is None]:
-        taken |= zip(others, _take_with_arrow([each.rows.select(others) for each in batches], picks), strict=True)
+        taken |= zip(others, take_with_arrow([each.rows.select(others) for each in batches], picks), strict=True)
     return list(taken.values())
 
 
-def _take_with_arrow(batches: Sequence[pa.RecordBatch], picks: Int64s) -> list[Array]:
+def take_with_arrow(batches: Sequence[pa.RecordBatch], picks: Int64s) -> list[Array]:
+    """Return the picked rows of all the columns, whatever their types."""
     order = np.argsort(picks >> ROW_BITS, kind="stable")
     stops = np.cumsum(np.bincount(picks >> ROW_BITS, minlength=len(batches) + 1))
     nulls, *shares = np.split(picks[order] & (1 << ROW_BITS) - 1, stops[:-1])

@@ -24,6 +24,7 @@ from engine._graph.contract import KeyedRows, LateRows, Losses, Message, late_am
 from engine._graph.edge import Edge
 from engine._graph.query import Account, Outcome, Query, RunState, SetAside
 from engine._graph.segment import Segment
+from engine._kernels.joins.matchers import without_late
 from engine._plan.timing import END
 from engine._run.counts import NOTHING, Size
 from engine._run.driver import drive_scanned
@@ -227,7 +228,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         elif routes is None or len(routes) != shards:  # The state has been shared out since the batch was made ready.
             routes = _core.route(rows.batch, shards, rows.positions)
         if routes is not None and late is not None:
-            routes = [route[~np.isin(route, late.positions, kind="table")] for route in routes]
+            routes = [without_late(route, late.positions) for route in routes]
         steps = scanned.steps if observer is None else observer.after_scan(scanned)
         return Work(arrival.log, scanned, steps, rows, routes, late)
 

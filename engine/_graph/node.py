@@ -86,6 +86,9 @@ class Node(ABC):
     holds_time_back = False
     """Whether its output's watermark depends on the `hold` of its state, although it has only one input."""
 
+    keeps_batches = False
+    """Whether its state shares memory with its input. A stream then copies pushed rows, which the caller may reuse."""
+
     # The shortcuts that it allows.
     step_use = StepUse.EVERY
     allows_combining = False

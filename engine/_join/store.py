@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, int64_array, nulls_of, words_array
-from engine._arrow.rows import join_batches, row_bytes, take, take_rows
-from engine._arrow.types import INT64, Array
+from engine._arrow.arrays import Int64s, int64_array, nulls_of
+from engine._arrow.picks import ROW_BITS, take_with_arrow
+from engine._arrow.rows import join_batches, row_bytes, take_rows
+from engine._arrow.types import Array
 from engine._arrow.weights import varying_bytes
 from engine._graph import contract
 from engine._join.candidates import RowNumbers
@@ -89,8 +90,8 @@ class Store:
 
     def column(self, rows: Picked, column: int) -> Array:
         """Return one column of the picked rows. A large part of a batch, in its own order, is not copied."""
-        if rows.is_slice and 4 * rows.count > (columns := rows.chunks[0].columns).num_rows:
-            return columns.column(column).slice(int(rows.where()[1][0]), rows.count)
+        if rows.start >= 0 and 8 * rows.count > (columns := rows.chunks[0].columns).num_rows:
+            return columns.column(column).slice(rows.start, rows.count)
         return _copied(rows, column, self._types[column])
 
     def dump(self) -> Iterator[pa.RecordBatch]:
@@ -109,8 +110,8 @@ class Store:
 
 def extra_bytes(rows: Picked) -> Int64s:
     """Return each row's bytes in the columns in which some values are far longer than most."""
-    extra, (chunk_numbers, positions) = np.zeros(rows.count, np.int64), rows.where()
-    for number, chunk in enumerate(rows.chunks):
+    extra, (chunk_numbers, positions) = np.zeros(rows.count, np.int64), np.divmod(rows.picks(), 1 << ROW_BITS)
+    for number, chunk in enumerate(rows.chunks, 1):
         if chunk.extra is not None:
             is_own = chunk_numbers == number
             extra[is_own] = chunk.extra[positions[is_own]]
@@ -190,28 +191,9 @@ def _merged(before: Chunk, last: Chunk) -> _Contents:
 def _copied(rows: Picked, column: int, type: pa.DataType) -> Array:
     if not rows.chunks:
         return nulls_of(rows.count, type)
-    is_flat = not type.num_fields and not isinstance(type, pa.BaseExtensionType)
-    values = rows.take(column, type) if is_flat else None
-    return _taken_by_arrow(rows, column) if values is None else values
-
-
-def _taken_by_arrow(rows: Picked, column: int) -> Array:
-    """Take the values from one chunk at a time, and then put them in the rows' order."""
-    chunk_numbers, positions = rows.where()
-    is_present = chunk_numbers < len(rows.chunks)
-    bitmap = None if is_present.all() else bitmap_of(is_present)
-    if len(rows.chunks) == 1:
-        values, places = rows.chunks[0].columns.column(column), positions.astype(np.int64)
-    else:
-        order, places = np.argsort(chunk_numbers, kind="stable"), np.zeros(rows.count, np.int64)
-        starts = np.searchsorted(chunk_numbers[order], np.arange(len(rows.chunks) + 1)).tolist()
-        values = pa.concat_arrays(
-            take(chunk.columns.column(column), int64_array(positions[order[start:stop]]), checked=False)
-            for chunk, (start, stop) in zip(rows.chunks, pairwise(starts), strict=True)
-            if start < stop
-        )
-        places[order[: len(values)]] = np.arange(len(values))
-    return take(values, words_array(INT64, buffer_of(places), bitmap), checked=False)
+    if not type.num_fields and (values := rows.take(column, type)) is not None:
+        return values
+    return take_with_arrow([chunk.columns.select([column]) for chunk in rows.chunks], rows.picks())[0]
 
 
 def saved_schema(stored: pa.Schema) -> pa.Schema:

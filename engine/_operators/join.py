@@ -23,7 +23,7 @@ from engine._join.probing import Prober
 from engine._join.store import Store, rows_at
 from engine._kernels.base.columns import Column
 from engine._kernels.joins.asof import AsofMatcher
-from engine._kernels.joins.interval import IntervalMatcher, pairs_where
+from engine._kernels.joins.interval import IntervalMatcher, by_left_row, pairs_where
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Counts, Size
 from engine._run.steps import NO_STEPS, WATERMARK
@@ -177,7 +177,9 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
     def _new_pairs(self, matcher: IntervalMatcher, side: int) -> Iterator[Pairs]:
         """Yield the pairs to emit or to test, for the rows that were just added."""
         plan = self._plan
-        yield from _in_parts(matcher.take_found())
+        found = matcher.take_found()
+        # It costs far less to order the pairs here than their columns in the sort that follows.
+        yield from _in_parts(by_left_row(found) if plan.is_ordered and side == RIGHT else found)
         if not matcher.listed_rows:
             return
         if plan.shows_right:

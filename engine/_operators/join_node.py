@@ -33,6 +33,7 @@ class JoinNode(Node):
     """The node of a join. Its answer is the same in any order of the sides, so it needs only each batch's last step."""
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
+    keeps_batches = True
 
     def __init__(self, left: Source, right: Source, plan: JoinPlan, prefix: str = "") -> None:
         """The names of its tables begin with `prefix`."""

@@ -1,7 +1,7 @@
 """Holds rows until the watermark has passed them, and gives them back in order of time."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import Int64s, int64_array, numbers_of, validity
 from engine._arrow.blocks import SavedBlock
 from engine._arrow.picks import ROW_BITS, HeldBatch, take_picks
-from engine._arrow.rows import take_rows
+from engine._arrow.rows import join_batches, take_rows
 from engine._arrow.types import Array
 from engine._graph import contract
 from engine._graph.contract import Disk
 from engine._kernels.base.sorting import time_order
 from engine._operators.results import order_of
-from engine._plan.timing import END
+from engine._plan.timing import END, UNSET
 from engine._plan.values import Values
 
 _MOST_OVERLAPPING, _MOST_SHORT, _SHORT_ROWS = 8, 32, 4096
@@ -28,8 +28,10 @@ _BLOCKS_IN_ROOM = 256
 class _Run:
     """Rows of one batch in order of time. Without `positions`, they are the batch's last rows as they lie."""
 
-    def __init__(self, batch: HeldBatch, times: Int64s, positions: Int64s | None = None) -> None:
-        self.batch, self.times, self.positions = batch, times, positions
+    def __init__(
+        self, batch: HeldBatch, times: Int64s, positions: Int64s | None = None, *, is_borrowed: bool = False
+    ) -> None:
+        self.batch, self.times, self.positions, self.is_borrowed = batch, times, positions, is_borrowed
         self.lowest = int(times[0]) if len(times) else END
 
     @property
@@ -48,7 +50,8 @@ class _Run:
         return np.arange(first, first + count)
 
     def without(self, count: int) -> "_Run":
-        return _Run(self.batch, self.times[count:], None if self.positions is None else self.positions[count:])
+        positions = None if self.positions is None else self.positions[count:]
+        return _Run(self.batch, self.times[count:], positions, is_borrowed=self.is_borrowed)
 
 
 class _Shelved(NamedTuple):
@@ -80,11 +83,13 @@ class TimeBuffer:
         times = numbers_of(rows.column(self._time), np.int64)
         if positions is not None:
             times = times.take(positions)
-        if len(times):
+        if positions is None and len(times) >= _SHORT_ROWS and (times[1:] >= times[:-1]).all():
+            self._runs.append(_Run(HeldBatch(rows), times, is_borrowed=True))
+        elif len(times):
             order = time_order(times)
             sources = order if positions is None else positions.take(order).astype(np.int64)
-            self._runs.append(_Run(HeldBatch(rows), times.take(order), sources))
-            self.nbytes += self._runs[-1].value_bytes
+            self._runs.append(_Run(HeldBatch(rows), times.take(order), sources, is_borrowed=True))
+        self.nbytes += self._runs[-1].value_bytes if len(times) else 0
 
     def release(self, watermark: int) -> Iterator[pa.RecordBatch]:
         """Yield the rows before the watermark in order. All the rows of one time are in one batch."""
@@ -103,8 +108,24 @@ class TimeBuffer:
         rest = [each.without(count) for each, count in zip(due, counts, strict=True) if count < each.count]
         self._runs = [each for each in self._runs if each.lowest >= watermark]
         self._tidy(rest)
-        for batch in self._merged(due, counts, contract.OUTPUT_BYTES):
-            yield self._with_ties_in_order(batch)
+        yield from map(self._with_ties_in_order, self._in_order(due, counts))
+
+    def _in_order(self, runs: list[_Run], counts: list[int]) -> Iterator[pa.RecordBatch]:
+        """Yield so many of each run's first rows. A long stretch of one run that no other overlaps needs no merging."""
+        while len(runs) <= _MOST_OVERLAPPING and (stretch := _lone_stretch(runs, counts)) is not None:
+            number, start, stop = stretch
+            alone = runs[number]
+            before = [
+                min(int(each.times.searchsorted(alone.times[start])), n) for each, n in zip(runs, counts, strict=True)
+            ]
+            yield from self._merged(*_with_rows(runs, before), contract.OUTPUT_BYTES)
+            yield from _sliced(alone, start, stop)
+            before[number] = stop
+            runs, counts = _with_rows(
+                [each.without(count) for each, count in zip(runs, before, strict=True)],
+                [count - taken for count, taken in zip(counts, before, strict=True)],
+            )
+        yield from self._merged(runs, counts, contract.OUTPUT_BYTES)
 
     def _tidy(self, begun: list[_Run]) -> None:
         """Put back the runs that a release has `begun`, and copy or merge those that would waste memory or time."""
@@ -119,7 +140,7 @@ class TimeBuffer:
             if each in merged:
                 continue
             # A batch that came from outside may be changed by its owner, or be far larger than its rows here.
-            if each.positions is not None or 4 * each.count < each.batch.count:
+            if each.is_borrowed or 4 * each.count < each.batch.count:
                 self._keep_copy([each])
             else:
                 self._runs.append(each)
@@ -187,6 +208,41 @@ class TimeBuffer:
             for rows in self._merged(runs, [each.count for each in runs], max(disk.room // _BLOCKS_IN_ROOM, 1)):
                 self._shelved.append(_Shelved(self._whole_run(rows).lowest, writer.add(rows)))
         self._shelved.sort(key=attrgetter("lowest"), reverse=True)
+
+
+def _with_rows(runs: Sequence[_Run], counts: Sequence[int]) -> tuple[list[_Run], list[int]]:
+    return list(compress(runs, counts)), list(filter(None, counts))
+
+
+def _lone_stretch(runs: Sequence[_Run], counts: Sequence[int]) -> tuple[int, int, int] | None:
+    """Find the earliest long stretch of adjacent rows among whose times no other run has any of its first `counts`.
+
+    Return the run's number, and the stretch's start and stop in it.
+    """
+    for number in sorted(range(len(runs)), key=lambda number: runs[number].lowest):
+        own, times = runs[number], runs[number].times[: counts[number]]
+        if own.positions is not None or len(times) < _SHORT_ROWS:
+            continue
+        others = [
+            (each.lowest, int(each.times[n - 1])) for each, n in zip(runs, counts, strict=True) if each is not own
+        ]
+        start = int(
+            times.searchsorted(max((last for first, last in others if first <= own.lowest), default=UNSET), "right")
+        )
+        stop = int(times.searchsorted(min((first for first, _ in others if first > own.lowest), default=END)))
+        if stop - start >= _SHORT_ROWS:
+            return number, start, stop
+    return None
+
+
+def _sliced(run: _Run, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    """Yield these adjacent rows, in batches of about OUTPUT_BYTES that keep each time together."""
+    most = max(contract.OUTPUT_BYTES * run.batch.count // max(run.batch.value_bytes, 1), 1)
+    while start < stop:
+        end = int(run.times.searchsorted(run.times[min(start + most, stop) - 1], "right"))
+        rows = run.batch.rows.slice(run.batch.count - run.count + start, end - start)
+        yield join_batches([rows]) if run.is_borrowed else rows
+        start = end
 
 
 def _worth_merging(runs: Sequence[_Run]) -> list[_Run]:

@@ -104,7 +104,7 @@ cdef void gather_text(
 cdef class Picks:
     """Rows of several batches with these `lengths`. A pick is `batch << 32 | row`.
 
-    Batches count from 1, and the pick 0 gives a null.
+    Batches count from 1, and the pick 0 gives a null. If the picks `are_checked`, each is known to lie in a batch.
     """
     cdef Usage usage
     cdef const int64_t[::1] picks
@@ -113,7 +113,7 @@ cdef class Picks:
     cdef object bitmap      # the picks that are not 0, or None if all are
     cdef dict taken         # the buffers made from each table of sources, since a column is often a copy of another
 
-    def __cinit__(self, const int64_t[::1] picks not None, const int64_t[::1] lengths not None):
+    def __cinit__(self, const int64_t[::1] picks not None, const int64_t[::1] lengths not None, bint are_checked=False):
         cdef Py_ssize_t i, count = picks.shape[0], batches = lengths.shape[0]
         cdef uint64_t batch
         cdef bint has_nulls = False, fits = True
@@ -126,7 +126,7 @@ cdef class Picks:
         for i in range(batches):
             self.sources[i + 1].offset = lengths[i]
         with nogil:
-            for i in range(count):
+            for i in range(0 if are_checked else count):
                 batch = <uint64_t>picks[i] >> 32
                 fits &= batch <= <uint64_t>batches and <uint32_t>picks[i] < self.sources[batch].offset
                 has_nulls |= picks[i] == 0

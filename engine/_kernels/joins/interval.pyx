@@ -2,7 +2,7 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memset
 
 from engine._kernels.base.arithmetic cimport END, LOOKAHEAD, UNSET, earlier, later, prefetch
@@ -291,3 +291,29 @@ def pairs_where(tuple pairs, const uint8_t[::1] passed not None):
             out[LEFT, count], out[RIGHT, count] = lefts[i], rights[i]
             count += passed[i] != 0
     return kept[LEFT, :count], kept[RIGHT, :count]
+
+
+def by_left_row(tuple pairs):
+    """Return the pairs in a stable order of their left rows, or as they are if those lie too far apart to count."""
+    cdef const int32_t[::1] lefts = pairs[LEFT], rights = pairs[RIGHT]
+    cdef Py_ssize_t i, count = lefts.shape[0]
+    cdef int32_t row, lowest = INT32_MAX, highest = 0, at, total = 0
+    with nogil:
+        for i in range(count):
+            row = lefts[i]
+            lowest, highest = row if row < lowest else lowest, row if row > highest else highest
+    if not count or highest - lowest > 8 * count:
+        return pairs
+    ordered = np.empty((2, count), np.int32)
+    cdef int32_t[:, ::1] out = ordered
+    cdef int32_t[::1] places = np.zeros(highest - lowest + 1, np.int32)
+    with nogil:
+        for i in range(count):
+            places[lefts[i] - lowest] += 1
+        for i in range(places.shape[0]):
+            places[i], total = total, total + places[i]
+        for i in range(count):
+            row = lefts[i]
+            at = places[row - lowest]
+            out[LEFT, at], out[RIGHT, at], places[row - lowest] = row, rights[i], at + 1
+    return ordered[LEFT], ordered[RIGHT]

@@ -1,5 +1,6 @@
 """Folders of many files: one shaped like a real log, and one of which `where` wants a hundredth."""
 
+import duckdb
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,16 +8,28 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import peers, scores
+from benchmarks.floors import reading_alone
 from benchmarks.workloads import BASE, JOBS, TWO, make_log, make_real_shaped_log
 from engine import Job
 
 FILE_ROWS, DAY_ROWS = 20_000, 500_000
+WRITERS = {
+    "pyarrow": lambda table, path: pq.write_table(table, path, compression="zstd"),
+    "Polars": lambda table, path: pl.from_arrow(table).write_parquet(path),
+    "DuckDB": lambda table, path: duckdb.from_arrow(table).write_parquet(str(path)),
+}
 
 
-def test_a_real_shaped_log(benchmark, request, tmp_path, peer_threads):
-    log = make_real_shaped_log(request.config.getoption("--rows"))
+@pytest.fixture(scope="module")
+def real_shaped_log(request):
+    return make_real_shaped_log(request.config.getoption("--rows"))
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_real_shaped_log(benchmark, real_shaped_log, tmp_path, peer_threads, writer):
+    log = real_shaped_log
     for start in range(0, len(log), FILE_ROWS):
-        pq.write_table(log[start : start + FILE_ROWS], tmp_path / f"{start:09}.parquet", compression="zstd")
+        WRITERS[writer](log[start : start + FILE_ROWS], tmp_path / f"{start:09}.parquet")
     job = Job(**BASE, key="device", window="tumbling(1m)", aggregates=TWO)
     sql = "select device, {} w, count(*) n, sum(amount) total from log group by all"
     duckdb_sql = sql.format("epoch_us(ts) // 60000000 * 60000")
@@ -24,16 +37,12 @@ def test_a_real_shaped_log(benchmark, request, tmp_path, peer_threads):
     def query(frame):
         return frame.group_by("device", pl.col("ts").dt.truncate("1m")).agg(pl.len(), pl.col("amount").sum())
 
-    def decode():
-        for path in tmp_path.iterdir():
-            pq.ParquetFile(path, read_dictionary=["device"]).read(use_threads=False)
-
     rivals = peers.contenders(None, duckdb_sql, tmp_path, peer_threads, query, sql.format("date_trunc('minute', ts)"))
-    references = {"decoding": decode} if peer_threads == 1 else {}
+    references = {"reading": reading_alone(tmp_path.iterdir(), log.column_names, peer_threads)}
     ours, times = scores.race(benchmark, lambda: job.run(tmp_path, threads=peer_threads), rivals, references)
     peers.assert_right(job, log, duckdb_sql, tmp_path, peer_threads)
-    decoding = {"decoding_share": times["decoding"] / ours} if references else {}
-    scores.record(f"real-shaped-{peer_threads}", **peers.speeds(len(log), ours, times), **decoding)
+    speeds = peers.speeds(len(log), ours, times)
+    scores.record(f"real-shaped-{peer_threads}", writer=writer, **speeds, over_reading=ours / times["reading"])
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -54,4 +55,14 @@ def test_a_log_ten_times_as_long(reference_log, tmp_path):
                 writer.write_table(log.set_column(0, "ts", pc.add(log["ts"], shift)))
         peak = peak_megabytes("Floodmark", "few-keys", path, tmp_path / f"out{copies}")
         scores.record("length", rows=copies * len(log), MB=peak)
+        path.unlink()
+
+
+def test_keys_that_never_repeat(reference_log, tmp_path):
+    log = reference_log.select(["ts", "amount"])
+    keys = pc.utf8_lpad(pa.array(np.arange(len(log))).cast(pa.string()), 36, "0")
+    for rows in (len(log) // 4, len(log)):
+        pq.write_table(log.append_column("campaign", keys)[:rows], path := tmp_path / "log.parquet")
+        peak = peak_megabytes("Floodmark", "few-keys", path, tmp_path / f"out{rows}")
+        scores.record("new keys", rows=rows, MB=peak)
         path.unlink()

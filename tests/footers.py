@@ -60,3 +60,14 @@ def edit_footer(path, edit):
     edit(footer := _read(io.BytesIO(data[start:]), STRUCT))
     encoded = _written(STRUCT, footer)
     path.write_bytes(data[:start] + encoded + len(encoded).to_bytes(4, "little") + b"PAR1")
+
+
+def page_headers(path, chunk):
+    """Yield the offset of each page's body in one of pyarrow's column chunks, with its struct `PageHeader`."""
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    with open(path, "rb") as file:
+        file.seek(start)
+        while file.tell() < start + chunk.total_compressed_size:
+            header = _read(file, STRUCT)
+            yield file.tell(), header
+            file.seek(header[3][1] // 2, io.SEEK_CUR)

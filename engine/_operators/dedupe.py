@@ -22,7 +22,7 @@ from engine._run.steps import NO_STEPS, POSITION, WATERMARK, Steps
 from engine._spec.options import STAGE_TIME
 
 
-class _RememberingNode(Node):
+class RememberingNode(Node):
     scope, step_use = Scope.ONE_KEY, StepUse.AT_ROWS
 
     def __init__(self, source: Source, rules: DedupeRules, table: str) -> None:
@@ -43,13 +43,18 @@ class _RememberingNode(Node):
         return False
 
 
-class _Remembering(Operator[In, In], Generic[In]):
-    def __init__(self, node: _RememberingNode, context: Context) -> None:
+class Remembering(Operator[In, In], Generic[In]):
+    def __init__(self, node: RememberingNode, context: Context) -> None:
         self._table, self._memory = node.table, DedupeMemory(node.rules, context.reached[0][0], context.disk)
+        self._losses: list[Losses] = []
 
     def _advance(self, steps: Steps) -> None:
         if len(steps):
             self._memory.advance(int(steps[-1, WATERMARK]))
+
+    def take_losses(self) -> Sequence[Losses]:
+        losses, self._losses = self._losses, []
+        return losses
 
     @property
     def size(self) -> Size:
@@ -71,38 +76,32 @@ def _own_marks(times: Int64s) -> Int64s:
     return np.repeat(times, 2).reshape(-1, 2)
 
 
-class DedupeNode(_RememberingNode):
-    """Dedupes the rows on their way into a job's windows or into a join."""
+class DedupeNode(RememberingNode):
+    """Dedupes the rows on their way into a job's windows."""
 
     def __init__(self, source: Source, plan: Plan, table: str) -> None:
         self.goes_by_own_times = plan.job.time == STAGE_TIME
         """After windows or a join no row is late, so the rows' own times decide and the watermark only frees memory."""
-        assert source.gives is not None
-        knows_windows = not (self.goes_by_own_times or source.gives.drops_late_rows)
-        super().__init__(source, DedupeRules(plan, knows_windows=knows_windows), table)
+        super().__init__(source, DedupeRules(plan, knows_windows=not self.goes_by_own_times), table)
         self.gives = source.gives
 
     def operator(self, context: Context) -> "Dedupe":
         return Dedupe(self, context)
 
-    def own_keys(self, rows: KeyedRows) -> Sequence[Column]:
-        """Return the keys by which rows are remembered, in the types of its plan."""
-        return rows.batch.keys
 
-
-class Dedupe(_Remembering[KeyedRows]):
+class Dedupe(Remembering[KeyedRows]):
     """Drops duplicates. It also reports the next operator's losses, as it needs them to tell which rows were late."""
 
     def __init__(self, node: DedupeNode, context: Context) -> None:
         super().__init__(node, context)
-        self._node, self._consumer, self._losses = node, context.consumer, list[Losses]()
+        self._node, self._consumer = node, context.consumer
 
     def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[KeyedRows]]:
         remembered, steps, rows = self._memory.kernel, message.steps, message.rows
         if rows is not None:
             (batch, positions, _), done, total = rows, 0, rows.count_of_rows
             values, marks = (batch.lanes[lane] for lane in self._node.plan.dedupe_lanes), batch.marks
-            columns = (*self._node.own_keys(rows), *values)
+            columns = (*batch.keys, *values)
             self._memory.recall(columns, batch.rows)
             if self._node.goes_by_own_times:
                 marks = _own_marks(self._node.edge().times_of(rows.columns))
@@ -128,17 +127,13 @@ class Dedupe(_Remembering[KeyedRows]):
         self._advance(message.steps)
         yield Message(rows, steps, message.last)
 
-    def take_losses(self) -> Sequence[Losses]:
-        losses, self._losses = self._losses, []
-        return losses
-
 
 def identities_of(plan: Plan, rows: pa.RecordBatch) -> tuple[Column, ...]:
     """Return the columns that identify each row, for a plan that has `dedupe` and no key."""
     return tuple(Column(value_getter(rows.schema, name, plan.values[name])(rows)) for name in plan.job.dedupe)
 
 
-class SortedDedupeNode(_RememberingNode):
+class SortedDedupeNode(RememberingNode):
     """Dedupes the tables that a sort gives, by the rows' own times. That sort's key must be what identifies a row."""
 
     step_use = StepUse.LAST
@@ -152,7 +147,7 @@ class SortedDedupeNode(_RememberingNode):
         return sort.edge()
 
 
-class SortedDedupe(_Remembering[pa.Table]):
+class SortedDedupe(Remembering[pa.Table]):
     def __init__(self, node: SortedDedupeNode, context: Context) -> None:
         super().__init__(node, context)
         self._plan = node.plan

@@ -69,13 +69,13 @@ class DedupeMemory:
     """One shard's remembered rows. `kernel` has those in memory, so `recall` must come before it sifts a batch."""
 
     def __init__(self, rules: DedupeRules, watermark: int, disk: Disk | None) -> None:
-        self._rules, self._watermark, self._disk = rules, watermark, disk
+        self._rules, self.watermark, self._disk = rules, watermark, disk
         self.kernel = rules.kernel(watermark)
         self._shelved: list[tuple[SavedBlock, SavedBlock, int]] | None = None
         """Blocks on disk, each sorted by a hash: the hashes, the rows and their highest time."""
 
     def advance(self, watermark: int) -> None:
-        self._watermark = watermark
+        self.watermark = watermark
         self.kernel.advance(watermark)
 
     def state(self) -> pa.RecordBatch:
@@ -103,7 +103,7 @@ class DedupeMemory:
         assert self._disk is not None
         if 4 * self.kernel.state_bytes > self._disk.room:
             self._shelve(self.state())
-            self.kernel = self._rules.kernel(self._watermark)
+            self.kernel = self._rules.kernel(self.watermark)
 
     def _shelve(self, state: pa.RecordBatch) -> None:
         assert self._disk is not None

@@ -1,6 +1,6 @@
 """The edge from one log of a join: each row's time, the columns that the join holds, and those that dedupe compares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +9,22 @@ from engine import _core
 from engine._arrow.arrays import int64_array, nulls_of
 from engine._arrow.rows import with_large_offsets
 from engine._arrow.types import Array, is_text
-from engine._graph.contract import KeyedRows, LateRows
+from engine._graph.contract import Context, KeyedRows, LateRows, Losses, Message
 from engine._graph.edge import key_batch
+from engine._graph.node import Read
 from engine._join.plan import JoinPlan
 from engine._kernels.base.columns import Column
-from engine._operators.dedupe import DedupeNode
+from engine._kernels.joins.matchers import find_late
+from engine._kernels.stages.dedupe import Verdict
+from engine._operators.dedupe import Remembering, RememberingNode
+from engine._operators.dedupe_memory import DedupeRules
 from engine._operators.key_by import CarriedRows
+from engine._plan.plan import Plan
 from engine._plan.values import Values
+from engine._run.counts import Counts
 from engine._run.intake import Scanned
 from engine._run.prepare import Prepared
+from engine._run.steps import Steps
 
 
 class SideRows(CarriedRows):
@@ -28,6 +35,7 @@ class SideRows(CarriedRows):
         self.time, self.keys = "time", [match.values for match in plan.keys]
         self.schema = self._projection.with_times
         self._lanes = len(plan.sides[side].plan.lanes)
+        self.drops_late_rows = not plan.sides[side].plan.job.dedupe  # As in a job, a late copy is a duplicate.
 
     def rows_of(self, prepared: Prepared) -> KeyedRows:
         """Convert a prepared batch. `admit` adds the rows' numbers later, if they need any."""
@@ -60,18 +68,52 @@ class SideRows(CarriedRows):
         return super().admit(rows, scanned, watermark)
 
 
-class SideDedupeNode(DedupeNode):
+class SideDedupeNode(RememberingNode):
     """Dedupes a side by its keys as they came, since the join may convert several different keys to one.
 
     The state still goes wherever the join's own form of those keys goes.
     """
 
-    def own_keys(self, rows: KeyedRows) -> Sequence[Column]:
-        return [Column(key.adapt(rows.columns.column(at))) for at, key in enumerate(self.plan.keys, 1)]
+    def __init__(self, source: Read, plan: Plan, table: str) -> None:
+        super().__init__(source, DedupeRules(plan, knows_windows=False), table)
+        self.gives = source.gives
+
+    def operator(self, context: Context) -> "SideDedupe":
+        return SideDedupe(self, context)
 
     def keys_of(self, table: str, rows: pa.RecordBatch) -> _core.Batch:
         keys = map(_as_it_came, self.plan.keys, rows.columns)
         return key_batch(self.edge().compared(keys), rows.num_rows)
+
+
+class SideDedupe(Remembering[KeyedRows]):
+    """Drops the duplicates, and then the rows that are late for the join."""
+
+    def __init__(self, node: SideDedupeNode, context: Context) -> None:
+        super().__init__(node, context)
+        self._node = node
+
+    def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[KeyedRows]]:
+        rows = None if message.rows is None else self._sifted(message.rows, message.steps)
+        self._advance(message.steps)
+        yield Message(rows, message.steps, message.last)
+
+    def _sifted(self, rows: KeyedRows, steps: Steps) -> KeyedRows:
+        plan, batch, kernel = self._node.plan, rows.batch, self._memory.kernel
+        keys = (Column(key.adapt(rows.columns.column(at))) for at, key in enumerate(plan.keys, 1))
+        columns = (*keys, *(batch.lanes[lane] for lane in plan.dedupe_lanes))
+        behind, watermarks = find_late(self._node.edge().times_of(rows.columns), steps, self._memory.watermark)
+        verdicts = np.zeros(batch.rows, np.uint8)
+        verdicts[behind] = Verdict.LATE
+        self._memory.recall(columns, batch.rows)
+        kept, _ = kernel.sift(columns, batch.times, None, rows.positions, steps, 0, None, verdicts)
+        is_late, duplicates = verdicts[kept] == Verdict.LATE, rows.count_of_rows - len(kept)
+        late = kept[is_late].astype(np.int64)
+        found = LateRows(late, watermarks[np.searchsorted(behind, late)]) if len(late) else None
+        self._losses.append(
+            Losses(self._node.log, Counts(filtered=duplicates, duplicates=duplicates, late=len(late)), found)
+        )
+        return rows.only(kept[~is_late])
 
 
 def _as_it_came(key: Values, saved: Array) -> Array:

@@ -94,7 +94,7 @@ def test_then(way, later, seed):
     assert_same_windows(job, rows_of(flow.run(log).rows), rows_of(job.run(log).windows))
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(4))
 @pytest.mark.parametrize("match", ["interval(-2s, 3s)", "asof(within=4s, direction=forward)", "sliding(4s, 2s)"])
 @pytest.mark.parametrize("dedupes", [False, True])
 def test_joins(dedupes, match, seed):

@@ -128,10 +128,11 @@ def test_a_union_widens_types_and_fills_what_an_input_lacks():
 def test_a_windows_row_is_one_of_the_finest_ticks_before_its_end_whichever_log_comes_first(first):
     flow = B.join(A.window("tumbling(10s)"), match="asof()", how="left").select("v", "count")
     logs, stream = {"a": log([0, 1, 16]), "b": log([9998, 9999], "ms", v=[1, 2])}, flow.start()
+    results = []
     for name in sorted(logs, key=lambda name: name != first):
-        assert len(stream.push({name: logs[name]}).rows) == 0
+        results.append(stream.push({name: logs[name]}))
         stream = flow.restore(stream.snapshot())
-    assert values(stream.finish()) == [(1, None), (2, 2)]
+    assert [row for each in (*results, stream.finish()) for row in values(each)] == [(1, None), (2, 2)]
 
 
 FLOWS = [

@@ -33,13 +33,12 @@ def punctual(log, dedupe_for=None):
     kept, remembered, duplicates, watermark = [], {}, 0, -np.inf
     for row in log.to_pylist():
         name = row["k"], row["id"]
-        if row["ts"] >= watermark:
-            is_checked = dedupe_for is not None and row["id"] is not None
-            if is_checked and name in remembered and watermark < remembered[name] + dedupe_for:
-                remembered[name], duplicates = max(remembered[name], row["ts"]), duplicates + 1
-            else:
-                remembered[name] = row["ts"]
-                kept.append(row)
+        is_checked = dedupe_for is not None and row["id"] is not None
+        if is_checked and name in remembered and watermark < remembered[name] + dedupe_for:
+            remembered[name], duplicates = max(remembered[name], row["ts"]), duplicates + 1
+        elif row["ts"] >= watermark:
+            remembered[name] = row["ts"]
+            kept.append(row)
         watermark = max(watermark, row["ts"] - 6)
     return kept, duplicates
 

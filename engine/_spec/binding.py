@@ -20,6 +20,7 @@ from engine._arrow.layouts import plain_type
 from engine._arrow.rows import null_unless, plain, take_rows
 from engine._arrow.types import FLOAT64, INT64, Array, is_text
 from engine._errors import InputError
+from engine._kernels.text.equality import equal_to
 from engine._spec import operators, tree
 from engine._spec.choices import alike, broadcast
 from engine._spec.operands import READING, OperandError, Value, report
@@ -32,6 +33,7 @@ Evaluator: TypeAlias = Callable[[pa.RecordBatch], Value]
 _BOOL = pa.bool_()
 _KERNELS = {"+": "add", "-": "subtract", "*": "multiply"}
 _MOST_BINDINGS = 8
+_FEWEST_FOR_OWN_KERNEL = 1024
 _MIDDLES: ContextVar[dict[tree.Node, Value]] = ContextVar("middles")
 
 
@@ -160,13 +162,21 @@ def _direct(node: tree.Node, parts: Sequence[_Bound]) -> _Bound | None:
         if are_numbers and FLOAT64 in types:
             parts = [_cast(*each, FLOAT64) for each in zip(node.operands, parts, strict=True)]
         if are_numbers or (all(map(is_text, types)) and any(map(_is_text_literal_but_no_time, node.operands))):
-            return _Bound(_calling(tree.COMPARISONS[node.symbol], *parts), _BOOL, is_safe)
+            compare, text = _calling(tree.COMPARISONS[node.symbol], *parts), tree.text_of(node.operands[1])
+            if node.symbol == "==" and text is not None and isinstance(node.operands[0], tree.Column):
+                compare = partial(_equal_to, parts[0].evaluate, text.encode(), compare)
+            return _Bound(compare, _BOOL, is_safe)
     if isinstance(node, tree.Arithmetic) and node.symbol in _KERNELS and are_numbers:
         type = FLOAT64 if FLOAT64 in types else INT64
         parts = [_cast(*each, type) for each in zip(node.operands, parts, strict=True)]
         kernel = _KERNELS[node.symbol] if type == FLOAT64 else f"{_KERNELS[node.symbol]}_checked"
         return _Bound(_calling(kernel, *parts), type, is_safe and type == FLOAT64)
     return None
+
+
+def _equal_to(column: Evaluator, text: bytes, by_arrow: Evaluator, batch: pa.RecordBatch) -> Value:
+    found = equal_to(column(batch), text) if batch.num_rows >= _FEWEST_FOR_OWN_KERNEL else None
+    return by_arrow(batch) if found is None else found
 
 
 def _is_text_literal_but_no_time(node: tree.Node) -> bool:

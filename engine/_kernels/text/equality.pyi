@@ -1,0 +1,3 @@
+from engine._arrow.types import Array
+
+def equal_to(array: Array, text: bytes) -> Array | None: ...

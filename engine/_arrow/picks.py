@@ -39,8 +39,13 @@ class HeldBatch:
         return self._columns[name]
 
 
-def take_picks(batches: Sequence[HeldBatch], picks: Int64s, fields: Sequence[Field]) -> list[Array]:
-    """Return the picked rows of these columns, which every batch has. The result shares no memory with the batches."""
+def take_picks(
+    batches: Sequence[HeldBatch], picks: Int64s, fields: Sequence[Field], *, are_checked: bool = False
+) -> list[Array]:
+    """Return the picked rows of these columns, which every batch has. The result shares no memory with the batches.
+
+    If the picks `are_checked`, each is known to lie in a batch.
+    """
     if not fields:
         return []
     if len(batches) > 4 + len(picks) // 64:
@@ -50,7 +55,7 @@ def take_picks(batches: Sequence[HeldBatch], picks: Int64s, fields: Sequence[Fie
         picks = numbers[1:] << ROW_BITS | picks & (1 << ROW_BITS) - 1
     if not batches:
         return [nulls_of(len(picks), each.type) for each in fields]
-    kernel = Picks(picks, np.array([each.count for each in batches], np.int64))
+    kernel = Picks(picks, np.array([each.count for each in batches], np.int64), are_checked)
     taken: dict[str, Any] = {
         each.name: None if each.type.num_fields else kernel.take(each.type, [own.column(each.name) for own in batches])
         for each in fields

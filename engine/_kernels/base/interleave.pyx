@@ -118,6 +118,7 @@ cdef class Picks:
         cdef uint64_t batch
         cdef bint has_nulls = False, fits = True
         cdef uint8_t* bits
+        cdef unsigned byte = 0
         self.picks, self.lengths, self.taken = picks, lengths, {}
         self.sources = <Source*>resize(&self.usage, NULL, 0, batches + 1, sizeof(Source))
         self.sources[0] = Source(&ZEROS[0], &ZEROS[0], &ZEROS[0], &ZEROS[0] + WIDEST, 0)
@@ -137,9 +138,10 @@ cdef class Picks:
             self.bitmap = pa.allocate_buffer((count + 7) // 8)
             bits = address_of(self.bitmap)
             with nogil:
-                memset(bits, 0, (count + 7) // 8)
                 for i in range(count):
-                    bits[i >> 3] |= (picks[i] != 0) << (i & 7)
+                    byte = byte >> 1 | (picks[i] != 0) << 7
+                    bits[i >> 3] = byte
+                bits[(count - 1) >> 3] = byte >> (-count & 7)
 
     def __dealloc__(self):
         release(&self.usage, self.sources, 0)

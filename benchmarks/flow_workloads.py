@@ -64,7 +64,9 @@ def polars_queries(name, log):
         return pl.when(pl.col("kind") == kind).then(times).backward_fill().over("user")
 
     ordered = log.sort("ts")
-    views, carts, buys = (ordered.filter(pl.col("kind") == kind).select("user", pl.col("ts").alias(f"{kind}.ts")) for kind in KINDS)
+    views, carts, buys = (
+        ordered.filter(pl.col("kind") == kind).select("user", pl.col("ts").alias(f"{kind}.ts")) for kind in KINDS
+    )
     forward = {"by": "user", "strategy": "forward", "check_sortedness": False}
     carts = carts.join_asof(buys, left_on="cart.ts", right_on="buy.ts", **forward)
     filled = ordered.with_columns(next_of("cart", "ts").alias("cart.ts"), next_of("buy", "ts").alias("buy.ts"))

@@ -70,7 +70,10 @@ def test_memory(named_log, peer_threads, tmp_path):
     for contender, program in PROGRAMS.items():
         command = [sys.executable, "-c", FRAME.format(program), name, source, tmp_path / contender, str(peer_threads)]
         peaks[contender] = int(subprocess.check_output(command, cwd=Path(__file__).parents[1]).split()[-1]) * 1024 / 1e6
-    written, expected = pq.read_table(tmp_path / "Floodmark" / "rows", columns=[]), pq.read_metadata(tmp_path / "DuckDB")
+    written, expected = (
+        pq.read_table(tmp_path / "Floodmark" / "rows", columns=[]),
+        pq.read_metadata(tmp_path / "DuckDB"),
+    )
     assert 0.99 * expected.num_rows < written.num_rows <= expected.num_rows
     ratio = peaks["Floodmark"] / min(peaks["Polars"], peaks["DuckDB"])
     scores.record(f"flow-memory-{peer_threads}", flow=name, **peaks, ratio=ratio)

@@ -176,7 +176,7 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         before = None if self._entry.budget is None else log.reached
         if isinstance(item.item, Move):
             scanned = log.intake.scan(item.item)
-            work = Work(item.log, scanned, scanned.steps)
+            work = Work(item.log, scanned, self.pipeline.with_final_clock(self._entry.segment, scanned.steps))
         else:
             try:
                 work = self._scan_rows(log, item, item.item)

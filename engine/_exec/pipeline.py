@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -105,8 +104,7 @@ class Pipeline:
         if message.rows is None and not len(message.steps):
             return
         number, port, backend = link.consumer, link.port, self.later[link.consumer - 1]
-        if moment_after(message.steps, START)[0] == END:
-            message = self._with_final_clock(backend.segment, message)
+        message = Message(message.rows, self.with_final_clock(backend.segment, message.steps), message.last)
         if backend.segment.is_keyed and message.rows is not None:
             self._rows_taken[number] += message.rows.count_of_rows
         if backend.wants_rebalance(self.room, self._rows_taken[number]):
@@ -121,12 +119,13 @@ class Pipeline:
             if backend.backlog.is_overdue(self.room):
                 yield from (each.rows for each in self.drain(number, backend))
 
-    def _with_final_clock(self, segment: Segment, message: Message[Any]) -> Message[Any]:
-        if (clock := segment.nodes[0].final_clock(self.logs)) is None:
-            return message
-        steps = message.steps.copy()
+    def with_final_clock(self, segment: Segment, steps: Steps) -> Steps:
+        """Return the steps for a segment. If they end its input, the last has the clock that the segment asks for."""
+        if moment_after(steps, START)[0] != END or (clock := segment.nodes[0].final_clock(self.logs)) is None:
+            return steps
+        steps = steps.copy()
         steps[-1, CLOCK] = clock
-        return replace(message, steps=steps)
+        return steps
 
     def drain(self, number: int, backend: LocalBackend) -> Iterator[Drained]:
         """Take the rows that wait on disk through their segment, and its output through the later ones."""

@@ -116,7 +116,7 @@ class Node(ABC):
         return steps
 
     def final_clock(self, logs: Sequence[LogState]) -> int | None:
-        """Return the clock that its input is to show when it ends, if it needs its own. The first segment gets none."""
+        """Return the clock that its input is to show when it ends, if it needs its own."""
         return None
 
     @cached_property

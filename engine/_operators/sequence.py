@@ -1,7 +1,7 @@
 """The operator that gives a row for each attempt of a key at a series of events."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import Int64s, int64_array, numbers_of, text_array
 from engine._arrow.picks import HeldBatch, take_picks
 from engine._arrow.rows import empty_batch
-from engine._arrow.types import INT64, Array, Field
+from engine._arrow.types import INT64, Array
 from engine._errors import InputError
 from engine._graph import contract
 from engine._graph.contract import Context
@@ -39,9 +39,11 @@ _SPARE_ROWS, _SPARE_BATCHES = 64, 16
 class SequenceNode(SortNode):
     """Takes `CarriedRows` of the type `rows`, and gives tables of the type `output`.
 
-    Of the steps' columns, it keeps only those that are `wanted`. When its input ends, the clock must be the latest time
-    in the logs, since that tells a timeout from the end of the input.
+    `narrowed` leaves out the output's columns that are not wanted, which it then does not keep. When its input ends,
+    the clock must be the latest time in the logs, since that tells a timeout from the end of the input.
     """
+
+    holds_time_back = True
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class SequenceNode(SortNode):
         rows: RowType,
         plan: StagePlanner,
         table: str,
-        wanted: Collection[str] | None = None,
+        narrowed: Callable[[RowType], RowType] = lambda rows: rows,
     ) -> None:
         super().__init__(source, [STAGE_TIME, *rows.order.names], table)
         self.step, self.attempts_table = step, f"{table} attempts"
@@ -59,20 +61,25 @@ class SequenceNode(SortNode):
         computed = computed_rows(self._of_conditions, empty_batch(rows.schema))
         for name, condition in self._of_conditions.job.columns.items():
             check_condition(name, condition, computed[name])
-        key = [rows.columns.field(name) for name in step.key]
-        own = [_step_columns(name, rows, step.key, wanted) for name in step.steps]
-        fields = [*key, pa.field(REACHED, INT64), pa.field(ENDED, pa.string())]
-        fields += (pa.field(name, source.type) for columns in own for name, source in columns.items())
+        self.key_fields = [rows.columns.field(name) for name in step.key]
+        others = [each for each in rows.columns if each.name not in step.key]
+        of_steps = [{f"{name}.{each.name}": each for each in others} for name in step.steps]
+        fields = [*self.key_fields, pa.field(REACHED, INT64), pa.field(ENDED, pa.string())]
+        fields += (source.with_name(name).with_nullable(True) for own in of_steps for name, source in own.items())
         if repeated := [name for name, count in Counter(each.name for each in fields).items() if count > 1]:
             raise InputError(f"The output would have two columns called {repeated[0]!r}. Rename a step or a column.")
-        hidden = [rows.schema.field(name) for name in self.sorted_by]
-        self.taken: list[dict[str, Field]] = [{each.name: each for each in (*key, *hidden)} | own[0], *own[1:]]
-        """For each step, the output's columns that come from its row, each with that row's column."""
-        copied = {name: source.name for columns in self.taken for name, source in columns.items()}
-        self.kept = list(dict.fromkeys(copied.values()))
-        self.output = rows.derived(pa.schema(fields), copied)
-        self.saved_schema = self.output.schema.remove(len(key) + 1)
-        """The schema of open attempts, which is that of the output without `_ended`."""
+        copied = {name: name for name in step.key} | {name: each.name for own in of_steps for name, each in own.items()}
+        whole = rows.derived(pa.schema(fields), copied)
+        self.output = narrowed(whole) if len(narrowed(whole).schema) else whole.only([REACHED])
+        self.saved_schema = whole.only({*self.output.columns.names, *step.key, REACHED} - {ENDED}).schema
+        """The schema of open attempts."""
+        of_steps[0] |= {each.name: each for each in rows.order}
+        saved = set(self.saved_schema.names)
+        self.taken = [{name: source for name, source in own.items() if name in saved} for own in of_steps]
+        """For each step, the columns of an attempt that come from its row, each with that row's column."""
+        self.kept = list(
+            dict.fromkeys([STAGE_TIME, *step.key, *(each.name for own in self.taken for each in own.values())])
+        )
 
     def operator(self, context: Context) -> "SequenceOperator":
         return SequenceOperator(self, context)
@@ -97,14 +104,6 @@ class SequenceNode(SortNode):
 
     def forecast(self) -> Forecast:
         return Forecast(96 + 16 * len(self.step.steps))
-
-
-def _step_columns(step: str, rows: RowType, key: Sequence[str], wanted: Collection[str] | None) -> dict[str, Field]:
-    """Return the columns of one step, by their names in the output. A wanted name may be that of a nested field."""
-    columns = {f"{step}.{each.name}": each for each in rows.columns if each.name not in key}
-    if wanted is None:
-        return columns
-    return {name: each for name, each in columns.items() if any(f"{own}.".startswith(f"{name}.") for own in wanted)}
 
 
 def _times_of(rows: pa.RecordBatch) -> Int64s:
@@ -163,10 +162,37 @@ class SequenceOperator(Sort):
                 self._loaded.add(rows)
             self._start_from(self._loaded.release(END))
         self._attempts.advance(watermark)
-        for columns, endings in self._described(self._attempts.take_ended()):
-            columns[ENDED] = self._ending_texts(endings, numbers_of(columns[STAGE_TIME], np.int64))
-            yield _batch_of(columns, self._node.output.schema)
+        yield from self._batches(self._attempts.take_ended(), self._node.output.schema)
         self._free()
+
+    def _open_attempts(self) -> Iterator[pa.RecordBatch]:
+        return self._batches(self._attempts.open_numbers(), self._node.saved_schema)
+
+    def _batches(self, numbers: NDArray[np.uint32], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """Yield a row for each of these attempts, in batches of a bounded size."""
+        row_bytes = 16 + len(self._node.taken) * self._stored_bytes // max(self._stored_rows, 1)
+        parts = min(-(-len(numbers) * row_bytes // (2 * contract.OUTPUT_BYTES)), len(numbers))
+        for part in np.array_split(numbers, parts) if parts else []:
+            columns = self._columns(part, schema)
+            yield pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+    def _columns(self, numbers: NDArray[np.uint32], schema: pa.Schema) -> dict[str, Array]:
+        node, names, columns = self._node, set(schema.names), dict[str, Array]()
+        starts, reached, endings, picks = self._attempts.describe(numbers, self._dropped)
+        # The copies let go of the picks, which share their memory.
+        if REACHED in names:
+            columns[REACHED] = int64_array(reached.copy())
+        if STAGE_TIME in names:
+            columns[STAGE_TIME] = int64_array(starts.copy(), node.output.time_type)
+        if ENDED in names:
+            columns[ENDED] = self._ending_texts(endings, starts)
+        # The key comes from the attempt's latest row, which is the likeliest to be in the cache.
+        groups = [*enumerate(node.taken), (0, {each.name: each for each in node.key_fields})]
+        for (step, sources), own in zip(groups, picks, strict=True):
+            wanted = {name: source for name, source in sources.items() if name in names}
+            batches = [each.steps[step] for each in self._stored]
+            columns |= zip(wanted, take_picks(batches, own, list(wanted.values())), strict=True)
+        return columns
 
     def _ending_texts(self, endings: Int64s, starts: Int64s) -> Array:
         (watermark, latest), within = self.reached, self._node.within
@@ -175,24 +201,6 @@ class SequenceOperator(Sort):
             first_open = UNSET if within == END else max(latest - within, UNSET)
             endings = np.where((endings == Ending.EXPIRED) & (starts >= first_open), int(Ending.OPEN), endings)
         return gather(_ENDINGS, endings) or _ENDINGS[:0]
-
-    def _described(self, numbers: NDArray[np.uint32]) -> Iterator[tuple[dict[str, Array], Int64s]]:
-        """Yield the columns of these attempts but for `_ended`, and their endings, in parts of a bounded size."""
-        taken = self._node.taken
-        row_bytes = 16 + len(taken) * self._stored_bytes // max(self._stored_rows, 1)
-        parts = -(-len(numbers) * row_bytes // (2 * contract.OUTPUT_BYTES))
-        for part in np.array_split(numbers, min(parts, len(numbers))) if parts else ():
-            reached, endings, picks = self._attempts.describe(part, self._dropped)
-            columns = {REACHED: int64_array(reached.copy())}
-            for step, sources in enumerate(taken):
-                batches, fields = [each.steps[step] for each in self._stored], list(dict.fromkeys(sources.values()))
-                values = dict(zip(fields, take_picks(batches, picks[step], fields), strict=True))
-                columns |= {name: values[source] for name, source in sources.items()}
-            yield columns, endings
-
-    def _open_attempts(self) -> Iterator[pa.RecordBatch]:
-        described = self._described(self._attempts.open_numbers())
-        return (_batch_of(columns, self._node.saved_schema) for columns, _ in described)
 
     def _free(self) -> None:
         attempts, earliest, count = self._attempts, self._attempts.earliest, 0
@@ -218,6 +226,7 @@ class SequenceOperator(Sort):
         self._clear()
         for rows in attempts:
             columns = [{source.name: rows[name] for name, source in sources.items()} for sources in node.taken]
+            columns[0] |= {name: rows[name] for name in (STAGE_TIME, *node.step.key)}
             times, reached = _times_of(rows), numbers_of(rows[REACHED], np.int64)
             steps = [HeldBatch(pa.record_batch(each)) for each in columns]
             number = self._store(steps, int(times[-1]), HeldBatch(rows).nbytes)
@@ -243,7 +252,3 @@ class SequenceOperator(Sort):
             self._loaded.add(rows)
         else:
             super().load(table, rows)
-
-
-def _batch_of(columns: Mapping[str, Array], schema: pa.Schema) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)

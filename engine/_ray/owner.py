@@ -4,7 +4,7 @@ Between rounds the state rests in files, so an owner that dies costs that round 
 recovery there is.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -103,11 +103,11 @@ def own(
     blueprint: GraphBlueprint,
     staging: Staging,
     allowance: Allowance,
-    ending: Sequence[int],
+    ending: Mapping[int, int | None],
     state: OwnerState,
     *parcels: Parcel,
 ) -> Answer:
-    """Take an owner's parcels, and then end the time of the logs that are `ending`."""
+    """Take an owner's parcels, and then end the time of the logs that are `ending`, each with any `final_clock`."""
     query, owner = blueprint.query, _Owner(blueprint.graph(), staging, state, parcels, ending)
     counts, emitted = [NOTHING] * len(query.jobs), 0
     with staging.writer() as writer, closing(_Forwarder(staging)) as forwarder:
@@ -151,15 +151,25 @@ class _Owner:
     """Runs one owner's round. `state` is up to date once `outputs` has ended."""
 
     def __init__(
-        self, graph: Graph, staging: Staging, state: OwnerState, parcels: Sequence[Parcel], ending: Sequence[int]
+        self,
+        graph: Graph,
+        staging: Staging,
+        state: OwnerState,
+        parcels: Sequence[Parcel],
+        ending: Mapping[int, int | None],
     ) -> None:
         self._graph, self._segment, self._staging = graph, graph.segments[0], staging
         self.state, self._reached, self._parcels, self._ending = state, list(state.reached), parcels, ending
         self.forwards, self.steps = len(graph.segments) > 1, list[Steps]()
 
+    def _last_step(self, log: int, final_clock: int | None) -> Steps:
+        """Return the step that ends a log. The coordinator has worked out `final_clock` with too low a watermark."""
+        watermark, clock = self._reached[log]
+        return step_to(END, clock if final_clock is None else min(max(final_clock, watermark), END - 1))
+
     def _batches(self) -> Iterator[tuple[Parcel, int, pa.RecordBatch | None, Steps]]:
         """Yield each batch with its parcel, its position there and its steps."""
-        ends = (Parcel(log, step_to(END, self._reached[log][1])) for log in self._ending)
+        ends = (Parcel(log, self._last_step(log, clock)) for log, clock in self._ending.items())
         for parcel in chain(self._parcels, ends):
             for start, rows, steps in self._segment.edges[parcel.log].in_batches(parcel.rows, parcel.steps):
                 # The bundle was scanned with a watermark that may be too low: see `prefix`.

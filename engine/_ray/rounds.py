@@ -77,7 +77,7 @@ class Rounds:
         feeds = [Feed(pool, *each, exact=edge.drops_late_rows) for *each, edge in of_each_log]  # type: ignore[arg-type]
         current: _Round | None = self._begin(feeds)
         while current is not None:
-            settings = *self._settings, self._allowance, current.exhausted if finish else []
+            settings = *self._settings, self._allowance, self._ending(current) if finish else {}
             owning = [
                 pool.spread(own, *settings, state, *(refs[1 + owner] for refs in current.sent))
                 for owner, state in enumerate(self._owners.states)
@@ -89,6 +89,15 @@ class Rounds:
             staged = [each.staged for each in (*receipts, *answers)]
             current = upcoming
             yield Done(receipts, [*staged, self._through_later_segments(answers)], upcoming is None)
+
+    def _ending(self, current: _Round) -> dict[int, int | None]:
+        """Return the logs that end with a round, each with the `final_clock` that the owners' node asks for."""
+        node, logs = self._owners.segment.nodes[0], self._executor.logs
+        if not current.exhausted or node.final_clock(logs) is None:
+            return dict.fromkeys(current.exhausted)
+        ends = (self._pool.get(end).time for end in current.ends)
+        after = [replace(log, time=time_of(log.plan).load(end)) for log, end in zip(logs, ends, strict=True)]
+        return dict.fromkeys(current.exhausted, node.final_clock(after))
 
     def _round_size(self) -> int:
         """Return the bundles for a round. Each round saves and loads all state, so rounds grow with it if they fit."""

@@ -96,9 +96,9 @@ def test_the_watermark_ends_attempts_and_is_held_back_by_open_ones():
 
 
 def test_only_the_wanted_columns_are_kept():
-    rows = row_type(TYPES | {"at": pa.struct({"x": pa.int8()})})
-    node = node_of(SequenceNode, EventSequence(key="k", steps=FUNNEL), rows, {"view.note", "buy.at.x"})
-    assert node.output.columns.names == ["k", "reached", "_ended", "view.note", "buy.at"]
+    rows, wanted = row_type(TYPES), ["reached", "view.note", "buy.items"]
+    node = node_of(SequenceNode, EventSequence(key="k", steps=FUNNEL), rows, lambda rows: rows.only(wanted))
+    assert node.output.columns.names == wanted
     driver = Driver(node)
     driver.push(batch_of(node, make_rows(0, 30, 3)), END - 1)
     driver.restore(2)

@@ -249,24 +249,28 @@ cdef class Frames:
         cdef const uint32_t* ids = &self.ids[self.done]
         cdef const int64_t* times = &self.times[self.done]
         cdef int64_t time, lowest, reach = self.reach, patience = self.patience
-        cdef bint is_open = self.is_open, flips
+        cdef bint is_open = self.is_open, is_grouped = self.is_grouped, flips
         cdef uint64_t items = 0
-        cdef uint32_t own, start, end, row, removed
+        cdef uint32_t own, start, end, row, place, removed
         cdef Ring* ring
-        cdef uint32_t repeats = 0
-        cdef Py_ssize_t i, ahead, last = self.ids.shape[0] - 1 - self.done
+        # Every store could change an attribute, for all that the compiler knows, so the loop reads locals.
+        cdef uint64_t* records = self.keys.words
+        cdef const uint64_t* entries
+        cdef Py_ssize_t stride = self.stride, record_words = self.keys.stride
+        cdef Py_ssize_t i, last = self.ids.shape[0] - 1 - self.done
+        cdef uint32_t key, mask, repeats = 0, key_before = 0
         for i in range(count):
             # The entries that the next pass needs are fetched while this one computes.
-            ahead = min(i + MOVES, last)
-            prefetch_both_ends(self.keys.record(ids[min(ahead + LOOKAHEAD, last)]), 8 * self.keys.stride)
-            ring = <Ring*>self.keys.record(ids[ahead])
-            repeats = (repeats + 1) & -<uint32_t>(ids[ahead] == ids[max(ahead - 1, 0)])
-            prefetch(self.entry(ring, ring.appended + repeats) + self.stride - 1)
-            prefetch(self.entry(ring, ring.start + repeats))
-            prefetch(self.entry(ring, ring.start + repeats + 2))
-            prefetch(self.entry(ring, ring.start + repeats + AT_ONCE))
-            ring, time = <Ring*>self.keys.record(ids[i]), times[i]
-            own, start = ring.next, ring.start
+            if not is_grouped:
+                prefetch_both_ends(records + ids[min(i + MOVES + LOOKAHEAD, last)] * record_words, 8 * record_words)
+            key = ids[min(i + MOVES, last)]
+            repeats, key_before = (repeats + 1) & -<uint32_t>(key == key_before), key
+            ring = <Ring*>(records + key * record_words)
+            prefetch(ring.entries + ((ring.appended + repeats) & ring.mask) * stride + stride - 1)
+            for row in range(0, AT_ONCE + 1, 2):
+                prefetch(ring.entries + ((ring.start + repeats + row) & ring.mask) * stride)
+            ring, time = <Ring*>(records + ids[i] * record_words), times[i]
+            own, start, entries, mask = ring.next, ring.start, ring.entries, ring.mask
             # A frame never starts after its own row, so the ring still has the key's row before this one.
             if patience != END and own != start and self.time_of(ring, own - 1) < earlier(time, patience):
                 start = own
@@ -280,7 +284,8 @@ cdef class Frames:
                 while removed == AT_ONCE:
                     removed = 0
                     for row in range(AT_ONCE):
-                        removed += (row < <uint32_t>(own - start)) & (self.time_of(ring, start + row) < lowest)
+                        place = start + min(row, <uint32_t>(own - start))
+                        removed += <int64_t>entries[(place & mask) * stride] < lowest
                     start += removed
                 if is_open:
                     end = ring.end

@@ -45,6 +45,7 @@ cdef struct Walk:
 
 cdef enum:
     MOST_STEPS = 63
+    MOST_WALKS = 128
 
 
 cdef inline int64_t* picks_of(Attempt* attempt) noexcept nogil:
@@ -162,6 +163,7 @@ cdef class Attempts:
         for step in range(last, 0, -1):
             moves, floor = -<uint32_t>(met >> step & 1), max(newest[step], ended)
             walk[0] = Walk(lowest, pick, newest[step - 1] & moves, floor, step)
+            self.prefetch_next(walk)
             walk += walk.number > floor
             newest[step] ^= (newest[step] ^ newest[step - 1]) & moves
         if not self.overlaps and starts and newest[0] > max(newest[last], ended):
@@ -174,31 +176,38 @@ cdef class Attempts:
             self.finish(self.count, COMPLETE)
         return walk
 
-    cdef int follow(self, Walk* walks, Py_ssize_t count) except -1 nogil:
-        """Take the walks to their ends. They go side by side, so that none waits for its next attempt to be fetched."""
-        cdef Py_ssize_t i, kept, last = self.steps - 1
-        cdef uint32_t* ended
+    cdef inline void prefetch_next(self, const Walk* walk) noexcept nogil:
+        prefetch_both_ends(self.words + (max(walk.number, walk.floor + 1) - self.first) * self.stride, 8 * self.stride)
+
+    cdef Walk* follow(self, Walk* walks, const Walk* stop) except NULL nogil:
+        """Take each walk one attempt further, and return the end of those that go on.
+
+        The walks go side by side, so that none waits for its next attempt to be fetched from memory.
+        """
+        cdef Py_ssize_t i, last = self.steps - 1
+        cdef uint32_t* ended = <uint32_t*>self.ended.claim(4 * (stop - walks))
+        cdef uint32_t* first_ended = ended
         cdef uint32_t ends
+        cdef Walk* kept = walks
         cdef Attempt* attempt
         cdef Walk walk
-        while count:
-            kept, ended = 0, <uint32_t*>self.ended.claim(4 * count)
-            for i in range(count):
-                prefetch_both_ends(self.at(walks[min(i + LOOKAHEAD, count - 1)].number), 8 * self.stride)
-                walk = walks[i]
-                attempt = self.at(walk.number)
-                if attempt.time < walk.lowest:
-                    continue
-                ends = (walk.step == last) | (walk.step == 0)
-                if walk.step:
-                    picks_of(attempt)[walk.step] = walk.pick
-                attempt.ending |= (COMPLETE if walk.step else UNLESS) & -ends
-                ended[0], walk.number = walk.number, attempt.earlier
-                ended += ends
-                self.open -= ends
-                walks[kept] = walk
-                kept += walk.number > walk.floor
-            self.ended.size, count = <char*>ended - self.ended.data, kept
+        for i in range(stop - walks):
+            walk = walks[i]
+            attempt = self.at(walk.number)
+            if attempt.time < walk.lowest:
+                continue
+            ends = (walk.step == last) | (walk.step == 0)
+            if walk.step:
+                picks_of(attempt)[walk.step] = walk.pick
+            attempt.ending |= (COMPLETE if walk.step else UNLESS) & -ends
+            ended[0], walk.number = walk.number, attempt.earlier
+            ended += ends
+            kept[0] = walk
+            self.prefetch_next(&walk)
+            kept += walk.number > walk.floor
+        self.ended.size = <char*>ended - self.ended.data
+        self.open -= ended - first_ended
+        return kept
 
     def take_rows(self, tuple keys, const int64_t[::1] times not None, conditions, int64_t batch):
         """Take the rows of the batch with this number. `conditions` are boolean arrays with no nulls.
@@ -210,7 +219,7 @@ cdef class Attempts:
         cdef int32_t[CHUNK] chosen
         cdef uint32_t[CHUNK] ids
         cdef const Buffers* tests[MOST_STEPS + 1]
-        cdef Walk[CHUNK + 2 * MOST_STEPS] walks
+        cdef Walk[MOST_WALKS + MOST_STEPS + 1] walks
         cdef Walk* walk = walks
         cdef Py_ssize_t i, step, row, count, width = len(conditions), total = times.shape[0]
         cdef uint32_t* newest
@@ -235,13 +244,13 @@ cdef class Attempts:
                     count += met[i] != 0
                 self.keys.find(Selection(rows.base, &chosen[0], count), ids, True)
                 self.reserve(count)
-                self.expire_before(self.lowest_open(times[rows.base]))
                 for i in range(count):
                     row, newest = rows.base + chosen[i], <uint32_t*>self.keys.record(ids[i])
                     walk = self.take_row(newest, met[chosen[i]], times[row], batch << 32 | row, walk)
-                    if walk - walks >= CHUNK or i == count - 1:
-                        self.follow(walks, walk - walks)
-                        walk = walks
+                    while walk - walks >= MOST_WALKS:
+                        walk = self.follow(walks, walk)
+            while walk != walks:
+                walk = self.follow(walks, walk)
         self.keys.encoder.bind(None)
 
     def advance(self, int64_t watermark):
@@ -269,12 +278,13 @@ cdef class Attempts:
         return np.asarray(numbers)[:found]
 
     def describe(self, const uint32_t[::1] numbers not None, int64_t dropped):
-        """Return, for these attempts, the steps that each has met, its `Ending`, and a row of picks for each step.
+        """Return, for these attempts, their times, the steps that each has met, their endings, and rows of picks.
 
-        The picks count the batches from the one after the first `dropped`.
+        There is a row for each step, and then one for the last step that each has met. The picks count the batches
+        from the one after the first `dropped`.
         """
         cdef Py_ssize_t i, step, count = numbers.shape[0]
-        cdef int64_t[:, ::1] words = np.empty((self.steps + 2, count), np.int64)
+        cdef int64_t[:, ::1] words = np.empty((self.steps + 4, count), np.int64)
         cdef Attempt* attempt
         for i in range(count):
             if not self.first <= numbers[i] <= self.count:
@@ -283,11 +293,12 @@ cdef class Attempts:
             for i in range(count):
                 attempt = self.at(numbers[i])
                 prefetch_both_ends(self.at(numbers[min(i + 2 * LOOKAHEAD, count - 1)]), 8 * self.stride)
-                words[0, i], words[1, i] = self.steps_met(attempt), attempt.ending
+                words[0, i], words[1, i], words[2, i] = attempt.time, self.steps_met(attempt), attempt.ending
                 for step in range(self.steps):
-                    words[2 + step, i] = max(picks_of(attempt)[step] - (dropped << 32), 0)
+                    words[3 + step, i] = max(picks_of(attempt)[step] - (dropped << 32), 0)
+                words[3 + self.steps, i] = words[2 + words[1, i], i]
         found = np.asarray(words)
-        return found[0], found[1], found[2:]
+        return found[0], found[1], found[2], found[3:]
 
     def load(self, tuple keys, const int64_t[::1] times not None, const int64_t[::1] reached not None, int64_t batch):
         """Add open attempts in the order of their starts. Each one's rows are at its own position in the batch."""

@@ -47,7 +47,7 @@ class Start(NamedTuple):
             return cls(Way.AS_A_JOB, at)
         # A gap that comes from a column may need finer ticks than the log has.
         is_window = isinstance(step, steps.Windows) and gap_column(step.stage) is None
-        is_direct = is_window or isinstance(step, steps.Sort | steps.RollingStep | steps.JoinStep)
+        is_direct = is_window or isinstance(step, steps.Sort | steps.RollingStep | steps.SequenceStep | steps.JoinStep)
         return cls(Way.DIRECTLY, at) if is_direct else cls(Way.BY_THE_FRONT)
 
 

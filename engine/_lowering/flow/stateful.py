@@ -29,7 +29,7 @@ from engine._operators.sequence import SequenceNode
 from engine._operators.sort import SortNode
 from engine._operators.window_rows import WindowRows
 from engine._operators.windows_node import WindowsNode
-from engine._plan.demands import ANY_COLUMN, copied_columns
+from engine._plan.demands import copied_columns
 from engine._plan.lineage import exported_type
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
@@ -78,7 +78,6 @@ def rolling(step: steps.RollingStep, stream: Stream, site: Site) -> Stream:
 class _SequenceOfLogs(SequenceNode):
     """A sequence whose input ends with the latest time of its logs for a clock."""
 
-    holds_time_back = True
     logs: Sequence[int]
 
     def final_clock(self, logs: Sequence[LogState]) -> int:
@@ -94,8 +93,7 @@ class _SequenceOfLogs(SequenceNode):
 def sequence(step: steps.SequenceStep, stream: Stream, site: Site, logs: Sequence[int]) -> Stream:
     """`logs` are the numbers of the logs that the rows come from."""
     source, rows = _by_key(stream, step.spec.key, site)
-    wanted = None if ANY_COLUMN in site.after["wanted"] else site.after["wanted"]
-    node = _SequenceOfLogs(source, step.spec, rows, site.plan, site.text, wanted)
+    node = _SequenceOfLogs(source, step.spec, rows, site.plan, site.text, partial(narrowed, asked=site.after))
     node.logs = logs
     return site.narrowed(Stream(node.output, node))
 

@@ -23,7 +23,7 @@ class Combining:
     """Combines the batches of one log, and skips a few after one for which that did not pay. Threads share it."""
 
     def __init__(self, node: TakesLogRows, first: Combiner, threads: int) -> None:
-        self._node, self._idle, self._rest = node, [first], 0
+        self.node, self._idle, self._rest = node, [first], 0
         # With one thread, no batch is scanned between the making of a `ScanAhead` and its turn.
         self._least_head = self._head = 0 if threads == 1 else LEAST_HEAD
         self.rows = 0
@@ -45,7 +45,7 @@ class Combining:
         try:
             combiner: Combiner | None = self._idle.pop()
         except IndexError:
-            combiner = self._node.combiner()
+            combiner = self.node.combiner()
         assert combiner is not None
         found = _core.combine(combiner, rows.batch, first_row, steps, watermark)
         self._idle.append(combiner)

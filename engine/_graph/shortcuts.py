@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from engine._arrow.arrays import Int64s
 from engine._graph.node import Node
 from engine._graph.segment import Segment
 from engine._kernels.windows.combiner import Combiner
@@ -17,6 +18,10 @@ class TakesLogRows(Node, ABC):
     def combiner(self) -> Combiner | None:
         """Return a new kernel that aggregates rows for its operators on any thread, if there can be one."""
         return None
+
+    def combining_horizon(self, watermarks: Int64s) -> Int64s:
+        """Return, for each watermark, the time after which its `combiner` may take a row."""
+        return self.horizon(watermarks)
 
 
 def first_node(segment: Segment, log: int) -> TakesLogRows | None:

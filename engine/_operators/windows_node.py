@@ -83,10 +83,12 @@ class WindowsNode(TakesLogRows):
     def horizon(self, watermarks: Int64s) -> Int64s:
         if self._plan.is_by_key:
             return super().horizon(watermarks)
-        horizons: Int64s = self._plan.timing.horizon(watermarks)
-        if not self.allows_combining or (panes := self._plan.timing.even_panes()) is None:
-            return horizons
-        # The pane that holds the horizon has no closed window, and the combiner takes its rows too.
+        return self._plan.timing.horizon(watermarks)  # type: ignore[no-any-return]
+
+    def combining_horizon(self, watermarks: Int64s) -> Int64s:
+        """The pane that holds the horizon has no closed window, so the combiner takes all its rows."""
+        horizons, panes = self.horizon(watermarks), self._plan.timing.even_panes()
+        assert panes is not None
         length, phase = panes
         before_pane = horizons - (horizons % length - phase) % length - 1
         return np.where((horizons > UNSET + length) & (horizons != END), before_pane, horizons)

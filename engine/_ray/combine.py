@@ -6,6 +6,9 @@ the rows of one key and one time, those that are combined come first: the waterm
 given up is not taken back.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,11 +33,12 @@ def positions_of(rows: KeyedRows) -> NDArray[np.int32]:
     return np.arange(rows.batch.rows, dtype=np.int32) if rows.positions is None else rows.positions
 
 
-def are_ahead(segment: Segment, log: int, rows: KeyedRows, steps: Steps, bound: int) -> NDArray[np.bool_]:
+def are_ahead(
+    rows: KeyedRows, times: Int64s, steps: Steps, bound: int, horizon: Callable[[Int64s], Int64s]
+) -> NDArray[np.bool_]:
     """Tell for each row that counts whether it lies past the horizon of its step's watermark and of `bound`."""
-    times = segment.edges[log].times_of(rows.columns)
     times = times if rows.positions is None else times[rows.positions]
-    horizons = segment.horizon(log, np.maximum(np.append(UNSET, steps[:, WATERMARK]), bound))
+    horizons = horizon(np.maximum(np.append(UNSET, steps[:, WATERMARK]), bound))
     lengths = np.diff(steps_among(rows.positions, steps)[:, POSITION], prepend=0, append=len(times))
     return times > np.repeat(horizons, lengths)
 
@@ -44,7 +48,9 @@ class Combiner:
 
     def __init__(self, segment: Segment, log: int) -> None:
         self._segment, self._shard, self.counts = segment, Shard(segment), NOTHING
-        self._log, self._few_keys = log, Combining.of(segment, log)
+        self._edge, self._few_keys = segment.edges[log], Combining.of(segment, log)
+        # Both ways must take a row up to the same watermark, or a later one of its time might overtake it.
+        self._horizon = self._few_keys.node.combining_horizon if self._few_keys else partial(segment.horizon, log)
         self._tried = np.zeros(_core.KEY_GROUPS, np.int64)
         """The rows of each key group that it has taken on trial."""
         self._worthwhile: NDArray[np.bool_] | None = None
@@ -57,7 +63,7 @@ class Combiner:
         takes_all = self._worthwhile is None or self._worthwhile.all()
         combined = self._few_keys.after_scan(rows, steps, bound) if self._few_keys and takes_all else None
         offered = positions_of(combined or rows)
-        is_taken = are_ahead(self._segment, self._log, combined or rows, steps, bound)
+        is_taken = are_ahead(combined or rows, self._edge.times_of(rows.columns), steps, bound, self._horizon)
         if not takes_all and self._worthwhile is not None:
             is_taken &= self._worthwhile[_core.key_groups(rows.batch)[offered]]
         left = offered[~is_taken]

@@ -114,7 +114,8 @@ class _Packer:
         edge, times = self._edge, self._edge.times_of(rows.columns)
         if self.combiner is not None:
             rows = self.combiner.take(rows, steps, self._bound)
-        behind = positions_of(rows)[~are_ahead(self._segment, self._log, rows, steps, self._bound)].astype(np.int64)
+        ahead = are_ahead(rows, times, steps, self._bound, partial(self._segment.horizon, self._log))
+        behind = positions_of(rows)[~ahead].astype(np.int64)
         watermarks = np.maximum(np.append(UNSET, steps[:, WATERMARK]), self._bound)
         self._bound = int(watermarks[-1])
         # 0 is the step that was in force when the batch began.

@@ -2,14 +2,13 @@
 import pyarrow as pa
 
 from libc.stdint cimport SIZE_MAX, uintptr_t
-from libc.stdlib cimport free, malloc, realloc
-from libc.string cimport memcpy, memset
-
-from engine._kernels.base.arithmetic cimport prefer_huge_pages
+from libc.stdlib cimport malloc
+from libc.string cimport memcpy
 
 
-cdef enum:
-    HUGE_BLOCK = 1 << 21
+cdef extern from "large_blocks.h" nogil:
+    void* resize_block "fm_resize"(void* block, size_t old_size, size_t size)
+    void free_block "fm_free"(void* block)
 
 cdef object NO_BYTES = pa.allocate_buffer(0)
 
@@ -23,15 +22,11 @@ cdef int refuse(const char* reason) except -1 with gil:
 
 
 cdef void* resize(Usage* usage, void* block, size_t old_count, size_t count, size_t item) except NULL nogil:
-    cdef char* moved = NULL
+    cdef void* moved = NULL
     if count < SIZE_MAX // 2 // item:
-        moved = <char*>realloc(block, count * item + (count == 0))
+        moved = resize_block(block, old_count * item, count * item)
     if moved == NULL:
         out_of_memory()
-    if count * item >= HUGE_BLOCK:
-        prefer_huge_pages(moved, count * item)
-    if count > old_count:
-        memset(moved + old_count * item, 0, (count - old_count) * item)
     usage.bytes += <int64_t>(count * item) - <int64_t>(old_count * item)
     return moved
 
@@ -50,7 +45,7 @@ cdef void* duplicate(Usage* usage, const void* source, size_t size) except NULL 
 
 cdef void release(Usage* usage, void* block, size_t size) noexcept nogil:
     if block != NULL:
-        free(block)
+        free_block(block)
         usage.bytes -= size
 
 

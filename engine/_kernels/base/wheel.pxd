@@ -4,6 +4,7 @@
 # Adding a timer appends to a bucket. A timer moves down at most once per level, with its whole bucket, so memory is
 # read sequentially. A large binary heap would miss the cache at every level.
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport (
     END, UNSET, ensure, leading_zeros, prefetch_both_ends, trailing_zeros, unlikely,
@@ -105,7 +106,7 @@ cdef inline int cascade(
         bucket[0], wheel.buckets[target] = wheel.buckets[target], bucket[0]
         mark_filled(wheel, target, 0)
     for i in range(bucket.count):
-        if bucket.count <= NEAR_TIMERS:
+        if items != NULL and bucket.count <= NEAR_TIMERS:
             prefetch_both_ends(items + bucket.entries[i].item * item_size, item_size)
         add_timer(usage, wheel, bucket.entries[i])
     empty_bucket(usage, wheel, index)
@@ -134,6 +135,31 @@ cdef inline bint take_timer(
             return True
         cascade(usage, wheel, index, limit, items, item_size)
     return False
+
+
+cdef inline Py_ssize_t take_timers(
+    Usage* usage, Wheel* wheel, int64_t limit, Entry* taken, Py_ssize_t most
+) except -1 nogil:
+    """Pop up to `most` timers that are due by `limit`, earliest first, and return their number."""
+    cdef size_t index
+    cdef TimerBucket* bucket
+    cdef Py_ssize_t some, count = 0
+    while wheel.count and count < most:
+        index = first_bucket(wheel)
+        if start_of(wheel, index) > limit:
+            break
+        if index >= 256:
+            cascade(usage, wheel, index, limit, NULL, 0)
+            continue
+        bucket, wheel.now = &wheel.buckets[index], rank_of(start_of(wheel, index))
+        some = min(<Py_ssize_t>bucket.count, most - count)
+        bucket.count -= some
+        wheel.count -= some
+        memcpy(taken + count, bucket.entries + bucket.count, some * sizeof(Entry))
+        count += some
+        if bucket.count == 0:
+            empty_bucket(usage, wheel, index)
+    return count
 
 
 cdef inline void clear_wheel(Usage* usage, Wheel* wheel) noexcept nogil:

@@ -62,6 +62,8 @@ cdef class Nodes:
     cdef void remove(self, Node* node) noexcept nogil
     cdef int grow(self, Members* members) except -1 nogil
     cdef void empty(self, Members* members) noexcept nogil
+    # Does `empty` for members whose groups have been destroyed.
+    cdef void forget(self, Members* members) noexcept nogil
     # Sets `matches` to the target's group for each source group's key, creating groups as needed.
     cdef int match(self, Members* target, const uint32_t* sources, Py_ssize_t count, uint32_t* matches) except -1 nogil
     cdef int merge(self, Members* target, const Members* source) except -1 nogil

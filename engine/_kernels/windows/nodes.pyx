@@ -90,6 +90,10 @@ cdef class Nodes:
         cdef Py_ssize_t first, count = members.table.count
         for first from 0 <= first < count by CHUNK:
             self.groups.destroy(members.groups + first, min(CHUNK, count - first))
+        self.forget(members)
+
+    cdef void forget(self, Members* members) noexcept nogil:
+        cdef Py_ssize_t count = members.table.count
         if count >= 16 and 4 * count > members.table.room:
             free_members(&self.usage, &self.spare)
             self.spare = members[0]

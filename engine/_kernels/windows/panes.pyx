@@ -10,16 +10,15 @@ cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport (
-    CHUNK, LOOKAHEAD, UNSET, Span, ensure, leading_zeros, likely, prefetch, trailing_zeros,
-)
+from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, ensure, leading_zeros, likely, trailing_zeros
 from engine._kernels.base.columns cimport consecutive
+from engine._kernels.base.far_prefetch cimport FAR_AHEAD, prefetch_far
 from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest, sort_heap
 from engine._kernels.base.lateness cimport expires_at
 from engine._kernels.base.memory cimport allocate, refuse, release
 from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
-from engine._kernels.keys.table cimport CACHED_SLOTS, Table, likely_id, prefetch_slot
+from engine._kernels.keys.table cimport CACHED_SLOTS, Table, fill_slot, likely_id
 from engine._kernels.windows.combiner cimport Combined
 from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.group_cache cimport (
@@ -31,6 +30,7 @@ from engine._kernels.windows.operator cimport CHANGED, CHANGELOG, EARLY, FINAL, 
 
 cdef enum:
     MERGED_AT_ONCE = 128    # each needs a temporary group
+    PROBES = 4              # see `place_new`
 
 
 cdef inline Node* top(const Heap* heap) noexcept nogil:
@@ -179,22 +179,53 @@ cdef class PaneOperator(Operator):
         cdef const Cell* known = self.groups.keys
         cdef int64_t start = self.hot.span.start
         cdef uint64_t length = self.hot.span.end - start
-        cdef Py_ssize_t j, i = first, count = 0
-        cdef uint32_t group
-        while self.prefetched < min(first + 2 * LOOKAHEAD, self.rows.count):
-            prefetch_slot(&table, self.hashes[self.prefetched])
+        cdef Py_ssize_t i = first, count = 0
+        cdef uint32_t group, hashed
+        cdef const uint64_t* home
+        cdef const uint32_t* hashes = self.hashes
+        cdef const int64_t* times = self.times
+        cdef const uint64_t* words = self.groups.words
+        cdef size_t stride = self.groups.stride
+        cdef Py_ssize_t last = self.rows.count - 1
+        while self.prefetched <= min(first + 2 * FAR_AHEAD, last):
+            prefetch_far(&table.slots[hashes[self.prefetched] >> table.shift])
             self.prefetched += 1
-        while i < stop and likely(<uint64_t>(self.times[i] - start) < length):
-            prefetch_slot(&table, self.hashes[i + 2 * LOOKAHEAD])
-            prefetch(&known[likely_id(&table, self.hashes[i + LOOKAHEAD])])
-            self.placed[i] = group = likely_id(&table, self.hashes[i])
+        while i < stop and likely(<uint64_t>(times[i] - start) < length):
+            prefetch_far(&table.slots[hashes[min(i + 2 * FAR_AHEAD, last)] >> table.shift])
+            hashed = hashes[min(i + FAR_AHEAD, last)]
+            home, group = &table.slots[hashed >> table.shift], likely_id(&table, hashed)
+            prefetch_far(home + (PROBES - 1) * ((home[0] != 0) & (group == 0)))
+            prefetch_far(&known[group])
+            prefetch_far(words + group * stride)
+            self.placed[i] = group = likely_id(&table, hashes[i])
             others[count] = i
             count += ((known[group].low ^ self.keys[i].low) | (known[group].high ^ self.keys[i].high)) != 0
             i += 1
-        self.prefetched = i + 2 * LOOKAHEAD
-        for j in range(count):
-            self.placed[others[j]] = self.nodes.group_of(members, &self.keys[others[j]], self.hashes[others[j]])
+        self.prefetched = i + 2 * FAR_AHEAD
+        self.place_new(members, others, count)
         return i
+
+    cdef int place_new(self, Members* members, const uint16_t* rows, Py_ssize_t count) except -1 nogil:
+        """Assign rows of which most have new keys. Probing a few slots without branching suits those."""
+        cdef Table* table = &members.table
+        cdef uint64_t* slots
+        cdef uint32_t hashed, home, group, empty, matching
+        cdef Py_ssize_t i, j, step, reach
+        for j in range(count):
+            i, hashed = rows[j], self.hashes[rows[j]]
+            home = hashed >> table.shift
+            slots, empty, matching = table.slots + home, 0, 0
+            if likely(home + PROBES - 1 <= table.mask and table.count < table.room):
+                reach = slots[0] != 0  # The later slots have been prefetched only if they are needed.
+                for step in range(PROBES):
+                    empty |= (slots[step * reach] == 0) << step
+                    matching |= slots[step * reach] >> 32 == hashed
+            if likely((empty != 0) & (matching == 0)):
+                members.groups[table.count] = group = self.groups.create(&self.keys[i])
+                fill_slot(table, slots + trailing_zeros(empty), hashed, group)
+            else:
+                group = self.nodes.group_of(members, &self.keys[i], hashed)
+            self.placed[i] = group
 
     cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
         """Assign rows by their key codes, using the group cache where possible."""
@@ -464,6 +495,9 @@ cdef class PaneOperator(Operator):
         cdef Py_ssize_t count = min(CHUNK, window.members.table.count - self.emitted)
         cdef int diff = -1 if self.retracting else 1
         self.show(window.span.start, window.span.end, window.members.groups + self.emitted, count, ON_TIME, diff)
+        cdef bint expires = window.span.end <= self.expiry and not self.retracting
+        if expires:  # The groups are freed while they are still in the cache.
+            self.groups.destroy(window.members.groups + self.emitted, count)
         self.emitted += count
         if self.emitted < window.members.table.count:
             return 0
@@ -472,8 +506,9 @@ cdef class PaneOperator(Operator):
             self.retracting = False
             return self.merge_pending()
         self.current = NULL
-        if window.span.end > self.expiry:
+        if not expires:
             return push(&self.usage, &self.closed, window.span.end, <uint64_t>window)
+        self.nodes.forget(&window.members)
         self.nodes.remove(window)
 
     cdef bint fire_due(self) except -1 nogil:

@@ -59,7 +59,8 @@ cdef class SessionOperator(Operator):
         return unlikely(self.within != 0) and time % self.within == 0
 
     cdef inline uint64_t* slot_of(self, const Cell* key, uint32_t hashed) except NULL nogil:
-        if unlikely(self.roots.count == self.roots.room):
+        # Sessions come and go all the time, and in a fuller table their probes mispredict too many branches.
+        if unlikely(4 * <uint64_t>self.roots.count > self.roots.mask):
             grow_table(&self.usage, &self.roots)
         return find_slot(&self.roots, self.groups.keys, key, hashed)
 

@@ -10,17 +10,63 @@ Many sessions then fire together, and their cache misses overlap.
 cimport cython
 
 from engine._kernels.base.arithmetic cimport CHUNK, ensure, likely
+from engine._kernels.base.far_prefetch cimport prefetch_far
 from engine._kernels.base.heap cimport free_heap, pop
 from engine._kernels.base.memory cimport refuse, release, resize
-from engine._kernels.base.wheel cimport clear_wheel, no_timer_before, take_timer
+from engine._kernels.base.wheel cimport clear_wheel, no_timer_before, take_timer, take_timers
 from engine._kernels.keys.cells cimport slot_hash
-from engine._kernels.keys.table cimport clear_slot, free_table, prefetch_slot
+from engine._kernels.keys.table cimport clear_slot, fill_slot, free_table
 from engine._kernels.windows.operator cimport CHANGELOG, EARLY, LATE, ON_TIME, REPLACED
 from engine._kernels.windows.trees cimport earliest, join, splay, split
 
 
 cdef enum:
     MET_EXPIRED = 1
+
+
+cdef bint fire_final(SessionOperator self) except -1 nogil:
+    """Do `fire_due` for final results, where a session fires as it expires. Its loops seldom mispredict."""
+    cdef Entry[CHUNK] timers
+    cdef uint32_t[CHUNK] due
+    cdef uint32_t[CHUNK] extended
+    cdef SessionState* session
+    cdef Py_ssize_t i, at, count, due_count, extended_count
+    cdef bint is_valid, is_due
+    while True:
+        count = take_timers(&self.usage, &self.timers, self.expiry, timers, CHUNK)
+        if count == 0:
+            return True
+        for i in range(count):
+            prefetch_far(&self.sessions[timers[i].item])
+            prefetch_far(&self.sessions[timers[i].item].right)
+        due_count = extended_count = 0
+        for i in range(count):
+            session = &self.sessions[timers[i].item]
+            is_valid, is_due = session.timer == timers[i].time, session.end == timers[i].time
+            due[due_count] = extended[extended_count] = timers[i].item
+            due_count += is_valid & is_due
+            extended_count += is_valid & (not is_due)
+            session.timer = UNSET if is_valid else session.timer
+        for i in range(due_count):
+            prefetch_far(&self.groups.keys[due[i]])
+            prefetch_far(self.groups.words + due[i] * self.groups.stride)
+        for i in range(extended_count):
+            session = &self.sessions[extended[i]]
+            if likely(session.end >= timers[count - 1].time):
+                session.timer = session.end
+                add_timer(&self.usage, &self.timers, Entry(session.end, extended[i]))
+                continue
+            # The wheel has passed its end, so it fires now, in its place among the others.
+            at = due_count
+            while at and self.sessions[due[at - 1]].end > session.end:
+                due[at] = due[at - 1]
+                at -= 1
+            due[at] = extended[i]
+            due_count += 1
+        self.fire(due, due_count, ON_TIME)
+        self.expire(due, due_count)
+        if self.is_full():
+            return False
 
 
 cdef class SessionOperator(Operator):
@@ -88,6 +134,11 @@ cdef class SessionOperator(Operator):
             if unlikely(session.end <= self.expiry):
                 return MET_EXPIRED
             session.end = max(session.end, end)
+        elif group == 0 and likely(end > self.expiry):
+            group = self.create(&self.keys[i], start, end)
+            session = &self.sessions[group]
+            self.open_windows += 1
+            fill_slot(&self.roots, slot, self.hashes[i], group)
         else:
             split(self.sessions, group, start, reach, &before, &rest)
             if unlikely(rest and self.sessions[rest].end <= self.expiry):
@@ -194,7 +245,7 @@ cdef class SessionOperator(Operator):
         cdef Py_ssize_t i
         for i in range(count):
             hashes[i] = slot_hash(&self.groups.keys[groups[i]], self.salt)
-            prefetch_slot(&self.roots, hashes[i])
+            prefetch_far(&self.roots.slots[hashes[i] >> self.roots.shift])
         for i in range(count):
             if self.mode == CHANGELOG:
                 self.retract_emitted(groups[i], -1)
@@ -218,9 +269,11 @@ cdef class SessionOperator(Operator):
         cdef Py_ssize_t fired = 0, expired = 0
         cdef SessionState* session
         cdef Entry timer
-        cdef int64_t limit = self.expiry if self.mode == FINAL else self.watermark
+        cdef int64_t limit = self.watermark
         if self.is_full():
             return False
+        if self.mode == FINAL:
+            return fire_final(self)
         while take_timer(&self.usage, &self.timers, limit, &timer, <char*>self.sessions, sizeof(SessionState)):
             session = &self.sessions[timer.item]
             if session.timer != timer.time:
@@ -248,8 +301,7 @@ cdef class SessionOperator(Operator):
         if fired or expired:
             self.fire(firing, fired, ON_TIME)
             self.expire(expiring, expired)
-        if self.mode != FINAL:
-            self.due = no_timer_before(&self.timers)
+        self.due = no_timer_before(&self.timers)
         return True
 
     cdef int sort_changes(self) except -1 nogil:

@@ -15,6 +15,7 @@ from engine._arrow.types import Array, is_bytes, is_text, narrowed
 _SAMPLES, _SAMPLE_ROWS = 4, 64
 _PLAIN_IDS = {each.id for each in (pa.int64(), pa.int32(), pa.float64(), pa.bool_(), pa.string(), pa.timestamp("s"))}
 """Most columns have one of these types, which need no conversion to be plain."""
+_WIDTHS = {each.id: each.byte_width for each in (pa.int64(), pa.int32(), pa.float64(), pa.timestamp("s"))}
 
 
 def plain(array: Array) -> Array:
@@ -103,6 +104,8 @@ def row_bytes(batch: pa.RecordBatch) -> int:
 
 
 def _value_bytes(array: Array) -> float:
+    if (width := _WIDTHS.get(array.type.id)) is not None:
+        return width + bool(array.null_count) / 8 if len(array) else 0
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary
     if not len(array):

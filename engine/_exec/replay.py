@@ -176,7 +176,8 @@ class Replay(Generic[Outcome]):
             return all(test() for test in tests)
 
         with closing(drive(executor, parts, executor.resources.threads, may_read_ahead, pause)) as turns:
-            for work, result, phase in caught_up(turns, executor.catch_up):
+            # The end of time drains the disk in any case, and draining it twice would write and read all the state.
+            for work, result, phase in caught_up(turns, executor.catch_up, at_end=bool(others) or not finish):
                 self._report(work)
                 yield work, result, phase
 

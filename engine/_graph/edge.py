@@ -87,6 +87,9 @@ class Edge(Inlet):
             yield 0, None, steps.copy()
             return
         most = rows_that_fit(row_bytes(portable), min(self.most_rows or BATCH_ROWS, BATCH_ROWS))
+        if portable.num_rows <= most:
+            yield 0, portable, steps.copy()
+            return
         starts = range(0, portable.num_rows, most)
         shares = np.split(steps, np.searchsorted(steps[:, POSITION], starts[1:]))
         for start, own in zip(starts, shares, strict=True):

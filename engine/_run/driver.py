@@ -61,9 +61,9 @@ def drive_scanned(
 
 
 def caught_up(
-    turns: Iterator[tuple[Work, Collected, Phase]], catch_up: Callable[[], Iterator[Collected]]
+    turns: Iterator[tuple[Work, Collected, Phase]], catch_up: Callable[[], Iterator[Collected]], *, at_end: bool = True
 ) -> Iterator[tuple[Work, Collected, Phase]]:
-    """Add the results of deferred work before each pause, before the end, and before a fault in the input."""
+    """Add the results of deferred work before each pause, before a fault in the input, and `at_end`."""
 
     def rest(work: Work) -> Iterator[tuple[Work, Collected, Phase]]:
         return ((work, each, Phase.MIDWAY) for each in catch_up())
@@ -80,7 +80,8 @@ def caught_up(
     except InputError:
         yield from chain.from_iterable(map(rest, latest if is_whole else ()))
         raise
-    yield from chain.from_iterable(map(rest, latest))
+    if at_end:
+        yield from chain.from_iterable(map(rest, latest))
 
 
 class _Reader(Program[Item, Item, Any, None]):

@@ -56,11 +56,12 @@ def samples(name, path, runs, out, *flags):
 @pytest.mark.parametrize("name", JOBS)
 def test_cores(reference_file, monkeypatch, tmp_path, name):
     job = Job(**JOBS[name])
-    alone, serial, _ = min(cpu_seconds(job, reference_file, 1, monkeypatch) for _ in range(2))
-    work, _, busiest = min(cpu_seconds(job, reference_file, CORES, monkeypatch) for _ in range(2))
+    alone, _, _ = min(cpu_seconds(job, reference_file, 1, monkeypatch) for _ in range(2))
+    # Threads leave more rows of each batch to the serial scan than one thread does.
+    work, serial, busiest = min(cpu_seconds(job, reference_file, CORES, monkeypatch) for _ in range(2))
     runs = round(3 / alone) + 1
     gil = samples(name, reference_file, runs, tmp_path / "gil", "--gil")
     gil /= samples(name, reference_file, runs, tmp_path / "all")
     amdahl = alone / (serial + (alone - serial) / CORES)
     limits = {"amdahl": amdahl, "by_work": CORES * alone / work, "by_shard": alone / busiest, "by_gil": 1 / gil}
-    scores.record("cores", workload=name, serial=serial / alone, gil=gil, **limits)
+    scores.record("cores", workload=name, serial=serial / alone, gil=gil, **limits, bound=min(limits.values()))

@@ -18,6 +18,7 @@ from engine._kernels.base.arithmetic cimport CHUNK, END, UNSET, widen_extent
 from engine._kernels.base.columns cimport Column, Selection, consecutive, next_chunk, ticks_of
 from engine._kernels.keys.cells cimport Cell, KeyEncoder, stable_hash
 from engine._kernels.keys.codebook cimport MOST_CODES, Codebook, make_codebook
+from engine._kernels.keys.interning cimport generation_of, hash_interned
 from engine._kernels.watermarks.scanner cimport Scanner
 from engine._kernels.windows.combiner cimport Combined, Combiner
 from engine._kernels.windows.operator cimport Operator
@@ -272,6 +273,11 @@ def key_groups(Batch batch not None):
                 by_code[i] = key_group(&codebook.cells[i])
             for i in range(batch.rows):
                 groups[i] = by_code[codebook.codes[i]]
+        return np.asarray(groups)
+    cdef Column only = batch.keys[0] if len(batch.keys) == 1 else None
+    if only is not None and generation_of(only) and only.values.length < 2 * batch.rows:
+        with nogil:
+            hash_interned(only, KEY_GROUP_BITS, &groups[0])
         return np.asarray(groups)
     encoder.bind(batch.keys)
     with nogil:

@@ -25,6 +25,7 @@ cdef struct Node:
     Node* next          # the next node in its hash bucket
     int level
     int children        # how many of a block's two halves exist
+    uint64_t stamp      # see `InternedGroups`
 
 
 cdef class Nodes:

@@ -64,6 +64,7 @@ cdef class Operator:
     # These fields describe the current chunk.
     cdef Selection rows
     cdef Codebook codebook          # when there is one, `keys` and `hashes` are not filled
+    cdef bint places_by_id          # nor are they if the operator finds groups by the ids of interned keys
     cdef Cell keys[CHUNK]
     cdef uint32_t hashes[CHUNK + 2 * LOOKAHEAD]
     cdef const int64_t* times       # points into the batch, or to `picked_times`

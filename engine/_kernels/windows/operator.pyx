@@ -76,7 +76,7 @@ cdef class Operator:
             self.times = self.picked_times
         if gaps is not None:
             load_words(&gaps.values, rows, <uint64_t*>self.gaps)
-        if self.codebook is None:
+        if self.codebook is None and not self.places_by_id:
             self.encoder.encode(rows, self.keys)
             for i in range(rows.count):
                 self.hashes[i] = slot_hash(&self.keys[i], self.salt)

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from engine._kernels.base.arithmetic cimport CHUNK, UNSET, Span, ensure, leading_zeros, likely, trailing_zeros
-from engine._kernels.base.columns cimport consecutive
+from engine._kernels.base.columns cimport Column, consecutive, part_of
 from engine._kernels.base.far_prefetch cimport FAR_AHEAD, prefetch_far
 from engine._kernels.base.heap cimport Heap, free_heap, pop, push, soonest, sort_heap
 from engine._kernels.base.lateness cimport expires_at
@@ -24,6 +24,7 @@ from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.group_cache cimport (
     ENTRIES, ROWS_AT_ONCE, GroupCache, cache_group, clear_cache, evict_closed, find_entries,
 )
+from engine._kernels.windows.interned cimport InternedGroups, bind_interned, load_ids, place_interned
 from engine._kernels.windows.nodes cimport WINDOW, Members, Node, Nodes, free_members
 from engine._kernels.windows.operator cimport CHANGED, CHANGELOG, EARLY, FINAL, LATE, ON_TIME, SHOWN, Operator
 
@@ -63,6 +64,7 @@ cdef class PaneOperator(Operator):
     cdef Node* warm
     cdef Py_ssize_t prefetched  # the chunk's rows before this one have had their slots prefetched
     cdef GroupCache cache
+    cdef InternedGroups interned
     cdef int64_t late_before    # a row before this time is known to be late
 
     def __init__(self, Grid grid not None, *settings):
@@ -77,6 +79,7 @@ cdef class PaneOperator(Operator):
         free_heap(&self.usage, &self.closed)
         free_members(&self.usage, &self.pending)
         release(&self.usage, self.cache.groups, 0)
+        release(&self.interned.usage, self.interned.by_id, 0)
 
     def start_at(self, int64_t watermark, int64_t clock):
         Operator.start_at(self, watermark, clock)
@@ -100,7 +103,8 @@ cdef class PaneOperator(Operator):
         return (self.grid.start_of(end, &top(&self.panes).span), end) if self.panes.count else None
 
     cdef int bind(self, Codebook codebook, object edges) except -1:
-        self.codebook = codebook
+        self.codebook, keys = codebook, self.encoder.columns or ()
+        self.places_by_id = codebook is None and len(keys) == 1 and bind_interned(&self.interned, keys[0])
         clear_cache(&self.cache)
         if codebook is not None:
             self.cache.codes = codebook.count
@@ -140,6 +144,8 @@ cdef class PaneOperator(Operator):
         cdef Py_ssize_t i = start
         if self.codebook is not None:
             return self.place_coded(start, stop)
+        if self.places_by_id:
+            return self.place_by_ids(start, stop)
         while True:
             if self.hot != NULL and self.hot.members.table.count:
                 if self.hot.members.table.mask < CACHED_SLOTS:
@@ -226,6 +232,28 @@ cdef class PaneOperator(Operator):
             else:
                 group = self.nodes.group_of(members, &self.keys[i], hashed)
             self.placed[i] = group
+
+    cdef Py_ssize_t place_by_ids(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
+        cdef void* key = self.encoder.borrowed[0]
+        cdef int64_t due = self.due
+        if i == 0:
+            load_ids(&self.interned, <Column>key, self.rows)
+        while i < stop:
+            if holds(self.warm, self.times[i]):
+                self.hot, self.warm = self.warm, self.hot
+            if holds(self.hot, self.times[i]):
+                i = place_interned(
+                    &self.interned, self.nodes, self.hot, self.hot if self.warm == NULL else self.warm, <Column>key,
+                    self.rows, self.times, self.placed, i, stop,
+                )
+                continue
+            self.encoder.encode(part_of(self.rows, i, i + 1), &self.keys[i])
+            self.hashes[i] = slot_hash(&self.keys[i], self.salt)
+            self.place_elsewhere(i)
+            i += 1
+            if self.due != due or self.is_full():
+                break
+        return i
 
     cdef Py_ssize_t place_coded(self, Py_ssize_t i, Py_ssize_t stop) except -1 nogil:
         """Assign rows by their key codes, using the group cache where possible."""

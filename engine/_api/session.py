@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import is_not
 from time import perf_counter
@@ -11,6 +12,7 @@ from typing import Any, Generic, NoReturn, Self
 import pyarrow as pa
 
 from engine._api.pushes import Pushed, PushReader, awaits_rows_after_upgrade, plan_for_pushes, typed_by_empty_frame
+from engine._arrow.rows import join_batches
 from engine._errors import InputError, JobError, StateError, state_error, within_memory
 from engine._exec.direct import DirectPath, direct_path
 from engine._exec.executor import Arrival, Executor
@@ -129,6 +131,10 @@ class Session(Generic[Outcome, Account]):
         try:
             for number, rows in rows_by_log.items():
                 pushed[number] = self._readers[number].convert(logs[number], rows)
+            if any(node.keeps_batches for segment in executor.graph.segments for node in segment.nodes):
+                # The caller may fill the same memory again for its next push.
+                for each in pushed.values():
+                    each.chunks[:] = [replace(chunk, batch=join_batches([chunk.batch])) for chunk in each.chunks]
             if probed := [log for log, each in pushed.items() if each.chunks and awaits_rows_after_upgrade(logs[log])]:
                 state = self._with_upgrade_finished({log: pushed[log] for log in probed})
                 logs = list(state.logs)

@@ -190,7 +190,9 @@ cdef object exportable(array):
     return pa.Array.from_buffers(array.type, len(array), [validity, views, *data], offset=array.offset)
 
 
-cdef int view(Column column, owner, const ArrowSchema* schema, const ArrowArray* exported) except -1:
+cdef int view(
+    Column column, owner, const ArrowSchema* schema, const ArrowArray* exported, bint checks_codes
+) except -1:
     cdef bint fit
     column.owner, column.length, column.encoded = owner, exported.length, schema.dictionary != NULL
     if column.encoded:
@@ -198,7 +200,8 @@ cdef int view(Column column, owner, const ArrowSchema* schema, const ArrowArray*
         describe(&column.values, schema.dictionary, exported.dictionary)
         column.values.all_null |= column.codes.all_null
         with nogil:
-            fit = column.values.length <= INT32_MAX and codes_fit(&column.codes, column.values.length)
+            fit = column.values.length <= INT32_MAX
+            fit = fit and (not checks_codes or codes_fit(&column.codes, column.values.length))
         if not fit:
             raise ValueError("a dictionary code points outside its dictionary")
     else:
@@ -251,7 +254,7 @@ cdef class ColumnPicker:
             if not 0 <= at < exported.n_children:
                 raise IndexError(at)
             column = Column.__new__(Column, LATER)
-            view(column, owner, schema.children[at], exported.children[at])
+            view(column, owner, schema.children[at], exported.children[at], True)
             columns.append(column)
         return tuple(columns)
 
@@ -259,10 +262,11 @@ cdef class ColumnPicker:
 cdef class Column:
     """A view of one Arrow array. The constructor raises ValueError if a dictionary code is out of range."""
 
-    def __cinit__(self, array):
+    def __cinit__(self, array, bint checks_codes=True):
+        """Without `checks_codes`, the caller must check each code that it reads."""
         if array is not LATER:
             owner = exportable(array).__arrow_c_array__()
-            view(self, owner, schema_in(owner), array_in(owner))
+            view(self, owner, schema_in(owner), array_in(owner), checks_codes)
 
     cdef Selection locate(self, Selection rows, int32_t* scratch, uint8_t* valid) noexcept nogil:
         cdef uint64_t[CHUNK] codes

@@ -30,6 +30,10 @@ cdef object gather_text(type, const Buffers* text, const uint32_t* codes, const 
     cdef const uint8_t* data = text.data[0]
     cdef int64_t row, length, size = 0, last_wide_read = offsets[text.length] - 16
     cdef Py_ssize_t i
+    if codes != NULL:
+        for i in range(count):
+            if codes[rows[i]] >= text.length:
+                raise ValueError("a dictionary code points outside its dictionary")
     new_offsets = allocate_buffer(4 * count + 4)
     cdef int32_t* ends = <int32_t*>address_of(new_offsets)
     with nogil:
@@ -106,7 +110,7 @@ def gather(array, positions):
     type = array.type
     if array.null_count or isinstance(getattr(type, "value_type", type), EXTENSION):
         return None
-    arrays = gather_columns((Column(array),), (type,), positions)
+    arrays = gather_columns((Column(array, False),), (type,), positions)
     return None if arrays is None else arrays[0]
 
 

@@ -65,7 +65,7 @@ class FlowStream(StreamBase[FlowResult, FlowStats]):
             executor = self._session.executor
             assert isinstance(executor.graph, FlowAsGraph)
             zone = next((log.plan.timing.zone for log in executor.logs if log.is_typed), None)
-            return partitions_of_logs(executor, "log", pa.timestamp(executor.graph.unit, zone))  # type: ignore[call-overload]
+            return partitions_of_logs(executor, "log", pa.timestamp(executor.graph.unit, zone))
 
     def explain(self, time: InstantLike | None = None) -> Explanation:
         """Say which log and which step hold the output back, and why. With `time`, say what a row then waits for."""

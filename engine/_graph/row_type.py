@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -33,7 +33,7 @@ class RowType:
 
     columns: pa.Schema
     """The columns that users see."""
-    time_type: "pa.TimestampType"
+    time_type: Any
     """The type of the event time. Its unit is the flow's tick, in which steps of time are counted too."""
     has_time: bool = True
     """Whether the rows carry their event time, as the hidden column STAGE_TIME. They do if a later step needs it."""

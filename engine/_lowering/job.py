@@ -29,10 +29,12 @@ def window_stages(source: Source, plans: Sequence[Plan], prefix: str = "") -> No
     plan, job, node = plans[-1], plans[-1].job, source
     if job.dedupe:
         node = DedupeNode(node, plan, f"{prefix}dedupe")
-    return after_windows(WindowsNode(node, plans, f"{prefix}windows"), plans, prefix)
+    last = after_windows(WindowsNode(node, plans, f"{prefix}windows"), plans, prefix)
+    assert isinstance(last, Node)
+    return last
 
 
-def after_windows(node: Any, plans: Sequence[Plan], prefix: str) -> Any:
+def after_windows(node: Source, plans: Sequence[Plan], prefix: str) -> Source:
     """Add the nodes that take the last plan's windows from this source, and return the last of them, or the source."""
     plan, job = plans[-1], plans[-1].job
     if job.fill is not None:

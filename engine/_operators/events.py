@@ -13,7 +13,7 @@ from engine._arrow.rows import take_table
 from engine._errors import InputError
 from engine._graph import contract
 from engine._graph.contract import Context, KeyedRows, Message, Operator
-from engine._graph.node import Node
+from engine._graph.node import Node, Source
 from engine._graph.order import ResultOrder
 from engine._graph.tables import StateTable, TableRows
 from engine._join.plan import JoinPlan
@@ -37,7 +37,7 @@ _TABLE_BYTES = 1 << 14
 class _AsEventsNode(Node):
     """A node whose watermark trails that of its input, so that none of its rows is late for the `later` stage."""
 
-    def __init__(self, source: Node, later: Plan) -> None:
+    def __init__(self, source: Source, later: Plan) -> None:
         super().__init__(source)
         self.later = later
         self.gives: WindowRows = WindowRows(later)
@@ -63,7 +63,7 @@ class _AsEventsNode(Node):
 class WindowsAsEventsNode(_AsEventsNode):
     """Each window becomes an event one tick before its end."""
 
-    def __init__(self, source: Node, plan: Plan) -> None:
+    def __init__(self, source: Source, plan: Plan) -> None:
         assert plan.next is not None
         super().__init__(source, plan.next)
         self.plan, self.order = plan, ResultOrder(plan.job.emit == "final", sees_order(plan.next.job))
@@ -120,7 +120,7 @@ class WindowsAsEvents(Operator[pa.Table, KeyedRows]):
 class JoinedAsEventsNode(_AsEventsNode):
     """Joined rows have no clock, so the highest of their times stands in for it."""
 
-    def __init__(self, source: Node, plan: JoinPlan, table: str) -> None:
+    def __init__(self, source: Source, plan: JoinPlan, table: str) -> None:
         assert plan.later is not None
         super().__init__(source, plan.later)
         self.plan, self.table = plan, table

@@ -11,7 +11,7 @@ from engine._arrow.arrays import Int64s, buffer_of, int64_array, nulls_of, numbe
 from engine._arrow.rows import take_table, whole_column
 from engine._graph import contract
 from engine._graph.contract import Context, Message, Operator
-from engine._graph.node import Node
+from engine._graph.node import Node, Source
 from engine._graph.order import ResultOrder, emit_order
 from engine._graph.tables import StateTable, TableRows
 from engine._kernels.base.columns import Column
@@ -33,7 +33,7 @@ _KINDS = 3
 class FillNode(Node):
     """The node of `Fill`. It sees every key, because the end of the input fills up to the latest row of any key."""
 
-    def __init__(self, source: Node, plan: Plan, table: str) -> None:
+    def __init__(self, source: Source, plan: Plan, table: str) -> None:
         super().__init__(source)
         self._plan, self._table, self.order = plan, table, ResultOrder(plan.job.emit == "final", True)
 

@@ -173,6 +173,12 @@ class _Held:
         self.steps.append(steps)
         self.nbytes += steps.nbytes
 
+    def load_steps(self, rows: pa.RecordBatch) -> None:
+        steps = np.concatenate([step_to(UNSET, UNSET), *self.steps[-1:], _as_steps(rows)])[:, : WATERMARK + 1]
+        if (steps[1:] < steps[:-1]).any():
+            raise ValueError("the steps of time that wait are out of order")
+        self.add_steps(_as_steps(rows))
+
     def messages(self, outlet: int) -> Iterator[Message[pa.Table]]:
         steps, first = np.concatenate([NO_STEPS, *self.steps]), 0
         for batch in self.batches:
@@ -262,17 +268,14 @@ class Front(Operator[KeyedRows, pa.Table]):
                 yield from ((table, rows) for rows in batches)
 
     def load(self, table: str, rows: pa.RecordBatch) -> None:
-        if (branch := self._node.keepers.get(table)) is not None:
-            holder = self._holders[branch]
-            return holder.load(rows) if isinstance(holder, DedupeMemory) else holder.load(table, rows)  # type: ignore[no-any-return]
-        outlet, has_steps = self._node.held_tables[table]
-        held = self._held.setdefault(outlet, _Held())
-        if not has_steps:
-            return held.add_rows(rows)
-        steps = np.concatenate([step_to(UNSET, UNSET), *held.steps[-1:], _as_steps(rows)])[:, : WATERMARK + 1]
-        if (steps[1:] < steps[:-1]).any():
-            raise ValueError("the steps of time that wait are out of order")
-        return held.add_steps(_as_steps(rows))
+        if isinstance(branch := self._node.keepers.get(table), Deduping):
+            self._holders[branch].load(rows)
+        elif branch is not None:
+            self._holders[branch].load(table, rows)
+        else:
+            outlet, has_steps = self._node.held_tables[table]
+            held = self._held.setdefault(outlet, _Held())
+            (held.load_steps if has_steps else held.add_rows)(rows)
 
     def make_room(self) -> bool:
         for holder in self._holders.values():

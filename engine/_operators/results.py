@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engine._arrow.arrays import int64_array, is_true, numbers_of
 from engine._arrow.rows import take_rows, take_table, whole_column
 from engine._arrow.types import Array
-from engine._graph.node import Node, Scope, Transform
+from engine._graph.node import Scope, Source, Transform
 from engine._graph.order import ResultOrder
 from engine._kernels.keys.ledger import number_rows
 from engine._kernels.stages.rank import contenders
@@ -21,7 +21,7 @@ from engine._spec.ranks import RANK_COLUMN, Ranking
 
 
 class _OfResults(Transform):
-    def __init__(self, source: Node, plan: Plan) -> None:
+    def __init__(self, source: Source, plan: Plan) -> None:
         super().__init__(source)
         self._plan = plan
 

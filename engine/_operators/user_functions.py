@@ -101,5 +101,5 @@ def _as_array(given: Any) -> Array:
 
 def _made_up(type: pa.DataType, count: int) -> Array:
     with suppress(pa.ArrowException):
-        return pa.repeat("1" if is_text(type) else 1, count).cast(type)  # type: ignore[no-any-return]
+        return pa.repeat("1" if is_text(type) else 1, count).cast(type)
     return nulls_of(count, type)

@@ -7,17 +7,14 @@ from typing import Any, TypeVar
 
 from engine._errors import JobError, suggest
 from engine._spec.flow_graph import MOST_STEPS
-from engine._spec.flow_steps import LOG_OPTION_NAMES
+from engine._spec.flow_steps import LOG_OPTION_NAMES, STEPS_BY_KIND
 from engine._spec.flows import FlowSteps
 from engine._spec.options import read_toml
 from engine._spec.quantities import show
 
 AnyFlow = TypeVar("AnyFlow", bound=FlowSteps)
 FLOW_FILE_NAMES = ("logs", "steps", *LOG_OPTION_NAMES)
-_KINDS = (
-    *("where", "columns", "select", "explode", "lookup", "dedupe"),
-    *("sort", "rolling", "sequence", "window", "join", "union"),
-)
+_KINDS = [kind for kind in STEPS_BY_KIND if kind != "log"]
 _ONLY_KEYWORDS = ("sort", "rolling", "sequence")
 
 

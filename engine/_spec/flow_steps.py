@@ -87,6 +87,14 @@ class Step:
         """The durations that must be whole numbers of the flow's ticks."""
         return ()
 
+    def saved(self) -> dict[str, Any]:
+        """Return the arguments of `from_saved`. Pickles store them, so they are only of classes with public names."""
+        return dict(vars(self))
+
+    @classmethod
+    def from_saved(cls, **saved: Any) -> "Step":
+        return cls(**saved)
+
     def __str__(self) -> str:
         return f"{self.kind}({', '.join(f'{name}={text}' for name, text in self.arguments().items())})"
 
@@ -240,11 +248,25 @@ class RollingStep(_InOrderOfTime):
     kind = "rolling"
     spec: Rolling
 
+    def saved(self) -> dict[str, Any]:
+        return self.spec.options
+
+    @classmethod
+    def from_saved(cls, **saved: Any) -> Step:
+        return cls(Rolling(**saved))
+
 
 @dataclass(frozen=True)
 class SequenceStep(_InOrderOfTime):
     kind = "sequence"
     spec: EventSequence
+
+    def saved(self) -> dict[str, Any]:
+        return {**vars(self.spec), "steps": dict(self.spec.steps)}
+
+    @classmethod
+    def from_saved(cls, **saved: Any) -> Step:
+        return cls(EventSequence(**saved))
 
 
 @dataclass(frozen=True)
@@ -304,3 +326,23 @@ class JoinStep(Step):
 @dataclass(frozen=True)
 class Union(Step):
     kind, keeps_state, judges_rows = "union", True, True
+
+
+STEPS_BY_KIND: dict[str, type[Step]] = {
+    each.kind: each
+    for each in (
+        Log,
+        Where,
+        Columns,
+        Select,
+        Explode,
+        Lookups,
+        Dedupe,
+        Sort,
+        RollingStep,
+        SequenceStep,
+        Windows,
+        JoinStep,
+        Union,
+    )
+}

@@ -11,6 +11,7 @@ from engine._spec.combinations import merged_names
 from engine._spec.expressions import ExpressionLike, parse_expression
 from engine._spec.flow_graph import FlowGraph, Placed
 from engine._spec.flow_steps import (
+    STEPS_BY_KIND,
     Columns,
     Dedupe,
     Explode,
@@ -57,6 +58,13 @@ class FlowSteps:
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A flow is immutable. Each of its methods returns a new one.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"steps": [(step.kind, inputs, step.saved()) for step, inputs in self._graph.placed]}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        placed = (Placed(STEPS_BY_KIND[kind].from_saved(**saved), inputs) for kind, inputs, saved in state["steps"])
+        set_attributes(self, _graph=FlowGraph(tuple(placed)))
 
     def __eq__(self, other: object) -> bool:
         return self._graph == other._graph if isinstance(other, FlowSteps) else NotImplemented

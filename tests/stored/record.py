@@ -16,6 +16,7 @@ from engine._run.progress import observing
 from tests.folders import JOB, make_log, write_files
 from tests.stored import interface
 from tests.stored.archive import record_archive
+from tests.stored.flows import record_flows
 from tests.stored.jobs import JOBS, JOINS, KEEPING, MODIFIED, PIPELINES, join_stream_of, snapshot_of, wide_log
 
 
@@ -32,6 +33,7 @@ def record():
         Path(f"{name}.snapshot").write_bytes(snapshot_of(job, log))
     for name, join in JOINS.items():
         Path(f"{name}.snapshot").write_bytes(join_stream_of(join, log).snapshot())
+    record_flows(log)
     stream = JOB.start()
     stream.advance(watermark="1970-01-01T00:02:00")
     Path("untyped.snapshot").write_bytes(stream.snapshot())

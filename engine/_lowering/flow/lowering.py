@@ -45,11 +45,12 @@ _CHOICES = re.compile(r"(has no column .*?\.) (Choose from .*\.|There are none\.
 class FlowAsGraph(Graph):
     """A flow's graph, with what its steps have learned."""
 
-    def __init__(self, last: Node, plans: Sequence[Plan], schema: pa.Schema, lowering: "Lowering") -> None:
+    def __init__(
+        self, last: Node, plans: Sequence[Plan], schema: pa.Schema, learning: Learning, wiring: Wiring, way: Way
+    ) -> None:
         no_results = pa.Table.from_batches([], schema)
         super().__init__(last, plans, lambda: no_results)
-        self.learning, self.unit, self._way = lowering.learning, lowering.wiring.unit, lowering.start.way
-        self.window_plans = lowering.wiring.window_plans
+        self.learning, self.unit, self.window_plans, self._way = learning, wiring.unit, wiring.window_plans, way
 
     @property
     def learned(self) -> Any:
@@ -115,7 +116,9 @@ class Lowering:
         rows, last = stream.rows.without_hidden(), stream.origin
         if stream.steps or rows.schema != stream.rows.schema or not isinstance(last, Node):
             last = RowStepsNode(self.wiring.source(stream, Exit), [Conforming("the result", rows)])
-        return FlowAsGraph(last, [log.plan for log in self._logs], rows.schema, self)
+        return FlowAsGraph(
+            last, [log.plan for log in self._logs], rows.schema, self.learning, self.wiring, self.start.way
+        )
 
     def _logs_of(self, at: int) -> list[int]:
         return [self._numbers[each] for each in self._flow.upstream(at) if each in self._numbers]

@@ -128,11 +128,11 @@ def _side_by_side(left: RowType, right: RowType, columns: pa.Schema, copied: Seq
 
     @cache
     def sample() -> pa.RecordBatch | None:
-        samples = [rows if (rows := side.sample()) is not None and len(rows) else None for side in sides]
-        if samples[LEFT] is None or samples[RIGHT] is None:
-            return samples[RIGHT] if samples[LEFT] is None else samples[LEFT]
-        picks = np.arange(max(len(samples[LEFT]), len(samples[RIGHT])))
-        both = [take_rows(rows, int64_array(picks % len(rows))) for rows in samples if rows is not None]
+        samples = [rows for side in sides if (rows := side.sample()) is not None and len(rows)]
+        if len(samples) < 2:
+            return samples[0] if samples else None
+        picks = np.arange(max(map(len, samples)))
+        both = [take_rows(rows, int64_array(picks % len(rows))) for rows in samples]
         return pa.record_batch({name: both[name in copied[RIGHT]][name] for name in columns.names})
 
     return replace(

@@ -87,7 +87,9 @@ class Site:
         nested = {name: plain_type(column_type(rows.columns, path)) for name, path in paths.items() if len(path) > 1}
         if not nested:
             return stream
-        columns = pa.schema([*(each for each in rows.columns if each.name not in nested), *nested.items()])
+        columns = pa.schema(
+            [*(each for each in rows.columns if each.name not in nested), *(pa.field(*each) for each in nested.items())]
+        )
         output = rows.derived(columns, {name: name for name in columns.names})
         return stream.then(Computing(self.name, output, [partial(_fields, list(nested))]))
 

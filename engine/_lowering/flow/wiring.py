@@ -47,7 +47,7 @@ class Wiring:
         """The plan of each window step, by the name of its state."""
 
     def in_flow_ticks(self, rows: RowType) -> RowType:
-        return replace(rows, time_type=pa.timestamp(self.unit, rows.time_type.tz))  # type: ignore[call-overload]
+        return replace(rows, time_type=pa.timestamp(self.unit, rows.time_type.tz))
 
     def connected(self, stream: Stream) -> Stream:
         """Connect a stream's steps, so that several others can follow them. A log's rows then go into the front."""

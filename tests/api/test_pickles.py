@@ -12,8 +12,9 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import engine
-from engine import Files, Job, aggregates, watermarks, windows
+from engine import Files, Flow, Job, aggregates, doctor, tune, watermarks, windows
 from engine._plan.widening import WiderTypes
+from tests.flows.logs import counted
 from tests.stored import VERSIONS
 from tests.stored.pickles import LOG, descriptions, jobs_and_joins, outputs
 
@@ -22,7 +23,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::engine.LateRowsWarning")
 
 @pytest.fixture(scope="module")
 def objects():
-    return descriptions() | outputs()
+    return descriptions() | outputs() | newer_objects()
+
+
+def newer_objects():
+    """Return an object of each public class that the last release did not have."""
+    flow = Flow(time="ts", watermark="monotonic()").rolling(key="k", columns={"n": "count(over=1m)"})
+    outcomes = {"flow_result": flow.run(LOG), "flow_diagnosis": doctor(flow, LOG)}
+    return {"flow": flow, "top_k": aggregates.TopK("v", 2), **outcomes, "flow_tuning": tune(flow, LOG, ["monotonic()"])}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +58,7 @@ def test_pickles_name_only_public_modules(objects, tmp_path):
 
 def test_the_objects_cover_every_public_class(objects):
     exported = {name for module in (engine, aggregates, watermarks, windows) for name in module.__all__}
-    bases, streams = {"Aggregate", "Strategy", "Window"}, {"Stream", "JoinStream"}
+    bases, streams = {"Aggregate", "Strategy", "Window"}, {"Stream", "JoinStream", "FlowStream"}
     missing = {name for name in exported if name[0].isupper()} - {name for _, name in names_in(objects)}
     assert missing == bases | streams | {"LateRowsWarning"}
 
@@ -90,14 +98,14 @@ def test_a_released_job_or_join_runs(released, name):
 
 def test_released_results_and_errors_load(released, objects, tmp_path):
     texts = json.loads((released / "texts.json").read_text())
-    old = {name: loaded(released, name) for name in objects.keys() - descriptions().keys()}
+    old = {name: loaded(released, name) for name in outputs()}
     for name, value in old.items():
         assert type(value) is type(objects[name]) or isinstance(value, engine.InputError), name
         assert str(value), name  # The wording of reports may change, but all that they print must be there.
     assert [str(old[name]) for name in ("explanation", "no_files")] == [texts["explanation"], texts["no_files"]]
     assert old["result"].windows == objects["result"].windows
     assert (old["stats"].rows, old["stats"].this_call.late) == (8, 3)
-    assert old["join_result"].joined == objects["join_result"].joined
+    assert counted(old["join_result"].joined) == counted(objects["join_result"].joined)
     assert old["join_result"].left.stats.unmatched == objects["join_result"].left.stats.unmatched
     assert old["diagnosis"].profile.rows == old["join_diagnosis"].left.stats.rows == old["tuning"].rows == 8
     for name in ("diagnosis", "tuning"):

@@ -71,8 +71,7 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         assert self.filesystem is not None
-        # Only an OSFile tells its descriptor, through which kernels read without the GIL.
-        file = pa.OSFile(self.path) if self.is_local else self.filesystem.open_input_file(self.path)
+        file = self.filesystem.open_input_file(self.path)
         if self.part is None:
             return file
         if file.size() < self.part.end or checksum_of_ends(file, self.part.end) != self.part.ends:
@@ -85,19 +84,24 @@ class Location:
 
     @contextmanager
     def unchanged(self) -> Iterator[pa.NativeFile]:
-        """Open the file, and raise InputError if it changes. That error replaces any that the change has caused."""
-        with self.open() as file:
-            if self.is_local:
-                self.check_unchanged(file)
-            try:
-                yield file
-            except Exception:
-                self.check_unchanged(file)
-                raise
-            self.check_unchanged(file)
+        """Open the file, and raise InputError if it changes."""
+        with self.open() as file, self.watched():
+            yield file
 
-    def check_unchanged(self, file: pa.NativeFile, ends: int | None = None) -> None:
-        """Raise InputError if the file has changed. Given its earlier checksum `ends`, allow it to have grown."""
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Raise InputError if the file, which is open, changes. That error replaces any that the change has caused."""
+        if self.is_local:
+            self.check_unchanged()
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
+
+    def check_unchanged(self, file: pa.NativeFile | None = None, ends: int | None = None) -> None:
+        """Raise InputError if the file has changed. Given `file` and its earlier checksum `ends`, it may have grown."""
         assert self.filesystem is not None
         if self.part is not None:  # `open` has checked the part, and the file may since have grown or moved.
             return
@@ -105,7 +109,8 @@ class Location:
         # An object store's listing gives a finer time than its answer about one object.
         slack = 0 if self.is_local else 10**9 - 1
         same = now.size == self.size and abs((now.mtime_ns or 0) - (self.modified_ns or 0)) <= slack
-        same = same or (ends is not None and (now.size or 0) > self.size and self.checksum_of_ends(file) == ends)
+        if not same and file is not None and ends is not None:
+            same = (now.size or 0) > self.size and self.checksum_of_ends(file) == ends
         if not same:
             raise self._changed_error()
 

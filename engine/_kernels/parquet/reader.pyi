@@ -11,7 +11,7 @@ class ColumnReader:
     def __init__(self, physical_type: int, nullable: bool, type: pa.DataType) -> None: ...
     def begin(
         self,
-        file: pa.NativeFile,
+        file: object,
         descriptor: int,
         least_read: int,
         chunk: ColumnChunk,

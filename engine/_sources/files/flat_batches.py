@@ -10,6 +10,7 @@ from engine._kernels.parquet.footer import ColumnChunk
 from engine._sources.contract import Chunk, rows_that_fit
 from engine._sources.files.flat_columns import FlatReader, SharedInterners
 from engine._sources.files.projection import Projection
+from engine._sources.files.random_access import RandomAccess
 
 GroupChunks: TypeAlias = Mapping[int, ColumnChunk]
 """One row group's column chunk for each flat leaf."""
@@ -31,7 +32,7 @@ class FlatBatches:
         self._files: list[tuple[int, str]] = []
         """The position in the batch of each file's first row, with its name."""
 
-    def read(self, name: str, file: pa.NativeFile, groups: Sequence[GroupChunks]) -> Iterator[Chunk]:
+    def read(self, name: str, file: RandomAccess, groups: Sequence[GroupChunks]) -> Iterator[Chunk]:
         """Decode these row groups of a file, and yield each batch that has no room for their next rows."""
         for chunks in groups:
             # Omitted columns count too, so that every reading is cut alike.
@@ -84,7 +85,7 @@ def with_flat_columns(
     leaves: list[int],
     flat: list[int],
     interners: SharedInterners | None,
-    file: pa.NativeFile,
+    file: RandomAccess,
     groups: Sequence[GroupChunks],
 ) -> Iterator[pa.RecordBatch]:
     """Insert the `flat` leaves into pyarrow's batches of the other `leaves`, for the same row groups."""

@@ -10,13 +10,12 @@ import pyarrow.parquet as pq
 from engine._arrow.layouts import plain_type
 from engine._arrow.rows import row_bytes
 from engine._arrow.types import Array, Field, is_bytes, is_text
-from engine._kernels.parquet.footer import ColumnChunk, PhysicalType
+from engine._kernels.parquet.footer import Codec, ColumnChunk, PhysicalType
 from engine._kernels.parquet.reader import ColumnReader
 from engine._sources.files.codecs import decompressor
 from engine._sources.files.interners import Interners
+from engine._sources.files.random_access import RandomAccess
 
-# A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request.
-LOCAL_BUFFER, REMOTE_BUFFER = 64 << 10, 8 << 20
 SAMPLE_ROWS = 64
 _FAULTY_WRITERS = re.compile(r"parquet-mr($| \(| version (0|1\.[0-2])\.)|parquet-cpp version [01]\.")
 """These gave wrong sizes of column chunks, or wrongly marked pages as uncompressed. pyarrow makes up for both."""
@@ -84,6 +83,8 @@ class FlatReader:
         self._is_text = column.physical_type == PhysicalType.BYTE_ARRAY
         self._is_narrow = not self._is_text and self._type.bit_width < 32
         self._kernel = self._new_kernel()
+        self._codec: int = Codec.UNCOMPRESSED
+        self._decompress = decompressor(self._codec)
         self._interners, self._is_coded = None, False
         if column.is_label:
             own = Interners(self._type)
@@ -94,7 +95,7 @@ class FlatReader:
         column = self._column
         return ColumnReader(column.physical_type, column.nullable, pa.int32() if self._is_narrow else self._type)
 
-    def begin(self, file: pa.NativeFile, chunk: ColumnChunk) -> float:
+    def begin(self, file: RandomAccess, chunk: ColumnChunk) -> float:
         """Go on with this column chunk, and return about how many bytes each of its values takes once decoded."""
         self._point(self._kernel, file, chunk)
         if not self._is_text:
@@ -110,9 +111,10 @@ class FlatReader:
         sample.read(rows)
         return max(width, row_bytes(pa.record_batch([sample.take(rows)], [""])))
 
-    def _point(self, kernel: ColumnReader, file: pa.NativeFile, chunk: ColumnChunk) -> None:
-        descriptor, buffer = (file.fileno(), LOCAL_BUFFER) if isinstance(file, pa.OSFile) else (-1, REMOTE_BUFFER)
-        kernel.begin(file, descriptor, buffer, chunk, decompressor(chunk.codec))
+    def _point(self, kernel: ColumnReader, file: RandomAccess, chunk: ColumnChunk) -> None:
+        if chunk.codec != self._codec:
+            self._codec, self._decompress = chunk.codec, decompressor(chunk.codec)
+        kernel.begin(file, file.descriptor, file.buffer_size, chunk, self._decompress)
 
     def start_array(self, rows: int) -> None:
         interner = None

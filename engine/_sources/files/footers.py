@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from engine._errors import InputError
 from engine._kernels.parquet.footer import Footer
+from engine._sources.files.random_access import RandomAccess
 from engine._sources.locations import Location
 
 CURE = "Check that it is a whole Parquet file: one that is cut short, or still being written, has no footer."
@@ -15,18 +15,18 @@ _LOCAL_TAIL, _REMOTE_TAIL = 4 << 10, 64 << 10
 """The bytes that the first read takes from a file's end, which usually hold the whole footer."""
 
 
-def open_with_pyarrow(file: pa.NativeFile, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
+def open_with_pyarrow(file: RandomAccess, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
     reader = pq.ParquetReader()
     # Pre-buffering keeps every byte that was read. INT96 in nanoseconds wraps after the year 2262.
     options |= {"arrow_extensions_enabled": True, "page_checksum_verification": True}
-    reader.open(file, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
+    reader.open(file.for_pyarrow(), pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
     return reader
 
 
-def read_footer(file: pa.NativeFile) -> Footer:
+def read_footer(file: RandomAccess) -> Footer:
     """Raises OSError unless the file ends as Parquet does: with a footer, its length and four magic bytes."""
     size = file.size()
-    wanted = min(size, _LOCAL_TAIL if isinstance(file, pa.OSFile) else _REMOTE_TAIL)
+    wanted = min(size, _LOCAL_TAIL if file.location.is_local else _REMOTE_TAIL)
     tail = file.read_at(wanted, size - wanted)
     if tail.endswith(b"PARE"):
         raise OSError("Its footer is encrypted")
@@ -49,7 +49,7 @@ class SharedFooter:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_footer, (self.location, self.group_rows)
 
-    def parsed(self, file: pa.NativeFile) -> Footer:
+    def parsed(self, file: RandomAccess) -> Footer:
         if self._footer is None:
             footer = read_footer(file)
             if footer.group_rows != self.group_rows:
@@ -57,7 +57,7 @@ class SharedFooter:
             self._footer = footer
         return self._footer
 
-    def metadata(self, file: pa.NativeFile) -> pq.FileMetaData:
+    def metadata(self, file: RandomAccess) -> pq.FileMetaData:
         """Return the footer as pyarrow parses it, which takes far longer."""
         if self._metadata is None:
             self._metadata = open_with_pyarrow(file).metadata

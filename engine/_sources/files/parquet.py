@@ -6,9 +6,8 @@ pyarrow otherwise.
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import cast
 
 import numpy as np
@@ -22,6 +21,7 @@ from engine._sources.files.footers import CURE, SharedFooter, open_with_pyarrow,
 from engine._sources.files.int96 import Int96Check
 from engine._sources.files.projection import NamePath, Projection, Projections
 from engine._sources.files.pyarrow_batches import PyarrowBatches
+from engine._sources.files.random_access import RandomAccess
 from engine._sources.files.statistics import Span, bounds_of, keeps_its_bounds, spans_of
 from engine._sources.locations import Location, reading
 from engine._spec.sieve import Ranges
@@ -37,10 +37,10 @@ class ParquetFile:
 
     def __init__(self, location: Location, projections: Projections) -> None:
         self.location = location
-        with reading(location.name, CURE), location.open() as file:
-            footer, parquet = read_footer(file), cache(lambda: open_with_pyarrow(file))
-            projection = self._projection = projections.of(footer.description, parquet, location.member)
-            self._spans = spans_of(parquet().metadata, projection.bounded) if projection.bounded else {}
+        with reading(location.name, CURE), closing(RandomAccess(location)) as file:
+            footer = read_footer(file)
+            projection = self._projection = projections.of(file, footer.description, location.member)
+            self._spans = spans_of(open_with_pyarrow(file).metadata, projection.bounded) if projection.bounded else {}
             self.group_rows, self.rows = footer.group_rows, sum(footer.group_rows)
             # Each request for a remote file waits, so those are better spread over threads.
             self._is_small_and_flat = location.is_local and self.rows < BATCH_ROWS
@@ -171,10 +171,10 @@ class _RowGroups(Piece):
         return dropped
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[pa.NativeFile, list[GroupChunks]]]:
+    def opened(self) -> Iterator[tuple[RandomAccess, list[GroupChunks]]]:
         """Open the file, and give each row group's chunks of the flat columns. Any failure within names the file."""
         location = self.footer.location
-        with reading(location.name, CURE), location.unchanged() as file:
+        with reading(location.name, CURE), closing(RandomAccess(location)) as file, location.watched():
             footer = self.footer.parsed(file)
             yield file, [footer.chunks(group, self.projection.flat) for group in self.groups]
 
@@ -189,7 +189,7 @@ class _RowGroups(Piece):
             else:
                 yield from self._with_pyarrow(file, groups, [leaf for leaf in readable if leaf in self.leaves])
 
-    def _with_pyarrow(self, file: pa.NativeFile, groups: list[GroupChunks], flat: list[int]) -> Iterator[Chunk]:
+    def _with_pyarrow(self, file: RandomAccess, groups: list[GroupChunks], flat: list[int]) -> Iterator[Chunk]:
         """Let pyarrow cut the batches and read the other leaves, and add the `flat` ones to each batch."""
         projection, pyarrow = self.projection, PyarrowBatches(self.footer, file, self.groups, self.projection)
         batches = pyarrow.read([leaf for leaf in self.leaves if leaf not in flat])

@@ -1,7 +1,7 @@
 """Maps a job's columns to the leaves of a Parquet file, and gives them the input's names and types."""
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +11,8 @@ from engine._arrow.types import Field, inner_fields, is_text, value_type
 from engine._sources.contract import Needs
 from engine._sources.files.defaults import roots_with_defaults, with_defaults
 from engine._sources.files.flat_columns import FlatColumn, flat_column, has_faulty_writer
+from engine._sources.files.footers import open_with_pyarrow
+from engine._sources.files.random_access import RandomAccess
 from engine._sources.files.statistics import has_bounds
 from engine._sources.schemas import needed_paths
 from engine._sources.tables.members import GONE, Member
@@ -106,11 +108,11 @@ class Projections:
         self._needs = needs
         self._latest: tuple[object, Projection] | None = None
 
-    def of(self, description: bytes, parquet: Callable[[], pq.ParquetReader], member: Member | None) -> Projection:
-        """Return the projection for a footer's `description`. Only a new one needs the file opened by `parquet`."""
+    def of(self, file: RandomAccess, description: bytes, member: Member | None) -> Projection:
+        """Return the projection for a footer's `description`. Only for a new one must pyarrow open the file."""
         details = description, member and member.table
         if self._latest is None or self._latest[0] != details:
-            self._latest = details, Projection(parquet(), self._needs, member)
+            self._latest = details, Projection(open_with_pyarrow(file), self._needs, member)
         return self._latest[1]
 
 

@@ -106,3 +106,28 @@ def test_windows_are_those_of_plain_keys(tmp_path, monkeypatch, options, most_ke
     order = [(name, "ascending") for name in ("key", "window_start", "window_end")]
     assert ours.windows.sort_by(order).equals(expected.windows.sort_by(order))
     assert ours.late.drop_columns("_file").equals(expected.late)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"columns": {"loud": lambda batch: pc.utf8_upper(batch["key"])}, "key": ["key", "loud"]},
+        {"columns": {"short": "upper(key)"}, "key": ["key", "short"], "where": "key != 'k3'"},
+        {"key": "key", "where": pc.utf8_length(pc.field("key")) > 2},
+        {"key": "key", "aggregates": {"last": "max(key)", "n": "count_distinct(other)"}},
+        {"key": "key", "dedupe": "other", "dedupe_for": "1s"},
+        {"key": "key.name", "lookup": {"key": pa.table({"key": ["k1", "k20"], "name": ["a", "b"]})}},
+        {"key": "key", "partition": "other", "watermark": "monotonic()"},
+        {"key": "key", "watermark_per": "key"},
+    ],
+)
+def test_every_use_of_an_interned_column(tmp_path, options):
+    rng, rows = np.random.default_rng(0), 400
+    key, other = (pa.array(np.char.add(name, rng.integers(0, 30, rows).astype(str))) for name in "ko")
+    times = pa.array(np.arange(rows) * 100 - rng.integers(0, 9000, rows), pa.timestamp("ms"))
+    write(tmp_path, log := pa.table({"ts": times, "key": key, "other": other}), 25)
+    job = Job(**{"time": "ts", "window": "tumbling(5s)", "watermark": "bounded(1s)", **options})
+    ours, expected = job.run(tmp_path), job.run(log)
+    assert len(expected.windows) > 10
+    assert ours.windows.equals(expected.windows)
+    assert ours.late.drop_columns("_file").equals(expected.late)

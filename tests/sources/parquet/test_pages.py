@@ -215,3 +215,12 @@ def test_the_footer_decides_even_if_it_omits_an_encoding(tmp_path, left_to_pyarr
     edit_footer(path, edit)
     assert read(path).equals(table)
     assert left_to_pyarrow == (set() if is_ours else {0, 1})
+
+
+def test_a_pass_over_flat_columns_alone_is_cut_like_the_whole(tmp_path):
+    table = pa.table({"money": [decimal.Decimal(row) for row in range(50)], "number": range(50)})
+    pq.write_table(table, tmp_path / "log.parquet", 20)
+    (piece,) = FileSource(Files(str(tmp_path)), Needs((), True, batch_rows=15)).pieces()
+    narrow = [chunk.batch for chunk in piece.without(frozenset(["money"])).chunks()]
+    assert narrow == [chunk.batch.select(["number"]) for chunk in piece.chunks()]
+    assert sum(map(len, narrow)) == 50

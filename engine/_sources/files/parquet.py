@@ -192,6 +192,8 @@ class _RowGroups(Piece):
     def _with_pyarrow(self, file: RandomAccess, groups: list[GroupChunks], flat: list[int]) -> Iterator[Chunk]:
         """Let pyarrow cut the batches and read the other leaves, and add the `flat` ones to each batch."""
         projection, pyarrow = self.projection, PyarrowBatches(self.footer, file, self.groups, self.projection)
+        if flat == self.leaves:  # With no column to read, pyarrow would cut its batches elsewhere.
+            flat = flat[1:]
         batches = pyarrow.read([leaf for leaf in self.leaves if leaf not in flat])
         if flat:
             batches = with_flat_columns(batches, projection, self.leaves, flat, self.interners, file, groups)

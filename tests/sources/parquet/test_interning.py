@@ -111,7 +111,7 @@ def test_windows_are_those_of_plain_keys(tmp_path, monkeypatch, options, most_ke
 @pytest.mark.parametrize(
     "options",
     [
-        {"columns": {"loud": lambda batch: pc.utf8_upper(batch["key"])}, "key": ["key", "loud"]},
+        {"columns": {"loud": pc.utf8_upper(pc.field("key"))}, "key": ["key", "loud"]},
         {"columns": {"short": "upper(key)"}, "key": ["key", "short"], "where": "key != 'k3'"},
         {"key": "key", "where": pc.utf8_length(pc.field("key")) > 2},
         {"key": "key", "aggregates": {"last": "max(key)", "n": "count_distinct(other)"}},

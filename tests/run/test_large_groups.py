@@ -64,6 +64,14 @@ def test_keys_of_several_columns(kinds, counts, has_codes, is_encoded):
     assert {tuple(row[name] for name in keys): row["count"] for row in results} == expected
 
 
+@pytest.mark.parametrize("type", [pa.int32(), pa.int64()])
+@pytest.mark.parametrize("values", [[-3, 0, 5], [10**9, 10**9 + 32767, None], [7, 7 + 32768, None], [None, 32767, 0]])
+def test_integers_that_share_their_low_bits_stay_apart(values, type):
+    keys = pa.array(values, type).take(np.arange(ROWS) * 3 // ROWS)
+    windows = JOB.replace(key="k").run(pa.table({"ts": np.zeros(ROWS, np.int64), "k": keys})).windows
+    assert {row["k"]: row["count"] for row in windows.to_pylist()} == dict.fromkeys(values, ROWS // 3)
+
+
 def test_columns_with_many_values_but_few_combinations():
     numbers = np.random.default_rng(0).integers(0, 600, ROWS)
     log = pa.table({"ts": np.zeros(ROWS, np.int64), "a": numbers, "b": pa.array(numbers * 7 % 601).cast(pa.string())})

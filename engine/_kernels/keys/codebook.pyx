@@ -1,4 +1,4 @@
-"""Dictionary-encodes the keys of a batch.
+"""Dictionary-encodes the keys of a batch. Equal keys always get one code.
 
 A key of several columns is not put together for each row. Each column gets codes of its own, those codes are combined,
 and only the first row of each combination is encoded as a cell.
@@ -7,7 +7,7 @@ cimport cython
 from libc.string cimport memcpy, memset
 
 from engine._kernels.base.arithmetic cimport (
-    BYTES_AHEAD, CHUNK, fold, likely, load_word, prefetch, same_lengths, unlikely,
+    BYTES_AHEAD, CHUNK, END, UNSET, fold, likely, load_word, prefetch, same_lengths, unlikely, widen_extent,
 )
 from engine._kernels.base.columns cimport OFFSETS, UNSIGNED, Selection, consecutive, load_words, next_chunk, part_of
 from engine._kernels.base.memory cimport allocate, release, resize
@@ -165,43 +165,42 @@ cdef class Codebook:
         return i
 
     cdef bint number_by_position(self, Column column, uint16_t* slots) noexcept nogil:
-        """Assign codes by indexing with dictionary indices or small integers. Equal values may get two codes."""
+        """Assign codes by indexing with the low bits of dictionary indices or integers, if those lie close together."""
         cdef uint64_t[CHUNK] positions
         cdef int32_t[CHUNK] scratch
         cdef uint8_t[CHUNK] valid
         cdef Selection chunk = Selection(0, consecutive(), 0)
         cdef uint16_t* codes = self.codes
-        cdef uint64_t joined
+        cdef int64_t lowest = END, highest = UNSET
+        cdef uint16_t null_code = 0
+        cdef uint16_t* slot
+        cdef bint nullable = column.nullable
         cdef Cell cell
         cdef Py_ssize_t i
-        cdef const Buffers* numbers = &column.codes if column.encoded else &column.values
-        if numbers.width == 4 and not column.nullable:
-            return self.number_by_int32(column, numbers, slots)
         while next_chunk(&chunk, column.length):
-            load_words(numbers, chunk, positions)
-            if column.nullable:
+            load_words(&column.codes if column.encoded else &column.values, chunk, positions)
+            if nullable:
                 column.locate(chunk, scratch, valid)
                 for i in range(chunk.count):
-                    positions[i] = positions[i] if valid[i] else SLOTS - 1
-                    if valid[i] and positions[i] == SLOTS - 1:
-                        return False
-            joined = 0
-            for i in range(chunk.count):
-                joined |= positions[i]
-            if joined >= SLOTS:
+                    if valid[i]:
+                        lowest, highest = min(lowest, <int64_t>positions[i]), max(highest, <int64_t>positions[i])
+            else:
+                widen_extent(<const int64_t*>positions, chunk.count, &lowest, &highest)
+            if lowest <= highest and <uint64_t>highest - <uint64_t>lowest >= SLOTS:
                 return False
             for i in range(chunk.count):
-                if unlikely(slots[positions[i]] == 0):
+                slot = &null_code if nullable and not valid[i] else slots + (positions[i] & (SLOTS - 1))
+                if unlikely(slot[0] == 0):
                     encode_column(column, part_of(chunk, i, i + 1), True, &cell)
-                    slots[positions[i]] = self.add(&cell)
-                    if slots[positions[i]] == 0:
+                    slot[0] = self.add(&cell)
+                    if slot[0] == 0:
                         return False
-                codes[i] = slots[positions[i]]
+                codes[i] = slot[0]
             codes += CHUNK
         return True
 
     cdef bint number_by_int32(self, Column column, const Buffers* numbers, uint16_t* slots) noexcept nogil:
-        """Do `number_by_position` in place for 32-bit values with no nulls, which is what Parquet gives."""
+        """Do `number_by_position` in place for small 32-bit values with no nulls, which is what Parquet gives."""
         cdef const uint32_t* positions = <const uint32_t*>numbers.values + numbers.offset
         cdef uint16_t* codes = self.codes
         cdef Py_ssize_t i, rows = column.length
@@ -218,18 +217,39 @@ cdef class Codebook:
         return True
 
     cdef bint number(self, Column column, uint16_t* slots) noexcept nogil:
-        self.count = 1
-        memset(slots, 0, 2 * SLOTS)
-        if column.encoded or column.values.layout <= UNSIGNED:
-            if self.number_by_position(column, slots):
+        cdef const Buffers* numbers = &column.codes if column.encoded else &column.values
+        cdef bint complete = False
+        restart(self, slots)
+        if numbers.layout == OFFSETS and numbers.width == 4 and not column.nullable:
+            return self.number_strings(numbers, slots)
+        if numbers.layout <= UNSIGNED:
+            if numbers.width == 4 and not column.nullable:
+                complete = self.number_by_int32(column, numbers, slots)
+            if not complete and self.count < self.most:
+                restart(self, slots)
+                complete = self.number_by_position(column, slots)
+            if complete and not (column.encoded and has_repeats(self, slots)):
                 return True
-            if self.count == self.most:
+            if not complete and self.count == self.most:
                 return False
-            self.count = 1
-            memset(slots, 0, 2 * SLOTS)
-        elif column.values.layout == OFFSETS and column.values.width == 4 and not column.nullable:
-            return self.number_strings(&column.values, slots)
+            restart(self, slots)
         return self.number_by_hash(column, slots)
+
+
+cdef inline void restart(Codebook book, uint16_t* slots) noexcept nogil:
+    book.count = 1
+    memset(slots, 0, 2 * SLOTS)
+
+
+cdef bint has_repeats(Codebook book, uint16_t* slots) noexcept nogil:
+    """Return whether a key has two codes, as it does if a dictionary repeats a value. If so, the cells are spoilt."""
+    cdef Py_ssize_t code, count = book.count
+    cdef uint64_t salt = process_salt()
+    restart(book, slots)
+    for code in range(1, count):
+        if book.find(&book.cells[code], slots, salt) != code:
+            return True
+    return False
 
 
 cdef bint combine(Codebook book, Codebook other, Py_ssize_t rows, uint16_t* slots, int32_t* first_rows) noexcept nogil:
@@ -244,8 +264,7 @@ cdef bint combine(Codebook book, Codebook other, Py_ssize_t rows, uint16_t* slot
     cdef Py_ssize_t i, known
     cdef uint32_t code
     cdef Cell pair
-    book.count = 1
-    memset(slots, 0, 2 * SLOTS)
+    restart(book, slots)
     for i in range(rows):
         pair = word_cell(codes[i] * stride + others[i])
         code = slots[pair.low] if fits_slots else guess(book.cells, slots, pair, salt)

@@ -18,7 +18,6 @@ from engine._kernels.base.memory cimport refuse, release, resize
 from engine._kernels.base.steps cimport first_step
 from engine._kernels.keys.cells cimport Cell, slot_hash
 from engine._kernels.keys.codebook cimport Codebook
-from engine._kernels.keys.ledger cimport KeyMap
 from engine._kernels.keys.table cimport clear_slot, find_slot
 from engine._kernels.windows.grids cimport Grid, Pane
 from engine._kernels.windows.operator cimport CHANGELOG, EARLY, FINAL, LATE, ON_TIME, SHOWN
@@ -47,17 +46,6 @@ cdef inline uint64_t distance_to(const CachedPane* pane, int64_t time) noexcept 
     if pane.length == 0:
         return ~0ULL
     return time - pane.start if time > pane.start else pane.start - time
-
-
-cdef bint has_distinct_keys(Codebook codebook) except -1:
-    """Return whether no key has two codes, as it may if a dictionary repeats a value."""
-    cdef KeyMap keys = KeyMap()
-    cdef Py_ssize_t code
-    with nogil:
-        keys.make_room(codebook.count)
-        for code in range(1, codebook.count):
-            keys.intern_key(&codebook.cells[code], slot_hash(&codebook.cells[code], keys.salt))
-    return keys.table.count == codebook.count - 1
 
 
 cdef inline uint32_t first_unfired(const SessionState* windows, uint32_t node) noexcept nogil:
@@ -103,7 +91,7 @@ cdef class ByKeyOperator(SessionOperator):
         if edges is not None:
             self.grid.bind(edges)
         # An early firing shows the key's watermark, which every row must therefore store.
-        if codebook is not None and not self.early and has_distinct_keys(codebook):
+        if codebook is not None and not self.early:
             self.cache = <CachedKey*>resize(&self.usage, NULL, 0, codebook.count, sizeof(CachedKey))
             self.codebook = codebook
 

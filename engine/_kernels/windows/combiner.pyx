@@ -10,7 +10,6 @@ Ties by arrival come out right. Among rows of one key and one time, the combined
 import numpy as np
 
 cimport cython
-from libc.string cimport memset
 
 from engine._kernels.aggregates.accumulate cimport Accumulator
 from engine._kernels.aggregates.groups cimport Lane
@@ -19,8 +18,7 @@ from engine._kernels.base.columns cimport Selection, consecutive, next_chunk, ti
 from engine._kernels.base.lateness cimport expiry_at
 from engine._kernels.base.memory cimport allocate, release
 from engine._kernels.base.steps cimport first_step
-from engine._kernels.keys.cells cimport Cell, null_cell, process_salt, same, slot_hash
-from engine._kernels.keys.codebook cimport MOST_CODES
+from engine._kernels.keys.cells cimport Cell, null_cell
 from engine._kernels.windows.grids cimport Pane
 
 
@@ -84,23 +82,6 @@ cdef Py_ssize_t copy_words(
                 words + at, length,
             )
     return at
-
-
-cdef bint has_repeats(const Cell* cells, Py_ssize_t codes) noexcept nogil:
-    """Return whether a key has two codes, as it may in an Arrow dictionary. The order of its rows would be lost."""
-    cdef uint16_t[4 * MOST_CODES] slots
-    cdef uint64_t salt = process_salt()
-    cdef size_t at, size = 4 * codes
-    cdef Py_ssize_t code
-    memset(slots, 0, 2 * size)
-    for code in range(1, codes):
-        at = slot_hash(&cells[code], salt) * <uint64_t>size >> 32
-        while slots[at]:
-            if same(&cells[slots[at]], &cells[code]):
-                return True
-            at = at + 1 if at + 1 < size else 0
-        slots[at] = code
-    return False
 
 
 @cython.final
@@ -237,15 +218,14 @@ cdef class Combiner:
         cdef int32_t[::1] left = positions
         self.groups.bind(lanes)
         with nogil:
-            if not has_repeats(codebook.cells, self.codes):
-                while self.groups.capacity < self.panes * self.codes:
-                    self.groups.create(&key)
-                for row in range(first_row):
-                    left[row] = row
-                count = self.add_rows(
-                    ticks, codebook.codes, first_row, times.length, first, steps.shape[0], watermark, &left[first_row],
-                    most_left,
-                )
-                self.move_states(combined)
+            while self.groups.capacity < self.panes * self.codes:
+                self.groups.create(&key)
+            for row in range(first_row):
+                left[row] = row
+            count = self.add_rows(
+                ticks, codebook.codes, first_row, times.length, first, steps.shape[0], watermark, &left[first_row],
+                most_left,
+            )
+            self.move_states(combined)
         self.groups.bind(None)
         return None if count < 0 else (combined, positions[:first_row + count])

@@ -7,12 +7,15 @@ import uuid
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from engine import FloodmarkError, FloodmarkWarning, Job, JobError
+from engine._arrow.rows import plain
 from engine._run.progress import observing
+from engine._sinks.json_rows import json_values
 from engine.sinks import Delta, Postgres
 from tests.folders import contents
 from tests.sinks.calls import OUT, SAVED, nights, write
@@ -28,6 +31,7 @@ COLUMNS = {
     "uint8": ([0, 255], pa.uint8()),
     "uint32": ([0, 2**32 - 1], pa.uint32()),
     "uint64": ([0, 2**64 - 1], pa.uint64()),
+    "float16": ([np.float16(0.5), np.float16(-2048)], pa.float16()),
     "float32": ([-0.5, 65536.5], pa.float32()),
     "float64": ([5e-324, 0.1 + 0.2], pa.float64()),
     "infinite": ([math.inf, -math.inf], pa.float64()),
@@ -41,6 +45,7 @@ COLUMNS = {
     "fixed": ([b"ab", b"\0\0"], pa.binary(2)),
     "uuid": ([uuid.UUID(int=1), uuid.UUID(int=2**128 - 1)], pa.uuid()),
     "date": ([date(1, 1, 1), date(9999, 12, 31)], pa.date32()),
+    "date64": ([date(1969, 12, 31), date(2000, 1, 1)], pa.date64()),
     "time": ([time(0), time(23, 59, 59, 999_000)], pa.time32("ms")),
     "wall": ([datetime(1, 1, 1), datetime(9999, 1, 1, 0, 0, 0, 1)], pa.timestamp("us")),
     "instant": ([datetime(1969, 1, 1, tzinfo=UTC), datetime(2030, 7, 1, tzinfo=UTC)], pa.timestamp("s", "Europe/Oslo")),
@@ -48,6 +53,7 @@ COLUMNS = {
     "duration": ([timedelta(milliseconds=-1500), timedelta(days=400)], pa.duration("ms")),
     "nothing": ([None, None], pa.null()),
     "list": ([[], [1, None, 3]], pa.large_list(pa.uint16())),
+    "pairs": ([[1.5, None], [0.0, 1.0]], pa.list_(pa.float32(), 2)),
     "texts": ([TEXTS, [None]], pa.list_(pa.string())),
     "decimals": ([[Decimal("1.50"), None], []], pa.list_(pa.decimal128(4, 2))),
     "lists": ([[[1], [], None], [[2, 3]]], pa.list_(pa.list_(pa.int64()))),
@@ -65,12 +71,18 @@ REFUSED = {
 
 def late_rows(names):
     """Return a log whose three late rows have each column's two values, and null."""
-    columns = {name: pa.array([None, *COLUMNS[name][0], None], COLUMNS[name][1]) for name in names}
-    return pa.table({"ts": [100, 1, 2, 3], **columns})
+    return pa.table({"ts": [100, 1, 2, 3], **{name: column(name) for name in names}})
+
+
+def column(name):
+    values, type = COLUMNS[name]
+    return pa.array([None, *(each.bytes if name == "uuid" else each for each in values), None], type)
 
 
 def from_json(name, value):
-    readers = dict.fromkeys(("wall", "instant", "nanos"), datetime.fromisoformat) | {"date": date.fromisoformat}
+    readers = dict.fromkeys(("wall", "instant", "nanos"), datetime.fromisoformat) | dict.fromkeys(
+        ("date", "date64"), date.fromisoformat
+    )
     readers |= dict.fromkeys(("binary", "fixed"), base64.b64decode) | {"uuid": uuid.UUID, "time": time.fromisoformat}
     readers |= {"infinite": float, "float64": float}
     readers["duration"] = lambda text: timedelta(seconds=float(text.removesuffix("s")))
@@ -92,7 +104,8 @@ def test_every_type_arrives_whole_or_is_refused_by_name(kind, target):
     for name in REFUSED[kind]:
         with pytest.raises(JobError, match=f"The column '{name}' has the type"), observing(pytest.fail):
             write(late_rows([name]), {"late": target.sink()}, JOB)
-    names = [name for name in COLUMNS if name not in REFUSED[kind]]
+    # Parquet cannot read back a null list of a fixed size.
+    names = [name for name in COLUMNS if name not in REFUSED[kind] and (kind, name) != ("parquet", "pairs")]
     write(late_rows(names), {"late": target.sink()}, JOB)
     rows = sorted(read_back(kind, target), key=lambda row: row["ts"])
     expected = {name: [*COLUMNS[name][0], None] for name in names}
@@ -101,6 +114,34 @@ def test_every_type_arrives_whole_or_is_refused_by_name(kind, target):
     if kind == "delta":
         expected["uuid"] = [*(each.bytes for each in COLUMNS["uuid"][0]), None]
     assert {name: [row.get(name) for row in rows] for name in names} == expected
+
+
+def test_json_gives_back_every_value_of_a_slice():
+    for name, (values, _) in COLUMNS.items():
+        texts = json_values(plain(column(name))[2:]).to_pylist()
+        expected = dict(values[1]) if name == "map" else values[1]
+        assert [text and from_json(name, json.loads(text, parse_float=Decimal)) for text in texts] == [expected, None]
+    by_number = pa.array([[(1, math.nan)]], pa.map_(pa.int8(), pa.float64()))
+    assert json_values(by_number).to_pylist() == ['[{"key":1,"value":"NaN"}]']
+
+
+def test_postgres_upserts_by_keys_of_every_type(postgres):
+    names = ["bool", "uint64", "infinite", "decimal", "dictionary", "binary", "date", "instant", "nothing"]
+    rows = pa.table({name: column(name) for name in names}).append_column("zero", [[-0.0, math.nan, 0.0, 0.0]])
+    log = pa.concat_tables([rows.append_column("ts", [[at] * 4]) for at in (1, 11, 2)])
+    job = JOB.replace(key=[*names, "zero"], emit="updates", allowed_lateness="1m")
+    write(log, (target := PostgresTarget(postgres.dsn)).sink(), job, checkpoint_every=3)
+    assert sorted(row["count"] for row in target.execute("select count from TABLE_NAME")) == [1, 1, 2, 2, 2, 4]
+
+
+@pytest.mark.parametrize("kind", ["delta", "postgres"])
+def test_times_in_text_fit_a_table_before_they_have_shown_their_zone(target):
+    job = Job(time="ts", window="tumbling(10s)")
+    for name, time_text in (("first", "2025-01-01T00:00:00Z"), ("second", "2025-01-02T00:00:00+01:00")):
+        job.write({"ts": [time_text]}, name, to=target.sink())
+    with pytest.raises(JobError, match="its 'window_start' is timestamp"):
+        job.write({"ts": ["2025-01-01T00:00:00"]}, "zoneless", to=target.sink())
+    assert len(target.rows()) == 2
 
 
 @pytest.mark.parametrize("kind", ["delta", "iceberg", "postgres"])

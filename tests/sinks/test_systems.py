@@ -14,7 +14,7 @@ import pytest
 from confluent_kafka.admin import ConfigResource
 from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException
 
-from engine import FloodmarkError, FloodmarkWarning, Job, StateError
+from engine import FloodmarkError, FloodmarkWarning, Job, Kafka, StateError
 from engine._sinks import iceberg, kafka, parquet
 from engine._write import delivery
 from engine.sinks import Delta, Iceberg, KafkaTopic, Parquet, Postgres
@@ -137,6 +137,18 @@ def test_a_wrong_dsn_is_an_error_that_shows_no_password(postgres, monkeypatch, d
             write(LOG, sink)
     assert SECRET not in repr(sink) + "".join(traceback.format_exception(caught.value))
     assert not OUT.exists() and not SAVED.exists()
+
+
+def test_brokers_that_make_topics_by_themselves_need_no_administrative_requests():
+    owner = confluent_kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    (mock,) = owner.list_topics().brokers.values()
+    for day, finish in zip(nights(2), (False, True), strict=True):
+        write(day, KafkaTopic(f"{mock.host}:{mock.port}", "results"), finish=finish)
+    counting = Job(time="window_start", window="tumbling(1d)")
+    # The mock's commit markers have no checksum.
+    assert counting.run(Kafka(f"{mock.host}:{mock.port}", "results", config={"check.crcs": False})).stats.rows == len(
+        EXPECTED
+    )
 
 
 def test_any_call_of_a_kafka_producer_can_fail(broker, monkeypatch):

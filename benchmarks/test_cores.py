@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from operator import truediv
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,12 @@ import sys
 from benchmarks.workloads import JOBS
 from engine import Job
 def replay():
+    list(Job(**JOBS[sys.argv[1]]).replay(sys.argv[2], threads=1))
+def run():
     Job(**JOBS[sys.argv[1]]).run(sys.argv[2], threads=1)
 for _ in range(int(sys.argv[3])):
     replay()
+    run()
 """
 
 
@@ -47,10 +51,12 @@ def cpu_seconds(job, source, threads, monkeypatch):
 
 
 def samples(name, path, runs, out, *flags):
-    spy = [Path(sys.executable).with_name("py-spy"), "record", "--format=raw", "--rate=200", "--output", out, *flags]
+    """Return the number of samples within `run` and within `replay`."""
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--format=raw", "--rate=500", "--output", out, *flags]
     command = [*spy, "--", sys.executable, "-c", PROGRAM, name, path, str(runs)]
     subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)  # Its exit code is not reliable.
-    return sum(int(line.split()[-1]) for line in out.read_text().splitlines() if "replay (<string>" in line)
+    lines = out.read_text().splitlines()
+    return [sum(int(line.split()[-1]) for line in lines if f"{call} (<string>" in line) for call in ("run", "replay")]
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -59,9 +65,21 @@ def test_cores(reference_file, monkeypatch, tmp_path, name):
     alone, _, _ = min(cpu_seconds(job, reference_file, 1, monkeypatch) for _ in range(2))
     # Threads leave more rows of each batch to the serial scan than one thread does.
     work, serial, busiest = min(cpu_seconds(job, reference_file, CORES, monkeypatch) for _ in range(2))
-    runs = round(3 / alone) + 1
-    gil = samples(name, reference_file, runs, tmp_path / "gil", "--gil")
-    gil /= samples(name, reference_file, runs, tmp_path / "all")
+    runs = round(1.5 / alone) + 1
+    holding, total = (
+        samples(name, reference_file, runs, tmp_path / "gil", "--gil"),
+        samples(name, reference_file, runs, tmp_path / "all"),
+    )
+    # On one thread, `run` reads larger batches than on many, and `replay` does not.
+    gil, gil_on_many = map(truediv, holding, total)
     amdahl = alone / (serial + (alone - serial) / CORES)
-    limits = {"amdahl": amdahl, "by_work": CORES * alone / work, "by_shard": alone / busiest, "by_gil": 1 / gil}
-    scores.record("cores", workload=name, serial=serial / alone, gil=gil, **limits, bound=min(limits.values()))
+    limits = {"amdahl": amdahl, "by_work": CORES * alone / work, "by_shard": alone / busiest, "by_gil": 1 / gil_on_many}
+    scores.record(
+        "cores",
+        workload=name,
+        serial=serial / alone,
+        gil=gil,
+        gil_on_many=gil_on_many,
+        **limits,
+        bound=min(limits.values()),
+    )

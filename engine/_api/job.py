@@ -38,7 +38,8 @@ class Job(Options):
     ) -> Result:
         """Replay a whole log, and return all that came of it."""
         require_end("run", source)
-        return run(JobQuery(fitted_to(self, source)), [source], Resources.parse(threads, memory_limit, spill))
+        resources = Resources.parse(threads, memory_limit, spill).for_one_result()
+        return run(JobQuery(fitted_to(self, source)), [source], resources)
 
     def replay(
         self,

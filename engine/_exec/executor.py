@@ -183,6 +183,8 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
             except InputError:
                 with self.query.naming(item.log):
                     raise
+        # The first batch often shows that the state should be split, and all that is scanned by then has one shard.
+        work.holds_up_scans = work.scanned.first_row == 0
         if self.pipeline.later:
             work.reached = [each.reached for each in self.logs]
         if before is not None and (budget := self._entry.budget) is not None and self._entry.backlog is None:

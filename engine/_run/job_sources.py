@@ -47,6 +47,9 @@ def open_log(job: Options, source: object, resources: Resources, *, in_time_orde
     """
     if not isinstance(source, Source):
         needs = with_awaited_columns(job, needs_of(job, resources.threads), is_growing=False)
+        # Without a limit, nothing measures how much computed columns add to a batch.
+        if not (job.columns or job.lookup or option_that_looks_ahead(job)):
+            needs = replace(needs, batch_rows=needs.batch_rows * resources.batch_scale)
         source = open_source(source, replace(needs, time_order=time_order_of(job)) if in_time_order else needs)
     name = option_that_looks_ahead(job)
     if job.align is not None and not (source.files and source.rereadable) and (name == "align" or source.rereadable):

@@ -17,6 +17,7 @@ MOST_THREADS = 1024
 
 
 _FREE_THREADS, _BYTES_PER_THREAD = 2, 64 << 20
+_MOST_SCALE = 4
 LEAST_LIMIT = 1 << 20
 """With `spill`, what cannot go to disk may take this much under any limit."""
 
@@ -28,6 +29,8 @@ class Resources:
     spill: SpillFolder | None = None
     reserved: int = 0
     """The bytes of the memory limit that are reserved for threads."""
+    batch_scale: int = 1
+    """How many times the usual size a batch may have."""
 
     @classmethod
     def parse(
@@ -53,6 +56,10 @@ class Resources:
             return self
         more = min(max(self.threads - _FREE_THREADS, 0), self.memory_limit // (4 * _BYTES_PER_THREAD))
         return replace(self, threads=min(self.threads, _FREE_THREADS + more), reserved=more * _BYTES_PER_THREAD)
+
+    def for_one_result(self) -> Self:
+        """Let a run that gives only one result read a row group at a time, or what its threads can hold of one."""
+        return self if self.memory_limit is not None else replace(self, batch_scale=max(_MOST_SCALE // self.threads, 1))
 
     def room_beside(self, fixed: int) -> int:
         """Return the bytes for state that can spill, beside `fixed` bytes that cannot. Half is left for a dump."""

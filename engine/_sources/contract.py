@@ -34,6 +34,11 @@ def rows_that_fit(row_bytes: float, most: int) -> int:
     return max(min(int(BATCH_BYTES / max(row_bytes, 1)), most), 1)
 
 
+def scale_of(batch_rows: int) -> int:
+    """Return how many times the usual rows, and so the usual bytes, a batch may have under `Needs.batch_rows`."""
+    return max(batch_rows // Needs.batch_rows, 1)
+
+
 @dataclass(frozen=True)
 class Needs:
     """The columns that a job reads from its source, with hints on how it uses them."""
@@ -58,7 +63,7 @@ class Needs:
     side_by_side: bool = False
     """Whether all files are read at once, so that a batch of each may be in memory."""
     batch_rows: int = 2 * BATCH_ROWS
-    """The most rows of a file to decode at a time."""
+    """The most rows of a file to decode at a time. See also `scale_of`."""
     schema: pa.Schema | None = None
     """The types of the earlier rows of this input. New rows start from these types, and may widen them."""
     sieve: Sieve | None = None

@@ -13,7 +13,7 @@ import pyarrow as pa
 from engine._arrow.columns import search_fields
 from engine._arrow.rows import join_batches, row_bytes
 from engine._errors import InputError
-from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit
+from engine._sources.contract import BATCH_BYTES, BATCH_ROWS, Chunk, Needs, Piece, Source, rows_that_fit, scale_of
 from engine._sources.python_data import chunk_of, from_python, is_of_bad_cells, is_python_table
 from engine._sources.relations import RelationReader, is_relation
 from engine._sources.schemas import conform, likely_columns, merge_schemas, needed_positions, widened_schema
@@ -37,13 +37,13 @@ class BatchPiece(Piece):
         yield chunk_of(self.batch, self.file)
 
 
-def sliced(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def sliced(batch: pa.RecordBatch, scale: int = 1) -> Iterator[pa.RecordBatch]:
     """Slice a large batch. The slices are twice the usual size, because no decoder has to keep them in cache."""
-    most = 2 * rows_that_fit(row_bytes(batch), BATCH_ROWS)
+    most = 2 * rows_that_fit(row_bytes(batch) / scale, scale * BATCH_ROWS)
     return (batch.slice(start, most) for start in range(0, batch.num_rows, most))
 
 
-def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def resized(batches: Iterable[pa.RecordBatch], scale: int = 1) -> Iterator[pa.RecordBatch]:
     """Yield the same rows, with large batches sliced and consecutive small ones concatenated."""
     small: list[pa.RecordBatch] = []
     rows = nbytes = 0
@@ -53,7 +53,7 @@ def resized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             yield from _try_to_join(small)
             small, rows, nbytes = [], 0, 0
         if size >= BATCH_BYTES:
-            yield from sliced(batch)
+            yield from sliced(batch, scale)
         elif batch.num_rows:
             small.append(batch)
             rows, nbytes = rows + batch.num_rows, nbytes + size
@@ -133,11 +133,11 @@ class TableSource(Source):
 
     def __init__(self, table: pa.Table, needs: Needs) -> None:
         columns, bad_cells = _positions_to_read(table.schema, needs)
-        self.table = table.select(columns + bad_cells)
+        self.table, self._scale = table.select(columns + bad_cells), scale_of(needs.batch_rows)
         self.schema, self.size = table.select(columns).schema, table.num_rows
 
     def pieces(self, files: Sequence[str] | None = None) -> Iterator[Piece]:
-        return (BatchPiece(batch, batch.num_rows) for batch in resized(self.table.to_batches()))
+        return (BatchPiece(batch, batch.num_rows) for batch in resized(self.table.to_batches(), self._scale))
 
 
 class NoRows(Source):

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from engine._kernels.parquet.footer import ColumnChunk
-from engine._sources.contract import Chunk, rows_that_fit
+from engine._sources.contract import Chunk, rows_that_fit, scale_of
 from engine._sources.files.flat_columns import FlatReader, SharedInterners
 from engine._sources.files.projection import Projection
 from engine._sources.files.random_access import RandomAccess
@@ -37,7 +37,8 @@ class FlatBatches:
         for chunks in groups:
             # Omitted columns count too, so that every reading is cut alike.
             row_bytes = sum(reader.begin(file, chunks[leaf]) for leaf, reader in self._readers.items())
-            fitting, left = rows_that_fit(row_bytes, self._projection.batch_rows), _rows_of(chunks)
+            most = self._projection.batch_rows
+            fitting, left = rows_that_fit(row_bytes / scale_of(most), most), _rows_of(chunks)
             self._most_rows = min(self._most_rows, fitting)
             while left:
                 if self._rows >= self._most_rows:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 from operator import truediv
 from pathlib import Path
 
@@ -29,7 +30,7 @@ for _ in range(int(sys.argv[3])):
 """
 
 
-def cpu_seconds(job, source, threads, monkeypatch):
+def cpu_seconds(run, source, threads, monkeypatch):
     """All, the serial part, and the busiest shard's. CPU time leaves out a thread's wait for a core."""
     spent = Counter()
 
@@ -46,8 +47,12 @@ def cpu_seconds(job, source, threads, monkeypatch):
         for name in ("scan", "apply", "collect", "rebalance"):
             patch.setattr(Executor, name, timed(getattr(Executor, name)))
         start = time.process_time()
-        job.run(source, threads=threads)
+        run(source, threads=threads)
         return time.process_time() - start, spent.pop("serial"), max(spent.values())
+
+
+def replayed(job, source, threads):
+    return list(job.replay(source, threads=threads))
 
 
 def samples(name, path, runs, out, *flags):
@@ -62,9 +67,11 @@ def samples(name, path, runs, out, *flags):
 @pytest.mark.parametrize("name", JOBS)
 def test_cores(reference_file, monkeypatch, tmp_path, name):
     job = Job(**JOBS[name])
-    alone, _, _ = min(cpu_seconds(job, reference_file, 1, monkeypatch) for _ in range(2))
-    # Threads leave more rows of each batch to the serial scan than one thread does.
-    work, serial, busiest = min(cpu_seconds(job, reference_file, CORES, monkeypatch) for _ in range(2))
+    alone, _, _ = min(cpu_seconds(job.run, reference_file, 1, monkeypatch) for _ in range(3))
+    work, _, busiest = min(cpu_seconds(job.run, reference_file, CORES, monkeypatch) for _ in range(3))
+    # Two threads show the serial share of many, without the cost of waiting for a core, if their batches are as small.
+    on_two, serial, _ = min(cpu_seconds(partial(replayed, job), reference_file, 2, monkeypatch) for _ in range(3))
+    serial *= alone / on_two
     runs = round(1.5 / alone) + 1
     holding, total = (
         samples(name, reference_file, runs, tmp_path / "gil", "--gil"),

@@ -126,21 +126,21 @@ class LocalBackend(Backend):
                 message = rest
         yield message
 
-    def _is_worth_splitting(self, size: Size, rows: int) -> bool:
-        if len(self.shards) >= self._most_shards or self._most_shards == 1:
+    def _is_worth_splitting(self, size: Size, rows: int, most: int = _core.KEY_GROUPS) -> bool:
+        if len(self.shards) >= min(self._most_shards, most) or self._most_shards == 1:
             return False
         return self.segment.stateful[-1].is_worth_splitting(size, rows, self._most_shards)
 
     def _has_outgrown(self, room: int) -> bool:
         return self._scratch is not None and self.size.state_bytes > room
 
-    def wants_rebalance(self, room: int, rows: int) -> bool:
+    def wants_rebalance(self, room: int, rows: int, most_shards: int = _core.KEY_GROUPS) -> bool:
         """Whether the state should go to disk, come back, or be split. The logs have had so many `rows`."""
         if self.backlog is None:
-            return self._has_outgrown(room) or self._is_worth_splitting(self.size, rows)
+            return self._has_outgrown(room) or self._is_worth_splitting(self.size, rows, most_shards)
         return self.backlog.has_just_drained and 8 * self.backlog.buckets.saved_bytes < room
 
-    def rebalance(self, room: int) -> None:
+    def rebalance(self, room: int, most_shards: int = _core.KEY_GROUPS) -> None:
         if (backlog := self.backlog) is not None and self._scratch is not None:
             self._share_out(backlog.reached, rows_of_tables(self.dump(), self.segment.owners), 1)
             self.backlog = None
@@ -148,8 +148,8 @@ class LocalBackend(Backend):
         elif self._has_outgrown(room):
             self._spill()
         else:
-            (shard,) = self.shards
-            self._share_out(shard.reached, shard.dump(), self._most_shards)
+            state = chain.from_iterable(map(Shard.dump, self.shards))
+            self._share_out(self.shards[0].reached, state, min(self._most_shards, most_shards))
 
     def _spill(self, more: Iterable[TableRows] = ()) -> None:
         assert self._scratch is not None

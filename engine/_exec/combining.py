@@ -17,6 +17,10 @@ from engine._run.time import Time
 LEAST_ROWS = 1 << 14
 LEAST_HEAD = 1 << 11
 _BATCHES_TO_REST, _ROWS_PER_HEAD_ROW = 16, 8
+_MOST_SHARDS = 4
+"""Shards that only merge and fire have little to do, and each costs Python calls for every batch."""
+_ROWS_PER_RESULT = 32
+"""Merging and firing a window takes about as long as this many rows would."""
 
 
 class Combining:
@@ -26,7 +30,7 @@ class Combining:
         self.node, self._idle, self._rest = node, [first], 0
         # With one thread, no batch is scanned between the making of a `ScanAhead` and its turn.
         self._least_head = self._head = 0 if threads == 1 else LEAST_HEAD
-        self.rows = 0
+        self._rows = 0
         """The number of rows that have been combined and confirmed."""
 
     @classmethod
@@ -71,9 +75,15 @@ class Combining:
         assert ahead is not None
         if ahead.is_confirmed:
             self._head = max(self._head * 15 // 16, self._least_head)
-            self.rows += rows - combined.count_of_rows
+            self._rows += rows - combined.count_of_rows
         elif ahead.head < rows // _ROWS_PER_HEAD_ROW:
             self._head = max(2 * ahead.head, LEAST_HEAD)
         else:
             self._rest = _BATCHES_TO_REST
         return ahead.is_confirmed
+
+    def load_left(self, rows: int, results: int) -> tuple[int, int]:
+        """Return the work that so many rows and results have left to the shards, and the most shards that could pay."""
+        if 2 * self._rows <= rows:
+            return rows, _core.KEY_GROUPS
+        return rows - self._rows + _ROWS_PER_RESULT * results, _MOST_SHARDS

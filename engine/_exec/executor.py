@@ -366,17 +366,19 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
         size = self._entry.size
         return size.open_windows + sum(size.waiting) if work.rows is None else work.rows.batch.rows
 
-    def wants_rebalance(self) -> bool:
+    def _load_on_shards(self) -> tuple[int, int]:
+        """Return the work that the shards have had, in rows, and the most shards that could pay."""
         rows = self.logs[0].counts.rows if len(self.logs) == 1 else sum(log.counts.rows for log in self.logs)
-        if self._combining is not None:
-            rows -= self._combining.rows  # Those rows have cost the shards next to nothing.
-        return self._entry.wants_rebalance(self.pipeline.room, rows) or self.graph.is_stale
+        return (rows, _core.KEY_GROUPS) if self._combining is None else self._combining.load_left(rows, self.emitted)
+
+    def wants_rebalance(self) -> bool:
+        return self._entry.wants_rebalance(self.pipeline.room, *self._load_on_shards()) or self.graph.is_stale
 
     def rebalance(self) -> None:
         if self.graph.is_stale:
             self.take_over(self.dump().replanned(self.logs))
         else:
-            self._entry.rebalance(self.pipeline.room)
+            self._entry.rebalance(self.pipeline.room, self._load_on_shards()[1])
             self.update_stats()
 
     def close(self) -> None:

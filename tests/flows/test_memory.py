@@ -46,8 +46,8 @@ def test_what_a_dedupe_remembers_and_later_steps_hold_goes_to_disk(tmp_path):
 def test_steps_after_an_exchange_are_shared_among_threads(monkeypatch):
     rebalance, shards = LocalBackend.rebalance, {}
 
-    def noting(self, room):
-        rebalance(self, room)
+    def noting(self, room, *more):
+        rebalance(self, room, *more)
         shards[next(iter(self.segment.owners))] = len(self.shards)
 
     monkeypatch.setattr(LocalBackend, "rebalance", noting)

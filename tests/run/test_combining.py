@@ -170,3 +170,16 @@ def test_the_workers_of_ray_combine_with_the_same_kernel(outcomes, monkeypatch, 
         job.replace(watermark="bounded(2s)", window="sliding(15m, 5m)"), log, tmp_path, InProcess(2), 2 * BATCH
     )
     assert any(combined)
+
+
+def test_combined_rows_use_few_shards_until_the_keys_become_many(outcomes, monkeypatch):
+    monkeypatch.setattr("engine._graph.node.SPLIT_AT_GROUPS", 3)
+    shards, rebalance = [], Executor.rebalance
+    monkeypatch.setattr(Executor, "rebalance", lambda self: (rebalance(self), shards.append(self.branches)))
+    numbers = np.arange(12 * BATCH)
+    keys = np.where(numbers < 4 * BATCH, numbers % 5, numbers)
+    log = pa.Table.from_batches(pa.table({"ts": numbers, "k": keys}).to_batches(BATCH))
+    with interleaved(0):
+        result = Job(time="ts", time_unit="ms", key="k", window="tumbling(1h)").run(log, threads=6)
+    assert shards == [4, 6]
+    assert sorted(result.windows["count"].to_pylist()) == sorted(np.unique(keys, return_counts=True)[1])

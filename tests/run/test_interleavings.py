@@ -202,9 +202,9 @@ def test_a_write_that_spills_and_takes_checkpoints_ends(job, table, seed, monkey
     job.write(*logs, "plain", threads=1)
     rebalance, was_on_disk = LocalBackend.rebalance, []
 
-    def noting_rebalance(self, room):
+    def noting_rebalance(self, room, *more):
         was_on_disk.append(self.backlog is not None)
-        rebalance(self, room)
+        rebalance(self, room, *more)
 
     monkeypatch.setattr(LocalBackend, "rebalance", noting_rebalance)
     monkeypatch.setattr("engine._graph.node.SPLIT_AT_GROUPS", 1)

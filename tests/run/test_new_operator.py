@@ -62,8 +62,8 @@ def backends(monkeypatch):
     """Each number of shards that the first segment has had after a rebalancing."""
     rebalance, shards = LocalBackend.rebalance, []
 
-    def noting(self, room):
-        rebalance(self, room)
+    def noting(self, room, *more):
+        rebalance(self, room, *more)
         shards.append(len(self.shards))
 
     monkeypatch.setattr(LocalBackend, "rebalance", noting)

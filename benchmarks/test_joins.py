@@ -1,10 +1,11 @@
-"""Joins against Polars and DuckDB: speed from memory, and peak memory from Parquet to Parquet."""
+"""Joins against Polars, DuckDB and DataFusion: speed from memory, and peak memory from Parquet to Parquet."""
 
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
+import datafusion
 import duckdb
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from benchmarks import scores
-from benchmarks.join_workloads import JOINS, SQL, make_logs, polars_join
+from benchmarks.join_workloads import JOINS, MOST_REPEATING_ROWS, SQL, WAITS, make_logs, polars_join
 from engine import Join
 
 PROGRAMS = {
@@ -33,7 +34,8 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 @pytest.fixture(scope="module", params=JOINS)
 def named_logs(request):
-    return request.param, make_logs(request.param, request.config.getoption("--rows"))
+    name, rows = request.param, request.config.getoption("--rows")
+    return name, make_logs(name, min(rows, MOST_REPEATING_ROWS) if name == "repeating" else rows)
 
 
 def answer(connection, name, logs):
@@ -51,13 +53,21 @@ def test_speed(benchmark, named_logs, peer_threads):
         "Polars streaming": partial(plan.collect, engine="streaming"),
         "DuckDB": partial(answer, connection, name, logs),
     }
+    if name in WAITS:  # DataFusion has no as-of join.
+        session = datafusion.SessionContext(datafusion.SessionConfig().with_target_partitions(peer_threads))
+        for table, batches in zip("lr", (log.to_batches(8192) for log in logs), strict=True):
+            session.register_record_batches(table, [batches[start::peer_threads] for start in range(peer_threads)])
+        rivals["DataFusion"] = lambda: session.sql(SQL[name]).collect()
     ours, times = scores.race(benchmark, lambda: join.run(*logs, threads=peer_threads), rivals)
 
     result = join.run(*logs, threads=peer_threads)
     lates = (side.late["_row"].to_numpy() for side in (result.left, result.right))
     kept = [log.filter(~np.isin(np.arange(len(log)), late)) for log, late in zip(logs, lates, strict=True)]
-    assert_frame_equal(*(pl.from_arrow(each).sort("ts") for each in (result.joined, answer(connection, name, kept))))
+    both = result.joined, answer(connection, name, kept)
+    assert_frame_equal(*(pl.from_arrow(each).sort("ts", "ts_right") for each in both))
     best = {"Floodmark": ours, "Polars": min(times["Polars"], times["Polars streaming"]), "DuckDB": times["DuckDB"]}
+    if "DataFusion" in times:
+        best["DataFusion"] = times["DataFusion"]
     speeds = {each: sum(map(len, logs)) / 1e6 / seconds for each, seconds in best.items()}
     scores.record(f"joins-{peer_threads}", join=name, **speeds, ratio=min(times.values()) / ours)
 

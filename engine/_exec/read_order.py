@@ -63,22 +63,28 @@ class ReadOrder:
     def _first_choice(self) -> int | None:
         """Choose the passing log before any rows have been read: the much larger one, or that of the least reach."""
         nearest = min(self._reaches, key=lambda number: (self._reaches[number], -number))
-        left, right = (log.source for log in self._logs)
         if len(self._reaches) == 1:
             return nearest
-        if type(left) is not type(right) or left.size is None or right.size is None:  # Their sizes differ in unit.
+        if (ratio := self._size_ratio(nearest)) is None:
             return nearest if self._has_watermarks else None  # Without watermarks, a wrong choice holds a whole log.
-        is_close = left.size <= 2 * right.size and right.size <= 2 * left.size
-        return nearest if is_close and self._has_watermarks else int(right.size >= left.size)
+        return nearest if ratio >= (0.5 if self._has_watermarks else 1) else 1 - nearest
+
+    def _size_ratio(self, number: int) -> float | None:
+        """Return how many times larger a log is than the other, or None unless their sizes are in one unit."""
+        own, other = self._logs[number].source, self._logs[1 - number].source
+        if type(own) is not type(other) or own.size is None or other.size is None:
+            return None
+        return own.size / max(other.size, 1)
 
     def batch_scale(self, number: int) -> int:
         """Return how many times longer than the query's own a log's batches should be, as each has a fixed cost.
 
-        The query keeps them short because a join holds about a batch of each log, but it holds none of a passing log.
+        The query keeps them short because a join holds both logs for the time that a batch spans. Here it holds only
+        one, which costs little if that one is much the smaller.
         """
         if self._passing is None or not self._can_pass(self._passing):
             return 1
-        return 4 if number == self._passing else 2
+        return 4 if number == self._passing and (self._size_ratio(number) or 0) > 2 else 2
 
     def note(self, number: int, prepared: Prepared) -> None:
         """Take account of a batch that has been read."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +45,13 @@ def side_of(table: str) -> int:
     return LEFT if table.startswith(SIDES[LEFT]) else RIGHT
 
 
+@dataclass
+class Effort:
+    """What the operators of one node have done. It only decides about shards, so a lost update is harmless."""
+
+    pairs: int = 0
+
+
 def _matcher_for(plan: JoinPlan) -> IntervalMatcher | AsofMatcher:
     match, shared = plan.join.match, (len(plan.keys), plan.shows_unmatched, _LINK_STEPS)
     if isinstance(match, Asof):
@@ -55,9 +63,11 @@ def _matcher_for(plan: JoinPlan) -> IntervalMatcher | AsofMatcher:
 class JoinOperator(Operator[KeyedRows, pa.Table]):
     """A row of a window join is held once for each of its windows, at the window's last tick."""
 
-    def __init__(self, plan: JoinPlan, watermarks: Sequence[int], prefix: str = "", *, has_limit: bool = False) -> None:
+    def __init__(
+        self, plan: JoinPlan, watermarks: Sequence[int], prefix: str, effort: Effort, *, has_limit: bool = False
+    ) -> None:
         """Each watermark is in the ticks of its own log, and the names of the tables begin with `prefix`."""
-        self._prefix = prefix
+        self._prefix, self._effort = prefix, effort
         self._plan, self._watermarks, self._matcher = plan, list(watermarks), _matcher_for(plan)
         self._stores = Store(self._matcher.left, plan.stored[LEFT]), Store(self._matcher.right, plan.stored[RIGHT])
         self._rows = JoinedRows(plan, self._stores)
@@ -213,6 +223,7 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         plan, rows = self._plan, self._rows
         condition, is_semi = plan.join.condition, plan.join.how == "semi"
         for pairs in self._new_pairs(matcher, side):
+            self._effort.pairs += len(pairs[LEFT])
             if condition is None:
                 matcher.confirm(pairs, is_semi)
                 if plan.shows_right:

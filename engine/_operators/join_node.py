@@ -16,7 +16,7 @@ from engine._graph.node import Node, Scope, Source, StepUse
 from engine._graph.tables import StateTable
 from engine._join.plan import JoinPlan
 from engine._join.store import saved_schema
-from engine._operators.join import PENDING, JoinOperator, side_of
+from engine._operators.join import PENDING, Effort, JoinOperator, side_of
 from engine._plan.timing import END, UNSET
 from engine._run.counts import Size
 from engine._run.steps import NO_STEPS, Moment, Steps, step_to
@@ -26,7 +26,7 @@ from engine._spec.joins import LEFT, RIGHT, SIDES
 from engine._spec.windows import length_of, overlaps, stride_of
 
 SPLIT_AT_ROWS = 1 << 17
-_ENTRY_BYTES = 160
+_ENTRY_BYTES, _SPARE_THREADS = 160, 4
 
 
 class JoinNode(Node):
@@ -38,11 +38,11 @@ class JoinNode(Node):
     def __init__(self, left: Source, right: Source, plan: JoinPlan, prefix: str = "") -> None:
         """The names of its tables begin with `prefix`."""
         super().__init__(left, right)
-        self.plan, self.prefix = plan, prefix
+        self.plan, self.prefix, self._effort = plan, prefix, Effort()
 
     def operator(self, context: Context) -> JoinOperator:
         watermarks = [watermark for watermark, _ in context.reached]
-        return JoinOperator(self.plan, watermarks, self.prefix, has_limit=context.has_limit)
+        return JoinOperator(self.plan, watermarks, self.prefix, self._effort, has_limit=context.has_limit)
 
     def output_steps(self, steps: Steps, reached: Sequence[Moment], hold: int) -> Steps:
         watermarks = [watermark for watermark, _ in reached]
@@ -103,4 +103,6 @@ class JoinNode(Node):
         )
 
     def is_worth_splitting(self, size: Size, rows: int, threads: int) -> bool:
-        return rows >= SPLIT_AT_ROWS
+        """Shards add about half to the cost of a join that holds few rows and finds about one pair for each."""
+        is_heavy = 2 * sum(size.waiting) >= SPLIT_AT_ROWS or self._effort.pairs > 2 * rows
+        return rows >= SPLIT_AT_ROWS and (is_heavy or threads >= _SPARE_THREADS)

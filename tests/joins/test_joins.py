@@ -164,6 +164,18 @@ def test_rows_that_wait_long_do_not_pin_their_batches():
     assert stream.stats.state_bytes < 5 * rows.nbytes
 
 
+def test_a_caller_may_refill_the_arrays_that_it_has_pushed():
+    side = SIDE.replace(time_unit="s")
+    stream, results = Join(side, side, "asof()").start(), []
+    left, right = ({name: np.zeros(1, np.int64) for name in ("ts", "k", "v")} for _ in range(2))
+    for number in range(4):
+        for rows in (left, right):
+            rows["ts"][:], rows["v"][:] = number, 10 * number
+        results.append(stream.push(left=left, right=right))
+    rows = [(row["v"], row["v_right"]) for each in [*results, stream.finish()] for row in each.joined.to_pylist()]
+    assert rows == [(0, 0), (10, 10), (20, 20), (30, 30)]
+
+
 def test_one_row_with_many_matches_comes_in_pieces():
     right = log([5] * 3000)
     results = JOIN.replay(log([0, 0], note=["x" * 50_000, ""]), right)

@@ -7,6 +7,7 @@ behind the cursor follows its key's links back. If such rows take too many steps
 """
 cimport cython
 from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport CHUNK, END, LOOKAHEAD, UNSET, earlier, ensure, later, prefetch, unlikely
 from engine._kernels.base.heap cimport Entry, Heap, free_heap, pop, push, soonest
@@ -89,7 +90,7 @@ cdef class AsofMatcher(Matcher):
     cdef uint32_t* last_waiter      # by key; NULL unless the join looks forward
     cdef Py_ssize_t key_capacity
     cdef Node* nodes
-    cdef Py_ssize_t node_count, node_capacity
+    cdef Py_ssize_t node_count, node_capacity, finished_nodes
     # Each of these is the first node that has not been passed: by the left rows, by both watermarks, by its lifetime,
     # and by the lists, which are filled only when they are searched.
     cdef Py_ssize_t cursor, passed, expired, listed
@@ -114,8 +115,8 @@ cdef class AsofMatcher(Matcher):
             self.cut, self.lifetime = not is_strict, 0
         self.keys, self.lists = KeyMap(), KeyLists()
         self.node_count = self.cursor = self.passed = self.expired = self.listed = self.waiter_count = 1
-        self.resize_nodes(1)
-        self.nodes[0].time = UNSET
+        self.nodes, self.node_capacity = <Node*>allocate(&self.usage, sizeof(Node)), 1
+        self.nodes[0] = Node(UNSET, 0, 0, 0, 0)
         self.resize_keys(1)
 
     def __dealloc__(self):
@@ -131,8 +132,11 @@ cdef class AsofMatcher(Matcher):
         return own + self.left.usage.bytes + self.right.usage.bytes
 
     cdef int resize_nodes(self, Py_ssize_t capacity) except -1 nogil:
-        self.nodes = <Node*>resize(&self.usage, self.nodes, self.node_capacity, capacity, sizeof(Node))
-        self.node_capacity = capacity
+        """Move the nodes to a new block. `resize` would also write to the part that may never be used."""
+        cdef Node* nodes = <Node*>allocate(&self.usage, capacity * sizeof(Node))
+        memcpy(nodes, self.nodes, self.node_count * sizeof(Node))
+        release(&self.usage, self.nodes, self.node_capacity * sizeof(Node))
+        self.nodes, self.node_capacity = nodes, capacity
 
     cdef int resize_keys(self, Py_ssize_t capacity) except -1 nogil:
         self.by_key = <KeyNodes*>resize(&self.usage, self.by_key, self.key_capacity, capacity, sizeof(KeyNodes))
@@ -182,7 +186,7 @@ cdef class AsofMatcher(Matcher):
         while self.deadlines.count and soonest(&self.deadlines) <= watermark:
             self.resolve(self.waiters[pop(&self.deadlines)], 0)
         self.expire(min(self.watermarks[LEFT], watermark))
-        if self.node_count > 3 * self.right.live + 1:
+        if self.finished_nodes > 2 * (self.node_count - 1 - self.finished_nodes):
             self.compact_queue()
         if self.keys.table.count > 2 * (self.node_count + self.waiter_count + self.left.live + self.right.live):
             self.forget_keys()
@@ -218,7 +222,7 @@ cdef class AsofMatcher(Matcher):
         cdef Py_ssize_t i, at, first = self.node_count
         cdef uint32_t key, waiter
         if self.node_count + due.count > self.node_capacity:
-            self.resize_nodes((self.node_count + due.count) * 3 // 2)
+            self.resize_nodes((self.node_count + due.count) * 2)
         order_by_time(due.times, due.count, due.order, due.spare)
         cdef Node* nodes = self.nodes
         cdef KeyNodes* by_key = self.by_key
@@ -386,6 +390,7 @@ cdef class AsofMatcher(Matcher):
             self.unmatched[RIGHT] += not self.right.is_matched(node.row)
             self.right.finish(node.row)
             node.row = 0
+            self.finished_nodes += 1
 
     cdef Py_ssize_t entry_count(self, int side) noexcept nogil:
         return 0 if side else self.waiter_count - 1     # The queue is compacted apart from the ring.
@@ -427,7 +432,7 @@ cdef class AsofMatcher(Matcher):
         for i in range(1, kept):
             link(nodes, i, &by_key[nodes[i].key], self.looks_forward)
         self.lists.clear()
-        self.node_count = kept
+        self.node_count, self.finished_nodes = kept, 0
         self.cursor = self.passed = self.expired = self.listed = 1
 
     cdef int forget_keys(self) except -1 nogil:

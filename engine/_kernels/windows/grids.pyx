@@ -81,6 +81,8 @@ cdef class Grid:
         if edges is not None:
             self.forget_before(END)
             self.bind(edges)
+        rows.grow(4 * positions.shape[0] + 16)  # Most rows have one window or more.
+        ends.grow(8 * positions.shape[0] + 16)
         with nogil:
             for i in range(positions.shape[0]):
                 if not (has_windows and pane.start <= times[positions[i]] < pane.end):

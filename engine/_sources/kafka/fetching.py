@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import bitmap_of, buffer_of, nulls_of, view_of, words_array
+from engine._arrow.arrays import Int64s, bitmap_of, buffer_of, nulls_of, view_of, words_array
 from engine._arrow.types import INT64, Array
 from engine._sources.contract import OFFSET, PARTITION
 from engine._sources.kafka.client import MISSING, Client, Unreachable
@@ -112,6 +112,11 @@ class Fetcher(Client):
                 errors.append(error)
         messages = {number: _as_batch(number, *buffers) for number, buffers in collector.take().items()}
         return Polled(messages, ends, is_full, self._text(errors[-1]) if errors else None, has_stopped)
+
+
+def value_starts(values: Array) -> Int64s:
+    """Return the offsets of an array of keys or values: where each starts in its data, and where the last ends."""
+    return view_of(values.buffers()[1], np.int64)[values.offset : values.offset + len(values) + 1]
 
 
 def _as_batch(partition: int, offsets: pa.Buffer, times: pa.Buffer, keys: Any, values: Any) -> pa.RecordBatch:

@@ -152,13 +152,13 @@ def test_protobuf_fields_are_known_by_their_numbers(log, registry):
     bare = proto_writer(registry, "message Event { int64 ts = 1; }")
     old = proto_writer(registry, "message Event { int64 ts = 1; int32 amount = 2; }")
     new = proto_writer(registry, "message Event { int64 ts = 1; int32 v = 2; optional int32 tip = 3; }", log.subject)
-    log.put(old(amount=10), bare(), new(v=5), new(tip=0), new(v=1)[:-1])
+    log.put(old(amount=10), bare(), new(v=5), new(tip=0), new(v=1)[:-1], new() + b"\x7b" * 500_000)
     aggregates = {name: f"collect({name})" for name in ("v", "amount")} | {"tips": "count(tip)"}
     result = JOB.replace(aggregates=aggregates, on_invalid="reject").run(log.read("protobuf"))
     assert result.windows.select(list(aggregates)).to_pylist() == [
         {"v": [10, 0, 5, 0], "amount": [10, 0, 5, 0], "tips": 1}
     ]
-    assert result.rejected["_offset"].to_pylist() == [4]
+    assert result.rejected["_offset"].to_pylist() == [4, 5]
 
 
 def test_protobuf_with_a_reference_and_nested_types(log, registry):

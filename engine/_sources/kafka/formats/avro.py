@@ -7,27 +7,23 @@ Here the first is kept and the second is null, as with files whose columns diffe
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import bitmap_of, buffer_of, int64_array, nulls_of, text_array, view_of, words_array
+from engine._arrow.arrays import bitmap_of, int64_array, nulls_of, text_array, view_of, words_array
 from engine._arrow.layouts import laid_out
 from engine._arrow.types import INT64, Array, decimal_type
 from engine._sources.kafka.formats import avro_wire as wire
 from engine._sources.kafka.formats.avro_schemas import NO_DEFAULT, AvroField, AvroType, encoded_default, parse
 from engine._sources.kafka.formats.decoding import indices_of
 from engine._sources.kafka.formats.framing import large_binary
+from engine._sources.kafka.formats.programs import Buffers, Build, Program, binary_from, offsets_from
 from engine._sources.schemas import cast_column, widen
 
 __all__ = ["decoder", "parse"]
 
-_Buffers: TypeAlias = Sequence[tuple[pa.Buffer, pa.Buffer]]
-_Build: TypeAlias = Callable[[_Buffers, int], Array]
-"""Makes an array of so many values from the buffers of all nodes."""
-_MOST_NODES = 100_000
-"""A named type gets nodes at each of its uses, so a small schema can ask for very many."""
 _NUMBERS = {"int": pa.int32(), "long": pa.int64(), "float": pa.float32(), "double": pa.float64()}
 _UNITS: dict[str, Any] = {"millis": "ms", "micros": "us", "nanos": "ns"}
 _TEMPORAL: dict[tuple[str, str], pa.DataType] = {
@@ -41,7 +37,7 @@ _TEMPORAL: dict[tuple[str, str], pa.DataType] = {
 
 class _Column(NamedTuple):
     node: int
-    build: _Build
+    build: Build
 
 
 def decoder(
@@ -54,7 +50,7 @@ def decoder(
         raise ValueError("it nests too deeply.") from None
 
     def decode(payloads: Array) -> pa.RecordBatch:
-        rows: Any = program.run(root, payloads)
+        rows: Any = program.values(root, payloads)
         if isinstance(rows, pa.StructArray):
             return pa.RecordBatch.from_arrays(rows.flatten(), [each.name for each in rows.type])
         return pa.record_batch({"value": rows})
@@ -76,38 +72,23 @@ def _merged_reader(writer: AvroType, readers: Sequence[AvroType], wanted: Collec
     return replace(matching[0], fields=fields)
 
 
-def _offsets(marks: pa.Buffer) -> pa.Buffer:
-    return buffer_of(np.concatenate([np.zeros(1, np.int32), view_of(marks, np.int32)]))
-
-
-def _no_values(buffers: _Buffers, count: int) -> Array:
+def _no_values(buffers: Buffers, count: int) -> Array:
     return nulls_of(count)
 
 
-class _Program:
+class _Program(Program):
     """The nodes with which `avro_wire.split` walks one writer's messages."""
 
     def __init__(self, wanted: Collection[str], everything: bool) -> None:
+        super().__init__(wire.split)
         self._wanted, self._everything = wanted, everything
-        self._nodes, self._links = list[tuple[int, bool, int, int]](), [0]
         self._skipped: dict[AvroType, int] = {}
-        self._tables: tuple[Any, Any] | None = None
 
-    def run(self, root: _Column, payloads: Array) -> Array:
-        self._tables = self._tables or (np.array(self._nodes, np.int64), np.array(self._links, np.int64))
-        _, offsets, data = payloads.buffers()
-        starts = view_of(offsets, np.int64)[payloads.offset : payloads.offset + len(payloads) + 1]
-        return root.build(wire.split(*self._tables, root.node, starts, view_of(data or b"\0", np.uint8)), len(payloads))
+    def values(self, root: _Column, payloads: Array) -> Array:
+        return root.build(self.run(root.node, payloads), len(payloads))
 
     def _add(self, kind: int, first: int = 0, second: int = 0, *, is_kept: bool = True) -> int:
-        if len(self._nodes) >= _MOST_NODES:
-            raise ValueError(f"it has over {_MOST_NODES:,} fields.")
-        self._nodes.append((kind, is_kept, first, second))
-        return len(self._nodes) - 1
-
-    def _linked(self, children: Sequence[int]) -> tuple[int, int]:
-        self._links += children
-        return len(self._links) - len(children), len(children)
+        return self._add_node(kind, is_kept, first, second)
 
     def _skip(self, type: AvroType) -> int:
         """Return a node that checks a value and keeps nothing. Such nodes are shared, and so may form cycles."""
@@ -134,7 +115,7 @@ class _Program:
         reader = None if reader is None else reader.reader_of(writer)
         if writer in within:  # Arrow has no recursive types, so the inner record stays encoded.
             node = self._add(wire.ENCODED, self._skip(writer))
-            return _Column(node, lambda buffers, count: _binary(buffers[node], count))
+            return _Column(node, lambda buffers, count: binary_from(*buffers[node]))
         if writer.kind == "record":
             return self._record(writer, reader or writer, path, (*within, writer))
         if writer.kind in ("array", "map"):
@@ -143,7 +124,7 @@ class _Program:
 
     def _record(self, writer: AvroType, reader: AvroType, path: str, within: tuple[AvroType, ...]) -> _Column:
         written, read_names = {each.name: each for each in writer.fields}, {each.name for each in reader.fields}
-        nodes, builds = dict[str, int](), dict[str, _Build]()
+        nodes, builds = dict[str, int](), dict[str, Build]()
 
         def is_named(name: str) -> bool:
             return any(f"{each}.".startswith(f"{path}{name}.") for each in self._wanted)
@@ -151,7 +132,7 @@ class _Program:
         def add(field: AvroField, source: AvroField | None) -> None:
             names = [field.name, *(each for each in field.aliases if each not in read_names and is_named(each))]
             if not (path or self._everything or any(map(is_named, names))):
-                build: _Build = _no_values
+                build: Build = _no_values
             elif source is None:
                 build = self._default(field, f"{path}{field.name}.")
             else:
@@ -165,18 +146,18 @@ class _Program:
             add(field, field)
         children = [nodes[each.name] if each.name in nodes else self._skip(each.type) for each in writer.fields]
 
-        def build(buffers: _Buffers, count: int) -> Array:
+        def build(buffers: Buffers, count: int) -> Array:
             if not builds:
                 return nulls_of(count)
             return pa.StructArray.from_arrays([each(buffers, count) for each in builds.values()], list(builds))
 
         return _Column(self._add(wire.RECORD, *self._linked(children)), build)
 
-    def _default(self, field: AvroField, path: str) -> _Build:
+    def _default(self, field: AvroField, path: str) -> Build:
         """Return a builder that repeats the field's default, or a null of its type if it has none."""
         program, has_default = _Program(self._wanted, True), field.default is not NO_DEFAULT
         payloads = large_binary(encoded_default(field.type, field.default)) if has_default else large_binary()
-        value = program.run(program.column(field.type, field.type, path, ()), payloads)
+        value = program.values(program.column(field.type, field.type, path, ()), payloads)
         if not has_default:
             return lambda buffers, count: nulls_of(count, value.type)
         return lambda buffers, count: value.take(int64_array(np.zeros(count, np.int64)))
@@ -189,8 +170,8 @@ class _Program:
         entry = items.node if keys is None else self._add(wire.RECORD, *self._linked([keys.node, items.node]))
         node = self._add(wire.ARRAY, entry)
 
-        def build(buffers: _Buffers, count: int) -> Array:
-            offsets: Any = pa.Array.from_buffers(pa.int32(), count + 1, [None, _offsets(buffers[node][1])])
+        def build(buffers: Buffers, count: int) -> Array:
+            offsets = offsets_from(buffers[node][1])
             total = offsets[-1].as_py()
             if keys is None:
                 return pa.ListArray.from_arrays(offsets, items.build(buffers, total))
@@ -202,7 +183,7 @@ class _Program:
         columns = [self.column(each, reader, path, within) for each in writer.inner]
         node = self._add(wire.UNION, *self._linked([each.node for each in columns]))
 
-        def build(buffers: _Buffers, count: int) -> Array:
+        def build(buffers: Buffers, count: int) -> Array:
             taken, branches = view_of(buffers[node][1], np.int32), []
             for number, (type, column) in enumerate(zip(writer.inner, columns, strict=True)):
                 if type.kind != "null":
@@ -227,7 +208,7 @@ class _Program:
                 *(each if each in known else fallback or each for each in writer.attributes["symbols"])
             )
 
-        def build(buffers: _Buffers, count: int) -> Array:
+        def build(buffers: Buffers, count: int) -> Array:
             own = buffers[node]
             if kind == "null":
                 return nulls_of(count)
@@ -236,7 +217,7 @@ class _Program:
             if kind == "enum":
                 return symbols.take(words_array(INT64, own[0]))
             if kind in ("bytes", "string"):
-                return _binary(own, count).cast(pa.string() if reader.kind == "string" else pa.binary())
+                return binary_from(*own).cast(pa.string() if reader.kind == "string" else pa.binary())
             if kind == "fixed":
                 values = _fixed_width(pa.binary(writer.attributes["size"]), own, count)
                 is_uuid = logical == "uuid" and writer.attributes["size"] == 16
@@ -278,12 +259,8 @@ def _decimal_type(type: AvroType) -> pa.DataType | None:
     return decimal_type(precision, scale) if is_valid and precision else None
 
 
-def _fixed_width(type: pa.DataType, buffers: tuple[pa.Buffer, pa.Buffer], count: int) -> Array:
+def _fixed_width(type: pa.DataType, buffers: Sequence[pa.Buffer], count: int) -> Array:
     return pa.Array.from_buffers(type, count, [None, buffers[0]])
-
-
-def _binary(buffers: tuple[pa.Buffer, pa.Buffer], count: int) -> Array:
-    return pa.Array.from_buffers(pa.binary(), count, [None, _offsets(buffers[1]), buffers[0]])
 
 
 def _checked(array: Array) -> Array:

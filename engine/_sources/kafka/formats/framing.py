@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from engine._arrow.arrays import Int64s, int64_array, is_true, view_of
 from engine._arrow.types import Array
+from engine._sources.kafka.fetching import value_starts
 
 _ID_BYTES = {0: 5, 1: 17}
 """The size of a schema's id, counting the first byte, which tells its kind."""
@@ -49,8 +50,7 @@ def schema_name(schema: bytes) -> str:
 
 def id_sizes(values: Array) -> Int64s:
     """Return the size of the schema's id with which each message starts, or 0."""
-    starts = view_of(values.buffers()[1], np.int64)[values.offset : values.offset + len(values) + 1]
-    data = view_of(values.buffers()[2] or b"\xff", np.uint8)
+    starts, data = value_starts(values), view_of(values.buffers()[2] or b"\xff", np.uint8)
     firsts, lengths = data.take(starts[:-1], mode="clip"), np.diff(starts)
     sizes = np.zeros(len(values), np.int64)
     for first, size in _ID_BYTES.items():

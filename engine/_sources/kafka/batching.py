@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, view_of
 from engine._sources.contract import BATCH_BYTES, SourceEvents
-from engine._sources.kafka.fetching import VALUE
+from engine._sources.kafka.fetching import VALUE, value_starts
 from engine._sources.kafka.merging import joined
 
 BATCH_MESSAGES = 1 << 16
@@ -38,7 +36,7 @@ def batched(
         if not isinstance(item, SourceEvents):
             rest = item
             while len(rest):
-                starts = _value_starts(rest)
+                starts = value_starts(rest[VALUE])
                 count = min(
                     int(starts.searchsorted(starts[0] + BATCH_BYTES - nbytes)), BATCH_MESSAGES - rows, len(rest)
                 )
@@ -54,8 +52,3 @@ def batched(
                 yield Messages(joined([]), item)
     if rows:
         yield take()
-
-
-def _value_starts(messages: pa.RecordBatch) -> Int64s:
-    values = messages[VALUE]
-    return view_of(values.buffers()[1], np.int64)[values.offset : values.offset + len(values) + 1]

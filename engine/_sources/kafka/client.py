@@ -24,7 +24,7 @@ class Unreachable(Exception):
     """The brokers do not answer now, but may answer later."""
 
 
-class TopicMissing(InputError):
+class TopicMissing(Exception):
     """A broker does not know the topic or one of its partitions, which may only mean that its metadata lags."""
 
 

@@ -1,12 +1,14 @@
-"""Copies confluent-kafka's message objects into columns, one set for each partition. This needs the GIL."""
+"""Copies confluent-kafka's message objects into columns, one set for each partition, and interleaves those."""
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 from engine._kernels.base.memory cimport Spool
 
 
+@cython.final
 cdef class _BinaryColumn:
     cdef Spool is_valid, ends, data
 
@@ -30,6 +32,7 @@ cdef class _BinaryColumn:
         return self.is_valid.take(), self.ends.take(), self.data.take()
 
 
+@cython.final
 cdef class _Partition:
     cdef Spool offsets, times
     cdef _BinaryColumn keys, values
@@ -63,27 +66,32 @@ cdef class MessageCollector:
         cdef int64_t number, current = -1
         cdef Py_ssize_t size_before
         cdef bytes value, prefix
+        if not messages:
+            return events
+        kind = type(messages[0])
+        error_of, partition_of, offset_of, timestamp_of = kind.error, kind.partition, kind.offset, kind.timestamp
+        value_of, key_of, headers_of = kind.value, kind.key, kind.headers
         for message in messages:
-            if message.error() is not None:
+            if error_of(message) is not None:
                 events.append(message)
                 continue
-            number = message.partition()
+            number = partition_of(message)
             if partition is None or number != current:
                 current, partition = number, self.partitions.get(number)
                 if partition is None:
                     partition = self.partitions[number] = _Partition()
             size_before = partition.values.data.size + partition.keys.data.size
-            partition.offsets.repeat(message.offset(), 1)
-            partition.times.repeat(message.timestamp()[1], 1)
-            value = message.value()
+            partition.offsets.repeat(offset_of(message), 1)
+            partition.times.repeat(timestamp_of(message)[1], 1)
+            value = value_of(message)
             if self.prefix_header is not None and value is not None:
-                headers = message.headers()
+                headers = headers_of(message)
                 prefix = None if headers is None else last_header(headers, self.prefix_header)
                 if prefix is not None:
                     partition.values.extend(prefix)
             partition.values.finish(value)
             if self.with_keys:
-                partition.keys.finish(message.key())
+                partition.keys.finish(key_of(message))
             self.count += 1
             self.nbytes += partition.values.data.size + partition.keys.data.size - size_before
         return events
@@ -98,3 +106,21 @@ cdef class MessageCollector:
                 taken[number] = partition.offsets.take(), partition.times.take(), keys, partition.values.take()
         self.count = self.nbytes = 0
         return taken
+
+
+def gather_bytes(const int64_t[::1] addresses, const int64_t[::1] sizes, const int64_t[::1] order):
+    """Return the offsets and the data of a binary array, whose values lie at these addresses and come in this order."""
+    cdef Spool ends = Spool(), data = Spool()
+    cdef Py_ssize_t row, total = 0
+    cdef int64_t* end
+    cdef char* out
+    with nogil:
+        end = <int64_t*>ends.claim(8 * order.shape[0] + 8)
+        end[0] = 0
+        for row in range(order.shape[0]):
+            total += sizes[order[row]]
+            end[row + 1] = total
+        out = data.claim(total)
+        for row in range(order.shape[0]):
+            memcpy(out + end[row], <const char*><uintptr_t>addresses[order[row]], end[row + 1] - end[row])
+    return ends.take(), data.take()

@@ -37,7 +37,7 @@ class TopicState(NamedTuple):
 
 
 class Question(Generic[Answer]):
-    """Requests that are under way. Reading the answer raises `Unreachable` or an InputError if they have failed."""
+    """Requests that are under way. Reading the answer may raise `Unreachable` or `TopicMissing`."""
 
     def __init__(self, steps: _Steps[Answer], serve_callbacks: Callable[[], None]) -> None:
         self.asked_at, self._steps, self._serve_callbacks = monotonic(), steps, serve_callbacks

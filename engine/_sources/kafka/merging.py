@@ -4,15 +4,21 @@ That order equals a sort by each partition's running maximum of timestamps, so m
 A reader that starts in the middle continues in the same order.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.rows import empty_batch, one_batch
-from engine._sources.kafka.fetching import MESSAGES, TIMESTAMP
+from engine._arrow.arrays import Int64s, bitmap_of, int64_array, nulls_of, numbers_of, validity
+from engine._arrow.rows import empty_batch, join_batches, one_batch
+from engine._arrow.types import Array
+from engine._sources.contract import OFFSET, PARTITION
+from engine._sources.kafka.collecting import gather_bytes
+from engine._sources.kafka.fetching import KEY, MESSAGES, TIMESTAMP, VALUE, value_starts
+
+_MESSAGES_AT_ONCE = 1 << 14
 
 
 @dataclass
@@ -46,15 +52,42 @@ class PartitionQueue:
         return taken
 
 
-def merged(queues: Iterable[tuple[int, PartitionQueue]]) -> tuple[pa.RecordBatch, int]:
+def merged(queues: Iterable[tuple[int, PartitionQueue]]) -> tuple[Iterator[pa.RecordBatch], int]:
     """Merge non-empty queues until one is empty. Return the messages, and that queue's partition."""
     listed = sorted(queues, key=lambda each: each[0])
     limit, emptied = min((queue.highest, partition) for partition, queue in listed)
     taken = [part for partition, queue in listed for part in queue.take_below(limit + (partition <= emptied))]
     if len(taken) == 1:
-        return taken[0][0], emptied
+        return iter([taken[0][0]]), emptied
     order = np.argsort(np.concatenate([highest for _, highest in taken]), kind="stable")
-    return joined([messages for messages, _ in taken]).take(int64_array(order)), emptied
+    return _in_order([messages for messages, _ in taken], order), emptied
+
+
+def _in_order(parts: list[pa.RecordBatch], order: Int64s) -> Iterator[pa.RecordBatch]:
+    """Copy the keys and values straight from the parts, a few at a time, so that the copies reuse their memory."""
+    numbers = join_batches([each.select([PARTITION, OFFSET, TIMESTAMP]) for each in parts])
+    keys, values = (_gatherer([each[name] for each in parts]) for name in (KEY, VALUE))
+    for start in range(0, len(order), _MESSAGES_AT_ONCE):
+        rows = order[start : start + _MESSAGES_AT_ONCE]
+        columns = [*numbers.take(int64_array(rows)).columns, keys(rows), values(rows)]
+        yield pa.RecordBatch.from_arrays(columns, schema=MESSAGES)
+
+
+def _gatherer(parts: list[Any]) -> Callable[[Int64s], Array]:
+    """Return a `take` from these binary arrays, end to end. The caller must keep them alive while it is used."""
+    if all(each.null_count == len(each) for each in parts):
+        return lambda rows: nulls_of(len(rows), pa.large_binary())
+    starts = list(map(value_starts, parts))
+    bases = (data.address if (data := each.buffers()[2]) is not None else 0 for each in parts)
+    addresses = np.concatenate([own[:-1] + base for own, base in zip(starts, bases, strict=True)])
+    sizes = np.concatenate([own[1:] - own[:-1] for own in starts])
+    is_valid = np.concatenate(list(map(validity, parts))) if any(each.null_count for each in parts) else None
+
+    def take(rows: Int64s) -> Array:
+        bitmap = None if is_valid is None else bitmap_of(is_valid[rows])
+        return pa.Array.from_buffers(pa.large_binary(), len(rows), [bitmap, *gather_bytes(addresses, sizes, rows)])
+
+    return take
 
 
 def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

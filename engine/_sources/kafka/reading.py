@@ -21,7 +21,7 @@ from engine._sources.kafka.watching import Doubt, TopicWatch, doubt_about, recre
 
 QUEUED_BYTES = 256 << 20
 """Once this many bytes are queued, the partitions that are furthest ahead are not fetched."""
-REMINDER_SECONDS = 60.0
+REMINDER_SECONDS, _GRACE_SECONDS = 60.0, 1.5
 GIVE_UP_SECONDS = 600.0
 """A reader that has an end waits this long for its next message."""
 
@@ -145,7 +145,7 @@ class TopicReader:
             if not queues:
                 break
             messages, emptied = merged(queues)
-            yield messages
+            yield from messages
             if fetches[emptied].is_done:
                 yield SourceEvents(ended=[emptied])
 
@@ -280,6 +280,6 @@ class TopicReader:
         cause = failure or self._last_error or "they report no error"
         if seconds > GIVE_UP_SECONDS and not self._follows:
             raise InputError(f"No message has come from {servers} for {seconds:.0f} s: {cause}. Call again later.")
-        if monotonic() >= self._next_reminder and (failure is not None or seconds >= REMINDER_SECONDS):
+        if monotonic() >= self._next_reminder and seconds >= (REMINDER_SECONDS if failure is None else _GRACE_SECONDS):
             self._next_reminder = monotonic() + REMINDER_SECONDS
             warn(f"The brokers at {servers} do not answer ({cause}). Trying again; nothing is lost.", again=True)

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from engine._errors import InputError, warn
-from engine._sources.kafka.client import Unreachable
+from engine._sources.kafka.client import TopicMissing, Unreachable
 from engine._sources.kafka.description import Bound, Kafka
 from engine._sources.kafka.inspecting import Extent, Inspector, TopicState
 from engine._sources.kafka.selection import Selection
@@ -39,6 +39,8 @@ def inspecting(kafka: Kafka) -> Iterator[Inspector]:
             yield inspector
         except Unreachable as cause:
             raise inspector.no_answer(cause) from None
+        except TopicMissing as error:
+            raise InputError(str(error)) from None
 
 
 def span_of(kafka: Kafka, saved: OffsetSpan | None = None) -> OffsetSpan:

@@ -65,3 +65,31 @@ groups:
           severity: warning
         annotations:
           summary: The state of {{ $labels.stream }} has doubled in an hour
+
+      - alert: FloodmarkInputStopped
+        expr: rate(floodmark_input_rows_total[5m]) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.stream }} has read no row for ten minutes"
+          description: With no lag, the producers have stopped or the brokers are away. With lag, look for an open transaction.
+
+      - alert: FloodmarkConsumerLags
+        # The lag is over a minute of input, and has not shrunk in ten minutes.
+        expr: >
+          sum without (partition) (floodmark_consumer_lag_messages)
+            > 60 * sum without (side) (rate(floodmark_input_rows_total[5m]))
+          and sum without (partition) (delta(floodmark_consumer_lag_messages[10m])) >= 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.stream }} is {{ $value | humanize }} offsets behind its topic, and is not catching up"
+
+      - alert: FloodmarkSinkHoldsTheRun
+        expr: floodmark_sink_waiting_seconds > 300
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.stream }} has waited {{ $value | humanizeDuration }} for the sink of {{ $labels.table }}"

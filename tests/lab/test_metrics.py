@@ -148,6 +148,8 @@ def test_the_alerts_fire_for_a_sick_stream_and_not_for_a_healthy_one(tmp_path):
         "watermark_lag_seconds": ("3601x90", "0+60x90"),
         "watermark_rate_ratio": ("1x90", "0x90"),
         "partition_spread_seconds": ("1x90", "0+60x90"),
+        'consumer_lag_messages{partition="0"': ("9000000-90000x90", "0+9000x90"),
+        "sink_waiting_seconds": ("1x90", "0+60x90"),
         "state_bytes": ("2000000000x90", "0+100000000x90"),
     }
     series = [
@@ -156,10 +158,11 @@ def test_the_alerts_fire_for_a_sick_stream_and_not_for_a_healthy_one(tmp_path):
         for stream, numbers in zip(("healthy", "sick"), both, strict=True)
     ]
     series.append({"series": 'floodmark_input_rows_total{stream="unset"}', "values": "0+6000x90"})
+    series.append({"series": 'floodmark_input_rows_total{stream="stopped"}', "values": "6000x90"})
+    streams = {"FloodmarkNoWatermark": "unset", "FloodmarkInputStopped": "stopped"}
     alerts = re.findall(r"alert: (\w+)", RULES.read_text())
     expected = [
-        {"labels": f'{{alertname="{name}", stream="{"unset" if "NoWatermark" in name else "sick"}"}}', "value": 1}
-        for name in alerts
+        {"labels": f'{{alertname="{name}", stream="{streams.get(name, "sick")}"}}', "value": 1} for name in alerts
     ]
     check = {"expr": 'sum by (alertname, stream) (ALERTS{alertstate="firing"})', "eval_time": "90m"}
     test = {"interval": "1m", "input_series": series, "promql_expr_test": [check | {"exp_samples": expected}]}

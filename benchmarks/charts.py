@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import scores
 from benchmarks.workloads import JOBS
-from engine._lab.report.charts import INK, chart, svg
+from engine._display.charts import INK, chart, svg
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 

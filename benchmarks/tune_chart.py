@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine._lab.report import charts
+from engine._display import charts
 from engine._lab.tune.page import trade_off
 from examples.flights import tune_flights
 

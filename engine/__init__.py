@@ -8,6 +8,7 @@ from engine._api.flow import Flow
 from engine._api.flow_stream import FlowStream
 from engine._api.job import Job
 from engine._api.join import Join
+from engine._api.replay import Replay
 from engine._api.stream import JoinStream, Stream
 from engine._errors import FloodmarkError, FloodmarkWarning, InputError, JobError, LateRowsWarning, StateError
 from engine._join.results import JoinResult, JoinStats, SideResult, SideStats
@@ -24,6 +25,9 @@ from engine._sources.description import Files
 from engine._sources.kafka.description import Kafka
 from engine._spec.joins import Side
 from engine._spec.lookups import Lookup
+from engine._version import VERSION as _VERSION
+
+__version__ = _VERSION
 
 __all__ = [
     "Diagnosis",
@@ -50,6 +54,7 @@ __all__ = [
     "LateRowsWarning",
     "LogResult",
     "Lookup",
+    "Replay",
     "Result",
     "Side",
     "SideResult",

@@ -2,3 +2,4 @@
 
 from engine import *
 from engine import __all__ as __all__
+from engine import __version__ as __version__

@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from engine import FloodmarkError, JoinStream, StateError
-from engine._join.results import tables_of
+from engine._run.result_base import output_of
 from engine._snapshot.container import Section, pack, unpack
 from engine._write.manifest import Manifest
 from tests.folders import JOB, make_log, write_files
@@ -122,7 +122,7 @@ def run_on(stream, rest):
         stream.partitions.validate()
         stream.snapshot()
         for result in (*results, stream.finish()):
-            (next(iter(tables_of(result).values())) if is_join else result.windows).validate()
+            output_of(result).validate()
 
 
 def fuzz(cases, seed, before_each=lambda: None):

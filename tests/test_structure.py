@@ -31,7 +31,8 @@ LAYERS = {
                 "_join",
             )
         ),
-        *zip(("_graph", "_run", "_plan", "_sources", "_spec", "_times", "_arrow", "_core", "_kernels", "_errors")),
+        *zip(("_graph", "_run", "_plan", "_sources", "_spec", "_times", "_display", "_arrow", "_core", "_kernels")),
+        ("_errors", "_version"),
     ],
     "engine._kernels": [
         ("stages", "rolling", "joins"),

@@ -1,15 +1,15 @@
 """The ways to run a flow."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from engine._api.flow_stream import FlowStream, session_class
 from engine._api.logs_by_name import schemas_by_log, sources_of
+from engine._api.replay import Replay
 from engine._api.running import run, write
-from engine._exec.replay import replay
+from engine._display.tables import text_html
 from engine._lowering.flow.query import FlowQuery
-from engine._run.display import text_html
 from engine._run.flow_results import FlowResult, FlowStats
 from engine._run.job_sources import partition_for
 from engine._run.resources import Resources
@@ -60,9 +60,9 @@ class Flow(FlowSteps):
         threads: int | None = None,
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
-    ) -> Iterator[FlowResult]:
+    ) -> Replay[FlowResult, FlowStats]:
         """Replay logs a result at a time, reading next from the one that is behind."""
-        return replay(*query_for(self, sources), Resources.parse(threads, memory_limit, spill))
+        return Replay(*query_for(self, sources), (threads, memory_limit, spill))
 
     def write(
         self,

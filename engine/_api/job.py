@@ -1,14 +1,13 @@
 """The ways to run a job."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from engine._api.replay import Replay
 from engine._api.running import run, write
 from engine._api.session import Session
 from engine._api.stream import Stream
-from engine._exec.replay import replay
+from engine._display.tables import fields_html
 from engine._lowering.job import JobQuery
-from engine._run.display import fields_html
 from engine._run.job_sources import fitted_to
 from engine._run.resources import Resources
 from engine._run.results import Result, Stats
@@ -48,9 +47,9 @@ class Job(Options):
         threads: int | None = None,
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
-    ) -> Iterator[Result]:
+    ) -> Replay[Result, Stats]:
         """Replay a log a result at a time. A large firing, as at the end of the input, comes as several results."""
-        return replay(JobQuery(fitted_to(self, source)), [source], Resources.parse(threads, memory_limit, spill))
+        return Replay(JobQuery(fitted_to(self, source)), [source], (threads, memory_limit, spill))
 
     def write(
         self,

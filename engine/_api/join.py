@@ -1,12 +1,11 @@
 """The ways to run a join."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from engine._api.replay import Replay
 from engine._api.running import run, write
 from engine._api.session import Session
 from engine._api.stream import JoinStream
-from engine._exec.replay import replay
 from engine._join.results import JoinResult, JoinStats
 from engine._join.sides import join_fitted_to
 from engine._lowering.join import JoinQuery
@@ -48,10 +47,10 @@ class Join(JoinOptions):
         threads: int | None = None,
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
-    ) -> Iterator[JoinResult]:
+    ) -> Replay[JoinResult, JoinStats]:
         """Replay two whole logs a result at a time. A row with very many matches comes as several results."""
         query = JoinQuery(join_fitted_to(self, left, right))
-        return replay(query, (left, right), Resources.parse(threads, memory_limit, spill))
+        return Replay(query, (left, right), (threads, memory_limit, spill))
 
     def write(
         self,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine._errors import within_memory
-from engine._exec.replay import replay
+from engine._exec.replay import open_replay
 from engine._graph.query import Account, Outcome, Query
 from engine._run.resources import Resources
 from engine._sinks.parsing import parse_sinks
@@ -19,7 +19,7 @@ from engine._write.routing import check_tables, fitted_to_sinks
 
 def run(query: Query[Outcome, Any], sources: Sequence[object], resources: Resources) -> Outcome:
     with within_memory(query.memory_advice(resources)):
-        return query.concatenated(list(replay(query, sources, resources)))
+        return query.concatenated(list(open_replay(query, sources, resources)[0]))
 
 
 def write(

@@ -1,16 +1,17 @@
 """This package is the `floodmark` command. Each subcommand is the function `command` in the module of its name."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from engine._cli import doctor, join, run, sample, state, tune
 from engine._cli.flags import with_flag_groups
-from engine._cli.terminal import with_clean_exits
+from engine._cli.terminal import Commands, with_clean_exits
+from engine._version import VERSION
 
 app = typer.Typer(
     help="Replay an event log through watermarks and event-time windows.",
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,10 +21,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        try:
-            print(f"floodmark {metadata.version('floodmark')}")
-        except metadata.PackageNotFoundError:
-            print("floodmark (not installed)")
+        print(f"floodmark {VERSION}")
         raise typer.Exit
 
 

@@ -13,9 +13,9 @@ from engine._cli.cells import json_cells
 from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag, switch
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
+from engine._display import require_extra
 from engine._lab.doctor.diagnosis import Diagnosis
 from engine._lab.doctor.doctor import doctor
-from engine._lab.report import require_extra
 
 _DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"
 _DEFAULT_WINDOW = "tumbling(1m)"

@@ -8,16 +8,18 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from enum import StrEnum
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import typer
 from rich.console import Console
 from rich.text import Text
+from typer.core import TyperGroup
 
 from engine._errors import FloodmarkError, FloodmarkWarning, LateRowsWarning
 from engine._run.progress import observing
@@ -25,6 +27,9 @@ from engine._write.checkpoints import LOGGER
 
 CONTROL_CHARACTERS = "\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 """A terminal acts on these characters instead of showing them. They include the marks that reorder text."""
+
+_USAGE_ERROR: Any = typer.BadParameter.__base__
+"""Typer exports no name for this class, which is Click's in some of its versions and its own in others."""
 
 _CONTROL = re.compile(f"[{CONTROL_CHARACTERS}\ud800-\udfff]")
 
@@ -82,6 +87,20 @@ def warn(message: str) -> None:
 def fail(message: str, code: int) -> NoReturn:
     say(message, "Error", "bold red")
     raise typer.Exit(code)
+
+
+class Commands(TyperGroup):
+    """The group of all commands. It makes usage errors follow `--log-format`, though the flags are not parsed."""
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
+        words = sys.argv[1:] if args is None else list(args)
+        if "--log-format=json" not in words and ("--log-format", "json") not in pairwise(words):
+            return super().main(args, *rest, **options)
+        try:
+            sys.exit(super().main(args, *rest, **options | {"standalone_mode": False}))
+        except _USAGE_ERROR as error:
+            _log("error", error.format_message())
+            sys.exit(error.exit_code)
 
 
 def with_clean_exits(command: Callable[..., None]) -> Callable[..., None]:

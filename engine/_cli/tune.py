@@ -12,7 +12,7 @@ from engine._api.job import Job
 from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag, switch
 from engine._cli.job_file import write_job_file
 from engine._cli.terminal import fail, progress_bar, say
-from engine._lab.report import require_extra
+from engine._display import require_extra
 from engine._lab.tune.summary import print_summaries
 from engine._lab.tune.tune import tune
 from engine._lab.tune.tuning import Tuning

@@ -37,8 +37,13 @@ Pieces: TypeAlias = Callable[[], Iterator[Piece]]
 _THREADS_TO_SPARE, _LEAST_BATCH_ROWS = 4, 1 << 10
 
 
-def replay(query: Query[Outcome, Any], sources: Sequence[object], resources: Resources) -> Iterator[Outcome]:
-    """Return the results of whole logs. A source that cannot be opened fails here, and not at the first result."""
+def open_replay(
+    query: Query[Outcome, Any], sources: Sequence[object], resources: Resources
+) -> tuple[Generator[Outcome, None, None], bool]:
+    """Return the results of whole logs, and whether the sources can be read again.
+
+    A source that cannot be opened fails here, and not at the first result.
+    """
     logs = []
     with within_memory(query.memory_advice(resources)), resources.closed_on_failure():
         # Opening one topic waits for its first message, so every start is fixed before that.
@@ -49,14 +54,14 @@ def replay(query: Query[Outcome, Any], sources: Sequence[object], resources: Res
             with query.naming(number):
                 logs.append(Log(job, source, resources))
         state = RunState.begin(query, [begun(job, log) for job, log in zip(query.jobs, logs, strict=True)])
-        return _results(Executor(state, resources), logs)
+        return _results(Executor(state, resources), logs), all(log.source.rereadable for log in logs)
 
 
 def begun(job: Options, log: Log) -> LogState:
     return LogState.begin(job, None if log.source.schema is None else log.plan)
 
 
-def _results(executor: Executor[Outcome, Any], logs: Sequence[Log]) -> Iterator[Outcome]:
+def _results(executor: Executor[Outcome, Any], logs: Sequence[Log]) -> Generator[Outcome, None, None]:
     query, resources = executor.query, executor.resources
     with (
         closing(resources),

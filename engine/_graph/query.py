@@ -13,11 +13,12 @@ from engine._graph.tables import Tables
 from engine._run.counts import EMPTY, Size
 from engine._run.log_state import LogState, naming_log
 from engine._run.resources import Resources
+from engine._run.result_base import ResultBase, tables_of
 from engine._run.results import Stats
 from engine._spec.options import Options
 from engine._spec.watermarks import Strategy
 
-Outcome = TypeVar("Outcome")
+Outcome = TypeVar("Outcome", bound=ResultBase)
 Account = TypeVar("Account")
 
 
@@ -80,10 +81,6 @@ class Query(ABC, Generic[Outcome, Account]):
     def result(self, graph: Graph, rows: pa.Table | None, set_aside: SetAside | None, stats: Account) -> Outcome: ...
 
     @abstractmethod
-    def tables_of(self, result: Outcome) -> Mapping[str, pa.Table]:
-        """Return the tables of a result by the names of their folders. The output comes first."""
-
-    @abstractmethod
     def concatenated(self, results: Sequence[Outcome]) -> Outcome: ...
 
     @abstractmethod
@@ -125,7 +122,7 @@ class Query(ABC, Generic[Outcome, Account]):
         return OutputShape()
 
     def empty_tables(self, graph: Graph, logs: Sequence[LogState]) -> Mapping[str, pa.Table]:
-        return self.tables_of(self.result(graph, None, None, self.stats(logs, EMPTY, 0)))
+        return tables_of(self.result(graph, None, None, self.stats(logs, EMPTY, 0)))
 
     def warn_of_each_log(self, stats: Account, warn: Callable[[Strategy, Stats, str], None]) -> None:
         """Apply a check of late rows to every log."""

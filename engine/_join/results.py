@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 
-from engine._run.display import table_html
-from engine._run.results import Stats, as_pandas, as_polars
+from engine._run.result_base import ResultBase, tables_of
+from engine._run.results import Stats, account_of
 from engine._run.widened_tables import as_one_table
 
 
@@ -56,7 +55,7 @@ class SideResult:
 
 
 @dataclass(frozen=True, repr=False)
-class JoinResult:
+class JoinResult(ResultBase):
     """The output of a join: `joined` or, after `then`, `windows`, and each side's late and rejected rows."""
 
     _name: str
@@ -82,28 +81,13 @@ class JoinResult:
         late = f"{len(self.left.late):,} left and {len(self.right.late):,} right rows late"
         return f"<JoinResult: {len(self._table):,} {'joined rows' if self._name == 'joined' else 'windows'}, {late}>"
 
-    def _repr_html_(self) -> str:
-        tables = tables_of(self).items()
-        return "".join(
-            table_html(name.replace("_", ", ").capitalize(), each)
-            for name, each in tables
-            if len(each) or each is self._table
-        )
+    def _tables(self) -> dict[str, pa.Table]:
+        sides = {"left": self.left, "right": self.right}.items()
+        set_aside = {f"{name}_{kind}": getattr(side, kind) for name, side in sides for kind in ("late", "rejected")}
+        return {self._name: self._table, **set_aside}
 
-    def to_polars(self) -> Any:
-        """Return the joined rows, or the windows, as a Polars DataFrame."""
-        return as_polars(self._table)
-
-    def to_pandas(self) -> Any:
-        """Return the joined rows, or the windows, as a pandas DataFrame. Integers with nulls stay integers."""
-        return as_pandas(self._table)
-
-
-def tables_of(result: JoinResult) -> dict[str, pa.Table]:
-    """Return the tables by the names of their folders. The joined rows or the windows come first."""
-    sides = {"left": result.left, "right": result.right}
-    set_aside = {f"{name}_{kind}": getattr(side, kind) for name, side in sides.items() for kind in ("late", "rejected")}
-    return {result._name: result._table, **set_aside}
+    def _accounts(self) -> list[str]:
+        return [f"left: {account_of(self.left.stats)}", f"right: {account_of(self.right.stats)}"]
 
 
 def all_together(results: Sequence[JoinResult]) -> JoinResult:

@@ -22,6 +22,7 @@ from engine._lowering.flow.query import FlowQuery
 from engine._lowering.job import JobQuery
 from engine._run.log import Log
 from engine._run.resources import Resources
+from engine._run.result_base import tables_of
 from engine._run.results import Stats
 from engine._spec.flow_steps import LOG_OPTION_NAMES
 from engine._spec.flows import graph_of
@@ -89,7 +90,7 @@ def outcome_of(subject: Subject, job: Options, resources: Resources) -> Outcome:
     query = JobQuery(job) if subject.stand_in.later_where is None else _with_later_where(subject, job)
     total, count = 0.0, 0
     for result in _results(query, [source], resources):
-        firings = next(iter(query.tables_of(result).values()))
+        firings = next(iter(tables_of(result).values()))
         if firings.num_rows:
             waits = _waits_of(firings, by_row=subject.by_row)
             total, count = total + float(waits.sum()), count + len(waits)

@@ -1,6 +1,6 @@
 """Lowers a job: one log, through its stages of windows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
@@ -95,9 +95,6 @@ class JobQuery(Query[Result, Stats]):
         if set_aside is None:
             return Result(windows, plan.no_late, plan.no_rejected, stats)
         return Result(windows, set_aside.late, set_aside.rejected, stats)
-
-    def tables_of(self, result: Result) -> Mapping[str, pa.Table]:
-        return {"windows": result.windows, "late": result.late, "rejected": result.rejected}
 
     def concatenated(self, results: Sequence[Result]) -> Result:
         return join_results(results)

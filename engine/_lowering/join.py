@@ -1,6 +1,6 @@
 """Lowers a join: two logs, through the join and any stages of windows after it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ from engine._graph.graph import Graph
 from engine._graph.node import Node, Read
 from engine._graph.query import OutputShape, Query, SetAside
 from engine._join.plan import ORDER, JoinPlan
-from engine._join.results import JoinResult, JoinStats, SideResult, SideStats, all_together, tables_of
+from engine._join.results import JoinResult, JoinStats, SideResult, SideStats, all_together
 from engine._join.sides import JoinSide, reading_job
 from engine._lowering.job import ending_in_changelog, shape_of_windows, window_stages
 from engine._operators.events import JoinedAsEventsNode
@@ -92,9 +92,6 @@ class JoinQuery(Query[JoinResult, JoinStats]):
             tables[set_aside.log] = set_aside.late, set_aside.rejected
         left, right = SideResult(*tables[LEFT], stats.left), SideResult(*tables[RIGHT], stats.right)
         return JoinResult(self.output_name, graph.no_results() if rows is None else rows, left, right, stats)
-
-    def tables_of(self, result: JoinResult) -> Mapping[str, pa.Table]:
-        return tables_of(result)
 
     def concatenated(self, results: Sequence[JoinResult]) -> JoinResult:
         return all_together(results)

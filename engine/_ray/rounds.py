@@ -21,6 +21,7 @@ from engine._ray.prefix import BundleStart, raised
 from engine._ray.staging import Allowance, Staging
 from engine._run.log_state import has_grown
 from engine._run.outlook import changed_input
+from engine._run.result_base import tables_of
 from engine._run.time import SavedTime
 from engine._run.time_by_key import time_of
 from engine._write.tables import Staged
@@ -159,9 +160,9 @@ class Rounds:
                 for result in executor.results_of(
                     outputs, answers[0].steps, answers[0].state.reached, in_parts=in_parts
                 ):
-                    writer.add(executor.query.tables_of(result))
+                    writer.add(tables_of(result))
             for result in executor.catch_up():
-                writer.add(executor.query.tables_of(result))
+                writer.add(tables_of(result))
             for path in {each.rows.path for queue in queues for each in queue if each.rows is not None}:
                 Path(path).unlink()
             executor.update_stats()

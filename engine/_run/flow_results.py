@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 import pyarrow as pa
 
 from engine._run.counts import EMPTY, NOTHING, Size
-from engine._run.display import table_html
 from engine._run.log_state import LogState
-from engine._run.results import Stats, as_pandas, as_polars, stats_of
+from engine._run.result_base import ResultBase
+from engine._run.results import Stats, account_of, stats_of
 from engine._run.widened_tables import as_one_table
 
 
@@ -60,7 +59,7 @@ class LogResult:
 
 
 @dataclass(frozen=True, repr=False)
-class FlowResult:
+class FlowResult(ResultBase):
     """The rows that a flow has given, and what became of the rows of its logs."""
 
     rows: pa.Table
@@ -89,25 +88,16 @@ class FlowResult:
         late, rejected = (sum(len(getattr(log, kind)) for log in self.logs.values()) for kind in ("late", "rejected"))
         return f"<FlowResult: {len(self.rows):,} rows, {late:,} late, {rejected:,} rejected>"
 
-    def _repr_html_(self) -> str:
-        tables = tables_of(self).items()
-        return "".join(table_html(name, each) for name, each in tables if len(each) or each is self.rows)
+    def _tables(self) -> dict[str, pa.Table]:
+        logs = self.logs.items()
+        return {"rows": self.rows} | {
+            f"{name}_{kind}": getattr(log, kind) for name, log in logs for kind in ("late", "rejected")
+        }
 
-    def to_polars(self) -> Any:
-        """Return the rows as a Polars DataFrame."""
-        return as_polars(self.rows)
-
-    def to_pandas(self) -> Any:
-        """Return the rows as a pandas DataFrame. Integers stay integers where some are null."""
-        return as_pandas(self.rows)
-
-
-def tables_of(result: FlowResult) -> dict[str, pa.Table]:
-    """Return the tables by the names of their folders. The rows come first."""
-    logs = result.logs.items()
-    return {"rows": result.rows} | {
-        f"{name}_{kind}": getattr(log, kind) for name, log in logs for kind in ("late", "rejected")
-    }
+    def _accounts(self) -> list[str]:
+        if len(self.logs) == 1:
+            return [account_of(self.stats)]
+        return [f"{name}: {account_of(log.stats)}" for name, log in self.logs.items()]
 
 
 def all_together(results: Sequence[FlowResult]) -> FlowResult:

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from importlib import import_module
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from engine._errors import JobError
+from engine._display.tables import fields_html
 from engine._run.counts import Counts, Size
-from engine._run.display import fields_html, table_html
+from engine._run.result_base import ResultBase
 from engine._run.widened_tables import as_one_table
 
 Accounted = TypeVar("Accounted")
@@ -117,7 +116,7 @@ def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
 
 
 @dataclass(frozen=True, repr=False)
-class Result:
+class Result(ResultBase):
     """The windows that fired, the late and rejected rows, and the counts so far."""
 
     windows: pa.Table
@@ -128,37 +127,18 @@ class Result:
     def __repr__(self) -> str:
         return f"<Result: {len(self.windows):,} windows, {len(self.late):,} late, {len(self.rejected):,} rejected>"
 
-    def _repr_html_(self) -> str:
-        tables = {"Windows": self.windows, "Late": self.late, "Rejected": self.rejected}
-        parts = [table_html(title, table) for title, table in tables.items() if len(table) or table is self.windows]
-        return "".join([*parts, fields_html("Stats", {name: getattr(self.stats, name) for name in _ALWAYS_SHOWN})])
+    def _tables(self) -> dict[str, pa.Table]:
+        return {"windows": self.windows, "late": self.late, "rejected": self.rejected}
 
-    def to_polars(self) -> Any:
-        """Return the windows as a Polars DataFrame."""
-        return as_polars(self.windows)
-
-    def to_pandas(self) -> Any:
-        """Return the windows as a pandas DataFrame. Integers stay integers where some are null."""
-        return as_pandas(self.windows)
+    def _accounts(self) -> list[str]:
+        return [account_of(self.stats)]
 
 
-def as_polars(table: pa.Table) -> Any:
-    return _library("polars").from_arrow(table)
-
-
-def as_pandas(table: pa.Table) -> Any:
-    pandas, frame = _library("pandas"), table.to_pandas()
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_integer(column.type) and column.null_count:
-            frame[name] = pandas.arrays.ArrowExtensionArray(column)
-    return frame
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise JobError(f"to_{name}() needs {name}, which is not installed. Run: pip install {name}") from None
+def account_of(stats: Stats) -> str:
+    """Say what became of a log's rows."""
+    fates = [name for name in ("accepted", "late", "rejected", "filtered", "unassigned") if getattr(stats, name)]
+    counts = ", ".join(f"{getattr(stats, name):,} {name}" for name in fates)
+    return f"{stats.rows:,} {'row' if stats.rows == 1 else 'rows'} read{': ' if fates else ''}{counts}."
 
 
 def join_results(results: Sequence[Result]) -> Result:

@@ -9,6 +9,7 @@ from engine._exec.executor import Executor, Work
 from engine._exec.replay import Replay
 from engine._graph.query import Account
 from engine._run.program import Phase
+from engine._run.result_base import tables_of
 from engine._write.call import Call
 from engine._write.tables import ResultWriter, Staged
 
@@ -34,7 +35,7 @@ class LocalWriter(Generic[Account]):
         ) as turns:
             for _, result, phase in turns:
                 with call.folder.writing():
-                    self._files.add(executor.query.tables_of(result))
+                    self._files.add(tables_of(result))
                 yield phase
 
     def take_staged(self) -> Staged:

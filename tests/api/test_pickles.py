@@ -58,7 +58,7 @@ def test_pickles_name_only_public_modules(objects, tmp_path):
 
 def test_the_objects_cover_every_public_class(objects):
     exported = {name for module in (engine, aggregates, watermarks, windows) for name in module.__all__}
-    bases, streams = {"Aggregate", "Strategy", "Window"}, {"Stream", "JoinStream", "FlowStream"}
+    bases, streams = {"Aggregate", "Strategy", "Window"}, {"Stream", "JoinStream", "FlowStream", "Replay"}
     missing = {name for name in exported if name[0].isupper()} - {name for _, name in names_in(objects)}
     assert missing == bases | streams | {"LateRowsWarning"}
 

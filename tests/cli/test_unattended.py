@@ -58,3 +58,12 @@ def test_a_line_of_json_for_each_checkpoint_warning_and_error(night):
     assert [line["event"] for line in lines] == [*["checkpoint"] * 3, "info", "info", "warning", "error"]
     assert [line["rows"] for line in lines[:3]] == [2, 4, 4]
     assert night([14], "--log-format", "json", "--checkpoint-every", "1h").stderr.count('"checkpoint"') == 1
+
+
+@pytest.mark.parametrize("mistake", [["--windw", "x"], ["--threads", "many"], ["--time"]])
+@pytest.mark.parametrize("format", [["--log-format", "json"], ["--log-format=json"]])
+def test_a_usage_error_is_json_too(format, mistake):
+    result = CliRunner().invoke(app, ["run", "log.parquet", *format, *mistake])
+    line = json.loads(result.stderr)
+    assert (result.exit_code, line["event"]) == (2, "error")
+    assert mistake[0] in line["message"]

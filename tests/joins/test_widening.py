@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Join, Side
-from engine._join.results import tables_of
+from engine._run.result_base import output_of
 from tests.compare import rows_of
 from tests.effort import examples
 from tests.pools import InProcess, standing_in
@@ -51,7 +51,7 @@ def as_set(tables):
 
 
 def results_of(*results):
-    return as_set(next(iter(tables_of(each).values())) for each in results)
+    return as_set(output_of(each) for each in results)
 
 
 def expected(join, left, right):

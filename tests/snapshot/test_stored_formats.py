@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from engine._join.results import tables_of
+from engine._run.result_base import tables_of
 from engine._snapshot import container
 from engine._write import manifest
 from tests.compare import assert_same_output, counts_of, output_of, rows_of

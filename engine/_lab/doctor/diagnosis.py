@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine._api.explain import Explanation
+from engine._display import require_extra
+from engine._display.tables import text_html
 from engine._lab.doctor.findings import Finding, worst_first
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.text import Report, prescription_lines, text_of
 from engine._lab.doctor.vitals import Vital
 from engine._lab.outcome import Outcome
-from engine._lab.report import require_extra
 from engine._lab.subjects import log_phrase
-from engine._run.display import text_html
 from engine._run.results import Stats
 
 

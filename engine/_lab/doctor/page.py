@@ -12,12 +12,12 @@ from matplotlib.ticker import MaxNLocator
 
 from engine._api import wording
 from engine._api.explain import spelled
+from engine._display import charts
 from engine._lab.doctor import text
 from engine._lab.doctor.evidence import python_value
 from engine._lab.doctor.history import History
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.vitals import Floats, Vital
-from engine._lab.report import charts
 from engine._lab.report.page import write_page
 from engine._lab.subjects import log_phrase
 

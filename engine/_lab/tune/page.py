@@ -11,7 +11,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from engine._api import wording
-from engine._lab.report import charts
+from engine._display import charts
 from engine._lab.report.page import write_page
 from engine._lab.subjects import log_phrase
 from engine._lab.tune import advice, summary

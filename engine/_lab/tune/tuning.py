@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from engine._display.tables import text_html
 from engine._lab.tune.comparison import Comparison
-from engine._run.display import text_html
 
 
 def _write_report(logs: Mapping[str, Comparison], path: str | os.PathLike[str]) -> None:
-    from engine._lab.report import require_extra
+    from engine._display import require_extra
 
     require_extra()
     from engine._lab.tune.page import write_report

@@ -17,7 +17,7 @@ from engine._lowering.flow.reading import Start, Way, reading_job, with_lookups_
 from engine._lowering.job import ending_in_changelog, shape_of_windows
 from engine._lowering.join import BATCH_ROWS_OF_SEVERAL_LOGS, lead_of
 from engine._run.counts import Size
-from engine._run.flow_results import FlowResult, FlowStats, LogResult, all_together, flow_stats, tables_of
+from engine._run.flow_results import FlowResult, FlowStats, LogResult, all_together, flow_stats
 from engine._run.log_state import LogState, naming_log
 from engine._run.resources import Resources
 from engine._run.results import Stats
@@ -106,9 +106,6 @@ class FlowQuery(Query[FlowResult, FlowStats]):
             tables[set_aside.log] = set_aside.late, set_aside.rejected
         logs = {name: LogResult(*own, stats.logs[name]) for name, own in zip(self.log_names, tables, strict=True)}
         return FlowResult(graph.no_results() if rows is None else rows, logs, stats)
-
-    def tables_of(self, result: FlowResult) -> Mapping[str, pa.Table]:
-        return tables_of(result)
 
     def concatenated(self, results: Sequence[FlowResult]) -> FlowResult:
         return all_together(results)

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, tzinfo
 from typing import Any
 
 import matplotlib.style
@@ -88,10 +89,10 @@ def round_span_ticks(axis: Axis) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def date_ticks(axis: Axis) -> None:
-    locator = dates.AutoDateLocator()  # type: ignore[no-untyped-call]
+def date_ticks(axis: Axis, zone: tzinfo = UTC) -> None:
+    locator = dates.AutoDateLocator(zone)  # type: ignore[no-untyped-call]
     axis.set_major_locator(locator)
-    axis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    axis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))  # type: ignore[no-untyped-call]
 
 
 def svg(axes: Axes) -> str:

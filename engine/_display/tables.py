@@ -1,11 +1,11 @@
-"""Renders HTML tables for notebooks. Every value is escaped."""
+"""Renders the first rows of a table, as HTML for notebooks or as text. Every value is escaped."""
 
 from collections.abc import Iterable, Mapping
 from html import escape
 
 import pyarrow as pa
 
-from engine._arrow.types import Scalar
+from engine._arrow.types import Scalar, is_number
 
 _ROWS_SHOWN = 10
 _LONGEST_CELL = 200
@@ -27,12 +27,33 @@ def table_html(title: str, table: pa.Table) -> str:
     return f"<p><b>{escape(title)}</b>{shown}</p><table>{_row(table.column_names, 'th')}{rows}</table>"
 
 
+def table_text(table: pa.Table) -> str:
+    head = table.slice(0, _ROWS_SHOWN)
+    columns = []
+    for field, values in zip(head.schema, head.columns, strict=True):
+        cells = [_printable(each) for each in (field.name, *map(_cell, values))]
+        width = max(map(len, cells))
+        columns.append([cell.rjust(width) if is_number(field.type) else cell.ljust(width) for cell in cells])
+    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    if len(head) < len(table):
+        lines.append(f"... and {len(table) - len(head):,} more")
+    return "\n".join(lines)
+
+
+def _printable(value: object) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value)[:_LONGEST_CELL])
+
+
+def lines_html(lines: Iterable[str]) -> str:
+    return "".join(f"<p>{escape(line)}</p>" for line in lines)
+
+
 def text_html(text: str) -> str:
     return f"<pre>{escape(text)}</pre>"
 
 
 def _cell(value: Scalar) -> object:
     try:
-        return value.as_py()
+        return "null" if (plain := value.as_py()) is None else plain
     except (OverflowError, ValueError):  # Python's own types cannot hold this time.
         return getattr(value, "value", "...")

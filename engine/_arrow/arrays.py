@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine._arrow.types import INT64, Array, ChunkedArray
+from engine._kernels.base.pooled import pooled
 
 Int64s: TypeAlias = NDArray[np.int64]
 Number = TypeVar("Number", bound=np.generic)
@@ -22,8 +23,7 @@ def view_of(buffer: Any, dtype: type[Number]) -> NDArray[Number]:
 
 
 def pooled_int64s(count: int) -> Int64s:
-    """Allocate an uninitialized array from Arrow's pool, which reuses pages and so avoids page faults."""
-    return view_of(pa.allocate_buffer(8 * count + 8), np.int64)[:count]
+    return pooled(count, np.int64)
 
 
 def nulls_of(count: int, type: pa.DataType | None = None) -> Array:

@@ -13,7 +13,6 @@ from engine._arrow.picks import HeldBatch, take_picks
 from engine._arrow.rows import empty_batch
 from engine._arrow.types import INT64, Array
 from engine._errors import InputError
-from engine._graph import contract
 from engine._graph.contract import Context
 from engine._graph.growth import Forecast
 from engine._graph.node import Source
@@ -160,7 +159,7 @@ class SequenceOperator(Sort):
         if self._loaded.nbytes:
             for rows in self._open_attempts():
                 self._loaded.add(rows)
-            self._start_from(self._loaded.release(END))
+            self._start_from(self._loaded.release(END, self.batch_bytes))
         self._attempts.advance(watermark)
         yield from self._batches(self._attempts.take_ended(), self._node.output.schema)
         self._free()
@@ -171,7 +170,7 @@ class SequenceOperator(Sort):
     def _batches(self, numbers: NDArray[np.uint32], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         """Yield a row for each of these attempts, in batches of a bounded size."""
         row_bytes = 16 + len(self._node.taken) * self._stored_bytes // max(self._stored_rows, 1)
-        parts = min(-(-len(numbers) * row_bytes // (2 * contract.OUTPUT_BYTES)), len(numbers))
+        parts = min(-(-len(numbers) * row_bytes // self.batch_bytes), len(numbers))
         for part in np.array_split(numbers, parts) if parts else []:
             columns = self._columns(part, schema)
             yield pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)

@@ -7,12 +7,16 @@ from itertools import chain
 import pyarrow as pa
 
 from engine import _core
+from engine._graph import contract
 from engine._graph.contract import Context, KeyedRows, Message, Operator
 from engine._graph.node import Deferral, Node, Scope, Source, StepUse
 from engine._graph.tables import StateTable, TableRows
 from engine._operators.time_buffer import TimeBuffer
 from engine._run.counts import Size
 from engine._run.steps import NO_STEPS, Moment, moment_after
+
+_LONGER_BATCHES = 3
+"""Without a memory limit, batches are this much longer. More rows of a key then share one fetch of its state."""
 
 
 class SortNode(Node):
@@ -51,6 +55,7 @@ class Sort(Operator[KeyedRows, pa.Table]):
     def __init__(self, node: SortNode, context: Context) -> None:
         self._table, self._edge, self._disk = node.table, node.edge(), context.disk
         self._buffer = TimeBuffer(self._edge.schema, node.sorted_by)
+        self.batch_bytes = contract.OUTPUT_BYTES * (1 if context.has_limit or context.disk else _LONGER_BATCHES)
         self.reached: Moment = context.reached[0]
         """Where time stands after the latest message."""
 
@@ -75,7 +80,7 @@ class Sort(Operator[KeyedRows, pa.Table]):
         yield Message(latest, message.steps, message.last)
 
     def _results(self, watermark: int) -> Iterator[pa.RecordBatch]:
-        yield from chain.from_iterable(map(self.take, self._buffer.release(watermark)))
+        yield from chain.from_iterable(map(self.take, self._buffer.release(watermark, self.batch_bytes)))
         yield from self.advance(watermark)
 
     @property

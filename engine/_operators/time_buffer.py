@@ -86,24 +86,24 @@ class TimeBuffer:
             self._runs.append(_Run(HeldBatch(rows), times, sources, is_borrowed=True))
             self.nbytes += self._runs[-1].value_bytes
 
-    def release(self, watermark: int) -> Iterator[pa.RecordBatch]:
-        """Yield the rows before the watermark in order. All the rows of one time are in one batch."""
+    def release(self, watermark: int, size: int) -> Iterator[pa.RecordBatch]:
+        """Yield the rows before the watermark in order, in batches of about `size` bytes that keep a time together."""
         while self._shelved and self._shelved[-1].lowest < watermark:
-            size = 0
-            while self._shelved and self._shelved[-1].lowest < watermark and size <= self._bytes_to_recall:
+            recalled = 0
+            while self._shelved and self._shelved[-1].lowest < watermark and recalled <= self._bytes_to_recall:
                 block = self._shelved.pop().block
                 self._runs.append(self._whole_run(block.batch()))
-                size += block.size
-            yield from self._release(min([watermark, *(each.lowest for each in self._shelved[-1:])]))
-        yield from self._release(watermark)
+                recalled += block.size
+            yield from self._release(min([watermark, *(each.lowest for each in self._shelved[-1:])]), size)
+        yield from self._release(watermark, size)
 
-    def _release(self, watermark: int) -> Iterator[pa.RecordBatch]:
+    def _release(self, watermark: int, size: int) -> Iterator[pa.RecordBatch]:
         due = [each for each in self._runs if each.lowest < watermark]
         counts = [int(each.times.searchsorted(watermark)) for each in due]
         rest = [each.without(count) for each, count in zip(due, counts, strict=True) if count < each.count]
         self._runs = [each for each in self._runs if each.lowest >= watermark]
         self._tidy(rest)
-        for rows, has_ties in self._merged(due, counts, contract.OUTPUT_BYTES, _SHORT_ROWS):
+        for rows, has_ties in self._merged(due, counts, size, _SHORT_ROWS):
             yield self._with_ties_in_order(rows) if has_ties and self._ties else rows
 
     def _tidy(self, begun: list[_Run]) -> None:

@@ -58,7 +58,7 @@ def test_against_a_sort(seed, orders, carried, disorder, batch_rows):
                 positions = np.flatnonzero(own).astype(np.int32)
             buffer.add(rows[start : start + batch_rows], positions)
             watermark = int(times[start + batch_rows :].min(initial=END))
-            found += buffer.release(watermark)
+            found += buffer.release(watermark, random.choice([500, 1 << 22]))
             assert buffer.lowest >= watermark
             assert sum(map(len, [*found, *buffer.dump()])) == kept[: start + batch_rows].sum()
     edges = [time for batch in found for time in {batch[order[0]][0].as_py(), batch[order[0]][-1].as_py()}]
@@ -73,14 +73,14 @@ def test_it_keeps_nothing_of_a_batch_that_its_owner_may_change():
         rows = pa.record_batch({"time": times})
         buffer = TimeBuffer(rows.schema, ["time"])
         buffer.add(rows)
-        early = list(buffer.release(5_000))
+        early = list(buffer.release(5_000, 1 << 22))
         times[:] = -1
-        assert pa.Table.from_batches([*early, *buffer.release(END)])["time"].to_pylist() == list(range(10_000))
+        assert pa.Table.from_batches([*early, *buffer.release(END, 1 << 22)])["time"].to_pylist() == list(range(10_000))
 
 
 def test_many_small_batches_are_kept_as_few():
     buffer = TimeBuffer(pa.schema({"time": pa.int64()}), ["time"])
     for time in range(500, 0, -1):
         buffer.add(pa.record_batch({"time": [time]}))
-        assert not list(buffer.release(0))
+        assert not list(buffer.release(0, 1 << 22))
     assert len(list(buffer.dump())) < 40

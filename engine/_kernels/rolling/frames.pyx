@@ -1,6 +1,8 @@
 """Keeps the rows of each key's bounded frame, and moves that frame from row to row."""
 import numpy as np
 
+from engine._kernels.base.pooled import pooled
+
 cimport cython
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memcpy, memset
@@ -338,7 +340,7 @@ cdef class Frames:
             if column.nullable and not lane.has_nulls:
                 raise ValueError("a lane that takes no nulls was given some")
             lane.column = column
-        self.times, self.ids, self.appended, self.done = times, np.empty(total, np.uint32), 0, 0
+        self.times, self.ids, self.appended, self.done = times, pooled(total, np.uint32), 0, 0
         self.keys.encoder.bind(keys)
         with nogil:
             while next_chunk(&rows, total):
@@ -352,23 +354,31 @@ cdef class Frames:
     cdef object group_by_key(self):
         """Put the rows in order of their keys, so that each ring is fetched from memory only once."""
         cdef Py_ssize_t i, key, total = self.times.shape[0]
-        cdef uint32_t[::1] next_places = np.zeros(self.keys.count() + 1, np.uint32), ids = np.empty(total, np.uint32)
-        cdef int64_t[::1] places = np.empty(total, np.int64), times = np.empty(total, np.int64)
-        cdef int32_t[::1] order = np.empty(total, np.int32)
+        cdef uint32_t[::1] next_places = np.zeros(self.keys.count() + 1, np.uint32), ids = self.ids
+        cdef int64_t[::1] places = pooled(total, np.int64), times = pooled(total, np.int64)
+        cdef int32_t[::1] order = pooled(total, np.int32)
         cdef uint32_t place = 0
-        cdef const uint32_t[::1] given_ids = self.ids
         cdef const int64_t[::1] given_times = self.times
         with nogil:
             for i in range(total):
-                next_places[given_ids[i]] += 1
+                next_places[ids[i]] += 1
             for key in range(next_places.shape[0]):
                 next_places[key], place = place, place + next_places[key]
             for i in range(total):
-                place = next_places[given_ids[i]]
-                next_places[given_ids[i]], places[i], order[place] = place + 1, place, i
+                places[i] = next_places[ids[i]]
+                next_places[ids[i]] += 1
             for i in range(total):
-                ids[i], times[i] = given_ids[order[i]], given_times[order[i]]
-        self.ids, self.times, self.order = ids, times, order
+                prefetch(&order[places[min(i + 2 * LOOKAHEAD, total - 1)]])
+                order[places[i]] = i
+            for i in range(total):
+                prefetch(&given_times[order[min(i + 2 * LOOKAHEAD, total - 1)]])
+                times[i] = given_times[order[i]]
+            i = 0
+            for key in range(next_places.shape[0]):
+                while i < next_places[key]:
+                    ids[i] = key
+                    i += 1
+        self.times, self.order = times, order
         return np.asarray(places)
 
     def end(self):

@@ -1,6 +1,8 @@
 """Sorts the rows of a batch into a run by time, and merges such runs."""
 import numpy as np
 
+from engine._kernels.base.pooled import pooled
+
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
@@ -18,7 +20,7 @@ def sorted_run(const int64_t[::1] times not None, const int32_t[::1] positions):
     cdef Py_ssize_t i, total = times.shape[0], count = total if positions is None else positions.shape[0]
     if positions is None and (not count or is_ordered(&times[0], count)):
         return np.asarray(times), None
-    cdef int64_t[::1] order = np.empty(count, np.int64), ordered = np.empty(count, np.int64), chosen
+    cdef int64_t[::1] order = pooled(count, np.int64), ordered = pooled(count, np.int64), chosen
     cdef bint fits = True
     if count and positions is None:
         with nogil:
@@ -26,7 +28,7 @@ def sorted_run(const int64_t[::1] times not None, const int32_t[::1] positions):
             for i in range(count):
                 ordered[i] = times[order[i]]
     elif count:
-        chosen = np.empty(count, np.int64)
+        chosen = pooled(count, np.int64)
         with nogil:
             for i in range(count):
                 if <size_t>positions[i] >= <size_t>total:

@@ -19,18 +19,19 @@ PYTEST := -m pytest -n auto --dist worksteal
 CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/api/test_column_types.py \
 	'tests/sources/test_*' 'tests/sources/tables/*' 'tests/sources/kafka/*' 'tests/write/test_[!h]*' 'tests/sinks/*' \
 	tests/ray/test_ray.py tests/run/test_spill.py tests/run/test_interleavings.py tests/plan/test_calendar.py \
-	tests/lab/test_metrics.py tests/test_docs.py tests/test_structure.py tests/test_flights_example.py) \
+	tests/lab/test_metrics.py tests/test_deployment.py tests/test_docs.py tests/test_structure.py tests/test_flights_example.py) \
 	-k 'not (test_history.py and not wrong_pages) and not the_model_gives_flinks'
 # Another version of a library breaks a call or a type, whatever the order of the rows. So the lowest versions get a
 # shorter random search, and leave out the tests that repeat the same calls for other rows, zones, schedules or faults.
 LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/kernels/*' 'tests/flink/*' \
 	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
-	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py tests/sinks/test_exactly_once.py) \
+	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py tests/sinks/test_exactly_once.py \
+	tests/test_deployment.py tests/sources/kafka/test_watching.py) \
 	-k 'not (crowded or any_step_of or every_zone or state_of_many_times or forgetting_keys or worker_is_killed)'
-# Each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
-KAFKA_TESTS ?= -n 2 --dist worksteal
+# The tests mostly wait, and each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
+KAFKA_TESTS ?= -n 3 --dist worksteal
 
-.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features sanitize clean
+.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features bench-kafka sanitize clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -84,10 +85,19 @@ bench-quick: .venv/.bench .venv/.built
 	$(BIN)/python -m pytest benchmarks/test_speed.py --rows 2000000 --seconds 2 --threads 2
 
 # Tuning, the doctor, checkpoints, spilling, text formats, Kafka, sinks, Ray, Nexmark and, where they are installed, Flink and Bytewax.
-bench-features: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints spill text_formats kafka sinks following ray stream_engines)
+bench-features: .venv/.bench .venv/.built bench-kafka
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,tune doctor checkpoints spill text_formats sinks following ray stream_engines)
 	$(BIN)/python -m pytest benchmarks/test_nexmark.py --rows 5000000 --threads 1 --seconds 1
 	$(BIN)/python -m benchmarks.tune_chart
+
+bench-kafka: .venv/.bench .venv/.built build/kafka-peers/.installed
+	PEERS_PYTHON=build/kafka-peers/bin/python $(BIN)/python -m pytest benchmarks/test_kafka.py --rows $(ROWS)
+
+# These two pin other versions of Kafka's client.
+build/kafka-peers/.installed: .venv/.base
+	$(BIN)/uv venv -q --clear -p .venv $(@D)
+	$(INSTALL) -p $(@D) bytewax quixstreams
+	touch $@
 
 sanitize: .venv/.test
 	tests/sanitize.sh

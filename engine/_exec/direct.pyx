@@ -6,12 +6,16 @@ interpreting its few statements would cost as much as a thousand rows.
 """
 from time import perf_counter
 
+import numpy as np
 import pyarrow as pa
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
+
+from engine._kernels.base.few_rows cimport numbered_rows
 
 from engine import _core
+from engine._arrow.arrays import buffer_of, int64_array, view_of, words_array
 from engine._arrow.rows import join_tables
 from engine._graph.contract import KeyedRows, late_among
 from engine._graph.query import SetAside
@@ -26,7 +30,7 @@ from engine._sources.contract import BATCH_ROWS
 
 
 cdef object apply = _core.apply, new_tuple = tuple.__new__, REST_OF_SIZE = EMPTY[2:]
-cdef object allocate_buffer = pa.allocate_buffer, from_buffers = pa.Array.from_buffers, INT64 = pa.int64()
+cdef object table_of = pa.Table.from_batches
 cdef Py_ssize_t ROWS, FILTERED, OUT_OF_ORDER, BACKWARDS, LATE, UNASSIGNED, PARTLY_LATE
 ROWS, FILTERED, OUT_OF_ORDER, BACKWARDS, LATE, UNASSIGNED, PARTLY_LATE = map(
     Counts._fields.index,
@@ -78,8 +82,7 @@ cdef class DirectPath:
         cdef double was_read = perf_counter()
         cdef Py_ssize_t count = batch.num_rows
         executor, log, kernel, shard = self.executor, self.log, self.kernel, self.shards[0]
-        rows, kept = read
-        intake = log.intake
+        rows, intake = read[0], log.intake
         cdef int64_t first_row = intake.rows
         cdef list counts = list(log.counts)
         self.codebooks.add_to(rows)
@@ -99,7 +102,7 @@ cdef class DirectPath:
         if len(steps):
             shard.latest_steps[0] = steps
         if late is not None:
-            set_aside = SetAside(0, self.late_table(batch, kept, late, first_row), log.plan.no_rejected)
+            set_aside = SetAside(0, self.late_table(batch, read, late, first_row), log.plan.no_rejected)
         if results is not None:
             executor.emitted += results.num_rows
         log.counts, log.status = new_tuple(Counts, counts), status
@@ -118,7 +121,8 @@ cdef class DirectPath:
                 tables.append(output.rows)
         for losses in output.losses:
             counts[:] = Counts(*counts) + losses.counts
-        return join_tables(tables) if tables else None, late_among(output.losses)
+        late = late_among(output.losses)
+        return join_tables(tables) if tables else None, None if late is None else tuple(map(buffer_of, late))
 
     cdef object take_losses(self, list counts):
         """Add the kernel's losses, and return the positions and the watermarks of any late rows."""
@@ -129,21 +133,22 @@ cdef class DirectPath:
         counts[LATE] += late
         counts[UNASSIGNED] += unassigned
         counts[PARTLY_LATE] += partly_late
-        return (memoryview(positions).cast("q"), watermarks) if late else None
+        return (positions, watermarks) if late else None
 
-    cdef object late_table(self, batch, const int64_t[::1] kept, late, int64_t first_row):
-        """Build the table of late rows. `kept` has the batch's position of each row that passed, or is None for all."""
-        cdef const int64_t[::1] passed = late[0]
-        cdef Py_ssize_t i, count = passed.shape[0]
-        numbers = allocate_buffer(8 * count)
-        positions = memoryview(numbers).cast("q")
-        cdef int64_t[::1] rows = positions
-        for i in range(count):
-            rows[i] = passed[i] if kept is None else kept[passed[i]]
-        columns = self.reader.carried(batch, positions)
-        for i in range(count):
-            rows[i] += first_row
-        plan = self.log.plan
-        columns.append(from_buffers(INT64, count, [None, numbers], 0))
-        columns.append(from_buffers(plan.timing.type, count, [None, pa.py_buffer(late[1])], 0))
-        return pa.Table.from_arrays(columns, schema=plan.late_schema)
+    cdef object late_table(self, batch, tuple read, late, int64_t first_row):
+        """Build the table of late rows from the buffers of `take_losses`, whose positions it overwrites."""
+        cdef const int64_t[::1] kept
+        cdef int64_t* rows = <int64_t*><uintptr_t>late[0].address
+        cdef Py_ssize_t i, count = late[0].size // 8
+        plan, columns = self.log.plan, self.reader.carried_columns(batch, read)
+        if read[1] is not None:
+            kept = read[1]
+            for i in range(count):
+                rows[i] = kept[rows[i]]
+        if columns is not None:
+            few = numbered_rows(columns, rows, count, first_row, <int64_t*><uintptr_t>late[1].address, plan.late_schema)
+            if few is not None:
+                return table_of([few])
+        positions = view_of(late[0], np.int64)
+        arrays = [*self.reader.carried(batch, positions), int64_array(positions + first_row)]
+        return pa.Table.from_arrays([*arrays, words_array(plan.timing.type, late[1])], schema=plan.late_schema)

@@ -4,9 +4,9 @@ This is a shortcut past `Preparer`, which takes every batch that is declined her
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Self, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 
 from engine import _core
@@ -22,8 +22,8 @@ from engine._plan.plan import Plan
 from engine._plan.timing import gap_column, time_columns
 from engine._run.checks import time_limits
 
-PlainRows: TypeAlias = tuple[_core.Batch, Int64s | None]
-"""The rows that `where` keeps, and their positions in their batch unless it keeps all."""
+PlainRows: TypeAlias = tuple[_core.Batch, Int64s | None, tuple[Column, ...]]
+"""The rows that `where` keeps, their positions in their batch unless it keeps all, and their columns."""
 
 
 def _positions(schema: pa.Schema, names: Sequence[str]) -> list[int] | None:
@@ -51,9 +51,10 @@ class PlainReader:
         self._computed, self._read, self._carried = computed, read, carried
         self._picker, self._types = ColumnPicker(computed, read), [computed.types[at] for at in read]
         self._maker = _core.BatchMaker(time_limits(plan), len(job.key), bool(job.arrival), bool(job.partition))
-        self._carried_picker, self._carried_types = ColumnPicker(schema, carried), plan.carried.types
-        is_plain = not any(map(pa.types.is_dictionary, self._carried_types))
-        self._gathers_carried = is_plain and [schema.types[at] for at in carried] == self._carried_types
+        self._carried_picker = ColumnPicker(schema, carried)
+        self._has_carried_types = [schema.types[at] for at in carried] == plan.carried.types
+        are_read = self._has_carried_types and self._rules is None and len(carried) > 1 and set(carried) <= set(read)
+        self._carried_among_read = itemgetter(*map(read.index, carried)) if are_read else None
 
     @classmethod
     def of(cls, plan: Plan, schema: pa.Schema, computed: pa.Schema) -> Self | None:
@@ -83,8 +84,9 @@ class PlainReader:
             columns, kept = (self._picker.pick(batch), None) if self._rules is None else self._after_rules(batch)
         except (InputError, ValueError, pa.ArrowException):
             return None
-        rows = None if columns is None else self._maker.make(columns)
-        return None if rows is None else (rows, kept)
+        if columns is None or (rows := self._maker.make(columns)) is None:
+            return None
+        return rows, kept, columns
 
     def _after_rules(self, batch: pa.RecordBatch) -> tuple[tuple[Column, ...] | None, Int64s | None]:
         assert self._rules is not None
@@ -99,10 +101,12 @@ class PlainReader:
         arrays = gather_columns(columns, self._types, kept)
         return tuple(map(Column, arrays or [take(batch.column(at), int64_array(kept)) for at in self._read])), kept
 
-    def carried(self, batch: pa.RecordBatch, positions: Int64s | memoryview) -> list[Array]:
+    def carried_columns(self, batch: pa.RecordBatch, read: PlainRows) -> tuple[Column, ...] | None:
+        """Return the columns that `late` shows, if the batch has them in exactly those types."""
+        if self._carried_among_read is not None:
+            return self._carried_among_read(read[2])
+        return self._carried_picker.pick(batch) if self._has_carried_types else None
+
+    def carried(self, batch: pa.RecordBatch, positions: Int64s) -> list[Array]:
         """Return the columns that `late` shows of the rows at these positions."""
-        if self._gathers_carried:
-            arrays = gather_columns(self._carried_picker.pick(batch), self._carried_types, positions)
-            if arrays is not None:
-                return arrays
-        return take_carried([batch.column(at) for at in self._carried], np.array(positions), self._plan.carried)
+        return take_carried([batch.column(at) for at in self._carried], positions, self._plan.carried)

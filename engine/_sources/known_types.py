@@ -12,7 +12,8 @@ import pyarrow as pa
 from engine._sources.contract import BATCH_ROWS, Needs
 from engine._sources.memory import is_instance
 
-_MOST_ROWS = 1 << 10
+_MOST_ROWS, _FEW_ROWS = 1 << 10, 1 << 5
+"""Past these many rows, and past these many of a dict of lists, the usual conversion is as fast."""
 _MOST_FRAME_COLUMNS = 32
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1, "ns": 1}
 _FLAT_TYPES = ("String", "Boolean", "Binary", "Categorical", "Enum")
@@ -42,10 +43,10 @@ class KnownTypes:
         ]
         has_all = not needs.everything and 0 < len(fields) == len(needs.columns)
         self._takes_python = has_all and all(kinds for _, kinds in self._columns)
-        self._schema = pa.schema([(field.name, field.type) for field in fields])
-        self._row_type = pa.struct(self._schema)
+        self._names = [field.name for field in fields]
+        self._row_type = pa.struct([(field.name, field.type) for field in fields])
         self._flat_frame: list[Any] | None = None
-        """The types of the last Polars frame whose columns were all flat."""
+        """The classes of the types of the last Polars frame whose columns were all flat."""
 
     def batch_of(self, data: Any) -> pa.RecordBatch | None:
         """Return the rows as one batch that is not empty, or None to decline."""
@@ -74,24 +75,23 @@ class KnownTypes:
         return pa.RecordBatch.from_struct_array(pa.array(rows, self._row_type))  # type: ignore[arg-type]
 
     def _of_columns(self, columns: dict[Any, Any]) -> pa.RecordBatch | None:
-        if set(map(type, columns.values())) != {list}:
+        names = self._names
+        lists = [columns.get(name) for name in names]
+        if set(map(type, columns.values())) != {list} or None in lists or not 0 < len(columns[names[0]]) <= _FEW_ROWS:
             return None
-        for name, kinds in self._columns:
-            if not 0 < len(columns.get(name, ())) <= _MOST_ROWS or not kinds.issuperset(map(type, columns[name])):
-                return None
-        if not all(_are_exact(columns[name], is_naive, unit) for name, is_naive, unit in self._times):
-            return None
-        return pa.RecordBatch.from_pydict(columns, self._schema)
+        return self._of_rows([dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True)])
 
     def _of_frame(self, frame: Any) -> pa.RecordBatch | None:
         """Export a small frame whole, since selecting its columns would cost more."""
-        if frame.height > _MOST_ROWS or frame.width > _MOST_FRAME_COLUMNS:
+        rows, width = frame.shape
+        if not 0 < rows <= _MOST_ROWS or width > _MOST_FRAME_COLUMNS:
             return None
-        if (types := frame.dtypes) != self._flat_frame:
+        if (kinds := list(map(type, types := frame.dtypes))) != self._flat_frame:
             if not all(each.is_numeric() or each.is_temporal() or type(each).__name__ in _FLAT_TYPES for each in types):
                 return None
-            self._flat_frame = types
-        return _only_batch(pa.RecordBatchReader.from_stream(frame).read_all())
+            self._flat_frame = kinds
+        batch = pa.RecordBatchReader.from_stream(frame).read_next_batch()
+        return batch if batch.num_rows == rows else None
 
 
 def _are_exact(times: Sequence[datetime | None], is_naive: bool, unit: int) -> bool:

@@ -186,6 +186,8 @@ cdef object exportable(array):
     if array.type.id not in VIEW_TYPES:
         return array
     validity, views, *data = array.buffers()
+    if not [buffer for buffer in data if buffer is None]:
+        return array
     data = [pa.py_buffer(b"") if buffer is None else buffer for buffer in data]
     return pa.Array.from_buffers(array.type, len(array), [validity, views, *data], offset=array.offset)
 

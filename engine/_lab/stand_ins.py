@@ -1,4 +1,4 @@
-"""Finds, for each log of a flow, a job that takes the same rows as late. The lab studies that job in the flow's place."""
+"""Finds, for each log of a flow, a job that takes the same rows as late. The lab studies that job instead."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine import InputError, Job
-from tests.doctoring import HOUR, MINUTE, SECOND, START, TIME
+from tests.doctoring import HOUR, MINUTE, START, TIME
 
 FAULTS = ("silent", "outage", "dead", "slow", "strays", "fast", "nulls", "zeros", "dumped", "zone", "unit", "tail")
 
@@ -37,7 +37,9 @@ def random_case(seed, rows=4000, faults=None):
     if "slow" in faults:
         delays += (partitions == 1) * pick(4, 9) * MINUTE
     if "outage" in faults:  # The partition sends all that it kept when it returns.
-        delays += (partitions == 3) * np.where((times > 20 * MINUTE) & (times < 35 * MINUTE), 35 * MINUTE - times, 0)
+        delays = np.where(
+            (partitions == 3) & (times > 20 * MINUTE) & (times < 35 * MINUTE), 35 * MINUTE - times, delays
+        )
     arrivals, kept = times + delays.astype(np.int64), np.ones(rows, bool)
     if "silent" in faults:
         kept &= (partitions != 2) | (np.abs(arrivals - 70 * MINUTE) > pick(6, 12) * MINUTE)

@@ -1,7 +1,7 @@
 """The examination replays the log once through the ordinary executor, and records what the doctor's checks need."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -86,11 +86,9 @@ def examine(
         examination = Examination(subject, job, log.plan, next(iter(missing_units), None), resources, limits, why)
         if subject.filters_after_watermarks:
             examination.later_filter = Preparer(log.plan_for(judged, with_the_likely_unit), most_rows=END)
+        pieces = partial(_in_batches, log, small_at_first=resources.memory_limit is not None)
         try:
-            deque(
-                Replay(examination.executor, [log], [lambda: _small_at_first(log.pieces())]).read_in_planned_types(),
-                maxlen=0,
-            )
+            deque(Replay(examination.executor, [log], [pieces]).read_in_planned_types(), maxlen=0)
         except BaseException:
             examination.close()
             raise
@@ -99,16 +97,17 @@ def examine(
     return in_widest_types(opened, attempt)
 
 
-def _small_at_first(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Cut the first batches small, and all where a file ends: state and files are measured only between batches."""
+def _in_batches(log: Log, *, small_at_first: bool) -> Iterator[Piece]:
+    """End a batch where a file ends, and optionally soon: files and state are measured only between batches."""
 
     def cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
         for chunk in (part for each in chunks for part in each.by_file()):
-            yield from chunk.cut(max(rows // 8, _FIRST_BATCH_ROWS, chunk.batch.num_rows // 12 + 1))
+            most = max(rows // 8, _FIRST_BATCH_ROWS, chunk.batch.num_rows // 12 + 1)
+            yield from chunk.cut(most if small_at_first else None)
             rows += chunk.batch.num_rows
 
     before = 0
-    for piece in pieces:
+    for piece in log.pieces():
         yield Altered(piece, partial(cut, rows=before))
         before += piece.likely_rows
 

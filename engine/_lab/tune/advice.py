@@ -126,13 +126,11 @@ def confidence_notes(tuning: Comparison) -> list[str]:
     over = int(np.count_nonzero(tuning.stretches["late_share"].to_numpy() > tuning.max_loss))
     limit = f"{over} of {len(tuning.stretches)} {'is' if over == 1 else 'are'}" if over else "none is"
     picks = [label(tuning, each) for each in dict.fromkeys(reversed(tuning.stretches["strategy"].to_pylist()))]
-    if not grounds_of(tuning).is_fitted:
-        opening = f"{picks[0]} was not fitted to this log. On the log's tenths it {loss}"
-    else:
-        both = f"The first half of the log alone picks {picks[0]}, and the second {picks[-1]}."
-        opening = both if len(picks) > 1 else f"Each half of the log alone picks {picks[0]}."
-        opening += f" On the tenths that it did not see, a half's pick {loss}"
-    return [f"{opening}; {limit} over the limit.", *tuning.caveats]
+    opening = f"Each half of the log alone picks {picks[0]}."
+    if len(picks) > 1:
+        opening = f"The first half of the log alone picks {picks[0]}, and the second {picks[-1]}."
+    tenths = f"On the tenths that it did not see, a half's pick {loss}; {limit} over the limit."
+    return [f"{opening} {tenths}", *tuning.caveats]
 
 
 def other_notes(tuning: Comparison) -> list[str]:

@@ -79,8 +79,6 @@ class Grounds:
     own: Strategy | None = None
     """This is the job's own strategy, if it was run."""
     keeps_each_half: bool = True
-    is_fitted: bool = True
-    """Whether `closest` is a bound that was fitted to the log."""
     may_trade_for_lateness: bool = True
 
 

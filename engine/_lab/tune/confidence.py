@@ -42,8 +42,8 @@ def _too_short(survey: Survey, window_ends: float) -> list[str]:
     reasons = []
     if survey.max_loss and allowed < _ENOUGH_LATE_ROWS:
         reasons.append(
-            f"A limit of {share(survey.max_loss)} allows only {counted(allowed, 'late row')}, so chance decides much; "
-            f"{_ENOUGH_LATE_ROWS / survey.max_loss:,.0f} rows would do."
+            f"A limit of {share(survey.max_loss)} allows only {counted(allowed, 'late row')}, so chance decides much. "
+            f"Tune on at least {_ENOUGH_LATE_ROWS / survey.max_loss:,.0f} rows."
         )
     if window_ends < _ENOUGH_WINDOW_ENDS:
         reasons.append(

@@ -41,8 +41,8 @@ from engine._spec.watermarks import (
 from engine._spec.windows import Session, length_of
 
 _RIGHT_SHARE, _BOUNDS_A_PASS = 0.99, 3
-_SHARE_TO_BEAT_A_BOUND = 0.8
-"""A fixed bound is simpler and portable, so another strategy wins only with at most this share of its wait."""
+_SAVING_TO_BEAT_A_BOUND = 0.2
+"""A fixed bound is simpler and portable, so another strategy wins only if it saves this share of the wait."""
 
 
 def counting_job(job: Options, engine: Engine, *, by_row: bool) -> Options:
@@ -201,17 +201,29 @@ class Contest:
         safe = [each for each in offered if keeps_loss(each, survey) and not isinstance(each.strategy, Hindsight)]
         safe = safe or [bound]
         fit = [each for each in safe if limits.excess(each, windows) <= 1]
-        best = _least_waiting(fit)
-        simple = _least_waiting(each for each in fit if each in self._fixed_trials().values())
-        if best is None:
+        if (best := self._preferred(fit)) is None:
             return min(safe, key=lambda each: (limits.excess(each, windows), each.inexact_windows)), False
-        if simple and not self._named and (best.mean_wait() or 0) > _SHARE_TO_BEAT_A_BOUND * (simple.mean_wait() or 0):
-            best = simple
         if self._own is not None and not isinstance(self._own, Hindsight):
             (own,) = self._trials_of([self._own])
             if limits.excess(own, windows) <= 1 and is_worse_in_both(self._outcome(best), self._outcome(own)):
                 return own, True
         return best, True
+
+    def _preferred(self, trials: list[Trial], halves: slice = slice(2)) -> Trial | None:
+        """Return the trial that waits least on these halves. Unless strategies are named, a fixed bound has an edge."""
+        best = _least_waiting(trials, halves)
+        simple = _least_waiting((each for each in trials if isinstance(each.strategy, Monotonic | Bounded)), halves)
+        if best is None or simple is None or self._named:
+            return best
+        # A wait is negative where the source's clock is ahead of the one that stamps arrivals.
+        wait = simple.mean_wait(halves) or 0
+        return best if wait - (best.mean_wait(halves) or 0) >= _SAVING_TO_BEAT_A_BOUND * abs(wait) > 0 else simple
+
+    def _pick_of_half(self, half: int, bound: Trial, alternatives: list[Trial]) -> Trial:
+        """Return what one half of the log would pick alone, given its own round bound."""
+        allowed = self._survey.allowed_by_half[half]
+        safe = [each for each in alternatives if by_half(each.late)[half] <= allowed]
+        return self._preferred([bound, *safe], slice(half, half + 1)) or bound
 
     def _outcome(self, trial: Trial) -> Outcome:
         rows, late = self._survey.counted, sum(trial.late)
@@ -271,7 +283,7 @@ class Contest:
         *shorter, sure = self._trials_of(rounds)
         bound = next((each for each in shorter if keeps_loss(each, survey)), sure)
         chosen, is_fit = self._choose(bound, alternatives, main_pass)
-        is_fitted = chosen is bound or (chosen not in alternatives and chosen.strategy != own)
+        picks = [self._pick_of_half(half, each, alternatives) for half, each in enumerate(self._trials_of(halves))]
         few = int((1 - _RIGHT_SHARE) * windows + 1e-9)
         right = bound.strategy if bound.inexact_windows <= few else self._bound_with(few, main_pass, passes=1)
         self.fixed_bound = chosen.strategy if isinstance(chosen.strategy, Bounded | Monotonic) else bound.strategy
@@ -284,7 +296,7 @@ class Contest:
         charted = _distinct([*shown, chosen.strategy, own or chosen.strategy, self.fixed_bound])
         return Tuning(
             after=self._outcome(chosen) if is_fit else None,
-            stretches=stretches_of(survey, self._trials_of(halves) if is_fitted else [chosen, chosen]),
+            stretches=stretches_of(survey, picks),
             caveats=caveats_of(survey, self._job, by_row=self._by_row),
             engine=self._engine.name,
             table=pa.Table.from_pylist([self._row(trial) for trial in self._trials_of(listed)], TABLE_SCHEMA),
@@ -309,7 +321,6 @@ class Contest:
                 smallest=smallest,
                 own=own,
                 keeps_each_half=keeps_loss(chosen, survey),
-                is_fitted=is_fitted,
                 may_trade_for_lateness=is_whole_job and "allowed_lateness" not in self._engine.lacks,
             ),
         )

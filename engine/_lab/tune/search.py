@@ -37,7 +37,7 @@ class Variant(NamedTuple):
         return (survey.mean_lag + max(delay, survey.least_delay)) * survey.timing.tick / 1e9
 
     def saves(self, other: "Variant", share: float) -> bool:
-        """Return whether the lag is below the other's by more than this share, which may be negative."""
+        """Return whether the lag is below the other's by more than this share."""
         if math.isinf(other.lag):
             return not math.isinf(self.lag)
         return other.lag - self.lag > share * abs(other.lag)
@@ -80,14 +80,13 @@ class Search:
         are_outliers = any(each.code == "future-outlier" for each in checked.noticed)
         best = unguarded
         for each in guarded:
-            survey, share = each.survey, _WORTH_AN_OPTION
-            delay = (survey.safe_delay() or 0) * survey.timing.tick
-            if survey.rejected - unguarded.survey.rejected > sum(survey.allowed_by_half):
-                share = _WORTH_REJECTED_ROWS
-            elif best is unguarded and are_outliers and checked.furthest_stray.nanos > delay:
-                # One stray beyond the delay can cost a live job all its rows, even if this log got off lightly.
-                share = -_WORTH_AN_OPTION
-            if self._is_possible(each.options) and each.saves(best, share):
+            survey = each.survey
+            rejects_many = survey.rejected - unguarded.survey.rejected > sum(survey.allowed_by_half)
+            # One stray beyond the delay can cost a live job all its rows, even if this log got off lightly.
+            is_far = are_outliers and checked.furthest_stray.nanos > (survey.safe_delay() or 0) * survey.timing.tick
+            is_needed = is_far and best is unguarded and not rejects_many
+            pays = each.saves(best, _WORTH_REJECTED_ROWS if rejects_many else _WORTH_AN_OPTION)
+            if self._is_possible(each.options) and (is_needed or pays):
                 best = each
         if any(each.saves(best, 0.9) for each in guarded):
             raise refuse_strays(checked, self._engine.title)

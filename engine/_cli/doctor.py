@@ -10,11 +10,13 @@ import typer
 from engine._api.job import Job
 from engine._arrow.arrays import python_values
 from engine._cli.cells import json_cells
+from engine._cli.execution import allow_many_open_files
 from engine._cli.flags import FileFlags, JobFlags, Logs, Text, flag, switch
+from engine._cli.job_file import described
 from engine._cli.printers import print_text
 from engine._cli.terminal import printable, progress_bar, say
 from engine._display import require_extra
-from engine._lab.doctor.diagnosis import Diagnosis
+from engine._lab.doctor.diagnosis import ByLog, Diagnosis
 from engine._lab.doctor.doctor import doctor
 
 _DOCTOR, _VITALS = "Diagnosis", "Thresholds of the vital signs"
@@ -38,19 +40,18 @@ def command(
 ) -> None:
     """Say why windows do not fire, or lose rows, and what to set. Exits with 1 if it finds an error.
 
-    Only --time is needed: floodmark doctor events.parquet --time ts
+    Only --time is needed: floodmark doctor events.parquet --time ts. A join or a flow takes its logs as NAME=PATH.
     """
-    options = job_flags.options()
-    defaults: dict[str, Any] = {"window": _DEFAULT_WINDOW}
-    job = Job(**defaults | options)
+    job, sources, options = described(job_flags, file_flags, logs, window=_DEFAULT_WINDOW)
     if report is not None:
         require_extra()
     given: dict[str, Any] = {"why": why, "threads": threads, "memory_limit": memory_limit, "checkpoint": checkpoint}
     given |= {"max_lag": max_lag, "min_rate": min_rate, "max_late": max_late, "max_spread": max_spread}
     given = {name: value for name, value in given.items() if value is not None}
+    allow_many_open_files()  # A prescription may read the files side by side.
     with progress_bar():
-        diagnosis = doctor(job, file_flags.source(logs), **given)
-    if "window" not in options:
+        diagnosis: Diagnosis | ByLog = doctor(job, sources, **given)
+    if isinstance(job, Job) and "window" not in options:
         say(f"No --window was given, so the doctor took {_DEFAULT_WINDOW}.")
     text = json.dumps(_as_json(diagnosis), default=_as_text) if as_json else printable(str(diagnosis), keep="\n")
     print_text(text + "\n")
@@ -65,7 +66,9 @@ def _as_text(value: object) -> str:
     return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
-def _as_json(diagnosis: Diagnosis) -> dict[str, Any]:
+def _as_json(diagnosis: Diagnosis | ByLog) -> dict[str, Any]:
+    if isinstance(diagnosis, ByLog):
+        return {"logs": {name: _as_json(each) for name, each in diagnosis.logs.items()}}
     table = diagnosis.profile.partitions
     names = map(json.loads, python_values(json_cells(table["partition"].combine_chunks())))
     rows = zip(names, table.drop_columns("partition").to_pylist(), strict=True)

@@ -36,16 +36,21 @@ def flow_and_sources(
         flow = flow_of(Flow, options)
     except JobError as error:
         raise JobError(f"In {job_flags.job}: {error}") from None
-    paths: dict[str, list[str]] = {name: [] for name in flow.logs}
-    example = " ".join(f"{name}=PATH" for name in flow.logs)
+    return flow, sources_by_name(flow.logs, file_flags, logs)
+
+
+def sources_by_name(names: Sequence[str], file_flags: FileFlags, logs: Sequence[str]) -> dict[str, Any]:
+    """Return the source of each of these logs, from arguments of the form NAME=PATH."""
+    paths: dict[str, list[str]] = {name: [] for name in names}
+    example = " ".join(f"{name}=PATH" for name in names)
     for argument in logs:
         name, equals, path = argument.partition("=")
         if equals and name in paths:
             paths[name].append(path)
         elif len(paths) == 1:
-            paths[flow.logs[0]].append(argument)
+            paths[names[0]].append(argument)
         else:
             raise JobError(f"{redacted(argument)!r} names none of the flow's logs. Give them as {example}.")
     if absent := [name for name, own in paths.items() if not own]:
         raise JobError(f"The log {absent[0]!r} has no source. Give the logs as {example}.")
-    return flow, {name: file_flags.source(own) for name, own in paths.items()}
+    return {name: file_flags.source(own) for name, own in paths.items()}

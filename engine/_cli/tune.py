@@ -1,4 +1,4 @@
-"""`floodmark tune` prints a comparison of watermark strategies on a log."""
+"""`floodmark tune` prints a comparison of watermark strategies on each log, and can save the job that it recommends."""
 
 import json
 import sys
@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import pyarrow as pa
 from rich.console import Console
 
-from engine._api.job import Job
+from engine._cli.execution import allow_many_open_files
 from engine._cli.flags import FileFlags, JobFlags, Logs, Text, Texts, flag, switch
-from engine._cli.job_file import write_job_file
+from engine._cli.job_file import described
 from engine._cli.terminal import fail, progress_bar, say
 from engine._display import require_extra
 from engine._lab.tune.summary import print_summaries
 from engine._lab.tune.tune import tune
-from engine._lab.tune.tuning import Tuning
+from engine._lab.tune.tuning import FlowTuning, Tuning
 from engine._spec.quantities import NANOS, parse_share
 
 _TUNING = "Tuning"
@@ -42,23 +42,25 @@ def command(
     report: Annotated[Text, flag(_TUNING, "FILE.html", "Also write a page with charts.")] = None,
     threads: Annotated[int | None, flag(_TUNING, "N", "The default is one for each core.")] = None,
 ) -> None:
-    """Check a log, compare watermarks on it, and recommend one job.
+    """Check a log, compare watermarks on it, and recommend one job. A join or a flow takes its logs as NAME=PATH.
 
     For example: floodmark tune events.parquet --time ts --arrival arrival --window 'tumbling(1m)'
     """
-    options = job_flags.options()
-    job = Job(**options)
+    given = described(job_flags, file_flags, logs)
     loss = None if max_loss is None else parse_share(max_loss, "--max-loss")
     if report is not None:
         require_extra()
     limits: dict[str, Any] = {"max_loss": loss, "max_wrong_windows": max_wrong_windows, "max_wait": max_wait}
     limits |= {"engine": engine or "floodmark", "check": not no_check}
+    allow_many_open_files()  # Files that overlap are read side by side.
     with progress_bar():
-        tuning = tune(job, file_flags.source(logs), strategies, threads=threads, **limits)
+        tuning: Tuning | FlowTuning = tune(given.query, given.sources, strategies, threads=threads, **limits)
+    by_log = {"": tuning} if isinstance(tuning, Tuning) else tuning.logs
     if as_json:
-        print(json.dumps(_as_json(tuning)))
+        answers = {name: _as_json(each) for name, each in by_log.items()}
+        print(json.dumps(answers.get("") or {"logs": answers}))
     elif sys.stdout.isatty():
-        print_summaries({"": tuning}, Console())
+        print_summaries(by_log, Console())
     else:
         print(tuning)
     if report is not None:
@@ -67,7 +69,7 @@ def command(
     if save is not None:
         if tuning.job is None:
             fail(f"Nothing keeps all the limits, so {save} was not written. Loosen a limit.", 1)
-        write_job_file(save, options | tuning.changes)
+        given.save(save, {name: each.changes for name, each in by_log.items()})
         say(f"The job is in {save}.")
 
 

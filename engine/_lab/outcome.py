@@ -66,10 +66,13 @@ def outcome_from(stats: Stats, wait_mean: float | None) -> Outcome:
     return Outcome(rows=rows, late=stats.late, rejected=stats.rejected, wait_mean=wait_mean)
 
 
-def is_worse_in_both(after: Outcome, before: Outcome) -> bool:
-    if after.wait_mean is None or before.wait_mean is None:
-        return False
-    return after.wait_mean > before.wait_mean and (after.late > before.late or after.lost > before.lost)
+def waits_longer(after: Outcome, before: Outcome) -> bool:
+    return after.wait_mean is not None and before.wait_mean is not None and after.wait_mean > before.wait_mean
+
+
+def is_worse_in_both(after: Outcome | None, before: Outcome | None) -> bool:
+    """Return whether `after` has more late rows and a longer mean wait."""
+    return after is not None and before is not None and after.late > before.late and waits_longer(after, before)
 
 
 def _results(query: Query[Any, Any], sources: Sequence[object], resources: Resources) -> Iterator[Any]:
@@ -98,7 +101,7 @@ def outcome_of(subject: Subject, job: Options, resources: Resources) -> Outcome:
 
 
 def _with_later_where(subject: Subject, job: Options) -> FlowQuery:
-    options = {name: getattr(job, name) for name in LOG_OPTION_NAMES} | {"where": subject.stand_in.job.where}
+    options: Any = {name: getattr(job, name) for name in LOG_OPTION_NAMES} | {"where": subject.stand_in.job.where}
     assert subject.stand_in.later_where is not None
     flow = Flow(**options).where(subject.stand_in.later_where)
     if job.dedupe:

@@ -105,6 +105,14 @@ def _bad_clock(events: _Events) -> None:
     events.clock_error += 10 * _MINUTE * ((events.device == TROUBLED_DEVICE) & (events.progress >= 1 / 3))
 
 
+def _export(events: _Events) -> None:
+    """The log lists one partition after another. 2% of the events take up to 4 minutes, and partition 3 has a pause."""
+    count = len(events.time)
+    events.delay += (events.random.random(count) < 0.02) * events.random.uniform(0, 4 * _MINUTE, count)
+    is_in_pause = np.abs(events.time + events.delay - 33 * _MINUTE) < 3 * _MINUTE
+    events.device += (events.device % PARTITIONS == TROUBLED_PARTITION) & is_in_pause
+
+
 SCENARIOS: dict[str, Callable[[_Events], None]] = {
     "ordered": _ordered,
     "jitter": _jitter,
@@ -115,11 +123,12 @@ SCENARIOS: dict[str, Callable[[_Events], None]] = {
     "slow-partition": _slow_partition,
     "silent-partition": _silent_partition,
     "bad-clock": _bad_clock,
+    "export": _export,
 }
 
 
 def sample_batches(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int = 0) -> Iterator[pa.RecordBatch]:
-    """Return a log of 100 events a second, in arrival order. Memory does not grow with `rows`."""
+    """Return a log of 100 events a second, in arrival order except for `export`. Memory does not grow with `rows`."""
     name = scenario.strip().lower().replace("_", "-").replace(" ", "-")
     if name not in SCENARIOS:
         raise JobError(f"There is no scenario called {show(scenario)}. {suggest(name, SCENARIOS)}")
@@ -127,7 +136,16 @@ def sample_batches(scenario: str = "jitter", rows: int = DEFAULT_ROWS, seed: int
         raise JobError(f"A sample cannot have {show(rows)} rows. Give a number from 0 to {_MOST_ROWS:,}.")
     if seed < 0:
         raise JobError(f"The seed cannot be {show(seed)}. Give a number that is zero or more.")
+    if name == "export":
+        return _by_partition(SCENARIOS[name], rows, seed)
     return _batches(SCENARIOS[name], rows, np.random.default_rng(seed))
+
+
+def _by_partition(scenario: Callable[[_Events], None], rows: int, seed: int) -> Iterator[pa.RecordBatch]:
+    """Make the same log once for each partition, which needs no more memory than making it once."""
+    for partition in range(PARTITIONS):
+        for batch in _batches(scenario, rows, np.random.default_rng(seed)):
+            yield batch.filter(pa.array(batch["partition"].to_numpy() == partition))
 
 
 def _batches(scenario: Callable[[_Events], None], rows: int, random: np.random.Generator) -> Iterator[pa.RecordBatch]:

@@ -4,14 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from engine._errors import JobError
-from engine._lowering.flow.reading import Start, Way
 from engine._plan.timing import gap_column
 from engine._spec import flow_steps as steps
 from engine._spec.expressions import Expression, parse_expression
 from engine._spec.flow_graph import FlowGraph
 from engine._spec.options import Options
 from engine._spec.quantities import Duration
-from engine._spec.watermarks import Adaptive
 from engine._spec.windows import Session, length_of
 
 
@@ -27,20 +25,10 @@ class StandIn(NamedTuple):
     is_exact: bool = True
     """If this is False, the flow may drop, repeat or judge some rows in ways that the job does not."""
     needs_watermark: bool = True
-    has_same_adaptive: bool = True
-    """Whether `adaptive` steers in the job as it does in the flow, where it may not know of the log's windows."""
 
 
 def stand_in_for(flow: FlowGraph, at: int) -> StandIn:
-    """Return the stand-in for the log at this position."""
-    found = _of_strictest_branch(flow, at)
-    if found.by_row or Start.of(flow).way is not Way.BY_THE_FRONT:
-        return found
-    is_exact = found.is_exact and not isinstance(found.job.watermark, Adaptive)
-    return found._replace(has_same_adaptive=False, is_exact=is_exact)
-
-
-def _of_strictest_branch(flow: FlowGraph, at: int) -> StandIn:
+    """Return the stand-in for the log at this position. Of several branches, the strictest decides."""
     log = flow.logs[at]
     found = [_of_branch(log, [flow[each] for each in branch]) for branch in _branches(flow, at)]
     if all(each == found[0] for each in found):
@@ -97,7 +85,9 @@ def _of_branch(log: steps.Log, branch: Sequence[steps.Step]) -> StandIn:
     options |= {"key": stage.key, "watermark_per": log.watermark_per}
     if len(left) == 1 and isinstance(dedupe := left[0], steps.Dedupe) and set(stage.key) <= set(dedupe.on):
         options, left = options | {"dedupe": dedupe.on, "dedupe_for": dedupe.within}, []
-    return StandIn(job.replace(**options), later_where=condition, is_exact=not any(map(_changes_rows, left)))
+    # After other steps, `adaptive` knows nothing of gaps that come from a column.
+    is_exact = not any(map(_changes_rows, left)) and (gap_column(stage) is None or not before)
+    return StandIn(job.replace(**options), later_where=condition, is_exact=is_exact)
 
 
 def _changes_rows(step: steps.Step) -> bool:

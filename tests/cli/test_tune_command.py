@@ -2,7 +2,9 @@
 
 import io
 import json
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from rich.console import Console
 from typer.testing import CliRunner
@@ -12,6 +14,7 @@ from engine import Job
 from engine._cli import app
 from engine._lab.tune.summary import cells, print_summaries
 from tests.custom import Trailing
+from tests.lab.faults import random_case
 from tests.samples import sample_table
 
 FLAGS = ["--time", "ts", "--arrival", "arrival", "--window", "tumbling(2s)"]
@@ -85,3 +88,49 @@ def test_the_report_in_a_browser(open_page, tmp_path):
     assert page.locator("header code").text_content() == "<img src=x>"
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert "\x01" not in str(tuning)
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(random_case(3, faults={"dumped", "silent", "zeros"}).log, "export.parquet")
+    return "export.parquet"
+
+
+@pytest.mark.parametrize("engine_name", ["floodmark", "spark"])
+def test_the_saved_job_runs_as_promised(export, engine_name):
+    Path("devices.csv").write_text("id,site\n1,a\n")
+    flags = *FLAGS, "--partition", "partition", "--lookup", "device=devices.csv", "--lookup-on", "device=id"
+    arguments = "tune", export, *flags, "--key", "device.site", "--for", engine_name, "--save", "job.toml", "--json"
+    printed, saved = json.loads(floodmark(*arguments).stdout), Job.from_toml("job.toml")
+    stats = saved.run(export).stats
+    assert (stats.late, stats.rejected) == (printed["after"]["late"], 12)
+    assert (saved.order, saved.key, saved.partition is None) == ("arrival", ("device.site",), engine_name == "spark")
+    assert floodmark("doctor", export, "--job", "job.toml").exit_code == 0
+
+
+def test_no_job_is_saved_if_none_keeps_the_limits(export):
+    assert floodmark("tune", export, *FLAGS, "--max-wait", "1ms", "--save", "job.toml").exit_code == 1
+    assert not Path("job.toml").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "text"),
+    [
+        (engine.Join, ("left", "right"), 'key = "device"\nmatch = "asof()"'),
+        (engine.Flow, ("a", "b"), '[logs.a]\n[logs.b]\n[[steps]]\njoin = "b"\nkey = "device"\nmatch = "asof()"'),
+    ],
+)
+def test_joins_and_flows_take_their_logs_by_name(export, kind, names, text):
+    Path("given.toml").write_text(f'time = "ts"\nwatermark = "monotonic()"\nconfirm_rows = 2\n{text}')
+    logs = [f"{name}={export}" for name in names]
+    result = floodmark("doctor", *logs, "--job", "given.toml", "--arrival", "arrival", "--json")
+    assert result.exit_code == 1
+    assert [each["prescription"]["order"] for each in json.loads(result.stdout)["logs"].values()] == ["arrival"] * 2
+    arguments = "tune", *logs, "--job", "given.toml", "--arrival", "arrival", "--for", "flink", "--save", "job.toml"
+    printed = json.loads(floodmark(*arguments, "--json").stdout)["logs"]
+    saved = kind.from_toml("job.toml")
+    stats = saved.run(export, export).stats if kind is engine.Join else saved.run(dict.fromkeys(names, export)).stats
+    own = [stats.left, stats.right] if kind is engine.Join else stats.logs.values()
+    assert [each.late for each in own] == [printed[name]["after"]["late"] for name in names]
+    assert "confirm_rows" not in repr(saved)

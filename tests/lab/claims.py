@@ -143,7 +143,8 @@ def _(truth, rows, row, time):
 
 
 @claim(
-    r"The log lies in January 1970: {ROWS} look like milliseconds read as microseconds\. The first is {ROW}, at {TIME}, which would then be {TIME}"
+    r"The log lies in January 1970: {ROWS} look like milliseconds read as microseconds\. The first "
+    r"is {ROW}, at {TIME}, which would then be {TIME}"
 )
 def _(truth, rows, row, read, meant):
     return rows == np.sum(truth.times > 0) and (read, meant) == (
@@ -183,7 +184,8 @@ def _(truth, rows, span, row):
 
 
 @claim(
-    r"about {N}% of the rows are far behind an earlier one, typically by {SPAN}, where the log spans about {SPAN}\. See {ROW}"
+    r"about {N}% of the rows are far behind an earlier one, typically by {SPAN}, where the log "
+    r"spans about {SPAN}\. See {ROW}"
 )
 def _(truth, percent, typical, span, row):
     behind = np.maximum.accumulate(truth.times) - truth.times
@@ -203,7 +205,8 @@ def _(truth, rows):
 
 
 @claim(
-    r"happened over {SPAN} after they arrived, typically by {SPAN} and by as much as {SPAN}\. The first is {ROW}, which arrived at {TIME}"
+    r"happened over {SPAN} after they arrived, typically by {SPAN} and by as much as {SPAN}\. The "
+    r"first is {ROW}, which arrived at {TIME}"
 )
 def _(truth, least, typical, most, row, arrival):
     early = truth.ahead[truth.ahead > least.expected]
@@ -253,7 +256,9 @@ def _(truth, who):
 @claim(r"(?<=came) and about {N} windows? of each key fell due")
 def _(truth, windows):
     period = getattr(truth.job.window, "slide", truth.job.window.size).nanos // 10**6
-    return "percentile" in str(truth.job.watermark) or windows in np.diff([each[0] for each in truth.rises]) // period
+    return "percentile" in str(truth.job.watermark) or windows in np.round(
+        np.diff([each[0] for each in truth.rises]) / period
+    )
 
 
 @claim(r"stayed at {TIME} for {SPAN}, from {TIME} to {TIME} on the clock, while {N} rows? came")
@@ -294,7 +299,8 @@ def _(truth, rows):
 
 
 @claim(
-    r"Partition {N} trails the others by {SPAN} or so, and is the lowest, for about {N}% of the time, from {TIME}\. In that time, [^.]* for its {ROWS}"
+    r"Partition {N} trails the others by {SPAN} or so, and is the lowest, for about {N}% of the "
+    r"time, from {TIME}\. In that time, [^.]* for its {ROWS}"
 )
 def _(truth, number, trail, percent, since, rows):
     marks = np.full((4, len(truth.times)), -np.inf)

@@ -1,4 +1,4 @@
-"""On random logs with several faults, every statement is true, every figure is a real run's, and advice does no harm."""
+"""On random logs with several faults, statements are true, figures are those of real runs, and advice does no harm."""
 
 import re
 

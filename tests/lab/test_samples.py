@@ -18,7 +18,8 @@ def columns(scenario, rows=60_000):
 def test_a_sample_has_its_rows_in_arrival_order(scenario, rows):
     log = sample_table(scenario, rows)
     assert (len(log), log.schema) == (rows, SCHEMA)
-    assert (np.diff(log["arrival"].cast(pa.int64())) >= 0).all()
+    order = ["partition", "arrival"] if scenario == "export" else ["arrival"]
+    assert log == log.sort_by([(name, "ascending") for name in order])
 
 
 def test_the_seed_decides_the_log():

@@ -65,13 +65,14 @@ def _round_spans(axes: Axes) -> None:
 
 
 class _Charts:
-    """Every chart's x axis is the clock, or the row number if the clock stands still or has one dominant jump."""
+    """Every chart's x axis is the clock, or the row number if the clock makes one big jump or mostly stands still."""
 
     def __init__(self, history: History, profile: Profile) -> None:
         self._history, self._profile = history, profile
         clocks = history.clocks[~np.isnan(history.clocks)]
         sane = len(clocks) > 1 and clocks[0] > _YEAR_1 and clocks[-1] < _YEAR_9999
-        self._by_clock = sane and np.diff(clocks).max() < 0.75 * (clocks[-1] - clocks[0])
+        span = clocks[-1] - clocks[0] if sane else 0
+        self._by_clock = sane and np.diff(clocks).max() < 0.75 * span and np.median(clocks) - clocks[0] < 0.9 * span
         self._x = _dates(history.clocks) if self._by_clock else history.rows
 
     def _x_of(self, clocks: Floats) -> Any:

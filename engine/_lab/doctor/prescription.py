@@ -15,7 +15,7 @@ from engine._lab.doctor.evidence import Evidence
 from engine._lab.doctor.examination import examine
 from engine._lab.doctor.findings import READING_CODES, STALL_CODES, STRAY_CODES, Finding, with_fix
 from engine._lab.doctor.limits import Limits
-from engine._lab.outcome import Outcome, effect, is_worse_in_both, outcome_from, outcome_of
+from engine._lab.outcome import Outcome, effect, is_worse_in_both, outcome_from, outcome_of, waits_longer
 from engine._lab.subjects import READING_OPTIONS, Changes, Subject
 from engine._run.resources import Resources
 from engine._run.results import Stats
@@ -216,7 +216,7 @@ class Prescriber:
         # A longer delay raises the limit on stalls, so those that showed without it get a trial too.
         done = {step.code for step in attempt.steps}
         earlier = [each for each in undelayed.checkup.errors(STALL_CODES) if each.code not in done]
-        for error in attempt.checkup.errors(STALL_CODES) or earlier:
+        for error in [*earlier, *attempt.checkup.errors(STALL_CODES)]:
             cures = [error]
             if error.code == "idle-partition" and attempt.checkup.patient_idleness:
                 cures.append(replace(error, options={"idle_after": str(attempt.checkup.patient_idleness)}))
@@ -240,28 +240,47 @@ class Prescriber:
         return after < before
 
     def _heed_a_warning(self, attempt: Attempt, baseline: Attempt) -> Attempt | None:
-        """Apply the fix of a warning if it causes no error, keeps the loss in bounds, and asks the same question."""
+        done = [step.options for step in attempt.steps]
         for warning in attempt.checkup.findings:
-            if warning.severity == "error" or not warning.options:
+            if warning.severity == "error" or not warning.options or warning.options in done:
                 continue
-            if warning.options.keys() & _CHANGE_THE_QUESTION:
-                self._refusals[warning.code] = Refusal("It changes what the job computes.", may_be_chosen=True)
-            elif self._subject.name and "allowed_lateness" in warning.options:
-                self._refusals[warning.code] = Refusal("It is an option of the flow's window.", may_be_chosen=True)
-            elif warning.code == "slow-partition" and isinstance(self._subject.job.watermark, Never):
-                self._refusals[warning.code] = Refusal("Under never(), no replay shows its price.", may_be_chosen=True)
-            elif not any(step.options == warning.options for step in attempt.steps):
-                if (tried := self._tried(attempt, warning)) is None:
+            if (reason := self._reason_not_to_try(warning)) is not None:
+                self._refusals[warning.code] = Refusal(reason, may_be_chosen=True)
+                continue
+            cures = [warning]
+            if warning.code == "future-outlier":
+                cures = [replace(each, message=warning.message) for each in attempt.checkup.guards]
+            for cure in cures:
+                if (tried := self._tried(attempt, cure)) is None:
                     continue
                 if warning.code in READING_CODES:  # Such a fault hides others, which are no fault of its fix.
                     tried = self._with_errors_cured(tried)
-                stats, after = tried.checkup.stats, self._outcome(tried)
-                earlier = filter(None, map(self._outcome, (attempt, baseline)))
-                is_worse = after is not None and any(is_worse_in_both(after, each) for each in earlier)
-                is_safe = tried.lost <= max(attempt.lost, self._limits.late * (stats.rows - stats.filtered))
-                errors_before = {each.code for each in attempt.checkup.errors()}
-                if is_safe and not is_worse and all(each.code in errors_before for each in tried.checkup.errors()):
+                if self._is_harmless(tried, attempt, baseline):
                     return tried
-                is_trade = not is_worse or stats.late <= attempt.checkup.stats.late
-                self._refusals[warning.code] = Refusal(self._trial_text(attempt, tried), may_be_chosen=is_trade)
+                if cure.options == warning.options:
+                    is_trade = not is_worse_in_both(self._outcome(tried), self._outcome(attempt))
+                    self._refusals[warning.code] = Refusal(self._trial_text(attempt, tried), may_be_chosen=is_trade)
         return None
+
+    def _reason_not_to_try(self, warning: Finding) -> str | None:
+        if warning.options.keys() & _CHANGE_THE_QUESTION:
+            return "It changes what the job computes."
+        if self._subject.name and "allowed_lateness" in warning.options:
+            return "It is an option of the flow's window."
+        if warning.code == "slow-partition" and isinstance(self._subject.job.watermark, Never):
+            return "Under never(), no replay shows its price."
+        return None
+
+    def _is_harmless(self, tried: Attempt, attempt: Attempt, baseline: Attempt) -> bool:
+        """Return whether a fix causes no error, keeps the loss in bounds, and does not both lose and wait more."""
+        stats, errors = tried.checkup.stats, {each.code for each in attempt.checkup.errors()}
+        if any(each.code not in errors for each in tried.checkup.errors()):
+            return False
+        if tried.lost > max(attempt.lost, self._limits.late * (stats.rows - stats.filtered)):
+            return False
+        if (after := self._outcome(tried)) is None:
+            return True
+        earlier = filter(None, map(self._outcome, (attempt, baseline)))
+        return not any(
+            (after.late > each.late or after.lost > each.lost) and waits_longer(after, each) for each in earlier
+        )

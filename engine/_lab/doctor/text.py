@@ -118,7 +118,7 @@ def prescription_lines(
         lines.append("This advice is untried, as the log can be read only once. Save it to a file to have it replayed.")
     else:
         lines.append(effect(before, after))
-        if before is not None and is_worse_in_both(after, before):
+        if is_worse_in_both(after, before):
             lines[-1] += " The job as given misreads the log, so its own figures say little."
         job = history.job.replace(**options)
         if job.emit == "final" and job.allowed_lateness.nanos:

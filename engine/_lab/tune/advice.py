@@ -70,13 +70,15 @@ def _change(tuning: Comparison) -> str:
     if after is None:
         return ""
     text = effect(before, after)
-    if before is not None and is_worse_in_both(after, before):
-        if isinstance(job.watermark, Hindsight):
-            return f"{text} No live job can match hindsight(), which looks ahead."
-        if tuning.changes.keys() & READING_OPTIONS:
-            return f"{text} The job as given misreads the log, so its own figures say little."
-        return f"{text} The job as given uses what {ENGINES[tuning.engine].title} lacks."
-    return text
+    if not is_worse_in_both(after, before):
+        return text
+    if isinstance(job.watermark, Hindsight):
+        return f"{text} No live job can match hindsight(), which looks ahead."
+    if tuning.changes.keys() & {*READING_OPTIONS, "valid_range"}:
+        return f"{text} The job as given misreads the log, so its own figures say little."
+    if (engine := ENGINES[tuning.engine]).is_other:
+        return f"{text} The job as given does not run as {engine.title} would."
+    return f"{text} The job as given breaks another of the limits."
 
 
 def _wrong_windows(tuning: Comparison) -> str:
@@ -179,10 +181,12 @@ def _lateness_notes(tuning: Comparison) -> Iterator[str]:
     refired = shares[np.searchsorted(nanos, short.nanos, "right") - 1] - _row(tuning, bound)["late_share"]
     if 2 * short.nanos <= bound.delay.nanos and refired > 0:
         rest = _round(bound.delay.nanos - short.nanos)
+        trade = f"{Bounded(short)} with allowed_lateness={rest} and emit='updates'"
+        if ENGINES[tuning.engine].is_other:
+            trade = f"a bound of {short} with an allowedLateness of {rest}"
         yield (
-            f"If results may be corrected, {Bounded(short)} with allowed_lateness={rest} and emit='updates' loses no "
-            f"more rows than {bound}, and gives each first result sooner. About {share(refired)} of the rows then fire "
-            "their windows again."
+            f"If results may be corrected, {trade} loses no more rows than {bound}, and gives each first result "
+            f"sooner. About {share(refired)} of the rows then fire their windows again."
         )
 
 

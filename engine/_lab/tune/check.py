@@ -53,12 +53,16 @@ def check_log(subject: Subject, job: Options, resources: Resources, *, heeds_fin
             evidence = Evidence(seen, _LIMITS)
             if not heeds_findings:
                 return Checked(evidence.stats.rows, evidence.partitions_to_declare, {}, [], [], [], Duration(0), [], [])
-            findings, added = findings_of(evidence), Changes()
-            for found in findings:
+            added, left = Changes(), list[Finding]()
+            for found in findings_of(evidence):
                 mend = _mend_for(found, evidence)
-                if mend.items() - mends.items() and not mend.keys() & added.keys():
+                if mend.items() - mends.items() and all(
+                    added.get(name, value) == value for name, value in mend.items()
+                ):
                     added |= mend
                     mended.append(with_fix(found, mend, _remark(found, mend), flags=False))
+                else:
+                    left.append(found)
             mends |= added
             try:
                 job.replace(**mends)
@@ -67,7 +71,6 @@ def check_log(subject: Subject, job: Options, resources: Resources, *, heeds_fin
             # The examination has itself rejected invalid rows, and assumed a unit that was missing.
             assumed = {"on_invalid": "reject", "time_unit": seen.missing_unit and seen.missing_unit.likely}
             if added.items() <= assumed.items():
-                left = [each for each in findings if each.message not in (done.message for done in mended)]
                 _stop_at_unmended(left, mended, evidence)
                 return _checked(evidence, mends, mended, left)
     raise _refusal(mended[-1], "No options that were tried mend that.")

@@ -182,7 +182,7 @@ class Contest:
         thousand_rows = survey.clock_span * survey.timing.tick * 1000 / max(survey.rows, 1)
         over = next((unit for unit in "smhd" if NANOS[unit] >= thousand_rows), "w")
         defaults.append(LagStddev(4, over=f"1{over}"))
-        if 0 < loss < 1 and self._log.subject.stand_in.has_same_adaptive:
+        if 0 < loss < 1:
             defaults.append(Adaptive(loss))
         return [*defaults, *own, Hindsight()]
 

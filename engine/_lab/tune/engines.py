@@ -75,7 +75,7 @@ class Engine:
 
 
 def _is_set(job: Options, name: str) -> bool:
-    return getattr(job, name) != getattr(_PLAIN, name)
+    return bool(getattr(job, name) != getattr(_PLAIN, name))
 
 
 _PLAIN = Options(time="time", window="tumbling(1s)")

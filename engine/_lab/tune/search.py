@@ -8,15 +8,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine._errors import InputError
 from engine._lab.doctor.findings import STRAY_CODES, Finding, with_fix
 from engine._lab.subjects import Changes
 from engine._lab.tune.baseline import TunedLog
 from engine._lab.tune.check import PARTITION_CODES, Checked, refuse_strays
 from engine._lab.tune.engines import Engine
 from engine._lab.tune.survey import Survey, surveys_of
+from engine._plan.timing import ZonesDiffer
 from engine._spec.options import Options
 
+GUARDS = ("confirm_rows", "max_future")
 _WORTH_AN_OPTION = 0.2
 """An option that mends no finding is added only if it saves this share of the lag."""
 _WORTH_REJECTED_ROWS = 0.75
@@ -75,7 +76,7 @@ class Search:
             if "max_future" in guard:
                 try:
                     guarded += self.surveyed([guard])
-                except InputError:  # Times with no zone cannot be compared with arrivals that have one.
+                except ZonesDiffer:  # Times with no zone cannot be compared with arrivals that have one.
                     continue
         are_outliers = any(each.code == "future-outlier" for each in checked.noticed)
         best = unguarded
@@ -118,7 +119,7 @@ def with_responses(checked: Checked, chosen: Changes, engine: Engine) -> list[Fi
         if each.code in PARTITION_CODES and not engine.has_partitions:
             continue
         if each.code in STRAY_CODES:
-            cures, otherwise = ["confirm_rows", "max_future"], "No guard shortens the wait on this log."
+            cures, otherwise = list(GUARDS), "No guard shortens the wait on this log."
         elif each.code in PARTITION_CODES:
             cures = ["idle_after", "max_hold"]
             otherwise = (

@@ -62,7 +62,7 @@ def _preconditions(job: Options, comment: str) -> list[str]:
         rows.append(f"whose {time} is missing or unreadable")
     if job.valid_range is not None:
         start, end = job.valid_range
-        limits = filter(None, [start and f"before {start}", end and f"from {end} on"])
+        limits = [text for bound, text in ((start, f"before {start}"), (end, f"from {end} on")) if bound]
         rows.append(f"whose {time} is {' or '.join(limits)}")
     if job.max_future is not None:
         rows.append(f"whose {time} is over {job.max_future} after their arrival")

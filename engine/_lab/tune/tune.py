@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from engine._api.flow import Flow
 from engine._api.job import Job
@@ -15,14 +15,14 @@ from engine._lab.tune.check import Checked, check_log
 from engine._lab.tune.constraints import Constraints
 from engine._lab.tune.contest import Contest, counting_job
 from engine._lab.tune.engines import Engine, parse_engine
-from engine._lab.tune.search import Search, Variant, with_responses
+from engine._lab.tune.search import GUARDS, Search, Variant, with_responses
 from engine._lab.tune.settings import settings_for
 from engine._lab.tune.tuning import FlowTuning, Tuning
 from engine._run.reading import in_widest_types
 from engine._run.resources import Resources
 from engine._spec.options import Options
 from engine._spec.quantities import DurationLike
-from engine._spec.watermarks import Adaptive, Hindsight, Punctuated, Strategy
+from engine._spec.watermarks import Hindsight, Punctuated, Strategy
 
 Strategies = Iterable[Strategy | str] | Strategy | str | None
 
@@ -88,7 +88,8 @@ def tune(
         raise JobError("max_wrong_windows needs a log whose rows go straight into windows. Use max_loss.")
     if strategies is not None and (isinstance(strategies, str) or not isinstance(strategies, Iterable)):
         strategies = [strategies]
-    named, target, resources = list(strategies or ()), parse_engine(engine), Resources.parse(threads, None)
+    named: list[Any] = list(strategies or ())
+    target, resources = parse_engine(engine), Resources.parse(threads, None)
     tunings = {}
     for subject in subjects:
         with subject.naming():
@@ -113,8 +114,6 @@ class _LogTuner:
         self._named = [job.replace(watermark=each).watermark for each in named]
         if unknown := [each for each in self._named if not engine.allows(each)]:
             raise JobError(f"{engine.title} has no equal of {unknown[0]}. Try bounded(), in whole milliseconds.")
-        if not subject.stand_in.has_same_adaptive and any(isinstance(each, Adaptive) for each in self._named):
-            raise JobError("tune cannot replay adaptive() as this flow runs it. Try it on a job with the same window.")
         if not engine.has_window(job):
             raise JobError(f"{engine.title} has no equal of {job.window}. Give the window that it will run.")
         if subject.name and "allowed_lateness" in engine.restrictions(job):
@@ -144,11 +143,15 @@ class _LogTuner:
         search = Search(log, counting, checked, self._engine, self._limits.loss)
         variant = search.best(is_free=check and not self._named)
         tuning = self._contested(log, job, changes, variant, checked)
-        before, after = tuning.before, tuning.after
-        is_comparable = not changes.keys() & READING_OPTIONS and not isinstance(job.watermark, Hindsight)
-        if variant.options and is_comparable and before and after and is_worse_in_both(after, before):
-            # The search compares fixed bounds, and the job's own strategy may do better with the job's own options.
-            return self._contested(log, job, changes, search.surveyed([{}])[0], checked)
+        if changes.keys() & READING_OPTIONS or isinstance(job.watermark, Hindsight):
+            return tuning
+        # The search compares fixed bounds, and the job's own strategy may do better with the job's own options.
+        if variant.options and is_worse_in_both(tuning.after, tuning.before):
+            guards = {name: value for name, value in variant.options.items() if name in GUARDS}
+            for fewer in (guards, {}):
+                plainer = self._contested(log, job, changes, search.surveyed([fewer])[0], checked)
+                if plainer.after is not None and not is_worse_in_both(plainer.after, plainer.before):
+                    return plainer
         return tuning
 
     def _contested(self, log: TunedLog, job: Options, changes: Changes, variant: Variant, checked: Checked) -> Tuning:

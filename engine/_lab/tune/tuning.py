@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine._display.tables import text_html
+from engine._lab.tune.advice import label
 from engine._lab.tune.comparison import Comparison
 
 
@@ -41,7 +42,8 @@ class Tuning(Comparison):
         return _text_of({"": self})
 
     def __repr__(self) -> str:
-        return f"<Tuning: {len(self.table)} strategies over {self.rows:,} rows; recommended {self.recommended}>"
+        recommended = self.recommended and label(self, self.recommended)
+        return f"<Tuning: {len(self.table)} strategies over {self.rows:,} rows; recommended {recommended}>"
 
     def _repr_html_(self) -> str:
         return text_html(str(self))

@@ -95,15 +95,15 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
         agreed = np.maximum.accumulate(np.lib.stride_tricks.sliding_window_view(times[:-1], run).min(1))
         behind[run:] = np.maximum(behind[run:], distance(times[run:], agreed))
     first, last = np.quantile(times.astype(float), [0.01, 0.99])
-    far = behind > max(_harmless_disorder(evidence), 0.22 * (last - first))
+    is_far = behind > max(_harmless_disorder(evidence), 0.22 * (last - first))
     # In a log that is shuffled, reversed or sorted by something else, most rows lie far behind. In one that was
     # exported a part at a time, a long run of consecutive rows does.
-    edges = np.flatnonzero(np.diff(far, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(is_far, prepend=False, append=False))
     longest_run = (edges[1::2] - edges[::2]).max(initial=0)
-    if far.mean() > 0.5 or longest_run >= max(_LEAST_RUN, len(far) / 50):
-        typical = np.median(behind[far])
+    if is_far.mean() > 0.5 or longest_run >= max(_LEAST_RUN, len(is_far) / 50):
+        typical = np.median(behind[is_far])
         message = (
-            f"The log does not look to be in the order in which it arrived: about {far.mean():.0%} of the rows are far "
+            f"The log does not look to be in the order in which it arrived: about {is_far.mean():.0%} of the rows are far "
             f"behind an earlier one, typically by {evidence.long(typical)}, where the log spans about "
             f"{evidence.long(last - first)}. See {evidence.place(rows[np.argmax(behind >= typical)])}. "
             f"{_harm(evidence)}"

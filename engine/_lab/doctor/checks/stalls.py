@@ -66,7 +66,7 @@ def _windows_due(evidence: Evidence, stall: Any) -> int:
     if isinstance(window, Session) or evidence.seen.subject.by_row:
         return 0
     period = evidence.timing.span(getattr(window, "slide", None) or getattr(window, "step", None))
-    return int(stall["end"] - stall["start"]) // (period or evidence.window_size)
+    return round(int(stall["end"] - stall["start"]) / (period or evidence.window_size))
 
 
 def _is_error(evidence: Evidence, stall: Any) -> bool:

@@ -19,12 +19,13 @@ PYTEST := -m pytest -n auto --dist worksteal
 CHECKED_TESTS ?= $(addprefix --ignore-glob=,'tests/spec/*' 'tests/cli/*' tests/api/test_column_types.py \
 	'tests/sources/test_*' 'tests/sources/tables/*' 'tests/sources/kafka/*' 'tests/write/test_[!h]*' 'tests/sinks/*' \
 	tests/ray/test_ray.py tests/run/test_spill.py tests/run/test_interleavings.py tests/plan/test_calendar.py \
+	tests/lab/tune/test_check.py tests/lab/tune/test_engines.py tests/lab/tune/test_confidence.py tests/lab/test_by_log.py \
 	tests/lab/test_metrics.py tests/test_deployment.py tests/test_docs.py tests/test_structure.py tests/test_flights_example.py) \
 	-k 'not (test_history.py and not wrong_pages) and not the_model_gives_flinks'
 # Another version of a library breaks a call or a type, whatever the order of the rows. So the lowest versions get a
 # shorter random search, and leave out the tests that repeat the same calls for other rows, zones, schedules or faults.
 LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/kernels/*' 'tests/flink/*' \
-	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py \
+	tests/run/test_large_logs.py tests/run/test_interleavings.py tests/lab/tune/test_shortcuts.py tests/lab/tune/test_check.py \
 	tests/run/test_watermark_per_key.py tests/joins/test_work.py tests/test_structure.py tests/sinks/test_exactly_once.py \
 	tests/test_deployment.py tests/sources/kafka/test_watching.py) \
 	-k 'not (crowded or any_step_of or every_zone or state_of_many_times or forgetting_keys or worker_is_killed)'

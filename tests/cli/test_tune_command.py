@@ -83,7 +83,7 @@ def test_the_report_in_a_browser(open_page, tmp_path):
     tuning = engine.tune(JOB.replace(time="<img src=x>"), log, [strange, "adaptive(1%)", "never()"])
     tuning.write_report(tmp_path / "report.html")
     page = open_page(tmp_path / "report.html")
-    assert page.locator("img").count() == 3
+    assert page.locator("img").count() == 4
     assert page.locator("#strategies td:first-child").all_text_contents() == [name, "adaptive(loss=1%)", "never()"]
     assert page.locator("header code").text_content() == "<img src=x>"
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

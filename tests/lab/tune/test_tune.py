@@ -209,8 +209,8 @@ def test_files_that_are_read_in_another_order(options, log, tmp_path):
 
 
 def test_a_file_is_read_four_times_and_threads_do_not_matter(path, monkeypatch):
-    readings, pieces = [], FileSource.pieces
-    monkeypatch.setattr(FileSource, "pieces", lambda *arguments: readings.append(1) or pieces(*arguments))
+    readings, pieces = [], FileSource.joined_pieces
+    monkeypatch.setattr(FileSource, "joined_pieces", lambda *arguments: readings.append(1) or pieces(*arguments))
     one, four = (engine.tune(JOB, path, threads=threads).table for threads in (1, 4))
     assert len(readings) == 2 * 4
     assert one.drop(["rows_per_second", "peak_state_bytes"]) == four.drop(["rows_per_second", "peak_state_bytes"])

@@ -103,8 +103,8 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if is_far.mean() > 0.5 or longest_run >= max(_LEAST_RUN, len(is_far) / 50):
         typical = np.median(behind[is_far])
         message = (
-            f"The log does not look to be in the order in which it arrived: about {is_far.mean():.0%} of the rows are far "
-            f"behind an earlier one, typically by {evidence.long(typical)}, where the log spans about "
+            f"The log does not look to be in the order in which it arrived: about {is_far.mean():.0%} of the rows "
+            f"are far behind an earlier one, typically by {evidence.long(typical)}, where the log spans about "
             f"{evidence.long(last - first)}. See {evidence.place(rows[np.argmax(behind >= typical)])}. "
             f"{_harm(evidence)}"
         )

@@ -32,7 +32,7 @@ LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/ker
 # The tests mostly wait, and each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
 KAFKA_TESTS ?= -n 3 --dist worksteal
 
-.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features bench-kafka sanitize clean
+.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features bench-kafka sanitize fuzz clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -103,6 +103,11 @@ build/kafka-peers/.installed: .venv/.base
 sanitize: .venv/.test
 	tests/sanitize.sh
 
+# Fuzzes the Parquet kernels under the sanitizers, with coverage guidance. It needs Clang.
+FUZZ_SECONDS ?= 3600
+fuzz: .venv/.fuzz .venv/.built
+	tests/fuzz_parquet.sh $(FUZZ_SECONDS)
+
 clean:
 	rm -rf .venv .venv-lowest build dist *.egg-info
 	find engine -name '*.so' -delete
@@ -141,6 +146,6 @@ dist/.built: .venv/.base $(PACKAGED)
 	FLOODMARK_BUILD=none $(INSTALL) -p $(@D) -c $(@D)/lowest.txt --no-build-isolation-package floodmark -e '.[report]'
 	touch $@
 
-.venv/.demo .venv/.test .venv/.lint .venv/.bench: .venv/.%: .venv/.base
+.venv/.demo .venv/.test .venv/.lint .venv/.bench .venv/.fuzz: .venv/.%: .venv/.base
 	$(INSTALL) -p .venv --group $*
 	touch $@

@@ -1,7 +1,7 @@
 #!/bin/sh
-# Fuzzes the Parquet kernels with libFuzzer's coverage guidance, under AddressSanitizer and UBSan. It needs Clang and
-# its runtime libraries (on Debian, clang and libclang-rt-dev).
-# The corpus, and any input that fails, stay in build/fuzz, and a later run goes on from them.
+# Fuzzes the Parquet kernels with libFuzzer's coverage guidance, under AddressSanitizer and UBSan. It needs Clang
+# with its runtime libraries (on Debian, clang and libclang-rt-dev). The corpus, and any input that fails, stay in
+# build/fuzz, and a later run goes on from them.
 #
 #   tests/fuzz_parquet.sh SECONDS [OPTION OF LIBFUZZER]...
 set -eu

@@ -80,9 +80,9 @@ class ReadOrder:
         """Return how many times longer than the query's own a log's batches should be, as each has a fixed cost.
 
         The query keeps them short because a join holds both logs for the time that a batch spans. Here it holds only
-        one, which costs little if that one is much the smaller.
+        one, which costs little if that one is much the smaller. Files keep short batches, for a low peak of memory.
         """
-        if self._passing is None or not self._can_pass(self._passing):
+        if self._passing is None or not self._can_pass(self._passing) or any(log.source.files for log in self._logs):
             return 1
         return 4 if number == self._passing and (self._size_ratio(number) or 0) > 2 else 2
 

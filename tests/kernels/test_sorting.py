@@ -10,6 +10,7 @@ SHAPES = {
     "in order": lambda rng, count: np.arange(count) // 3,
     "reversed": lambda rng, count: -np.arange(count) // 3,
     "nearly in order": lambda rng, count: 1_700_000_000_000_000 + 100 * np.arange(count) - rng.integers(0, 9999, count),
+    "one stray": lambda rng, count: np.where(np.arange(count) == 1, 10**9, rng.integers(0, 99_999, count)),
     "few values": lambda rng, count: rng.integers(-2, 3, count),
     "any value": lambda rng, count: rng.integers(LOWEST, HIGHEST, count, endpoint=True),
     "clusters far apart": lambda rng, count: (

@@ -1,8 +1,8 @@
 """Sorts rows by time.
 
-Each row becomes one word, with its time above its position. The words are split by their top bits into buckets that fit
-the first-level cache, which writes almost sequentially if the times are nearly in order. Each bucket is then sorted
-from its lowest digit up.
+Each row becomes one word, with its time above its position. If the times are spread evenly, one counting pass puts each
+word next to its place. Otherwise the words are split by their top bits into buckets that fit the first-level cache, and
+each bucket is sorted from its lowest digit up. Both ways write almost sequentially if the times are nearly in order.
 """
 import numpy as np
 
@@ -17,6 +17,7 @@ cdef enum:
     BUCKET_BITS = 10        # a split aims at buckets of about 2**BUCKET_BITS words
     MOST_SPLIT_BITS = 11
     MOST_DIGIT_BITS = 9
+    MOST_TO_COUNT = 1 << 19     # with more rows in no order, one counting pass would miss the cache too often
 
 
 cdef inline int bit_length(uint64_t value) noexcept nogil:
@@ -83,6 +84,34 @@ cdef void sort_words(int64_t* words, int64_t* spare, Py_ssize_t count, int posit
         memcpy(out, words, 8 * count)
 
 
+cdef bint sort_by_counting(
+    const int64_t* times, Py_ssize_t count, int64_t lowest, int64_t span, int position_bits, int64_t* words,
+    uint32_t* starts
+) noexcept nogil:
+    """Write the sorted words, using at most two counters for each row. Give up, with False, if the times crowd."""
+    cdef Py_ssize_t i
+    cdef int64_t offset
+    cdef uint32_t size, at, total = 0, largest = 0
+    cdef int shift = 0
+    while span >> shift >= 2 * count:
+        shift += 1
+    memset(starts, 0, 4 * ((span >> shift) + 1))
+    for i in range(count):
+        starts[(times[i] - lowest) >> shift] += 1
+    for i in range((span >> shift) + 1):
+        size, starts[i] = starts[i], total
+        total, largest = total + size, max(largest, size)
+    if shift and largest > FEW_WORDS:
+        return False
+    for i in range(count):
+        offset = times[i] - lowest
+        at = starts[offset >> shift]
+        starts[offset >> shift], words[at] = at + 1, offset << position_bits | i
+    if shift and largest > 1:
+        insertion_sort(words, count)
+    return True
+
+
 cdef void order_by_time(const int64_t* times, Py_ssize_t count, int64_t* order, int64_t* spare) noexcept nogil:
     cdef int64_t lowest = END, highest = UNSET, position
     cdef Py_ssize_t i, start = 0, stop
@@ -95,9 +124,12 @@ cdef void order_by_time(const int64_t* times, Py_ssize_t count, int64_t* order, 
     cdef int64_t position_mask = (1LL << position_bits) - 1
     # The low bits of a time may not fit beside its position. A second sort then orders the rows that agree above them.
     cdef int low_bits = max(bit_length(<uint64_t>(highest - lowest)) + position_bits - 63, 0)
-    for i in range(count):
-        order[i] = <uint64_t>(times[i] - lowest) >> low_bits << position_bits | i
-    sort_words(order, spare, count, position_bits, order)
+    if low_bits or count > MOST_TO_COUNT or not sort_by_counting(
+        times, count, lowest, highest - lowest, position_bits, order, <uint32_t*>spare
+    ):
+        for i in range(count):
+            order[i] = <uint64_t>(times[i] - lowest) >> low_bits << position_bits | i
+        sort_words(order, spare, count, position_bits, order)
     while low_bits and start < count:
         stop = start + 1
         while stop < count and order[stop] >> position_bits == order[start] >> position_bits:

@@ -12,7 +12,7 @@ from engine._arrow.layouts import laid_out, plain_type, roomy_type
 from engine._arrow.rows import take
 from engine._arrow.types import Array, Field, logical_type
 from engine._errors import InputError
-from engine._kernels.base.gather import gather
+from engine._kernels.base.gather import gather, gather_arrays
 from engine._plan.values import Values
 from engine._sources.contract import Needs
 from engine._sources.schemas import cast_column, widen
@@ -109,5 +109,7 @@ def take_carried(columns: pa.RecordBatch | list[Array], positions: Int64s, carri
         # A slice needs no copy, but keeps its whole batch in memory.
         arrays = [array.slice(int(positions[0]), count) for array in arrays]
     else:
-        arrays = [gather(array, positions) or take(array, int64_array(positions)) for array in arrays]
+        arrays = gather_arrays(arrays, positions) or [
+            gather(array, positions) or take(array, int64_array(positions)) for array in arrays
+        ]
     return [laid_out(array, type) for array, type in zip(arrays, carried.types, strict=True)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import Int64s, int64_array, repeated_text, text_array
+from engine._arrow.arrays import Int64s, int64_array, pooled_int64s, repeated_text, text_array
 from engine._arrow.types import Array
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
@@ -15,7 +15,10 @@ def origins(plan: Plan, scanned: Scanned, positions: Int64s) -> list[Array]:
     assert scanned.prepared is not None
     chunk = scanned.prepared.chunk
     columns = take_carried(scanned.prepared.carried, positions, plan.carried)
-    columns.append(int64_array(positions + scanned.first_row if chunk.numbers is None else chunk.numbers[positions]))
+    if chunk.numbers is None:
+        columns.append(int64_array(np.add(positions, scanned.first_row, out=pooled_int64s(len(positions)))))
+    else:
+        columns.append(int64_array(chunk.numbers[positions]))
     if chunk.files is not None:
         columns.append(chunk.files.take(int64_array(positions)).cast(pa.string()))
     elif chunk.later_files:

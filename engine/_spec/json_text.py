@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import bitmap_of, buffer_of, text_buffers, validity
+from engine._arrow.arrays import bitmap_of, buffer_of, text_buffers, validity, view_of
 from engine._arrow.rows import with_large_offsets
 from engine._arrow.types import Array, is_bytes, is_text
 from engine._kernels.text.json import MAX_DEPTH, TextValues
@@ -36,7 +36,7 @@ def json_items(texts: Array, name: str) -> Array:
     """Return each JSON array as a list of its items, each as `json_field` gives it. Other text is a bad cell."""
     why = "which is not a JSON array. Filter such rows out with where, or set on_invalid."
     items, found = _read(None, texts, name, why)
-    buffers = [bitmap_of(found.is_array), buffer_of(found.row_ends)]
+    buffers: list[Any] = [bitmap_of(found.is_array), buffer_of(found.row_ends)]
     return pa.Array.from_buffers(pa.large_list(items.type), len(texts), buffers, children=[items])
 
 
@@ -50,7 +50,7 @@ def _read(path: bytes | None, texts: Array, name: str, why: str) -> tuple[Array,
     found = TextValues(offsets.astype(np.int64, copy=False), data, validity(texts).view(np.uint8), path)
     report(bad_cells(name, texts, found.is_good.view(np.bool_), why))
     valid, ends, written = found.take()
-    present = np.frombuffer(valid, np.uint8)
+    present = view_of(valid, np.uint8)
     values = pa.Array.from_buffers(
         pa.large_string(), len(present), [None if present.all() else bitmap_of(present), ends, written]
     )

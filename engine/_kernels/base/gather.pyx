@@ -105,12 +105,18 @@ def gather_columns(tuple columns not None, types, const int64_t[::1] positions n
     return arrays
 
 
+def gather_arrays(arrays, positions):
+    """Do `gather` for each array, checking the positions only once. Return None unless that works for all."""
+    types = [array.type for array in arrays]
+    for array, type in zip(arrays, types):
+        if array.null_count or isinstance(getattr(type, "value_type", type), EXTENSION):
+            return None
+    return gather_columns(tuple([Column(array) for array in arrays]), types, positions)
+
+
 def gather(array, positions):
     """Return the values at `positions`, decoding any dictionary, or None if the caller must use Arrow's `take`."""
-    type = array.type
-    if array.null_count or isinstance(getattr(type, "value_type", type), EXTENSION):
-        return None
-    arrays = gather_columns((Column(array, False),), (type,), positions)
+    arrays = gather_arrays((array,), positions)
     return None if arrays is None else arrays[0]
 
 

@@ -13,6 +13,7 @@ from engine._arrow.arrays import Int64s, int64_array, is_true, text_array, valid
 from engine._arrow.rows import plain
 from engine._arrow.types import Array
 from engine._kernels.base.columns import Column
+from engine._kernels.base.gather import true_positions
 from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET, gap_column
 from engine._spec.quantities import show
@@ -32,7 +33,7 @@ REASONS = (
     "past max_future",
 )
 PASSED, BROKEN, NULL_TIME, BAD_TIME, UNFIT, NULL_ARRIVAL, BAD_ARRIVAL, BAD_GAP, OUT_OF_RANGE, FUTURE = range(10)
-_ANY_SPAN, _NO_REASONS = END - UNSET, text_array()
+_ANY_SPAN, _NO_REASONS, _BOOL = END - UNSET, text_array(), pa.bool_()
 
 
 class Times(NamedTuple):
@@ -74,6 +75,11 @@ def all_pass(limits: _core.TimeLimits, ticks: Mapping[str, Array]) -> bool:
     """Tell from the least and greatest times alone whether every row is valid, so that `validate` can be skipped."""
     arrivals = ticks.get("arrival")
     return "mark" not in ticks and limits.hold(Column(ticks["time"]), None if arrivals is None else Column(arrivals))
+
+
+def kept_by(wanted: Array) -> Int64s:
+    """Return the positions of the rows for which the value of `where` is true."""
+    return true_positions(wanted if wanted.type == _BOOL else wanted.cast(_BOOL))
 
 
 def only_filtered(rows: int, passed: NDArray[np.intp]) -> Validation | None:

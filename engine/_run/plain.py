@@ -16,11 +16,11 @@ from engine._arrow.rows import take
 from engine._arrow.types import Array, logical_type
 from engine._errors import InputError
 from engine._kernels.base.columns import Column, ColumnPicker
-from engine._kernels.base.gather import gather_columns, true_positions
+from engine._kernels.base.gather import gather_columns
 from engine._plan.inputs import take_carried
 from engine._plan.plan import Plan
 from engine._plan.timing import gap_column, time_columns
-from engine._run.checks import time_limits
+from engine._run.checks import kept_by, time_limits
 
 PlainRows: TypeAlias = tuple[_core.Batch, Int64s | None, tuple[Column, ...]]
 """The rows that `where` keeps, their positions in their batch unless it keeps all, and their columns."""
@@ -82,7 +82,7 @@ class PlainReader:
         """Return None to decline the batch."""
         try:
             columns, kept = (self._picker.pick(batch), None) if self._rules is None else self._after_rules(batch)
-        except (InputError, ValueError, pa.ArrowException):
+        except (InputError, ValueError, MemoryError, pa.ArrowException):
             return None
         if columns is None or (rows := self._maker.make(columns)) is None:
             return None
@@ -95,7 +95,7 @@ class PlainReader:
         batch = rows.batch
         if broken or not batch.schema.equals(self._computed):
             return None, None
-        columns, kept = self._picker.pick(batch), None if wanted is None else true_positions(wanted)
+        columns, kept = self._picker.pick(batch), None if wanted is None else kept_by(wanted)
         if kept is None or len(kept) == batch.num_rows:
             return columns, None
         arrays = gather_columns(columns, self._types, kept)

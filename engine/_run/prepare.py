@@ -19,13 +19,13 @@ from engine._arrow.rows import empty_batch, row_bytes, take
 from engine._arrow.types import INT64, Array
 from engine._arrow.weights import varying_bytes
 from engine._errors import InputError
-from engine._kernels.base.gather import gather, true_positions
+from engine._kernels.base.gather import gather
 from engine._plan.calendar import Edges
 from engine._plan.inputs import Carrier, raw_getter, typed_getter, value_getter
 from engine._plan.plan import Plan
 from engine._plan.text_plan import value_name
 from engine._plan.timing import END, gap_column, time_columns
-from engine._run.checks import Times, Validation, all_pass, only_filtered, time_limits, validate
+from engine._run.checks import Times, Validation, all_pass, kept_by, only_filtered, time_limits, validate
 from engine._run.plain import PlainReader
 from engine._run.repeats import ClockChangeState, empty_clock_changes, infer_passes
 from engine._sources.contract import TOMBSTONE, Chunk, rows_that_fit
@@ -223,7 +223,7 @@ class Preparer:
             columns[value_name(name)] = ticks[role]
         if binding.gap is None and not broken and all_pass(time_limits(plan), ticks):
             times = Times(ticks["time"], ticks.get("arrival"))
-            validation = None if wanted is None else only_filtered(len(batch), true_positions(wanted))
+            validation = None if wanted is None else only_filtered(len(batch), kept_by(wanted))
             if validation is not None and validation.passed is not None:
                 times = Times._make(None if each is None else _taken(each, validation.passed) for each in times)
         else:

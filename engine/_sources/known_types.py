@@ -59,7 +59,7 @@ class KnownTypes:
             if kind is pa.Table:
                 return _only_batch(data)
             return self._of_frame(data) if is_instance(data, "polars", "DataFrame") else None
-        except (pa.ArrowException, ValueError, TypeError, OverflowError, OSError):
+        except (pa.ArrowException, ValueError, TypeError, OverflowError, OSError, MemoryError):
             return None
 
     def _of_rows(self, rows: list[Any]) -> pa.RecordBatch | None:

@@ -21,7 +21,7 @@ from engine._exec.disk.backlog import Backlog, Drained
 from engine._exec.pipeline import Pipeline
 from engine._exec.shard import Output, Shard, taking_rows, too_large
 from engine._graph.contract import KeyedRows, LateRows, Losses, Message, late_among
-from engine._graph.edge import Edge
+from engine._graph.edge import Inlet
 from engine._graph.query import Account, Outcome, Query, RunState, SetAside
 from engine._graph.segment import Segment
 from engine._kernels.joins.matchers import without_late
@@ -44,7 +44,7 @@ class Arrival:
 
     log: int
     item: Prepared | Move
-    edge: Edge | None = None
+    edge: Inlet | None = None
     """The edge that has made `rows`. The graph may have been made anew since."""
     rows: KeyedRows | None = None
     routes: list[NDArray[np.int32]] | None = None
@@ -53,7 +53,7 @@ class Arrival:
     """The same rows with most of them combined, to be used if the scan confirms that. `routes` are then for these."""
 
     @classmethod
-    def of(cls, log: int, time: Time, edge: Edge, prepared: Prepared) -> Self:
+    def of(cls, log: int, time: Time, edge: Inlet, prepared: Prepared) -> Self:
         prepared.given = time.given(prepared)
         return cls(log, prepared, edge, edge.rows_of(prepared))
 

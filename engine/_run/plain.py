@@ -3,7 +3,7 @@
 This is a shortcut past `Preparer`, which takes every batch that is declined here and explains any fault.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Self, TypeAlias
 
@@ -54,7 +54,9 @@ class PlainReader:
         self._carried_picker = ColumnPicker(schema, carried)
         self._has_carried_types = [schema.types[at] for at in carried] == plan.carried.types
         are_read = self._has_carried_types and self._rules is None and len(carried) > 1 and set(carried) <= set(read)
-        self._carried_among_read = itemgetter(*map(read.index, carried)) if are_read else None
+        self._carried_among_read: Callable[[tuple[Column, ...]], tuple[Column, ...]] | None = None
+        if are_read:
+            self._carried_among_read = itemgetter(*map(read.index, carried))
 
     @classmethod
     def of(cls, plan: Plan, schema: pa.Schema, computed: pa.Schema) -> Self | None:

@@ -75,8 +75,8 @@ lint: .venv/.lint
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
 bench: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders cliffs) --rows $(ROWS) --threads 1
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders) --rows $(ROWS) --threads 2
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders keys cliffs) --rows $(ROWS) --threads 1
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders keys) --rows $(ROWS) --threads 2
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory) --rows $(ROWS)
 	$(BIN)/python -m benchmarks.charts
 

@@ -12,7 +12,7 @@ from engine._arrow.arrays import is_true, nulls_of, view_of
 from engine._arrow.layouts import laid_out, plain_type, takeable_type
 from engine._arrow.types import Array, is_bytes, is_text, narrowed
 
-_SAMPLES, _SAMPLE_ROWS = 4, 64
+_SAMPLES, _SAMPLE_ROWS, _LONG_BATCH = 4, 64, 1 << 14
 _PLAIN_IDS = {each.id for each in (pa.int64(), pa.int32(), pa.float64(), pa.bool_(), pa.string(), pa.timestamp("s"))}
 """Most columns have one of these types, which need no conversion to be plain."""
 _WIDTHS = {each.id: each.byte_width for each in (pa.int64(), pa.int32(), pa.float64(), pa.timestamp("s"))}
@@ -83,6 +83,14 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
     if any(table.schema != schema for table in filled):  # Some tables may have needed wider decimals.
         schema = next((table.schema for table in filled if narrowed(table.schema) != table.schema), schema)
     return pa.concat_tables([table if table.schema == schema else table.cast(schema) for table in filled])
+
+
+def long_batches(table: pa.Table) -> list[pa.RecordBatch]:
+    """Return the table's batches, concatenated unless they are so long that a copy would cost more than the calls."""
+    batches = table.to_batches()
+    if table.num_rows < _LONG_BATCH * len(batches):
+        batches = table.combine_chunks().to_batches()
+    return [each for each in batches if each.num_rows]
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
-from engine._arrow.rows import take_table
+from engine._arrow.rows import long_batches, take_table
 from engine._errors import InputError
 from engine._graph import contract
 from engine._graph.contract import Context, KeyedRows, Message, Operator
@@ -147,7 +147,7 @@ class JoinedAsEvents(Operator[pa.Table, KeyedRows]):
 
     def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[KeyedRows]]:
         node, steps = self._node, NO_STEPS
-        for batch in () if message.rows is None else message.rows.combine_chunks().to_batches():
+        for batch in () if message.rows is None else long_batches(message.rows):
             for field in node.later.schema:
                 if field.name not in node.plan.columns and field.name != STAGE_TIME:  # Its side has never come.
                     batch = batch.append_column(field, nulls_of(batch.num_rows, field.type))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, int64_array, numbers_of
-from engine._arrow.rows import take_rows
+from engine._arrow.rows import long_batches, take_rows
 from engine._graph.contract import Context, KeyedRows, Message, Operator
 from engine._graph.edge import Edge, key_batch
 from engine._graph.node import Source, Stateless
@@ -45,6 +45,6 @@ class KeyBy(Stateless, Operator[pa.Table, KeyedRows]):
         return self
 
     def process(self, port: int, message: Message[pa.Table]) -> Iterator[Message[KeyedRows]]:
-        for batch in () if message.rows is None else message.rows.combine_chunks().to_batches():
+        for batch in () if message.rows is None else long_batches(message.rows):
             yield Message(self.gives.restored(batch), NO_STEPS, False)
         yield Message(None, message.steps, message.last)

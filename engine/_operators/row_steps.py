@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from engine._arrow.arrays import Int64s, int64_array, is_true, numbers_of
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.layouts import laid_out
-from engine._arrow.rows import row_bytes, take_rows
+from engine._arrow.rows import long_batches, row_bytes, take_rows
 from engine._arrow.types import INT64, Array
 from engine._errors import InputError, naming_step
 from engine._graph.contract import Context, Message, Operator
@@ -145,7 +145,7 @@ def through(steps: Sequence[RowStep], rows: pa.RecordBatch) -> Iterator[pa.Recor
 
 def batches_of(rows: pa.Table | None) -> list[pa.RecordBatch]:
     """Return a table as few batches, since each costs some calls for every step."""
-    return [] if rows is None else [each for each in rows.combine_chunks().to_batches() if len(each)]
+    return [] if rows is None else long_batches(rows)
 
 
 class RowStepsNode(Stateless, Operator[pa.Table, pa.Table]):

@@ -1,5 +1,6 @@
 """The baseline is the watermark steps of `monotonic()`. Any `bounded` has the same steps, lowered by its delay."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from time import thread_time
@@ -12,6 +13,7 @@ from engine._arrow.types import Array
 from engine._lab.subjects import Subject
 from engine._lab.tune.loops import in_force, rising
 from engine._plan.plan import Plan
+from engine._run.by_arrival import ByArrival
 from engine._run.codebooks import Codebooks
 from engine._run.intake import Intake
 from engine._run.log import Log, Planner
@@ -21,6 +23,7 @@ from engine._run.resources import Resources
 from engine._run.steps import CLOCK, POSITION, WATERMARK, Steps
 from engine._run.time import Time
 from engine._run.time_by_key import time_of
+from engine._sources.contract import Begun, Piece
 from engine._spec.options import Options
 from engine._spec.watermarks import Monotonic, Strategy
 
@@ -33,6 +36,14 @@ class TunedLog(Log):
     def __init__(self, subject: Subject, job: Options, resources: Resources, rows: int) -> None:
         self.subject, self.rows, self.threads = subject, rows, resources.threads
         super().__init__(job, subject.open(job, resources), resources, planner=subject.plan)
+        self._sorted: list[Piece] | None = None
+        if isinstance(self.reordered, ByArrival):
+            # Gathering the sorted rows costs as much as a pass, so they are kept in place of the unsorted ones.
+            self._sorted = [Begun(list(piece.chunks()), piece) for piece in self.reordered.pieces()]
+            self.reordered = None
+
+    def pieces(self) -> Iterator[Piece]:
+        return super().pieces() if self._sorted is None else iter(self._sorted)
 
     def plan_for(self, job: Options, planner: Planner = Plan) -> Plan:
         return super().plan_for(job, self.subject.plan)

@@ -94,8 +94,6 @@ def with_flat_columns(
     roots = list(dict.fromkeys(projection.roots[leaf] for leaf in leaves))
     later_groups, left = iter(groups), 0
     for batch in filter(len, batches):
-        for reader in readers.values():
-            reader.start_array(len(batch))
         missing = len(batch)
         while missing:
             if not left:
@@ -106,6 +104,8 @@ def with_flat_columns(
                     reader.begin(file, chunks[leaf])
             rows = min(missing, left)
             for reader in readers.values():
+                if missing == len(batch):  # The array's encoding depends on the chunk, so it starts after `begin`.
+                    reader.start_array(len(batch))
                 reader.read(rows)
             missing, left = missing - rows, left - rows
         for leaf, reader in readers.items():

@@ -18,7 +18,7 @@ from engine._sources.files.random_access import RandomAccess
 
 SAMPLE_ROWS = 64
 _FAULTY_WRITERS = re.compile(r"parquet-mr($| \(| version (0|1\.[0-2])\.)|parquet-cpp version [01]\.")
-"""These gave wrong sizes of column chunks, or wrongly marked pages as uncompressed. pyarrow makes up for both."""
+"""These writers gave column chunks wrong sizes, or marked compressed pages as plain. pyarrow makes up for both."""
 _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _LONGEST_OVER_MEAN = 32
 """Rows count as at least this fraction of their dictionary's longest entry, so that no batch can reach 2 GiB."""

@@ -13,7 +13,8 @@ class RandomAccess:
     """An open file. Kernels read a local one through its descriptor, without the GIL."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self._native = location, None
+        self.location = location
+        self._native: pa.NativeFile | None = None
         self.buffer_size = _LOCAL_BUFFER if location.is_local else _REMOTE_BUFFER
         """A local file decodes fastest through a buffer that stays in cache; a remote one pays for each request."""
         # The `fileno` of pyarrow's own files does not work in every version.
@@ -30,9 +31,9 @@ class RandomAccess:
         return self.for_pyarrow().size() if self.descriptor < 0 else os.fstat(self.descriptor).st_size
 
     def read_at(self, size: int, start: int) -> bytes:
-        return (
-            self.for_pyarrow().read_at(size, start) if self.descriptor < 0 else os.pread(self.descriptor, size, start)
-        )
+        if self.descriptor >= 0:
+            return os.pread(self.descriptor, size, start)
+        return self.for_pyarrow().read_at(size, start)  # type: ignore[call-arg]
 
     def close(self) -> None:
         if self.descriptor >= 0:

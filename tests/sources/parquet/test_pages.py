@@ -224,3 +224,10 @@ def test_a_pass_over_flat_columns_alone_is_cut_like_the_whole(tmp_path):
     narrow = [chunk.batch for chunk in piece.without(frozenset(["money"])).chunks()]
     assert narrow == [chunk.batch.select(["number"]) for chunk in piece.chunks()]
     assert sum(map(len, narrow)) == 50
+
+
+@pytest.mark.parametrize("other", [1, decimal.Decimal(1)])
+def test_a_dictionary_of_keys_is_never_expanded(tmp_path, other):
+    pq.write_table(pa.table({"key": ["a", "z"] * 500, "other": [other] * 1000}), tmp_path / "log.parquet")
+    (piece,) = FileSource(Files(str(tmp_path)), Needs((), True, frozenset(["key"]), batch_rows=500)).pieces()
+    assert [chunk.batch["key"].dictionary.to_pylist() for chunk in piece.chunks()] == [["a", "z"]] * 2

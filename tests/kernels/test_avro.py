@@ -195,6 +195,11 @@ def test_a_writer_is_resolved_against_the_reader_as_fastavro_does():
     assert decoded(writer, values, reader=reader).to_pylist(maps_as_pydicts="strict") == expected
 
 
+def test_a_recursive_field_has_one_type_whether_it_was_written_or_not():
+    reader = record(id="long", parent=(["null", "Event"], {"default": None}))
+    assert decoded(record(id="long"), [], reader=reader).schema == decoded(reader, []).schema
+
+
 def test_defaults_of_logical_types():
     reader = record(
         money=(logical("bytes", "decimal", precision=4, scale=2), {"default": "\u00ff"}),

@@ -97,7 +97,7 @@ class TopicReader:
     def _is_idle(self) -> bool:
         return self._watch.is_well and all(each.is_caught_up for each in self._fetches.values())
 
-    def __iter__(self) -> Generator[pa.RecordBatch | SourceEvents, None, None]:
+    def read(self) -> Generator[pa.RecordBatch | SourceEvents, None, None]:
         """Yield messages and news. Empty news means that no message is ready, and lets the run handle signals."""
         fetches, waiting = self._fetches, Waiting()
         yield SourceEvents(ended=[number for number, each in fetches.items() if each.end == each.position.offset])

@@ -96,7 +96,9 @@ class KafkaSource(Source):
 
     def _read(self) -> Iterator[Messages]:
         self.reader = reader = self._new_reader()
-        yield from batched(reader, is_prompt=self._is_prompt or not self.rereadable, reports_ends=not self._growing)
+        yield from batched(
+            reader.read(), is_prompt=self._is_prompt or not self.rereadable, reports_ends=not self._growing
+        )
         if self._counted_before not in (None, reader.count):
             raise InputError(
                 f"The topic {self._kafka.topic!r} had {self._counted_before:,} messages to read before this retry, and "
@@ -141,7 +143,7 @@ class KafkaSource(Source):
         others = [name.casefold() for name in decoder.names if name not in self._needs.columns]
         if not missing or any(get_close_matches(name.casefold(), others, 1, 0.8) for name in missing):
             return
-        with closing(self._new_reader().__iter__()) as items:
+        with closing(self._new_reader().read()) as items:
             for messages in batched(items, is_prompt=False, reports_ends=False):
                 decoder.look_for(missing, messages.batch[VALUE].drop_null())
                 if not (missing := self._missing_columns(decoder)):

@@ -69,7 +69,7 @@ def test_a_partition_that_is_far_ahead_is_not_fetched(topic, monkeypatch):
     for start in range(0, 3000, 500):
         topic.send(events(0, *range(3000 + start, 3500 + start)) + events(1, *range(start, start + 500)))
     reader, given = reading.TopicReader(topic.source(), span_of(topic.source()), with_keys=False), 0
-    for item in reader:
+    for item in reader.read():
         given += getattr(item, "num_rows", 0)
         assert reader.count - given < 1000
     assert given == 6000

@@ -24,7 +24,12 @@ from engine._sources.schemas import cast_column, widen
 
 __all__ = ["decoder", "parse"]
 
-_NUMBERS = {"int": pa.int32(), "long": pa.int64(), "float": pa.float32(), "double": pa.float64()}
+_NUMBERS: dict[str, pa.DataType] = {
+    "int": pa.int32(),
+    "long": pa.int64(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+}
 _UNITS: dict[str, Any] = {"millis": "ms", "micros": "us", "nanos": "ns"}
 _TEMPORAL: dict[tuple[str, str], pa.DataType] = {
     ("int", "date"): pa.date32(),
@@ -108,21 +113,23 @@ class _Program(Program):
         self._nodes[node] = layout[0], False, layout[1], layout[2]
         return node
 
-    def column(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[AvroType, ...]) -> _Column:
-        """`path` is the dotted name of the value with a dot after it, and `within` has the records around it."""
+    def column(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[str, ...]) -> _Column:
+        """`path` is the dotted name of the value with a dot after it, and `within` names the records around it."""
         if writer.kind == "union":
             return self._union(writer, reader, path, within)
         reader = None if reader is None else reader.reader_of(writer)
-        if writer in within:  # Arrow has no recursive types, so the inner record stays encoded.
+        # Arrow has no recursive types, so a record within itself stays encoded.
+        if writer.kind == "record" and writer.attributes["name"] in within:
             node = self._add(wire.ENCODED, self._skip(writer))
             return _Column(node, lambda buffers, count: binary_from(*buffers[node]))
         if writer.kind == "record":
-            return self._record(writer, reader or writer, path, (*within, writer))
+            reader = reader or writer
+            return self._record(writer, reader, path, (*within, writer.attributes["name"], reader.attributes["name"]))
         if writer.kind in ("array", "map"):
             return self._collection(writer, None if reader is None else reader.inner[0], path, within)
         return self._leaf(writer, reader or writer)
 
-    def _record(self, writer: AvroType, reader: AvroType, path: str, within: tuple[AvroType, ...]) -> _Column:
+    def _record(self, writer: AvroType, reader: AvroType, path: str, within: tuple[str, ...]) -> _Column:
         written, read_names = {each.name: each for each in writer.fields}, {each.name for each in reader.fields}
         nodes, builds = dict[str, int](), dict[str, Build]()
 
@@ -134,7 +141,7 @@ class _Program(Program):
             if not (path or self._everything or any(map(is_named, names))):
                 build: Build = _no_values
             elif source is None:
-                build = self._default(field, f"{path}{field.name}.")
+                build = self._default(field, f"{path}{field.name}.", within)
             else:
                 nodes[source.name], build = self.column(source.type, field.type, f"{path}{field.name}.", within)
             builds.update(dict.fromkeys(names, build))
@@ -153,18 +160,16 @@ class _Program(Program):
 
         return _Column(self._add(wire.RECORD, *self._linked(children)), build)
 
-    def _default(self, field: AvroField, path: str) -> Build:
+    def _default(self, field: AvroField, path: str, within: tuple[str, ...]) -> Build:
         """Return a builder that repeats the field's default, or a null of its type if it has none."""
         program, has_default = _Program(self._wanted, True), field.default is not NO_DEFAULT
         payloads = large_binary(encoded_default(field.type, field.default)) if has_default else large_binary()
-        value = program.values(program.column(field.type, field.type, path, ()), payloads)
+        value = program.values(program.column(field.type, field.type, path, within), payloads)
         if not has_default:
             return lambda buffers, count: nulls_of(count, value.type)
         return lambda buffers, count: value.take(int64_array(np.zeros(count, np.int64)))
 
-    def _collection(
-        self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[AvroType, ...]
-    ) -> _Column:
+    def _collection(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[str, ...]) -> _Column:
         items = self.column(writer.inner[0], reader, f"{path}.", within)
         keys = self._leaf(AvroType("string"), AvroType("string")) if writer.kind == "map" else None
         entry = items.node if keys is None else self._add(wire.RECORD, *self._linked([keys.node, items.node]))
@@ -179,7 +184,7 @@ class _Program(Program):
 
         return _Column(node, build)
 
-    def _union(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[AvroType, ...]) -> _Column:
+    def _union(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[str, ...]) -> _Column:
         columns = [self.column(each, reader, path, within) for each in writer.inner]
         node = self._add(wire.UNION, *self._linked([each.node for each in columns]))
 
@@ -280,7 +285,8 @@ def _united(branches: Sequence[tuple[str, Any, Array]], count: int) -> Array:
 
     if not branches:
         return nulls_of(count)
-    type = reduce(wider, (values.type for *_, values in branches), pa.null())
+    types: list[Any] = [values.type for *_, values in branches]
+    type = reduce(wider, types)
     if type is None:
         fields = [_united([branch], count) for branch in branches]
         is_null = ~np.logical_or.reduce([is_taken for _, is_taken, _ in branches])

@@ -59,7 +59,7 @@ def id_sizes(values: Array) -> Int64s:
 
 
 def without_prefix(values: Array, size: int) -> Array:
-    return pc.binary_slice(values, size, max(values.get_total_buffer_size(), size))  # type: ignore[attr-defined, no-any-return]
+    return pc.binary_slice(values, size, max(values.get_total_buffer_size(), size))
 
 
 def by_frame(values: Array, *, has_indexes: bool = False) -> Iterator[Framed]:
@@ -120,9 +120,9 @@ def _is_protobuf(data: bytes) -> bool:
 
 
 def _is_text(data: bytes) -> bool:
-    return not any(byte < 9 or 13 < byte < 32 for byte in data[:200]) and "\ufffd" not in data[:200].decode(
-        errors="replace"
-    ).rstrip("\ufffd")
+    """Whether the first bytes are UTF-8 without control characters. The last character may be cut off."""
+    start = data[:200].decode(errors="replace").rstrip("\ufffd")
+    return "\ufffd" not in start and not any(letter < " " and not letter.isspace() for letter in start)
 
 
 def use_format(name: str) -> str:

@@ -42,7 +42,7 @@ def _lines(values: Array) -> Block:
     """Join messages as lines. A line end within one becomes a tab, which JSON allows in the same places."""
     # Replacing an empty slice past the end of each value appends to it, with one pass over the bytes.
     end = values.get_total_buffer_size()
-    lines: Any = pc.binary_replace_slice(_payloads(values), end, end, b"\n")  # type: ignore[attr-defined]
+    lines: Any = pc.binary_replace_slice(_payloads(values), end, end, b"\n")
     ends = view_of(lines.buffers()[1], np.int64)[: len(lines) + 1]
     text = view_of(lines.buffers()[2], np.uint8)[: ends[-1]]
     if np.count_nonzero(text <= ord("\r")) != len(lines):

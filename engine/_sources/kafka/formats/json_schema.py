@@ -9,7 +9,12 @@ import pyarrow as pa
 
 from engine._sources.kafka.formats.registry import Registered
 
-_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_(), "string": pa.string()}
+_TYPES: dict[str, pa.DataType] = {
+    "integer": pa.int64(),
+    "number": pa.float64(),
+    "boolean": pa.bool_(),
+    "string": pa.string(),
+}
 _MOST_STEPS = 10_000
 """References may form a cycle, so the search for one field takes at most this many steps."""
 

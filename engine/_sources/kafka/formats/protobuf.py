@@ -36,7 +36,10 @@ _SCALARS: dict[int, tuple[int, pa.DataType]] = {
     Field.TYPE_STRING: (wire.BYTES, pa.string()),
     Field.TYPE_BYTES: (wire.BYTES, pa.binary()),
 }
-_TEMPORAL = {"google.protobuf.Timestamp": pa.timestamp("us", "UTC"), "google.protobuf.Duration": pa.duration("us")}
+_TEMPORAL: dict[str, pa.DataType] = {
+    "google.protobuf.Timestamp": pa.timestamp("us", "UTC"),
+    "google.protobuf.Duration": pa.duration("us"),
+}
 """Nanoseconds could not hold the years 1 and 9999, which often stand for no time."""
 _MOST_SECONDS = 315_576_000_000
 
@@ -59,7 +62,7 @@ def decoder(
         fields |= {name: pair for name, pair in _paired_fields(message, other).items() if name in roots - fields.keys()}
     program = _Program()
     children, builds = program.fields(
-        {name: fields[name] for name in fields if everything or name in roots}, (message,)
+        {name: fields[name] for name in fields if everything or name in roots}, (message.full_name,)
     )
     root = program.add(0, wire.BYTES, False, children)
 
@@ -94,10 +97,11 @@ class _Program(Program):
         return self._add_node(number, wire_type, is_repeated, children is not None, *self._linked(children or []))
 
     def fields(
-        self, pairs: Mapping[str, tuple[Any, Any]], within: tuple[Any, ...]
+        self, pairs: Mapping[str, tuple[Any, Any]], within: tuple[str, ...]
     ) -> tuple[list[int], dict[str, Build]]:
-        """Return the nodes of a message's fields, and a builder for each column. `within` has the types around them."""
-        children, builds, by_number, oneofs = [], {}, dict[int, Build](), dict[str, list[int]]()
+        """Return the nodes of a message's fields, and a builder for each column. `within` names the types around it."""
+        children, builds = list[int](), dict[str, Build]()
+        by_number, oneofs = dict[int, Build](), dict[str, list[int]]()
         for name, (source, field) in pairs.items():
             if source is None:  # The node is no child, so it finds nothing, and gives the default.
                 builds[name] = self._field(field, field, [], within).build
@@ -122,14 +126,15 @@ class _Program(Program):
             children += oneofs[oneof.name]
         return oneofs[oneof.name]
 
-    def _field(self, writer: Any, reader: Any, rivals: Sequence[int], within: tuple[Any, ...]) -> _Column:
+    def _field(self, writer: Any, reader: Any, rivals: Sequence[int], within: tuple[str, ...]) -> _Column:
         message, children = writer.message_type, None
-        if message is None or message in within:  # Arrow has no recursive types, so an inner message stays encoded.
+        # Arrow has no recursive types, so a message within itself stays encoded.
+        if message is None or message.full_name in within:
             occurrences = partial(_scalars, writer, reader)
         else:
             is_well_known = message.file.name.startswith("google/protobuf/")
             pairs = _paired_fields(message, message if is_well_known else reader.message_type or message)
-            children, builds = self.fields(pairs, (*within, message))
+            children, builds = self.fields(pairs, (*within, message.full_name))
             occurrences = partial(_messages, message, builds)
         if children is None and writer.type == Field.TYPE_GROUP:
             raise ValueError(f"its group {writer.name} holds itself.")
@@ -154,7 +159,7 @@ class _Program(Program):
             if _may_be_null(writer):
                 return values.take(indices_of(places, is_set))  # type: ignore[no-any-return]
             with_default = pa.concat_arrays([_default(writer, reader, values.type), values])
-            return with_default.take(int64_array(places + 1))  # type: ignore[no-any-return]
+            return with_default.take(int64_array(places + 1))
 
         return _Column(node, build)
 
@@ -192,7 +197,7 @@ def _scalars(writer: Any, reader: Any, buffers: Buffers, node: int) -> Array:
         return array_of(data, type)
     if type == pa.bool_():
         return pa.Array.from_buffers(type, data.size // 8, [None, bitmap_of(view_of(data, np.uint64) != 0)])
-    words = view_of(data, np.uint64).astype(np.uint32 if type.byte_width == 4 else np.uint64, copy=False)
+    words: Any = view_of(data, np.uint64).astype(np.uint32 if type.byte_width == 4 else np.uint64, copy=False)
     if writer.type in (Field.TYPE_SINT32, Field.TYPE_SINT64):
         words = (words >> 1) ^ -(words & 1)
     if writer.enum_type is None:

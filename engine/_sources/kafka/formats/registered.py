@@ -1,6 +1,7 @@
 """Decodes Avro and Protobuf, whose types come from the schemas in a registry."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
@@ -78,8 +79,9 @@ class RegisteredDecoder(Decoder):
         self.schema = pa.schema([])
         decoded = self._decode(sample)
         if not decoded.batches and self._readers:
-            self._decoder_for(self._readers[0], (0,))
-        else:
+            with suppress(ValueError):  # The messages are bad rows, in the types of the reader's schema.
+                self._decoder_for(self._readers[0], (0,))
+        if not self._names:
             decoded.require_a_row()
         self._widen_for(pa.schema([each for each in self._pinned.items() if self._is_read(each[0])]))
 

@@ -176,9 +176,9 @@ class Time:
         if type(scanner.generator) not in _STATELESS or scanner.by_key or self._plan.job.confirm_rows > 1:
             return None
         with self.lock:
-            if self.partition_count > _MOST_COPIED_PARTITIONS or (not head and scanner.clock == UNSET):
+            if self.partition_count > _MOST_COPIED_PARTITIONS:
                 return None
-            ahead = _core.ScanAhead(scanner, head)
+            ahead = _core.ScanAhead(scanner, max(head, scanner.clock == UNSET))  # The first row sets the clock.
         return ahead if ahead.scan(prepared.batch, prepared.given) else None
 
     def scan(self, prepared: Prepared, given: Array | None) -> Steps:

@@ -144,13 +144,22 @@ cdef void load_words(const Buffers* buffers, Selection positions, uint64_t* word
         widen(<const uint8_t*>values, offset, positions, words)
 
 
-cdef bint all_below(const uint32_t* values, Py_ssize_t count, uint32_t size) noexcept nogil:
-    """Return whether every value is below `size`, which must be under 2**31."""
-    cdef uint32_t suspect = 0
-    cdef Py_ssize_t i
-    for i in range(count):
-        suspect |= values[i] | (size - 1 - values[i])
-    return not suspect >> 31
+cdef extern from "machine.h" nogil:
+    """
+    FM_VECTORIZED static int fm_all_below(const uint32_t *values, int64_t count, uint32_t size) {
+        uint32_t suspect = 0;
+        for (int64_t first = 0; first < count; first += 256) {
+            int64_t stop = count < first + 256 ? count : first + 256;
+            for (int line = 0; line < 16; line++)
+                __builtin_prefetch((const char *)(values + first) + 2 * FM_BYTES_AHEAD + 64 * line);
+            for (int64_t i = first; i < stop; i++)
+                suspect |= values[i] | (size - 1 - values[i]);
+        }
+        return !(suspect >> 31);
+    }
+    """
+    # Returns whether every value is below `size`, which must be under 2**31.
+    bint all_below "fm_all_below"(const uint32_t* values, int64_t count, uint32_t size)
 
 
 cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:

@@ -57,6 +57,12 @@ cdef int64_t running_highest(const int64_t* values, Py_ssize_t count, int64_t hi
     return below
 
 
+cdef inline void look_up(const uint32_t* table, const uint16_t* codes, Py_ssize_t count, uint32_t* out) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        out[i] = table[codes[i]]
+
+
 cdef inline Py_ssize_t first_above(
     const int64_t* rising, Py_ssize_t low, Py_ssize_t high, int64_t limit
 ) noexcept nogil:
@@ -532,8 +538,7 @@ cdef class Scanner:
         if self.partitions.encoder is None:
             memset(numbers, 0, 4 * count)
         elif self.codes != NULL:
-            for first in range(count):
-                numbers[first] = self.coded_partitions[self.codes[base + first]]
+            look_up(self.coded_partitions, self.codes + base, count, numbers)
         else:
             for first from 0 <= first < count by CHUNK:
                 self.partitions.identify(

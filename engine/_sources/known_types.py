@@ -45,6 +45,7 @@ class KnownTypes:
         self._takes_python = has_all and all(kinds for _, kinds in self._columns)
         self._names = [field.name for field in fields]
         self._row_type = pa.struct([(field.name, field.type) for field in fields])
+        self._frame_class: type | None = None
         self._flat_frame: list[Any] | None = None
         """The classes of the types of the last Polars frame whose columns were all flat."""
 
@@ -58,7 +59,10 @@ class KnownTypes:
                 return self._of_columns(data) if self._takes_python else None
             if kind is pa.Table:
                 return _only_batch(data)
-            return self._of_frame(data) if is_instance(data, "polars", "DataFrame") else None
+            if kind is self._frame_class or is_instance(data, "polars", "DataFrame"):
+                self._frame_class = kind
+                return self._of_frame(data)
+            return None
         except (pa.ArrowException, ValueError, TypeError, OverflowError, OSError, MemoryError):
             return None
 

@@ -183,7 +183,8 @@ cdef bint codes_fit(const Buffers* codes, uint64_t size) noexcept nogil:
     return True
 
 
-cdef object VIEW_TYPES = {pa.string_view().id, pa.binary_view().id}
+# Only older versions of pyarrow make view arrays with a missing buffer. Version 27 refuses them as invalid.
+cdef object VIEW_TYPES = {pa.string_view().id, pa.binary_view().id} if pa.cpp_version_info.major < 27 else set()
 
 
 cdef object exportable(array):

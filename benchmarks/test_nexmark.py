@@ -11,6 +11,7 @@ from benchmarks.nexmark.generator import make_tables
 from benchmarks.nexmark.in_flink import run_in_flink
 from benchmarks.nexmark.in_polars import polars_queries
 from benchmarks.nexmark.queries import QUERIES, assert_same_rows
+from engine import Flow
 
 FLINK_EVENTS, FLINK_ROUNDS = 1_000_000, 2
 
@@ -51,8 +52,12 @@ def test_against_batch_engines(benchmark, tables, events, peer_threads, ratios, 
     ours, times = scores.race(benchmark, partial(query.run, tables, peer_threads), rivals)
     best = {"Floodmark": ours, "Polars": min(times["Polars"], times["Polars streaming"]), "DuckDB": times["DuckDB"]}
     speeds = {each: events / 1e6 / seconds for each, seconds in best.items()}
-    ratios.append(min(times.values()) / ours)
-    scores.record(f"nexmark-{peer_threads}", query=name, **speeds, ratio=ratios[-1])
+    ratio = min(times.values()) / ours
+    if isinstance(query.job, Flow):
+        scores.record(f"nexmark-flows-{peer_threads}", query=name, **speeds, ratio=ratio)
+    else:
+        ratios.append(ratio)
+        scores.record(f"nexmark-{peer_threads}", query=name, **speeds, ratio=ratio)
 
 
 def test_against_flink(flink_jars, tmp_path):

@@ -24,7 +24,24 @@ def polars_queries(tables):
     panes = bid.group_by(col("ts").dt.truncate("2s"), "auction").len()
     shifted = (panes.with_columns(col("ts") - pl.duration(seconds=back, time_unit="ms")) for back in range(0, 10, 2))
     opens = (col("ts").diff() > TEN_SECONDS).fill_null(True) | (col("bidder").diff() != 0)
+    euros, hour = (price * 0.908).alias("euros"), col("ts").dt.hour()
+    part = pl.when(hour.is_between(8, 18)).then(pl.lit("day")).when(hour.is_in([7, 19])).then(pl.lit("other"))
     return {
+        "q1": bid.select("auction", "bidder", euros, "ts"),
+        "q2": bid.filter(col("auction") % 123 == 0).select("auction", "price"),
+        "q6": open_bids.group_by("id", "seller")
+        .agg(price.max())
+        .sort("id")
+        .select("seller", "id", price.rolling_mean(10, min_samples=1).over("seller")),
+        "q14": bid.filter(euros.is_between(1_000_000, 50_000_000, "none")).select(
+            "auction", "bidder", euros, part.otherwise(pl.lit("night")), "ts"
+        ),
+        "q23": bid.join(person, left_on="bidder", right_on="id")
+        .filter(near)
+        .drop("ts_right")
+        .join(auction, left_on="auction", right_on="id")
+        .filter(near)
+        .select("event", "price", "name", "item"),
         "q3": chosen.join(person.filter(col("state").is_in(["OR", "ID", "CA"])), left_on="seller", right_on="id")
         .filter(near)
         .select("name", "city", "state", "id"),

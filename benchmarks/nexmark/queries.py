@@ -1,4 +1,4 @@
-"""Each query as a job or a join, and as DuckDB's SQL, which gives the expected answer."""
+"""Each query as a job, a join or a flow, and as DuckDB's SQL, which gives the expected answer."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from polars.testing import assert_frame_equal
 
 from benchmarks.nexmark.generator import SIDE_KEYS
-from engine import Job, Join, Side
+from engine import Flow, Job, Join, Side
 
 TIME = {"time": "ts", "watermark": "bounded(4s)"}
 BANDS = {"low": "price < 10000", "middle": "price >= 10000 and price < 1000000", "high": "price >= 1000000"}
@@ -32,7 +32,7 @@ DAY, TEN_SECONDS = "time_bucket(interval 1 day, {})", "time_bucket(interval 10 s
 
 
 class Query(NamedTuple):
-    job: Job | Join
+    job: Job | Join | Flow
     tables: str
     columns: str
     """Of the job's results, in the order of the SQL's."""
@@ -41,6 +41,9 @@ class Query(NamedTuple):
     """Brings the results to the form that the SQL gives. Its time counts."""
 
     def run(self, tables, threads):
+        if isinstance(self.job, Flow):
+            logs = {name: tables[name] for name in self.tables.split()}
+            return self.job.run(logs, threads=threads).rows.select(self.columns.split())
         result = self.job.run(*(tables[name] for name in self.tables.split()), threads=threads)
         rows = getattr(result, "joined" if hasattr(result, "joined") else "windows")
         return self.reshape(rows).select(self.columns.split())
@@ -187,6 +190,53 @@ QUERIES = {
         "auction bidder price ts item seller",
         """select auction, bidder, price, b.ts, item, seller from bid b join auction a on b.auction = a.id
         and a.ts between b.ts - interval 10 second and b.ts + interval 10 second where category = 10""",
+    ),
+}
+
+person, auction, bid = (Flow(name=name, **TIME) for name in ("person", "auction", "bid"))
+QUERIES |= {
+    "q1": Query(
+        bid.columns({"euros": "price * 0.908"}).select("auction", "bidder", "euros", "ts"),
+        "bid",
+        "auction bidder euros ts",
+        "select auction, bidder, price * 0.908::double, ts from bid",
+    ),
+    "q2": Query(
+        bid.where("auction % 123 == 0").select("auction", "price"),
+        "bid",
+        "auction price",
+        "select auction, price from bid where auction % 123 = 0",
+    ),
+    "q6": Query(
+        auction.join(bid, key="id", right_key="auction", match="interval(0s, 1s)", condition="right.ts <= expires")
+        .window("tumbling(10s)", key=["id", "seller"], aggregates={"final": "max(price)"})
+        .rolling(key="seller", columns={"mean": "mean(final, rows=10)"})
+        .select("seller", "id", "mean"),
+        "auction bid",
+        "seller id mean",
+        "select seller, id, avg(final) over (partition by seller order by id rows 9 preceding) "
+        f"from (select id, seller, max(price) as final from {OPEN_BIDS} group by all)",
+    ),
+    "q14": Query(
+        bid.columns({"euros": "price * 0.908"})
+        .where("1000000 < euros < 50000000")
+        .columns({"part": "'day' if 8 <= hour(ts) <= 18 else 'other' if hour(ts) in (7, 19) else 'night'"})
+        .select("auction", "bidder", "euros", "part", "ts"),
+        "bid",
+        "auction bidder euros part ts",
+        """select auction, bidder, price * 0.908::double euros,
+        case when hour(ts) between 8 and 18 then 'day' when hour(ts) in (7, 19) then 'other' else 'night' end, ts
+        from bid where euros > 1000000 and euros < 50000000""",
+    ),
+    "q23": Query(
+        bid.join(person, key="bidder", right_key="id", match="interval(-10s, 10s)", suffix="_person")
+        .join(auction, key="auction", right_key="id", match="interval(-10s, 10s)", suffix="_auction")
+        .select("event", "price", "name", "item"),
+        "bid person auction",
+        "event price name item",
+        """select event, price, name, item from bid b
+        join person p on b.bidder = p.id and p.ts between b.ts - interval 10 second and b.ts + interval 10 second
+        join auction a on b.auction = a.id and a.ts between b.ts - interval 10 second and b.ts + interval 10 second""",
     ),
 }
 

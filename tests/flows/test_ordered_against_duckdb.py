@@ -1,6 +1,7 @@
 """`sort`, `rolling` and `sequence` give DuckDB's answers on the rows that were not late, however they are run."""
 
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import cache
 from unittest import mock
 
@@ -160,3 +161,12 @@ def test_rows_of_one_key_that_outgrow_the_memory_are_sorted_on_disk():
         rows = Flow(time="ts").sort().run(log.to_batches(20_000), **limits).rows
     assert shelve.call_count > 1
     assert rows == log.sort_by([("ts", "ascending"), ("id", "ascending")])
+
+
+def test_text_is_computed_with_in_its_type(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("ts,took\n2024-03-01T00:00:00Z,9s\n2024-03-01T00:00:05Z,1m30s\n2024-03-01T00:00:07Z,2s\n")
+    columns = {"total": "sum(took, rows=2)", "longest": "max(took)", "gap": "ts - lag(ts)", "slow": "lag(took) > '10s'"}
+    rows = Flow(time="ts").rolling(columns=columns).select(*columns).run(path).rows.to_pylist()
+    seconds = [[each.total_seconds() if isinstance(each, timedelta) else each for each in row.values()] for row in rows]
+    assert seconds == [[9, 9, None, None], [99, 90, 5, False], [92, 90, 2, True]]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
-from engine._arrow.types import Array, ChunkedArray
+from engine._arrow.types import Array
 from engine._errors import StateError
 from engine._graph.tables import StateTable
 from engine._kernels.base.columns import Column
@@ -139,4 +139,4 @@ def finished(call: Call, finish: Finish, taken: list[object], present: Present) 
         ) from None
     if results.type != call.type:  # The type of the call depends on that of a column which has had no value.
         return nulls_of(len(results), call.type)
-    return results.combine_chunks() if isinstance(results, ChunkedArray) else results
+    return results.combine_chunks() if isinstance(results, pa.ChunkedArray) else results

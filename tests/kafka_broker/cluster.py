@@ -70,9 +70,10 @@ class Brokers:
         return AdminClient({"bootstrap.servers": self.servers, "log_level": 0, "reconnect.backoff.max.ms": 200})
 
     def create_topic(self, name=None, partitions=1, config=None, replicas=1):
-        """Create a topic that keeps its messages however old they are, and return its name."""
+        """Create a topic that takes and keeps messages whatever their timestamps, and return its name."""
         name = name or f"floodmark-{uuid.uuid4().hex[:12]}"
-        topic = NewTopic(name, partitions, replicas, config={"retention.ms": "-1"} | (config or {}))
+        timeless = {"retention.ms": "-1", "message.timestamp.after.max.ms": str(2**63 - 1)}
+        topic = NewTopic(name, partitions, replicas, config=timeless | (config or {}))
         self.admin.create_topics([topic])[name].result()
         wait_for(lambda: len(self.end_offsets(name)) == partitions, f"{name} has leaders")
         return name
@@ -194,7 +195,7 @@ class Cluster(Brokers):
             with (self.folder / f"{node}.log").open("a") as log:
                 command = [*self._java, "kafka.Kafka", self.folder / f"{node}.properties"]
                 self._processes[node] = subprocess.Popen(command, stdout=log, stderr=log)
-        wait_for(self._is_up, "the brokers answer")
+        wait_for(self._is_up, "the brokers answer", 300)
 
     def _is_up(self):
         for node, process in self._processes.items():

@@ -13,7 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from engine._errors import JobError
-from engine._write.appending import appended
+from engine._write.appending import Appender
 from engine._write.disk import make_folder, names_in, sync
 from engine._write.manifest import PART, STAGED, Manifest
 from engine._write.tables import TABLE, Staged, staged_path
@@ -41,12 +41,12 @@ class OutputFolder:
         self.path, self.staging, self.tables = path, path / STAGING, tables_in(path, own)
         self._may_overwrite, self._is_checkpointed, self._follows = overwrite, is_checkpointed, follows
         self._unifiers = defaultdict[str, TableUnifier](partial(TableUnifier, self.staging))
-        self._open_files: dict[str, str] = {}
-        """For each table, the file to which the next commit may append."""
+        self._appenders = defaultdict[str, Appender](Appender)
 
     def close_files(self) -> None:
         """Append to none of the files so far, so that a rewind can go back to here by removing whole files."""
-        self._open_files.clear()
+        for appender in self._appenders.values():
+            appender.name = None
 
     def _visible(self) -> list[str]:
         """List the files in the tables' folders, except names that start with _ or a dot, which readers skip."""
@@ -101,16 +101,14 @@ class OutputFolder:
                 path.unlink()
             paths = [copies.pop(path, path) for path in paths]
             rewritten |= {f"{table}/{path.name}": copy for path, copy in copies.items()}
-            name = self._open_files.get(table)
-            may_append = paths and name in last.output and name not in rewritten
-            if name is not None and may_append and (both := appended(self.path / name, paths[0])) is not None:
-                paths.pop(0).unlink()
-                added[name] = both
+            appender = self._appenders[table]
+            name = appender.name if paths and appender.name in last.output and appender.name not in rewritten else None
+            if name is not None and (both := appender.appended(self.path / name, paths[0])) is not None:
+                added[name], paths = both, paths[1:]
             for number, path in enumerate(paths, counts[table]):
-                added[name := f"{table}/part-{number:06}{suffix}.parquet"] = path
+                name = f"{table}/part-{number:06}{suffix}.parquet"
                 # Some readers open a table's first file twice, for its schema and for its rows, so it must not change.
-                if self._follows and number:
-                    self._open_files[table] = name
+                added[name] = appender.opened(name, path) if self._follows and number else path
         files, unlisted = rewritten | added, Counter(last.unlisted)
         sizes = {name: path.stat().st_size for name, path in files.items() if name in added or name in last.output}
         earlier = {name: size for name, size in last.output.items() if name not in added}

@@ -1,6 +1,9 @@
 """A run that follows its log appends to its last file of output."""
 
 import json
+import os
+import random
+from collections import defaultdict
 from contextlib import suppress
 
 import duckdb
@@ -55,6 +58,22 @@ def test_files_fill_up_and_every_reader_finds_each_row_once(run, monkeypatch):
     run.write()
     in_duckdb = duckdb.read_parquet(run.files()).pl()["v"].to_list()
     assert in_duckdb == pl.read_parquet(run.files())["v"].to_list() == list(range(15))
+
+
+@pytest.mark.filterwarnings("ignore:No row has the column")
+def test_a_file_keeps_its_size_and_the_next_has_more_room(run, monkeypatch):
+    """Polars finds a footer by the size that it listed, which may be that of the file before a commit."""
+    monkeypatch.setattr(appending, "LEAST_BYTES", 16_000)
+    sizes = defaultdict(set)
+
+    def row(second):
+        for path in run.files():
+            sizes[path].add(os.path.getsize(path))
+        return {"ts": second, "v": second, "text": random.Random(second).randbytes(750).hex()}
+
+    run(30, JOB.replace(aggregates={"v": "sum(v)", "text": "collect(text)"}), row)
+    (first,), (second,), *_ = list(sizes.values())[1:]
+    assert second == 2 * first and run.sizes()[1] > 1 and sum(run.sizes()) == 30
 
 
 def test_a_table_that_gains_a_type_or_loses_a_column_goes_on_appending(run):

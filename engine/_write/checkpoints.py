@@ -16,7 +16,7 @@ from engine._write.signals import HeldSignals
 from engine._write.tables import Staged
 
 DEFAULT_ROWS, DEFAULT_ROWS_PER_WINDOW = 25_000_000, 100
-_RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.3, 10.0, 3
+_RESULTS_SECONDS, _ROWS_SECONDS, _COSTS_BETWEEN = 0.25, 10.0, 3
 """While following: how long results wait to be published, and rows to be saved, unless checkpoints are slow."""
 _QUIET_SECONDS = 1.0
 _COSTS_BY_DEFAULT = 50

@@ -14,7 +14,7 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_
 from libc.string cimport memmove, memset
 
 from engine._kernels.base.arithmetic cimport (
-    CHUNK, END, LOOKAHEAD, UNSET, earlier, ensure, leading_zeros, prefetch_both_ends,
+    CHUNK, END, LOOKAHEAD, UNSET, earlier, ensure, prefetch_both_ends,
 )
 from engine._kernels.base.columns cimport BITS, Buffers, Column, Selection, consecutive, next_chunk
 from engine._kernels.base.memory cimport Spool, Usage, refuse, release, resize

@@ -111,7 +111,7 @@ def test_messages_that_cannot_be_read_are_bad_rows_in_their_places(log, registry
     assert reasons.keys() == causes.keys() and all(causes[offset] in reasons[offset] for offset in causes)
 
 
-@pytest.mark.parametrize("path", ["schemas/ids", "subjects/money", "versions/latest"])
+@pytest.mark.parametrize("path", ["schemas/ids", "subjects/money"])
 def test_a_registry_that_is_down_makes_no_row_bad(log, registry, path):
     registry.add(money := record("Money", cents="long"), "money")
     frame = registry.add(record(ts="long", v="Money"), references={"Money": "money"})
@@ -122,6 +122,13 @@ def test_a_registry_that_is_down_makes_no_row_bad(log, registry, path):
         job.run(log.read("avro"))
     registry.failing = set()
     assert total(log.read("avro"), job) == 7 and "hush" not in str(caught.value)
+
+
+def test_a_registry_that_serves_only_ids_is_warned_of(log, registry):
+    log.put(avro_writer(registry, log.subject, v="long")(v=7))
+    registry.failing = {"subjects"}
+    with pytest.warns(FloodmarkWarning, match="not the subject's latest"):
+        assert total(log.read("avro")) == 7
 
 
 @pytest.mark.parametrize("in_header", [False, True])

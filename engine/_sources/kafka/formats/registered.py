@@ -11,7 +11,7 @@ import pyarrow as pa
 from engine._arrow.arrays import Int64s
 from engine._arrow.columns import column_names
 from engine._arrow.types import Array
-from engine._errors import InputError
+from engine._errors import InputError, warn
 from engine._migrations.avro_values import as_in_format_2
 from engine._sources.contract import Chunk, Needs
 from engine._sources.kafka.description import Kafka
@@ -151,10 +151,20 @@ class RegisteredDecoder(Decoder):
             # Ids rise as schemas are registered. GUIDs have no order, so the one that came last counts as newest.
             newest_first = sorted(self._seen, key=lambda id: b"" if id[0] else id)[::-1]
             self._readers = [self._parsed[id] for id in newest_first if id in self._parsed]
-            if (latest := self._registry.latest()) is not None and latest.format == self._kafka.format:
-                self._readers.insert(0, self._parse(latest, "that is the subject's latest"))
+            if (latest := self._latest()) is not None:
+                self._readers.insert(0, latest)
             self._decoders.clear()
         return refusals
+
+    def _latest(self) -> Any:
+        """Return the subject's latest schema. No message needs it to be read, so a registry may serve only ids."""
+        try:
+            latest = self._registry.latest()
+            if latest is not None and latest.format == self._kafka.format:
+                return self._parse(latest, "that is the subject's latest")
+        except InputError as error:
+            warn(f"Defaults and aliases come from the newest message's schema, and not the subject's latest. {error}")
+        return None
 
     def _parse(self, schema: Registered, name: str) -> Any:
         try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from engine._api.flow_stream import FlowStream, session_class
+from engine._api.flow_suggestions import suggesting_columns
 from engine._api.logs_by_name import schemas_by_log, sources_of
 from engine._api.replay import Replay
 from engine._api.running import run, write
@@ -51,7 +52,8 @@ class Flow(FlowSteps):
         """Replay whole logs, and return all that came of them."""
         query, listed = query_for(self, sources)
         require_end("run", *listed)
-        return run(query, listed, Resources.parse(threads, memory_limit, spill))
+        with suggesting_columns(query.flow, listed):
+            return run(query, listed, Resources.parse(threads, memory_limit, spill))
 
     def replay(
         self,
@@ -62,7 +64,9 @@ class Flow(FlowSteps):
         spill: FolderLike | None = None,
     ) -> Replay[FlowResult, FlowStats]:
         """Replay logs a result at a time, reading next from the one that is behind."""
-        return Replay(*query_for(self, sources), (threads, memory_limit, spill))
+        query, listed = query_for(self, sources)
+        with suggesting_columns(query.flow, listed):
+            return Replay(query, listed, (threads, memory_limit, spill))
 
     def write(
         self,
@@ -89,7 +93,8 @@ class Flow(FlowSteps):
         query, listed = query_for(self, sources)
         request = Request.parse(query.jobs, out, overwrite, checkpoint, checkpoint_every, finish)
         request = request.resuming(upgrade, keep_checkpoints, rewind_to)
-        return write(query, listed, request, ray, (threads, memory_limit, spill), to)
+        with suggesting_columns(query.flow, listed):
+            return write(query, listed, request, ray, (threads, memory_limit, spill), to)
 
     def start(
         self,

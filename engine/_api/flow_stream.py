@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from engine._api.explain import Explanation
 from engine._api.explain_flow import explain_flow
+from engine._api.flow_suggestions import suggesting_columns
 from engine._api.logs_by_name import by_log, number_of
 from engine._api.session import Session
 from engine._api.stream import StreamBase, partitions_of_logs
@@ -48,7 +49,8 @@ class FlowStream(StreamBase[FlowResult, FlowStats]):
         rows |= {number_of(self._query.log_names, name): each for name, each in by_name.items()}
         if not rows:
             raise JobError(f"push needs the rows of a log, as in push({{{self._query.log_names[0]!r}: batch}}).")
-        return self._session.push(rows)
+        with suggesting_columns(self._query.flow, rows.values()):
+            return self._session.push(rows)
 
     def advance(
         self, *, watermark: InstantLike | None = None, clock: InstantLike | None = None, log: str | None = None

@@ -153,6 +153,8 @@ class Session(Generic[Outcome, Account]):
         graph = executor.graph
         if state is not None or graph.is_stale or any(map(is_not, logs, executor.logs)):
             graph = (state or executor.dump(with_tables=False)).graph_for(logs)
+        for number, part in parts if graph.awaits_text else ():
+            graph = self._query.with_text_settled(graph, logs, number, part)
         arrivals = []
         try:
             for number, part in parts:

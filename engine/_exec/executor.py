@@ -158,6 +158,9 @@ class Executor(Program[Arrival, Work, Output, Outcome], Generic[Outcome, Account
 
     def ready(self, log: int, prepared: Prepared) -> Arrival:
         """Do the work on a batch that needs no state. Any thread may call this ahead of the scan."""
+        if log in self.graph.awaits_text:  # These rows may need another graph, so the scan takes them to the edge.
+            prepared.given = self.logs[log].time.given(prepared)
+            return Arrival(log, prepared)
         arrival = Arrival.of(log, self.logs[log].time, self.graph.edges[log], prepared)
         assert arrival.rows is not None
         if self._combining is not None:

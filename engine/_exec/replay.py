@@ -180,11 +180,35 @@ class Replay(Generic[Outcome]):
         def may_read_ahead() -> bool:
             return all(test() for test in tests)
 
-        with closing(drive(executor, parts, executor.resources.threads, may_read_ahead, pause)) as turns:
+        def all_turns() -> Turns[Outcome]:
+            yield from self._until_text_is_settled(parts, pause)
+            yield from drive(executor, parts, executor.resources.threads, may_read_ahead, pause)
+
+        with closing(all_turns()) as turns:
             # The end of time drains the disk in any case, and draining it twice would write and read all the state.
             for work, result, phase in caught_up(turns, executor.catch_up, at_end=bool(others) or not finish):
                 self._report(work)
                 yield work, result, phase
+
+    def _until_text_is_settled(
+        self, parts: Iterator[Part[Arrival]], pause: Callable[[Work], bool] | None
+    ) -> Turns[Outcome]:
+        """Take a batch at a time while the graph awaits text, since any of them may need a new graph."""
+        executor, latest = self._executor, None
+        while executor.graph.awaits_text and (part := next(parts, None)) is not None:
+            for arrival in part:
+                if executor.graph.is_stale:
+                    executor.rebalance()
+                graph = executor.graph
+                if isinstance(arrival.item, Prepared):
+                    graph = executor.query.with_text_settled(graph, executor.logs, arrival.log, arrival.item)
+                if graph is not executor.graph:
+                    if latest is not None:
+                        yield from ((latest, result, Phase.MIDWAY) for result in executor.catch_up())
+                    executor.take_over(executor.dump().replanned(executor.logs, graph))
+                with closing(drive_one(executor, arrival, executor.resources.threads, pause)) as turns:
+                    for latest, result, phase in turns:
+                        yield latest, result, phase
 
     def _report(self, work: Work) -> None:
         if not is_observed():

@@ -1,7 +1,7 @@
 """A graph of nodes, cut into segments wherever rows must be exchanged."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ class Graph:
 
     The first segment reads all the logs, each other one takes the output of earlier ones, and the last has the results.
     """
+
+    awaits_text: Collection[int] = ()
+    """The logs from whose rows some step makes text that has no type yet. See `Query.with_text_settled`."""
 
     def __init__(
         self, last: Node, plans: Sequence[Plan], no_results: Callable[[], pa.Table], later: Plan | None = None

@@ -12,6 +12,7 @@ from engine._graph.graph import Graph
 from engine._graph.tables import Tables
 from engine._run.counts import EMPTY, Size
 from engine._run.log_state import LogState, naming_log
+from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.result_base import ResultBase, tables_of
 from engine._run.results import Stats
@@ -66,6 +67,13 @@ class Query(ABC, Generic[Outcome, Account]):
 
         The graph's `later` plan goes on from that of an `earlier` graph, or from what a snapshot says it `learned`.
         """
+
+    def with_text_settled(self, graph: Graph, logs: Sequence[LogState], log: int, prepared: Prepared) -> Graph:
+        """Return the graph to go on with. It is a new one if these rows show the type of a text that `graph` awaits.
+
+        While a graph `awaits_text`, every batch must come here before it enters that graph.
+        """
+        return graph
 
     @abstractmethod
     def portable(self, graph: Graph) -> Self:

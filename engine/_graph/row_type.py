@@ -1,9 +1,9 @@
 """Describes the rows that pass between the steps of a flow."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -27,6 +27,16 @@ def no_sample() -> None:
     return None
 
 
+class FromLog(NamedTuple):
+    """Tells how the rows at some step follow from those of their log, where that takes no state."""
+
+    log: int
+    sample: Sample
+    """Some rows of the log."""
+    rows: Callable[[pa.RecordBatch], Iterable[pa.RecordBatch]]
+    """Takes rows of the log to this step. The result includes any that an earlier step drops as late or repeated."""
+
+
 @dataclass(frozen=True)
 class RowType:
     """The type of the rows after one step. Only an operator with state can count on batches without dictionaries."""
@@ -47,6 +57,8 @@ class RowType:
     """Whether the rows come from a log that has shown no types, so that any column which they lack counts as null."""
     sample: Sample = no_sample
     """Only planning reads the sample, to learn what text holds. Its values that take state to compute are null."""
+    from_log: FromLog | None = None
+    """If this is set, a step can wait for the first values of a text before it settles that text's type."""
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -87,7 +99,8 @@ class RowType:
                 inherited |= {name + path[len(holder) :]: type for name, source in copied.items() if source == holder}
         guessed = frozenset(name for name, source in copied.items() if source in self.guessed)
         sample = cache(lambda: _copied_sample(self.sample(), columns, copied))
-        return replace(self, columns=columns, types=inherited | dict(types), guessed=guessed, sample=sample)
+        inherited |= types
+        return replace(self, columns=columns, types=inherited, guessed=guessed, sample=sample, from_log=None)
 
 
 def _copied_sample(rows: pa.RecordBatch | None, columns: pa.Schema, copied: Mapping[str, str]) -> pa.RecordBatch | None:

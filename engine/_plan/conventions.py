@@ -48,6 +48,15 @@ class Conventions:
     unsettled_at: int | None = None
     """The count of rows when the job began to read other columns. The next rows show what those columns hold."""
 
+    @property
+    def settled_in_rows(self) -> dict[str, ColumnType]:
+        """The entries of `made_in_rows` that are not undecided. Only a step of a flow has others."""
+        return {name: type for name, type in self.made_in_rows.items() if type.meaning != "undecided"}
+
+    @property
+    def undecided_in_rows(self) -> set[str]:
+        return self.made_in_rows.keys() - self.settled_in_rows.keys()
+
     def for_next_stage(self) -> "Conventions":
         return replace(
             self.later or Conventions(),
@@ -107,11 +116,13 @@ def marked_as_times(types: Mapping[str, ColumnType], spelling: Spelling) -> dict
     return {**types, **times}
 
 
-def _column_type(meaning: Any, ordered_as_text: object, is_time: object, saved_rules: Any) -> ColumnType:
+def _column_type(
+    meaning: Any, ordered_as_text: object, is_time: object, saved_rules: Any, is_json: object = False
+) -> ColumnType:
     rules = None if saved_rules is None else TimeRules(*saved_rules)
     if meaning not in (None, *get_args(Meaning)) or (rules is not None and not _are_valid(rules)):
         raise ValueError("the type of a column is unknown")
-    return ColumnType(meaning, bool(ordered_as_text), bool(is_time), rules)
+    return ColumnType(meaning, bool(ordered_as_text), bool(is_time), rules, bool(is_json))
 
 
 def _are_valid(rules: TimeRules) -> bool:

@@ -40,7 +40,7 @@ def bound_types(window: Window | None, zone: str | None, spelling: Spelling) -> 
 def computed_type(expression: Expression, spelling: Spelling) -> ColumnType:
     root = expression.root
     type = spelling.type_of(root.name) if isinstance(root, Column) else inherited_type(root.copied, spelling)
-    return type._replace(rules=spelling.rules_of(expression.columns or ()))
+    return type._replace(rules=spelling.rules_of(expression.columns or ()), is_json=type.is_json or root.reads_json)
 
 
 def with_computed_columns(

@@ -70,11 +70,13 @@ class Plan:
         whole: Callable[[], Iterable[pa.RecordBatch]] | None = None,
         earlier: Earlier | None = None,
         given: Mapping[str, ColumnType] | None = None,
+        awaits_text: bool = False,
     ) -> None:
         """What has not been `learned` already is learned from `sample` and, if that cannot tell, the `whole` log.
 
         A stage of `then` is `given` the types that its columns had where they entered the job. If it makes text of
         its own, it learns the types from `whole`, which then previews its input: see `ResultPreview`.
+        With `awaits_text`, such text that has shown no value is undecided, and the caller must plan again when it does.
         """
         self.job = job = with_tables_read(job)
         self.schema, self.from_files, self._earlier = schema, from_files, earlier
@@ -101,7 +103,7 @@ class Plan:
         self.text = text = TextPlan(job, rules, known, declared_text)
         preview: Batches | None = whole
         if job.time == STAGE_TIME:
-            text.inherit(given, schema, preview, self.later)
+            text.inherit(given, schema, preview, self.later, awaits_text=awaits_text)
         else:
             text.settle(schema, None if sample is None else batches, is_new=learned is None)
             preview = None if sample is None or learned is not None else lambda: [first]

@@ -73,8 +73,21 @@ class TextPlan:
 
     def _survey(self, demands: Demands, known: Mapping[str, ColumnType]) -> TextSurvey:
         rules, inherits = self._rules, self._job.time == STAGE_TIME
-        columns = rules.arguments.sources, self.summed, self._declared
+        columns = rules.arguments.sources, self.summed, self._declared, self._read_from_json()
         return TextSurvey(rules.spelling, demands, rules.expressions, known, *columns, inherits=inherits)
+
+    def _read_from_json(self) -> set[str]:
+        """Return the names of the texts that this stage reads out of JSON, and of its copies of those."""
+        rules = self._rules
+        found = {node.name for each in rules.expressions for node in each.root.descendants if node.reads_json}
+        columns = (each.name for level in rules.derivation.levels for each in level if not each.is_lookup)
+        for name, expression in [
+            *((name, self._job.columns[name]) for name in columns),
+            *rules.arguments.computed.items(),
+        ]:
+            if expression.root.reads_json or not found.isdisjoint(expression.root.copied):
+                found.add(name)
+        return found
 
     def _read(self, survey: TextSurvey, batches: Iterable[pa.RecordBatch]) -> None:
         # A later stage's survey relies on the inherited types, which differ within `columns` and after it.
@@ -97,15 +110,18 @@ class TextPlan:
         schema: pa.Schema,
         preview: Batches | None,
         later: Sequence[Options],
+        *,
+        awaits_text: bool,
     ) -> None:
         """Take the types of a later stage's columns from the stage before, or else from the saved conventions.
 
         The types of the text that the stage itself makes are settled from the `preview` of its input, if there is one.
+        Text of which that shows no value has no type or, with `awaits_text`, is undecided.
         """
         job, rules = self._job, self._rules
         if given is not None:
             names = {*rules.needs.columns, *merged_names(job.aggregates)}
-            types = {name: type for name, type in given.items() if name in names}
+            types = {name: type for name, type in given.items() if name in names or job.keep is True}
             self.conventions = replace(self.conventions, text_types=types)
         inputs = self.conventions.spelling(job)
         within, after = with_computed_columns(job, rules.derivation, rules.arguments, inputs, rules.shadowing)
@@ -113,15 +129,17 @@ class TextPlan:
         if preview is not None and (rules.computes or job.where or self._demands["typed"]):
             demands = later_demands(job, rules.arguments, later)
             demands.add(self._demands)
-            survey = self._survey(demands, {})
+            survey, unseen = self._survey(demands, self.conventions.settled_in_rows), set[str]()
             with suppress(InputError):  # The plan, or the row at fault, reports the error in its own terms.
                 self._read(survey, [empty_batch(schema)])
-                if survey.undecided:
+                if unseen := set(survey.undecided):
                     self._read(survey, preview())
-            self.conventions = replace(self.conventions, made_in_rows=survey.settled)
-        if made := self.conventions.made_in_rows:
-            visible = {name: type for name, type in made.items() if name not in rules.shadowing}
-            rules.read_as(after.with_types({**after.types, **made}), within.with_types({**within.types, **visible}))
+            undecided = sorted(unseen | survey.undecided) if awaits_text else []
+            made = dict.fromkeys(undecided, ColumnType("undecided")) | survey.settled
+            self.conventions = replace(self.conventions, made_in_rows=made)
+        if own := self.conventions.made_in_rows:
+            visible = {name: type for name, type in own.items() if name not in rules.shadowing}
+            rules.read_as(after.with_types({**after.types, **own}), within.with_types({**within.types, **visible}))
 
     def choose_conversions(self, computed: pa.Schema) -> None:
         """Fill in `converted` and `timed`, given the schema of the rows with their computed columns."""

@@ -17,6 +17,8 @@ from engine._times.values import are_numbered_dates, read_moments
 
 _SAMPLE_VALUES = 1024
 _ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}$"
+_CODE = r"^(0[0-9]|\+|-?[0-9]{16,}$)"
+"""Matches digits that a float would not give back as they are written."""
 _UNDECIDED = ColumnType("undecided")
 
 
@@ -37,15 +39,17 @@ class TextSurvey:
         sources: Mapping[str, str] | None = None,
         summed: Collection[str] = (),
         declared: Collection[str] = (),
+        from_json: Collection[str] = (),
         *,
         inherits: bool = False,
     ) -> None:
         """`demands` are those on the computed rows. `known` types stay, and `declared` columns are the user's text.
 
         `sources` is as in `CallColumns`. If the survey `inherits`, it settles only text that no earlier stage has.
+        `from_json` names the texts that the expressions read out of JSON.
         """
         self._demands, self._sources, self._summed, self._declared = demands, sources or {}, summed, declared
-        self._inherits, self._given = inherits, spelling
+        self._inherits, self._given, self._from_json = inherits, spelling, from_json
         counted = demands["counted"].union(*(each.uses.counted for each in expressions))
         bounded = demands["bounded"].union(*(each.uses.bounded for each in expressions))
         self._counted, self.only_compared_with_numbers = counted | bounded, bounded - counted
@@ -78,13 +82,16 @@ class TextSurvey:
         if self._inherits and (known.meaning is not None or known.is_time):
             return known
         rules = known.rules if self._inherits else None
-        if name not in self.settled and (type := self._judged(name, texts, needs_values, rules)) is not None:
+        is_json = known.is_json or name in self._from_json
+        if name not in self.settled and (type := self._judged(name, texts, needs_values, is_json, rules)) is not None:
             self.settled[name] = type._replace(rules=rules)
         if name not in self.settled:
             self.undecided.add(name)
         return self.settled.get(name, _UNDECIDED)
 
-    def _judged(self, name: str, column: Array, needs_values: bool, rules: TimeRules | None) -> ColumnType | None:
+    def _judged(
+        self, name: str, column: Array, needs_values: bool, is_json: bool, rules: TimeRules | None
+    ) -> ColumnType | None:
         spelling, source = self._given.under(rules), self._sources.get(name, name)
         needs_values = needs_values or name in self._counted
         is_time, is_declared = spelling.type_of(source).is_time, source in self._declared
@@ -100,6 +107,8 @@ class TextSurvey:
         if is_time and meaning is None:
             return None
         meaning = meaning or meaning_of_texts(texts, spelling, may_be_words=not needs_values)
+        if is_json and meaning == "number" and not pc.match_substring_regex(texts, _CODE).true_count:
+            return ColumnType(meaning, False, is_time)  # JSON has no schema which says that these digits are text.
         # Digits are text by their source's schema until the job does arithmetic, and ISO dates are in order as text.
         are_days = not is_time and not pc.match_substring_regex(texts, _ISO_DAY).false_count
         as_text = not needs_values if meaning == "number" else (are_days or is_declared) and name not in self._summed

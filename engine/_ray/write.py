@@ -57,6 +57,7 @@ def write_on_ray(
                 for number, each in enumerate(call.inputs):
                     with query.naming(number):
                         _decide_zones(each)
+                call.settle_text()
                 with connected(str(address), None if every_core else resources.threads) as cluster:
                     return carry_out(call, RayWriter(cluster, call))
         except WiderTypes as wider:

@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 import pyarrow as pa
 
+from engine._arrow.columns import column_names
 from engine._errors import InputError, JobError
 from engine._sources import memory
 from engine._sources.contract import BATCH_ROWS, Needs, Source
@@ -14,6 +15,7 @@ from engine._sources.description import Files
 from engine._sources.files.following import FollowedFiles
 from engine._sources.files.source import FileSource
 from engine._sources.kafka.description import Kafka
+from engine._sources.listing import list_files
 from engine._sources.python_data import is_python_table, with_rows_gathered
 from engine._sources.tables.objects import table_path
 
@@ -44,6 +46,18 @@ def open_source(source: object, needs: Needs) -> Source:
         f"A {type(source).__name__} is not a source of rows. Give a path, a list of paths, "
         "a pyarrow, Polars, pandas, DuckDB, Delta or Iceberg table, a list of dicts, or an iterable of batches."
     )
+
+
+def names_of_columns(source: object) -> list[str]:
+    """Return the names of all of a source's columns, or none unless it can be opened once more at no loss."""
+    needs = Needs((), everything=True)
+    if isinstance(source, Files | str | os.PathLike):
+        files = source if isinstance(source, Files) else Files(source)
+        if all(each.filesystem is not None for each in list_files(files)):
+            return list(column_names(FileSource(files, needs).schema))
+    elif _is_in_memory(source) or is_python_table(source):
+        return list(column_names(memory.as_table(source, needs).schema))
+    return []
 
 
 def is_followed(source: object) -> bool:

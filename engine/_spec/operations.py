@@ -24,7 +24,7 @@ def inherited_type(copied: Sequence[str] | set[str], spelling: Spelling) -> Colu
     is_time = bool(types) and all(each.is_time for each in types)
     settled = [each for each in types if each.meaning not in (None, "undecided")]
     if len({each.meaning for each in settled}) != 1:
-        return ColumnType(is_time=is_time)
+        return ColumnType(is_time=is_time, is_json=any(each.is_json for each in types))
     return ColumnType(settled[0].meaning, all(each.ordered_as_text for each in settled), is_time)
 
 

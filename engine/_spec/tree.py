@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from engine._arrow.types import Scalar
-from engine._spec.functions import Function, OfOperands
+from engine._spec.functions import FUNCTIONS, Function, OfOperands
 from engine._spec.operands import Takes
 from engine._spec.places import Place
 from engine._spec.time_comparisons import duration_nanos, is_time_literal, literal_text
@@ -64,6 +64,11 @@ class Node:
     def copied(self) -> list[str]:
         """The columns whose values this node may return unchanged."""
         return []
+
+    @property
+    def reads_json(self) -> bool:
+        """Whether this node may return a value that the function `json` has read."""
+        return False
 
     @cached_property
     def descendants(self) -> tuple["Node", ...]:
@@ -147,6 +152,10 @@ class Choice(Node):
     def copied(self) -> list[str]:
         return _copied_by(self.operands[:2])
 
+    @property
+    def reads_json(self) -> bool:
+        return any(each.reads_json for each in self.operands[:2])
+
     def record(self, uses: Uses) -> None:
         _record_literals(uses, self.operands[:2], set())
         _record_computing(uses, self.operands[:2], self.takes)
@@ -162,6 +171,10 @@ class Masked(Node):
     @property
     def copied(self) -> list[str]:
         return self.operands[0].copied
+
+    @property
+    def reads_json(self) -> bool:
+        return self.operands[0].reads_json
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +247,12 @@ class Call(Node):
     @property
     def copied(self) -> list[str]:
         return _copied_by(self.operands) if self.function.chooses else []
+
+    @property
+    def reads_json(self) -> bool:
+        if self.function.chooses:
+            return any(each.reads_json for each in self.operands)
+        return self.function is FUNCTIONS["json"]
 
     def record(self, uses: Uses) -> None:
         _record_computing(uses, self.operands, self.takes)

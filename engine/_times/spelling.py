@@ -36,6 +36,8 @@ class ColumnType(NamedTuple):
     """If true, the values come from one of the job's time columns."""
     rules: TimeRules | None = None
     """The rules of the column's log or window. None means the rules of the stage that reads it."""
+    is_json: bool = False
+    """If true, the column is text that was read out of JSON. That matters only until its meaning is settled."""
 
     @property
     def is_converted(self) -> bool:

@@ -19,7 +19,8 @@ from engine._plan.plan import Plan
 from engine._plan.timing import END, UNSET
 from engine._plan.widening import WiderTypes
 from engine._run.log_state import LogState
-from engine._run.prepare import Prepared
+from engine._run.prepare import Prepared, Preparer
+from engine._run.reading import prepared_batches
 from engine._run.resources import Resources
 from engine._run.results import with_this_call
 from engine._snapshot.checks import reading_snapshot
@@ -87,6 +88,19 @@ class Call(Generic[Account]):
         state, self._state = self._state, replace(self._state, tables={})
         with reading_snapshot() if state.tables else nullcontext():
             return Executor(state, resources, entry=entry)
+
+    def settle_text(self) -> None:
+        """Read each log until it has shown the text that the graph awaits, for workers that cannot make a new graph."""
+        state = self._state.replanned(self._state.logs)
+        graph = state.graph
+        for number in sorted(graph.awaits_text):
+            read = self.inputs[number]
+            with self.query.naming(number):
+                for prepared in prepared_batches(read.pieces(), Preparer(read.log.plan)):
+                    graph = self.query.with_text_settled(graph, state.logs, number, prepared)
+                    if number not in graph.awaits_text:
+                        break
+        self._state = state.replanned(state.logs, graph)
 
     def stats_with_this_call(self, stats: Account) -> Account:
         return stats if self.request.checkpoint is None else with_this_call(stats, self.folder.before)

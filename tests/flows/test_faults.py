@@ -32,7 +32,11 @@ ROWS = log([0, 1], k=["x", "y"], amount=[1, 2], nested=[[1], [2]])
         (A.sequence(steps={"one": "kind == 1"}), r"step 1 \(sequence\).*no column 'kind'"),
         (A.join(B, key="k", right_key="kk", match="asof()"), r"log 'b', for step 1 \(join\).*no column 'kk'"),
         (A.join(B, match="asof()").join(B, match="asof()"), r"step 2 \(join\).*'ts_right' is taken too"),
-        (A.join(B, match="asof()").window("tumbling(1s)", key="kk"), r"step 2 \(window\).*no column 'kk'\.$"),
+        (A.join(B, match="asof()").window("tumbling(1s)", key="zz"), r"step 2 \(window\).*no column 'zz'\.$"),
+        (A.join(B, match="asof()").select("amuont_right"), r"step 2 \(select\).*Did you mean 'amount_right'\?$"),
+        (A.join(B, match="interval(0s, 1s)", condition="amuont > 1").select("k"), r"has\. Did you mean 'amount'\?\n"),
+        (A.sequence(steps={"one": "k == 'x'"}).select("one.amuont"), r"Did you mean 'one.amount'\?$"),
+        (A.columns({"total": "amount"}).select("totl"), r"Did you mean 'total'\?$"),
         (A.union(B.columns({"k": "amount"})), r"step 2 \(union\).*'k' is string in one input and int64"),
         (A.union(B.with_log("b", time_zone="UTC")), r"step 1 \(union\).*Set time_zone"),
     ],
@@ -71,6 +75,17 @@ def test_a_wrong_name_or_type_names_its_step(flow, message):
 def test_a_flow_is_checked_when_it_is_built(build, message):
     with pytest.raises(JobError, match=message):
         build()
+
+
+def test_a_misspelt_column_of_several_logs_gets_a_suggestion_from_files_and_from_pushes(tmp_path):
+    flow, source = A.union(B).select("amuont"), write_files(tmp_path / "log", ROWS, 1, 2)
+    for call in (
+        lambda: flow.replay({"a": source, "b": source}),
+        lambda: flow.write({"a": source, "b": source}, tmp_path / "out"),
+        lambda: flow.start().push(a=ROWS, b=ROWS),
+    ):
+        with pytest.raises(InputError, match=r"no column 'amuont'\. Did you mean 'amount'"):
+            call()
 
 
 def test_a_flow_runs_at_its_limits_and_is_refused_past_them():

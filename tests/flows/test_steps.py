@@ -230,3 +230,13 @@ def test_explain_names_an_attempt_that_has_no_deadline():
 def test_a_bad_json_array_is_an_error_of_its_step():
     with pytest.raises(InputError, match=r"In step 1 \(explode\).*not a JSON array"):
         A.explode("items").run(log([0], items=["{}"]))
+
+
+@pytest.mark.parametrize(
+    "condition", ["n > 9", "took > limit_right", "hour(ts) == 1 and hour(ts_right) == 1 and n > 9"]
+)
+def test_a_joins_condition_reads_text_and_times_as_their_logs_do(condition):
+    rows = {"ts": [1, 2], "n": ["9", "10"], "took": ["9s", "1m30s"], "limit": ["20s"] * 2}
+    left, right = (Flow(name=name, time="ts", time_unit="s", time_zone="Europe/Berlin") for name in "ab")
+    flow = left.join(right.sort(), match="interval(0s, 0s)", condition=condition)
+    assert values(flow.select("n").run({"a": rows, "b": rows})) == [("10",)]

@@ -42,7 +42,7 @@ class FlowDemands:
             if not flow.is_judged[at]:
                 self.after[at].ask([STAGE_TIME], "wanted")
             for port, source in enumerate(flow.inputs(at)):
-                asked = _passed_on(flow[at], port, self.after[at])
+                asked = passed_on(flow[at], port, self.after[at])
                 asked.add(self.own[at] if port == 0 else _of_other_inputs(flow[at]))
                 asked.ask(asked["read"] | asked["required"] | _hidden(flow, at, source), "wanted")
                 self.before[at].append(asked)
@@ -126,7 +126,7 @@ def _apart_from(demands: Demands, made: Collection[str]) -> Demands:
     return demands.renamed(lambda name: () if _is_within(name, made) else [name])
 
 
-def _passed_on(step: steps.Step, port: int, later: Demands) -> Demands:
+def passed_on(step: steps.Step, port: int, later: Demands) -> Demands:
     """Return what later steps ask of one input, by way of this step."""
     match step:
         case steps.Where() | steps.Dedupe():

@@ -3,22 +3,37 @@
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from engine._errors import InputError
-from engine._graph.row_type import RowType, StagePlanner
+from engine._graph.row_type import FromLog, RowType, StagePlanner
 from engine._plan.conventions import Conventions, Learned
 from engine._plan.plan import Plan
 from engine._plan.widening import widened_plan
 from engine._spec.options import STAGE_TIME, Options
 from engine._times import TimeReader
 from engine._times.spelling import Spelling
+
+
+class Awaited(NamedTuple):
+    """A plan that computes with some text of which its log has shown no value."""
+
+    plan: Plan
+    rows: RowType
+    from_log: FromLog
+
+    def is_shown_by(self, log_rows: pa.RecordBatch) -> bool:
+        known = self.plan.conventions
+        try:
+            trial = _planned(self.plan.job, self.rows, known, partial(self.from_log.rows, log_rows))
+        except InputError:  # The text has a type now, and the step cannot compute with that.
+            return True
+        return not known.undecided_in_rows <= trial.conventions.undecided_in_rows
 
 
 class Learning:
@@ -28,6 +43,7 @@ class Learning:
         self._plans: dict[str, Plan] = {}
         self._types: dict[str, pa.DataType] = {}
         self._uses = Counter[str]()
+        self.awaited: list[Awaited] = []
         self._earlier_plans = {} if earlier is None else earlier._plans
         self._saved = (
             {} if saved is None else {key: Conventions.from_json(each) for key, each in saved["plans"].items()}
@@ -59,34 +75,48 @@ class Learning:
         return partial(self._plan, text, is_settled)
 
     def _plan(self, text: str, is_settled: bool, job: Options, rows: RowType) -> Plan:
-        key, schema = self.key_for(text), replace(rows, has_time=True).schema
+        key, samples = self.key_for(text), partial(_samples, rows)
         known = self._saved.get(key)
         if (earlier := self._earlier_plans.get(key)) is not None:
-            known = widened_plan(earlier, schema, None, given=rows.types).conventions
+            known = widened_plan(earlier, replace(rows, has_time=True).schema, None, given=rows.types).conventions
         if known is None:
-            plan = _fresh_plan(job, schema, rows)
+            plan = _planned(job, rows, None, samples)
         else:
-            with suppress(InputError):  # Text that these rows cannot settle may have been settled before.
-                known = (
-                    known if rows.sample() is None else _completed(known, _fresh_plan(job, schema, rows).conventions)
-                )
-            readers = {"time": TimeReader(STAGE_TIME, rows.time_type, None, Spelling())}
-            plan = Plan(job, schema, learned=Learned(readers, known), given=rows.types)
+            if rows.from_log is not None or rows.sample() is not None:
+                known = _completed(known, _planned(job, rows, known, samples).conventions)
+            plan = _planned(job, rows, known, None)
+        if rows.from_log is not None and plan.conventions.undecided_in_rows:
+            self.awaited.append(Awaited(plan, rows, rows.from_log))
         if is_settled:
             self._plans[key] = plan
         return plan
 
 
-def _fresh_plan(job: Options, schema: pa.Schema, rows: RowType) -> Plan:
-    def batches() -> Iterator[pa.RecordBatch]:
+def _samples(rows: RowType) -> Iterator[pa.RecordBatch]:
+    if rows.from_log is None:
         if (sample := rows.sample()) is not None:
             yield sample
+    elif (sample := rows.from_log.sample()) is not None:
+        yield from rows.from_log.rows(sample)
 
-    guesses_types = not rows.guessed.isdisjoint([*job.key, *job.lookup])
-    return Plan(job, schema, guesses_types=guesses_types, whole=batches, given=rows.types)
+
+def _planned(
+    job: Options, rows: RowType, known: Conventions | None, samples: Callable[[], Iterable[pa.RecordBatch]] | None
+) -> Plan:
+    """Plan a stage by the `known` conventions, and learn from the `samples` what those leave open."""
+    readers = {"time": TimeReader(STAGE_TIME, rows.time_type, None, Spelling())}
+    return Plan(
+        job,
+        replace(rows, has_time=True).schema,
+        learned=None if known is None else Learned(readers, known),
+        guesses_types=not rows.guessed.isdisjoint([*job.key, *job.lookup]),
+        whole=samples,
+        given=rows.types,
+        awaits_text=rows.from_log is not None,
+    )
 
 
 def _completed(known: Conventions, fresh: Conventions) -> Conventions:
     """Add the types of the texts that had shown no value before."""
-    made = {name: {**getattr(fresh, name), **getattr(known, name)} for name in ("made_in_rows", "made_in_results")}
-    return replace(known, made_in_rows=made["made_in_rows"], made_in_results=made["made_in_results"])
+    of_results = {**fresh.made_in_results, **known.made_in_results}
+    return replace(known, made_in_rows=fresh.made_in_rows, made_in_results=of_results)

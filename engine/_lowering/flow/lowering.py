@@ -16,9 +16,9 @@ from engine._errors import FloodmarkError, InputError, JobError, naming_step
 from engine._graph.contract import Context, Message
 from engine._graph.graph import Graph
 from engine._graph.node import Node, Read, Source, StepUse
-from engine._graph.row_type import RowType
+from engine._graph.row_type import FromLog, RowType
 from engine._lowering.flow import merging, stateful, stateless
-from engine._lowering.flow.demands import ORDER, FlowDemands
+from engine._lowering.flow.demands import ORDER, FlowDemands, passed_on
 from engine._lowering.flow.learning import Learning
 from engine._lowering.flow.reading import Start, Way, finest_tick
 from engine._lowering.flow.site import Site, narrowed
@@ -51,6 +51,7 @@ class FlowAsGraph(Graph):
         no_results = pa.Table.from_batches([], schema)
         super().__init__(last, plans, lambda: no_results)
         self.learning, self.unit, self.window_plans, self._way = learning, wiring.unit, wiring.window_plans, way
+        self.awaits_text = {each.from_log.log for each in learning.awaited}
 
     @property
     def learned(self) -> Any:
@@ -77,7 +78,10 @@ class _Unplanned(UnionNode):
 
 
 class Lowering:
-    """Makes one graph. The arguments after `logs` are those of `Query.lower`."""
+    """Makes one graph. `earlier` and `saved` are as in `Query.lower`.
+
+    `samples` has computed rows, by the number of their log, to learn from in place of that log's first rows.
+    """
 
     def __init__(
         self,
@@ -87,8 +91,9 @@ class Lowering:
         logs: Sequence[LogState],
         earlier: FlowAsGraph | None,
         saved: Mapping[str, Any] | None,
+        samples: Mapping[int, pa.RecordBatch],
     ) -> None:
-        self._flow, self._demands, self._logs = flow, demands, logs
+        self._flow, self._demands, self._logs, self._samples = flow, demands, logs, samples
         # A step that cannot be planned yet needs the front to stand in for it.
         self.start = (
             Start(Way.BY_THE_FRONT) if start.way is Way.DIRECTLY and len(logs) == 1 and not logs[0].is_typed else start
@@ -123,14 +128,15 @@ class Lowering:
     def _logs_of(self, at: int) -> list[int]:
         return [self._numbers[each] for each in self._flow.upstream(at) if each in self._numbers]
 
-    def _site(self, at: int) -> Site:
+    def _site(self, at: int, part: str = "") -> Site:
         flow, is_settled = self._flow, all(_is_settled(self._logs[each]) for each in self._logs_of(at))
         text = flow.state_names.get(at) or str(flow[at])
-        planner = self.learning.planner(text, is_settled=is_settled)
+        planner = self.learning.planner(text + part, is_settled=is_settled)
         return Site(flow.name(at), text, self._demands.after[at], self.wiring, self.learning, planner)
 
     def _log(self, at: int) -> Stream:
-        log, asked = self._logs[self._numbers[at]], self._demands.after[at]
+        number, asked = self._numbers[at], self._demands.after[at]
+        log = self._logs[number]
         plan, settled = log.plan, [each for each in self._logs if _is_settled(each)]
         zone = (plan if _is_settled(log) else settled[0].plan).timing.zone if settled else "UTC"
         computed = plan.rules.computed(empty_batch(plan.schema)).batch.schema
@@ -143,6 +149,8 @@ class Lowering:
 
         @cache
         def sample() -> pa.RecordBatch | None:
+            if number in self._samples:
+                return self._samples[number]
             with suppress(InputError):  # The row at fault reports the error in its turn.
                 return None if plan.sample is None else plan.rules.kept_rows(plan.sample)
             return None
@@ -155,9 +163,10 @@ class Lowering:
             guessed=frozenset(plan.schema.names if plan.conventions.guesses_types else ()) - plan.job.columns.keys(),
             is_open=not log.is_typed,
             sample=(lambda: plan.sample) if self.start.way is Way.AS_A_JOB else sample,
+            from_log=FromLog(number, sample, lambda batch: [batch]),
         )
         rows = narrowed(rows, asked)
-        return Stream(rows, AtLog(self._numbers[at], rows, _is_settled(log)))
+        return Stream(rows, AtLog(number, rows, _is_settled(log)))
 
     def _job(self, at: int, log: Stream) -> Stream:
         """Return the rows after a step that is part of the job which reads the log."""
@@ -179,7 +188,7 @@ class Lowering:
                     # Each log has been asked only for the columns that are named, so the others are not known here.
                     error.args = (_CHOICES.sub(r"\1", str(error)),)
                 raise
-            rows = replace(inputs[0].rows, columns=pa.schema([]), is_open=True)
+            rows = replace(inputs[0].rows, columns=pa.schema([]), is_open=True, from_log=None)
             if not flow.is_judged[at]:  # No row comes before the log has types, and the flow is then planned again.
                 return replace(inputs[0], rows=rows)
             sources = (RowStepsNode(self.wiring.source(each), ()) for each in inputs)
@@ -190,6 +199,8 @@ class Lowering:
         inputs = [site.with_nulls(each, asked["required"]) for each, asked in zip(inputs, before, strict=True)]
         if step.keeps_state:
             inputs = [site.narrowed(each, asked) for each, asked in zip(inputs, before, strict=True)]
+        if step.keeps_state and not isinstance(step, steps.Sort | steps.Dedupe):
+            inputs = [self._with_text_typed(at, port, each) for port, each in enumerate(inputs)]
         match step:
             case steps.JoinStep():
                 return merging.join(step, inputs, site, [flow.is_judged[each] for each in flow.inputs(at)])
@@ -200,6 +211,12 @@ class Lowering:
             case steps.Dedupe():
                 return stateful.dedupe(step, inputs[0], site, self._longest_window_after(at))
         return _OF_ONE_INPUT[type(step)](step, inputs[0], site)  # type: ignore[no-any-return]
+
+    def _with_text_typed(self, at: int, port: int, stream: Stream) -> Stream:
+        """Settle the text that passes through a step to later ones, which cannot see its values ahead of time."""
+        step, asked = self._flow[at], self._demands.before[at][port]
+        later = asked if isinstance(step, steps.JoinStep) else passed_on(step, port, self._demands.after[at])
+        return stateless.with_text_typed(stream, later["typed"], asked, self._site(at, f" input {port}"))
 
     def _longest_window_after(self, at: int) -> Window | None:
         step = self._flow[at]

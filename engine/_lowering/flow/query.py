@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from engine._arrow.arrays import int64_array
+from engine._arrow.rows import take_rows
 from engine._errors import InputError
 from engine._graph.graph import Graph
 from engine._graph.query import OutputShape, Query, SetAside
@@ -19,6 +21,7 @@ from engine._lowering.join import BATCH_ROWS_OF_SEVERAL_LOGS, lead_of
 from engine._run.counts import Size
 from engine._run.flow_results import FlowResult, FlowStats, LogResult, all_together, flow_stats
 from engine._run.log_state import LogState, naming_log
+from engine._run.prepare import Prepared
 from engine._run.resources import Resources
 from engine._run.results import Stats
 from engine._spec import flow_steps as steps
@@ -61,7 +64,17 @@ class FlowQuery(Query[FlowResult, FlowStats]):
 
     def lower(self, logs: Sequence[LogState], earlier: Graph | None = None, learned: Any = None) -> Graph:
         assert earlier is None or isinstance(earlier, FlowAsGraph)
-        return Lowering(self.flow, self.start, self._demands, logs, earlier, learned).graph()
+        return Lowering(self.flow, self.start, self._demands, logs, earlier, learned, {}).graph()
+
+    def with_text_settled(self, graph: Graph, logs: Sequence[LogState], log: int, prepared: Prepared) -> Graph:
+        assert isinstance(graph, FlowAsGraph)
+        if log not in graph.awaits_text or prepared.rows is None or not len(prepared.times.events):
+            return graph
+        passed = None if prepared.validation is None else prepared.validation.passed
+        rows = prepared.rows if passed is None else take_rows(prepared.rows, int64_array(passed))
+        if not any(each.is_shown_by(rows) for each in graph.learning.awaited if each.from_log.log == log):
+            return graph
+        return Lowering(self.flow, self.start, self._demands, logs, graph, None, {log: rows}).graph()
 
     def portable(self, graph: Graph) -> Self:
         return self

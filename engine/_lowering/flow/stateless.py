@@ -1,6 +1,6 @@
 """Fits the steps that keep no state to their rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,12 +17,14 @@ from engine._errors import InputError
 from engine._graph.row_type import RowType
 from engine._lowering.flow.demands import ORDER
 from engine._lowering.flow.site import Site, narrowed, sample_after
-from engine._lowering.flow.wiring import AtLog, Stream
+from engine._lowering.flow.wiring import AtLog, Stream, rows_after
 from engine._operators.row_steps import Computing, Exploding, Filtering, Maker, computed_by, lists_of
 from engine._operators.user_functions import UserFunction
+from engine._plan.demands import Demands, SideJob
 from engine._plan.derivation import holder_of
 from engine._plan.lineage import exported_type
 from engine._plan.plan import Plan
+from engine._plan.text_types import is_text_column
 from engine._spec import flow_steps as steps
 from engine._spec.expressions import Expression
 from engine._spec.json_text import json_items
@@ -33,8 +35,24 @@ from engine._times.spelling import UNTYPED, ColumnType, Spelling
 def _settled_types(plan: Plan, rows: RowType, made: Sequence[str] = ()) -> dict[str, ColumnType]:
     """Return the types after a stage, with those of the columns that it has made or settled."""
     kept = {name: type for name, type in rows.types.items() if not holder_of(name, dict.fromkeys(made))}
-    settled = [name for name in plan.conventions.made_in_rows if name in rows.columns.names]
+    # A later step may meet values of an undecided text in rows in which this one does not read it.
+    settled = [name for name in plan.conventions.settled_in_rows if name in rows.columns.names]
     return kept | {name: exported_type(name, plan.spelling) for name in (*settled, *made)}
+
+
+def with_text_typed(stream: Stream, names: Iterable[str], asked: Demands, site: Site) -> Stream:
+    """Give a type to each of these columns that is text without one, for the uses that are `asked` of it."""
+    rows = stream.rows
+    texts = (name for name in names if is_text_column(rows.columns, name))
+    untyped = {name for name in texts if (type := rows.types.get(name, UNTYPED)).meaning is None and not type.is_time}
+    if rows.from_log is None or not untyped:
+        return stream
+    demands = asked.renamed(lambda name: untyped & {name})
+    demands.pop("checked", None)
+    demands.ask(untyped, "required")
+    plan = site.plan(SideJob.of(steps.row_stage(), demands), rows)
+    types = {**rows.types, **{name: exported_type(name, plan.spelling) for name in untyped}}
+    return replace(stream, rows=replace(rows, types=types))
 
 
 def where(step: steps.Where, stream: Stream, site: Site) -> Stream:
@@ -86,7 +104,7 @@ def columns(step: steps.Columns, stream: Stream, site: Site) -> Stream:
         output = _with_columns(output, made, {**own.types, **replaced})
         unchanged = {name: seen.types.get(name, UNTYPED) for name in replaced}
         with_new = _with_columns(seen, new, {**own.types, **unchanged})
-        seen = _computing(site, seen, with_new, [partial(_only, maker, new)]).output
+        seen = rows_after(_computing(site, seen, with_new, [partial(_only, maker, new)]), seen)
         makers.append(maker)
     return stream.then(_computing(site, rows, narrowed(output, site.after), makers))
 
@@ -141,15 +159,16 @@ def explode(step: steps.Explode, stream: Stream, site: Site) -> Stream:
     else:
         raise InputError(f"The column {name!r} has the type {type}. Name a list, or text that holds a JSON array.")
     types = {each: known for each, known in rows.types.items() if not holder_of(each, {name: None})}
-    if name in rows.types:
-        types[name] = ColumnType(rules=rows.types[name].rules)
+    if is_json or name in rows.types:
+        types[name] = ColumnType(rules=rows.types.get(name, UNTYPED).rules, is_json=is_json)
     output, position = _with_columns(rows, {name: item}, types), f"{ORDER} of item {len(rows.order)}"
     if ORDER in site.after["wanted"]:
         output = replace(output, order=rows.order.append(pa.field(position, INT64)))
     output = narrowed(output, site.after)
     sample = sample_after(Exploding(site.name, output, name, as_lists, position), rows)
     stream = stream.then(Exploding(site.name, replace(output, sample=sample), name, as_lists, position))
-    return _with_json_fields(stream, name, site) if is_json else stream
+    # Items that have been null so far may turn out to have any field.
+    return _with_json_fields(stream, name, site) if is_json or pa.types.is_null(item) else stream
 
 
 def _json_lists(name: str, texts: Array) -> Array:

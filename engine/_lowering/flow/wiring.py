@@ -1,18 +1,20 @@
 """Connects the steps of a flow, wherever their rows are: at a log's inlet, in the front, or among later nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import pyarrow as pa
 
 from engine._graph.node import Outlet, Read, Source, StepUse
-from engine._graph.row_type import RowType
+from engine._graph.row_type import FromLog, RowType
 from engine._operators.branches import Applying, Branch, Exit, ExitByTime, Fan
 from engine._operators.entries import CarriedEntry, Entry, EntryNode, LogInlet
 from engine._operators.front import FrontNode, FrontRows, Tree
-from engine._operators.row_steps import RowStep, RowStepsNode
+from engine._operators.row_steps import RowStep, RowStepsNode, through
 from engine._plan.plan import Plan
+from engine._sources.schemas import conform
 from engine._spec.quantities import NANOS
 
 
@@ -36,7 +38,19 @@ class Stream:
     steps: tuple[RowStep, ...] = ()
 
     def then(self, step: RowStep) -> Self:
-        return replace(self, rows=step.output, steps=(*self.steps, step))
+        return replace(self, rows=rows_after(step, self.rows), steps=(*self.steps, step))
+
+
+def rows_after(step: RowStep, rows: RowType) -> RowType:
+    """Return the type of what a step makes of these rows, with the way there from their log."""
+    before = rows.from_log
+    from_log = None if before is None else before._replace(rows=partial(_one_step_on, before, rows.schema, step))
+    return replace(step.output, from_log=from_log)
+
+
+def _one_step_on(before: FromLog, schema: pa.Schema, step: RowStep, rows: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    for batch in before.rows(rows):
+        yield from through([step], conform(batch, schema, {}, "the first rows"))
 
 
 class Wiring:

@@ -13,11 +13,27 @@ from engine._kernels.text.json import MAX_DEPTH, TextValues
 from engine._spec.operands import OperandError, describe, report
 from engine._times.values import bad_cells
 
+_STEP = re.compile(
+    r"""\[([0-9]+)\] | \['([^']*)'\] | \["([^"]*)"\] | \."([^"]*)"(?=[.[]|$)
+    | (?P<unsupported> \[(?:\*|\#?-[0-9]+|last|\?.*|[-0-9 ]*[:,][-0-9:, ]*)\] | \.\*(?=[.[]|$) | ^\$\.\. )""",
+    re.VERBOSE,
+)
+"""Matches the steps of JSONPath that are not a bare name. An unsupported one would otherwise pass for an absent key."""
+
+
+def _dotted_step(step: re.Match[str]) -> str:
+    if step["unsupported"]:
+        raise OperandError(
+            f"The path cannot have {step[0]}: it must name one value, by keys and by positions from 0, as "
+            """'items[0].id' does. If a key has these characters, quote it, as in '$["key"]'"""
+        )
+    return "." + "".join(step.groups(""))
+
 
 def parse_path(path: str) -> bytes:
-    """Return a path such as `a.0.b` as the kernel takes it. `a[0].b` and `$.a[0].b` mean the same."""
-    dotted = re.sub(r"\[([0-9]+)\]", r".\1", path)
-    dotted = dotted.removeprefix("." if path.startswith("[") else "$.")
+    """Return a path such as `a.0.b` as the kernel takes it. `a[0].b`, `$.a[0]['b']` and `lax $.a[0]."b"` equal it."""
+    path = re.sub(r"^(lax|strict) +(?=\$)", "", path)
+    dotted = _STEP.sub(_dotted_step, path).removeprefix("." if path.startswith("[") else "$.")
     if not dotted or dotted == "$" or dotted.count(".") >= MAX_DEPTH:
         raise OperandError(f"The path must name a field, as 'user.id' does, in at most {MAX_DEPTH} steps")
     return dotted.encode(errors="surrogatepass")
@@ -41,6 +57,8 @@ def json_items(texts: Array, name: str) -> Array:
 
 
 def _read(path: bytes | None, texts: Array, name: str, why: str) -> tuple[Array, TextValues]:
+    if isinstance(texts, pa.ExtensionArray):  # Parquet's JSON type is read as an extension of text.
+        texts = texts.storage
     if not (is_text(texts.type) or is_bytes(texts.type)):
         raise OperandError(f"JSON is read from text, not from {describe(texts)}. Name a field of a struct as a.b")
     type: Any = pa.string() if texts.type in (pa.string(), pa.binary()) else pa.large_string()

@@ -3,6 +3,7 @@
 import json
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -85,6 +86,10 @@ def test_damaged_text_is_a_bad_cell_just_where_python_refuses_it(document, style
         ("tags.http.status", "200"),
         ("items.1.id", "1.50"),
         ("$.items[1].id", "1.50"),
+        ("$['items'][1][\"id\"]", "1.50"),
+        ('lax $.tags."http.status"', "200"),
+        ("['tags']['http.status']", "200"),
+        ("$['items[*]']", None),
         ("items[10]", None),
         ("items.0", '{"id":\n7}'),
         ("tags", '{"http.status": 200}'),
@@ -98,6 +103,19 @@ def test_paths(path, expected):
 def test_a_wrong_path_is_refused_when_the_job_is_built(call):
     with pytest.raises(JobError):
         parse_expression(call)
+
+
+@pytest.mark.parametrize("path", ["a[*].b", "$.a.*", "a[-1]", "$.a[#-1]", "a[0:2]", "a[0,1]", "$..b", "a[?(@.b > 1)]"])
+def test_a_path_that_would_only_ever_give_null_is_refused(path):
+    with pytest.raises(JobError, match="must name one value"):
+        parse_expression(f"json(v, {path!r})")
+
+
+def test_a_column_of_parquets_json_type(tmp_path):
+    payloads = pa.array(['{"amount": 2}', None, '{"amount": 3}'], pa.json_())
+    pq.write_table(pa.table({"ts": [1, 2, 3], "payload": payloads}), tmp_path / "log.parquet")
+    job = Job(time="ts", time_unit="s", window="tumbling(1m)", aggregates={"total": "sum(json(payload, 'amount'))"})
+    assert job.run(tmp_path / "log.parquet").windows["total"].to_pylist() == [5]
 
 
 def test_no_rows():

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine._arrow.arrays import python_values
-from engine._arrow.types import inner_fields, is_bytes, is_text
+from engine._arrow.types import Array, inner_fields, is_bytes, is_text
 from engine._errors import JobError, suggest
 from engine._sinks.columns import (
     Unstorable,
@@ -26,6 +26,7 @@ from engine._sinks.columns import (
     stored_batches,
 )
 from engine._sinks.failures import cannot_rewind, library, storage_may_recover, translating
+from engine._sinks.limits import ALL_MICROS, check_times
 from engine._sinks.places import open_storage, parse_place
 from engine._sources.tables.objects import DeltaObject, secrets_among, table_path
 from engine._spec.redaction import redacted, split_uri, without_secrets
@@ -35,6 +36,7 @@ _UNUSABLE_PATH = re.compile(r"%[0-9a-fA-F]{2}|[][^|\\]")
 """`deltalake` decodes a local path twice, and panics at some characters."""
 _CONFLICT = re.compile(r"concurrent|already exists|metadata changed|protocol changed|transaction: [0-9]", re.IGNORECASE)
 _READ_AS_NULL = ("", "__HIVE_DEFAULT_PARTITION__")
+_LONGEST_FOLDER = 255
 _NOTE = "floodmark"
 """The field of a commit's info that holds the run, the checkpoint and the previous checkpoint."""
 
@@ -112,12 +114,27 @@ class Delta(BuiltInSink):
             table = self._table or self._load()
             self._schemas(table, rows.schema)
             partition_by = table.metadata().partition_columns if table else self._partition_by or []
-        for name in (name for name in partition_by if name in rows.column_names and is_text(rows[name].type)):
-            if pc.any(pc.is_in(rows[name], pa.array(_READ_AS_NULL, rows[name].type))).as_py():
-                raise JobError(
-                    f"The column {name!r} has empty text, which {self!r} would store as null in a partition. "
-                    "Leave out such rows with where or having, or partition the table by another column."
-                )
+        check_times(self, rows, ALL_MICROS)
+        for name in (name for name in partition_by if name in rows.column_names and len(rows)):
+            self._check_partition_values(name, pc.unique(rows[name]))
+
+    def _check_partition_values(self, name: str, values: Array) -> None:
+        if pa.types.is_null(values.type):
+            raise JobError(
+                f"The column {name!r} has only been null, and {self!r} needs its type in order to partition by it. "
+                "Declare the type in column_types."
+            )
+        for text in python_values(values.drop_null()) if is_text(values.type) else ():
+            if text in _READ_AS_NULL:
+                fault = f"empty text, which {self!r} would store as null in a partition"
+            elif len(quote(f"{name}={text}", safe="=")) > _LONGEST_FOLDER:
+                fault = f"text that is too long for the name of a partition's folder in {self!r}"
+            else:
+                continue
+            raise JobError(
+                f"The column {name!r} has {fault}. "
+                "Leave out such rows with where or having, or partition the table by another column."
+            )
 
     def _schemas(self, table: Any, schema: pa.Schema) -> tuple[pa.Schema, pa.Schema]:
         """Return the schema that such rows need, and the one that the table has once it takes them."""

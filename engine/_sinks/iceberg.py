@@ -18,6 +18,7 @@ from engine._sinks.columns import (
     stored_batches,
 )
 from engine._sinks.failures import cannot_rewind, library, storage_may_recover, translating
+from engine._sinks.limits import TimeRange, check_times
 from engine._sinks.slices import slices
 from engine._sources.tables.objects import IcebergObject, secrets_among, table_path
 from engine._spec.redaction import without_secrets
@@ -25,6 +26,8 @@ from engine._write.sink import FILE_COMMIT_SECONDS, BuiltInSink, CheckpointNumbe
 
 SNAPSHOT_BYTES = 256 << 20
 """pyiceberg holds all the rows of an append in memory, so a larger checkpoint is several snapshots in one commit."""
+_TIMES = TimeRange(-62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1, "in the years 1 to 9999")
+"""pyiceberg reads the statistics of each file that it writes as Python's dates, which have this range."""
 _PASSING = (
     *("CommitFailedException", "CommitStateUnknownException", "TableAlreadyExistsError", "WaitingForLockException"),
     *("ServiceUnavailableError", "ServerError", "TooManyRequestsError", "ConnectionError", "HTTPClientError"),
@@ -99,6 +102,7 @@ class Iceberg(BuiltInSink):
                 elif any(part in (".", "..") or "/" in part for part in self._name):
                     raise JobError(f"A catalog makes a folder from the name of {self!r}. Choose one with no / in it.")
             self._checked = rows.schema
+        check_times(self, rows, _TIMES)
 
     def _follow(self, table: Any, transaction: Any, wanted: pa.Schema) -> None:
         """Add to the transaction what the table needs in order to take rows of this schema."""

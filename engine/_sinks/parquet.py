@@ -118,6 +118,9 @@ class Parquet(BuiltInSink):
 
     def publish(self, run: str, number: int, rows: pa.Table) -> None:
         """Write the rows. A repeat makes the same files under the same names, so no reader sees a row twice."""
+        if self.layout.is_new:
+            self._checked = None  # Another table or run may have written to the folder since it was checked.
+            self.check(rows)
         self._latest.pop(run, None)
         parts, previous = list(slices(rows, FILE_BYTES)) or [rows], CheckpointNumber.of(number).previous
         with self._translating():

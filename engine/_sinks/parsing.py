@@ -35,6 +35,8 @@ def parse_sink(given: object, kafka_config: Mapping[str, Any] | None = None) -> 
         raise JobError(f"to takes a sink from engine.sinks or its text, and not a {type(given).__name__}.")
     kind, _, rest = given.partition(":")
     match kind.lower():
+        case "parquet" | "delta" if re.match("//[^/]", rest):
+            raise JobError(f"Write {kind}:PATH with no //, which would make a relative path start at the root.")
         case "parquet":
             return Parquet(rest)
         case "delta":
@@ -49,7 +51,7 @@ def parse_sink(given: object, kafka_config: Mapping[str, Any] | None = None) -> 
         case "postgres" | "postgresql":
             if rest.startswith("//") and (match := _TABLE_OPTION.search(given)):
                 return Postgres((given[: match.start()] + given[match.end() :]).rstrip("?&"), unquote(match[1]))
-        case _:
+        case "s3" | "gs" | "gcs" | "abfs" | "abfss" | "hdfs" | "viewfs" | "file":
             if rest.startswith("//"):
                 return Parquet(given)
     raise JobError(f"A sink (to, --to) is written as {_FORMS}.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from engine._arrow.types import Array, as_decimal, is_bytes, is_text
 from engine._errors import JobError
 from engine._sinks.columns import Change, cannot_follow, changes_for, storable_schema, stored_column
 from engine._sinks.failures import library, translating
+from engine._sinks.limits import ALL_MICROS, TimeRange, check_no_nul, check_times
 from engine._sinks.postgres_values import (
     ANY_NUMBER,
     COPY_HEADER,
@@ -24,7 +26,6 @@ from engine._sinks.postgres_values import (
     array_parameter,
     as_jsonb,
     copy_rows,
-    has_nul,
     postgres_type,
     sql_name,
     type_named,
@@ -36,6 +37,7 @@ from engine._write.sink import BuiltInSink, CheckpointNumber
 
 COMMITS = "floodmark_commits"
 _LONGEST_NAME = 63
+_TIMES = TimeRange(-210_866_803_200 * 10**6, ALL_MICROS.last, "between 4713 BC and the year 294,000")
 _COPY_BYTES, _UPSERT_BYTES = 1 << 20, 16 << 20
 _INDEXED_COLUMNS, _INDEXED_PREFIX = 8, 64
 """An entry of an index has at most 2,704 bytes, so the index has only the first characters of the first columns."""
@@ -164,11 +166,8 @@ class Postgres(BuiltInSink):
                     self._alterations(cursor, table, self._wanted(rows.schema, table))
                 self._create(cursor, rows.schema)  # This shows a name or a right that the server refuses.
             self._checked = rows.schema
-        if name := next((name for name in rows.column_names if any(map(has_nul, rows[name].chunks))), None):
-            raise JobError(
-                f"The column {name!r} has text with the character NUL, which {self!r} cannot hold. "
-                "Remove it with replace(), or leave out such rows with where or having."
-            )
+        check_no_nul(self, rows)
+        check_times(self, rows, _TIMES)
 
     def _create(self, cursor: Any, schema: pa.Schema) -> None:
         """Make whichever is missing of the schema, the table and the table of commits."""
@@ -192,15 +191,12 @@ class Postgres(BuiltInSink):
                 "stamp bigint, committed_at timestamptz NOT NULL, PRIMARY KEY (target, run))"
             )
 
-    @property
-    def _index(self) -> str:
-        return f"floodmark_{hashlib.sha256(self._parts[-1].encode()).hexdigest()[:16]}"
-
     def _create_index(self, cursor: Any, table: _Table) -> None:
         key = self.layout.key
         names = (*key[-2:], *key[:-2])[:_INDEXED_COLUMNS]  # With the bounds first, a checkpoint touches few pages.
         indexed = ", ".join(_indexed(_quoted(name), type_named(table.columns[name])) for name in names)
-        cursor.execute(f"CREATE INDEX {self._index} ON {self._name} ({indexed})")
+        # The name is random, because a table that was renamed keeps its index, and with it the index's name.
+        cursor.execute(f"CREATE INDEX floodmark_{uuid.uuid4().hex} ON {self._name} ({indexed})")
 
     def _alterations(self, cursor: Any, table: _Table, wanted: pa.Schema) -> dict[str, str]:
         """Return, by column, the clauses of ALTER TABLE with which the table takes such rows and loses no value."""
@@ -230,14 +226,13 @@ class Postgres(BuiltInSink):
         assert table is not None
         if not (clauses := self._alterations(cursor, table, self._wanted(schema, table))):
             return table
-        index = f"{table.schema}.{self._index}"
-        has_stale_index = clauses.keys() & set(self.layout.key) and _ask(cursor, "SELECT to_regclass($1)", index)
-        if has_stale_index:
-            cursor.execute(f"DROP INDEX {index}")
+        stale_index = _own_index(cursor, table) if clauses.keys() & set(self.layout.key) else None
+        if stale_index is not None:
+            cursor.execute(f"DROP INDEX {stale_index}")
         cursor.execute(f"ALTER TABLE {self._name} {', '.join(clauses.values())}")
         table = self._describe(cursor)
         assert table is not None
-        if has_stale_index:
+        if stale_index is not None:
             self._create_index(cursor, table)
         return table
 
@@ -349,6 +344,15 @@ def _lock(cursor: Any, name: str) -> None:
 
 def _has_commits(cursor: Any, table: _Table) -> bool:
     return bool(_ask(cursor, "SELECT to_regclass($1)", f"{table.schema}.{COMMITS}"))
+
+
+def _own_index(cursor: Any, table: _Table) -> str | None:
+    """Return the quoted name of the index that the sink made for upserts, if the table has one."""
+    query = """
+        SELECT min(c.oid::regclass::text) FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
+        WHERE i.indrelid = $1::bigint::oid AND c.relname ~ '^floodmark_[0-9a-f]{32}$'
+    """
+    return _ask(cursor, query, table.oid)  # type: ignore[no-any-return]
 
 
 def _held(cursor: Any, table: _Table, run: str) -> CheckpointNumber | None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine._arrow.arrays import bitmap_of, buffer_of, validity, view_of
-from engine._arrow.types import Array, decimal_type, inner_fields, is_list, is_text
+from engine._arrow.types import Array, decimal_type, is_list, is_text
 from engine._sinks.columns import common_type
 from engine._sinks.json_rows import json_type, json_values
 from engine._sinks.texts import decimal_texts, joined
@@ -76,20 +76,6 @@ def type_named(name: str) -> pa.DataType | None:
     if (digits := re.fullmatch(r"numeric\(([0-9]+),([0-9]+)\)", name)) and int(digits[2]) <= int(digits[1]) <= 76:
         return decimal_type(int(digits[1]), int(digits[2]))
     return _BY_NAME.get(name.replace("(6)", ""))
-
-
-def has_nul(array: Any) -> bool:
-    """Whether any text, at any depth, has the character NUL, which PostgreSQL cannot store."""
-    array = getattr(array, "storage", array)
-    if is_text(array.type):
-        return bool(pc.any(pc.match_substring(array, "\0")).as_py())
-    if pa.types.is_struct(array.type):
-        return any(map(has_nul, array.flatten()))
-    if not inner_fields(array.type):
-        return False
-    return has_nul(
-        array.cast(pa.list_(array.type.field(0))).flatten() if pa.types.is_map(array.type) else array.flatten()
-    )
 
 
 def as_jsonb(array: Array) -> Array:

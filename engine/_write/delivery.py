@@ -19,7 +19,7 @@ import pyarrow as pa
 from engine._errors import AFRESH, JobError, StateError, warn
 from engine._spec.redaction import without_secrets
 from engine._write.manifest import Delivery, Manifest
-from engine._write.sink import CheckpointNumber, Layout, Sink, defines, name_of
+from engine._write.sink import BuiltInSink, CheckpointNumber, Layout, Sink, defines, name_of
 from engine._write.tables import Staged, mapped_rows
 from engine._write.watching import SinkStatus, sink_watcher
 
@@ -77,6 +77,8 @@ class _Channel:
         sink, run, pending, acknowledged = self.sink, delivery.run, delivery.pending, delivery.acknowledged
         held = self._held(run)
         if held is not None and pending is not None and held.is_same(pending):
+            if isinstance(sink, BuiltInSink):
+                sink.note_written()
             return
         if delivery.discarded is not None:
             if held is not None and not (acknowledged <= held < delivery.discarded):
@@ -153,6 +155,9 @@ class Deliveries:
             channel.is_known = known is not None
             self._opened.callback(channel.sink.close)
             is_new = known is None or not (known.acknowledged or known.pending)
+            if known is not None and isinstance(channel.sink, BuiltInSink):
+                # A first delivery that is still pending may have been refused, and gives no right to alter the table.
+                is_new = not (known.acknowledged or known.discarded)
             channel.patiently(partial(channel.sink.open, layout_of(table, is_new)))
             if known is None or known.is_done:
                 channel.patiently(partial(channel.deliver, known or Delivery(channel.run), None))

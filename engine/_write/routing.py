@@ -24,10 +24,16 @@ def fitted_to_sinks(query: AnyQuery, sinks: Mapping[str, Sink]) -> AnyQuery:
     sink, shape = sinks.get(query.output_name), query.output_shape()
     if sink is None or not sink.upserts or not shape.updates:
         return query
-    if not shape.key or shape.as_changelog is None:
+    if not shape.key:
         raise JobError(
             f"These results update, and {name_of(sink)} replaces each by its key, window_start and window_end. "
             "Keep those columns as they are, with one row for each window, or use emit='final'."
+        )
+    if shape.as_changelog is None:
+        raise JobError(
+            f"These results update, and {name_of(sink)} must get the withdrawal of each row that it has. So no step "
+            "after the window may read _firing or the other columns that emit adds, and a function reads every column. "
+            "Write that step as an expression over other columns, or use emit='final'."
         )
     return shape.as_changelog()  # type: ignore[return-value]
 

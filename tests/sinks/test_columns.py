@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from engine import FloodmarkError, FloodmarkWarning, Job, JobError
+from engine import FloodmarkError, FloodmarkWarning, Flow, Job, JobError
 from engine._arrow.rows import plain
 from engine._run.progress import observing
 from engine._sinks.json_rows import json_values
 from engine.sinks import Delta, Postgres
 from tests.folders import contents
-from tests.sinks.calls import OUT, SAVED, nights, write
+from tests.sinks.calls import OUT, SAVED, Crash, Steps, nights, write
 from tests.sinks.conftest import KAFKA
 from tests.sinks.targets import PostgresTarget, assert_holds
 
@@ -284,3 +284,83 @@ def test_postgres_refuses_what_it_would_cut_short_or_cannot_hold(postgres, key, 
     with pytest.raises(FloodmarkError, match=message):
         write({"ts": [1], key: [value]}, Postgres(postgres.dsn, "elsewhere.refused"), JOB.replace(key=key))
     assert not SAVED.exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "type", "good", "bad"),
+    [
+        ("delta", pa.timestamp("ms"), [-9 * 10**15, 9 * 10**15], 17 * 10**17),
+        ("iceberg", pa.timestamp("s", "UTC"), [-62_135_596_800, 253_402_300_799], 253_402_300_800),
+        ("iceberg", pa.list_(pa.date32()), [[-719_162], [2_932_896]], [0, -719_163]),
+        ("postgres", pa.timestamp("s"), [-210_866_803_200, 9 * 10**12], -210_866_803_201),
+        ("postgres", pa.date32(), [-2_440_588, 10**8], -2_440_589),
+        ("postgres", pa.duration("s"), [-9 * 10**12, 9 * 10**12], 10**13),
+    ],
+)
+def test_a_time_that_a_sink_cannot_hold_is_refused_before_it_is_committed(target, type, good, bad):
+    for night, values in enumerate([good, [bad, bad]]):
+        pq.write_table(pa.table({"ts": [100, 1, 2], "odd": pa.array([None, *values], type)}), f"{night}.parquet")
+    write("0.parquet", {"late": target.sink()}, JOB, finish=False)
+    before = contents(OUT, SAVED)
+    with pytest.raises(JobError, match=r"The column 'odd' has a (time|duration) that is not"):
+        write("1.parquet", {"late": target.sink()}, JOB)
+    assert contents(OUT, SAVED) == before
+    write("1.parquet", None, JOB, upgrade=True)
+    assert pq.read_table(OUT / "late")["ts"].to_pylist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "delta", "iceberg", "postgres"])
+def test_a_refused_first_delivery_stays_refused_and_can_go_elsewhere(new_target):
+    log, shared, other = {"ts": [11, 1]}, new_target(), new_target()
+    for _ in range(2):
+        with pytest.raises(JobError, match="has other columns"):
+            write(log, {"windows": shared.sink(), "late": shared.sink()}, JOB)
+    write(log, {"windows": shared.sink(), "late": other.sink()}, JOB)
+    assert_holds(shared, JOB.run(log).windows)
+    assert other.rows()["ts"].to_pylist() == [1]
+
+
+def test_postgres_makes_a_table_under_the_name_that_a_renamed_one_had(postgres):
+    target, job = PostgresTarget(postgres.dsn), JOB.replace(key="k", emit="updates")
+    job.write({"ts": [1], "k": [1]}, "first", to=target.sink())
+    target.execute(f"alter table TABLE_NAME rename to {target.name}_old")
+    write_night(target, 1, job, rows={"ts": [1, 11], "k": [1, 1]})
+    write_night(target, 2, job, rows={"ts": [12, 21], "k": [0.5, 1]})
+    assert sorted(target.rows()["k"].to_pylist()) == [0.5, 1, 1]
+    indexed = target.execute(f"select tablename from pg_indexes where tablename ~ '^{target.name}' order by 1")
+    assert [row["tablename"] for row in indexed] == [target.name, f"{target.name}_old"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "delta", "iceberg", "postgres"])
+def test_a_flows_columns_arrive_with_dots_in_their_names(kind, target):
+    log = {"ts": [1, 2, 30], "user": ["a"] * 3, "page": ["view", "cart", "view"]}
+    steps = {"view": "page == 'view'", "cart": "page == 'cart'"}
+    flow = Flow(time="ts", time_unit="s", watermark="monotonic()").sequence(key="user", steps=steps, within="5s")
+    write(log, target.sink(), flow, checkpoint_every=1)
+    rows = sorted(read_back(kind, target), key=lambda row: row["view.ts"])
+    assert [(row["view.ts"], row["cart.page"], row["reached"]) for row in rows] == [(1, "cart", 2), (30, None, 1)]
+
+
+def test_a_function_after_updating_windows_is_refused_with_its_own_cure():
+    counts = Flow(time="ts", time_unit="s").window("tumbling(10s)", emit="updates")
+    with pytest.raises(JobError, match="a function reads every column"):
+        write({"ts": [1]}, Postgres("", "never"), counts.columns({"n": lambda batch: batch["count"]}))
+
+
+@pytest.mark.parametrize(("key", "message"), [(None, "only been null"), ("é" * 42 + "ab", "too long")])
+def test_delta_refuses_a_partition_that_it_cannot_write_before_it_is_committed(key, message):
+    job, sink, longest = JOB.replace(key="k"), Delta("table", partition_by="k"), "é" * 42 + "a"
+    with pytest.raises(JobError, match=message):
+        write({"ts": [1], "k": [key]}, sink, job)
+    write({"ts": [1], "k": [longest]}, sink, job)
+    assert pq.read_table("table")["k"].to_pylist() == [longest]
+
+
+@pytest.mark.parametrize("kind", ["delta"])
+def test_a_table_follows_a_run_whose_first_delivery_was_not_acknowledged(target):
+    log = pa.table({"ts": [1, 11, 21]})
+    first, second = nights(2, log)
+    with pytest.raises(Crash):
+        write(first, Steps("after publish").on(target.sink()), JOB, finish=False)
+    write([first, second], target.sink(), JOB.replace(aggregates={"count": "count()", "n": "count()"}), upgrade=True)
+    assert target.rows().sort_by("window_start")["n"].to_pylist() == [None, None, 1]

@@ -75,6 +75,8 @@ def test_a_join_names_the_side_whose_late_rows_a_sink_takes():
         ([*RUN[:-4], "--to", "delta:t"], "Add --out DIR"),
         ([*RUN, "--to", f"postgresql://me:{SECRET}@host/db"], "?table=NAME"),
         ([*RUN, "--to", f"kafka://me:{SECRET}@host/topic"], "kafka://HOST:PORT/TOPIC"),
+        ([*RUN, "--to", f"postgresql+psycopg://me:{SECRET}@127.0.0.1/db?table=t"], "is written as"),
+        ([*RUN, "--to", "delta://dev/null/t"], "with no //"),
         ([*RUN, "--to", "late=delta:a", "--late-to", "delta:b"], "two sinks"),
         ([*RUN, "--to", "delta:t", "--to-kafka-config", "file"], "is for a sink such as"),
     ],

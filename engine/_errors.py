@@ -57,10 +57,12 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 @contextmanager
 def naming_step(name: str) -> Iterator[None]:
-    """Make an error in the block say which step of a flow it comes from."""
+    """Make an error in the block say which step of a flow it comes from, unless `name` is empty."""
     try:
         yield
     except (InputError, JobError) as error:
+        if not name:
+            raise
         cause = str(error).removeprefix("In then: ").replace("The input has", "Its input has", 1)
         error.args = (f"In {name}: {cause}",)
         raise

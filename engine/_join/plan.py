@@ -56,9 +56,13 @@ class JoinPlan:
         *,
         suffix: str = SUFFIX,
         feeds_state: bool = False,
+        step_name: str = "",
     ) -> None:
-        """`later` is the job of `then`. Without one, `feeds_state` says that a later step needs the watermark."""
-        self._suffix = suffix
+        """`later` is the job of `then`. Without one, `feeds_state` says that a later step needs the watermark.
+
+        `step_name` has the words by which an error in a row refers to the join, if that is a step of a flow.
+        """
+        self._suffix, self.step_name = suffix, step_name
         self.join, self.sides, self._projections = join, sides, [side.projection for side in sides]
         self.is_settled = all(side.is_settled for side in sides)
         self.keys = [_key_match(sides, position) for position in range(len(join.left.key))]

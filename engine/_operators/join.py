@@ -12,7 +12,7 @@ from engine import _core
 from engine._arrow.arrays import Int64s, int64_array, is_true, numbers_of
 from engine._arrow.rows import plain, row_bytes
 from engine._arrow.types import Array
-from engine._errors import InputError
+from engine._errors import InputError, naming_step
 from engine._graph import contract
 from engine._graph.contract import KeyedRows, Losses, Message, Operator
 from engine._graph.tables import TableRows
@@ -230,7 +230,8 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
                     yield from self._rows_of(pairs, side)
                 continue
             for run, spent in rows.runs(pairs, side):
-                passed = is_true(plain(condition.evaluate(rows.batch(run, plan.tested), plan.spelling)))
+                with naming_step(plan.step_name):
+                    passed = is_true(plain(condition.evaluate(rows.batch(run, plan.tested), plan.spelling)))
                 matches = pairs_where(run.pairs, passed.view(np.uint8))
                 matcher.confirm(matches, is_semi)
                 is_shown = plan.shows_right and len(matches[LEFT])

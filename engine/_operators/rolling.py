@@ -12,6 +12,7 @@ from engine import _core
 from engine._arrow.arrays import numbers_of
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import empty_batch
+from engine._errors import naming_step
 from engine._graph.contract import Context
 from engine._graph.edge import key_batch
 from engine._graph.growth import Forecast
@@ -98,7 +99,8 @@ class RollingNode(SortNode):
 
     def ordered(self, rows: pa.RecordBatch) -> OrderedRows:
         """Compute the calls' arguments for rows that are in order."""
-        computed = computed_rows(self._of_calls, rows)
+        with naming_step(self.step_name):
+            computed = computed_rows(self._of_calls, rows)
         arguments = {
             name: values.adapt(read_column(computed, find_column(computed.schema, name)))
             for name, values in self._arguments.items()
@@ -108,7 +110,9 @@ class RollingNode(SortNode):
     def with_results(self, rows: pa.RecordBatch, results: Results) -> pa.RecordBatch:
         """Return the output for some rows, given their calls' results."""
         columns = [results[name] if name in results else rows[name] for name in self._with_calls_schema.names]
-        computed = computed_rows(self._of_formulas, pa.RecordBatch.from_arrays(columns, schema=self._with_calls_schema))
+        with_calls = pa.RecordBatch.from_arrays(columns, schema=self._with_calls_schema)
+        with naming_step(self.step_name):
+            computed = computed_rows(self._of_formulas, with_calls)
         return pa.RecordBatch.from_arrays(
             [computed[name] for name in self.output.schema.names], schema=self.output.schema
         )

@@ -12,7 +12,7 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of, text_array
 from engine._arrow.picks import HeldBatch, take_picks
 from engine._arrow.rows import empty_batch
 from engine._arrow.types import INT64, Array
-from engine._errors import InputError
+from engine._errors import InputError, naming_step
 from engine._graph.contract import Context
 from engine._graph.growth import Forecast
 from engine._graph.node import Source
@@ -84,7 +84,8 @@ class SequenceNode(SortNode):
         return SequenceOperator(self, context)
 
     def conditions(self, rows: pa.RecordBatch) -> list[Array]:
-        computed = computed_rows(self._of_conditions, rows)
+        with naming_step(self.step_name):
+            computed = computed_rows(self._of_conditions, rows)
         truths = (computed[name].cast(pa.bool_()) for name in self._of_conditions.job.columns)
         return [each.fill_null(False) if each.null_count else each for each in truths]
 

@@ -23,6 +23,8 @@ class SortNode(Node):
     """Sorts `CarriedRows`. `order` names the column of the time, and then those that order the rows of one time."""
 
     scope, step_use = Scope.ONE_KEY, StepUse.LAST
+    step_name = ""
+    """The words by which an error in a row refers to the step of a flow."""
 
     def __init__(self, source: Source, order: Sequence[str], table: str) -> None:
         super().__init__(source)

@@ -51,8 +51,9 @@ def open_source(source: object, needs: Needs) -> Source:
 def names_of_columns(source: object) -> list[str]:
     """Return the names of all of a source's columns, or none unless it can be opened once more at no loss."""
     needs = Needs((), everything=True)
-    if isinstance(source, Files | str | os.PathLike):
-        files = source if isinstance(source, Files) else Files(source)
+    # Looking for paths in any other iterable would use up its first item.
+    files = named_files(source)[0] if isinstance(source, Files | str | os.PathLike | list | tuple) else None
+    if files is not None:
         if all(each.filesystem is not None for each in list_files(files)):
             return list(column_names(FileSource(files, needs).schema))
     elif _is_in_memory(source) or is_python_table(source):

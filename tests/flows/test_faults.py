@@ -37,6 +37,13 @@ ROWS = log([0, 1], k=["x", "y"], amount=[1, 2], nested=[[1], [2]])
         (A.join(B, match="interval(0s, 1s)", condition="amuont > 1").select("k"), r"has\. Did you mean 'amount'\?\n"),
         (A.sequence(steps={"one": "k == 'x'"}).select("one.amuont"), r"Did you mean 'one.amount'\?$"),
         (A.columns({"total": "amount"}).select("totl"), r"Did you mean 'total'\?$"),
+        (A.rolling(columns={"x": "sum(amount) * 4611686018427387904"}), r"^In step 1 \(rolling\).*does not fit"),
+        (A.rolling(columns={"x": "sum(amount * 4611686018427387904)"}), r"^In step 1 \(rolling\).*does not fit"),
+        (A.sequence(steps={"one": "int(k) > 0"}), r"^In step 1 \(sequence\).*'x'"),
+        (
+            A.join(B, match="interval(0s, 0s)", condition="int(k) > amount_right"),
+            r"^In step 1 \(join\).*not a whole number",
+        ),
         (A.union(B.columns({"k": "amount"})), r"step 2 \(union\).*'k' is string in one input and int64"),
         (A.union(B.with_log("b", time_zone="UTC")), r"step 1 \(union\).*Set time_zone"),
     ],

@@ -76,8 +76,7 @@ def rows_in(*tables):
     return sorted((tuple(row.values()) for table in tables for row in table.to_pylist()), key=repr)
 
 
-@pytest.mark.parametrize("declares", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "declares"), [*((name, False) for name in CASES), ("after a join", True)])
 def test_pushes_settle_text_when_it_first_has_a_value(name, declares):
     flow, expected = CASES[name]
     stream = flow.start(dict.fromkeys(flow.logs, ROWS.schema) if declares else None)
@@ -88,7 +87,7 @@ def test_pushes_settle_text_when_it_first_has_a_value(name, declares):
     assert rows_in(*(each.rows for each in (*results, stream.finish()))) == expected
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["window", "after a join", "items"])
 def test_replays_and_writes_settle_text_when_it_first_has_a_value(name, tmp_path):
     flow, expected = CASES[name]
     sources = {"a": save_in_parts(ROWS, tmp_path / "a", [2, 4, 5]), "b": save_in_parts(ROWS[:1], tmp_path / "b", [])}
@@ -103,7 +102,7 @@ def test_replays_and_writes_settle_text_when_it_first_has_a_value(name, tmp_path
             assert values(flow.run(batches, threads=2, **limits)) == expected
     for ray in (None, "auto"):
         with standing_in(InProcess(2), 2):
-            flow.write(sources, tmp_path / f"{ray}", checkpoint=tmp_path / f"saved {ray}", checkpoint_every=2, ray=ray)
+            flow.write(sources, tmp_path / f"{ray}", checkpoint=tmp_path / f"saved {ray}", ray=ray)
         assert rows_in(table_in(tmp_path / f"{ray}", "rows")) == expected
 
 

@@ -93,10 +93,10 @@ class Learning:
 
 
 def _samples(rows: RowType) -> Iterator[pa.RecordBatch]:
-    if rows.from_log is None:
-        if (sample := rows.sample()) is not None:
-            yield sample
-    elif (sample := rows.from_log.sample()) is not None:
+    """Yield the step's own sample, which is kept. Then yield all that the log's sample gives, which may be more."""
+    if (sample := rows.sample()) is not None:
+        yield sample
+    if rows.from_log is not None and (sample := rows.from_log.sample()) is not None:
         yield from rows.from_log.rows(sample)
 
 

@@ -68,7 +68,7 @@ def join(step: steps.JoinStep, streams: Sequence[Stream], site: Site, are_judged
     # Only a join of two logs runs before both have shown their types.
     are_typed = [not isinstance(each.origin, AtLog) or each.origin.is_settled for each in streams]
     sides = [JoinSide(whole, side, plans[side], are_typed[side], step.suffix) for side in (LEFT, RIGHT)]
-    plan = JoinPlan(whole, sides, suffix=step.suffix, feeds_state=STAGE_TIME in wanted)
+    plan = JoinPlan(whole, sides, suffix=step.suffix, feeds_state=STAGE_TIME in wanted, step_name=site.name)
     entries = [
         PreparedEntry(site.name, streams[side].rows, plans[side], SideRows(plan, side)) for side in (LEFT, RIGHT)
     ]

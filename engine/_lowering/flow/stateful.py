@@ -72,6 +72,7 @@ def sort(step: steps.Sort, stream: Stream, site: Site) -> Stream:
 def rolling(step: steps.RollingStep, stream: Stream, site: Site) -> Stream:
     source, rows = _by_key(stream, step.spec.key, site)
     node = RollingNode(source, step.spec, rows, site.plan, site.text)
+    node.step_name = site.name
     return _without_added(Stream(node.output, node), stream.rows, list(step.spec.columns), site)
 
 
@@ -94,7 +95,7 @@ def sequence(step: steps.SequenceStep, stream: Stream, site: Site, logs: Sequenc
     """`logs` are the numbers of the logs that the rows come from."""
     source, rows = _by_key(stream, step.spec.key, site)
     node = _SequenceOfLogs(source, step.spec, rows, site.plan, site.text, partial(narrowed, asked=site.after))
-    node.logs = logs
+    node.logs, node.step_name = logs, site.name
     return site.narrowed(Stream(node.output, node))
 
 

@@ -223,9 +223,17 @@ class Chunk:
         return Chunk(join_batches([part.batch for part in parts]), None, broken, bad_cells=bad_cells)
 
     def cut(self, most: int | None) -> list["Chunk"]:
-        """Split the chunk into chunks of at most `most` rows."""
+        """Split the chunk into chunks of at most `most` rows, between files wherever that is possible.
+
+        A checkpoint may follow any chunk, and a file with a bad row can be replaced only if no checkpoint has read it.
+        """
         rows = self.batch.num_rows
-        return [self] if most is None or rows <= most else [self.slice(at, at + most) for at in range(0, rows, most)]
+        if most is None or rows <= most:
+            return [self]
+        file_ends, bounds = [*(at for at, _ in self.later_files), rows], [0]
+        while (start := bounds[-1]) < rows:
+            bounds.append(max((end for end in file_ends if start < end <= start + most), default=start + most))
+        return [self.slice(start, stop) for start, stop in pairwise(bounds)]
 
 
 @dataclass(frozen=True)

@@ -33,18 +33,24 @@ class FlatBatches:
         """The position in the batch of each file's first row, with its name."""
 
     def read(self, name: str, file: RandomAccess, groups: Sequence[GroupChunks]) -> Iterator[Chunk]:
-        """Decode these row groups of a file, and yield each batch that has no room for their next rows."""
+        """Decode these row groups of a file, and yield each batch that has no room for their next rows.
+
+        A file that fits in one batch is not split, so that no checkpoint falls within it.
+        """
+        file_rows = sum(map(_rows_of, groups))
         for chunks in groups:
             # Omitted columns count too, so that every reading is cut alike.
             row_bytes = sum(reader.begin(file, chunks[leaf]) for leaf, reader in self._readers.items())
             most = self._projection.batch_rows
             fitting, left = rows_that_fit(row_bytes / scale_of(most), most), _rows_of(chunks)
             self._most_rows = min(self._most_rows, fitting)
+            if chunks is groups[0] and self._rows and self._rows + file_rows > self._most_rows:
+                yield self.take()
             while left:
                 if self._rows >= self._most_rows:
                     if self._rows:
                         yield self.take()
-                    self._start_batch(fitting)
+                    self._start_batch(fitting, file_rows)
                 if not self._files or self._files[-1][1] != name:
                     self._files.append((self._rows, name))
                 rows = min(left, self._most_rows - self._rows)
@@ -52,9 +58,11 @@ class FlatBatches:
                     reader.read(rows)
                 self._rows, self._unread, left = self._rows + rows, self._unread - rows, left - rows
 
-    def _start_batch(self, fitting: int) -> None:
+    def _start_batch(self, fitting: int, file_rows: int) -> None:
         """Share the unread rows evenly among as few batches as can hold them, so that the last is not a tiny one."""
         self._most_rows = math.ceil(self._unread / math.ceil(self._unread / fitting))
+        if file_rows <= fitting:
+            self._most_rows = max(self._most_rows, file_rows)
         for reader in self._wanted:
             reader.start_array(self._most_rows)
 

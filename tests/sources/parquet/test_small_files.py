@@ -102,6 +102,23 @@ def test_a_bad_file_is_named_after_the_rows_before_it_and_can_be_mended(tmp_path
         assert pq.read_table(out / name).sort_by("_row").to_pylist() == getattr(JOB.run(files), name).to_pylist()
 
 
+@pytest.mark.parametrize(("batch_rows", "every"), [(74, None), (100, None), (1000, 74), (1000, 100)])
+def test_no_checkpoint_can_fall_within_a_file_that_fits_in_a_chunk(tmp_path, batch_rows, every):
+    sizes = [len(chunk.batch) for chunk in chunks_of(write(tmp_path), batch_rows, every)]
+    assert set(np.cumsum(sizes).tolist()) <= set(STARTS)
+    assert (sum(sizes), max(sizes)) == (len(LOG), 74)
+
+
+def test_a_small_file_with_an_invalid_row_can_be_replaced_under_a_checkpoint(tmp_path):
+    times = pa.array(CLEAN["ts"].to_numpy(), mask=np.arange(len(LOG)) == STARTS[8] - 1)
+    paths = write(tmp_path / "log", CLEAN.set_column(0, "ts", times))
+    job, options = JOB.replace(on_invalid="raise"), {"checkpoint": tmp_path / "saved", "checkpoint_every": 80}
+    with pytest.raises(InputError, match=paths[7]):
+        job.write(tmp_path / "log", tmp_path / "out", **options)
+    pq.write_table(CLEAN.slice(STARTS[7], SIZES[7]), paths[7])
+    assert job.write(tmp_path / "log", tmp_path / "out", **options).rows == len(LOG)
+
+
 def test_the_doctor_sees_each_file(tmp_path):
     times = np.arange(4000).reshape(4, 1000)[[0, 1, 3, 2]] * 1000
     for number, each in enumerate(times):

@@ -1,4 +1,4 @@
-"""Floodmark: an event-time window engine that runs inside a Python process."""
+"""Floodmark is an event-time window engine that runs inside a Python process. Start with `Job`."""
 
 import sys as _sys
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 
 class FloodmarkError(Exception):
-    """The base class of every error that Floodmark raises on purpose."""
+    """This is the base class of every error that Floodmark raises on purpose. A message gives a cause and a cure."""
 
 
 class JobError(FloodmarkError):
@@ -17,11 +17,14 @@ class JobError(FloodmarkError):
 
 
 class InputError(FloodmarkError):
-    """The input cannot be read, or does not fit the job."""
+    """The input cannot be read, or does not fit the job. A `push` that raises this leaves the stream as it was."""
 
 
 class StateError(FloodmarkError):
-    """Saved state cannot be used, or the state has outgrown a limit."""
+    """Saved state does not fit, a limit was passed, memory ran out, or something failed after state had changed.
+
+    A stream that raises this in the middle of a call refuses further use.
+    """
 
 
 class FloodmarkWarning(UserWarning):
@@ -29,7 +32,10 @@ class FloodmarkWarning(UserWarning):
 
 
 class LateRowsWarning(FloodmarkWarning):
-    """Many rows were late. The command line hides this warning and prints its own, which names the flags to set."""
+    """Over 1 % of the rows of a call of `run`, `replay` or `write` were late.
+
+    The command line hides this warning and prints its own, which names the flags to set.
+    """
 
 
 def warn(message: str, *, again: bool = False, category: type[Warning] = FloodmarkWarning) -> None:

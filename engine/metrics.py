@@ -15,10 +15,15 @@ AnyStream: TypeAlias = StreamBase[Any, Any]
 
 
 class Collector(registry.Collector):
-    """The metrics of streams, for a registry of `prometheus_client`. It works only when it is scraped.
+    """A collector gives the metrics of streams to a registry of `prometheus_client`. Register one for each registry.
 
-    `streams` is one stream, or a mapping from the values of the label `stream` to streams. The mapping is read
-    at each scrape, so streams may come and go. Of each stream, at most `max_partitions` partitions are shown.
+    It does its work only when it is scraped.
+
+    Args:
+        streams: The stream of a job, a join or a flow, or a mapping from the values of the label `stream` to streams.
+            The mapping is read at each scrape, so streams may come and go.
+        max_partitions: The most partitions of a stream whose watermarks are shown, the lowest active ones first. The
+            default is 100.
     """
 
     def __init__(self, streams: AnyStream | Mapping[str, AnyStream], *, max_partitions: int = MOST_PARTITIONS) -> None:
@@ -29,4 +34,5 @@ class Collector(registry.Collector):
                 raise JobError(f"A Collector takes the streams that start() gives, not a {type(stream).__name__}.")
 
     def collect(self) -> Iterator[Metric]:
+        """Return the metrics as they are now. The registry calls this."""
         return families({str(name): executor_of(stream) for name, stream in dict(self._streams).items()}, self._most)

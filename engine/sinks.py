@@ -1,4 +1,4 @@
-"""The systems to which `write(..., to=...)` delivers results. docs/sinks.md describes them."""
+"""These are the systems to which `write(..., to=...)` delivers results."""
 
 from engine._sinks.delta import Delta
 from engine._sinks.iceberg import Iceberg

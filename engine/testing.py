@@ -41,20 +41,30 @@ class Step:
 
 @dataclass(frozen=True)
 class Outcome:
-    """An outcome holds the windows that one step fired, and its late and rejected rows, as plain dicts.
+    """An outcome holds what one step of a script gave, as lists of plain dicts.
 
-    If every time in the script is a duration, so are the times here, as text: "0s", "90s", "2m".
+    If every time in the script is a duration, so are the times here, as text: "0s", "90s", "2m". Otherwise they are
+    datetimes.
+
+    Attributes:
+        windows: The windows that fired, sorted by their ends and then by their keys' text. The rows of one key keep
+            their order.
+        late: The late rows.
+        rejected: The rejected rows.
+        stats: The counts since the start of the script.
     """
 
     windows: list[dict[str, Any]]
-    """Windows are sorted by their ends, then by their keys' text. The rows of one window keep their order."""
     late: list[dict[str, Any]]
     rejected: list[dict[str, Any]]
     stats: Stats
 
 
 def event(time: DurationLike | InstantLike | None, /, **columns: Any) -> Step:
-    """Push one row. A column that is left out is null, except the arrival, which is then the event time."""
+    """Push one row. A column that is left out is null, except the arrival, which is then the event time.
+
+    Arrival and punctuation columns are written as the time is, and session gaps as durations.
+    """
     return Step("event", time, columns)
 
 

@@ -29,24 +29,33 @@ Bounds = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """Says why a window has or has not fired. `str` gives the message, and a time that does not apply is None."""
+    """An explanation says why a window has or has not fired. Printing it gives the message.
+
+    Attributes:
+        message: The explanation in words.
+        window_start: The start of the window. Like every attribute below, this is None if it does not apply.
+        window_end: The end of the window.
+        needs: The watermark at which the window gives its result.
+        watermark: The watermark as it is.
+        held_by: The partition that holds the watermark back.
+        fired: Whether the window has fired.
+        fired_at: The clock when it fired. Only the doctor knows that, since a stream keeps no history.
+        side: The side of a join that holds the output back: "left" or "right".
+        log: The name of the flow's log that holds the output back.
+        step: The flow's step at which that log does so, such as "step 2 (join)".
+    """
 
     message: str
     window_start: datetime | None = None
     window_end: datetime | None = None
     needs: datetime | None = None
-    """The watermark at which the window gives its result."""
     watermark: datetime | None = None
     held_by: Any = None
     fired: bool = False
     fired_at: datetime | None = None
-    """The clock when it fired. Only the doctor knows it: a stream keeps no history."""
     side: str | None = None
-    """The side of a join that holds the output back: "left" or "right"."""
     log: str | None = None
-    """The name of the flow's log that holds the output back."""
     step: str | None = None
-    """The flow's step at which it does so, such as "step 2 (join)"."""
 
     def __str__(self) -> str:
         return self.message

@@ -24,16 +24,31 @@ from engine._write.request import Request
 
 
 class Flow(FlowSteps):
-    """One or more logs, and the steps between them and a result. It is immutable, picklable and checked when built.
+    """A flow takes one or more logs through a series of steps, such as filters, rolling features, joins and windows.
 
-    A flow begins with one log, and each method that adds a step returns a new flow. `print(flow)` draws the steps.
+    `Flow(...)` declares one log, and each method that adds a step returns a new flow. A flow is immutable, can be
+    pickled, and is checked when it is built. Printing it draws its steps.
+
+    A flow runs in the ways that a `Job` does. Each of those methods takes a dict from every log's name to its source
+    or, with one log, that source alone. Only the columns that some step needs are read, so end a flow with `select` if
+    you do not want them all.
 
     Args:
         name: The log's name, by which sources, results and output folders refer to it. The default is "log".
-        options: The options of `Job` for reading rows, checking them and moving the watermark. Only `time` is needed.
+        **options: The options of `Job` for reading rows, checking them and moving the watermark. Only `time` is needed.
 
-    It runs in the five ways that a `Job` does. Each takes a dict from every log's name to its source or, with one log,
-    that source alone.
+    Example:
+        ```python
+        from floodmark import Flow
+
+        rows = {"ts": ["2025-03-01 10:05", "2025-03-01 10:50", "2025-03-01 11:20"], "amount": [3, 5, 1]}
+        flow = Flow(time="ts").rolling(columns={"last_hour": "sum(amount, over=1h)"})
+        print(flow.run(rows))
+        ```
+
+        ```text
+        ?
+        ```
     """
 
     @classmethod
@@ -49,7 +64,7 @@ class Flow(FlowSteps):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> FlowResult:
-        """Replay whole logs, and return all that came of them."""
+        """Replay whole logs, and return all the rows that they give. The other arguments are those of `Job.run`."""
         query, listed = query_for(self, sources)
         require_end("run", *listed)
         with suggesting_columns(query.flow, listed):
@@ -63,7 +78,7 @@ class Flow(FlowSteps):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Replay[FlowResult, FlowStats]:
-        """Replay logs a result at a time, reading next from the one that is behind."""
+        """Replay logs a piece at a time, as `Job.replay` does."""
         query, listed = query_for(self, sources)
         with suggesting_columns(query.flow, listed):
             return Replay(query, listed, (threads, memory_limit, spill))
@@ -117,9 +132,15 @@ class Flow(FlowSteps):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> FlowStream:
-        """Start a stream that goes on from `FlowStream.snapshot()` of the same flow, with any number of threads.
+        """Start a stream that goes on from `FlowStream.snapshot()`. The arguments are those of `Job.restore`.
 
-        With `upgrade`, the flow may have changed: docs/flows.md says how.
+        With `upgrade=True`, the flow may have changed in these ways. Any other change is refused, with the reason.
+
+        - A log's options may change as a job's may.
+        - Steps without state may be added, changed or removed, if the keys and the columns that later steps hold stay
+          the same.
+        - A window with `emit="final"` may change its `having` and `rank`. A window that takes its log directly may
+          change as a job's does.
         """
         query, resources = FlowQuery(graph_of(self)), Resources.parse(threads, memory_limit, spill)
         return FlowStream(session_class(query).restore(query, saved, resources, upgrade=upgrade))

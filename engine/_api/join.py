@@ -19,9 +19,43 @@ from engine._write.request import Request
 
 
 class Join(JoinOptions):
-    """Which rows of two logs go together. It is immutable, picklable and checked when built.
+    """A join pairs the rows of two logs in event time.
 
-    It runs in the five ways that a `Job` does, with two sources.
+    Its answer is the batch join of the rows that were not late, however the two logs interleave. A join is immutable,
+    can be pickled, and is checked when it is built. Its methods are those of a `Job`, with two sources.
+
+    For a left row at the time t, `match` chooses among the right rows, whose times are r:
+
+    - `interval(low, high)` takes all with `t + low <= r <= t + high`.
+    - `asof()` takes the latest with `r <= t`; of equal times, the last to arrive.
+    - `asof(direction=forward)` takes the earliest with `r >= t`; of equal times, the first to arrive.
+    - `asof(direction=nearest)` takes the nearer of those two, or the earlier if they are as near.
+    - `strict=true` in `asof` leaves out the rows with `r == t`, and `within=1m` those that are further away than that.
+    - Any window but a session, such as `tumbling(1m)`, takes the rows that share a window with the left row. Two rows
+      match once for each window that they share, and having no match is judged for each.
+
+    Args:
+        left: How the left log is read: a `Side`, or a dict of its options.
+        right: How the right log is read.
+        match: Which times go together, as above.
+        how: `"inner"`, the default, or `"left"`, `"right"`, `"full"`, `"semi"` or `"anti"`, as in SQL. `asof` has no
+            `"right"` or `"full"`.
+        condition: An expression that a pair must also meet, such as `"amount_right >= amount"`. It reads the names of
+            the output, columns that are not kept, and `left.x` or `right.x`. `asof` takes none.
+        then: A list with the options of each stage of windows that follows. The method `then` adds one.
+
+    Example:
+        ```python
+        from floodmark import Join, Side
+
+        trades = {"ts": ["2025-03-01 10:05"], "size": [100]}
+        quotes = {"at": ["2025-03-01 10:00", "2025-03-01 10:04", "2025-03-01 10:06"], "price": [7, 8, 9]}
+        print(Join(Side(time="ts"), Side(time="at"), "asof()").run(trades, quotes))
+        ```
+
+        ```text
+        ?
+        ```
     """
 
     def run(
@@ -33,7 +67,7 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> JoinResult:
-        """Replay two whole logs, and give all that came of them."""
+        """Replay two whole logs, and return the joined rows. The other arguments are those of `Job.run`."""
         require_end("run", left, right)
         return run(
             JoinQuery(join_fitted_to(self, left, right)), (left, right), Resources.parse(threads, memory_limit, spill)
@@ -48,7 +82,10 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> Replay[JoinResult, JoinStats]:
-        """Replay two whole logs a result at a time. A row with very many matches comes as several results."""
+        """Replay two logs a piece at a time, as `Job.replay` does.
+
+        A row with very many matches comes in several results.
+        """
         query = JoinQuery(join_fitted_to(self, left, right))
         return Replay(query, (left, right), (threads, memory_limit, spill))
 
@@ -71,9 +108,10 @@ class Join(JoinOptions):
         memory_limit: int | str | None = None,
         spill: FolderLike | None = None,
     ) -> JoinStats:
-        """Replay two logs into Parquet files in `out/joined` (or `out/windows`), `out/left_late` and so on.
+        """Replay two logs into Parquet files in `out`, and return the counts.
 
-        The other arguments are those of `Job.write`.
+        The other arguments are as in `Job.write`. The folders are `joined`, or `windows` after `then`, and `left_late`,
+        `left_rejected`, `right_late` and `right_rejected`.
         """
         query = JoinQuery(join_fitted_to(self, left, right))
         request = Request.parse(query.jobs, out, overwrite, checkpoint, checkpoint_every, finish)

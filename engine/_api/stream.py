@@ -24,7 +24,11 @@ class StreamBase(Generic[Outcome, Account]):
         self._session = session
 
     def snapshot(self) -> bytes:
-        """Return the whole state, for `restore`. The stream goes on as it was."""
+        """Return the whole state as bytes, for `restore`. The stream goes on as it was.
+
+        Store your own place in the input together with these bytes. They hold no pickle. A stream that has finished or
+        failed has no snapshot.
+        """
         return self._session.snapshot()
 
     def finish(self) -> Outcome:
@@ -38,21 +42,45 @@ class StreamBase(Generic[Outcome, Account]):
 
 
 class Stream(StreamBase[Result, Stats]):
-    """A job that its caller feeds, made by `Job.start` or `Job.restore`. Calls from several threads take turns."""
+    """A stream is a running job that you feed yourself. `Job.start` and `Job.restore` make one.
+
+    Calls from several threads take turns.
+
+    Example:
+        ```python
+        from floodmark import Job
+
+        stream = Job(time="ts", window="tumbling(1h)", watermark="bounded(5m)").start()
+        stream.push([{"ts": "2025-03-01 10:05"}, {"ts": "2025-03-01 10:50"}])
+        print(stream.push([{"ts": "2025-03-01 11:20"}]))
+        ```
+
+        ```text
+        ?
+        ```
+    """
 
     def __repr__(self) -> str:
         stats, window = self.stats, self._session.executor.logs[0].job.window
         return f"<Stream of {window}: {stats.rows:,} rows, {stats.open_windows:,} open windows>"
 
     def push(self, batch: object) -> Result:
-        """Take one batch or table, and return what it fired, dropped and rejected.
+        """Take one batch, and return the windows that it fired, with its late and rejected rows.
 
-        An `InputError` leaves the stream as it was.
+        `batch` is a pyarrow, Polars or pandas table, a list of dicts or a dict of columns. A push costs least if its
+        columns have the types of the last one, and its times are timestamps or whole numbers. An `InputError` leaves
+        the stream as it was.
         """
         return self._session.push_only_log(batch)
 
     def advance(self, *, watermark: InstantLike | None = None, clock: InstantLike | None = None) -> Result:
-        """Let time pass with no rows: move the clock, or raise the watermark, or both in that order."""
+        """Let time pass with no rows, and return the windows that this fired. The clock moves first.
+
+        Args:
+            watermark: Raise the watermark to this time, whatever the strategy says.
+            clock: Move the clock to this time. That acts on `idle_after`, `early`, `watermark_interval` and
+                `behind_clock`.
+        """
         return self._session.advance([0], advances_of(watermark, clock))
 
     @property

@@ -12,24 +12,38 @@ from engine._run.widened_tables import as_one_table
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SideStats(Stats):
-    """The counts of one side. Its accepted rows are those that took part in the join."""
+    """These are the counts of one side of a join. Besides those of `Stats`, there are two.
+
+    A window join counts a row in both once for each of its windows.
+
+    Attributes:
+        unmatched: The accepted rows that are known to have no match.
+        waiting: The accepted rows that are held, since a later row may still match them.
+    """
 
     unmatched: int = 0
-    """Accepted rows that are known to have no match. A window join counts each row once for each window."""
     waiting: int = 0
-    """Accepted rows that are held, counted likewise."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JoinStats:
+    """These are the counts of a join since its start.
+
+    Attributes:
+        left: The counts of the left log.
+        right: The counts of the right log.
+        emitted: The rows of `joined`, or of `windows`.
+        open_windows: The open windows of `then`.
+        state_bytes: The memory that the state takes.
+        this_call: From `write` with a checkpoint, the same counts for this call alone. Otherwise this is None.
+    """
+
     left: SideStats
     right: SideStats
     emitted: int = 0
-    """The number of rows in `joined`, or in `windows`."""
     open_windows: int = 0
     state_bytes: int = 0
     this_call: "JoinStats | None" = field(default=None, compare=False, repr=False)
-    """From `write` with a checkpoint: the same counts, for this call alone."""
 
     @property
     def rows(self) -> int:
@@ -44,7 +58,13 @@ class JoinStats:
 
 @dataclass(frozen=True, repr=False)
 class SideResult:
-    """The late and rejected rows of one side, with its counts so far."""
+    """This tells what became of the rows of one side of a join.
+
+    Attributes:
+        late: The rows that came behind their side's watermark, with the columns of `Result.late`.
+        rejected: The bad rows, with the columns of `Result.rejected`.
+        stats: The side's counts since the start.
+    """
 
     late: pa.Table
     rejected: pa.Table
@@ -56,7 +76,15 @@ class SideResult:
 
 @dataclass(frozen=True, repr=False)
 class JoinResult(ResultBase):
-    """The output of a join: `joined` or, after `then`, `windows`, and each side's late and rejected rows."""
+    """This holds the output of a join, and each side's late and rejected rows.
+
+    It prints and converts as a `Result` does.
+
+    Attributes:
+        left: What became of the rows of the left log.
+        right: What became of the rows of the right log.
+        stats: The counts since the start of the run.
+    """
 
     _name: str
     _table: pa.Table
@@ -66,10 +94,17 @@ class JoinResult(ResultBase):
 
     @property
     def joined(self) -> pa.Table:
+        """The joined rows, in no particular order.
+
+        They have the key once, under the left's names, then the left's columns and then the right's. A right column
+        whose name is taken gets `_right`. A window join adds `window_start` and `window_end`. Columns keep their types,
+        except that dictionaries and runs are decoded at every depth.
+        """
         return self._table_called("joined")
 
     @property
     def windows(self) -> pa.Table:
+        """The windows, which a join with `then` gives in place of `joined`."""
         return self._table_called("windows")
 
     def _table_called(self, name: str) -> pa.Table:

@@ -20,7 +20,39 @@ _ALWAYS_SHOWN = ("rows", "accepted", "late", "rejected")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stats:
-    """The counts of a stream since its start: `rows == accepted + late + rejected + filtered + unassigned`."""
+    """These are the counts of a run since its start, and the state of its watermark.
+
+    Every row has exactly one fate: `rows == accepted + late + rejected + filtered + unassigned`. The lag, the rate and
+    the spread are None until there are watermarks to compare, and after the end of the input.
+
+    Attributes:
+        rows: The rows that were read.
+        accepted: The rows that joined at least one window.
+        late: The rows that came after all their windows had expired.
+        rejected: The bad rows, and those outside `valid_range` or past `max_future`.
+        filtered: The rows for which `where` was not true, the duplicates, and Kafka's tombstones.
+        duplicates: The rows among `filtered` that `dedupe` dropped.
+        unassigned: The rows that fell into the gaps between sliding windows.
+        partly_late: The accepted rows that missed some of their windows.
+        out_of_order: The rows whose event time was below that of an earlier row.
+        arrival_backwards: The rows whose arrival time was below that of an earlier row. If there are many, set
+            `order="arrival"`.
+        ignored_marks: The values of a `punctuated` column that were outside `valid_range` or past `max_future`.
+        emitted: The rows of output, withdrawals included.
+        open_windows: The windows that have not expired, counted for each key. Sliding and cumulative windows share
+            their state until they fire, and so count once for each slide or step. A window with rows that its `early`
+            firing has not shown may count twice.
+        state_bytes: The memory that the state takes.
+        watermark: The watermark, or None if there is none yet or a `datetime` cannot hold it.
+        clock: The clock, or None likewise.
+        held_by: The partition that holds the watermark back.
+        watermark_lag: The seconds by which the watermark trails the clock.
+        watermark_rate: The seconds that the watermark gained for each second of the clock, over the last minute or two.
+        late_share: The late rows, as a fraction of those that were not filtered.
+        partition_spread: The seconds between the lowest watermark of an active partition and the highest of any.
+        this_call: From `write` with a checkpoint, the same counts since the end of the last call that completed. A
+            crash and a retry do not change them. Otherwise this is None.
+    """
 
     rows: int = 0
     accepted: int = 0
@@ -28,7 +60,6 @@ class Stats:
     rejected: int = 0
     filtered: int = 0
     duplicates: int = 0
-    """The rows that dedupe dropped, which are among the `filtered`."""
     unassigned: int = 0
     partly_late: int = 0
     out_of_order: int = 0
@@ -41,15 +72,10 @@ class Stats:
     clock: datetime | None = None
     held_by: Any = None
     watermark_lag: float | None = None
-    """Seconds by which the watermark trails the clock."""
     watermark_rate: float | None = None
-    """Seconds that the watermark gained for each second of the clock, over the last minute or two."""
     late_share: float = 0.0
-    """The late rows as a share of those that were not filtered."""
     partition_spread: float | None = None
-    """Seconds between the lowest watermark of an active partition and the highest of any."""
     this_call: "Stats | None" = field(default=None, compare=False)
-    """From `write` with a checkpoint: the same, counted from the end of the last call that completed."""
 
     def _notable(self) -> dict[str, Any]:
         """Return the fates of the rows, and every other field that differs from its default."""
@@ -117,7 +143,27 @@ def with_this_call(stats: Accounted, before: Mapping[str, Any]) -> Accounted:
 
 @dataclass(frozen=True, repr=False)
 class Result(ResultBase):
-    """The windows that fired, the late and rejected rows, and the counts so far."""
+    """A result holds the windows that fired, the rows that were set aside, and the counts so far.
+
+    Printing a result shows the first rows of each table. It speaks Arrow's stream protocol, so
+    `polars.DataFrame(result)` and DuckDB read its windows.
+
+    Attributes:
+        windows: The key columns, `window_start`, `window_end` and the aggregates. The bounds are timestamps in the zone
+            of the event-time column, and in its unit unless the job needs a finer one. The rows of one key come in the
+            order in which they fired; the order across keys is not specified. `emit="updates"` adds `_firing` (`early`,
+            `on_time` or `late`), `_watermark` (null before the first watermark and at the end of the input) and
+            `_fired_at` (the clock). `emit="changelog"` also adds `_diff`, which is 1, or -1 for a row that withdraws an
+            earlier one by repeating its key, bounds and aggregates exactly. All results of a stream have the same
+            schema, empty ones too, until a type widens or a decimal needs over 38 digits.
+        late: The rows that came after all their windows had expired. They have the input columns that the job reads or
+            keeps, as they came; `_row`, the position in the whole input from 0; `_file`, if they were read from files;
+            and `_watermark`, the watermark that they met. These three replace input columns of the same names, so late
+            rows can be replayed.
+        rejected: The bad rows, and those outside `valid_range` or past `max_future`. They have the columns of `late`,
+            with `_reason` in place of `_watermark`.
+        stats: The counts since the start of the run.
+    """
 
     windows: pa.Table
     late: pa.Table

@@ -29,26 +29,38 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @dataclass(frozen=True, init=False, repr=False)
 class Files:
-    """Files to read, with the options that cannot be inferred from the files themselves.
+    r"""These are files to read, with the options that the files themselves do not show.
+
+    A plain path is enough for most logs. On the command line, each argument is a flag of the same name, except
+    `--input-format` and `--column-type`.
 
     Args:
-        paths: A path, folder, glob or URI, a ``DeltaTable`` or a pyiceberg ``Table``, or a list of them.
-            ``"-"`` is standard input.
-        format: ``"parquet"``, ``"arrow"``, ``"csv"`` or ``"jsonl"``.
-        delimiter: The character between the fields of a CSV file.
-        encoding: The encoding of text files, if it is not UTF-8.
-        null_values: What stands for null in text files, besides an empty field. A number matches by value.
-        column_types: Column name to Arrow type, or to its name, such as ``"string"`` or ``"decimal(12,2)"``.
-        decimal_mark: ``"."`` or ``","``, for numbers such as ``1,234`` that could be read both ways.
+        paths: A path, folder, glob or URI, a `DeltaTable` or a pyiceberg `Table`, or a list of them. `"-"` is standard
+            input.
+        format: `"parquet"`, `"arrow"`, `"csv"`, or `"jsonl"` for JSON in any layout. By default the extension tells, or
+            else the first bytes.
+        delimiter: The character between the fields of a CSV file, or `"tab"`. By default it is the comma, semicolon,
+            tab or vertical bar that shows the job's columns.
+        encoding: Any of Python's encodings. The default is UTF-8, with or without a BOM.
+        null_values: What means null in every CSV column, and among numbers and times in JSON. A number matches by
+            value, so `-200` is also `-200.0`. An empty CSV field is always null. By default, so are `NA`, `N/A`, `n/a`,
+            `#N/A`, `null`, `NULL`, `None`, `NaT` and `\N` among numbers and times, but not in keys and other text.
+        column_types: A dict from columns to Arrow types, or to names such as `"string"`, `"float64"` or
+            `"decimal(12,2)"`. By default the files' schemas or values tell the types.
+        decimal_mark: `"."` or `","`. This is needed only if every number could be read both ways, as `1,234` can.
         column_names: The columns of a CSV file that has no header.
-        quote: The character around CSV fields, if it is not ``"``. ``""`` is none.
-        escape: The character before a quote or a delimiter that is part of a CSV field, such as a backslash.
-        records: The path to the list of rows in a JSON document, such as ``"Records"``.
-        version: The version of a Delta table, or a snapshot's id, a branch or a tag of an Iceberg table.
-        follow: Keep reading new files or commits as they appear, without end.
-        exclude: Globs for the names or the paths of files to leave out, such as ``"*.partial"``.
+        quote: The character that encloses a CSV field. The default is the double quote, and `""` means none.
+        escape: The character that makes a quote, a delimiter, a line end or itself plain text. By default there is
+            none. Spark writes a backslash.
+        records: The path to the list of rows in a JSON document, such as `"Records"` or `"data.items"`.
+        version: The version of a Delta table, or a snapshot's id, a branch or a tag of an Iceberg table. The default is
+            the latest.
+        follow: True keeps reading new files, rows or commits as they appear, without end.
+        exclude: Globs for the files or folders to leave out, such as `"*.partial"` or `"archive"`. Each is tried on
+            every part of the path.
         min_age: Leave out a file until it has been unchanged for this long.
-        skip_changes: Skip a table's commits that delete or change rows which have already been read.
+        skip_changes: True skips a table's commits that delete or change rows which have been read. By default such a
+            commit is an `InputError`.
     """
 
     paths: tuple[str, ...]

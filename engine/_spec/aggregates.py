@@ -18,11 +18,27 @@ _MOST_TOP_VALUES = 1_000_000_000
 
 
 class Aggregate:
-    """The base of all aggregates. To write your own, subclass it and override `lift`, `combine` and `lower`.
+    """This is the base of all aggregates. To write your own, override `lift`, `combine` and `lower`.
 
-    A state is one row across a tuple of arrays, each of one or two dimensions. The engine keeps the states, saves
-    them in snapshots, and gives null for a window with no values. It learns the types by calling the three methods
-    on one sample value.
+    Those methods are called with NumPy arrays, and never once for each row. A *state* is one row across a tuple of
+    arrays, each of one or two dimensions.
+
+    - **All state is in the arrays.** The engine keeps them and saves them in snapshots. The methods must change neither
+      the instance nor their arguments.
+    - **Types are fixed.** The engine learns the arrays' types and widths by calling all three methods on one sample
+      value. `combine` must return the types that it is given.
+    - **Order is not kept.** States meet in any order and grouping. An aggregate that needs order keeps `times` in its
+      state.
+    - **A window with no values is null**, and `lower` never has to make a result for it.
+    - **Settings are attributes**, and a dataclass with a `column` field works too. A snapshot records `str(aggregate)`,
+      which by default is the class's name and its attributes, and `restore` refuses a job in which that differs. A
+      change to the code alone goes unnoticed, so rename the class when its state changes meaning.
+
+    Args:
+        column: The column or expression whose values `lift` is given, or a list of them.
+        *more: More columns. With several, `self.column` and `values` are tuples, and a row with a null in any of them
+            is skipped.
+        where: A condition that chooses the rows. By default all rows count.
     """
 
     column: str | None
@@ -46,7 +62,7 @@ class Aggregate:
         raise NotImplementedError
 
     def lower(self, states: tuple[NDArray[Any], ...]) -> "NDArray[Any] | Array":
-        """Return the result for each state."""
+        """Return the result for each state, as a NumPy or Arrow array."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -93,7 +109,7 @@ class BuiltIn(Aggregate):
 
 @dataclass(frozen=True, repr=False)
 class Count(BuiltIn, name="count"):
-    """The number of rows or, given a column, of its values that are not null."""
+    """`count()` is the number of rows, and `count(c)` the number of values of any type that are not null."""
 
     column: str | None = None
 
@@ -104,43 +120,49 @@ class _OfColumn(BuiltIn):
 
 
 class Sum(_OfColumn, name="sum"):
-    """The sum, which is exact for integers and decimals."""
+    """`sum(c)` is the sum of numbers or durations.
+
+    Sums of integers and decimals are exact. One that does not fit its type is a `StateError` that names the window.
+    """
 
 
 class Min(_OfColumn, name="min"):
-    """The lowest value."""
+    """`min(c)` is the lowest value."""
 
 
 class Max(_OfColumn, name="max"):
-    """The highest value. NaN sorts above all numbers."""
+    """`max(c)` is the highest value."""
 
 
 class Mean(_OfColumn, name="mean"):
-    """The arithmetic mean."""
+    """`mean(c)` is the arithmetic mean: a float for numbers, a duration for durations, and a time for times."""
 
 
 class Variance(_OfColumn, name="variance"):
-    """The variance of a sample, which is null for fewer than two values."""
+    """`variance(c)` is the sample variance of numbers. It is null for fewer than two values."""
 
 
 class Stddev(_OfColumn, name="stddev"):
-    """The standard deviation of a sample, which is null for fewer than two values."""
+    """`stddev(c)` is the sample standard deviation of numbers or durations. It is null for fewer than two values."""
 
 
 class First(_OfColumn, name="first"):
-    """The earliest value by event time, then by arrival."""
+    """`first(c)` is the earliest value by event time, and then by arrival."""
 
 
 class Last(_OfColumn, name="last"):
-    """The latest value by event time, then by arrival."""
+    """`last(c)` is the latest value by event time, and then by arrival."""
 
 
 class CountDistinct(_OfColumn, name="count_distinct"):
-    """The exact number of distinct values."""
+    """`count_distinct(c)` is the exact number of distinct values. Its state grows with that number."""
 
 
 class ApproxDistinct(_OfColumn, name="approx_distinct"):
-    """The number of distinct values, in bounded memory, with a standard error of about 0.8 %."""
+    """`approx_distinct(c)` estimates the number of distinct values in bounded memory, with HyperLogLog.
+
+    The standard error is about 0.8 %. Small groups are exact, and take little memory.
+    """
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -153,19 +175,27 @@ class _OfShare(_OfColumn):
 
 
 class ApproxQuantile(_OfShare, name="approx_quantile"):
-    """Another name for `ApproxPercentile`: within 1 % of the value at rank `ceil(q * n)`, counted from 1."""
+    """`approx_quantile(c, q)` is another name for `approx_percentile`."""
 
 
 class ApproxPercentile(_OfShare, name="approx_percentile"):
-    """Within 1 % of the value at rank `ceil(q * n)` among the n sorted values, counted from 1."""
+    """`approx_percentile(c, 99%)` estimates a percentile of numbers or durations, as Spark defines it.
+
+    The result is within 1 % of the value at rank `ceil(q * n)` among the n sorted values, counted from 1. The state
+    grows with the logarithm of the values' range.
+    """
 
 
 class Quantile(_OfShare, name="quantile"):
-    """The exact quantile, interpolated linearly between two values."""
+    """`quantile(c, q)` is the exact quantile of numbers or durations, interpolated as by DuckDB's `quantile_cont`.
+
+    Numbers are taken as floats. The state takes 8 to 16 bytes for each value, and a column's quantiles share it. A late
+    update does not read all of the window's values again.
+    """
 
 
 class Median(_OfColumn, name="median"):
-    """The exact quantile 0.5."""
+    """`median(c)` is `quantile(c, 0.5)`."""
 
     q: ClassVar[float] = 0.5
 
@@ -179,18 +209,25 @@ class _OfPair(_OfColumn):
 
 
 class MinBy(_OfPair, name="min_by"):
-    """The value in the row with the lowest `by`. Ties go to the earlier event time, then to the earlier arrival."""
+    """`min_by(c, by)` is the value of c in the row with the lowest `by`, among the rows that have both.
+
+    Ties go to the earlier event time, and then to the earlier arrival.
+    """
 
 
 class MaxBy(_OfPair, name="max_by"):
-    """The value in the row with the highest `by`. Ties go to the earlier event time, then to the earlier arrival."""
+    """`max_by(c, by)` is the value of c in the row with the highest `by`, among the rows that have both.
+
+    Ties go to the earlier event time, and then to the earlier arrival.
+    """
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class TopK(_OfColumn, name="top_k"):
-    """A list of the `n` highest values or, with `by`, of the values in the `n` rows with the highest `by`.
+    """`top_k(c, n)` lists the n highest values, and `top_k(c, n, by=b)` the values in the n rows with the highest b.
 
-    The highest comes first. Ties go to the earlier event time, then to the earlier arrival.
+    The highest comes first, and ties go as in `max_by`. For the lowest numbers, negate `by`. The state is up to 1.5 n
+    rows, of 24 bytes each plus any text or decimals.
     """
 
     n: int
@@ -210,15 +247,25 @@ class TopK(_OfColumn, name="top_k"):
 
 
 class Increase(_OfColumn, name="increase"):
-    """A counter's growth within the window, in the order of event time. A fall is a restart from 0."""
+    """`increase(c)` is a counter's growth from its first value in the window, in the order of event time.
+
+    It takes numbers or durations, and a fall counts as a restart from 0. The state grows with the values. A late update
+    reads them all again only if they are decimals, negative or not finite or, under `emit="changelog"`, floats with
+    fractions.
+    """
 
 
 class Merge(_OfColumn, name="merge"):
-    """In `then`, the earlier stage's aggregate of this name, taken over the rows of all the windows that arrive."""
+    """In a later stage, `merge(name)` is an earlier aggregate over all the rows behind the windows that reach it.
+
+    A day's distinct users can thus come from its hours. The earlier aggregate must be one call, and the earlier windows
+    must not overlap. Rows of one time that lie in different windows count in the order of their keys, and not of their
+    arrival. An aggregate whose state grows keeps it twice while a later stage merges it.
+    """
 
 
 class Collect(_OfColumn, name="collect"):
-    """The values as a list, by event time and then by arrival."""
+    """`collect(c)` lists the values by event time, and then by arrival. Its state grows with them."""
 
 
 def condition_of(aggregate: Aggregate) -> str | None:

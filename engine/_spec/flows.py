@@ -106,8 +106,14 @@ class FlowSteps:
     def columns(self, columns: Mapping[str, ExpressionLike | Function]) -> Self:
         """Add or replace columns, as in `columns({"net": "price - tax"})`.
 
-        A value is an expression, or a function from a `pyarrow.RecordBatch` to an array with a value for each row.
-        Any thread may call a function, and it may see a row more than once.
+        A value is an expression, or a function from a `pyarrow.RecordBatch` to an array, a series or a list with a
+        value for each row. Any thread may call a function, and it must give the same value whenever it sees a row
+        again. To learn its type, Floodmark calls it on no rows and, unless that gives an Arrow array, on a few rows in
+        which some values are made up.
+
+        A function that raises, or gives the wrong length or type, is an `InputError`. A stream is then as it was before
+        the call, and `write` goes on from its checkpoint. To make that so for a function that follows a step with
+        state, a stream keeps a second copy of its state in memory.
         """
         example = "{'net': 'price - tax'}"
         return self._then(
@@ -126,7 +132,10 @@ class FlowSteps:
         return self._then("select", make)
 
     def explode(self, column: str) -> Self:
-        """Give a row for each item of a list or a JSON array, in its place. An empty or null list gives none."""
+        """Give a row for each item of a list or of a JSON array, with the item in the list's place.
+
+        An empty or null list gives no row. An item of JSON is text, and `items.price` reads its field.
+        """
         return self._then("explode", lambda: Explode(column_name(column, "column")))
 
     def lookup(self, tables: Mapping[str, object]) -> Self:
@@ -162,13 +171,28 @@ class FlowSteps:
         columns: Mapping[str, object],
         forget_after: DurationLike | None = None,
     ) -> Self:
-        """Give each row with values over the earlier rows of its key.
+        """Give each row with more columns, which hold values over the earlier rows of its key.
+
+        A call is any built-in aggregate, with `where=` if you like, and a frame. For a row at the time t:
+
+        - `over=1h` takes the key's rows in `(t - 1h, t]`. Rows of one time have the same frame.
+        - `over=1h, closed=both` takes those in `[t - 1h, t]`, which is SQL's `RANGE`.
+        - `over=1h, closed=left` takes those in `[t - 1h, t)`. Nothing comes from the row's own instant, as a training
+          set needs.
+        - `rows=10` takes this row and the nine before it, by time and then by arrival. With `closed=left`, it takes the
+          ten before it.
+        - With no frame, a call takes all of the key's rows so far. `closed=left` leaves this one out.
+
+        `lag(c, n=1)` is the value n rows before, or null. A row costs amortised constant time whatever its frame holds,
+        except that quantiles cost the logarithm of its size, and lists its size. Floats are never subtracted, so no
+        rounding error builds up.
 
         Args:
             key: The columns that tell keys apart. By default all rows have one key.
-            columns: Expressions over the row and calls with a frame, such as `"sum(amount, over=1h)"`,
-                `"mean(amount, rows=10, closed=left)"` or `"ts - lag(ts)"`.
-            forget_after: A key that has had no row for longer than this starts afresh. By default none does.
+            columns: A dict from names to expressions over the row's own columns and calls, such as `"sum(amount,
+                over=1h)"`, `"mean(amount, rows=10, closed=left)"` or `"ts - lag(ts)"`.
+            forget_after: A key that has had no row for longer than this starts afresh, which frees its state. By
+                default no key is forgotten, but frames of time free their rows all the same.
         """
         return self._then("rolling", lambda: RollingStep(Rolling(key=key, columns=columns, forget_after=forget_after)))
 
@@ -181,14 +205,22 @@ class FlowSteps:
         overlap: bool = True,
         unless: ExpressionLike | None = None,
     ) -> Self:
-        """Give a row for each attempt of a key at a series of events, with `reached`, `_ended` and `STEP.COLUMN`.
+        """Give a row for each attempt of a key at a series of events, such as a funnel.
+
+        Each row that meets the first step starts an attempt. The attempt takes the key's next row that meets the second
+        step, by time and then by arrival, and so on. Attempts share rows: a row moves each open attempt on by at most
+        one step, and may then start another.
+
+        The output has the key, `reached` (the number of steps met), `_ended`, and each step's columns as `view.ts` or
+        `cart.item`, which are null for the steps not reached. `_ended` is `complete`, `timeout`, `unless` or, if no row
+        of the log is past the deadline, `end_of_input`.
 
         Args:
             key: The columns that tell keys apart. By default all rows have one key.
-            steps: The condition of each step by its name, in order. A row that meets the first starts an attempt.
-            within: How long after its first row an attempt may go on. By default it has no deadline.
-            overlap: With False, no attempt starts while the key has one open.
-            unless: A row that meets this condition ends its key's open attempts.
+            steps: A dict from each step's name to its condition, in order.
+            within: An attempt takes rows up to and including this long after its first. By default it has no deadline.
+            overlap: With False, no attempt starts while the key has one open. The default is True.
+            unless: A later row that meets this condition ends its key's open attempts. It is tested before the steps.
         """
         options: dict[str, Any] = {"key": key, "steps": steps, "within": within, "overlap": overlap, "unless": unless}
         return self._then("sequence", lambda: SequenceStep(EventSequence(**options)))
@@ -251,7 +283,10 @@ class FlowSteps:
         return self._then("join", make, [other])
 
     def union(self, *others: "FlowSteps") -> Self:
-        """Give the rows of this flow and of the others, by column name. A column that one of them lacks is null."""
+        """Give the rows of this flow and of the others, matched by column name.
+
+        A column that one of them lacks is null in its rows, and a column with two types gets the wider.
+        """
         if not others:
             raise JobError("union needs at least one other flow.")
         return self._then("union", Union, others)

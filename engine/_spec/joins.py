@@ -70,7 +70,26 @@ SIDE_OPTION_NAMES = tuple(SideOptions.__annotations__)
 
 @dataclass(frozen=True, init=False, repr=False)
 class Side:
-    """How one log of a join is read. `keep` names the columns to carry, and by default all are."""
+    """A side says how one log of a join is read. Each side has its own clock and watermark.
+
+    A row is late if its time is before its own side's watermark. The two sides' times must both have a zone, or both
+    have none.
+
+    Args:
+        **options: `time` is needed. It means what it does in a `Job`, and so do `watermark`, `arrival`, `partition`,
+            `known_partitions`, `idle_after`, `max_hold`, `watermark_interval`, `align`, `order`, `columns`, `lookup`,
+            `where`, `confirm_rows`, `max_future`, `valid_range`, `on_invalid`, `time_unit`, `time_format`, `time_zone`
+            and `ambiguous`.
+
+    Three options differ from a job's:
+
+    - `key` names the columns that must be equal, as many on each side. A null matches nothing. With no key, any two
+      rows may match.
+    - `keep` names the columns to carry into the output, computed ones too. The default is all. The time is carried only
+      if it is among them.
+    - `dedupe` needs `dedupe_for`, since a side has no window. It goes by the side's key as that came, whatever the
+      other side's type. A late row is not remembered, and a late copy of a remembered row is a duplicate.
+    """
 
     _job: Options
     keep: tuple[str, ...] | Literal[True]
@@ -168,7 +187,12 @@ class JoinOptions:
         return type(self)(**changed)
 
     def then(self, **options: Unpack[StageOptions]) -> Self:
-        """A join whose rows go on into windows, by the left row's time. It takes what `Job.then` takes."""
+        """Return a join whose rows go on into windows. The options are those of `Job.then`.
+
+        A joined row has the time of its left row, or of its right row if there is no left. None is late. Rows of one
+        time come in the order of the left row and then the right. `fill` goes as far as the join's watermark would go
+        if the log that reaches further ended last.
+        """
         stages: Any = [*self._later, options]
         return self.replace(then=stages)
 

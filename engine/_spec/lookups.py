@@ -13,9 +13,19 @@ from engine._spec.redaction import redacted_repr
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup:
-    """A table to look a column's values up in: any source that can be read twice.
+    """A lookup names a table in which a column's values are looked up, and that table's key.
 
-    `on` is the table's key. By default that is its column of the same name.
+    - The table's columns are null for a row that matches nothing, and a null key matches nothing. A key that comes
+      twice in the table is an `InputError`.
+    - Keys meet by value, as in a join: `7` meets `7.0`, and a date or a UUID meets its text. Text meets only the same
+      text, except that `7.0` stands for `7` in a log of CSV or JSON. The text `007` in a table matches the number 7 in
+      a typed log, but not the text `7`.
+    - The table is read into memory when a run starts or is restored. It is no part of a snapshot, so its rows may
+      change between calls. A column whose type has changed is a `StateError`.
+
+    Args:
+        source: The table. This is any source that can be read twice, or a DuckDB relation.
+        on: The table's key column. By default it has the name of the column that is looked up.
     """
 
     source: object

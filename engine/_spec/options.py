@@ -195,11 +195,26 @@ class Options:
         set_attributes(self, _texts={name: option_text(value) for name, value in _values(self).items()})
 
     def replace(self, **options: Unpack[Changes]) -> Self:
-        """Return a copy with these options changed."""
+        """Return a copy with these options changed. `replace(then=None)` gives the first stage alone."""
         return type(self)(**{**_values(self), **options})
 
     def then(self, **options: Unpack[StageOptions]) -> Self:
-        """Return a job that feeds this one's windows, as rows, into another window."""
+        """Return a job that feeds this one's windows, as rows, into another stage of windows.
+
+        The stage takes `window`, `key`, `aggregates`, `columns`, `lookup`, `where`, `dedupe`, `dedupe_for`, `fill`,
+        `having`, `rank` and `emit`, and inherits none of them. The stage before must have `emit="final"`.
+
+        - Each window is a row whose time is one tick before its `window_end`. Rows of one time come in key order.
+        - The stage's watermark is the job's minus `allowed_lateness`, and a tick less after sessions. No row is late
+          there, so the result is that of a batch run over those rows.
+        - Under `dedupe`, a row is a duplicate if it is less than `dedupe_for` after the last one with its key and
+          values.
+        - Columns keep the types that they had in the log, and the log's zone, format and unit. A value that the stage
+          cannot read is an `InputError`.
+        - The aggregate `merge(name)` gives an earlier aggregate over all the rows behind the windows.
+        - `late`, `rejected` and the counts of rows remain the first stage's. So do the job's attributes, and the
+          options that `replace` changes.
+        """
         stages: Any = [*stages_after(self), options]
         return self.replace(then=stages)
 

@@ -25,25 +25,44 @@ _MOST_RECENT_ROWS = 1_000_000
 
 
 class Strategy:
-    """Says how far a partition's event time has come. Subclass it, and override `watermarks`, to write your own.
+    """A strategy says how far a partition's event time has come. To write your own, override `watermarks`.
 
-    Each partition gets a deep copy of the job's instance, so state belongs in attributes.
+    - Each partition gets a deep copy of the job's instance, which itself never changes. Keep state in attributes.
+    - `str()` of the strategy is its name in `tune`'s table, and a snapshot compares it to know that the job is the
+      same. By default it is the class and the attributes that the instance starts with.
+    - Calls come one at a time, but not always on the caller's thread.
+    - An exception, or a result of the wrong shape, stops the stream with a `StateError`.
+    - The cost is one Python call for each partition in each batch, so a built-in strategy suits many partitions better.
     """
 
     def watermarks(self, times: NDArray[np.datetime64], clocks: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
-        """Return the partition's watermark after each of its next rows. NaT leaves it as it is, and it never falls.
+        """Return the partition's watermark after each of its next rows, as a `datetime64` array in any unit.
 
-        `times` are the rows' event times and `clocks` the clock at each. A row's watermark may depend on that row
-        and earlier ones only, or the result would depend on where batches end.
+        This is called once for each batch in which the partition has rows. `NaT`, or a value below an earlier one,
+        leaves the watermark as it is.
+
+        A row's watermark may depend on that row and earlier ones only. `times.max()` looks ahead, and so makes the
+        result depend on where batches end; `np.maximum.accumulate(times)` does not.
+
+        Args:
+            times: The rows' event times after `confirm_rows`, as a `datetime64` array. Zoned times are in UTC.
+            clocks: The clock at each of those rows.
         """
         raise NotImplementedError
 
     def on_clock(self, clock: np.datetime64) -> np.datetime64 | None:
-        """Return the watermark after `advance(clock=)` has moved the clock with no row, or None to leave it."""
+        """Return the watermark after `advance(clock=)` has moved the clock, or None, the default, to leave it.
+
+        This is called for each partition that has had a row. It is not called when another partition's rows move the
+        clock; use `idle_after` for that. Under `watermark_per`, it takes effect at the key's next row.
+        """
         return None
 
     def save(self) -> Any:
-        """Return the state for a snapshot, as a value that JSON can hold. The default is the instance's attributes."""
+        """Return the state for a snapshot, as a value that JSON can hold.
+
+        The default is the instance's attributes, which may be JSON or NumPy values.
+        """
         saved = {}
         for name, value in attributes_of(self).items():
             try:
@@ -69,7 +88,7 @@ class Strategy:
 
 @dataclass(frozen=True, repr=False)
 class Never(Strategy):
-    """No watermark: everything fires at the end, as in a batch query, and no row is late."""
+    """`never()` gives no watermark, so all windows fire at the end, as in a batch query, and no row is late."""
 
     def __str__(self) -> str:
         return "never()"
@@ -77,7 +96,7 @@ class Never(Strategy):
 
 @dataclass(frozen=True, repr=False)
 class Monotonic(Strategy):
-    """The watermark is the highest event time so far. This suits logs that are in order."""
+    """`monotonic()` sets the watermark to the highest event time so far. This suits logs that are in order."""
 
     def __str__(self) -> str:
         return "monotonic()"
@@ -85,7 +104,7 @@ class Monotonic(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Bounded(Strategy):
-    """The watermark is the highest event time so far, minus `delay`."""
+    """`bounded(delay)` sets the watermark to the highest event time so far, minus `delay`."""
 
     delay: Duration
 
@@ -98,7 +117,11 @@ class Bounded(Strategy):
 
 @dataclass(frozen=True, repr=False)
 class Punctuated(Strategy):
-    """The watermark is the highest value of `column` so far. Nulls leave it as it is."""
+    """`punctuated(column)` sets the watermark to the highest value of that column so far.
+
+    A null leaves the watermark as it is. A value outside the job's `valid_range` or past its `max_future` is ignored,
+    and is counted in `Stats.ignored_marks`.
+    """
 
     column: str
 
@@ -111,9 +134,9 @@ class Punctuated(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class BehindClock(Strategy):
-    """The watermark is the clock minus `delay`, once the partition has had a row.
+    """`behind_clock(delay)` sets the watermark to the clock minus `delay`, once the partition has had a row.
 
-    It moves while the source is quiet.
+    The watermark thus moves while the source is quiet. The job needs `arrival`.
     """
 
     delay: Duration
@@ -127,7 +150,15 @@ class BehindClock(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Percentile(Strategy):
-    """The delay is a percentile of the lags of the last `rows` rows. `share` is kept as a fraction."""
+    """`percentile(99%, rows=1000)` trails the highest event time by a percentile of the recent lags.
+
+    The percentile is the nearest rank. It is exact up to 128 ticks, and beyond that is rounded up by under 1/64. A
+    partition's state takes 2 bytes for each lag and, from 32 rows on, 256 bytes for each doubling of the longest lag.
+
+    Args:
+        share: The percentile, as text such as `"99%"`, which is the default, or as a fraction.
+        rows: The number of latest rows whose lags count, up to 1,000,000. The default is 1,000.
+    """
 
     share: float
     rows: int
@@ -145,7 +176,14 @@ class Percentile(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class LagStddev(Strategy):
-    """The delay is `k` standard deviations of the lags in the last `over` of the clock."""
+    """`lag_stddev(k, over=1m)` trails the highest event time by `k` standard deviations of the recent lags.
+
+    A partition's state takes up to 240 bytes.
+
+    Args:
+        k: The number of standard deviations.
+        over: The span of the clock whose lags count. It moves on in up to eight steps. The default is a minute.
+    """
 
     k: float
     over: Duration
@@ -161,7 +199,14 @@ class LagStddev(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ByRate(Strategy):
-    """The delay is `busy` while more than `rate` rows a second arrive, and otherwise `quiet`."""
+    """`by_rate(rate, busy=5s, quiet=2s)` trails the highest event time by more while many rows arrive.
+
+    Args:
+        rate: A partition is busy while this second of the clock, or the one before, has more rows than this. Below a
+            rate of 1, the period is `1 / rate` seconds.
+        busy: The delay while it is busy. The default is 5 seconds.
+        quiet: The delay at other times. The default is 2 seconds.
+    """
 
     rate: float
     busy: Duration
@@ -181,7 +226,26 @@ class ByRate(Strategy):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Adaptive(Strategy):
-    """Steers its delay so that about the share `loss` of the rows ends up late. `loss` is kept as a fraction."""
+    """`adaptive(loss=0.1%)` steers its delay so that about this share of the rows ends up late.
+
+    The delay is a high percentile of the lags. The strategy moves that percentile until nine tenths of `loss` are
+    really late for the job's windows. It follows short-term changes in the percentile only if past changes predicted
+    late rows. It gives no watermark until the log is older than the percentile, since a young log cannot show long
+    lags, and then keeps a margin that wears off. It believes a sudden leap of event time only when 8 rows in a row
+    agree. A partition's state takes 192 bytes.
+
+    - It beats a fixed bound where delays change slowly, and about ties where they are steady.
+    - It may start after only 8 rows. If these show no disorder and the next ones much, it loses rows early, and waits
+      long to make up for them.
+    - It cannot foresee. A partition that first appears 45 s behind has lost its rows already, and a fixed bound waits
+      less for rare stalls. A run that loses over 1.25 times its target, and over 10 rows, gives a warning.
+    - It loses less than it may with several partitions, each of which judges by its own watermark, and with sessions,
+      where it does not know that a merge saved a row.
+    - If more than `loss` of the rows are years old, it waits for them. Reject them with `valid_range`.
+
+    Args:
+        loss: The share of the rows that may be late, as text or as a fraction. The default is `"0.1%"`.
+    """
 
     loss: float
 
@@ -199,7 +263,11 @@ class Adaptive(Strategy):
 
 @dataclass(frozen=True, repr=False)
 class Hindsight(Strategy):
-    """Looks ahead in a source that can be read twice, so that windows close as early as they can and no row is late."""
+    """`hindsight()` reads ahead, and keeps the watermark one tick below the lowest time of any later row.
+
+    It gives the windows of `never()` and loses no row, in memory that follows the log's disorder. It ignores
+    partitions. It needs a source that can be read twice, so `start` refuses it.
+    """
 
     def __str__(self) -> str:
         return "hindsight()"

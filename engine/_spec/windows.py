@@ -66,7 +66,15 @@ def _check_overlap(window: Window, size: Duration, stride: Duration, stride_name
 
 @dataclass(frozen=True, init=False, repr=False)
 class Tumbling(Window):
-    """Back-to-back windows of one size, counted from the Unix epoch plus `offset`."""
+    """`tumbling(size, offset=0)` gives back-to-back windows of one size.
+
+    They are counted from the Unix epoch plus `offset`, before 1970 too. So `tumbling(1d)` gives UTC days, and
+    `tumbling(1w)` gives weeks from Thursday. For local days, and weeks from Monday, use `Calendar`.
+
+    Args:
+        size: The length of a window.
+        offset: How far all windows are shifted. It may be negative, and the default is 0.
+    """
 
     size: Duration
     offset: Duration
@@ -88,7 +96,17 @@ class NoWindow(Tumbling):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Sliding(Window):
-    """Windows of one size, one of which starts every `slide`. They overlap, or leave gaps if `size` is smaller."""
+    """`sliding(size, slide, offset=0)` gives windows of one size, one of which starts every `slide`.
+
+    A row may lie in up to 1,000,000 windows. The work for a row does not grow with their number, but each window is a
+    row of output.
+
+    Args:
+        size: The length of a window. It need not be a multiple of `slide`. If it is smaller, the rows in the gaps count
+            as `unassigned`.
+        slide: The time between the starts of two windows.
+        offset: How far all windows are shifted from the Unix epoch. The default is 0.
+    """
 
     size: Duration
     slide: Duration
@@ -109,16 +127,23 @@ class Sliding(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Cumulative(Window):
-    """Windows that share a start and grow by `step` until they reach `size`, as in "the day so far".
+    """`cumulative(size, step)` gives windows that share a start and grow by `step` until they reach `size`.
 
-    With `tz`, all three lengths are in that zone's wall time, so a day starts at local midnight.
+    `cumulative(1d, 1h)` is "today so far", every hour.
+
+    Args:
+        size: The length of the last window, after which they start again. It must be a multiple of `step`.
+        step: How much longer each window is than the one before.
+        offset: How far all windows are shifted from the Unix epoch. The default is 0.
+        tz: A zone whose wall clock the windows follow, as those of `Calendar` do. A day then begins at local midnight,
+            and may have 25 windows. The size and the step must be whole days, up to 366, or divide a day. By default
+            the windows follow UTC.
     """
 
     size: Duration
     step: Duration
     offset: Duration
-    tz: str | None = None
-    """The default serves pickles from before this argument."""
+    tz: str | None = None  # The default serves pickles from before this argument.
 
     def __init__(self, size: DurationLike, step: DurationLike, offset: DurationLike = 0, tz: str | None = None) -> None:
         set_attributes(
@@ -147,15 +172,28 @@ class Cumulative(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Session(Window):
-    """A key's burst of rows, which ends after a silence of `gap`, or of each row's own gap in `column`.
+    """`session(gap)` gives a window for each burst of a key's rows, which ends after a silence of `gap`.
 
-    With `within`, it also ends with the tumbling period of that length in which it lies.
+    A row at t opens `[t, t + gap)`, which merges with each unexpired session of its key that it overlaps or touches.
+    The merged session replaces its parts, and decides whether the row is late.
+
+    - A session's end includes the gap.
+    - Rows exactly one gap apart merge, unless the first one's session expired in between.
+    - Once a session has expired, a straggler can open a new one that overlaps it.
+    - A session that has fired can still merge into a larger one. `emit="changelog"` then withdraws the parts, and
+      `emit="updates"` does not.
+
+    Args:
+        gap: The silence that ends a session. Give either this or `column`.
+        column: A column with each row's own gap, as a duration or as a number in the job's `time_unit`. A gap that is
+            null or not positive makes a bad row.
+        within: With `within=1d`, rows in different periods of `tumbling(1d)` never merge, and a session ends with its
+            period at the latest. A key that never rests then still fires. By default a session may last for ever.
     """
 
     gap: Duration | None
     column: str | None
-    within: Duration | None = None
-    """The default serves pickles from before this argument."""
+    within: Duration | None = None  # The default serves pickles from before this argument.
 
     def __init__(
         self, gap: DurationLike | None = None, column: str | None = None, within: DurationLike | None = None
@@ -175,9 +213,24 @@ class Session(Window):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Calendar(Window):
-    """A local hour, day, week (from Monday), month, quarter or year, or a step that divides a day, such as "6h".
+    """`calendar(unit, tz=zone)` gives the hours, days, weeks, months, quarters or years of a local calendar.
 
-    `tz` defaults to the zone of the event-time column, and `offset` is wall-clock time.
+    The rules of zones come from Python's `zoneinfo`. The bounds in the output are in the zone of the event-time column,
+    whatever `tz` is.
+
+    - A window of over an hour begins at the first instant at which the wall clock reaches its start. So a day may last
+      23 or 25 hours, a day whose midnight is skipped begins when the clock jumps, and a skipped day has no window.
+    - A window of an hour or less ends when the wall clock leaves it or is set back. So a repeated hour is two windows,
+      and where clocks move by 30 minutes, there is a window of 30 minutes.
+
+    Args:
+        unit: `hour`, `day`, `week`, `month`, `quarter` or `year`. Weeks begin on Monday. It may also be whole seconds
+            that divide a day, such as `15m` or `6h`, which count from local midnight.
+        tz: An IANA name such as `Europe/Paris`. The default is the zone of the event-time column. Times with no zone
+            get windows on their own wall clock; to use `tz` with them, set the job's `time_zone`. If the column has a
+            zone and the job's `time_zone` is another, `tz` must be given.
+        offset: A shift in wall-clock time, of up to 366 days either way. `calendar(day, offset=6h)` begins at 06:00 all
+            year, and `calendar(week, offset=-1d)` on Sunday. The default is 0.
     """
 
     unit: str

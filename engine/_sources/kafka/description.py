@@ -27,17 +27,28 @@ _SECRET = re.compile(r"password|secret|token|jaas|user\.info|credentials$|\.pem$
 
 @dataclass(frozen=True, init=False)
 class Kafka:
-    """A topic to read. Its rows gain `_partition`, `_offset`, `_timestamp` and `_key`.
+    """This is a Kafka topic to read. It needs the extra `kafka`.
+
+    Rows gain `_partition`, `_offset`, `_timestamp` and `_key`, which hide any fields of those names. `_key` is binary
+    unless `column_types` makes it `"string"`. Late and rejected rows keep `_partition` and `_offset`.
+
+    Only committed messages are read, and a tombstone counts as `filtered`. A message that cannot be read is a bad row,
+    under the job's `on_invalid`. If it seems to be in another format, its reason names that format.
 
     Args:
         servers: One `host:port`, or a list of them.
         topic: The topic's name.
-        format: ``"json"``, the default; or ``"avro"`` or ``"protobuf"``, with `schema.registry.url` in `config`.
-        start: ``"earliest"``, ``"latest"``, an instant, or offsets by partition. A checkpoint overrides it.
-        end: ``"now"``, an instant, or offsets by partition, all exclusive. None follows the topic for ever.
-        config: librdkafka's settings, such as those of TLS and SASL.
-        decode: Takes an Arrow binary array of messages, and gives a table with a row for each. It replaces `format`.
-        column_types: Column name to Arrow type, as in `Files`.
+        format: `"json"`, the default; or `"avro"` or `"protobuf"`, which need `schema.registry.url` in `config`.
+        start: `"earliest"`, the default; `"latest"`; an instant; or offsets by partition, as `{0: 17}` or
+            `"0=17,1=40"`. A partition that is left out starts at its earliest offset. Once a run has a checkpoint, the
+            checkpoint's offsets hold. An instant is compared with each message's own timestamp, and is in UTC if it has
+            no zone.
+        end: `"now"`, the default; an instant; or offsets by partition. All are exclusive. None follows the topic for
+            ever.
+        config: librdkafka's settings, such as those of TLS and SASL, and those of the schema registry.
+        decode: Your own function from an Arrow binary array of messages to a table with a row for each. It replaces
+            `format`. A message on which it raises is a bad row.
+        column_types: A dict from columns to Arrow types, as in `Files`.
     """
 
     servers: str

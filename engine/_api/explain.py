@@ -65,7 +65,9 @@ def moment(timing: Timing, ticks: int) -> str:
     """Spell a time for people to read, however far off it is."""
     known = timing.datetime(int(ticks))
     if known is None:
-        return f"the year {1970 + int(ticks) * timing.tick // 31_556_952_000_000_000:,}"
+        year = 1970 + int(ticks) * timing.tick // 31_556_952_000_000_000
+        # The mean length of a year puts the first hours after 9999 a little too early.
+        return f"the year {max(year, 10_000) if ticks > 0 else year:,}"
     digits = "microseconds" if known.microsecond % 1000 else "milliseconds" if known.microsecond else "seconds"
     return known.isoformat(" ", digits).replace("+00:00", "Z")
 

@@ -1,8 +1,12 @@
-"""This package shows results as text, HTML and charts. Call `require_extra` before importing a module that draws."""
+"""This package shows results as text, HTML and charts. A module that draws needs matplotlib, which is optional."""
 
 import importlib.util
 
 from engine._errors import JobError
+
+
+def can_draw() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
 
 
 def require_extra(subject: str = "A report") -> None:

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, tzinfo
+from html import escape
 from typing import Any
 
 import matplotlib.style
 from cycler import cycler
-from markupsafe import Markup
 from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -103,7 +103,7 @@ def svg(axes: Axes) -> str:
     return text.getvalue()
 
 
-def image(axes: Axes, description: str) -> Markup:
+def image(axes: Axes, description: str) -> str:
     """Return the chart as an `img` element, which shares no ids or styles with other charts and runs no script."""
     encoded = base64.b64encode(svg(axes).encode()).decode()
-    return Markup('<img class="chart" alt="{}" src="data:image/svg+xml;base64,{}">').format(description, encoded)
+    return f'<img class="chart" alt="{escape(description)}" src="data:image/svg+xml;base64,{encoded}">'

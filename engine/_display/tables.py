@@ -1,6 +1,6 @@
 """Renders the first rows of a table, as HTML for notebooks or as text. Every value is escaped."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 import pyarrow as pa
@@ -25,6 +25,30 @@ def table_html(title: str, table: pa.Table) -> str:
     rows = "".join(_row(map(_cell, row), "td") for row in zip(*head.columns, strict=True))
     shown = f", the first {len(head)} of {len(table):,}" if len(head) < len(table) else ""
     return f"<p><b>{escape(title)}</b>{shown}</p><table>{_row(table.column_names, 'th')}{rows}</table>"
+
+
+def figures_html(headings: Sequence[str], rows: Iterable[Sequence[str]], marked: int | None = None) -> str:
+    """Return a whole table in which each row has a name and then figures. The row at `marked` is bold."""
+
+    def line(cells: Sequence[str], tag: str, weight: str = "") -> str:
+        name, *figures = map(escape, cells)
+        opening = f'<{tag} style="white-space: {"normal" if tag == "th" else "nowrap"}; text-align:'
+        rest = "".join(f'{opening} right">{each}</{tag}>' for each in figures)
+        return f'<tr{weight}>{opening} left">{name}</{tag}>{rest}</tr>'
+
+    body = "".join(line(row, "td", ' style="font-weight: bold"' if at == marked else "") for at, row in enumerate(rows))
+    return (
+        f'<div style="overflow-x: auto"><table><thead>{line(headings, "th")}</thead><tbody>{body}</tbody></table></div>'
+    )
+
+
+def heading_html(text: str, level: int = 4) -> str:
+    return f"<h{level}>{escape(text)}</h{level}>"
+
+
+def without_math(parts: Iterable[str]) -> str:
+    """Join parts of HTML in an element within which a notebook does not typeset text between dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def table_text(table: pa.Table) -> str:

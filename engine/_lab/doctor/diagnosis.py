@@ -7,9 +7,9 @@ from typing import Any
 
 from engine._api.explain import Explanation
 from engine._display import require_extra
-from engine._display.tables import text_html
 from engine._lab.doctor.findings import Finding, worst_first
 from engine._lab.doctor.history import History
+from engine._lab.doctor.notebook import html_of
 from engine._lab.doctor.profile import Profile
 from engine._lab.doctor.text import Report, prescription_lines, text_of
 from engine._lab.doctor.vitals import Vital
@@ -33,7 +33,7 @@ class Diagnosis:
     before: Outcome | None = None
     """The job as it was given had this outcome. It is None if that job stops with an error, or if `after` is None."""
     after: Outcome | None = None
-    """The prescription had this outcome. It is None if the prescription is empty or untried."""
+    """The prescription had this outcome. It is None if that is empty or untried, or if a run with it still stops."""
     uncovered: Sequence[Finding] = ()
     """The prescription also cures these faults, which showed only once others were mended."""
     remaining: Sequence[Finding] = ()
@@ -60,7 +60,7 @@ class Diagnosis:
         return f"<Diagnosis of {self.stats.rows:,} rows, {self.stats.late:,} late: {codes}>"
 
     def _repr_html_(self) -> str:
-        return text_html(str(self))
+        return html_of({"": _report_of(self)})
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page. This method needs the extra `report`."""
@@ -69,7 +69,12 @@ class Diagnosis:
 
 def _report_of(diagnosis: Diagnosis) -> Report:
     lines = prescription_lines(
-        diagnosis.prescription, diagnosis.before, diagnosis.after, diagnosis.remaining, diagnosis._history
+        diagnosis.prescription,
+        diagnosis.before,
+        diagnosis.after,
+        diagnosis.remaining,
+        diagnosis._history,
+        is_tried=diagnosis.is_tried,
     )
     return Report(
         diagnosis.findings,
@@ -125,7 +130,7 @@ class ByLog:
         return f"<{type(self).__name__}: {', '.join(each.code for each in self.findings) or 'no findings'}>"
 
     def _repr_html_(self) -> str:
-        return text_html(str(self))
+        return html_of({name: _report_of(each) for name, each in self.logs.items()})
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with a section for each log. This method needs the extra `report`."""

@@ -31,6 +31,7 @@ from engine._spec.windows import Calendar, Session, local_step
 _CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91, "year": 365}
 _LEAST_TO_BLAME = 5
 _MOST_PARTITIONS_LISTED = 64
+_ROWS_TO_JUDGE_ARRIVALS = 100
 _PLAIN_NAME = re.compile(r"\w[\w.:/-]{0,40}", re.ASCII)
 
 
@@ -91,6 +92,27 @@ class Evidence:
         names = [self.seen.time.name(number) for number in range(count)]
         are_plain = all(type(name) is int or (type(name) is str and _PLAIN_NAME.fullmatch(name)) for name in names)
         return tuple(sorted(names)) if are_plain and names != ["scan"] else "scan"
+
+    @cached_property
+    def is_arrival_frozen(self) -> bool:
+        """Return whether all rows of a long log have one arrival time, such as the time of its export."""
+        if self.job.arrival is None or self.rows < _ROWS_TO_JUDGE_ARRIVALS:
+            return False
+        times = self.seen.sample["time"]
+        is_long = np.ptp(np.quantile(times.astype(float), [0.1, 0.9])) > self.timing.span(self.limits.lag)
+        return bool(is_long and not self.clock_span and not self.stats.arrival_backwards)
+
+    @property
+    def has_arrivals(self) -> bool:
+        """Return whether the job has arrival times that move."""
+        return self.job.arrival is not None and not self.is_arrival_frozen
+
+    @cached_property
+    def is_arrival_a_copy(self) -> bool:
+        """Return whether the arrival time repeats the event time, as the timestamp of a Kafka record often does."""
+        if self.job.arrival is None or self.rows < _ROWS_TO_JUDGE_ARRIVALS:
+            return False
+        return np.array_equal(self.seen.sample["arrival"], self.seen.sample["time"])
 
     # These properties estimate what is normal.
 

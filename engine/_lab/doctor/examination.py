@@ -193,6 +193,8 @@ class Examination:
     def explanation(self, watermark: int) -> Explanation:
         """Explain the window that was asked about, or else the oldest that is open under the last `watermark`."""
         floor = self.floor
+        if not self.subject.stand_in.needs_watermark:
+            return Explanation(message="No step of the flow waits for this log's watermark.")
         if self.subject.by_row:
             time = self.highest if self._why is None else self.plan.timing.instant(self._why)
             return explain_row(self.log, self.job, time, watermark)

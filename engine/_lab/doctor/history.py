@@ -32,6 +32,7 @@ class History:
     name: str = ""
     """Only the log of a join or a flow has a name."""
     has_checkpoint: bool = False
+    is_all_filtered: bool = False
     is_exact: bool = True
     """See `StandIn.is_exact`."""
 
@@ -56,5 +57,6 @@ def history_of(evidence: Evidence, *, has_checkpoint: bool) -> History:
         states=np.column_stack([seconds(states[:, 0]), states[:, 1:]]),
         name=evidence.seen.subject.name,
         has_checkpoint=has_checkpoint,
+        is_all_filtered=0 < evidence.stats.rows == evidence.stats.filtered,
         is_exact=evidence.seen.subject.stand_in.is_exact,
     )

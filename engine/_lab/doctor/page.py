@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -30,9 +29,19 @@ def write_report(path: str | os.PathLike[str], reports: Mapping[str, text.Report
     write_page(path, "doctor.html.j2", logs=[_section(name, report) for name, report in reports.items()])
 
 
+def watermark_chart(report: text.Report) -> str:
+    """Return the chart of the watermarks, or no text for a log that is too short to draw."""
+    drawn = _charts_of(report)
+    return drawn.watermarks() if drawn else ""
+
+
+def _charts_of(report: text.Report) -> "_Charts | None":
+    return _Charts(report.history, report.profile) if report.history.rows[-1] > 1 else None
+
+
 def _section(name: str, report: text.Report) -> dict[str, object]:
     profile, vitals, history = report.profile, report.vitals, report.history
-    drawn = _Charts(history, profile) if history.rows[-1] > 1 else None
+    drawn = _charts_of(report)
     return {
         "title": log_phrase(name) if name else "",
         "job": "" if name else repr(history.job),
@@ -113,7 +122,7 @@ class _Charts:
             name = charts.label(spelled(python_value(self._profile.partitions["partition"][number])))
             axes.plot(self._x, as_y(values[:, number]), lw=1, label=name, zorder=3 - place / 100)
 
-    def watermarks(self) -> Markup:
+    def watermarks(self) -> str:
         history = self._history
         with self._chart("Watermark", 4) as axes:
             self._draw_partitions(axes, history.marks, _dates)
@@ -128,11 +137,11 @@ class _Charts:
             charts.legend(axes)
             return charts.image(axes, "Each partition's watermark over the clock, with stalls shaded")
 
-    def partition_lags(self) -> Markup:
+    def partition_lags(self) -> str:
         """Chart each partition's lag behind the clock, which is too small to see in `watermarks` for a long log."""
         history = self._history
         if not history.partitioned:
-            return Markup()
+            return ""
         with self._chart("Behind the clock", 3.2) as axes:
             self._draw_partitions(axes, history.clocks[:, None] - history.marks, np.asarray)
             _round_spans(axes)
@@ -143,7 +152,7 @@ class _Charts:
     def has_chart(self, name: str, vital: Vital) -> bool:
         return not np.isnan(vital.series).all() and (name != "partition_spread" or self._history.partitioned)
 
-    def vital(self, name: str, vital: Vital) -> Markup:
+    def vital(self, name: str, vital: Vital) -> str:
         title, words = text.VITALS[name]
         with self._chart(title) as axes:
             axes.plot(self._x, vital.series, color=charts.COLOURS[0])
@@ -157,14 +166,14 @@ class _Charts:
             charts.word_ticks(axes.yaxis, words)
             return charts.image(axes, f"{title} over time, with its limit dashed")
 
-    def late(self) -> Markup:
+    def late(self) -> str:
         with self._chart("Late rows so far") as axes:
             axes.plot(self._x, self._history.late, color=charts.COLOURS[5])
             axes.set_ylim(0, max(self._history.late[-1] * 1.05, 5))
             charts.word_ticks(axes.yaxis, wording.count)
             return charts.image(axes, "Late rows over time")
 
-    def state(self) -> Markup:
+    def state(self) -> str:
         clocks, rows, sizes = self._history.states.T
         with self._chart("State") as axes:
             axes.plot(_dates(clocks) if self._by_clock else rows, sizes, color=charts.COLOURS[2], marker=".", ms=3)

@@ -122,7 +122,10 @@ class Prescriber:
         prescription = Prescription(attempt.steps, attempt.options, self._refusals, attempt.checkup.findings)
         if not attempt.steps:
             return prescription
-        after = self._outcome(attempt) or outcome_from(attempt.checkup.stats, None)
+        if (after := self._outcome(attempt)) is None:
+            if attempt.checkup.errors(READING_CODES):  # The examination went past rows at which a run stops.
+                return prescription
+            after = outcome_from(attempt.checkup.stats, None)
         return replace(prescription, before=self._outcome(self._first), after=after)
 
     def _with_errors_cured(self, attempt: Attempt) -> Attempt:
@@ -259,7 +262,10 @@ class Prescriber:
                     return tried
                 if cure.options == warning.options:
                     is_trade = not is_worse_in_both(self._outcome(tried), self._outcome(attempt))
-                    self._refusals[warning.code] = Refusal(self._trial_text(attempt, tried), may_be_chosen=is_trade)
+                    reason = self._trial_text(attempt, tried)
+                    if not is_trade and cure.options.get("order") == "arrival":
+                        reason += " The log's own order flatters the job. floodmark tune chooses for the true order."
+                    self._refusals[warning.code] = Refusal(reason, may_be_chosen=is_trade)
         return None
 
     def _reason_not_to_try(self, warning: Finding) -> str | None:

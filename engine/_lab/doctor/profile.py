@@ -38,6 +38,9 @@ def profile_of(evidence: Evidence) -> Profile:
     def percentiles(histogram: Int64s) -> dict[str, float]:
         return {name: quantile(histogram, share) / second for name, share in _PERCENTILES.items()}
 
+    extent = max(seen.highest - seen.lowest, 0) / second
+    # Percentiles are rounded up, but no row can be further behind than the log is long.
+    lags = {name: min(value, extent) for name, value in percentiles(seen.disorder.lags).items()}
     time, span = seen.time, evidence.clock_span
     partitions = {
         "partition": time.names(),
@@ -51,9 +54,9 @@ def profile_of(evidence: Evidence) -> Profile:
         rows=evidence.stats.rows,
         start=evidence.timing.datetime(seen.lowest),
         end=evidence.timing.datetime(seen.highest),
-        span=max(seen.highest - seen.lowest, 0) / second,
+        span=extent,
         out_of_order=evidence.stats.out_of_order / max(evidence.rows, 1),
-        delays=percentiles(seen.disorder.lags if evidence.job.arrival is None else seen.disorder.delays),
-        lags=percentiles(seen.disorder.lags),
+        delays=lags if evidence.job.arrival is None else percentiles(seen.disorder.delays),
+        lags=lags,
         partitions=pa.table(partitions),
     )

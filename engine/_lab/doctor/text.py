@@ -18,7 +18,7 @@ from engine._lab.outcome import INEXACT, Outcome, effect, is_worse_in_both
 from engine._spec.changes import upgrade_note
 
 _WIDTH = 100
-_PARTITIONS_PRINTED = 8
+PARTITIONS_PRINTED = 8
 VITAL_HEADINGS = ("Vital sign", "Value", "Healthy", "")
 PARTITION_HEADINGS = ("Partition", "Rows", "Rows a second", "Lag", "Longest silence", "Held the watermark")
 UNCOVERED = "With some of the fixes above in place, the doctor also found this:"
@@ -56,14 +56,23 @@ def verdict(findings: Sequence[Finding]) -> str:
 
 def all_clear(history: History) -> str:
     """Return the sentence for a diagnosis with no findings, which may still have a few late rows."""
+    if history.is_all_filtered:
+        return "No row passes where, so the job has no result."
     if not history.late_rows:
         return "Nothing holds the watermark back, and no row is late."
     return f"Nothing holds the watermark back. The loss of {counted(history.late_rows, 'late row')} is within limits."
 
 
+def opening(report: Report) -> str:
+    counts = verdict(report.findings)
+    return counts if report.findings else f"{counts} {all_clear(report.history)}"
+
+
 def about_the_log(profile: Profile, history: History) -> list[str]:
     if not profile.rows:
         return ["The log has no rows."]
+    if history.is_all_filtered:
+        return [f"The log has {counted(profile.rows, 'row')}, and where lets none through."]
     span = ""
     if profile.start and profile.end:
         span = f", from {profile.start:%Y-%m-%d %H:%M:%S} to {profile.end:%Y-%m-%d %H:%M:%S %Z}"
@@ -103,19 +112,28 @@ def partition_rows(profile: Profile, most: int) -> list[tuple[str, ...]]:
     return rows
 
 
+def unprinted_partitions(profile: Profile) -> list[str]:
+    more = len(profile.partitions) - PARTITIONS_PRINTED
+    return [f"... and {more:,} more"] if more > 0 else []
+
+
 def prescription_lines(
     options: Mapping[str, Any],
     before: Outcome | None,
     after: Outcome | None,
     remaining: Sequence[Finding],
     history: History,
+    *,
+    is_tried: bool,
 ) -> list[str]:
     """Say what to set, what that did in a replay, and which errors are left. The first line stands alone."""
     if not options:
         return []
     lines = [instruction(options, flags=not history.name)]
-    if after is None:
+    if not is_tried:
         lines.append("This advice is untried, as the log can be read only once. Save it to a file to have it replayed.")
+    elif after is None:
+        lines.append("Replayed on this log, the job still stops with an error.")
     else:
         lines.append(effect(before, after))
         if is_worse_in_both(after, before):
@@ -132,9 +150,8 @@ def prescription_lines(
 
 
 def text_of(report: Report) -> str:
-    findings, profile, history = report.findings, report.profile, report.history
-    blocks = [verdict(findings) if findings else f"{verdict(findings)} {all_clear(history)}"]
-    blocks += map(_finding_text, findings)
+    profile, history = report.profile, report.history
+    blocks = [opening(report), *map(_finding_text, report.findings)]
     if report.uncovered:
         blocks += [UNCOVERED, *map(_finding_text, report.uncovered)]
     if report.prescription:
@@ -143,10 +160,8 @@ def text_of(report: Report) -> str:
     blocks += [_wrapped(report.why.message), "\n".join(about_the_log(profile, history))]
     blocks.append(_table([VITAL_HEADINGS, *vital_rows(report.vitals)]))
     if history.partitioned:
-        more = len(profile.partitions) - _PARTITIONS_PRINTED
-        blocks.append(_table([PARTITION_HEADINGS, *partition_rows(profile, _PARTITIONS_PRINTED)]))
-        if more > 0:
-            blocks[-1] += f"\n... and {more:,} more"
+        table = _table([PARTITION_HEADINGS, *partition_rows(profile, PARTITIONS_PRINTED)])
+        blocks.append("\n".join([table, *unprinted_partitions(profile)]))
     return "\n\n".join(blocks)
 
 

@@ -1,1 +1,1 @@
-"""This package writes self-contained HTML pages. Call `require_extra` before importing any of its modules."""
+"""This package writes self-contained HTML pages. Call `require_extra` before writing one."""

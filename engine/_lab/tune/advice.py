@@ -88,8 +88,8 @@ def _wrong_windows(tuning: Comparison) -> str:
     row = _row(tuning, grounds.closest)
     if not (wrong := row["wrong_windows"] + row["missing_windows"]):
         return "Every window is right."
-    if row["missing_windows"]:
-        detail = f", and {count(row['missing_windows'])} of those are missing altogether"
+    if missing := row["missing_windows"]:
+        detail = f", and {count(missing)} of those {'is' if missing == 1 else 'are'} missing altogether"
     else:
         detail = f": the worst lacks {share(row['worst_error'])} of its rows"
     text = f"{count(wrong)} of {count(tuning.windows)} windows {'is' if wrong == 1 else 'are'} wrong{detail}."

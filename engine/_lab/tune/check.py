@@ -41,6 +41,8 @@ class Checked:
     furthest_stray: Duration
     idle_afters: list[str]
     max_holds: list[str]
+    caveats: tuple[str, ...] = ()
+    """These sentences say why the log's order may not be that of a live job."""
 
 
 def check_log(subject: Subject, job: Options, resources: Resources, *, heeds_findings: bool) -> Checked:
@@ -78,8 +80,10 @@ def check_log(subject: Subject, job: Options, resources: Resources, *, heeds_fin
 
 def _mend_for(found: Finding, evidence: Evidence) -> Changes:
     """Return the options by which `tune` mends a finding. The doctor's own may suit a replay, and not a live job."""
-    if found.code in _ORDER_CODES and evidence.job.arrival is not None:
-        return {"order": "arrival"}
+    if found.code in _ORDER_CODES and evidence.has_arrivals:
+        # A sort by a copy of the event time would remove the very disorder that the watermark must allow for.
+        hides_disorder = evidence.is_arrival_a_copy and evidence.seen.sample["behind"].any()
+        return {} if hides_disorder else {"order": "arrival"}
     if "on_invalid" in found.options:
         return {"on_invalid": "reject"}  # Arrival times in place of event times would move the watermark.
     is_mend = found.code in READING_CODES and not found.options.keys() & {"watermark", "time"}
@@ -103,6 +107,11 @@ def _stop_at_unmended(left: list[Finding], mended: list[Finding], evidence: Evid
     for found in left:
         if found.code in _ORDER_CODES and evidence.rows >= _ROWS_TO_JUDGE_ORDER:
             cure = "Set arrival to a column that says when each row arrived, or export the rows in that order."
+            if evidence.is_arrival_a_copy:
+                cure = (
+                    f"The times in {evidence.job.arrival!r} equal the event times, and do not say when a row arrived. "
+                    "Name a column that does, or leave arrival out if the rows are in the order in which they came."
+                )
             raise _refusal(found, cure)
         if found.code in READING_CODES and found.severity == "error":
             raise _refusal(found, found.fix)
@@ -128,7 +137,24 @@ def _checked(evidence: Evidence, mends: Changes, mended: list[Finding], left: li
         furthest_stray=Duration(int(furthest) * evidence.timing.tick),
         idle_afters=_idle_afters(evidence, "idle-partition" in codes) if evidence.partitioned else [],
         max_holds=_max_holds(evidence, "slow-partition" in codes) if evidence.partitioned else [],
+        caveats=_doubts_about_order(evidence, mends),
     )
+
+
+def _doubts_about_order(evidence: Evidence, mends: Changes) -> tuple[str, ...]:
+    cure = "To be sure, set arrival to a column that says when each row arrived."
+    if "align" in mends:
+        return (
+            "The order in which the files' rows arrived is unknown. Reading the files side by side holds the watermark "
+            f"back, so a live job may lose several times as many rows with this delay. {cure}",
+        )
+    is_order_known = evidence.has_arrivals and not evidence.is_arrival_a_copy
+    if not is_order_known and evidence.rows >= _ROWS_TO_JUDGE_ORDER and not evidence.stats.out_of_order:
+        return (
+            "The log is in perfect order of event time, which is rare in a live stream. If its export sorted it, the "
+            f"disorder is hidden, and this watermark will lose rows. {cure}",
+        )
+    return ()
 
 
 def _round_texts(evidence: Evidence, spans: list[float]) -> list[str]:

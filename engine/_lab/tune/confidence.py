@@ -32,6 +32,8 @@ def stretches_of(survey: Survey, picks: Sequence[Trial]) -> pa.Table:
 
 def caveats_of(survey: Survey, job: Options, *, by_row: bool) -> list[str]:
     """Return a sentence if the log is too short to trust, and one if a few stalls decide the delay."""
+    if not survey.counted:
+        return ["The log is too short to be sure: it has no row to count, so nothing supports this watermark."]
     tick, window = survey.timing.tick, job.window
     ends = np.inf if by_row or isinstance(window, Session) else survey.clock_span * tick // stride_of(window)
     return [*_too_short(survey, ends), *_few_stalls(survey, ends)]
@@ -71,6 +73,8 @@ def _few_stalls(survey: Survey, window_ends: float) -> list[str]:
     if bursts > _FEW_BURSTS or needed > _CELLS_IN_BURSTS or window_ends < 4 * bursts:
         return []
     delay = span(int(survey.round_delays[failing[-1]]) * survey.timing.tick / 1e9)
+    if deciding.sum() < 2 * bursts:  # Lone stragglers are no sign of a stall.
+        return [f"A few rows decide the delay: {delay} covers all but {counted(deciding.sum(), 'row')}."]
     return [
         f"A few stalls decide the delay: of the {counted(deciding.sum(), 'row')} that a delay of {delay} does not "
         f"cover, {deciding[cells].sum() / deciding.sum():.0%} came in {counted(bursts, 'burst')}. One longer stall "

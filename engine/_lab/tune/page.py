@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from engine._api import wording
@@ -31,17 +30,20 @@ def write_report(logs: Mapping[str, Comparison], path: str | os.PathLike[str]) -
 
 
 def _section(name: str, tuning: Comparison) -> dict[str, object]:
-    with trade_off(tuning) as axes:
-        trade_off_image = charts.image(axes, "Late rows against the mean wait, for each strategy and fixed bound")
     return {
         "title": log_phrase(name) if name else "",
         "tuning": tuning,
         "time": traces_of(tuning).job.time,
-        "trade_off": trade_off_image,
+        "trade_off": trade_off_chart(tuning),
         "stretches": _stretch_chart(tuning),
         "delays": _delay_chart(tuning),
         "watermarks": _watermark_chart(tuning),
     }
+
+
+def trade_off_chart(tuning: Comparison) -> str:
+    with trade_off(tuning) as axes:
+        return charts.image(axes, "Late rows against the mean wait, for each strategy and fixed bound")
 
 
 def _colour(number: int) -> str:
@@ -124,9 +126,9 @@ def _mark_strategies(axes: Axes, tuning: Comparison) -> list[dict[str, Any]]:
     return rows
 
 
-def _stretch_chart(tuning: Comparison) -> Markup:
+def _stretch_chart(tuning: Comparison) -> str:
     if tuning.stretches is None or tuning.loss_range is None:
-        return Markup()
+        return ""
     shares = tuning.stretches["late_share"].to_numpy()
     with charts.chart("Tenths of the log", "Rows lost", height=2.4) as axes:
         colours = [charts.ALARM if each > tuning.max_loss else charts.COLOURS[0] for each in shares]
@@ -141,7 +143,7 @@ def _stretch_chart(tuning: Comparison) -> Markup:
         return charts.image(axes, "The loss in each tenth of the log, under a choice that did not see it")
 
 
-def _delay_chart(tuning: Comparison) -> Markup:
+def _delay_chart(tuning: Comparison) -> str:
     delays = np.sort(traces_of(tuning).delays[np.abs(traces_of(tuning).delays) < 9e9])
     meaning = "Arrival minus event time" if tuning.clock == "arrival" else "Lag behind the highest event time"
     with charts.chart(meaning, "Rows delayed at least this long", height=3.2) as axes:
@@ -159,7 +161,7 @@ def _delay_chart(tuning: Comparison) -> Markup:
         return charts.image(axes, "The distribution of delays")
 
 
-def _watermark_chart(tuning: Comparison) -> Markup:
+def _watermark_chart(tuning: Comparison) -> str:
     traces, lags = traces_of(tuning), []
     shown = (traces.clocks > _DATES_THAT_PLOT[0]) & (traces.clocks < _DATES_THAT_PLOT[1])
     clocks = (traces.clocks[shown] * 1e6).astype("datetime64[us]")

@@ -126,7 +126,7 @@ def with_responses(checked: Checked, chosen: Changes, engine: Engine) -> list[Fi
                 "A max_hold or an idle_after gains little on this log, or costs too many of that partition's rows."
             )
         else:
-            cures, otherwise = [], "tune took the log as it is."
+            cures, otherwise = [], f"tune took the log as it is. {'' if each.options else each.fix}".rstrip()
         options = {name: chosen[name] for name in cures if name in chosen}
         found.append(with_fix(each, options, "" if options else otherwise, flags=False))
     return found

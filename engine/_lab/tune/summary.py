@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine._api.wording import count, share, size, span
+from engine._api.wording import count, counted, share, size, span
 from engine._lab.subjects import log_phrase
 from engine._lab.tune import advice
 from engine._lab.tune.comparison import Comparison, traces_of
@@ -46,8 +46,8 @@ def cells(tuning: Comparison, row: dict[str, Any]) -> list[str]:
 
 def scope(tuning: Comparison) -> str:
     if traces_of(tuning).by_row:
-        return f"{count(tuning.rows)} rows, each of which is late if the watermark has passed its time."
-    return f"{count(tuning.rows)} rows in {count(tuning.windows)} windows of {traces_of(tuning).job.window}."
+        return f"{counted(tuning.rows, 'row')}, each of which is late if the watermark has passed its time."
+    return f"{counted(tuning.rows, 'row')} in {counted(tuning.windows, 'window')} of {traces_of(tuning).job.window}."
 
 
 def clock_note(tuning: Comparison) -> str:

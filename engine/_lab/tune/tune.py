@@ -158,7 +158,8 @@ class _LogTuner:
         job, changes = job.replace(**variant.options), changes | variant.options
         contest = Contest(job, log, variant.survey, self._limits, self._engine, self._named)
         findings = with_responses(checked, variant.options, self._engine)
-        tuning = replace(contest.tuning(), findings=findings)
+        tuning = contest.tuning()
+        tuning = replace(tuning, findings=findings, caveats=[*checked.caveats, *tuning.caveats])
         if not self._subject.stand_in.is_exact:
             tuning = replace(tuning, caveats=[*tuning.caveats, INEXACT])
         if tuning.recommended is None:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engine._display.tables import text_html
 from engine._lab.tune.advice import label
 from engine._lab.tune.comparison import Comparison
 
@@ -18,6 +17,12 @@ def _write_report(logs: Mapping[str, Comparison], path: str | os.PathLike[str]) 
     from engine._lab.tune.page import write_report
 
     write_report(logs, path)
+
+
+def _html_of(logs: Mapping[str, Comparison]) -> str:
+    from engine._lab.tune.notebook import html_of
+
+    return html_of(logs)
 
 
 def _text_of(logs: Mapping[str, Comparison]) -> str:
@@ -46,7 +51,7 @@ class Tuning(Comparison):
         return f"<Tuning: {len(self.table)} strategies over {self.rows:,} rows; recommended {recommended}>"
 
     def _repr_html_(self) -> str:
-        return text_html(str(self))
+        return _html_of({"": self})
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -69,7 +74,8 @@ class FlowTuning:
         return _text_of(self.logs)
 
     def __repr__(self) -> str:
-        return f"<FlowTuning: {', '.join(f'{name} {each.recommended}' for name, each in self.logs.items())}>"
+        picks = (f"{name} {each.recommended and label(each, each.recommended)}" for name, each in self.logs.items())
+        return f"<FlowTuning: {', '.join(picks)}>"
 
     def _repr_html_(self) -> str:
-        return text_html(str(self))
+        return _html_of(self.logs)

@@ -10,14 +10,15 @@ def findings_of(evidence: Evidence) -> list[Finding]:
     if not evidence.rows:
         return worst_first(found)
     found += state.hot_key(evidence)
-    meaningless = [*times.wrong_unit(evidence)] or [*times.frozen(evidence)]
+    meaningless = [*times.wrong_unit(evidence)] or [*times.frozen(evidence)] or [*times.wrong_arrival_unit(evidence)]
     if meaningless:
         return worst_first(found + meaningless)
+    found += times.frozen_arrival(evidence)
     implausible = [*times.mixed_units(evidence), *times.placeholders(evidence)]
     zoned = [*clocks.zone_offset(evidence)]
     ran_ahead: list[Finding] = []
     if not times.some_too_large(evidence):
-        ran_ahead += clocks.outliers(evidence) if evidence.job.arrival is None or zoned else clocks.early_rows(evidence)
+        ran_ahead += clocks.outliers(evidence) if zoned or not evidence.has_arrivals else clocks.early_rows(evidence)
     disordered = [*order.files_overlap(evidence)] or [*order.out_of_order(evidence)]
     causes = [*implausible, *disordered, *ran_ahead]
     if not disordered:

@@ -29,8 +29,8 @@ _LEAST_SKEWED_ROWS = 10
 
 def zone_offset(evidence: Evidence) -> Iterator[Finding]:
     """Report event times that differ from their arrival by a time zone's offset, in the log or in a partition."""
-    job, sample = evidence.job, evidence.seen.sample
-    if job.arrival is None:
+    sample = evidence.seen.sample
+    if not evidence.has_arrivals:
         return
     ahead = distance(sample["arrival"], sample["time"]) / evidence.second
     if np.count_nonzero(np.abs(ahead) > 1500) < 3:

@@ -31,11 +31,11 @@ def _harm(evidence: Evidence) -> str:
 
 
 def files_overlap(evidence: Evidence) -> Iterator[Finding]:
-    job = evidence.job
-    if not _order_matters(evidence) or (job.arrival is not None and not evidence.stats.arrival_backwards):
+    job, has_arrivals = evidence.job, evidence.has_arrivals
+    if not _order_matters(evidence) or (has_arrivals and not evidence.stats.arrival_backwards):
         return
     sample = evidence.seen.sample
-    harmless = max(_harmless_disorder(evidence), 0 if job.arrival else 2 * _jitter(sample["time"]))
+    harmless = max(_harmless_disorder(evidence), 0 if has_arrivals else 2 * _jitter(sample["time"]))
     overlaps, furthest = [], None
     for file in evidence.seen.files:
         if file.begins is None or file.ends is None:
@@ -54,10 +54,10 @@ def files_overlap(evidence: Evidence) -> Iterator[Finding]:
     align = evidence.rounded(min(evidence.window_size or by, by / 2), down=True)
     if job.partition is None:
         advice = "The files are then read side by side."
-        if job.arrival:
+        if has_arrivals:
             advice += " order='arrival' gives the true order, but holds the log in memory."
         yield finding("files-overlap", evidence.loses_rows, message, advice, align=align)
-    elif job.arrival is not None:
+    elif has_arrivals:
         advice = f"That holds the log in memory. align='{align}', in place of partition, does not."
         yield finding("files-overlap", evidence.loses_rows, message, advice, order="arrival")
     else:
@@ -75,7 +75,7 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
     if not _order_matters(evidence):
         return
     sample = evidence.seen.sample
-    if evidence.job.arrival is not None:
+    if evidence.has_arrivals:
         backwards = distance(sample["arrival"], sample["clock"])
         far = np.flatnonzero(backwards > _harmless_disorder(evidence))
         if len(far) >= len(backwards) / 100:
@@ -84,7 +84,10 @@ def out_of_order(evidence: Evidence) -> Iterator[Finding]:
                 f" the arrival time runs backwards, by as much as {evidence.long(backwards.max())}, "
                 f"as at {evidence.place(sample['row'][far[0]])}. {_harm(evidence)}"
             )
-            yield finding("not-in-arrival-order", evidence.loses_rows, message, "It sorts in memory.", order="arrival")
+            advice = "That sorts the log in memory."
+            if evidence.is_arrival_a_copy:
+                advice += " The arrival times equal the event times, so the sort hides disorder that a live job meets."
+            yield finding("not-in-arrival-order", evidence.loses_rows, message, advice, order="arrival")
         return
     believed = (sample["time"] > evidence.seen.bands.modern_from) | (not evidence.seen.bands.rows("modern"))
     times, rows = sample["time"][believed], sample["row"][believed]

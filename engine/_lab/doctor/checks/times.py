@@ -68,6 +68,8 @@ def rejected(evidence: Evidence) -> Iterator[Finding]:
         yield finding("bad-times", True, message, doubt, time_format=formats[0])
     elif most and (not stops or not evidence.rows):
         advice = "Check that option against the log." if reason in chosen else "Check the column and how it is read."
+        if role == "arrival" and job.time_format is not None:
+            advice = "One time_format serves both columns. Write them alike, or leave arrival out."
         yield finding("bad-times", True, message, advice)
     elif job.arrival and set(counts) <= {REASONS[NULL_TIME], REASONS[BAD_TIME], REASONS[UNFIT]}:
         advice = "Those rows then count at their arrival time; 'reject' sets them aside."
@@ -114,6 +116,38 @@ def wrong_unit(evidence: Evidence) -> Iterator[Finding]:
     else:
         advice = "The column's type gives its unit, and no option overrides it. Fix its writer, or cast to integers."
         yield finding("unit-mismatch", True, message, advice)
+
+
+def wrong_arrival_unit(evidence: Evidence) -> Iterator[Finding]:
+    """Report arrival times that are a power of 1,000 away from event times which are themselves plausible."""
+    job, sample = evidence.job, evidence.seen.sample
+    if job.arrival is None or evidence.seen.bands.rows("modern") <= evidence.rows / 2:
+        return
+    time, arrival = (float(np.median(sample[name].astype(float))) for name in ("time", "arrival"))
+    if min(time, arrival) <= 0:
+        return
+    factor = max(time / arrival, arrival / time)
+    power = round(np.log10(factor) / 3)
+    if power and abs(factor / 1000**power - 1) < 0.01:
+        size = "small" if arrival < time else "large"
+        message = (
+            f"The arrival times in {job.arrival!r} look {1000**power:,} times too {size}: "
+            f"{evidence.place(sample['row'][0])} happened at {evidence.at(sample['time'][0])}, "
+            f"and arrived at {evidence.at(sample['arrival'][0])}."
+        )
+        advice = "One time_unit serves both columns. Convert one of them to the other's unit, or leave arrival out."
+        yield finding("unit-mismatch", True, message, advice)
+
+
+def frozen_arrival(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.is_arrival_frozen:
+        message = (
+            f"The arrival time never advances: {evidence.job.arrival!r} is "
+            f"{evidence.at(evidence.seen.sample['arrival'][0])} in every row, so the waits on that clock mean nothing."
+        )
+        yield finding(
+            "bad-times", False, message, "Name a column that says when each row arrived, or leave arrival out."
+        )
 
 
 def _counts_from_zero(evidence: Evidence, band: TimeBand) -> bool:

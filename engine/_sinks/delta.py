@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from engine._arrow.arrays import python_values
 from engine._arrow.types import Array, inner_fields, is_bytes, is_text
@@ -26,7 +25,7 @@ from engine._sinks.columns import (
     stored_batches,
 )
 from engine._sinks.failures import cannot_rewind, library, storage_may_recover, translating
-from engine._sinks.limits import ALL_MICROS, check_times
+from engine._sinks.limits import TimeRange, check_times
 from engine._sinks.places import open_storage, parse_place
 from engine._sources.tables.objects import DeltaObject, secrets_among, table_path
 from engine._spec.redaction import redacted, split_uri, without_secrets
@@ -37,6 +36,8 @@ _UNUSABLE_PATH = re.compile(r"%[0-9a-fA-F]{2}|[][^|\\]")
 _CONFLICT = re.compile(r"concurrent|already exists|metadata changed|protocol changed|transaction: [0-9]", re.IGNORECASE)
 _READ_AS_NULL = ("", "__HIVE_DEFAULT_PARTITION__")
 _LONGEST_FOLDER = 255
+_TIMES = TimeRange(-8 * 10**18, 8 * 10**18, "within 250,000 years of 1970")
+"""`deltalake` panics at a date that is a little further away."""
 _NOTE = "floodmark"
 """The field of a commit's info that holds the run, the checkpoint and the previous checkpoint."""
 
@@ -114,9 +115,9 @@ class Delta(BuiltInSink):
             table = self._table or self._load()
             self._schemas(table, rows.schema)
             partition_by = table.metadata().partition_columns if table else self._partition_by or []
-        check_times(self, rows, ALL_MICROS)
+        check_times(self, rows, _TIMES)
         for name in (name for name in partition_by if name in rows.column_names and len(rows)):
-            self._check_partition_values(name, pc.unique(rows[name]))
+            self._check_partition_values(name, rows[name].unique())
 
     def _check_partition_values(self, name: str, values: Array) -> None:
         if pa.types.is_null(values.type):

@@ -20,7 +20,7 @@ class TimeRange(NamedTuple):
     words: str
 
 
-ALL_MICROS = TimeRange(-(2**63), 2**63 - 1, "within 292,000 years of 1970")
+MOST_MICROS = 2**63 - 1
 _DAY_NANOS = 86_400 * 10**9
 
 
@@ -32,9 +32,9 @@ def check_times(sink: BuiltInSink, rows: pa.Table, limits: TimeRange) -> None:
         if not (is_duration or pa.types.is_timestamp(type) or pa.types.is_date(type)):
             continue
         tick = _DAY_NANOS if type == pa.date32() else 10 ** (9 - DIGITS[getattr(type, "unit", "ms")])
-        ends = pc.min_max(values.view(pa.int32() if type == pa.date32() else pa.int64())).as_py().values()
-        first, last, _ = ALL_MICROS if is_duration else limits
-        if any(end is not None and not first <= end * tick // 1000 <= last for end in ends):
+        ends: Any = pc.min_max(values.view(pa.int32() if type == pa.date32() else pa.int64())).as_py()
+        first, last = (-MOST_MICROS, MOST_MICROS) if is_duration else (limits.first, limits.last)
+        if any(end is not None and not first <= end * tick // 1000 <= last for end in ends.values()):
             what = "duration that is not below 292,000 years" if is_duration else f"time that is not {limits.words}"
             raise JobError(
                 f"The column {name!r} has a {what}, which {sink!r} cannot hold. Leave out the column or such rows, "

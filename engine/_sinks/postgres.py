@@ -17,7 +17,7 @@ from engine._arrow.types import Array, as_decimal, is_bytes, is_text
 from engine._errors import JobError
 from engine._sinks.columns import Change, cannot_follow, changes_for, storable_schema, stored_column
 from engine._sinks.failures import library, translating
-from engine._sinks.limits import ALL_MICROS, TimeRange, check_no_nul, check_times
+from engine._sinks.limits import MOST_MICROS, TimeRange, check_no_nul, check_times
 from engine._sinks.postgres_values import (
     ANY_NUMBER,
     COPY_HEADER,
@@ -37,7 +37,7 @@ from engine._write.sink import BuiltInSink, CheckpointNumber
 
 COMMITS = "floodmark_commits"
 _LONGEST_NAME = 63
-_TIMES = TimeRange(-210_866_803_200 * 10**6, ALL_MICROS.last, "between 4713 BC and the year 294,000")
+_TIMES = TimeRange(-210_866_803_200 * 10**6, MOST_MICROS, "between 4713 BC and the year 294,000")
 _COPY_BYTES, _UPSERT_BYTES = 1 << 20, 16 << 20
 _INDEXED_COLUMNS, _INDEXED_PREFIX = 8, 64
 """An entry of an index has at most 2,704 bytes, so the index has only the first characters of the first columns."""

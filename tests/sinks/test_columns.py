@@ -289,7 +289,8 @@ def test_postgres_refuses_what_it_would_cut_short_or_cannot_hold(postgres, key, 
 @pytest.mark.parametrize(
     ("kind", "type", "good", "bad"),
     [
-        ("delta", pa.timestamp("ms"), [-9 * 10**15, 9 * 10**15], 17 * 10**17),
+        ("delta", pa.timestamp("ms"), [-8 * 10**15, 8 * 10**15], 17 * 10**17),
+        ("delta", pa.date32(), [-92_592_592, 92_592_592], 10**8),
         ("iceberg", pa.timestamp("s", "UTC"), [-62_135_596_800, 253_402_300_799], 253_402_300_800),
         ("iceberg", pa.list_(pa.date32()), [[-719_162], [2_932_896]], [0, -719_163]),
         ("postgres", pa.timestamp("s"), [-210_866_803_200, 9 * 10**12], -210_866_803_201),

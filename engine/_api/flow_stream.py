@@ -11,6 +11,7 @@ from engine._api.logs_by_name import by_log, number_of
 from engine._api.session import Session
 from engine._api.stream import StreamBase, partitions_of_logs
 from engine._api.undoing import UndoingSession
+from engine._arrow.types import timestamp_type
 from engine._errors import JobError
 from engine._lowering.flow.lowering import FlowAsGraph
 from engine._lowering.flow.query import FlowQuery
@@ -67,7 +68,7 @@ class FlowStream(StreamBase[FlowResult, FlowStats]):
             executor = self._session.executor
             assert isinstance(executor.graph, FlowAsGraph)
             zone = next((log.plan.timing.zone for log in executor.logs if log.is_typed), None)
-            return partitions_of_logs(executor, "log", pa.timestamp(executor.graph.unit, zone))
+            return partitions_of_logs(executor, "log", timestamp_type(executor.graph.unit, zone))
 
     def explain(self, time: InstantLike | None = None) -> Explanation:
         """Say which log and which step hold the output back, and why. With `time`, say what a row then waits for."""

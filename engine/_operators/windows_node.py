@@ -12,7 +12,7 @@ from engine._arrow.arrays import Int64s, int64_array, numbers_of
 from engine._arrow.rows import take_rows
 from engine._graph.contract import Context, KeyedRows, Operator
 from engine._graph.growth import Forecast
-from engine._graph.node import Deferral, Node, Read, Scope, StepUse
+from engine._graph.node import Deferral, Read, Scope, Source, StepUse
 from engine._graph.shortcuts import TakesLogRows
 from engine._graph.tables import StateTable
 from engine._kernels.aggregates.groups import ReadAs
@@ -33,7 +33,7 @@ from engine._spec.windows import Cumulative, Session, Sliding, Tumbling, stride_
 class WindowsNode(TakesLogRows):
     scope, allows_coarse_steps = Scope.ONE_KEY, True
 
-    def __init__(self, source: Node | Read, plans: Sequence[Plan], table: str) -> None:
+    def __init__(self, source: Source, plans: Sequence[Plan], table: str) -> None:
         """`plans` are those of the stages so far. The last is its own, and `merge` takes states from the others."""
         super().__init__(source)
         self._plans, self._plan, self._table, job = plans, plans[-1], table, plans[-1].job

@@ -29,7 +29,10 @@ REAL = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)$
 _DIGITS = r"^\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*$"
 _TOO_LONG_FOR_A_FLOAT = r"^\s*[+-]?[0-9]{17,}\s*$"
 _NO_NUMBER = "which is not a number. Leave such rows out with where, or give the column a type in column_types."
-_UNSETTLED = "and the job has seen no value that tells the column's type. Give the type in column_types."
+_UNSETTLED = (
+    "and the job has seen no value that tells the column's type. Give the type in column_types, or convert the text "
+    "with float(), time() or seconds()."
+)
 
 
 def without_null_words(texts: Array) -> Array:

@@ -184,3 +184,15 @@ def test_a_step_in_a_job_file_may_give_its_keys_in_any_order(tmp_path):
         'time = "ts"\n[[steps]]\nkey = "k"\ncolumns = { total = "sum(v)" }\nrolling = true\n'
     )
     assert Flow.from_toml(tmp_path / "flow.toml") == Flow(time="ts").rolling(**RUNNING)
+
+
+def test_an_upgrade_cannot_change_which_rows_of_a_changelog_pass():
+    events = Flow(time="ts", time_unit="s", watermark="monotonic()")
+    counts = events.window("tumbling(10s)", emit="changelog", allowed_lateness="1m")
+    stream = counts.where("count < 5").start()
+    stream.push({"ts": [1, 11]})
+    for changed in (counts.where("count > 5"), counts.columns({"count": "count + 5"}).where("count < 5"), counts):
+        with pytest.raises(StateError, match="No upgrade can"):
+            changed.restore(stream.snapshot(), upgrade=True)
+    longer = counts.where("count < 5").columns({"twice": "2 * count"}).restore(stream.snapshot(), upgrade=True)
+    assert longer.push({"ts": [2]}).rows["_diff"].to_pylist() == [-1, 1]

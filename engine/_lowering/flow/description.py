@@ -36,7 +36,8 @@ def describe_flow(flow: FlowGraph, job_window: int | None) -> dict[str, str]:
             flow.state_names.get(each) or flow.logs[each].name for each in map(flow.last_with_state, flow.inputs(at))
         )
         parts = [f"{option}={text}" for option, text in fixed.items()]
-        texts[name] = repr(f"({', '.join(parts)}) of {' and '.join(inputs)}{''.join(_definitions(flow, at))}")
+        notes = "".join((*_definitions(flow, at), *_filters_of_changelog(flow, at)))
+        texts[name] = repr(f"({', '.join(parts)}) of {' and '.join(inputs)}{notes}")
     return texts
 
 
@@ -52,3 +53,13 @@ def _definitions(flow: FlowGraph, at: int) -> Iterator[str]:
                 if name in names and isinstance(value, Expression):
                     yield f", with {name} = {value.meaning}"
                     names.update(holder for each in value.columns or () for holder in holders_of(each))
+
+
+def _filters_of_changelog(flow: FlowGraph, at: int) -> Iterator[str]:
+    """Yield the steps that choose among a changelog's rows, since a withdrawal must pass them as its row did."""
+    step = flow[at]
+    if isinstance(step, steps.Windows) and step.stages[-1].emit == "changelog":
+        later = [flow[each] for each in range(at + 1, len(flow)) if flow.last_with_state(each) == at]
+        while later and not isinstance(later[-1], steps.Where | steps.Explode):
+            later.pop()
+        yield from (f", then {each}" for each in later if not isinstance(each, steps.Select))

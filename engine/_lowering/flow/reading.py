@@ -106,7 +106,8 @@ def _as_a_job(flow: FlowGraph, log: steps.Log, at: int, demands: FlowDemands) ->
     options: dict[str, Any] = {name: getattr(step.stage, name) for name in steps.WINDOW_OPTION_NAMES}
     if isinstance(before, steps.Dedupe):
         options |= {"dedupe": before.on, "dedupe_for": before.within}
-    job = log.job.replace(**options, **{"then": stages_after(step.stage), "watermark_per": log.watermark_per})
+    options |= {"then": stages_after(step.stage), "watermark_per": log.watermark_per}
+    job = log.job.replace(**options)
     if at == len(flow) - 1:
         return job
     asked = later_demands(job, CallColumns(job, lambda name: True))

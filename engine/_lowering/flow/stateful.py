@@ -124,6 +124,7 @@ def window(step: steps.Windows, stream: Stream, site: Site) -> Stream:
     rows = stream.rows
     plan = site.plan(stage, rows)
     entry = PreparedEntry(site.name, rows, plan, WindowRows(plan))
+    node: Source
     if not isinstance(stream.origin, InFront):
         node = window_stages(wiring.keyed(stream, entry), [plan], prefix)
     elif isinstance(stage.window, Session):

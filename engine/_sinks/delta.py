@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 
 from engine._arrow.arrays import python_values
-from engine._arrow.types import Array, inner_fields, is_bytes, is_text
+from engine._arrow.types import inner_fields, is_bytes, is_text
 from engine._errors import JobError, suggest
 from engine._sinks.columns import (
     Unstorable,
@@ -119,7 +119,7 @@ class Delta(BuiltInSink):
         for name in (name for name in partition_by if name in rows.column_names and len(rows)):
             self._check_partition_values(name, rows[name].unique())
 
-    def _check_partition_values(self, name: str, values: Array) -> None:
+    def _check_partition_values(self, name: str, values: Any) -> None:
         if pa.types.is_null(values.type):
             raise JobError(
                 f"The column {name!r} has only been null, and {self!r} needs its type in order to partition by it. "

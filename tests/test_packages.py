@@ -19,12 +19,14 @@ def run(*command, folder):
     return subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_it_installs_and_runs_the_readme(tmp_path):
+def test_it_installs_and_runs_the_readme_and_the_tutorial(tmp_path):
     (wheel,), tools = (ROOT / "dist").glob("*.whl"), tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", "--without-pip", "venv", folder=tmp_path)
     install = sys.executable, "-m", "pip", "--python", "venv", "install", "-q", "--no-compile"
     run(*install, f"{wheel}[report]", folder=tmp_path)
-    assert run(tools / "python", "-P", ROOT / "tests" / "readme.py", folder=tmp_path) == "1 examples ran\n"
+    pages = "README.md", "docs/tutorial.md"
+    ran = run(tools / "python", "-P", ROOT / "tests" / "examples.py", *pages, folder=tmp_path)
+    assert ran == "README.md 1\ndocs/tutorial.md 7\n"
     run(tools / "floodmark", "sample", "log.parquet", "--rows", "2000", folder=tmp_path)
     job = "log.parquet", "--time", "ts", "--window", "tumbling(1m)"
     assert run(tools / "floodmark", "run", *job, folder=tmp_path).startswith("window_start,window_end,count\n")

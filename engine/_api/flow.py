@@ -47,7 +47,12 @@ class Flow(FlowSteps):
         ```
 
         ```text
-        ?
+        ts                amount  last_hour
+        2025-03-01 10:05       3          3
+        2025-03-01 10:50       5          8
+        2025-03-01 11:20       1          6
+
+        3 rows read: 3 accepted.
         ```
     """
 

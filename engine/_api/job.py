@@ -117,7 +117,11 @@ class Job(Options):
         ```
 
         ```text
-        ?
+        window_start         window_end           total
+        2025-03-01 10:00:00  2025-03-01 11:00:00      8
+        2025-03-01 11:00:00  2025-03-01 12:00:00      1
+
+        3 rows read: 3 accepted.
         ```
     """
 

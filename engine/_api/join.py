@@ -54,7 +54,11 @@ class Join(JoinOptions):
         ```
 
         ```text
-        ?
+        ts                size  at                price
+        2025-03-01 10:05   100  2025-03-01 10:04      8
+
+        left: 1 row read: 1 accepted.
+        right: 3 rows read: 3 accepted.
         ```
     """
 

@@ -107,7 +107,7 @@ class Replay(Generic[Outcome, Account]):
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """Give the output through Arrow's stream protocol, so that DuckDB can query a replay by its name."""
-        return self.to_reader().__arrow_c_stream__(requested_schema)
+        return self.to_reader().__arrow_c_stream__(requested_schema)  # type: ignore[no-untyped-call]
 
     def lazy(self) -> Any:
         """Return the output as a Polars LazyFrame, which runs the replay when it is collected or sunk."""

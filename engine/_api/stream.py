@@ -56,7 +56,10 @@ class Stream(StreamBase[Result, Stats]):
         ```
 
         ```text
-        ?
+        window_start         window_end           count
+        2025-03-01 10:00:00  2025-03-01 11:00:00      2
+
+        3 rows read: 3 accepted.
         ```
     """
 

@@ -96,8 +96,9 @@ class Commands(TyperGroup):
         words = sys.argv[1:] if args is None else list(args)
         if "--log-format=json" not in words and ("--log-format", "json") not in pairwise(words):
             return super().main(args, *rest, **options)
+        options["standalone_mode"] = False
         try:
-            sys.exit(super().main(args, *rest, **options | {"standalone_mode": False}))
+            sys.exit(super().main(args, *rest, **options))
         except _USAGE_ERROR as error:
             _log("error", error.format_message())
             sys.exit(error.exit_code)

@@ -33,7 +33,7 @@ class ResultBase(ABC):
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """Give the output through Arrow's stream protocol, so that `pl.DataFrame(result)` and DuckDB can read it."""
-        return output_of(self).__arrow_c_stream__(requested_schema)
+        return output_of(self).__arrow_c_stream__(requested_schema)  # type: ignore[no-untyped-call]
 
     def to_polars(self) -> Any:
         """Return the output, without the late and rejected rows, as a Polars DataFrame."""

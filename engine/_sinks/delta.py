@@ -43,11 +43,16 @@ _NOTE = "floodmark"
 
 
 class Delta(BuiltInSink):
-    """Appends each checkpoint's rows to a Delta table as one commit. It needs the extra `delta`.
+    """This sink appends rows to a Delta table. It needs the extra `delta`, and as text it is `delta:PATH`.
+
+    A checkpoint is one commit, which sets the application transactions `floodmark-RUN` and `floodmark-RUN-stamp`. Delta
+    reads empty text in a partition column as null, so the run stops before it commits such a row. `deltalake` cannot
+    write to a local path that holds `%` and two hex digits, a square bracket, `^`, a vertical bar or a backslash.
 
     Args:
-        uri: The table's path or URI, or a `DeltaTable`. A table that is missing is made.
-        partition_by: The columns that partition a new table. By default it has none, and an existing one keeps its own.
+        uri: The table's path or URI, or a `DeltaTable`, which brings its storage options. A table that is missing is
+            made.
+        partition_by: The columns that partition a new table. By default it has none. An existing table keeps its own.
         storage_options: The settings of `deltalake` for an object store. By default they come from the environment.
     """
 

@@ -43,11 +43,17 @@ _RUN, _NUMBER, _PREVIOUS = "floodmark.run", "floodmark.checkpoint", "floodmark.p
 
 
 class Iceberg(BuiltInSink):
-    """Appends each checkpoint's rows to an Iceberg table as one commit. It needs the extra `iceberg`.
+    """This sink appends rows to an Iceberg table. It needs the extra `iceberg`.
+
+    As text it is `iceberg:[CATALOG:]NAMESPACE.TABLE`. A checkpoint is one commit, with a snapshot for each 256 MiB of
+    rows, and sets the property `floodmark.run.RUN`. Expire old snapshots as for any table that is appended to often.
+    Only the SQL catalog is tested.
 
     Args:
-        table: A pyiceberg `Table`, or a name such as ``"sales.windows"``. A named table that is missing is made.
-        catalog: For a name, a pyiceberg `Catalog` or the name of one. The default is pyiceberg's default catalog.
+        table: A pyiceberg `Table`, or a name such as `"sales.windows"`. A named table that is missing is made. To
+            partition a table, make it yourself.
+        catalog: For a name, a pyiceberg `Catalog`, or the name of one in pyiceberg's configuration. The default is
+            pyiceberg's default catalog.
     """
 
     commit_seconds = FILE_COMMIT_SECONDS

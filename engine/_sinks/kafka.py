@@ -63,14 +63,27 @@ _LASTING = {
 
 
 class KafkaTopic(BuiltInSink):
-    """Sends each row to a topic as JSON, in one transaction for each checkpoint. It needs the extra `kafka`.
+    """This sink sends each row to a Kafka topic as a JSON object. It needs the extra `kafka`.
 
-    A result's message has its key and its window as its key. Readers must set `isolation.level=read_committed`.
+    As text it is `kafka://HOST:PORT/TOPIC`. A checkpoint is one transaction, so **readers must set
+    `isolation.level=read_committed`**, which is not the default of Java's client.
+
+    - A window's message has a key such as `{"page":"/","window_start":"...","window_end":"..."}`. Other rows have none.
+    - If results update, each firing is a message with the header `firing`, and a window that is withdrawn for good gets
+      a tombstone.
+    - The run records what it has delivered in the topic `TOPIC-floodmark`. If you make that yourself, make it
+      compacted. The run needs the rights to write both topics, to read that one, and to use the transactional id
+      `floodmark-RUN`.
+    - A run that dies in a transaction holds up readers until it is started again, or for 60 s. If a checkpoint takes
+      longer than that to send, the run tries again with 15 minutes. `transaction.timeout.ms` overrides both.
+    - A message of over 1 MB stops the run. Raise `message.max.bytes` in `config` and `max.message.bytes` on the topic,
+      and call again.
 
     Args:
         servers: One `host:port`, or a list of them.
         topic: The topic. One that is missing is made, and is compacted if the results update.
-        config: librdkafka's settings, such as those of TLS and SASL. A `transactional.id` is taken as a prefix.
+        config: librdkafka's settings, such as those of TLS and SASL. A `transactional.id` replaces the prefix
+            `floodmark`.
     """
 
     upserts = True

@@ -32,10 +32,15 @@ _OBJECT_STORES = ("s3", "gcs", "abfs")
 
 
 class Parquet(BuiltInSink):
-    """Appends each checkpoint's rows to a folder as Parquet files, in any of pyarrow's file systems.
+    """This sink appends rows to a folder of Parquet files, in any of pyarrow's file systems.
+
+    As text it is `parquet:PATH`, or a URI such as `s3://BUCKET/PATH`. A checkpoint becomes the file
+    `part-NUMBER-RUN.parquet`, or several files if its rows take over 1 GiB. Each appears whole and never changes. The
+    run knows what it has delivered by these names, so keep its latest file in place; older ones may be removed. Local
+    folders and S3 are tested, and the other file systems are not.
 
     Args:
-        uri: A path, or a URI such as ``s3://bucket/folder``.
+        uri: A path, or a URI with pyarrow's options, such as `s3://bucket/results?region=eu-west-1`.
         filesystem: A pyarrow file system in which `uri` is a path. By default, `uri` names the file system.
     """
 

@@ -71,13 +71,22 @@ class _Binary(NamedTuple):
 
 
 class Postgres(BuiltInSink):
-    """Writes each checkpoint's rows to a PostgreSQL table in one transaction. It needs the extra `postgres`.
+    """This sink writes rows to a PostgreSQL table, by binary `COPY`. It needs the extra `postgres`.
 
-    Results that update are upserted by their key and window. All other rows are appended.
+    As text it is `postgresql://USER@HOST/DATABASE?table=NAME`. A checkpoint is one transaction. Results that update are
+    upserted by their key and window, and all other rows are appended.
+
+    - The first delivery makes the table `floodmark_commits` in the same schema, with a row for each run. Back it up
+      with your table.
+    - An upsert deletes and inserts, so it needs no unique constraint. A table that the sink makes has an index for
+      that. Give a table of your own an index on the key and the bounds.
+    - `_firing`, `_watermark` and `_fired_at` are filled only in a table that you made with those columns.
+    - PostgreSQL's text cannot hold the character NUL, so the run stops before it commits such a row.
 
     Args:
         dsn: A connection string, as a URI or as `key=value` pairs. The `PG...` variables fill in what it leaves out.
-        table: A name, ``"schema.name"``, or a pair of those two. Case matters. A table that is missing is made.
+        table: A name, `"schema.name"`, or a pair of those two. Names are quoted, so their case matters, and one of over
+            63 bytes is refused. A table that is missing is made.
     """
 
     upserts = True

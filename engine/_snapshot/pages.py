@@ -1,4 +1,4 @@
-"""The large sections of a checkpoint, in files that later checkpoints share. docs/formats.md describes them.
+"""The large sections of a checkpoint, in files that later checkpoints share. docs/reference/formats.md describes them.
 
 A page is a batch. A checkpoint writes those of its rows that the page's blocks lack, and where each row now stands.
 """

@@ -1,4 +1,4 @@
-"""The manifest, whose atomic replacement commits a checkpoint. docs/formats.md describes its format."""
+"""The manifest, whose atomic replacement commits a checkpoint. docs/reference/formats.md describes its format."""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """Refuses a rewind that would lose rows, because a file that was read after the call to go back to is gone.
 
-It works on the lists of files that cursors save, which docs/formats.md describes.
+It works on the lists of files that cursors save, which docs/reference/formats.md describes.
 """
 
 import os

@@ -103,20 +103,48 @@ class Comparison:
     engine: str = "floodmark"
     """The advice is for this engine, which is also a key of `settings`."""
     table: pa.Table
-    """The table has a row for each strategy. Waits are in seconds."""
+    """The table has a row for each strategy, which was run with the other options of `job`. Its columns are these:
+
+    - `late` and `late_share` are what a run with that strategy counts.
+    - `wrong_windows` and `missing_windows` count the windows of the exact answer that lack some of their rows, or all.
+      A session that comes out in pieces is wrong.
+    - `worst_error` is the largest share of its rows that a window lacks. For a session, its largest piece counts.
+    - `wait_mean`, `wait_median` and `wait_p99` are the seconds on the clock from a window's end to its on-time firing.
+      A window that has ended but not fired when the log ends counts with its wait until then.
+    - `refirings` counts the firings within `allowed_lateness`.
+    - `peak_open_windows` and `peak_state_bytes` are as under `emit="updates"`, and the bytes include a count that
+      `tune` adds to each window. From 32,768 rows on they may be estimates: expect the windows within a tenth, and the
+      bytes within a half.
+    - `rows_per_second` is a rough figure for one thread, without the reading.
+    """
     curve: pa.Table
-    """The curve gives the rows that `bounded(delay)` loses. Each count holds up to the next delay listed."""
+    """The curve has the `delay`, `late` and `late_share` of `bounded`, at each delay where the count falls.
+
+    For sessions, the rows are the delays that were tried. Past 262,144 rows, the shorter delays are listed 0.2 % apart.
+    Every count is exact.
+    """
     smallest_bound: Bounded | None
     """This is the least bound that loses at most `max_loss`, or None if its delay would exceed 292 years."""
     recommended: Strategy | None
     """This strategy waits least within the limits, with `max_loss` applied to each half. None means that none fits."""
     per_key: Mapping[str, Any] | None = None
-    """If per-key watermarks need a far shorter delay, this holds their `options`, `late_share` and `wait_mean`."""
+    """If a watermark for each key needs half the delay or less, this has its `options`, `late_share` and `wait_mean`.
+
+    That is tried for a keyed job, when you name no strategies.
+    """
     settings: Mapping[str, str]
-    """Text to paste: `floodmark` has the `changes`, and `flink`, `flink_sql` and `spark` a bound, if they apply."""
+    """This is text to paste. `floodmark` has the changes as TOML, and `flink`, `flink_sql` and `spark` the best bound.
+
+    Only the text for `engine` has been replayed under that engine's rules. Spark's is left out for partitions and for
+    cumulative and calendar windows, and all three are left out for `watermark_per`.
+    """
     holdout: pa.Table
-    """The holdout shows how the first half's recommendation and smallest bound do on each half of the log."""
+    """The holdout has what the first half of the log picks with no headroom, and that half's smallest bound.
+
+    Each comes with its loss and its mean wait on each half.
+    """
     max_loss: float
+    """This share of the rows was allowed to be late."""
     rows: int
     """This many rows passed `where`. Shares of rows are relative to this number."""
     windows: int

@@ -32,7 +32,7 @@ LOWEST_TESTS ?= --hypothesis-profile=brief $(addprefix --ignore-glob=,'tests/ker
 # The tests mostly wait, and each worker starts a broker of its own. `KAFKA_TESTS=--long` adds the run on three brokers and the full soak.
 KAFKA_TESTS ?= -n 3 --dist worksteal
 
-.PHONY: demo test test-checked test-lowest test-kafka test-packages lint wheel prepare bench bench-quick bench-features bench-kafka sanitize fuzz clean
+.PHONY: demo test test-checked test-lowest test-kafka test-packages lint docs wheel prepare bench bench-quick bench-features bench-kafka sanitize fuzz clean
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/flights.py
@@ -61,7 +61,7 @@ test-packages: .venv/.test dist/.built
 wheel: dist/.built
 
 # Sets up what every check needs. The tests get the wheel's own kernels, so that a new clone compiles them only once.
-prepare: .venv/.test .venv/.lint .venv-lowest/.test
+prepare: .venv/.test .venv/.lint .venv/.docs .venv-lowest/.test
 	$(MAKE) dist/.built build/checked-tree/.built
 	rm -rf build/wheel && $(BIN)/python -m zipfile -e dist/*.whl build/wheel
 	(cd build/wheel && find engine -name '*.so' | tar -c -T -) | tar -x
@@ -72,6 +72,10 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint $(filter-out %.h,$(KERNELS))
 	$(BIN)/mypy
+
+# This builds the manual's site in build/site, and fails on a broken link or anchor.
+docs: .venv/.docs
+	$(BIN)/zensical build --clean --strict
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
 bench: .venv/.bench .venv/.built
@@ -124,7 +128,7 @@ clean:
 	touch $@
 
 COPY_TREE = tar -c --exclude='*.so' --exclude=__pycache__ engine floodmark tests docs examples benchmarks \
-	README.md CHANGELOG.md setup.py pyproject.toml | tar -x -C build/checked-tree
+	README.md CHANGELOG.md CONTRIBUTING.md setup.py pyproject.toml | tar -x -C build/checked-tree
 
 build/checked-tree/.built: .venv/.base setup.py $(KERNELS)
 	rm -rf $(@D) && mkdir -p $(@D)
@@ -146,6 +150,6 @@ dist/.built: .venv/.base $(PACKAGED)
 	FLOODMARK_BUILD=none $(INSTALL) -p $(@D) -c $(@D)/lowest.txt --no-build-isolation-package floodmark -e '.[report]'
 	touch $@
 
-.venv/.demo .venv/.test .venv/.lint .venv/.bench .venv/.fuzz: .venv/.%: .venv/.base
+.venv/.demo .venv/.test .venv/.lint .venv/.docs .venv/.bench .venv/.fuzz: .venv/.%: .venv/.base
 	$(INSTALL) -p .venv --group $*
 	touch $@

@@ -18,7 +18,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *s
 MODULES = ("windows", "watermarks", "aggregates", "sinks", "testing", "metrics")
 PUBLIC = {
     f"{prefix}.{name}": getattr(module, name)
-    for prefix, module in [("floodmark", floodmark), *((f"floodmark.{name}", getattr(floodmark, name)) for name in MODULES)]
+    for prefix, module in [
+        ("floodmark", floodmark),
+        *((f"floodmark.{name}", getattr(floodmark, name)) for name in MODULES),
+    ]
     for name in module.__all__
     if callable(getattr(module, name))
 }
@@ -52,7 +55,9 @@ def test_links_within_the_project_lead_somewhere(page):
 
 
 def test_every_public_class_and_method_has_a_docstring():
-    missing = [name for name, each in PUBLIC.items() if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")]
+    missing = [
+        name for name, each in PUBLIC.items() if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")
+    ]
     for name, kind in PUBLIC.items():
         members = inspect.getmembers(kind, lambda each: inspect.isroutine(each) or isinstance(each, property))
         missing += [f"{name}.{own}" for own, each in members if own[0] != "_" and not inspect.getdoc(each)]
@@ -72,7 +77,9 @@ def test_a_side_names_its_options():
 
 
 def test_the_reference_has_every_public_name():
-    listed = {name for page in (ROOT / "docs/api").glob("*.md") for name in re.findall(r"^::: (.*)", page.read_text(), re.M)}
+    listed = {
+        name for page in (ROOT / "docs/api").glob("*.md") for name in re.findall(r"^::: (.*)", page.read_text(), re.M)
+    }
     assert [name for name in PUBLIC if name not in listed and name.rpartition(".")[0] not in listed] == []
 
 

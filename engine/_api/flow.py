@@ -144,6 +144,7 @@ class Flow(FlowSteps):
         - A log's options may change as a job's may.
         - Steps without state may be added, changed or removed, if the keys and the columns that later steps hold stay
           the same.
+        - After a changelog, the steps up to the last `where` or `explode` cannot change, except for `select`.
         - A window with `emit="final"` may change its `having` and `rank`. A window that takes its log directly may
           change as a job's does.
         """

@@ -43,7 +43,9 @@ class Outcome:
     rows: int
     """This many rows passed `where`."""
     late: int
+    """This many rows were late."""
     rejected: int
+    """This many rows were rejected."""
     wait_mean: float | None
     """The mean seconds on the clock from a window's end to its on-time firing, as in the table of `tune`.
 

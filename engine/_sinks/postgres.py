@@ -78,6 +78,7 @@ class Postgres(BuiltInSink):
 
     - The first delivery makes the table `floodmark_commits` in the same schema, with a row for each run. Back it up
       with your table.
+    - An `UNLOGGED` table is refused, since a crash of the server empties it.
     - An upsert deletes and inserts, so it needs no unique constraint. A table that the sink makes has an index for
       that. Give a table of your own an index on the key and the bounds.
     - `_firing`, `_watermark` and `_fired_at` are filled only in a table that you made with those columns.
@@ -172,11 +173,20 @@ class Postgres(BuiltInSink):
         if rows.schema != self._checked:
             with self._transaction(roll_back=True) as cursor:
                 if (table := self._describe(cursor)) is not None:
+                    self._check_logged(cursor, table)
                     self._alterations(cursor, table, self._wanted(rows.schema, table))
                 self._create(cursor, rows.schema)  # This shows a name or a right that the server refuses.
             self._checked = rows.schema
         check_no_nul(self, rows)
         check_times(self, rows, _TIMES)
+
+    def _check_logged(self, cursor: Any, table: _Table) -> None:
+        """Refuse a table that a crash of the server would empty, while the table of commits kept its checkpoint."""
+        if _ask(cursor, "SELECT relpersistence = 'u' FROM pg_class WHERE oid = $1::bigint::oid", table.oid):
+            raise JobError(
+                f"The table of {self!r} is UNLOGGED, so a crash of the server would lose rows that count as delivered. "
+                f"Run: ALTER TABLE {self._name} SET LOGGED"
+            )
 
     def _create(self, cursor: Any, schema: pa.Schema) -> None:
         """Make whichever is missing of the schema, the table and the table of commits."""

@@ -97,7 +97,10 @@ class Comparison:
     findings: Sequence[Finding] = ()
     """The check found these faults in the log. The `fix` and `options` of each say what `tune` did about it."""
     stretches: pa.Table | None = None
-    """This table has the loss in each tenth of the log, under a choice that did not see that tenth."""
+    """This table has the loss in each tenth of the log, under a choice that did not see that tenth.
+
+    Its columns are `first_row`, `rows`, `strategy`, `late` and `late_share`.
+    """
     caveats: Sequence[str] = ()
     """These sentences say if the log is too short, or if a few stalls decide the delay."""
     engine: str = "floodmark"

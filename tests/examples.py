@@ -16,7 +16,8 @@ import types
 from pathlib import Path
 
 BLOCK = re.compile(
-    r"^(?P<indent> *)```(?P<language>python|sh)\n(?P<code>(?:(?!```).)*?)^\1```$(?:\n\n\1```text\n(?P<shown>.*?)^\1```$)?",
+    r"^(?P<indent> *)```(?P<language>python|sh)\n(?P<code>(?:(?!```).)*?)^\1```$"
+    r"(?:\n\n\1```text\n(?P<shown>.*?)^\1```$)?",
     re.MULTILINE | re.DOTALL,
 )
 

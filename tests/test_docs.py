@@ -1,7 +1,9 @@
 """The examples in the manual, the docstrings and the notebook run and print what they show, and nothing is left out."""
 
 import inspect
+import os
 import re
+import sys
 from pathlib import Path
 
 import nbclient
@@ -15,13 +17,13 @@ from tests.examples import BLOCK, run_examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-MODULES = ("windows", "watermarks", "aggregates", "sinks", "testing", "metrics")
+MODULES = {"floodmark": floodmark} | {
+    f"floodmark.{name}": getattr(floodmark, name)
+    for name in ("windows", "watermarks", "aggregates", "sinks", "testing", "metrics")
+}
 PUBLIC = {
     f"{prefix}.{name}": getattr(module, name)
-    for prefix, module in [
-        ("floodmark", floodmark),
-        *((f"floodmark.{name}", getattr(floodmark, name)) for name in MODULES),
-    ]
+    for prefix, module in MODULES.items()
     for name in module.__all__
     if callable(getattr(module, name))
 }
@@ -83,7 +85,8 @@ def test_the_reference_has_every_public_name():
     assert [name for name in PUBLIC if name not in listed and name.rpartition(".")[0] not in listed] == []
 
 
-def test_the_notebook_runs_and_shows_its_results(tmp_path):
+def test_the_notebook_runs_and_shows_its_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     notebook = nbformat.read(ROOT / "examples/first_steps.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
     shown = [set(output.get("data", ())) for cell in notebook.cells for output in cell.get("outputs", ())]

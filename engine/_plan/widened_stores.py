@@ -1,6 +1,7 @@
 """Converts the saved state of an accumulator to wider types of its columns, and to finer ticks.
 
-docs/reference/formats.md lists the stores. Every conversion gives the state that the wider plan would have reached by itself.
+docs/reference/formats.md lists the stores. Every conversion gives the state that the wider plan would have reached
+by itself.
 """
 
 from collections.abc import Callable, Sequence

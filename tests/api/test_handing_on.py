@@ -173,7 +173,7 @@ def test_a_plot_of_many_keys_shows_the_highest_and_keeps_names_as_text(drawing):
 
 
 def test_a_plot_names_a_wrong_column(drawing):
-    with pytest.raises(JobError, match="no column of numbers called 'vv'. Did you mean 'v'"):
+    with pytest.raises(JobError, match=r"no column of numbers called 'vv'\. Did you mean 'v'"):
         JOB.run(LOG).plot("vv")
 
 

@@ -139,3 +139,8 @@ def test_numbers_in_json_are_ordered_as_numbers_unless_they_are_codes(written, h
     assert values(A.explode("items").window("tumbling(1h)", aggregates={"a": "max(items)"}).run(rows), "a") == [
         (highest,)
     ]
+
+
+def test_a_column_of_the_json_type_can_be_exploded():
+    rows = pa.table({"ts": pa.array([1], pa.timestamp("s")), "items": pa.array(["[1, 2]"], pa.json_())})
+    assert Flow(time="ts").explode("items").run(rows).rows["items"].to_pylist() == ["1", "2"]

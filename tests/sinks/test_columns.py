@@ -365,3 +365,12 @@ def test_a_table_follows_a_run_whose_first_delivery_was_not_acknowledged(target)
         write(first, Steps("after publish").on(target.sink()), JOB, finish=False)
     write([first, second], target.sink(), JOB.replace(aggregates={"count": "count()", "n": "count()"}), upgrade=True)
     assert target.rows().sort_by("window_start")["n"].to_pylist() == [None, None, 1]
+
+
+def test_postgres_refuses_a_table_that_a_crash_would_empty(postgres):
+    target = PostgresTarget(postgres.dsn)
+    JOB.write({"ts": [1]}, "first", to=target.sink())
+    target.execute("alter table TABLE_NAME set unlogged")
+    with pytest.raises(JobError, match="is UNLOGGED"):
+        JOB.write({"ts": [11]}, "second", to=target.sink())
+    assert len(target.rows()) == 1

@@ -150,7 +150,7 @@ def explode(step: steps.Explode, stream: Stream, site: Site) -> Stream:
     if isinstance(stream.origin, AtLog):  # An inlet gives at most one row for each.
         stream = site.wiring.connected(stream)
     rows, type = stream.rows, stream.rows.columns.field(name).type
-    if is_json := is_text(type) or is_bytes(type):
+    if is_json := is_text(type) or is_bytes(type) or isinstance(type, pa.JsonType):
         as_lists = partial(_json_lists, name)
         item = as_lists(nulls_of(0, type)).type.field(0).type
     elif pa.types.is_null(type) or (inner_fields(type) and not (pa.types.is_struct(type) or pa.types.is_union(type))):

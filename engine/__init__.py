@@ -1,5 +1,6 @@
 """Floodmark is an event-time window engine that runs inside a Python process. Start with `Job`."""
 
+import inspect as _inspect
 import sys as _sys
 
 from engine import aggregates, sinks, testing, values, watermarks, windows
@@ -85,4 +86,14 @@ def _use_public_names() -> dict[str, object]:
     return public
 
 
+def _hide_base_classes(kind: type) -> None:
+    """Rename the methods that a public class inherits, since Python's errors for wrong arguments show their names."""
+    for base in (base for base in kind.__mro__[1:-1] if base.__name__ not in __all__):
+        for name, method in vars(base).items():
+            if _inspect.isfunction(method) and method.__module__.startswith("engine."):
+                _inspect.unwrap(method).__qualname__ = kind.__name__ if name == "__init__" else name
+
+
 _old_pickles.add_old_names(_use_public_names())
+for _kind in (Job, Join, Flow, Stream, Result):
+    _hide_base_classes(_kind)

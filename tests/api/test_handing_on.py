@@ -183,3 +183,16 @@ def test_the_version_is_that_of_the_command():
     from engine._cli import app
 
     assert CliRunner().invoke(app, ["--version"]).output == f"floodmark {floodmark.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: Job("ts", "tumbling(1m)"), "Job"),
+        (lambda: Flow(time="ts").rolling(colums={}), "rolling"),
+        (lambda: JOB.start().snapshot(1), "snapshot"),
+    ],
+)
+def test_wrong_arguments_are_blamed_on_a_public_name(call, name):
+    with pytest.raises(TypeError, match=rf"^{name}\(\)"):
+        call()

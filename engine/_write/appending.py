@@ -34,9 +34,12 @@ class Appender:
         return staged if self.name is None else _padded(staged, size)
 
     def appended(self, published: Path, staged: Path) -> Path | None:
-        """Return a file with the rows of both, or None if they do not fit or their columns differ."""
-        size = published.stat().st_size
-        if staged.stat().st_size > size or (both := _joined(published, staged)) is None:
+        """Return a file with the rows of both, or None if they do not fit, their columns differ or one is gone."""
+        try:
+            size = published.stat().st_size
+            if staged.stat().st_size > size or (both := _joined(published, staged)) is None:
+                return None
+        except FileNotFoundError:
             return None
         if both.stat().st_size > size:
             both.unlink()

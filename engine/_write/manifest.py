@@ -110,6 +110,8 @@ class Manifest:
     """For each kept call and input, the `count` and first `files` that were read later and have since been removed."""
     deliveries: dict[str, Delivery] = field(default_factory=dict)
     """The tables that go to sinks, each with the state of its delivery."""
+    output_rows: dict[str, int] = field(default_factory=dict)
+    """The rows of each file in `output` that a run wrote while following. Appending does not change a file's size."""
 
     @property
     def is_delivered(self) -> bool:
@@ -211,6 +213,7 @@ class Manifest:
         for name in ("job", "input", "stats", "output", "staged", "before", "unlisted", "pages", "kept", "forgotten"):
             typed(getattr(self, name), dict, name)
         counts = *self.unlisted.values(), self.calls, self.keeps, self.before_leap or 0, self.before_jump or 0
+        counts += tuple(typed(self.output_rows, dict, "output_rows").values())
         parts = [name.partition("/") for name in (*self.output, *self.staged)]
         if not (
             all(type(count) is int and count >= 0 for count in counts)

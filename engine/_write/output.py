@@ -16,6 +16,7 @@ from engine._errors import JobError
 from engine._write.appending import Appender
 from engine._write.disk import make_folder, names_in, sync
 from engine._write.manifest import PART, STAGED, Manifest
+from engine._write.parts import PartFile
 from engine._write.tables import TABLE, Staged, staged_path
 from engine._write.unifying import TableUnifier
 
@@ -81,6 +82,8 @@ class OutputFolder:
                 path = self.staging / manifest.staged[name]
             if not path.exists() or path.stat().st_size != size:
                 return self.path / name
+            if name in manifest.output_rows and PartFile.read(path).rows != manifest.output_rows[name]:
+                return self.path / name
         return None
 
     def is_complete(self, manifest: Manifest) -> bool:
@@ -118,10 +121,13 @@ class OutputFolder:
             for name in list(earlier)[: max(len(output) - _MOST_LISTED, 0)]:
                 unlisted[name.partition("/")[0]] += 1
                 del output[name]
+        rows = {name: count for name, count in last.output_rows.items() if name in output}
+        if self._follows:
+            rows |= {name: PartFile.read(path).rows for name, path in added.items()}
         for path in (*files.values(), self.staging):
             sync(path)
         waiting = {name: path.name for name, path in files.items()}
-        return replace(last, output=output, staged=waiting, unlisted=dict(unlisted), is_uniform=True)
+        return replace(last, output=output, output_rows=rows, staged=waiting, unlisted=dict(unlisted), is_uniform=True)
 
     def _published_files(self, last: Manifest, table: str) -> list[Path]:
         names = [name for name in names_in(self.path / table) if last.owns(f"{table}/{name}")]

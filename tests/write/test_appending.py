@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from collections import defaultdict
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from engine import Files, Job
+from engine import Files, Job, StateError
 from engine._run.progress import observing
 from engine._sources.files import following
 from engine._write import appending, checkpoints, history, output
@@ -99,3 +100,46 @@ def test_no_file_reaches_past_the_end_of_a_call(run, monkeypatch):
     run.write(rewind_to=1, finish=False)
     assert pq.read_table(run.files()).to_pylist() == before
     assert pq.read_table(run.files("late"))["_row"].to_pylist() == [2, 4, 6, 10]
+
+
+@pytest.mark.parametrize("restored", ["out", "saved"])
+def test_a_folder_from_before_an_append_is_refused(run, tmp_path, restored):
+    """The last file has the same name and size in both, and going on would lose its latest rows or repeat them."""
+
+    def row(second):
+        if second == 4:
+            shutil.copytree(tmp_path / restored, tmp_path / "backup")
+        return {"ts": second, "v": second}
+
+    run(6, row=row)
+    shutil.rmtree(tmp_path / restored)
+    (tmp_path / "backup").rename(tmp_path / restored)
+    with pytest.raises(StateError, match=r"part-000001.* is missing or has changed"):
+        run.write()
+
+
+@pytest.mark.parametrize("is_staging_lost", [False, True])
+def test_a_crash_between_the_commit_of_an_append_and_its_publishing(run, tmp_path, monkeypatch, is_staging_lost):
+    publish = output.OutputFolder.publish
+
+    def crash(folder, manifest):
+        if manifest.stats["emitted"] == 4:
+            raise KeyboardInterrupt
+        publish(folder, manifest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(output.OutputFolder, "publish", crash)
+        run(6)
+    assert run.sizes() == [1, 2]
+    if is_staging_lost:
+        shutil.rmtree(tmp_path / "out" / output.STAGING)
+        with pytest.raises(StateError, match="is missing or has changed"):
+            run.write()
+    else:
+        run.write()
+        assert pq.read_table(run.files())["v"].to_pylist() == list(range(5))
+
+
+def test_a_last_file_that_a_consumer_has_taken_is_not_appended_to(tmp_path):
+    pq.write_table(pl.DataFrame({"v": [1]}).to_arrow(), staged := tmp_path / "staged")
+    assert appending.Appender().appended(tmp_path / "taken", staged) is None and staged.exists()

@@ -16,6 +16,7 @@ class Registry(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.schemas, self.subjects, self.failing, self.asked = [], {}, set(), []
+        self.knows_guids = True
         self.config = {"schema.registry.url": f"http://me:hush@127.0.0.1:{self.server_port}"}
         self.config["schema.registry.max.retries"] = "0"
 
@@ -40,6 +41,8 @@ class Registry(ThreadingHTTPServer):
         match path.strip("/").split("/"):
             case _ if any(part in path for part in self.failing):
                 return 503, {"error_code": 50003, "message": "The request could not be forwarded."}
+            case ["schemas", kind, name] if int(name) >= 2**31 if kind == "ids" else not self.knows_guids:
+                return 404, {"error_code": 404, "message": "HTTP 404 Not Found"}
             case ["schemas", "ids" | "guids" as kind, name]:
                 found = [each for each in self.schemas if str(each[kind[:-1]]) == name]
                 return (200, found[0]) if found else (404, {"error_code": 40403, "message": "No such schema."})

@@ -208,3 +208,21 @@ def test_defaults_of_logical_types():
     )
     (row,) = decoded(record(hour="int"), [{"hour": 1000}], reader=reader).to_pylist()
     assert row == {"money": Decimal("-0.01"), "day": date(1970, 1, 2), "hour": time(0, 0, 1)}
+
+
+def test_fields_that_take_no_bytes_cost_no_time():
+    """The unread field holds 2**60 nulls."""
+    nothing = record("R0", a="null")
+    for level in range(1, 61):
+        nothing = record(f"R{level}", a=nothing, b=f"R{level - 1}")
+    decode = decoder(record(unread=nothing, v="long"), wanted=["v"])
+    assert decode(large_binary(avro("long", 7)))["v"].to_pylist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("type", "default", "expected"),
+    [("string", None, None), ("int", 2**40, None), (record("Inner", a="long"), {}, None), ({"type": "double"}, 1, 1.0)],
+)
+def test_a_default_that_does_not_fit_its_type_counts_as_none(type, default, expected):
+    reader = record(v="long", added=(type, {"default": default}))
+    assert decoded(record(v="long"), [{"v": 1}], reader=reader).to_pylist() == [{"v": 1, "added": expected}]

@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import random
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_id_serializer
@@ -19,6 +21,7 @@ from engine import FloodmarkWarning, InputError, Job
 from engine._migrations.avro_values import as_in_format_2
 from engine._sources.kafka import source
 from engine._sources.kafka.formats import protobuf
+from engine._sources.kafka.formats.framing import by_frame, large_binary
 from engine._sources.kafka.formats.registry import Registered
 from tests.brokers import events
 from tests.registries import avro, record
@@ -245,3 +248,37 @@ def test_a_run_from_format_2_keeps_its_structs_for_maps():
     earlier = pa.schema({"tags": pa.struct({"a": pa.int64()}), "id": pa.uuid()})
     converted = as_in_format_2(lambda _: batch, earlier, None)
     assert converted.to_pylist() == [{"tags": {"a": 1}, "id": uuid.UUID(int=1)}, {"tags": None, "id": None}]
+
+
+@pytest.mark.parametrize("frame", [b"\0\xff\0\0\0", b"\1" + bytes(16)], ids=["id", "guid"])
+def test_a_frame_for_which_the_registry_has_no_path_makes_a_bad_row(log, registry, frame):
+    registry.knows_guids, job = False, JOB.replace(on_invalid="reject")
+    log.put(frame + b"\2\2", avro_writer(registry, v="long")(v=7))
+    result = job.run(log.read("avro"))
+    assert (result.windows["s"].to_pylist(), result.rejected["_offset"].to_pylist()) == ([7], [0])
+    registry.config["schema.registry.url"] += "/mistaken"
+    with pytest.raises(InputError, match="registry cannot be read"):
+        job.run(log.read("avro", end={0: 1}))
+
+
+def test_a_protobuf_schema_that_nests_too_deeply_is_refused(log, registry):
+    chain = "".join(f"message M{level} {{ M{level + 1} v = 1; }}" for level in range(600))
+    text = proto(f"message Event {{ int64 ts = 1; M0 v = 2; }} {chain} message M600 {{}}")
+    log.put(registry.add(text, kind="PROTOBUF") + b"\0\x08\1")
+    with pytest.raises(InputError, match="nests too deeply"):
+        JOB.run(log.read("protobuf"))
+
+
+def test_a_batch_with_very_many_frames_is_not_read_once_for_each(monkeypatch):
+    passes, starts_with, rng = [], pc.starts_with, random.Random(0)
+    monkeypatch.setattr(pc, "starts_with", lambda *given: passes.append(1) or starts_with(*given))
+    ids = [*(b"\0" + bytes([0, 0, 0, each]) for each in range(20)), b"\1" + bytes(16), b"\1" + bytes(15) + b"\1"]
+    indexes, expected, messages = {b"\0": (0,), b"\2\2": (1,), b"\4\2\0": (1, 0), b"\x7e": None}, {}, []
+    for row in range(400):
+        id, written, payload = rng.choice(ids), rng.choice(list(indexes)), rng.randbytes(rng.randrange(3))
+        messages.append(id + written + payload)
+        if indexes[written] is not None:
+            expected.setdefault((id, indexes[written]), []).append((row, payload))
+    groups = list(by_frame(large_binary(*messages), has_indexes=True))
+    found = {each.frame: list(zip(each.rows, each.payloads.to_pylist(), strict=True)) for each in groups}
+    assert found == expected and len(passes) < 10 < len(groups) == len(found)

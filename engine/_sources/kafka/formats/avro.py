@@ -16,7 +16,7 @@ from engine._arrow.arrays import bitmap_of, int64_array, nulls_of, text_array, v
 from engine._arrow.layouts import laid_out
 from engine._arrow.types import INT64, Array, decimal_type
 from engine._sources.kafka.formats import avro_wire as wire
-from engine._sources.kafka.formats.avro_schemas import NO_DEFAULT, AvroField, AvroType, encoded_default, parse
+from engine._sources.kafka.formats.avro_schemas import AvroField, AvroType, encoded_default, parse
 from engine._sources.kafka.formats.decoding import indices_of
 from engine._sources.kafka.formats.framing import large_binary
 from engine._sources.kafka.formats.programs import Buffers, Build, Program, binary_from, offsets_from
@@ -49,10 +49,7 @@ def decoder(
     writer: AvroType, indexes: Sequence[int], readers: Sequence[AvroType], wanted: Collection[str], everything: bool
 ) -> Callable[[Array], pa.RecordBatch]:
     program = _Program(wanted, everything)
-    try:
-        root = program.column(writer, _merged_reader(writer, readers, wanted), "", ())
-    except RecursionError:
-        raise ValueError("it nests too deeply.") from None
+    root = program.column(writer, _merged_reader(writer, readers, wanted), "", ())
 
     def decode(payloads: Array) -> pa.RecordBatch:
         rows: Any = program.values(root, payloads)
@@ -95,14 +92,19 @@ class _Program(Program):
     def _add(self, kind: int, first: int = 0, second: int = 0, *, is_kept: bool = True) -> int:
         return self._add_node(kind, is_kept, first, second)
 
+    def _linked_fields(self, fields: Sequence[int]) -> tuple[int, int]:
+        """Link the fields that take any bytes. A schema may hold so many others that a walk over them never ends."""
+        return self._linked([each for each in fields if self._nodes[each][0] != wire.RECORD or self._nodes[each][3]])
+
     def _skip(self, type: AvroType) -> int:
         """Return a node that checks a value and keeps nothing. Such nodes are shared, and so may form cycles."""
         if type in self._skipped:
             return self._skipped[type]
-        self._skipped[type] = node = self._add(wire.RECORD, is_kept=False)
-        if type.kind in ("record", "union"):
-            children = list(map(self._skip, type.inner or [each.type for each in type.fields]))
-            layout = (wire.UNION if type.kind == "union" else wire.RECORD, *self._linked(children))
+        self._skipped[type] = node = self._add(wire.UNION)  # Until it is complete, it must not seem an empty record.
+        if type.kind == "record":
+            layout = wire.RECORD, *self._linked_fields([self._skip(each.type) for each in type.fields])
+        elif type.kind == "union":
+            layout = wire.UNION, *self._linked(list(map(self._skip, type.inner)))
         elif type.kind == "array":
             layout = wire.ARRAY, self._skip(type.inner[0]), 0
         elif type.kind == "map":
@@ -158,15 +160,17 @@ class _Program(Program):
                 return nulls_of(count)
             return pa.StructArray.from_arrays([each(buffers, count) for each in builds.values()], list(builds))
 
-        return _Column(self._add(wire.RECORD, *self._linked(children)), build)
+        return _Column(self._add(wire.RECORD, *self._linked_fields(children)), build)
 
     def _default(self, field: AvroField, path: str, within: tuple[str, ...]) -> Build:
-        """Return a builder that repeats the field's default, or a null of its type if it has none."""
-        program, has_default = _Program(self._wanted, True), field.default is not NO_DEFAULT
-        payloads = large_binary(encoded_default(field.type, field.default)) if has_default else large_binary()
-        value = program.values(program.column(field.type, field.type, path, within), payloads)
-        if not has_default:
-            return lambda buffers, count: nulls_of(count, value.type)
+        """Return a builder that repeats the field's default, or a null of its type if it has no valid one."""
+        program = _Program(self._wanted, True)
+        column = program.column(field.type, field.type, path, within)
+        try:
+            value = program.values(column, large_binary(encoded_default(field.type, field.default)))
+        except ValueError:
+            type = program.values(column, large_binary()).type
+            return lambda buffers, count: nulls_of(count, type)
         return lambda buffers, count: value.take(int64_array(np.zeros(count, np.int64)))
 
     def _collection(self, writer: AvroType, reader: AvroType | None, path: str, within: tuple[str, ...]) -> _Column:

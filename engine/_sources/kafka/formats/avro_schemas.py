@@ -12,7 +12,7 @@ from fastavro.schema import SchemaParseException
 
 from engine._sources.kafka.formats.registry import Registered
 
-NO_DEFAULT = object()
+_NO_DEFAULT = object()
 _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _PROMOTIONS = {
     "int": ("long", "float", "double"),
@@ -68,7 +68,8 @@ def parse(schema: Registered) -> AvroType:
         for name, reference in each.references.items():
             if name not in named:
                 checked(reference)
-        return parse_schema(json.loads(each.text), named)
+        # Registries accept a default of the wrong type, such as null for a string, and writers never use it.
+        return parse_schema(json.loads(each.text), named, _ignore_default_error=True)
 
     try:
         return _linked(checked(schema), named, {})
@@ -88,7 +89,7 @@ def _linked(schema: Any, named: dict[str, Any], made: dict[str, AvroType]) -> Av
         type.inner = [_linked(schema["items" if type.kind == "array" else "values"], named, made)]
     for each in schema["fields"] if type.kind == "record" else ():
         inner = _linked(each["type"], named, made)
-        type.fields.append(AvroField(each["name"], inner, each.get("aliases", ()), each.get("default", NO_DEFAULT)))
+        type.fields.append(AvroField(each["name"], inner, each.get("aliases", ()), each.get("default", _NO_DEFAULT)))
     return type
 
 

@@ -5,7 +5,9 @@ follows, which leads to the message's type within its schema.
 """
 
 import uuid
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import Int64s, int64_array, is_true, view_of
+from engine._arrow.arrays import Int64s, int64_array, is_true, numbers_of, view_of
 from engine._arrow.types import Array
 from engine._sources.kafka.fetching import value_starts
 
 _ID_BYTES = {0: 5, 1: 17}
 """The size of a schema's id, counting the first byte, which tells its kind."""
+_MOST_PASSES = 8
+"""The first frames of a batch each take a pass over it. In the wrong format, every message may have its own."""
 _SIGNATURES = {
     b"Obj\x01": "a whole Avro file",
     b"\xc3\x01": "Avro's single-object encoding",
@@ -65,20 +69,46 @@ def without_prefix(values: Array, size: int) -> Array:
 def by_frame(values: Array, *, has_indexes: bool = False) -> Iterator[Framed]:
     """Group the messages by their frames. Messages that have no whole frame are left out."""
     rows = np.flatnonzero(id_sizes(values))
-    while len(rows):
+    for _ in range(_MOST_PASSES):
+        if not len(rows):
+            return
         rest: Any = values if len(rows) == len(values) else values.take(int64_array(rows))
-        first = rest[0].as_py()
-        size = _ID_BYTES[first[0]]
-        try:
-            indexes, end = _message_indexes(first, size) if has_indexes else ((), size)
-        except ValueError:
+        if (found := _frame_of(rest[0].as_py(), has_indexes)) is None:
             rows = rows[1:]
             continue
-        is_alike = pc.starts_with(rest, first[:end])
+        frame, prefix = found
+        is_alike = pc.starts_with(rest, prefix)  # type: ignore[call-overload]
         mask: NDArray[np.bool_] = is_true(is_alike)
-        alike = rest if mask.all() else rest.filter(is_alike)
-        yield Framed(Frame(first[:size], indexes), rows[mask], without_prefix(alike, end))
+        yield Framed(frame, rows[mask], without_prefix(rest if mask.all() else rest.filter(is_alike), len(prefix)))
         rows = rows[~mask]
+    yield from _by_sorting(values, rows, has_indexes)
+
+
+def _by_sorting(values: Array, rows: Int64s, has_indexes: bool) -> Iterator[Framed]:
+    """Group these rows in the order of their bytes, in which the messages of each frame are adjacent."""
+
+    def lacks(prefix: bytes, row: int) -> bool:
+        return not values[row].as_py().startswith(prefix)
+
+    rows, start = rows[numbers_of(pc.sort_indices(values.take(int64_array(rows))), np.int64)], 0
+    while start < len(rows):
+        if (found := _frame_of(values[rows[start]].as_py(), has_indexes)) is None:
+            start += 1
+            continue
+        frame, prefix = found
+        end = bisect_left(rows, True, start, key=partial(lacks, prefix))
+        alike, start = np.sort(rows[start:end]), end
+        yield Framed(frame, alike, without_prefix(values.take(int64_array(alike)), len(prefix)))
+
+
+def _frame_of(message: bytes, has_indexes: bool) -> tuple[Frame, bytes] | None:
+    """Return the frame of a message that starts with an id, and the frame's bytes. Return None if it is cut off."""
+    size = _ID_BYTES[message[0]]
+    try:
+        indexes, end = _message_indexes(message, size) if has_indexes else ((), size)
+    except ValueError:
+        return None
+    return Frame(message[:size], indexes), message[:end]
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

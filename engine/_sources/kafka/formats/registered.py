@@ -177,10 +177,13 @@ class RegisteredDecoder(Decoder):
 
     def _decoder_for(self, writer: Any, indexes: Sequence[int]) -> _Decode:
         """Make a decoder, and widen the schema for its columns. Raise ValueError if the schema cannot hold them."""
-        decode = self._format.decoder(writer, indexes, self._readers, self._wanted, self._needs.everything)
-        if self._needs.as_in_format_2:
-            decode = partial(as_in_format_2, decode, self.schema)
-        schema = decode(large_binary()).schema
+        try:
+            decode = self._format.decoder(writer, indexes, self._readers, self._wanted, self._needs.everything)
+            if self._needs.as_in_format_2:
+                decode = partial(as_in_format_2, decode, self.schema)
+            schema = decode(large_binary()).schema
+        except RecursionError:
+            raise ValueError("it nests too deeply.") from None
         self._names |= dict.fromkeys(column_names(schema))
         read = [each.with_type(self._pinned.get(each.name, each.type)) for each in schema if self._is_read(each.name)]
         try:

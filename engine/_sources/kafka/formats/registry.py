@@ -22,6 +22,10 @@ def missing_packages(what: str) -> JobError:
     return JobError(f"{what} needs more packages. In the project's folder, run: pip install '.[kafka]'")
 
 
+def _is_no_such_schema(error: Exception) -> bool:
+    return getattr(error, "error_code", None) == _NO_SUCH_SCHEMA
+
+
 class Registry:
     def __init__(self, kafka: Kafka) -> None:
         try:
@@ -46,7 +50,21 @@ class Registry:
             # An id is unique only within a context, which the registry finds from the subject.
             return self._client.get_schema(int.from_bytes(id[1:]), self._subject, self._spelling)
 
-        return self._fetched(fetch, lambda error: getattr(error, "error_code", None) == _NO_SUCH_SCHEMA)
+        def is_absent(error: Exception) -> bool:
+            # Older registries have no path for a GUID, and most have none for an id above the largest signed one.
+            # Their answer is the same as that of a wrong address, from which a request for another id tells it.
+            may_lack_path = id[0] or id[1] >= 128
+            is_not_found = getattr(error, "http_status_code", None) == 404
+            return _is_no_such_schema(error) or bool(may_lack_path and is_not_found and self._answers_for_ids())
+
+        return self._fetched(fetch, is_absent)
+
+    def _answers_for_ids(self) -> bool:
+        try:
+            self._client.get_schema(1, self._subject, self._spelling)
+        except Exception as error:
+            return _is_no_such_schema(error)
+        return True
 
     def latest(self) -> Registered | None:
         """Return the subject's latest schema, or None if there is no such subject or this user may not read it."""

@@ -1,7 +1,7 @@
 """A join fitted to the types of its two logs."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,9 +103,7 @@ class JoinPlan:
             (each.nanos for each in durations_of(match) if each.nanos), key=_coarseness, default=10**9
         )
         self.window = match if isinstance(match, Window) else None
-        # A job on one column of times works out the tick, and the windows.
-        window = self.window or Tumbling(Duration(_coarseness(finest_duration)))
-        clock = Options(time="time", window=window, aggregates={})
+        clock = _clock_job(self.window or Tumbling(Duration(_coarseness(finest_duration))))
         reader = TimeReader("time", timestamp_type(unit, zone), None, spelling_of(clock))
         self.timing = timing = Timing(clock, {"time": reader}, None)
         self._ticks = [side.plan.timing.tick for side in sides]
@@ -289,6 +287,12 @@ class JoinPlan:
         if self.shows_unmatched[RIGHT]:
             time = min(time, right, END if left == END else left + self.low)
         return min(max(time, UNSET), END - 1)
+
+
+@lru_cache(maxsize=16)
+def _clock_job(window: Window) -> Options:
+    """Return a job on one column of times, which works out a join's tick and its windows."""
+    return Options(time="time", window=window, aggregates={})
 
 
 def _coarseness(nanos: int) -> int:

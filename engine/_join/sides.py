@@ -8,14 +8,15 @@ from engine._arrow.arrays import int64_array
 from engine._arrow.columns import column_type, search_fields
 from engine._arrow.rows import empty_batch, plain, take
 from engine._arrow.types import INT64, Array, logical_type
-from engine._kernels.base.gather import gather
+from engine._kernels.base.gather import gather, gather_arrays
 from engine._plan.demands import Demands, SideJob, stage_demands
 from engine._plan.inputs import Carrier
 from engine._plan.plan import Plan
 from engine._run.job_sources import partition_for
 from engine._run.prepare import Prepared
 from engine._sources.kafka.description import Kafka
-from engine._spec.joins import SIDES, JoinOptions, job_after, job_of, sees_order
+from engine._spec.joins import LEFT, RIGHT, SIDES, JoinOptions, job_after, job_of, sees_order
+from engine._spec.memo import once_for_each
 from engine._spec.options import Options, stages_after
 
 AnyJoin = TypeVar("AnyJoin", bound=JoinOptions)
@@ -48,6 +49,15 @@ def join_demands(join: JoinOptions) -> Demands:
 
 def reading_job(join: JoinOptions, side: int) -> Options:
     """Return the job that reads a side, which knows what the condition and `then` do with the side's columns."""
+    return _reading_jobs(join)[side]
+
+
+@once_for_each
+def _reading_jobs(join: JoinOptions) -> tuple[Options, Options]:
+    return _new_reading_job(join, LEFT), _new_reading_job(join, RIGHT)
+
+
+def _new_reading_job(join: JoinOptions, side: int) -> Options:
     job = job_of(getattr(join, SIDES[side]))
     if _may_read_any_column(join):
         job = job.replace(keep=True)
@@ -107,7 +117,8 @@ class Projection:
             each if each.type == type else each.cast(type) for each, type in zip(arrays, self._stored, strict=True)
         ]
         if prepared.validation is not None and (passed := prepared.validation.passed) is not None:
-            return [gather(each, passed) or take(each, int64_array(passed)) for each in arrays]
+            taken = gather_arrays(arrays, passed)
+            return taken or [gather(each, passed) or take(each, int64_array(passed)) for each in arrays]
         return arrays
 
 

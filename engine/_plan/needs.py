@@ -14,6 +14,7 @@ from engine._sources.time_order import TimeOrder
 from engine._spec.aggregates import condition_of
 from engine._spec.expressions import Expression, parse_expression
 from engine._spec.lookups import lookup_of
+from engine._spec.memo import once_for_each
 from engine._spec.options import Options
 from engine._spec.places import Place
 from engine._spec.relevance import Relevance
@@ -41,6 +42,11 @@ def spelling_of(job: Options) -> Spelling:
 
 
 def needs_of(job: Options, threads: int = 1) -> Needs:
+    return _needs_of(job) if threads == 1 else replace(_needs_of(job), threads=threads)
+
+
+@once_for_each
+def _needs_of(job: Options) -> Needs:
     def is_input(name: str) -> bool:
         return name not in job.columns and not lookup_of(name, job.lookup)
 
@@ -66,7 +72,6 @@ def needs_of(job: Options, threads: int = 1) -> Needs:
         everything=job.keep is True or reads_any,
         relevance=asked.relevance(),
         valued=None if reads_any else asked.valued(),
-        threads=threads,
         side_by_side=job.align is not None,
         sieve=_sieve_of(job),
         fallbacks=fallbacks,

@@ -2,9 +2,10 @@
 
 from statistics import median
 
+import numpy as np
 import pyarrow as pa
 
-from engine._arrow.arrays import python_texts
+from engine._arrow.arrays import numbers_of, python_texts, validity
 from engine._arrow.columns import find_column, read_column
 from engine._arrow.rows import plain
 from engine._errors import InputError, warn
@@ -43,9 +44,11 @@ def _check_far_times(plan: Plan, sample: pa.RecordBatch) -> None:
     batch = plan.rules.computed(sample[:_SAMPLE_ROWS]).batch
     times, unit = plain(read_column(batch, find_column(batch.schema, job.time))), job.time_unit or ""
     if is_typed := pa.types.is_timestamp(times.type):
-        times, unit = times.cast(pa.int64()), times.type.unit
-    texts = python_texts(times.drop_null().cast(pa.large_string()))
-    middle = median([float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)] or [0])
+        numbers, unit = numbers_of(times, np.int64)[validity(times)].tolist(), times.type.unit
+    else:
+        texts = python_texts(times.drop_null().cast(pa.large_string()))
+        numbers = [float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)]
+    middle = float(median(numbers or [0]))
     if (year := 1970 + middle / 10 ** DIGITS[unit] / _YEAR) <= _FAR_YEAR:
         return
     likely = likely_unit(middle)

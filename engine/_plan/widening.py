@@ -7,7 +7,6 @@ those rows, converts its state for a wider plan, and goes on.
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,12 +21,11 @@ from engine._plan.timing import END, UNSET, finest, time_columns
 from engine._sources.contract import Needs
 from engine._sources.schemas import cast_column, needed_positions, widen
 from engine._spec.aggregates import ApproxDistinct
+from engine._spec.memo import once_for_each
 from engine._spec.options import Options
 from engine._times import TimeReader
 
 _FieldNames = tuple[str, ...]
-_DECISIVE = WeakKeyDictionary[Options, frozenset[str]]()
-"""The columns that a log must have for each job. Finding them makes a second job, which is slow for a short run."""
 
 
 class WiderTypes(InputError):
@@ -53,10 +51,12 @@ def with_awaited_columns(job: Options, needs: Needs, *, is_growing: bool) -> Nee
 
     A wrong name among those shows as nulls in the result. Any other wrong name would drop or regroup rows in silence.
     """
-    if (decisive := _DECISIVE.get(job)) is None:
-        bare = job.replace(fill=None, having=None, rank=None, then=None, aggregates=None, keep=None)
-        decisive = _DECISIVE[job] = _named_in(needs_of(bare))
-    return replace(needs, awaited=_named_in(needs) - decisive, is_growing=is_growing)
+    return replace(needs, awaited=_named_in(needs) - _decisive_columns(job), is_growing=is_growing)
+
+
+@once_for_each
+def _decisive_columns(job: Options) -> frozenset[str]:
+    return _named_in(needs_of(job.replace(fill=None, having=None, rank=None, then=None, aggregates=None, keep=None)))
 
 
 def _named_in(needs: Needs) -> frozenset[str]:

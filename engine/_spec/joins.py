@@ -12,6 +12,7 @@ from engine._spec.expressions import Expression, ExpressionLike, parse_expressio
 from engine._spec.formulas import follow_arrival
 from engine._spec.lookups import lookup_of
 from engine._spec.matches import Asof, Match, parse_match
+from engine._spec.memo import once_for_each
 from engine._spec.option_values import OnInvalid, Order, StageOptions, choice, name_list
 from engine._spec.options import (
     OPTION_NAMES,
@@ -256,6 +257,7 @@ def sees_order(stage: Options) -> bool:
     return bool(stage.dedupe) or follow_arrival(stage.aggregates)
 
 
+@once_for_each
 def job_after(join: JoinOptions) -> Options | None:
     """Return the job that windows the joined rows. Its watermark is moved from outside."""
     if not join._later:

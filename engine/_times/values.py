@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import is_true, validity
+from engine._arrow.arrays import is_true, text_buffers, validity
 from engine._arrow.bad_cells import BadCells
 from engine._arrow.types import INT64, Array, is_text
 from engine._kernels.text.times import DAY_FIRST_ANY_YEAR, INSTANT, MONTH_FIRST, NO_ORDER, UNREADABLE
@@ -86,6 +86,8 @@ def count_times(texts: Array, spelling: Spelling) -> int:
 
 def are_numbered_dates(texts: Array) -> NDArray[np.bool_]:
     """Return a mask of the texts that parse only once day and month are given an order, such as 01/02/2025."""
+    if not (text_buffers(texts)[1] - np.uint8(ord("0")) < 10).any():  # Words are slow to rule out by parsing.
+        return np.zeros(len(texts), np.bool_)
     day_first, month_first, others = (fit_order(texts, order) for order in (DAY_FIRST_ANY_YEAR, MONTH_FIRST, NO_ORDER))
     return (day_first | month_first) & ~others
 

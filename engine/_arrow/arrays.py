@@ -79,6 +79,10 @@ def text_array(*texts: str) -> Array:
 
 def is_true(conditions: Array) -> NDArray[np.bool_]:
     """Return a mask of the values that are true. A null counts as false."""
+    if isinstance(conditions, pa.BooleanArray) and len(conditions) and not conditions.null_count:
+        skipped, first = divmod(conditions.offset, 8)
+        packed = view_of(conditions.buffers()[1], np.uint8)[skipped:]
+        return np.unpackbits(packed, count=first + len(conditions), bitorder="little")[first:].view(np.bool_)
     truths: NDArray[np.bool_] = conditions.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
     return truths
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 from engine._arrow.arrays import Int64s, int64_array, nulls_of, numbers_of
 from engine._arrow.layouts import laid_out
 from engine._arrow.types import Array, is_text
-from engine._graph import contract
 from engine._join.candidates import Pairs
 from engine._join.plan import ORDER, JoinPlan, Origin
 from engine._join.store import Store, extra_bytes, no_columns
@@ -42,13 +41,12 @@ class JoinedRows:
     def run_of(self, pairs: Pairs, key_side: int) -> PairRun:
         return PairRun(pairs, (self._stores[LEFT].pick(pairs[LEFT]), self._stores[RIGHT].pick(pairs[RIGHT])), key_side)
 
-    def runs(self, pairs: Pairs, key_side: int = LEFT) -> Iterator[tuple[PairRun, int]]:
-        """Cut pairs into runs of a bounded number of bytes, and yield each with its bytes.
+    def runs(self, pairs: Pairs, most: int, key_side: int = LEFT) -> Iterator[tuple[PairRun, int]]:
+        """Cut pairs into runs of about `most` bytes or fewer, and yield each with its bytes.
 
         `key_side` may be the right only if every pair has a right row. The side that has just come is faster to read.
         """
-        count, most = len(pairs[LEFT]), 2 * contract.OUTPUT_BYTES
-        if not count:
+        if not (count := len(pairs[LEFT])):
             return
         run, each, extras = self.run_of(pairs, key_side), 16, list[Int64s]()
         for rows in run.rows:

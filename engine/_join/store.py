@@ -51,12 +51,16 @@ class Store:
         self.nbytes -= _bytes_of(self._chunks[-1])
         return self._chunks.pop()
 
-    def release(self) -> bool:
-        """Drop the chunks behind the ring's tail. Return whether so many of the rest are finished that a sweep pays."""
+    def release(self, spare: int) -> bool:
+        """Drop the chunks behind the ring's tail. Return whether so many of the rest are finished that a sweep pays.
+
+        A small store may keep `spare` more finished rows, since the tail will probably pass their chunk soon.
+        """
         dropped = bisect_right(self._chunks, self.held.tail, key=lambda chunk: chunk.first + chunk.count)
         self.nbytes -= sum(map(_bytes_of, self._chunks[:dropped]))
         del self._chunks[:dropped]
-        if self._chunks and self.held.head - self._chunks[0].first > 3 * self.held.live:
+        most = 3 * self.held.live + (spare if self.nbytes <= 2 * contract.OUTPUT_BYTES else 0)
+        if self._chunks and self.held.head - self._chunks[0].first > most:
             return True
         fresh = [self._pop() for _ in range(min(self._unchecked, len(self._chunks)))]
         for chunk in reversed(fresh):

@@ -56,9 +56,8 @@ class JoinQuery(Query[JoinResult, JoinStats]):
         node: Node = JoinNode(_side(plan, LEFT), _side(plan, RIGHT), plan)
         if plan.later is not None:
             if plan.is_ordered:
-                node = SortNode(
-                    KeyBy(node, CarriedRows(plan.schema_for_then, STAGE_TIME, plan.key_of_then)), ORDER, "waiting"
-                )
+                keyed = KeyBy(node, CarriedRows(plan.schema_for_then, STAGE_TIME, plan.key_of_then))
+                node = SortNode(keyed, ORDER, "waiting", owns_rows=True)
             node = window_stages(JoinedAsEventsNode(node, plan, "then clock"), [plan.later], "then ")
         no_results = plan.no_results
         return Graph(node, [log.plan for log in logs], lambda: no_results, plan.later if plan.is_settled else None)

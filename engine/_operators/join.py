@@ -35,6 +35,7 @@ from engine._spec.matches import Asof
 PENDING = "left pending", "right pending"
 """The tables of the rows that wait, unmatched and as they came, until the types of both sides are known."""
 _MOST_PAIRS, _MOST_SPARE_ROWS = 1 << 17, 1 << 18
+_USUAL_BATCH_ROWS = 1 << 16
 _LINK_STEPS = 4096, 8
 """The steps along a key's links, for a batch and for each of its rows, beyond which sorted lists cost less."""
 _FEW_PAIRS, _FEW_PAIRS_PER_ROW = 1024, 32
@@ -73,6 +74,8 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         self._rows = JoinedRows(plan, self._stores)
         self._spare_rows, self._most_spare_rows = [0, 0], 0 if has_limit else _MOST_SPARE_ROWS
         """Unless memory is limited, each ring keeps room for a batch like its last, and so is not made anew."""
+        self._scale, self._most_scale = 1, 1 if has_limit else _MOST_SPARE_ROWS // _USUAL_BATCH_ROWS
+        """A batch that is so many times longer than usual gives longer results, since each result has a fixed cost."""
         self._grid = None if plan.window is None else plan.timing.grid()
         self._unassigned = [0, 0]
         self._pending: list[tuple[int, pa.RecordBatch]] = []
@@ -86,9 +89,11 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
                 self._pending.append((port, _rows_that_count(columns, message.rows.positions)))
             yield Message(None, NO_STEPS, message.last)
             return
+        count = 0 if message.rows is None else message.rows.count_of_rows
+        self._scale = min(max(-(-count // _USUAL_BATCH_ROWS), 1), self._most_scale)
         batches, effort = list[pa.RecordBatch](), 0
         for batch, spent in self._joined(port, message.rows):
-            if effort >= 2 * contract.OUTPUT_BYTES:
+            if effort >= self._run_bytes:
                 yield Message(pa.Table.from_batches(batches) if batches else None, NO_STEPS, False)
                 batches, effort = [], 0
             if batch is not None:
@@ -96,6 +101,18 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
             effort += spent
         self._release_finished_rows()
         yield Message(pa.Table.from_batches(batches) if batches else None, NO_STEPS, message.last)
+
+    @property
+    def _run_bytes(self) -> int:
+        return 2 * contract.OUTPUT_BYTES * self._scale
+
+    def _in_parts(self, pairs: Pairs) -> Iterator[Pairs]:
+        """Cut pairs into parts of equal length."""
+        count = len(pairs[LEFT])
+        parts = -(-count // (_MOST_PAIRS * self._scale))
+        for part in range(parts):
+            cut = slice(count * part // parts, count * (part + 1) // parts)
+            yield pairs[LEFT][cut], pairs[RIGHT][cut]
 
     def take_losses(self) -> Sequence[Losses]:
         unassigned, self._unassigned = self._unassigned, [0, 0]
@@ -176,12 +193,13 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
             self._unassigned[side] += in_gaps
             if not len(rows):
                 continue
+            ends -= 1
             if len(rows) == len(times) == len(places) <= plan.rows_at_once and not in_gaps:  # Each has one window.
                 self._stores[side].add(columns, None)
-                self._matcher.add(side, keys, ends - 1)
+                self._matcher.add(side, keys, ends)
             else:
                 self._stores[side].add(columns, rows)
-                self._matcher.add_some(side, keys, ends - 1, rows, False)
+                self._matcher.add_some(side, keys, ends, rows, False)
             yield
 
     def _new_pairs(self, matcher: IntervalMatcher, side: int) -> Iterator[Pairs]:
@@ -189,7 +207,7 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         plan = self._plan
         found = matcher.take_found()
         # It costs far less to order the pairs here than their columns in the sort that follows.
-        yield from _in_parts(by_left_row(found) if plan.is_ordered and side == RIGHT else found)
+        yield from self._in_parts(by_left_row(found) if plan.is_ordered and side == RIGHT else found)
         if not matcher.listed_rows:
             return
         if plan.shows_right:
@@ -212,7 +230,7 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
         try:
             values = pa.concat_arrays(
                 plain(expression.evaluate(self._rows.batch(run, columns), plan.spelling))
-                for run, _ in self._rows.runs((none, rows) if side == RIGHT else (rows, none))
+                for run, _ in self._rows.runs((none, rows) if side == RIGHT else (rows, none), self._run_bytes)
             )
         except (InputError, pa.ArrowException):  # The rest of the condition may guard against this fault.
             return None
@@ -229,7 +247,7 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
                 if plan.shows_right:
                     yield from self._rows_of(pairs, side)
                 continue
-            for run, spent in rows.runs(pairs, side):
+            for run, spent in rows.runs(pairs, self._run_bytes, side):
                 with naming_step(plan.step_name):
                     passed = is_true(plain(condition.evaluate(rows.batch(run, plan.tested), plan.spelling)))
                 matches = pairs_where(run.pairs, passed.view(np.uint8))
@@ -240,14 +258,14 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
             yield from self._rows_of(matcher.take())
 
     def _rows_of(self, pairs: Pairs, key_side: int = LEFT) -> Iterator[tuple[pa.RecordBatch, int]]:
-        for part in _in_parts(pairs):
-            for run, spent in self._rows.runs(part, key_side):
+        for part in self._in_parts(pairs):
+            for run, spent in self._rows.runs(part, self._run_bytes, key_side):
                 yield self._rows.output(run), spent
 
     def _release_finished_rows(self) -> None:
         for side, store in enumerate(self._stores):
-            spare = 0 if self._watermarks[side] == END else self._spare_rows[side]
-            if self._matcher.release(side, spare) | store.release():
+            spare = 0 if self._watermarks[side] == END and not store.held.live else self._spare_rows[side]
+            if self._matcher.release(side, spare) | store.release(spare):
                 store.renumber(self._matcher.sweep(side, spare))
 
     def dump(self) -> Iterator[TableRows]:
@@ -268,8 +286,3 @@ class JoinOperator(Operator[KeyedRows, pa.Table]):
 
 def _rows_that_count(columns: pa.RecordBatch, positions: NDArray[np.int32] | None) -> pa.RecordBatch:
     return columns if positions is None else rows_at(columns, positions.astype(np.int64))
-
-
-def _in_parts(pairs: Pairs) -> Iterator[Pairs]:
-    for first in range(0, len(pairs[LEFT]), _MOST_PAIRS):
-        yield pairs[LEFT][first : first + _MOST_PAIRS], pairs[RIGHT][first : first + _MOST_PAIRS]

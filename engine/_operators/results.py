@@ -1,5 +1,6 @@
 """The operators that change results and keep no state: formulas, `having` and `rank`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine._arrow.arrays import int64_array, is_true, numbers_of
+from engine._arrow.arrays import Int64s, int64_array, is_true, numbers_of
 from engine._arrow.rows import take_rows, take_table, whole_column
 from engine._arrow.types import Array
 from engine._graph.node import Scope, Source, Transform
 from engine._graph.order import ResultOrder
+from engine._kernels.base.sorting import time_order
 from engine._kernels.keys.ledger import number_rows
 from engine._kernels.stages.rank import contenders
 from engine._plan.outputs import with_narrow_decimals
@@ -53,8 +55,22 @@ def comparable(results: pa.Table, name: str) -> Array:
     return Values(column.type).adapt(column)
 
 
+def holds_int64s(column: Array) -> bool:
+    return bool(pa.types.is_int64(column.type) or pa.types.is_timestamp(column.type))
+
+
+def order_by_words(keys: Sequence[Int64s]) -> Int64s:
+    """Return the stable order of rows by these keys, of which the first counts most."""
+    order = time_order(keys[-1])
+    for numbers in reversed(keys[:-1]):
+        order = order.take(time_order(numbers.take(order)))
+    return order
+
+
 def order_of(columns: list[Array], descending: int = -1) -> Array:
     """Return the order of the rows by these columns, of which one may descend. Nulls are last, and NaN is highest."""
+    if descending < 0 and all(holds_int64s(each) and not each.null_count for each in columns):
+        return int64_array(order_by_words([numbers_of(column, np.int64) for column in columns]))
     keys: list[tuple[Array, Any]] = []
     for position, column in enumerate(columns):
         if position == descending and pa.types.is_floating(column.type):

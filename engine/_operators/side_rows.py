@@ -62,9 +62,14 @@ class SideRows(CarriedRows):
 
     def admit(self, rows: KeyedRows, scanned: Scanned, watermark: int) -> tuple[KeyedRows, LateRows | None]:
         if self._projection.is_numbered and (prepared := scanned.prepared) is not None:
-            positions, given = prepared.in_chunk(np.arange(rows.batch.rows)), prepared.chunk.numbers
-            numbers = int64_array(positions + scanned.first_row if given is None else given[positions])
-            rows = rows._replace(columns=rows.columns.add_column(len(self.schema) - 1, self.schema.names[-1], numbers))
+            first, numbers = scanned.first_row, prepared.chunk.numbers
+            if numbers is None:
+                numbers = np.arange(first, first + len(prepared.chunk.batch))
+            if prepared.validation is not None and prepared.validation.passed is not None:
+                numbers = numbers[prepared.validation.passed]
+            rows = rows._replace(
+                columns=rows.columns.add_column(len(self.schema) - 1, self.schema.names[-1], int64_array(numbers))
+            )
         return super().admit(rows, scanned, watermark)
 
 

@@ -26,9 +26,10 @@ class SortNode(Node):
     step_name = ""
     """The words by which an error in a row refers to the step of a flow."""
 
-    def __init__(self, source: Source, order: Sequence[str], table: str) -> None:
+    def __init__(self, source: Source, order: Sequence[str], table: str, *, owns_rows: bool = False) -> None:
+        """With `owns_rows`, nothing can change the memory of a batch that has come, so it is held without a copy."""
         super().__init__(source)
-        self.sorted_by, self.table = order, table
+        self.sorted_by, self.table, self.owns_rows = order, table, owns_rows
 
     def operator(self, context: Context) -> "Sort":
         return Sort(self, context)
@@ -57,6 +58,8 @@ class Sort(Operator[KeyedRows, pa.Table]):
     def __init__(self, node: SortNode, context: Context) -> None:
         self._table, self._edge, self._disk = node.table, node.edge(), context.disk
         self._buffer = TimeBuffer(self._edge.schema, node.sorted_by)
+        # A slice may keep a larger batch alive, which a memory limit would not see.
+        self._copies = not node.owns_rows or context.has_limit or context.disk is not None
         self.batch_bytes = contract.OUTPUT_BYTES * (1 if context.has_limit or context.disk else _LONGER_BATCHES)
         self.reached: Moment = context.reached[0]
         """Where time stands after the latest message."""
@@ -71,7 +74,8 @@ class Sort(Operator[KeyedRows, pa.Table]):
 
     def process(self, port: int, message: Message[KeyedRows]) -> Iterator[Message[pa.Table]]:
         if message.rows is not None:
-            self._buffer.add(self._edge.portable(message.rows.only(None)), message.rows.positions)
+            rows = self._edge.portable(message.rows.only(None))
+            self._buffer.add(rows, message.rows.positions, is_borrowed=self._copies)
         self.reached = moment_after(message.steps, self.reached)
         watermark, latest = self.reached[0], None
         # The last results go with the steps, which saves a message.

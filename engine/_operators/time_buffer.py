@@ -16,9 +16,8 @@ from engine._arrow.rows import join_batches, take_rows
 from engine._arrow.types import Array
 from engine._graph import contract
 from engine._graph.contract import Disk
-from engine._kernels.base.sorting import time_order
 from engine._kernels.stages.runs import Merge, sorted_run
-from engine._operators.results import order_of
+from engine._operators.results import holds_int64s, order_by_words, order_of
 from engine._plan.timing import END
 from engine._plan.values import Values
 
@@ -79,11 +78,13 @@ class TimeBuffer:
         """The time of the earliest row, or END if there is none."""
         return min([END, *(each.lowest for each in self._runs), *(each.lowest for each in self._shelved[-1:])])
 
-    def add(self, rows: pa.RecordBatch, positions: NDArray[np.int32] | None = None) -> None:
-        """Take the rows at `positions`, or all. They are not copied until `release` has been called."""
+    def add(
+        self, rows: pa.RecordBatch, positions: NDArray[np.int32] | None = None, *, is_borrowed: bool = True
+    ) -> None:
+        """Take the rows at `positions`, or all. If they are borrowed, the next `release` copies those that stay."""
         times, sources = sorted_run(numbers_of(rows.column(self._time), np.int64), positions)
         if len(times):
-            self._runs.append(_Run(HeldBatch(rows), times, sources, is_borrowed=True))
+            self._runs.append(_Run(HeldBatch(rows), times, sources, is_borrowed=is_borrowed))
             self.nbytes += self._runs[-1].value_bytes
 
     def release(self, watermark: int, size: int) -> Iterator[pa.RecordBatch]:
@@ -161,15 +162,12 @@ class TimeBuffer:
 
     def _with_ties_in_order(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         times, columns = numbers_of(rows.column(self._time), np.int64), [rows.column(name) for name in self._ties]
-        if not all(map(_holds_int64s, columns)):
+        if not all(map(holds_int64s, columns)):
             return take_rows(rows, order_of([int64_array(times), *(Values(each.type).adapt(each) for each in columns)]))
         keys = [numbers for column in columns for numbers in _sort_keys(column)]
         if _are_in_order(keys, times[1:] == times[:-1]):
             return rows
-        order = time_order(keys[-1])
-        for numbers in reversed([times, *keys[:-1]]):
-            order = order.take(time_order(numbers.take(order)))
-        return self._taken([HeldBatch(rows)], order + (1 << ROW_BITS))
+        return self._taken([HeldBatch(rows)], order_by_words([times, *keys]) + (1 << ROW_BITS))
 
     def dump(self) -> Iterator[pa.RecordBatch]:
         yield from (each.block.batch() for each in self._shelved)
@@ -194,10 +192,6 @@ def _worth_merging(runs: Sequence[_Run]) -> list[_Run]:
     totals = accumulate(each.count for each in runs)
     fitting = [number for number, (each, total) in enumerate(zip(runs, totals, strict=True)) if 2 * each.count <= total]
     return runs[: max(fitting, default=-1) + 1]
-
-
-def _holds_int64s(column: Array) -> bool:
-    return bool(pa.types.is_int64(column.type) or pa.types.is_timestamp(column.type))
 
 
 def _sort_keys(column: Array) -> list[Int64s]:

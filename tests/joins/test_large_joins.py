@@ -131,3 +131,20 @@ def test_then_gets_the_rows_of_a_long_join_in_order():
     join = Join(side, side, "interval(-1s, 1s)").then(window="tumbling(1h)", aggregates={"ids": "collect(id)"})
     (ids,) = join.run(left, pa.Table.from_batches(right.to_batches(11_000))).windows["ids"].to_pylist()
     assert ids == np.argsort(keys, kind="stable")[np.count_nonzero(keys < 0) :].tolist()
+
+
+@pytest.mark.parametrize("memory_limit", [None, "1GB"])
+def test_a_long_batch_gives_long_results_unless_memory_is_limited(memory_limit):
+    rows, side = 250_000, SIDE.replace(watermark="bounded(1s)")
+    ids = np.arange(rows)
+    left = pa.table({"ts": pa.array(ids, pa.timestamp("ms")), "k": ids // 50, "id": ids})
+    right = left.take(ids[::50])
+    join = Join(side, side, "interval(-1s, 0s)", condition="id % 10 != 0")
+    stream = join.start(threads=1, memory_limit=memory_limit)
+    for part in right.to_batches(3000):  # The held rows lie in two batches.
+        stream.push(right=part)
+    joined = stream.push(left=left).joined
+    assert (joined["id"].num_chunks == 1) == (memory_limit is None)
+    joined, wanted = joined.sort_by("id"), ids[ids % 10 != 0]
+    assert np.array_equal(joined["id"], wanted)
+    assert np.array_equal(joined["id_right"], wanted // 50 * 50)

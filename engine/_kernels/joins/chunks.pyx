@@ -3,10 +3,10 @@ import numpy as np
 import pyarrow as pa
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 
 from engine._kernels.base.arithmetic cimport ensure, unlikely
-from engine._kernels.base.columns cimport OFFSETS, Buffers, Column
+from engine._kernels.base.columns cimport OFFSETS, REAL, Buffers, Column
 
 from engine._kernels.base.interleave import Picks
 
@@ -157,6 +157,33 @@ cdef class Picked:
         self.found = found
         return found
 
+    cdef object take_words(self, Py_ssize_t column, type):
+        """Copy 8-byte values from one or two chunks by the rows' own numbers. Return None for any other column."""
+        cdef uintptr_t[2] origins   # where each chunk's values would begin if its first row had the number 0
+        cdef int32_t second = INT32_MAX
+        cdef Py_ssize_t i
+        cdef Chunk chunk
+        cdef Column view
+        if isinstance(type, pa.BaseExtensionType):
+            return None
+        for i, chunk in enumerate(self.chunks):
+            view = chunk.view(column)
+            if chunk.positions is not None or view.nullable or view.encoded:
+                return None
+            if view.values.layout > REAL or view.values.width != 8:
+                return None
+            origins[i] = <uintptr_t>view.values.values + 8 * (view.values.offset - chunk.first)
+            if i:
+                second = chunk.first
+        taken = pa.allocate_buffer(8 * self.count)
+        cdef uint64_t* out = <uint64_t*><uintptr_t>taken.address
+        cdef const int32_t* rows = &self.rows[0]
+        cdef Py_ssize_t count = self.count
+        with nogil:
+            for i in range(count):
+                out[i] = (<const uint64_t*>(origins[rows[i] >= second] + 8 * <uintptr_t>rows[i]))[0]
+        return pa.Array.from_buffers(type, count, [None, taken], 0)
+
     def row_bytes(self):
         """Return the most mean bytes of a row in any of the chunks, and whether any has `extra` bytes."""
         cdef int64_t most = 0
@@ -169,6 +196,10 @@ cdef class Picked:
     def take(self, Py_ssize_t column, type):
         """Copy the rows' values from a column that has no children. Return None if Arrow must do it."""
         cdef Chunk chunk
+        if 1 <= len(self.chunks) <= 2 and not self.has_missing:
+            words = self.take_words(column, type)
+            if words is not None:
+                return words
         if self.gatherer is None:
             lengths = np.array([chunk.length for chunk in self.chunks], np.int64)
             self.gatherer = Picks(self.picks(), lengths, are_checked=not self.has_missing)

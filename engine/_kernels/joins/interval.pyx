@@ -2,15 +2,17 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from engine._kernels.base.arithmetic cimport END, LOOKAHEAD, UNSET, earlier, later, prefetch
+from engine._kernels.base.arithmetic cimport END, LOOKAHEAD, UNSET, earlier, ensure, later, prefetch
 from engine._kernels.base.memory cimport Spool
-from engine._kernels.joins.held cimport Held, RowSet, count_bits, matched_word, pop_row
+from engine._kernels.joins.held cimport Held, Ring, RowSet, bit_of, count_bits, matched_word, pop_row
 from engine._kernels.joins.index cimport KeyIndex, Link
 from engine._kernels.joins.lists cimport KeyList, first_from
 from engine._kernels.joins.matchers cimport LEFT, RIGHT, Matcher, NewRows, shifted
+
+from engine._kernels.base.pooled import pooled
 
 
 cdef enum:
@@ -50,6 +52,14 @@ cdef inline int64_t greatest_divisor(int64_t first, int64_t second) noexcept nog
     while second:
         first, second = second, first % second
     return first
+
+
+cdef void set_matched(Held held, const int32_t* rows, Py_ssize_t count) noexcept nogil:
+    cdef Ring ring = held.ring      # The stores cannot change a copy, so it stays in registers.
+    cdef Py_ssize_t i
+    for i in range(count):
+        ensure(held.tail <= rows[i] < held.head)
+        matched_word(&ring, rows[i])[0] |= bit_of(rows[i])
 
 
 cdef struct Covered:
@@ -240,11 +250,33 @@ cdef class IntervalMatcher(Matcher):
     def confirm(self, tuple pairs, bint emits_first):
         """Mark these pairs as matches. With `emits_first`, `take` returns (row, -1) for a left row's first match."""
         cdef const int32_t[::1] lefts = pairs[LEFT], rights = pairs[RIGHT]
-        cdef Py_ssize_t i
+        cdef Py_ssize_t count = lefts.shape[0]
+        if lefts.shape[0] != rights.shape[0]:
+            raise ValueError("each pair needs two rows")
+        if not count:
+            return
         with nogil:
-            for i in range(lefts.shape[0]):
-                self.note_match(self.left, emits_first, lefts[i])
-                self.right.set_matched(rights[i])
+            if emits_first:
+                self.emit_first_matches(&lefts[0], count)
+            else:
+                set_matched(self.left, &lefts[0], count)
+            set_matched(self.right, &rights[0], count)
+
+    cdef int emit_first_matches(self, const int32_t* rows, Py_ssize_t count) except -1 nogil:
+        """Mark left rows as matched, and emit those that were not. No branch depends on which they are."""
+        cdef int32_t* out = <int32_t*>self.lefts.claim(4 * count)
+        cdef Ring ring = self.left.ring
+        cdef Py_ssize_t i, emitted = 0
+        cdef uint64_t* word
+        cdef int32_t row
+        for i in range(count):
+            row = out[emitted] = rows[i]
+            ensure(self.left.tail <= row < self.left.head)
+            word = matched_word(&ring, row)
+            emitted += word[0] & bit_of(row) == 0
+            word[0] |= bit_of(row)
+        self.lefts.size -= 4 * (count - emitted)
+        memset(self.rights.claim(4 * emitted), -1, 4 * emitted)
 
     cdef inline int note_match(self, Held held, bint emits_first, uint32_t row) except -1 nogil:
         if emits_first and not held.is_matched(row):
@@ -283,14 +315,14 @@ def pairs_where(tuple pairs, const uint8_t[::1] passed not None):
     cdef const int32_t[::1] lefts = pairs[LEFT], rights = pairs[RIGHT]
     if passed.shape[0] != lefts.shape[0]:
         raise ValueError("each pair needs one flag")
-    kept = np.empty((2, passed.shape[0]), np.int32)
-    cdef int32_t[:, ::1] out = kept
+    kept = pooled(passed.shape[0], np.int32), pooled(passed.shape[0], np.int32)
+    cdef int32_t[::1] left_out = kept[LEFT], right_out = kept[RIGHT]
     cdef Py_ssize_t i, count = 0
     with nogil:
         for i in range(passed.shape[0]):
-            out[LEFT, count], out[RIGHT, count] = lefts[i], rights[i]
+            left_out[count], right_out[count] = lefts[i], rights[i]
             count += passed[i] != 0
-    return kept[LEFT, :count], kept[RIGHT, :count]
+    return kept[LEFT][:count], kept[RIGHT][:count]
 
 
 def by_left_row(tuple pairs):

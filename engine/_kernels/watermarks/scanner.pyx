@@ -22,6 +22,8 @@ cdef enum:
     LOWEST_IN_BLOCK = 1
     # Up to this many steps are copied out, which costs less than giving the spool a new buffer.
     COPIED_STEPS = 1024
+    # The steps of a batch's first rows foretell how many the rest will give.
+    SAMPLED_ROWS = 8 * CHUNK
 
 EXACT_ROWS = CHUNK
 cdef object empty_array = np.empty, INT64 = np.dtype(np.int64), NO_STEPS = np.empty((0, 3), np.int64)
@@ -602,10 +604,16 @@ cdef class Scanner:
             self.codes, self.coded_partitions = codebook.codes, &coded_partitions[0]
         if self.partitions.encoder is not None:
             self.partitions.encoder.bind(names)
+        cdef Py_ssize_t expected, first = base
         with nogil:
             while base < total:
                 self.scan_span(base, min(span, total - base), time_ticks, arrival_ticks, given_ticks, scratch)
                 base += span
+                # Rows in order give a step each. Growing to that by doubling would cost more than the scan.
+                if base - first == SAMPLED_ROWS and self.steps.size > COPIED_STEPS * <Py_ssize_t>sizeof(TimeStep):
+                    expected = self.steps.size * ((total - first) * 17 // 16) // SAMPLED_ROWS
+                    if base < total and expected > self.steps.capacity:
+                        self.steps.grow(expected - self.steps.size)
             self.catch_up(total)
         if self.partitions.encoder is not None:
             self.partitions.encoder.bind(None)

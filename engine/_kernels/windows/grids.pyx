@@ -3,6 +3,7 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t
+from libc.string cimport memcpy
 
 from engine._kernels.base.arithmetic cimport END, UNSET, earlier, ensure, floor_divide, later
 from engine._kernels.base.memory cimport Spool
@@ -75,7 +76,7 @@ cdef class Grid:
         """Return a position and an end for each window of the times at `positions`, and how many had no window."""
         cdef Spool rows = Spool(), ends = Spool()
         cdef Pane pane = Pane(0, 0, 0, 0, 0)
-        cdef Py_ssize_t i, in_gaps = 0
+        cdef Py_ssize_t stop, i = 0, in_gaps = 0, count = positions.shape[0]
         cdef int64_t end
         cdef bint has_windows = False
         if edges is not None:
@@ -84,9 +85,17 @@ cdef class Grid:
         rows.grow(4 * positions.shape[0] + 16)  # Most rows have one window or more.
         ends.grow(8 * positions.shape[0] + 16)
         with nogil:
-            for i in range(positions.shape[0]):
+            while i < count:
                 if not (has_windows and pane.start <= times[positions[i]] < pane.end):
                     has_windows = self.locate(times[positions[i]], &pane)
+                if has_windows and pane.first_end >= pane.last_end:     # The pane has one window.
+                    stop = i + 1
+                    while stop < count and pane.start <= times[positions[stop]] < pane.end:
+                        stop += 1
+                    memcpy(rows.claim(4 * (stop - i)), &positions[i], 4 * (stop - i))
+                    ends.repeat(pane.first_end, stop - i)
+                    i = stop
+                    continue
                 in_gaps += not has_windows
                 end = pane.first_end
                 while has_windows:
@@ -95,6 +104,7 @@ cdef class Grid:
                     if end >= pane.last_end:
                         break
                     end = self.end_after(&pane, end)
+                i += 1
         return np.frombuffer(rows.take(), np.int32), np.frombuffer(ends.take(), np.int64), in_gaps
 
 

@@ -35,14 +35,14 @@ class KnownTypes:
     def __init__(self, schema: pa.Schema, needs: Needs) -> None:
         """`schema` has the types of the rows so far, for which `needs` has been resolved."""
         fields = [field for field in schema if field.name in needs.columns]
-        self._columns = [(field.name, _python_types(field.type) or set()) for field in fields]
+        self._kinds = [_python_types(field.type) or set() for field in fields]
         self._times = [
-            (field.name, field.type.tz is None, _MICROSECONDS[field.type.unit])
-            for field in fields
+            (position, field.type.tz is None, _MICROSECONDS[field.type.unit])
+            for position, field in enumerate(fields)
             if pa.types.is_timestamp(field.type)
         ]
         has_all = not needs.everything and 0 < len(fields) == len(needs.columns)
-        self._takes_python = has_all and all(kinds for _, kinds in self._columns)
+        self._takes_python = has_all and all(self._kinds)
         self._names = [field.name for field in fields]
         self._row_type = pa.struct([(field.name, field.type) for field in fields])
         self._frame_class: type | None = None
@@ -67,23 +67,26 @@ class KnownTypes:
             return None
 
     def _of_rows(self, rows: list[Any]) -> pa.RecordBatch | None:
-        for row in rows:
-            if type(row) is not dict:
-                return None
-            for name, kinds in self._columns:
-                if type(row.get(name)) not in kinds:
-                    return None
-        for name, is_naive, unit in self._times:
-            if not _are_exact([row.get(name) for row in rows], is_naive, unit):
-                return None
-        return pa.RecordBatch.from_struct_array(pa.array(rows, self._row_type))  # type: ignore[arg-type]
+        if set(map(type, rows)) != {dict}:
+            return None
+        return self._of_lists([[row.get(name) for row in rows] for name in self._names])
 
     def _of_columns(self, columns: dict[Any, Any]) -> pa.RecordBatch | None:
-        names = self._names
-        lists = [columns.get(name) for name in names]
-        if set(map(type, columns.values())) != {list} or None in lists or not 0 < len(columns[names[0]]) <= _FEW_ROWS:
+        lists: list[Any] = [columns.get(name) for name in self._names]
+        if set(map(type, columns.values())) != {list} or None in lists or not 0 < len(lists[0]) <= _FEW_ROWS:
             return None
-        return self._of_rows([dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True)])
+        return self._of_lists(lists)
+
+    def _of_lists(self, lists: list[list[Any]]) -> pa.RecordBatch | None:
+        for values, kinds in zip(lists, self._kinds, strict=True):
+            if not kinds.issuperset(map(type, values)):
+                return None
+        for position, is_naive, unit in self._times:
+            if not _are_exact(lists[position], is_naive, unit):
+                return None
+        # Arrow is given tuples. In dicts it would look for the names as bytes, once it has met one key of bytes.
+        rows = list(zip(*lists, strict=True))
+        return pa.RecordBatch.from_struct_array(pa.array(rows, self._row_type))  # type: ignore[arg-type]
 
     def _of_frame(self, frame: Any) -> pa.RecordBatch | None:
         """Export a small frame whole, since selecting its columns would cost more."""

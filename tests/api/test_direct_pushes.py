@@ -158,6 +158,14 @@ def test_python_values_give_the_same_when_their_types_are_known(time_type, monke
     assert sum(each is not None for each in converted) > len(converted) / 3
 
 
+def test_keys_of_bytes_are_not_taken_for_the_columns():
+    stream = Job(time="ts", key="k", window="tumbling(1s)", aggregates={"total": "sum(v)"}).start()
+    row = {"ts": START, "k": "a", "v": 1}
+    for rows in ([row], [{b"ts": START, b"v": 50, **row}], [{b"k": "b", **row}, row]):
+        stream.push(rows)
+    assert stream.finish().windows.select(["k", "total"]).to_pylist() == [{"k": "a", "total": 4}]
+
+
 def test_frames_and_tables_take_the_direct_path(usual_pushes):
     job = Job(time="ts", key="k", window="tumbling(1s)", watermark="monotonic()", aggregates={"total": "sum(v)"})
     times = [START + timedelta(seconds=at) for at in (0, 1, 2, 0, 3, 1)]

@@ -44,8 +44,8 @@ class FlowStream(StreamBase[FlowResult, FlowStats]):
         """Take a batch or table of any of the logs, and return what came of it.
 
         Give a dict by the logs' names, or the names as keywords or, with one log, its rows alone. A fault in the rows,
-        or in one of your functions, is an `InputError` that leaves the stream as it was. The exception is a value that
-        only a step after `explode`, a branch or a step with state cannot use: that is a `StateError`.
+        or in one of your functions, is an `InputError` that leaves the stream as it was. But an unusable value is a
+        `StateError` if the step that needs it comes after `explode`, a branch or a step with state.
         """
         rows = {} if batches is None else by_log(self._query.flow, batches)
         rows |= {number_of(self._query.log_names, name): each for name, each in by_name.items()}

@@ -14,7 +14,7 @@ from engine._run.widened_tables import as_one_table
 class SideStats(Stats):
     """These are the counts of one side of a join. Besides those of `Stats`, there are two.
 
-    A window join counts a row in both once for each of its windows.
+    In those two, a window join counts a row once for each of its windows.
 
     Attributes:
         unmatched: The accepted rows that are known to have no match.

@@ -54,12 +54,12 @@ class Outcome:
 
     @property
     def late_share(self) -> float:
-        """Return the late rows as a fraction of `rows`."""
+        """This fraction of `rows` was late."""
         return self.late / max(self.rows, 1)
 
     @property
     def lost(self) -> int:
-        """Return the number of rows that reached no result, as they were late or rejected."""
+        """This many rows reached no result, as they were late or rejected."""
         return self.late + self.rejected
 
 

@@ -250,8 +250,8 @@ class Increase(_OfColumn, name="increase"):
     """`increase(c)` is a counter's growth from its first value in the window, in the order of event time.
 
     It takes numbers or durations, and a fall counts as a restart from 0. The state grows with the values. A late update
-    reads them all again only if they are decimals, negative or not finite or, under `emit="changelog"`, floats with
-    fractions.
+    reads them all again only if they are decimals, negative or not finite. Under `emit="changelog"`, it also does so
+    for floats with fractions.
     """
 
 

@@ -171,9 +171,10 @@ class FlowSteps:
         columns: Mapping[str, object],
         forget_after: DurationLike | None = None,
     ) -> Self:
-        """Give each row with more columns, which hold values over the earlier rows of its key.
+        """Add columns to each row, with values computed over the earlier rows of its key.
 
-        A call is any built-in aggregate, with `where=` if you like, and a frame. For a row at the time t:
+        A column may call any built-in aggregate, with `where=` if you like. The call's frame says which rows it takes.
+        For a row at the time t:
 
         - `over=1h` takes the key's rows in `(t - 1h, t]`. Rows of one time have the same frame.
         - `over=1h, closed=both` takes those in `[t - 1h, t]`, which is SQL's `RANGE`.
@@ -184,8 +185,8 @@ class FlowSteps:
         - With no frame, a call takes all of the key's rows so far. `closed=left` leaves this one out.
 
         `lag(c, n=1)` is the value n rows before, or null. A row costs amortised constant time whatever its frame holds,
-        except that quantiles cost the logarithm of its size, and lists its size. Floats are never subtracted, so no
-        rounding error builds up.
+        except that the cost of a quantile grows with the logarithm of the frame's size, and that of a list with the
+        size itself. Floats are never subtracted, so no rounding error builds up.
 
         Args:
             key: The columns that tell keys apart. By default all rows have one key.

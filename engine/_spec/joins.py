@@ -88,7 +88,7 @@ class Side:
       rows may match.
     - `keep` names the columns to carry into the output, computed ones too. The default is all. The time is carried only
       if it is among them.
-    - `dedupe` needs `dedupe_for`, since a side has no window. It goes by the side's key as that came, whatever the
+    - `dedupe` needs `dedupe_for`, since a side has no window. It compares the side's keys as they came, whatever the
       other side's type. A late row is not remembered, and a late copy of a remembered row is a duplicate.
     """
 

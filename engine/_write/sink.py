@@ -61,8 +61,8 @@ class Sink(ABC):
     """A system that takes one table of output. Subclass it, and give an instance to `write(to=...)`.
 
     Only `publish` is required, and each row then arrives at least once. With `committed` it arrives exactly once.
-    A method that raises `ConnectionError`, `TimeoutError` or another `OSError` that may pass is called again after a
-    wait. Any other exception stops the run, and the same call of `write` later goes on with the same rows.
+    A method that raises `ConnectionError`, `TimeoutError` or another `OSError` that may be temporary is called again
+    after a wait. Any other exception stops the run, and the same call of `write` later goes on with the same rows.
     """
 
     upserts: bool = False

@@ -33,7 +33,7 @@ class Diagnosis:
     before: Outcome | None = None
     """The job as it was given had this outcome. It is None if that job stops with an error, or if `after` is None."""
     after: Outcome | None = None
-    """The prescription had this outcome. It is None if that is empty or untried, or if a run with it still stops."""
+    """The prescription had this outcome. It is None if the prescription is empty, untried or still stops the run."""
     uncovered: Sequence[Finding] = ()
     """The prescription also cures these faults, which showed only once others were mended."""
     remaining: Sequence[Finding] = ()
@@ -99,12 +99,12 @@ class ByLog:
 
     @property
     def logs(self) -> Mapping[str, Diagnosis]:
-        """Return each log's diagnosis, by the log's name."""
+        """This holds each log's diagnosis, by the log's name."""
         raise NotImplementedError
 
     @property
     def findings(self) -> list[Finding]:
-        """Return the findings of all logs, worst first. Each message names the log whose options its fix is for."""
+        """These are the findings of all logs, worst first. Each message names the log that its fix is for."""
         return worst_first(
             [
                 replace(each, message=f"{log_phrase(name)}: {each.message}")
@@ -115,12 +115,12 @@ class ByLog:
 
     @property
     def prescription(self) -> dict[str, dict[str, Any]]:
-        """Return the prescription of each log that has one, by the log's name."""
+        """This holds the prescription of each log that has one, by the log's name."""
         return {name: each.prescription for name, each in self.logs.items() if each.prescription}
 
     @property
     def job(self) -> Any:
-        """Return the join or the flow, with the prescriptions of all its logs applied."""
+        """This is the join or the flow, with the prescriptions of all its logs applied."""
         return next(iter(self.logs.values())).job
 
     def __str__(self) -> str:
@@ -145,5 +145,5 @@ class FlowDiagnosis(ByLog):
 
     @property
     def logs(self) -> Mapping[str, Diagnosis]:
-        """Return each log's diagnosis, by the log's name."""
+        """This holds each log's diagnosis, by the log's name."""
         return self._logs

@@ -23,11 +23,11 @@ class JoinDiagnosis(ByLog):
     right: Diagnosis
     """This is the diagnosis of the right side."""
     explanation: Explanation
-    """The explanation's `side` holds the output back when the logs end, or is what a left row at `why` waits for."""
+    """This says which side holds the output back when the logs end, or which one a left row at `why` waits for."""
 
     @property
     def logs(self) -> Mapping[str, Diagnosis]:
-        """Return the two diagnoses, under the names "left" and "right"."""
+        """These are the two diagnoses, under the names "left" and "right"."""
         return dict(zip(SIDES, (self.left, self.right), strict=True))
 
     def __str__(self) -> str:

@@ -89,7 +89,7 @@ class Comparison:
     job: Any = None
     """This is the job, join or flow with all that `tune` recommends. It is None if nothing keeps the limits."""
     changes: dict[str, Any] = field(default_factory=dict)
-    """These arguments for `replace` turn the options of the log as they were given into those of `job`."""
+    """These arguments for `replace` turn the options that you gave into those of `job`."""
     before: Outcome | None = None
     """The job as it was given had this outcome. It is None if that job stops with an error, or if `job` is None."""
     after: Outcome | None = None
@@ -109,8 +109,8 @@ class Comparison:
     """The table has a row for each strategy, which was run with the other options of `job`. Its columns are these:
 
     - `late` and `late_share` are what a run with that strategy counts.
-    - `wrong_windows` and `missing_windows` count the windows of the exact answer that lack some of their rows, or all.
-      A session that comes out in pieces is wrong.
+    - `wrong_windows` counts the windows of the exact answer that lack some of their rows, and `missing_windows` those
+      that lack all. A session that comes out in pieces is wrong.
     - `worst_error` is the largest share of its rows that a window lacks. For a session, its largest piece counts.
     - `wait_mean`, `wait_median` and `wait_p99` are the seconds on the clock from a window's end to its on-time firing.
       A window that has ended but not fired when the log ends counts with its wait until then.
@@ -163,7 +163,7 @@ class Comparison:
 
     @property
     def loss_range(self) -> tuple[float, float] | None:
-        """Return the least and the greatest late share among `stretches`, or None for a log with no rows."""
+        """This is the least and the greatest late share among `stretches`, or None for a log with no rows."""
         if self.stretches is None or not len(self.stretches):
             return None
         shares = self.stretches["late_share"].to_numpy()

@@ -63,7 +63,7 @@ class FlowTuning:
 
     @property
     def job(self) -> Any:
-        """Return the join or the flow with all that `tune` recommends, or None if a log cannot keep the limits."""
+        """This is the join or the flow with all that `tune` recommends, or None if a log cannot keep the limits."""
         return next(iter(self.logs.values())).job
 
     def write_report(self, path: str | os.PathLike[str]) -> None:

@@ -14,11 +14,11 @@ _FEATURES = {
     "sketched": "approx_distinct(amount)",
     "gap": "ts - lag(ts)",
 }
-_STEPS = {"low": "amount < 30", "high": "amount > 60", "last": "flag"}
+_STEPS = {"low": "amount < 300", "high": "amount > 600", "last": "flag"}
 _SESSIONS = _A.dedupe("amount", within="10s").window("session(3s)", key="flag", aggregates={"top": "top_k(real, 2)"})
 FLOWS = {
     "rolling": _A.where("amount > 3").rolling(key="flag", columns=_FEATURES, forget_after="1m"),
-    "sequence": _A.sequence(key="text", steps=_STEPS, within="30s").dedupe("reached", within="5s").sort(),
+    "sequence": _A.sequence(key="text", steps=_STEPS, within="30s").dedupe("low.amount", within="5s").sort(),
     "joined": _SESSIONS.join(_B.select("flag", "text"), key="flag", match="interval(-5s, 5s)", how="full"),
     "waiting": _A.window("sliding(6s, 2s)", key="flag", fill="4s").union(_B).window("tumbling(10s)"),
 }

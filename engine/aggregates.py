@@ -12,7 +12,7 @@ seconds. `first`, `last`, `collect` and the first argument of an aggregate with 
 value at all, a result whose type depends on it has Arrow's null type.
 
 **NaN** propagates through sums, and sorts above all numbers. All NaNs are one distinct value, and so are 0.0 and -0.0.
-Float results can differ by rounding between runs with other batch sizes or threads.
+Float results can differ by rounding between runs, since batch sizes and threads change the order of additions.
 
 **Decimal** results have at most 38 digits, which Polars and DuckDB can read. A result with a longer value is
 `decimal256`, and so are all of them if the log's first rows have one.

@@ -82,7 +82,7 @@ def test_every_name_takes_the_arguments_that_it_took(release):
         if then is None:
             continue
         positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
-        assert now[name][: len(positional)] == positional, name
+        assert [each for each in now[name] if each[1] != "KEYWORD_ONLY"][: len(positional)] == positional, name
         known = {each[0] for each in then}
         assert [each for each in then if each not in now[name] and (name, each[0]) not in CHANGED_DEFAULTS] == [], name
         assert [each for each in now[name] if each[0] not in known and len(each) < 3 and "VAR" not in each[1]] == [], (

@@ -106,6 +106,10 @@ def widen(first: pa.DataType, second: pa.DataType, *, to_text: bool = False) -> 
         for field in second:
             fields[field.name] = widen(fields.get(field.name, pa.null()), field.type, to_text=to_text)
         return None if any(type is None for type in fields.values()) else pa.struct(fields.items())
+    if to_text and all(pa.types.is_list(each) or pa.types.is_large_list(each) for each in (first, second)):
+        if (item := widen(first.field(0).type, second.field(0).type, to_text=True)) is None:
+            return None
+        return pa.list_(item) if pa.types.is_list(first) and pa.types.is_list(second) else pa.large_list(item)
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
     if any(map(pa.types.is_decimal, (first, second))):

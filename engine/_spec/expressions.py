@@ -115,7 +115,9 @@ def parse_expression(value: ExpressionLike) -> Expression:
             text += f" #values:{_digest_of_lists(value)}"
         return Expression(value, ArrowExpression(Place(text, 0, len(text)), ast.Constant(...), (), value))
     if not isinstance(value, str):
-        raise JobError(f"An expression is text or a pyarrow.compute.Expression, not {type(value).__name__}.")
+        library = type(value).__module__.partition(".")[0]
+        kind = "one of Polars" if library == "polars" else type(value).__name__
+        raise JobError(f"An expression is text, such as 'amount > 0', or a pyarrow.compute.Expression, not {kind}.")
     if len(value) > MAX_LENGTH:
         raise JobError(f"An expression can have {MAX_LENGTH:,} characters, and this one has {len(value):,}.")
     return _parsed(value.strip())

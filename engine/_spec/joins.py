@@ -191,8 +191,8 @@ class JoinOptions:
         """Return a join whose rows go on into windows. The options are those of `Job.then`.
 
         A joined row has the time of its left row, or of its right row if there is no left. None is late. Rows of one
-        time come in the order of the left row and then the right. `fill` goes as far as the join's watermark would go
-        if the log that reaches further ended last.
+        time come in the order of the left row and then the right. At the end, `fill` gives the same windows whichever
+        log ends first: it acts as if the log with the later times had ended last.
         """
         stages: Any = [*self._later, options]
         return self.replace(then=stages)

@@ -67,6 +67,8 @@ class _Parser:
                 cause, pointer = error.msg, Place(text, at, at + 1).pointer() if error.lineno == 1 and text else ""
             assigns = "=" in self._line and not any(sign + "=" in self._line for sign in "=!<>")
             cure = "Compare with ==." if assigns else _GRAMMAR
+            if re.search(r"\bis\s+(not\s+)?null\b", text, re.IGNORECASE):
+                cure = "Test for null with `is None` or `is not None`."
             raise JobError(f"The expression {text[:200]!r} cannot be read: {cause}. {cure}{pointer}") from None
         except (RecursionError, MemoryError):
             raise JobError(_TOO_DEEP) from None

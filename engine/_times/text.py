@@ -119,6 +119,9 @@ def day_month_advice(text: str) -> str | None:
         rest += f"{fraction[0]}%f" if fraction else ""
         for part, directive in ((half_day, "%p"), (offset, "%z")):
             rest += (" " * part.startswith(" ") + directive) if part else ""
+    if len(year) == 2 and int(text.split(mark)[0]) > 12:
+        day_first = f"%d{mark}%m{mark}{rest}"
+        return f"The date may begin with its day or its year. If that is the day, set time_format to {day_first!r}."
     return (
         "The column leaves the order of day and month in doubt. Set time_format to "
         f"'%d{mark}%m{mark}{rest}' if the day comes first, or to '%m{mark}%d{mark}{rest}' if the month does."

@@ -157,6 +157,7 @@ def test_adaptive_keeps_its_loss(scenario):
     log = sample_table(scenario, 200_000, seed=7).select(["ts", "arrival", "partition"])
     # A partition that first appears 45 s behind the watermark has to be declared.
     declared = {"partition": "partition", "known_partitions": range(8)} if scenario == "slow-partition" else {}
+    log = log.sort_by("arrival")  # The export is stored by partition, and a live job never sees that order.
     for window in ("tumbling(10s)", "sliding(3s, 1s)", "session(100ms)"):
         for loss in (0.001, 0.01):
             stats = JOB.replace(window=window, watermark=f"adaptive({loss})", **declared).run(log).stats

@@ -330,3 +330,14 @@ def test_rows_that_wait_on_disk_are_counted_across_a_widening():
             stream.push([{"ts": 1, "k": 1, "id": 1, "v": value}] * 2)
         stats = stream.finish().stats
     assert (stats.accepted, stats.duplicates) == (1, 7)
+
+
+def test_a_list_of_keys_widens_to_text_with_the_keys(tmp_path):
+    job = BASE.replace(aggregates={"leaders": "top_k(k, 2, by=v)"})
+    nights = [[{"ts": 1, "v": 1, "k": 7}, {"ts": 30, "v": 1, "k": 8}], [{"ts": 60, "v": 1, "k": "x"}]]
+    for night, rows in enumerate(nights):
+        save(rows, tmp_path / "logs" / f"{night}.jsonl")
+        job.write(tmp_path / "logs", tmp_path / "out", checkpoint=tmp_path / "saved", finish=bool(night))
+    assert read_back(tmp_path / "out").windows.drop_columns(["k", "window_start", "window_end"]).to_pydict() == {
+        "leaders": [["7"], ["8"], ["x"]]
+    }

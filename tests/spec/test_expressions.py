@@ -5,13 +5,14 @@ import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import FloodmarkError, InputError, JobError
+from engine import FloodmarkError, InputError, Job, JobError
 from engine._spec.expressions import parse_expression
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -139,3 +140,18 @@ def test_any_text_gives_values_or_our_error(text):
         return
     assert isinstance(values, pa.Array)
     assert len(values) == BATCH.num_rows
+
+
+@pytest.mark.parametrize(
+    ("where", "advice"),
+    [("v IS NOT NULL", "`is not None`"), (pl.col("v") > 0, "not one of Polars")],
+    ids=["SQL", "Polars"],
+)
+def test_the_syntax_of_another_tool_gets_advice(where, advice):
+    with pytest.raises(JobError, match=advice):
+        Job(time="ts", window="tumbling(1m)", where=where)
+
+
+def test_a_date_that_cannot_begin_with_its_month_gets_no_such_advice():
+    with pytest.raises(InputError, match=r"If that is the day, set time_format to '%d\.%m\.%y'"):
+        Job(time="ts", window="tumbling(1d)").run({"ts": ["29.01.25"]})

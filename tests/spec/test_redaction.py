@@ -19,9 +19,8 @@ from pyarrow import fs
 
 from engine import Files, FloodmarkError, Job, Join, Kafka, Lookup, Side
 from engine._cli.topics import topic_of
-from engine._sources.contract import Needs
-from engine._sources.kafka.decoding import _Avro
 from engine._sources.kafka.description import without_secrets
+from engine._sources.kafka.formats.registry import Registry
 from engine._spec.redaction import redacted, split_uri
 
 WORDS = ["Zebra7", "quokka", "90817", "XYLO"]
@@ -128,7 +127,7 @@ def test_a_registrys_password_is_sent_and_not_shown(registry, caplog, password, 
     config = {"schema.registry.url": f"{scheme}127.0.0.1:{password}@{place}"}
     kafka = Kafka("127.0.0.1:9", "topic", format="avro", config=config)
     with caplog.at_level(logging.DEBUG):
-        failure = failure_of(lambda: _Avro(kafka, Needs(("ts",)))._reader(bytes(5)))
+        failure = failure_of(lambda: Registry(kafka).schema(bytes(5)))
     assert_no_secret(f"{kafka!r} {failure} {caplog.text}")
     if scheme:
         assert asked.pop() == f"Basic {b64encode(f'127.0.0.1:{password}'.encode()).decode()}"

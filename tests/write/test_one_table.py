@@ -224,6 +224,7 @@ def test_a_large_file_is_rewritten_a_batch_at_a_time(monkeypatch):
 
 
 def test_files_that_a_follower_no_longer_lists_are_rewritten_unless_they_were_removed(monkeypatch):
+    monkeypatch.setattr("engine._write.appending.MOST_ROWS", 1)  # Each commit then begins a file.
     with call(follows=True) as commit:
         for number in range(20):
             commit(column([number]))

@@ -28,7 +28,7 @@ def release(request):
 @pytest.fixture(scope="module")
 def unpacked(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp(release.name)
-    shutil.unpack_archive(release / "jobs.tar.xz", folder, filter="data")
+    shutil.unpack_archive(release / "jobs.tar.xz", folder)
     return folder
 
 

@@ -23,7 +23,7 @@ _GRAMMAR = (
 )
 _TOO_DEEP = f"An expression can nest {MAX_DEPTH} deep. Split this one into several columns."
 _QUOTED_OR_LINE_END = re.compile(
-    r"""(?P<kept>('{3}|"{3}|'|")(?:\\.|(?!\2)[^\\])*+\2)|\#[^\r\n]*|\\?(?:\r\n?|\n)""", re.DOTALL
+    r"""(?P<kept>('{3}|"{3}|'|")(?:\\.|(?!\2)[^\\])*\2)|\#[^\r\n]*|\\?(?:\r\n?|\n)""", re.DOTALL
 )
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"}
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}

@@ -36,7 +36,7 @@ def newer_objects():
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pickles")
-    shutil.unpack_archive(VERSIONS[1] / "pickles.tar.xz", folder, filter="data")
+    shutil.unpack_archive(VERSIONS[1] / "pickles.tar.xz", folder)
     return folder
 
 

@@ -1,5 +1,8 @@
 """Joins of logs that are long enough to fill many blocks, grow the rings and change the kind of index."""
 
+from bisect import bisect_left
+from collections import defaultdict
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -87,16 +90,24 @@ def test_an_interval_join_agrees_with_polars(keys, way):
     ],
 )
 @pytest.mark.filterwarnings("ignore::floodmark.FloodmarkWarning")
-def test_an_asof_join_agrees_with_polars(keys, direction, strict, within, way):
+def test_an_asof_join_agrees_with_a_binary_search(keys, direction, strict, within, way):
     logs = logs_with(keys)
     left, right = (on_time(log).sort("ts", "id") for log in logs)
-    options = {"on": "ts", "by": "k", "coalesce": False, "check_sortedness": False, "allow_exact_matches": not strict}
-    sides = ["backward", "forward"] if direction == "nearest" else [direction]
-    found = pl.concat(left.join_asof(right, strategy=side, **options) for side in sides)
-    found = found.with_columns(gap=(pl.col("ts_right") - pl.col("ts")).abs()).filter(pl.col("gap") <= (within or ROWS))
-    best = found.sort("gap", "ts_right").unique("id", keep="first").select("id", "id_right")
+    by_key = defaultdict(list)
+    for key, time, id in right.drop_nulls("k").select("k", "ts", "id").iter_rows():
+        by_key[key].append((time, id))
+
+    def match_of(key, time):
+        rows = by_key[key]
+        earlier, later = bisect_left(rows, (time + (not strict),)), bisect_left(rows, (time + strict,))
+        found = [] if direction == "forward" else rows[max(earlier - 1, 0) : earlier]
+        found += [] if direction == "backward" else rows[later : later + 1]
+        near = [row for row in found if abs(row[0] - time) <= (within or ROWS)]
+        return min(near, key=lambda row: abs(row[0] - time))[1] if near else None
+
+    wanted = left.select("id", id_right=pl.Series([match_of(*row) for row in left.select("k", "ts").iter_rows()]))
     match = f"asof(direction={direction}, strict={strict}, within={'none' if within is None else f'{within}ms'})"
-    assert_same_pairs(results_of(Join(SIDE, SIDE, match, "left"), logs, way), left.join(best, "id", "left"))
+    assert_same_pairs(results_of(Join(SIDE, SIDE, match, "left"), logs, way), wanted)
 
 
 @pytest.mark.parametrize("hot", [False, True])

@@ -14,7 +14,7 @@ ARCHIVE = Path(__file__).parents[1] / "stored" / "v2" / "joins.tar.xz"
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

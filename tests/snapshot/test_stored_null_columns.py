@@ -18,7 +18,7 @@ CASES.append(("extremes", "durations"))
 @pytest.fixture(autouse=True)
 def unpacked(tmp_path, monkeypatch):
     with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

@@ -16,7 +16,7 @@ ARCHIVE = Path(__file__).parents[1] / "stored" / "v2" / "text_types.tar.xz"
 @pytest.fixture(autouse=True)
 def unpacked(tmp_path, monkeypatch):
     with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

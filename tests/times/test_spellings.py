@@ -84,7 +84,7 @@ def test_wall_times(text):
         ("2025-01-29 13:05:07 Mars/Olympus", "time_format"),
         ("2025-01-29-05:00", "time_format"),
         ("2025-01-29 13.50", "time_format"),
-        ("29.01.25", "order of day and month"),
+        ("29.01.25", "its day or its year"),
         ("01.02.2025", "order of day and month"),
         ("45686.5", "serial dates"),
     ],

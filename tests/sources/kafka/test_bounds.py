@@ -61,7 +61,7 @@ def test_calls_with_any_ends_take_each_message_once(topic, tmp_path, seed):
 
 @pytest.mark.parametrize(("status", "end", "more"), [("running", at(7), []), ("waiting", "now", [7, 8, 9])])
 def test_a_released_checkpoint_goes_on_between_the_offsets_that_it_chose(tmp_path, status, end, more):
-    shutil.unpack_archive(VERSIONS[1] / "topics.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(VERSIONS[1] / "topics.tar.xz", tmp_path)
     with closing(filled_topic()) as topic:
         JOB.write(topic.source(start=at(2), end=end), tmp_path / status / "out", checkpoint=tmp_path / status / "saved")
     assert collected(pq.read_table(tmp_path / status / "out/windows")) == [1, 2, 3, 4, 5, 6, *more]

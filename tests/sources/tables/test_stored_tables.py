@@ -17,7 +17,7 @@ TABLES = {"Delta": "table", "Iceberg": "logs/events"}
 @pytest.fixture
 def stored(tmp_path):
     with tarfile.open(Path(__file__).parents[2] / "stored/v2/tables.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     return tmp_path
 
 

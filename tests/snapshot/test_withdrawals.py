@@ -37,7 +37,7 @@ def assert_goes_on(job, emitted, *changes):
 def recorded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(filter="data")
+        archive.extractall()
 
 
 @pytest.mark.usefixtures("recorded")

@@ -300,7 +300,7 @@ def test_any_step_of_a_rewriting_can_fail(rewinds, crashing, monkeypatch):
 @pytest.fixture
 def version_2():
     with tarfile.open(Path(outputs.__file__).parent / "v2/outputs.tar.xz") as archive:
-        archive.extractall(filter="data")
+        archive.extractall()
 
 
 @pytest.mark.usefixtures("version_2")

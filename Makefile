@@ -79,8 +79,8 @@ docs: .venv/.docs
 
 # Polars fixes its number of threads when it is imported, so each number has a process of its own.
 bench: .venv/.bench .venv/.built
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders keys cliffs) --rows $(ROWS) --threads 1
-	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins folders keys) --rows $(ROWS) --threads 2
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins flows folders keys cliffs) --rows $(ROWS) --threads 1
+	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,speed pipelines joins flows folders keys) --rows $(ROWS) --threads 2
 	$(BIN)/python -m pytest $(patsubst %,benchmarks/test_%.py,push scaling cores memory) --rows $(ROWS)
 	$(BIN)/python -m benchmarks.charts
 

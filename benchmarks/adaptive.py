@@ -1,4 +1,4 @@
-"""`adaptive` and published methods against the best fixed bound, as the tables in docs/tuning.md.
+"""`adaptive` and published methods against the best fixed bound, as the tables in docs/performance.md.
 
     python -m benchmarks.adaptive [FOLDER]      (after `pip install --group bench`)
 

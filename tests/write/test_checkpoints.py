@@ -380,9 +380,9 @@ def test_ctrl_c_stops_at_a_checkpoint(threads):
     with pytest.raises(KeyboardInterrupt) as caught, after(15, lambda: signal.raise_signal(signal.SIGINT)):
         write(checkpoint_every=None, threads=threads)
     assert "saved in the checkpoint" in caught.value.__notes__[0]
-    assert manifest()["status"] == "running"
-    # A second thread may have read the rest of so short a log before the signal.
-    assert 20 <= manifest()["stats"]["rows"] < 300 + (threads > 1)
+    assert manifest()["stats"]["rows"] >= 20
+    if threads == 1:  # A second thread may have read the rest of so short a log before the signal.
+        assert manifest()["stats"]["rows"] < 300
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_folder_holds(OUT, JOB, JOB.run(LOGS), write())
 

@@ -11,7 +11,10 @@ from engine._run.steps import NO_STEPS, Moment, Steps, moment_after, step_to
 
 
 class UnionNode(Node):
-    """Its inputs have one schema. It saves nothing, since their watermarks follow from those of the logs."""
+    """A union passes on the rows of all its inputs, which must have one schema.
+
+    The node saves no state, since the watermarks of its inputs follow from those of the logs.
+    """
 
     def operator(self, context: Context) -> "Union":
         return Union(self, context.reached)

@@ -65,7 +65,7 @@ class Answer:
     staged: Staged
     state: OwnerState
     forwarded: Sequence[Forwarded]
-    """Its output, if later segments are to take that."""
+    """The rows that this owner emitted for the later segments of the graph, if there are any."""
     steps: Steps
     """The steps that later segments need."""
 
